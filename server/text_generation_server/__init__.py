@@ -1,0 +1,1 @@
+"""Benthic: an inference server for the DeepSeek family."""

@@ -1,0 +1,31 @@
+"""Which class serves which `model_type`. Imports no torch, so that the launcher can ask too."""
+
+import pkgutil
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from text_generation_server.errors import StartupError
+
+if TYPE_CHECKING:
+    from text_generation_server.models.decoder import Decoder
+
+_DEEPSEEK_V2 = "deepseek_v2:DeepseekV2"
+_ARCHITECTURES = {
+    "deepseek_v2": _DEEPSEEK_V2,
+    "deepseek_v3": _DEEPSEEK_V2,
+    "kimi_k2": _DEEPSEEK_V2,
+    "llama": "llama:Llama",
+}
+
+
+def architecture_of(config: Mapping[str, Any]) -> str:
+    model_type = config.get("model_type")
+    if isinstance(model_type, str) and model_type in _ARCHITECTURES:
+        return _ARCHITECTURES[model_type]
+    found = "config.json has no model_type" if model_type is None else f"model_type {model_type!r} is not supported"
+    raise StartupError(f"Unknown architecture: {found}. Supported: {', '.join(_ARCHITECTURES)}")
+
+
+def model_class(config: Mapping[str, Any]) -> "type[Decoder]":
+    found: type[Decoder] = pkgutil.resolve_name(f"{__package__}.{architecture_of(config)}")
+    return found
