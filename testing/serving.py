@@ -1,0 +1,143 @@
+"""Runs the real launcher for tests, on loopback, and leaves nothing behind."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sysconfig
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+LAUNCHER = Path(sysconfig.get_path("scripts")) / "text-generation-launcher"
+# Only a hang should reach this, however slow or busy the machine is.
+TIMEOUT = 300
+
+
+@contextlib.contextmanager
+def serve(model, *flags, env=None, **options):
+    """A server that is ready for requests at its `url`."""
+    with launch(model, *flags, env=env, **options) as server:
+        server.wait_until_ready()
+        yield server
+
+
+@contextlib.contextmanager
+def launch(model, *flags, env=None, port=None, launcher=LAUNCHER, cwd=None):
+    """A launcher that has just been started, for tests of what happens before it is ready."""
+    # Not under pytest's tmp_path: a socket's path may have only about 100 bytes.
+    with tempfile.TemporaryDirectory(prefix="benthic-") as scratch:
+        port = port or free_port()
+        # Given as variables, so that a test's own flags win.
+        settings = {"HOSTNAME": "127.0.0.1", "PORT": port, "MASTER_PORT": free_port(), "TMPDIR": scratch}
+        environment = os.environ | settings | (env or {})
+        server = Server(
+            [launcher, "--model-id", model, *flags],
+            {name: str(value) for name, value in environment.items() if value is not None},
+            port,
+            Path(scratch),
+            cwd,
+        )
+        try:
+            yield server
+        finally:
+            server.stop()
+            # pytest shows what a test printed only if it fails.
+            print(server.log)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def wait_for(condition, what):
+    deadline = time.monotonic() + TIMEOUT
+    while not condition():
+        assert time.monotonic() < deadline, f"Timed out waiting for {what}"
+        time.sleep(0.05)
+
+
+def is_running(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+class Server:
+    def __init__(self, command, environment, port, scratch, cwd):
+        self.port = port
+        self.url = f"http://127.0.0.1:{port}"
+        self.scratch = scratch
+        self._log_file = scratch / "log"
+        self._final_log = None
+        self._children = set()
+        with self._log_file.open("ab") as log:
+            self.process = subprocess.Popen(
+                [str(word) for word in command],
+                env=environment,
+                cwd=cwd,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                process_group=0,
+            )
+
+    @property
+    def log(self):
+        """All that the launcher, the router and the shards have printed."""
+        return self._log_file.read_text(errors="replace") if self._final_log is None else self._final_log
+
+    def children(self):
+        """The launcher's descendants that are running, among all those seen so far."""
+        if self.process.poll() is None:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                self._children.update(psutil.Process(self.process.pid).children(recursive=True))
+        return [child for child in self._children if is_running(child)]
+
+    def wait_until(self, condition, what):
+        def holds():
+            exited = self.process.poll() is not None
+            if condition():
+                return True
+            assert not exited, f"The launcher exited with {self.process.returncode} before {what}:\n{self.log}"
+            return False
+
+        wait_for(holds, what)
+        self.children()
+
+    def wait_until_ready(self):
+        def port_is_open():
+            with socket.socket() as probe:
+                return probe.connect_ex(("127.0.0.1", self.port)) == 0
+
+        self.wait_until(port_is_open, "the port opened")
+
+    def wait_for_log(self, text):
+        self.wait_until(lambda: text in self.log, f"{text!r} was logged")
+
+    def wait(self):
+        """The launcher's exit status."""
+
+        def exited():
+            self.children()
+            return self.process.poll() is not None
+
+        wait_for(exited, "the launcher to exit")
+        return self.process.returncode
+
+    def stop(self):
+        self.children()
+        self.process.send_signal(signal.SIGINT)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(30)
+        self.process.kill()
+        self.process.wait()
+        for child in self.children():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                child.kill()
+        self._final_log = self.log
