@@ -1,4 +1,4 @@
-"""The one build step that pyproject.toml cannot declare: Python messages from proto/."""
+"""What pyproject.toml cannot declare: Python messages from proto/, and one wheel for every Python version."""
 
 from pathlib import Path
 
@@ -23,4 +23,4 @@ class BuildWithMessages(build_py):
             raise CompileError(f"protoc could not compile {PROTO}")
 
 
-setup(cmdclass={"build_py": BuildWithMessages})
+setup(cmdclass={"build_py": BuildWithMessages}, options={"bdist_wheel": {"py_limited_api": "cp311"}})

@@ -1,0 +1,86 @@
+# Each target sets up what it needs in .venv, given Python and Rust.
+
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PORT ?= 3000
+
+# These reach the launcher through the environment and unexpanded, so that neither make nor the shell reads them.
+override MODEL := $(value MODEL)
+override PORT := $(value PORT)
+export MODEL PORT
+# Where rustup puts cargo, for a shell that was opened before it did.
+export PATH := $(PATH):$(HOME)/.cargo/bin
+
+VENV := .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip --disable-pip-version-check
+MESSAGES := server/text_generation_server/shard/shard_pb2.py
+BUILD_INPUTS := pyproject.toml setup.py Cargo.toml Cargo.lock $(shell find proto router kernels/cpu \
+	-name tests -prune -o \( -name '*.rs' -o -name '*.proto' -o -name Cargo.toml \) -print)
+
+# Release mode reuses the installed build's dependencies and optimises the kernels. Our own crates keep their checks.
+CARGO_TEST_FLAGS := --release $(foreach crate,text-generation-router text-generation-kernels, \
+	--config profile.release.package.$(crate).debug-assertions=true \
+	--config profile.release.package.$(crate).overflow-checks=true)
+
+.PHONY: help install run test test-install lint format toolchain
+.NOTPARALLEL:
+
+help:
+	@echo 'make run           serve a small model on 127.0.0.1; MODEL=... and PORT=... choose others'
+	@echo 'make install       only build, and install the commands in $(BIN)'
+	@echo 'make test          run the Rust and Python tests'
+	@echo 'make test-install  install from a wheel and from a git URL, and serve with each'
+	@echo 'make lint          check formatting, lints and types'
+	@echo 'make format        format all code'
+
+install: $(VENV)/.installed
+
+run: install
+	@exec $(BIN)/text-generation-launcher --model-id="$$MODEL" --quantize fp8 --hostname 127.0.0.1 --port="$$PORT"
+
+test: install $(VENV)/.test-tools
+	cargo test --workspace $(CARGO_TEST_FLAGS)
+	$(BIN)/pytest
+
+test-install: install $(VENV)/.test-tools
+	$(BIN)/pytest -m install integration-tests/test_install.py
+
+lint: install $(VENV)/.test-tools $(VENV)/.lint-tools
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	cargo fmt --all --check
+	PYO3_PYTHON="$$PWD/$(BIN)/python" cargo clippy --locked --workspace --all-targets --all-features -- -D warnings
+
+format: $(VENV)/.lint-tools
+	$(BIN)/ruff check --select I --fix
+	$(BIN)/ruff format
+	cargo fmt --all
+
+toolchain:
+	@need=$$(sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml); \
+	have=$$(cargo --version 2>/dev/null | cut -d ' ' -f 2); \
+	printf '%s\n' "$$need" "$${have:-0}" | sort -C -t . -k 1,1n -k 2,2n || \
+	{ echo "Benthic needs Rust $$need or newer, and found $${have:-none}. Install or update it with rustup." >&2; exit 1; }
+	@command -v "$${CC:-cc}" >/dev/null || \
+	{ echo "Rust needs a C compiler to link with, and found none. Install gcc or clang." >&2; exit 1; }
+
+$(VENV)/.created: | toolchain
+	@"$(PYTHON)" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || \
+	{ echo "Benthic needs Python 3.11 or newer, and $(PYTHON) is older or missing. PYTHON=... names another." >&2; exit 1; }
+	"$(PYTHON)" -m venv $(VENV)
+	$(PIP) install --quiet 'pip>=25.1'
+	@touch $@
+
+$(VENV)/.installed: $(VENV)/.created $(BUILD_INPUTS) $(MESSAGES) | toolchain
+	@echo 'Building. The first time, compiling Rust and downloading torch take several minutes.'
+	$(PIP) install --editable .
+	@touch $@
+
+# Written by the build, so its absence calls for one.
+$(MESSAGES):
+
+$(VENV)/.%-tools: $(VENV)/.created pyproject.toml
+	$(PIP) install --quiet --group $*
+	@touch $@

@@ -1,0 +1,19 @@
+"""The command's entry point."""
+
+import contextlib
+import signal
+
+
+def main() -> None:
+    # Until the supervisor takes the signals over, SIGTERM unwinds as Ctrl-C does. Set before the slow imports,
+    # because process 1 of a container never sees a signal that it has no handler for.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with contextlib.suppress(KeyboardInterrupt):
+        from text_generation_server.launcher.cli import run
+
+        run()
+
+
+if __name__ == "__main__":
+    main()

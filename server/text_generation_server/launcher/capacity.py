@@ -1,0 +1,100 @@
+"""Refusing a model that cannot fit, before time is spent on downloading or loading it."""
+
+import math
+import os
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rich.filesize import decimal
+
+from text_generation_server.errors import StartupError
+from text_generation_server.host import available_memory
+from text_generation_server.launcher.settings import Backend, Quantize, Settings
+
+# Python, torch, activations and a small cache.
+_OVERHEAD_PER_SHARD = 10**9
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Bytes that a model's weights take."""
+
+    download: int
+    # In memory as stored, whatever --dtype says.
+    stored: int
+    # In memory under --quantize fp8.
+    fp8: int
+
+    @classmethod
+    def of(cls, config: Mapping[str, Any], stored: int, download: int) -> "Footprint":
+        """Needs only the sizes of the files, so that it is the same before a download and after."""
+        if config.get("quantization_config"):
+            return cls(download, stored, stored)
+        width = 4 if (config.get("dtype") or config.get("torch_dtype")) == "float32" else 2
+        match config:
+            case {"vocab_size": int(rows), "hidden_size": int(columns)}:
+                embedding = min(rows * columns * width, stored)
+            case _:
+                embedding = 0
+        # The embedding stays as stored. A head that is tied to it gets a quantised copy.
+        quantised = stored if config.get("tie_word_embeddings") else stored - embedding
+        return cls(download, stored, embedding + quantised // width)
+
+
+# What to offer instead, best first.
+_SMALLER_MODELS = {
+    "deepseek-v2-lite": Footprint(download=31_420_000_000, stored=31_420_000_000, fp8=15_920_000_000),
+    "HuggingFaceTB/SmolLM2-135M-Instruct": Footprint(download=270_000_000, stored=270_000_000, fp8=192_000_000),
+}
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """Bytes that the machine has free."""
+
+    disk: float
+    memory: float
+    shards: int
+
+    @classmethod
+    def measure(cls, settings: Settings, folder: Path) -> "Capacity":
+        disk = shutil.disk_usage(folder)
+        # Some network and object-store mounts report no size at all.
+        free = disk.free if disk.total else math.inf
+        return cls(free, available_memory() if _runs_on_cpu(settings) else math.inf, settings.num_shard)
+
+    def check(self, name: str, model: Footprint, quantize: Quantize | None) -> None:
+        if shortages := self._shortages(model, quantize):
+            raise StartupError(f"{name} is too big: it needs {'; and '.join(shortages)}. {self._advice(model)}")
+
+    def _shortages(self, model: Footprint, quantize: Quantize | None) -> list[str]:
+        memory = (model.fp8 if quantize else model.stored) + self.shards * _OVERHEAD_PER_SHARD
+        needs = [("more disk space", model.download, self.disk), ("of memory", memory, self.memory)]
+        return [f"{decimal(need)} {what}, with {decimal(int(free))} free" for what, need, free in needs if need > free]
+
+    def _advice(self, model: Footprint) -> str:
+        if not self._shortages(model, Quantize.FP8):
+            return f"It would fit with --quantize fp8, which makes its weights {decimal(model.fp8)}."
+        options = [f"{option} would fit." for option in self._smaller_models()[:1]]
+        if model.download > self.disk:
+            options.append("HF_HUB_CACHE puts downloads on another disk.")
+        return " ".join(options) or f"No model would fit: each shard needs {decimal(_OVERHEAD_PER_SHARD)} for itself."
+
+    def _smaller_models(self) -> list[str]:
+        return [
+            f"--model-id {name}" + (f" --quantize {quantize}" if quantize else "")
+            for name, model in _SMALLER_MODELS.items()
+            for quantize in (None, Quantize.FP8)
+            if not self._shortages(model, quantize)
+        ]
+
+
+def _runs_on_cpu(settings: Settings) -> bool:
+    if settings.device:
+        return settings.device_type == "cpu"
+    # Only torch knows for certain, and importing it takes seconds.
+    has_gpu = any(Path(driver).exists() for driver in ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg"))
+    return settings.backend is Backend.CPU or not has_gpu or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")

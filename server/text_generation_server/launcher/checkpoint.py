@@ -1,0 +1,70 @@
+"""Which of a model's files the server reads."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from text_generation_server.config_file import read_json
+from text_generation_server.errors import StartupError
+
+_INDEX = "model.safetensors.index.json"
+METADATA_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    _INDEX,
+)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    # The Hub id, or the folder as the user wrote it.
+    name: str
+    folder: Path
+    # Bytes of each weights file, including those that are still to be downloaded.
+    weights: Mapping[str, int]
+    commit: str | None = None
+
+    def has_chat_template(self) -> bool:
+        tokenizer_config = self.folder / "tokenizer_config.json"
+        return any(self.folder.glob("chat_template.*")) or (
+            tokenizer_config.exists() and bool(read_json(tokenizer_config).get("chat_template"))
+        )
+
+
+def local_checkpoint(name: str, folder: Path, commit: str | None = None) -> Checkpoint:
+    try:
+        sizes = {file.name: file.stat().st_size for file in folder.iterdir() if file.is_file()}
+    except OSError as error:
+        raise StartupError(f"{folder} cannot be read: {error.strerror}") from None
+    if "config.json" not in sizes:
+        raise StartupError(f"{folder} has no config.json")
+    return Checkpoint(name, folder, {file: sizes[file] for file in weight_files(name, folder, sizes)}, commit)
+
+
+def weight_files(name: str, folder: Path, files: Collection[str]) -> list[str]:
+    """The one set of weights among `files`, which may hold copies in other layouts. `folder` has the index, if any."""
+    stored = {file for file in files if file.endswith(".safetensors")}
+    if not stored:
+        raise StartupError(f"{name} has no .safetensors weights, and no other format is read")
+    indexed = _indexed_files(folder / _INDEX) if _INDEX in files else set()
+    # Converters copy the index of their source, which then names none of their files.
+    if indexed & stored:
+        if missing := sorted(indexed - stored):
+            others = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
+            raise StartupError(f"{name} is missing {missing[0]}{others}, which {_INDEX} lists")
+        return sorted(indexed)
+    if "model.safetensors" in stored:
+        return ["model.safetensors"]
+    return sorted({file for file in stored if not file.startswith("consolidated")} or stored)
+
+
+def _indexed_files(index: Path) -> set[str]:
+    weight_map = read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict):
+        raise StartupError(f"{index} has no weight_map")
+    return {str(file) for file in weight_map.values()}

@@ -1,0 +1,72 @@
+"""From `--model-id` to a checkpoint: a folder, else a short name, else a Hub id."""
+
+import os
+from pathlib import Path
+
+from huggingface_hub import is_offline_mode
+from huggingface_hub.errors import HFValidationError
+from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
+from loguru import logger
+
+from text_generation_server.errors import StartupError
+from text_generation_server.launcher.checkpoint import Checkpoint, local_checkpoint
+from text_generation_server.launcher.hub import Download, HubError, Repository
+
+SHORT_NAMES = {
+    # The size that fits one machine.
+    "deepseek-v2": "deepseek-ai/DeepSeek-V2-Lite-Chat",
+    "deepseek-v2-lite": "deepseek-ai/DeepSeek-V2-Lite-Chat",
+    "deepseek-v2-236b": "deepseek-ai/DeepSeek-V2-Chat",
+}
+
+
+def resolve(model_id: str, revision: str | None) -> tuple[Checkpoint, Download | None]:
+    """A checkpoint whose small files are on disk, and the download that will bring its weights if they are not."""
+    # Unlike Path's methods, these never raise: not for an unknown ~user, an over-long name or a private folder.
+    path = os.path.expanduser(model_id)  # noqa: PTH111
+    if os.path.isdir(path):  # noqa: PTH112
+        folder = Path(path).absolute()
+        logger.info("Model: the folder {}", folder)
+        if revision:
+            logger.warning("--revision {} has no effect on a folder", revision)
+        return local_checkpoint(model_id, folder), None
+
+    if repo_id := SHORT_NAMES.get(model_id.lower()):
+        logger.info("Model: {} is short for {} on the Hub", model_id, repo_id)
+    elif os.path.isfile(path):  # noqa: PTH113
+        raise StartupError(f"{model_id} is a file: give the folder that holds config.json and the .safetensors files")
+    elif _is_hub_id(model_id):
+        repo_id = model_id
+        logger.info("Model: {} on the Hub, since no folder has that name", repo_id)
+    else:
+        raise StartupError(f"There is no folder {model_id!r}, and that is not a Hub id such as owner/name either")
+    return _from_hub(Repository(repo_id, revision or "main"))
+
+
+def _is_hub_id(model_id: str) -> bool:
+    try:
+        validate_repo_id(model_id)
+    except HFValidationError:
+        return False
+    return True
+
+
+def _from_hub(repository: Repository) -> tuple[Checkpoint, Download | None]:
+    if is_offline_mode():
+        reason = "HF_HUB_OFFLINE is set"
+    else:
+        try:
+            download = repository.begin_download()
+            return download.checkpoint, download
+        except HubError as error:
+            reason = str(error)
+
+    try:
+        checkpoint = repository.cached()
+    except StartupError as error:
+        raise StartupError(f"{reason}, and the copy in {repository.cache} is incomplete: {error}") from None
+    if checkpoint is None:
+        hint = "" if "/" in repository.id else f". The short names are {', '.join(SHORT_NAMES)}"
+        raise StartupError(f"{reason}, and {repository} is not in the cache at {repository.cache}{hint}")
+    logger.log("INFO" if is_offline_mode() else "WARNING", "{}: using the cached copy in {}", reason, checkpoint.folder)
+    return checkpoint, None

@@ -1,0 +1,136 @@
+"""Child processes that live and die as one."""
+
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from queue import Empty, SimpleQueue
+from typing import Self
+
+from loguru import logger
+
+from text_generation_server.errors import StartupError
+
+# TGI's default, which deployments' grace periods are set around.
+_DRAIN_SECONDS = 90
+# For a process that has no requests to finish.
+_EXIT_SECONDS = 3
+_POLL_SECONDS = 0.05
+
+
+class ChildError(StartupError):
+    """A child ended without being asked to."""
+
+
+@dataclass(frozen=True)
+class _Child:
+    name: str
+    process: subprocess.Popen[bytes]
+    drains: bool = False
+
+
+class Supervisor:
+    """Starts children, and ends them all when its block is left or the launcher is killed.
+
+    Inside the block, a signal to stop raises KeyboardInterrupt only from the `wait` methods, so that it can
+    never fall between starting a child and recording it.
+    """
+
+    def __enter__(self) -> Self:
+        self._signals: SimpleQueue[int] = SimpleQueue()
+        self._stop_requests: set[int] = set()
+        watched = [signal.SIGINT, signal.SIGTERM, signal.SIGCHLD]
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup
+            watched.append(signal.SIGHUP)
+        # Never restored: the launcher exits after the block, and a repeated signal must not disturb its cleaning up.
+        for number in watched:
+            signal.signal(number, self._record)
+
+        # A killed launcher cannot clean up, but its end of this pipe closes, and the watchdog then kills the process
+        # group that all children share. That group also keeps the terminal's Ctrl-C from reaching them out of order.
+        watchdog = ["/bin/sh", "-c", "trap '' HUP INT TERM; read line; kill -s KILL 0"]
+        self._watchdog = _Child("The watchdog", subprocess.Popen(watchdog, stdin=subprocess.PIPE, process_group=0))
+        self._children: list[_Child] = []
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            self._stop([child for child in self._children if child.drains], self._grace_for_requests())
+            self._stop([child for child in self._children if not child.drains], _EXIT_SECONDS)
+        finally:
+            # Closes the pipe, which ends whatever the children started themselves.
+            self._watchdog.process.communicate()
+
+    def start(self, name: str, command: Sequence[str], env: Mapping[str, str] = {}, *, drains: bool = False) -> None:
+        """A child that `drains` is stopped before the others, and on SIGTERM is given time to finish its requests."""
+        logger.debug("Starting {}: {}", name, command)
+        process = subprocess.Popen(
+            command, env={**os.environ, **env}, stdin=subprocess.DEVNULL, process_group=self._watchdog.process.pid
+        )
+        self._children.append(_Child(name, process, drains))
+
+    def wait_until(self, ready: Callable[[], bool]) -> None:
+        self._check()
+        while not ready():
+            self._sleep(_POLL_SECONDS)
+            self._check()
+
+    def wait_forever(self) -> None:
+        while True:
+            self._check()
+            # Signals end the sleep, SIGCHLD among them. The timeout is for one that lands on a library's thread.
+            self._sleep(1)
+
+    def _record(self, number: int, _frame: object) -> None:
+        if number != signal.SIGCHLD:
+            self._stop_requests.add(number)
+        self._signals.put(number)
+
+    def _sleep(self, seconds: float) -> None:
+        with suppress(Empty):
+            self._signals.get(timeout=seconds)
+
+    def _check(self) -> None:
+        ended = [child for child in (*self._children, self._watchdog) if child.process.poll() is not None]
+        if self._stop_requests:
+            raise KeyboardInterrupt
+        if ended:
+            raise ChildError(" ".join(describe_exit(child.name, child.process.returncode) for child in ended))
+
+    def _grace_for_requests(self) -> float:
+        if self._stop_requests == {signal.SIGTERM}:
+            logger.info("Stopping once running requests have finished; Ctrl-C stops at once")
+            return _DRAIN_SECONDS
+        # After a crash, the router needs a moment to tell its clients.
+        return 0 if self._stop_requests else _EXIT_SECONDS
+
+    def _stop(self, children: Sequence[_Child], grace: float) -> None:
+        """Asks the children to exit, and kills those that have not after `grace` seconds or another Ctrl-C."""
+        self._stop_requests.discard(signal.SIGINT)
+        deadline = time.monotonic() + grace
+        if grace:
+            for child in children:
+                child.process.terminate()
+        while any(child.process.poll() is None for child in children):
+            if time.monotonic() >= deadline or signal.SIGINT in self._stop_requests:
+                break
+            self._sleep(_POLL_SECONDS)
+        for child in children:
+            if grace and child.process.poll() is None:
+                logger.warning("{} has not stopped: killing it", child.name)
+            child.process.kill()
+            child.process.wait()
+
+
+def describe_exit(name: str, status: int) -> str:
+    if status >= 0:
+        return f"{name} exited with status {status}." + (" Its reason is above." if status else "")
+    if status == -signal.SIGKILL:
+        return (
+            f"{name} was killed by SIGKILL, which usually means that the machine or container ran out of memory."
+            " --quantize fp8 and a lower --max-batch-total-tokens need less."
+        )
+    return f"{name} was ended by signal {-status} ({signal.strsignal(-status)})."
