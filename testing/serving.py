@@ -49,6 +49,14 @@ def launch(model, *flags, env=None, port=None, launcher=LAUNCHER, cwd=None):
             print(server.log)
 
 
+def refusal(model, *flags, **options):
+    """The log of a launcher that must fail with a message, and leave nothing behind."""
+    with launch(model, *flags, **options) as server:
+        assert server.wait() != 0
+        server.assert_left_nothing()
+        return server.log
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
@@ -129,6 +137,11 @@ class Server:
 
         wait_for(exited, "the launcher to exit")
         return self.process.returncode
+
+    def assert_left_nothing(self):
+        assert not self.children()
+        assert not [path for path in self.scratch.rglob("*") if path.is_socket()]
+        assert "Traceback" not in self.log
 
     def stop(self):
         self.children()
