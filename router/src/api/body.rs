@@ -1,0 +1,61 @@
+//! A request's JSON body, read so that every complaint names its field.
+
+use std::marker::PhantomData;
+
+use axum::Json;
+use axum::extract::{FromRequest, Request};
+use axum::http::StatusCode;
+use axum::response::IntoResponse;
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::error::ApiError;
+use crate::limits::MAX_BODY_BYTES;
+
+/// serde's messages quote the offending value, which may be as long as the body.
+const MAX_REASON_CHARACTERS: usize = 200;
+
+/// A JSON object. Several types can each read their own fields from it.
+pub struct Body(Value);
+
+/// Extracts a body, or rejects the request with a dialect's error `E`.
+pub struct ReadBody<E>(pub Body, pub PhantomData<E>);
+
+impl<S: Send + Sync, E: From<ApiError> + IntoResponse> FromRequest<S> for ReadBody<E> {
+    type Rejection = E;
+
+    async fn from_request(request: Request, state: &S) -> Result<Self, E> {
+        let error = match Json::<Value>::from_request(request, state).await {
+            Ok(Json(body)) if body.is_object() => return Ok(Self(Body(body), PhantomData)),
+            Ok(_) => ApiError::invalid("body", "must be a JSON object"),
+            Err(rejection) if rejection.status() == StatusCode::PAYLOAD_TOO_LARGE => {
+                let message = format!("The request body is over {MAX_BODY_BYTES} bytes");
+                ApiError::http(rejection.status(), message)
+            }
+            Err(rejection) => ApiError::http(rejection.status(), rejection.body_text()),
+        };
+        Err(error.into())
+    }
+}
+
+impl Body {
+    /// Reads the fields that `T` has, and ignores the rest.
+    pub fn parse<'a, T: Deserialize<'a>>(&'a self) -> Result<T, ApiError> {
+        serde_path_to_error::deserialize(&self.0).map_err(|error| {
+            let path = error.path().to_string();
+            let reason: String = error
+                .inner()
+                .to_string()
+                .chars()
+                .take(MAX_REASON_CHARACTERS)
+                .collect();
+            let parameter = if path == "." { "body" } else { &path };
+            ApiError::invalid(parameter, format_args!("is not valid: {reason}"))
+        })
+    }
+
+    /// A field's value, unless it is absent or null.
+    pub fn get(&self, field: &str) -> Option<&Value> {
+        self.0.get(field).filter(|value| !value.is_null())
+    }
+}

@@ -1,0 +1,64 @@
+//! What a generation yields.
+
+use std::time::Instant;
+
+use crate::protocol::Token;
+
+/// A stretch of an answer. A whole answer is its stretches appended to each other.
+#[derive(Debug, Default)]
+pub struct Output {
+    /// Every prompt token but the first, in the first stretch, if the prompt is scored.
+    pub prompt_scores: Vec<Token>,
+    pub tokens: Vec<GeneratedToken>,
+    /// Set in the last stretch.
+    pub summary: Option<Summary>,
+}
+
+impl Output {
+    pub fn append(&mut self, later: Self) {
+        self.prompt_scores.extend(later.prompt_scores);
+        self.tokens.extend(later.tokens);
+        self.summary = later.summary;
+    }
+
+    pub fn text(&self) -> String {
+        self.tokens
+            .iter()
+            .map(|token| token.text.as_str())
+            .collect()
+    }
+}
+
+#[derive(Debug)]
+pub struct GeneratedToken {
+    pub token: Token,
+    /// The text that became final with this token: none while a character or a possible stop
+    /// string is incomplete, and then all that was held back.
+    pub text: String,
+    /// How many characters the tokens before it decode to.
+    pub offset: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum FinishReason {
+    Length,
+    EndOfSequence,
+    /// One of the request's own stop strings or tokens.
+    Stop,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Summary {
+    pub reason: FinishReason,
+    pub prompt_tokens: usize,
+    /// Prompt tokens that came from the prefix cache.
+    pub cached_tokens: usize,
+    pub generated_tokens: usize,
+    pub max_new_tokens: usize,
+    /// Unset if decoding was greedy.
+    pub seed: Option<u64>,
+    pub arrived: Instant,
+    pub queued: Instant,
+    pub started: Instant,
+    pub finished: Instant,
+}

@@ -1,0 +1,128 @@
+//! What one request may ask for.
+
+use anyhow::{Result, ensure};
+
+use crate::protocol::InfoReply;
+
+pub const MAX_BODY_BYTES: usize = 2_000_000;
+pub const MAX_STOP_SEQUENCES: usize = 32;
+pub const MAX_STOP_BYTES: usize = 1024;
+pub const MAX_STOP_TOKEN_IDS: usize = 1024;
+pub const MAX_TOP_TOKENS: u32 = 20;
+pub const MAX_PROMPTS: usize = 64;
+/// Prompts times `n`.
+pub const MAX_CHOICES: usize = 128;
+
+/// Lengths that the model and the cache can serve.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct TokenLimits {
+    pub input: usize,
+    pub total: usize,
+}
+
+impl TokenLimits {
+    /// Checks the limits that were given, and makes the others as large as they can be.
+    pub fn resolve(
+        input: Option<usize>,
+        total: Option<usize>,
+        shard: &InfoReply,
+        model_max_length: Option<usize>,
+    ) -> Result<Self> {
+        let (cache, positions) = (cache_tokens(shard), shard.max_positions as usize);
+        ensure!(
+            cache >= 2,
+            "the cache holds {cache} tokens: no memory is left for it"
+        );
+        let servable = cache.min(positions);
+        let (reason, remedy) = match cache < positions {
+            true => ("the cache holds", ", or give the cache more memory"),
+            false => ("the model takes", ""),
+        };
+        if let Some(total) = total {
+            ensure!(total >= 2, "--max-total-tokens must be at least 2");
+            ensure!(
+                total <= servable,
+                "--max-total-tokens is {total}, but {reason} {servable} tokens: \
+                 set it to {servable} or less{remedy}"
+            );
+        }
+        // The tokenizer's length is only advice, which a limit that was asked for overrides.
+        let advised = model_max_length.filter(|&length| length > input.unwrap_or(0));
+        let total = total.unwrap_or(servable.min(advised.unwrap_or(usize::MAX)));
+        let longest_input = total.saturating_sub(1);
+        let input = input.unwrap_or(longest_input);
+        ensure!(
+            (1..total).contains(&input),
+            "--max-input-tokens is {input}, but a request can have {total} tokens in all: \
+             set it between 1 and {longest_input}"
+        );
+        Ok(Self { input, total })
+    }
+}
+
+pub fn cache_tokens(shard: &InfoReply) -> usize {
+    shard.num_blocks as usize * shard.block_size as usize
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn shard(num_blocks: u32) -> InfoReply {
+        InfoReply {
+            num_blocks,
+            block_size: 16,
+            max_positions: 1000,
+            ..Default::default()
+        }
+    }
+
+    #[test]
+    fn the_default_is_the_least_of_cache_model_and_tokenizer() {
+        for (blocks, advised, total) in [(10, None, 160), (99, None, 1000), (99, Some(500), 500)] {
+            let limits = TokenLimits::resolve(None, None, &shard(blocks), advised).unwrap();
+            assert_eq!(
+                limits,
+                TokenLimits {
+                    input: total - 1,
+                    total
+                }
+            );
+        }
+    }
+
+    #[test]
+    fn a_given_limit_overrides_the_tokenizer() {
+        let limits = TokenLimits::resolve(Some(700), None, &shard(99), Some(500)).unwrap();
+        assert_eq!(
+            limits,
+            TokenLimits {
+                input: 700,
+                total: 1000
+            }
+        );
+    }
+
+    #[test]
+    fn a_limit_that_cannot_be_served_says_what_would_work() {
+        for (input, total, blocks, advice) in [
+            (
+                None,
+                Some(161),
+                10,
+                "the cache holds 160 tokens: set it to 160 or less",
+            ),
+            (
+                None,
+                Some(1001),
+                99,
+                "the model takes 1000 tokens: set it to 1000 or less",
+            ),
+            (Some(160), None, 10, "between 1 and 159"),
+            (Some(50), Some(50), 10, "between 1 and 49"),
+        ] {
+            let error = TokenLimits::resolve(input, total, &shard(blocks), None).unwrap_err();
+            assert!(error.to_string().contains(advice), "{error}");
+        }
+    }
+}

@@ -1,0 +1,222 @@
+//! What the router needs from a model folder's configuration files.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::{fs, io};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::{Map, Value};
+
+#[derive(Debug, Default)]
+pub struct ModelConfig {
+    /// The text of each named special token, by a name such as `bos_token`.
+    pub special_tokens: BTreeMap<String, String>,
+    pub add_bos_token: Option<bool>,
+    /// Ids that end an answer, besides the tokenizer's `eos_token`.
+    pub eos_token_ids: Vec<u32>,
+    pub model_max_length: Option<usize>,
+    pub chat_template: Option<TemplateSource>,
+}
+
+#[derive(Debug)]
+pub struct TemplateSource {
+    pub file: &'static str,
+    pub text: String,
+}
+
+impl ModelConfig {
+    /// Any of the files may be missing, but none may be broken.
+    pub fn load(folder: &Path) -> Result<Self> {
+        ensure!(folder.is_dir(), "{} is not a folder", folder.display());
+        let read = |name| read_json(&folder.join(name));
+        let tokenizer = read("tokenizer_config.json")?;
+        let (generation, model) = (read("generation_config.json")?, read("config.json")?);
+        let eos_token_ids = [generation, model]
+            .iter()
+            .map(end_ids)
+            .find(|ids| !ids.is_empty());
+        // "No limit" is written as 1e30, which the cast saturates.
+        let max_length = tokenizer.get("model_max_length").and_then(Value::as_f64);
+        Ok(Self {
+            special_tokens: special_tokens(&tokenizer, &read("special_tokens_map.json")?),
+            add_bos_token: tokenizer.get("add_bos_token").and_then(Value::as_bool),
+            eos_token_ids: eos_token_ids.unwrap_or_default(),
+            model_max_length: max_length.filter(|&max| max > 1.0).map(|max| max as usize),
+            chat_template: find_template(folder, &tokenizer)?,
+        })
+    }
+}
+
+type Object = Map<String, Value>;
+
+fn end_ids(config: &Object) -> Vec<u32> {
+    let ids = match config.get("eos_token_id") {
+        Some(Value::Array(ids)) => ids.iter().collect(),
+        id => Vec::from_iter(id),
+    };
+    ids.iter()
+        .filter_map(|id| id.as_u64()?.try_into().ok())
+        .collect()
+}
+
+fn special_tokens(tokenizer: &Object, legacy: &Object) -> BTreeMap<String, String> {
+    // As in transformers, the legacy file wins unless the config is of the newer, complete kind.
+    let (weaker, stronger) = match tokenizer.contains_key("added_tokens_decoder") {
+        true => (legacy, tokenizer),
+        false => (tokenizer, legacy),
+    };
+    (weaker.iter().chain(stronger))
+        .filter(|(name, _)| name.ends_with("_token"))
+        .filter_map(|(name, token)| {
+            let text = token.get("content").unwrap_or(token).as_str()?;
+            Some((name.clone(), text.to_owned()))
+        })
+        .collect()
+}
+
+fn find_template(folder: &Path, tokenizer: &Object) -> Result<Option<TemplateSource>> {
+    let source = |file, text| TemplateSource { file, text };
+    let file = "chat_template.jinja";
+    if let Some(text) = read_text(&folder.join(file))? {
+        return Ok(Some(source(file, text)));
+    }
+    if let Some(text) = default_template(tokenizer) {
+        return Ok(Some(source("tokenizer_config.json", text)));
+    }
+    let file = "chat_template.json";
+    Ok(default_template(&read_json(&folder.join(file))?).map(|text| source(file, text)))
+}
+
+/// The only template, or the one named `default` of several.
+fn default_template(config: &Object) -> Option<String> {
+    let template = match config.get("chat_template")? {
+        Value::Array(named) => &named.iter().find(|entry| entry["name"] == "default")?["template"],
+        Value::Object(named) => named.get("default")?,
+        template => template,
+    };
+    template.as_str().map(str::to_owned)
+}
+
+/// A file's text without its byte-order mark, or `None` if there is no such file.
+pub fn read_text(path: &Path) -> Result<Option<String>> {
+    match fs::read_to_string(path) {
+        Ok(text) => Ok(Some(text.trim_start_matches('\u{feff}').to_owned())),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        Err(error) => Err(error).with_context(|| format!("cannot read {}", path.display())),
+    }
+}
+
+/// A file's JSON object, which is empty if there is no such file.
+fn read_json(path: &Path) -> Result<Object> {
+    let Some(text) = read_text(path)? else {
+        return Ok(Object::new());
+    };
+    serde_json::from_str(&null_non_finite(&text))
+        .with_context(|| format!("{} is not a valid JSON object", path.display()))
+}
+
+/// Replaces the `Infinity` and `NaN` that Python writes, and JSON does not allow, with `null`.
+fn null_non_finite(json: &str) -> String {
+    let mut strict = String::with_capacity(json.len());
+    let (mut in_string, mut escaped) = (false, false);
+    let mut rest = json;
+    while let Some(next) = rest.chars().next() {
+        let words = if in_string {
+            &[][..]
+        } else {
+            &["-Infinity", "Infinity", "NaN"]
+        };
+        if let Some(after) = words.iter().find_map(|word| rest.strip_prefix(word)) {
+            strict.push_str("null");
+            rest = after;
+            continue;
+        }
+        in_string ^= next == '"' && !escaped;
+        escaped = next == '\\' && !escaped;
+        strict.push(next);
+        rest = &rest[next.len_utf8()..];
+    }
+    strict
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn load(files: &[(&str, &str)]) -> Result<ModelConfig> {
+        let folder = tempfile::tempdir()?;
+        for (name, text) in files {
+            fs::write(folder.path().join(name), text)?;
+        }
+        ModelConfig::load(folder.path())
+    }
+
+    #[test]
+    fn reads_json_as_python_and_windows_write_it() {
+        let text =
+            "\u{feff}{\r\n\"chat_template\": \"\\\" NaN \\\\\", \"model_max_length\": Infinity}";
+        let config = load(&[("tokenizer_config.json", text)]).unwrap();
+        assert_eq!(config.model_max_length, None);
+        assert_eq!(config.chat_template.unwrap().text, "\" NaN \\");
+    }
+
+    #[test]
+    fn a_length_of_1e30_limits_nothing() {
+        let text = r#"{"model_max_length": 1000000000000000019884624838656}"#;
+        let config = load(&[("tokenizer_config.json", text)]).unwrap();
+        assert_eq!(config.model_max_length, Some(usize::MAX));
+    }
+
+    #[test]
+    fn end_ids_come_from_the_generation_config_or_else_the_model_config() {
+        let model = ("config.json", r#"{"eos_token_id": 7}"#);
+        let ids = |generation| load(&[model, ("generation_config.json", generation)]).unwrap();
+        assert_eq!(ids(r#"{"eos_token_id": [1, 2]}"#).eos_token_ids, [1, 2]);
+        assert_eq!(ids(r#"{"eos_token_id": null}"#).eos_token_ids, [7]);
+    }
+
+    #[test]
+    fn special_tokens_may_be_objects_or_in_the_legacy_file() {
+        let config = load(&[
+            (
+                "tokenizer_config.json",
+                r#"{"bos_token": {"content": "<s>"}, "add_bos_token": true}"#,
+            ),
+            (
+                "special_tokens_map.json",
+                r#"{"eos_token": "</s>", "unk_token": null}"#,
+            ),
+        ]);
+        let expected = [("bos_token", "<s>"), ("eos_token", "</s>")];
+        let expected = expected.map(|(name, text)| (name.to_owned(), text.to_owned()));
+        assert_eq!(config.unwrap().special_tokens, BTreeMap::from(expected));
+    }
+
+    #[test]
+    fn the_jinja_file_beats_the_default_of_a_named_list() {
+        let named = r#"{"chat_template": [
+            {"name": "tool_use", "template": "tools"}, {"name": "default", "template": "listed"}
+        ]}"#;
+        let files = [
+            ("tokenizer_config.json", named),
+            ("chat_template.jinja", "own file"),
+        ];
+        assert_eq!(
+            load(&files[..1]).unwrap().chat_template.unwrap().text,
+            "listed"
+        );
+        assert_eq!(
+            load(&files).unwrap().chat_template.unwrap().text,
+            "own file"
+        );
+    }
+
+    #[test]
+    fn a_cut_off_file_is_named() {
+        let error = load(&[("generation_config.json", r#"{"eos_"#)]).unwrap_err();
+        assert!(
+            error.to_string().contains("generation_config.json"),
+            "{error}"
+        );
+    }
+}

@@ -1,0 +1,3 @@
+//! The messages and the client generated from `proto/shard.proto`.
+
+tonic::include_proto!("benthic");

@@ -1,0 +1,209 @@
+//! The owner of the cache's blocks, and the prefix cache over them.
+
+use std::collections::hash_map::Entry;
+use std::collections::{BTreeMap, HashMap};
+
+use sha2::{Digest, Sha256};
+
+pub type BlockId = u32;
+
+/// Names the contents of a full block: its tokens and every token before them.
+///
+/// The hash is cryptographic, so nobody can craft a prompt that is given another's cache.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct PrefixHash([u8; 32]);
+
+impl PrefixHash {
+    pub fn new(parent: Option<&Self>, tokens: &[u32]) -> Self {
+        let mut hasher = Sha256::new();
+        hasher.update(parent.map_or([0; 32], |parent| parent.0));
+        for token in tokens {
+            hasher.update(token.to_le_bytes());
+        }
+        Self(hasher.finalize().into())
+    }
+}
+
+#[derive(Default)]
+struct Block {
+    holders: u32,
+    /// Set while the prefix cache lists this block.
+    hash: Option<PrefixHash>,
+    /// The block's key in `BlockPool::evictable`, while it is there.
+    idle_since: u64,
+}
+
+/// Every block is in exactly one state: untouched, free, evictable or held.
+pub struct BlockPool {
+    capacity: usize,
+    /// The blocks handed out so far. Higher ids are untouched, and cost nothing here or in a shard.
+    blocks: Vec<Block>,
+    /// Unheld blocks with nothing worth keeping.
+    free: Vec<BlockId>,
+    /// Unheld blocks that the prefix cache lists, least recently used first.
+    evictable: BTreeMap<u64, BlockId>,
+    by_hash: HashMap<PrefixHash, BlockId>,
+    releases: u64,
+}
+
+impl BlockPool {
+    pub fn new(capacity: usize) -> Self {
+        Self {
+            capacity,
+            blocks: Vec::new(),
+            free: Vec::new(),
+            evictable: BTreeMap::new(),
+            by_hash: HashMap::new(),
+            releases: 0,
+        }
+    }
+
+    /// How many times `allocate` can be called.
+    pub fn available(&self) -> usize {
+        self.free.len() + (self.capacity - self.blocks.len()) + self.evictable.len()
+    }
+
+    /// Takes a block to write to. Panics if none is `available`.
+    pub fn allocate(&mut self) -> BlockId {
+        let id = if let Some(id) = self.free.pop() {
+            id
+        } else if self.blocks.len() < self.capacity {
+            self.blocks.push(Block::default());
+            (self.blocks.len() - 1) as BlockId
+        } else {
+            let (_, id) = self.evictable.pop_first().expect("a block is available");
+            self.unpublish(id);
+            id
+        };
+        self.blocks[id as usize].holders = 1;
+        id
+    }
+
+    /// The blocks that hold the longest cached run at the start of `hashes`.
+    pub fn find_prefix(&self, hashes: &[PrefixHash]) -> Vec<BlockId> {
+        hashes
+            .iter()
+            .map_while(|hash| self.by_hash.get(hash).copied())
+            .collect()
+    }
+
+    pub fn is_held(&self, id: BlockId) -> bool {
+        self.blocks[id as usize].holders > 0
+    }
+
+    /// Takes a hold, for reading only, on a block that `find_prefix` gave.
+    pub fn share(&mut self, id: BlockId) {
+        let block = &mut self.blocks[id as usize];
+        if block.holders == 0 {
+            self.evictable.remove(&block.idle_since);
+        }
+        block.holders += 1;
+    }
+
+    /// Lists a held block in the prefix cache, unless another has the same contents.
+    pub fn publish(&mut self, id: BlockId, hash: PrefixHash) {
+        if let Entry::Vacant(entry) = self.by_hash.entry(hash) {
+            entry.insert(id);
+            self.blocks[id as usize].hash = Some(hash);
+        }
+    }
+
+    /// Takes a held block out of the prefix cache.
+    pub fn unpublish(&mut self, id: BlockId) {
+        if let Some(hash) = self.blocks[id as usize].hash.take() {
+            self.by_hash.remove(&hash);
+        }
+    }
+
+    /// Gives up the holds of one block table.
+    pub fn release(&mut self, table: &[BlockId]) {
+        // Last block first, so that eviction shortens a prefix and never cuts off its start.
+        for &id in table.iter().rev() {
+            let block = &mut self.blocks[id as usize];
+            block.holders -= 1;
+            if block.holders > 0 {
+                continue;
+            }
+            if block.hash.is_some() {
+                self.releases += 1;
+                block.idle_since = self.releases;
+                self.evictable.insert(self.releases, id);
+            } else {
+                self.free.push(id);
+            }
+        }
+    }
+
+    /// Checks that `holds` are all the holds there are, and that no block is lost or in two states.
+    #[cfg(test)]
+    pub fn audit(&self, holds: impl Iterator<Item = BlockId>) {
+        let mut holders = vec![0; self.blocks.len()];
+        holds.for_each(|id| holders[id as usize] += 1);
+        for (id, block) in (0..).zip(&self.blocks) {
+            assert_eq!(block.holders, holders[id as usize], "holders of block {id}");
+            let times_free = self.free.iter().filter(|&&free| free == id).count();
+            let times_evictable = self.evictable.values().filter(|&&idle| idle == id).count();
+            let expected = match (block.holders, block.hash) {
+                (0, None) => (1, 0),
+                (0, Some(_)) => (0, 1),
+                _ => (0, 0),
+            };
+            assert_eq!(
+                (times_free, times_evictable),
+                expected,
+                "state of block {id}"
+            );
+        }
+        let published = self.blocks.iter().filter(|block| block.hash.is_some());
+        assert_eq!(published.count(), self.by_hash.len());
+        for (hash, &id) in &self.by_hash {
+            assert_eq!(self.blocks[id as usize].hash, Some(*hash));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Caches a chain of one-token blocks, and leaves it unheld.
+    fn cache(pool: &mut BlockPool, tokens: &[u32]) -> Vec<PrefixHash> {
+        let (mut table, mut hashes) = (Vec::new(), Vec::new());
+        for &token in tokens {
+            let (block, hash) = (pool.allocate(), PrefixHash::new(hashes.last(), &[token]));
+            pool.publish(block, hash);
+            table.push(block);
+            hashes.push(hash);
+        }
+        pool.release(&table);
+        hashes
+    }
+
+    #[test]
+    fn a_freed_block_is_reused_before_an_untouched_one() {
+        let mut pool = BlockPool::new(u32::MAX as usize);
+        let (first, second) = (pool.allocate(), pool.allocate());
+        pool.release(&[first]);
+        assert_eq!([pool.allocate(), pool.allocate()], [first, second + 1]);
+    }
+
+    #[test]
+    fn eviction_takes_the_tail_of_the_least_recently_used_prefix() {
+        let mut pool = BlockPool::new(4);
+        let reused = cache(&mut pool, &[1, 2]);
+        let stale = cache(&mut pool, &[3, 4]);
+        let table = pool.find_prefix(&reused);
+        table.iter().for_each(|&id| pool.share(id));
+        pool.release(&table);
+
+        pool.allocate();
+        assert_eq!(pool.find_prefix(&reused).len(), 2);
+        assert_eq!(pool.find_prefix(&stale).len(), 1);
+    }
+
+    #[test]
+    fn equal_tokens_after_different_prefixes_are_different_contents() {
+        let mut pool = BlockPool::new(4);
+        assert_ne!(cache(&mut pool, &[1, 9])[1], cache(&mut pool, &[2, 9])[1]);
+    }
+}

@@ -1,0 +1,282 @@
+//! Decides what each step computes, and owns every cache block.
+//!
+//! A sequence has tokens that are known and positions that are computed, and each step spends a
+//! budget closing the gap. Chunked prefill, prefix hits and preemption all follow from that.
+//! There is no I/O, clock or lock here. `docs/scheduler.md` gives the rules and their reasons.
+
+mod blocks;
+mod sequence;
+#[cfg(test)]
+mod tests;
+
+use std::collections::VecDeque;
+use std::mem;
+
+use self::blocks::{BlockId, BlockPool};
+use self::sequence::{Running, Sequence};
+use crate::protocol::{Chunk, ChunkResult, Sampling, StepReply, StepRequest, Token};
+
+/// How many later arrivals may start before a sequence that is waiting for blocks.
+const MAX_OVERTAKES: usize = 16;
+
+pub type SequenceId = u64;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Config {
+    pub block_size: usize,
+    pub num_blocks: usize,
+    /// The most positions that one step computes.
+    pub step_budget: usize,
+    /// How many steps may be planned and not yet committed.
+    pub steps_in_flight: usize,
+}
+
+#[derive(Clone, Debug)]
+pub struct Request {
+    /// Not empty. With `max_new_tokens`, it must fit in the cache.
+    pub prompt: Vec<u32>,
+    pub max_new_tokens: usize,
+    pub stop_token_ids: Vec<u32>,
+    /// Report the log-probability of every prompt token but the first.
+    pub score_prompt: bool,
+    pub sampling: Sampling,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Event {
+    /// Left the queue. Not repeated after a preemption.
+    Started {
+        cached_tokens: usize,
+    },
+    Progress(Progress),
+    Failed(String),
+}
+
+impl Event {
+    pub fn is_last(&self) -> bool {
+        matches!(
+            self,
+            Self::Failed(_) | Self::Progress(Progress { end: Some(_), .. })
+        )
+    }
+}
+
+#[derive(Debug, Default, PartialEq)]
+pub struct Progress {
+    /// The next prompt tokens, if they are being scored.
+    pub scored: Vec<Token>,
+    pub sampled: Option<Token>,
+    pub end: Option<End>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum End {
+    Length,
+    StopToken,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("the shard's reply to step {0} does not match what was asked")]
+pub struct MismatchedReply(u64);
+
+pub struct Scheduler {
+    config: Config,
+    pool: BlockPool,
+    /// Preempted sequences, then new ones in order of arrival.
+    waiting: VecDeque<Sequence>,
+    /// In order of admission. Only the last can be part-way through its prompt, since nothing is
+    /// admitted while a gap is left open: so serving these in order serves decodes first.
+    running: Vec<Running>,
+    /// Sequences that the shards have yet to be told to forget.
+    released: Vec<SequenceId>,
+    /// The chunks of each uncommitted step, oldest first.
+    in_flight: VecDeque<Vec<Chunk>>,
+    next_step: u64,
+    next_sequence: SequenceId,
+    events: Vec<(SequenceId, Event)>,
+}
+
+impl Scheduler {
+    pub fn new(config: Config) -> Self {
+        Self {
+            config,
+            pool: BlockPool::new(config.num_blocks),
+            waiting: VecDeque::new(),
+            running: Vec::new(),
+            released: Vec::new(),
+            in_flight: VecDeque::new(),
+            next_step: 0,
+            next_sequence: 0,
+            events: Vec::new(),
+        }
+    }
+
+    pub fn submit(&mut self, request: Request) -> SequenceId {
+        let id = self.next_sequence;
+        self.next_sequence += 1;
+        self.waiting
+            .push_back(Sequence::new(id, request, self.config.block_size));
+        id
+    }
+
+    /// Forgets a sequence, wherever it is. One that has already ended is ignored.
+    pub fn cancel(&mut self, id: SequenceId) {
+        match self.position(id) {
+            Some(index) => drop(self.retire(index)),
+            None => self.waiting.retain(|sequence| sequence.id != id),
+        }
+    }
+
+    /// What has happened to sequences since the last call.
+    pub fn drain_events(&mut self) -> impl Iterator<Item = (SequenceId, Event)> {
+        self.events.drain(..)
+    }
+
+    /// The next step, unless there is nothing to say or enough steps are in flight.
+    pub fn plan(&mut self) -> Option<StepRequest> {
+        if self.in_flight.len() == self.config.steps_in_flight {
+            return None;
+        }
+        let mut step = StepRequest {
+            step_id: self.next_step,
+            ..Default::default()
+        };
+        let mut budget = self.config.step_budget;
+        let mut index = 0;
+        while budget > 0 && (index < self.running.len() || self.admit(&mut step)) {
+            let length = self.running[index].gap().min(budget);
+            if length > 0 {
+                if !self.make_room(index, length) {
+                    break;
+                }
+                step.chunks
+                    .push(self.running[index].plan(length, &mut self.pool));
+                budget -= length;
+            }
+            index += 1;
+        }
+        step.released = mem::take(&mut self.released);
+        if step.chunks.is_empty() && step.released.is_empty() {
+            return None;
+        }
+        self.next_step += 1;
+        self.in_flight.push_back(step.chunks.clone());
+        Some(step)
+    }
+
+    /// Preempts from the youngest until `running[index]` can grow. False if it had to go itself.
+    fn make_room(&mut self, index: usize, length: usize) -> bool {
+        while let Some(running) = self.running.get(index) {
+            if running.blocks_short(length) <= self.pool.available() {
+                return true;
+            }
+            let mut preempted = self.retire(self.running.len() - 1);
+            // Letting others past while the cache is this full would only preempt more.
+            preempted.patience = 0;
+            self.waiting.push_front(preempted);
+        }
+        false
+    }
+
+    /// Moves the first waiting sequence that fits, and may go next, to the end of `running`.
+    fn admit(&mut self, step: &mut StepRequest) -> bool {
+        // Whoever passes anyone passes the head too, so nobody has less patience than the head.
+        let candidates = self.waiting.front().map_or(0, |head| 1 + head.patience);
+        let mut fitting = (self.waiting.iter().take(candidates).enumerate())
+            .filter_map(|(place, sequence)| Some((place, self.cached_prefix_if_fits(sequence)?)));
+        let Some((place, cached)) = fitting.next() else {
+            return false;
+        };
+        for overtaken in self.waiting.range_mut(..place) {
+            overtaken.patience -= 1;
+        }
+        let mut sequence = self.waiting.remove(place).expect("it was just found");
+        if !mem::replace(&mut sequence.has_started, true) {
+            let cached_tokens = cached.len() * self.config.block_size;
+            self.events
+                .push((sequence.id, Event::Started { cached_tokens }));
+        }
+        for &block in &cached {
+            self.pool.share(block);
+        }
+        step.admitted.push(sequence.admission());
+        self.running
+            .push(Running::new(sequence, step.step_id, cached));
+        true
+    }
+
+    /// A sequence fits if all its known tokens do, with a block to spare for each running
+    /// sequence: one admitted into less would soon be preempted.
+    fn cached_prefix_if_fits(&self, sequence: &Sequence) -> Option<Vec<BlockId>> {
+        let cached = self.pool.find_prefix(sequence.reusable_prefix());
+        let shared = cached
+            .iter()
+            .filter(|&&block| self.pool.is_held(block))
+            .count();
+        let needed = sequence.blocks_needed() - shared + self.running.len();
+        (needed <= self.pool.available()).then_some(cached)
+    }
+
+    /// Takes in the reply to the oldest step in flight.
+    pub fn commit(&mut self, reply: StepReply) -> Result<(), MismatchedReply> {
+        let oldest = self.next_step - self.in_flight.len() as u64;
+        let chunks = (self.in_flight.pop_front())
+            .filter(|chunks| reply.step_id == oldest && answers(&reply.results, chunks))
+            .ok_or(MismatchedReply(reply.step_id))?;
+        for (chunk, result) in chunks.iter().zip(reply.results) {
+            // The sequence may have ended or been preempted since. If preempted, it computes the
+            // chunk again and gets the same token, as a draw depends only on seed and position.
+            let index = self.position(chunk.sequence_id);
+            if let Some(index) = index.filter(|&index| self.running[index].first_step <= oldest) {
+                self.commit_chunk(index, chunk, result);
+            }
+        }
+        Ok(())
+    }
+
+    fn commit_chunk(&mut self, index: usize, chunk: &Chunk, mut result: ChunkResult) {
+        let running = &mut self.running[index];
+        let event = match result.error {
+            Some(message) => {
+                // Blocks that it only read go too: one of them may be why it failed.
+                for &block in &running.blocks {
+                    self.pool.unpublish(block);
+                }
+                Event::Failed(message)
+            }
+            None => {
+                let sampled = result.sampled.pop();
+                Event::Progress(running.commit(chunk, result.prompt, sampled, &mut self.pool))
+            }
+        };
+        if event.is_last() {
+            self.retire(index);
+        }
+        if event != Event::Progress(Progress::default()) {
+            self.events.push((chunk.sequence_id, event));
+        }
+    }
+
+    fn position(&self, id: SequenceId) -> Option<usize> {
+        self.running
+            .iter()
+            .position(|running| running.sequence.id == id)
+    }
+
+    /// Frees a running sequence's blocks. A step in flight may still write to them, which is safe:
+    /// shards run steps in order, so the next owner writes later, and never to a published block.
+    fn retire(&mut self, index: usize) -> Sequence {
+        let running = self.running.remove(index);
+        self.pool.release(&running.blocks);
+        self.released.push(running.sequence.id);
+        running.sequence
+    }
+}
+
+fn answers(results: &[ChunkResult], chunks: &[Chunk]) -> bool {
+    results.len() == chunks.len()
+        && results.iter().zip(chunks).all(|(result, chunk)| {
+            result.sequence_id == chunk.sequence_id
+                && (result.error.is_some() || result.sampled.len() == usize::from(chunk.sample))
+        })
+}

@@ -1,0 +1,226 @@
+mod shard;
+mod simulation;
+
+use proptest::collection::vec;
+use proptest::prelude::*;
+
+use self::shard::{FAULTY_SEED, VOCABULARY};
+use self::simulation::{Simulation, State};
+use super::*;
+
+const ROOMY: Config = Config {
+    block_size: 4,
+    num_blocks: 64,
+    step_budget: 64,
+    steps_in_flight: 2,
+};
+
+/// A request whose prompt is one token repeated.
+fn request(token: u32, prompt_length: usize, max_new_tokens: usize) -> Request {
+    Request {
+        prompt: vec![token; prompt_length],
+        max_new_tokens,
+        stop_token_ids: Vec::new(),
+        score_prompt: false,
+        sampling: Sampling::default(),
+    }
+}
+
+#[derive(Clone, Debug)]
+enum Action {
+    Submit(Request),
+    Cancel(SequenceId),
+    Plan,
+    Commit,
+}
+
+/// Caches from barely one request's worth to a few, so that eviction and preemption are constant.
+fn any_config() -> impl Strategy<Value = Config> {
+    (1..=5_usize, 32..80_usize, 1..24_usize, 1..=2_usize).prop_map(
+        |(block_size, tokens, step_budget, steps_in_flight)| {
+            let num_blocks = tokens.div_ceil(block_size);
+            Config {
+                block_size,
+                num_blocks,
+                step_budget,
+                steps_in_flight,
+            }
+        },
+    )
+}
+
+prop_compose! {
+    /// At most 32 tokens, after one of a few common openings.
+    fn any_request()(
+        opening in 0..VOCABULARY,
+        opening_length in 0..12_usize,
+        rest in vec(0..VOCABULARY, 1..6),
+        max_new_tokens in 0..=16_usize,
+        stop in prop::option::weighted(0.3, 0..VOCABULARY),
+        score_prompt in prop::bool::weighted(0.3),
+        seed in 0..=FAULTY_SEED,
+    ) -> Request {
+        Request {
+            prompt: [vec![opening; opening_length], rest].concat(),
+            max_new_tokens,
+            stop_token_ids: Vec::from_iter(stop),
+            score_prompt,
+            sampling: Sampling { seed, ..Default::default() },
+        }
+    }
+}
+
+fn any_action() -> impl Strategy<Value = Action> {
+    prop_oneof![
+        3 => any_request().prop_map(Action::Submit),
+        1 => (0..24_u64).prop_map(Action::Cancel),
+        6 => Just(Action::Plan),
+        5 => Just(Action::Commit),
+    ]
+}
+
+proptest! {
+    #![proptest_config(crate::fixed_seed(300))]
+
+    #[test]
+    fn any_traffic_gives_each_request_its_solo_answer(
+        config in any_config(),
+        actions in vec(any_action(), 0..150),
+    ) {
+        let mut simulation = Simulation::new(config);
+        for action in actions {
+            match action {
+                Action::Submit(request) => _ = simulation.submit(request),
+                Action::Cancel(id) => simulation.cancel(id),
+                Action::Plan => _ = simulation.plan(),
+                Action::Commit => _ = simulation.commit(),
+            }
+        }
+        simulation.finish();
+        prop_assert!(simulation.clients.values().all(|client| client.overtaken <= MAX_OVERTAKES));
+    }
+}
+
+#[test]
+fn small_requests_pass_a_large_one_only_so_often() {
+    let mut simulation = Simulation::new(Config {
+        num_blocks: 16,
+        ..ROOMY
+    });
+    let small = || request(1, 2, 4);
+    simulation.submit(small());
+    simulation.turn();
+    // It needs the whole cache, which a steady flow of small requests would never leave empty.
+    let large = simulation.submit(request(2, 62, 2));
+    for _ in 0..3 * MAX_OVERTAKES {
+        simulation.submit(small());
+        simulation.turn();
+    }
+    assert_eq!(simulation.clients[&large].state, State::Finished);
+    assert_eq!(simulation.clients[&large].overtaken, MAX_OVERTAKES);
+    simulation.finish();
+}
+
+#[test]
+fn a_long_prompt_never_costs_a_running_answer_its_turn() {
+    let mut simulation = Simulation::new(Config {
+        step_budget: 8,
+        ..ROOMY
+    });
+    let decoding = simulation.submit(request(1, 2, 50));
+    simulation.turn();
+    let long = simulation.submit(request(2, 100, 1));
+    for tokens in 2..15 {
+        simulation.turn();
+        assert_eq!(simulation.clients[&decoding].answer.len(), tokens);
+    }
+    assert_eq!(simulation.clients[&long].state, State::Started);
+    simulation.finish();
+}
+
+#[test]
+fn a_lone_sequence_has_two_steps_in_flight() {
+    let mut simulation = Simulation::new(ROOMY);
+    simulation.submit(request(1, 3, 10));
+    assert_eq!([(); 3].map(|()| simulation.plan()), [true, true, false]);
+    simulation.finish();
+    assert_eq!(simulation.shard.positions_computed, 3 + 9);
+}
+
+#[test]
+fn a_cached_prefix_is_skipped_unless_its_logits_are_needed() {
+    let mut simulation = Simulation::new(ROOMY);
+    let scored = Request {
+        score_prompt: true,
+        ..request(1, 13, 1)
+    };
+    for (request, cached) in [
+        (request(1, 13, 1), 0),
+        (request(1, 13, 1), 12),
+        (request(1, 12, 1), 8),
+        (scored, 0),
+    ] {
+        let (before, length) = (simulation.shard.positions_computed, request.prompt.len());
+        let id = simulation.submit(request);
+        simulation.finish();
+        assert_eq!(simulation.clients[&id].cached_tokens, cached);
+        assert_eq!(
+            simulation.shard.positions_computed - before,
+            length - cached
+        );
+    }
+}
+
+#[test]
+fn a_failed_sequence_leaves_nothing_in_the_prefix_cache() {
+    let mut simulation = Simulation::new(Config {
+        step_budget: 4,
+        ..ROOMY
+    });
+    let sampling = Sampling {
+        seed: FAULTY_SEED,
+        ..Default::default()
+    };
+    let faulty = simulation.submit(Request {
+        sampling,
+        ..request(1, 13, 5)
+    });
+    simulation.finish();
+    let next = simulation.submit(request(1, 13, 5));
+    simulation.finish();
+    assert_eq!(simulation.clients[&faulty].state, State::Failed);
+    assert_eq!(simulation.clients[&next].cached_tokens, 0);
+}
+
+#[test]
+fn a_prompt_preempted_while_being_scored_loses_and_repeats_no_score() {
+    for steps_in_flight in [1, 2] {
+        let config = Config {
+            block_size: 2,
+            num_blocks: 12,
+            step_budget: 2,
+            steps_in_flight,
+        };
+        let mut simulation = Simulation::new(config);
+        simulation.submit(request(1, 1, 22));
+        simulation.submit(Request {
+            score_prompt: true,
+            ..request(2, 18, 2)
+        });
+        simulation.finish();
+        assert!(simulation.shard.admissions > 2, "nothing was preempted");
+    }
+}
+
+#[test]
+fn a_reply_that_does_not_match_its_step_is_an_error() {
+    let mut scheduler = Scheduler::new(ROOMY);
+    assert!(scheduler.commit(StepReply::default()).is_err());
+    scheduler.submit(request(1, 3, 1));
+    scheduler.plan().unwrap();
+    let without_a_token = StepReply {
+        step_id: 0,
+        results: vec![ChunkResult::default()],
+    };
+    assert!(scheduler.commit(without_a_token).is_err());
+}

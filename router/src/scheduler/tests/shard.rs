@@ -1,0 +1,196 @@
+//! A shard whose model is a hash of what it reads through the block table, so that any wrong,
+//! stale or overwritten cache entry changes the answer. It also checks the protocol's rules.
+
+use std::collections::HashMap;
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use crate::protocol::{Admission, Chunk, ChunkResult, StepReply, StepRequest, Token};
+use crate::scheduler::{Config, Request};
+
+/// So few that prompts often share a prefix, and answers often meet a stop token.
+pub const VOCABULARY: u32 = 3;
+/// A sequence with this seed fails when it first samples, and from then on writes rubbish.
+pub const FAULTY_SEED: u64 = 13;
+const SPOILED: u64 = 0;
+
+fn hash(value: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish()
+}
+
+/// Like a key or a value, a position's entry depends on its token and on all entries before it.
+fn entry(before: &[u64], token: u32) -> u64 {
+    hash((before, token))
+}
+
+fn predict(entries: &[u64], id: Option<u32>, seed: u64) -> Token {
+    let id = id.unwrap_or((hash((entries, seed)) % u64::from(VOCABULARY)) as u32);
+    Token {
+        id,
+        logprob: -((hash((entries, id)) % 100_000) as f32),
+        top: Vec::new(),
+    }
+}
+
+/// The prompt's scores and the answer, worked out with no scheduler and no blocks.
+pub fn solo(request: &Request) -> (Vec<Token>, Vec<Token>) {
+    let (mut entries, mut scores, mut answer) = (Vec::new(), Vec::new(), Vec::<Token>::new());
+    for &token in &request.prompt {
+        if request.score_prompt && !entries.is_empty() {
+            scores.push(predict(&entries, Some(token), 0));
+        }
+        entries.push(entry(&entries, token));
+    }
+    let stops = |token: &Token| request.stop_token_ids.contains(&token.id);
+    while answer.len() < request.max_new_tokens && !answer.last().is_some_and(stops) {
+        let token = predict(&entries, None, request.sampling.seed);
+        entries.push(entry(&entries, token.id));
+        answer.push(token);
+    }
+    (scores, answer)
+}
+
+struct Sequence {
+    admission: Admission,
+    /// Where each position's entry is in the cache.
+    slots: Vec<usize>,
+    /// Where its last chunk ended.
+    computed: Option<usize>,
+    failed: bool,
+}
+
+pub struct Shard {
+    config: Config,
+    cache: Vec<u64>,
+    sequences: HashMap<u64, Sequence>,
+    pub admissions: usize,
+    pub positions_computed: usize,
+}
+
+impl Shard {
+    pub fn new(config: Config) -> Self {
+        let cache = vec![SPOILED; config.num_blocks * config.block_size];
+        Self {
+            config,
+            cache,
+            sequences: HashMap::new(),
+            admissions: 0,
+            positions_computed: 0,
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.sequences.is_empty()
+    }
+
+    pub fn step(&mut self, step: StepRequest) -> StepReply {
+        for id in &step.released {
+            self.sequences.remove(id);
+        }
+        for admission in step.admitted {
+            self.admissions += 1;
+            let id = admission.sequence_id;
+            let sequence = Sequence {
+                admission,
+                slots: Vec::new(),
+                computed: None,
+                failed: false,
+            };
+            assert!(
+                self.sequences.insert(id, sequence).is_none(),
+                "{id} was admitted twice"
+            );
+        }
+        let positions: usize = step.chunks.iter().map(|chunk| chunk.length as usize).sum();
+        assert!(positions <= self.config.step_budget);
+        self.positions_computed += positions;
+
+        for chunk in &step.chunks {
+            let size = self.config.block_size;
+            let slots = chunk.new_blocks.iter().flat_map(|&block| {
+                let first = block as usize * size;
+                first..first + size
+            });
+            self.sequences
+                .get_mut(&chunk.sequence_id)
+                .unwrap()
+                .slots
+                .extend(slots);
+        }
+        step.chunks
+            .iter()
+            .for_each(|chunk| self.assert_sole_writer(chunk));
+        let results = step.chunks.iter().map(|chunk| self.run(chunk)).collect();
+        StepReply {
+            step_id: step.step_id,
+            results,
+        }
+    }
+
+    fn assert_sole_writer(&self, chunk: &Chunk) {
+        let slots = &self.sequences[&chunk.sequence_id].slots;
+        let written = &slots[chunk.start as usize..][..chunk.length as usize];
+        for (id, other) in self
+            .sequences
+            .iter()
+            .filter(|(id, _)| **id != chunk.sequence_id)
+        {
+            let shared = written.iter().any(|slot| other.slots.contains(slot));
+            assert!(!shared, "{} writes to a block of {id}", chunk.sequence_id);
+        }
+    }
+
+    fn run(&mut self, chunk: &Chunk) -> ChunkResult {
+        let sequence = self.sequences.get_mut(&chunk.sequence_id).unwrap();
+        let (start, end) = (chunk.start as usize, (chunk.start + chunk.length) as usize);
+        let expected = sequence.computed.replace(end).unwrap_or(start);
+        assert!(
+            start == expected && start < end,
+            "chunks must follow each other"
+        );
+        assert!(
+            sequence.slots.len() - end < self.config.block_size,
+            "blocks come on demand"
+        );
+
+        let mut result = ChunkResult {
+            sequence_id: chunk.sequence_id,
+            ..Default::default()
+        };
+        let seed = sequence.admission.sampling.as_ref().unwrap().seed;
+        sequence.failed |= chunk.sample && seed == FAULTY_SEED;
+        if sequence.failed {
+            sequence.slots[start..end]
+                .iter()
+                .for_each(|&slot| self.cache[slot] = SPOILED);
+            result.error = Some("the logits are not finite".into());
+            return result;
+        }
+
+        let tokens = &mut sequence.admission.token_ids;
+        let mut entries: Vec<_> = sequence.slots[..start]
+            .iter()
+            .map(|&slot| self.cache[slot])
+            .collect();
+        for position in start..end {
+            entries.push(entry(&entries, tokens[position]));
+            self.cache[sequence.slots[position]] = entries[position];
+            if chunk.score_prompt && position + 1 < sequence.admission.prompt_length as usize {
+                result
+                    .prompt
+                    .push(predict(&entries, Some(tokens[position + 1]), 0));
+            }
+        }
+        if chunk.sample {
+            assert_eq!(
+                end,
+                tokens.len(),
+                "only a sequence's last position is sampled"
+            );
+            result.sampled.push(predict(&entries, None, seed));
+            tokens.push(result.sampled[0].id);
+        }
+        result
+    }
+}

@@ -1,0 +1,132 @@
+//! Puts the parts together, and runs them until a signal comes or a shard is lost.
+
+use std::io;
+use std::net::SocketAddr;
+use std::path::Path;
+use std::pin::pin;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use axum::serve::ListenerExt;
+use futures_util::FutureExt;
+use tokio::net::TcpListener;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::oneshot;
+
+use crate::ServeArgs;
+use crate::api::{Info, Server};
+use crate::chat::ChatTemplate;
+use crate::generation::Generator;
+use crate::limits::TokenLimits;
+use crate::model_config::ModelConfig;
+use crate::scheduler;
+use crate::shards::{Shards, step_loop};
+use crate::text::Tokenizer;
+
+/// How long clients get to read their errors once a shard is lost.
+const LAST_WORDS: Duration = Duration::from_secs(2);
+
+/// The parts of a model that the router uses.
+pub struct Model {
+    tokenizer: Tokenizer,
+    template: Option<ChatTemplate>,
+    max_length: Option<usize>,
+}
+
+impl Model {
+    pub fn load(folder: &Path) -> Result<Self> {
+        let config = ModelConfig::load(folder)?;
+        let template = (config.chat_template.as_ref())
+            .map(|source| ChatTemplate::compile(source, &config.special_tokens))
+            .transpose()?;
+        let tokenizer = Tokenizer::load(folder, &config)?;
+        Ok(Self {
+            tokenizer,
+            template,
+            max_length: config.model_max_length,
+        })
+    }
+}
+
+pub async fn serve(model: Model, args: ServeArgs) -> Result<()> {
+    let mut stop_signal = pin!(stop_signal()?);
+    let (shards, shard) = tokio::select! {
+        connected = Shards::connect(&args.shard_address) => connected?,
+        () = &mut stop_signal => return Ok(()),
+    };
+    let limits = TokenLimits::resolve(
+        args.max_input_tokens,
+        args.max_total_tokens,
+        &shard,
+        model.max_length,
+    )?;
+    tracing::info!(
+        "Prompts may have {} tokens, and requests {} in all",
+        limits.input,
+        limits.total
+    );
+    if model.template.is_none() {
+        tracing::warn!("The model has no chat template, so chat requests will be refused");
+    }
+
+    let config = scheduler::Config {
+        block_size: shard.block_size as usize,
+        num_blocks: shard.num_blocks as usize,
+        step_budget: args.max_batch_prefill_tokens,
+        steps_in_flight: if args.no_overlap { 1 } else { 2 },
+    };
+    let (queue, steps) = step_loop(config, shards);
+    let slots = args.max_concurrent_requests;
+    let generator = Generator::new(model.tokenizer, limits, shard.vocab_size, slots, queue);
+    let info = Info::new(
+        args.model_id,
+        args.model_sha,
+        shard,
+        limits,
+        config.step_budget,
+        slots,
+    );
+    let routes = Server::new(generator, model.template, info).into_routes();
+
+    let address = SocketAddr::new(args.hostname, args.port);
+    let listener = TcpListener::bind(address)
+        .await
+        .with_context(|| format!("cannot listen on {address}"))?;
+    tracing::info!("Connected: listening on http://{}", listener.local_addr()?);
+    // Without this, Nagle's algorithm would bunch up the tokens of a stream.
+    let listener = listener.tap_io(|connection| drop(connection.set_nodelay(true)));
+    let (keep_accepting, drain) = oneshot::channel::<()>();
+    let http = axum::serve(listener, routes).with_graceful_shutdown(drain.map(drop));
+    let mut http = tokio::spawn(http.into_future());
+
+    // The step loop owns the only senders of events, so its end fails every waiting request.
+    let mut steps = tokio::spawn(steps);
+    let lost = tokio::select! {
+        lost = &mut steps => {
+            drop(keep_accepting);
+            lost
+        }
+        () = stop_signal => {
+            tracing::info!("Stopping: running requests will finish");
+            drop(keep_accepting);
+            tokio::select! {
+                drained = &mut http => return Ok(drained??),
+                lost = steps => lost,
+            }
+        }
+    };
+    let _ = tokio::time::timeout(LAST_WORDS, http).await;
+    let Err(error) = lost?;
+    Err(error)
+}
+
+fn stop_signal() -> io::Result<impl Future<Output = ()>> {
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    Ok(async move {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    })
+}

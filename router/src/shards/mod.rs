@@ -1,0 +1,7 @@
+//! The link to the shard processes, and the loop that keeps them busy.
+
+mod client;
+mod step_loop;
+
+pub use client::Shards;
+pub use step_loop::{Queue, step_loop};

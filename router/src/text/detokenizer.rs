@@ -1,0 +1,137 @@
+//! Turns tokens into text as they come, at a cost that does not depend on how many came before.
+
+use std::mem;
+use std::sync::Arc;
+
+use super::Vocabulary;
+
+pub struct Detokenizer {
+    vocabulary: Arc<Vocabulary>,
+    keep_special: bool,
+    /// The next token starts the text, so a space before it is the tokenizer's, not the writer's.
+    drop_space: bool,
+    /// The first bytes of a character whose last have not come.
+    incomplete: Vec<u8>,
+}
+
+impl Detokenizer {
+    /// Decodes what follows `context`.
+    pub fn new(vocabulary: Arc<Vocabulary>, context: &[u32], keep_special: bool) -> Self {
+        let at_start = context.iter().all(|&id| vocabulary.is_special(id));
+        let drop_space = at_start && vocabulary.adds_leading_space();
+        Self {
+            vocabulary,
+            keep_special,
+            drop_space,
+            incomplete: Vec::new(),
+        }
+    }
+
+    /// The characters that this token completes. Bytes that are not UTF-8 become U+FFFD.
+    pub fn push(&mut self, id: u32) -> String {
+        let mut piece = self.vocabulary.bytes(id);
+        if piece.is_empty() || (self.vocabulary.is_special(id) && !self.keep_special) {
+            return String::new();
+        }
+        if mem::take(&mut self.drop_space) {
+            piece = piece.strip_prefix(b" ").unwrap_or(piece);
+        }
+        self.incomplete.extend_from_slice(piece);
+        let complete = self.incomplete.len() - incomplete_tail(&self.incomplete);
+        let text = String::from_utf8_lossy(&self.incomplete[..complete]).into_owned();
+        self.incomplete.drain(..complete);
+        text
+    }
+
+    /// U+FFFD if the text ends part-way through a character, else nothing.
+    pub fn finish(&mut self) -> String {
+        String::from_utf8_lossy(&mem::take(&mut self.incomplete)).into_owned()
+    }
+}
+
+/// How many bytes at the end more bytes could still make a character of.
+fn incomplete_tail(bytes: &[u8]) -> usize {
+    let tail = bytes
+        .utf8_chunks()
+        .last()
+        .map_or(&[][..], |chunk| chunk.invalid());
+    match str::from_utf8(tail) {
+        Err(error) if error.error_len().is_none() => tail.len(),
+        _ => 0,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use serde_json::Value;
+
+    use super::*;
+    use crate::text::Tokenizer;
+    use crate::text::test_tokenizers::{build, byte_level, metaspace, sentencepiece};
+
+    fn pieces(tokenizer: &Tokenizer, context: &[u32], ids: &[u32], special: bool) -> Vec<String> {
+        let mut detokenizer = Detokenizer::new(tokenizer.vocabulary().clone(), context, special);
+        let mut pieces: Vec<_> = ids.iter().map(|&id| detokenizer.push(id)).collect();
+        pieces.push(detokenizer.finish());
+        pieces
+    }
+
+    fn library(json: &Value) -> tokenizers::Tokenizer {
+        json.to_string().parse().unwrap()
+    }
+
+    #[test]
+    fn a_character_of_three_tokens_comes_once_and_whole() {
+        for json in [byte_level(), sentencepiece()] {
+            let tokenizer = build(&json, None);
+            let ids = tokenizer.encode("a海").unwrap();
+            assert_eq!(
+                pieces(&tokenizer, &ids[..1], &ids[1..], false),
+                ["", "", "海", ""]
+            );
+            assert_eq!(
+                pieces(&tokenizer, &ids[..1], &ids[1..3], false),
+                ["", "", "\u{fffd}"]
+            );
+        }
+    }
+
+    #[test]
+    fn a_continuation_keeps_its_first_space() {
+        for json in [sentencepiece(), metaspace()] {
+            let tokenizer = build(&json, None);
+            let ids = tokenizer.encode("a  b").unwrap();
+            assert_eq!(
+                pieces(&tokenizer, &ids[..1], &ids[1..], false).concat(),
+                "  b"
+            );
+        }
+    }
+
+    #[test]
+    fn any_byte_level_ids_decode_as_the_library_decodes_them() {
+        let (tokenizer, library) = (build(&byte_level(), None), library(&byte_level()));
+        // Past the end of the vocabulary too.
+        let ids = prop::collection::vec(0..280_u32, 0..40);
+        proptest!(crate::fixed_seed(512), |(ids in ids, special: bool)| {
+            let expected = library.decode(&ids, !special).unwrap();
+            prop_assert_eq!(pieces(&tokenizer, &[], &ids, special).concat(), expected);
+        });
+    }
+
+    #[test]
+    fn sentencepiece_text_decodes_as_the_library_decodes_it() {
+        for (json, texts) in [
+            (sentencepiece(), "[ab \né海🌊]{0,16}"),
+            (metaspace(), "[ab ]{0,16}"),
+        ] {
+            let (tokenizer, library) = (build(&json, None), library(&json));
+            proptest!(crate::fixed_seed(128), |(text in texts)| {
+                let ids = tokenizer.encode_prompt(&text, None).unwrap();
+                let expected = library.decode(&ids, true).unwrap();
+                prop_assert_eq!(pieces(&tokenizer, &[], &ids, false).concat(), expected);
+            });
+        }
+    }
+}

@@ -1,0 +1,13 @@
+//! From text to token ids, and back a token at a time.
+
+mod detokenizer;
+mod stop;
+#[cfg(test)]
+pub mod test_tokenizers;
+mod tokenizer;
+mod vocabulary;
+
+pub use detokenizer::Detokenizer;
+pub use stop::StopStrings;
+pub use tokenizer::{EncodeError, Tokenizer};
+pub use vocabulary::Vocabulary;

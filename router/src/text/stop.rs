@@ -1,0 +1,126 @@
+//! Finds stop strings in text that arrives in pieces.
+
+use std::mem;
+use std::ops::ControlFlow;
+use std::sync::Arc;
+
+pub struct StopStrings {
+    stops: Arc<[String]>,
+    /// Whether the output ends with the stop string, or just before it.
+    keep_stop: bool,
+    /// The end of the text so far, from the first place where a stop string could still begin.
+    /// It is held back from the output unless `keep_stop` is set.
+    tail: String,
+}
+
+impl StopStrings {
+    /// None of `stops` may be empty.
+    pub fn new(stops: Arc<[String]>, keep_stop: bool) -> Self {
+        Self {
+            stops,
+            keep_stop,
+            tail: String::new(),
+        }
+    }
+
+    /// The text that is now certain to be in the output: `Break` if the output ends with it.
+    pub fn push(&mut self, piece: &str) -> ControlFlow<String, String> {
+        let seen = self.tail.len();
+        self.tail.push_str(piece);
+
+        // The match that ends first wins, so the result does not depend on how the text was split.
+        let matches = self.stops.iter().filter_map(|stop| {
+            let start = self.tail.find(stop.as_str())?;
+            Some((start + stop.len(), start))
+        });
+        if let Some((end, start)) = matches.min() {
+            let last = if self.keep_stop { seen..end } else { 0..start };
+            return ControlFlow::Break(mem::take(&mut self.tail)[last].to_owned());
+        }
+
+        let could_begin = |&start: &usize| {
+            self.stops
+                .iter()
+                .any(|stop| stop.starts_with(&self.tail[start..]))
+        };
+        let undecided = self
+            .tail
+            .char_indices()
+            .map(|(start, _)| start)
+            .find(could_begin);
+        let decided = self.tail.drain(..undecided.unwrap_or(self.tail.len()));
+        ControlFlow::Continue(if self.keep_stop {
+            piece.to_owned()
+        } else {
+            decided.collect()
+        })
+    }
+
+    /// The text still held back, for when the output ends some other way.
+    pub fn finish(&mut self) -> String {
+        if self.keep_stop {
+            String::new()
+        } else {
+            mem::take(&mut self.tail)
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+
+    use super::*;
+
+    /// The whole output, and whether a stop string ended it.
+    fn streamed(pieces: &[String], stops: &[String], keep_stop: bool) -> (String, bool) {
+        let mut matcher = StopStrings::new(stops.into(), keep_stop);
+        let mut output = String::new();
+        for piece in pieces {
+            match matcher.push(piece) {
+                ControlFlow::Continue(text) => output += &text,
+                ControlFlow::Break(text) => return (output + &text, true),
+            }
+        }
+        (output + &matcher.finish(), false)
+    }
+
+    fn naive(text: &str, stops: &[String], keep_stop: bool) -> (String, bool) {
+        let mut output = String::new();
+        for next in text.chars() {
+            output.push(next);
+            let matched = stops.iter().filter(|stop| output.ends_with(stop.as_str()));
+            if let Some(longest) = matched.map(String::len).max() {
+                output.truncate(output.len() - if keep_stop { 0 } else { longest });
+                return (output, true);
+            }
+        }
+        (output, false)
+    }
+
+    #[test]
+    fn text_is_held_back_only_while_it_could_match() {
+        let mut matcher = StopStrings::new(["Lond".to_owned()].into(), false);
+        assert_eq!(matcher.push("to Lo"), ControlFlow::Continue("to ".into()));
+        assert_eq!(
+            matcher.push("ire or"),
+            ControlFlow::Continue("Loire or".into())
+        );
+        assert_eq!(matcher.push(" London"), ControlFlow::Break(" ".into()));
+    }
+
+    proptest! {
+        #![proptest_config(crate::fixed_seed(1024))]
+
+        #[test]
+        fn the_output_does_not_depend_on_the_pieces(
+            pieces in vec("[ab海]{0,4}", 0..8),
+            stops in vec("[ab海]{1,5}", 0..4),
+            keep_stop: bool,
+        ) {
+            let expected = naive(&pieces.concat(), &stops, keep_stop);
+            prop_assert_eq!(streamed(&pieces, &stops, keep_stop), expected);
+        }
+    }
+}

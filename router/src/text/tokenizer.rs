@@ -1,0 +1,160 @@
+//! A model's `tokenizer.json`, with the settings that its other files add.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow};
+use tokenizers::AddedToken;
+
+use super::Vocabulary;
+use crate::model_config::{ModelConfig, read_text};
+
+#[derive(Debug, thiserror::Error)]
+#[error("the text cannot be tokenised: {0}")]
+pub struct EncodeError(tokenizers::Error);
+
+pub struct Tokenizer {
+    inner: tokenizers::Tokenizer,
+    /// What a raw prompt starts with: BOS, or nothing.
+    prefix: Vec<u32>,
+    eos_ids: Vec<u32>,
+    vocabulary: Arc<Vocabulary>,
+}
+
+impl Tokenizer {
+    pub fn load(folder: &Path, config: &ModelConfig) -> Result<Self> {
+        let path = folder.join("tokenizer.json");
+        let json = read_text(&path)?.with_context(|| format!("{} is missing", path.display()))?;
+        Self::from_json(&json, config)
+            .map_err(|error| anyhow!("{} is not a valid tokenizer: {error}", path.display()))
+    }
+
+    pub(super) fn from_json(json: &str, config: &ModelConfig) -> tokenizers::Result<Self> {
+        let mut inner: tokenizers::Tokenizer = json.parse()?;
+        // Left over from training, these would silently cut or pad prompts.
+        inner.with_truncation(None)?.with_padding(None);
+
+        // transformers treats the named tokens as special even if `tokenizer.json` does not.
+        let added = inner.get_added_vocabulary().get_vocab();
+        let unlisted: Vec<_> = (config.special_tokens.values())
+            .filter(|&text| !added.contains_key(text) && inner.token_to_id(text).is_some())
+            .map(|text| AddedToken::from(text, true))
+            .collect();
+        inner.add_special_tokens(unlisted)?;
+
+        let named = |name| inner.token_to_id(config.special_tokens.get(name)?);
+        let prefix = match (config.add_bos_token, named("bos_token")) {
+            (Some(true), Some(bos)) => vec![bos],
+            (Some(false), _) => Vec::new(),
+            _ => post_processor_prefix(&inner)?,
+        };
+        let eos_ids = config
+            .eos_token_ids
+            .iter()
+            .copied()
+            .chain(named("eos_token"))
+            .collect();
+        let vocabulary = Arc::new(Vocabulary::new(&inner)?);
+        Ok(Self {
+            inner,
+            prefix,
+            eos_ids,
+            vocabulary,
+        })
+    }
+
+    /// Encodes text as it stands, such as a chat template's, which writes its own BOS.
+    pub fn encode(&self, text: &str) -> Result<Vec<u32>, EncodeError> {
+        let encoding = self.inner.encode_fast(text, false).map_err(EncodeError)?;
+        Ok(encoding.get_ids().to_vec())
+    }
+
+    /// Encodes a raw prompt, with BOS once if the model wants it. With a `limit`, only the last
+    /// tokens are kept, and BOS counts among them.
+    pub fn encode_prompt(&self, text: &str, limit: Option<usize>) -> Result<Vec<u32>, EncodeError> {
+        let ids = self.encode(text)?;
+        let body = ids.strip_prefix(self.prefix.as_slice()).unwrap_or(&ids);
+        let room = limit.map_or(usize::MAX, |limit| limit.saturating_sub(self.prefix.len()));
+        Ok([&self.prefix, &body[body.len().saturating_sub(room)..]].concat())
+    }
+
+    /// The ids that end an answer.
+    pub fn eos_ids(&self) -> &[u32] {
+        &self.eos_ids
+    }
+
+    /// The special token that is written exactly as `text`.
+    pub fn special_id(&self, text: &str) -> Option<u32> {
+        self.inner
+            .token_to_id(text)
+            .filter(|&id| self.vocabulary.is_special(id))
+    }
+
+    pub fn vocabulary(&self) -> &Arc<Vocabulary> {
+        &self.vocabulary
+    }
+}
+
+/// The tokens that `tokenizer.json` itself puts before any text.
+fn post_processor_prefix(tokenizer: &tokenizers::Tokenizer) -> tokenizers::Result<Vec<u32>> {
+    let probe = tokenizer.encode("a", true)?;
+    let added = probe
+        .get_special_tokens_mask()
+        .iter()
+        .take_while(|&&added| added == 1);
+    Ok(probe.get_ids()[..added.count()].to_vec())
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use crate::text::test_tokenizers::{BOS, EOS, build, byte_level, sentencepiece};
+
+    #[test]
+    fn a_raw_prompt_has_bos_once_if_either_file_asks_for_it() {
+        for (json, add_bos_token, expected) in [
+            (byte_level(), None, 0),
+            (byte_level(), Some(true), 1),
+            (sentencepiece(), None, 1),
+            (sentencepiece(), Some(true), 1),
+            (sentencepiece(), Some(false), 0),
+        ] {
+            let tokenizer = build(&json, add_bos_token);
+            let count = |text| {
+                let ids = tokenizer.encode_prompt(text, None).unwrap();
+                ids.iter().filter(|&&id| id == BOS).count()
+            };
+            assert_eq!((count("ab"), count("<s>ab")), (expected, 1));
+            assert!(!tokenizer.encode("ab").unwrap().contains(&BOS));
+        }
+    }
+
+    #[test]
+    fn a_limit_keeps_bos_and_the_last_tokens() {
+        let tokenizer = build(&byte_level(), Some(true));
+        let cut = tokenizer.encode_prompt("vwxyz", Some(3)).unwrap();
+        assert_eq!(cut, tokenizer.encode_prompt("yz", None).unwrap());
+    }
+
+    #[test]
+    fn stored_truncation_and_padding_are_ignored() {
+        let mut json = byte_level();
+        json["truncation"] = json!({"max_length": 2, "strategy": "LongestFirst", "stride": 0});
+        json["padding"] = json!({
+            "strategy": {"Fixed": 9}, "direction": "Right", "pad_id": EOS, "pad_type_id": 0,
+            "pad_token": "</s>",
+        });
+        assert_eq!(build(&json, None).encode("vwxyz").unwrap().len(), 5);
+    }
+
+    #[test]
+    fn a_named_token_is_special_even_if_not_listed_as_added() {
+        let mut json = byte_level();
+        json["added_tokens"] = json!([]);
+        let tokenizer = build(&json, None);
+        assert_eq!(tokenizer.encode("</s>").unwrap(), [EOS]);
+        assert_eq!(tokenizer.special_id("</s>"), Some(EOS));
+        assert_eq!(tokenizer.eos_ids(), [EOS]);
+    }
+}
