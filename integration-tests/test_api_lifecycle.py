@@ -1,0 +1,139 @@
+"""Disconnects, overload, signals and a lost shard, with a shard that a test can pause."""
+
+import json
+import signal
+import socket
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from api_client import events, http_client
+from scripted_shard import ROUTER, launch_router, serve_scripted, write_tokenizer
+from serving import wait_for
+
+ENDLESS = {"inputs": "x", "prompt": "x"}
+SHORT = {"inputs": "x", "parameters": {"max_new_tokens": 3}}
+
+
+@pytest.fixture
+def folder(tmp_path):
+    write_tokenizer(tmp_path)
+    return tmp_path
+
+
+def send_without_reading(router, route, body):
+    connection = socket.create_connection(("127.0.0.1", router.port))
+    content = json.dumps(body)
+    head = f"POST {route} HTTP/1.1\r\nHost: test\r\nContent-Type: application/json\r\nContent-Length: {len(content)}"
+    connection.sendall(f"{head}\r\n\r\n{content}".encode())
+    return connection
+
+
+def is_accepting(router):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", router.port)) == 0
+
+
+@pytest.mark.parametrize(
+    ("route", "options"),
+    [
+        ("/generate", {}),
+        ("/generate_stream", {}),
+        ("/v1/completions", {"n": 2}),
+        ("/v1/completions", {"n": 2, "stream": True}),
+    ],
+)
+def test_a_disconnect_cancels_the_work_and_frees_the_slot(folder, route, options):
+    with serve_scripted(folder, max_concurrent_requests=1) as (router, shard), http_client(router) as http:
+        with send_without_reading(router, route, ENDLESS | options):
+            wait_for(lambda: shard.live, "the request to start")
+        wait_for(lambda: not shard.live, "the request to be cancelled")
+        assert http.post("/generate", json=SHORT).status_code == 200
+
+
+def test_a_client_that_never_reads_holds_up_nobody(folder):
+    with serve_scripted(folder) as (router, shard), http_client(router) as http:
+        with send_without_reading(router, "/generate_stream", ENDLESS):
+            wait_for(lambda: shard.live, "the request to start")
+            assert http.post("/generate", json=SHORT).json() == {"generated_text": "!!!"}
+        assert len(shard.admitted) == 2
+
+
+def test_overload_is_refused_at_once_while_health_passes(folder):
+    with serve_scripted(folder, max_concurrent_requests=1) as (router, shard), http_client(router) as http:
+        shard.may_run.clear()
+        with http.stream("POST", "/generate_stream", json=SHORT) as running:
+            refused = http.post("/generate", json={"inputs": ""})
+            assert refused.status_code == 429
+            assert refused.json() == {"error": "Model is overloaded", "error_type": "overloaded"}
+            refused = http.post("/v1/completions", json={"prompt": "x", "stream": True})
+            assert (refused.status_code, refused.json()["error"]["message"]) == (429, "Model is overloaded")
+            assert http.get("/health").status_code == 200
+            shard.may_run.set()
+            assert len(list(events(running))) == 3
+        assert all(http.post("/generate", json=SHORT).status_code == 200 for _ in range(20))
+
+
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_closes_the_port_and_lets_streams_finish(folder, stop):
+    with serve_scripted(folder) as (router, shard), http_client(router) as http:
+        shard.may_run.clear()
+        with http.stream("POST", "/generate_stream", json=SHORT) as running:
+            router.process.send_signal(stop)
+            wait_for(lambda: not is_accepting(router), "the port to close")
+            shard.may_run.set()
+            assert list(events(running))[-1]["generated_text"] == "!!!"
+        assert router.wait() == 0
+
+
+def test_losing_the_shard_fails_every_client_and_the_router(folder):
+    with serve_scripted(folder) as (router, shard), http_client(router) as http, ThreadPoolExecutor() as pool:
+        whole = pool.submit(http.post, "/generate", json=ENDLESS)
+        wait_for(lambda: shard.live, "the request to start")
+        with http.stream("POST", "/v1/completions", json=ENDLESS | {"stream": True}) as streamed:
+            shard.stop()
+            *_, error, done = events(streamed)
+        assert (error["error_type"], done) == ("incomplete_generation", "[DONE]")
+        assert (whole.result().status_code, whole.result().json()["error_type"]) == (500, "incomplete_generation")
+        assert router.wait() == 1
+        assert "shard 0" in router.log
+
+
+def test_a_limit_that_cannot_be_served_stops_start_up(folder):
+    with launch_router(folder, "--max-total-tokens", 2**30 + 1) as (router, _):
+        assert router.wait() == 1
+        assert f"set it to {2**30} or less" in router.log
+
+
+def test_a_model_with_no_template_refuses_only_chat(folder):
+    with serve_scripted(folder, "--no-overlap") as (router, _), http_client(router) as http:
+        refused = http.post("/v1/chat/completions", json={"messages": [{"role": "user", "content": "x"}]})
+        assert (refused.status_code, refused.json()["error_type"]) == (400, "template_error")
+        assert http.post("/generate", json=SHORT).json() == {"generated_text": "!!!"}
+
+
+def check(folder):
+    return subprocess.run([ROUTER, "--check", "--model-path", folder], capture_output=True, text=True)
+
+
+@pytest.mark.parametrize(
+    ("file", "content"),
+    [
+        ("tokenizer.json", None),
+        ("tokenizer.json", b'{"model": {"type": "BP'),
+        ("tokenizer_config.json", b"[]"),
+        ("generation_config.json", b"\xff\xfe"),
+        ("chat_template.jinja", b"{% for message in messages %}"),
+    ],
+)
+def test_check_names_a_broken_file_in_one_line(folder, file, content):
+    assert check(folder).returncode == 0
+    if content is None:
+        (folder / file).unlink()
+    else:
+        (folder / file).write_bytes(content)
+    result = check(folder)
+    [line] = result.stderr.splitlines()
+    assert result.returncode == 1
+    assert file in line
