@@ -8,6 +8,8 @@ pub const MAX_BODY_BYTES: usize = 2_000_000;
 pub const MAX_STOP_SEQUENCES: usize = 32;
 pub const MAX_STOP_BYTES: usize = 1024;
 pub const MAX_STOP_TOKEN_IDS: usize = 1024;
+pub const MAX_LOGIT_BIASES: usize = 10_000;
+pub const MAX_MODEL_BYTES: usize = 1024;
 pub const MAX_TOP_TOKENS: u32 = 20;
 pub const MAX_PROMPTS: usize = 64;
 /// Prompts times `n`.

@@ -1,6 +1,7 @@
 //! A failed request, before a dialect gives it a status and a shape.
 
 use std::fmt::Display;
+use std::ops::RangeInclusive;
 
 use axum::http::StatusCode;
 use tokio::task::JoinError;
@@ -22,8 +23,7 @@ pub enum Kind {
 }
 
 impl Kind {
-    /// TGI's name for it, by which Hugging Face's clients choose an exception.
-    pub fn error_type(self) -> &'static str {
+    fn error_type(self) -> &'static str {
         match self {
             Self::Http(StatusCode::NOT_FOUND | StatusCode::METHOD_NOT_ALLOWED) => "not_found",
             Self::Http(_) | Self::Validation | Self::TooLong => "validation",
@@ -38,6 +38,8 @@ impl Kind {
 #[derive(Debug)]
 pub struct ApiError {
     pub kind: Kind,
+    /// TGI's name for it, by which Hugging Face's clients choose an exception.
+    pub error_type: &'static str,
     pub message: String,
     /// The field at fault, if one is.
     pub parameter: Option<String>,
@@ -52,6 +54,7 @@ impl ApiError {
         };
         Self {
             kind,
+            error_type: kind.error_type(),
             message,
             parameter: None,
         }
@@ -70,9 +73,30 @@ impl ApiError {
         }
     }
 
+    /// For the few errors to which TGI gives a type of their own.
+    pub fn with_type(self, error_type: &'static str) -> Self {
+        Self { error_type, ..self }
+    }
+
     pub fn unsupported(parameter: &str) -> Self {
         Self::invalid(parameter, "is not supported")
     }
+}
+
+/// Checks a count, if it was given.
+pub fn check_range<T: Display + PartialOrd>(
+    parameter: &str,
+    given: Option<T>,
+    range: RangeInclusive<T>,
+) -> Result<(), ApiError> {
+    let Some(given) = given.filter(|given| !range.contains(given)) else {
+        return Ok(());
+    };
+    let (least, most) = range.into_inner();
+    Err(ApiError::invalid(
+        parameter,
+        format_args!("must be >= {least} and <= {most}. Given: {given}"),
+    ))
 }
 
 impl From<generation::Error> for ApiError {

@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use super::Error;
-use crate::limits::{MAX_STOP_BYTES, MAX_STOP_SEQUENCES, MAX_STOP_TOKEN_IDS};
+use crate::limits::{MAX_LOGIT_BIASES, MAX_STOP_BYTES, MAX_STOP_SEQUENCES, MAX_STOP_TOKEN_IDS};
 use crate::protocol::{Logprobs, Sampling};
 
 /// Logits are never scaled by more than this or less than its inverse, so they stay finite.
@@ -87,6 +87,7 @@ impl SamplingOptions {
             1.0 / MAX_SCALE..=MAX_SCALE,
         )?;
 
+        check_count("logit_bias", self.logit_bias.len(), MAX_LOGIT_BIASES)?;
         check_ids("logit_bias", self.logit_bias.keys(), vocab_size)?;
         let logit_bias = (self.logit_bias.iter()).map(|(&id, &bias)| {
             Ok((

@@ -7,12 +7,13 @@ use serde::{Deserialize, Serialize};
 
 use super::answer::{Answer, ChoiceWriter, finish_reason};
 use super::messages::Messages;
-use super::parameters::{Parameters, check_top_logprobs};
+use super::parameters::Parameters;
 use crate::api::Server;
 use crate::api::body::Body;
-use crate::api::error::ApiError;
+use crate::api::error::{ApiError, check_range};
 use crate::chat::TemplateError;
 use crate::generation::{Output, Slot};
+use crate::limits::MAX_TOP_TOKENS;
 use crate::text::Vocabulary;
 
 #[derive(Deserialize)]
@@ -24,7 +25,7 @@ struct LogprobsRequest {
 impl LogprobsRequest {
     /// How many alternatives to list, if log-probabilities are wanted at all.
     fn alternatives(&self) -> Result<Option<u32>, ApiError> {
-        check_top_logprobs("top_logprobs", self.top_logprobs)?;
+        check_range("top_logprobs", self.top_logprobs, 0..=MAX_TOP_TOKENS)?;
         match (
             self.logprobs.unwrap_or(false),
             self.top_logprobs.unwrap_or(0),
@@ -44,7 +45,13 @@ pub fn start(server: &Server, slot: Slot, body: &Body) -> Result<Answer<Writer>,
     let alternatives = body.parse::<LogprobsRequest>()?.alternatives()?;
     let options = parameters.options(1, alternatives)?;
     if options.max_new_tokens == Some(0) {
-        return Err(ApiError::invalid("max_tokens", "must be strictly positive"));
+        let is_newer = body.get("max_completion_tokens").is_some();
+        let parameter = if is_newer {
+            "max_completion_tokens"
+        } else {
+            "max_tokens"
+        };
+        return Err(ApiError::invalid(parameter, "must be strictly positive"));
     }
     let conversation = body.parse::<Messages>()?.into_conversation()?;
     let prompt = server

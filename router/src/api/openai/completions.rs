@@ -1,17 +1,18 @@
 //! `/v1/completions`.
 
+use std::slice;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize, Serializer};
 
 use super::answer::{Answer, ChoiceWriter, finish_reason};
 use super::echo::Echo;
-use super::parameters::{Parameters, check_top_logprobs};
+use super::parameters::Parameters;
 use crate::api::Server;
 use crate::api::body::Body;
-use crate::api::error::ApiError;
+use crate::api::error::{ApiError, check_range};
 use crate::generation::{Output, Slot};
-use crate::limits::MAX_PROMPTS;
+use crate::limits::{MAX_PROMPTS, MAX_TOP_TOKENS};
 use crate::protocol::Token;
 use crate::text::{Tokenizer, Vocabulary};
 
@@ -20,6 +21,25 @@ struct CompletionRequest {
     prompt: Prompts,
     echo: Option<bool>,
     logprobs: Option<u32>,
+    suffix: Option<String>,
+}
+
+impl CompletionRequest {
+    fn check(&self) -> Result<(), ApiError> {
+        if self
+            .suffix
+            .as_ref()
+            .is_some_and(|suffix| !suffix.is_empty())
+        {
+            return Err(ApiError::unsupported("suffix").with_type("suffix not supported"));
+        }
+        let count = self.prompt.as_slice().len();
+        if count > MAX_PROMPTS {
+            let rule = format!("may list up to {MAX_PROMPTS} prompts. Given: {count}");
+            return Err(ApiError::invalid("prompt", rule).with_type("batch size exceeded"));
+        }
+        check_range("logprobs", self.logprobs, 0..=MAX_TOP_TOKENS)
+    }
 }
 
 #[derive(Deserialize)]
@@ -30,6 +50,16 @@ struct CompletionRequest {
 enum Prompts {
     One(Prompt),
     Many(Vec<Prompt>),
+}
+
+impl Prompts {
+    /// Never empty, since `[]` is read as one prompt of no ids.
+    fn as_slice(&self) -> &[Prompt] {
+        match self {
+            Self::One(prompt) => slice::from_ref(prompt),
+            Self::Many(prompts) => prompts,
+        }
+    }
 }
 
 #[derive(Deserialize)]
@@ -60,18 +90,8 @@ impl Prompt {
 pub fn start(server: &Server, slot: Slot, body: &Body) -> Result<Answer<Writer>, ApiError> {
     let parameters = Parameters::parse(body)?;
     let request: CompletionRequest = body.parse()?;
-    check_top_logprobs("logprobs", request.logprobs)?;
-    let prompts = match request.prompt {
-        Prompts::One(prompt) => vec![prompt],
-        Prompts::Many(prompts) => prompts,
-    };
-    if !(1..=MAX_PROMPTS).contains(&prompts.len()) {
-        let rule = format!(
-            "must hold 1 to {MAX_PROMPTS} prompts. Given: {}",
-            prompts.len()
-        );
-        return Err(ApiError::invalid("prompt", rule));
-    }
+    request.check()?;
+    let prompts = request.prompt.as_slice();
     let (echoes, with_logprobs) = (request.echo.unwrap_or(false), request.logprobs.is_some());
     let mut options = parameters.options(prompts.len(), request.logprobs)?;
     options.score_prompt = echoes && with_logprobs;

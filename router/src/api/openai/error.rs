@@ -53,7 +53,7 @@ impl From<ApiError> for OpenAiError {
         Self {
             status,
             error: detail,
-            error_type: error.kind.error_type(),
+            error_type: error.error_type,
         }
     }
 }

@@ -94,8 +94,12 @@ impl WireMessage {
         };
         let mut other = self.other;
         other.retain(|_, value| !value.is_null());
-        if let Some(reasoning) = other.get("reasoning").cloned() {
-            other.entry("reasoning_content").or_insert(reasoning);
+        // Clients have three names for it, and templates read one of the first two.
+        let names = ["reasoning_content", "thinking", "reasoning"];
+        if let Some(reasoning) = names.iter().find_map(|&name| other.get(name)).cloned() {
+            for &name in &names[..2] {
+                other.entry(name).or_insert_with(|| reasoning.clone());
+            }
         }
         let role = if self.role == "developer" {
             "system".to_owned()

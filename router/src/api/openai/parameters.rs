@@ -6,9 +6,9 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::api::body::Body;
-use crate::api::error::ApiError;
+use crate::api::error::{ApiError, check_range};
 use crate::generation::{Options, SamplingOptions};
-use crate::limits::{MAX_CHOICES, MAX_TOP_TOKENS};
+use crate::limits::{MAX_CHOICES, MAX_MODEL_BYTES};
 use crate::protocol::Logprobs;
 
 /// Whether a field's value asks for nothing.
@@ -25,9 +25,9 @@ const UNSUPPORTED: &[(&str, IsNeutral)] = &[
     }),
     ("response_format", |format| format["type"] == "text"),
     ("modalities", |modalities| *modalities == json!(["text"])),
-    ("suffix", |suffix| suffix == ""),
     ("best_of", |count| count == 1),
     ("min_tokens", |count| count == 0),
+    ("verbosity", |verbosity| verbosity == "medium"),
     ("audio", |_| false),
     ("web_search_options", |_| false),
     ("reasoning_effort", |_| false),
@@ -94,7 +94,19 @@ impl Parameters {
                 return Err(ApiError::unsupported(field));
             }
         }
-        body.parse()
+        let parameters: Self = body.parse()?;
+        // It is repeated in every chunk.
+        if parameters
+            .model
+            .as_ref()
+            .is_some_and(|model| model.len() > MAX_MODEL_BYTES)
+        {
+            return Err(ApiError::invalid(
+                "model",
+                format_args!("must be at most {MAX_MODEL_BYTES} bytes long"),
+            ));
+        }
+        Ok(parameters)
     }
 
     pub fn streams(&self) -> bool {
@@ -109,13 +121,7 @@ impl Parameters {
 
     /// `top_logprobs` is set if log-probabilities are wanted, even with no alternatives.
     pub fn options(&self, prompts: usize, top_logprobs: Option<u32>) -> Result<Options, ApiError> {
-        let (choices, most_choices) = (self.n.unwrap_or(1), MAX_CHOICES / prompts);
-        if !(1..=most_choices).contains(&choices) {
-            return Err(ApiError::invalid(
-                "n",
-                format_args!("must be >= 1 and <= {most_choices}"),
-            ));
-        }
+        check_range("n", self.n, 1..=MAX_CHOICES / prompts)?;
         if self.top_k.is_some_and(|k| k < -1) {
             return Err(ApiError::invalid(
                 "top_k",
@@ -123,7 +129,7 @@ impl Parameters {
             ));
         }
         Ok(Options {
-            choices,
+            choices: self.n.unwrap_or(1),
             max_new_tokens: self.max_completion_tokens.or(self.max_tokens),
             stop: match &self.stop {
                 Some(Stop::One(stop)) => [stop.clone()].into(),
@@ -167,15 +173,4 @@ impl Parameters {
             .collect();
         parsed.ok_or_else(|| ApiError::invalid("logit_bias", "must have token ids as its keys"))
     }
-}
-
-/// Checks how many alternatives to each token are asked for.
-pub fn check_top_logprobs(parameter: &str, count: Option<u32>) -> Result<(), ApiError> {
-    if count.is_some_and(|count| count > MAX_TOP_TOKENS) {
-        return Err(ApiError::invalid(
-            parameter,
-            format_args!("must be <= {MAX_TOP_TOKENS}"),
-        ));
-    }
-    Ok(())
 }

@@ -27,7 +27,7 @@ impl From<ApiError> for TgiError {
         Self {
             status,
             error: error.message,
-            error_type: error.kind.error_type(),
+            error_type: error.error_type,
         }
     }
 }

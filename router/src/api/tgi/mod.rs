@@ -16,7 +16,7 @@ pub use self::error::TgiError;
 use self::request::GenerateRequest;
 use self::response::{GenerateResponse, Writer};
 use super::body::{Body, ReadBody};
-use super::error::ApiError;
+use super::error::{ApiError, check_range};
 use super::headers::Headers;
 use super::{Server, sse};
 use crate::generation::{Generation, Slot};
@@ -95,10 +95,13 @@ fn start(server: &Server, slot: Slot, body: &Body, route: Route) -> Result<Answe
     }
     let parameters = parameters.unwrap_or_else(request::Parameters::absent);
     let options = parameters.options(route.streams)?;
+    check_range(
+        "truncate",
+        parameters.truncate,
+        1..=server.info.max_input_tokens,
+    )?;
     let tokenizer = server.generator.tokenizer();
-    let prompt =
-        tokenizer.encode_prompt(&inputs, parameters.truncate(server.info.max_input_tokens)?)?;
-    let prompts = [prompt];
+    let prompts = [tokenizer.encode_prompt(&inputs, parameters.truncate)?];
     let generation = server.generator.start(slot, &prompts, &options)?.remove(0);
 
     let headers = Headers::new(&server.info, inputs.chars().count());

@@ -3,7 +3,7 @@
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
-use crate::api::error::ApiError;
+use crate::api::error::{ApiError, check_range};
 use crate::generation::{Options, SamplingOptions};
 use crate::limits::MAX_TOP_TOKENS;
 use crate::protocol::Logprobs;
@@ -27,7 +27,7 @@ pub struct Parameters {
     seed: Option<u64>,
     max_new_tokens: Option<usize>,
     stop: Option<Vec<String>>,
-    truncate: Option<usize>,
+    pub truncate: Option<usize>,
     pub return_full_text: Option<bool>,
     details: Option<bool>,
     decoder_input_details: Option<bool>,
@@ -49,16 +49,6 @@ impl Parameters {
 
     pub fn wants_details(&self) -> bool {
         self.details == Some(true) || self.decoder_input_details == Some(true)
-    }
-
-    pub fn truncate(&self, max_input_tokens: usize) -> Result<Option<usize>, ApiError> {
-        match self.truncate {
-            Some(given) if !(1..=max_input_tokens).contains(&given) => Err(ApiError::invalid(
-                "truncate",
-                format_args!("must be >= 1 and <= {max_input_tokens}. Given: {given}"),
-            )),
-            truncate => Ok(truncate),
-        }
     }
 
     pub fn options(&self, streams: bool) -> Result<Options, ApiError> {
@@ -128,15 +118,7 @@ impl Parameters {
         ]) {
             return Err(ApiError::invalid(parameter, "must be strictly positive"));
         }
-        if self
-            .top_n_tokens
-            .is_some_and(|count| count > MAX_TOP_TOKENS)
-        {
-            return Err(ApiError::invalid(
-                "top_n_tokens",
-                format_args!("must be <= {MAX_TOP_TOKENS}"),
-            ));
-        }
+        check_range("top_n_tokens", self.top_n_tokens, 0..=MAX_TOP_TOKENS)?;
         if streams && self.decoder_input_details == Some(true) {
             return Err(ApiError::invalid(
                 "decoder_input_details",
