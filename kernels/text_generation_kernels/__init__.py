@@ -1,0 +1,1 @@
+"""Weight layouts, the op interface and its back ends. Nothing here knows of models or checkpoints."""

@@ -1,3 +1,54 @@
+//! The inner loops of the `cpu` back end.
+//!
+//! Activations are `f32` views whose last axis is contiguous. Every op checks its shapes and
+//! indices, and panics on a mismatch. An op's result for one row depends neither on the other rows
+//! nor on the number of threads.
+
+mod arena;
+mod attention;
+mod element;
+mod experts;
+mod fp8;
+mod isa;
+mod linear;
+mod math;
+mod matrix;
+mod norm;
+mod pool;
 #[cfg(feature = "python")]
-#[pyo3::pymodule]
-mod _native {}
+mod python;
+mod rotary;
+mod routing;
+mod scratch;
+mod views;
+
+pub use attention::Span;
+pub use element::Element;
+pub use experts::Expert;
+pub use isa::Isa;
+pub use linear::Product;
+pub use matrix::{Encoding, Matrix, Quantized, Source};
+pub use rotary::Pairing;
+pub use routing::{Routing, Scoring};
+
+/// How quantised matrices are multiplied.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Precision {
+    /// Dequantised exactly, by `f32` activations.
+    Exact,
+    /// As int8, by activations rounded to int8 in groups of 32.
+    Rounded,
+}
+
+/// An instruction set and threads. The ops are its methods.
+pub struct Engine {
+    isa: Isa,
+    pool: pool::Pool,
+    precision: Precision,
+}
+
+impl Engine {
+    pub fn new(isa: Isa, threads: usize, precision: Precision) -> Self {
+        Self { isa, pool: pool::Pool::new(threads), precision }
+    }
+}

@@ -1,0 +1,115 @@
+//! Writing to the paged cache, and reading it back a tile at a time.
+
+use std::iter::zip;
+use std::ops::Range;
+
+use ndarray::{ArrayView2, ArrayView3, ArrayView4, ArrayViewMut4, Axis};
+
+use crate::element::widen;
+use crate::isa::{CACHE_LINE, LANES, Simd, dispatch};
+use crate::scratch::Scratch;
+use crate::views::{slice, slice_mut};
+use crate::{Element, Engine};
+
+pub const TILE_KEYS: usize = 32;
+
+pub type Vector = [f32; LANES];
+
+impl Engine {
+    /// Stores token t of `x`, `[tokens, heads, width]`, at `slots[t]` = block × block size + offset
+    /// of `cache`, `[blocks, heads, block size, width]`.
+    pub fn write_cache<E: Element>(&self, x: ArrayView3<f32>, slots: &[i64], mut cache: ArrayViewMut4<E>) {
+        let (_, heads, block_size, width) = cache.dim();
+        assert_eq!(x.dim(), (slots.len(), heads, width));
+        dispatch!(self.isa, |_| {
+            for (x, &slot) in zip(x.outer_iter(), slots) {
+                let block = cache.index_axis_mut(Axis(0), slot as usize / block_size);
+                let mut heads = block.index_axis_move(Axis(1), slot as usize % block_size);
+                for (from, to) in zip(x.rows(), heads.rows_mut()) {
+                    for (&from, to) in zip(slice(from), slice_mut(to)) {
+                        *to = E::narrow(from);
+                    }
+                }
+            }
+        })
+    }
+}
+
+/// What one sequence has cached for one key head.
+pub struct Context<'a, E> {
+    keys: ArrayView3<'a, E>,
+    values: ArrayView3<'a, E>,
+    blocks: &'a [usize],
+}
+
+impl<'a, E: Element> Context<'a, E> {
+    pub fn new(keys: ArrayView4<'a, E>, values: ArrayView4<'a, E>, head: usize, blocks: &'a [usize]) -> Self {
+        Self { keys: keys.index_axis_move(Axis(1), head), values: values.index_axis_move(Axis(1), head), blocks }
+    }
+
+    /// As in absorbed latent attention.
+    fn values_are_in_keys(&self) -> bool {
+        (self.values.as_ptr(), self.values.strides()) == (self.keys.as_ptr(), self.keys.strides())
+            && self.values.dim().2 <= self.keys.dim().2
+    }
+
+    /// Widens the rows of `cache` at `positions` into `tile`, and prefetches the next tile's.
+    #[inline(always)]
+    fn read<S: Simd>(&self, simd: S, cache: &ArrayView3<E>, positions: &Range<usize>, tile: &mut [Vector]) {
+        let (_, block_size, width) = cache.dim();
+        let page = |block: usize| -> ArrayView2<E> { cache.index_axis(Axis(0), block) };
+        let (mut index, mut offset) = (positions.start / block_size, positions.start % block_size);
+        let (index_ahead, offset_ahead) = (TILE_KEYS / block_size, TILE_KEYS % block_size);
+        for row in tile.chunks_exact_mut(width.div_ceil(LANES)).take(positions.len()) {
+            if let (0, Some(&block)) = (offset_ahead, self.blocks.get(index + index_ahead)) {
+                let start = slice(page(block).row(offset)).as_ptr().cast::<u8>();
+                for line in (0..width * size_of::<E>()).step_by(CACHE_LINE) {
+                    simd.prefetch(start.wrapping_add(line));
+                }
+            }
+            widen(simd, slice(page(self.blocks[index]).row(offset)), row);
+            (index, offset) = if offset + 1 == block_size { (index + 1, 0) } else { (index, offset + 1) };
+        }
+    }
+}
+
+/// Up to [`TILE_KEYS`] keys and values as `f32`, each row padded with zeros to whole vectors.
+/// Rows past the last one loaded hold leftovers, which must not reach a result.
+pub struct KeyTile<'a, 'c, E> {
+    context: &'a Context<'c, E>,
+    keys: &'a mut [Vector],
+    /// Empty when the values are in the keys.
+    values: &'a mut [Vector],
+}
+
+impl<'a, 'c, E: Element> KeyTile<'a, 'c, E> {
+    pub fn new(context: &'a Context<'c, E>, [keys, values]: [&'a mut Scratch; 2]) -> Self {
+        let vectors = |cache: &ArrayView3<E>| TILE_KEYS * cache.dim().2.div_ceil(LANES);
+        let values = values.slice(if context.values_are_in_keys() { 0 } else { vectors(&context.values) });
+        Self { context, keys: keys.slice(vectors(&context.keys)), values }
+    }
+
+    pub fn key_width(&self) -> usize {
+        self.context.keys.dim().2
+    }
+
+    pub fn value_width(&self) -> usize {
+        self.context.values.dim().2
+    }
+
+    /// Returns the keys and the values.
+    #[inline(always)]
+    pub fn load<S: Simd>(&mut self, simd: S, positions: &Range<usize>) -> (&[Vector], &[Vector]) {
+        self.context.read(simd, &self.context.keys, positions, self.keys);
+        if self.values.is_empty() {
+            return (self.keys, self.keys);
+        }
+        self.context.read(simd, &self.context.values, positions, self.values);
+        (self.keys, self.values)
+    }
+}
+
+/// `positions`, a tile at a time.
+pub fn tiles(positions: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+    positions.clone().step_by(TILE_KEYS).map(move |start| start..positions.end.min(start + TILE_KEYS))
+}

@@ -1,0 +1,160 @@
+//! Causal attention over a paged cache.
+//!
+//! Query heads that share a key head are processed together, so that each cached row is read once
+//! for all of them. Keys are taken a tile at a time with a running softmax.
+
+mod cache;
+mod narrow;
+mod wide;
+
+use std::cell::RefCell;
+use std::iter::zip;
+use std::ops::Range;
+use std::sync::Mutex;
+
+use ndarray::{Array2, ArrayView3, ArrayView4, ArrayViewMut3, Axis, s};
+
+use self::cache::{Context, KeyTile};
+use crate::isa::{LANES, dispatch};
+use crate::math::exp;
+use crate::scratch::Scratch;
+use crate::views::{slice, slice_mut};
+use crate::{Element, Engine};
+
+/// The most query rows, tokens times heads, in a task.
+const TASK_ROWS: usize = 8 * LANES;
+/// A lone token's context is cut into pieces of this many keys, so that threads can share it.
+const PIECE_KEYS: usize = 512;
+
+/// Consecutive tokens of one sequence. The spans of a step lie end to end in its rows.
+pub struct Span {
+    /// The position of the first token.
+    pub start: usize,
+    pub length: usize,
+    /// Position p is cached in block `blocks[p / block size]`.
+    pub blocks: Vec<usize>,
+}
+
+/// Queries that share a key head: `[tokens, heads, width]`, from `position` on.
+struct Queries<'a> {
+    values: ArrayView3<'a, f32>,
+    position: usize,
+    scale: f32,
+}
+
+impl Queries<'_> {
+    fn rows(&self) -> usize {
+        self.values.dim().0 * self.values.dim().1
+    }
+
+    /// A row's values, and the last position that it may see.
+    #[inline(always)]
+    fn row(&self, row: usize) -> (&[f32], usize) {
+        let (token, head) = (row / self.values.dim().1, row % self.values.dim().1);
+        (slice(self.values.index_axis(Axis(0), token).index_axis_move(Axis(0), head)), self.position + token)
+    }
+}
+
+/// Attention over some of the keys, for each query row.
+struct Partial {
+    /// The largest score.
+    largest: Vec<f32>,
+    /// The sum of exp(score - largest).
+    total: Vec<f32>,
+    /// The values, summed with those same weights.
+    weighted: Array2<f32>,
+}
+
+/// Collects the pieces of some queries' context, and writes their result once it has them all.
+struct Output<'a> {
+    out: ArrayViewMut3<'a, f32>,
+    pieces: Vec<Option<Partial>>,
+}
+
+thread_local!(static SCRATCH: RefCell<[Scratch; 4]> = RefCell::default());
+
+impl Engine {
+    /// `queries` and `out` are `[tokens, heads, width]`. `keys` and `values` are
+    /// `[blocks, key heads, block size, width]`, and `values` may be the first columns of `keys`.
+    /// Only positions up to each span's last are read, so the rest of a block may hold anything.
+    pub fn attention<E: Element>(
+        &self,
+        queries: ArrayView3<f32>,
+        (keys, values): (ArrayView4<E>, ArrayView4<E>),
+        spans: &[Span],
+        scale: f32,
+        mut out: ArrayViewMut3<f32>,
+    ) {
+        let (tokens, heads, width) = queries.dim();
+        let (blocks, key_heads, block_size, value_width) = values.dim();
+        assert_eq!((keys.dim(), out.dim()), ((blocks, key_heads, block_size, width), (tokens, heads, value_width)));
+        assert_eq!(spans.iter().map(|span| span.length).sum::<usize>(), tokens, "the spans must cover the queries");
+        assert!(heads.is_multiple_of(key_heads), "key heads must have equal shares of the query heads");
+        let group = heads / key_heads;
+        let (task_tokens, task_heads) = ((TASK_ROWS / group).max(1), group.min(TASK_ROWS));
+
+        let (mut jobs, mut first_row) = (Vec::new(), 0);
+        for span in spans {
+            let (span_out, rest) = out.split_at(Axis(0), span.length);
+            for (key_head, out) in span_out.into_axis_chunks_iter_mut(Axis(1), group).enumerate() {
+                for (i, out) in out.into_axis_chunks_iter_mut(Axis(1), task_heads).enumerate() {
+                    // The last tokens see the most keys, so they go first.
+                    for (j, out) in out.into_axis_chunks_iter_mut(Axis(0), task_tokens).enumerate().rev() {
+                        let (row, head) = (first_row + j * task_tokens, key_head * group + i * task_heads);
+                        let own = queries.slice(s![row..row + out.dim().0, head..head + out.dim().1, ..]);
+                        let queries = Queries { values: own, position: span.start + j * task_tokens, scale };
+                        let end = queries.position + out.dim().0;
+                        let piece = if span.length == 1 { PIECE_KEYS } else { end };
+                        let pieces = (0..end.div_ceil(piece)).map(|_| None).collect();
+                        let context = Context::new(keys, values, key_head, &span.blocks);
+                        jobs.push((queries, context, piece, end, Mutex::new(Output { out, pieces })));
+                    }
+                }
+            }
+            (out, first_row) = (rest, first_row + span.length);
+        }
+
+        let tasks = jobs
+            .iter()
+            .flat_map(|job @ (_, _, piece, end, _)| (0..end.div_ceil(*piece)).map(move |index| (job, index)));
+        self.pool.for_each(tasks, |((queries, context, piece, end, output), index)| {
+            let partial = self.attend(queries, context, index * piece..(*end).min((index + 1) * piece));
+            let mut output = output.lock().unwrap();
+            output.pieces[index] = Some(partial);
+            if output.pieces.iter().all(Option::is_some) {
+                dispatch!(self.isa, |_| output.finish());
+            }
+        });
+    }
+
+    fn attend<E: Element>(&self, queries: &Queries, context: &Context<E>, positions: Range<usize>) -> Partial {
+        SCRATCH.with_borrow_mut(|[keys, values, first, second]| {
+            let tile = KeyTile::new(context, [keys, values]);
+            dispatch!(self.isa, |simd| match queries.rows() {
+                ..=narrow::MOST_ROWS => narrow::attend(simd, queries, tile, positions, [first, second]),
+                rows if rows <= LANES => wide::attend::<_, E, 1>(simd, queries, tile, positions, [first, second]),
+                _ => wide::attend::<_, E, 2>(simd, queries, tile, positions, [first, second]),
+            })
+        })
+    }
+}
+
+impl Output<'_> {
+    #[inline(always)]
+    fn finish(&mut self) {
+        let pieces: Vec<_> = self.pieces.drain(..).flatten().collect();
+        for (row, out) in self.out.rows_mut().into_iter().enumerate() {
+            let largest = pieces.iter().fold(f32::NEG_INFINITY, |largest, piece| largest.max(piece.largest[row]));
+            let share = |piece: &Partial| exp(piece.largest[row] - largest);
+            let total: f32 = pieces.iter().map(|piece| piece.total[row] * share(piece)).sum();
+            let out = slice_mut(out);
+            out.fill(0.0);
+            for piece in &pieces {
+                let weight = share(piece) / total;
+                for (out, value) in zip(&mut *out, slice(piece.weighted.row(row))) {
+                    *out += weight * value;
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,101 @@
+//! Attention for a few query rows, as in decoding with grouped-query heads: lanes run along a head.
+
+use std::iter::zip;
+use std::ops::Range;
+
+use ndarray::Array2;
+
+use super::cache::{KeyTile, TILE_KEYS, Vector, tiles};
+use super::{Partial, Queries};
+use crate::Element;
+use crate::element::widen;
+use crate::isa::{LANES, Simd};
+use crate::math::exp;
+use crate::scratch::Scratch;
+
+/// With more, it pays to fill the lanes with rows instead.
+pub const MOST_ROWS: usize = 6;
+
+/// Vectors of a value that are summed side by side, to hide the latency of the additions.
+const CHAINS: usize = 4;
+
+#[inline(always)]
+pub fn attend<S: Simd, E: Element>(
+    simd: S,
+    queries: &Queries,
+    mut tile: KeyTile<E>,
+    positions: Range<usize>,
+    [query_scratch, sum_scratch]: [&mut Scratch; 2],
+) -> Partial {
+    let (rows, value_width) = (queries.rows(), tile.value_width());
+    let (key_vectors, value_vectors) = (tile.key_width().div_ceil(LANES), value_width.div_ceil(LANES));
+    let padded = query_scratch.slice::<Vector>(rows * key_vectors);
+    for (row, vectors) in padded.chunks_mut(key_vectors).enumerate() {
+        widen(simd, queries.row(row).0, vectors);
+    }
+    let weighted = sum_scratch.slice::<Vector>(rows * value_vectors);
+    weighted.fill([0.0; LANES]);
+    let (mut largest, mut total) = (vec![f32::MIN; rows], vec![0.0; rows]);
+
+    for positions in tiles(positions) {
+        let (keys, values) = tile.load(simd, &positions);
+        for (row, (query, weighted)) in zip(padded.chunks(key_vectors), weighted.chunks_mut(value_vectors)).enumerate()
+        {
+            let visible = positions.len().min((queries.row(row).1 + 1).saturating_sub(positions.start));
+            let mut scores = [f32::NEG_INFINITY; TILE_KEYS];
+            let before = largest[row];
+            let mut after = before;
+            for (score, key) in zip(&mut scores[..visible], keys.chunks_exact(key_vectors)) {
+                let mut sum = simd.splat(0.0);
+                for (query, key) in zip(query, key) {
+                    sum = simd.mul_add(simd.load(query), simd.load(key), sum);
+                }
+                *score = simd.sum(sum) * queries.scale;
+                after = if *score > after { *score } else { after };
+            }
+            for score in &mut scores {
+                *score = exp(*score - after);
+            }
+            let decay = exp(before - after);
+            largest[row] = after;
+            total[row] *= decay;
+            for vector in scores.as_chunks().0 {
+                total[row] += simd.sum(simd.load(vector));
+            }
+
+            let (chains, rest) = weighted.as_chunks_mut::<CHAINS>();
+            for (index, sums) in chains.iter_mut().enumerate() {
+                add_values(simd, &scores[..visible], values, index * CHAINS, decay, sums);
+            }
+            for (index, sums) in rest.as_chunks_mut::<1>().0.iter_mut().enumerate() {
+                add_values(simd, &scores[..visible], values, chains.len() * CHAINS + index, decay, sums);
+            }
+        }
+    }
+    let weighted = Array2::from_shape_vec((rows, value_vectors * LANES), weighted.as_flattened().to_vec());
+    Partial { largest, total, weighted: weighted.expect("the shape is the scratch's") }
+}
+
+/// `sums` = `sums` × `decay` + the weighted sum of the values' `N` vectors from `first` on.
+#[inline(always)]
+fn add_values<S: Simd, const N: usize>(
+    simd: S,
+    weights: &[f32],
+    values: &[Vector],
+    first: usize,
+    decay: f32,
+    sums: &mut [Vector; N],
+) {
+    let mut registers = [simd.splat(decay); N];
+    for (register, sum) in zip(&mut registers, &*sums) {
+        *register = simd.mul(*register, simd.load(sum));
+    }
+    for (&weight, value) in zip(weights, values.chunks_exact(values.len() / TILE_KEYS)) {
+        for (register, vector) in zip(&mut registers, &value[first..first + N]) {
+            *register = simd.mul_add(simd.splat(weight), simd.load(vector), *register);
+        }
+    }
+    for (sum, register) in zip(sums, registers) {
+        *sum = simd.to_array(register);
+    }
+}

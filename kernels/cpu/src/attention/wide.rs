@@ -1,0 +1,185 @@
+//! Attention for many query rows, as in a prompt or in absorbed latent attention. Each lane is a
+//! query row, which makes both products small matrix products and the softmax element-wise.
+
+use std::iter::zip;
+use std::ops::Range;
+
+use ndarray::Array2;
+
+use super::cache::{KeyTile, TILE_KEYS, Vector, tiles};
+use super::{Partial, Queries};
+use crate::Element;
+use crate::isa::{LANES, Simd};
+use crate::math::exp;
+use crate::scratch::Scratch;
+use crate::views::slice_mut;
+
+/// The running softmax of `V` vectors of query rows.
+#[derive(Clone)]
+struct Softmax<const V: usize> {
+    last_visible: [[u32; LANES]; V],
+    largest: [Vector; V],
+    total: [Vector; V],
+}
+
+#[inline(always)]
+pub fn attend<S: Simd, E: Element, const V: usize>(
+    simd: S,
+    queries: &Queries,
+    tile: KeyTile<E>,
+    positions: Range<usize>,
+    scratch: [&mut Scratch; 2],
+) -> Partial {
+    // The most keys, or columns of the values, whose sums fit in registers.
+    match S::TILE_ROWS * 2 / V {
+        ..4 => attend_by::<S, E, V, 2>(simd, queries, tile, positions, scratch),
+        4..6 => attend_by::<S, E, V, 4>(simd, queries, tile, positions, scratch),
+        _ => attend_by::<S, E, V, 8>(simd, queries, tile, positions, scratch),
+    }
+}
+
+#[inline(always)]
+fn attend_by<S: Simd, E: Element, const V: usize, const R: usize>(
+    simd: S,
+    queries: &Queries,
+    mut tile: KeyTile<E>,
+    positions: Range<usize>,
+    [query_scratch, sum_scratch]: [&mut Scratch; 2],
+) -> Partial {
+    let (rows, key_width, value_width) = (queries.rows(), tile.key_width(), tile.value_width());
+    let (bands, padded_width) = (rows.div_ceil(V * LANES), value_width.next_multiple_of(R));
+    let place = |row: usize| (row / (V * LANES), row / LANES % V, row % LANES);
+    let start = Softmax { last_visible: [[0; LANES]; V], largest: [[f32::MIN; LANES]; V], total: [[0.0; LANES]; V] };
+    let mut softmaxes = vec![start; bands];
+    let transposed = query_scratch.slice::<[Vector; V]>(bands * key_width);
+    transposed.fill([[0.0; LANES]; V]);
+    for row in 0..rows {
+        let ((band, vector, lane), (values, position)) = (place(row), queries.row(row));
+        softmaxes[band].last_visible[vector][lane] = position as u32;
+        for (column, value) in zip(&mut transposed[band * key_width..], values) {
+            column[vector][lane] = value * queries.scale;
+        }
+    }
+    let weighted = sum_scratch.slice::<[Vector; V]>(bands * padded_width);
+    weighted.fill([[0.0; LANES]; V]);
+
+    let mut scores = [[[0.0; LANES]; V]; TILE_KEYS];
+    for positions in tiles(positions) {
+        let (keys, values) = tile.load(simd, &positions);
+        let bands = zip(transposed.chunks(key_width), weighted.chunks_mut(padded_width));
+        for (band, (softmax, (transposed, weighted))) in zip(&mut softmaxes, bands).enumerate() {
+            let last = queries.row(rows.min((band + 1) * V * LANES) - 1).1;
+            let visible = positions.len().min((last + 1).saturating_sub(positions.start));
+            if visible > 0 {
+                score::<S, V, R>(simd, transposed, keys.as_flattened(), &mut scores[..visible.next_multiple_of(R)]);
+                let decay = softmax.absorb(&mut scores[..visible], positions.start as u32);
+                add_values::<S, V, R>(simd, &scores[..visible], values.as_flattened(), &decay, weighted);
+            }
+        }
+    }
+
+    let mut partial =
+        Partial { largest: vec![0.0; rows], total: vec![0.0; rows], weighted: Array2::zeros((rows, value_width)) };
+    for (row, out) in partial.weighted.rows_mut().into_iter().enumerate() {
+        let (band, vector, lane) = place(row);
+        partial.largest[row] = softmaxes[band].largest[vector][lane];
+        partial.total[row] = softmaxes[band].total[vector][lane];
+        for (out, column) in zip(slice_mut(out), &weighted[band * padded_width..]) {
+            *out = column[vector][lane];
+        }
+    }
+    partial
+}
+
+#[inline(always)]
+fn score<S: Simd, const V: usize, const R: usize>(
+    simd: S,
+    queries: &[[Vector; V]],
+    keys: &[f32],
+    scores: &mut [[Vector; V]],
+) {
+    let stride = keys.len() / TILE_KEYS;
+    for (scores, keys) in zip(scores.as_chunks_mut::<R>().0, keys.chunks_exact(R * stride)) {
+        let mut rows = [&keys[..queries.len()]; R];
+        for (index, row) in rows.iter_mut().enumerate() {
+            *row = &keys[index * stride..][..queries.len()];
+        }
+        let mut sums = [[simd.splat(0.0); V]; R];
+        for (column, queries) in queries.iter().enumerate() {
+            for (sums, row) in zip(&mut sums, rows) {
+                add_product(simd, row[column], queries, sums);
+            }
+        }
+        store(simd, sums, scores);
+    }
+}
+
+impl<const V: usize> Softmax<V> {
+    /// Turns the scores of the keys from `position` on into weights, and returns the factor by
+    /// which all earlier weights shrink.
+    #[inline(always)]
+    fn absorb(&mut self, scores: &mut [[Vector; V]], position: u32) -> [Vector; V] {
+        let mut decay = self.largest;
+        let largest = self.largest.as_flattened_mut();
+        for (position, scores) in zip(position.., &mut *scores) {
+            for ((score, largest), &last) in
+                zip(scores.as_flattened_mut(), &mut *largest).zip(self.last_visible.as_flattened())
+            {
+                *score = if position > last { f32::NEG_INFINITY } else { *score };
+                *largest = if *score > *largest { *score } else { *largest };
+            }
+        }
+        let total = self.total.as_flattened_mut();
+        for ((decay, total), largest) in zip(decay.as_flattened_mut(), &mut *total).zip(&*largest) {
+            *decay = exp(*decay - largest);
+            *total *= *decay;
+        }
+        for scores in scores {
+            for ((score, total), largest) in zip(scores.as_flattened_mut(), &mut *total).zip(&*largest) {
+                *score = exp(*score - largest);
+                *total += *score;
+            }
+        }
+        decay
+    }
+}
+
+/// `weighted` = `weighted` × `decay` + the weighted sum of the values.
+#[inline(always)]
+fn add_values<S: Simd, const V: usize, const R: usize>(
+    simd: S,
+    weights: &[[Vector; V]],
+    values: &[f32],
+    decay: &[Vector; V],
+    weighted: &mut [[Vector; V]],
+) {
+    let (values, stride) = (values.as_chunks::<R>().0, values.len() / TILE_KEYS / R);
+    for (index, weighted) in weighted.as_chunks_mut::<R>().0.iter_mut().enumerate() {
+        let mut sums = [[simd.splat(0.0); V]; R];
+        for (sums, weighted) in zip(&mut sums, &*weighted) {
+            for vector in 0..V {
+                sums[vector] = simd.mul(simd.load(&weighted[vector]), simd.load(&decay[vector]));
+            }
+        }
+        for (key, weights) in weights.iter().enumerate() {
+            for (sums, &value) in zip(&mut sums, &values[key * stride + index]) {
+                add_product(simd, value, weights, sums);
+            }
+        }
+        store(simd, sums, weighted);
+    }
+}
+
+#[inline(always)]
+fn add_product<S: Simd, const V: usize>(simd: S, factor: f32, vectors: &[Vector; V], sums: &mut [S::Floats; V]) {
+    for (sum, vector) in zip(sums, vectors) {
+        *sum = simd.mul_add(simd.splat(factor), simd.load(vector), *sum);
+    }
+}
+
+#[inline(always)]
+fn store<S: Simd, const V: usize, const R: usize>(simd: S, sums: [[S::Floats; V]; R], to: &mut [[Vector; V]; R]) {
+    for (to, &sum) in zip(to.as_flattened_mut(), sums.as_flattened()) {
+        *to = simd.to_array(sum);
+    }
+}

@@ -1,0 +1,148 @@
+//! x86-64 with AVX2, FMA and F16C: Haswell, Zen and later.
+
+use std::arch::x86_64::*;
+
+use bytemuck::must_cast as cast;
+use half::{bf16, f16};
+
+use super::{LANES, Quads, Simd, intrinsics};
+use crate::fp8::INT8_MAGNITUDES;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Avx2(());
+
+impl Avx2 {
+    pub fn detect() -> Option<Self> {
+        let found =
+            is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c");
+        found.then_some(Self(()))
+    }
+}
+
+#[target_feature(enable = "avx2,fma,f16c")]
+fn with_features<R>(body: impl FnOnce() -> R) -> R {
+    body()
+}
+
+/// `vpshufb` looks up 16 entries, and gives zero for a negative index. Table t holds what the
+/// magnitudes from 64 + 16t add to those 16 before them, so the four look-ups sum to the answer.
+const MAGNITUDE_STEPS: [[u8; 32]; 4] = {
+    let mut tables = [[0; 32]; 4];
+    let mut i = 0;
+    while i < 128 {
+        let code = 64 + 16 * (i / 32) + i % 16;
+        tables[i / 32][i % 32] = INT8_MAGNITUDES[code] - INT8_MAGNITUDES[code - 16];
+        i += 1;
+    }
+    tables
+};
+
+/// Evaluates `$body` for both registers of a vector.
+macro_rules! halves {
+    (|$half:ident| $body:expr) => {
+        [
+            {
+                let $half = 0;
+                $body
+            },
+            {
+                let $half = 1;
+                $body
+            },
+        ]
+    };
+}
+
+impl Simd for Avx2 {
+    const TILE_ROWS: usize = 2;
+
+    type Floats = [__m256; 2];
+    type Ints = [__m256i; 2];
+    type Codes = [__m256i; 2];
+
+    #[inline(always)]
+    fn vectorize<R>(self, body: impl FnOnce() -> R) -> R {
+        // SAFETY: `self` comes only from `detect`, which found these features.
+        unsafe { with_features(body) }
+    }
+
+    #[inline(always)]
+    fn load(self, values: &[f32; LANES]) -> Self::Floats {
+        cast(*values)
+    }
+
+    #[inline(always)]
+    fn to_array(self, a: Self::Floats) -> [f32; LANES] {
+        cast(a)
+    }
+
+    #[inline(always)]
+    fn load_codes(self, codes: &Quads) -> Self::Codes {
+        cast(*codes)
+    }
+
+    intrinsics! {
+        fn splat(self, value: f32) -> Self::Floats {
+            [_mm256_set1_ps(value); 2]
+        }
+
+        fn load_bf16(self, values: &[bf16; LANES]) -> Self::Floats {
+            let values: [__m128i; 2] = cast(*values);
+            cast(halves!(|h| _mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(values[h]))))
+        }
+
+        fn load_f16(self, values: &[f16; LANES]) -> Self::Floats {
+            let values: [__m128i; 2] = cast(*values);
+            halves!(|h| _mm256_cvtph_ps(values[h]))
+        }
+
+        fn mul(self, a: Self::Floats, b: Self::Floats) -> Self::Floats {
+            halves!(|h| _mm256_mul_ps(a[h], b[h]))
+        }
+
+        fn mul_add(self, a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats {
+            halves!(|h| _mm256_fmadd_ps(a[h], b[h], c[h]))
+        }
+
+        fn sum(self, a: Self::Floats) -> f32 {
+            let eight = _mm256_add_ps(a[0], a[1]);
+            let four = _mm_add_ps(_mm256_castps256_ps128(eight), _mm256_extractf128_ps::<1>(eight));
+            let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
+            _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
+        }
+
+        fn splat_int(self, value: i32) -> Self::Ints {
+            [_mm256_set1_epi32(value); 2]
+        }
+
+        fn to_floats(self, a: Self::Ints) -> Self::Floats {
+            halves!(|h| _mm256_cvtepi32_ps(a[h]))
+        }
+
+        fn fp8_to_int8(self, codes: &Quads) -> Quads {
+            let codes: [__m256i; 2] = cast(*codes);
+            cast(halves!(|h| {
+                let unsigned = _mm256_and_si256(codes[h], _mm256_set1_epi8(0x7f));
+                let mut magnitudes = _mm256_setzero_si256();
+                for (table, first) in MAGNITUDE_STEPS.into_iter().zip([64, 80, 96, 112]) {
+                    let index = _mm256_sub_epi8(unsigned, _mm256_set1_epi8(first));
+                    magnitudes = _mm256_add_epi8(magnitudes, _mm256_shuffle_epi8(cast(table), index));
+                }
+                _mm256_sign_epi8(magnitudes, codes[h])
+            }))
+        }
+
+        fn dot(self, sum: Self::Ints, codes: Self::Codes, x: [i8; 4]) -> Self::Ints {
+            let x = _mm256_set1_epi32(cast(x));
+            halves!(|h| {
+                // Moving the sign onto `x` keeps a pair of products below where `vpmaddubsw` saturates.
+                let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(codes[h]), _mm256_sign_epi8(x, codes[h]));
+                _mm256_add_epi32(sum[h], _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)))
+            })
+        }
+
+        fn prefetch(self, address: *const u8) {
+            _mm_prefetch::<_MM_HINT_T1>(address.cast())
+        }
+    }
+}

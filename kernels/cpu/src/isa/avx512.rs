@@ -1,0 +1,108 @@
+//! x86-64 with AVX-512, VNNI and VBMI: Ice Lake, Zen 4 and later.
+
+use std::arch::x86_64::*;
+
+use bytemuck::must_cast as cast;
+use half::{bf16, f16};
+
+use super::{LANES, Quads, Simd, intrinsics};
+use crate::fp8::INT8_MAGNITUDES;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Avx512(());
+
+impl Avx512 {
+    pub fn detect() -> Option<Self> {
+        let found = is_x86_feature_detected!("avx512f")
+            && is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512vl")
+            && is_x86_feature_detected!("avx512vnni")
+            && is_x86_feature_detected!("avx512vbmi");
+        found.then_some(Self(()))
+    }
+}
+
+#[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vnni,avx512vbmi")]
+fn with_features<R>(body: impl FnOnce() -> R) -> R {
+    body()
+}
+
+impl Simd for Avx512 {
+    const TILE_ROWS: usize = 6;
+    // `vpdpbusd` takes one of its operands unsigned.
+    const CODE_BIAS: i32 = 128;
+
+    type Floats = __m512;
+    type Ints = __m512i;
+    type Codes = __m512i;
+
+    #[inline(always)]
+    fn vectorize<R>(self, body: impl FnOnce() -> R) -> R {
+        // SAFETY: `self` comes only from `detect`, which found these features.
+        unsafe { with_features(body) }
+    }
+
+    #[inline(always)]
+    fn load(self, values: &[f32; LANES]) -> __m512 {
+        cast(*values)
+    }
+
+    #[inline(always)]
+    fn to_array(self, a: __m512) -> [f32; LANES] {
+        cast(a)
+    }
+
+    intrinsics! {
+        fn splat(self, value: f32) -> __m512 {
+            _mm512_set1_ps(value)
+        }
+
+        fn load_bf16(self, values: &[bf16; LANES]) -> __m512 {
+            cast(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(cast(*values))))
+        }
+
+        fn load_f16(self, values: &[f16; LANES]) -> __m512 {
+            _mm512_cvtph_ps(cast(*values))
+        }
+
+        fn mul(self, a: __m512, b: __m512) -> __m512 {
+            _mm512_mul_ps(a, b)
+        }
+
+        fn mul_add(self, a: __m512, b: __m512, c: __m512) -> __m512 {
+            _mm512_fmadd_ps(a, b, c)
+        }
+
+        fn sum(self, a: __m512) -> f32 {
+            _mm512_reduce_add_ps(a)
+        }
+
+        fn splat_int(self, value: i32) -> __m512i {
+            _mm512_set1_epi32(value)
+        }
+
+        fn to_floats(self, a: __m512i) -> __m512 {
+            _mm512_cvtepi32_ps(a)
+        }
+
+        fn fp8_to_int8(self, codes: &Quads) -> Quads {
+            let [low, high]: [__m512i; 2] = cast(INT8_MAGNITUDES);
+            let codes = cast(*codes);
+            let magnitudes = _mm512_permutex2var_epi8(low, codes, high);
+            let negative = _mm512_movepi8_mask(codes);
+            cast(_mm512_mask_sub_epi8(magnitudes, negative, _mm512_setzero_si512(), magnitudes))
+        }
+
+        fn load_codes(self, codes: &Quads) -> __m512i {
+            _mm512_xor_si512(cast(*codes), _mm512_set1_epi8(i8::MIN))
+        }
+
+        fn dot(self, sum: __m512i, codes: __m512i, x: [i8; 4]) -> __m512i {
+            _mm512_dpbusd_epi32(sum, codes, _mm512_set1_epi32(cast(x)))
+        }
+
+        fn prefetch(self, address: *const u8) {
+            _mm_prefetch::<_MM_HINT_T1>(address.cast())
+        }
+    }
+}

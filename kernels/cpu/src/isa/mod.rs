@@ -1,0 +1,132 @@
+//! Instruction sets. Kernels are written once over [`Simd`], and compiled for each of them.
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+#[cfg(target_arch = "aarch64")]
+mod neon;
+mod portable;
+
+use half::{bf16, f16};
+
+/// Values in a vector. Where registers are narrower, a vector is several of them.
+pub const LANES: usize = 16;
+
+pub const CACHE_LINE: usize = 64;
+
+/// Four 8-bit codes for each lane, lane by lane.
+pub type Quads = [u8; 4 * LANES];
+
+/// A value of an implementing type proves that the CPU has the instructions, so the methods are
+/// safe. They are fast only when inlined into [`Simd::vectorize`].
+pub trait Simd: Copy + Send + Sync {
+    /// How many rows of two vectors a kernel can accumulate in registers.
+    const TILE_ROWS: usize;
+    /// [`Simd::dot`] sees each code increased by this. Callers take it back out.
+    const CODE_BIAS: i32 = 0;
+
+    type Floats: Copy;
+    type Ints: Copy;
+    /// [`Quads`] of signed codes, in the form that `dot` wants.
+    type Codes: Copy;
+
+    /// Compiles `body` for this instruction set. Mark the closure `#[inline(always)]`.
+    fn vectorize<R>(self, body: impl FnOnce() -> R) -> R;
+
+    fn splat(self, value: f32) -> Self::Floats;
+    fn load(self, values: &[f32; LANES]) -> Self::Floats;
+    fn load_bf16(self, values: &[bf16; LANES]) -> Self::Floats;
+    fn load_f16(self, values: &[f16; LANES]) -> Self::Floats;
+    fn to_array(self, a: Self::Floats) -> [f32; LANES];
+    fn mul(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    /// a × b + c.
+    fn mul_add(self, a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats;
+    fn sum(self, a: Self::Floats) -> f32;
+
+    fn splat_int(self, value: i32) -> Self::Ints;
+    fn to_floats(self, a: Self::Ints) -> Self::Floats;
+    /// Each E4M3 code as a signed byte: its sign, and [`crate::fp8::INT8_MAGNITUDES`].
+    fn fp8_to_int8(self, codes: &Quads) -> Quads;
+    fn load_codes(self, codes: &Quads) -> Self::Codes;
+    /// Adds to each lane the dot product of its four codes with `x`, which must not hold -128.
+    fn dot(self, sum: Self::Ints, codes: Self::Codes, x: [i8; 4]) -> Self::Ints;
+
+    /// Hints that the cache line at `address` will be read soon. Any address is harmless.
+    fn prefetch(self, address: *const u8);
+}
+
+/// An instruction set that this CPU has.
+#[derive(Clone, Copy, Debug)]
+pub enum Isa {
+    Portable(portable::Portable),
+    #[cfg(target_arch = "x86_64")]
+    Avx2(avx2::Avx2),
+    #[cfg(target_arch = "x86_64")]
+    Avx512(avx512::Avx512),
+    #[cfg(target_arch = "aarch64")]
+    Neon(neon::Neon),
+}
+
+impl Isa {
+    /// Slowest first; the portable one is always there.
+    pub fn available() -> Vec<Self> {
+        let detected = [
+            Some(Self::Portable(portable::Portable)),
+            #[cfg(target_arch = "x86_64")]
+            avx2::Avx2::detect().map(Self::Avx2),
+            #[cfg(target_arch = "x86_64")]
+            avx512::Avx512::detect().map(Self::Avx512),
+            #[cfg(target_arch = "aarch64")]
+            neon::Neon::detect().map(Self::Neon),
+        ];
+        detected.into_iter().flatten().collect()
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Portable(_) => "portable",
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2(_) => "avx2",
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512(_) => "avx512",
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon(_) => "neon",
+        }
+    }
+}
+
+/// Evaluates `$body` compiled for `$isa`, with `$simd` bound to its [`Simd`] value.
+macro_rules! dispatch {
+    ($isa:expr, |$simd:pat_param| $body:expr) => {
+        match $isa {
+            $crate::Isa::Portable(simd) => dispatch!(@run simd, $simd, $body),
+            #[cfg(target_arch = "x86_64")]
+            $crate::Isa::Avx2(simd) => dispatch!(@run simd, $simd, $body),
+            #[cfg(target_arch = "x86_64")]
+            $crate::Isa::Avx512(simd) => dispatch!(@run simd, $simd, $body),
+            #[cfg(target_arch = "aarch64")]
+            $crate::Isa::Neon(simd) => dispatch!(@run simd, $simd, $body),
+        }
+    };
+    (@run $value:ident, $simd:pat_param, $body:expr) => {
+        $crate::isa::Simd::vectorize($value, #[inline(always)] || {
+            let $simd = $value;
+            $body
+        })
+    };
+}
+pub(crate) use dispatch;
+
+/// Defines [`Simd`] methods whose bodies call intrinsics that touch no memory. They are sound for
+/// one reason, which is given here once.
+macro_rules! intrinsics {
+    ($(fn $name:ident(self $(, $argument:ident: $type:ty)*) $(-> $result:ty)? $body:block)*) => {$(
+        #[inline(always)]
+        fn $name(self $(, $argument: $type)*) $(-> $result)? {
+            // SAFETY: `self` comes only from `detect`, which found these instructions.
+            unsafe { $body }
+        }
+    )*};
+}
+use intrinsics;

@@ -1,0 +1,156 @@
+//! AArch64 with NEON's dot product: Neoverse, Apple silicon and Cortex-A76 onwards.
+
+use std::arch::aarch64::*;
+use std::arch::{asm, is_aarch64_feature_detected};
+
+use bytemuck::must_cast as cast;
+use half::{bf16, f16};
+
+use super::{LANES, Quads, Simd, intrinsics};
+use crate::fp8::INT8_MAGNITUDES;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Neon(());
+
+impl Neon {
+    pub fn detect() -> Option<Self> {
+        is_aarch64_feature_detected!("dotprod").then_some(Self(()))
+    }
+}
+
+#[target_feature(enable = "neon,dotprod")]
+fn with_features<R>(body: impl FnOnce() -> R) -> R {
+    body()
+}
+
+/// `vdotq_s32`, which stable Rust lacks.
+#[inline]
+#[target_feature(enable = "neon,dotprod")]
+fn sdot(mut sum: int32x4_t, a: int8x16_t, b: int8x16_t) -> int32x4_t {
+    // SAFETY: the instruction touches only the registers named, and its feature is enabled.
+    unsafe {
+        asm!(
+            "sdot {0:v}.4s, {1:v}.16b, {2:v}.16b",
+            inout(vreg) sum, in(vreg) a, in(vreg) b,
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    sum
+}
+
+/// Evaluates `$body` for the four registers of a vector.
+macro_rules! quarters {
+    (|$quarter:ident| $body:expr) => {
+        [
+            {
+                let $quarter = 0;
+                $body
+            },
+            {
+                let $quarter = 1;
+                $body
+            },
+            {
+                let $quarter = 2;
+                $body
+            },
+            {
+                let $quarter = 3;
+                $body
+            },
+        ]
+    };
+}
+
+impl Simd for Neon {
+    const TILE_ROWS: usize = 2;
+
+    type Floats = [float32x4_t; 4];
+    type Ints = [int32x4_t; 4];
+    type Codes = [int8x16_t; 4];
+
+    #[inline(always)]
+    fn vectorize<R>(self, body: impl FnOnce() -> R) -> R {
+        // SAFETY: `self` comes only from `detect`, which found these features.
+        unsafe { with_features(body) }
+    }
+
+    #[inline(always)]
+    fn load(self, values: &[f32; LANES]) -> Self::Floats {
+        cast(*values)
+    }
+
+    #[inline(always)]
+    fn to_array(self, a: Self::Floats) -> [f32; LANES] {
+        cast(a)
+    }
+
+    #[inline(always)]
+    fn load_codes(self, codes: &Quads) -> Self::Codes {
+        cast(*codes)
+    }
+
+    intrinsics! {
+        fn splat(self, value: f32) -> Self::Floats {
+            [vdupq_n_f32(value); 4]
+        }
+
+        fn load_bf16(self, values: &[bf16; LANES]) -> Self::Floats {
+            let values: [uint16x4_t; 4] = cast(*values);
+            cast(quarters!(|q| vshll_n_u16::<16>(values[q])))
+        }
+
+        fn load_f16(self, values: &[f16; LANES]) -> Self::Floats {
+            let values: [uint16x4_t; 4] = cast(*values);
+            quarters!(|q| {
+                let widened: float32x4_t;
+                asm!(
+                    "fcvtl {0:v}.4s, {1:v}.4h",
+                    lateout(vreg) widened, in(vreg) values[q],
+                    options(pure, nomem, nostack, preserves_flags),
+                );
+                widened
+            })
+        }
+
+        fn mul(self, a: Self::Floats, b: Self::Floats) -> Self::Floats {
+            quarters!(|q| vmulq_f32(a[q], b[q]))
+        }
+
+        fn mul_add(self, a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats {
+            quarters!(|q| vfmaq_f32(c[q], a[q], b[q]))
+        }
+
+        fn sum(self, a: Self::Floats) -> f32 {
+            vaddvq_f32(vaddq_f32(vaddq_f32(a[0], a[1]), vaddq_f32(a[2], a[3])))
+        }
+
+        fn splat_int(self, value: i32) -> Self::Ints {
+            [vdupq_n_s32(value); 4]
+        }
+
+        fn to_floats(self, a: Self::Ints) -> Self::Floats {
+            quarters!(|q| vcvtq_f32_s32(a[q]))
+        }
+
+        fn fp8_to_int8(self, codes: &Quads) -> Quads {
+            // The lower 64 magnitudes are zero, which is what `tbl` gives for an index past its table.
+            let [_, [a, b, c, d]]: [[uint8x16_t; 4]; 2] = cast(INT8_MAGNITUDES);
+            let codes: [uint8x16_t; 4] = cast(*codes);
+            cast(quarters!(|q| {
+                let index = vsubq_u8(vandq_u8(codes[q], vdupq_n_u8(0x7f)), vdupq_n_u8(64));
+                let magnitudes: int8x16_t = cast(vqtbl4q_u8(uint8x16x4_t(a, b, c, d), index));
+                vbslq_s8(vcltzq_s8(cast(codes[q])), vnegq_s8(magnitudes), magnitudes)
+            }))
+        }
+
+        fn dot(self, sum: Self::Ints, codes: Self::Codes, x: [i8; 4]) -> Self::Ints {
+            let x = cast(vdupq_n_s32(cast(x)));
+            quarters!(|q| sdot(sum[q], codes[q], x))
+        }
+
+        fn prefetch(self, address: *const u8) {
+            asm!("prfm pldl2keep, [{0}]", in(reg) address, options(readonly, nostack, preserves_flags))
+        }
+    }
+}

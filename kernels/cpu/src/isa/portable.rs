@@ -1,0 +1,80 @@
+//! Plain Rust: runs anywhere, and is the oracle for the other instruction sets.
+
+use std::array;
+
+use half::{bf16, f16};
+
+use super::{LANES, Quads, Simd};
+use crate::fp8::INT8_MAGNITUDES;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Portable;
+
+impl Simd for Portable {
+    const TILE_ROWS: usize = 2;
+
+    type Floats = [f32; LANES];
+    type Ints = [i32; LANES];
+    type Codes = [[i8; 4]; LANES];
+
+    fn vectorize<R>(self, body: impl FnOnce() -> R) -> R {
+        body()
+    }
+
+    fn splat(self, value: f32) -> Self::Floats {
+        [value; LANES]
+    }
+
+    fn load(self, values: &[f32; LANES]) -> Self::Floats {
+        *values
+    }
+
+    fn load_bf16(self, values: &[bf16; LANES]) -> Self::Floats {
+        values.map(bf16::to_f32)
+    }
+
+    fn load_f16(self, values: &[f16; LANES]) -> Self::Floats {
+        values.map(f16::to_f32)
+    }
+
+    fn to_array(self, a: Self::Floats) -> [f32; LANES] {
+        a
+    }
+
+    fn mul(self, a: Self::Floats, b: Self::Floats) -> Self::Floats {
+        array::from_fn(|i| a[i] * b[i])
+    }
+
+    fn mul_add(self, a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats {
+        array::from_fn(|i| a[i] * b[i] + c[i])
+    }
+
+    fn sum(self, a: Self::Floats) -> f32 {
+        a.iter().sum()
+    }
+
+    fn splat_int(self, value: i32) -> Self::Ints {
+        [value; LANES]
+    }
+
+    fn to_floats(self, a: Self::Ints) -> Self::Floats {
+        a.map(|value| value as f32)
+    }
+
+    fn fp8_to_int8(self, codes: &Quads) -> Quads {
+        codes.map(|code| {
+            let magnitude = INT8_MAGNITUDES[usize::from(code & 0x7f)];
+            if code < 0x80 { magnitude } else { magnitude.wrapping_neg() }
+        })
+    }
+
+    fn load_codes(self, codes: &Quads) -> Self::Codes {
+        bytemuck::must_cast(*codes)
+    }
+
+    fn dot(self, sum: Self::Ints, codes: Self::Codes, x: [i8; 4]) -> Self::Ints {
+        array::from_fn(|i| sum[i] + (0..4).map(|k| i32::from(codes[i][k]) * i32::from(x[k])).sum::<i32>())
+    }
+
+    fn prefetch(self, _address: *const u8) {}
+}

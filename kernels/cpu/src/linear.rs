@@ -1,0 +1,58 @@
+//! Matrix products.
+
+use std::iter::zip;
+
+use ndarray::{ArrayView2, ArrayViewMut2, Axis};
+
+use crate::matrix::{CHUNK_ROWS, InputRequest, StripProduct, WIDTH};
+use crate::views::slice_mut;
+use crate::{Engine, Matrix};
+
+/// `out` = `x` × `matrix`ᵀ, plus the matrix's bias.
+pub struct Product<'a> {
+    pub x: ArrayView2<'a, f32>,
+    pub matrix: &'a Matrix,
+    pub out: ArrayViewMut2<'a, f32>,
+}
+
+impl Engine {
+    /// Computes the products together. Neighbours with the same `x` prepare it once.
+    pub fn linear(&self, mut products: Vec<Product>) {
+        let (mut requests, mut input_of) = (Vec::<InputRequest>::new(), Vec::new());
+        for &Product { x, matrix, ref out } in &products {
+            assert_eq!(out.dim(), (x.nrows(), matrix.outputs()));
+            let same = |last: &InputRequest| {
+                (last.x.as_ptr(), last.x.dim(), last.x.strides()) == (x.as_ptr(), x.dim(), x.strides())
+                    && self.share_input(last.matrix, matrix)
+            };
+            if !requests.last().is_some_and(same) {
+                requests.push(InputRequest { matrix, x, rows: None });
+            }
+            input_of.push(requests.len() - 1);
+        }
+        let inputs = self.prepare(&requests);
+
+        let total = products.iter().map(|product| product.matrix.strips() * product.x.nrows().div_ceil(CHUNK_ROWS));
+        let strips = self.strips_per_task(total.sum());
+        let mut tasks = Vec::new();
+        for (Product { matrix, out, .. }, input) in zip(&mut products, input_of) {
+            for (chunk, out) in out.axis_chunks_iter_mut(Axis(0), CHUNK_ROWS).enumerate() {
+                let rows = chunk * CHUNK_ROWS..chunk * CHUNK_ROWS + out.nrows();
+                for (part, out) in out.into_axis_chunks_iter_mut(Axis(1), strips * WIDTH).enumerate() {
+                    let first =
+                        StripProduct { matrix, strip: part * strips, input: &inputs[input], rows: rows.clone() };
+                    tasks.push((first, out));
+                }
+            }
+        }
+        self.pool.for_each(tasks, |(first, mut out)| {
+            let products = (first.strip..).map(|strip| StripProduct { strip, ..first.clone() });
+            self.multiply(zip(products, out.axis_chunks_iter_mut(Axis(1), WIDTH)), |mut out, sums| {
+                for (row, sums) in zip(out.rows_mut(), sums) {
+                    let row = slice_mut(row);
+                    row.copy_from_slice(&sums[..row.len()]);
+                }
+            });
+        });
+    }
+}

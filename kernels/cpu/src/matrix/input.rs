@@ -1,0 +1,128 @@
+//! Activations, arranged in a matrix's blocks and rounded to int8 where it is multiplied so.
+
+use std::iter::zip;
+use std::ops::Range;
+
+use bytemuck::{Pod, Zeroable};
+use ndarray::ArrayView2;
+
+use super::{DEPTH, Matrix, Weights};
+use crate::isa::{Simd, dispatch};
+use crate::math::ROUNDING_OFFSET;
+use crate::views::{rows_per_task, slice};
+use crate::{Engine, Precision};
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Int8Block {
+    pub codes: [[i8; 4]; DEPTH / 4],
+    pub scale: f32,
+    /// The sum of the codes, times minus the instruction set's `CODE_BIAS`.
+    pub correction: i32,
+}
+
+/// Row after row of blocks.
+pub enum Input {
+    Float(Vec<[f32; DEPTH]>),
+    Int8(Vec<Int8Block>),
+}
+
+/// Some rows of `x`, to be multiplied by `matrix`.
+pub struct InputRequest<'a> {
+    pub matrix: &'a Matrix,
+    pub x: ArrayView2<'a, f32>,
+    /// All of them if absent.
+    pub rows: Option<&'a [usize]>,
+}
+
+impl InputRequest<'_> {
+    fn len(&self) -> usize {
+        self.rows.map_or(self.x.nrows(), <[_]>::len)
+    }
+
+    #[inline(always)]
+    fn row(&self, index: usize) -> &[f32] {
+        slice(self.x.row(self.rows.map_or(index, |rows| rows[index])))
+    }
+}
+
+enum Destination<'a> {
+    Float(&'a mut [[f32; DEPTH]]),
+    Int8(&'a mut [Int8Block]),
+}
+
+impl Engine {
+    fn multiplies_in_int8(&self, matrix: &Matrix) -> bool {
+        self.precision == Precision::Rounded && matches!(matrix.weights, Weights::Quantized { .. })
+    }
+
+    /// Whether an [`Input`] prepared for one of the matrices suits the other.
+    pub(crate) fn share_input(&self, a: &Matrix, b: &Matrix) -> bool {
+        self.multiplies_in_int8(a) == self.multiplies_in_int8(b)
+            && (a.columns.inputs, &a.columns.order) == (b.columns.inputs, &b.columns.order)
+    }
+
+    pub(crate) fn prepare(&self, requests: &[InputRequest]) -> Vec<Input> {
+        let allocate = |request: &InputRequest| {
+            assert_eq!(request.x.ncols(), request.matrix.inputs(), "the input's width is not the matrix's");
+            let blocks = request.len() * request.matrix.columns.blocks();
+            match self.multiplies_in_int8(request.matrix) {
+                true => Input::Int8(bytemuck::zeroed_vec(blocks)),
+                false => Input::Float(bytemuck::zeroed_vec(blocks)),
+            }
+        };
+        let mut inputs: Vec<_> = requests.iter().map(allocate).collect();
+        let mut tasks = Vec::new();
+        for (request, input) in zip(requests, &mut inputs) {
+            let rows = rows_per_task(request.x.ncols());
+            let blocks = rows * request.matrix.columns.blocks();
+            let mut add = |index: usize, destination| {
+                tasks.push((request, index * rows..request.len().min((index + 1) * rows), destination));
+            };
+            match input {
+                Input::Float(all) => {
+                    all.chunks_mut(blocks).enumerate().for_each(|(i, to)| add(i, Destination::Float(to)))
+                }
+                Input::Int8(all) => {
+                    all.chunks_mut(blocks).enumerate().for_each(|(i, to)| add(i, Destination::Int8(to)))
+                }
+            }
+        }
+        self.pool.for_each(tasks, |(request, rows, destination)| {
+            dispatch!(self.isa, |simd| fill(simd, request, rows, destination))
+        });
+        inputs
+    }
+}
+
+#[inline(always)]
+fn fill<S: Simd>(_: S, request: &InputRequest, rows: Range<usize>, mut destination: Destination) {
+    let columns = &request.matrix.columns;
+    for (index, row) in rows.enumerate() {
+        let row = request.row(row);
+        for block in 0..columns.blocks() {
+            let (values, place) = (columns.gather(row, block), index * columns.blocks() + block);
+            match &mut destination {
+                Destination::Float(blocks) => blocks[place] = values,
+                Destination::Int8(blocks) => blocks[place] = round(&values, S::CODE_BIAS),
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn round(values: &[f32; DEPTH], code_bias: i32) -> Int8Block {
+    // Compared as integers NaN is the largest, so it reaches the scale and is not hidden.
+    let mut largest = 0;
+    for value in values {
+        largest = largest.max(value.abs().to_bits());
+    }
+    let scale = f32::from_bits(largest) / 127.0;
+    let inverse = if scale.is_normal() { 1.0 / scale } else { 0.0 };
+    let (mut codes, mut sum) = ([0; DEPTH], 0);
+    for (code, value) in zip(&mut codes, values) {
+        *code = (value * inverse + ROUNDING_OFFSET).to_bits() as i8;
+        sum += i32::from(*code);
+    }
+    Int8Block { codes: bytemuck::must_cast(codes), scale, correction: -code_bias * sum }
+}

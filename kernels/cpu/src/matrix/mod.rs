@@ -1,0 +1,133 @@
+//! Weight matrices, packed for the kernels.
+//!
+//! A matrix is cut into strips of [`WIDTH`] outputs, and a strip into blocks of [`DEPTH`] inputs,
+//! padded with zeros. A strip is one run of memory, and within it outputs lie across vector lanes,
+//! so a product streams each weight once and needs no horizontal sums.
+
+mod columns;
+mod input;
+mod multiply;
+mod pack;
+mod tile;
+
+use half::{bf16, f16};
+use ndarray::{ArrayViewMut2, Axis};
+
+use self::columns::Columns;
+pub(crate) use self::input::{Input, InputRequest};
+pub(crate) use self::multiply::{CHUNK_ROWS, StripProduct};
+pub use self::pack::{Quantized, Source};
+use crate::arena::Buffer;
+use crate::isa::{LANES, Quads, dispatch};
+use crate::views::{rows_per_task, slice_mut};
+use crate::{Engine, fp8};
+
+pub(crate) const WIDTH: usize = 2 * LANES;
+const DEPTH: usize = 32;
+
+/// A value for each output of a strip.
+type Across<T> = [[T; LANES]; 2];
+type DenseBlock<E> = [Across<E>; DEPTH];
+/// Four consecutive inputs of an output lie together, as 8-bit dot products want them.
+type CodeBlock = [[Quads; 2]; DEPTH / 4];
+
+/// What a byte of a quantised matrix means, before its scale.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Encoding {
+    Fp8,
+    Int8,
+}
+
+impl Encoding {
+    /// In int8 steps, which is what a packed matrix's scales multiply.
+    #[inline(always)]
+    fn value(self, code: u8) -> f32 {
+        match self {
+            Self::Fp8 => fp8::value(code) / fp8::INT8_STEP,
+            Self::Int8 => f32::from(code as i8),
+        }
+    }
+}
+
+pub struct Matrix {
+    outputs: usize,
+    columns: Columns,
+    weights: Weights,
+    /// For each strip, or empty.
+    bias: Vec<Across<f32>>,
+}
+
+enum Weights {
+    F32(Buffer<DenseBlock<f32>>),
+    Bf16(Buffer<DenseBlock<bf16>>),
+    F16(Buffer<DenseBlock<f16>>),
+    Quantized {
+        encoding: Encoding,
+        codes: Buffer<CodeBlock>,
+        /// For each strip and each of [`Columns::runs`].
+        scales: Buffer<Across<f32>>,
+    },
+}
+
+impl Matrix {
+    pub fn outputs(&self) -> usize {
+        self.outputs
+    }
+
+    pub fn inputs(&self) -> usize {
+        self.columns.inputs
+    }
+
+    pub(crate) fn strips(&self) -> usize {
+        self.outputs.div_ceil(WIDTH)
+    }
+
+    /// The part of `all`, which has an equal number of items for each strip, that is `strip`'s.
+    #[inline(always)]
+    fn of_strip<'a, T>(&self, all: &'a [T], strip: usize) -> &'a [T] {
+        let len = all.len() / self.strips();
+        &all[strip * len..][..len]
+    }
+
+    #[inline(always)]
+    fn read_row(&self, output: usize, row: &mut [f32]) {
+        let (strip, half, lane) = (output / WIDTH, output % WIDTH / LANES, output % LANES);
+        macro_rules! read_dense {
+            ($blocks:expr) => {
+                for (value, across) in row.iter_mut().zip(self.of_strip($blocks, strip).as_flattened()) {
+                    *value = across[half][lane].into();
+                }
+            };
+        }
+        match &self.weights {
+            Weights::F32(blocks) => read_dense!(blocks),
+            Weights::Bf16(blocks) => read_dense!(blocks),
+            Weights::F16(blocks) => read_dense!(blocks),
+            Weights::Quantized { encoding, codes, scales } => {
+                let (quads, scales) = (self.of_strip(codes, strip).as_flattened(), self.of_strip(scales, strip));
+                for slot in 0..self.columns.blocks() * DEPTH {
+                    if let Some(input) = self.columns.input_at(slot) {
+                        let scale = scales[self.columns.run_of_block[slot / DEPTH] as usize][half][lane];
+                        row[input] = encoding.value(quads[slot / 4][half][4 * lane + slot % 4]) * scale;
+                    }
+                }
+            }
+        }
+    }
+}
+
+impl Engine {
+    /// Copies rows `ids` of `matrix`, so that an embedding and the head tied to it share memory.
+    pub fn embed(&self, ids: &[i64], matrix: &Matrix, mut out: ArrayViewMut2<f32>) {
+        assert_eq!(out.dim(), (ids.len(), matrix.inputs()));
+        assert!(ids.iter().all(|&id| (0..matrix.outputs as i64).contains(&id)), "an id is past the matrix");
+        let step = rows_per_task(matrix.inputs());
+        self.pool.for_each(ids.chunks(step).zip(out.axis_chunks_iter_mut(Axis(0), step)), |(ids, mut out)| {
+            dispatch!(self.isa, |_| {
+                for (&id, row) in ids.iter().zip(out.rows_mut()) {
+                    matrix.read_row(id as usize, slice_mut(row));
+                }
+            })
+        });
+    }
+}

@@ -1,0 +1,100 @@
+//! The door between torch and the kernels: tensors are checked here, and become array views.
+
+use std::marker::PhantomData;
+use std::ptr::NonNull;
+
+use half::{bf16, f16};
+use ndarray::{ArrayView, ArrayViewMut, Dimension, ShapeBuilder};
+use pyo3::exceptions::PyTypeError;
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{PyTuple, PyType};
+
+/// A type that is valid for any bytes, and its name in torch.
+pub trait Scalar: bytemuck::Pod {
+    const NAME: &str;
+    fn dtype(py: Python<'_>) -> PyResult<&Bound<'_, PyAny>>;
+}
+
+macro_rules! scalars {
+    ($($type:ty: $name:literal),*) => {$(
+        impl Scalar for $type {
+            const NAME: &str = $name;
+
+            fn dtype(py: Python<'_>) -> PyResult<&Bound<'_, PyAny>> {
+                static DTYPE: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+                DTYPE.import(py, "torch", $name)
+            }
+        }
+    )*};
+}
+scalars!(f32: "float32", bf16: "bfloat16", f16: "float16", i64: "int64", u32: "uint32", u8: "uint8");
+
+/// A CPU tensor of `T` with `D`'s number of axes, borrowed for the length of a call.
+///
+/// The module is private, and its one caller, `CpuBackend`, upholds what cannot be checked here:
+/// during a call no other thread writes to or resizes its tensors, and a tensor that an op writes
+/// overlaps no other argument.
+pub struct Tensor<'a, T, D> {
+    data: NonNull<T>,
+    shape: D,
+    strides: D,
+    borrow: PhantomData<&'a T>,
+}
+
+impl<'a, 'py, T: Scalar, D: Dimension> FromPyObject<'a, 'py> for Tensor<'a, T, D> {
+    type Error = PyErr;
+
+    fn extract(object: Borrowed<'a, 'py, PyAny>) -> PyResult<Self> {
+        static TENSOR: PyOnceLock<Py<PyType>> = PyOnceLock::new();
+        let py = object.py();
+        let axes = D::NDIM.expect("the number of axes is fixed");
+        let refusal = || PyTypeError::new_err(format!("expected a {} CPU tensor with {axes} axes", T::NAME));
+        if !object.get_type().is(TENSOR.import(py, "torch", "Tensor")?)
+            || !object.getattr(intern!(py, "dtype"))?.is(T::dtype(py)?)
+            || !object.getattr(intern!(py, "is_cpu"))?.is_truthy()?
+        {
+            return Err(refusal());
+        }
+        let dimension = |tuple: Bound<'py, PyAny>| {
+            let (tuple, mut dimension) = (tuple.cast_into::<PyTuple>()?, D::zeros(axes));
+            if tuple.len() != axes {
+                return Err(refusal());
+            }
+            for (axis, size) in tuple.iter_borrowed().enumerate() {
+                dimension[axis] = size.extract()?;
+            }
+            Ok(dimension)
+        };
+        let shape = dimension(object.getattr(intern!(py, "shape"))?)?;
+        if shape.size() == 0 {
+            return Ok(Self { data: NonNull::dangling(), shape, strides: D::zeros(axes), borrow: PhantomData });
+        }
+        let strides = dimension(object.call_method0(intern!(py, "stride"))?)?;
+        let address: usize = object.call_method0(intern!(py, "data_ptr"))?.extract()?;
+        let data = NonNull::new(address as *mut T).filter(|data| data.is_aligned()).ok_or_else(refusal)?;
+        Ok(Self { data, shape, strides, borrow: PhantomData })
+    }
+}
+
+impl<'a, T, D: Dimension> Tensor<'a, T, D> {
+    pub fn view(self) -> ArrayView<'a, T, D> {
+        // SAFETY: torch keeps a tensor's shape and strides within its storage, which the borrowed
+        // object keeps alive. Type and alignment were checked, and nothing writes to it meanwhile.
+        unsafe { ArrayView::from_shape_ptr(self.shape.strides(self.strides), self.data.as_ptr()) }
+    }
+
+    pub fn view_mut(self) -> ArrayViewMut<'a, T, D> {
+        if self.shape.size() == 0 {
+            return ArrayViewMut::from_shape(self.shape, &mut []).expect("there are no elements");
+        }
+        let mut reach = 0;
+        for (&size, &stride) in self.shape.slice().iter().zip(self.strides.slice()).rev() {
+            assert!(size == 1 || stride > reach, "an output's axes must nest, outermost first");
+            reach += (size - 1) * stride;
+        }
+        // SAFETY: as in `view`. Nested axes name each element once, and nothing else overlaps it.
+        unsafe { ArrayViewMut::from_shape_ptr(self.shape.strides(self.strides), self.data.as_ptr()) }
+    }
+}

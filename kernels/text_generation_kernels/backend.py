@@ -1,0 +1,135 @@
+"""The op interface: all that a model may ask of the hardware.
+
+Ops are coarse, because a call from Python costs microseconds. Activations have the back end's `activation_dtype`,
+hold the tokens of all of a step's sequences end to end, and may be strided views whose last axis is contiguous.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from text_generation_kernels.layouts import Layout
+
+# What the `pack_*` methods return means something only to the back end that made it.
+PackedMatrix = Any
+PackedExperts = Any
+PackedRouting = Any
+PackedSpans = Any
+
+# Which two of a head's 2n values angle i turns: 2i and 2i + 1, or i and i + n.
+Pairing = Literal["adjacent", "halves"]
+
+
+class Expert(NamedTuple):
+    """down(silu(gate x) ⊙ up x). None of the three is `Stacked`."""
+
+    gate: PackedMatrix
+    up: PackedMatrix
+    down: PackedMatrix
+
+
+class Choice(NamedTuple):
+    """Each token's experts and their float32 weights, both [tokens, top_k]."""
+
+    ids: Tensor
+    weights: Tensor
+
+
+@dataclass(frozen=True)
+class Routing:
+    """Experts are ranked by score plus `bias`, and weighted by score alone.
+
+    They form `groups` equal runs, ranked by the sum of their best `group_score_terms`, and only the best
+    `kept_groups` runs are chosen from. The weights are normalised to sum to one if asked, then scaled.
+    """
+
+    top_k: int
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    bias: Tensor | None = None
+    groups: int = 1
+    kept_groups: int = 1
+    group_score_terms: int = 1
+    normalize: bool = False
+    scale: float = 1.0
+
+
+class Span(NamedTuple):
+    """Consecutive tokens of one sequence. Position p is cached in block `blocks[p // block size]`."""
+
+    start: int
+    length: int
+    blocks: Sequence[int]
+
+    @property
+    def end(self) -> int:
+        return self.start + self.length
+
+
+class Backend(ABC):
+    """`dtype` is the cache's type. float32 is the exact mode; with any other, ops may round."""
+
+    name: ClassVar[str]
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, activation_dtype: torch.dtype) -> None:
+        self.device = device
+        self.dtype = dtype
+        self.activation_dtype = activation_dtype
+
+    @abstractmethod
+    def pack_matrix(self, weight: Layout, bias: Tensor | None = None) -> PackedMatrix:
+        """Moves a weight to the device, in the form that the kernels want. It stays compressed."""
+
+    @abstractmethod
+    def pack_experts(self, routed: Sequence[Expert], shared: Expert | None) -> PackedExperts: ...
+
+    @abstractmethod
+    def pack_routing(self, routing: Routing) -> PackedRouting: ...
+
+    @abstractmethod
+    def pack_spans(self, spans: Sequence[Span]) -> PackedSpans: ...
+
+    @abstractmethod
+    def embed(self, ids: Tensor, matrix: PackedMatrix) -> Tensor:
+        """Rows `ids` of a matrix that is not `Stacked`."""
+
+    @abstractmethod
+    def linear(self, x: Tensor, matrix: PackedMatrix) -> Tensor:
+        """[tokens, inputs] → [tokens, outputs]. `x` may also be float32, and then so is the product."""
+
+    @abstractmethod
+    def linear_by_head(self, x: Tensor, matrices: Sequence[PackedMatrix]) -> Tensor:
+        """[tokens, heads, inputs] → [tokens, heads, outputs], with a matrix for each head."""
+
+    @abstractmethod
+    def route(self, logits: Tensor, routing: PackedRouting) -> Choice:
+        """`logits` is float32 [tokens, experts]. The best expert comes first."""
+
+    @abstractmethod
+    def experts(self, x: Tensor, experts: PackedExperts, choice: Choice | None) -> Tensor:
+        """The weighted sum of each token's chosen experts, plus the shared one. A dense MLP has only that."""
+
+    @abstractmethod
+    def rms_norm(self, x: Tensor, gain: Tensor, eps: float, residual: Tensor | None = None) -> Tensor:
+        """With a `residual`, adds `x` to it in place and normalises the sum. `gain` is float32."""
+
+    @abstractmethod
+    def rotate(self, x: Tensor, cos: Tensor, sin: Tensor, pairing: Pairing) -> None:
+        """Turns `x`, [tokens, heads, 2n], in place. `cos` and `sin` are float32 [tokens, n]."""
+
+    @abstractmethod
+    def write_cache(self, x: Tensor, slots: Tensor, cache: Tensor) -> None:
+        """Stores `x`, [tokens, heads, width], in `cache`, [blocks, heads, block size, width].
+
+        A token's slot is its block × the block size + its offset in the block.
+        """
+
+    @abstractmethod
+    def attention(self, queries: Tensor, keys: Tensor, values: Tensor, spans: PackedSpans, scale: float) -> Tensor:
+        """Causal attention of [tokens, heads, key width] over caches, giving [tokens, heads, value width].
+
+        Query heads share the caches' heads in equal runs. What lies past a span's end is never read.
+        """

@@ -1,0 +1,126 @@
+"""The ops on the native kernels of kernels/cpu, which check every tensor that they are given."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from text_generation_kernels import _native
+from text_generation_kernels.backend import Backend, Choice, Expert, Pairing, Routing, Span
+from text_generation_kernels.layouts import Dense, Layout, Quantized, ScaledFloat, Stacked
+
+
+class _Matrix(NamedTuple):
+    parts: list[_native.Matrix]
+    outputs: int
+    inputs: int
+
+    @property
+    def whole(self) -> _native.Matrix:
+        (part,) = self.parts
+        return part
+
+
+class _Routing(NamedTuple):
+    native: _native.Routing
+    top_k: int
+
+
+def instruction_sets() -> list[str]:
+    """Those that this CPU can run, slowest first."""
+    return _native.instruction_sets()
+
+
+def _floats(*shape: int) -> Tensor:
+    return torch.empty(shape, dtype=torch.float32)
+
+
+class CpuBackend(Backend):
+    """Activations stay float32 between ops: they are small beside the weights, and CPUs compute in it anyway."""
+
+    name = "cpu"
+
+    def __init__(self, dtype: torch.dtype, threads: int, instruction_set: str | None = None) -> None:
+        super().__init__(torch.device("cpu"), dtype, activation_dtype=torch.float32)
+        self.instruction_set = instruction_set or instruction_sets()[-1]
+        self._engine = _native.Engine(self.instruction_set, threads, exact=dtype == torch.float32)
+
+    def pack_matrix(self, weight: Layout, bias: Tensor | None = None) -> _Matrix:
+        return _Matrix(self._pack_parts(weight.to(self.device), bias), *weight.shape)
+
+    def _pack_parts(self, weight: Layout, bias: Tensor | None) -> list[_native.Matrix]:
+        if isinstance(weight, Stacked):
+            sizes = [part.shape[0] for part in weight.parts]
+            biases = [None] * len(sizes) if bias is None else bias.split(sizes)
+            return [packed for pair in zip(weight.parts, biases, strict=True) for packed in self._pack_parts(*pair)]
+        offsets = None if bias is None else bias.tolist()
+        if isinstance(weight, Dense):
+            return [self._engine.pack_dense(weight.values, offsets)]
+        assert isinstance(weight, Quantized)
+        codes, groups = weight.codes.view(torch.uint8), weight.scales.columns.view(torch.uint32)
+        fp8 = isinstance(weight, ScaledFloat)
+        return [self._engine.pack_quantized(fp8, codes, weight.scales.by_row(), groups, offsets)]
+
+    def pack_experts(self, routed: Sequence[Expert], shared: Expert | None) -> _native.Experts:
+        def matrices(expert: Expert) -> list[_native.Matrix]:
+            return [matrix.whole for matrix in expert]
+
+        return _native.Experts([matrices(expert) for expert in routed], shared and matrices(shared))
+
+    def pack_routing(self, routing: Routing) -> _Routing:
+        native = _native.Routing(
+            sigmoid=routing.scoring == "sigmoid",
+            bias=None if routing.bias is None else routing.bias.tolist(),
+            groups=routing.groups,
+            kept_groups=routing.kept_groups,
+            group_score_terms=routing.group_score_terms,
+            normalize=routing.normalize,
+            scale=routing.scale,
+        )
+        return _Routing(native, routing.top_k)
+
+    def pack_spans(self, spans: Sequence[Span]) -> _native.Spans:
+        return _native.Spans(spans)
+
+    def embed(self, ids: Tensor, matrix: _Matrix) -> Tensor:
+        out = _floats(ids.shape[0], matrix.inputs)
+        self._engine.embed(ids, matrix.whole, out)
+        return out
+
+    def linear(self, x: Tensor, matrix: _Matrix) -> Tensor:
+        out = _floats(x.shape[0], matrix.outputs)
+        self._engine.linear(x, matrix.parts, out)
+        return out
+
+    def linear_by_head(self, x: Tensor, matrices: Sequence[_Matrix]) -> Tensor:
+        out = _floats(x.shape[0], len(matrices), matrices[0].outputs)
+        self._engine.linear_by_head(x, [matrix.whole for matrix in matrices], out)
+        return out
+
+    def route(self, logits: Tensor, routing: _Routing) -> Choice:
+        shape = logits.shape[0], routing.top_k
+        choice = Choice(torch.empty(shape, dtype=torch.int64), _floats(*shape))
+        self._engine.route(logits, routing.native, *choice)
+        return choice
+
+    def experts(self, x: Tensor, experts: _native.Experts, choice: Choice | None) -> Tensor:
+        out = _floats(*x.shape)
+        self._engine.experts(x, experts, choice, out)
+        return out
+
+    def rms_norm(self, x: Tensor, gain: Tensor, eps: float, residual: Tensor | None = None) -> Tensor:
+        out = _floats(*x.shape)
+        self._engine.rms_norm(x, residual, gain, eps, out)
+        return out
+
+    def rotate(self, x: Tensor, cos: Tensor, sin: Tensor, pairing: Pairing) -> None:
+        self._engine.rotate(x, cos, sin, pairing == "adjacent")
+
+    def write_cache(self, x: Tensor, slots: Tensor, cache: Tensor) -> None:
+        self._engine.write_cache(x, slots, cache)
+
+    def attention(self, queries: Tensor, keys: Tensor, values: Tensor, spans: _native.Spans, scale: float) -> Tensor:
+        out = _floats(queries.shape[0], queries.shape[1], values.shape[3])
+        self._engine.attention(queries, keys, values, spans, scale, out)
+        return out
