@@ -1,12 +1,14 @@
 """Which class serves which `model_type`. Imports no torch, so that the launcher can ask too."""
 
 import pkgutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from text_generation_server.errors import StartupError
 
 if TYPE_CHECKING:
+    from text_generation_server.config import Config
+    from text_generation_server.layers.builder import Builder
     from text_generation_server.models.decoder import Decoder
 
 _DEEPSEEK_V2 = "deepseek_v2:DeepseekV2"
@@ -26,6 +28,6 @@ def architecture_of(config: Mapping[str, Any]) -> str:
     raise StartupError(f"Unknown architecture: {found}. Supported: {', '.join(_ARCHITECTURES)}")
 
 
-def model_class(config: Mapping[str, Any]) -> "type[Decoder]":
-    found: type[Decoder] = pkgutil.resolve_name(f"{__package__}.{architecture_of(config)}")
+def model_class(config: Mapping[str, Any]) -> "Callable[[Config, Builder], Decoder]":
+    found: Callable[[Config, Builder], Decoder] = pkgutil.resolve_name(f"{__package__}.{architecture_of(config)}")
     return found

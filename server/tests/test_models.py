@@ -1,0 +1,169 @@
+"""Each architecture, with each of its settings, against transformers."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from local_shard import LocalShard
+from oracle import Oracle, random_ids, write_fp8_twins
+from text_generation_server.layers import latent_attention
+from tiny_models import DEEPSEEK, V3_ROUTING, edit_config, read_tensors, write_deepseek, write_llama, write_tensors
+
+SHARED = Path(__file__).parents[3] / "shared"
+YARN = DEEPSEEK["rope_scaling"]
+ORIGINAL = {"original_max_position_embeddings": 64}
+DEEPSEEKS = {
+    "v2": {},
+    "v2-lite": {"q_lora_rank": None, "topk_method": "greedy", "routed_scaling_factor": 1.0},
+    "v2-normalised": {"norm_topk_prob": True},
+    "v2-no-yarn": {"rope_scaling": None, "first_k_dense_replace": 0},
+    "v2-all-dense": {"first_k_dense_replace": 3},
+    "v2-biases": {"attention_bias": True, "tie_word_embeddings": True},
+    "v2-odd-widths": {"qk_nope_head_dim": 24, "qk_rope_head_dim": 6, "v_head_dim": 20, "kv_lora_rank": 50},
+    "v3": V3_ROUTING | {"num_nextn_predict_layers": 1},
+    "v3-halves": V3_ROUTING | {"rope_interleave": False, "norm_topk_prob": False},
+    "kimi-k2": V3_ROUTING
+    | {"model_type": "kimi_k2", "n_group": 1, "topk_group": 1, "rope_scaling": YARN | {"beta_fast": 1, "beta_slow": 1}},
+}
+LLAMAS = {
+    "gqa": {},
+    "mha-tied": {"num_attention_heads": 4, "num_key_value_heads": 4, "tie_word_embeddings": True},
+    "mqa-biases": {"num_attention_heads": 8, "num_key_value_heads": 1, "attention_bias": True, "mlp_bias": True},
+    "linear": {"rope_scaling": {"type": "linear", "factor": 3.0}},
+    "dynamic": {"rope_scaling": {"rope_type": "dynamic", "factor": 3.0}},
+    "yarn": {"rope_scaling": ORIGINAL | {"rope_type": "yarn", "factor": 32.0}},
+    "yarn-untruncated": {
+        "rope_parameters": ORIGINAL
+        | {"rope_type": "yarn", "factor": 32.0, "truncate": False, "attention_factor": 0.8, "rope_theta": 700.0}
+    },
+    "llama3": {
+        "rope_scaling": ORIGINAL
+        | {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    },
+    "longrope": {
+        "rope_scaling": {
+            "rope_type": "longrope",
+            "original_max_position_embeddings": 256,
+            "short_factor": [1 + index / 10 for index in range(20)],
+            "long_factor": [9.0] * 20,
+        }
+    },
+}
+CASES = {f"deepseek-{name}": (write_deepseek, settings) for name, settings in DEEPSEEKS.items()}
+CASES |= {f"llama-{name}": (write_llama, settings) for name, settings in LLAMAS.items()}
+PROMPT = random_ids(150)
+both_backends = pytest.mark.parametrize("backend", ["cpu", "reference"])
+
+
+def exact(logprobs):
+    return pytest.approx(logprobs, abs=1e-4)
+
+
+def mean_difference(ours, theirs):
+    return (torch.tensor(ours) - torch.tensor(theirs)).abs().mean().item()
+
+
+@pytest.mark.parametrize(("write", "settings"), CASES.values(), ids=CASES)
+def test_matches_transformers(tmp_path, write, settings):
+    oracle = Oracle(write(tmp_path, **settings))
+    logprobs, greedy = oracle.logprobs(PROMPT), oracle.greedy(PROMPT, 4)
+    for backend in ("cpu", "reference"):
+        # Whole and in chunks, which between them take both forms of latent attention, alone and mixed in a step.
+        for result in LocalShard(tmp_path, backend).run([PROMPT] * 3, new_tokens=4, chunks=[150, 64, 7]):
+            assert [token.logprob for token in result.prompt] == exact(logprobs), backend
+            assert [token.id for token in result.sampled] == greedy, backend
+
+
+@both_backends
+def test_one_token_at_a_time(tmp_path, backend):
+    folder = write_deepseek(tmp_path)
+    assert LocalShard(folder, backend).logprobs(PROMPT[:70], chunk=1) == exact(Oracle(folder).logprobs(PROMPT[:70]))
+
+
+def test_a_context_too_long_to_expand_is_absorbed(tmp_path, monkeypatch):
+    folder = write_deepseek(tmp_path)
+    monkeypatch.setattr(latent_attention, "_MOST_EXPANDED", 0)
+    monkeypatch.delattr(latent_attention.LatentAttention, "_expanded")
+    assert LocalShard(folder).logprobs(PROMPT) == exact(Oracle(folder).logprobs(PROMPT))
+
+
+def test_the_cache_holds_only_the_latent(tmp_path):
+    assert LocalShard(write_deepseek(tmp_path)).model.cache_shapes == [[(1, 160 + 64)]] * 3
+
+
+def test_a_checkpoint_that_transformers_saved(tmp_path):
+    oracle = Oracle(write_deepseek(tmp_path / "ours", **V3_ROUTING))
+    oracle.model.save_pretrained(tmp_path / "theirs")
+    config = json.loads((tmp_path / "theirs/config.json").read_text())
+    # It keeps these only because our config had them.
+    del config["topk_method"], config["scoring_func"]
+    (tmp_path / "theirs/config.json").write_text(json.dumps(config))
+    assert LocalShard(tmp_path / "theirs").logprobs(PROMPT) == exact(oracle.logprobs(PROMPT))
+
+
+def test_sparse_layers_can_alternate_and_lack_shared_experts(tmp_path):
+    """transformers has neither setting, so its twin has a dense layer as one expert, and a shared one of zeros."""
+    one_expert = {"n_routed_experts": 1, "num_experts_per_tok": 1, "topk_method": "greedy", "n_group": 1}
+    settings = one_expert | {"topk_group": 1, "routed_scaling_factor": 1.0, "intermediate_size": 72}
+    ours = write_deepseek(tmp_path / "ours", **settings, moe_layer_freq=2, n_shared_experts=None)
+    twin = write_deepseek(tmp_path / "twin", **settings)
+    tensors = {name: torch.zeros_like(tensor) for name, tensor in read_tensors(twin).items()}
+    tensors |= {name.replace("1.mlp.", "1.mlp.experts.0."): tensor for name, tensor in read_tensors(ours).items()}
+    write_tensors(twin, tensors)
+    assert LocalShard(ours).logprobs(PROMPT) == exact(Oracle(twin).logprobs(PROMPT))
+
+
+@both_backends
+@pytest.mark.parametrize("block", [(128, 128), (48, 40)], ids=str)
+def test_fp8_checkpoints_compute_what_their_weights_do(tmp_path, backend, block):
+    source = write_deepseek(tmp_path / "source")
+    stored, dequantized = write_fp8_twins(source, tmp_path / "fp8", tmp_path / "f32", block, keep=["experts.3.up_proj"])
+    # Asking for the checkpoint's own format changes nothing: the layer that was left alone stays so.
+    shard = LocalShard(stored, backend, quantize="fp8")
+    assert shard.logprobs(PROMPT, chunk=40) == exact(Oracle(dequantized).logprobs(PROMPT))
+    assert shard.quantization == "fp8"
+
+
+@both_backends
+@pytest.mark.parametrize("write", [write_deepseek, write_llama])
+def test_quantizing_while_loading_gives_the_fp8_checkpoint(tmp_path, backend, write):
+    source = write(tmp_path / "source", tie_word_embeddings=write is write_llama)
+    _, dequantized = write_fp8_twins(source, tmp_path / "fp8", tmp_path / "f32")
+    expected = Oracle(dequantized).logprobs(PROMPT)
+    assert LocalShard(source, backend, quantize="fp8").logprobs(PROMPT) == exact(expected)
+    for dtype in (torch.bfloat16, torch.float16):
+        assert mean_difference(LocalShard(source, backend, dtype, "fp8").logprobs(PROMPT, chunk=40), expected) < 0.15
+
+
+def test_a_rounded_answer_does_not_depend_on_the_batch(tmp_path):
+    shard = LocalShard(write_deepseek(tmp_path), dtype=torch.bfloat16, quantize="fp8")
+    (alone,) = shard.run([PROMPT], new_tokens=8, temperature=1, seed=3)
+    prompts = [random_ids(1, 1), random_ids(300, 2), PROMPT, *(random_ids(9, seed) for seed in range(3, 20))]
+    batched = shard.run(prompts, new_tokens=8, temperature=1, seed=3)[2]
+    assert (batched.prompt, batched.sampled) == (alone.prompt, alone.sampled)
+
+
+@pytest.mark.skipif(not SHARED.exists(), reason="needs the reference checkpoints in ../shared")
+@both_backends
+@pytest.mark.parametrize(
+    ("folder", "file", "settings"),
+    [
+        ("reference/tiny-deepseek-v2", "expected.json", {}),
+        ("reference/tiny-deepseek-v2", "expected-norm-topk.json", {"norm_topk_prob": True}),
+        ("checkpoints/bf16", "expected.json", {}),
+        ("checkpoints/fp8-block", "expected.json", {}),
+    ],
+)
+def test_matches_the_reference_checkpoints(tmp_path, backend, folder, file, settings):
+    shutil.copytree(SHARED / folder, tmp_path / "model", copy_function=shutil.copyfile)
+    edit_config(tmp_path / "model", **settings)
+    expected = json.loads((SHARED / folder / file).read_text())
+    ids, greedy = expected["input_ids"], expected.get("greedy", [])
+    for result in LocalShard(tmp_path / "model", backend).run([ids] * 2, len(greedy), chunks=[len(ids), 7]):
+        assert [token.logprob for token in result.prompt] == pytest.approx(expected["logprobs"], abs=1e-3)
+        assert [token.id for token in result.sampled] == greedy
+    rounded = LocalShard(tmp_path / "model", backend, torch.bfloat16)
+    assert mean_difference(rounded.logprobs(ids), expected["logprobs"]) < 0.15

@@ -1,0 +1,3 @@
+from text_generation_server.cli import main
+
+main()

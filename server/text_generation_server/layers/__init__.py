@@ -1,0 +1,1 @@
+"""The layers that all models share. Formats, sharding and devices are settled when they are built."""

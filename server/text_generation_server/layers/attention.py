@@ -1,0 +1,67 @@
+"""Grouped-query attention, which caches keys and values."""
+
+from torch import Tensor
+
+from text_generation_server.errors import StartupError
+from text_generation_server.layers.builder import Builder
+from text_generation_server.layers.rotary import Rotary
+from text_generation_server.layers.step import CacheShape, LayerCache, Step
+from text_generation_server.ranks import Ranks
+
+
+def scaled(indices: range, width: int) -> range:
+    """The rows or columns of some heads."""
+    return range(indices.start * width, indices.stop * width)
+
+
+def share_heads(ranks: Ranks, heads: int, key_heads: int) -> tuple[range, range]:
+    """This rank's query heads, and their key heads. With too few key heads to go round, several ranks hold each."""
+    if ranks.size > heads:
+        raise StartupError(f"--num-shard {ranks.size} is more than the model's {heads} attention heads")
+    group = heads // key_heads
+    if ranks.size <= key_heads:
+        own = ranks.share(key_heads)
+        return scaled(own, group), own
+    key_head = ranks.rank * key_heads // ranks.size
+    peers = [rank for rank in range(ranks.size) if rank * key_heads // ranks.size == key_head]
+    own = Ranks(peers.index(ranks.rank), len(peers)).share(group)
+    return range(key_head * group + own.start, key_head * group + own.stop), range(key_head, key_head + 1)
+
+
+class Attention:
+    def __init__(
+        self,
+        build: Builder,
+        prefix: str,
+        rotary: Rotary,
+        *,
+        hidden: int,
+        heads: int,
+        key_heads: int,
+        width: int,
+        bias: bool,
+    ) -> None:
+        own_heads, own_key_heads = share_heads(build.ranks, heads, key_heads)
+        queries, keys = scaled(own_heads, width), scaled(own_key_heads, width)
+        self.qkv_proj = build.columns(
+            [
+                (f"{prefix}.q_proj", (heads * width, hidden), queries),
+                (f"{prefix}.k_proj", (key_heads * width, hidden), keys),
+                (f"{prefix}.v_proj", (key_heads * width, hidden), keys),
+            ],
+            bias,
+        )
+        self.o_proj = build.row(f"{prefix}.o_proj", (hidden, heads * width), queries, bias)
+        self.cache_shapes = [CacheShape(len(own_key_heads), width)] * 2
+        self._head_counts = [len(own_heads), len(own_key_heads), len(own_key_heads)]
+        self._backend, self._ranks, self._rotary, self._width = build.backend, build.ranks, rotary, width
+
+    def __call__(self, x: Tensor, cache: LayerCache, step: Step) -> Tensor:
+        ops, (keys, values) = self._backend, cache
+        qkv = ops.linear(x, self.qkv_proj).view(x.shape[0], -1, self._width)
+        self._rotary(qkv[:, : -self._head_counts[2]], step)
+        q, k, v = qkv.split_with_sizes(self._head_counts, 1)
+        ops.write_cache(k, step.slots, keys)
+        ops.write_cache(v, step.slots, values)
+        heads = ops.attention(q, keys, values, step.shared(Step.pack_spans), self._width**-0.5)
+        return self._ranks.sum(ops.linear(heads.flatten(1), self.o_proj))

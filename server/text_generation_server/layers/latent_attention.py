@@ -1,0 +1,148 @@
+"""DeepSeek's multi-head latent attention.
+
+A token caches one row for all heads: its normed latent c, then its rotated key kR. Head h's key is [UK_h c ; kR] and
+its value UV_h c. The *expanded* form computes those, and attends as usual. The *absorbed* form moves UK_h onto the
+query and UV_h onto the output, and attends over the cached rows themselves. A chunk takes whichever is cheaper.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from text_generation_kernels.backend import PackedSpans, Span
+from text_generation_kernels.layouts import Dense, Layout
+from text_generation_server.layers.attention import scaled, share_heads
+from text_generation_server.layers.builder import Builder
+from text_generation_server.layers.norm import RMSNorm
+from text_generation_server.layers.rotary import Rotary
+from text_generation_server.layers.step import CacheShape, LayerCache, Step
+
+# The inner norms have this whatever `rms_norm_eps` says.
+_INNER_EPS = 1e-6
+# The most key and value numbers that a step expands. Longer contexts are absorbed, which takes no memory.
+_MOST_EXPANDED = 1 << 27
+
+
+class _Form(NamedTuple):
+    """The chunks of a step that take one form."""
+
+    rows: Tensor
+    spans: PackedSpans
+    # For the expanded form: where the chunks' whole contexts are cached.
+    slots: Tensor
+
+
+@dataclass(frozen=True)
+class LatentShape:
+    hidden: int
+    heads: int
+    query_rank: int | None
+    latent: int
+    nope: int
+    rope: int
+    value: int
+
+    def is_cheaper_expanded(self, span: Span) -> bool:
+        pairs = span.length * span.start + span.length * (span.length + 1) // 2
+        saved = (2 * self.latent - self.nope - self.value) * pairs
+        return span.length > 1 and saved >= self.latent * (self.nope + self.value) * span.start
+
+    def plan(self, step: Step) -> tuple[_Form | None, _Form | None]:
+        """The absorbed chunks and the expanded ones."""
+        room = _MOST_EXPANDED // (self.heads * (2 * self.nope + self.rope + self.value))
+        absorbed: list[tuple[int, Span]] = []
+        expanded: list[tuple[int, Span]] = []
+        row = 0
+        for span in step.spans:
+            expand = span.end <= room and self.is_cheaper_expanded(span)
+            (expanded if expand else absorbed).append((row, span))
+            room -= span.end if expand else 0
+            row += span.length
+        return _form(step, absorbed, expand=False), _form(step, expanded, expand=True)
+
+
+def _form(step: Step, chunks: Sequence[tuple[int, Span]], expand: bool) -> _Form | None:
+    if not chunks:
+        return None
+    rows = step.tensor([row for first, span in chunks for row in range(first, first + span.length)])
+    spans, first = [], 0
+    for _, span in chunks:
+        # Expanded contexts lie end to end, in blocks of one token.
+        spans.append(span._replace(blocks=range(first, first + span.end)) if expand else span)
+        first += span.end
+    return _Form(rows, step.backend.pack_spans(spans), step.slots_of([(span, 0) for _, span in chunks if expand]))
+
+
+class LatentAttention:
+    def __init__(
+        self, build: Builder, prefix: str, rotary: Rotary, shape: LatentShape, scale: float, bias: bool
+    ) -> None:
+        self._backend, self._ranks = build.backend, build.ranks
+        self._rotary, self._shape, self._scale = rotary, shape, scale
+        hidden, heads, latent = shape.hidden, shape.heads, shape.latent
+        own, _ = share_heads(build.ranks, heads, heads)
+        self._heads = len(own)
+
+        key, both = shape.nope + shape.rope, shape.nope + shape.value
+        self.q_a = None
+        if rank := shape.query_rank:
+            q_a_proj = build.replicated(f"{prefix}.q_a_proj", (rank, hidden), bias)
+            self.q_a = q_a_proj, RMSNorm(build, f"{prefix}.q_a_layernorm", rank, _INNER_EPS)
+        q_name = "q_b_proj" if rank else "q_proj"
+        self.q_proj = build.column(f"{prefix}.{q_name}", (heads * key, rank or hidden), scaled(own, key))
+        self.kv_a_proj = build.replicated(f"{prefix}.kv_a_proj_with_mqa", (latent + shape.rope, hidden), bias)
+        self.kv_a_layernorm = RMSNorm(build, f"{prefix}.kv_a_layernorm", latent, _INNER_EPS)
+        kv_b = build.weights.get_weights_col(f"{prefix}.kv_b_proj", (heads * both, latent), scaled(own, both))
+        self.kv_b_proj = build.backend.pack_matrix(kv_b)
+        uk, uv = self._by_head(kv_b).split_with_sizes([shape.nope, shape.value], 1)
+        self.uk = [build.backend.pack_matrix(Dense(head.T)) for head in uk]
+        self.uv = [build.backend.pack_matrix(Dense(head)) for head in uv]
+        self.o_proj = build.row(f"{prefix}.o_proj", (hidden, heads * shape.value), scaled(own, shape.value), bias)
+        self.cache_shapes = [CacheShape(1, latent + shape.rope)]
+
+    def _by_head(self, kv_b: Layout) -> Tensor:
+        # UK is applied transposed, across its groups of scales, so this one small matrix is also kept dequantised.
+        weight = kv_b.dequantize()
+        weight = weight if isinstance(kv_b, Dense) else weight.to(self._backend.dtype)
+        return weight.view(self._heads, -1, self._shape.latent)
+
+    def __call__(self, x: Tensor, cache: LayerCache, step: Step) -> Tensor:
+        ops, shape, (rows,) = self._backend, self._shape, cache
+        q = x if self.q_a is None else self.q_a[1](ops.linear(x, self.q_a[0]))
+        q = ops.linear(q, self.q_proj).view(x.shape[0], self._heads, -1)
+        self._rotary(q[:, :, shape.nope :], step)
+        kv = ops.linear(x, self.kv_a_proj)
+        kv[:, : shape.latent] = self.kv_a_layernorm(kv[:, : shape.latent])
+        self._rotary(kv[:, None, shape.latent :], step)
+        ops.write_cache(kv[:, None], step.slots, rows)
+
+        absorbed, expanded = step.shared(shape.plan)
+        if absorbed and expanded:
+            heads = q.new_empty(x.shape[0], self._heads, shape.value)
+            heads[absorbed.rows] = self._absorbed(q[absorbed.rows], rows, absorbed)
+            heads[expanded.rows] = self._expanded(q[expanded.rows], rows, expanded)
+        elif absorbed:
+            heads = self._absorbed(q, rows, absorbed)
+        else:
+            assert expanded
+            heads = self._expanded(q, rows, expanded)
+        return self._ranks.sum(ops.linear(heads.flatten(1), self.o_proj))
+
+    def _absorbed(self, q: Tensor, cache: Tensor, form: _Form) -> Tensor:
+        ops, shape = self._backend, self._shape
+        q_nope, q_rope = q.split_with_sizes([shape.nope, shape.rope], 2)
+        q = torch.cat([ops.linear_by_head(q_nope, self.uk), q_rope], dim=2)  # [tokens, heads, latent + rope]
+        latents = ops.attention(q, cache, cache[..., : shape.latent], form.spans, self._scale)
+        return ops.linear_by_head(latents, self.uv)
+
+    def _expanded(self, q: Tensor, cache: Tensor, form: _Form) -> Tensor:
+        ops, shape = self._backend, self._shape
+        context = cache.flatten(0, 2).index_select(0, form.slots).to(q.dtype)
+        latents, k_rope = context.split_with_sizes([shape.latent, shape.rope], 1)
+        kv = ops.linear(latents, self.kv_b_proj).view(len(context), self._heads, 1, -1)
+        k_nope, values = kv.split_with_sizes([shape.nope, shape.value], 3)
+        keys = torch.cat([k_nope, k_rope[:, None, None].expand(-1, self._heads, 1, -1)], dim=3)
+        return ops.attention(q, keys, values, form.spans, self._scale)

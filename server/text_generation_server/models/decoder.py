@@ -1,0 +1,80 @@
+"""The pre-norm decoder that the architectures fill in with their attention and their MLP."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from text_generation_server.config import Config
+from text_generation_server.layers.builder import Builder
+from text_generation_server.layers.norm import RMSNorm
+from text_generation_server.layers.rotary import Rotary
+from text_generation_server.layers.step import CacheShape, LayerCache, Step
+from text_generation_server.layers.vocabulary import Vocabulary
+
+
+class SelfAttention(Protocol):
+    cache_shapes: list[CacheShape]
+
+    def __call__(self, x: Tensor, cache: LayerCache, step: Step) -> Tensor: ...
+
+
+FeedForward = Callable[[Tensor], Tensor]
+
+
+class Layer(NamedTuple):
+    input_layernorm: RMSNorm
+    self_attn: SelfAttention
+    post_attention_layernorm: RMSNorm
+    mlp: FeedForward
+
+
+class Decoder(ABC):
+    def __init__(self, config: Config, build: Builder, rotary: Rotary) -> None:
+        self.config, self.build, self.rotary = config, build, rotary
+        self.hidden = hidden = config.integer("hidden_size")
+        config.choice("hidden_act", ["silu", "swish"], "silu")
+        eps = config.number("rms_norm_eps", 1e-6, allow_zero=True)
+        # Old exports saved what the config already determines.
+        build.stored.tensors.skip(r".*\.rotary_emb\.(inv_freq|cos_cached|sin_cached)")
+
+        # First, so that the largest tensors are quantised while there is the most room.
+        tied = config.flag("tie_word_embeddings")
+        self.vocabulary = Vocabulary(build, "model.embed_tokens", "lm_head", config.integer("vocab_size"), hidden, tied)
+        self.layers = [
+            Layer(
+                RMSNorm(build, f"model.layers.{index}.input_layernorm", hidden, eps),
+                self.load_attention(f"model.layers.{index}.self_attn"),
+                RMSNorm(build, f"model.layers.{index}.post_attention_layernorm", hidden, eps),
+                self.load_mlp(f"model.layers.{index}.mlp", index),
+            )
+            for index in range(config.integer("num_hidden_layers"))
+        ]
+        self.norm = RMSNorm(build, "model.norm", hidden, eps)
+
+    @abstractmethod
+    def load_attention(self, prefix: str) -> SelfAttention: ...
+
+    @abstractmethod
+    def load_mlp(self, prefix: str, index: int) -> FeedForward: ...
+
+    @property
+    def cache_shapes(self) -> list[list[CacheShape]]:
+        """The paged tensors that each layer needs."""
+        return [layer.self_attn.cache_shapes for layer in self.layers]
+
+    def forward(self, step: Step, caches: Sequence[LayerCache]) -> Tensor:
+        """Caches the step's tokens, and returns the last hidden states of its output rows."""
+        x = self.vocabulary.embed(step.token_ids)
+        residual = torch.zeros_like(x)
+        for layer, cache in zip(self.layers, caches, strict=True):
+            x = layer.self_attn(layer.input_layernorm(x, residual), cache, step)
+            if layer is self.layers[-1] and step.output_rows is not None:
+                # All is cached now, so the other rows have no further use.
+                x, residual = x[step.output_rows], residual[step.output_rows]
+                if not len(x):
+                    return x
+            x = layer.mlp(layer.post_attention_layernorm(x, residual))
+        return self.norm(x, residual)

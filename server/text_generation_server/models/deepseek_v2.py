@@ -1,0 +1,80 @@
+"""DeepSeek-V2. V3, R1 and Kimi-K2 are the same model with another way of choosing experts."""
+
+from text_generation_kernels.backend import Pairing, Routing
+from text_generation_server.config import Config
+from text_generation_server.layers.builder import Builder
+from text_generation_server.layers.latent_attention import LatentAttention, LatentShape
+from text_generation_server.layers.mlp import MLP, MoE
+from text_generation_server.layers.rotary import Rotary, yarn_mscale
+from text_generation_server.models.decoder import Decoder, FeedForward
+
+# transformers leaves out of config.json what a model type always does.
+_V2 = {"scoring_func": "softmax", "topk_method": "greedy", "norm_topk_prob": False, "routed_scaling_factor": 1}
+_V3 = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "norm_topk_prob": True, "routed_scaling_factor": 2.5}
+
+# How many of a group's best experts rank it, or 0 for no grouping. "gready" is how the first release spelt it.
+_GROUP_SCORE_TERMS = {"greedy": 0, "gready": 0, "group_limited_greedy": 1, "noaux_tc": 2}
+
+
+class DeepseekV2(Decoder):
+    def __init__(self, config: Config, build: Builder) -> None:
+        self.is_v2 = config.values["model_type"] == "deepseek_v2"
+        config = config.with_defaults(_V2 if self.is_v2 else _V3)
+        self.shape = LatentShape(
+            hidden=config.integer("hidden_size"),
+            heads=config.integer("num_attention_heads"),
+            query_rank=config.integer("q_lora_rank", 0, minimum=0) or None,
+            latent=config.integer("kv_lora_rank"),
+            nope=config.integer("qk_nope_head_dim"),
+            rope=config.integer("qk_rope_head_dim"),
+            value=config.integer("v_head_dim"),
+        )
+        # Layers for multi-token prediction follow the model's own.
+        layers = config.integer("num_hidden_layers")
+        for index in range(layers, layers + config.integer("num_nextn_predict_layers", 0, minimum=0)):
+            build.stored.tensors.skip(rf"model\.layers\.{index}\..*")
+        pairing: Pairing = "adjacent" if config.flag("rope_interleave", True) else "halves"
+        super().__init__(config, build, Rotary(build.backend, config, self.shape.rope, pairing))
+
+    def load_attention(self, prefix: str) -> LatentAttention:
+        scale = yarn_mscale(self.rotary.rope, "mscale_all_dim", 0) ** 2 / (self.shape.nope + self.shape.rope) ** 0.5
+        return LatentAttention(self.build, prefix, self.rotary, self.shape, scale, self.config.flag("attention_bias"))
+
+    def load_mlp(self, prefix: str, index: int) -> FeedForward:
+        config = self.config
+        routed = config.integer("n_routed_experts", 0, minimum=0)
+        first_sparse = config.integer("first_k_dense_replace", 0, minimum=0)
+        if not routed or index < first_sparse or index % config.integer("moe_layer_freq", 1):
+            return MLP(self.build, prefix, self.hidden, config.integer("intermediate_size"), config.flag("mlp_bias"))
+        return MoE(
+            self.build,
+            prefix,
+            self._routing(prefix, routed),
+            hidden=self.hidden,
+            width=config.integer("moe_intermediate_size"),
+            routed=routed,
+            shared=config.integer("n_shared_experts", 0, minimum=0),
+        )
+
+    def _routing(self, prefix: str, routed: int) -> Routing:
+        config = self.config
+        method, top_k = config.choice("topk_method", _GROUP_SCORE_TERMS), config.integer("num_experts_per_tok")
+        terms = _GROUP_SCORE_TERMS[method]
+        groups, kept = (config.integer("n_group", 1), config.integer("topk_group", 1)) if terms else (1, 1)
+        if routed % groups or kept > groups:
+            raise config.refusal("n_group", f"must divide n_routed_experts ({routed}), and be at least topk_group")
+        if top_k > kept * routed // groups:
+            raise config.refusal("num_experts_per_tok", f"is more than the {kept * routed // groups} to choose from")
+        normalize = config.flag("norm_topk_prob") and top_k > 1
+        bias = f"{prefix}.gate.e_score_correction_bias"
+        return Routing(
+            top_k=top_k,
+            scoring="sigmoid" if config.choice("scoring_func", ["softmax", "sigmoid"]) == "sigmoid" else "softmax",
+            bias=self.build.stored.get_vector(bias, routed) if method == "noaux_tc" else None,
+            groups=groups,
+            kept_groups=kept,
+            group_score_terms=max(1, min(terms, routed // groups)),
+            normalize=normalize,
+            # V2 either normalises or scales. Its successors do both.
+            scale=1 if normalize and self.is_v2 else config.number("routed_scaling_factor"),
+        )

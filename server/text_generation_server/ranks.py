@@ -1,0 +1,48 @@
+"""The shards that share a model by tensor parallelism."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.distributed
+from torch import Tensor
+from torch.nn import functional
+
+from text_generation_server.errors import StartupError
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """The collectives use torch.distributed's default group, and do nothing when there is one rank."""
+
+    rank: int = 0
+    size: int = 1
+
+    def share(self, total: int, unit: int = 1) -> range:
+        """This rank's part of `total`, cut at multiples of `unit` if every rank can then have some."""
+        if total < self.size:
+            raise StartupError(f"A dimension of {total} cannot be cut for {self.size} shards: lower --num-shard")
+        unit = unit if total >= unit * self.size else 1
+        start, stop = (total // unit * rank // self.size * unit for rank in (self.rank, self.rank + 1))
+        return range(start, total if self.rank == self.size - 1 else stop)
+
+    def sum(self, x: Tensor) -> Tensor:
+        """Sums `x` over the ranks, in place."""
+        if self.size > 1:
+            torch.distributed.all_reduce(x)
+        return x
+
+    def least(self, value: int) -> int:
+        values = [value] * self.size
+        if self.size > 1:
+            torch.distributed.all_gather_object(values, value)
+        return min(values)
+
+    def join_columns(self, x: Tensor, total: int) -> Tensor:
+        """[rows, `total`], from each rank's [rows, `share(total)`]."""
+        if self.size == 1:
+            return x
+        widths = [len(Ranks(rank, self.size).share(total)) for rank in range(self.size)]
+        padded = functional.pad(x, (0, max(widths) - x.shape[1]))
+        parts = [torch.empty_like(padded) for _ in widths]
+        torch.distributed.all_gather(parts, padded)
+        return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], dim=1)

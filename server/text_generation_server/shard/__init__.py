@@ -1,0 +1,1 @@
+"""One rank of the model, behind the gRPC service of proto/shard.proto."""

@@ -1,0 +1,142 @@
+"""From a row of logits to a token. Nothing here sorts the vocabulary, or depends on the rest of the batch."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from text_generation_server.shard import shard_pb2 as pb
+
+Floats = NDArray[np.float32]
+Ids = NDArray[np.intp]
+
+_LARGEST = float(np.finfo(np.float32).max) / 4
+_BUCKETS = 1024
+_DRAW_GROUP = 256
+
+
+class Sampler:
+    """One sequence's sampling, in the order that `Sampling` in shard.proto gives."""
+
+    def __init__(self, settings: pb.Sampling, vocab_size: int, prompt: Sequence[int], output: Sequence[int]) -> None:
+        self._settings = settings
+        self._bias = np.array(list(settings.logit_bias), np.intp), np.array(list(settings.logit_bias.values()))
+        self._counts = None
+        if (
+            settings.repetition_penalty not in (0, 1)
+            or settings.relative_frequency_penalty
+            or settings.frequency_penalty
+            or settings.presence_penalty
+        ):
+            ids = (np.array(part, np.intp) for part in ([*prompt, *output], output))
+            # How often each id occurs in the whole sequence, and in its output.
+            self._counts = np.stack([np.bincount(part, minlength=vocab_size) for part in ids]).astype(np.int32)
+
+    # Extreme settings overflow to infinities, which are clipped or drop out.
+    @np.errstate(over="ignore", under="ignore")
+    def sample(self, logits: Floats, position: int) -> pb.Token:
+        """Chooses the token at `position`."""
+        settings = self._settings
+        scores = self._penalize(logits, position)
+        if settings.temperature:
+            scores = self._filter((scores - scores.max()) / np.float32(settings.temperature))
+            token = _draw(np.exp(scores), np.random.default_rng([settings.seed, position]))
+        else:
+            token = int(scores.argmax())
+        if self._counts is not None:
+            self._counts[:, token] += 1
+        if settings.logprobs == pb.LOGPROBS_NONE:
+            return pb.Token(id=token)
+        return report(logits if settings.logprobs == pb.LOGPROBS_RAW else scores, token, settings.top_logprobs)
+
+    def _penalize(self, logits: Floats, length: int) -> Floats:
+        settings = self._settings
+        if self._counts is None and not settings.logit_bias:
+            return logits
+        scores = logits.copy()
+        scores[self._bias[0]] += self._bias[1]
+        if self._counts is not None:
+            (seen,) = np.nonzero(self._counts[0] > 0)
+            values, (everywhere, in_output) = scores[seen].astype(np.float64), self._counts[:, seen]
+            if penalty := settings.repetition_penalty:
+                values = np.where(values > 0, values / penalty, values * penalty)
+            values -= settings.relative_frequency_penalty * everywhere / length
+            values -= settings.frequency_penalty * in_output + settings.presence_penalty * (in_output > 0)
+            scores[seen] = values.clip(-_LARGEST, _LARGEST)
+        return scores
+
+    def _filter(self, scores: Floats) -> Floats:
+        """Sets the scores that a filter removes to -inf. The best one is 0 on the way in, and on the way out."""
+        settings = self._settings
+        top_p, typical_p = (value if value < 1 else 0 for value in (settings.top_p, settings.typical_p))
+        if not (settings.top_k or top_p or typical_p or settings.min_p):
+            return scores
+        ids = _best(scores, settings.top_k or len(scores))
+        if top_p:
+            ids = ids[_first_to_reach(top_p, -scores[ids], np.exp(scores[ids]))]
+        if typical_p:
+            logprobs = scores[ids] - _log_total(scores[ids])
+            probabilities = np.exp(logprobs)
+            ids = ids[_first_to_reach(typical_p, np.abs(logprobs - (probabilities * logprobs).sum()), probabilities)]
+        kept = scores[ids] - scores[ids].max()
+        if settings.min_p:
+            kept[kept < np.log(settings.min_p)] = -np.inf
+        filtered = np.full_like(scores, -np.inf)
+        filtered[ids] = kept
+        return filtered
+
+
+def report(scores: Floats, token: int, top: int) -> pb.Token:
+    """A token's log-probability under softmax(`scores`), and the `top` likeliest tokens'."""
+    best = _best(scores, top)
+    ids = [token, *best[np.argsort(-scores[best], kind="stable")].tolist()]
+    shifted = scores - scores.max()
+    own, *others = (shifted[ids] - _log_total(shifted)).clip(min=-_LARGEST).tolist()
+    candidates = [pb.Candidate(id=id, logprob=logprob) for id, logprob in zip(ids[1:], others, strict=True)]
+    return pb.Token(id=token, logprob=own, top=candidates)
+
+
+def _log_total(scores: Floats) -> np.float32:
+    total: np.float32 = np.log(np.exp(scores).sum())
+    return total
+
+
+def _best(scores: Floats, count: int) -> Ids:
+    """The ids of the `count` best finite scores. Of equals the lowest ids win, as they do in greedy decoding."""
+    if not count:
+        return np.empty(0, np.intp)
+    least = np.partition(scores, -count)[-count] if count < len(scores) else -np.inf
+    (above,) = np.nonzero(scores > least)
+    if least == -np.inf:
+        return above
+    return np.concatenate([above, np.flatnonzero(scores == least)[: count - len(above)]])
+
+
+def _first_to_reach(share: float, keys: Floats, weights: Floats) -> Ids:
+    """The fewest items, taken by ascending key, that have `share` of the weight.
+
+    A histogram of the keys finds the bucket where the share is reached, and only that bucket is sorted.
+    """
+    buckets = (keys / (keys.max() or 1) * _BUCKETS).astype(np.intp)
+    reached = np.bincount(buckets, weights).cumsum()
+    wanted = share * reached[-1]
+    last = reached.searchsorted(wanted)
+    (edge,) = np.nonzero(buckets == last)
+    edge = edge[np.argsort(keys[edge], kind="stable")]
+    within = weights[edge].cumsum(dtype=np.float64) + (reached[last - 1] if last else 0)
+    return np.concatenate([np.flatnonzero(buckets < last), edge[: within.searchsorted(wanted) + 1]])
+
+
+def _draw(weights: Floats, random: np.random.Generator) -> int:
+    """Picks an index with probability in proportion to its weight: a group of them, then one in the group.
+
+    Each pick is a race between exponential clocks. Unlike a search of the cumulative sum, it is seldom changed by
+    rounding in the weights, so a seed gives the same text however the prompt was chunked or cached.
+    """
+    totals = np.add.reduceat(weights, np.arange(0, len(weights), _DRAW_GROUP))
+    first = _DRAW_GROUP * _race(totals, random)
+    return first + _race(weights[first : first + _DRAW_GROUP], random)
+
+
+def _race(weights: Floats, random: np.random.Generator) -> int:
+    return int((weights / random.standard_exponential(len(weights))).argmax())

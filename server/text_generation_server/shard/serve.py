@@ -1,0 +1,73 @@
+"""A shard's life: load, warm up, serve, stop."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from loguru import logger
+
+from text_generation_kernels.cpu import CpuBackend
+from text_generation_server.models.loading import load_model
+from text_generation_server.shard import cache, hardware
+from text_generation_server.shard import shard_pb2 as pb
+from text_generation_server.shard.runner import Runner
+from text_generation_server.shard.service import ShardService, start_server
+from text_generation_server.shard.settings import Settings
+
+_SECONDS_BETWEEN_PROGRESS = 3
+
+
+def serve(settings: Settings) -> None:
+    ranks = hardware.ranks_from_environment()
+    threads = hardware.thread_count(ranks)
+    torch.set_num_threads(threads)
+    backend = hardware.choose_backend(settings, ranks)
+    dtype = str(backend.dtype).removeprefix("torch.")
+    runs_on = f"{threads} threads with {backend.instruction_set}" if isinstance(backend, CpuBackend) else backend.device
+    logger.info("Using the {} back end on {}, in {}", backend.name, runs_on, dtype)
+    hardware.connect(ranks, backend.device)
+
+    started = time.monotonic()
+    model, quantization = load_model(settings.folder, backend, ranks, settings.quantize, _progress_log())
+    logger.info("Loaded the weights ({}) in {:.1f} s", quantization or "unquantised", time.monotonic() - started)
+    if isinstance(backend, CpuBackend):
+        # The kernels have threads of their own, and two pools that spin would fight over the cores.
+        torch.set_num_threads(1)
+
+    blocks = cache.count_blocks(model, backend, ranks, settings.limits)
+    new_runner = partial(Runner, model, backend, cache.allocate(model, backend, blocks))
+    _warm_up(new_runner())
+    info = pb.InfoReply(
+        rank=ranks.rank,
+        world_size=ranks.size,
+        backend=backend.name,
+        device_type=backend.device.type,
+        dtype=dtype,
+        quantization=quantization,
+        vocab_size=model.vocabulary.size,
+        max_positions=min(model.rotary.max_positions, 2**32 - 1),
+        block_size=cache.BLOCK_SIZE,
+        num_blocks=blocks,
+    )
+    server = start_server(ShardService(info, new_runner), settings.uds_path)
+    server.wait_for_termination()
+
+
+def _progress_log() -> Callable[[float], None]:
+    last = -float("inf")
+
+    def log(done: float) -> None:
+        nonlocal last
+        if time.monotonic() - last >= _SECONDS_BETWEEN_PROGRESS:
+            last = time.monotonic()
+            logger.info("Loading the weights: {:.0%}", done)
+
+    return log
+
+
+def _warm_up(runner: Runner) -> None:
+    """Runs a prompt and a decoding step, so that what cannot work fails now and not on a request."""
+    admission = pb.Admission(token_ids=[0, 0], prompt_length=2, sampling=pb.Sampling(temperature=1))
+    runner.step(pb.StepRequest(admitted=[admission], chunks=[pb.Chunk(length=2, new_blocks=[0], sample=True)]))
+    runner.step(pb.StepRequest(chunks=[pb.Chunk(start=2, length=1, sample=True)]))

@@ -1,0 +1,23 @@
+"""What the launcher asks of a shard. It has checked the values."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_batch_prefill_tokens: int
+    max_concurrent_requests: int
+    max_batch_total_tokens: int | None = None
+    max_total_tokens: int | None = None
+
+
+@dataclass(frozen=True)
+class Settings:
+    folder: Path
+    uds_path: Path
+    quantize: str | None
+    dtype: str | None
+    backend: str
+    device: str | None
+    limits: Limits

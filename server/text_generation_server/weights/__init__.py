@@ -1,0 +1,1 @@
+"""Reading a checkpoint: its files, and a loader for each stored format."""

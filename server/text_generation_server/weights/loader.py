@@ -1,0 +1,87 @@
+"""The seam between stored formats and layers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from typing import Self
+
+from torch import Tensor
+
+from text_generation_kernels.layouts import Layout, Shape, Stacked
+from text_generation_server.ranks import Ranks
+from text_generation_server.weights.tensors import Tensors
+
+# Kernels work in blocks of this many inputs and outputs, so cuts between blocks cost no padding.
+CUT = 32
+
+
+class WeightsLoader(ABC):
+    """Turns one stored format into a layout. A subclass writes `read`, and the ways to shard follow from it.
+
+    `prefix` is a layer's name, and `shape` the [outputs, inputs] of its whole matrix. A column shard has some of the
+    outputs. A row shard has some of the inputs, so the ranks' products must be summed. A rank's `share` defaults to
+    an even one, which is the same for the outputs of one matrix and the inputs of the next.
+    """
+
+    @abstractmethod
+    def read(self, tensors: Tensors, prefix: str, shape: Shape, rows: range, columns: range) -> Layout:
+        """Exactly the weights at `rows` and `columns`, wherever those fall in the format's groups."""
+
+    def get_weights(self, weights: "Weights", prefix: str, shape: Shape) -> Layout:
+        return self.read(weights.tensors, prefix, shape, range(shape[0]), range(shape[1]))
+
+    def get_weights_col(self, weights: "Weights", prefix: str, shape: Shape, share: range | None = None) -> Layout:
+        rows = share or weights.ranks.share(shape[0], CUT)
+        return self.read(weights.tensors, prefix, shape, rows, range(shape[1]))
+
+    def get_multi_weights_col(
+        self, weights: "Weights", prefixes: Sequence[str], shapes: Sequence[Shape], shares: Sequence[range] = ()
+    ) -> Stacked:
+        """Column shards of several layers, to be multiplied as one."""
+        layers = zip(prefixes, shapes, shares or [None] * len(prefixes), strict=True)
+        return Stacked(tuple(self.get_weights_col(weights, *layer) for layer in layers))
+
+    def get_weights_col_packed(self, weights: "Weights", prefix: str, shape: Shape, sizes: Sequence[int]) -> Stacked:
+        """For one tensor that holds several layers, of `sizes` outputs each: a column shard of every one."""
+        shares = (weights.ranks.share(size, CUT) for size in sizes)
+        firsts = accumulate(sizes[:-1], initial=0)
+        placed = (range(first + share.start, first + share.stop) for first, share in zip(firsts, shares, strict=True))
+        return Stacked(tuple(self.get_weights_col(weights, prefix, shape, rows) for rows in placed))
+
+    def get_weights_row(self, weights: "Weights", prefix: str, shape: Shape, share: range | None = None) -> Layout:
+        columns = share or weights.ranks.share(shape[1], CUT)
+        return self.read(weights.tensors, prefix, shape, range(shape[0]), columns)
+
+
+@dataclass(frozen=True)
+class Weights:
+    """A checkpoint as one rank sees it through one loader, which describes the `get_*weights*` methods."""
+
+    tensors: Tensors
+    ranks: Ranks
+    loader: WeightsLoader
+
+    def with_loader(self, loader: WeightsLoader) -> Self:
+        return replace(self, loader=loader)
+
+    def get_vector(self, name: str, size: int, share: range | None = None) -> Tensor:
+        """A gain or a bias, in float32."""
+        return self.tensors.read(name, (size,), share or range(size)).float()
+
+    def get_weights(self, prefix: str, shape: Shape) -> Layout:
+        return self.loader.get_weights(self, prefix, shape)
+
+    def get_weights_col(self, prefix: str, shape: Shape, share: range | None = None) -> Layout:
+        return self.loader.get_weights_col(self, prefix, shape, share)
+
+    def get_multi_weights_col(
+        self, prefixes: Sequence[str], shapes: Sequence[Shape], shares: Sequence[range] = ()
+    ) -> Stacked:
+        return self.loader.get_multi_weights_col(self, prefixes, shapes, shares)
+
+    def get_weights_col_packed(self, prefix: str, shape: Shape, sizes: Sequence[int]) -> Stacked:
+        return self.loader.get_weights_col_packed(self, prefix, shape, sizes)
+
+    def get_weights_row(self, prefix: str, shape: Shape, share: range | None = None) -> Layout:
+        return self.loader.get_weights_row(self, prefix, shape, share)

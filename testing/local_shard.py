@@ -1,0 +1,65 @@
+"""A shard's runner in the test's own process, driven as the router would drive it."""
+
+from itertools import count
+
+import torch
+
+from text_generation_kernels.cpu import CpuBackend
+from text_generation_kernels.reference import ReferenceBackend
+from text_generation_server.models.loading import load_model
+from text_generation_server.ranks import Ranks
+from text_generation_server.shard import cache
+from text_generation_server.shard import shard_pb2 as pb
+from text_generation_server.shard.runner import Runner
+
+
+class LocalShard:
+    def __init__(self, folder, backend="cpu", dtype=torch.float32, quantize=None, blocks=128):
+        ops = CpuBackend(dtype, threads=2) if backend == "cpu" else ReferenceBackend(torch.device("cpu"), dtype)
+        self.model, self.quantization = load_model(folder, ops, Ranks(), quantize)
+        self.caches = cache.allocate(self.model, ops, blocks)
+        for layer in self.caches:
+            for tensor in layer:
+                # Reading a position that was never written must show.
+                tensor.fill_(torch.nan)
+        self.runner = Runner(self.model, ops, self.caches)
+        self._blocks, self._ids = blocks, count()
+
+    def run(self, prompts, new_tokens=0, chunks=None, **sampling):
+        """Runs the prompts together, each `chunks[i]` tokens a step. Returns each one's scored and sampled tokens."""
+        ids = [next(self._ids) for _ in prompts]
+        settings = pb.Sampling(logprobs=pb.LOGPROBS_RAW, **sampling)
+        admitted = [
+            pb.Admission(sequence_id=id, token_ids=prompt, prompt_length=len(prompt), sampling=settings)
+            for id, prompt in zip(ids, prompts, strict=True)
+        ]
+        self.runner.step(pb.StepRequest(admitted=admitted))
+        results, done = {id: pb.ChunkResult() for id in ids}, dict.fromkeys(ids, 0)
+        # From the top down, so that no block table is in order.
+        free = list(range(self._blocks))
+        while True:
+            step = pb.StepRequest()
+            for id, prompt, most in zip(ids, prompts, chunks or map(len, prompts), strict=True):
+                start, known = done[id], len(prompt) + len(results[id].sampled)
+                end = min(start + most, known, len(prompt) + max(new_tokens - 1, 0))
+                if end > start and not results[id].error:
+                    blocks = [free.pop() for position in range(start, end) if position % cache.BLOCK_SIZE == 0]
+                    sample = end == known and new_tokens > 0
+                    step.chunks.add(
+                        sequence_id=id,
+                        start=start,
+                        length=end - start,
+                        new_blocks=blocks,
+                        sample=sample,
+                        score_prompt=True,
+                    )
+                    done[id] = end
+            if not step.chunks:
+                self.runner.step(pb.StepRequest(released=ids))
+                return list(results.values())
+            for result in self.runner.step(step).results:
+                results[result.sequence_id].MergeFrom(result)
+
+    def logprobs(self, ids, chunk=None):
+        (result,) = self.run([ids], chunks=chunk and [chunk])
+        return [token.logprob for token in result.prompt]

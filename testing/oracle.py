@@ -1,0 +1,81 @@
+"""What transformers computes for a checkpoint in float32, and FP8 blocks worked out the slow, obvious way."""
+
+import json
+import shutil
+import tempfile
+from pathlib import Path
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from tiny_models import edit_config, read_tensors, write_tensors
+
+
+class Oracle:
+    def __init__(self, folder):
+        config = json.loads((Path(folder) / "config.json").read_text())
+        with tempfile.TemporaryDirectory() as scratch:
+            if config["model_type"] == "kimi_k2":
+                folder = Path(shutil.copytree(folder, scratch, dirs_exist_ok=True))
+                edit_config(folder, model_type="deepseek_v3")
+            self.model, report = AutoModelForCausalLM.from_pretrained(
+                folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+            )
+        # It fills a missing tensor with noise, and carries on.
+        assert not report["missing_keys"]
+        if config["model_type"] == "deepseek_v2" and config.get("norm_topk_prob"):
+            # It ignores this setting, under which DeepSeek's code normalises in place of scaling.
+            for name, module in self.model.named_modules():
+                if name.endswith("mlp.gate"):
+                    module.register_forward_hook(_normalize_routing)
+
+    @torch.inference_mode()
+    def distributions(self, ids):
+        """Row i has the log-probabilities of what follows ids[: i + 1]."""
+        return self.model(torch.tensor([ids]), use_cache=False).logits[0].log_softmax(-1)
+
+    def logprobs(self, ids):
+        """Of each token but the first."""
+        return self.distributions(ids)[range(len(ids) - 1), ids[1:]].tolist()
+
+    def greedy(self, ids, count):
+        tokens = []
+        for _ in range(count):
+            tokens.append(self.distributions(ids + tokens)[-1].argmax().item())
+        return tokens
+
+
+def _normalize_routing(module, inputs, outputs):
+    logits, weights, ids = outputs
+    return logits, weights / weights.sum(-1, keepdim=True), ids
+
+
+def random_ids(count, seed=0, vocab_size=261):
+    return torch.randint(5, vocab_size, (count,), generator=torch.Generator().manual_seed(seed)).tolist()
+
+
+def fp8_blocks(weight, block=(128, 128)):
+    """The codes, their scales, and the float32 weights that they stand for."""
+    codes, values = torch.empty(weight.shape, dtype=torch.float8_e4m3fn), torch.empty(weight.shape)
+    scales = []
+    for top in range(0, weight.shape[0], block[0]):
+        scales.append([])
+        for left in range(0, weight.shape[1], block[1]):
+            area = slice(top, top + block[0]), slice(left, left + block[1])
+            scale = weight[area].float().abs().max() / 448
+            codes[area] = (weight[area].float() / scale).to(torch.float8_e4m3fn)
+            values[area] = codes[area].float() * scale
+            scales[-1].append(scale)
+    return codes, torch.tensor(scales), values
+
+
+def write_fp8_twins(source, stored, dequantized, block=(128, 128), keep=()):
+    """Copies a checkpoint twice: in DeepSeek's FP8 format, and with those same weights in float32."""
+    as_codes, as_values = read_tensors(source), read_tensors(source)
+    for name, weight in read_tensors(source).items():
+        if "_proj" in name and name.endswith(".weight") and not any(part in name for part in keep):
+            as_codes[name], as_codes[f"{name}_scale_inv"], as_values[name] = fp8_blocks(weight, block)
+    for folder, tensors in ((stored, as_codes), (dequantized, as_values)):
+        write_tensors(shutil.copytree(source, folder), tensors)
+    edit_config(stored, quantization_config={"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": block})
+    return stored, dequantized

@@ -1,0 +1,189 @@
+"""Tiny random checkpoints in the published formats."""
+
+import json
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+SPECIAL_TOKENS = ["<|bos|>", "<|eos|>", "<|system|>", "<|user|>", "<|assistant|>"]
+CHAT_TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}<|{{ message.role }}|>{{ message.content }}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}<|assistant|>{% endif %}"
+)
+
+# No value is trivial, and no width is a whole number of FP8 blocks.
+COMMON = {
+    "vocab_size": 301,
+    "hidden_size": 168,
+    "intermediate_size": 288,
+    "num_hidden_layers": 2,
+    "max_position_embeddings": 2048,
+    "hidden_act": "silu",
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 5000.0,
+    "tie_word_embeddings": False,
+    "bos_token_id": 0,
+    "eos_token_id": 1,
+    "torch_dtype": "bfloat16",
+}
+LLAMA = COMMON | {"model_type": "llama", "num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 40}
+DEEPSEEK = COMMON | {
+    "model_type": "deepseek_v2",
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 4,
+    "q_lora_rank": 48,
+    "kv_lora_rank": 160,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": 72,
+    "n_routed_experts": 8,
+    "n_shared_experts": 2,
+    "num_experts_per_tok": 3,
+    "topk_method": "group_limited_greedy",
+    "n_group": 4,
+    "topk_group": 2,
+    "norm_topk_prob": False,
+    "routed_scaling_factor": 2.0,
+    "rope_scaling": {
+        "type": "yarn",
+        "factor": 32.0,
+        "original_max_position_embeddings": 64,
+        "beta_fast": 6.0,
+        "beta_slow": 1.5,
+        "mscale": 1.2,
+        "mscale_all_dim": 0.7,
+    },
+}
+V3_ROUTING = {"model_type": "deepseek_v3", "topk_method": "noaux_tc", "scoring_func": "sigmoid", "norm_topk_prob": True}
+
+
+def write_llama(folder, **overrides):
+    config = LLAMA | overrides
+    return _write(Path(folder), config, _llama_layer)
+
+
+def write_deepseek(folder, **overrides):
+    config = DEEPSEEK | overrides
+    return _write(Path(folder), config, _deepseek_layer)
+
+
+def read_tensors(folder):
+    return {name: tensor for file in folder.glob("*.safetensors") for name, tensor in load_file(file).items()}
+
+
+def write_tensors(folder, tensors):
+    """Replaces the weights, in two files with an index, as the Hub has them."""
+    tensors = {name: tensor.clone() for name, tensor in tensors.items()}
+    files = {name: f"model-0000{1 + index % 2}-of-00002.safetensors" for index, name in enumerate(sorted(tensors))}
+    for file in set(files.values()):
+        save_file({name: tensors[name] for name in tensors if files[name] == file}, folder / file, {"format": "pt"})
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
+
+
+def edit_config(folder, **changes):
+    file = folder / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+
+def _write(folder, config, layer_shapes):
+    folder.mkdir(parents=True, exist_ok=True)
+    hidden = config["hidden_size"]
+    shapes = {"model.embed_tokens.weight": (config["vocab_size"], hidden), "model.norm.weight": (hidden,)}
+    if not config["tie_word_embeddings"]:
+        shapes["lm_head.weight"] = (config["vocab_size"], hidden)
+    for index in range(config["num_hidden_layers"] + config.get("num_nextn_predict_layers", 0)):
+        norms = {"input_layernorm.weight": (hidden,), "post_attention_layernorm.weight": (hidden,)}
+        shapes |= {
+            f"model.layers.{index}.{name}": shape for name, shape in (norms | layer_shapes(config, index)).items()
+        }
+    random = torch.Generator().manual_seed(0)
+    write_tensors(folder, {name: _random_tensor(name, shape, random) for name, shape in shapes.items()})
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "generation_config.json").write_text(json.dumps({"bos_token_id": 0, "eos_token_id": 1}))
+    _write_tokenizer(folder, config["max_position_embeddings"])
+    return folder
+
+
+def _random_tensor(name, shape, random):
+    noise = torch.randn(shape, generator=random)
+    if name.endswith("e_score_correction_bias"):
+        # Below zero, so that an excluded expert given the score 0 would be chosen.
+        return 0.2 * noise - 1
+    if len(shape) == 1:
+        return (0.2 * noise + name.endswith("weight")).bfloat16()
+    # Peaked logits keep greedy choices clear of ties.
+    return (noise * (2 if "embed" in name or "lm_head" in name else 1) / shape[1] ** 0.5).bfloat16()
+
+
+def _linear(name, outputs, inputs, bias=False):
+    return {f"{name}.weight": (outputs, inputs)} | ({f"{name}.bias": (outputs,)} if bias else {})
+
+
+def _mlp(name, hidden, width, bias=False):
+    return (
+        _linear(f"{name}.gate_proj", width, hidden, bias)
+        | _linear(f"{name}.up_proj", width, hidden, bias)
+        | _linear(f"{name}.down_proj", hidden, width, bias)
+    )
+
+
+def _llama_layer(config, index):
+    hidden, bias = config["hidden_size"], config.get("attention_bias")
+    queries, keys = (config[heads] * config["head_dim"] for heads in ("num_attention_heads", "num_key_value_heads"))
+    return (
+        _linear("self_attn.q_proj", queries, hidden, bias)
+        | _linear("self_attn.k_proj", keys, hidden, bias)
+        | _linear("self_attn.v_proj", keys, hidden, bias)
+        | _linear("self_attn.o_proj", hidden, queries, bias)
+        | _mlp("mlp", hidden, config["intermediate_size"], config.get("mlp_bias"))
+    )
+
+
+def _deepseek_layer(config, index):
+    hidden, heads, bias = config["hidden_size"], config["num_attention_heads"], config.get("attention_bias")
+    nope, rope, value = config["qk_nope_head_dim"], config["qk_rope_head_dim"], config["v_head_dim"]
+    latent, rank = config["kv_lora_rank"], config["q_lora_rank"]
+    shapes = (
+        _linear("self_attn.q_b_proj" if rank else "self_attn.q_proj", heads * (nope + rope), rank or hidden)
+        | _linear("self_attn.kv_a_proj_with_mqa", latent + rope, hidden, bias)
+        | {"self_attn.kv_a_layernorm.weight": (latent,)}
+        | _linear("self_attn.kv_b_proj", heads * (nope + value), latent)
+        | _linear("self_attn.o_proj", hidden, heads * value, bias)
+    )
+    if rank:
+        shapes |= _linear("self_attn.q_a_proj", rank, hidden, bias) | {"self_attn.q_a_layernorm.weight": (rank,)}
+    if index < config["first_k_dense_replace"] or index % config.get("moe_layer_freq", 1):
+        return shapes | _mlp("mlp", hidden, config["intermediate_size"])
+    experts, width = config["n_routed_experts"], config["moe_intermediate_size"]
+    shapes |= _linear("mlp.gate", experts, hidden)
+    if config["topk_method"] == "noaux_tc":
+        shapes["mlp.gate.e_score_correction_bias"] = (experts,)
+    for expert in range(experts):
+        shapes |= _mlp(f"mlp.experts.{expert}", hidden, width)
+    if config["n_shared_experts"]:
+        shapes |= _mlp("mlp.shared_experts", hidden, width * config["n_shared_experts"])
+    return shapes
+
+
+def _write_tokenizer(folder, max_length):
+    """A token for each byte and no merges. The model's last ids have no token, as in real checkpoints."""
+    vocabulary = {token: id for id, token in enumerate(SPECIAL_TOKENS + sorted(pre_tokenizers.ByteLevel.alphabet()))}
+    tokenizer = Tokenizer(models.BPE(vocabulary, []))
+    tokenizer.add_special_tokens(SPECIAL_TOKENS)
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.post_processor = processors.TemplateProcessing("<|bos|> $A", special_tokens=[("<|bos|>", 0)])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "bos_token": "<|bos|>",
+        "eos_token": "<|eos|>",
+        "model_max_length": max_length,
+        "chat_template": CHAT_TEMPLATE,
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
