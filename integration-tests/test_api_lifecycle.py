@@ -87,6 +87,15 @@ def test_a_signal_closes_the_port_and_lets_streams_finish(folder, stop):
         assert router.wait() == 0
 
 
+def test_a_half_sent_request_cannot_keep_the_router_alive(folder):
+    with serve_scripted(folder) as (router, _), socket.create_connection(("127.0.0.1", router.port)) as stalled:
+        stalled.sendall(b"POST /generate HTTP/1.1\r\n")
+        with http_client(router) as http:
+            http.get("/health").raise_for_status()
+        router.process.terminate()
+        assert router.wait() == 0
+
+
 def test_losing_the_shard_fails_every_client_and_the_router(folder):
     with serve_scripted(folder) as (router, shard), http_client(router) as http, ThreadPoolExecutor() as pool:
         whole = pool.submit(http.post, "/generate", json=ENDLESS)

@@ -36,9 +36,10 @@ impl TokenLimits {
             "the cache holds {cache} tokens: no memory is left for it"
         );
         let servable = cache.min(positions);
-        let (reason, remedy) = match cache < positions {
-            true => ("the cache holds", ", or give the cache more memory"),
-            false => ("the model takes", ""),
+        let (reason, remedy) = if cache < positions {
+            ("the cache holds", ", or give the cache more memory")
+        } else {
+            ("the model takes", "")
         };
         if let Some(total) = total {
             ensure!(total >= 2, "--max-total-tokens must be at least 2");

@@ -61,11 +61,14 @@ fn end_ids(config: &Object) -> Vec<u32> {
 
 fn special_tokens(tokenizer: &Object, legacy: &Object) -> BTreeMap<String, String> {
     // As in transformers, the legacy file wins unless the config is of the newer, complete kind.
-    let (weaker, stronger) = match tokenizer.contains_key("added_tokens_decoder") {
-        true => (legacy, tokenizer),
-        false => (tokenizer, legacy),
+    let (weaker, stronger) = if tokenizer.contains_key("added_tokens_decoder") {
+        (legacy, tokenizer)
+    } else {
+        (tokenizer, legacy)
     };
-    (weaker.iter().chain(stronger))
+    weaker
+        .iter()
+        .chain(stronger)
         .filter(|(name, _)| name.ends_with("_token"))
         .filter_map(|(name, token)| {
             let text = token.get("content").unwrap_or(token).as_str()?;

@@ -1,5 +1,6 @@
 //! Puts the parts together, and runs them until a signal comes or a shard is lost.
 
+use std::convert::Infallible;
 use std::io;
 use std::net::SocketAddr;
 use std::path::Path;
@@ -7,6 +8,7 @@ use std::pin::pin;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use axum::Router;
 use axum::serve::ListenerExt;
 use futures_util::FutureExt;
 use tokio::net::TcpListener;
@@ -23,8 +25,9 @@ use crate::scheduler;
 use crate::shards::{Shards, step_loop};
 use crate::text::Tokenizer;
 
-/// How long clients get to read their errors once a shard is lost.
-const LAST_WORDS: Duration = Duration::from_secs(2);
+/// How long connections get to close once no request is running. Without a limit, a client that
+/// never finished sending one would keep the process alive.
+const GRACE: Duration = Duration::from_secs(5);
 
 /// The parts of a model that the router uses.
 pub struct Model {
@@ -36,7 +39,9 @@ pub struct Model {
 impl Model {
     pub fn load(folder: &Path) -> Result<Self> {
         let config = ModelConfig::load(folder)?;
-        let template = (config.chat_template.as_ref())
+        let template = config
+            .chat_template
+            .as_ref()
             .map(|source| ChatTemplate::compile(source, &config.special_tokens))
             .transpose()?;
         let tokenizer = Tokenizer::load(folder, &config)?;
@@ -86,6 +91,7 @@ pub async fn serve(model: Model, args: ServeArgs) -> Result<()> {
         config.step_budget,
         slots,
     );
+    let drained = generator.drain();
     let routes = Server::new(generator, model.template, info).into_routes();
 
     let address = SocketAddr::new(args.hostname, args.port);
@@ -93,31 +99,35 @@ pub async fn serve(model: Model, args: ServeArgs) -> Result<()> {
         .await
         .with_context(|| format!("cannot listen on {address}"))?;
     tracing::info!("Connected: listening on http://{}", listener.local_addr()?);
+    run(listener, routes, steps, stop_signal, drained).await
+}
+
+async fn run(
+    listener: TcpListener,
+    routes: Router,
+    steps: impl Future<Output = Result<Infallible>>,
+    stop_signal: impl Future<Output = ()>,
+    drained: impl Future<Output = ()>,
+) -> Result<()> {
     // Without this, Nagle's algorithm would bunch up the tokens of a stream.
     let listener = listener.tap_io(|connection| drop(connection.set_nodelay(true)));
-    let (keep_accepting, drain) = oneshot::channel::<()>();
-    let http = axum::serve(listener, routes).with_graceful_shutdown(drain.map(drop));
-    let mut http = tokio::spawn(http.into_future());
+    let (accepting, closed) = oneshot::channel::<()>();
+    let http = axum::serve(listener, routes).with_graceful_shutdown(closed.map(drop));
+    let http = tokio::spawn(http.into_future());
 
-    // The step loop owns the only senders of events, so its end fails every waiting request.
-    let mut steps = tokio::spawn(steps);
-    let lost = tokio::select! {
-        lost = &mut steps => {
-            drop(keep_accepting);
-            lost
-        }
-        () = stop_signal => {
-            tracing::info!("Stopping: running requests will finish");
-            drop(keep_accepting);
-            tokio::select! {
-                drained = &mut http => return Ok(drained??),
-                lost = steps => lost,
-            }
-        }
+    let stopped = async move {
+        stop_signal.await;
+        tracing::info!("Stopping: running requests will finish");
+        drop(accepting);
+        drained.await;
     };
-    let _ = tokio::time::timeout(LAST_WORDS, http).await;
-    let Err(error) = lost?;
-    Err(error)
+    // Whichever ends, the other is dropped. So the port closes, and waiting requests get errors.
+    let outcome = tokio::select! {
+        Err(lost) = steps => Err(lost),
+        () = stopped => Ok(()),
+    };
+    let _ = tokio::time::timeout(GRACE, http).await;
+    outcome
 }
 
 fn stop_signal() -> io::Result<impl Future<Output = ()>> {

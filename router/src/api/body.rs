@@ -3,6 +3,7 @@
 use std::marker::PhantomData;
 
 use axum::Json;
+use axum::body::HttpBody;
 use axum::extract::{FromRequest, Request};
 use axum::http::StatusCode;
 use axum::response::IntoResponse;
@@ -15,8 +16,14 @@ use crate::limits::MAX_BODY_BYTES;
 /// serde's messages quote the offending value, which may be as long as the body.
 const MAX_REASON_CHARACTERS: usize = 200;
 
+const LARGE_BYTES: u64 = 64 * 1024;
+
 /// A JSON object. Several types can each read their own fields from it.
-pub struct Body(Value);
+pub struct Body {
+    json: Value,
+    /// Whether it may take long to tokenise.
+    pub is_large: bool,
+}
 
 /// Extracts a body, or rejects the request with a dialect's error `E`.
 pub struct ReadBody<E>(pub Body, pub PhantomData<E>);
@@ -25,8 +32,12 @@ impl<S: Send + Sync, E: From<ApiError> + IntoResponse> FromRequest<S> for ReadBo
     type Rejection = E;
 
     async fn from_request(request: Request, state: &S) -> Result<Self, E> {
+        let length = request.body().size_hint().upper();
+        let is_large = length.is_none_or(|length| length > LARGE_BYTES);
         let error = match Json::<Value>::from_request(request, state).await {
-            Ok(Json(body)) if body.is_object() => return Ok(Self(Body(body), PhantomData)),
+            Ok(Json(json)) if json.is_object() => {
+                return Ok(Self(Body { json, is_large }, PhantomData));
+            }
             Ok(_) => ApiError::invalid("body", "must be a JSON object"),
             Err(rejection) if rejection.status() == StatusCode::PAYLOAD_TOO_LARGE => {
                 let message = format!("The request body is over {MAX_BODY_BYTES} bytes");
@@ -41,7 +52,7 @@ impl<S: Send + Sync, E: From<ApiError> + IntoResponse> FromRequest<S> for ReadBo
 impl Body {
     /// Reads the fields that `T` has, and ignores the rest.
     pub fn parse<'a, T: Deserialize<'a>>(&'a self) -> Result<T, ApiError> {
-        serde_path_to_error::deserialize(&self.0).map_err(|error| {
+        serde_path_to_error::deserialize(&self.json).map_err(|error| {
             let path = error.path().to_string();
             let reason: String = error
                 .inner()
@@ -56,6 +67,6 @@ impl Body {
 
     /// A field's value, unless it is absent or null.
     pub fn get(&self, field: &str) -> Option<&Value> {
-        self.0.get(field).filter(|value| !value.is_null())
+        self.json.get(field).filter(|value| !value.is_null())
     }
 }

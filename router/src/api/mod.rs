@@ -17,6 +17,7 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use tokio::sync::Semaphore;
 
+use self::body::Body;
 use self::error::ApiError;
 pub use self::status::Info;
 use crate::chat::ChatTemplate;
@@ -31,6 +32,8 @@ pub struct Server {
     template: Option<ChatTemplate>,
     info: Info,
     workers: Arc<Semaphore>,
+    /// Large bodies leave a worker free, so that small ones never queue behind them.
+    large_workers: Arc<Semaphore>,
 }
 
 impl Server {
@@ -40,12 +43,13 @@ impl Server {
             template,
             info,
             workers: Arc::new(Semaphore::new(VALIDATION_WORKERS)),
+            large_workers: Arc::new(Semaphore::new(VALIDATION_WORKERS - 1)),
         }
     }
 
     pub fn into_routes(self) -> Router {
         Router::new()
-            .route("/", get(status::health).post(tgi::generate_either))
+            .route("/", get(status::health).post(tgi::root))
             .route("/generate", post(tgi::generate))
             .route("/generate_stream", post(tgi::generate_stream))
             .route("/v1/chat/completions", post(openai::chat_completions))
@@ -65,15 +69,21 @@ impl Server {
     /// Takes a slot for a request, then runs `prepare` where it cannot stall running streams.
     async fn admit<T: Send + 'static>(
         self: &Arc<Self>,
-        prepare: impl FnOnce(&Self, Slot) -> Result<T, ApiError> + Send + 'static,
+        body: Body,
+        prepare: impl FnOnce(&Self, Slot, &Body) -> Result<T, ApiError> + Send + 'static,
     ) -> Result<T, ApiError> {
         let slot = self.generator.reserve()?;
+        let large_worker = if body.is_large {
+            Some(self.large_workers.clone().acquire_owned().await)
+        } else {
+            None
+        };
         let worker = self.workers.clone().acquire_owned().await;
         let server = self.clone();
         tokio::task::spawn_blocking(move || {
             // Held here, as the work goes on even if the client leaves.
-            let _worker = worker;
-            prepare(&server, slot)
+            let _permits = (large_worker, worker);
+            prepare(&server, slot, &body)
         })
         .await?
     }

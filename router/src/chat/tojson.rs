@@ -58,7 +58,7 @@ impl Style {
                 format!("[{}]", self.lay_out(items.collect(), depth))
             }
             Json::Object(fields) if !fields.is_empty() => {
-                let fields = (fields.iter()).map(|(key, item)| {
+                let fields = fields.iter().map(|(key, item)| {
                     self.string(key) + &self.colon + &self.value(item, depth + 1)
                 });
                 format!("{{{}}}", self.lay_out(fields.collect(), depth))

@@ -37,6 +37,7 @@ pub struct Generator {
     /// The model's, which may differ from the tokenizer's.
     vocab_size: u32,
     slots: Arc<Semaphore>,
+    slot_count: u32,
     queue: Queue,
 }
 
@@ -54,6 +55,7 @@ impl Generator {
             limits,
             vocab_size,
             slots,
+            slot_count: max_concurrent_requests as u32,
             queue,
         }
     }
@@ -64,6 +66,16 @@ impl Generator {
 
     pub fn is_healthy(&self) -> bool {
         self.queue.is_served()
+    }
+
+    /// A future that, once polled, lets no more requests in and ends when those running have.
+    pub fn drain(&self) -> impl Future<Output = ()> + use<> {
+        let all = self.slots.clone().acquire_many_owned(self.slot_count);
+        async {
+            if let Ok(all) = all.await {
+                all.forget();
+            }
+        }
     }
 
     pub fn reserve(&self) -> Result<Slot, Error> {
@@ -117,7 +129,9 @@ impl Generator {
             self.tokenizer.eos_ids()
         };
         // A special token that is left out of the text could never match as a string.
-        let special = (options.stop.iter())
+        let special = options
+            .stop
+            .iter()
             .filter_map(|stop| self.tokenizer.special_id(stop))
             .filter(|_| !options.keep_special);
         eos.iter()

@@ -89,7 +89,7 @@ impl SamplingOptions {
 
         check_count("logit_bias", self.logit_bias.len(), MAX_LOGIT_BIASES)?;
         check_ids("logit_bias", self.logit_bias.keys(), vocab_size)?;
-        let logit_bias = (self.logit_bias.iter()).map(|(&id, &bias)| {
+        let logit_bias = self.logit_bias.iter().map(|(&id, &bias)| {
             Ok((
                 id,
                 or_off(within("logit_bias", Some(bias), -100.0..=100.0)?),

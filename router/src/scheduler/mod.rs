@@ -42,7 +42,7 @@ pub struct Request {
     pub sampling: Sampling,
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Debug)]
 pub enum Event {
     /// Left the queue. Not repeated after a preemption.
     Started {
@@ -61,7 +61,8 @@ impl Event {
     }
 }
 
-#[derive(Debug, Default, PartialEq)]
+/// What one chunk produced, which may be nothing.
+#[derive(Debug)]
 pub struct Progress {
     /// The next prompt tokens, if they are being scored.
     pub scored: Vec<Token>,
@@ -182,9 +183,16 @@ impl Scheduler {
     fn admit(&mut self, step: &mut StepRequest) -> bool {
         // Whoever passes anyone passes the head too, so nobody has less patience than the head.
         let candidates = self.waiting.front().map_or(0, |head| 1 + head.patience);
-        let mut fitting = (self.waiting.iter().take(candidates).enumerate())
-            .filter_map(|(place, sequence)| Some((place, self.cached_prefix_if_fits(sequence)?)));
-        let Some((place, cached)) = fitting.next() else {
+        let fitting =
+            self.waiting
+                .iter()
+                .enumerate()
+                .take(candidates)
+                .find_map(|(place, sequence)| {
+                    self.cached_prefix_if_fits(sequence)
+                        .map(|cached| (place, cached))
+                });
+        let Some((place, cached)) = fitting else {
             return false;
         };
         for overtaken in self.waiting.range_mut(..place) {
@@ -220,7 +228,9 @@ impl Scheduler {
     /// Takes in the reply to the oldest step in flight.
     pub fn commit(&mut self, reply: StepReply) -> Result<(), MismatchedReply> {
         let oldest = self.next_step - self.in_flight.len() as u64;
-        let chunks = (self.in_flight.pop_front())
+        let chunks = self
+            .in_flight
+            .pop_front()
             .filter(|chunks| reply.step_id == oldest && answers(&reply.results, chunks))
             .ok_or(MismatchedReply(reply.step_id))?;
         for (chunk, result) in chunks.iter().zip(reply.results) {
@@ -252,9 +262,7 @@ impl Scheduler {
         if event.is_last() {
             self.retire(index);
         }
-        if event != Event::Progress(Progress::default()) {
-            self.events.push((chunk.sequence_id, event));
-        }
+        self.events.push((chunk.sequence_id, event));
     }
 
     fn position(&self, id: SequenceId) -> Option<usize> {

@@ -26,7 +26,7 @@ impl Shards {
         };
         let mut common: Option<InfoReply> = None;
         for (rank, address) in addresses.iter().enumerate() {
-            let (client, info) = (ask_info(address).await).map_err(|error| {
+            let (client, info) = ask_info(address).await.map_err(|error| {
                 anyhow!(
                     "cannot reach the shard at {address}: {}",
                     error.root_cause()

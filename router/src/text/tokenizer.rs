@@ -36,7 +36,9 @@ impl Tokenizer {
 
         // transformers treats the named tokens as special even if `tokenizer.json` does not.
         let added = inner.get_added_vocabulary().get_vocab();
-        let unlisted: Vec<_> = (config.special_tokens.values())
+        let unlisted: Vec<_> = config
+            .special_tokens
+            .values()
             .filter(|&text| !added.contains_key(text) && inner.token_to_id(text).is_some())
             .map(|text| AddedToken::from(text, true))
             .collect();

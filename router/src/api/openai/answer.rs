@@ -118,7 +118,8 @@ impl<W: ChoiceWriter> Answer<W> {
         let (info, streams) = (&server.info, parameters.streams());
         let choices_per_prompt = generations.len() / prompt_writers.len();
         let presenter = Presenter {
-            writers: (prompt_writers.into_iter())
+            writers: prompt_writers
+                .into_iter()
                 .flat_map(|writer| iter::repeat_n(writer, choices_per_prompt))
                 .collect(),
             choices_per_prompt,
@@ -129,7 +130,9 @@ impl<W: ChoiceWriter> Answer<W> {
                 object: if streams { W::CHUNK_OBJECT } else { W::OBJECT },
                 created: chrono::Utc::now().timestamp(),
                 // Any name is accepted, and `tgi` is the customary placeholder.
-                model: (parameters.model.filter(|model| model != "tgi"))
+                model: parameters
+                    .model
+                    .filter(|model| model != "tgi")
                     .unwrap_or_else(|| info.model_id.clone()),
                 system_fingerprint: format!("{}-{}", info.version, info.backend),
             },
@@ -182,7 +185,9 @@ impl<W: ChoiceWriter> Presenter<W> {
 
     /// The choices' chunks as they come, then the usage or an error, then `[DONE]`.
     fn stream(self, generations: Vec<Generation>) -> impl Stream<Item = Event> {
-        let outputs: Outputs = (generations.into_iter().enumerate())
+        let outputs: Outputs = generations
+            .into_iter()
+            .enumerate()
             .map(|(index, one)| {
                 one.into_stream()
                     .map_ok(move |output| (index, output))

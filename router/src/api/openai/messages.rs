@@ -55,7 +55,10 @@ impl Messages {
             (_, Some(false)) => Ending::Closed,
             _ => Ending::NewTurn,
         };
-        let mut messages = (self.messages.into_iter().enumerate())
+        let mut messages = self
+            .messages
+            .into_iter()
+            .enumerate()
             .map(|(index, message)| message.normalize(index))
             .collect::<Result<Vec<_>, _>>()?;
         // TGI's rule: it continues unasked, and trims since a token carries the space before it.

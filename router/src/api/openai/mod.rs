@@ -23,9 +23,7 @@ pub async fn chat_completions(
     State(server): State<Arc<Server>>,
     ReadBody(body, _): ReadBody<OpenAiError>,
 ) -> Result<Response, OpenAiError> {
-    let answer = server
-        .admit(move |server, slot| chat::start(server, slot, &body))
-        .await?;
+    let answer = server.admit(body, chat::start).await?;
     Ok(answer.respond().await?)
 }
 
@@ -33,9 +31,7 @@ pub async fn completions(
     State(server): State<Arc<Server>>,
     ReadBody(body, _): ReadBody<OpenAiError>,
 ) -> Result<Response, OpenAiError> {
-    let answer = server
-        .admit(move |server, slot| completions::start(server, slot, &body))
-        .await?;
+    let answer = server.admit(body, completions::start).await?;
     Ok(answer.respond().await?)
 }
 

@@ -13,8 +13,8 @@ use futures_util::StreamExt;
 use serde::Deserialize;
 
 pub use self::error::TgiError;
-use self::request::GenerateRequest;
-use self::response::{GenerateResponse, Writer};
+use self::request::{GenerateRequest, Parameters};
+use self::response::Writer;
 use super::body::{Body, ReadBody};
 use super::error::{ApiError, check_range};
 use super::headers::Headers;
@@ -25,34 +25,18 @@ pub async fn generate(
     State(server): State<Arc<Server>>,
     ReadBody(body, _): ReadBody<TgiError>,
 ) -> Result<Response, TgiError> {
-    let route = Route {
-        streams: false,
-        full_text: false,
-    };
-    let answer = server
-        .admit(move |server, slot| start(server, slot, &body, route))
-        .await?;
-    answer
-        .whole(|response| Json(response).into_response())
-        .await
+    Ok(respond(&server, body, Route::Generate).await?)
 }
 
 pub async fn generate_stream(
     State(server): State<Arc<Server>>,
     ReadBody(body, _): ReadBody<TgiError>,
 ) -> Result<Response, TgiError> {
-    let route = Route {
-        streams: true,
-        full_text: false,
-    };
-    Ok(server
-        .admit(move |server, slot| start(server, slot, &body, route))
-        .await?
-        .stream())
+    Ok(respond(&server, body, Route::GenerateStream).await?)
 }
 
 /// `POST /`, which Hugging Face's clients use for both.
-pub async fn generate_either(
+pub async fn root(
     State(server): State<Arc<Server>>,
     ReadBody(body, _): ReadBody<TgiError>,
 ) -> Result<Response, TgiError> {
@@ -60,26 +44,28 @@ pub async fn generate_either(
     struct Mode {
         stream: Option<bool>,
     }
-    let route = Route {
-        streams: body.parse::<Mode>()?.stream.unwrap_or(false),
-        full_text: true,
-    };
-    let answer = server
-        .admit(move |server, slot| start(server, slot, &body, route))
-        .await?;
-    if route.streams {
-        return Ok(answer.stream());
-    }
-    answer
-        .whole(|response| Json([response]).into_response())
-        .await
+    let stream = body.parse::<Mode>()?.stream.unwrap_or(false);
+    Ok(respond(&server, body, Route::Root { stream }).await?)
 }
 
 #[derive(Clone, Copy)]
-struct Route {
-    streams: bool,
-    /// The default of `return_full_text`.
-    full_text: bool,
+enum Route {
+    Generate,
+    GenerateStream,
+    /// Returns the full text by default, and a whole answer in a list.
+    Root {
+        stream: bool,
+    },
+}
+
+impl Route {
+    fn streams(self) -> bool {
+        matches!(self, Self::GenerateStream | Self::Root { stream: true })
+    }
+
+    fn is_root(self) -> bool {
+        matches!(self, Self::Root { .. })
+    }
 }
 
 struct Answer {
@@ -88,24 +74,31 @@ struct Answer {
     headers: Headers,
 }
 
+async fn respond(server: &Arc<Server>, body: Body, route: Route) -> Result<Response, ApiError> {
+    let prepare = move |server: &Server, slot, body: &Body| start(server, slot, body, route);
+    let answer = server.admit(body, prepare).await?;
+    if route.streams() {
+        Ok(answer.stream())
+    } else {
+        answer.whole(route).await
+    }
+}
+
 fn start(server: &Server, slot: Slot, body: &Body, route: Route) -> Result<Answer, ApiError> {
     let GenerateRequest { inputs, parameters } = body.parse()?;
     if inputs.is_empty() {
         return Err(ApiError::invalid("inputs", "cannot be empty"));
     }
-    let parameters = parameters.unwrap_or_else(request::Parameters::absent);
-    let options = parameters.options(route.streams)?;
-    check_range(
-        "truncate",
-        parameters.truncate,
-        1..=server.info.max_input_tokens,
-    )?;
+    let parameters = parameters.unwrap_or_else(Parameters::absent);
+    let options = parameters.options(route.streams())?;
+    let truncate = parameters.truncate;
+    check_range("truncate", truncate, 1..=server.info.max_input_tokens)?;
     let tokenizer = server.generator.tokenizer();
-    let prompts = [tokenizer.encode_prompt(&inputs, parameters.truncate)?];
+    let prompts = [tokenizer.encode_prompt(&inputs, truncate)?];
     let generation = server.generator.start(slot, &prompts, &options)?.remove(0);
 
     let headers = Headers::new(&server.info, inputs.chars().count());
-    let full_text = parameters.return_full_text.unwrap_or(route.full_text);
+    let full_text = parameters.return_full_text.unwrap_or(route.is_root());
     let writer = Writer {
         vocabulary: tokenizer.vocabulary().clone(),
         details: parameters.wants_details(),
@@ -121,23 +114,27 @@ fn start(server: &Server, slot: Slot, body: &Body, route: Route) -> Result<Answe
 }
 
 impl Answer {
-    async fn whole(self, wrap: fn(GenerateResponse) -> Response) -> Result<Response, TgiError> {
-        let (output, summary) = self.generation.collect().await.map_err(ApiError::from)?;
+    async fn whole(self, route: Route) -> Result<Response, ApiError> {
+        let (output, summary) = self.generation.collect().await?;
         let headers = self.headers.for_whole(summary.prompt_tokens, &[summary]);
         // The details of a long answer take long enough to write to stall other streams.
-        let body = tokio::task::spawn_blocking(move || wrap(self.writer.whole(&output, &summary)));
-        Ok((headers, body.await.map_err(ApiError::from)?).into_response())
+        let response = tokio::task::spawn_blocking(move || {
+            let body = self.writer.whole(&output, &summary);
+            if route.is_root() {
+                (headers, Json([body])).into_response()
+            } else {
+                (headers, Json(body)).into_response()
+            }
+        });
+        Ok(response.await?)
     }
 
-    fn stream(self) -> Response {
-        let mut writer = self.writer;
-        let events = self
-            .generation
-            .into_stream()
-            .map(move |output| match output {
-                Ok(output) => sse::event(&writer.event(&output)),
-                Err(error) => sse::event(&TgiError::from(ApiError::from(error))),
-            });
+    fn stream(mut self) -> Response {
+        let outputs = self.generation.into_stream();
+        let events = outputs.map(move |output| match output {
+            Ok(output) => sse::event(&self.writer.event(&output)),
+            Err(error) => sse::event(&TgiError::from(ApiError::from(error))),
+        });
         sse::respond(self.headers, events)
     }
 }

@@ -83,12 +83,12 @@ impl Writer {
             seed: summary.seed,
             prefill: self.prefill(output),
             tokens,
-            top_tokens: (output
+            top_tokens: output
                 .tokens
                 .iter()
-                .map(|generated| self.top_tokens(generated)))
-            .filter(|top| !top.is_empty())
-            .collect(),
+                .map(|generated| self.top_tokens(generated))
+                .filter(|top| !top.is_empty())
+                .collect(),
         });
         GenerateResponse {
             generated_text: self.generated_text,
@@ -154,7 +154,9 @@ impl Writer {
             .prompt_scores
             .iter()
             .map(|token| (token.id, Some(token.logprob)));
-        (first.into_iter().chain(rest))
+        first
+            .into_iter()
+            .chain(rest)
             .map(|(id, logprob)| PrefillToken {
                 id,
                 text: detokenizer.push(id),
