@@ -1,0 +1,150 @@
+"""The official OpenAI client against a real model."""
+
+import math
+
+import openai
+import pytest
+from openai.types import Completion
+from openai.types.chat import ChatCompletion, ChatCompletionChunk
+from transformers import AutoTokenizer
+
+from api_client import events, http_client, openai_client
+from serving import serve
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
+GREEDY = {"model": "tgi", "temperature": 0}
+
+# The client marks /v1/completions as deprecated. Evaluation and load-testing tools still rely on it.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+
+
+@pytest.fixture(scope="module")
+def server():
+    # In float32, rounding cannot make a cached or batched answer differ from a lone one.
+    with serve(MODEL, "--dtype", "float32") as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def client(server):
+    with openai_client(server) as client:
+        yield client
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return AutoTokenizer.from_pretrained(MODEL)
+
+
+def test_the_model_is_listed(client):
+    assert [model.id for model in client.models.list()] == [MODEL]
+
+
+def test_chat_whole_and_streamed(client, tokenizer):
+    request = GREEDY | {"messages": QUESTION, "max_completion_tokens": 100, "logprobs": True, "top_logprobs": 2}
+    whole = client.chat.completions.create(**request)
+    [choice] = whole.choices
+    assert "Paris" in choice.message.content
+    assert (choice.finish_reason, whole.model) == ("stop", MODEL)
+    prompt = tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True, return_dict=False)
+    assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (len(prompt), len(choice.logprobs.content))
+
+    *tokens, end = choice.logprobs.content
+    assert end.token == tokenizer.eos_token
+    assert b"".join(bytes(token.bytes) for token in tokens).decode() == choice.message.content
+    assert all(token.logprob == token.top_logprobs[0].logprob > token.top_logprobs[1].logprob for token in tokens)
+
+    with client.chat.completions.stream(**request, stream_options={"include_usage": True}) as stream:
+        streamed = stream.get_final_completion()
+    assert (streamed.choices[0].message.role, streamed.choices[0].finish_reason) == ("assistant", "stop")
+    assert streamed.choices[0].message.content == choice.message.content
+    assert len(streamed.choices[0].logprobs.content) == len(choice.logprobs.content)
+    assert streamed.usage.total_tokens == whole.usage.total_tokens
+    assert streamed.id != whole.id
+
+
+def test_replies_fit_the_clients_types_strictly(server):
+    options = {"max_tokens": 3, "n": 2}
+    chat = {"messages": QUESTION, "logprobs": True, "top_logprobs": 1} | options
+    with http_client(server) as http:
+        ChatCompletion.model_validate(http.post("/v1/chat/completions", json=chat).json(), strict=True)
+        completion = http.post("/v1/completions", json={"prompt": "Hi", "logprobs": 1} | options)
+        Completion.model_validate(completion.json(), strict=True)
+        streamed = chat | {"stream": True, "stream_options": {"include_usage": True}}
+        *chunks, done = events(http.post("/v1/chat/completions", json=streamed))
+    *chunks, last = (ChatCompletionChunk.model_validate(chunk, strict=True) for chunk in chunks)
+    assert done == "[DONE]"
+    assert {(chunk.id, chunk.usage) for chunk in chunks} == {(last.id, None)}
+    assert sorted(chunk.choices[0].index for chunk in chunks if chunk.choices[0].delta.role) == [0, 1]
+    assert last.choices == []
+    assert last.usage.completion_tokens > 0
+
+
+def test_a_stop_string_is_cut(client):
+    [choice] = client.completions.create(**GREEDY, prompt="1, 2, 3, 4,", stop="7", max_tokens=20).choices
+    assert (choice.text, choice.finish_reason) == (" 5, 6, ", "stop")
+
+
+def test_a_list_of_prompts_is_answered_in_order(client, tokenizer):
+    prompts = ["1, 2, 3, 4,", "The sea is", "def add(a, b):"]
+    alone = [client.completions.create(**GREEDY, prompt=prompt, max_tokens=4) for prompt in prompts]
+    for batch in (prompts, [tokenizer.encode(prompt) for prompt in prompts]):
+        together = client.completions.create(**GREEDY, prompt=batch, max_tokens=4, n=2)
+        assert [choice.index for choice in together.choices] == list(range(6))
+        assert [choice.text for choice in together.choices] == [one.choices[0].text for one in alone for _ in range(2)]
+        assert together.usage.prompt_tokens == sum(one.usage.prompt_tokens for one in alone)
+        assert together.usage.completion_tokens == 6 * 4
+
+
+def test_a_seed_repeats_its_choices_and_they_differ(client):
+    def sample(seed):
+        reply = client.completions.create(model="tgi", prompt="Once", max_tokens=8, temperature=1.5, n=2, seed=seed)
+        return [choice.text for choice in reply.choices]
+
+    first = sample(-1)
+    assert sample(-1) == first
+    assert len({*first, *sample(2**64 - 2)}) == 4
+
+
+def test_a_bias_steers_the_answer_but_not_its_log_probability(client, tokenizer):
+    [token] = tokenizer.encode(" squid")
+    [choice] = client.completions.create(
+        **GREEDY, prompt="1, 2, 3,", max_tokens=1, logit_bias={token: 100}, logprobs=1
+    ).choices
+    [logprob], [top] = choice.logprobs.token_logprobs, choice.logprobs.top_logprobs
+    assert choice.text == " squid"
+    assert top[" squid"] == logprob < max(top.values()) - 5
+
+
+def test_echo_scores_the_whole_prompt_even_when_it_is_cached(client, tokenizer):
+    prompt = "The 海 is deep. " * 20
+    ids = tokenizer.encode(prompt)
+    client.completions.create(**GREEDY, prompt=prompt, max_tokens=1)
+    cached = client.completions.create(**GREEDY, prompt=prompt, max_tokens=1).usage
+    assert 0 < cached.prompt_tokens_details.cached_tokens < cached.prompt_tokens
+
+    request = GREEDY | {"echo": True, "logprobs": 1}
+    [scored] = client.completions.create(**request, prompt=ids, max_tokens=0).choices
+    assert (scored.text, scored.finish_reason) == (prompt, "length")
+    first, *rest = scored.logprobs.token_logprobs
+    assert first is None
+    assert len(rest) == len(ids) - 1
+    assert all(math.isfinite(logprob) and logprob <= 0 for logprob in rest)
+
+    [longer] = client.completions.create(**request, prompt=prompt, max_tokens=2).choices
+    logprobs = longer.logprobs
+    assert logprobs.token_logprobs[1:-2] == pytest.approx(rest, abs=1e-3)
+    assert logprobs.token_logprobs[-1] == max(logprobs.top_logprobs[-1].values())
+    whole_tokens = [pair for pair in zip(logprobs.tokens, logprobs.text_offset, strict=True) if "bytes:" not in pair[0]]
+    assert all(longer.text.startswith(token, offset) for token, offset in whole_tokens)
+
+    chunks = [chunk.choices[0] for chunk in client.completions.create(**request, prompt=ids, max_tokens=2, stream=True)]
+    assert "".join(chunk.text for chunk in chunks) == longer.text
+    assert [offset for chunk in chunks for offset in chunk.logprobs.text_offset] == logprobs.text_offset
+
+
+def test_an_over_long_prompt_raises_the_clients_own_error(client):
+    with pytest.raises(openai.BadRequestError) as raised:
+        client.chat.completions.create(model="tgi", messages=[{"role": "user", "content": "a " * 9000}], stream=True)
+    assert raised.value.code == "context_length_exceeded"

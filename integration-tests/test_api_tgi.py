@@ -1,0 +1,130 @@
+"""TGI's routes against a tiny model."""
+
+import json
+from pathlib import Path
+
+import jsonschema
+import pytest
+from transformers import AutoTokenizer
+
+from api_client import events, http_client
+from serving import serve
+from tiny_models import write_deepseek
+
+TGI_SCHEMA = Path(__file__).parents[2] / "shared/reference/tgi-openapi.json"
+PROMPT = "The 海 is deep"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_deepseek(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="module")
+def http(folder):
+    flags = ("--dtype", "float32", "--max-input-tokens", 100, "--max-total-tokens", 128)
+    with serve(folder, *flags) as server, http_client(server) as http:
+        yield http
+
+
+def body(**parameters):
+    return {"inputs": PROMPT, "parameters": {"max_new_tokens": 12} | parameters}
+
+
+def test_info_and_health(http):
+    info = http.get("/info").json()
+    expected = {"router": "text-generation-router", "max_input_tokens": 100, "max_total_tokens": 128}
+    expected |= {"dtype": "float32", "quantize": None, "num_shard": 1}
+    assert {name: info[name] for name in expected} == expected
+    assert info["max_batch_total_tokens"] >= 128
+    assert info["backend"]
+    for route in ("/health", "/ping", "/"):
+        reply = http.get(route)
+        assert (reply.status_code, reply.text) == (200, "")
+
+
+def test_details_describe_the_prompt_and_the_answer(http, folder):
+    reply = http.post("/generate", json=body(decoder_input_details=True, top_n_tokens=3))
+    details = reply.json()["details"]
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    ids = [token["id"] for token in details["tokens"]]
+    assert reply.json()["generated_text"] == tokenizer.decode(ids, skip_special_tokens=True)
+    assert (details["generated_tokens"], details["seed"]) == (len(ids), None)
+
+    assert "".join(token["text"] for token in details["prefill"]).endswith(PROMPT)
+    assert [index for index, token in enumerate(details["prefill"]) if token["logprob"] is None] == [0]
+    for token, top in zip(details["tokens"], details["top_tokens"], strict=True):
+        assert (top[0]["id"], top[0]["logprob"]) == (token["id"], token["logprob"])
+        assert top[0]["logprob"] >= top[1]["logprob"] >= top[2]["logprob"]
+
+    assert int(reply.headers["x-prompt-tokens"]) == len(details["prefill"])
+    assert int(reply.headers["x-generated-tokens"]) == len(ids)
+    assert int(reply.headers["x-compute-characters"]) == len(PROMPT)
+    assert int(reply.headers["x-total-time"]) >= int(reply.headers["x-inference-time"])
+
+
+def test_a_stream_is_the_whole_answer_in_pieces(http):
+    request = body(details=True, do_sample=True, seed=5)
+    whole = http.post("/generate", json=request).json()
+    reply = http.post("/generate_stream", json=request)
+    *earlier, last = stream = list(events(reply))
+    assert reply.headers["x-accel-buffering"] == "no"
+    assert [event["index"] for event in stream] == list(range(1, len(stream) + 1))
+    assert [event["token"]["id"] for event in stream] == [token["id"] for token in whole["details"]["tokens"]]
+    assert all(event["generated_text"] is None and event["details"] is None for event in earlier)
+    assert (last["generated_text"], last["details"]["seed"]) == (whole["generated_text"], 5)
+
+
+def test_a_reported_seed_repeats_the_answer(http):
+    first = http.post("/generate", json=body(details=True, do_sample=True)).json()
+    again = http.post("/generate", json=body(do_sample=True, seed=first["details"]["seed"])).json()
+    assert again == {"generated_text": first["generated_text"]}
+
+
+def test_log_probabilities_come_after_the_filters(http):
+    details = http.post("/generate", json=body(details=True, top_k=1, top_n_tokens=3)).json()["details"]
+    assert {token["logprob"] for token in details["tokens"]} == {0}
+    assert {len(top) for top in details["top_tokens"]} == {1}
+
+
+def test_the_root_route_returns_the_full_text_in_a_list(http):
+    answer = http.post("/generate", json=body()).json()["generated_text"]
+    assert http.post("/", json=body()).json() == [{"generated_text": PROMPT + answer}]
+    assert http.post("/", json=body(return_full_text=False)).json() == [{"generated_text": answer}]
+    assert list(events(http.post("/", json=body() | {"stream": True})))[-1]["generated_text"] == PROMPT + answer
+
+
+def test_length_errors_are_worded_as_tgis(http):
+    def generate(tokens, new):
+        parameters = {"truncate": tokens, "max_new_tokens": new}
+        return http.post("/generate", json={"inputs": "a" * 500, "parameters": parameters})
+
+    def error(tokens, new):
+        reply = generate(tokens, new)
+        assert (reply.status_code, reply.json()["error_type"]) == (422, "validation")
+        return reply.json()["error"].removeprefix("Input validation error: ")
+
+    total = "`inputs` tokens + `max_new_tokens` must be <= 128. Given: 100 `inputs` tokens and 29 `max_new_tokens`"
+    assert error(100, 29) == total
+    assert error(None, None) == "`inputs` must have less than 100 tokens. Given: 501"
+    assert generate(100, 28).headers["x-prompt-tokens"] == "100"
+
+
+def with_nullable(schema):
+    """OpenAPI 3.0's `nullable`, in JSON Schema's terms."""
+    if isinstance(schema, dict) and schema.pop("nullable", False):
+        return {"anyOf": [schema, {"type": "null"}]}
+    return schema
+
+
+@pytest.mark.skipif(not TGI_SCHEMA.exists(), reason="TGI's schema is absent")
+def test_replies_fit_tgis_schema(http):
+    document = json.loads(TGI_SCHEMA.read_text(), object_hook=with_nullable)
+    for name, replies in {
+        "Info": [http.get("/info").json()],
+        "GenerateResponse": [http.post("/generate", json=body(decoder_input_details=True, top_n_tokens=2)).json()],
+        "StreamResponse": events(http.post("/generate_stream", json=body(details=True, top_n_tokens=2))),
+        "ErrorResponse": [http.post("/generate", json={}).json()],
+    }.items():
+        for reply in replies:
+            jsonschema.validate(reply, {"$ref": f"#/components/schemas/{name}", "components": document["components"]})

@@ -1,0 +1,200 @@
+"""Bad requests are refused by name, extreme ones are served, and neither changes anyone else's answer."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from api_client import http_client
+from serving import serve
+from tiny_models import write_llama
+
+CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+VALID = {
+    CHAT: {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 3},
+    COMPLETIONS: {"prompt": "Hi", "max_tokens": 3},
+}
+TOOL = {"type": "function", "function": {"name": "dive"}}
+IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
+
+
+@pytest.fixture(scope="module")
+def http(tmp_path_factory):
+    """A client, beside which a bystander keeps asking one question and must keep getting one answer."""
+    folder = write_llama(tmp_path_factory.mktemp("model"))
+    with serve(folder, "--dtype", "float32") as server, http_client(server) as http, ThreadPoolExecutor() as pool:
+        question = {"prompt": "The sea", "max_tokens": 40, "seed": 1, "ignore_eos": True}
+        expected = http.post(COMPLETIONS, json=question).json()["choices"]
+        done = threading.Event()
+
+        def bystander():
+            while not done.is_set():
+                assert http.post(COMPLETIONS, json=question).json()["choices"] == expected
+
+        watching = pool.submit(bystander)
+        yield http
+        done.set()
+        watching.result()
+
+
+def generate(http, **parameters):
+    return http.post("/generate", json={"inputs": "Hi", "parameters": {"max_new_tokens": 3} | parameters})
+
+
+def short(value):
+    return str(value)[:30]
+
+
+def assert_refused(reply, parameter):
+    assert reply.status_code == 400, reply.text
+    error = reply.json()["error"]
+    assert (error["type"], error["param"]) == ("invalid_request_error", parameter)
+    assert parameter in error["message"]
+    assert len(error["message"]) < 400
+
+
+@pytest.mark.parametrize("route", VALID)
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [
+        ("temperature", -1),
+        ("temperature", 1e300),
+        ("temperature", "hot" * 1000),
+        ("top_p", 1.01),
+        ("top_k", -2),
+        ("min_p", -1e-300),
+        ("repetition_penalty", 1e-300),
+        ("frequency_penalty", 2.5),
+        ("presence_penalty", -1e39),
+        ("logit_bias", {"1000000": 1}),
+        ("logit_bias", {"sea": 1}),
+        ("logit_bias", {"1": 1e39}),
+        ("max_tokens", -1),
+        ("max_tokens", 10**30),
+        ("n", 0),
+        ("n", 10**6),
+        ("seed", 0.5),
+        ("stop", ""),
+        ("stop", [1]),
+        ("stop", ["a"] * 33),
+        ("stop_token_ids", [2**32 - 1]),
+        ("stream", "yes"),
+        ("model", "m" * 2000),
+        ("tools", [TOOL]),
+        ("tool_choice", "required"),
+        ("response_format", {"type": "json_object"}),
+        ("reasoning_effort", "high"),
+        ("min_tokens", 1),
+    ],
+    ids=short,
+)
+def test_openai_refuses_a_field_by_name(http, route, field, value):
+    assert_refused(http.post(route, json=VALID[route] | {field: value}), field)
+
+
+@pytest.mark.parametrize(
+    ("route", "fields", "parameter"),
+    [
+        *((COMPLETIONS, {"prompt": bad}, "prompt") for bad in ("", [], [[]], [-1], [10**6], ["a"] * 65, 7, None)),
+        (COMPLETIONS, {"logprobs": 21}, "logprobs"),
+        (COMPLETIONS, {"suffix": "end"}, "suffix"),
+        (CHAT, {"messages": []}, "messages"),
+        (CHAT, {"messages": [{"content": "Hi"}]}, "messages[0]"),
+        (CHAT, {"messages": [{"role": "user"}]}, "messages[0].content"),
+        (CHAT, {"messages": [{"role": "user", "content": [IMAGE]}]}, "messages[0].content"),
+        (CHAT, {"top_logprobs": 2}, "top_logprobs"),
+        (CHAT, {"max_completion_tokens": 0}, "max_completion_tokens"),
+    ],
+    ids=short,
+)
+def test_openai_refuses_a_routes_own_field_by_name(http, route, fields, parameter):
+    assert_refused(http.post(route, json=VALID[route] | fields), parameter)
+
+
+@pytest.mark.parametrize("route", VALID)
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"temperature": 1e-300},
+        {"temperature": 1e-6, "repetition_penalty": 1e-6},
+        {"temperature": 1e6, "repetition_penalty": 1e6},
+        {"top_p": 0},
+        {"typical_p": 1e-300},
+        {"top_k": 2**62, "top_p": 1, "min_p": 1},
+        {"top_k": -1, "frequency_penalty": 2, "presence_penalty": -2, "logit_bias": {"0": -100, "5": 100}},
+        {"n": 1, "tools": [], "tool_choice": "none", "response_format": {"type": "text"}, "logit_bias": [0.5]},
+        dict.fromkeys(["model", "stream", "stream_options", "stop", "seed", "n", "tools", "logprobs", "temperature"]),
+        {"user": "ann", "store": False, "metadata": {"a": "b"}, "unheard_of": 1},
+    ],
+    ids=short,
+)
+def test_openai_serves_extreme_and_neutral_values(http, route, fields):
+    reply = http.post(route, json=VALID[route] | {"ignore_eos": True} | fields)
+    assert reply.status_code == 200, reply.text
+    assert reply.json()["usage"]["completion_tokens"] == 3
+
+
+@pytest.mark.parametrize(
+    ("parameter", "value"),
+    [
+        ("temperature", -0.1),
+        ("top_k", 0),
+        ("top_p", 0),
+        ("typical_p", 2),
+        ("repetition_penalty", 0),
+        ("frequency_penalty", 3),
+        ("max_new_tokens", 0),
+        ("max_new_tokens", "many"),
+        ("stop", [""]),
+        ("truncate", 0),
+        ("top_n_tokens", 21),
+        ("seed", -1),
+        ("best_of", 2),
+        ("grammar", {"type": "regex", "value": "a"}),
+        ("watermark", True),
+        ("adapter_id", "other"),
+    ],
+    ids=short,
+)
+def test_tgi_refuses_a_parameter_by_name(http, parameter, value):
+    reply = generate(http, **{parameter: value})
+    assert (reply.status_code, reply.json()["error_type"]) == (422, "validation")
+    assert reply.json()["error"].startswith("Input validation error: ")
+    assert parameter in reply.json()["error"]
+
+
+def test_tgi_takes_null_for_any_parameter(http):
+    names = "adapter_id best_of details do_sample grammar seed stop temperature top_k top_p truncate watermark"
+    assert generate(http, **dict.fromkeys(names.split())).json() == generate(http).json()
+
+
+@pytest.mark.parametrize(
+    ("content", "content_type", "statuses"),
+    [
+        ('{"inputs": ', "application/json", (400, 400)),
+        ('{"inputs": "\\ud800"}', "application/json", (400, 400)),
+        ("[" * 10_000, "application/json", (400, 400)),
+        ("[]", "application/json", (422, 400)),
+        ("{}", "application/json", (422, 400)),
+        ('{"inputs": "", "prompt": ""}', "application/json", (422, 400)),
+        (f'{{"inputs": "{"a" * 200_000}", "prompt": "{"a" * 200_000}"}}', "application/json", (422, 400)),
+        (" " * 2_000_001, "application/json", (413, 413)),
+        ("{}", "text/plain", (415, 415)),
+    ],
+    ids=short,
+)
+def test_a_bad_body_gets_the_routes_own_error_shape(http, content, content_type, statuses):
+    tgi, openai = (
+        http.post(route, content=content, headers={"Content-Type": content_type})
+        for route in ("/generate", COMPLETIONS)
+    )
+    assert (tgi.status_code, openai.status_code) == statuses
+    assert tgi.json().keys() == {"error", "error_type"}
+    assert openai.json()["error"].keys() == {"message", "type", "param", "code"}
+
+
+def test_a_wrong_route_or_method_is_named(http):
+    missing, wrong = http.post("/v1/embeddings", json={}), http.get("/generate")
+    assert (missing.status_code, wrong.status_code) == (404, 405)
+    assert "/v1/embeddings" in missing.json()["error"]["message"]
+    assert "GET /generate" in wrong.json()["error"]
