@@ -60,6 +60,14 @@ def test_default_sockets_are_private_to_each_server():
     assert not first.parent.exists()
 
 
+def test_default_sockets_work_under_a_deep_tmpdir(tmp_path, monkeypatch):
+    deep = tmp_path / ("x" * 100)
+    deep.mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(deep))
+    with reserve_sockets(None, 1) as [path], listen(path):
+        assert is_listening(path)
+
+
 def test_a_stale_socket_is_replaced_and_nothing_is_left(prefix):
     listen(f"{prefix}-1").close()
     with reserve_sockets(prefix, 2) as paths:

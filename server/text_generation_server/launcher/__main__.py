@@ -3,12 +3,14 @@
 import contextlib
 import signal
 
+from text_generation_server.launcher.signals import stop_signals
+
 
 def main() -> None:
-    # Until the supervisor takes the signals over, SIGTERM unwinds as Ctrl-C does. Set before the slow imports,
+    # Until the supervisor takes the signals over, each unwinds as Ctrl-C does. Set before the slow imports,
     # because process 1 of a container never sees a signal that it has no handler for.
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in stop_signals():
+        signal.signal(number, signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt):
         from text_generation_server.launcher.cli import run
 

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from http import HTTPStatus
 from pathlib import Path
 
 import httpx2
@@ -105,9 +106,10 @@ class Repository:
             ) from None
         except errors.RevisionNotFoundError:
             raise HubError(f"{self.id} has no revision {self.revision!r} on the Hub") from None
-        except errors.RepositoryNotFoundError:
-            raise HubError(f"{self.id} was not found on the Hub (a private model needs a valid HF_TOKEN)") from None
         except errors.HfHubHTTPError as error:
+            # The Hub does not let strangers tell a private model from an absent one.
+            if error.response.status_code in (HTTPStatus.UNAUTHORIZED, HTTPStatus.NOT_FOUND):
+                raise HubError(f"{self.id} was not found on the Hub (a private model needs a valid HF_TOKEN)") from None
             status = f"{error.response.status_code} {error.response.reason_phrase}"
             raise HubError(f"The Hub answered {status} for {self.id}") from None
         except (httpx2.HTTPError, errors.LocalEntryNotFoundError) as error:

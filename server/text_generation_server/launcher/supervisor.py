@@ -13,11 +13,13 @@ from typing import Self
 from loguru import logger
 
 from text_generation_server.errors import StartupError
+from text_generation_server.launcher.signals import stop_signals
 
 # TGI's default, which deployments' grace periods are set around.
 _DRAIN_SECONDS = 90
 # For a process that has no requests to finish.
 _EXIT_SECONDS = 3
+_SETTLE_SECONDS = 0.2
 _POLL_SECONDS = 0.05
 
 
@@ -42,11 +44,8 @@ class Supervisor:
     def __enter__(self) -> Self:
         self._signals: SimpleQueue[int] = SimpleQueue()
         self._stop_requests: set[int] = set()
-        watched = [signal.SIGINT, signal.SIGTERM, signal.SIGCHLD]
-        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup
-            watched.append(signal.SIGHUP)
         # Never restored: the launcher exits after the block, and a repeated signal must not disturb its cleaning up.
-        for number in watched:
+        for number in (*stop_signals(), signal.SIGCHLD):
             signal.signal(number, self._record)
 
         # A killed launcher cannot clean up, but its end of this pipe closes, and the watchdog then kills the process
@@ -94,11 +93,17 @@ class Supervisor:
             self._signals.get(timeout=seconds)
 
     def _check(self) -> None:
-        ended = [child for child in (*self._children, self._watchdog) if child.process.poll() is not None]
+        if failed := bool(self._exits()):
+            # The first death that we see may be the effect of another, or of a signal that is also on its way to us.
+            time.sleep(_SETTLE_SECONDS)
         if self._stop_requests:
             raise KeyboardInterrupt
-        if ended:
-            raise ChildError(" ".join(describe_exit(child.name, child.process.returncode) for child in ended))
+        if failed:
+            raise ChildError(" ".join(self._exits()))
+
+    def _exits(self) -> list[str]:
+        statuses = {child.name: child.process.poll() for child in (*self._children, self._watchdog)}
+        return [describe_exit(name, status) for name, status in statuses.items() if status is not None]
 
     def _grace_for_requests(self) -> float:
         if self._stop_requests == {signal.SIGTERM}:

@@ -1,0 +1,198 @@
+"""The real launcher against a Hub on loopback."""
+
+import json
+import signal
+
+import httpx
+import psutil
+import pytest
+
+from fake_hub import fake_hub
+from serving import free_port, launch, refusal, serve
+from tiny_models import write_deepseek
+
+REPO = "acme/tiny"
+COMMIT = "1" * 40
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    return {file.name: file.read_bytes() for file in write_deepseek(tmp_path_factory.mktemp("model")).iterdir()}
+
+
+@pytest.fixture(scope="module")
+def weights(files):
+    return sorted(name for name in files if name.endswith(".safetensors"))
+
+
+@pytest.fixture
+def hub():
+    with fake_hub() as hub:
+        yield hub
+
+
+@pytest.fixture
+def env(hub, tmp_path):
+    """Shuts out the user's own cache, token and proxy."""
+    unset = ["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE", "HF_TOKEN_PATH"]
+    unset += ["HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_API_TOKEN"]
+    return dict.fromkeys(unset) | {"HF_ENDPOINT": hub.url, "HF_HOME": tmp_path, "no_proxy": "127.0.0.1"}
+
+
+def prepare(model, *flags, env):
+    """The log of a launcher that got as far as loading the model."""
+    with launch(model, *flags, env=env) as server:
+        server.wait_for_log("Loading ")
+    return server.log
+
+
+def write_cache(cache, repo, files):
+    """The standard layout, as people build it by hand: no blobs, and a line end in the ref."""
+    storage = cache / f"models--{repo.replace('/', '--')}"
+    (storage / "refs").mkdir(parents=True)
+    (storage / "refs/main").write_text(f"{COMMIT}\n")
+    (storage / "snapshots" / COMMIT).mkdir(parents=True)
+    for name, content in files.items():
+        (storage / "snapshots" / COMMIT / name).write_bytes(content)
+
+
+def test_downloads_only_what_it_needs_and_serves_it(hub, env, files, weights):
+    extras = ["modeling.py", "pytorch_model.bin", "consolidated.safetensors", "original/model.safetensors", "README.md"]
+    commit = hub.publish(REPO, files | dict.fromkeys(extras, b"unwanted"))
+    with serve(REPO, env=env) as server:
+        info = httpx.get(f"{server.url}/info").json()
+    assert (info["model_id"], info["model_sha"]) == (REPO, commit)
+    assert sorted(hub.downloads) == sorted(files)
+    assert f"Downloading file 1 of {len(weights)}" in server.log
+    assert "\r" not in server.log
+
+
+def test_deepseek_v2_from_an_offline_cache(hub, env, files, tmp_path):
+    write_cache(tmp_path / "hub", "deepseek-ai/DeepSeek-V2-Lite-Chat", files)
+    with serve("deepseek-v2", "--quantize", "fp8", env=env | {"HF_HUB_OFFLINE": "1"}) as server:
+        request = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 3, "ignore_eos": True}
+        reply = httpx.post(f"{server.url}/v1/chat/completions", json=request, timeout=60).json()
+    assert reply["usage"]["completion_tokens"] == 3
+    assert "deepseek-v2 is short for deepseek-ai/DeepSeek-V2-Lite-Chat" in server.log
+    assert hub.requests == []
+
+
+def test_a_download_is_reused_with_the_hub_up_down_or_gone(hub, env, files):
+    commit = hub.publish(REPO, files)
+    prepare(REPO, env=env)
+    hub.downloads.clear()
+    assert "Downloading" not in prepare(REPO, env=env)
+    hub.outage_status = 503
+    assert commit in prepare(REPO, env=env)
+    assert commit in prepare(REPO, env=env | {"HF_ENDPOINT": f"http://127.0.0.1:{free_port()}"})
+    assert hub.downloads == []
+
+
+def test_a_revision_is_fetched_and_then_known_offline(hub, env, files):
+    hub.publish(REPO, files)
+    commit = hub.publish(REPO, files | {"README.md": b"A proposal"}, "refs/pr/2")
+    assert commit in prepare(REPO, "--revision", "refs/pr/2", env=env)
+    offline = env | {"HF_HUB_OFFLINE": "true"}
+    assert commit in prepare(REPO, "--revision", "refs/pr/2", env=offline)
+    assert commit in prepare(REPO, "--revision", commit, env=offline)
+    assert "revision main of acme/tiny is not in the cache" in refusal(REPO, env=offline)
+
+
+def test_a_new_commit_reuses_unchanged_weights(hub, env, files):
+    hub.publish(REPO, files)
+    prepare(REPO, env=env)
+    commit = hub.publish(REPO, files | {"README.md": b"Better words"})
+    log = prepare(REPO, env=env)
+    assert commit in log
+    assert "Downloading" not in log
+
+
+@pytest.mark.parametrize("variable", ["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_HOME"])
+def test_cache_variables(env, files, tmp_path, variable):
+    write_cache(tmp_path / "data", REPO, files)
+    assert str(tmp_path / "data") in prepare(REPO, env=env | {"HF_HUB_OFFLINE": "1", variable: tmp_path / "data"})
+
+
+@pytest.mark.parametrize(
+    "tokens",
+    [
+        {"HF_TOKEN": "hf_secret"},
+        {"HUGGING_FACE_HUB_TOKEN": "hf_secret"},
+        {"HF_API_TOKEN": "hf_secret\n", "HF_TOKEN": "hf_expired"},
+    ],
+)
+def test_a_token_opens_a_gated_model_and_stays_secret(hub, env, files, tokens):
+    hub.publish(REPO, files)
+    hub.gate_token = "hf_secret"
+    with launch(REPO, env=env | tokens | {"LOG_LEVEL": "debug"}) as server:
+        server.wait_for_log("Starting Shard 0")
+    assert "hf_secret" not in server.log
+
+
+def test_a_garbled_token_is_not_quoted(env):
+    log = refusal(REPO, env=env | {"HF_API_TOKEN": "hf_sec\nret"})
+    assert "Hub token" in log
+    assert "hf_sec" not in log
+
+
+def test_what_the_hub_refuses(hub, env, files):
+    hub.publish(REPO, files)
+    assert "acme/absent was not found on the Hub" in refusal("acme/absent", env=env)
+    assert "The short names are deepseek-v2," in refusal("deepseek-v9", env=env)
+    assert "has no revision 'v7'" in refusal(REPO, "--revision", "v7", env=env)
+    hub.gate_token = "hf_secret"
+    assert "acme/tiny is gated" in refusal(REPO, env=env)
+    assert "cannot be reached" in refusal(REPO, env=env | {"HF_ENDPOINT": f"http://127.0.0.1:{free_port()}"})
+
+
+def test_an_incomplete_cache(env, files, weights, tmp_path):
+    write_cache(tmp_path / "hub", REPO, {name: files[name] for name in files if name != weights[-1]})
+    assert "is incomplete" in refusal(REPO, env=env | {"HF_HUB_OFFLINE": "1"})
+
+
+def test_a_cache_that_cannot_be_written(hub, env, files, tmp_path):
+    hub.publish(REPO, files)
+    (tmp_path / "file").touch()
+    assert "cannot be downloaded" in refusal(REPO, env=env | {"HF_HUB_CACHE": tmp_path / "file/hub"})
+
+
+def test_refusals_come_before_the_weights(hub, env, files, weights):
+    config = json.loads(files["config.json"])
+    hub.publish("acme/mamba", files | {"config.json": json.dumps(config | {"model_type": "mamba"}).encode()})
+    assert "'mamba' is not supported" in refusal("acme/mamba", env=env)
+
+    hub.publish("acme/garbled", files | {"tokenizer.json": b"{"})
+    assert "tokenizer.json" in refusal("acme/garbled", env=env)
+
+    hub.publish("acme/pickled", {"config.json": files["config.json"], "pytorch_model.bin": b""})
+    assert "no .safetensors" in refusal("acme/pickled", env=env)
+
+    hub.publish("deepseek-ai/DeepSeek-V2-Chat", files)
+    hub.listed_sizes[weights[0]] = 10**17
+    log = refusal("deepseek-v2-236b", "--device", "cpu", env=env)
+    assert all(words in log for words in ["too big", "more disk space", "of memory", "would fit"])
+
+    assert not [name for name in hub.downloads if name.endswith((".safetensors", ".bin"))]
+
+
+def test_a_cached_model_is_too_big_only_for_the_cpus_memory(env, files, weights, tmp_path):
+    write_cache(tmp_path / "hub", REPO, files)
+    with next(tmp_path.rglob(weights[0])).open("ab") as sparse:
+        sparse.truncate(psutil.virtual_memory().total)
+    offline = env | {"HF_HUB_OFFLINE": "1"}
+    assert "of memory" in refusal(REPO, "--device", "cpu", env=offline)
+    assert "too big" not in prepare(REPO, "--device", "cuda", env=offline)
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_stopping_a_download_leaves_no_partial_file(hub, env, files, weights, tmp_path, stop):
+    hub.publish(REPO, files)
+    hub.stalled_file = weights[-1]
+    with launch(REPO, env=env) as server:
+        server.wait_until(lambda: hub.stalled_file in hub.downloads, "the download began")
+        server.process.send_signal(stop)
+        assert server.wait() == 0
+        server.assert_left_nothing()
+    assert list(tmp_path.rglob("*.incomplete")) == []
+    hub.stalled_file = None
+    assert "Downloading" in prepare(REPO, env=env)
