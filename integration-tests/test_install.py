@@ -41,7 +41,9 @@ def source(tmp_path):
     run("git", "init", cwd=source)
     run("git", "add", ".", cwd=source)
     run("git", "-c", "user.name=Test", "-c", "user.email=test@example.com", "commit", "-m", "Snapshot", cwd=source)
-    return source
+    yield source
+    # Cargo goes by file times, and would take the snapshot's build for that of a checkout edited meanwhile.
+    run("cargo", "clean", "--release", "-p", "text-generation-router", "-p", "text-generation-kernels", cwd=ROOT)
 
 
 def as_wheel(source):
