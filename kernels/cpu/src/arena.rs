@@ -36,6 +36,12 @@ impl<T: Pod> Buffer<T> {
         Self { mapping, offset, len, element: PhantomData }
     }
 
+    pub fn collect(items: impl ExactSizeIterator<Item = T>) -> Self {
+        let mut buffer = Self::zeroed(items.len());
+        buffer.iter_mut().zip(items).for_each(|(place, item)| *place = item);
+        buffer
+    }
+
     fn start(&self) -> *mut T {
         self.mapping.as_mut_ptr().wrapping_add(self.offset).cast()
     }

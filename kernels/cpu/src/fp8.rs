@@ -1,7 +1,7 @@
 //! E4M3 codes, as packed matrices hold them.
 //!
-//! Packing multiplies each short run of a row by a power of two, which loses nothing, so that its
-//! largest code has the highest exponent. One fixed table then turns any run into int8 with the
+//! Packing multiplies each block of a row by a power of two, which loses nothing, so that its
+//! largest code has the highest exponent. One fixed table then turns any block into int8 with the
 //! top four binades exact and the rest within half a step. To leave room for that, the magnitude
 //! 0x7f means 480 here, not NaN.
 
@@ -32,12 +32,12 @@ pub const fn value(code: u8) -> f32 {
 }
 
 /// Raises `codes` until the largest is in the top binade, and returns the factor that undoes it.
-/// That is NaN if one of them is, so that it spreads to the product as it should.
+/// That is infinite if one of them is NaN, so that the product is not finite either.
 #[inline(always)]
 pub fn normalize(codes: &mut [u8]) -> f32 {
     let largest = codes.iter().fold(0, |largest, code| largest.max(code & 0x7f));
     if largest == NAN {
-        return f32::NAN;
+        return f32::INFINITY;
     }
     let (mut raised, mut factor) = (largest, 1.0);
     while (1..TOP_BINADE).contains(&raised) {
@@ -76,6 +76,6 @@ mod tests {
 
     #[test]
     fn nan_reaches_the_factor() {
-        assert!(normalize(&mut [0x10, 0xff]).is_nan());
+        assert!(normalize(&mut [0x10, 0xff]).is_infinite());
     }
 }

@@ -21,13 +21,14 @@ class BlockQuantizer:
     # What a block's largest magnitude is scaled to.
     largest: float
     encode: Callable[[Tensor], Tensor]
+    scale_dtype: torch.dtype = torch.float32
 
     def quantize(self, weight: Tensor) -> Quantized:
         outputs, inputs = weight.shape
         rows, columns = self.block
         step = rows * math.ceil(_SLAB / (rows * inputs))
         codes = self.encode(torch.empty(0)).new_empty(outputs, inputs)
-        scales = torch.empty(math.ceil(outputs / rows), math.ceil(inputs / columns))
+        scales = torch.empty(math.ceil(outputs / rows), math.ceil(inputs / columns), dtype=self.scale_dtype)
         for slab, slab_codes, slab_scales in zip(
             weight.split(step), codes.split(step), scales.split(step // rows), strict=True
         ):
@@ -40,6 +41,15 @@ class BlockQuantizer:
         return self.layout(codes, Grid.of_blocks(scales, (outputs, inputs), self.block))
 
 
-FP8_BLOCKS = BlockQuantizer(ScaledFloat, (128, 128), 448, lambda x: x.to(torch.float8_e4m3fn).view(torch.uint8))
+def _to_fp8(x: Tensor) -> Tensor:
+    return x.to(torch.float8_e4m3fn).view(torch.uint8)
+
+
+def _to_int8(x: Tensor) -> Tensor:
+    # A scale that was rounded down can put the largest weight just past the last code.
+    return x.round_().clamp_(-127, 127).to(torch.int8)
+
+
+FP8_BLOCKS = BlockQuantizer(ScaledFloat, (128, 128), 448, _to_fp8)
 # For the output head, where FP8's three bits of mantissa would nearly double the whole model's error.
-INT8_GROUPS = BlockQuantizer(GroupedInteger, (1, 128), 127, lambda x: x.round_().to(torch.int8))
+INT8_GROUPS = BlockQuantizer(GroupedInteger, (1, 32), 127, _to_int8, torch.bfloat16)

@@ -11,41 +11,37 @@ pub struct Columns {
     pub inputs: usize,
     /// The input in each slot. Absent when slot and input are the same, as they usually are.
     pub order: Option<Box<[u32]>>,
-    pub run_of_block: Box<[u32]>,
-    /// Consecutive blocks that share their scales.
-    pub runs: Box<[Run]>,
-}
-
-pub struct Run {
-    /// The source's scale group.
-    pub group: usize,
-    pub blocks: usize,
+    /// The source's scale groups that are in use.
+    pub groups: Box<[usize]>,
+    /// An index into `groups`.
+    pub group_of_block: Box<[u32]>,
 }
 
 impl Columns {
-    /// `groups` has the scale group of each input. A run holds at most `longest_run` of them.
-    pub fn new(groups: &[u32], longest_run: usize) -> Self {
-        let mut inputs: Vec<u32> = (0..groups.len() as u32).collect();
-        inputs.sort_by_key(|&input| groups[input as usize]);
-        let (mut order, mut run_of_block, mut runs) = (Vec::new(), Vec::new(), Vec::new());
-        let same_group = |&a: &u32, &b: &u32| groups[a as usize] == groups[b as usize];
-        for run in inputs.chunk_by(same_group).flat_map(|group| group.chunks(longest_run)) {
-            order.extend(run);
+    /// `group_of_input` names each input's scale group.
+    pub fn new(group_of_input: &[u32]) -> Self {
+        let group = |input: &u32| group_of_input[*input as usize];
+        let natural = 0..group_of_input.len() as u32;
+        let mut inputs: Vec<u32> = natural.clone().collect();
+        inputs.sort_by_key(group);
+        let (mut order, mut groups, mut group_of_block) = (Vec::new(), Vec::new(), Vec::new());
+        for members in inputs.chunk_by(|a, b| group(a) == group(b)) {
+            order.extend(members);
             order.resize(order.len().next_multiple_of(DEPTH), PADDING);
-            run_of_block.resize(order.len() / DEPTH, runs.len() as u32);
-            runs.push(Run { group: groups[run[0] as usize] as usize, blocks: run.len().div_ceil(DEPTH) });
+            group_of_block.resize(order.len() / DEPTH, groups.len() as u32);
+            groups.push(group(&members[0]) as usize);
         }
-        let in_place = order.iter().copied().take(groups.len()).eq(0..groups.len() as u32);
+        let in_place = order.iter().copied().take(inputs.len()).eq(natural);
         Self {
-            inputs: groups.len(),
+            inputs: inputs.len(),
             order: (!in_place).then(|| order.into()),
-            run_of_block: run_of_block.into(),
-            runs: runs.into(),
+            groups: groups.into(),
+            group_of_block: group_of_block.into(),
         }
     }
 
     pub fn blocks(&self) -> usize {
-        self.run_of_block.len()
+        self.group_of_block.len()
     }
 
     #[inline(always)]

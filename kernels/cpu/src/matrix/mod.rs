@@ -8,6 +8,7 @@ mod columns;
 mod input;
 mod multiply;
 mod pack;
+mod scales;
 mod tile;
 
 use half::{bf16, f16};
@@ -17,8 +18,9 @@ use self::columns::Columns;
 pub(crate) use self::input::{Input, InputRequest};
 pub(crate) use self::multiply::{CHUNK_ROWS, StripProduct};
 pub use self::pack::{Quantized, Source};
+use self::scales::Scales;
 use crate::arena::Buffer;
-use crate::isa::{LANES, Quads, dispatch};
+use crate::isa::{LANES, Quads, Simd, dispatch};
 use crate::views::{rows_per_task, slice_mut};
 use crate::{Engine, fp8};
 
@@ -61,12 +63,7 @@ enum Weights {
     F32(Buffer<DenseBlock<f32>>),
     Bf16(Buffer<DenseBlock<bf16>>),
     F16(Buffer<DenseBlock<f16>>),
-    Quantized {
-        encoding: Encoding,
-        codes: Buffer<CodeBlock>,
-        /// For each strip and each of [`Columns::runs`].
-        scales: Buffer<Across<f32>>,
-    },
+    Quantized { encoding: Encoding, codes: Buffer<CodeBlock>, scales: Scales },
 }
 
 impl Matrix {
@@ -90,7 +87,7 @@ impl Matrix {
     }
 
     #[inline(always)]
-    fn read_row(&self, output: usize, row: &mut [f32]) {
+    fn read_row<S: Simd>(&self, simd: S, output: usize, row: &mut [f32]) {
         let (strip, half, lane) = (output / WIDTH, output % WIDTH / LANES, output % LANES);
         macro_rules! read_dense {
             ($blocks:expr) => {
@@ -104,10 +101,12 @@ impl Matrix {
             Weights::Bf16(blocks) => read_dense!(blocks),
             Weights::F16(blocks) => read_dense!(blocks),
             Weights::Quantized { encoding, codes, scales } => {
-                let (quads, scales) = (self.of_strip(codes, strip).as_flattened(), self.of_strip(scales, strip));
+                let quads = self.of_strip(codes, strip).as_flattened();
+                let mut widened = vec![Across::default(); self.columns.blocks()];
+                scales.widen(simd, &self.columns, strip, &mut widened);
                 for slot in 0..self.columns.blocks() * DEPTH {
                     if let Some(input) = self.columns.input_at(slot) {
-                        let scale = scales[self.columns.run_of_block[slot / DEPTH] as usize][half][lane];
+                        let scale = widened[slot / DEPTH][half][lane];
                         row[input] = encoding.value(quads[slot / 4][half][4 * lane + slot % 4]) * scale;
                     }
                 }
@@ -123,9 +122,9 @@ impl Engine {
         assert!(ids.iter().all(|&id| (0..matrix.outputs as i64).contains(&id)), "an id is past the matrix");
         let step = rows_per_task(matrix.inputs());
         self.pool.for_each(ids.chunks(step).zip(out.axis_chunks_iter_mut(Axis(0), step)), |(ids, mut out)| {
-            dispatch!(self.isa, |_| {
+            dispatch!(self.isa, |simd| {
                 for (&id, row) in ids.iter().zip(out.rows_mut()) {
-                    matrix.read_row(id as usize, slice_mut(row));
+                    matrix.read_row(simd, id as usize, slice_mut(row));
                 }
             })
         });

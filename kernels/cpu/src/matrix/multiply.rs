@@ -29,8 +29,8 @@ pub struct StripProduct<'a> {
 
 thread_local! {
     static SUMS: RefCell<Scratch> = RefCell::default();
-    /// A strip's weights in another form.
-    static CONVERTED: RefCell<Scratch> = RefCell::default();
+    /// A strip's scales and its weights, in the forms that its tile wants.
+    static CONVERTED: RefCell<[Scratch; 2]> = RefCell::default();
 }
 
 impl Engine {
@@ -85,7 +85,7 @@ struct Walk<'a, S> {
 
 impl<S: Simd> Walk<'_, S> {
     #[inline(always)]
-    fn run(self, scratch: &mut Scratch) {
+    fn run(self, [scale_scratch, scratch]: &mut [Scratch; 2]) {
         let &StripProduct { matrix, strip, input, .. } = self.product;
         let Weights::Quantized { encoding, codes, scales } = &matrix.weights else {
             return match (&matrix.weights, input) {
@@ -95,23 +95,22 @@ impl<S: Simd> Walk<'_, S> {
                 _ => panic!("the input was prepared for another matrix"),
             };
         };
-        let (codes, scales) = (matrix.of_strip(codes, strip), matrix.of_strip(scales, strip));
-        let run_of_block = &*matrix.columns.run_of_block;
-        // The next strip's scales follow these, and are too few for the hardware to prefetch.
-        let next_scales = scales.as_ptr_range().end.cast::<u8>();
-        Lookahead::new(next_scales..next_scales.wrapping_add(size_of_val(scales)), 1).advance(self.simd);
+        let codes = matrix.of_strip(codes, strip);
+        let widened = scale_scratch.slice(codes.len());
+        scales.widen(self.simd, &matrix.columns, strip, widened);
+        let scales = &*widened;
 
         match (input, encoding) {
             (Input::Float(x), _) => {
                 let weights = scratch.slice(codes.len());
-                for ((codes, &run), weights) in zip(codes, run_of_block).zip(&mut *weights) {
-                    dequantize(*encoding, codes, &scales[run as usize], weights);
+                for ((codes, scales), weights) in zip(codes, scales).zip(&mut *weights) {
+                    dequantize(*encoding, codes, scales, weights);
                 }
                 self.down(&DenseStrip(weights), x)
             }
-            (Input::Int8(x), Encoding::Int8) => self.down(&CodeStrip::<false> { codes, scales, run_of_block }, x),
+            (Input::Int8(x), Encoding::Int8) => self.down(&CodeStrip::<false> { codes, scales }, x),
             (Input::Int8(x), Encoding::Fp8) if self.sums.len() <= 2 * S::TILE_ROWS => {
-                self.down(&CodeStrip::<true> { codes, scales, run_of_block }, x)
+                self.down(&CodeStrip::<true> { codes, scales }, x)
             }
             (Input::Int8(x), Encoding::Fp8) => {
                 let rounded = scratch.slice::<CodeBlock>(codes.len());
@@ -120,7 +119,7 @@ impl<S: Simd> Walk<'_, S> {
                 {
                     *to = self.simd.fp8_to_int8(from);
                 }
-                self.down(&CodeStrip::<false> { codes: rounded, scales, run_of_block }, x)
+                self.down(&CodeStrip::<false> { codes: rounded, scales }, x)
             }
         }
     }

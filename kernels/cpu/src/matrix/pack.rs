@@ -5,14 +5,11 @@ use std::iter::zip;
 use half::{bf16, f16};
 use ndarray::{ArrayView2, Axis};
 
-use super::{Across, CodeBlock, Columns, DEPTH, DenseBlock, Encoding, Matrix, WIDTH, Weights};
+use super::{Across, CodeBlock, Columns, DenseBlock, Encoding, Matrix, Scales, WIDTH, Weights};
 use crate::arena::Buffer;
 use crate::isa::{LANES, dispatch};
 use crate::views::slice;
 use crate::{Element, Engine, fp8};
-
-/// The FP8 codes that share an int8 grid. Shorter runs round less, and cost more scales.
-const FP8_RUN: usize = 128;
 
 /// Shaped `[outputs, inputs]`.
 pub enum Source<'a> {
@@ -40,9 +37,8 @@ impl Engine {
         };
         assert!(outputs > 0 && inputs > 0, "the matrix is empty");
         let columns = match source {
-            Source::Quantized(Quantized { encoding: Encoding::Fp8, groups, .. }) => Columns::new(groups, FP8_RUN),
-            Source::Quantized(Quantized { groups, .. }) => Columns::new(groups, inputs),
-            _ => Columns::new(&vec![0; inputs], inputs),
+            Source::Quantized(weight) => Columns::new(weight.groups),
+            _ => Columns::new(&vec![0; inputs]),
         };
         assert_eq!(columns.inputs, inputs, "each input needs a group");
         let weights = match source {
@@ -76,43 +72,38 @@ impl Engine {
 
     fn pack_quantized(&self, weight: &Quantized, columns: &Columns) -> Weights {
         assert_eq!(weight.scales.nrows(), weight.codes.nrows(), "each output needs its scales");
-        let strips = weight.codes.nrows().div_ceil(WIDTH);
-        let mut codes = Buffer::<CodeBlock>::zeroed(strips * columns.blocks());
-        let mut scales = Buffer::<Across<f32>>::zeroed(strips * columns.runs.len());
-        let tasks = zip(codes.chunks_mut(columns.blocks()), scales.chunks_mut(columns.runs.len()));
-        self.pool.for_each(tasks.enumerate(), |(strip, (codes, scales))| {
-            dispatch!(self.isa, |_| pack_strip(weight, columns, strip, codes, scales))
+        let blocks = weight.codes.nrows().div_ceil(WIDTH) * columns.blocks();
+        let mut codes = Buffer::<CodeBlock>::zeroed(blocks);
+        let mut scales = Scales::new(weight.scales, columns);
+        scales.exponents = (weight.encoding == Encoding::Fp8).then(|| Buffer::zeroed(blocks));
+        let mut exponents = scales.exponents.iter_mut().flat_map(|all| all.chunks_mut(columns.blocks()));
+        let strips = zip(weight.codes.axis_chunks_iter(Axis(0), WIDTH), codes.chunks_mut(columns.blocks()));
+        self.pool.for_each(strips.map(|strip| (strip, exponents.next())), |((rows, codes), exponents)| {
+            dispatch!(self.isa, |_| pack_strip(rows, columns, codes, exponents))
         });
+        drop(exponents);
         Weights::Quantized { encoding: weight.encoding, codes, scales }
     }
 }
 
+/// With `exponents`, the codes are FP8 and are normalised.
 #[inline(always)]
 fn pack_strip(
-    weight: &Quantized,
+    rows: ArrayView2<u8>,
     columns: &Columns,
-    strip: usize,
     codes: &mut [CodeBlock],
-    scales: &mut [Across<f32>],
+    mut exponents: Option<&mut [Across<u8>]>,
 ) {
-    let mut row = vec![[0; DEPTH]; columns.blocks()];
-    for (place, output) in zip(0..WIDTH, strip * WIDTH..weight.codes.nrows()) {
-        let (half, lane) = (place / LANES, place % LANES);
-        let source = slice(weight.codes.row(output));
-        for (index, block) in row.iter_mut().enumerate() {
-            *block = columns.gather(source, index);
-        }
-        let mut rest = &mut row[..];
-        for (run, scale) in zip(&columns.runs, &mut *scales) {
-            let blocks = rest.split_off_mut(..run.blocks).expect("the runs cover the blocks");
-            let factor = match weight.encoding {
-                Encoding::Fp8 => fp8::normalize(blocks.as_flattened_mut()) * fp8::INT8_STEP,
-                Encoding::Int8 => 1.0,
-            };
-            scale[half][lane] = weight.scales[[output, run.group]] * factor;
-        }
-        for (quads, quad) in zip(codes.as_flattened_mut(), row.as_flattened().as_chunks::<4>().0) {
-            quads[half].as_chunks_mut().0[lane] = *quad;
+    for (output, row) in rows.outer_iter().enumerate() {
+        let (half, lane) = (output / LANES, output % LANES);
+        for (index, block) in codes.iter_mut().enumerate() {
+            let mut own = columns.gather(slice(row), index);
+            if let Some(exponents) = &mut exponents {
+                exponents[index][half][lane] = ((fp8::normalize(&mut own) * fp8::INT8_STEP).to_bits() >> 23) as u8;
+            }
+            for (quads, quad) in zip(block, own.as_chunks::<4>().0) {
+                quads[half].as_chunks_mut().0[lane] = *quad;
+            }
         }
     }
 }

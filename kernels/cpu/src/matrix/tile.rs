@@ -76,7 +76,6 @@ impl<E: Element> Tile for DenseStrip<'_, E> {
 pub struct CodeStrip<'a, const FP8: bool> {
     pub codes: &'a [CodeBlock],
     pub scales: &'a [Across<f32>],
-    pub run_of_block: &'a [u32],
 }
 
 impl<const FP8: bool> Tile for CodeStrip<'_, FP8> {
@@ -105,7 +104,7 @@ impl<const FP8: bool> Tile for CodeStrip<'_, FP8> {
                     }
                 }
             }
-            for (half, scales) in self.scales[self.run_of_block[index] as usize].iter().enumerate() {
+            for (half, scales) in self.scales[index].iter().enumerate() {
                 let scales = simd.load(scales);
                 for row in 0..ROWS {
                     let scales = simd.mul(scales, simd.splat(x[row][index].scale));

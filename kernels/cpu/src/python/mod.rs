@@ -143,13 +143,13 @@ impl Engine {
     }
 
     fn embed(&self, py: Python, ids: Tensor<i64, Ix1>, matrix: &Matrix, out: Floats<Ix2>) -> PyResult<()> {
-        let (ids, out) = (ids.view(), out.view_mut());
+        let (ids, out) = (ids.view(), out.view_mut()?);
         run(py, || self.0.embed(slice(ids), &matrix.0, out))
     }
 
     /// The parts' outputs lie side by side in `out`.
     fn linear(&self, py: Python, x: Floats<Ix2>, parts: Vec<Py<Matrix>>, out: Floats<Ix2>) -> PyResult<()> {
-        let (x, mut out) = (x.view(), out.view_mut());
+        let (x, mut out) = (x.view(), out.view_mut()?);
         run(py, || {
             let mut products = Vec::new();
             for Matrix(matrix) in parts.iter().map(Py::get) {
@@ -163,7 +163,7 @@ impl Engine {
     }
 
     fn linear_by_head(&self, py: Python, x: Floats<Ix3>, heads: Vec<Py<Matrix>>, out: Floats<Ix3>) -> PyResult<()> {
-        let (x, mut out) = (x.view(), out.view_mut());
+        let (x, mut out) = (x.view(), out.view_mut()?);
         run(py, || {
             assert_eq!((x.dim().1, out.dim().1), (heads.len(), heads.len()));
             let views = zip(x.axis_iter(Axis(1)), out.axis_iter_mut(Axis(1)));
@@ -180,7 +180,7 @@ impl Engine {
         ids: Tensor<i64, Ix2>,
         weights: Floats<Ix2>,
     ) -> PyResult<()> {
-        let (logits, ids, weights) = (logits.view(), ids.view_mut(), weights.view_mut());
+        let (logits, ids, weights) = (logits.view(), ids.view_mut()?, weights.view_mut()?);
         run(py, || self.0.route(logits, &routing.0, ids, weights))
     }
 
@@ -192,7 +192,7 @@ impl Engine {
         choice: Option<(Bound<PyAny>, Bound<PyAny>)>,
         out: Floats<Ix2>,
     ) -> PyResult<()> {
-        let (x, out) = (x.view(), out.view_mut());
+        let (x, out) = (x.view(), out.view_mut()?);
         let choice = match &choice {
             Some((ids, weights)) => {
                 Some((ids.extract::<Tensor<_, _>>()?.view(), weights.extract::<Tensor<_, _>>()?.view()))
@@ -212,19 +212,20 @@ impl Engine {
         eps: f32,
         out: Floats<Ix2>,
     ) -> PyResult<()> {
-        let (x, residual, gain, out) = (x.view(), residual.map(Tensor::view_mut), gain.view(), out.view_mut());
+        let (x, residual, gain, out) =
+            (x.view(), residual.map(Tensor::view_mut).transpose()?, gain.view(), out.view_mut()?);
         run(py, || self.0.rms_norm(x, residual, slice(gain), eps, out))
     }
 
     fn rotate(&self, py: Python, x: Floats<Ix3>, cos: Floats<Ix2>, sin: Floats<Ix2>, adjacent: bool) -> PyResult<()> {
-        let (x, cos, sin) = (x.view_mut(), cos.view(), sin.view());
+        let (x, cos, sin) = (x.view_mut()?, cos.view(), sin.view());
         run(py, || self.0.rotate(x, cos, sin, if adjacent { Pairing::Adjacent } else { Pairing::Halves }))
     }
 
     fn write_cache(&self, py: Python, x: Floats<Ix3>, slots: Tensor<i64, Ix1>, cache: &Bound<PyAny>) -> PyResult<()> {
         let (x, slots) = (x.view(), slots.view());
         by_element!(cache, |E| {
-            let cache = cache.extract::<Tensor<E, Ix4>>()?.view_mut();
+            let cache = cache.extract::<Tensor<E, Ix4>>()?.view_mut()?;
             run(py, || self.0.write_cache(x, slice(slots), cache))
         })
     }
@@ -238,7 +239,7 @@ impl Engine {
         scale: f32,
         out: Floats<Ix3>,
     ) -> PyResult<()> {
-        let (queries, out) = (queries.view(), out.view_mut());
+        let (queries, out) = (queries.view(), out.view_mut()?);
         by_element!(keys, |E| {
             let cache = (keys.extract::<Tensor<E, Ix4>>()?.view(), values.extract::<Tensor<E, Ix4>>()?.view());
             run(keys.py(), || self.0.attention(queries, cache, &spans.0, scale, out))

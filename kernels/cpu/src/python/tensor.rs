@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 
 use half::{bf16, f16};
 use ndarray::{ArrayView, ArrayViewMut, Dimension, ShapeBuilder};
-use pyo3::exceptions::PyTypeError;
+use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
@@ -85,16 +85,18 @@ impl<'a, T, D: Dimension> Tensor<'a, T, D> {
         unsafe { ArrayView::from_shape_ptr(self.shape.strides(self.strides), self.data.as_ptr()) }
     }
 
-    pub fn view_mut(self) -> ArrayViewMut<'a, T, D> {
+    pub fn view_mut(self) -> PyResult<ArrayViewMut<'a, T, D>> {
         if self.shape.size() == 0 {
-            return ArrayViewMut::from_shape(self.shape, &mut []).expect("there are no elements");
+            return Ok(ArrayViewMut::from_shape(self.shape, &mut []).expect("there are no elements"));
         }
         let mut reach = 0;
         for (&size, &stride) in self.shape.slice().iter().zip(self.strides.slice()).rev() {
-            assert!(size == 1 || stride > reach, "an output's axes must nest, outermost first");
+            if size > 1 && stride <= reach {
+                return Err(PyValueError::new_err("an output's axes must nest, outermost first"));
+            }
             reach += (size - 1) * stride;
         }
         // SAFETY: as in `view`. Nested axes name each element once, and nothing else overlaps it.
-        unsafe { ArrayViewMut::from_shape_ptr(self.shape.strides(self.strides), self.data.as_ptr()) }
+        Ok(unsafe { ArrayViewMut::from_shape_ptr(self.shape.strides(self.strides), self.data.as_ptr()) })
     }
 }

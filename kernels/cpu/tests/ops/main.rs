@@ -1,0 +1,27 @@
+//! The ops that have instruction-set code, against naive loops. These tests need no Python, so they
+//! can run under emulation; kernels/tests compares every op with the reference back end.
+
+mod attention;
+mod products;
+
+use fastrand::Rng;
+use ndarray::{Array, ArrayView, Dimension, ShapeBuilder};
+use text_generation_kernels::{Engine, Isa, Precision};
+
+fn engines(precision: Precision) -> impl Iterator<Item = (&'static str, Engine)> {
+    Isa::available().into_iter().map(move |isa| (isa.name(), Engine::new(isa, 2, precision)))
+}
+
+fn random<D: Dimension>(rng: &mut Rng, shape: impl ShapeBuilder<Dim = D>) -> Array<f32, D> {
+    Array::from_shape_simple_fn(shape, || rng.f32() * 2.0 - 1.0)
+}
+
+/// `tolerance` is a share of the largest expected value.
+#[track_caller]
+fn assert_close<D: Dimension>(actual: ArrayView<f32, D>, expected: ArrayView<f32, D>, tolerance: f32, case: &str) {
+    assert_eq!(actual.shape(), expected.shape(), "{case}");
+    let largest = expected.fold(0.0_f32, |largest, value| largest.max(value.abs()));
+    for (actual, expected) in actual.iter().zip(expected) {
+        assert!((actual - expected).abs() <= tolerance * largest, "{case}: {actual} is not {expected}");
+    }
+}

@@ -1,0 +1,170 @@
+"""One suite for every back end, against torch's own functions in float64."""
+
+import pytest
+import torch
+from torch.nn import functional
+
+from text_generation_kernels.backend import Choice, Expert, Routing, Span
+from text_generation_kernels.layouts import Dense, Grid, GroupedInteger, ScaledFloat, Stacked
+
+# Errors as a share of the result's size. A float32 sum of n terms drifts by about √n roundings, and n is up to 3000.
+# Rounded modes have 8 bits in each factor, over a few chained products.
+TOLERANCES = {torch.float32: 3000**0.5 * 2**-24, torch.bfloat16: 0.02, torch.float16: 0.02}
+
+
+def assert_close(ops, actual, expected):
+    assert actual.shape == expected.shape
+    assert (actual.double() - expected).norm() <= TOLERANCES[ops.dtype] * expected.norm()
+
+
+def activations(ops, *shape):
+    return torch.randn(shape).to(ops.activation_dtype)
+
+
+def dense(outputs, inputs):
+    return Dense((torch.randn(outputs, inputs) / inputs**0.5).bfloat16())
+
+
+def fp8(outputs, inputs):
+    """Cut from a larger matrix, so that it starts inside a block."""
+    shape = outputs + 50, inputs + 80
+    codes = (torch.randn(shape) * 90).clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8)
+    scales = (torch.rand(-(-shape[0] // 128), -(-shape[1] // 128)) + 0.5) / 90 / inputs**0.5
+    return ScaledFloat(codes, Grid.of_blocks(scales, shape, (128, 128))).cut(range(50, shape[0]), range(80, shape[1]))
+
+
+def int8(outputs, inputs):
+    scales = (torch.rand(outputs, -(-inputs // 32)) + 0.5) / 70 / inputs**0.5
+    codes = torch.randint(-128, 128, (outputs, inputs), dtype=torch.int8)
+    return GroupedInteger(codes, Grid.of_blocks(scales.bfloat16(), (outputs, inputs), (1, 32)))
+
+
+def stacked(outputs, inputs):
+    return Stacked((fp8(7, inputs), dense(40, inputs), int8(outputs - 47, inputs)))
+
+
+def product(x, weight):
+    return x.double() @ weight.dequantize().double().T
+
+
+@pytest.mark.parametrize("layout", [dense, fp8, int8, stacked])
+def test_linear(ops, layout):
+    weight, bias = layout(150, 200), torch.randn(150)
+    matrix = ops.pack_matrix(weight, bias)
+    for rows in (1, 5, 200):
+        x = activations(ops, rows, 260)[:, 30:230]
+        assert_close(ops, ops.linear(x, matrix), product(x, weight) + bias)
+
+
+def test_a_float32_input_gets_a_float32_product(ops):
+    weight, x = dense(64, 100), torch.randn(3, 100)
+    torch.testing.assert_close(ops.linear(x, ops.pack_matrix(weight)), product(x, weight).float())
+
+
+def test_linear_by_head(ops):
+    weights, x = [dense(40, 24) for _ in range(3)], activations(ops, 5, 3, 30)[..., :24]
+    expected = torch.stack([product(x[:, head], weight) for head, weight in enumerate(weights)], dim=1)
+    assert_close(ops, ops.linear_by_head(x, [ops.pack_matrix(weight) for weight in weights]), expected)
+
+
+@pytest.mark.parametrize("layout", [dense, fp8, int8])
+def test_embed(ops, layout):
+    weight, ids = layout(70, 45), torch.tensor([69, 0, 33, 33])
+    assert torch.equal(ops.embed(ids, ops.pack_matrix(weight)), weight.dequantize()[ids].to(ops.activation_dtype))
+
+
+def test_rms_norm(ops):
+    x, residual, gain = activations(ops, 300, 150)[:, :123], activations(ops, 300, 123), torch.randn(123)
+    assert_close(ops, ops.rms_norm(x, gain, 0.1), functional.rms_norm(x.double(), [123], gain.double(), 0.1))
+    total = x.double() + residual
+    assert_close(ops, ops.rms_norm(x, gain, 0.1, residual), functional.rms_norm(total, [123], gain.double(), 0.1))
+    assert_close(ops, residual, total)
+
+
+@pytest.mark.parametrize(
+    ("pairing", "real", "imaginary"),
+    [("adjacent", slice(4, 24, 2), slice(5, 24, 2)), ("halves", slice(4, 14), slice(14, 24))],
+)
+def test_rotate(ops, pairing, real, imaginary):
+    x, angles = activations(ops, 700, 3, 24), torch.randn(700, 10)
+    expected = x.double()
+    turned = torch.complex(expected[..., real], expected[..., imaginary]) * (1j * angles.double()[:, None]).exp()
+    expected[..., real], expected[..., imaginary] = turned.real, turned.imag
+    ops.rotate(x[..., 4:], angles.cos(), angles.sin(), pairing)
+    assert_close(ops, x, expected)
+
+
+def chosen(ops, scores, **routing):
+    logits = torch.tensor([scores]).logit() if routing.get("scoring") == "sigmoid" else torch.tensor([scores]).log()
+    choice = ops.route(logits, ops.pack_routing(Routing(**routing)))
+    return dict(zip(choice.ids[0].tolist(), choice.weights[0].tolist(), strict=True))
+
+
+def test_routing_scales_or_normalises_the_best_scores(exact_ops):
+    scores = [0.1, 0.4, 0.2, 0.3]
+    assert chosen(exact_ops, scores, top_k=2, scale=10) == pytest.approx({1: 4, 3: 3})
+    assert chosen(exact_ops, scores, top_k=2, normalize=True, scale=14) == pytest.approx({1: 8, 3: 6})
+
+
+def test_groups_rank_by_their_best_one_or_two(exact_ops):
+    scores, groups = [0.4, 0.05, 0.3, 0.25], {"top_k": 2, "groups": 2, "kept_groups": 1}
+    assert chosen(exact_ops, scores, **groups) == pytest.approx({0: 0.4, 1: 0.05})
+    assert chosen(exact_ops, scores, **groups, group_score_terms=2) == pytest.approx({2: 0.3, 3: 0.25})
+
+
+def test_the_bias_chooses_but_does_not_weigh_and_never_lets_in_a_dropped_group(exact_ops):
+    routing = {"scoring": "sigmoid", "bias": torch.tensor([-3.0, -3, -1, -2]), "groups": 2, "group_score_terms": 2}
+    assert chosen(exact_ops, [0.9, 0.8, 0.1, 0.6], top_k=1, **routing) == pytest.approx({2: 0.1})
+
+
+def test_nan_logits_still_choose_real_experts(exact_ops):
+    choice = exact_ops.route(torch.full((1, 8), torch.nan), exact_ops.pack_routing(Routing(3, groups=2)))
+    assert set(choice.ids[0].tolist()) < set(range(8))
+
+
+def expert_output(x, weights):
+    gate, up, down = weights
+    return product(functional.silu(product(x, gate)) * product(x, up), down)
+
+
+@pytest.mark.parametrize("tokens", [1, 9, 450])
+def test_experts_of_mixed_layouts(ops, tokens):
+    # The last is shared, and wide enough that its hidden states are not all held at once.
+    kinds = [(fp8, fp8, fp8, 72), (dense, fp8, int8, 40), (int8, dense, dense, 33), (fp8, fp8, fp8, 3000)]
+    weights = [(gate(width, 50), up(width, 50), down(50, width)) for gate, up, down, width in kinds]
+    packed = [Expert(*map(ops.pack_matrix, three)) for three in weights]
+    x = activations(ops, tokens, 50)
+    choice = Choice(torch.rand(tokens, 3).topk(2).indices, torch.rand(tokens, 2))
+    outputs = torch.stack([expert_output(x, three) for three in weights], dim=1)
+    routed = (outputs.take_along_dim(choice.ids[..., None], 1) * choice.weights[..., None]).sum(1)
+    assert_close(ops, ops.experts(x, ops.pack_experts(packed[:3], None), choice), routed)
+    assert_close(ops, ops.experts(x, ops.pack_experts(packed[:3], packed[3]), choice), routed + outputs[:, 3])
+    assert_close(ops, ops.experts(x, ops.pack_experts([], packed[3]), None), outputs[:, 3])
+
+
+@pytest.mark.parametrize(
+    ("heads", "key_heads", "key_width", "value_width", "values_in_keys"),
+    [(9, 3, 64, 64, False), (2, 2, 192, 128, False), (16, 1, 576, 512, True), (4, 2, 10, 6, False)],
+    ids=["grouped", "expanded", "absorbed", "tiny"],
+)
+def test_attention(ops, heads, key_heads, key_width, value_width, values_in_keys):
+    # Unwritten slots hold NaN, as a failed request may have left there.
+    keys, values = (torch.full((40, key_heads, 32, n), torch.nan, dtype=ops.dtype) for n in (key_width, value_width))
+    values = keys[..., :value_width] if values_in_keys else values
+    free, spans, queries, expected = torch.randperm(40).tolist(), [], [], []
+    for start, length in [(0, 1), (600, 1), (0, 70), (63, 2), (33, 31)]:
+        span = Span(start, length, [free.pop() for _ in range(0, start + length, 32)])
+        slots = torch.tensor([span.blocks[at // 32] * 32 + at % 32 for at in range(span.end)])
+        k = activations(ops, span.end, key_heads, key_width)
+        v = k[..., :value_width] if values_in_keys else activations(ops, span.end, key_heads, value_width)
+        ops.write_cache(k, slots, keys)
+        if not values_in_keys:
+            ops.write_cache(v, slots, values)
+        q = activations(ops, length, heads, key_width)
+        by_head = (x.double().transpose(0, 1) for x in (q, k.to(ops.dtype), v.to(ops.dtype)))
+        visible = torch.ones(length, span.end, dtype=torch.bool).tril(start)
+        out = functional.scaled_dot_product_attention(*by_head, visible, scale=0.05, enable_gqa=True)
+        spans.append(span)
+        queries.append(q)
+        expected.append(out.transpose(0, 1))
+    assert_close(ops, ops.attention(torch.cat(queries), keys, values, ops.pack_spans(spans), 0.05), torch.cat(expected))
