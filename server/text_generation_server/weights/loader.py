@@ -39,7 +39,7 @@ class WeightsLoader(ABC):
         self, weights: "Weights", prefixes: Sequence[str], shapes: Sequence[Shape], shares: Sequence[range] = ()
     ) -> Stacked:
         """Column shards of several layers, to be multiplied as one."""
-        layers = zip(prefixes, shapes, shares or [None] * len(prefixes), strict=True)
+        layers = zip(prefixes, shapes, shares or [weights.ranks.share(shape[0], CUT) for shape in shapes], strict=True)
         return Stacked(tuple(self.get_weights_col(weights, *layer) for layer in layers))
 
     def get_weights_col_packed(self, weights: "Weights", prefix: str, shape: Shape, sizes: Sequence[int]) -> Stacked:

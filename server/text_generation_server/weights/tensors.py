@@ -33,7 +33,7 @@ class Tensors:
         self.headers: dict[str, Header] = {}
         for file in files:
             stored = _open(file)
-            for name in stored.keys():  # noqa: SIM118 (not a dict)
+            for name in stored.offset_keys():
                 if name in self.headers:
                     raise StartupError(f"Tensor {name} is in both {self.headers[name].file} and {file}")
                 piece = stored.get_slice(name)

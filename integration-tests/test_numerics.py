@@ -1,0 +1,147 @@
+"""The numbers that come over HTTP are the oracle's, however the work was cut up."""
+
+import json
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import NamedTuple
+
+import pytest
+import torch
+from huggingface_hub import snapshot_download
+from tokenizers import Tokenizer
+
+from api_client import http_client, openai_client
+from oracle import Oracle, random_ids, write_fp8_twins
+from serving import serve
+from tiny_models import V3_ROUTING, edit_config, write_deepseek, write_llama
+
+SHARED = Path(__file__).parents[2] / "shared"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+EXACT = ("--dtype", "float32")
+WHOLE_ON_ONE_SHARD = ("--num-shard", "1")
+CHUNKED_ON_TWO_SHARDS = ("--num-shard", "2", "--max-batch-prefill-tokens", "23")
+
+
+class Case(NamedTuple):
+    ids: list
+    logprobs: list
+    greedy: list
+
+
+def score(client, ids):
+    reply = client.completions.create(model="tgi", prompt=ids, echo=True, logprobs=0, max_tokens=0)
+    return reply.choices[0].logprobs.token_logprobs[1:]
+
+
+def generate(client, ids, count):
+    """The greedy answer's log-probabilities, which identify its tokens, and how much of the prompt was cached."""
+    reply = client.completions.create(
+        model="tgi", prompt=ids, max_tokens=count, temperature=0, logprobs=0, extra_body={"ignore_eos": True}
+    )
+    return reply.choices[0].logprobs.token_logprobs, reply.usage.prompt_tokens_details.cached_tokens
+
+
+def assert_exact(server, cases):
+    """Each case's `logprobs` cover its prompt and then its greedy answer."""
+    client = openai_client(server)
+
+    def check(case):
+        prompt = len(case.ids) - 1
+        answer, cached = generate(client, case.ids, len(case.greedy))
+        assert answer == pytest.approx(case.logprobs[prompt:], abs=1e-3)
+        assert score(client, case.ids) == pytest.approx(case.logprobs[:prompt], abs=1e-3)
+        return cached
+
+    assert check(cases[0]) == 0
+    assert check(cases[0]) > 0
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(check, cases * 3))
+
+
+def cases_from(folder):
+    oracle = Oracle(folder)
+    # The last shares a prefix with the first.
+    prompts = [random_ids(100), random_ids(1, seed=1), random_ids(33, seed=2), random_ids(70) + random_ids(50, seed=3)]
+    answers = [oracle.greedy(ids, 12) for ids in prompts]
+    return [Case(ids, oracle.logprobs(ids + answer), answer) for ids, answer in zip(prompts, answers, strict=True)]
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        WHOLE_ON_ONE_SHARD,
+        CHUNKED_ON_TWO_SHARDS,
+        # Room for one long request, so that the others are preempted and cached prefixes evicted.
+        ("--backend", "reference", "--max-batch-total-tokens", "160", "--max-batch-prefill-tokens", "64"),
+    ],
+    ids=["whole", "chunked on two shards", "reference with a tiny cache"],
+)
+def test_deepseek_v2(tmp_path, flags):
+    with serve(write_deepseek(tmp_path), *EXACT, *flags) as server:
+        assert_exact(server, cases_from(tmp_path))
+
+
+def test_a_stored_fp8_v3_on_three_shards(tmp_path):
+    source = write_deepseek(tmp_path / "source", **V3_ROUTING, attention_bias=True)
+    stored, dequantized = write_fp8_twins(source, tmp_path / "fp8", tmp_path / "f32")
+    with serve(stored, *EXACT, "--num-shard", "3") as server:
+        assert_exact(server, cases_from(dequantized))
+        info = http_client(server).get("/info").json()
+    assert (info["backend"], info["dtype"], info["quantize"], info["num_shard"]) == ("cpu", "float32", "fp8", 3)
+
+
+def test_llama_quantized_while_loading_on_more_shards_than_key_heads(tmp_path):
+    source = write_llama(tmp_path / "source", tie_word_embeddings=True, attention_bias=True, mlp_bias=True)
+    _, dequantized = write_fp8_twins(source, tmp_path / "fp8", tmp_path / "f32")
+    with serve(source, *EXACT, "--quantize", "fp8", "--num-shard", "3") as server:
+        assert_exact(server, cases_from(dequantized))
+
+
+@pytest.mark.skipif(not SHARED.exists(), reason="needs the reference checkpoints in ../shared")
+@pytest.mark.parametrize("flags", [WHOLE_ON_ONE_SHARD, CHUNKED_ON_TWO_SHARDS], ids=["whole", "chunked on two shards"])
+@pytest.mark.parametrize(
+    ("folder", "file", "settings"),
+    [
+        ("reference/tiny-deepseek-v2", "expected.json", {}),
+        ("reference/tiny-deepseek-v2", "expected-norm-topk.json", {"norm_topk_prob": True}),
+        ("checkpoints/fp8-block", "expected.json", {}),
+    ],
+    ids=["v2", "v2 normalised", "fp8"],
+)
+def test_the_reference_checkpoints(tmp_path, flags, folder, file, settings):
+    model = shutil.copytree(SHARED / folder, tmp_path / "model", copy_function=shutil.copyfile)
+    edit_config(model, **settings)
+    expected = json.loads((SHARED / folder / file).read_text())
+    with serve(model, *EXACT, *flags) as server:
+        logprobs = score(openai_client(server), expected["input_ids"])
+        assert logprobs == pytest.approx(expected["logprobs"], abs=1e-3)
+        if "greedy" in expected:
+            parameters = {"max_new_tokens": len(expected["greedy"]), "details": True}
+            reply = http_client(server).post("/generate", json={"inputs": expected["text"], "parameters": parameters})
+            assert [token["id"] for token in reply.json()["details"]["tokens"]] == expected["greedy"]
+
+
+def budget_passages(folder):
+    """The precision budget's text: the first 384 tokens of four topics of Python's own help."""
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    names = ("execmodel", "objects", "exceptions", "naming")
+    return [tokenizer.encode(" ".join(topics[name].split())).ids[:384] for name in names]
+
+
+def test_smollm2_is_exact_in_float32_and_within_the_budget_in_fp8():
+    folder = Path(snapshot_download(SMOLLM2, allow_patterns=["*.json", "model.safetensors"]))
+    passages, oracle = budget_passages(folder), Oracle(folder)
+    expected = torch.tensor([oracle.logprobs(ids) for ids in passages])
+
+    def errors(*flags):
+        with serve(folder, *flags) as server:
+            return torch.tensor([score(openai_client(server), ids) for ids in passages]) - expected
+
+    assert errors(*EXACT).abs().max() < 1e-3
+    rounded = errors("--quantize", "fp8")
+    difference, perplexity = rounded.abs().mean().item(), (-rounded.mean()).exp().item()
+    print(f"fp8: mean |Δ logprob| {difference:.3f}, perplexity ×{perplexity:.3f}")
+    assert difference < 0.15
+    assert perplexity < 1.03

@@ -1,0 +1,49 @@
+import psutil
+import pytest
+import torch
+
+from local_shard import LocalShard
+from text_generation_kernels.cpu import CpuBackend
+from text_generation_server.errors import StartupError
+from text_generation_server.ranks import Ranks
+from text_generation_server.shard import cache
+from text_generation_server.shard.settings import Limits
+from tiny_models import write_deepseek
+
+BACKEND = CpuBackend(torch.bfloat16, threads=1)
+TOKEN_BYTES = 3 * (160 + 64) * 2
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return LocalShard(write_deepseek(tmp_path_factory.mktemp("model"))).model
+
+
+@pytest.fixture
+def tokens(model, monkeypatch):
+    def tokens(free, requests=10**6, **limits):
+        monkeypatch.setattr(cache, "available_memory", lambda: free)
+        return cache.count_blocks(model, BACKEND, Ranks(), Limits(1024, requests, **limits)) * cache.BLOCK_SIZE
+
+    return tokens
+
+
+def test_the_cache_takes_most_of_the_free_memory_but_no_more_than_requests_can_fill(tokens):
+    assert 0.8e10 < tokens(10**10) * TOKEN_BYTES < 0.9e10
+    assert tokens(10**10, requests=4) == 4 * 2048
+    assert tokens(10**10, requests=4, max_total_tokens=64) == 4 * 64
+    assert tokens(10**10, max_batch_total_tokens=100) == 128
+
+
+@pytest.mark.parametrize("limit", ["max_batch_total_tokens", "max_total_tokens"])
+def test_a_limit_beyond_the_memory_is_refused_with_one_that_works(tokens, limit):
+    fitting = tokens(10**6)
+    with pytest.raises(StartupError, match=f"--{limit.replace('_', '-')} {fitting + 1} .* holds {fitting} tokens"):
+        tokens(10**6, **{limit: fitting + 1})
+    assert tokens(10**6, **{limit: fitting}) == fitting
+
+
+def test_allocating_touches_no_memory(model):
+    before = psutil.Process().memory_info().rss
+    caches = cache.allocate(model, BACKEND, blocks=10**9 // (TOKEN_BYTES * cache.BLOCK_SIZE))
+    assert psutil.Process().memory_info().rss - before < sum(layer[0].nbytes for layer in caches) / 20

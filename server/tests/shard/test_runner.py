@@ -1,0 +1,60 @@
+"""What the runner owes the router, beyond the model's numbers."""
+
+import pytest
+import torch
+
+from local_shard import LocalShard
+from oracle import random_ids
+from text_generation_server.shard import runner
+from text_generation_server.shard import shard_pb2 as pb
+from tiny_models import read_tensors, write_deepseek, write_tensors
+
+POISON = 4
+PROMPT = random_ids(40)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = write_deepseek(tmp_path_factory.mktemp("model"))
+    tensors = read_tensors(folder)
+    tensors["model.embed_tokens.weight"][POISON, 3] = torch.nan
+    write_tensors(folder, tensors)
+    return folder
+
+
+@pytest.mark.parametrize(("backend", "dtype"), [("cpu", torch.bfloat16), ("reference", torch.float32)])
+def test_nan_fails_only_its_own_sequence_and_not_the_next_user_of_its_blocks(folder, backend, dtype):
+    shard = LocalShard(folder, backend, dtype, quantize="fp8")
+    (alone,) = shard.run([PROMPT[:5]], new_tokens=6)
+    failed, beside = shard.run([[*PROMPT, POISON], PROMPT[:5]], new_tokens=6)
+    (after,) = shard.run([PROMPT[:5]], new_tokens=6)
+    assert "not finite" in failed.error
+    assert not failed.sampled
+    assert [token.id for token in beside.sampled] == [token.id for token in alone.sampled]
+    assert after.sampled == alone.sampled
+
+
+def test_a_chunk_already_in_flight_fails_with_its_sequence(folder):
+    shard = LocalShard(folder).runner
+    admission = pb.Admission(token_ids=[POISON], prompt_length=1)
+    shard.step(pb.StepRequest(admitted=[admission], chunks=[pb.Chunk(length=1, new_blocks=[0], sample=True)]))
+    (result,) = shard.step(pb.StepRequest(chunks=[pb.Chunk(start=1, length=1, sample=True)])).results
+    assert result.error
+
+
+def test_a_preempted_sequence_resumes_with_its_penalties_and_its_draws(folder):
+    shard = LocalShard(folder)
+    settings = {"temperature": 1, "seed": 5, "frequency_penalty": -2, "repetition_penalty": 1.5}
+    expected = [token.id for token in shard.run([PROMPT], new_tokens=12, **settings)[0].sampled]
+    for done in range(12):
+        admission = pb.Admission(token_ids=PROMPT + expected[:done], prompt_length=40, sampling=pb.Sampling(**settings))
+        chunk = pb.Chunk(length=40 + done, new_blocks=[7, 2], sample=True)
+        (result,) = shard.runner.step(pb.StepRequest(released=[0], admitted=[admission], chunks=[chunk])).results
+        assert result.sampled[0].id == expected[done]
+
+
+def test_scoring_in_slices_changes_nothing(folder, monkeypatch):
+    shard = LocalShard(folder)
+    whole = shard.logprobs(PROMPT)
+    monkeypatch.setattr(runner, "_MOST_LOGITS", 1000)
+    assert shard.logprobs(PROMPT) == whole
