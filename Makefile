@@ -23,7 +23,7 @@ CARGO_TEST_FLAGS := --release $(foreach crate,text-generation-router text-genera
 	--config profile.release.package.$(crate).debug-assertions=true \
 	--config profile.release.package.$(crate).overflow-checks=true)
 
-.PHONY: help install run test test-install lint format toolchain
+.PHONY: help install run test test-install test-neon lint format toolchain
 .NOTPARALLEL:
 
 help:
@@ -31,6 +31,7 @@ help:
 	@echo 'make install       only build, and install the commands in $(BIN)'
 	@echo 'make test          run the Rust and Python tests'
 	@echo 'make test-install  install from a wheel and from a git URL, and serve with each'
+	@echo 'make test-neon     run the kernels on an emulated Arm CPU'
 	@echo 'make lint          check formatting, lints and types'
 	@echo 'make format        format all code'
 
@@ -45,6 +46,12 @@ test: install $(VENV)/.test-tools
 
 test-install: install $(VENV)/.test-tools
 	$(BIN)/pytest -m install integration-tests/test_install.py
+
+# Needs Rust's standard library for the target, and Debian's gcc-aarch64-linux-gnu and qemu-user.
+test-neon: export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER := aarch64-linux-gnu-gcc
+test-neon: export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER := qemu-aarch64 -cpu max -L /usr/aarch64-linux-gnu
+test-neon:
+	cargo test --package text-generation-kernels --release --target aarch64-unknown-linux-gnu --target-dir target/neon
 
 lint: install $(VENV)/.test-tools $(VENV)/.lint-tools
 	$(BIN)/ruff check

@@ -15,9 +15,6 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 GREEDY = {"model": "tgi", "temperature": 0}
 
-# The client marks /v1/completions as deprecated. Evaluation and load-testing tools still rely on it.
-pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
-
 
 @pytest.fixture(scope="module")
 def server():

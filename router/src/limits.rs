@@ -31,10 +31,7 @@ impl TokenLimits {
         model_max_length: Option<usize>,
     ) -> Result<Self> {
         let (cache, positions) = (cache_tokens(shard), shard.max_positions as usize);
-        ensure!(
-            cache >= 2,
-            "the cache holds {cache} tokens: no memory is left for it"
-        );
+        ensure!(cache >= 2, "the cache holds {cache} tokens: no memory is left for it");
         let servable = cache.min(positions);
         let (reason, remedy) = if cache < positions {
             ("the cache holds", ", or give the cache more memory")
@@ -72,55 +69,28 @@ mod tests {
     use super::*;
 
     fn shard(num_blocks: u32) -> InfoReply {
-        InfoReply {
-            num_blocks,
-            block_size: 16,
-            max_positions: 1000,
-            ..Default::default()
-        }
+        InfoReply { num_blocks, block_size: 16, max_positions: 1000, ..Default::default() }
     }
 
     #[test]
     fn the_default_is_the_least_of_cache_model_and_tokenizer() {
         for (blocks, advised, total) in [(10, None, 160), (99, None, 1000), (99, Some(500), 500)] {
             let limits = TokenLimits::resolve(None, None, &shard(blocks), advised).unwrap();
-            assert_eq!(
-                limits,
-                TokenLimits {
-                    input: total - 1,
-                    total
-                }
-            );
+            assert_eq!(limits, TokenLimits { input: total - 1, total });
         }
     }
 
     #[test]
     fn a_given_limit_overrides_the_tokenizer() {
         let limits = TokenLimits::resolve(Some(700), None, &shard(99), Some(500)).unwrap();
-        assert_eq!(
-            limits,
-            TokenLimits {
-                input: 700,
-                total: 1000
-            }
-        );
+        assert_eq!(limits, TokenLimits { input: 700, total: 1000 });
     }
 
     #[test]
     fn a_limit_that_cannot_be_served_says_what_would_work() {
         for (input, total, blocks, advice) in [
-            (
-                None,
-                Some(161),
-                10,
-                "the cache holds 160 tokens: set it to 160 or less",
-            ),
-            (
-                None,
-                Some(1001),
-                99,
-                "the model takes 1000 tokens: set it to 1000 or less",
-            ),
+            (None, Some(161), 10, "the cache holds 160 tokens: set it to 160 or less"),
+            (None, Some(1001), 99, "the model takes 1000 tokens: set it to 1000 or less"),
             (Some(160), None, 10, "between 1 and 159"),
             (Some(50), Some(50), 10, "between 1 and 49"),
         ] {

@@ -95,43 +95,28 @@ fn run(args: Args) -> Result<()> {
     if args.check {
         return Ok(());
     }
-    let args = args
-        .serve
-        .context("give --check, or the flags to serve with: see --help")?;
+    let args = args.serve.context("give --check, or the flags to serve with: see --help")?;
     // Few threads: each one that wakes for a token takes a core from the kernels.
     let cores = thread::available_parallelism().map_or(1, usize::from);
-    let runtime = tokio::runtime::Builder::new_multi_thread()
-        .worker_threads((cores / 8).clamp(1, 4))
-        .enable_all()
-        .build()?;
+    let runtime =
+        tokio::runtime::Builder::new_multi_thread().worker_threads((cores / 8).clamp(1, 4)).enable_all().build()?;
     // Spawned, so that connections and the step loop share a worker and wake no other thread.
     runtime.block_on(runtime.spawn(serve::serve(model, args)))?
 }
 
 /// `LOG_LEVEL` is a level, or a list such as `info,text_generation_router=debug`.
 fn start_logging() {
-    let mut filter: Targets = env::var("LOG_LEVEL")
-        .ok()
-        .and_then(|level| level.parse().ok())
-        .unwrap_or_default();
+    let mut filter: Targets = env::var("LOG_LEVEL").ok().and_then(|level| level.parse().ok()).unwrap_or_default();
     if filter.default_level().is_none() {
         filter = filter.with_default(LevelFilter::INFO);
     }
     let format = tracing_subscriber::fmt::layer().with_target(false);
-    tracing_subscriber::registry()
-        .with(format)
-        .with(filter)
-        .init();
+    tracing_subscriber::registry().with(format).with(filter).init();
 }
 
 /// Settings for property tests that try the same cases on every run.
 #[cfg(test)]
 fn fixed_seed(cases: u32) -> proptest::test_runner::Config {
     let rng_seed = proptest::test_runner::RngSeed::Fixed(0);
-    proptest::test_runner::Config {
-        cases,
-        rng_seed,
-        failure_persistence: None,
-        ..Default::default()
-    }
+    proptest::test_runner::Config { cases, rng_seed, failure_persistence: None, ..Default::default() }
 }

@@ -31,10 +31,7 @@ impl ModelConfig {
         let read = |name| read_json(&folder.join(name));
         let tokenizer = read("tokenizer_config.json")?;
         let (generation, model) = (read("generation_config.json")?, read("config.json")?);
-        let eos_token_ids = [generation, model]
-            .iter()
-            .map(end_ids)
-            .find(|ids| !ids.is_empty());
+        let eos_token_ids = [generation, model].iter().map(end_ids).find(|ids| !ids.is_empty());
         // "No limit" is written as 1e30, which the cast saturates.
         let max_length = tokenizer.get("model_max_length").and_then(Value::as_f64);
         Ok(Self {
@@ -54,18 +51,13 @@ fn end_ids(config: &Object) -> Vec<u32> {
         Some(Value::Array(ids)) => ids.iter().collect(),
         id => Vec::from_iter(id),
     };
-    ids.iter()
-        .filter_map(|id| id.as_u64()?.try_into().ok())
-        .collect()
+    ids.iter().filter_map(|id| id.as_u64()?.try_into().ok()).collect()
 }
 
 fn special_tokens(tokenizer: &Object, legacy: &Object) -> BTreeMap<String, String> {
     // As in transformers, the legacy file wins unless the config is of the newer, complete kind.
-    let (weaker, stronger) = if tokenizer.contains_key("added_tokens_decoder") {
-        (legacy, tokenizer)
-    } else {
-        (tokenizer, legacy)
-    };
+    let (weaker, stronger) =
+        if tokenizer.contains_key("added_tokens_decoder") { (legacy, tokenizer) } else { (tokenizer, legacy) };
     weaker
         .iter()
         .chain(stronger)
@@ -124,11 +116,7 @@ fn null_non_finite(json: &str) -> String {
     let (mut in_string, mut escaped) = (false, false);
     let mut rest = json;
     while let Some(next) = rest.chars().next() {
-        let words = if in_string {
-            &[][..]
-        } else {
-            &["-Infinity", "Infinity", "NaN"]
-        };
+        let words = if in_string { &[][..] } else { &["-Infinity", "Infinity", "NaN"] };
         if let Some(after) = words.iter().find_map(|word| rest.strip_prefix(word)) {
             strict.push_str("null");
             rest = after;
@@ -156,8 +144,7 @@ mod tests {
 
     #[test]
     fn reads_json_as_python_and_windows_write_it() {
-        let text =
-            "\u{feff}{\r\n\"chat_template\": \"\\\" NaN \\\\\", \"model_max_length\": Infinity}";
+        let text = "\u{feff}{\r\n\"chat_template\": \"\\\" NaN \\\\\", \"model_max_length\": Infinity}";
         let config = load(&[("tokenizer_config.json", text)]).unwrap();
         assert_eq!(config.model_max_length, None);
         assert_eq!(config.chat_template.unwrap().text, "\" NaN \\");
@@ -181,14 +168,8 @@ mod tests {
     #[test]
     fn special_tokens_may_be_objects_or_in_the_legacy_file() {
         let config = load(&[
-            (
-                "tokenizer_config.json",
-                r#"{"bos_token": {"content": "<s>"}, "add_bos_token": true}"#,
-            ),
-            (
-                "special_tokens_map.json",
-                r#"{"eos_token": "</s>", "unk_token": null}"#,
-            ),
+            ("tokenizer_config.json", r#"{"bos_token": {"content": "<s>"}, "add_bos_token": true}"#),
+            ("special_tokens_map.json", r#"{"eos_token": "</s>", "unk_token": null}"#),
         ]);
         let expected = [("bos_token", "<s>"), ("eos_token", "</s>")];
         let expected = expected.map(|(name, text)| (name.to_owned(), text.to_owned()));
@@ -200,26 +181,14 @@ mod tests {
         let named = r#"{"chat_template": [
             {"name": "tool_use", "template": "tools"}, {"name": "default", "template": "listed"}
         ]}"#;
-        let files = [
-            ("tokenizer_config.json", named),
-            ("chat_template.jinja", "own file"),
-        ];
-        assert_eq!(
-            load(&files[..1]).unwrap().chat_template.unwrap().text,
-            "listed"
-        );
-        assert_eq!(
-            load(&files).unwrap().chat_template.unwrap().text,
-            "own file"
-        );
+        let files = [("tokenizer_config.json", named), ("chat_template.jinja", "own file")];
+        assert_eq!(load(&files[..1]).unwrap().chat_template.unwrap().text, "listed");
+        assert_eq!(load(&files).unwrap().chat_template.unwrap().text, "own file");
     }
 
     #[test]
     fn a_cut_off_file_is_named() {
         let error = load(&[("generation_config.json", r#"{"eos_"#)]).unwrap_err();
-        assert!(
-            error.to_string().contains("generation_config.json"),
-            "{error}"
-        );
+        assert!(error.to_string().contains("generation_config.json"), "{error}");
     }
 }

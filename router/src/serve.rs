@@ -45,11 +45,7 @@ impl Model {
             .map(|source| ChatTemplate::compile(source, &config.special_tokens))
             .transpose()?;
         let tokenizer = Tokenizer::load(folder, &config)?;
-        Ok(Self {
-            tokenizer,
-            template,
-            max_length: config.model_max_length,
-        })
+        Ok(Self { tokenizer, template, max_length: config.model_max_length })
     }
 }
 
@@ -59,17 +55,8 @@ pub async fn serve(model: Model, args: ServeArgs) -> Result<()> {
         connected = Shards::connect(&args.shard_address) => connected?,
         () = &mut stop_signal => return Ok(()),
     };
-    let limits = TokenLimits::resolve(
-        args.max_input_tokens,
-        args.max_total_tokens,
-        &shard,
-        model.max_length,
-    )?;
-    tracing::info!(
-        "Prompts may have {} tokens, and requests {} in all",
-        limits.input,
-        limits.total
-    );
+    let limits = TokenLimits::resolve(args.max_input_tokens, args.max_total_tokens, &shard, model.max_length)?;
+    tracing::info!("Prompts may have {} tokens, and requests {} in all", limits.input, limits.total);
     if model.template.is_none() {
         tracing::warn!("The model has no chat template, so chat requests will be refused");
     }
@@ -83,21 +70,12 @@ pub async fn serve(model: Model, args: ServeArgs) -> Result<()> {
     let (queue, steps) = step_loop(config, shards);
     let slots = args.max_concurrent_requests;
     let generator = Generator::new(model.tokenizer, limits, shard.vocab_size, slots, queue);
-    let info = Info::new(
-        args.model_id,
-        args.model_sha,
-        shard,
-        limits,
-        config.step_budget,
-        slots,
-    );
+    let info = Info::new(args.model_id, args.model_sha, shard, limits, config.step_budget, slots);
     let drained = generator.drain();
     let routes = Server::new(generator, model.template, info).into_routes();
 
     let address = SocketAddr::new(args.hostname, args.port);
-    let listener = TcpListener::bind(address)
-        .await
-        .with_context(|| format!("cannot listen on {address}"))?;
+    let listener = TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))?;
     tracing::info!("Connected: listening on http://{}", listener.local_addr()?);
     run(listener, routes, steps, stop_signal, drained).await
 }

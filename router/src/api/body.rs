@@ -54,12 +54,7 @@ impl Body {
     pub fn parse<'a, T: Deserialize<'a>>(&'a self) -> Result<T, ApiError> {
         serde_path_to_error::deserialize(&self.json).map_err(|error| {
             let path = error.path().to_string();
-            let reason: String = error
-                .inner()
-                .to_string()
-                .chars()
-                .take(MAX_REASON_CHARACTERS)
-                .collect();
+            let reason: String = error.inner().to_string().chars().take(MAX_REASON_CHARACTERS).collect();
             let parameter = if path == "." { "body" } else { &path };
             ApiError::invalid(parameter, format_args!("is not valid: {reason}"))
         })

@@ -52,12 +52,7 @@ impl ApiError {
             Kind::Template => format!("Template error: {message}"),
             _ => message.to_string(),
         };
-        Self {
-            kind,
-            error_type: kind.error_type(),
-            message,
-            parameter: None,
-        }
+        Self { kind, error_type: kind.error_type(), message, parameter: None }
     }
 
     pub fn http(status: StatusCode, message: impl Display) -> Self {
@@ -67,10 +62,7 @@ impl ApiError {
     /// `rule` completes a sentence that starts with the parameter's name.
     pub fn invalid(parameter: &str, rule: impl Display) -> Self {
         let error = Self::new(Kind::Validation, format_args!("`{parameter}` {rule}"));
-        Self {
-            parameter: Some(parameter.to_owned()),
-            ..error
-        }
+        Self { parameter: Some(parameter.to_owned()), ..error }
     }
 
     /// For the few errors to which TGI gives a type of their own.
@@ -93,10 +85,7 @@ pub fn check_range<T: Display + PartialOrd>(
         return Ok(());
     };
     let (least, most) = range.into_inner();
-    Err(ApiError::invalid(
-        parameter,
-        format_args!("must be >= {least} and <= {most}. Given: {given}"),
-    ))
+    Err(ApiError::invalid(parameter, format_args!("must be >= {least} and <= {most}. Given: {given}")))
 }
 
 impl From<generation::Error> for ApiError {

@@ -12,10 +12,7 @@ pub struct Headers(HeaderMap);
 impl Headers {
     pub fn new(info: &Info, prompt_characters: usize) -> Self {
         let mut headers = Self(HeaderMap::new());
-        headers.set(
-            "x-compute-type",
-            format!("{}-{}", info.num_shard, info.device_type),
-        );
+        headers.set("x-compute-type", format!("{}-{}", info.num_shard, info.device_type));
         headers.set("x-compute-characters", prompt_characters);
         headers
     }
@@ -29,24 +26,15 @@ impl Headers {
     /// Sums over a request's generations.
     pub fn for_whole(mut self, prompt_tokens: usize, summaries: &[Summary]) -> HeaderMap {
         let sum = |span: fn(&Summary) -> Duration| -> Duration { summaries.iter().map(span).sum() };
-        let generated: usize = summaries
-            .iter()
-            .map(|summary| summary.generated_tokens)
-            .sum();
+        let generated: usize = summaries.iter().map(|summary| summary.generated_tokens).sum();
         let total = sum(|summary| summary.finished - summary.arrived);
         let inference = sum(|summary| summary.finished - summary.started).as_millis();
         self.set("x-prompt-tokens", prompt_tokens);
         self.set("x-generated-tokens", generated);
         self.set("x-compute-time", total.as_secs_f64());
         self.set("x-total-time", total.as_millis());
-        self.set(
-            "x-validation-time",
-            sum(|summary| summary.queued - summary.arrived).as_millis(),
-        );
-        self.set(
-            "x-queue-time",
-            sum(|summary| summary.started - summary.queued).as_millis(),
-        );
+        self.set("x-validation-time", sum(|summary| summary.queued - summary.arrived).as_millis());
+        self.set("x-queue-time", sum(|summary| summary.started - summary.queued).as_millis());
         self.set("x-inference-time", inference);
         self.set("x-time-per-token", inference / generated.max(1) as u128);
         self.0

@@ -59,9 +59,7 @@ impl Server {
             .route("/ping", get(status::health))
             .route("/info", get(status::info))
             .fallback(async |method, uri| no_route(StatusCode::NOT_FOUND, &method, &uri))
-            .method_not_allowed_fallback(async |method, uri| {
-                no_route(StatusCode::METHOD_NOT_ALLOWED, &method, &uri)
-            })
+            .method_not_allowed_fallback(async |method, uri| no_route(StatusCode::METHOD_NOT_ALLOWED, &method, &uri))
             .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
             .with_state(Arc::new(self))
     }
@@ -73,11 +71,7 @@ impl Server {
         prepare: impl FnOnce(&Self, Slot, &Body) -> Result<T, ApiError> + Send + 'static,
     ) -> Result<T, ApiError> {
         let slot = self.generator.reserve()?;
-        let large_worker = if body.is_large {
-            Some(self.large_workers.clone().acquire_owned().await)
-        } else {
-            None
-        };
+        let large_worker = if body.is_large { Some(self.large_workers.clone().acquire_owned().await) } else { None };
         let worker = self.workers.clone().acquire_owned().await;
         let server = self.clone();
         tokio::task::spawn_blocking(move || {

@@ -14,10 +14,7 @@ const FUEL: u64 = 20_000_000;
 
 pub fn environment() -> Environment<'static> {
     let mut environment = Environment::new();
-    let syntax = SyntaxConfig::builder()
-        .trim_blocks(true)
-        .lstrip_blocks(true)
-        .build();
+    let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build();
     environment.set_syntax(syntax.expect("the delimiters are the default ones"));
     environment.set_fuel(Some(FUEL));
     environment.set_unknown_method_callback(python_method);
@@ -25,9 +22,7 @@ pub fn environment() -> Environment<'static> {
     environment.add_function("raise_exception", raise_exception);
     environment.add_function("strftime_now", strftime_now);
     // MiniJinja's own two differ from Python's on `none`, strings and mappings.
-    environment.add_test("iterable", |value: &Value| {
-        !value.is_none() && value.try_iter().is_ok()
-    });
+    environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
     environment.add_test("sequence", |value: &Value| {
         use ValueKind::{Map, Seq, String, Undefined};
         matches!(value.kind(), Map | Seq | String | Undefined)
@@ -62,36 +57,25 @@ fn strftime_now(format: &str) -> Result<String, Error> {
 }
 
 /// Python's methods: `pycompat`'s, and the string methods that it lacks.
-fn python_method(
-    state: &mut State,
-    value: &Value,
-    method: &str,
-    args: &[Value],
-) -> Result<Value, Error> {
+fn python_method(state: &mut State, value: &Value, method: &str, args: &[Value]) -> Result<Value, Error> {
     let argument = || from_args(args).map(|(text,): (&str,)| text);
     Ok(match (value.as_str(), method) {
         (Some(text), "removeprefix") => text.strip_prefix(argument()?).unwrap_or(text).into(),
         (Some(text), "removesuffix") => text.strip_suffix(argument()?).unwrap_or(text).into(),
         (Some(text), "partition") => {
             let separator = argument()?;
-            let parts = text
-                .split_once(separator)
-                .map(|(head, tail)| [head, separator, tail]);
+            let parts = text.split_once(separator).map(|(head, tail)| [head, separator, tail]);
             Value::from_iter(parts.unwrap_or([text, "", ""]))
         }
         (Some(text), "rpartition") => {
             let separator = argument()?;
-            let parts = text
-                .rsplit_once(separator)
-                .map(|(head, tail)| [head, separator, tail]);
+            let parts = text.rsplit_once(separator).map(|(head, tail)| [head, separator, tail]);
             Value::from_iter(parts.unwrap_or(["", "", text]))
         }
         (Some(text), "rsplit") => {
             let (separator, limit): (&str, Option<i64>) = from_args(args)?;
             let count = limit.and_then(|limit| usize::try_from(limit).ok());
-            let parts: Vec<_> = text
-                .rsplitn(count.map_or(usize::MAX, |n| n + 1), separator)
-                .collect();
+            let parts: Vec<_> = text.rsplitn(count.map_or(usize::MAX, |n| n + 1), separator).collect();
             Value::from_iter(parts.into_iter().rev())
         }
         _ => return pycompat::unknown_method_callback(state, value, method, args),

@@ -60,10 +60,7 @@ pub struct ChatTemplate {
 }
 
 impl ChatTemplate {
-    pub fn compile(
-        source: &TemplateSource,
-        special_tokens: &BTreeMap<String, String>,
-    ) -> anyhow::Result<Self> {
+    pub fn compile(source: &TemplateSource, special_tokens: &BTreeMap<String, String>) -> anyhow::Result<Self> {
         let mut environment = jinja::environment();
         for (name, text) in special_tokens {
             environment.add_global(name.clone(), text.as_str());
@@ -75,39 +72,22 @@ impl ChatTemplate {
     }
 
     pub fn render(&self, conversation: Conversation) -> Result<String, TemplateError> {
-        let Conversation {
-            mut messages,
-            ending,
-            mut variables,
-        } = conversation;
+        let Conversation { mut messages, ending, mut variables } = conversation;
         if let (Ending::Continue, Some(last)) = (ending, messages.last_mut()) {
             last.content.push_str(END_MARK);
         }
         variables.insert("messages".into(), json!(messages));
-        variables.insert(
-            "add_generation_prompt".into(),
-            json!(ending == Ending::NewTurn),
-        );
+        variables.insert("add_generation_prompt".into(), json!(ending == Ending::NewTurn));
         for always_defined in ["tools", "documents"] {
             variables.entry(always_defined).or_insert(Value::Null);
         }
-        let prompt = self
-            .environment
-            .get_template(NAME)?
-            .render(Serde(&variables))?;
+        let prompt = self.environment.get_template(NAME)?.render(Serde(&variables))?;
         if ending != Ending::Continue {
             return Ok(prompt);
         }
-        let mark = prompt
-            .rfind(END_MARK.trim_end())
-            .ok_or(TemplateError::NotContinuable)?;
+        let mark = prompt.rfind(END_MARK.trim_end()).ok_or(TemplateError::NotContinuable)?;
         let (kept, cut) = prompt.split_at(mark);
-        Ok(if cut.starts_with(END_MARK) {
-            kept
-        } else {
-            kept.trim_end()
-        }
-        .to_owned())
+        Ok(if cut.starts_with(END_MARK) { kept } else { kept.trim_end() }.to_owned())
     }
 }
 
@@ -116,74 +96,32 @@ mod tests {
     use super::*;
 
     fn compile(text: &str) -> anyhow::Result<ChatTemplate> {
-        let source = TemplateSource {
-            file: "chat_template.jinja",
-            text: text.into(),
-        };
+        let source = TemplateSource { file: "chat_template.jinja", text: text.into() };
         ChatTemplate::compile(&source, &[("eos_token".into(), "</s>".into())].into())
     }
 
     fn render(text: &str, content: &str, ending: Ending) -> Result<String, TemplateError> {
-        let message = Message {
-            role: "user".into(),
-            content: content.into(),
-            other: Map::new(),
-        };
+        let message = Message { role: "user".into(), content: content.into(), other: Map::new() };
         let data = json!({"z": ["海<'🌊", 1.0, 1e-7, 2], "a": {}, "n": null});
         let variables = Map::from_iter([("data".into(), data)]);
-        compile(text).unwrap().render(Conversation {
-            messages: vec![message],
-            ending,
-            variables,
-        })
+        compile(text).unwrap().render(Conversation { messages: vec![message], ending, variables })
     }
 
     #[test]
     fn renders_as_python_does() {
         for (template, expected) in [
             ("  {% if true %}\r\nx\r\n  {% endif %}\r\n", "x\n"),
-            (
-                "{%- generation -%} x {% endgeneration %}{{ eos_token }}",
-                "x </s>",
-            ),
-            (
-                "{{ tools is iterable }} {{ 'a' is sequence }} {{ tools }}",
-                "False True None",
-            ),
-            (
-                "{% for i in range(5) %}{% if i == 2 %}{% break %}{% endif %}{{ i }}{% endfor %}",
-                "01",
-            ),
-            (
-                "{{ 'a.b.c'.rsplit('.', 1)[0] }} {{ 'a.b.c'.partition('.')[2] }}",
-                "a.b b.c",
-            ),
-            (
-                "{{ ' a '.strip().removeprefix('a') }}{{ strftime_now('%Y') | length }}",
-                "4",
-            ),
-            (
-                "{{ data | tojson }}",
-                r#"{"z": ["海<'🌊", 1.0, 1e-07, 2], "a": {}, "n": null}"#,
-            ),
-            (
-                "{{ data.z[0] | tojson(ensure_ascii=true) }}",
-                r#""\u6d77<'\ud83c\udf0a""#,
-            ),
-            (
-                "{{ {'b': 1, 'a': 2} | tojson(sort_keys=true, separators=(',', ':')) }}",
-                r#"{"a":2,"b":1}"#,
-            ),
-            (
-                "{{ {'a': [1, []]} | tojson(indent=1) }}",
-                "{\n \"a\": [\n  1,\n  []\n ]\n}",
-            ),
+            ("{%- generation -%} x {% endgeneration %}{{ eos_token }}", "x </s>"),
+            ("{{ tools is iterable }} {{ 'a' is sequence }} {{ tools }}", "False True None"),
+            ("{% for i in range(5) %}{% if i == 2 %}{% break %}{% endif %}{{ i }}{% endfor %}", "01"),
+            ("{{ 'a.b.c'.rsplit('.', 1)[0] }} {{ 'a.b.c'.partition('.')[2] }}", "a.b b.c"),
+            ("{{ ' a '.strip().removeprefix('a') }}{{ strftime_now('%Y') | length }}", "4"),
+            ("{{ data | tojson }}", r#"{"z": ["海<'🌊", 1.0, 1e-07, 2], "a": {}, "n": null}"#),
+            ("{{ data.z[0] | tojson(ensure_ascii=true) }}", r#""\u6d77<'\ud83c\udf0a""#),
+            ("{{ {'b': 1, 'a': 2} | tojson(sort_keys=true, separators=(',', ':')) }}", r#"{"a":2,"b":1}"#),
+            ("{{ {'a': [1, []]} | tojson(indent=1) }}", "{\n \"a\": [\n  1,\n  []\n ]\n}"),
         ] {
-            assert_eq!(
-                render(template, "", Ending::NewTurn).unwrap(),
-                expected,
-                "{template}"
-            );
+            assert_eq!(render(template, "", Ending::NewTurn).unwrap(), expected, "{template}");
         }
     }
 
@@ -208,9 +146,6 @@ mod tests {
     #[test]
     fn a_syntax_error_names_the_file() {
         let error = compile("{% if %}").err().unwrap().to_string();
-        assert!(
-            error.contains("chat_template.jinja") && !error.contains('\n'),
-            "{error}"
-        );
+        assert!(error.contains("chat_template.jinja") && !error.contains('\n'), "{error}");
     }
 }

@@ -5,29 +5,16 @@ use minijinja::{Error, ErrorKind, Value};
 use serde_json::Value as Json;
 
 pub fn tojson(value: &Value, options: Kwargs) -> Result<String, Error> {
-    let flag = |name| {
-        options
-            .get(name)
-            .map(|flag: Option<bool>| flag.unwrap_or(false))
-    };
-    let indent = options
-        .get::<Option<Value>>("indent")?
-        .map(|indent| match indent.as_usize() {
-            Some(width) => " ".repeat(width),
-            None => indent.to_string(),
-        });
+    let flag = |name| options.get(name).map(|flag: Option<bool>| flag.unwrap_or(false));
+    let indent = options.get::<Option<Value>>("indent")?.map(|indent| match indent.as_usize() {
+        Some(width) => " ".repeat(width),
+        None => indent.to_string(),
+    });
     let [comma, colon] = match options.get::<Option<Vec<String>>>("separators")? {
-        Some(pair) => pair
-            .try_into()
-            .map_err(|_| invalid("`separators` must be a pair"))?,
+        Some(pair) => pair.try_into().map_err(|_| invalid("`separators` must be a pair"))?,
         None => [if indent.is_some() { "," } else { ", " }, ": "].map(String::from),
     };
-    let style = Style {
-        indent,
-        comma,
-        colon,
-        ensure_ascii: flag("ensure_ascii")?,
-    };
+    let style = Style { indent, comma, colon, ensure_ascii: flag("ensure_ascii")? };
 
     let mut json = serde_json::to_value(value).map_err(invalid)?;
     if flag("sort_keys")? {
@@ -58,9 +45,8 @@ impl Style {
                 format!("[{}]", self.lay_out(items.collect(), depth))
             }
             Json::Object(fields) if !fields.is_empty() => {
-                let fields = fields.iter().map(|(key, item)| {
-                    self.string(key) + &self.colon + &self.value(item, depth + 1)
-                });
+                let fields =
+                    fields.iter().map(|(key, item)| self.string(key) + &self.colon + &self.value(item, depth + 1));
                 format!("{{{}}}", self.lay_out(fields.collect(), depth))
             }
             plain => plain.to_string(),
@@ -68,19 +54,9 @@ impl Style {
     }
 
     fn lay_out(&self, items: Vec<String>, depth: usize) -> String {
-        let line = |depth| {
-            self.indent
-                .as_ref()
-                .map(|indent| format!("\n{}", indent.repeat(depth)))
-        };
-        let (inner, outer) = (
-            line(depth + 1).unwrap_or_default(),
-            line(depth).unwrap_or_default(),
-        );
-        format!(
-            "{inner}{}{outer}",
-            items.join(&format!("{}{inner}", self.comma))
-        )
+        let line = |depth| self.indent.as_ref().map(|indent| format!("\n{}", indent.repeat(depth)));
+        let (inner, outer) = (line(depth + 1).unwrap_or_default(), line(depth).unwrap_or_default());
+        format!("{inner}{}{outer}", items.join(&format!("{}{inner}", self.comma)))
     }
 
     fn string(&self, text: &str) -> String {

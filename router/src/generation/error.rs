@@ -4,21 +4,14 @@
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum Error {
     #[error("`{parameter}` {rule}")]
-    Invalid {
-        parameter: &'static str,
-        rule: String,
-    },
+    Invalid { parameter: &'static str, rule: String },
     #[error("`inputs` must have less than {cap} tokens. Given: {given}")]
     InputTooLong { cap: usize, given: usize },
     #[error(
         "`inputs` tokens + `max_new_tokens` must be <= {cap}. \
          Given: {given} `inputs` tokens and {new} `max_new_tokens`"
     )]
-    TotalTooLong {
-        cap: usize,
-        given: usize,
-        new: usize,
-    },
+    TotalTooLong { cap: usize, given: usize, new: usize },
     #[error("Model is overloaded")]
     Overloaded,
     #[error("Request failed during generation: {0}")]
@@ -29,9 +22,6 @@ pub enum Error {
 
 impl Error {
     pub fn invalid(parameter: &'static str, rule: impl Into<String>) -> Self {
-        Self::Invalid {
-            parameter,
-            rule: rule.into(),
-        }
+        Self::Invalid { parameter, rule: rule.into() }
     }
 }

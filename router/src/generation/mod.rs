@@ -50,14 +50,7 @@ impl Generator {
         queue: Queue,
     ) -> Self {
         let slots = Arc::new(Semaphore::new(max_concurrent_requests));
-        Self {
-            tokenizer,
-            limits,
-            vocab_size,
-            slots,
-            slot_count: max_concurrent_requests as u32,
-            queue,
-        }
+        Self { tokenizer, limits, vocab_size, slots, slot_count: max_concurrent_requests as u32, queue }
     }
 
     pub fn tokenizer(&self) -> &Tokenizer {
@@ -79,24 +72,12 @@ impl Generator {
     }
 
     pub fn reserve(&self) -> Result<Slot, Error> {
-        let permit = self
-            .slots
-            .clone()
-            .try_acquire_owned()
-            .map_err(|_| Error::Overloaded)?;
-        Ok(Slot {
-            _permit: permit,
-            arrived: Instant::now(),
-        })
+        let permit = self.slots.clone().try_acquire_owned().map_err(|_| Error::Overloaded)?;
+        Ok(Slot { _permit: permit, arrived: Instant::now() })
     }
 
     /// Starts `options.choices` generations for each prompt, in order, or none if any is invalid.
-    pub fn start(
-        &self,
-        slot: Slot,
-        prompts: &[Vec<u32>],
-        options: &Options,
-    ) -> Result<Vec<Generation>, Error> {
+    pub fn start(&self, slot: Slot, prompts: &[Vec<u32>], options: &Options) -> Result<Vec<Generation>, Error> {
         options.check(self.vocab_size)?;
         let sampling = options.sampling.resolve(self.vocab_size)?;
         let stop_token_ids = self.stop_token_ids(options);
@@ -123,22 +104,11 @@ impl Generator {
     }
 
     fn stop_token_ids(&self, options: &Options) -> Vec<u32> {
-        let eos = if options.ignore_eos {
-            &[]
-        } else {
-            self.tokenizer.eos_ids()
-        };
+        let eos = if options.ignore_eos { &[] } else { self.tokenizer.eos_ids() };
         // A special token that is left out of the text could never match as a string.
-        let special = options
-            .stop
-            .iter()
-            .filter_map(|stop| self.tokenizer.special_id(stop))
-            .filter(|_| !options.keep_special);
-        eos.iter()
-            .chain(&options.stop_token_ids)
-            .copied()
-            .chain(special)
-            .collect()
+        let special =
+            options.stop.iter().filter_map(|stop| self.tokenizer.special_id(stop)).filter(|_| !options.keep_special);
+        eos.iter().chain(&options.stop_token_ids).copied().chain(special).collect()
     }
 
     fn check_ids(&self, prompt: &[u32]) -> Result<(), Error> {
@@ -154,17 +124,10 @@ fn fit_new_tokens(limits: TokenLimits, given: usize, asked: Option<usize>) -> Re
     if let Some(new) = asked
         && given + new.min(CLAMPABLE_NEW_TOKENS) > limits.total
     {
-        return Err(Error::TotalTooLong {
-            cap: limits.total,
-            given,
-            new,
-        });
+        return Err(Error::TotalTooLong { cap: limits.total, given, new });
     }
     if given > limits.input {
-        return Err(Error::InputTooLong {
-            cap: limits.input,
-            given,
-        });
+        return Err(Error::InputTooLong { cap: limits.input, given });
     }
     Ok(asked.unwrap_or(usize::MAX).min(limits.total - given))
 }
@@ -175,40 +138,12 @@ mod tests {
 
     #[test]
     fn new_tokens_are_fitted_as_tgi_fits_them() {
-        let fit = |given, asked| {
-            fit_new_tokens(
-                TokenLimits {
-                    input: 1500,
-                    total: 2000,
-                },
-                given,
-                asked,
-            )
-        };
+        let fit = |given, asked| fit_new_tokens(TokenLimits { input: 1500, total: 2000 }, given, asked);
         assert_eq!(fit(1500, None), Ok(500));
         assert_eq!(fit(1500, Some(500)), Ok(500));
         assert_eq!(fit(976, Some(usize::MAX)), Ok(1024));
-        assert_eq!(
-            fit(977, Some(5000)),
-            Err(Error::TotalTooLong {
-                cap: 2000,
-                given: 977,
-                new: 5000
-            })
-        );
-        assert_eq!(
-            fit(1501, Some(1)),
-            Err(Error::InputTooLong {
-                cap: 1500,
-                given: 1501
-            })
-        );
-        assert_eq!(
-            fit(9999, None),
-            Err(Error::InputTooLong {
-                cap: 1500,
-                given: 9999
-            })
-        );
+        assert_eq!(fit(977, Some(5000)), Err(Error::TotalTooLong { cap: 2000, given: 977, new: 5000 }));
+        assert_eq!(fit(1501, Some(1)), Err(Error::InputTooLong { cap: 1500, given: 1501 }));
+        assert_eq!(fit(9999, None), Err(Error::InputTooLong { cap: 1500, given: 9999 }));
     }
 }

@@ -33,19 +33,11 @@ pub struct Options {
 impl Options {
     pub(super) fn check(&self, vocab_size: u32) -> Result<(), Error> {
         check_count("stop", self.stop.len(), MAX_STOP_SEQUENCES)?;
-        if self
-            .stop
-            .iter()
-            .any(|stop| stop.is_empty() || stop.len() > MAX_STOP_BYTES)
-        {
+        if self.stop.iter().any(|stop| stop.is_empty() || stop.len() > MAX_STOP_BYTES) {
             let rule = format!("strings must be 1 to {MAX_STOP_BYTES} bytes long");
             return Err(Error::invalid("stop", rule));
         }
-        check_count(
-            "stop_token_ids",
-            self.stop_token_ids.len(),
-            MAX_STOP_TOKEN_IDS,
-        )?;
+        check_count("stop_token_ids", self.stop_token_ids.len(), MAX_STOP_TOKEN_IDS)?;
         check_ids("stop_token_ids", &self.stop_token_ids, vocab_size)
     }
 }
@@ -81,28 +73,19 @@ impl SamplingOptions {
             Ok(or_off(mass.map(|mass| mass.max(MIN_MASS))))
         };
         let temperature = within("temperature", Some(self.temperature), 0.0..=MAX_SCALE)?;
-        let repetition = within(
-            "repetition_penalty",
-            self.repetition_penalty,
-            1.0 / MAX_SCALE..=MAX_SCALE,
-        )?;
+        let repetition = within("repetition_penalty", self.repetition_penalty, 1.0 / MAX_SCALE..=MAX_SCALE)?;
 
         check_count("logit_bias", self.logit_bias.len(), MAX_LOGIT_BIASES)?;
         check_ids("logit_bias", self.logit_bias.keys(), vocab_size)?;
-        let logit_bias = self.logit_bias.iter().map(|(&id, &bias)| {
-            Ok((
-                id,
-                or_off(within("logit_bias", Some(bias), -100.0..=100.0)?),
-            ))
-        });
+        let logit_bias = self
+            .logit_bias
+            .iter()
+            .map(|(&id, &bias)| Ok((id, or_off(within("logit_bias", Some(bias), -100.0..=100.0)?))));
 
         Ok(Sampling {
             logit_bias: logit_bias.collect::<Result<_, _>>()?,
             repetition_penalty: or_off(repetition.filter(|&penalty| penalty != 1.0)),
-            relative_frequency_penalty: penalty(
-                "frequency_penalty",
-                self.relative_frequency_penalty,
-            )?,
+            relative_frequency_penalty: penalty("frequency_penalty", self.relative_frequency_penalty)?,
             frequency_penalty: penalty("frequency_penalty", self.frequency_penalty)?,
             presence_penalty: penalty("presence_penalty", self.presence_penalty)?,
             temperature: or_off(temperature.filter(|&temperature| temperature >= 1.0 / MAX_SCALE)),
@@ -121,11 +104,7 @@ fn or_off(value: Option<f64>) -> f32 {
     value.unwrap_or(0.0) as f32
 }
 
-fn within(
-    parameter: &'static str,
-    value: Option<f64>,
-    range: RangeInclusive<f64>,
-) -> Result<Option<f64>, Error> {
+fn within(parameter: &'static str, value: Option<f64>, range: RangeInclusive<f64>) -> Result<Option<f64>, Error> {
     if value.is_some_and(|value| !range.contains(&value)) {
         let rule = format!("must be >= {} and <= {}", range.start(), range.end());
         return Err(Error::invalid(parameter, rule));
@@ -135,10 +114,7 @@ fn within(
 
 fn check_count(parameter: &'static str, count: usize, cap: usize) -> Result<(), Error> {
     if count > cap {
-        return Err(Error::invalid(
-            parameter,
-            format!("supports up to {cap} entries. Given: {count}"),
-        ));
+        return Err(Error::invalid(parameter, format!("supports up to {cap} entries. Given: {count}")));
     }
     Ok(())
 }
@@ -161,12 +137,8 @@ mod tests {
 
     #[test]
     fn tiny_values_keep_their_meaning_in_32_bits() {
-        let options = SamplingOptions {
-            temperature: 1e-40,
-            top_p: Some(0.0),
-            typical_p: Some(1e-300),
-            ..Default::default()
-        };
+        let options =
+            SamplingOptions { temperature: 1e-40, top_p: Some(0.0), typical_p: Some(1e-300), ..Default::default() };
         let sampling = options.resolve(100).unwrap();
         assert_eq!(sampling.temperature, 0.0);
         assert!(sampling.top_p > 0.0 && sampling.typical_p > 0.0);

@@ -27,12 +27,7 @@ pub struct Generation {
 }
 
 impl Generation {
-    pub(super) fn start(
-        generator: &Generator,
-        slot: Arc<Slot>,
-        request: Request,
-        options: &Options,
-    ) -> Self {
+    pub(super) fn start(generator: &Generator, slot: Arc<Slot>, request: Request, options: &Options) -> Self {
         let vocabulary = generator.tokenizer.vocabulary().clone();
         let now = Instant::now();
         Self {
@@ -65,10 +60,7 @@ impl Generation {
             let Some(mut generation) = generation else {
                 return Ok(None);
             };
-            let output = generation
-                .next()
-                .await
-                .inspect_err(|error| tracing::error!("{error}"))?;
+            let output = generation.next().await.inspect_err(|error| tracing::error!("{error}"))?;
             // Dropped before the last output is sent, so that the client's next request finds room.
             let rest = output.summary.is_none().then_some(generation);
             Ok(Some((output, rest)))
@@ -81,10 +73,7 @@ impl Generation {
             whole.append(next);
             Ok(whole)
         };
-        let whole = self
-            .into_stream()
-            .try_fold(Output::default(), append)
-            .await?;
+        let whole = self.into_stream().try_fold(Output::default(), append).await?;
         let summary = whole.summary.ok_or(Error::Interrupted)?;
         Ok((whole, summary))
     }
@@ -115,11 +104,7 @@ impl Generation {
 
     fn decode(&mut self, token: Token, end: Option<End>) -> (GeneratedToken, Option<FinishReason>) {
         let is_cut = end == Some(End::StopToken) && !self.keep_stop;
-        let mut decoded = if is_cut {
-            String::new()
-        } else {
-            self.detokenizer.push(token.id)
-        };
+        let mut decoded = if is_cut { String::new() } else { self.detokenizer.push(token.id) };
         if end.is_some() {
             decoded += &self.detokenizer.finish();
         }
@@ -129,9 +114,7 @@ impl Generation {
             (ControlFlow::Continue(text), Some(end)) => {
                 let reason = match end {
                     End::Length => FinishReason::Length,
-                    End::StopToken if self.eos_ids.contains(&token.id) => {
-                        FinishReason::EndOfSequence
-                    }
+                    End::StopToken if self.eos_ids.contains(&token.id) => FinishReason::EndOfSequence,
                     End::StopToken => FinishReason::Stop,
                 };
                 (text + &self.stop_strings.finish(), Some(reason))
@@ -140,22 +123,11 @@ impl Generation {
         self.summary.generated_tokens += 1;
         let next_offset = self.decoded_characters + decoded.chars().count();
         let offset = mem::replace(&mut self.decoded_characters, next_offset);
-        (
-            GeneratedToken {
-                token,
-                text,
-                offset,
-            },
-            reason,
-        )
+        (GeneratedToken { token, text, offset }, reason)
     }
 
     fn finish(&self, reason: FinishReason) -> Summary {
-        let summary = Summary {
-            reason,
-            finished: Instant::now(),
-            ..self.summary
-        };
+        let summary = Summary { reason, finished: Instant::now(), ..self.summary };
         tracing::info!(
             prompt_tokens = summary.prompt_tokens,
             cached_tokens = summary.cached_tokens,

@@ -81,10 +81,7 @@ impl BlockPool {
 
     /// The blocks that hold the longest cached run at the start of `hashes`.
     pub fn find_prefix(&self, hashes: &[PrefixHash]) -> Vec<BlockId> {
-        hashes
-            .iter()
-            .map_while(|hash| self.by_hash.get(hash).copied())
-            .collect()
+        hashes.iter().map_while(|hash| self.by_hash.get(hash).copied()).collect()
     }
 
     pub fn is_held(&self, id: BlockId) -> bool {
@@ -148,11 +145,7 @@ impl BlockPool {
                 (0, Some(_)) => (0, 1),
                 _ => (0, 0),
             };
-            assert_eq!(
-                (times_free, times_evictable),
-                expected,
-                "state of block {id}"
-            );
+            assert_eq!((times_free, times_evictable), expected, "state of block {id}");
         }
         let published = self.blocks.iter().filter(|block| block.hash.is_some());
         assert_eq!(published.count(), self.by_hash.len());

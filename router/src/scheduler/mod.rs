@@ -54,10 +54,7 @@ pub enum Event {
 
 impl Event {
     pub fn is_last(&self) -> bool {
-        matches!(
-            self,
-            Self::Failed(_) | Self::Progress(Progress { end: Some(_), .. })
-        )
+        matches!(self, Self::Failed(_) | Self::Progress(Progress { end: Some(_), .. }))
     }
 }
 
@@ -115,8 +112,7 @@ impl Scheduler {
     pub fn submit(&mut self, request: Request) -> SequenceId {
         let id = self.next_sequence;
         self.next_sequence += 1;
-        self.waiting
-            .push_back(Sequence::new(id, request, self.config.block_size));
+        self.waiting.push_back(Sequence::new(id, request, self.config.block_size));
         id
     }
 
@@ -138,10 +134,7 @@ impl Scheduler {
         if self.in_flight.len() == self.config.steps_in_flight {
             return None;
         }
-        let mut step = StepRequest {
-            step_id: self.next_step,
-            ..Default::default()
-        };
+        let mut step = StepRequest { step_id: self.next_step, ..Default::default() };
         let mut budget = self.config.step_budget;
         let mut index = 0;
         while budget > 0 && (index < self.running.len() || self.admit(&mut step)) {
@@ -150,8 +143,7 @@ impl Scheduler {
                 if !self.make_room(index, length) {
                     break;
                 }
-                step.chunks
-                    .push(self.running[index].plan(length, &mut self.pool));
+                step.chunks.push(self.running[index].plan(length, &mut self.pool));
                 budget -= length;
             }
             index += 1;
@@ -183,15 +175,12 @@ impl Scheduler {
     fn admit(&mut self, step: &mut StepRequest) -> bool {
         // Whoever passes anyone passes the head too, so nobody has less patience than the head.
         let candidates = self.waiting.front().map_or(0, |head| 1 + head.patience);
-        let fitting =
-            self.waiting
-                .iter()
-                .enumerate()
-                .take(candidates)
-                .find_map(|(place, sequence)| {
-                    self.cached_prefix_if_fits(sequence)
-                        .map(|cached| (place, cached))
-                });
+        let fitting = self
+            .waiting
+            .iter()
+            .enumerate()
+            .take(candidates)
+            .find_map(|(place, sequence)| self.cached_prefix_if_fits(sequence).map(|cached| (place, cached)));
         let Some((place, cached)) = fitting else {
             return false;
         };
@@ -201,15 +190,13 @@ impl Scheduler {
         let mut sequence = self.waiting.remove(place).expect("it was just found");
         if !mem::replace(&mut sequence.has_started, true) {
             let cached_tokens = cached.len() * self.config.block_size;
-            self.events
-                .push((sequence.id, Event::Started { cached_tokens }));
+            self.events.push((sequence.id, Event::Started { cached_tokens }));
         }
         for &block in &cached {
             self.pool.share(block);
         }
         step.admitted.push(sequence.admission());
-        self.running
-            .push(Running::new(sequence, step.step_id, cached));
+        self.running.push(Running::new(sequence, step.step_id, cached));
         true
     }
 
@@ -217,10 +204,7 @@ impl Scheduler {
     /// sequence: one admitted into less would soon be preempted.
     fn cached_prefix_if_fits(&self, sequence: &Sequence) -> Option<Vec<BlockId>> {
         let cached = self.pool.find_prefix(sequence.reusable_prefix());
-        let shared = cached
-            .iter()
-            .filter(|&&block| self.pool.is_held(block))
-            .count();
+        let shared = cached.iter().filter(|&&block| self.pool.is_held(block)).count();
         let needed = sequence.blocks_needed() - shared + self.running.len();
         (needed <= self.pool.available()).then_some(cached)
     }
@@ -266,9 +250,7 @@ impl Scheduler {
     }
 
     fn position(&self, id: SequenceId) -> Option<usize> {
-        self.running
-            .iter()
-            .position(|running| running.sequence.id == id)
+        self.running.iter().position(|running| running.sequence.id == id)
     }
 
     /// Frees a running sequence's blocks. A step in flight may still write to them, which is safe:

@@ -35,11 +35,7 @@ impl Sequence {
             max_length: prompt_length + request.max_new_tokens,
             stop_token_ids: request.stop_token_ids,
             sampling: request.sampling,
-            unscored: 0..if request.score_prompt {
-                prompt_length - 1
-            } else {
-                0
-            },
+            unscored: 0..if request.score_prompt { prompt_length - 1 } else { 0 },
             block_size,
             hashes: Vec::new(),
         };
@@ -48,11 +44,7 @@ impl Sequence {
     }
 
     fn hash_full_blocks(&mut self) {
-        for block in self
-            .tokens
-            .chunks_exact(self.block_size)
-            .skip(self.hashes.len())
-        {
+        for block in self.tokens.chunks_exact(self.block_size).skip(self.hashes.len()) {
             self.hashes.push(PrefixHash::new(self.hashes.last(), block));
         }
     }
@@ -64,11 +56,7 @@ impl Sequence {
 
     /// The blocks that may come from the prefix cache: those before any logits that are needed.
     pub fn reusable_prefix(&self) -> &[PrefixHash] {
-        let first_needed = if self.unscored.is_empty() {
-            self.tokens.len() - 1
-        } else {
-            self.unscored.start
-        };
+        let first_needed = if self.unscored.is_empty() { self.tokens.len() - 1 } else { self.unscored.start };
         &self.hashes[..first_needed / self.block_size]
     }
 
@@ -107,14 +95,7 @@ pub struct Running {
 impl Running {
     pub fn new(sequence: Sequence, first_step: u64, cached: Vec<BlockId>) -> Self {
         let planned = cached.len() * sequence.block_size;
-        Self {
-            sequence,
-            first_step,
-            blocks: cached,
-            blocks_sent: 0,
-            planned,
-            awaited: 0,
-        }
+        Self { sequence, first_step, blocks: cached, blocks_sent: 0, planned, awaited: 0 }
     }
 
     fn known(&self) -> usize {
@@ -124,10 +105,7 @@ impl Running {
     /// How many positions could be computed now.
     pub fn gap(&self) -> usize {
         // The last token of an answer is never fed back.
-        let last_needed = self
-            .sequence
-            .prompt_length
-            .max(self.sequence.max_length - 1);
+        let last_needed = self.sequence.prompt_length.max(self.sequence.max_length - 1);
         self.known().min(last_needed) - self.planned
     }
 
@@ -180,10 +158,6 @@ impl Running {
             Some(_) => (sequence.tokens.len() == sequence.max_length).then_some(End::Length),
             None => (end == sequence.max_length).then_some(End::Length),
         };
-        Progress {
-            scored: sequence.take_new_scores(start, scores),
-            sampled,
-            end,
-        }
+        Progress { scored: sequence.take_new_scores(start, scores), sampled, end }
     }
 }

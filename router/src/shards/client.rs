@@ -20,18 +20,12 @@ pub struct Shards {
 impl Shards {
     /// Connects to the ranks, given in order, and returns what they can all serve.
     pub async fn connect(addresses: &[String]) -> Result<(Self, InfoReply)> {
-        let mut shards = Self {
-            requests: Vec::new(),
-            replies: SelectAll::new(),
-        };
+        let mut shards = Self { requests: Vec::new(), replies: SelectAll::new() };
         let mut common: Option<InfoReply> = None;
         for (rank, address) in addresses.iter().enumerate() {
-            let (client, info) = ask_info(address).await.map_err(|error| {
-                anyhow!(
-                    "cannot reach the shard at {address}: {}",
-                    error.root_cause()
-                )
-            })?;
+            let (client, info) = ask_info(address)
+                .await
+                .map_err(|error| anyhow!("cannot reach the shard at {address}: {}", error.root_cause()))?;
             ensure!(
                 (info.rank as usize, info.world_size as usize) == (rank, addresses.len()),
                 "the shard at {address} is rank {} of {}, but was listed as rank {rank} of {}",
@@ -39,10 +33,7 @@ impl Shards {
                 info.world_size,
                 addresses.len(),
             );
-            ensure!(
-                info.block_size > 0,
-                "the shard at {address} reports blocks of no tokens"
-            );
+            ensure!(info.block_size > 0, "the shard at {address} reports blocks of no tokens");
             match &mut common {
                 Some(common) => common.num_blocks = common.num_blocks.min(info.num_blocks),
                 None => common = Some(info),

@@ -30,17 +30,9 @@ impl Queue {
 }
 
 /// Returns a queue and the future that serves it, which ends only if a shard fails.
-pub fn step_loop(
-    config: Config,
-    shards: Shards,
-) -> (Queue, impl Future<Output = Result<Infallible>>) {
+pub fn step_loop(config: Config, shards: Shards) -> (Queue, impl Future<Output = Result<Infallible>>) {
     let (sender, submissions) = unbounded_channel();
-    let state = StepLoop {
-        scheduler: Scheduler::new(config),
-        shards,
-        submissions,
-        listeners: HashMap::new(),
-    };
+    let state = StepLoop { scheduler: Scheduler::new(config), shards, submissions, listeners: HashMap::new() };
     (Queue(sender), state.run())
 }
 
@@ -70,16 +62,12 @@ impl StepLoop {
     }
 
     fn accept(&mut self, (request, listener): Submission) {
-        self.listeners
-            .insert(self.scheduler.submit(request), listener);
+        self.listeners.insert(self.scheduler.submit(request), listener);
     }
 
     /// No wake-up is needed for this: while any sequence lives, a reply is on its way.
     fn cancel_abandoned(&mut self) {
-        for (id, _) in self
-            .listeners
-            .extract_if(|_, listener| listener.is_closed())
-        {
+        for (id, _) in self.listeners.extract_if(|_, listener| listener.is_closed()) {
             self.scheduler.cancel(id);
         }
     }

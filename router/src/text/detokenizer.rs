@@ -19,12 +19,7 @@ impl Detokenizer {
     pub fn new(vocabulary: Arc<Vocabulary>, context: &[u32], keep_special: bool) -> Self {
         let at_start = context.iter().all(|&id| vocabulary.is_special(id));
         let drop_space = at_start && vocabulary.adds_leading_space();
-        Self {
-            vocabulary,
-            keep_special,
-            drop_space,
-            incomplete: Vec::new(),
-        }
+        Self { vocabulary, keep_special, drop_space, incomplete: Vec::new() }
     }
 
     /// The characters that this token completes. Bytes that are not UTF-8 become U+FFFD.
@@ -51,10 +46,7 @@ impl Detokenizer {
 
 /// How many bytes at the end more bytes could still make a character of.
 fn incomplete_tail(bytes: &[u8]) -> usize {
-    let tail = bytes
-        .utf8_chunks()
-        .last()
-        .map_or(&[][..], |chunk| chunk.invalid());
+    let tail = bytes.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
     match str::from_utf8(tail) {
         Err(error) if error.error_len().is_none() => tail.len(),
         _ => 0,
@@ -86,14 +78,8 @@ mod tests {
         for json in [byte_level(), sentencepiece()] {
             let tokenizer = build(&json, None);
             let ids = tokenizer.encode("a海").unwrap();
-            assert_eq!(
-                pieces(&tokenizer, &ids[..1], &ids[1..], false),
-                ["", "", "海", ""]
-            );
-            assert_eq!(
-                pieces(&tokenizer, &ids[..1], &ids[1..3], false),
-                ["", "", "\u{fffd}"]
-            );
+            assert_eq!(pieces(&tokenizer, &ids[..1], &ids[1..], false), ["", "", "海", ""]);
+            assert_eq!(pieces(&tokenizer, &ids[..1], &ids[1..3], false), ["", "", "\u{fffd}"]);
         }
     }
 
@@ -102,10 +88,7 @@ mod tests {
         for json in [sentencepiece(), metaspace()] {
             let tokenizer = build(&json, None);
             let ids = tokenizer.encode("a  b").unwrap();
-            assert_eq!(
-                pieces(&tokenizer, &ids[..1], &ids[1..], false).concat(),
-                "  b"
-            );
+            assert_eq!(pieces(&tokenizer, &ids[..1], &ids[1..], false).concat(), "  b");
         }
     }
 
@@ -122,10 +105,7 @@ mod tests {
 
     #[test]
     fn sentencepiece_text_decodes_as_the_library_decodes_it() {
-        for (json, texts) in [
-            (sentencepiece(), "[ab \né海🌊]{0,16}"),
-            (metaspace(), "[ab ]{0,16}"),
-        ] {
+        for (json, texts) in [(sentencepiece(), "[ab \né海🌊]{0,16}"), (metaspace(), "[ab ]{0,16}")] {
             let (tokenizer, library) = (build(&json, None), library(&json));
             proptest!(crate::fixed_seed(128), |(text in texts)| {
                 let ids = tokenizer.encode_prompt(&text, None).unwrap();

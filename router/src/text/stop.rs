@@ -16,11 +16,7 @@ pub struct StopStrings {
 impl StopStrings {
     /// None of `stops` may be empty.
     pub fn new(stops: Arc<[String]>, keep_stop: bool) -> Self {
-        Self {
-            stops,
-            keep_stop,
-            tail: String::new(),
-        }
+        Self { stops, keep_stop, tail: String::new() }
     }
 
     /// The text that is now certain to be in the output: `Break` if the output ends with it.
@@ -38,31 +34,15 @@ impl StopStrings {
             return ControlFlow::Break(mem::take(&mut self.tail)[last].to_owned());
         }
 
-        let could_begin = |&start: &usize| {
-            self.stops
-                .iter()
-                .any(|stop| stop.starts_with(&self.tail[start..]))
-        };
-        let undecided = self
-            .tail
-            .char_indices()
-            .map(|(start, _)| start)
-            .find(could_begin);
+        let could_begin = |&start: &usize| self.stops.iter().any(|stop| stop.starts_with(&self.tail[start..]));
+        let undecided = self.tail.char_indices().map(|(start, _)| start).find(could_begin);
         let decided = self.tail.drain(..undecided.unwrap_or(self.tail.len()));
-        ControlFlow::Continue(if self.keep_stop {
-            piece.to_owned()
-        } else {
-            decided.collect()
-        })
+        ControlFlow::Continue(if self.keep_stop { piece.to_owned() } else { decided.collect() })
     }
 
     /// The text still held back, for when the output ends some other way.
     pub fn finish(&mut self) -> String {
-        if self.keep_stop {
-            String::new()
-        } else {
-            mem::take(&mut self.tail)
-        }
+        if self.keep_stop { String::new() } else { mem::take(&mut self.tail) }
     }
 }
 
@@ -103,10 +83,7 @@ mod tests {
     fn text_is_held_back_only_while_it_could_match() {
         let mut matcher = StopStrings::new(["Lond".to_owned()].into(), false);
         assert_eq!(matcher.push("to Lo"), ControlFlow::Continue("to ".into()));
-        assert_eq!(
-            matcher.push("ire or"),
-            ControlFlow::Continue("Loire or".into())
-        );
+        assert_eq!(matcher.push("ire or"), ControlFlow::Continue("Loire or".into()));
         assert_eq!(matcher.push(" London"), ControlFlow::Break(" ".into()));
     }
 

@@ -12,22 +12,14 @@ pub const EOS: u32 = 1;
 pub fn build(json: &Value, add_bos_token: Option<bool>) -> Tokenizer {
     let named = [("bos_token", "<s>"), ("eos_token", "</s>")];
     let special_tokens = named.map(|(name, text)| (name.into(), text.into())).into();
-    let config = ModelConfig {
-        special_tokens,
-        add_bos_token,
-        ..Default::default()
-    };
+    let config = ModelConfig { special_tokens, add_bos_token, ..Default::default() };
     Tokenizer::from_json(&json.to_string(), &config).unwrap()
 }
 
 fn bpe(alphabet: impl Iterator<Item = String>, merges: &[[&str; 2]]) -> Value {
     let specials = ["<s>", "</s>"];
     let merged = merges.iter().map(|pair| pair.concat());
-    let tokens = specials
-        .map(String::from)
-        .into_iter()
-        .chain(alphabet)
-        .chain(merged);
+    let tokens = specials.map(String::from).into_iter().chain(alphabet).chain(merged);
     let vocab: Map<_, _> = tokens.zip((0..).map(|id: u32| id.into())).collect();
     let added_tokens = specials.map(|text| {
         json!({
@@ -55,10 +47,7 @@ pub fn byte_level() -> Value {
 
 fn sentencepiece_model() -> Value {
     let bytes = (0..=u8::MAX).map(|byte| format!("<0x{byte:02X}>"));
-    bpe(
-        bytes.chain(["▁", "a", "b"].map(String::from)),
-        &[["▁", "a"], ["▁", "b"], ["a", "b"]],
-    )
+    bpe(bytes.chain(["▁", "a", "b"].map(String::from)), &[["▁", "a"], ["▁", "b"], ["a", "b"]])
 }
 
 /// As Llama 2's. It adds BOS itself.

@@ -25,8 +25,7 @@ impl Tokenizer {
     pub fn load(folder: &Path, config: &ModelConfig) -> Result<Self> {
         let path = folder.join("tokenizer.json");
         let json = read_text(&path)?.with_context(|| format!("{} is missing", path.display()))?;
-        Self::from_json(&json, config)
-            .map_err(|error| anyhow!("{} is not a valid tokenizer: {error}", path.display()))
+        Self::from_json(&json, config).map_err(|error| anyhow!("{} is not a valid tokenizer: {error}", path.display()))
     }
 
     pub(super) fn from_json(json: &str, config: &ModelConfig) -> tokenizers::Result<Self> {
@@ -50,19 +49,9 @@ impl Tokenizer {
             (Some(false), _) => Vec::new(),
             _ => post_processor_prefix(&inner)?,
         };
-        let eos_ids = config
-            .eos_token_ids
-            .iter()
-            .copied()
-            .chain(named("eos_token"))
-            .collect();
+        let eos_ids = config.eos_token_ids.iter().copied().chain(named("eos_token")).collect();
         let vocabulary = Arc::new(Vocabulary::new(&inner)?);
-        Ok(Self {
-            inner,
-            prefix,
-            eos_ids,
-            vocabulary,
-        })
+        Ok(Self { inner, prefix, eos_ids, vocabulary })
     }
 
     /// Encodes text as it stands, such as a chat template's, which writes its own BOS.
@@ -87,9 +76,7 @@ impl Tokenizer {
 
     /// The special token that is written exactly as `text`.
     pub fn special_id(&self, text: &str) -> Option<u32> {
-        self.inner
-            .token_to_id(text)
-            .filter(|&id| self.vocabulary.is_special(id))
+        self.inner.token_to_id(text).filter(|&id| self.vocabulary.is_special(id))
     }
 
     pub fn vocabulary(&self) -> &Arc<Vocabulary> {
@@ -100,10 +87,7 @@ impl Tokenizer {
 /// The tokens that `tokenizer.json` itself puts before any text.
 fn post_processor_prefix(tokenizer: &tokenizers::Tokenizer) -> tokenizers::Result<Vec<u32>> {
     let probe = tokenizer.encode("a", true)?;
-    let added = probe
-        .get_special_tokens_mask()
-        .iter()
-        .take_while(|&&added| added == 1);
+    let added = probe.get_special_tokens_mask().iter().take_while(|&&added| added == 1);
     Ok(probe.get_ids()[..added.count()].to_vec())
 }
 

@@ -18,12 +18,8 @@ pub struct Vocabulary {
 impl Vocabulary {
     pub(super) fn new(tokenizer: &Tokenizer) -> tokenizers::Result<Self> {
         let stages = tokenizer.get_decoder().map_or_else(Vec::new, flatten);
-        let byte_level = stages
-            .iter()
-            .any(|stage| matches!(stage, DecoderWrapper::ByteLevel(_)));
-        let byte_fallback = stages
-            .iter()
-            .any(|stage| matches!(stage, DecoderWrapper::ByteFallback(_)));
+        let byte_level = stages.iter().any(|stage| matches!(stage, DecoderWrapper::ByteLevel(_)));
+        let byte_fallback = stages.iter().any(|stage| matches!(stage, DecoderWrapper::ByteFallback(_)));
         let decode = |tokens: &[&str]| match tokenizer.get_decoder() {
             Some(decoder) => decoder.decode(tokens.iter().map(|&token| token.into()).collect()),
             None => Ok(tokens.join(" ")),
@@ -46,22 +42,14 @@ impl Vocabulary {
                 text.strip_prefix('a').unwrap_or(&text).into()
             };
             pieces.resize(pieces.len().max(id as usize + 1), Piece::default());
-            pieces[id as usize] = Piece {
-                bytes: bytes.into(),
-                special,
-            };
+            pieces[id as usize] = Piece { bytes: bytes.into(), special };
         }
-        Ok(Self {
-            pieces,
-            adds_leading_space: decode(&["▁a"])? == "a",
-        })
+        Ok(Self { pieces, adds_leading_space: decode(&["▁a"])? == "a" })
     }
 
     /// Empty for an id that the tokenizer does not know: models pad their vocabularies.
     pub fn bytes(&self, id: u32) -> &[u8] {
-        self.pieces
-            .get(id as usize)
-            .map_or(&[], |piece| &piece.bytes)
+        self.pieces.get(id as usize).map_or(&[], |piece| &piece.bytes)
     }
 
     /// The token on its own, with U+FFFD for any part of a character.
@@ -70,9 +58,7 @@ impl Vocabulary {
     }
 
     pub fn is_special(&self, id: u32) -> bool {
-        self.pieces
-            .get(id as usize)
-            .is_some_and(|piece| piece.special)
+        self.pieces.get(id as usize).is_some_and(|piece| piece.special)
     }
 
     /// Whether encoding puts a space before a text, as SentencePiece does.
@@ -83,9 +69,7 @@ impl Vocabulary {
 
 fn flatten(decoder: &DecoderWrapper) -> Vec<&DecoderWrapper> {
     match decoder {
-        DecoderWrapper::Sequence(stages) => {
-            stages.get_decoders().iter().flat_map(flatten).collect()
-        }
+        DecoderWrapper::Sequence(stages) => stages.get_decoders().iter().flat_map(flatten).collect(),
         stage => vec![stage],
     }
 }
@@ -95,16 +79,12 @@ fn byte_level_byte(symbol: char) -> Option<u8> {
     let is_printable = |byte: &u8| matches!(byte, b'!'..=b'~' | 0xA1..=0xAC | 0xAE..=0xFF);
     match u8::try_from(symbol) {
         Ok(byte) => Some(byte).filter(is_printable),
-        Err(_) => (0..=u8::MAX)
-            .filter(|byte| !is_printable(byte))
-            .nth(symbol as usize - 0x100),
+        Err(_) => (0..=u8::MAX).filter(|byte| !is_printable(byte)).nth(symbol as usize - 0x100),
     }
 }
 
 /// SentencePiece writes a lone byte as `<0xE4>`.
 fn fallback_byte(token: &str) -> Option<u8> {
     let digits = token.strip_prefix("<0x")?.strip_suffix('>')?;
-    u8::from_str_radix(digits, 16)
-        .ok()
-        .filter(|_| digits.len() == 2)
+    u8::from_str_radix(digits, 16).ok().filter(|_| digits.len() == 2)
 }

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
+from text_generation_server.checkpoint import Checkpoint
 from text_generation_server.launcher import cli, launch
-from text_generation_server.launcher.checkpoint import Checkpoint
 from text_generation_server.launcher.commands import router_command, shard_command
 from text_generation_server.launcher.variables import drop_service_links
 from text_generation_server.logs import configure_logging

@@ -6,8 +6,8 @@ import sysconfig
 from collections.abc import Sequence
 from pathlib import Path
 
+from text_generation_server.checkpoint import Checkpoint
 from text_generation_server.errors import StartupError
-from text_generation_server.launcher.checkpoint import Checkpoint
 from text_generation_server.launcher.settings import Settings
 
 _ROUTER = "text-generation-router"

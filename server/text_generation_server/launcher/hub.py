@@ -14,8 +14,8 @@ from huggingface_hub.file_download import repo_folder_name
 from loguru import logger
 from rich.filesize import decimal
 
+from text_generation_server.checkpoint import METADATA_FILES, Checkpoint, local_checkpoint, weight_files
 from text_generation_server.errors import StartupError
-from text_generation_server.launcher.checkpoint import METADATA_FILES, Checkpoint, local_checkpoint, weight_files
 from text_generation_server.launcher.progress import LoggedProgress
 
 # How long a silent Hub may delay the start of a model that is already cached.

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from loguru import logger
 
+from text_generation_server.checkpoint import Checkpoint
 from text_generation_server.config_file import read_json
 from text_generation_server.errors import StartupError
 from text_generation_server.launcher.addresses import accepts_connections, client_address, free_port, http_url
 from text_generation_server.launcher.capacity import Capacity, Footprint
-from text_generation_server.launcher.checkpoint import Checkpoint
 from text_generation_server.launcher.commands import router_command, shard_command, tokenizer_check_command
 from text_generation_server.launcher.resolve import resolve
 from text_generation_server.launcher.settings import Settings

@@ -8,8 +8,8 @@ from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 from loguru import logger
 
+from text_generation_server.checkpoint import Checkpoint, local_checkpoint
 from text_generation_server.errors import StartupError
-from text_generation_server.launcher.checkpoint import Checkpoint, local_checkpoint
 from text_generation_server.launcher.hub import Download, HubError, Repository
 
 SHORT_NAMES = {

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 
 from text_generation_kernels.backend import Backend
+from text_generation_server.checkpoint import local_checkpoint
 from text_generation_server.config import Config
 from text_generation_server.config_file import read_json
-from text_generation_server.launcher.checkpoint import local_checkpoint
 from text_generation_server.layers.builder import Builder
 from text_generation_server.models.decoder import Decoder
 from text_generation_server.models.registry import model_class

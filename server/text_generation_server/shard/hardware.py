@@ -71,6 +71,8 @@ def connect(ranks: Ranks, device: torch.device) -> None:
         listener = socket.create_server(address[:2], family=family).detach() if ranks.rank == 0 else None
     except OSError as error:
         raise StartupError(f"--master-addr {host} --master-port {port} cannot be used: {error.strerror}") from None
-    store = torch.distributed.TCPStore(str(address[0]), port, ranks.size, ranks.rank == 0, master_listen_fd=listener)
+    store = torch.distributed.TCPStore(  # type: ignore[attr-defined]
+        str(address[0]), port, ranks.size, is_master=ranks.rank == 0, master_listen_fd=listener
+    )
     library = torch.distributed.get_default_backend_for_device(device)
     torch.distributed.init_process_group(library, store=store, rank=ranks.rank, world_size=ranks.size)

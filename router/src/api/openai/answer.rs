@@ -118,10 +118,7 @@ impl<W: ChoiceWriter> Answer<W> {
         let (info, streams) = (&server.info, parameters.streams());
         let choices_per_prompt = generations.len() / prompt_writers.len();
         let presenter = Presenter {
-            writers: prompt_writers
-                .into_iter()
-                .flat_map(|writer| iter::repeat_n(writer, choices_per_prompt))
-                .collect(),
+            writers: prompt_writers.into_iter().flat_map(|writer| iter::repeat_n(writer, choices_per_prompt)).collect(),
             choices_per_prompt,
             usage: Usage::default(),
             streams_usage: parameters.streams_usage(),
@@ -130,34 +127,20 @@ impl<W: ChoiceWriter> Answer<W> {
                 object: if streams { W::CHUNK_OBJECT } else { W::OBJECT },
                 created: chrono::Utc::now().timestamp(),
                 // Any name is accepted, and `tgi` is the customary placeholder.
-                model: parameters
-                    .model
-                    .filter(|model| model != "tgi")
-                    .unwrap_or_else(|| info.model_id.clone()),
+                model: parameters.model.filter(|model| model != "tgi").unwrap_or_else(|| info.model_id.clone()),
                 system_fingerprint: format!("{}-{}", info.version, info.backend),
             },
         };
-        Self {
-            generations,
-            presenter,
-            headers: Headers::new(info, prompt_characters),
-            streams,
-        }
+        Self { generations, presenter, headers: Headers::new(info, prompt_characters), streams }
     }
 
     pub async fn respond(self) -> Result<Response, ApiError> {
         if self.streams {
-            return Ok(sse::respond(
-                self.headers,
-                self.presenter.stream(self.generations),
-            ));
+            return Ok(sse::respond(self.headers, self.presenter.stream(self.generations)));
         }
         let outputs = try_join_all(self.generations.into_iter().map(Generation::collect)).await?;
         // A long answer's log-probabilities take long enough to write to stall other streams.
-        Ok(
-            tokio::task::spawn_blocking(move || self.presenter.whole(outputs, self.headers))
-                .await?,
-        )
+        Ok(tokio::task::spawn_blocking(move || self.presenter.whole(outputs, self.headers)).await?)
     }
 }
 
@@ -171,16 +154,8 @@ impl<W: ChoiceWriter> Presenter<W> {
             choices.push(writer.whole(index, output));
             summaries.push(summary);
         }
-        let body = Envelope {
-            identity: &self.identity,
-            choices: &choices,
-            usage: Some(self.usage),
-        };
-        (
-            headers.for_whole(self.usage.prompt_tokens, &summaries),
-            Json(body),
-        )
-            .into_response()
+        let body = Envelope { identity: &self.identity, choices: &choices, usage: Some(self.usage) };
+        (headers.for_whole(self.usage.prompt_tokens, &summaries), Json(body)).into_response()
     }
 
     /// The choices' chunks as they come, then the usage or an error, then `[DONE]`.
@@ -188,29 +163,17 @@ impl<W: ChoiceWriter> Presenter<W> {
         let outputs: Outputs = generations
             .into_iter()
             .enumerate()
-            .map(|(index, one)| {
-                one.into_stream()
-                    .map_ok(move |output| (index, output))
-                    .boxed()
-            })
+            .map(|(index, one)| one.into_stream().map_ok(move |output| (index, output)).boxed())
             .collect();
         let batches = stream::unfold(Some((self, outputs)), |state| async {
             let (mut presenter, mut outputs) = state?;
             Some(match outputs.try_next().await {
-                Ok(Some((index, output))) => (
-                    presenter.chunk_events(index, output),
-                    Some((presenter, outputs)),
-                ),
+                Ok(Some((index, output))) => (presenter.chunk_events(index, output), Some((presenter, outputs))),
                 Ok(None) => (Vec::from_iter(presenter.usage_event()), None),
-                Err(error) => (
-                    vec![sse::event(&OpenAiError::from(ApiError::from(error)))],
-                    None,
-                ),
+                Err(error) => (vec![sse::event(&OpenAiError::from(ApiError::from(error)))], None),
             })
         });
-        batches
-            .flat_map(stream::iter)
-            .chain(stream::iter([Event::default().data("[DONE]")]))
+        batches.flat_map(stream::iter).chain(stream::iter([Event::default().data("[DONE]")]))
     }
 
     fn chunk_events(&mut self, index: usize, output: Output) -> Vec<Event> {
@@ -218,22 +181,14 @@ impl<W: ChoiceWriter> Presenter<W> {
             self.usage.add(index, self.choices_per_prompt, summary);
         }
         let chunks = self.writers[index].chunks(index, output);
-        chunks
-            .into_iter()
-            .map(|chunk| self.event(&[chunk], None))
-            .collect()
+        chunks.into_iter().map(|chunk| self.event(&[chunk], None)).collect()
     }
 
     fn usage_event(&self) -> Option<Event> {
-        self.streams_usage
-            .then(|| self.event(&[], Some(self.usage)))
+        self.streams_usage.then(|| self.event(&[], Some(self.usage)))
     }
 
     fn event(&self, choices: &[W::Chunk], usage: Option<Usage>) -> Event {
-        sse::event(&Envelope {
-            identity: &self.identity,
-            choices,
-            usage,
-        })
+        sse::event(&Envelope { identity: &self.identity, choices, usage })
     }
 }

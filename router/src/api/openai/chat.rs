@@ -26,16 +26,10 @@ impl LogprobsRequest {
     /// How many alternatives to list, if log-probabilities are wanted at all.
     fn alternatives(&self) -> Result<Option<u32>, ApiError> {
         check_range("top_logprobs", self.top_logprobs, 0..=MAX_TOP_TOKENS)?;
-        match (
-            self.logprobs.unwrap_or(false),
-            self.top_logprobs.unwrap_or(0),
-        ) {
+        match (self.logprobs.unwrap_or(false), self.top_logprobs.unwrap_or(0)) {
             (true, count) => Ok(Some(count)),
             (false, 0) => Ok(None),
-            (false, _) => Err(ApiError::invalid(
-                "top_logprobs",
-                "needs `logprobs` to be true",
-            )),
+            (false, _) => Err(ApiError::invalid("top_logprobs", "needs `logprobs` to be true")),
         }
     }
 }
@@ -46,35 +40,16 @@ pub fn start(server: &Server, slot: Slot, body: &Body) -> Result<Answer<Writer>,
     let options = parameters.options(1, alternatives)?;
     if options.max_new_tokens == Some(0) {
         let is_newer = body.get("max_completion_tokens").is_some();
-        let parameter = if is_newer {
-            "max_completion_tokens"
-        } else {
-            "max_tokens"
-        };
+        let parameter = if is_newer { "max_completion_tokens" } else { "max_tokens" };
         return Err(ApiError::invalid(parameter, "must be strictly positive"));
     }
     let conversation = body.parse::<Messages>()?.into_conversation()?;
-    let prompt = server
-        .template
-        .as_ref()
-        .ok_or(TemplateError::Missing)?
-        .render(conversation)?;
+    let prompt = server.template.as_ref().ok_or(TemplateError::Missing)?.render(conversation)?;
     let tokenizer = server.generator.tokenizer();
-    let generations = server
-        .generator
-        .start(slot, &[tokenizer.encode(&prompt)?], &options)?;
-    let writer = Writer {
-        vocabulary: tokenizer.vocabulary().clone(),
-        with_logprobs: alternatives.is_some(),
-        has_opened: false,
-    };
-    Ok(Answer::new(
-        server,
-        parameters,
-        prompt.chars().count(),
-        generations,
-        vec![writer],
-    ))
+    let generations = server.generator.start(slot, &[tokenizer.encode(&prompt)?], &options)?;
+    let writer =
+        Writer { vocabulary: tokenizer.vocabulary().clone(), with_logprobs: alternatives.is_some(), has_opened: false };
+    Ok(Answer::new(server, parameters, prompt.chars().count(), generations, vec![writer]))
 }
 
 #[derive(Serialize)]
@@ -144,17 +119,9 @@ impl Writer {
         };
         let content = output.tokens.iter().map(|generated| TokenLogprobs {
             chosen: logprob(generated.token.id, generated.token.logprob),
-            top_logprobs: generated
-                .token
-                .top
-                .iter()
-                .map(|top| logprob(top.id, top.logprob))
-                .collect(),
+            top_logprobs: generated.token.top.iter().map(|top| logprob(top.id, top.logprob)).collect(),
         });
-        self.with_logprobs.then(|| Logprobs {
-            content: content.collect(),
-            refusal: (),
-        })
+        self.with_logprobs.then(|| Logprobs { content: content.collect(), refusal: () })
     }
 }
 
@@ -168,11 +135,7 @@ impl ChoiceWriter for Writer {
     fn whole(self, index: usize, output: Output) -> Choice {
         Choice {
             index,
-            message: Message {
-                role: "assistant",
-                content: output.text(),
-                refusal: (),
-            },
+            message: Message { role: "assistant", content: output.text(), refusal: () },
             logprobs: self.logprobs(&output),
             finish_reason: finish_reason(&output),
         }
@@ -183,29 +146,13 @@ impl ChoiceWriter for Writer {
         // The role has a chunk of its own, as at OpenAI, whose client would count a first chunk's
         // log-probabilities twice.
         if !mem::replace(&mut self.has_opened, true) {
-            let delta = Delta {
-                role: Some("assistant"),
-                content: String::new(),
-            };
-            chunks.push(ChunkChoice {
-                index,
-                delta,
-                logprobs: None,
-                finish_reason: None,
-            });
+            let delta = Delta { role: Some("assistant"), content: String::new() };
+            chunks.push(ChunkChoice { index, delta, logprobs: None, finish_reason: None });
         }
-        let delta = Delta {
-            role: None,
-            content: output.text(),
-        };
+        let delta = Delta { role: None, content: output.text() };
         let (logprobs, finish_reason) = (self.logprobs(&output), finish_reason(&output));
         if !delta.content.is_empty() || logprobs.is_some() || finish_reason.is_some() {
-            chunks.push(ChunkChoice {
-                index,
-                delta,
-                logprobs,
-                finish_reason,
-            });
+            chunks.push(ChunkChoice { index, delta, logprobs, finish_reason });
         }
         chunks
     }

@@ -26,11 +26,7 @@ struct CompletionRequest {
 
 impl CompletionRequest {
     fn check(&self) -> Result<(), ApiError> {
-        if self
-            .suffix
-            .as_ref()
-            .is_some_and(|suffix| !suffix.is_empty())
-        {
+        if self.suffix.as_ref().is_some_and(|suffix| !suffix.is_empty()) {
             return Err(ApiError::unsupported("suffix").with_type("suffix not supported"));
         }
         let count = self.prompt.as_slice().len();
@@ -43,10 +39,7 @@ impl CompletionRequest {
 }
 
 #[derive(Deserialize)]
-#[serde(
-    untagged,
-    expecting = "expected a string, a list of token ids, or a list of either"
-)]
+#[serde(untagged, expecting = "expected a string, a list of token ids, or a list of either")]
 enum Prompts {
     One(Prompt),
     Many(Vec<Prompt>),
@@ -97,38 +90,18 @@ pub fn start(server: &Server, slot: Slot, body: &Body) -> Result<Answer<Writer>,
     options.score_prompt = echoes && with_logprobs;
 
     let tokenizer = server.generator.tokenizer();
-    let ids = prompts
-        .iter()
-        .map(|prompt| prompt.encode(tokenizer))
-        .collect::<Result<Vec<_>, _>>()?;
+    let ids = prompts.iter().map(|prompt| prompt.encode(tokenizer)).collect::<Result<Vec<_>, _>>()?;
     let generations = server.generator.start(slot, &ids, &options)?;
 
     let vocabulary = tokenizer.vocabulary();
     let writers = prompts.iter().zip(&ids).map(|(prompt, ids)| Writer {
         vocabulary: vocabulary.clone(),
         with_logprobs,
-        echo: echoes.then(|| {
-            Arc::new(Echo::new(
-                vocabulary,
-                prompt.text(),
-                ids,
-                options.keep_special,
-            ))
-        }),
+        echo: echoes.then(|| Arc::new(Echo::new(vocabulary, prompt.text(), ids, options.keep_special))),
         echoed_characters: 0,
     });
-    let characters = prompts
-        .iter()
-        .filter_map(Prompt::text)
-        .map(|text| text.chars().count())
-        .sum();
-    Ok(Answer::new(
-        server,
-        parameters,
-        characters,
-        generations,
-        writers.collect(),
-    ))
+    let characters = prompts.iter().filter_map(Prompt::text).map(|text| text.chars().count()).sum();
+    Ok(Answer::new(server, parameters, characters, generations, writers.collect()))
 }
 
 #[derive(Serialize)]
@@ -169,32 +142,19 @@ pub struct Writer {
 impl Writer {
     fn write(&mut self, index: usize, output: &Output) -> Choice {
         let echo = self.echo.take();
-        let mut text = echo
-            .as_ref()
-            .map_or_else(String::new, |echo| echo.text.clone());
+        let mut text = echo.as_ref().map_or_else(String::new, |echo| echo.text.clone());
         self.echoed_characters += text.chars().count();
         text += &output.text();
-        let logprobs = self
-            .with_logprobs
-            .then(|| self.logprobs(echo.as_deref(), output));
-        Choice {
-            index,
-            text,
-            logprobs,
-            finish_reason: finish_reason(output),
-        }
+        let logprobs = self.with_logprobs.then(|| self.logprobs(echo.as_deref(), output));
+        Choice { index, text, logprobs, finish_reason: finish_reason(output) }
     }
 
     fn logprobs(&self, echo: Option<&Echo>, output: &Output) -> Logprobs {
         let mut logprobs = Logprobs::default();
         let mut push = |id, scored: Option<&Token>, offset| {
             logprobs.tokens.push(self.name(id));
-            logprobs
-                .token_logprobs
-                .push(scored.map(|token| token.logprob));
-            logprobs
-                .top_logprobs
-                .push(scored.map(|token| self.top_logprobs(token)));
+            logprobs.token_logprobs.push(scored.map(|token| token.logprob));
+            logprobs.top_logprobs.push(scored.map(|token| self.top_logprobs(token)));
             logprobs.text_offset.push(offset);
         };
         if let Some(echo) = echo {
@@ -205,11 +165,7 @@ impl Writer {
             }
         }
         for generated in &output.tokens {
-            push(
-                generated.token.id,
-                Some(&generated.token),
-                self.echoed_characters + generated.offset,
-            );
+            push(generated.token.id, Some(&generated.token), self.echoed_characters + generated.offset);
         }
         logprobs
     }
@@ -230,8 +186,7 @@ impl Writer {
     /// A token's text, or OpenAI's `bytes:\xe6\xb5` if it is not whole characters.
     fn name(&self, id: u32) -> String {
         let bytes = self.vocabulary.bytes(id);
-        str::from_utf8(bytes)
-            .map_or_else(|_| format!("bytes:{}", bytes.escape_ascii()), String::from)
+        str::from_utf8(bytes).map_or_else(|_| format!("bytes:{}", bytes.escape_ascii()), String::from)
     }
 }
 

@@ -13,12 +13,7 @@ pub struct Echo {
 
 impl Echo {
     /// `given` is the prompt's text, unless it came as ids. `ids` is not empty.
-    pub fn new(
-        vocabulary: &Arc<Vocabulary>,
-        given: Option<&str>,
-        ids: &[u32],
-        keep_special: bool,
-    ) -> Self {
+    pub fn new(vocabulary: &Arc<Vocabulary>, given: Option<&str>, ids: &[u32], keep_special: bool) -> Self {
         let keep_special = keep_special || given.is_some();
         let mut detokenizer = Detokenizer::new(vocabulary.clone(), &[], keep_special);
         let pieces: Vec<_> = ids.iter().map(|&id| detokenizer.push(id)).collect();
@@ -30,19 +25,12 @@ impl Echo {
         for piece in &pieces {
             offsets.push(offset);
             let spellings = [piece, piece.strip_prefix(' ').unwrap_or(piece)];
-            if let Some(found) = spellings
-                .into_iter()
-                .find(|&spelling| rest.starts_with(spelling))
-            {
+            if let Some(found) = spellings.into_iter().find(|&spelling| rest.starts_with(spelling)) {
                 rest = &rest[found.len()..];
                 offset += found.chars().count();
             }
         }
-        Self {
-            text,
-            first_token: ids[0],
-            offsets,
-        }
+        Self { text, first_token: ids[0], offsets }
     }
 }
 
@@ -58,10 +46,7 @@ mod tests {
         let ids = tokenizer.encode_prompt("a海 b", None).unwrap();
         for given in [Some("a海 b"), None] {
             let echo = Echo::new(tokenizer.vocabulary(), given, &ids, false);
-            assert_eq!(
-                (echo.text.as_str(), echo.offsets),
-                ("a海 b", vec![0, 0, 1, 1, 1, 2])
-            );
+            assert_eq!((echo.text.as_str(), echo.offsets), ("a海 b", vec![0, 0, 1, 1, 1, 2]));
         }
     }
 }

@@ -30,31 +30,12 @@ impl From<ApiError> for OpenAiError {
         let (status, r#type, code) = match error.kind {
             Kind::Http(status) => (status, bad_request, None),
             Kind::Validation | Kind::Template => (StatusCode::BAD_REQUEST, bad_request, None),
-            Kind::TooLong => (
-                StatusCode::BAD_REQUEST,
-                bad_request,
-                Some("context_length_exceeded"),
-            ),
-            Kind::Overloaded => (
-                StatusCode::TOO_MANY_REQUESTS,
-                "rate_limit_error",
-                Some("rate_limit_exceeded"),
-            ),
-            Kind::Generation | Kind::Incomplete => {
-                (StatusCode::INTERNAL_SERVER_ERROR, "server_error", None)
-            }
+            Kind::TooLong => (StatusCode::BAD_REQUEST, bad_request, Some("context_length_exceeded")),
+            Kind::Overloaded => (StatusCode::TOO_MANY_REQUESTS, "rate_limit_error", Some("rate_limit_exceeded")),
+            Kind::Generation | Kind::Incomplete => (StatusCode::INTERNAL_SERVER_ERROR, "server_error", None),
         };
-        let detail = Detail {
-            message: error.message,
-            r#type,
-            param: error.parameter,
-            code,
-        };
-        Self {
-            status,
-            error: detail,
-            error_type: error.error_type,
-        }
+        let detail = Detail { message: error.message, r#type, param: error.parameter, code };
+        Self { status, error: detail, error_type: error.error_type }
     }
 }
 

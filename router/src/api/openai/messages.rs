@@ -40,10 +40,7 @@ struct Part {
 
 impl Messages {
     pub fn into_conversation(self) -> Result<Conversation, ApiError> {
-        let last = self
-            .messages
-            .last()
-            .ok_or_else(|| ApiError::invalid("messages", "cannot be empty"))?;
+        let last = self.messages.last().ok_or_else(|| ApiError::invalid("messages", "cannot be empty"))?;
         let asked_to_continue = self.continue_final_message.or(last.prefix);
         let ending = match (asked_to_continue, self.add_generation_prompt) {
             (Some(true), Some(true)) => {
@@ -62,16 +59,10 @@ impl Messages {
             .map(|(index, message)| message.normalize(index))
             .collect::<Result<Vec<_>, _>>()?;
         // TGI's rule: it continues unasked, and trims since a token carries the space before it.
-        if let (Ending::Continue, None, Some(last)) =
-            (ending, asked_to_continue, messages.last_mut())
-        {
+        if let (Ending::Continue, None, Some(last)) = (ending, asked_to_continue, messages.last_mut()) {
             last.content.truncate(last.content.trim_end().len());
         }
-        Ok(Conversation {
-            messages,
-            ending,
-            variables: self.chat_template_kwargs.unwrap_or_default(),
-        })
+        Ok(Conversation { messages, ending, variables: self.chat_template_kwargs.unwrap_or_default() })
     }
 }
 
@@ -80,18 +71,12 @@ impl WireMessage {
     fn normalize(self, index: usize) -> Result<Message, ApiError> {
         let invalid = |rule: &str| ApiError::invalid(&format!("messages[{index}].content"), rule);
         let part_text = |part: Part| match part.r#type.as_str() {
-            "text" => part
-                .text
-                .ok_or_else(|| invalid("has a text part with no `text`")),
-            other => Err(invalid(&format!(
-                "has a part of type `{other:.40}`: only text is supported"
-            ))),
+            "text" => part.text.ok_or_else(|| invalid("has a text part with no `text`")),
+            other => Err(invalid(&format!("has a part of type `{other:.40}`: only text is supported"))),
         };
         let content = match self.content {
             Some(Content::Text(text)) => text,
-            Some(Content::Parts(parts)) => {
-                parts.into_iter().map(part_text).collect::<Result<_, _>>()?
-            }
+            Some(Content::Parts(parts)) => parts.into_iter().map(part_text).collect::<Result<_, _>>()?,
             None if self.role == "assistant" => String::new(),
             None => return Err(invalid("is required")),
         };
@@ -104,15 +89,7 @@ impl WireMessage {
                 other.entry(name).or_insert_with(|| reasoning.clone());
             }
         }
-        let role = if self.role == "developer" {
-            "system".to_owned()
-        } else {
-            self.role
-        };
-        Ok(Message {
-            role,
-            content,
-            other,
-        })
+        let role = if self.role == "developer" { "system".to_owned() } else { self.role };
+        Ok(Message { role, content, other })
     }
 }

@@ -20,9 +20,7 @@ const UNSUPPORTED: &[(&str, IsNeutral)] = &[
     ("tool_choice", |choice| choice == "none" || choice == "auto"),
     ("tool_prompt", |prompt| prompt == ""),
     ("functions", |functions| *functions == json!([])),
-    ("function_call", |choice| {
-        choice == "none" || choice == "auto"
-    }),
+    ("function_call", |choice| choice == "none" || choice == "auto"),
     ("response_format", |format| format["type"] == "text"),
     ("modalities", |modalities| *modalities == json!(["text"])),
     ("best_of", |count| count == 1),
@@ -96,15 +94,8 @@ impl Parameters {
         }
         let parameters: Self = body.parse()?;
         // It is repeated in every chunk.
-        if parameters
-            .model
-            .as_ref()
-            .is_some_and(|model| model.len() > MAX_MODEL_BYTES)
-        {
-            return Err(ApiError::invalid(
-                "model",
-                format_args!("must be at most {MAX_MODEL_BYTES} bytes long"),
-            ));
+        if parameters.model.as_ref().is_some_and(|model| model.len() > MAX_MODEL_BYTES) {
+            return Err(ApiError::invalid("model", format_args!("must be at most {MAX_MODEL_BYTES} bytes long")));
         }
         Ok(parameters)
     }
@@ -114,19 +105,14 @@ impl Parameters {
     }
 
     pub fn streams_usage(&self) -> bool {
-        self.stream_options
-            .as_ref()
-            .is_some_and(|options| options.include_usage == Some(true))
+        self.stream_options.as_ref().is_some_and(|options| options.include_usage == Some(true))
     }
 
     /// `top_logprobs` is set if log-probabilities are wanted, even with no alternatives.
     pub fn options(&self, prompts: usize, top_logprobs: Option<u32>) -> Result<Options, ApiError> {
         check_range("n", self.n, 1..=MAX_CHOICES / prompts)?;
         if self.top_k.is_some_and(|k| k < -1) {
-            return Err(ApiError::invalid(
-                "top_k",
-                "must be positive, or 0 or -1 for no limit",
-            ));
+            return Err(ApiError::invalid("top_k", "must be positive, or 0 or -1 for no limit"));
         }
         Ok(Options {
             choices: self.n.unwrap_or(1),
@@ -153,11 +139,7 @@ impl Parameters {
                 typical_p: self.typical_p,
                 min_p: self.min_p,
                 seed: self.seed.map(|seed| seed as u64),
-                logprobs: if top_logprobs.is_some() {
-                    Logprobs::Raw
-                } else {
-                    Logprobs::None
-                },
+                logprobs: if top_logprobs.is_some() { Logprobs::Raw } else { Logprobs::None },
                 top_logprobs: top_logprobs.unwrap_or(0),
             },
         })
@@ -167,10 +149,7 @@ impl Parameters {
         let Some(LogitBias::ById(biases)) = &self.logit_bias else {
             return Ok(HashMap::new());
         };
-        let parsed: Option<_> = biases
-            .iter()
-            .map(|(id, &bias)| Some((id.parse().ok()?, bias)))
-            .collect();
+        let parsed: Option<_> = biases.iter().map(|(id, &bias)| Some((id.parse().ok()?, bias))).collect();
         parsed.ok_or_else(|| ApiError::invalid("logit_bias", "must have token ids as its keys"))
     }
 }

@@ -24,11 +24,7 @@ impl From<ApiError> for TgiError {
             Kind::Generation => StatusCode::FAILED_DEPENDENCY,
             Kind::Incomplete => StatusCode::INTERNAL_SERVER_ERROR,
         };
-        Self {
-            status,
-            error: error.message,
-            error_type: error.error_type,
-        }
+        Self { status, error: error.message, error_type: error.error_type }
     }
 }
 

@@ -77,11 +77,7 @@ struct Answer {
 async fn respond(server: &Arc<Server>, body: Body, route: Route) -> Result<Response, ApiError> {
     let prepare = move |server: &Server, slot, body: &Body| start(server, slot, body, route);
     let answer = server.admit(body, prepare).await?;
-    if route.streams() {
-        Ok(answer.stream())
-    } else {
-        answer.whole(route).await
-    }
+    if route.streams() { Ok(answer.stream()) } else { answer.whole(route).await }
 }
 
 fn start(server: &Server, slot: Slot, body: &Body, route: Route) -> Result<Answer, ApiError> {
@@ -106,11 +102,7 @@ fn start(server: &Server, slot: Slot, body: &Body, route: Route) -> Result<Answe
         generated_text: if full_text { inputs } else { String::new() },
         index: 0,
     };
-    Ok(Answer {
-        generation,
-        writer,
-        headers,
-    })
+    Ok(Answer { generation, writer, headers })
 }
 
 impl Answer {

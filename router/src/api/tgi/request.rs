@@ -41,10 +41,7 @@ pub struct Parameters {
 impl Parameters {
     /// TGI samples when `parameters` is left out, though not when it is empty.
     pub fn absent() -> Self {
-        Self {
-            do_sample: Some(true),
-            ..Self::default()
-        }
+        Self { do_sample: Some(true), ..Self::default() }
     }
 
     pub fn wants_details(&self) -> bool {
@@ -66,20 +63,12 @@ impl Parameters {
             sampling: SamplingOptions {
                 repetition_penalty: self.repetition_penalty,
                 relative_frequency_penalty: self.frequency_penalty,
-                temperature: if self.samples() {
-                    self.temperature.unwrap_or(1.0)
-                } else {
-                    0.0
-                },
+                temperature: if self.samples() { self.temperature.unwrap_or(1.0) } else { 0.0 },
                 top_k: self.top_k,
                 top_p: self.top_p,
                 typical_p: self.typical_p,
                 seed: self.seed,
-                logprobs: if reports_tokens {
-                    Logprobs::Processed
-                } else {
-                    Logprobs::None
-                },
+                logprobs: if reports_tokens { Logprobs::Processed } else { Logprobs::None },
                 top_logprobs: self.top_n_tokens.filter(|_| reports_tokens).unwrap_or(0),
                 ..Default::default()
             },
@@ -88,19 +77,15 @@ impl Parameters {
 
     /// Any setting that reshapes the distribution turns sampling on, whatever `do_sample` says.
     fn samples(&self) -> bool {
-        let reshapes = [self.temperature, self.top_p, self.typical_p]
-            .iter()
-            .any(|value| value.is_some_and(|value| value != 1.0));
+        let reshapes =
+            [self.temperature, self.top_p, self.typical_p].iter().any(|value| value.is_some_and(|value| value != 1.0));
         reshapes || self.top_k.is_some() || self.do_sample == Some(true)
     }
 
     /// The rules of this dialect alone. The generator checks those that all dialects share.
     fn check(&self, streams: bool) -> Result<(), ApiError> {
-        let first_set = |cases: &[(&'static str, bool)]| {
-            cases
-                .iter()
-                .find_map(|&(parameter, is_set)| is_set.then_some(parameter))
-        };
+        let first_set =
+            |cases: &[(&'static str, bool)]| cases.iter().find_map(|&(parameter, is_set)| is_set.then_some(parameter));
         if let Some(parameter) = first_set(&[
             ("best_of", self.best_of.is_some_and(|count| count > 1)),
             ("grammar", self.grammar.is_some()),
@@ -120,10 +105,7 @@ impl Parameters {
         }
         check_range("top_n_tokens", self.top_n_tokens, 0..=MAX_TOP_TOKENS)?;
         if streams && self.decoder_input_details == Some(true) {
-            return Err(ApiError::invalid(
-                "decoder_input_details",
-                "is not supported when streaming",
-            ));
+            return Err(ApiError::invalid("decoder_input_details", "is not supported when streaming"));
         }
         Ok(())
     }

@@ -72,11 +72,7 @@ pub struct Writer {
 
 impl Writer {
     pub fn whole(mut self, output: &Output, summary: &Summary) -> GenerateResponse {
-        let tokens = output
-            .tokens
-            .iter()
-            .map(|generated| self.write(generated))
-            .collect();
+        let tokens = output.tokens.iter().map(|generated| self.write(generated)).collect();
         let details = self.details.then(|| Details {
             finish_reason: finish_reason(summary),
             generated_tokens: summary.generated_tokens,
@@ -90,10 +86,7 @@ impl Writer {
                 .filter(|top| !top.is_empty())
                 .collect(),
         });
-        GenerateResponse {
-            generated_text: self.generated_text,
-            details,
-        }
+        GenerateResponse { generated_text: self.generated_text, details }
     }
 
     /// These routes always ask for a token, so each output of a stream has exactly one.
@@ -105,15 +98,12 @@ impl Writer {
             token,
             top_tokens: self.top_tokens(generated),
             generated_text: output.summary.map(|_| mem::take(&mut self.generated_text)),
-            details: output
-                .summary
-                .filter(|_| self.details)
-                .map(|summary| StreamDetails {
-                    finish_reason: finish_reason(&summary),
-                    generated_tokens: summary.generated_tokens,
-                    seed: summary.seed,
-                    input_length: summary.prompt_tokens,
-                }),
+            details: output.summary.filter(|_| self.details).map(|summary| StreamDetails {
+                finish_reason: finish_reason(&summary),
+                generated_tokens: summary.generated_tokens,
+                seed: summary.seed,
+                input_length: summary.prompt_tokens,
+            }),
         }
     }
 
@@ -129,39 +119,22 @@ impl Writer {
     }
 
     fn top_tokens(&self, generated: &GeneratedToken) -> Vec<Token> {
-        generated
-            .token
-            .top
-            .iter()
-            .map(|top| self.token(top.id, top.logprob))
-            .collect()
+        generated.token.top.iter().map(|top| self.token(top.id, top.logprob)).collect()
     }
 
     fn token(&self, id: u32, logprob: f32) -> Token {
         let text = self.vocabulary.text(id).into_owned();
-        Token {
-            id,
-            text,
-            logprob,
-            special: self.vocabulary.is_special(id),
-        }
+        Token { id, text, logprob, special: self.vocabulary.is_special(id) }
     }
 
     fn prefill(&self, output: &Output) -> Vec<PrefillToken> {
         let mut detokenizer = Detokenizer::new(self.vocabulary.clone(), &[], true);
         let first = self.first_prompt_token.map(|id| (id, None));
-        let rest = output
-            .prompt_scores
-            .iter()
-            .map(|token| (token.id, Some(token.logprob)));
+        let rest = output.prompt_scores.iter().map(|token| (token.id, Some(token.logprob)));
         first
             .into_iter()
             .chain(rest)
-            .map(|(id, logprob)| PrefillToken {
-                id,
-                text: detokenizer.push(id),
-                logprob,
-            })
+            .map(|(id, logprob)| PrefillToken { id, text: detokenizer.push(id), logprob })
             .collect()
     }
 }

@@ -8,12 +8,7 @@ use self::shard::{FAULTY_SEED, VOCABULARY};
 use self::simulation::{Simulation, State};
 use super::*;
 
-const ROOMY: Config = Config {
-    block_size: 4,
-    num_blocks: 64,
-    step_budget: 64,
-    steps_in_flight: 2,
-};
+const ROOMY: Config = Config { block_size: 4, num_blocks: 64, step_budget: 64, steps_in_flight: 2 };
 
 /// A request whose prompt is one token repeated.
 fn request(token: u32, prompt_length: usize, max_new_tokens: usize) -> Request {
@@ -39,12 +34,7 @@ fn any_config() -> impl Strategy<Value = Config> {
     (1..=5_usize, 32..80_usize, 1..24_usize, 1..=2_usize).prop_map(
         |(block_size, tokens, step_budget, steps_in_flight)| {
             let num_blocks = tokens.div_ceil(block_size);
-            Config {
-                block_size,
-                num_blocks,
-                step_budget,
-                steps_in_flight,
-            }
+            Config { block_size, num_blocks, step_budget, steps_in_flight }
         },
     )
 }
@@ -103,10 +93,7 @@ proptest! {
 
 #[test]
 fn small_requests_pass_a_large_one_only_so_often() {
-    let mut simulation = Simulation::new(Config {
-        num_blocks: 16,
-        ..ROOMY
-    });
+    let mut simulation = Simulation::new(Config { num_blocks: 16, ..ROOMY });
     let small = || request(1, 2, 4);
     simulation.submit(small());
     simulation.turn();
@@ -123,10 +110,7 @@ fn small_requests_pass_a_large_one_only_so_often() {
 
 #[test]
 fn a_long_prompt_never_costs_a_running_answer_its_turn() {
-    let mut simulation = Simulation::new(Config {
-        step_budget: 8,
-        ..ROOMY
-    });
+    let mut simulation = Simulation::new(Config { step_budget: 8, ..ROOMY });
     let decoding = simulation.submit(request(1, 2, 50));
     simulation.turn();
     let long = simulation.submit(request(2, 100, 1));
@@ -150,41 +134,21 @@ fn a_lone_sequence_has_two_steps_in_flight() {
 #[test]
 fn a_cached_prefix_is_skipped_unless_its_logits_are_needed() {
     let mut simulation = Simulation::new(ROOMY);
-    let scored = Request {
-        score_prompt: true,
-        ..request(1, 13, 1)
-    };
-    for (request, cached) in [
-        (request(1, 13, 1), 0),
-        (request(1, 13, 1), 12),
-        (request(1, 12, 1), 8),
-        (scored, 0),
-    ] {
+    let scored = Request { score_prompt: true, ..request(1, 13, 1) };
+    for (request, cached) in [(request(1, 13, 1), 0), (request(1, 13, 1), 12), (request(1, 12, 1), 8), (scored, 0)] {
         let (before, length) = (simulation.shard.positions_computed, request.prompt.len());
         let id = simulation.submit(request);
         simulation.finish();
         assert_eq!(simulation.clients[&id].cached_tokens, cached);
-        assert_eq!(
-            simulation.shard.positions_computed - before,
-            length - cached
-        );
+        assert_eq!(simulation.shard.positions_computed - before, length - cached);
     }
 }
 
 #[test]
 fn a_failed_sequence_leaves_nothing_in_the_prefix_cache() {
-    let mut simulation = Simulation::new(Config {
-        step_budget: 4,
-        ..ROOMY
-    });
-    let sampling = Sampling {
-        seed: FAULTY_SEED,
-        ..Default::default()
-    };
-    let faulty = simulation.submit(Request {
-        sampling,
-        ..request(1, 13, 5)
-    });
+    let mut simulation = Simulation::new(Config { step_budget: 4, ..ROOMY });
+    let sampling = Sampling { seed: FAULTY_SEED, ..Default::default() };
+    let faulty = simulation.submit(Request { sampling, ..request(1, 13, 5) });
     simulation.finish();
     let next = simulation.submit(request(1, 13, 5));
     simulation.finish();
@@ -195,18 +159,10 @@ fn a_failed_sequence_leaves_nothing_in_the_prefix_cache() {
 #[test]
 fn a_prompt_preempted_while_being_scored_loses_and_repeats_no_score() {
     for steps_in_flight in [1, 2] {
-        let config = Config {
-            block_size: 2,
-            num_blocks: 12,
-            step_budget: 2,
-            steps_in_flight,
-        };
+        let config = Config { block_size: 2, num_blocks: 12, step_budget: 2, steps_in_flight };
         let mut simulation = Simulation::new(config);
         simulation.submit(request(1, 1, 22));
-        simulation.submit(Request {
-            score_prompt: true,
-            ..request(2, 18, 2)
-        });
+        simulation.submit(Request { score_prompt: true, ..request(2, 18, 2) });
         simulation.finish();
         assert!(simulation.shard.admissions > 2, "nothing was preempted");
     }
@@ -218,9 +174,6 @@ fn a_reply_that_does_not_match_its_step_is_an_error() {
     assert!(scheduler.commit(StepReply::default()).is_err());
     scheduler.submit(request(1, 3, 1));
     scheduler.plan().unwrap();
-    let without_a_token = StepReply {
-        step_id: 0,
-        results: vec![ChunkResult::default()],
-    };
+    let without_a_token = StepReply { step_id: 0, results: vec![ChunkResult::default()] };
     assert!(scheduler.commit(without_a_token).is_err());
 }

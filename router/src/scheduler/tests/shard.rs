@@ -26,11 +26,7 @@ fn entry(before: &[u64], token: u32) -> u64 {
 
 fn predict(entries: &[u64], id: Option<u32>, seed: u64) -> Token {
     let id = id.unwrap_or((hash((entries, seed)) % u64::from(VOCABULARY)) as u32);
-    Token {
-        id,
-        logprob: -((hash((entries, id)) % 100_000) as f32),
-        top: Vec::new(),
-    }
+    Token { id, logprob: -((hash((entries, id)) % 100_000) as f32), top: Vec::new() }
 }
 
 /// The prompt's scores and the answer, worked out with no scheduler and no blocks.
@@ -71,13 +67,7 @@ pub struct Shard {
 impl Shard {
     pub fn new(config: Config) -> Self {
         let cache = vec![SPOILED; config.num_blocks * config.block_size];
-        Self {
-            config,
-            cache,
-            sequences: HashMap::new(),
-            admissions: 0,
-            positions_computed: 0,
-        }
+        Self { config, cache, sequences: HashMap::new(), admissions: 0, positions_computed: 0 }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -91,16 +81,8 @@ impl Shard {
         for admission in step.admitted {
             self.admissions += 1;
             let id = admission.sequence_id;
-            let sequence = Sequence {
-                admission,
-                slots: Vec::new(),
-                computed: None,
-                failed: false,
-            };
-            assert!(
-                self.sequences.insert(id, sequence).is_none(),
-                "{id} was admitted twice"
-            );
+            let sequence = Sequence { admission, slots: Vec::new(), computed: None, failed: false };
+            assert!(self.sequences.insert(id, sequence).is_none(), "{id} was admitted twice");
         }
         let positions: usize = step.chunks.iter().map(|chunk| chunk.length as usize).sum();
         assert!(positions <= self.config.step_budget);
@@ -112,30 +94,17 @@ impl Shard {
                 let first = block as usize * size;
                 first..first + size
             });
-            self.sequences
-                .get_mut(&chunk.sequence_id)
-                .unwrap()
-                .slots
-                .extend(slots);
+            self.sequences.get_mut(&chunk.sequence_id).unwrap().slots.extend(slots);
         }
-        step.chunks
-            .iter()
-            .for_each(|chunk| self.assert_sole_writer(chunk));
+        step.chunks.iter().for_each(|chunk| self.assert_sole_writer(chunk));
         let results = step.chunks.iter().map(|chunk| self.run(chunk)).collect();
-        StepReply {
-            step_id: step.step_id,
-            results,
-        }
+        StepReply { step_id: step.step_id, results }
     }
 
     fn assert_sole_writer(&self, chunk: &Chunk) {
         let slots = &self.sequences[&chunk.sequence_id].slots;
         let written = &slots[chunk.start as usize..][..chunk.length as usize];
-        for (id, other) in self
-            .sequences
-            .iter()
-            .filter(|(id, _)| **id != chunk.sequence_id)
-        {
+        for (id, other) in self.sequences.iter().filter(|(id, _)| **id != chunk.sequence_id) {
             let shared = written.iter().any(|slot| other.slots.contains(slot));
             assert!(!shared, "{} writes to a block of {id}", chunk.sequence_id);
         }
@@ -145,49 +114,29 @@ impl Shard {
         let sequence = self.sequences.get_mut(&chunk.sequence_id).unwrap();
         let (start, end) = (chunk.start as usize, (chunk.start + chunk.length) as usize);
         let expected = sequence.computed.replace(end).unwrap_or(start);
-        assert!(
-            start == expected && start < end,
-            "chunks must follow each other"
-        );
-        assert!(
-            sequence.slots.len() - end < self.config.block_size,
-            "blocks come on demand"
-        );
+        assert!(start == expected && start < end, "chunks must follow each other");
+        assert!(sequence.slots.len() - end < self.config.block_size, "blocks come on demand");
 
-        let mut result = ChunkResult {
-            sequence_id: chunk.sequence_id,
-            ..Default::default()
-        };
+        let mut result = ChunkResult { sequence_id: chunk.sequence_id, ..Default::default() };
         let seed = sequence.admission.sampling.as_ref().unwrap().seed;
         sequence.failed |= chunk.sample && seed == FAULTY_SEED;
         if sequence.failed {
-            sequence.slots[start..end]
-                .iter()
-                .for_each(|&slot| self.cache[slot] = SPOILED);
+            sequence.slots[start..end].iter().for_each(|&slot| self.cache[slot] = SPOILED);
             result.error = Some("the logits are not finite".into());
             return result;
         }
 
         let tokens = &mut sequence.admission.token_ids;
-        let mut entries: Vec<_> = sequence.slots[..start]
-            .iter()
-            .map(|&slot| self.cache[slot])
-            .collect();
+        let mut entries: Vec<_> = sequence.slots[..start].iter().map(|&slot| self.cache[slot]).collect();
         for position in start..end {
             entries.push(entry(&entries, tokens[position]));
             self.cache[sequence.slots[position]] = entries[position];
             if chunk.score_prompt && position + 1 < sequence.admission.prompt_length as usize {
-                result
-                    .prompt
-                    .push(predict(&entries, Some(tokens[position + 1]), 0));
+                result.prompt.push(predict(&entries, Some(tokens[position + 1]), 0));
             }
         }
         if chunk.sample {
-            assert_eq!(
-                end,
-                tokens.len(),
-                "only a sequence's last position is sampled"
-            );
+            assert_eq!(end, tokens.len(), "only a sequence's last position is sampled");
             result.sampled.push(predict(&entries, None, seed));
             tokens.push(result.sampled[0].id);
         }

@@ -42,25 +42,13 @@ pub struct Simulation {
 impl Simulation {
     pub fn new(config: Config) -> Self {
         let (scheduler, shard) = (Scheduler::new(config), Shard::new(config));
-        Self {
-            scheduler,
-            shard,
-            replies: VecDeque::new(),
-            clients: BTreeMap::new(),
-        }
+        Self { scheduler, shard, replies: VecDeque::new(), clients: BTreeMap::new() }
     }
 
     pub fn submit(&mut self, request: Request) -> SequenceId {
         let id = self.scheduler.submit(request.clone());
         let (scores, answer) = (Vec::new(), Vec::new());
-        let client = Client {
-            request,
-            state: State::Waiting,
-            cached_tokens: 0,
-            overtaken: 0,
-            scores,
-            answer,
-        };
+        let client = Client { request, state: State::Waiting, cached_tokens: 0, overtaken: 0, scores, answer };
         self.clients.insert(id, client);
         id
     }
@@ -78,10 +66,7 @@ impl Simulation {
         for chunk in step.iter().flat_map(|step| &step.chunks) {
             let request = &self.clients[&chunk.sequence_id].request;
             let length = (chunk.start + chunk.length) as usize + usize::from(chunk.sample);
-            assert!(
-                length <= request.prompt.len() + request.max_new_tokens,
-                "planned past the end"
-            );
+            assert!(length <= request.prompt.len() + request.max_new_tokens, "planned past the end");
         }
         let planned = step.is_some();
         self.replies.extend(step.map(|step| self.shard.step(step)));
@@ -106,15 +91,9 @@ impl Simulation {
 
     /// Runs until idle, then checks that all clients got what they would alone, and nothing leaked.
     pub fn finish(&mut self) {
-        assert!(
-            (0..100_000).any(|_| !self.turn()),
-            "the scheduler makes no progress"
-        );
+        assert!((0..100_000).any(|_| !self.turn()), "the scheduler makes no progress");
         assert!(self.shard.is_empty());
-        assert_eq!(
-            self.scheduler.pool.available(),
-            self.scheduler.config.num_blocks
-        );
+        assert_eq!(self.scheduler.pool.available(), self.scheduler.config.num_blocks);
         for (id, client) in &self.clients {
             let (scores, answer) = solo(&client.request);
             let is_faulty = client.request.sampling.seed == FAULTY_SEED && !answer.is_empty();
@@ -131,9 +110,7 @@ impl Simulation {
 
     fn observe(&mut self) {
         let running = self.scheduler.running.iter();
-        self.scheduler
-            .pool
-            .audit(running.flat_map(|running| running.blocks.iter().copied()));
+        self.scheduler.pool.audit(running.flat_map(|running| running.blocks.iter().copied()));
         for (id, event) in self.scheduler.drain_events() {
             let client = self.clients.get_mut(&id).unwrap();
             match (client.state, event) {
