@@ -1,11 +1,12 @@
 """The few forms that a weight matrix takes in memory, whichever format it was stored in.
 
-Every layout is exact, is shaped [outputs, inputs], and can be cut anywhere.
+Every layout is exact, is shaped [outputs, inputs], and can be cut anywhere. Codes take a byte each here, whatever
+their width, and a back end packs them for its kernels.
 """
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
-from typing import Self
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor
@@ -21,7 +22,7 @@ def as_slice(indices: range) -> slice:
 class Grid:
     """A value for each weight, shared within groups: weight [n, k] has `values[rows[n], columns[k]]`.
 
-    Carrying the indices keeps a cut exact when it falls inside a group.
+    Carrying the indices keeps a cut exact when it falls inside a group, and lets groups be unequal or scattered.
     """
 
     values: Tensor
@@ -33,6 +34,16 @@ class Grid:
         """Blocks start at the origin, and the last ones may be short."""
         rows, columns = (torch.arange(size, dtype=torch.int32) // step for size, step in zip(shape, block, strict=True))
         return cls(values, rows, columns)
+
+    @classmethod
+    def of_groups(cls, values: Tensor, columns: Tensor) -> Self:
+        """`values` is [outputs, groups], and `columns` has each input's group."""
+        return cls(values, torch.arange(len(values), dtype=torch.int32), columns.int())
+
+    def with_factors(self, factors: Tensor) -> Self:
+        """A grid with these columns and one row of `factors`: one for each column group, or one for all."""
+        values = factors.float().flatten().expand(self.values.shape[1])[None]
+        return type(self)(values, torch.zeros_like(self.rows), self.columns)
 
     def cut(self, rows: range, columns: range) -> Self:
         kept_rows, new_rows = self.rows[as_slice(rows)].unique(return_inverse=True)
@@ -92,6 +103,9 @@ class Quantized(Layout):
 
     codes: Tensor
     scales: Grid
+    # Multiplies the scales, with one row of values and the same columns. Formats that store a few bits for each
+    # scale and a float for many of them keep the two apart, so that the scales can stay small.
+    factors: Grid | None = field(default=None, kw_only=True)
 
     @abstractmethod
     def _decode(self) -> Tensor: ...
@@ -101,30 +115,53 @@ class Quantized(Layout):
         return self.codes.shape[0], self.codes.shape[1]
 
     def dequantize(self) -> Tensor:
-        return self._decode() * self.scales.expand()
+        scales = self.scales.expand()
+        return self._decode() * (scales if self.factors is None else scales * self.factors.expand())
 
     def cut(self, rows: range, columns: range) -> Self:
-        return replace(self, codes=self.codes[as_slice(rows), as_slice(columns)], scales=self.scales.cut(rows, columns))
+        grids: dict[str, Any] = {name: grid.cut(rows, columns) for name, grid in self._grids().items()}
+        return replace(self, codes=self.codes[as_slice(rows), as_slice(columns)], **grids)
 
     def to(self, device: torch.device) -> Self:
-        return replace(self, codes=self.codes.to(device).contiguous(), scales=self.scales.to(device))
+        grids: dict[str, Any] = {name: grid.to(device) for name, grid in self._grids().items()}
+        return replace(self, codes=self.codes.to(device).contiguous(), **grids)
+
+    def _grids(self) -> dict[str, Grid]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Grid)}
 
 
-_E4M3_VALUES = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
+FloatEncoding = Literal["e4m3", "e5m2", "e2m1"]
+
+_BYTES = torch.arange(256, dtype=torch.uint8)
+_FP4_MAGNITUDES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+FLOAT_VALUES: dict[FloatEncoding, Tensor] = {
+    "e4m3": _BYTES.view(torch.float8_e4m3fn).float(),
+    "e5m2": _BYTES.view(torch.float8_e5m2).float(),
+    "e2m1": torch.cat([_FP4_MAGNITUDES, -_FP4_MAGNITUDES]),
+}
 
 
+@dataclass(frozen=True)
 class ScaledFloat(Quantized):
-    """FP8 E4M3 codes, held as uint8 since not every device has the type."""
+    """FP8 or FP4 codes, held as uint8 since not every device has those types."""
+
+    encoding: FloatEncoding = "e4m3"
 
     def _decode(self) -> Tensor:
-        return _E4M3_VALUES.to(self.codes.device)[self.codes.int()]
+        return FLOAT_VALUES[self.encoding].to(self.codes.device)[self.codes.int()]
 
 
+@dataclass(frozen=True)
 class GroupedInteger(Quantized):
-    """int8 codes."""
+    """int8 codes, less an int8 zero point that is grouped as the scales are.
+
+    Codes of b bits are centred, from -2^(b-1) to 2^(b-1) - 1, which is how a back end knows to pack them in b bits.
+    """
+
+    zeros: Grid | None = None
 
     def _decode(self) -> Tensor:
-        return self.codes.float()
+        return self.codes.float() if self.zeros is None else self.codes - self.zeros.expand()
 
 
 @dataclass(frozen=True)

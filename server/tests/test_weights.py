@@ -17,7 +17,7 @@ from text_generation_server.ranks import Ranks
 from text_generation_server.weights.fp8 import Fp8BlockLoader
 from text_generation_server.weights.loader import Weights
 from text_generation_server.weights.quantizing import QuantizingLoader
-from text_generation_server.weights.tensors import Tensors
+from text_generation_server.weights.tensors import Tensors, read_headers
 from text_generation_server.weights.unquantized import UnquantizedLoader
 from tiny_models import edit_config, read_tensors, write_deepseek, write_llama, write_tensors
 
@@ -38,7 +38,7 @@ def test_the_shards_make_up_the_whole(shape, count):
         file = Path(folder) / "model.safetensors"
         save_file({"plain.weight": weight, "fp8.weight": codes, "fp8.weight_scale_inv": scales}, file)
         for name, loader, whole in cases:
-            ranks = [Weights(Tensors([file]), Ranks(rank, count), loader) for rank in range(count)]
+            ranks = [Weights(Tensors(read_headers([file])), Ranks(rank, count), loader) for rank in range(count)]
             assert torch.equal(ranks[-1].get_weights(name, shape).dequantize(), whole)
             assert torch.equal(torch.cat([rank.get_weights_col(name, shape).dequantize() for rank in ranks]), whole)
             assert torch.equal(torch.cat([rank.get_weights_row(name, shape).dequantize() for rank in ranks], 1), whole)

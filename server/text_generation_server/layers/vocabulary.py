@@ -12,7 +12,7 @@ class Vocabulary:
         self._share = build.ranks.share(size)
         if tied:
             # A tied matrix is saved under either name, or both.
-            names = [name for name in (embedding, head) if f"{name}.weight" in build.stored.tensors] or [embedding]
+            names = [name for name in (embedding, head) if build.stored.tensors.has_layer(name)] or [embedding]
             embedding, head = names[0], names[-1]
         pack, shape = build.backend.pack_matrix, (size, hidden)
         self._embedding = self._head = pack(build.stored.get_weights_col(embedding, shape, self._share))

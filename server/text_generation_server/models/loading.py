@@ -7,20 +7,17 @@ from typing import NamedTuple
 import torch
 
 from text_generation_kernels.backend import Backend
-from text_generation_server.checkpoint import local_checkpoint
-from text_generation_server.config import Config
-from text_generation_server.config_file import read_json
+from text_generation_server.errors import StartupError
 from text_generation_server.layers.builder import Builder
 from text_generation_server.models.decoder import Decoder
 from text_generation_server.models.registry import model_class
-from text_generation_server.quantize.blocks import FP8_BLOCKS, INT8_GROUPS
+from text_generation_server.models.source import Source
+from text_generation_server.models.survey import survey
+from text_generation_server.quantize.blocks import AT_LOAD, INT8_GROUPS
 from text_generation_server.ranks import Ranks
-from text_generation_server.weights.formats import StoredFormatLoader, stored_quantization
 from text_generation_server.weights.loader import Weights
 from text_generation_server.weights.quantizing import QuantizingLoader
 from text_generation_server.weights.tensors import Tensors
-
-_QUANTIZERS = {"fp8": FP8_BLOCKS}
 
 
 class LoadedModel(NamedTuple):
@@ -36,16 +33,19 @@ def load_model(
     quantize: str | None = None,
     on_progress: Callable[[float], None] = lambda _: None,
 ) -> LoadedModel:
-    config = Config(read_json(folder / "config.json"))
-    architecture = model_class(config.values)
-    tensors = Tensors([folder / file for file in local_checkpoint(str(folder), folder).weights], on_progress)
-    linear = head = stored = Weights(tensors, ranks, StoredFormatLoader(config))
+    source = Source.open(folder)
+    # Finds in a moment what would otherwise stop the load minutes in.
+    own_formats = survey(source, ranks).aliases
+    tensors = Tensors(source.headers, on_progress)
+    linear = head = stored = Weights(tensors, ranks, source.loader)
     # A checkpoint that is quantised already runs as it is, with the layers that its maker left alone.
-    already = stored_quantization(tensors)
-    if quantize and not already:
-        linear = stored.with_loader(QuantizingLoader(stored.loader, _QUANTIZERS[quantize]))
+    if quantize and quantize not in own_formats:
+        if own_formats or quantize not in AT_LOAD:
+            stored_as = f"quantised as {', '.join(own_formats)}" if own_formats else "not quantised"
+            raise StartupError(f"--quantize {quantize} contradicts the checkpoint, which is {stored_as}: drop the flag")
+        linear = stored.with_loader(QuantizingLoader(stored.loader, AT_LOAD[quantize]))
         if backend.dtype != torch.float32:
             head = stored.with_loader(QuantizingLoader(stored.loader, INT8_GROUPS))
-    model = architecture(config, Builder(backend, linear, stored, head))
-    tensors.finish()
-    return LoadedModel(model, already or quantize)
+    model = model_class(source.config.values)(source.config, Builder(backend, linear, stored, head))
+    tensors.close()
+    return LoadedModel(model, quantize or next(iter(own_formats), None))

@@ -53,3 +53,6 @@ def _to_int8(x: Tensor) -> Tensor:
 FP8_BLOCKS = BlockQuantizer(ScaledFloat, (128, 128), 448, _to_fp8)
 # For the output head, where FP8's three bits of mantissa would nearly double the whole model's error.
 INT8_GROUPS = BlockQuantizer(GroupedInteger, (1, 32), 127, _to_int8, torch.bfloat16)
+
+# What `--quantize` does to the linear layers of an unquantised checkpoint.
+AT_LOAD = {"fp8": FP8_BLOCKS}

@@ -1,9 +1,11 @@
 """Choosing a loader for each layer."""
 
+from pathlib import Path
+
 from text_generation_kernels.layouts import Layout, Shape
 from text_generation_server.config import Config
 from text_generation_server.weights.fp8 import Fp8BlockLoader
-from text_generation_server.weights.loader import WeightsLoader
+from text_generation_server.weights.loader import Format, WeightsLoader
 from text_generation_server.weights.tensors import Tensors
 from text_generation_server.weights.unquantized import UnquantizedLoader
 
@@ -11,7 +13,8 @@ from text_generation_server.weights.unquantized import UnquantizedLoader
 class StoredFormatLoader(WeightsLoader):
     """Goes by each layer's tensors, since checkpoints mix formats and their lists of exceptions are unreliable."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, folder: Path) -> None:
+        """`folder` may hold settings in side files."""
         if "compression_config" in config:
             raise config.section("compression_config").refusal("quant_method", "is not supported. Supported: fp8")
         quantization = config.section("quantization_config")
@@ -20,11 +23,11 @@ class StoredFormatLoader(WeightsLoader):
         rows, columns = quantization.integers("weight_block_size", 2, default=[128, 128])
         self._fp8 = Fp8BlockLoader((rows, columns))
 
+    def describe(self, tensors: Tensors, prefix: str, shape: Shape) -> Format:
+        return self._loader(tensors, prefix).describe(tensors, prefix, shape)
+
     def read(self, tensors: Tensors, prefix: str, shape: Shape, rows: range, columns: range) -> Layout:
-        loader = self._fp8 if tensors.header(f"{prefix}.weight").dtype == "F8_E4M3" else UnquantizedLoader()
-        return loader.read(tensors, prefix, shape, rows, columns)
+        return self._loader(tensors, prefix).read(tensors, prefix, shape, rows, columns)
 
-
-def stored_quantization(tensors: Tensors) -> str | None:
-    """The `--quantize` value that names the checkpoint's own format."""
-    return "fp8" if any(header.dtype == "F8_E4M3" for header in tensors.headers.values()) else None
+    def _loader(self, tensors: Tensors, prefix: str) -> WeightsLoader:
+        return self._fp8 if tensors.header(f"{prefix}.weight").dtype == "F8_E4M3" else UnquantizedLoader()

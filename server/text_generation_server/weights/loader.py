@@ -10,19 +10,35 @@ from torch import Tensor
 
 from text_generation_kernels.layouts import Layout, Shape, Stacked
 from text_generation_server.ranks import Ranks
-from text_generation_server.weights.tensors import Tensors
+from text_generation_server.weights.tensors import FLOATS, Tensors
 
 # Kernels work in blocks of this many inputs and outputs, so cuts between blocks cost no padding.
 CUT = 32
 
 
+@dataclass(frozen=True)
+class Format:
+    """How one layer is stored."""
+
+    # For people, such as "GPTQ int4, groups of 32, act-order".
+    name: str
+    # The `--quantize` values that name it, the most telling first. None for plain weights.
+    aliases: tuple[str, ...]
+    # All that belong to the layer but its bias, whether `read` needs them or knowingly leaves them.
+    tensors: tuple[str, ...]
+
+
 class WeightsLoader(ABC):
-    """Turns one stored format into a layout. A subclass writes `read`, and the ways to shard follow from it.
+    """Turns one stored format into a layout. A subclass writes two methods, and the ways to shard follow.
 
     `prefix` is a layer's name, and `shape` the [outputs, inputs] of its whole matrix. A column shard has some of the
     outputs. A row shard has some of the inputs, so the ranks' products must be summed. A rank's `share` defaults to
     an even one, which is the same for the outputs of one matrix and the inputs of the next.
     """
+
+    @abstractmethod
+    def describe(self, tensors: Tensors, prefix: str, shape: Shape) -> Format:
+        """Checks the layer's tensors from their headers alone. `read` may take it that this has passed."""
 
     @abstractmethod
     def read(self, tensors: Tensors, prefix: str, shape: Shape, rows: range, columns: range) -> Layout:
@@ -67,7 +83,8 @@ class Weights:
 
     def get_vector(self, name: str, size: int, share: range | None = None) -> Tensor:
         """A gain or a bias, in float32."""
-        return self.tensors.read(name, (size,), share or range(size)).float()
+        self.tensors.check(name, FLOATS, [size])
+        return self.tensors.read(name, share or range(size)).float()
 
     def get_weights(self, prefix: str, shape: Shape) -> Layout:
         return self.loader.get_weights(self, prefix, shape)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from text_generation_kernels.layouts import Layout, Shape
 from text_generation_server.quantize.blocks import BlockQuantizer
-from text_generation_server.weights.loader import WeightsLoader
+from text_generation_server.weights.loader import Format, WeightsLoader
 from text_generation_server.weights.tensors import Tensors
 
 
@@ -12,6 +12,9 @@ from text_generation_server.weights.tensors import Tensors
 class QuantizingLoader(WeightsLoader):
     source: WeightsLoader
     quantizer: BlockQuantizer
+
+    def describe(self, tensors: Tensors, prefix: str, shape: Shape) -> Format:
+        return self.source.describe(tensors, prefix, shape)
 
     def read(self, tensors: Tensors, prefix: str, shape: Shape, rows: range, columns: range) -> Layout:
         # A block that a cut passes through is quantised whole, so every shard count gives the same model.

@@ -1,7 +1,8 @@
 """A checkpoint's tensors by name, whichever files they are in."""
 
+import math
 import re
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,21 +26,32 @@ class Header:
     dtype: str
     shape: tuple[int, ...]
 
+    @property
+    def nbytes(self) -> int:
+        """A dtype's first number is its bits."""
+        bits = re.search(r"\d+", self.dtype)
+        return math.prod(self.shape) * (int(bits[0]) if bits else 8) // 8
+
+
+def read_headers(files: Iterable[Path]) -> dict[str, Header]:
+    headers: dict[str, Header] = {}
+    for file in files:
+        stored = _open(file)
+        for name in stored.offset_keys():
+            if name in headers:
+                raise StartupError(f"Tensor {name} is in both {headers[name].file} and {file}")
+            piece = stored.get_slice(name)
+            headers[name] = Header(file, piece.get_dtype(), tuple(piece.get_shape()))
+    return headers
+
 
 class Tensors:
     """Also keeps account: a tensor that nothing read or skipped would mean a silently different model."""
 
-    def __init__(self, files: Iterable[Path], on_progress: Callable[[float], None] = lambda _: None) -> None:
-        self.headers: dict[str, Header] = {}
-        for file in files:
-            stored = _open(file)
-            for name in stored.offset_keys():
-                if name in self.headers:
-                    raise StartupError(f"Tensor {name} is in both {self.headers[name].file} and {file}")
-                piece = stored.get_slice(name)
-                self.headers[name] = Header(file, piece.get_dtype(), tuple(piece.get_shape()))
-        self._unused = {name: torch.Size(header.shape).numel() for name, header in self.headers.items()}
-        self._total_values, self._used_values = sum(self._unused.values()), 0
+    def __init__(self, headers: Mapping[str, Header], on_progress: Callable[[float], None] = lambda _: None) -> None:
+        self.headers = headers
+        self.unused = {name: header.nbytes for name, header in headers.items()}
+        self._total_bytes, self._used_bytes = sum(self.unused.values()), 0
         self._on_progress = on_progress
         self._mapping: tuple[Path, safe_open] | None = None
         self._mapped_bytes = 0
@@ -47,41 +59,47 @@ class Tensors:
     def __contains__(self, name: str) -> bool:
         return name in self.headers
 
+    def has_layer(self, prefix: str) -> bool:
+        return any(name.startswith(f"{prefix}.") for name in self.headers)
+
     def header(self, name: str) -> Header:
         if name not in self:
             raise StartupError(f"The checkpoint has no tensor {name}")
         return self.headers[name]
 
-    def read(self, name: str, shape: Sequence[int], *ranges: range, dtypes: Collection[str] = FLOATS) -> Tensor:
-        """The part of a tensor at `ranges` of its leading axes, in the type that it is stored in."""
+    def check(self, name: str, dtypes: Collection[str], *shapes: Sequence[int]) -> Header:
+        """The tensor must have one of `dtypes` and one of `shapes`."""
         header = self.header(name)
         if header.dtype not in dtypes:
             raise StartupError(f"Tensor {name} is {header.dtype}, but should be {' or '.join(dtypes)}")
-        if header.shape != tuple(shape):
-            raise StartupError(f"Tensor {name} has shape {list(header.shape)}, but config.json implies {list(shape)}")
+        if header.shape not in map(tuple, shapes):
+            wanted = " or ".join(str(list(shape)) for shape in shapes)
+            raise StartupError(f"Tensor {name} has shape {list(header.shape)}, but config.json implies {wanted}")
+        return header
+
+    def read(self, name: str, *ranges: range) -> Tensor:
+        """The part of a tensor at `ranges` of its leading axes, in the type that it is stored in."""
+        header = self.header(name)
         if self._mapping is None or self._mapping[0] != header.file:
             self._mapping, self._mapped_bytes = (header.file, _open(header.file)), 0
         mapped: Tensor = self._mapping[1].get_tensor(name)
         self._mapped_bytes += mapped.nbytes
         if self._mapped_bytes > _MAPPED_BYTES:
             self._mapping = None
-        self._use(name)
+        self.use(name)
         return mapped[tuple(map(as_slice, ranges))].clone(memory_format=torch.contiguous_format)
+
+    def use(self, name: str) -> None:
+        self._used_bytes += self.unused.pop(name, 0)
+        self._on_progress(self._used_bytes / max(self._total_bytes, 1))
 
     def skip(self, pattern: str) -> None:
         """Marks the tensors whose whole name matches as knowingly left out."""
-        for name in [name for name in self._unused if re.fullmatch(pattern, name)]:
-            self._use(name)
+        for name in [name for name in self.unused if re.fullmatch(pattern, name)]:
+            self.use(name)
 
-    def finish(self) -> None:
+    def close(self) -> None:
         self._mapping = None
-        if unused := sorted(self._unused):
-            others = f" and {len(unused) - 1} more" if len(unused) > 1 else ""
-            raise StartupError(f"The model that config.json describes has no use for tensor {unused[0]}{others}")
-
-    def _use(self, name: str) -> None:
-        self._used_values += self._unused.pop(name, 0)
-        self._on_progress(self._used_values / max(self._total_values, 1))
 
 
 def _open(file: Path) -> safe_open:

@@ -1,0 +1,30 @@
+"""A checkpoint, opened as far as its config and its tensors' headers."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from text_generation_server.checkpoint import local_checkpoint
+from text_generation_server.config import Config
+from text_generation_server.config_file import read_json
+from text_generation_server.models.registry import architecture_of
+from text_generation_server.weights.formats import StoredFormatLoader
+from text_generation_server.weights.tensors import Header, read_headers
+
+
+@dataclass(frozen=True)
+class Source:
+    config: Config
+    headers: Mapping[str, Header]
+    loader: StoredFormatLoader
+
+    @classmethod
+    def open(cls, folder: Path, headers: Mapping[str, Header] | None = None) -> Self:
+        """`headers` stand in for weights files that are not in the folder."""
+        config = Config(read_json(folder / "config.json"))
+        architecture_of(config.values)
+        loader = StoredFormatLoader(config, folder)
+        if headers is None:
+            headers = read_headers(folder / file for file in local_checkpoint(str(folder), folder).weights)
+        return cls(config, headers, loader)

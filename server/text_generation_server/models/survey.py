@@ -1,0 +1,93 @@
+"""Building a model from its tensors' headers alone, to learn its layers and whatever would stop it loading."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from text_generation_kernels.layouts import Dense, Layout, Shape
+from text_generation_kernels.reference import ReferenceBackend
+from text_generation_server.errors import StartupError
+from text_generation_server.layers.builder import Builder
+from text_generation_server.models.decoder import Decoder
+from text_generation_server.models.registry import model_class
+from text_generation_server.models.source import Source
+from text_generation_server.ranks import Ranks
+from text_generation_server.weights.loader import Format, Weights, WeightsLoader
+from text_generation_server.weights.tensors import Tensors
+
+# Which of `Builder`'s views reads a matrix. Embeddings and expert routers are "stored": they are never quantised.
+Role = Literal["linear", "stored", "head"]
+
+
+@dataclass(frozen=True)
+class Matrix:
+    prefix: str
+    role: Role
+    # Of the whole matrix, as are the bytes of its tensors.
+    shape: Shape
+    format: Format
+    stored_bytes: int
+    # How many of its weights the rank holds.
+    held: int
+
+
+@dataclass(frozen=True)
+class Survey:
+    """`model` has shapes but no values. A tied matrix is listed in both its roles."""
+
+    model: Decoder
+    matrices: list[Matrix]
+
+    @property
+    def aliases(self) -> list[str]:
+        """The `--quantize` values that name the checkpoint's formats, those that cover the most weights first."""
+        covered = Counter[str]()
+        for matrix in self.matrices:
+            covered.update(dict.fromkeys(matrix.format.aliases, matrix.held))
+        return [alias for alias, _ in covered.most_common()]
+
+
+def survey(source: Source, ranks: Ranks) -> Survey:
+    tensors, matrices = _HeadersOnly(source.headers), list[Matrix]()
+    roles: tuple[Role, ...] = "linear", "stored", "head"
+    views = (Weights(tensors, ranks, _Recorder(source.loader, role, matrices)) for role in roles)
+    model = model_class(source.config.values)(source.config, Builder(_NoBackend(), *views))
+    if unused := sorted(tensors.unused):
+        others = f" and {len(unused) - 1} more" if len(unused) > 1 else ""
+        raise StartupError(f"The model that config.json describes has no use for tensor {unused[0]}{others}")
+    return Survey(model, matrices)
+
+
+class _HeadersOnly(Tensors):
+    def read(self, name: str, *ranges: range) -> Tensor:
+        self.use(name)
+        return torch.zeros([len(indices) for indices in ranges])
+
+
+@dataclass(frozen=True)
+class _Recorder(WeightsLoader):
+    source: WeightsLoader
+    role: Role
+    matrices: list[Matrix] = field(compare=False)
+
+    def describe(self, tensors: Tensors, prefix: str, shape: Shape) -> Format:
+        return self.source.describe(tensors, prefix, shape)
+
+    def read(self, tensors: Tensors, prefix: str, shape: Shape, rows: range, columns: range) -> Dense:
+        stored = self.describe(tensors, prefix, shape)
+        for name in stored.tensors:
+            tensors.use(name)
+        size = sum(tensors.header(name).nbytes for name in stored.tensors)
+        self.matrices.append(Matrix(prefix, self.role, shape, stored, size, len(rows) * len(columns)))
+        return Dense(torch.empty(len(rows), len(columns), device="meta"))
+
+
+class _NoBackend(ReferenceBackend):
+    def __init__(self) -> None:
+        super().__init__(torch.device("cpu"), torch.float32)
+
+    def pack_matrix(self, weight: Layout, bias: Tensor | None = None) -> None:  # type: ignore[override]
+        """There is nothing to pack."""
