@@ -33,10 +33,35 @@ def fp8(outputs, inputs):
     return ScaledFloat(codes, Grid.of_blocks(scales, shape, (128, 128))).cut(range(50, shape[0]), range(80, shape[1]))
 
 
+def grid(outputs, inputs, group, size):
+    scales = (torch.rand(outputs, -(-inputs // group)) + 0.5) / size / inputs**0.5
+    return Grid.of_blocks(scales.bfloat16(), (outputs, inputs), (1, group))
+
+
 def int8(outputs, inputs):
-    scales = (torch.rand(outputs, -(-inputs // 32)) + 0.5) / 70 / inputs**0.5
-    codes = torch.randint(-128, 128, (outputs, inputs), dtype=torch.int8)
-    return GroupedInteger(codes, Grid.of_blocks(scales.bfloat16(), (outputs, inputs), (1, 32)))
+    return GroupedInteger(torch.randint(-128, 128, (outputs, inputs), dtype=torch.int8), grid(outputs, inputs, 32, 70))
+
+
+def mixed_widths(outputs, inputs):
+    """With zero points, and its inputs out of order."""
+    scales = grid(outputs, inputs, 32, 10)
+    scales = Grid(scales.values, scales.rows, scales.columns[torch.randperm(inputs)])
+    codes = torch.randint(-128, 128, (outputs, inputs), dtype=torch.int8) >> (2 + scales.columns % 5).char()
+    zeros = Grid(torch.randint(-2, 2, scales.values.shape, dtype=torch.int8), scales.rows, scales.columns)
+    return GroupedInteger(codes, scales, zeros)
+
+
+def fp4(outputs, inputs):
+    scales, codes = grid(outputs, inputs, 16, 1), torch.randint(16, (outputs, inputs), dtype=torch.uint8)
+    return ScaledFloat(codes, scales, "e2m1", factors=scales.with_factors(torch.tensor(0.3)))
+
+
+def e5m2(outputs, inputs):
+    codes = torch.randn(outputs, inputs).to(torch.float8_e5m2).view(torch.uint8)
+    return ScaledFloat(codes, grid(outputs, inputs, inputs, 1), "e5m2")
+
+
+LAYOUTS = [dense, fp8, e5m2, fp4, int8, mixed_widths]
 
 
 def stacked(outputs, inputs):
@@ -47,7 +72,7 @@ def product(x, weight):
     return x.double() @ weight.dequantize().double().T
 
 
-@pytest.mark.parametrize("layout", [dense, fp8, int8, stacked])
+@pytest.mark.parametrize("layout", [*LAYOUTS, stacked])
 def test_linear(ops, layout):
     weight, bias = layout(150, 200), torch.randn(150)
     matrix = ops.pack_matrix(weight, bias)
@@ -67,7 +92,7 @@ def test_linear_by_head(ops):
     assert_close(ops, ops.linear_by_head(x, [ops.pack_matrix(weight) for weight in weights]), expected)
 
 
-@pytest.mark.parametrize("layout", [dense, fp8, int8])
+@pytest.mark.parametrize("layout", LAYOUTS)
 def test_embed(ops, layout):
     weight, ids = layout(70, 45), torch.tensor([69, 0, 33, 33])
     assert torch.equal(ops.embed(ids, ops.pack_matrix(weight)), weight.dequantize()[ids].to(ops.activation_dtype))
@@ -130,7 +155,7 @@ def expert_output(x, weights):
 @pytest.mark.parametrize("tokens", [1, 9, 450])
 def test_experts_of_mixed_layouts(ops, tokens):
     # The last is shared, and wide enough that its hidden states are not all held at once.
-    kinds = [(fp8, fp8, fp8, 72), (dense, fp8, int8, 40), (int8, dense, dense, 33), (fp8, fp8, fp8, 3000)]
+    kinds = [(fp8, fp8, fp8, 72), (dense, fp8, int8, 40), (mixed_widths, fp4, mixed_widths, 33), (fp8, fp8, fp8, 3000)]
     weights = [(gate(width, 50), up(width, 50), down(50, width)) for gate, up, down, width in kinds]
     packed = [Expert(*map(ops.pack_matrix, three)) for three in weights]
     x = activations(ops, tokens, 50)
@@ -147,7 +172,8 @@ def test_experts_of_mixed_layouts(ops, tokens):
     [(9, 3, 64, 64, False), (2, 2, 192, 128, False), (16, 1, 576, 512, True), (4, 2, 10, 6, False)],
     ids=["grouped", "expanded", "absorbed", "tiny"],
 )
-def test_attention(ops, heads, key_heads, key_width, value_width, values_in_keys):
+@pytest.mark.parametrize("window", [None, 40])
+def test_attention(ops, window, heads, key_heads, key_width, value_width, values_in_keys):
     # Unwritten slots hold NaN, as a failed request may have left there.
     keys, values = (torch.full((40, key_heads, 32, n), torch.nan, dtype=ops.dtype) for n in (key_width, value_width))
     values = keys[..., :value_width] if values_in_keys else values
@@ -162,9 +188,11 @@ def test_attention(ops, heads, key_heads, key_width, value_width, values_in_keys
             ops.write_cache(v, slots, values)
         q = activations(ops, length, heads, key_width)
         by_head = (x.double().transpose(0, 1) for x in (q, k.to(ops.dtype), v.to(ops.dtype)))
-        visible = torch.ones(length, span.end, dtype=torch.bool).tril(start)
+        visible = torch.ones(length, span.end, dtype=torch.bool).tril(start).triu(start + 1 - (window or span.end))
         out = functional.scaled_dot_product_attention(*by_head, visible, scale=0.05, enable_gqa=True)
         spans.append(span)
         queries.append(q)
         expected.append(out.transpose(0, 1))
-    assert_close(ops, ops.attention(torch.cat(queries), keys, values, ops.pack_spans(spans), 0.05), torch.cat(expected))
+    assert_close(
+        ops, ops.attention(torch.cat(queries), keys, values, ops.pack_spans(spans), 0.05, window), torch.cat(expected)
+    )

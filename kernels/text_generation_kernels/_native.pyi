@@ -28,7 +28,14 @@ class Engine:
     def __init__(self, instruction_set: str, threads: int, exact: bool) -> None: ...
     def pack_dense(self, weight: Tensor, bias: list[float] | None) -> Matrix: ...
     def pack_quantized(
-        self, fp8: bool, codes: Tensor, scales: Tensor, groups: Tensor, bias: list[float] | None
+        self,
+        encoding: str,
+        codes: Tensor,
+        groups: Tensor,
+        scales: Tensor,
+        factors: list[float] | None,
+        zeros: Tensor | None,
+        bias: list[float] | None,
     ) -> Matrix: ...
     def embed(self, ids: Tensor, matrix: Matrix, out: Tensor) -> None: ...
     def linear(self, x: Tensor, parts: Sequence[Matrix], out: Tensor) -> None: ...
@@ -39,5 +46,11 @@ class Engine:
     def rotate(self, x: Tensor, cos: Tensor, sin: Tensor, adjacent: bool) -> None: ...
     def write_cache(self, x: Tensor, slots: Tensor, cache: Tensor) -> None: ...
     def attention(
-        self, queries: Tensor, keys: Tensor, values: Tensor, spans: Spans, scale: float, out: Tensor
+        self,
+        queries: Tensor,
+        caches: tuple[Tensor, Tensor],
+        spans: Spans,
+        scale: float,
+        window: int | None,
+        out: Tensor,
     ) -> None: ...

@@ -128,8 +128,11 @@ class Backend(ABC):
         """
 
     @abstractmethod
-    def attention(self, queries: Tensor, keys: Tensor, values: Tensor, spans: PackedSpans, scale: float) -> Tensor:
+    def attention(
+        self, queries: Tensor, keys: Tensor, values: Tensor, spans: PackedSpans, scale: float, window: int | None = None
+    ) -> Tensor:
         """Causal attention of [tokens, heads, key width] over caches, giving [tokens, heads, value width].
 
         Query heads share the caches' heads in equal runs. What lies past a span's end is never read.
+        With a `window`, a query sees only that many positions, its own included.
         """

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from text_generation_kernels import _native
 from text_generation_kernels.backend import Backend, Choice, Expert, Pairing, Routing, Span
-from text_generation_kernels.layouts import Dense, Layout, Quantized, ScaledFloat, Stacked
+from text_generation_kernels.layouts import Dense, GroupedInteger, Layout, ScaledFloat, Stacked
 
 
 class _Matrix(NamedTuple):
@@ -57,10 +57,18 @@ class CpuBackend(Backend):
         offsets = None if bias is None else bias.tolist()
         if isinstance(weight, Dense):
             return [self._engine.pack_dense(weight.values, offsets)]
-        assert isinstance(weight, Quantized)
-        codes, groups = weight.codes.view(torch.uint8), weight.scales.columns.view(torch.uint32)
-        fp8 = isinstance(weight, ScaledFloat)
-        return [self._engine.pack_quantized(fp8, codes, weight.scales.by_row(), groups, offsets)]
+        assert isinstance(weight, ScaledFloat | GroupedInteger)
+        zeros = weight.zeros if isinstance(weight, GroupedInteger) else None
+        packed = self._engine.pack_quantized(
+            encoding=weight.encoding if isinstance(weight, ScaledFloat) else "integer",
+            codes=weight.codes.view(torch.uint8),
+            groups=weight.scales.columns.view(torch.uint32),
+            scales=weight.scales.by_row(),
+            factors=weight.factors and weight.factors.values[0].tolist(),
+            zeros=zeros and zeros.values[zeros.rows],
+            bias=offsets,
+        )
+        return [packed]
 
     def pack_experts(self, routed: Sequence[Expert], shared: Expert | None) -> _native.Experts:
         def matrices(expert: Expert) -> list[_native.Matrix]:
@@ -120,7 +128,15 @@ class CpuBackend(Backend):
     def write_cache(self, x: Tensor, slots: Tensor, cache: Tensor) -> None:
         self._engine.write_cache(x, slots, cache)
 
-    def attention(self, queries: Tensor, keys: Tensor, values: Tensor, spans: _native.Spans, scale: float) -> Tensor:
+    def attention(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        spans: _native.Spans,
+        scale: float,
+        window: int | None = None,
+    ) -> Tensor:
         out = _floats(queries.shape[0], queries.shape[1], values.shape[3])
-        self._engine.attention(queries, keys, values, spans, scale, out)
+        self._engine.attention(queries, (keys, values), spans, scale, window, out)
         return out

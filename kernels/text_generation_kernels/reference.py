@@ -92,7 +92,15 @@ class ReferenceBackend(Backend):
         block_size = cache.shape[2]
         cache[slots // block_size, :, slots % block_size] = x.to(cache.dtype)
 
-    def attention(self, queries: Tensor, keys: Tensor, values: Tensor, spans: Sequence[Span], scale: float) -> Tensor:
+    def attention(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        spans: Sequence[Span],
+        scale: float,
+        window: int | None = None,
+    ) -> Tensor:
         outputs = []
         for span, own in zip(spans, queries.split([span.length for span in spans]), strict=True):
             positions = torch.arange(span.end, device=self.device)
@@ -102,6 +110,7 @@ class ReferenceBackend(Backend):
             for q, q_positions in zip(own.split(step), positions[span.start :].split(step), strict=True):
                 # t: query, s: key, h: key head, g: query head within its group.
                 scores = torch.einsum("thgd,shd->hgts", q.float().unflatten(1, (k.shape[1], -1)), k) * scale
-                weights = scores.masked_fill(positions > q_positions[:, None], -torch.inf).softmax(-1)
+                age = q_positions[:, None] - positions
+                weights = scores.masked_fill((age < 0) | (age >= (window or span.end)), -torch.inf).softmax(-1)
                 outputs.append(torch.einsum("hgts,shd->thgd", weights, v).flatten(1, 2))
         return torch.cat(outputs).to(queries.dtype)

@@ -108,8 +108,3 @@ impl<'a, 'c, E: Element> KeyTile<'a, 'c, E> {
         (self.keys, self.values)
     }
 }
-
-/// `positions`, a tile at a time.
-pub fn tiles(positions: Range<usize>) -> impl Iterator<Item = Range<usize>> {
-    positions.clone().step_by(TILE_KEYS).map(move |start| start..positions.end.min(start + TILE_KEYS))
-}

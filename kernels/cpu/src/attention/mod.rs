@@ -40,6 +40,8 @@ struct Queries<'a> {
     values: ArrayView3<'a, f32>,
     position: usize,
     scale: f32,
+    /// How many positions a query sees, its own included.
+    window: usize,
 }
 
 impl Queries<'_> {
@@ -47,11 +49,15 @@ impl Queries<'_> {
         self.values.dim().0 * self.values.dim().1
     }
 
-    /// A row's values, and the last position that it may see.
+    /// A row's values, and the positions that it may see.
     #[inline(always)]
-    fn row(&self, row: usize) -> (&[f32], usize) {
+    fn row(&self, row: usize) -> (&[f32], Range<usize>) {
         let (token, head) = (row / self.values.dim().1, row % self.values.dim().1);
-        (slice(self.values.index_axis(Axis(0), token).index_axis_move(Axis(0), head)), self.position + token)
+        let end = self.position + token + 1;
+        (
+            slice(self.values.index_axis(Axis(0), token).index_axis_move(Axis(0), head)),
+            end.saturating_sub(self.window)..end,
+        )
     }
 }
 
@@ -76,6 +82,7 @@ thread_local!(static SCRATCH: RefCell<[Scratch; 4]> = RefCell::default());
 impl Engine {
     /// `queries` and `out` are `[tokens, heads, width]`. `keys` and `values` are
     /// `[blocks, key heads, block size, width]`, and `values` may be the first columns of `keys`.
+    /// With a `window`, a query sees only that many positions, its own included.
     /// Only positions up to each span's last are read, so the rest of a block may hold anything.
     pub fn attention<E: Element>(
         &self,
@@ -83,6 +90,7 @@ impl Engine {
         (keys, values): (ArrayView4<E>, ArrayView4<E>),
         spans: &[Span],
         scale: f32,
+        window: Option<usize>,
         mut out: ArrayViewMut3<f32>,
     ) {
         let (tokens, heads, width) = queries.dim();
@@ -102,23 +110,22 @@ impl Engine {
                     for (j, out) in out.into_axis_chunks_iter_mut(Axis(0), task_tokens).enumerate().rev() {
                         let (row, head) = (first_row + j * task_tokens, key_head * group + i * task_heads);
                         let own = queries.slice(s![row..row + out.dim().0, head..head + out.dim().1, ..]);
-                        let queries = Queries { values: own, position: span.start + j * task_tokens, scale };
-                        let end = queries.position + out.dim().0;
-                        let piece = if span.length == 1 { PIECE_KEYS } else { end };
-                        let pieces = (0..end.div_ceil(piece)).map(|_| None).collect();
-                        let context = Context::new(keys, values, key_head, &span.blocks);
-                        jobs.push((queries, context, piece, end, Mutex::new(Output { out, pieces })));
+                        let position = span.start + j * task_tokens;
+                        let queries = Queries { values: own, position, scale, window: window.unwrap_or(usize::MAX) };
+                        let positions = queries.row(0).1.start..position + out.dim().0;
+                        let size = if span.length == 1 { PIECE_KEYS } else { positions.len() };
+                        let pieces: Vec<_> = cut(positions, size).collect();
+                        let output = Mutex::new(Output { out, pieces: pieces.iter().map(|_| None).collect() });
+                        jobs.push((queries, Context::new(keys, values, key_head, &span.blocks), pieces, output));
                     }
                 }
             }
             (out, first_row) = (rest, first_row + span.length);
         }
 
-        let tasks = jobs
-            .iter()
-            .flat_map(|job @ (_, _, piece, end, _)| (0..end.div_ceil(*piece)).map(move |index| (job, index)));
-        self.pool.for_each(tasks, |((queries, context, piece, end, output), index)| {
-            let partial = self.attend(queries, context, index * piece..(*end).min((index + 1) * piece));
+        let tasks = jobs.iter().flat_map(|job @ (_, _, pieces, _)| (0..pieces.len()).map(move |index| (job, index)));
+        self.pool.for_each(tasks, |((queries, context, pieces, output), index)| {
+            let partial = self.attend(queries, context, pieces[index].clone());
             let mut output = output.lock().unwrap();
             output.pieces[index] = Some(partial);
             if output.pieces.iter().all(Option::is_some) {
@@ -137,6 +144,17 @@ impl Engine {
             })
         })
     }
+}
+
+fn cut(positions: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> {
+    positions.clone().step_by(size).map(move |start| start..positions.end.min(start + size))
+}
+
+/// The part of a tile at `positions` that is among `visible`, as indices into the tile.
+#[inline(always)]
+fn visible_part(positions: &Range<usize>, visible: Range<usize>) -> Range<usize> {
+    let index = |position: usize| position.clamp(positions.start, positions.end) - positions.start;
+    index(visible.start)..index(visible.end)
 }
 
 impl Output<'_> {

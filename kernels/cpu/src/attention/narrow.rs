@@ -5,8 +5,8 @@ use std::ops::Range;
 
 use ndarray::Array2;
 
-use super::cache::{KeyTile, TILE_KEYS, Vector, tiles};
-use super::{Partial, Queries};
+use super::cache::{KeyTile, TILE_KEYS, Vector};
+use super::{Partial, Queries, cut, visible_part};
 use crate::Element;
 use crate::element::widen;
 use crate::isa::{LANES, Simd};
@@ -37,15 +37,15 @@ pub fn attend<S: Simd, E: Element>(
     weighted.fill([0.0; LANES]);
     let (mut largest, mut total) = (vec![f32::MIN; rows], vec![0.0; rows]);
 
-    for positions in tiles(positions) {
+    for positions in cut(positions, TILE_KEYS) {
         let (keys, values) = tile.load(simd, &positions);
         for (row, (query, weighted)) in zip(padded.chunks(key_vectors), weighted.chunks_mut(value_vectors)).enumerate()
         {
-            let visible = positions.len().min((queries.row(row).1 + 1).saturating_sub(positions.start));
+            let visible = visible_part(&positions, queries.row(row).1);
             let mut scores = [f32::NEG_INFINITY; TILE_KEYS];
             let before = largest[row];
             let mut after = before;
-            for (score, key) in zip(&mut scores[..visible], keys.chunks_exact(key_vectors)) {
+            for (score, key) in zip(&mut scores[..visible.end], keys.chunks_exact(key_vectors)).skip(visible.start) {
                 let mut sum = simd.splat(0.0);
                 for (query, key) in zip(query, key) {
                     sum = simd.mul_add(simd.load(query), simd.load(key), sum);
@@ -65,10 +65,10 @@ pub fn attend<S: Simd, E: Element>(
 
             let (chains, rest) = weighted.as_chunks_mut::<CHAINS>();
             for (index, sums) in chains.iter_mut().enumerate() {
-                add_values(simd, &scores[..visible], values, index * CHAINS, decay, sums);
+                add_values(simd, &scores[..visible.end], values, index * CHAINS, decay, sums);
             }
             for (index, sums) in rest.as_chunks_mut::<1>().0.iter_mut().enumerate() {
-                add_values(simd, &scores[..visible], values, chains.len() * CHAINS + index, decay, sums);
+                add_values(simd, &scores[..visible.end], values, chains.len() * CHAINS + index, decay, sums);
             }
         }
     }

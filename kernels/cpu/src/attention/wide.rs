@@ -6,8 +6,8 @@ use std::ops::Range;
 
 use ndarray::Array2;
 
-use super::cache::{KeyTile, TILE_KEYS, Vector, tiles};
-use super::{Partial, Queries};
+use super::cache::{KeyTile, TILE_KEYS, Vector};
+use super::{Partial, Queries, cut, visible_part};
 use crate::Element;
 use crate::isa::{LANES, Simd};
 use crate::math::exp;
@@ -17,7 +17,8 @@ use crate::views::slice_mut;
 /// The running softmax of `V` vectors of query rows.
 #[derive(Clone)]
 struct Softmax<const V: usize> {
-    last_visible: [[u32; LANES]; V],
+    /// The first position that each row sees, and the one after its last.
+    visible: [[[u32; LANES]; V]; 2],
     largest: [Vector; V],
     total: [Vector; V],
 }
@@ -49,13 +50,14 @@ fn attend_by<S: Simd, E: Element, const V: usize, const R: usize>(
     let (rows, key_width, value_width) = (queries.rows(), tile.key_width(), tile.value_width());
     let (bands, padded_width) = (rows.div_ceil(V * LANES), value_width.next_multiple_of(R));
     let place = |row: usize| (row / (V * LANES), row / LANES % V, row % LANES);
-    let start = Softmax { last_visible: [[0; LANES]; V], largest: [[f32::MIN; LANES]; V], total: [[0.0; LANES]; V] };
+    let start = Softmax { visible: [[[0; LANES]; V]; 2], largest: [[f32::MIN; LANES]; V], total: [[0.0; LANES]; V] };
     let mut softmaxes = vec![start; bands];
     let transposed = query_scratch.slice::<[Vector; V]>(bands * key_width);
     transposed.fill([[0.0; LANES]; V]);
     for row in 0..rows {
-        let ((band, vector, lane), (values, position)) = (place(row), queries.row(row));
-        softmaxes[band].last_visible[vector][lane] = position as u32;
+        let ((band, vector, lane), (values, visible)) = (place(row), queries.row(row));
+        softmaxes[band].visible[0][vector][lane] = visible.start as u32;
+        softmaxes[band].visible[1][vector][lane] = visible.end as u32;
         for (column, value) in zip(&mut transposed[band * key_width..], values) {
             column[vector][lane] = value * queries.scale;
         }
@@ -64,12 +66,12 @@ fn attend_by<S: Simd, E: Element, const V: usize, const R: usize>(
     weighted.fill([[0.0; LANES]; V]);
 
     let mut scores = [[[0.0; LANES]; V]; TILE_KEYS];
-    for positions in tiles(positions) {
+    for positions in cut(positions, TILE_KEYS) {
         let (keys, values) = tile.load(simd, &positions);
         let bands = zip(transposed.chunks(key_width), weighted.chunks_mut(padded_width));
         for (band, (softmax, (transposed, weighted))) in zip(&mut softmaxes, bands).enumerate() {
             let last = queries.row(rows.min((band + 1) * V * LANES) - 1).1;
-            let visible = positions.len().min((last + 1).saturating_sub(positions.start));
+            let visible = visible_part(&positions, last).end;
             if visible > 0 {
                 score::<S, V, R>(simd, transposed, keys.as_flattened(), &mut scores[..visible.next_multiple_of(R)]);
                 let decay = softmax.absorb(&mut scores[..visible], positions.start as u32);
@@ -121,11 +123,11 @@ impl<const V: usize> Softmax<V> {
     fn absorb(&mut self, scores: &mut [[Vector; V]], position: u32) -> [Vector; V] {
         let mut decay = self.largest;
         let largest = self.largest.as_flattened_mut();
+        let (first, end) = (self.visible[0].as_flattened(), self.visible[1].as_flattened());
         for (position, scores) in zip(position.., &mut *scores) {
-            for ((score, largest), &last) in
-                zip(scores.as_flattened_mut(), &mut *largest).zip(self.last_visible.as_flattened())
+            for ((score, largest), (&first, &end)) in zip(scores.as_flattened_mut(), &mut *largest).zip(zip(first, end))
             {
-                *score = if position > last { f32::NEG_INFINITY } else { *score };
+                *score = if (first <= position) & (position < end) { *score } else { f32::NEG_INFINITY };
                 *largest = if *score > *largest { *score } else { *largest };
             }
         }

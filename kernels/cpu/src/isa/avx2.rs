@@ -6,7 +6,6 @@ use bytemuck::must_cast as cast;
 use half::{bf16, f16};
 
 use super::{LANES, Quads, Simd, intrinsics};
-use crate::fp8::INT8_MAGNITUDES;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Avx2(());
@@ -23,19 +22,6 @@ impl Avx2 {
 fn with_features<R>(body: impl FnOnce() -> R) -> R {
     body()
 }
-
-/// `vpshufb` looks up 16 entries, and gives zero for a negative index. Table t holds what the
-/// magnitudes from 64 + 16t add to those 16 before them, so the four look-ups sum to the answer.
-const MAGNITUDE_STEPS: [[u8; 32]; 4] = {
-    let mut tables = [[0; 32]; 4];
-    let mut i = 0;
-    while i < 128 {
-        let code = 64 + 16 * (i / 32) + i % 16;
-        tables[i / 32][i % 32] = INT8_MAGNITUDES[code] - INT8_MAGNITUDES[code - 16];
-        i += 1;
-    }
-    tables
-};
 
 /// Evaluates `$body` for both registers of a vector.
 macro_rules! halves {
@@ -119,17 +105,25 @@ impl Simd for Avx2 {
             halves!(|h| _mm256_cvtepi32_ps(a[h]))
         }
 
-        fn fp8_to_int8(self, codes: &Quads) -> Quads {
-            let codes: [__m256i; 2] = cast(*codes);
+        fn fp8_to_int8(self, codes: &Quads, magnitudes: &[u8; 128]) -> Quads {
+            // `vpshufb` looks up 16 entries, and gives zero for a negative index. So each row of the
+            // table is looked up as what it adds to the row before, and the results are summed.
+            let (codes, rows): ([__m256i; 2], [__m128i; 8]) = (cast(*codes), cast(*magnitudes));
             cast(halves!(|h| {
                 let unsigned = _mm256_and_si256(codes[h], _mm256_set1_epi8(0x7f));
-                let mut magnitudes = _mm256_setzero_si256();
-                for (table, first) in MAGNITUDE_STEPS.into_iter().zip([64, 80, 96, 112]) {
-                    let index = _mm256_sub_epi8(unsigned, _mm256_set1_epi8(first));
-                    magnitudes = _mm256_add_epi8(magnitudes, _mm256_shuffle_epi8(cast(table), index));
+                let mut sum = _mm256_setzero_si256();
+                for row in 4..8 {
+                    let steps = _mm256_broadcastsi128_si256(_mm_sub_epi8(rows[row], rows[row - 1]));
+                    let index = _mm256_sub_epi8(unsigned, _mm256_set1_epi8(16 * row as i8));
+                    sum = _mm256_add_epi8(sum, _mm256_shuffle_epi8(steps, index));
                 }
-                _mm256_sign_epi8(magnitudes, codes[h])
+                _mm256_sign_epi8(sum, codes[h])
             }))
+        }
+
+        fn look_up(self, indices: &Quads, table: &[u8; 16]) -> Quads {
+            let indices: [__m256i; 2] = cast(*indices);
+            cast(halves!(|h| _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(cast(*table)), indices[h])))
         }
 
         fn dot(self, sum: Self::Ints, codes: Self::Codes, x: [i8; 4]) -> Self::Ints {

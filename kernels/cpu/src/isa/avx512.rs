@@ -6,7 +6,6 @@ use bytemuck::must_cast as cast;
 use half::{bf16, f16};
 
 use super::{LANES, Quads, Simd, intrinsics};
-use crate::fp8::INT8_MAGNITUDES;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Avx512(());
@@ -30,7 +29,7 @@ fn with_features<R>(body: impl FnOnce() -> R) -> R {
 impl Simd for Avx512 {
     const TILE_ROWS: usize = 6;
     // `vpdpbusd` takes one of its operands unsigned.
-    const CODE_BIAS: i32 = 128;
+    const OFFSETS_CODES: bool = true;
 
     type Floats = __m512;
     type Ints = __m512i;
@@ -85,12 +84,16 @@ impl Simd for Avx512 {
             _mm512_cvtepi32_ps(a)
         }
 
-        fn fp8_to_int8(self, codes: &Quads) -> Quads {
-            let [low, high]: [__m512i; 2] = cast(INT8_MAGNITUDES);
+        fn fp8_to_int8(self, codes: &Quads, magnitudes: &[u8; 128]) -> Quads {
+            let [low, high]: [__m512i; 2] = cast(*magnitudes);
             let codes = cast(*codes);
             let magnitudes = _mm512_permutex2var_epi8(low, codes, high);
             let negative = _mm512_movepi8_mask(codes);
             cast(_mm512_mask_sub_epi8(magnitudes, negative, _mm512_setzero_si512(), magnitudes))
+        }
+
+        fn look_up(self, indices: &Quads, table: &[u8; 16]) -> Quads {
+            cast(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(cast(*table)), cast(*indices)))
         }
 
         fn load_codes(self, codes: &Quads) -> __m512i {

@@ -23,8 +23,8 @@ pub type Quads = [u8; 4 * LANES];
 pub trait Simd: Copy + Send + Sync {
     /// How many rows of two vectors a kernel can accumulate in registers.
     const TILE_ROWS: usize;
-    /// [`Simd::dot`] sees each code increased by this. Callers take it back out.
-    const CODE_BIAS: i32 = 0;
+    /// Whether [`Simd::dot`] sees each code increased by 128. Callers take that back out.
+    const OFFSETS_CODES: bool = false;
 
     type Floats: Copy;
     type Ints: Copy;
@@ -46,8 +46,10 @@ pub trait Simd: Copy + Send + Sync {
 
     fn splat_int(self, value: i32) -> Self::Ints;
     fn to_floats(self, a: Self::Ints) -> Self::Floats;
-    /// Each E4M3 code as a signed byte: its sign, and [`crate::fp8::INT8_MAGNITUDES`].
-    fn fp8_to_int8(self, codes: &Quads) -> Quads;
+    /// Each code's sign, on the entry for its other bits. The lower 64 entries must be zero.
+    fn fp8_to_int8(self, codes: &Quads, magnitudes: &[u8; 128]) -> Quads;
+    /// `indices` must be below 16.
+    fn look_up(self, indices: &Quads, table: &[u8; 16]) -> Quads;
     fn load_codes(self, codes: &Quads) -> Self::Codes;
     /// Adds to each lane the dot product of its four codes with `x`, which must not hold -128.
     fn dot(self, sum: Self::Ints, codes: Self::Codes, x: [i8; 4]) -> Self::Ints;

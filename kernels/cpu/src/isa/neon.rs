@@ -7,7 +7,6 @@ use bytemuck::must_cast as cast;
 use half::{bf16, f16};
 
 use super::{LANES, Quads, Simd, intrinsics};
-use crate::fp8::INT8_MAGNITUDES;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Neon(());
@@ -133,15 +132,20 @@ impl Simd for Neon {
             quarters!(|q| vcvtq_f32_s32(a[q]))
         }
 
-        fn fp8_to_int8(self, codes: &Quads) -> Quads {
+        fn fp8_to_int8(self, codes: &Quads, magnitudes: &[u8; 128]) -> Quads {
             // The lower 64 magnitudes are zero, which is what `tbl` gives for an index past its table.
-            let [_, [a, b, c, d]]: [[uint8x16_t; 4]; 2] = cast(INT8_MAGNITUDES);
+            let [_, [a, b, c, d]]: [[uint8x16_t; 4]; 2] = cast(*magnitudes);
             let codes: [uint8x16_t; 4] = cast(*codes);
             cast(quarters!(|q| {
                 let index = vsubq_u8(vandq_u8(codes[q], vdupq_n_u8(0x7f)), vdupq_n_u8(64));
                 let magnitudes: int8x16_t = cast(vqtbl4q_u8(uint8x16x4_t(a, b, c, d), index));
                 vbslq_s8(vcltzq_s8(cast(codes[q])), vnegq_s8(magnitudes), magnitudes)
             }))
+        }
+
+        fn look_up(self, indices: &Quads, table: &[u8; 16]) -> Quads {
+            let indices: [uint8x16_t; 4] = cast(*indices);
+            cast(quarters!(|q| vqtbl1q_u8(cast(*table), indices[q])))
         }
 
         fn dot(self, sum: Self::Ints, codes: Self::Codes, x: [i8; 4]) -> Self::Ints {

@@ -5,7 +5,6 @@ use std::array;
 use half::{bf16, f16};
 
 use super::{LANES, Quads, Simd};
-use crate::fp8::INT8_MAGNITUDES;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Portable;
@@ -61,11 +60,15 @@ impl Simd for Portable {
         a.map(|value| value as f32)
     }
 
-    fn fp8_to_int8(self, codes: &Quads) -> Quads {
+    fn fp8_to_int8(self, codes: &Quads, magnitudes: &[u8; 128]) -> Quads {
         codes.map(|code| {
-            let magnitude = INT8_MAGNITUDES[usize::from(code & 0x7f)];
+            let magnitude = magnitudes[usize::from(code & 0x7f)];
             if code < 0x80 { magnitude } else { magnitude.wrapping_neg() }
         })
+    }
+
+    fn look_up(self, indices: &Quads, table: &[u8; 16]) -> Quads {
+        indices.map(|index| table[usize::from(index & 15)])
     }
 
     fn load_codes(self, codes: &Quads) -> Self::Codes {

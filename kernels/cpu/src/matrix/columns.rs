@@ -1,7 +1,9 @@
 //! Where a matrix's inputs lie in its blocks.
 //!
-//! A block has one scale for each output. Scale groups that do not end on blocks, as when a shard
-//! is cut inside one, are each padded until they do.
+//! A block has one scale for each output, or two where groups are as small as half a block. Either
+//! part is a span. A group that does not fill its spans, as when a shard is cut inside it, is padded.
+
+use std::ops::Range;
 
 use super::DEPTH;
 
@@ -13,8 +15,9 @@ pub struct Columns {
     pub order: Option<Box<[u32]>>,
     /// The source's scale groups that are in use.
     pub groups: Box<[usize]>,
+    pub spans_per_block: usize,
     /// An index into `groups`.
-    pub group_of_block: Box<[u32]>,
+    group_of_span: Box<[u32]>,
 }
 
 impl Columns {
@@ -24,24 +27,37 @@ impl Columns {
         let natural = 0..group_of_input.len() as u32;
         let mut inputs: Vec<u32> = natural.clone().collect();
         inputs.sort_by_key(group);
-        let (mut order, mut groups, mut group_of_block) = (Vec::new(), Vec::new(), Vec::new());
-        for members in inputs.chunk_by(|a, b| group(a) == group(b)) {
-            order.extend(members);
-            order.resize(order.len().next_multiple_of(DEPTH), PADDING);
-            group_of_block.resize(order.len() / DEPTH, groups.len() as u32);
-            groups.push(group(&members[0]) as usize);
+        let members: Vec<_> = inputs.chunk_by(|a, b| group(a) == group(b)).collect();
+        let blocks =
+            |span| members.iter().map(|group| group.len().next_multiple_of(span)).sum::<usize>().div_ceil(DEPTH);
+        // Half spans cost time, so they must save more than a sixteenth.
+        let span = if 16 * blocks(DEPTH / 2) < 15 * blocks(DEPTH) { DEPTH / 2 } else { DEPTH };
+
+        let (mut order, mut group_of_span) = (Vec::new(), Vec::new());
+        for (index, &group) in members.iter().enumerate() {
+            order.extend(group);
+            order.resize(order.len().next_multiple_of(if index + 1 < members.len() { span } else { DEPTH }), PADDING);
+            group_of_span.resize(order.len() / span, index as u32);
         }
         let in_place = order.iter().copied().take(inputs.len()).eq(natural);
         Self {
             inputs: inputs.len(),
             order: (!in_place).then(|| order.into()),
-            groups: groups.into(),
-            group_of_block: group_of_block.into(),
+            groups: members.iter().map(|members| group(&members[0]) as usize).collect(),
+            spans_per_block: DEPTH / span,
+            group_of_span: group_of_span.into(),
         }
     }
 
+    #[inline(always)]
     pub fn blocks(&self) -> usize {
-        self.group_of_block.len()
+        self.order.as_ref().map_or(self.inputs.div_ceil(DEPTH), |order| order.len() / DEPTH)
+    }
+
+    /// For each span of `blocks`.
+    #[inline(always)]
+    pub fn groups_of(&self, blocks: Range<usize>) -> &[u32] {
+        &self.group_of_span[blocks.start * self.spans_per_block..blocks.end * self.spans_per_block]
     }
 
     #[inline(always)]

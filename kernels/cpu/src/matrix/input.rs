@@ -7,7 +7,7 @@ use bytemuck::{Pod, Zeroable};
 use ndarray::ArrayView2;
 
 use super::{DEPTH, Matrix, Weights};
-use crate::isa::{Simd, dispatch};
+use crate::isa::dispatch;
 use crate::math::ROUNDING_OFFSET;
 use crate::views::{rows_per_task, slice};
 use crate::{Engine, Precision};
@@ -17,8 +17,8 @@ use crate::{Engine, Precision};
 pub struct Int8Block {
     pub codes: [[i8; 4]; DEPTH / 4],
     pub scale: f32,
-    /// The sum of the codes, times minus the instruction set's `CODE_BIAS`.
-    pub correction: i32,
+    /// -128 times the sum of all the codes, of their first half, and of their second.
+    pub corrections: [i32; 3],
 }
 
 /// Row after row of blocks.
@@ -53,7 +53,7 @@ enum Destination<'a> {
 
 impl Engine {
     fn multiplies_in_int8(&self, matrix: &Matrix) -> bool {
-        self.precision == Precision::Rounded && matches!(matrix.weights, Weights::Quantized { .. })
+        self.precision == Precision::Rounded && matches!(matrix.weights, Weights::Quantized(_))
     }
 
     /// Whether an [`Input`] prepared for one of the matrices suits the other.
@@ -88,15 +88,14 @@ impl Engine {
                 }
             }
         }
-        self.pool.for_each(tasks, |(request, rows, destination)| {
-            dispatch!(self.isa, |simd| fill(simd, request, rows, destination))
-        });
+        self.pool
+            .for_each(tasks, |(request, rows, destination)| dispatch!(self.isa, |_| fill(request, rows, destination)));
         inputs
     }
 }
 
 #[inline(always)]
-fn fill<S: Simd>(_: S, request: &InputRequest, rows: Range<usize>, mut destination: Destination) {
+fn fill(request: &InputRequest, rows: Range<usize>, mut destination: Destination) {
     let columns = &request.matrix.columns;
     for (index, row) in rows.enumerate() {
         let row = request.row(row);
@@ -104,14 +103,14 @@ fn fill<S: Simd>(_: S, request: &InputRequest, rows: Range<usize>, mut destinati
             let (values, place) = (columns.gather(row, block), index * columns.blocks() + block);
             match &mut destination {
                 Destination::Float(blocks) => blocks[place] = values,
-                Destination::Int8(blocks) => blocks[place] = round(&values, S::CODE_BIAS),
+                Destination::Int8(blocks) => blocks[place] = round(&values),
             }
         }
     }
 }
 
 #[inline(always)]
-fn round(values: &[f32; DEPTH], code_bias: i32) -> Int8Block {
+fn round(values: &[f32; DEPTH]) -> Int8Block {
     // Compared as integers NaN is the largest, so it reaches the scale and is not hidden.
     let mut largest = 0;
     for value in values {
@@ -119,10 +118,12 @@ fn round(values: &[f32; DEPTH], code_bias: i32) -> Int8Block {
     }
     let scale = f32::from_bits(largest) / 127.0;
     let inverse = if scale.is_normal() { 1.0 / scale } else { 0.0 };
-    let (mut codes, mut sum) = ([0; DEPTH], 0);
-    for (code, value) in zip(&mut codes, values) {
-        *code = (value * inverse + ROUNDING_OFFSET).to_bits() as i8;
-        sum += i32::from(*code);
+    let (mut codes, mut sums) = ([[0; DEPTH / 2]; 2], [0; 2]);
+    for ((codes, sum), values) in zip(&mut codes, &mut sums).zip(values.as_chunks::<{ DEPTH / 2 }>().0) {
+        for (code, value) in zip(codes, values) {
+            *code = (value * inverse + ROUNDING_OFFSET).to_bits() as i8;
+            *sum -= 128 * i32::from(*code);
+        }
     }
-    Int8Block { codes: bytemuck::must_cast(codes), scale, correction: -code_bias * sum }
+    Int8Block { codes: bytemuck::must_cast(codes), scale, corrections: [sums[0] + sums[1], sums[0], sums[1]] }
 }

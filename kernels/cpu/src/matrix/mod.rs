@@ -4,25 +4,30 @@
 //! padded with zeros. A strip is one run of memory, and within it outputs lie across vector lanes,
 //! so a product streams each weight once and needs no horizontal sums.
 
+mod codes;
 mod columns;
 mod input;
 mod multiply;
 mod pack;
+mod quantized;
 mod scales;
 mod tile;
 
 use half::{bf16, f16};
 use ndarray::{ArrayViewMut2, Axis};
 
+pub use self::codes::Encoding;
 use self::columns::Columns;
 pub(crate) use self::input::{Input, InputRequest};
 pub(crate) use self::multiply::{CHUNK_ROWS, StripProduct};
-pub use self::pack::{Quantized, Source};
+pub use self::pack::Source;
+pub use self::quantized::Quantized;
+use self::quantized::QuantizedStrips;
 use self::scales::Scales;
+use crate::Engine;
 use crate::arena::Buffer;
 use crate::isa::{LANES, Quads, Simd, dispatch};
 use crate::views::{rows_per_task, slice_mut};
-use crate::{Engine, fp8};
 
 pub(crate) const WIDTH: usize = 2 * LANES;
 const DEPTH: usize = 32;
@@ -32,24 +37,6 @@ type Across<T> = [[T; LANES]; 2];
 type DenseBlock<E> = [Across<E>; DEPTH];
 /// Four consecutive inputs of an output lie together, as 8-bit dot products want them.
 type CodeBlock = [[Quads; 2]; DEPTH / 4];
-
-/// What a byte of a quantised matrix means, before its scale.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Encoding {
-    Fp8,
-    Int8,
-}
-
-impl Encoding {
-    /// In int8 steps, which is what a packed matrix's scales multiply.
-    #[inline(always)]
-    fn value(self, code: u8) -> f32 {
-        match self {
-            Self::Fp8 => fp8::value(code) / fp8::INT8_STEP,
-            Self::Int8 => f32::from(code as i8),
-        }
-    }
-}
 
 pub struct Matrix {
     outputs: usize,
@@ -63,7 +50,7 @@ enum Weights {
     F32(Buffer<DenseBlock<f32>>),
     Bf16(Buffer<DenseBlock<bf16>>),
     F16(Buffer<DenseBlock<f16>>),
-    Quantized { encoding: Encoding, codes: Buffer<CodeBlock>, scales: Scales },
+    Quantized(QuantizedStrips),
 }
 
 impl Matrix {
@@ -79,11 +66,9 @@ impl Matrix {
         self.outputs.div_ceil(WIDTH)
     }
 
-    /// The part of `all`, which has an equal number of items for each strip, that is `strip`'s.
     #[inline(always)]
-    fn of_strip<'a, T>(&self, all: &'a [T], strip: usize) -> &'a [T] {
-        let len = all.len() / self.strips();
-        &all[strip * len..][..len]
+    fn of_strip<'a, E>(&self, all: &'a [DenseBlock<E>], strip: usize) -> &'a [DenseBlock<E>] {
+        &all[strip * self.columns.blocks()..][..self.columns.blocks()]
     }
 
     #[inline(always)]
@@ -100,14 +85,14 @@ impl Matrix {
             Weights::F32(blocks) => read_dense!(blocks),
             Weights::Bf16(blocks) => read_dense!(blocks),
             Weights::F16(blocks) => read_dense!(blocks),
-            Weights::Quantized { encoding, codes, scales } => {
-                let quads = self.of_strip(codes, strip).as_flattened();
-                let mut widened = vec![Across::default(); self.columns.blocks()];
-                scales.widen(simd, &self.columns, strip, &mut widened);
-                for slot in 0..self.columns.blocks() * DEPTH {
-                    if let Some(input) = self.columns.input_at(slot) {
-                        let scale = widened[slot / DEPTH][half][lane];
-                        row[input] = encoding.value(quads[slot / 4][half][4 * lane + slot % 4]) * scale;
+            Weights::Quantized(strips) => {
+                let mut block = DenseBlock::default();
+                for index in 0..self.columns.blocks() {
+                    strips.dequantize(simd, &self.columns, strip, index, &mut block);
+                    for (slot, across) in (index * DEPTH..).zip(&block) {
+                        if let Some(input) = self.columns.input_at(slot) {
+                            row[input] = across[half][lane];
+                        }
                     }
                 }
             }

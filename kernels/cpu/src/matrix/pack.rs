@@ -5,11 +5,10 @@ use std::iter::zip;
 use half::{bf16, f16};
 use ndarray::{ArrayView2, Axis};
 
-use super::{Across, CodeBlock, Columns, DenseBlock, Encoding, Matrix, Scales, WIDTH, Weights};
+use super::{Across, Columns, DenseBlock, Matrix, Quantized, QuantizedStrips, WIDTH, Weights};
 use crate::arena::Buffer;
-use crate::isa::{LANES, dispatch};
 use crate::views::slice;
-use crate::{Element, Engine, fp8};
+use crate::{Element, Engine};
 
 /// Shaped `[outputs, inputs]`.
 pub enum Source<'a> {
@@ -17,14 +16,6 @@ pub enum Source<'a> {
     Bf16(ArrayView2<'a, bf16>),
     F16(ArrayView2<'a, f16>),
     Quantized(Quantized<'a>),
-}
-
-/// Weight `[n, k]` is the value of `codes[n, k]` times `scales[n, groups[k]]`.
-pub struct Quantized<'a> {
-    pub encoding: Encoding,
-    pub codes: ArrayView2<'a, u8>,
-    pub scales: ArrayView2<'a, f32>,
-    pub groups: &'a [u32],
 }
 
 impl Engine {
@@ -45,7 +36,7 @@ impl Engine {
             Source::F32(weight) => Weights::F32(self.pack_dense(weight, &columns)),
             Source::Bf16(weight) => Weights::Bf16(self.pack_dense(weight, &columns)),
             Source::F16(weight) => Weights::F16(self.pack_dense(weight, &columns)),
-            Source::Quantized(weight) => self.pack_quantized(weight, &columns),
+            Source::Quantized(weight) => Weights::Quantized(QuantizedStrips::pack(self, weight, &columns)),
         };
         let bias = bias.map_or_else(Vec::new, |bias| {
             let mut padded = vec![Across::default(); outputs.div_ceil(WIDTH)];
@@ -68,42 +59,5 @@ impl Engine {
             }
         });
         blocks
-    }
-
-    fn pack_quantized(&self, weight: &Quantized, columns: &Columns) -> Weights {
-        assert_eq!(weight.scales.nrows(), weight.codes.nrows(), "each output needs its scales");
-        let blocks = weight.codes.nrows().div_ceil(WIDTH) * columns.blocks();
-        let mut codes = Buffer::<CodeBlock>::zeroed(blocks);
-        let mut scales = Scales::new(weight.scales, columns);
-        scales.exponents = (weight.encoding == Encoding::Fp8).then(|| Buffer::zeroed(blocks));
-        let mut exponents = scales.exponents.iter_mut().flat_map(|all| all.chunks_mut(columns.blocks()));
-        let strips = zip(weight.codes.axis_chunks_iter(Axis(0), WIDTH), codes.chunks_mut(columns.blocks()));
-        self.pool.for_each(strips.map(|strip| (strip, exponents.next())), |((rows, codes), exponents)| {
-            dispatch!(self.isa, |_| pack_strip(rows, columns, codes, exponents))
-        });
-        drop(exponents);
-        Weights::Quantized { encoding: weight.encoding, codes, scales }
-    }
-}
-
-/// With `exponents`, the codes are FP8 and are normalised.
-#[inline(always)]
-fn pack_strip(
-    rows: ArrayView2<u8>,
-    columns: &Columns,
-    codes: &mut [CodeBlock],
-    mut exponents: Option<&mut [Across<u8>]>,
-) {
-    for (output, row) in rows.outer_iter().enumerate() {
-        let (half, lane) = (output / LANES, output % LANES);
-        for (index, block) in codes.iter_mut().enumerate() {
-            let mut own = columns.gather(slice(row), index);
-            if let Some(exponents) = &mut exponents {
-                exponents[index][half][lane] = ((fp8::normalize(&mut own) * fp8::INT8_STEP).to_bits() >> 23) as u8;
-            }
-            for (quads, quad) in zip(block, own.as_chunks::<4>().0) {
-                quads[half].as_chunks_mut().0[lane] = *quad;
-            }
-        }
     }
 }

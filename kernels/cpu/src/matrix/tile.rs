@@ -1,6 +1,6 @@
-//! The innermost loops: a strip times `ROWS` rows, with the sums held in registers.
+//! The innermost loops: some blocks of a strip times `ROWS` rows, with the sums held in registers.
 
-use std::ops::Range;
+use std::iter::zip;
 
 use super::input::Int8Block;
 use super::{Across, CodeBlock, DEPTH, DenseBlock};
@@ -14,10 +14,10 @@ pub struct Lookahead {
 }
 
 impl Lookahead {
-    /// Covers `bytes` over the course of `blocks` blocks.
-    pub fn new(bytes: Range<*const u8>, blocks: usize) -> Self {
-        let len = bytes.end.addr() - bytes.start.addr();
-        Self { next: bytes.start, lines_per_block: len.div_ceil(CACHE_LINE * blocks) }
+    /// Covers `bytes` from `start` over the course of `blocks` blocks.
+    #[inline(always)]
+    pub fn new(start: *const u8, bytes: usize, blocks: usize) -> Self {
+        Self { next: start, lines_per_block: bytes.div_ceil(CACHE_LINE * blocks) }
     }
 
     #[inline(always)]
@@ -33,30 +33,29 @@ pub trait Tile {
     /// One block of a row of activations.
     type Input;
 
-    /// Adds to `sums` the strip's product with the `ROWS` rows of `x`.
+    /// Adds to `sums` the product with `x`, whose rows have as many blocks as the tile.
     fn accumulate<S: Simd, const ROWS: usize>(
         &self,
         simd: S,
-        x: &[Self::Input],
+        x: [&[Self::Input]; ROWS],
         sums: &mut [[S::Floats; 2]; ROWS],
         lookahead: &mut Lookahead,
     );
 }
 
-pub struct DenseStrip<'a, E>(pub &'a [DenseBlock<E>]);
+pub struct DenseTile<'a, E>(pub &'a [DenseBlock<E>]);
 
-impl<E: Element> Tile for DenseStrip<'_, E> {
+impl<E: Element> Tile for DenseTile<'_, E> {
     type Input = [f32; DEPTH];
 
     #[inline(always)]
     fn accumulate<S: Simd, const ROWS: usize>(
         &self,
         simd: S,
-        x: &[Self::Input],
+        x: [&[Self::Input]; ROWS],
         sums: &mut [[S::Floats; 2]; ROWS],
         lookahead: &mut Lookahead,
     ) {
-        let x = split_rows::<_, ROWS>(x, self.0.len());
         for (index, block) in self.0.iter().enumerate() {
             lookahead.advance(simd);
             for (k, [left, right]) in block.iter().enumerate() {
@@ -72,55 +71,59 @@ impl<E: Element> Tile for DenseStrip<'_, E> {
     }
 }
 
-/// With `FP8`, codes are rounded to int8 as they are loaded.
-pub struct CodeStrip<'a, const FP8: bool> {
+/// A block has `SPANS` scales.
+pub struct Int8Tile<'a, const SPANS: usize> {
     pub codes: &'a [CodeBlock],
     pub scales: &'a [Across<f32>],
+    /// As many as the scales, or none.
+    pub zeros: &'a [Across<f32>],
 }
 
-impl<const FP8: bool> Tile for CodeStrip<'_, FP8> {
+impl<const SPANS: usize> Tile for Int8Tile<'_, SPANS> {
     type Input = Int8Block;
 
     #[inline(always)]
     fn accumulate<S: Simd, const ROWS: usize>(
         &self,
         simd: S,
-        x: &[Self::Input],
+        x: [&[Self::Input]; ROWS],
         sums: &mut [[S::Floats; 2]; ROWS],
         lookahead: &mut Lookahead,
     ) {
-        let x = split_rows::<_, ROWS>(x, self.codes.len());
-        for (index, block) in self.codes.iter().enumerate() {
+        let (scales, quads) = (self.scales.as_chunks::<SPANS>().0, DEPTH / 4 / SPANS);
+        for (index, (block, scales)) in zip(self.codes, scales).enumerate() {
             lookahead.advance(simd);
-            let mut dots = [[simd.splat_int(0); 2]; ROWS];
-            for row in 0..ROWS {
-                dots[row] = [simd.splat_int(x[row][index].correction); 2];
-            }
-            for (quad, halves) in block.iter().enumerate() {
-                for (half, codes) in halves.iter().enumerate() {
-                    let codes = if FP8 { simd.load_codes(&simd.fp8_to_int8(codes)) } else { simd.load_codes(codes) };
+            for (span, scales) in scales.iter().enumerate() {
+                let mut dots = [[simd.splat_int(0); 2]; ROWS];
+                for row in 0..if S::OFFSETS_CODES { ROWS } else { 0 } {
+                    dots[row] = [simd.splat_int(x[row][index].corrections[SPANS - 1 + span]); 2];
+                }
+                for quad in span * quads..(span + 1) * quads {
+                    for (half, codes) in block[quad].iter().enumerate() {
+                        let codes = simd.load_codes(codes);
+                        for row in 0..ROWS {
+                            dots[row][half] = simd.dot(dots[row][half], codes, x[row][index].codes[quad]);
+                        }
+                    }
+                }
+                for (half, scales) in scales.iter().enumerate() {
                     for row in 0..ROWS {
-                        dots[row][half] = simd.dot(dots[row][half], codes, x[row][index].codes[quad]);
+                        let scales = simd.mul(simd.load(scales), simd.splat(x[row][index].scale));
+                        sums[row][half] = simd.mul_add(simd.to_floats(dots[row][half]), scales, sums[row][half]);
                     }
                 }
             }
-            for (half, scales) in self.scales[index].iter().enumerate() {
-                let scales = simd.load(scales);
-                for row in 0..ROWS {
-                    let scales = simd.mul(scales, simd.splat(x[row][index].scale));
-                    sums[row][half] = simd.mul_add(simd.to_floats(dots[row][half]), scales, sums[row][half]);
+        }
+        // A zero point takes itself times the span's sum of activations from the product.
+        for (span, (zeros, scales)) in zip(self.zeros, self.scales).enumerate() {
+            for (sums, x) in zip(&mut *sums, x) {
+                let x = &x[span / SPANS];
+                let minus_sum = simd.splat(x.corrections[SPANS - 1 + span % SPANS] as f32 / 128.0 * x.scale);
+                for half in 0..2 {
+                    let offsets = simd.mul(simd.load(&zeros[half]), simd.load(&scales[half]));
+                    sums[half] = simd.mul_add(offsets, minus_sum, sums[half]);
                 }
             }
         }
     }
-}
-
-/// Rows of a known length, which spares the loops their bounds checks.
-#[inline(always)]
-fn split_rows<T, const ROWS: usize>(x: &[T], len: usize) -> [&[T]; ROWS] {
-    let mut rows = [&x[..len]; ROWS];
-    for (index, row) in rows.iter_mut().enumerate() {
-        *row = &x[index * len..][..len];
-    }
-    rows
 }

@@ -128,17 +128,32 @@ impl Engine {
         run(py, || Matrix(self.0.pack(&source, bias.as_deref())))
     }
 
+    #[expect(clippy::too_many_arguments, reason = "they are the fields of `Quantized`")]
     fn pack_quantized(
         &self,
         py: Python,
-        fp8: bool,
+        encoding: &str,
         codes: Tensor<u8, Ix2>,
-        scales: Floats<Ix2>,
         groups: Tensor<u32, Ix1>,
+        scales: Floats<Ix2>,
+        factors: Option<Vec<f32>>,
+        zeros: Option<Tensor<i8, Ix2>>,
         bias: Option<Vec<f32>>,
     ) -> PyResult<Matrix> {
-        let encoding = if fp8 { Encoding::Fp8 } else { Encoding::Int8 };
-        let weight = Quantized { encoding, codes: codes.view(), scales: scales.view(), groups: slice(groups.view()) };
+        let weight = Quantized {
+            encoding: match encoding {
+                "integer" => Encoding::Integer,
+                "e4m3" => Encoding::E4M3,
+                "e5m2" => Encoding::E5M2,
+                "e2m1" => Encoding::E2M1,
+                other => return Err(PyValueError::new_err(format!("there is no encoding {other}"))),
+            },
+            codes: codes.view(),
+            groups: slice(groups.view()),
+            scales: scales.view(),
+            factors: factors.as_deref(),
+            zeros: zeros.map(Tensor::view),
+        };
         run(py, || Matrix(self.0.pack(&Source::Quantized(weight), bias.as_deref())))
     }
 
@@ -233,16 +248,17 @@ impl Engine {
     fn attention(
         &self,
         queries: Floats<Ix3>,
-        keys: &Bound<PyAny>,
-        values: &Bound<PyAny>,
+        caches: [Bound<PyAny>; 2],
         spans: &Spans,
         scale: f32,
+        window: Option<usize>,
         out: Floats<Ix3>,
     ) -> PyResult<()> {
         let (queries, out) = (queries.view(), out.view_mut()?);
+        let [keys, values] = &caches;
         by_element!(keys, |E| {
             let cache = (keys.extract::<Tensor<E, Ix4>>()?.view(), values.extract::<Tensor<E, Ix4>>()?.view());
-            run(keys.py(), || self.0.attention(queries, cache, &spans.0, scale, out))
+            run(keys.py(), || self.0.attention(queries, cache, &spans.0, scale, window, out))
         })
     }
 }

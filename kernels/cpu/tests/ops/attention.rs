@@ -43,7 +43,7 @@ fn check<E: Element + Into<f32>>(heads: usize, key_heads: usize, width: usize, l
             });
             let values = latent.map_or(values.view(), |n| keys.slice(s![.., .., .., ..n]));
             let mut out = Array3::from_elem(expected.dim(), f32::NAN);
-            engine.attention(queries.view(), (keys.view(), values), &spans, SCALE, out.view_mut());
+            engine.attention(queries.view(), (keys.view(), values), &spans, SCALE, None, out.view_mut());
             assert_close(out.view(), expected.view(), 1e-5, &format!("{isa}: {length} after {start}"));
         }
     }

@@ -5,8 +5,8 @@ use text_generation_kernels::{Encoding, Engine, Expert, Matrix, Precision, Produ
 
 use crate::{assert_close, engines, random};
 
-/// Below, on and above the edges of the tiles, of converting FP8 once for all rows, and of a chunk.
-const ROW_COUNTS: [usize; 11] = [0, 1, 2, 3, 4, 5, 6, 7, 12, 13, 193];
+/// Below, on and above the edges of the tiles and of a chunk.
+const ROW_COUNTS: [usize; 9] = [0, 1, 2, 3, 4, 5, 6, 7, 193];
 
 fn multiply(engine: &Engine, x: ArrayView2<f32>, matrix: &Matrix) -> Array2<f32> {
     let mut out = Array2::from_elem((x.nrows(), matrix.outputs()), f32::NAN);
@@ -14,50 +14,96 @@ fn multiply(engine: &Engine, x: ArrayView2<f32>, matrix: &Matrix) -> Array2<f32>
     out
 }
 
-/// E4M3 from its definition.
-fn fp8(code: u8) -> f32 {
-    let (exponent, mantissa) = (i32::from(code >> 3 & 15), f32::from(code & 7) / 8.0);
-    let magnitude = if exponent == 0 { mantissa / 64.0 } else { (1.0 + mantissa) * 2.0_f32.powi(exponent - 7) };
-    if code < 0x80 { magnitude } else { -magnitude }
+/// A small float from its definition, given the bits of its exponent and mantissa.
+fn small_float(code: u8, exponent_bits: u8, mantissa_bits: u8) -> f32 {
+    let exponent = i32::from(code >> mantissa_bits) % (1 << exponent_bits);
+    let fraction = f32::from(code % (1 << mantissa_bits)) / f32::from(1_u8 << mantissa_bits);
+    let bias = (1 << (exponent_bits - 1)) - 1;
+    let magnitude = (fraction + f32::from(exponent > 0)) * 2.0_f32.powi(exponent.max(1) - bias);
+    if code >> (exponent_bits + mantissa_bits) == 0 { magnitude } else { -magnitude }
 }
+
+/// Each encoding, with its bits. Zero bits stands for integers whose width differs between groups.
+const KINDS: [(Encoding, u32); 11] = [
+    (Encoding::E4M3, 8),
+    (Encoding::E5M2, 8),
+    (Encoding::E2M1, 4),
+    (Encoding::Integer, 0),
+    (Encoding::Integer, 2),
+    (Encoding::Integer, 3),
+    (Encoding::Integer, 4),
+    (Encoding::Integer, 5),
+    (Encoding::Integer, 6),
+    (Encoding::Integer, 7),
+    (Encoding::Integer, 8),
+];
 
 struct Case {
     encoding: Encoding,
     codes: Array2<u8>,
-    scales: Array2<f32>,
     groups: Vec<u32>,
+    scales: Array2<f32>,
+    factors: Vec<f32>,
+    zeros: Option<Array2<i8>>,
 }
 
 impl Case {
-    fn new(rng: &mut Rng, encoding: Encoding, outputs: usize, groups: Vec<u32>) -> Self {
-        let finite = |code: &u8| encoding == Encoding::Int8 || code & 0x7f != 0x7f;
-        let codes = std::iter::repeat_with(|| rng.u8(..)).filter(finite).take(outputs * groups.len()).collect();
-        let codes = Array2::from_shape_vec((outputs, groups.len()), codes).unwrap();
-        Self { encoding, codes, scales: random(rng, (outputs, 8)) / 1000.0, groups }
+    fn new(rng: &mut Rng, (encoding, bits): (Encoding, u32), outputs: usize, groups: Vec<u32>) -> Self {
+        let mut code = |group: u32| match encoding {
+            Encoding::E4M3 => rng.u8(..0x7f) | rng.u8(..2) << 7,
+            Encoding::E5M2 => rng.u8(..0x7c) | rng.u8(..2) << 7,
+            Encoding::E2M1 => rng.u8(..16),
+            Encoding::Integer => (rng.i8(..) >> (8 - if bits == 0 { 2 + group % 7 } else { bits })) as u8,
+        };
+        let codes = Array2::from_shape_fn((outputs, groups.len()), |(_, k)| code(groups[k]));
+        let zeros = Array2::from_shape_fn((outputs, 32), |(_, group)| code(group as u32) as i8);
+        // Each of the types that scales are kept in.
+        let round = [|x| x, |x| bf16::from_f32(x).to_f32(), |x| f16::from_f32(x).to_f32()][rng.usize(..3)];
+        Self {
+            encoding,
+            codes,
+            groups,
+            scales: random(rng, (outputs, 32)).mapv(round),
+            factors: random(rng, 32).to_vec(),
+            zeros: (encoding == Encoding::Integer && rng.bool()).then_some(zeros),
+        }
     }
 
     fn pack(&self, engine: &Engine) -> Matrix {
-        let Self { encoding, codes, scales, groups } = self;
-        let weight = Quantized { encoding: *encoding, codes: codes.view(), scales: scales.view(), groups };
+        let weight = Quantized {
+            encoding: self.encoding,
+            codes: self.codes.view(),
+            groups: &self.groups,
+            scales: self.scales.view(),
+            factors: Some(&self.factors),
+            zeros: self.zeros.as_ref().map(|zeros| zeros.view()),
+        };
         engine.pack(&Source::Quantized(weight), None)
     }
 
     fn weights(&self) -> Array2<f32> {
         Array2::from_shape_fn(self.codes.dim(), |(n, k)| {
-            let code = self.codes[[n, k]];
-            let value = if self.encoding == Encoding::Fp8 { fp8(code) } else { f32::from(code as i8) };
-            value * self.scales[[n, self.groups[k] as usize]]
+            let (code, group) = (self.codes[[n, k]], self.groups[k] as usize);
+            let value = match self.encoding {
+                Encoding::E4M3 => small_float(code, 4, 3),
+                Encoding::E5M2 => small_float(code, 5, 2),
+                Encoding::E2M1 => small_float(code, 2, 1),
+                Encoding::Integer => f32::from(code as i8),
+            };
+            let zero = self.zeros.as_ref().map_or(0.0, |zeros| zeros[[n, group]].into());
+            (value - zero) * (self.scales[[n, group]] * self.factors[group])
         })
     }
 }
 
-/// Whole blocks, a ragged end, a cut inside a group, one long group, and groups out of order.
-fn groupings() -> [Vec<u32>; 5] {
+/// Whole blocks, a ragged end, a cut inside a group, one long group, half blocks, and groups out of order.
+fn groupings() -> [Vec<u32>; 6] {
     [
         (0..256).map(|k| k / 128).collect(),
         (0..141).map(|k| k / 128).collect(),
         (80..200).map(|k| k / 128).collect(),
         vec![0; 300],
+        (0..304).map(|k| k / 16).collect(),
         (0..100).map(|k| k * 5 % 7).collect(),
     ]
 }
@@ -86,14 +132,12 @@ fn quantized_products_match_their_dequantized_weights() {
     let mut rng = Rng::with_seed(2);
     for (precision, tolerance) in [(Precision::Exact, 2e-6), (Precision::Rounded, 0.03)] {
         for (isa, engine) in engines(precision) {
-            for (encoding, groups) in
-                [Encoding::Fp8, Encoding::Int8].into_iter().flat_map(|e| groupings().map(|g| (e, g)))
-            {
-                let case = Case::new(&mut rng, encoding, 33, groups);
+            for (kind, groups) in KINDS.into_iter().flat_map(|kind| groupings().map(|groups| (kind, groups))) {
+                let case = Case::new(&mut rng, kind, 33, groups);
                 let (matrix, weights) = (case.pack(&engine), case.weights());
                 for rows in ROW_COUNTS {
                     let x = random(&mut rng, (rows, weights.ncols()));
-                    let label = format!("{isa} {precision:?} {encoding:?} {rows} × {}", weights.ncols());
+                    let label = format!("{isa} {precision:?} {kind:?} {rows} × {}", weights.ncols());
                     assert_close(
                         multiply(&engine, x.view(), &matrix).view(),
                         x.dot(&weights.t()).view(),
@@ -112,8 +156,8 @@ fn quantized_products_match_their_dequantized_weights() {
 #[test]
 fn every_instruction_set_rounds_as_the_portable_one_does() {
     let mut rng = Rng::with_seed(3);
-    for encoding in [Encoding::Fp8, Encoding::Int8] {
-        let case = Case::new(&mut rng, encoding, 64, vec![0; 256]);
+    for kind in KINDS {
+        let case = Case::new(&mut rng, kind, 64, vec![0; 256]);
         // The largest codes on both sides are where a 16-bit sum of products would saturate.
         let x = random(&mut rng, (13, 256)).mapv(|value| if value.abs() > 0.3 { value.signum() } else { value });
         let mut portable = None;
@@ -131,7 +175,7 @@ fn every_instruction_set_rounds_as_the_portable_one_does() {
 #[test]
 fn nan_stays_in_its_own_row() {
     let mut rng = Rng::with_seed(4);
-    let case = Case::new(&mut rng, Encoding::Fp8, 8, vec![0; 64]);
+    let case = Case::new(&mut rng, KINDS[0], 8, vec![0; 64]);
     let mut x = random(&mut rng, (3, 64));
     x[[1, 40]] = f32::NAN;
     x.row_mut(2).fill(0.0);

@@ -1,0 +1,154 @@
+//! The codes of a quantised matrix: how a block is squeezed into few bits, and widened back to bytes.
+//!
+//! A block of b-bit codes takes 2b vectors. The bits are split into planes of four, two and one, so
+//! that no code straddles a byte and any width unpacks with shifts and masks alone.
+
+use std::iter::zip;
+
+use bytemuck::must_cast as cast;
+
+use super::{CodeBlock, DEPTH};
+use crate::fp8::{E4M3, E5M2, Fp8};
+use crate::isa::{LANES, Quads, Simd};
+
+/// What a code of a quantised matrix means, before its scale.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Encoding {
+    /// A signed byte. A block takes only as many bits as its codes need.
+    Integer,
+    E4M3,
+    E5M2,
+    /// FP4, in the low four bits.
+    E2M1,
+}
+
+/// Vectors in a block, for each bit of its codes.
+pub const VECTORS_PER_BIT: usize = DEPTH / 4 * 2 / 8;
+
+/// The FP4 values, in halves.
+const FP4_HALVES: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
+
+impl Encoding {
+    #[inline(always)]
+    pub(super) fn fp8(self) -> Option<&'static Fp8> {
+        match self {
+            Self::E4M3 => Some(&E4M3),
+            Self::E5M2 => Some(&E5M2),
+            Self::Integer | Self::E2M1 => None,
+        }
+    }
+
+    /// What one is worth in the result of [`Encoding::to_int8`]. FP8 has that for each block instead.
+    pub(super) fn step(self) -> f32 {
+        if self == Self::E2M1 { 0.5 } else { 1.0 }
+    }
+
+    /// The bits that a block takes, given all its codes' [`magnitude_bits`] or-ed together.
+    pub(super) fn width(self, magnitudes: u8) -> usize {
+        match (self, 9 - magnitudes.leading_zeros() as usize) {
+            (Self::E2M1, _) => 4,
+            (Self::Integer, bits @ ..=6) => bits.max(2),
+            _ => 8,
+        }
+    }
+
+    /// Squeezes `block` into `packed`, which is zeroed and whose length gives the width.
+    #[inline(always)]
+    pub(super) fn pack(self, block: &CodeBlock, packed: &mut [Quads]) {
+        let bits = packed.len() / VECTORS_PER_BIT;
+        if bits == 8 {
+            return packed.copy_from_slice(block.as_flattened());
+        }
+        let offset = if self == Self::Integer { 1 << (bits - 1) } else { 0 };
+        for (vector, codes) in block.as_flattened().iter().enumerate() {
+            for width in PLANES {
+                if let Some(plane) = Plane::of(bits, width, vector) {
+                    for (byte, code) in zip(&mut packed[plane.vector], codes) {
+                        *byte |= (code.wrapping_add(offset) >> plane.in_code & plane.mask) << plane.in_byte;
+                    }
+                }
+            }
+        }
+    }
+
+    /// A packed block as signed bytes. This is exact, but for FP8.
+    #[inline(always)]
+    pub(super) fn to_int8<S: Simd>(self, simd: S, packed: &[Quads], block: &mut CodeBlock) {
+        let block = block.as_flattened_mut();
+        if let Some(format) = self.fp8() {
+            // A copy, which the compiler knows that the stores below cannot change.
+            let magnitudes = format.magnitudes;
+            for (to, from) in zip(block, packed) {
+                *to = simd.fp8_to_int8(from, &magnitudes);
+            }
+            return;
+        }
+        match (self, packed.len() / VECTORS_PER_BIT) {
+            (Self::E2M1, _) => {
+                for (vector, codes) in block.iter_mut().enumerate() {
+                    *codes = simd.look_up(&unpack::<4>(packed, vector), &cast(FP4_HALVES));
+                }
+            }
+            (_, 2) => unpack_signed::<2>(packed, block),
+            (_, 3) => unpack_signed::<3>(packed, block),
+            (_, 4) => unpack_signed::<4>(packed, block),
+            (_, 5) => unpack_signed::<5>(packed, block),
+            (_, 6) => unpack_signed::<6>(packed, block),
+            _ => block.copy_from_slice(packed),
+        }
+    }
+}
+
+/// The bits of a signed byte that are not copies of its sign.
+#[inline(always)]
+pub fn magnitude_bits(code: u8) -> u8 {
+    code ^ (code as i8 >> 7) as u8
+}
+
+const PLANES: [usize; 3] = [4, 2, 1];
+
+/// Where some bits of the codes in one of a block's vectors are kept.
+struct Plane {
+    vector: usize,
+    in_byte: usize,
+    in_code: usize,
+    mask: u8,
+}
+
+impl Plane {
+    #[inline(always)]
+    fn of(bits: usize, width: usize, vector: usize) -> Option<Self> {
+        let (in_code, per_byte) = (bits & !(2 * width - 1), 8 / width);
+        let plane = Self {
+            vector: in_code * VECTORS_PER_BIT + vector / per_byte,
+            in_byte: vector % per_byte * width,
+            in_code,
+            mask: (1 << width) - 1,
+        };
+        if bits & width == 0 { None } else { Some(plane) }
+    }
+}
+
+#[inline(always)]
+fn unpack<const BITS: usize>(packed: &[Quads], vector: usize) -> Quads {
+    // Four bytes at a time, since x86 cannot shift single ones.
+    let mut codes = [0_u32; LANES];
+    for width in PLANES {
+        if let Some(plane) = Plane::of(BITS, width, vector) {
+            let words: [u32; LANES] = cast(packed[plane.vector]);
+            for (codes, word) in zip(&mut codes, words) {
+                *codes |= (word >> plane.in_byte & u32::from_ne_bytes([plane.mask; 4])) << plane.in_code;
+            }
+        }
+    }
+    cast(codes)
+}
+
+#[inline(always)]
+fn unpack_signed<const BITS: usize>(packed: &[Quads], block: &mut [Quads]) {
+    for (vector, codes) in block.iter_mut().enumerate() {
+        for (code, unsigned) in zip(codes, unpack::<BITS>(packed, vector)) {
+            *code = unsigned.wrapping_sub(1 << (BITS - 1));
+        }
+    }
+}
