@@ -59,6 +59,14 @@ DEEPSEEK = COMMON | {
         "mscale_all_dim": 0.7,
     },
 }
+QWEN3_MOE = {
+    "model_type": "qwen3_moe",
+    "num_experts": 6,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 72,
+    "decoder_sparse_step": 1,
+    "norm_topk_prob": True,
+}
 V3_ROUTING = {"model_type": "deepseek_v3", "topk_method": "noaux_tc", "scoring_func": "sigmoid", "norm_topk_prob": True}
 
 
@@ -133,15 +141,27 @@ def _mlp(name, hidden, width, bias=False):
 
 
 def _llama_layer(config, index):
-    hidden, bias = config["hidden_size"], config.get("attention_bias")
+    hidden, kind, output_bias = config["hidden_size"], config["model_type"], config.get("attention_bias")
+    bias = output_bias or kind == "qwen2"
     queries, keys = (config[heads] * config["head_dim"] for heads in ("num_attention_heads", "num_key_value_heads"))
-    return (
+    shapes = (
         _linear("self_attn.q_proj", queries, hidden, bias)
         | _linear("self_attn.k_proj", keys, hidden, bias)
         | _linear("self_attn.v_proj", keys, hidden, bias)
-        | _linear("self_attn.o_proj", hidden, queries, bias)
-        | _mlp("mlp", hidden, config["intermediate_size"], config.get("mlp_bias"))
+        | _linear("self_attn.o_proj", hidden, queries, output_bias)
     )
+    if kind.startswith("qwen3"):
+        shapes |= {f"self_attn.{part}_norm.weight": (config["head_dim"],) for part in "qk"}
+    if kind != "qwen3_moe" or index in config.get("mlp_only_layers", []) or (index + 1) % config["decoder_sparse_step"]:
+        return shapes | _mlp("mlp", hidden, config["intermediate_size"], config.get("mlp_bias"))
+    return shapes | _experts(config["num_experts"], hidden, config["moe_intermediate_size"])
+
+
+def _experts(count, hidden, width):
+    shapes = _linear("mlp.gate", count, hidden)
+    for expert in range(count):
+        shapes |= _mlp(f"mlp.experts.{expert}", hidden, width)
+    return shapes
 
 
 def _deepseek_layer(config, index):
@@ -160,11 +180,9 @@ def _deepseek_layer(config, index):
     if index < config["first_k_dense_replace"] or index % config.get("moe_layer_freq", 1):
         return shapes | _mlp("mlp", hidden, config["intermediate_size"])
     experts, width = config["n_routed_experts"], config["moe_intermediate_size"]
-    shapes |= _linear("mlp.gate", experts, hidden)
+    shapes |= _experts(experts, hidden, width)
     if config["topk_method"] == "noaux_tc":
         shapes["mlp.gate.e_score_correction_bias"] = (experts,)
-    for expert in range(experts):
-        shapes |= _mlp(f"mlp.experts.{expert}", hidden, width)
     if config["n_shared_experts"]:
         shapes |= _mlp("mlp.shared_experts", hidden, width * config["n_shared_experts"])
     return shapes

@@ -10,7 +10,16 @@ import torch
 from local_shard import LocalShard
 from oracle import Oracle, random_ids, write_fp8_twins
 from text_generation_server.layers import latent_attention
-from tiny_models import DEEPSEEK, V3_ROUTING, edit_config, read_tensors, write_deepseek, write_llama, write_tensors
+from tiny_models import (
+    DEEPSEEK,
+    QWEN3_MOE,
+    V3_ROUTING,
+    edit_config,
+    read_tensors,
+    write_deepseek,
+    write_llama,
+    write_tensors,
+)
 
 SHARED = Path(__file__).parents[3] / "shared"
 YARN = DEEPSEEK["rope_scaling"]
@@ -32,6 +41,22 @@ LLAMAS = {
     "gqa": {},
     "mha-tied": {"num_attention_heads": 4, "num_key_value_heads": 4, "tie_word_embeddings": True},
     "mqa-biases": {"num_attention_heads": 8, "num_key_value_heads": 1, "attention_bias": True, "mlp_bias": True},
+    "mistral": {"model_type": "mistral", "sliding_window": None},
+    "mistral-window": {"model_type": "mistral", "sliding_window": 37},
+    "qwen2": {"model_type": "qwen2", "sliding_window": 37, "use_sliding_window": False, "max_window_layers": 0},
+    "qwen2-window": {"model_type": "qwen2", "sliding_window": 37, "use_sliding_window": True, "max_window_layers": 1},
+    "qwen3": {"model_type": "qwen3", "tie_word_embeddings": True},
+    "qwen3-layer-types": {
+        "model_type": "qwen3",
+        "attention_bias": True,
+        "sliding_window": 37,
+        "use_sliding_window": True,
+        "layer_types": ["sliding_attention", "full_attention"],
+    },
+    "qwen3-moe": QWEN3_MOE,
+    "qwen3-moe-mixed": QWEN3_MOE
+    | {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [1], "norm_topk_prob": False},
+    "qwen3-moe-window": QWEN3_MOE | {"sliding_window": 37, "use_sliding_window": True, "max_window_layers": 2},
     "linear": {"rope_scaling": {"type": "linear", "factor": 3.0}},
     "dynamic": {"rope_scaling": {"rope_type": "dynamic", "factor": 3.0}},
     "yarn": {"rope_scaling": ORIGINAL | {"rope_type": "yarn", "factor": 32.0}},
@@ -94,13 +119,12 @@ def test_the_cache_holds_only_the_latent(tmp_path):
     assert LocalShard(write_deepseek(tmp_path)).model.cache_shapes == [[(1, 160 + 64)]] * 3
 
 
-def test_a_checkpoint_that_transformers_saved(tmp_path):
-    oracle = Oracle(write_deepseek(tmp_path / "ours", **V3_ROUTING))
+@pytest.mark.parametrize(("write", "settings"), [(write_deepseek, V3_ROUTING), (write_llama, QWEN3_MOE)])
+def test_a_checkpoint_that_transformers_saved(tmp_path, write, settings):
+    oracle = Oracle(write(tmp_path / "ours", **settings))
     oracle.model.save_pretrained(tmp_path / "theirs")
-    config = json.loads((tmp_path / "theirs/config.json").read_text())
     # It keeps these only because our config had them.
-    del config["topk_method"], config["scoring_func"]
-    (tmp_path / "theirs/config.json").write_text(json.dumps(config))
+    edit_config(tmp_path / "theirs", topk_method=None, scoring_func=None)
     assert LocalShard(tmp_path / "theirs").logprobs(PROMPT) == exact(oracle.logprobs(PROMPT))
 
 

@@ -23,9 +23,9 @@ class Config:
             raise self.refusal(name, f"must be an integer of at least {minimum}")
         return int(value)
 
-    def integers(self, name: str, count: int, default: list[int] | None = None) -> list[int]:
+    def integers(self, name: str, count: int | None, default: list[int] | None = None, minimum: int = 1) -> list[int]:
         items = self._list(name, count, default)
-        return [items.integer(index) for index in items.values]
+        return [items.integer(index, minimum=minimum) for index in items.values]
 
     def number(self, name: str, default: float | None = None, allow_zero: bool = False) -> float:
         value = self._get(name, default)
@@ -49,6 +49,10 @@ class Config:
             raise self.refusal(name, f"is not supported. Supported: {', '.join(options)}")
         return value
 
+    def choices(self, name: str, count: int, options: Collection[str]) -> list[str]:
+        items = self._list(name, count, None)
+        return [items.choice(index, options) for index in items.values]
+
     def section(self, name: str) -> Self:
         value = self._get(name, {})
         if not isinstance(value, Mapping):
@@ -67,10 +71,10 @@ class Config:
             raise self.refusal(name, "is missing")
         return self.values.get(name, default)
 
-    def _list(self, name: str, count: int, default: list[int] | None) -> Self:
+    def _list(self, name: str, count: int | None, default: list[int] | None) -> Self:
         value = self._get(name, default)
-        if not isinstance(value, list) or len(value) != count or None in value:
-            raise self.refusal(name, f"must be a list of {count} numbers")
+        if not isinstance(value, list) or count not in (None, len(value)) or None in value:
+            raise self.refusal(name, f"must be a list of {count} items" if count else "must be a list")
         return type(self)({str(index): item for index, item in enumerate(value)}, f"{self._path}{name}.")
 
 

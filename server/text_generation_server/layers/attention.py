@@ -1,9 +1,12 @@
 """Grouped-query attention, which caches keys and values."""
 
+from dataclasses import dataclass
+
 from torch import Tensor
 
 from text_generation_server.errors import StartupError
 from text_generation_server.layers.builder import Builder
+from text_generation_server.layers.norm import RMSNorm
 from text_generation_server.layers.rotary import Rotary
 from text_generation_server.layers.step import CacheShape, LayerCache, Step
 from text_generation_server.ranks import Ranks
@@ -28,19 +31,21 @@ def share_heads(ranks: Ranks, heads: int, key_heads: int) -> tuple[range, range]
     return range(key_head * group + own.start, key_head * group + own.stop), range(key_head, key_head + 1)
 
 
+@dataclass(frozen=True)
+class AttentionShape:
+    hidden: int
+    heads: int
+    key_heads: int
+    width: int
+    qkv_bias: bool
+    output_bias: bool
+    # If each head's query and key are normalised before they are rotated.
+    head_norm_eps: float | None
+
+
 class Attention:
-    def __init__(
-        self,
-        build: Builder,
-        prefix: str,
-        rotary: Rotary,
-        *,
-        hidden: int,
-        heads: int,
-        key_heads: int,
-        width: int,
-        bias: bool,
-    ) -> None:
+    def __init__(self, build: Builder, prefix: str, rotary: Rotary, shape: AttentionShape, window: int | None) -> None:
+        hidden, heads, key_heads, width = shape.hidden, shape.heads, shape.key_heads, shape.width
         own_heads, own_key_heads = share_heads(build.ranks, heads, key_heads)
         queries, keys = scaled(own_heads, width), scaled(own_key_heads, width)
         self.qkv_proj = build.columns(
@@ -49,19 +54,24 @@ class Attention:
                 (f"{prefix}.k_proj", (key_heads * width, hidden), keys),
                 (f"{prefix}.v_proj", (key_heads * width, hidden), keys),
             ],
-            bias,
+            shape.qkv_bias,
         )
-        self.o_proj = build.row(f"{prefix}.o_proj", (hidden, heads * width), queries, bias)
+        self.o_proj = build.row(f"{prefix}.o_proj", (hidden, heads * width), queries, shape.output_bias)
+        eps = shape.head_norm_eps
+        self.head_norms = [] if eps is None else [RMSNorm(build, f"{prefix}.{x}_norm", width, eps) for x in "qk"]
         self.cache_shapes = [CacheShape(len(own_key_heads), width)] * 2
         self._head_counts = [len(own_heads), len(own_key_heads), len(own_key_heads)]
-        self._backend, self._ranks, self._rotary, self._width = build.backend, build.ranks, rotary, width
+        self._backend, self._ranks, self._rotary = build.backend, build.ranks, rotary
+        self._width, self._window = width, window
 
     def __call__(self, x: Tensor, cache: LayerCache, step: Step) -> Tensor:
         ops, (keys, values) = self._backend, cache
         qkv = ops.linear(x, self.qkv_proj).view(x.shape[0], -1, self._width)
-        self._rotary(qkv[:, : -self._head_counts[2]], step)
         q, k, v = qkv.split_with_sizes(self._head_counts, 1)
+        for norm, part in zip(self.head_norms, (q, k), strict=False):
+            part[:] = norm(part.flatten(0, 1)).view_as(part)
+        self._rotary(qkv[:, : -self._head_counts[2]], step)
         ops.write_cache(k, step.slots, keys)
         ops.write_cache(v, step.slots, values)
-        heads = ops.attention(q, keys, values, step.shared(Step.pack_spans), self._width**-0.5)
+        heads = ops.attention(q, keys, values, step.shared(Step.pack_spans), self._width**-0.5, self._window)
         return self._ranks.sum(ops.linear(heads.flatten(1), self.o_proj))

@@ -46,7 +46,7 @@ class Decoder(ABC):
         self.layers = [
             Layer(
                 RMSNorm(build, f"model.layers.{index}.input_layernorm", hidden, eps),
-                self.load_attention(f"model.layers.{index}.self_attn"),
+                self.load_attention(f"model.layers.{index}.self_attn", index),
                 RMSNorm(build, f"model.layers.{index}.post_attention_layernorm", hidden, eps),
                 self.load_mlp(f"model.layers.{index}.mlp", index),
             )
@@ -55,7 +55,7 @@ class Decoder(ABC):
         self.norm = RMSNorm(build, "model.norm", hidden, eps)
 
     @abstractmethod
-    def load_attention(self, prefix: str) -> SelfAttention: ...
+    def load_attention(self, prefix: str, index: int) -> SelfAttention: ...
 
     @abstractmethod
     def load_mlp(self, prefix: str, index: int) -> FeedForward: ...

@@ -36,7 +36,7 @@ class DeepseekV2(Decoder):
         pairing: Pairing = "adjacent" if config.flag("rope_interleave", True) else "halves"
         super().__init__(config, build, Rotary(build.backend, config, self.shape.rope, pairing))
 
-    def load_attention(self, prefix: str) -> LatentAttention:
+    def load_attention(self, prefix: str, index: int) -> LatentAttention:
         scale = yarn_mscale(self.rotary.rope, "mscale_all_dim", 0) ** 2 / (self.shape.nope + self.shape.rope) ** 0.5
         return LatentAttention(self.build, prefix, self.rotary, self.shape, scale, self.config.flag("attention_bias"))
 

@@ -17,6 +17,10 @@ _ARCHITECTURES = {
     "deepseek_v3": _DEEPSEEK_V2,
     "kimi_k2": _DEEPSEEK_V2,
     "llama": "llama:Llama",
+    "mistral": "llama:Llama",
+    "qwen2": "llama:Llama",
+    "qwen3": "llama:Llama",
+    "qwen3_moe": "llama:Llama",
 }
 
 
