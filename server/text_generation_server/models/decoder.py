@@ -65,6 +65,11 @@ class Decoder(ABC):
         """The paged tensors that each layer needs."""
         return [layer.self_attn.cache_shapes for layer in self.layers]
 
+    @property
+    def cached_values(self) -> int:
+        """For each token."""
+        return sum(shape.heads * shape.width for layer in self.cache_shapes for shape in layer)
+
     def forward(self, step: Step, caches: Sequence[LayerCache]) -> Tensor:
         """Caches the step's tokens, and returns the last hidden states of its output rows."""
         x = self.vocabulary.embed(step.token_ids)

@@ -40,6 +40,8 @@ class Survey:
 
     model: Decoder
     matrices: list[Matrix]
+    # Weights that layers work out from the stored ones, and keep beside them.
+    derived: int
 
     @property
     def aliases(self) -> list[str]:
@@ -54,17 +56,22 @@ def survey(source: Source, ranks: Ranks) -> Survey:
     tensors, matrices = _HeadersOnly(source.headers), list[Matrix]()
     roles: tuple[Role, ...] = "linear", "stored", "head"
     views = (Weights(tensors, ranks, _Recorder(source.loader, role, matrices)) for role in roles)
-    model = model_class(source.config.values)(source.config, Builder(_NoBackend(), *views))
+    backend = _NoBackend()
+    model = model_class(source.config.values)(source.config, Builder(backend, *views))
     if unused := sorted(tensors.unused):
         others = f" and {len(unused) - 1} more" if len(unused) > 1 else ""
         raise StartupError(f"The model that config.json describes has no use for tensor {unused[0]}{others}")
-    return Survey(model, matrices)
+    return Survey(model, matrices, backend.derived)
 
 
 class _HeadersOnly(Tensors):
     def read(self, name: str, *ranges: range) -> Tensor:
         self.use(name)
         return torch.zeros([len(indices) for indices in ranges])
+
+
+class _Placeholder(Dense):
+    """Stands for a stored matrix."""
 
 
 @dataclass(frozen=True)
@@ -82,12 +89,14 @@ class _Recorder(WeightsLoader):
             tensors.use(name)
         size = sum(tensors.header(name).nbytes for name in stored.tensors)
         self.matrices.append(Matrix(prefix, self.role, shape, stored, size, len(rows) * len(columns)))
-        return Dense(torch.empty(len(rows), len(columns), device="meta"))
+        return _Placeholder(torch.empty(len(rows), len(columns), device="meta"))
 
 
 class _NoBackend(ReferenceBackend):
     def __init__(self) -> None:
         super().__init__(torch.device("cpu"), torch.float32)
+        self.derived = 0
 
     def pack_matrix(self, weight: Layout, bias: Tensor | None = None) -> None:  # type: ignore[override]
-        """There is nothing to pack."""
+        if type(weight) is Dense:
+            self.derived += weight.values.numel()

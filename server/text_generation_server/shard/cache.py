@@ -25,7 +25,7 @@ _STEP_STATES_PER_TOKEN = 32
 
 def count_blocks(model: Decoder, backend: Backend, ranks: Ranks, limits: Limits) -> int:
     """The cache's size, which is the same on every rank."""
-    token_bytes = backend.dtype.itemsize * sum(math.prod(shape) for layer in model.cache_shapes for shape in layer)
+    token_bytes = backend.dtype.itemsize * model.cached_values
     ranks.least(0)  # Free memory means little until every rank has loaded.
     free = _free_memory(backend.device, ranks)
     step = _STEP_BYTES + limits.max_batch_prefill_tokens * model.hidden * _STEP_STATES_PER_TOKEN * 4

@@ -1,0 +1,70 @@
+import json
+
+import pytest
+
+from local_shard import LocalShard
+from oracle import write_fp8_twins
+from text_generation_server.inspection import inspect_model
+from tiny_models import edit_config, read_tensors, write_deepseek, write_llama, write_tensors
+
+
+@pytest.fixture
+def inspect(capsys):
+    def inspect(folder, as_json=True):
+        capsys.readouterr()
+        loads = inspect_model(str(folder), None, as_json)
+        printed = capsys.readouterr().out
+        return loads, json.loads(printed[printed.index("{") :]) if as_json else printed
+
+    return inspect
+
+
+def test_formats_and_sizes_come_from_the_headers(tmp_path, inspect):
+    source = write_deepseek(tmp_path / "source")
+    folder, _ = write_fp8_twins(source, tmp_path / "fp8", tmp_path / "f32", keep=["layers.1.mlp.experts.3.up_proj"])
+    tensors = read_tensors(folder)
+    matrices = {name: tensor for name, tensor in tensors.items() if tensor.ndim == 2}
+    loads, report = inspect(folder)
+    assert loads
+    assert report["quantize"] == ["fp8"]
+    assert report["weights"] == sum(tensor.numel() for name, tensor in matrices.items() if name.endswith("weight"))
+    stored = sum(tensor.nbytes for tensor in matrices.values())
+    assert report["bits_per_weight"] == round(8 * stored / report["weights"], 2)
+    up = [group for group in report["layers"] if group["name"] == "model.layers.*.mlp.experts.*.up_proj"]
+    assert [(group["matrices"], group["bits_per_weight"]) for group in up] == [(15, 8.01), (1, 16)]
+
+    one, two, _ = report["shards"]
+    assert one["weight_bytes"] == stored + 2 * 3 * tensors["model.layers.0.self_attn.kv_b_proj.weight"].numel()
+    assert 0.5 < two["weight_bytes"] / one["weight_bytes"] < 0.6
+    # The latent is whole on every rank.
+    assert one["cache_bytes_per_token"] == two["cache_bytes_per_token"] == 3 * (160 + 64) * 2
+    assert report["shard_counts"] == [1, 2, 3, 4]
+
+
+def test_a_tied_matrix_counts_once_and_key_heads_are_shared_out(tmp_path, inspect):
+    _, report = inspect(write_llama(tmp_path, tie_word_embeddings=True))
+    assert report["weights"] == sum(tensor.numel() for tensor in read_tensors(tmp_path).values() if tensor.ndim == 2)
+    assert [plan["cache_bytes_per_token"] for plan in report["shards"]] == [640, 320, 320]
+
+
+def test_a_narrow_layer_limits_the_shard_count(tmp_path, inspect):
+    assert inspect(write_llama(tmp_path, intermediate_size=3))[1]["shard_counts"] == [1, 2, 3]
+
+
+def test_the_reason_is_the_one_that_loading_gives(tmp_path, inspect):
+    tensors = read_tensors(write_llama(tmp_path))
+    write_tensors(tmp_path, tensors | {"[bold]stray": tensors["model.norm.weight"]})
+    with pytest.raises(Exception, match="stray") as refusal:
+        LocalShard(tmp_path)
+    loads, report = inspect(tmp_path)
+    assert (loads, report["loads"], report["problem"]) == (False, False, str(refusal.value))
+    assert str(refusal.value) in inspect(tmp_path, as_json=False)[1]
+    edit_config(tmp_path, model_type="bloom")
+    assert "'bloom' is not supported" in inspect(tmp_path)[1]["problem"]
+
+
+def test_the_text_has_every_group(tmp_path, inspect):
+    folder = write_deepseek(tmp_path)
+    _, text = inspect(folder, as_json=False)
+    assert all(group["name"] in text for group in inspect(folder)[1]["layers"])
+    assert "--num-shard from 1 to 4" in text

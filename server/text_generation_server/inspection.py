@@ -1,0 +1,168 @@
+"""`text-generation-server inspect`: what a checkpoint holds and needs, from its headers alone."""
+
+import json
+import math
+import re
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+
+from rich.console import Console
+from rich.filesize import decimal
+from rich.table import Column, Table
+
+from text_generation_server.errors import StartupError
+from text_generation_server.launcher.resolve import resolve
+from text_generation_server.models.source import Source
+from text_generation_server.models.survey import Matrix, Survey, survey
+from text_generation_server.ranks import Ranks
+from text_generation_server.weights.tensors import Header, read_headers
+
+# Of a cached value or a derived weight, at the default dtype.
+_VALUE_BYTES = 2
+_LISTED_SHARD_COUNTS = (1, 2, 4, 8, 16)
+
+
+@dataclass(frozen=True)
+class LayerGroup:
+    """Matrices with one format, and one name but for their layer's and expert's numbers."""
+
+    name: str
+    format: str
+    matrices: int
+    weights: int
+    bits_per_weight: float
+
+
+@dataclass(frozen=True)
+class ShardPlan:
+    """What the fullest of `num_shard` shards holds."""
+
+    num_shard: int
+    weight_bytes: int
+    cache_bytes_per_token: int
+
+
+@dataclass
+class Report:
+    """The fields of `--json`. Those after `problem` are empty if there is one."""
+
+    model: str
+    loads: bool = False
+    problem: str | None = None
+    model_type: str | None = None
+    weights: int | None = None
+    bits_per_weight: float | None = None
+    quantize: list[str] = field(default_factory=list)
+    layers: list[LayerGroup] = field(default_factory=list)
+    shard_counts: list[int] = field(default_factory=list)
+    shards: list[ShardPlan] = field(default_factory=list)
+
+
+def inspect_model(model: str, revision: str | None, as_json: bool) -> bool:
+    """Prints the report, and returns whether the model would load."""
+    try:
+        report = _report(model, _open(model, revision))
+    except StartupError as error:
+        report = Report(model, problem=str(error))
+    if as_json:
+        print(json.dumps(asdict(report), indent=2))
+    else:
+        _print(report)
+    return report.loads
+
+
+def _open(model: str, revision: str | None) -> Source:
+    checkpoint, download = resolve(model, revision)
+    if download is None:
+        return Source.open(checkpoint.folder)
+    headers: dict[str, Header] = {}
+    for name in checkpoint.weights:
+        file = checkpoint.folder / name
+        if file.exists():
+            headers |= read_headers([file])
+        else:
+            tensors = download.repository.tensors_in(name, download.commit)
+            headers |= {key: Header(file, tensor.dtype, tuple(tensor.shape)) for key, tensor in tensors.items()}
+    return Source.open(checkpoint.folder, headers)
+
+
+def _report(model: str, source: Source) -> Report:
+    whole = survey(source, Ranks())
+    matrices = _distinct(whole)
+    groups = defaultdict[tuple[str, str], list[Matrix]](list)
+    for matrix in matrices:
+        groups[re.sub(r"\.\d+\.", ".*.", matrix.prefix), matrix.format.name].append(matrix)
+    most = _most_shards(source)
+    # Of unequal shares, the last rank's are the larger.
+    surveys = {n: survey(source, Ranks(n - 1, n)) if n > 1 else whole for n in _LISTED_SHARD_COUNTS if n <= most}
+    return Report(
+        model,
+        loads=True,
+        model_type=source.config.values["model_type"],
+        weights=_weights(matrices),
+        bits_per_weight=_bits_per_weight(matrices),
+        quantize=whole.aliases,
+        layers=[LayerGroup(*key, len(own), _weights(own), _bits_per_weight(own)) for key, own in groups.items()],
+        shard_counts=list(range(1, most + 1)),
+        shards=[_plan(count, surveyed) for count, surveyed in surveys.items()],
+    )
+
+
+def _distinct(surveyed: Survey) -> list[Matrix]:
+    """A tied matrix is held once."""
+    return list({matrix.prefix: matrix for matrix in surveyed.matrices}.values())
+
+
+def _weights(matrices: Sequence[Matrix]) -> int:
+    return sum(math.prod(matrix.shape) for matrix in matrices)
+
+
+def _bits_per_weight(matrices: Sequence[Matrix]) -> float:
+    return round(8 * sum(matrix.stored_bytes for matrix in matrices) / _weights(matrices), 2)
+
+
+def _most_shards(source: Source) -> int:
+    """Shares may be unequal, so every count works until some rank would get nothing."""
+
+    def fails(count: int) -> bool:
+        try:
+            survey(source, Ranks(0, count))
+        except StartupError:
+            return True
+        return False
+
+    heads = source.config.integer("num_attention_heads")
+    return bisect_left(range(1, heads), True, key=fails) if fails(heads) else heads
+
+
+def _plan(count: int, surveyed: Survey) -> ShardPlan:
+    held = sum(matrix.stored_bytes * matrix.held // math.prod(matrix.shape) for matrix in _distinct(surveyed))
+    return ShardPlan(count, held + surveyed.derived * _VALUE_BYTES, surveyed.model.cached_values * _VALUE_BYTES)
+
+
+def _print(report: Report) -> None:
+    # Names come from the checkpoint, and must not be read as markup.
+    console = Console(markup=False, highlight=False, emoji=False)
+    console.width = console.width if console.is_terminal else 1000
+    if not report.loads:
+        console.print(f"{report.model} would not load: {report.problem}", soft_wrap=True)
+        return
+    console.print(f"{report.model}: {report.model_type}, {report.weights:,} weights of {report.bits_per_weight} bits\n")
+    rows = [(g.name, g.format, str(g.matrices), f"{g.weights:,}", f"{g.bits_per_weight:.2f}") for g in report.layers]
+    console.print(_table({"Layers": False, "Format": False, "Matrices": True, "Weights": True, "Bits": True}, rows))
+    plans = [(str(s.num_shard), decimal(s.weight_bytes), decimal(s.cache_bytes_per_token)) for s in report.shards]
+    console.print()
+    console.print(_table({"Shards": True, "Weights in each": True, "Cache per token in each": True}, plans))
+    console.print(f"\nIt would load, with --num-shard from 1 to {report.shard_counts[-1]}.")
+
+
+def _table(is_numeric: Mapping[str, bool], rows: Sequence[Sequence[str]]) -> Table:
+    columns = (
+        Column(name, justify="right" if right else "left", overflow="fold") for name, right in is_numeric.items()
+    )
+    table = Table(*columns, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*row)
+    return table
