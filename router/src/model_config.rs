@@ -94,11 +94,25 @@ fn default_template(config: &Object) -> Option<String> {
 
 /// A file's text without its byte-order mark, or `None` if there is no such file.
 pub fn read_text(path: &Path) -> Result<Option<String>> {
-    match fs::read_to_string(path) {
-        Ok(text) => Ok(Some(text.trim_start_matches('\u{feff}').to_owned())),
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-        Err(error) => Err(error).with_context(|| format!("cannot read {}", path.display())),
-    }
+    let bytes = match fs::read(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+        bytes => bytes.with_context(|| format!("cannot read {}", path.display()))?,
+    };
+    let text = decode(bytes).with_context(|| format!("{} is not UTF-8 or UTF-16 text", path.display()))?;
+    Ok(Some(text.trim_start_matches('\u{feff}').to_owned()))
+}
+
+/// UTF-8, or UTF-16 with a byte-order mark, which is what Windows PowerShell saves.
+fn decode(bytes: Vec<u8>) -> Option<String> {
+    let unit = match bytes[..] {
+        [0xFF, 0xFE, ..] => u16::from_le_bytes,
+        [0xFE, 0xFF, ..] => u16::from_be_bytes,
+        _ => return String::from_utf8(bytes).ok(),
+    };
+    let (pairs, []) = bytes.as_chunks() else {
+        return None;
+    };
+    char::decode_utf16(pairs.iter().copied().map(unit)).collect::<Result<_, _>>().ok()
 }
 
 /// A file's JSON object, which is empty if there is no such file.
@@ -148,6 +162,22 @@ mod tests {
         let config = load(&[("tokenizer_config.json", text)]).unwrap();
         assert_eq!(config.model_max_length, None);
         assert_eq!(config.chat_template.unwrap().text, "\" NaN \\");
+    }
+
+    #[test]
+    fn reads_utf16_in_either_byte_order() {
+        for bytes_of in [u16::to_le_bytes, u16::to_be_bytes] {
+            let mut bytes: Vec<_> = "\u{feff}{\"eos_token\": \"海🌊\"}".encode_utf16().flat_map(bytes_of).collect();
+            let folder = tempfile::tempdir().unwrap();
+            let file = folder.path().join("tokenizer_config.json");
+            fs::write(&file, &bytes).unwrap();
+            assert_eq!(ModelConfig::load(folder.path()).unwrap().special_tokens["eos_token"], "海🌊");
+
+            bytes.pop();
+            fs::write(&file, &bytes).unwrap();
+            let error = ModelConfig::load(folder.path()).unwrap_err().to_string();
+            assert!(error.contains("tokenizer_config.json is not UTF-8 or UTF-16"), "{error}");
+        }
     }
 
     #[test]
