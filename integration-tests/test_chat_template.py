@@ -53,6 +53,17 @@ ORNATE_TEMPLATE = """\
 {% endfor %}
 """
 
+# As in DeepSeek-V3 and R1, a turn has either content or tool calls, and a role with no branch is skipped.
+EITHER_TEMPLATE = """\
+{% for turn in messages %}
+    {% if turn.role == 'assistant' and turn.content is none %}
+calls {{ turn.tool_calls | map(attribute='function.name') | join(' ') }}
+    {% elif turn.role in ('user', 'assistant', 'tool') %}
+{{ turn.role + ' ' + turn.content }}
+    {% endif %}
+{% endfor %}
+"""
+
 TEXTS = [
     "Hello, world!",
     "  two spaces\n\n\tand a tab \r\n",
@@ -154,6 +165,9 @@ def pair(request, tmp_path_factory):
 
 @pytest.mark.parametrize("messages", CONVERSATIONS)
 def test_chat_ids(pair, messages):
+    # Its template skips tool results, so they are refused.
+    if pair.reference.name_or_path == str(SHARED_MODEL):
+        messages = [message for message in messages if message["role"] != "tool"]
     assert pair.chat(messages) == pair.expected(messages, add_generation_prompt=True)
     assert pair.chat(messages, add_generation_prompt=False) == pair.expected(messages)
     thinking = pair.chat(messages, chat_template_kwargs={"thinking": True})
@@ -192,6 +206,29 @@ def test_other_spellings_of_a_conversation_give_the_same_prompt(pair):
         {"role": "user", "content": "How deep?"},
     ]
     assert pair.chat(spelled) == pair.expected(plain, add_generation_prompt=True)
+
+
+def test_tool_calls_reach_a_template_that_wants_their_content_null(tmp_path):
+    def history(**content):
+        turn = {"role": "assistant", "tool_calls": [CALL], **content}
+        return [{"role": "assistant", "content": "", "tool_calls": []}, turn, {"role": "tool", "content": "11 km"}]
+
+    write_tokenizer(tmp_path, chat_template=EITHER_TEMPLATE)
+    with serve_pair(tmp_path) as pair:
+        # Written out, since transformers 5 removes a null content and then fails on such a template.
+        expected = pair.reference.encode("assistant \ncalls 深度\ntool 11 km\n")
+        for content in [{"content": None}, {"content": ""}, {}]:
+            assert pair.chat(history(**content)) == expected
+
+
+@pytest.mark.parametrize("role", ["User", "function"])
+def test_a_role_that_the_template_would_skip_is_refused(tmp_path, role):
+    write_tokenizer(tmp_path, chat_template=EITHER_TEMPLATE)
+    messages = [{"role": name, "content": "x"} for name in ("tool", role, "user")]
+    with serve_pair(tmp_path) as pair:
+        reply = pair.http.post("/v1/chat/completions", json={"messages": messages, "max_tokens": 1})
+    assert (reply.status_code, reply.json()["error_type"]) == (400, "template_error")
+    assert f"`messages[1].role` is `{role}`" in reply.json()["error"]["message"]
 
 
 def test_a_templates_own_error_reaches_the_client(tmp_path):

@@ -1,6 +1,6 @@
 //! A model's chat template, compiled once.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use anyhow::anyhow;
 use minijinja::Environment;
@@ -16,6 +16,12 @@ const NAME: &str = "chat template";
 /// Put at the end of a message to find that place in the prompt. The space shows whether the
 /// template trims messages.
 const END_MARK: &str = "BENTHIC_END_OF_MESSAGE ";
+
+/// Put around a message's index, to find out whether the message reaches the prompt.
+const INDEX_MARK: &str = "BENTHIC_INDEX";
+
+/// Every template writes these roles, or raises an error. Many skip any other without a word.
+const COMMON_ROLES: [&str; 3] = ["system", "user", "assistant"];
 
 #[derive(Debug, Serialize)]
 pub struct Message {
@@ -51,12 +57,17 @@ pub enum TemplateError {
     Missing,
     #[error("the last message cannot be continued, as the chat template leaves it out")]
     NotContinuable,
+    #[error("`messages[{index}].role` is `{role:.40}`, which this model's chat template would leave out")]
+    UnwrittenRole { index: usize, role: String },
     #[error(transparent)]
     Render(#[from] minijinja::Error),
 }
 
 pub struct ChatTemplate {
     environment: Environment<'static>,
+    /// DeepSeek-V3's and R1's write a turn's tool calls only if its content is null. Most others
+    /// would fail on a null, or print it.
+    calls_need_null: bool,
 }
 
 impl ChatTemplate {
@@ -68,26 +79,79 @@ impl ChatTemplate {
         environment
             .add_template_owned(NAME, jinja::adapt_source(&source.text))
             .map_err(|error| anyhow!("the chat template in {} is invalid: {error}", source.file))?;
-        Ok(Self { environment })
+        let mut template = Self { environment, calls_need_null: false };
+        template.calls_need_null = !template.writes_calls(json!("")) && template.writes_calls(Value::Null);
+        Ok(template)
+    }
+
+    /// Whether the tool calls of a turn with this content reach the prompt.
+    fn writes_calls(&self, content: Value) -> bool {
+        let name = "benthic_function";
+        let call = json!({"id": "123456789", "type": "function", "function": {"name": name, "arguments": "{}"}});
+        let question = json!({"role": "user", "content": "?"});
+        let turn = json!({"role": "assistant", "content": content, "tool_calls": [call]});
+        self.run(vec![question, turn], Ending::Closed, Map::new()).is_ok_and(|prompt| prompt.contains(name))
     }
 
     pub fn render(&self, conversation: Conversation) -> Result<String, TemplateError> {
-        let Conversation { mut messages, ending, mut variables } = conversation;
+        let Conversation { mut messages, ending, variables } = conversation;
         if let (Ending::Continue, Some(last)) = (ending, messages.last_mut()) {
             last.content.push_str(END_MARK);
         }
-        variables.insert("messages".into(), json!(messages));
-        variables.insert("add_generation_prompt".into(), json!(ending == Ending::NewTurn));
-        for always_defined in ["tools", "documents"] {
-            variables.entry(always_defined).or_insert(Value::Null);
-        }
-        let prompt = self.environment.get_template(NAME)?.render(Serde(&variables))?;
+        self.check_roles(&messages, &variables)?;
+        let prompt = self.run(messages.iter().map(|message| self.present(message)).collect(), ending, variables)?;
         if ending != Ending::Continue {
             return Ok(prompt);
         }
         let mark = prompt.rfind(END_MARK.trim_end()).ok_or(TemplateError::NotContinuable)?;
         let (kept, cut) = prompt.split_at(mark);
         Ok(if cut.starts_with(END_MARK) { kept } else { kept.trim_end() }.to_owned())
+    }
+
+    /// Refuses a role that the template skips: the model would answer without having seen it.
+    fn check_roles(&self, messages: &[Message], variables: &Map<String, Value>) -> Result<(), TemplateError> {
+        let mut uncommon = messages.iter().enumerate().filter(|(_, message)| !COMMON_ROLES.contains(&&*message.role));
+        if uncommon.clone().next().is_none() {
+            return Ok(());
+        }
+        let mut marked: Vec<_> = messages.iter().map(|message| self.present(message)).collect();
+        for (index, _) in uncommon.clone() {
+            marked[index]["content"] = json!(format!("{INDEX_MARK}{index}{INDEX_MARK}"));
+        }
+        // If it is not the marks that the template objects to, the real rendering will say so.
+        let Ok(prompt) = self.run(marked, Ending::Closed, variables.clone()) else {
+            return Ok(());
+        };
+        let found = prompt.split(INDEX_MARK).filter_map(|index| messages.get(index.parse::<usize>().ok()?));
+        let written: HashSet<_> = found.map(|message| &message.role).collect();
+        match uncommon.find(|(_, message)| !written.contains(&message.role)) {
+            Some((index, message)) => Err(TemplateError::UnwrittenRole { index, role: message.role.clone() }),
+            None => Ok(()),
+        }
+    }
+
+    /// A message as the template is to see it.
+    fn present(&self, message: &Message) -> Value {
+        let mut value = json!(message);
+        let has_calls = message.other.get("tool_calls").is_some_and(|calls| calls.get(0).is_some());
+        if self.calls_need_null && message.content.is_empty() && has_calls {
+            value["content"] = Value::Null;
+        }
+        value
+    }
+
+    fn run(
+        &self,
+        messages: Vec<Value>,
+        ending: Ending,
+        mut variables: Map<String, Value>,
+    ) -> Result<String, TemplateError> {
+        variables.insert("messages".into(), messages.into());
+        variables.insert("add_generation_prompt".into(), json!(ending == Ending::NewTurn));
+        for always_defined in ["tools", "documents"] {
+            variables.entry(always_defined).or_insert(Value::Null);
+        }
+        Ok(self.environment.get_template(NAME)?.render(Serde(&variables))?)
     }
 }
 
