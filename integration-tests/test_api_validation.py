@@ -2,11 +2,13 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from http.client import HTTPConnection
 
 import pytest
 
 from api_client import http_client
-from serving import serve
+from serving import TIMEOUT, serve
 from tiny_models import write_llama
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
@@ -191,6 +193,25 @@ def test_a_bad_body_gets_the_routes_own_error_shape(http, content, content_type,
     assert (tgi.status_code, openai.status_code) == statuses
     assert tgi.json().keys() == {"error", "error_type"}
     assert openai.json()["error"].keys() == {"message", "type", "param", "code"}
+
+
+@pytest.mark.parametrize(
+    ("route", "content_type", "status"),
+    [
+        ("/generate", "application/json", 413),
+        ("/generate", "text/plain", 415),
+        ("/v1/embeddings", "application/json", 404),
+        ("/info", "application/json", 405),
+    ],
+)
+def test_a_refused_body_leaves_its_connection_usable(http, route, content_type, status):
+    # This client, unlike httpx, neither survives a broken pipe nor reconnects unasked.
+    with closing(HTTPConnection(http.base_url.host, http.base_url.port, timeout=TIMEOUT)) as connection:
+        for _ in range(2):
+            connection.request("POST", route, b" " * 20_000_000, {"Content-Type": content_type})
+            reply = connection.getresponse()
+            assert (reply.status, reply.will_close) == (status, False), reply.read()
+            reply.read()
 
 
 def test_a_wrong_route_or_method_is_named(http):

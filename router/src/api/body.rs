@@ -3,10 +3,12 @@
 use std::marker::PhantomData;
 
 use axum::Json;
-use axum::body::HttpBody;
+use axum::body::{self, HttpBody};
 use axum::extract::{FromRequest, Request};
-use axum::http::StatusCode;
-use axum::response::IntoResponse;
+use axum::http::{HeaderValue, StatusCode, header};
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
+use futures_util::{TryStreamExt, stream};
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -17,6 +19,33 @@ use crate::limits::MAX_BODY_BYTES;
 const MAX_REASON_CHARACTERS: usize = 200;
 
 const LARGE_BYTES: u64 = 64 * 1024;
+
+/// How much of an oversized body is read and thrown away, to keep its connection usable.
+const MAX_DRAINED_BYTES: usize = 32 * MAX_BODY_BYTES;
+
+/// Reads each body to its end before any route can refuse it. A connection with unread bytes is
+/// closed unannounced, and its client would see a broken pipe, or lose its next request.
+pub async fn read_first(request: Request, next: Next) -> Response {
+    let (parts, body) = request.into_parts();
+    let mut chunks = body.into_data_stream();
+    let (mut kept, mut seen) = (Vec::new(), 0);
+    let (body, has_ended) = loop {
+        match chunks.try_next().await {
+            Ok(Some(chunk)) if seen <= MAX_DRAINED_BYTES => {
+                seen += chunk.len();
+                // One byte too many is enough for the route to refuse it.
+                kept.extend_from_slice(&chunk[..chunk.len().min(MAX_BODY_BYTES + 1 - kept.len())]);
+            }
+            Ok(rest) => break (kept.into(), rest.is_none()),
+            Err(error) => break (body::Body::from_stream(stream::iter([Err::<Vec<u8>, _>(error)])), false),
+        }
+    };
+    let mut response = next.run(Request::from_parts(parts, body)).await;
+    if !has_ended {
+        response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+    }
+    response
+}
 
 /// A JSON object. Several types can each read their own fields from it.
 pub struct Body {

@@ -10,11 +10,11 @@ mod tgi;
 
 use std::sync::Arc;
 
-use axum::Router;
 use axum::extract::DefaultBodyLimit;
 use axum::http::{Method, StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
+use axum::{Router, middleware};
 use tokio::sync::Semaphore;
 
 use self::body::Body;
@@ -61,6 +61,7 @@ impl Server {
             .fallback(async |method, uri| no_route(StatusCode::NOT_FOUND, &method, &uri))
             .method_not_allowed_fallback(async |method, uri| no_route(StatusCode::METHOD_NOT_ALLOWED, &method, &uri))
             .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
+            .layer(middleware::from_fn(body::read_first))
             .with_state(Arc::new(self))
     }
 
