@@ -14,7 +14,8 @@ from text_generation_server.errors import StartupError
 from text_generation_server.layers.attention import share_heads
 from text_generation_server.quantize.blocks import FP8_BLOCKS, INT8_GROUPS
 from text_generation_server.ranks import Ranks
-from text_generation_server.weights.fp8 import Fp8BlockLoader
+from text_generation_server.weights.declared.scheme import Scheme
+from text_generation_server.weights.fp8 import Fp8Loader
 from text_generation_server.weights.loader import Weights
 from text_generation_server.weights.quantizing import QuantizingLoader
 from text_generation_server.weights.tensors import Tensors, read_headers
@@ -31,7 +32,7 @@ def test_the_shards_make_up_the_whole(shape, count):
     codes, scales, rounded = fp8_blocks(weight)
     cases = [
         ("plain", UnquantizedLoader(), weight),
-        ("fp8", Fp8BlockLoader((128, 128)), rounded),
+        ("fp8", Fp8Loader(Scheme(block=(128, 128))), rounded),
         ("plain", QuantizingLoader(UnquantizedLoader(), FP8_BLOCKS), rounded),
     ]
     with tempfile.TemporaryDirectory() as folder:
@@ -72,11 +73,11 @@ def test_quantizing_rounds_to_the_nearest_code_and_keeps_zeros(quantizer, step):
 LAYER = "model.layers.1.self_attn.o_proj"
 FAULTY_TENSORS = {
     "missing": ({f"{LAYER}.weight": None}, f"has no tensor {LAYER}.weight"),
-    "no scale": ({f"{LAYER}.weight_scale_inv": None}, f"has no tensor {LAYER}.weight_scale_inv"),
+    "no scale": ({f"{LAYER}.weight_scale_inv": None}, f"has no scale.*{LAYER}.weight_scale_inv"),
     "scale shape": ({f"{LAYER}.weight_scale_inv": torch.ones(1, 4)}, r"weight_scale_inv has shape \[1, 4\].*\[2, 4\]"),
     "shape": ({"model.norm.weight": torch.ones(3)}, r"model.norm.weight has shape \[3\]"),
-    "type": ({f"{LAYER}.weight": torch.ones(168, 512, dtype=torch.int8)}, f"{LAYER}.weight is I8"),
-    "unknown": ({f"{LAYER}.pre_quant_scale": torch.ones(1)}, f"no use for tensor {LAYER}.pre_quant_scale"),
+    "type": ({f"{LAYER}.weight": torch.ones(168, 512, dtype=torch.int16)}, f"{LAYER}.weight is I16"),
+    "unknown": ({f"{LAYER}.lora_A": torch.ones(1)}, f"no use for tensor {LAYER}.lora_A"),
 }
 
 

@@ -67,11 +67,19 @@ class Tensors:
             raise StartupError(f"The checkpoint has no tensor {name}")
         return self.headers[name]
 
-    def check(self, name: str, dtypes: Collection[str], *shapes: Sequence[int]) -> Header:
-        """The tensor must have one of `dtypes` and one of `shapes`."""
+    def present(self, prefix: str, suffixes: Iterable[str]) -> tuple[str, ...]:
+        """The full names of those of a layer's `suffixes` that are stored."""
+        return tuple(name for suffix in suffixes if (name := f"{prefix}.{suffix}") in self)
+
+    def check_dtype(self, name: str, dtypes: Collection[str]) -> Header:
         header = self.header(name)
         if header.dtype not in dtypes:
             raise StartupError(f"Tensor {name} is {header.dtype}, but should be {' or '.join(dtypes)}")
+        return header
+
+    def check(self, name: str, dtypes: Collection[str], *shapes: Sequence[int]) -> Header:
+        """The tensor must have one of `dtypes` and one of `shapes`."""
+        header = self.check_dtype(name, dtypes)
         if header.shape not in map(tuple, shapes):
             wanted = " or ".join(str(list(shape)) for shape in shapes)
             raise StartupError(f"Tensor {name} has shape {list(header.shape)}, but config.json implies {wanted}")
