@@ -10,19 +10,24 @@ from text_generation_server.models.loading import load_model
 from text_generation_server.ranks import Ranks
 from text_generation_server.shard import cache
 from text_generation_server.shard import shard_pb2 as pb
+from text_generation_server.shard.passes import Passes
 from text_generation_server.shard.runner import Runner
 
 
 class LocalShard:
-    def __init__(self, folder, backend="cpu", dtype=torch.float32, quantize=None, blocks=128):
+    def __init__(self, folder, backend="cpu", dtype=torch.float32, quantize=None, blocks=128, ranks=None):
+        ranks = ranks or Ranks()
         ops = CpuBackend(dtype, threads=2) if backend == "cpu" else ReferenceBackend(torch.device("cpu"), dtype)
-        self.model, self.quantization = load_model(folder, ops, Ranks(), quantize)
+        self.model, self.quantization = load_model(folder, ops, ranks, quantize)
         self.caches = cache.allocate(self.model, ops, blocks)
+        passes = Passes(self.model, ops, self.caches)
+        if ranks.size == 1:
+            passes.record_decoding()
         for layer in self.caches:
             for tensor in layer:
                 # Reading a position that was never written must show.
                 tensor.fill_(torch.nan)
-        self.runner = Runner(self.model, ops, self.caches)
+        self.runner = Runner(passes)
         self._blocks, self._ids = blocks, count()
 
     def run(self, prompts, new_tokens=0, chunks=None, **sampling):

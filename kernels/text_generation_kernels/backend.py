@@ -5,7 +5,7 @@ hold the tokens of all of a step's sequences end to end, and may be strided view
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple
 
@@ -91,6 +91,13 @@ class Backend(ABC):
 
     @abstractmethod
     def pack_spans(self, spans: Sequence[Span]) -> PackedSpans: ...
+
+    def record(self, run: Callable[[], object]) -> Callable[[PackedSpans], None] | None:
+        """Calls `run`, and returns a faster way to do it again, or does neither if this back end has none.
+
+        A replay reads and writes the very tensors that `run` did, but attends over the spans that it is given.
+        """
+        return None
 
     @abstractmethod
     def embed(self, ids: Tensor, matrix: PackedMatrix) -> Tensor:

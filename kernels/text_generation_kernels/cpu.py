@@ -1,12 +1,12 @@
 """The ops on the native kernels of kernels/cpu, which check every tensor that they are given."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from text_generation_kernels import _native
+from text_generation_kernels import _native, recording
 from text_generation_kernels.backend import Backend, Choice, Expert, Pairing, Routing, Span
 from text_generation_kernels.layouts import Dense, GroupedInteger, Layout, ScaledFloat, Stacked
 
@@ -91,6 +91,9 @@ class CpuBackend(Backend):
     def pack_spans(self, spans: Sequence[Span]) -> _native.Spans:
         return _native.Spans(spans)
 
+    def record(self, run: Callable[[], object]) -> Callable[[_native.Spans], None]:
+        return recording.record(self._engine, run)
+
     def embed(self, ids: Tensor, matrix: _Matrix) -> Tensor:
         out = _floats(ids.shape[0], matrix.inputs)
         self._engine.embed(ids, matrix.whole, out)
@@ -109,7 +112,7 @@ class CpuBackend(Backend):
     def route(self, logits: Tensor, routing: _Routing) -> Choice:
         shape = logits.shape[0], routing.top_k
         choice = Choice(torch.empty(shape, dtype=torch.int64), _floats(*shape))
-        self._engine.route(logits, routing.native, *choice)
+        self._engine.route(logits, routing.native, choice)
         return choice
 
     def experts(self, x: Tensor, experts: _native.Experts, choice: Choice | None) -> Tensor:

@@ -5,7 +5,7 @@ import torch
 
 from local_shard import LocalShard
 from oracle import random_ids
-from text_generation_server.shard import runner
+from text_generation_server.shard import passes
 from text_generation_server.shard import shard_pb2 as pb
 from tiny_models import read_tensors, write_deepseek, write_tensors
 
@@ -34,6 +34,25 @@ def test_nan_fails_only_its_own_sequence_and_not_the_next_user_of_its_blocks(fol
     assert after.sampled == alone.sampled
 
 
+@pytest.mark.parametrize("score_prompt", [False, True])
+def test_a_chunk_that_samples_nothing_still_reports_the_nan_that_it_cached(folder, score_prompt):
+    admission = pb.Admission(token_ids=[*PROMPT, POISON], prompt_length=41)
+    chunk = pb.Chunk(length=41, new_blocks=[0, 1], score_prompt=score_prompt)
+    assert LocalShard(folder).runner.step(pb.StepRequest(admitted=[admission], chunks=[chunk])).results[0].error
+
+
+def test_replayed_steps_equal_those_that_python_drives(folder, monkeypatch):
+    def answers():
+        shard = LocalShard(folder, dtype=torch.bfloat16, quantize="fp8")
+        # Prompts of several lengths, a token at a time, so that steps of every recorded size occur.
+        results = shard.run([random_ids(4 * n + 1, n) for n in range(10)], 3, chunks=[1] * 10, temperature=1)
+        return [(result.prompt, result.sampled) for result in results]
+
+    replayed = answers()
+    monkeypatch.setattr(passes, "_MOST_REPLAYED", 0)
+    assert answers() == replayed
+
+
 def test_a_chunk_already_in_flight_fails_with_its_sequence(folder):
     shard = LocalShard(folder).runner
     admission = pb.Admission(token_ids=[POISON], prompt_length=1)
@@ -56,5 +75,5 @@ def test_a_preempted_sequence_resumes_with_its_penalties_and_its_draws(folder):
 def test_scoring_in_slices_changes_nothing(folder, monkeypatch):
     shard = LocalShard(folder)
     whole = shard.logprobs(PROMPT)
-    monkeypatch.setattr(runner, "_MOST_LOGITS", 1000)
+    monkeypatch.setattr(passes, "_MOST_LOGITS", 1000)
     assert shard.logprobs(PROMPT) == whole

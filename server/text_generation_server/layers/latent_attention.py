@@ -73,7 +73,8 @@ def _form(step: Step, chunks: Sequence[tuple[int, Span]], expand: bool) -> _Form
         # Expanded contexts lie end to end, in blocks of one token.
         spans.append(span._replace(blocks=range(first, first + span.end)) if expand else span)
         first += span.end
-    return _Form(rows, step.backend.pack_spans(spans), step.slots_of([(span, 0) for _, span in chunks if expand]))
+    slots = step.tensor(step.slots_of([(span, 0) for _, span in chunks if expand]))
+    return _Form(rows, step.backend.pack_spans(spans), slots)
 
 
 class LatentAttention:
@@ -114,10 +115,10 @@ class LatentAttention:
         q = x if self.q_a is None else self.q_a[1](ops.linear(x, self.q_a[0]))
         q = ops.linear(q, self.q_proj).view(x.shape[0], self._heads, -1)
         self._rotary(q[:, :, shape.nope :], step)
-        kv = ops.linear(x, self.kv_a_proj)
-        kv[:, : shape.latent] = self.kv_a_layernorm(kv[:, : shape.latent])
-        self._rotary(kv[:, None, shape.latent :], step)
-        ops.write_cache(kv[:, None], step.slots, rows)
+        latents, k_rope = ops.linear(x, self.kv_a_proj).split_with_sizes([shape.latent, shape.rope], 1)
+        self._rotary(k_rope[:, None], step)
+        ops.write_cache(self.kv_a_layernorm(latents)[:, None], step.slots, rows[..., : shape.latent])
+        ops.write_cache(k_rope[:, None], step.slots, rows[..., shape.latent :])
 
         absorbed, expanded = step.shared(shape.plan)
         if absorbed and expanded:

@@ -27,6 +27,9 @@ class Rotary:
         kind = rope.choice("rope_type" if "rope_type" in rope else "type", _SCALINGS, "default")
         if rope.number("partial_rotary_factor", 1) != 1:
             raise rope.refusal("partial_rotary_factor", "is not supported")
+        for name in ("rope_theta", "original_max_position_embeddings"):
+            if rope.number(name) <= 1:
+                raise rope.refusal(name, "must be above 1")
         if kind == "longrope":
             self.max_positions = min(self.max_positions, rope.integer("original_max_position_embeddings"))
         frequencies = 1 / rope.number("rope_theta") ** (torch.arange(0, width, 2).float() / width)

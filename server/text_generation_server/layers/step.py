@@ -33,22 +33,28 @@ class Step:
         output_rows: Sequence[int],
     ) -> None:
         self.backend, self.block_size, self.spans = backend, block_size, spans
-        self.token_ids = self.tensor(token_ids)
-        self.positions = self.tensor([position for span in spans for position in range(span.start, span.end)])
-        self.slots = self.slots_of([(span, span.start) for span in spans])
+        self._inputs = self._gather_inputs(token_ids).to(backend.device)
+        self.token_ids, self.positions, self.slots = self._inputs
         # The rows whose logits are needed, in order, if that is not all of them.
         self.output_rows = self.tensor(output_rows) if len(output_rows) < len(token_ids) else None
         self._shared: dict[object, Any] = {}
 
+    def refill(self, spans: Sequence[Span], token_ids: Sequence[int]) -> None:
+        """Puts as many new tokens into the same tensors, which a recorded pass reads."""
+        self.spans = spans
+        self._inputs.copy_(self._gather_inputs(token_ids))
+
+    def _gather_inputs(self, token_ids: Sequence[int]) -> Tensor:
+        positions = [position for span in self.spans for position in range(span.start, span.end)]
+        return torch.tensor([token_ids, positions, self.slots_of([(span, span.start) for span in self.spans])])
+
     def tensor(self, integers: Sequence[int]) -> Tensor:
         return torch.tensor(integers, dtype=torch.int64, device=self.backend.device)
 
-    def slots_of(self, spans: Sequence[tuple[Span, int]]) -> Tensor:
+    def slots_of(self, spans: Sequence[tuple[Span, int]]) -> list[int]:
         """Where each span's sequence is cached, from the position paired with it to the span's end."""
         size = self.block_size
-        return self.tensor(
-            [span.blocks[at // size] * size + at % size for span, first in spans for at in range(first, span.end)]
-        )
+        return [span.blocks[at // size] * size + at % size for span, first in spans for at in range(first, span.end)]
 
     def shared(self, compute: Callable[["Step"], T]) -> T:
         """`compute(self)`, worked out for the first layer that asks and kept for the others."""

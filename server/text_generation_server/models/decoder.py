@@ -79,7 +79,5 @@ class Decoder(ABC):
             if layer is self.layers[-1] and step.output_rows is not None:
                 # All is cached now, so the other rows have no further use.
                 x, residual = x[step.output_rows], residual[step.output_rows]
-                if not len(x):
-                    return x
             x = layer.mlp(layer.post_attention_layernorm(x, residual))
         return self.norm(x, residual)

@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from text_generation_server.shard import shard_pb2 as pb
+from text_generation_server.shard.passes import Floats
 
-Floats = NDArray[np.float32]
 Ids = NDArray[np.intp]
 
 _LARGEST = float(np.finfo(np.float32).max) / 4

@@ -8,9 +8,11 @@ import torch
 from loguru import logger
 
 from text_generation_kernels.cpu import CpuBackend
+from text_generation_server.errors import StartupError
 from text_generation_server.models.loading import load_model
 from text_generation_server.shard import cache, hardware
 from text_generation_server.shard import shard_pb2 as pb
+from text_generation_server.shard.passes import Passes
 from text_generation_server.shard.runner import Runner
 from text_generation_server.shard.service import ShardService, start_server
 from text_generation_server.shard.settings import Settings
@@ -36,7 +38,10 @@ def serve(settings: Settings) -> None:
         torch.set_num_threads(1)
 
     blocks = cache.count_blocks(model, backend, ranks, settings.limits)
-    new_runner = partial(Runner, model, backend, cache.allocate(model, backend, blocks))
+    passes = Passes(model, backend, cache.allocate(model, backend, blocks))
+    if ranks.size == 1:
+        passes.record_decoding()
+    new_runner = partial(Runner, passes)
     _warm_up(new_runner())
     info = pb.InfoReply(
         rank=ranks.rank,
@@ -70,4 +75,6 @@ def _warm_up(runner: Runner) -> None:
     """Runs a prompt and a decoding step, so that what cannot work fails now and not on a request."""
     admission = pb.Admission(token_ids=[0, 0], prompt_length=2, sampling=pb.Sampling(temperature=1))
     runner.step(pb.StepRequest(admitted=[admission], chunks=[pb.Chunk(length=2, new_blocks=[0], sample=True)]))
-    runner.step(pb.StepRequest(chunks=[pb.Chunk(start=2, length=1, sample=True)]))
+    (result,) = runner.step(pb.StepRequest(chunks=[pb.Chunk(start=2, length=1, sample=True)])).results
+    if result.error:
+        raise StartupError(f"A trial step failed: {result.error}. The weights hold NaN, or overflow this --dtype")

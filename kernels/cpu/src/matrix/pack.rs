@@ -18,6 +18,17 @@ pub enum Source<'a> {
     Quantized(Quantized<'a>),
 }
 
+macro_rules! dense_sources {
+    ($($element:ty: $variant:ident),*) => {$(
+        impl<'a> From<ArrayView2<'a, $element>> for Source<'a> {
+            fn from(weight: ArrayView2<'a, $element>) -> Self {
+                Self::$variant(weight)
+            }
+        }
+    )*};
+}
+dense_sources!(f32: F32, bf16: Bf16, f16: F16);
+
 impl Engine {
     pub fn pack(&self, source: &Source, bias: Option<&[f32]>) -> Matrix {
         let (outputs, inputs) = match source {

@@ -1,11 +1,10 @@
 //! The door between torch and the kernels: tensors are checked here, and become array views.
 
-use std::marker::PhantomData;
 use std::ptr::NonNull;
 
 use half::{bf16, f16};
 use ndarray::{ArrayView, ArrayViewMut, Dimension, ShapeBuilder};
-use pyo3::exceptions::{PyTypeError, PyValueError};
+use pyo3::exceptions::PyTypeError;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
@@ -31,19 +30,23 @@ macro_rules! scalars {
 }
 scalars!(f32: "float32", bf16: "bfloat16", f16: "float16", i64: "int64", u32: "uint32", u8: "uint8", i8: "int8");
 
-/// A CPU tensor of `T` with `D`'s number of axes, borrowed for the length of a call.
+/// A CPU tensor of `T` with `D`'s number of axes.
 ///
-/// The module is private, and its one caller, `CpuBackend`, upholds what cannot be checked here:
-/// during a call no other thread writes to or resizes its tensors, and a tensor that an op writes
-/// overlaps no other argument.
-pub struct Tensor<'a, T, D> {
+/// The module is private, and its one caller, `CpuBackend`, upholds what cannot be checked here: a
+/// tensor is not resized while an op holds it, no other thread writes to it while the op runs, and
+/// one that an op writes overlaps no other argument.
+pub struct Tensor<T, D> {
     data: NonNull<T>,
     shape: D,
     strides: D,
-    borrow: PhantomData<&'a T>,
+    /// Keeps `data` alive.
+    _owner: Py<PyAny>,
 }
 
-impl<'a, 'py, T: Scalar, D: Dimension> FromPyObject<'a, 'py> for Tensor<'a, T, D> {
+// SAFETY: the pointer is to plain numbers, which the contract above lets one op at a time use.
+unsafe impl<T: Scalar, D: Dimension> Send for Tensor<T, D> {}
+
+impl<'a, 'py, T: Scalar, D: Dimension> FromPyObject<'a, 'py> for Tensor<T, D> {
     type Error = PyErr;
 
     fn extract(object: Borrowed<'a, 'py, PyAny>) -> PyResult<Self> {
@@ -68,35 +71,34 @@ impl<'a, 'py, T: Scalar, D: Dimension> FromPyObject<'a, 'py> for Tensor<'a, T, D
             Ok(dimension)
         };
         let shape = dimension(object.getattr(intern!(py, "shape"))?)?;
+        let _owner = object.to_owned().unbind();
         if shape.size() == 0 {
-            return Ok(Self { data: NonNull::dangling(), shape, strides: D::zeros(axes), borrow: PhantomData });
+            return Ok(Self { data: NonNull::dangling(), shape, strides: D::zeros(axes), _owner });
         }
         let strides = dimension(object.call_method0(intern!(py, "stride"))?)?;
         let address: usize = object.call_method0(intern!(py, "data_ptr"))?.extract()?;
         let data = NonNull::new(address as *mut T).filter(|data| data.is_aligned()).ok_or_else(refusal)?;
-        Ok(Self { data, shape, strides, borrow: PhantomData })
+        Ok(Self { data, shape, strides, _owner })
     }
 }
 
-impl<'a, T, D: Dimension> Tensor<'a, T, D> {
-    pub fn view(self) -> ArrayView<'a, T, D> {
-        // SAFETY: torch keeps a tensor's shape and strides within its storage, which the borrowed
-        // object keeps alive. Type and alignment were checked, and nothing writes to it meanwhile.
-        unsafe { ArrayView::from_shape_ptr(self.shape.strides(self.strides), self.data.as_ptr()) }
+impl<T, D: Dimension> Tensor<T, D> {
+    pub fn view(&self) -> ArrayView<'_, T, D> {
+        // SAFETY: torch keeps a tensor's shape and strides within its storage, which `_owner` keeps
+        // alive. Type and alignment were checked, and nothing writes to it meanwhile.
+        unsafe { ArrayView::from_shape_ptr(self.shape.clone().strides(self.strides.clone()), self.data.as_ptr()) }
     }
 
-    pub fn view_mut(self) -> PyResult<ArrayViewMut<'a, T, D>> {
+    pub fn view_mut(&mut self) -> ArrayViewMut<'_, T, D> {
         if self.shape.size() == 0 {
-            return Ok(ArrayViewMut::from_shape(self.shape, &mut []).expect("there are no elements"));
+            return ArrayViewMut::from_shape(self.shape.clone(), &mut []).expect("there are no elements");
         }
         let mut reach = 0;
         for (&size, &stride) in self.shape.slice().iter().zip(self.strides.slice()).rev() {
-            if size > 1 && stride <= reach {
-                return Err(PyValueError::new_err("an output's axes must nest, outermost first"));
-            }
+            assert!(size == 1 || stride > reach, "an output's axes must nest, outermost first");
             reach += (size - 1) * stride;
         }
         // SAFETY: as in `view`. Nested axes name each element once, and nothing else overlaps it.
-        Ok(unsafe { ArrayViewMut::from_shape_ptr(self.shape.strides(self.strides), self.data.as_ptr()) })
+        unsafe { ArrayViewMut::from_shape_ptr(self.shape.clone().strides(self.strides.clone()), self.data.as_ptr()) }
     }
 }

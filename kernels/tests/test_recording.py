@@ -1,0 +1,32 @@
+import pytest
+import torch
+
+from text_generation_kernels.cpu import CpuBackend
+from text_generation_kernels.layouts import Dense
+
+OPS = CpuBackend(torch.float32, threads=1)
+
+
+def test_a_replay_repeats_native_and_torch_ops_on_new_values():
+    matrix, x, outputs = OPS.pack_matrix(Dense(torch.randn(6, 6))), torch.randn(3, 6), []
+
+    def run():
+        total = torch.zeros_like(x)
+        y = OPS.linear(x.sin(), matrix)
+        y[:, :2] = x[:, 4:]
+        total += y
+        # `reshape` is a view or a copy, as it happens.
+        copied, viewed = total[:, :4].reshape(2, 6), total.reshape(1, 3, 6)
+        outputs.append(OPS.linear(torch.cat([copied, viewed[0]]), matrix))
+
+    replay = OPS.record(run)
+    for _ in range(2):
+        x.normal_()
+        replay(OPS.pack_spans([]))
+        run()
+        assert torch.equal(outputs[0], outputs[-1])
+
+
+def test_a_pass_that_branches_on_values_is_refused():
+    with pytest.raises(RuntimeError, match="__bool__ cannot be recorded"):
+        OPS.record(lambda: bool(torch.ones(1).sum()))
