@@ -69,3 +69,7 @@ def test_a_file_or_the_wrong_folder(tmp_path):
         resolve(str(tmp_path / "model/model.safetensors"), None)
     with pytest.raises(StartupError, match=r"has no config\.json"):
         resolve(str(tmp_path), None)
+
+
+def test_the_attribute_files_of_macos_are_not_weights(tmp_path):
+    assert weight_files("model", tmp_path, ["._output.safetensors", "output.safetensors"]) == ["output.safetensors"]

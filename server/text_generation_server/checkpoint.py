@@ -48,7 +48,8 @@ def local_checkpoint(name: str, folder: Path, commit: str | None = None) -> Chec
 
 def weight_files(name: str, folder: Path, files: Collection[str]) -> list[str]:
     """The one set of weights among `files`, which may hold copies in other layouts. `folder` has the index, if any."""
-    stored = {file for file in files if file.endswith(".safetensors")}
+    # macOS copies a file's attributes to other file systems as "._" and its name.
+    stored = {file for file in files if file.endswith(".safetensors") and not file.startswith(".")}
     if not stored:
         raise StartupError(f"{name} has no .safetensors weights, and no other format is read")
     indexed = _indexed_files(folder / _INDEX) if _INDEX in files else set()
