@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from text_generation_kernels.layouts import GroupedInteger, Shape
+from text_generation_server.errors import StartupError
 from text_generation_server.weights.declared.scheme import Scheme
 from text_generation_server.weights.integer import width_aliases
 from text_generation_server.weights.loader import Format, WeightsLoader
@@ -27,7 +28,7 @@ class GptqLoader(WeightsLoader):
         tensors.check(f"{prefix}.qweight", ["I32"], [packing.words(shape[1]), shape[0]])
         blocks = self._blocks(tensors, prefix, shape)
         tensors.check(f"{prefix}.qzeros", ["I32"], [blocks.grid[1], packing.words(shape[0])])
-        act_order = self.scheme.has_group_index and blocks.grid[1] > 1
+        act_order = "g_idx" in self.scheme.promised and blocks.grid[1] > 1
         if act_order or f"{prefix}.g_idx" in tensors:
             tensors.check(f"{prefix}.g_idx", ["I32", "I64"], shape[1:])
         return Format(
@@ -70,3 +71,10 @@ class GptqLoader(WeightsLoader):
             # The index places every input, so any size that gives this many groups will do.
             size = math.ceil(shape[1] / stored[0])
         return Blocks.of_groups(tensors, name, FLOATS, shape, size)
+
+
+def skip_zero_biases(tensors: Tensors) -> None:
+    """AutoGPTQ saves a bias of zeros for a layer that has none. For use once the model has read those that it has."""
+    for name in [name for name in tensors.unused if name.endswith(".bias")]:
+        if f"{name.removesuffix('.bias')}.qweight" in tensors and tensors.read(name).any():
+            raise StartupError(f"Tensor {name} is not all zeros, but config.json gives that layer no bias")

@@ -37,16 +37,14 @@ class _IntegerLoader(WeightsLoader):
 
     def describe(self, tensors: Tensors, prefix: str, shape: Shape) -> Format:
         bits, names = self._check_codes(tensors, prefix, shape)
-        blocks, zeros, index = (
-            self._blocks(tensors, prefix, shape),
-            f"{prefix}.weight_zero_point",
-            f"{prefix}.weight_g_idx",
-        )
+        blocks = self._blocks(tensors, prefix, shape)
         traits, names = [f"int{bits}", str(blocks)], (*names, scale_name(tensors, prefix))
-        if zeros in tensors or self.scheme.has_zero_points:
+        # A layer of another width or grouping is not the one that the config speaks of.
+        promised = self.scheme.promised if bits == self.scheme.bits and self._is_declared(blocks) else ()
+        if (zeros := f"{prefix}.weight_zero_point") in tensors or "weight_zero_point" in promised:
             self._check_zeros(tensors, prefix, blocks)
             traits, names = [*traits, "zero points"], (*names, zeros)
-        if index in tensors or (self.scheme.has_group_index and blocks.grid[1] > 1):
+        if (index := f"{prefix}.weight_g_idx") in tensors or ("weight_g_idx" in promised and blocks.grid[1] > 1):
             tensors.check(index, ["I32", "I64"], shape[1:])
             traits, names = [*traits, "act-order"], (*names, index)
         return Format(", ".join(traits), (*width_aliases(bits), "compressed-tensors"), names)
@@ -65,6 +63,9 @@ class _IntegerLoader(WeightsLoader):
     def _blocks(self, tensors: Tensors, prefix: str, shape: Shape) -> Blocks:
         return Blocks.of_scale(tensors, scale_name(tensors, prefix), FLOATS, shape, self.scheme.block)
 
+    def _is_declared(self, blocks: Blocks) -> bool:
+        return self.scheme.block in (None, blocks.block)
+
     def _check_zeros(self, tensors: Tensors, prefix: str, blocks: Blocks) -> None:
         tensors.check(f"{prefix}.weight_zero_point", SIGNED, tensors.header(scale_name(tensors, prefix)).shape)
 
@@ -76,7 +77,8 @@ class _IntegerLoader(WeightsLoader):
 class PlainIntegerLoader(_IntegerLoader):
     def _check_codes(self, tensors: Tensors, prefix: str, shape: Shape) -> tuple[int, tuple[str, ...]]:
         tensors.check(f"{prefix}.weight", SIGNED, shape)
-        return self.scheme.bits or 8, (f"{prefix}.weight",)
+        declared = self.scheme.bits if self._is_declared(self._blocks(tensors, prefix, shape)) else None
+        return declared or 8, (f"{prefix}.weight",)
 
     def _read_codes(self, tensors: Tensors, prefix: str, shape: Shape, rows: range, columns: range) -> Tensor:
         return _narrowed(f"{prefix}.weight", tensors.read(f"{prefix}.weight", rows, columns))

@@ -44,21 +44,21 @@ class Blocks:
         cls, tensors: Tensors, name: str, dtypes: Collection[str], shape: Shape, declared: Shape | None
     ) -> Self:
         """Goes by the shape of the tensor `name`, which is laid out as the matrix is."""
-        stored = tensors.check_dtype(name, dtypes).shape
+        header = tensors.check_dtype(name, dtypes)
+        grid = stored = header.shape
         if stored in ((), (1,)) or (stored == (1, 1) and not declared):
             return cls(shape, shape)
-        grid = stored
         if stored == shape[:1]:
             grid = (*stored, 1)
         elif len(stored) == 4 and stored[1::2] == (1, 1):
             # ModelOpt leaves axes for the inside of a block.
             grid = stored[::2]
-        # A declared block of several rows says nothing of a layer with a row of exponents for each output.
-        if tensors.header(name).dtype in E8M0 and grid == cls(shape, MX_BLOCK).grid:
-            declared = declared if declared and cls(shape, declared).grid == grid else MX_BLOCK
+        # DeepSeek-V4's config gives only the block of its other layers.
+        if header.dtype in E8M0 and grid == cls(shape, MX_BLOCK).grid:
+            return cls(shape, MX_BLOCK)
         if found := cls._of_grid(grid, shape, declared):
             return found
-        raise _misfit(name, stored, shape, cls(shape, declared or shape).grid)
+        raise _misfit(name, stored, shape, declared and cls(shape, declared).grid)
 
     @classmethod
     def _of_grid(cls, grid: Sequence[int], shape: Shape, declared: Shape | None) -> Self | None:
@@ -138,11 +138,9 @@ class Window:
         return self.grid(values) if values.any() else None
 
 
-def _misfit(name: str, stored: Sequence[int], shape: Shape, expected: Sequence[int]) -> StartupError:
-    return StartupError(
-        f"Tensor {name} has shape {list(stored)}, which fits no known grouping of a {shape[0]}×{shape[1]} matrix. "
-        f"The config implies {list(expected)}"
-    )
+def _misfit(name: str, stored: Sequence[int], shape: Shape, expected: Sequence[int] | None) -> StartupError:
+    misfit = f"Tensor {name} has shape {list(stored)}, which fits no known grouping of a {shape[0]}×{shape[1]} matrix"
+    return StartupError(f"{misfit}: the config implies {list(expected)}" if expected else misfit)
 
 
 def finite(name: str, scales: Tensor) -> Tensor:

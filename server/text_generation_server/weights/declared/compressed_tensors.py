@@ -57,11 +57,14 @@ def _scheme(weights: Config, stored_as: str, straddle: bool) -> Scheme:
     if bits not in (range(2, 9) if integer else (4, 8)):
         raise weights.refusal("num_bits", "is not supported. Supported: 2 to 8 for int, 4 and 8 for float")
     strategy = word(weights, "strategy", _STRATEGIES, "group")
+    needs = {
+        "weight_zero_point": not weights.flag("symmetric", True),
+        "weight_g_idx": weights.values.get("actorder") in ("group", "dynamic", True),
+    }
     return Scheme(
         bits if integer else None,
         _block(weights) if strategy == "block" else group_block(weights),
-        has_zero_points=integer and not weights.flag("symmetric", True),
-        has_group_index=weights.values.get("actorder") in ("group", "dynamic", True),
+        promised=tuple(suffix for suffix, needed in needs.items() if needed),
         codes_straddle=straddle,
         uncompressed=stored_as == "dense",
     )

@@ -81,7 +81,7 @@ def _gptq(config: Config) -> Schemes:
         return Scheme(
             bits,
             group_block(settings),
-            has_group_index=settings.flag("desc_act"),
+            promised=("g_idx",) if settings.flag("desc_act") else (),
             zeros_less_one=formats[:1] != ["gptq_v2"],
         )
 

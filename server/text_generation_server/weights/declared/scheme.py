@@ -15,9 +15,8 @@ class Scheme:
     bits: int | None = None
     # The weights that share a scale. A group of g inputs is (1, g).
     block: Shape | None = None
-    # These two promise a tensor, without which the layer would load and be wrong.
-    has_zero_points: bool = False
-    has_group_index: bool = False
+    # Suffixes that the format can do without but this scheme cannot: the layer would load, and be wrong.
+    promised: tuple[str, ...] = ()
     # GPTQ's first convention, which holds unless the config names the second.
     zeros_less_one: bool = True
     # Early compressed-tensors releases never let a code straddle two words.
