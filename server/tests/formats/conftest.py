@@ -1,0 +1,48 @@
+import json
+from itertools import count
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from text_generation_server.config import Config
+from text_generation_server.weights.formats import StoredFormatLoader
+from text_generation_server.weights.tensors import Tensors, read_headers
+
+
+class StoredLayer:
+    """One layer in a folder of its own."""
+
+    def __init__(self, folder, tensors, config, shape, side_files=None):
+        file = folder / "model.safetensors"
+        save_file({f"layer.{suffix}": tensor.contiguous() for suffix, tensor in tensors.items()}, file)
+        for name, settings in (side_files or {}).items():
+            (folder / name).write_text(json.dumps(settings, indent=2), encoding="utf-8-sig", newline="\r\n")
+        self.loader = StoredFormatLoader(Config(config), folder)
+        self.tensors, self.shape = Tensors(read_headers([file])), shape
+        self.format = self.loader.describe(self.tensors, "layer", shape)
+
+    def read(self, rows=None, columns=None):
+        rows, columns = rows or range(self.shape[0]), columns or range(self.shape[1])
+        return self.loader.read(self.tensors, "layer", self.shape, rows, columns)
+
+    def assert_holds(self, weights):
+        # Only the order in which float32 multiplies can differ.
+        torch.testing.assert_close(self.read().dequantize().float(), weights, rtol=1e-6, atol=0)
+
+
+@pytest.fixture(scope="session")
+def store(tmp_path_factory):
+    root, numbers = tmp_path_factory.mktemp("layers"), count()
+
+    def store(*arguments, **options):
+        folder = root / str(next(numbers))
+        folder.mkdir()
+        return StoredLayer(folder, *arguments, **options)
+
+    return store
+
+
+@pytest.fixture
+def random():
+    return torch.Generator().manual_seed(0)

@@ -1,0 +1,128 @@
+"""One matrix in each format: any part of it is exact, and costs only what that part takes."""
+
+from random import Random
+
+import pytest
+import torch
+
+from stored_formats import FORMATS, exl2, gptq, method, pack
+from text_generation_kernels.cpu import CpuBackend
+from text_generation_server.ranks import Ranks
+from text_generation_server.weights import packing
+from text_generation_server.weights.loader import Weights
+
+each_format = pytest.mark.parametrize("name", FORMATS)
+
+
+def test_the_packer_that_the_other_tests_trust():
+    assert pack(torch.arange(8)[None], 4).tolist() == [[0x76543210]]
+    assert pack(torch.tensor([[0] * 10 + [0b101]]), 3).tolist() == [[1 << 30, 1]]
+    assert pack(torch.tensor([[0] * 10 + [0b101]]), 3, straddle=False).tolist() == [[0, 0b101]]
+
+
+@each_format
+def test_any_part_is_exact(store, random, monkeypatch, name):
+    # Small enough that these matrices take several bands, as real ones do.
+    monkeypatch.setattr(packing, "_BAND", 5000)
+    draw = Random(name)
+    for _ in range(4):
+        shape = draw.randint(8, 300), draw.randint(8, 400)
+        tensors, weights = FORMATS[name].write(shape, random)
+        layer = store(tensors, FORMATS[name].config, shape)
+        assert set(layer.format.tensors) == set(layer.tensors.headers)
+        layer.assert_holds(weights)
+        whole = layer.read().dequantize()
+        for _ in range(5):
+            (top, bottom), (left, right) = (sorted(draw.sample(range(size + 1), 2)) for size in shape)
+            part = layer.read(range(top, bottom), range(left, right))
+            assert torch.equal(part.dequantize(), whole[top:bottom, left:right])
+
+
+@each_format
+def test_the_products_of_the_shards_add_up_to_the_whole(store, random, name):
+    draw, ops = Random(name), CpuBackend(torch.float32, threads=1)
+    for count in (2, 3, draw.randint(4, 8)):
+        shape = draw.randint(8, 300), draw.randint(8, 400)
+        tensors, weights = FORMATS[name].write(shape, random)
+        layer, x = store(tensors, FORMATS[name].config, shape), torch.randn(3, shape[1], generator=random)
+        by_column, by_row = [], []
+        for ranks in (Ranks(rank, count) for rank in range(count)):
+            view, share = Weights(layer.tensors, ranks, layer.loader), ranks.share(shape[1])
+            by_column.append(ops.linear(x, ops.pack_matrix(view.get_weights_col("layer", shape))))
+            own_inputs = x[:, share.start : share.stop].contiguous()
+            by_row.append(ops.linear(own_inputs, ops.pack_matrix(view.get_weights_row("layer", shape, share))))
+        for product in (torch.cat(by_column, 1), sum(by_row)):
+            torch.testing.assert_close(product, x @ weights.T, rtol=0, atol=2e-5)
+
+
+@each_format
+def test_a_shard_reads_only_its_part(store, random, monkeypatch, name):
+    shape = 512, 1024
+    tensors, _ = FORMATS[name].write(shape, random)
+    layer, sizes = store(tensors, FORMATS[name].config, shape), []
+    read = layer.tensors.read
+
+    def counted(*arguments):
+        part = read(*arguments)
+        sizes.append(part.nbytes)
+        return part
+
+    monkeypatch.setattr(layer.tensors, "read", counted)
+    parts = [{"rows": range(130, 258)}]
+    # exl2 scatters a range of inputs over all its words.
+    parts += [] if name == "exl2" else [{"columns": range(260, 516)}]
+    for part in parts:
+        sizes.clear()
+        layer.read(**part)
+        # A quarter of the codes, but all the scales where the groups are shuffled.
+        assert sum(sizes) < 0.5 * sum(tensor.nbytes for tensor in tensors.values())
+
+
+@pytest.mark.parametrize("name", [name for name in FORMATS if "fp4" in name or "mxfp8" in name or name == "exl2"])
+def test_small_scales_stay_small(store, random, name):
+    tensors, _ = FORMATS[name].write((64, 256), random)
+    assert store(tensors, FORMATS[name].config, (64, 256)).read().scales.values.dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("v2", [False, True])
+def test_symmetric_gptq_has_centred_codes_and_no_zero_points(store, random, v2):
+    tensors, _ = gptq((64, 128), random, 4, 32, symmetric=True, v2=v2)
+    assert (tensors["qzeros"].view(torch.uint8) == (0x88 if v2 else 0x77)).all()
+    layout = store(tensors, method("gptq", group_size=32, format="gptq_v2" if v2 else None), (64, 128)).read()
+    assert (layout.codes.min(), layout.codes.max(), layout.zeros) == (-8, 7, None)
+
+
+def test_exl2_offsets_are_unsigned(store, random):
+    shape = 8, 160_000
+    tensors, weights = exl2(shape, random, group_sizes=[12800], widths=[8])
+    assert tensors["q_groups"].min() < 0
+    store(tensors, {}, shape).assert_holds(weights)
+
+
+@pytest.mark.parametrize("name", ["fp8 blocks", "ct fp8 blocks", "gptq without an index"])
+@pytest.mark.parametrize("shape", [(576, 256), (192, 256), (10944, 64), (64, 10944)], ids=str)
+def test_the_ragged_shapes_of_deepseek_v2_lite(store, random, name, shape):
+    tensors, weights = FORMATS[name].write(shape, random)
+    store(tensors, FORMATS[name].config, shape).assert_holds(weights)
+
+
+@pytest.mark.parametrize(
+    ("name", "described", "aliases"),
+    [
+        ("bf16", "BF16", ""),
+        ("fp8 blocks", "FP8, 128×128 blocks", "fp8"),
+        ("fp8 tensor", "FP8, per tensor", "fp8"),
+        ("light e5m2 over an old config", "FP8 E5M2, per channel", "fp8 compressed-tensors"),
+        ("ct mxfp8", "MXFP8", "mxfp8 fp8 compressed-tensors"),
+        ("ct int3 asymmetric", "int3, groups of 32, zero points", "compressed-tensors"),
+        ("ct int4 act-order", "int4, groups of 32, zero points, act-order", "int4 compressed-tensors"),
+        ("gptq int4 act-order", "GPTQ int4, groups of 32, act-order", "gptq marlin int4"),
+        ("awq", "AWQ int4, groups of 32", "awq marlin int4"),
+        ("exl2", "exl2", "exl2"),
+        ("modelopt nvfp4", "NVFP4", "nvfp4"),
+        ("v4 mxfp4", "MXFP4", "mxfp4"),
+    ],
+)
+def test_formats_are_named(store, random, name, described, aliases):
+    stored = store(FORMATS[name].write((160, 288), random)[0], FORMATS[name].config, (160, 288)).format
+    assert (stored.name, list(stored.aliases)) == (described, aliases.split())
