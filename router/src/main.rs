@@ -69,6 +69,9 @@ struct ServeArgs {
     /// How many requests may be queued or running.
     #[arg(long, value_parser = count())]
     max_concurrent_requests: usize,
+    /// The most drafted tokens that a sequence verifies in one step.
+    #[arg(long, default_value_t = 0)]
+    speculate: usize,
     /// Send a step only once the last is answered: slower, and the oracle for overlapped steps.
     #[arg(long, hide = true)]
     no_overlap: bool,

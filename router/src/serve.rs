@@ -66,11 +66,12 @@ pub async fn serve(model: Model, args: ServeArgs) -> Result<()> {
         num_blocks: shard.num_blocks as usize,
         step_budget: args.max_batch_prefill_tokens,
         steps_in_flight: if args.no_overlap { 1 } else { 2 },
+        max_drafts: args.speculate,
     };
     let (queue, steps) = step_loop(config, shards);
     let slots = args.max_concurrent_requests;
     let generator = Generator::new(model.tokenizer, limits, shard.vocab_size, slots, queue);
-    let info = Info::new(args.model_id, args.model_sha, shard, limits, config.step_budget, slots);
+    let info = Info::new(args.model_id, args.model_sha, shard, limits, config, slots);
     let drained = generator.drain();
     let routes = Server::new(generator, model.template, info).into_routes();
 

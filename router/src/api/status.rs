@@ -12,6 +12,7 @@ use serde_json::json;
 use super::{Server, VALIDATION_WORKERS};
 use crate::limits::{self, TokenLimits};
 use crate::protocol::InfoReply;
+use crate::scheduler;
 
 #[derive(Serialize)]
 pub struct Info {
@@ -39,6 +40,7 @@ pub struct Info {
     pub(super) num_shard: u32,
     max_batch_prefill_tokens: usize,
     max_batch_total_tokens: usize,
+    speculate: usize,
 }
 
 impl Info {
@@ -47,7 +49,7 @@ impl Info {
         model_sha: Option<String>,
         shard: InfoReply,
         limits: TokenLimits,
-        max_batch_prefill_tokens: usize,
+        scheduling: scheduler::Config,
         max_concurrent_requests: usize,
     ) -> Self {
         Self {
@@ -65,8 +67,9 @@ impl Info {
             version: env!("CARGO_PKG_VERSION"),
             sha: None,
             docker_label: None,
-            max_batch_prefill_tokens,
+            max_batch_prefill_tokens: scheduling.step_budget,
             max_batch_total_tokens: limits::cache_tokens(&shard),
+            speculate: scheduling.max_drafts,
             backend: shard.backend,
             device_type: shard.device_type,
             dtype: shard.dtype,

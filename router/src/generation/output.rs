@@ -51,6 +51,8 @@ pub struct Summary {
     /// Prompt tokens that came from the prefix cache.
     pub cached_tokens: usize,
     pub generated_tokens: usize,
+    /// How many of the generated tokens had been drafted.
+    pub accepted_drafts: usize,
     pub max_new_tokens: usize,
     /// Unset if decoding was greedy.
     pub seed: Option<u64>,

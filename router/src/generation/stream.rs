@@ -41,6 +41,7 @@ impl Generation {
                 prompt_tokens: request.prompt.len(),
                 cached_tokens: 0,
                 generated_tokens: 0,
+                accepted_drafts: 0,
                 max_new_tokens: request.max_new_tokens,
                 seed: (request.sampling.temperature > 0.0).then_some(request.sampling.seed),
                 arrived: slot.arrived,
@@ -88,6 +89,7 @@ impl Generation {
                 }
                 Event::Progress(progress) => {
                     output.prompt_scores.extend(progress.scored);
+                    self.summary.accepted_drafts += usize::from(progress.was_drafted);
                     let mut reason = progress.end.map(|_| FinishReason::Length);
                     if let Some(token) = progress.sampled {
                         let generated;
@@ -132,6 +134,7 @@ impl Generation {
             prompt_tokens = summary.prompt_tokens,
             cached_tokens = summary.cached_tokens,
             generated_tokens = summary.generated_tokens,
+            accepted_drafts = summary.accepted_drafts,
             total_time = ?(summary.finished - summary.arrived),
             validation_time = ?(summary.queued - summary.arrived),
             queue_time = ?(summary.started - summary.queued),

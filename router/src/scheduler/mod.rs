@@ -5,6 +5,7 @@
 //! There is no I/O, clock or lock here. `docs/scheduler.md` gives the rules and their reasons.
 
 mod blocks;
+mod drafts;
 mod sequence;
 #[cfg(test)]
 mod tests;
@@ -29,6 +30,8 @@ pub struct Config {
     pub step_budget: usize,
     /// How many steps may be planned and not yet committed.
     pub steps_in_flight: usize,
+    /// The most drafts that a sequence may verify in one step.
+    pub max_drafts: usize,
 }
 
 #[derive(Clone, Debug)]
@@ -58,12 +61,14 @@ impl Event {
     }
 }
 
-/// What one chunk produced, which may be nothing.
+/// What one chunk produced, which may be nothing. Each accepted draft adds another of these.
 #[derive(Debug)]
 pub struct Progress {
     /// The next prompt tokens, if they are being scored.
     pub scored: Vec<Token>,
     pub sampled: Option<Token>,
+    /// The token had been drafted, which saved a step.
+    pub was_drafted: bool,
     pub end: Option<End>,
 }
 
@@ -141,6 +146,8 @@ impl Scheduler {
             let length = self.running[index].gap().min(budget);
             if length > 0 {
                 if !self.make_room(index, length) {
+                    // With no room for what is needed, there is none for drafts.
+                    budget = 0;
                     break;
                 }
                 step.chunks.push(self.running[index].plan(length, &mut self.pool));
@@ -148,6 +155,7 @@ impl Scheduler {
             }
             index += 1;
         }
+        drafts::allow(self.config.max_drafts, budget, &mut step.chunks, &mut self.running, &mut self.pool);
         step.released = mem::take(&mut self.released);
         if step.chunks.is_empty() && step.released.is_empty() {
             return None;
@@ -157,11 +165,15 @@ impl Scheduler {
         Some(step)
     }
 
-    /// Preempts from the youngest until `running[index]` can grow. False if it had to go itself.
+    /// Preempts from the youngest until `running[index]` can grow. False if it had to go itself,
+    /// or must wait to see which blocks the drafts in flight give back.
     fn make_room(&mut self, index: usize, length: usize) -> bool {
         while let Some(running) = self.running.get(index) {
             if running.blocks_short(length) <= self.pool.available() {
                 return true;
+            }
+            if self.in_flight.iter().flatten().any(|chunk| chunk.max_drafts > 0) {
+                return false;
             }
             let mut preempted = self.retire(self.running.len() - 1);
             // Letting others past while the cache is this full would only preempt more.
@@ -228,25 +240,25 @@ impl Scheduler {
         Ok(())
     }
 
-    fn commit_chunk(&mut self, index: usize, chunk: &Chunk, mut result: ChunkResult) {
+    fn commit_chunk(&mut self, index: usize, chunk: &Chunk, result: ChunkResult) {
         let running = &mut self.running[index];
-        let event = match result.error {
-            Some(message) => {
-                // Blocks that it only read go too: one of them may be why it failed.
-                for &block in &running.blocks {
-                    self.pool.unpublish(block);
-                }
-                Event::Failed(message)
+        let mut events = Vec::new();
+        if result.error.is_none() || !result.sampled.is_empty() {
+            let progress = running.commit(chunk, result.prompt, result.sampled, &mut self.pool);
+            events.extend(progress.into_iter().map(Event::Progress));
+        }
+        // A failure after the answer's end is at a position that only a draft would have reached.
+        if let Some(message) = result.error.filter(|_| !events.iter().any(Event::is_last)) {
+            // Blocks that it only read go too: one of them may be why it failed.
+            for &block in &running.blocks {
+                self.pool.unpublish(block);
             }
-            None => {
-                let sampled = result.sampled.pop();
-                Event::Progress(running.commit(chunk, result.prompt, sampled, &mut self.pool))
-            }
-        };
-        if event.is_last() {
+            events.push(Event::Failed(message));
+        }
+        if events.iter().any(Event::is_last) {
             self.retire(index);
         }
-        self.events.push((chunk.sequence_id, event));
+        self.events.extend(events.into_iter().map(|event| (chunk.sequence_id, event)));
     }
 
     fn position(&self, id: SequenceId) -> Option<usize> {
@@ -266,7 +278,7 @@ impl Scheduler {
 fn answers(results: &[ChunkResult], chunks: &[Chunk]) -> bool {
     results.len() == chunks.len()
         && results.iter().zip(chunks).all(|(result, chunk)| {
-            result.sequence_id == chunk.sequence_id
-                && (result.error.is_some() || result.sampled.len() == usize::from(chunk.sample))
+            let least = usize::from(chunk.sample && result.error.is_none());
+            result.sequence_id == chunk.sequence_id && (least..=chunk.most_sampled()).contains(&result.sampled.len())
         })
 }

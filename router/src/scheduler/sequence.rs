@@ -1,5 +1,7 @@
 //! One request's tokens, and how far the shards have got with them.
 
+use std::mem;
+
 use super::blocks::{BlockId, BlockPool, PrefixHash};
 use super::{End, MAX_OVERTAKES, Progress, Request, SequenceId};
 use crate::protocol::{Admission, Chunk, Sampling, Token};
@@ -49,6 +51,21 @@ impl Sequence {
         }
     }
 
+    /// Adds a sampled token, and says whether it ends the answer.
+    fn push(&mut self, token: u32) -> Option<End> {
+        self.tokens.push(token);
+        self.hash_full_blocks();
+        if self.stop_token_ids.contains(&token) {
+            return Some(End::StopToken);
+        }
+        (self.tokens.len() == self.max_length).then_some(End::Length)
+    }
+
+    /// The most positions that are ever computed. The last token of an answer is never fed back.
+    fn last_needed(&self) -> usize {
+        self.prompt_length.max(self.max_length - 1)
+    }
+
     /// The blocks that the known tokens fill.
     pub fn blocks_needed(&self) -> usize {
         self.tokens.len().div_ceil(self.block_size)
@@ -79,13 +96,20 @@ impl Sequence {
 }
 
 /// A sequence that the shards know, with its share of the cache.
+///
+/// `planned` and `awaited` count every draft in flight as accepted, until its step is committed.
 pub struct Running {
     pub sequence: Sequence,
     /// Results of earlier steps belong to a run that was preempted.
     pub first_step: u64,
+    /// Just enough for `planned`.
     pub blocks: Vec<BlockId>,
     /// How much of `blocks` the shards have been told of.
     blocks_sent: usize,
+    /// How many more the shards' table has, which have since gone back to the pool.
+    blocks_dropped: usize,
+    /// Positions that are in the cache, by the replies so far.
+    computed: usize,
     /// Positions that are in the cache, or will be once the steps in flight have run.
     planned: usize,
     /// Tokens that the steps in flight will sample. The shards know them before we do.
@@ -93,9 +117,18 @@ pub struct Running {
 }
 
 impl Running {
-    pub fn new(sequence: Sequence, first_step: u64, cached: Vec<BlockId>) -> Self {
-        let planned = cached.len() * sequence.block_size;
-        Self { sequence, first_step, blocks: cached, blocks_sent: 0, planned, awaited: 0 }
+    pub fn new(sequence: Sequence, first_step: u64, blocks: Vec<BlockId>) -> Self {
+        let computed = blocks.len() * sequence.block_size;
+        Self {
+            sequence,
+            first_step,
+            blocks,
+            blocks_sent: 0,
+            blocks_dropped: 0,
+            computed,
+            planned: computed,
+            awaited: 0,
+        }
     }
 
     fn known(&self) -> usize {
@@ -104,9 +137,7 @@ impl Running {
 
     /// How many positions could be computed now.
     pub fn gap(&self) -> usize {
-        // The last token of an answer is never fed back.
-        let last_needed = self.sequence.prompt_length.max(self.sequence.max_length - 1);
-        self.known().min(last_needed) - self.planned
+        self.known().min(self.sequence.last_needed()) - self.planned
     }
 
     /// How many more blocks it takes to compute `length` more positions.
@@ -116,48 +147,92 @@ impl Running {
 
     /// Plans the next `length` positions. The pool must have the blocks for them.
     pub fn plan(&mut self, length: usize, pool: &mut BlockPool) -> Chunk {
-        for _ in 0..self.blocks_short(length) {
-            self.blocks.push(pool.allocate());
-        }
         let (start, end) = (self.planned, self.planned + length);
+        let new_blocks = self.grow(length, pool);
         let unscored = &self.sequence.unscored;
         let chunk = Chunk {
             sequence_id: self.sequence.id,
             start: start as u32,
             length: length as u32,
-            new_blocks: self.blocks[self.blocks_sent..].to_vec(),
+            new_blocks,
             sample: end == self.known() && end < self.sequence.max_length,
             score_prompt: start.max(unscored.start) < end.min(unscored.end),
+            max_drafts: 0,
+            dropped_blocks: mem::take(&mut self.blocks_dropped) as u32,
         };
-        self.blocks_sent = self.blocks.len();
-        self.planned = end;
         self.awaited += usize::from(chunk.sample);
         chunk
     }
 
-    /// Takes in the results of a chunk, and offers the blocks that it filled to the prefix cache.
+    /// How many drafts could follow the chunk just planned, given up to `spare_blocks` more.
+    pub fn room_for_drafts(&self, spare_blocks: usize) -> usize {
+        let capacity = (self.blocks.len() + spare_blocks) * self.sequence.block_size;
+        // One position is left, so that the next step can be planned before this one is answered.
+        capacity.min(self.sequence.last_needed() - 1).saturating_sub(self.planned)
+    }
+
+    /// Adds room for `count` drafts to the chunk just planned.
+    pub fn plan_drafts(&mut self, chunk: &mut Chunk, count: usize, pool: &mut BlockPool) {
+        chunk.new_blocks.extend(self.grow(count, pool));
+        chunk.max_drafts = count as u32;
+        self.awaited += count;
+    }
+
+    /// Takes blocks for `length` more positions. Returns those that the shards have yet to hear of.
+    fn grow(&mut self, length: usize, pool: &mut BlockPool) -> Vec<BlockId> {
+        for _ in 0..self.blocks_short(length) {
+            self.blocks.push(pool.allocate());
+        }
+        self.planned += length;
+        let sent = mem::replace(&mut self.blocks_sent, self.blocks.len());
+        self.blocks[sent..].to_vec()
+    }
+
+    /// Gives back `length` positions that were planned for drafts, and hold no token of the answer.
+    fn shrink(&mut self, length: usize, pool: &mut BlockPool) {
+        self.planned -= length;
+        let dropped = self.blocks.split_off(self.planned.div_ceil(self.sequence.block_size));
+        pool.release(&dropped);
+        self.blocks_sent -= dropped.len();
+        self.blocks_dropped += dropped.len();
+    }
+
+    /// Takes in the results of a chunk, as far as the end of the answer.
     pub fn commit(
         &mut self,
         chunk: &Chunk,
         scores: Vec<Token>,
-        sampled: Option<Token>,
+        sampled: Vec<Token>,
         pool: &mut BlockPool,
-    ) -> Progress {
-        let sequence = &mut self.sequence;
-        let (start, end) = (chunk.start as usize, (chunk.start + chunk.length) as usize);
-        for index in start / sequence.block_size..end / sequence.block_size {
-            pool.publish(self.blocks[index], sequence.hashes[index]);
-        }
-        if let Some(token) = &sampled {
-            self.awaited -= 1;
-            sequence.tokens.push(token.id);
-            sequence.hash_full_blocks();
-        }
-        let end = match &sampled {
-            Some(token) if sequence.stop_token_ids.contains(&token.id) => Some(End::StopToken),
-            Some(_) => (sequence.tokens.len() == sequence.max_length).then_some(End::Length),
-            None => (end == sequence.max_length).then_some(End::Length),
+    ) -> Vec<Progress> {
+        let mut scored = self.sequence.take_new_scores(self.computed, scores);
+        self.advance(self.computed + chunk.length as usize, pool);
+        let Some(accepted) = sampled.len().checked_sub(1) else {
+            let end = (self.computed == self.sequence.max_length).then_some(End::Length);
+            return vec![Progress { scored, sampled: None, was_drafted: false, end }];
         };
-        Progress { scored: sequence.take_new_scores(start, scores), sampled, end }
+        self.awaited -= chunk.most_sampled();
+        self.shrink(chunk.max_drafts as usize - accepted, pool);
+
+        let mut progress = Vec::new();
+        for (index, token) in sampled.into_iter().enumerate() {
+            // This token came from the row of the one before it, which is therefore in the cache.
+            self.advance(self.sequence.tokens.len(), pool);
+            let (end, was_drafted) = (self.sequence.push(token.id), index < accepted);
+            progress.push(Progress { scored: mem::take(&mut scored), sampled: Some(token), was_drafted, end });
+            if end.is_some() {
+                break;
+            }
+        }
+        progress
+    }
+
+    /// Moves `computed` on, and offers the blocks that this fills to the prefix cache.
+    fn advance(&mut self, computed: usize, pool: &mut BlockPool) {
+        let size = self.sequence.block_size;
+        for index in self.computed / size..computed / size {
+            pool.publish(self.blocks[index], self.sequence.hashes[index]);
+        }
+        self.computed = computed;
     }
 }

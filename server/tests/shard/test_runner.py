@@ -1,12 +1,15 @@
 """What the runner owes the router, beyond the model's numbers."""
 
+from functools import partial
+
 import pytest
 import torch
 
 from local_shard import LocalShard
 from oracle import random_ids
-from text_generation_server.shard import passes
+from text_generation_server.shard import passes, runner
 from text_generation_server.shard import shard_pb2 as pb
+from text_generation_server.shard.drafts import Draft
 from tiny_models import read_tensors, write_deepseek, write_tensors
 
 POISON = 4
@@ -77,3 +80,44 @@ def test_scoring_in_slices_changes_nothing(folder, monkeypatch):
     whole = shard.logprobs(PROMPT)
     monkeypatch.setattr(passes, "_MOST_LOGITS", 1000)
     assert shard.logprobs(PROMPT) == whole
+
+
+class Foresight:
+    """Drafts from a given text, which need not be the answer."""
+
+    def __init__(self, text, tokens):
+        self._text, self._tokens = text, tokens
+
+    def propose(self, most):
+        return [Draft(token, 1) for token in self._text[len(self._tokens) :][:most]]
+
+
+def run_with_drafts(shard, monkeypatch, guesses, sampling):
+    """Each step's tokens, with up to five of `guesses` as drafts, and a start that assumes they were all accepted."""
+    monkeypatch.setattr(runner, "Lookup", partial(Foresight, PROMPT + guesses))
+    admission = pb.Admission(token_ids=PROMPT, prompt_length=40, sampling=sampling)
+    chunk = pb.Chunk(length=40, new_blocks=[7, 2, 9], sample=True)
+    results = list(shard.runner.step(pb.StepRequest(released=[0], admitted=[admission], chunks=[chunk])).results)
+    while (done := sum(len(result.sampled) for result in results)) < len(guesses) and not results[-1].error:
+        chunk = pb.Chunk(start=40 + done + 5, length=1, sample=True, max_drafts=min(5, len(guesses) - done - 1))
+        # The last block can be swapped for as long as it holds only rejected drafts.
+        if 40 + done <= 64:
+            chunk.MergeFrom(pb.Chunk(dropped_blocks=1, new_blocks=[10 + done]))
+        results += shard.runner.step(pb.StepRequest(chunks=[chunk])).results
+    return [list(result.sampled) for result in results]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"temperature": 1, "seed": 5, "top_p": 0.9, "frequency_penalty": 1, "repetition_penalty": 1.5}],
+    ids=["greedy", "sampled with penalties"],
+)
+def test_drafts_change_no_bit_of_the_answer_even_if_a_rejected_one_gives_nan(folder, monkeypatch, settings):
+    shard = LocalShard(folder, dtype=torch.bfloat16, quantize="fp8")
+    settings = {**settings, "top_logprobs": 2, "logit_bias": {POISON: -100}}
+    expected = list(shard.run([PROMPT], new_tokens=36, **settings)[0].sampled)
+    guesses = [token.id for token in expected]
+    guesses[3], guesses[10], guesses[11] = guesses[3] + 1, POISON, POISON
+    steps = run_with_drafts(shard, monkeypatch, guesses, pb.Sampling(logprobs=pb.LOGPROBS_RAW, **settings))
+    assert [token for step in steps for token in step] == expected
+    assert [len(step) for step in steps] == [1, 3, 6, 1, 1, 6, 6, 6, 6]

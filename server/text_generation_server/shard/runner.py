@@ -1,12 +1,15 @@
 """Runs the router's steps on the model."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from text_generation_kernels.backend import Span
 from text_generation_server.shard import shard_pb2 as pb
+from text_generation_server.shard.drafts import Draft, Drafter, worth_verifying
+from text_generation_server.shard.lookup import Lookup
 from text_generation_server.shard.passes import Floats, Passes
 from text_generation_server.shard.sampling import Sampler, report
 
@@ -19,8 +22,48 @@ class _Sequence:
     prompt_length: int
     top_logprobs: int
     sampler: Sampler
+    drafter: Drafter
     blocks: list[int] = field(default_factory=list)
     error: str | None = None
+
+
+class _Output(NamedTuple):
+    """What to do with a row's logits, which predict the token at `position`."""
+
+    sequence: _Sequence
+    result: pb.ChunkResult
+    position: int
+    is_wanted: bool = True
+    # The row's own token, if that was a guess.
+    draft: int | None = None
+
+
+@dataclass
+class _Batch:
+    """The inputs of one pass, and an output for each of the `rows` whose logits are computed."""
+
+    spans: list[Span] = field(default_factory=list)
+    token_ids: list[int] = field(default_factory=list)
+    rows: list[int] = field(default_factory=list)
+    outputs: list[_Output] = field(default_factory=list)
+
+    def add(self, chunk: pb.Chunk, drafts: list[int], sequence: _Sequence, result: pb.ChunkResult) -> None:
+        span = Span(min(chunk.start, len(sequence.tokens) - 1), chunk.length, sequence.blocks)
+        scored = range(span.start + 1, min(span.end + 1, sequence.prompt_length)) if chunk.score_prompt else ()
+        wanted = {*scored, span.end} if chunk.sample else set(scored)
+        # The last row has seen all that the chunk cached, so it shows a NaN that others must not inherit.
+        outputs = [_Output(sequence, result, position, position in wanted) for position in sorted({*wanted, span.end})]
+        self._add_span(span, sequence.tokens[span.start : span.end], outputs)
+        for position, draft in enumerate(drafts, span.end):
+            # A span to itself takes decoding's path through attention, and so rounds as decoding would.
+            output = _Output(sequence, result, position + 1, draft=draft)
+            self._add_span(Span(position, 1, sequence.blocks), [draft], [output])
+
+    def _add_span(self, span: Span, token_ids: list[int], outputs: list[_Output]) -> None:
+        self.rows += [len(self.token_ids) + output.position - 1 - span.start for output in outputs]
+        self.outputs += outputs
+        self.spans.append(span)
+        self.token_ids += token_ids
 
 
 class Runner:
@@ -37,41 +80,39 @@ class Runner:
         for admission in request.admitted:
             self._admit(admission)
 
-        reply = pb.StepReply(step_id=request.step_id)
-        spans, token_ids, rows = [], list[int](), []
-        # For each of `rows`: whose it is, and the position of the token that it predicts, if that is wanted.
-        outputs: list[tuple[_Sequence, pb.ChunkResult, int | None]] = []
-        for chunk in request.chunks:
+        reply, batch = pb.StepReply(step_id=request.step_id), _Batch()
+        proposals = [self._propose(chunk) for chunk in request.chunks]
+        for chunk, drafts in zip(request.chunks, worth_verifying(proposals), strict=True):
             sequence = self._sequences[chunk.sequence_id]
             result = reply.results.add(sequence_id=chunk.sequence_id, error=sequence.error)
-            if sequence.error:
-                continue
-            sequence.blocks += chunk.new_blocks
-            span = Span(chunk.start, chunk.length, sequence.blocks)
-            scored = range(span.start + 1, min(span.end + 1, sequence.prompt_length)) if chunk.score_prompt else ()
-            wanted = {*scored, span.end} if chunk.sample else set(scored)
-            # The last row has seen all that the chunk cached, so it shows a NaN that others must not inherit.
-            for position in sorted({*wanted, span.end}):
-                rows.append(len(token_ids) + position - 1 - span.start)
-                outputs.append((sequence, result, position if position in wanted else None))
-            spans.append(span)
-            token_ids += sequence.tokens[span.start : span.end]
-        if spans:
-            for output, logits in zip(outputs, self._passes.logits(spans, token_ids, rows), strict=True):
-                _take(*output, logits)
+            if not sequence.error:
+                sequence.blocks[len(sequence.blocks) - chunk.dropped_blocks :] = chunk.new_blocks
+                batch.add(chunk, drafts, sequence, result)
+        if batch.spans:
+            rows = self._passes.logits(batch.spans, batch.token_ids, batch.rows)
+            for output, logits in zip(batch.outputs, rows, strict=True):
+                _take(output, logits)
         return reply
+
+    def _propose(self, chunk: pb.Chunk) -> list[Draft]:
+        return self._sequences[chunk.sequence_id].drafter.propose(chunk.max_drafts) if chunk.max_drafts else []
 
     def _admit(self, admission: pb.Admission) -> None:
         tokens, length = list(admission.token_ids), admission.prompt_length
         sampler = Sampler(admission.sampling, self._passes.vocab_size, tokens[:length], tokens[length:])
-        self._sequences[admission.sequence_id] = _Sequence(tokens, length, admission.sampling.top_logprobs, sampler)
+        sequence = _Sequence(tokens, length, admission.sampling.top_logprobs, sampler, Lookup(tokens))
+        self._sequences[admission.sequence_id] = sequence
 
 
-def _take(sequence: _Sequence, result: pb.ChunkResult, position: int | None, logits: Floats) -> None:
-    """Scores the prompt's token at `position`, or samples one there."""
+def _take(output: _Output, logits: Floats) -> None:
+    """Scores the prompt's token at the output's position, or samples one there."""
+    sequence, result, position, is_wanted, draft = output
+    # A draft stands only if it is what was just sampled, so the sampler sees what it would without drafts.
+    if draft is not None and sequence.tokens[position - 1 :] != [draft]:
+        return
     if sequence.error or not np.isfinite(logits.max()):
         sequence.error = result.error = "the model's logits are not finite"
-    elif position is None:
+    elif not is_wanted:
         return
     elif position < sequence.prompt_length:
         result.prompt.append(report(logits, sequence.tokens[position], sequence.top_logprobs))

@@ -4,11 +4,11 @@ mod simulation;
 use proptest::collection::vec;
 use proptest::prelude::*;
 
-use self::shard::{FAULTY_SEED, VOCABULARY};
+use self::shard::{FAULTY_SEED, LUCKY_SEED, UNLUCKY_SEED, VOCABULARY};
 use self::simulation::{Simulation, State};
 use super::*;
 
-const ROOMY: Config = Config { block_size: 4, num_blocks: 64, step_budget: 64, steps_in_flight: 2 };
+const ROOMY: Config = Config { block_size: 4, num_blocks: 64, step_budget: 64, steps_in_flight: 2, max_drafts: 0 };
 
 /// A request whose prompt is one token repeated.
 fn request(token: u32, prompt_length: usize, max_new_tokens: usize) -> Request {
@@ -21,6 +21,10 @@ fn request(token: u32, prompt_length: usize, max_new_tokens: usize) -> Request {
     }
 }
 
+fn seeded(seed: u64, request: Request) -> Request {
+    Request { sampling: Sampling { seed, ..Default::default() }, ..request }
+}
+
 #[derive(Clone, Debug)]
 enum Action {
     Submit(Request),
@@ -31,10 +35,10 @@ enum Action {
 
 /// Caches from barely one request's worth to a few, so that eviction and preemption are constant.
 fn any_config() -> impl Strategy<Value = Config> {
-    (1..=5_usize, 32..80_usize, 1..24_usize, 1..=2_usize).prop_map(
-        |(block_size, tokens, step_budget, steps_in_flight)| {
+    (1..=5_usize, 32..80_usize, 1..24_usize, 1..=2_usize, prop_oneof![Just(0), 1..8_usize]).prop_map(
+        |(block_size, tokens, step_budget, steps_in_flight, max_drafts)| {
             let num_blocks = tokens.div_ceil(block_size);
-            Config { block_size, num_blocks, step_budget, steps_in_flight }
+            Config { block_size, num_blocks, step_budget, steps_in_flight, max_drafts }
         },
     )
 }
@@ -70,7 +74,7 @@ fn any_action() -> impl Strategy<Value = Action> {
 }
 
 proptest! {
-    #![proptest_config(crate::fixed_seed(300))]
+    #![proptest_config(crate::fixed_seed(600))]
 
     #[test]
     fn any_traffic_gives_each_request_its_solo_answer(
@@ -147,8 +151,7 @@ fn a_cached_prefix_is_skipped_unless_its_logits_are_needed() {
 #[test]
 fn a_failed_sequence_leaves_nothing_in_the_prefix_cache() {
     let mut simulation = Simulation::new(Config { step_budget: 4, ..ROOMY });
-    let sampling = Sampling { seed: FAULTY_SEED, ..Default::default() };
-    let faulty = simulation.submit(Request { sampling, ..request(1, 13, 5) });
+    let faulty = simulation.submit(seeded(FAULTY_SEED, request(1, 13, 5)));
     simulation.finish();
     let next = simulation.submit(request(1, 13, 5));
     simulation.finish();
@@ -159,12 +162,59 @@ fn a_failed_sequence_leaves_nothing_in_the_prefix_cache() {
 #[test]
 fn a_prompt_preempted_while_being_scored_loses_and_repeats_no_score() {
     for steps_in_flight in [1, 2] {
-        let config = Config { block_size: 2, num_blocks: 12, step_budget: 2, steps_in_flight };
+        let config = Config { block_size: 2, num_blocks: 12, step_budget: 2, steps_in_flight, ..ROOMY };
         let mut simulation = Simulation::new(config);
         simulation.submit(request(1, 1, 22));
         simulation.submit(Request { score_prompt: true, ..request(2, 18, 2) });
         simulation.finish();
         assert!(simulation.shard.admissions > 2, "nothing was preempted");
+    }
+}
+
+#[test]
+fn accepted_drafts_save_steps() {
+    let mut simulation = Simulation::new(Config { max_drafts: 3, ..ROOMY });
+    simulation.submit(seeded(LUCKY_SEED, request(1, 3, 42)));
+    simulation.finish();
+    assert_eq!(simulation.shard.steps, 1 + 40 / 4 + 1);
+}
+
+#[test]
+fn rejected_drafts_leave_two_steps_in_flight() {
+    let mut simulation = Simulation::new(Config { max_drafts: 7, ..ROOMY });
+    simulation.submit(seeded(UNLUCKY_SEED, request(1, 3, 20)));
+    assert!(simulation.plan());
+    for _ in 1..20 {
+        assert!(simulation.plan() && simulation.commit());
+    }
+    simulation.finish();
+    assert_eq!(simulation.shard.steps, 20);
+}
+
+#[test]
+fn drafts_preempt_nobody_from_a_cache_that_just_holds_the_answers() {
+    for block_size in [1, 2, 4] {
+        let config = Config { block_size, num_blocks: 48 / block_size, max_drafts: 7, ..ROOMY };
+        let mut simulation = Simulation::new(config);
+        simulation.submit(seeded(UNLUCKY_SEED, request(1, 2, 23)));
+        simulation.submit(seeded(LUCKY_SEED, request(2, 2, 23)));
+        simulation.finish();
+        assert_eq!(simulation.shard.admissions, 2);
+    }
+}
+
+#[test]
+fn a_failure_among_drafts_comes_after_their_tokens_and_never_after_the_end() {
+    for (stop_token_ids, fails) in [(vec![], true), (vec![2], false)] {
+        let mut scheduler = Scheduler::new(Config { max_drafts: 3, ..ROOMY });
+        scheduler.submit(Request { stop_token_ids, ..request(1, 1, 9) });
+        scheduler.plan().unwrap();
+        let sampled = vec![Token { id: 2, ..Default::default() }];
+        let result = ChunkResult { sampled, error: Some("not finite".into()), ..Default::default() };
+        scheduler.commit(StepReply { step_id: 0, results: vec![result] }).unwrap();
+        let events: Vec<_> = scheduler.drain_events().map(|(_, event)| event).collect();
+        assert!(matches!(events[1], Event::Progress(Progress { sampled: Some(_), .. })));
+        assert_eq!(matches!(events[2..], [Event::Failed(_)]), fails);
     }
 }
 

@@ -11,6 +11,10 @@ use crate::scheduler::{Config, Request};
 pub const VOCABULARY: u32 = 3;
 /// A sequence with this seed fails when it first samples, and from then on writes rubbish.
 pub const FAULTY_SEED: u64 = 13;
+/// A sequence with this seed drafts nothing but mistakes.
+pub const UNLUCKY_SEED: u64 = 12;
+/// A sequence with this seed drafts all that it may, with no mistake.
+pub const LUCKY_SEED: u64 = 11;
 const SPOILED: u64 = 0;
 
 fn hash(value: impl Hash) -> u64 {
@@ -27,6 +31,22 @@ fn entry(before: &[u64], token: u32) -> u64 {
 fn predict(entries: &[u64], id: Option<u32>, seed: u64) -> Token {
     let id = id.unwrap_or((hash((entries, seed)) % u64::from(VOCABULARY)) as u32);
     Token { id, logprob: -((hash((entries, id)) % 100_000) as f32), top: Vec::new() }
+}
+
+/// Guesses at the next tokens: some of the `most` that are allowed, and some of them wrong.
+fn draft(entries: &[u64], most: u32, seed: u64) -> Vec<u32> {
+    let (count, mistake) = match seed {
+        LUCKY_SEED => (most, most),
+        UNLUCKY_SEED => (most, 0),
+        _ => (hash(entries) as u32 % (most + 1), hash((entries, most)) as u32 % (most + 1)),
+    };
+    let mut entries = entries.to_vec();
+    let guess = |index| {
+        let token = (predict(&entries, None, seed).id + u32::from(index == mistake)) % VOCABULARY;
+        entries.push(entry(&entries, token));
+        token
+    };
+    (0..count).map(guess).collect()
 }
 
 /// The prompt's scores and the answer, worked out with no scheduler and no blocks.
@@ -51,15 +71,22 @@ struct Sequence {
     admission: Admission,
     /// Where each position's entry is in the cache.
     slots: Vec<usize>,
-    /// Where its last chunk ended.
+    /// Where its last chunk ended, with its accepted drafts.
     computed: Option<usize>,
     failed: bool,
+}
+
+impl Sequence {
+    fn start_of(&self, chunk: &Chunk) -> usize {
+        (chunk.start as usize).min(self.admission.token_ids.len() - 1)
+    }
 }
 
 pub struct Shard {
     config: Config,
     cache: Vec<u64>,
     sequences: HashMap<u64, Sequence>,
+    pub steps: usize,
     pub admissions: usize,
     pub positions_computed: usize,
 }
@@ -67,7 +94,7 @@ pub struct Shard {
 impl Shard {
     pub fn new(config: Config) -> Self {
         let cache = vec![SPOILED; config.num_blocks * config.block_size];
-        Self { config, cache, sequences: HashMap::new(), admissions: 0, positions_computed: 0 }
+        Self { config, cache, sequences: HashMap::new(), steps: 0, admissions: 0, positions_computed: 0 }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -84,9 +111,10 @@ impl Shard {
             let sequence = Sequence { admission, slots: Vec::new(), computed: None, failed: false };
             assert!(self.sequences.insert(id, sequence).is_none(), "{id} was admitted twice");
         }
-        let positions: usize = step.chunks.iter().map(|chunk| chunk.length as usize).sum();
+        let positions: usize = step.chunks.iter().map(|chunk| (chunk.length + chunk.max_drafts) as usize).sum();
         assert!(positions <= self.config.step_budget);
         self.positions_computed += positions;
+        self.steps += usize::from(positions > 0);
 
         for chunk in &step.chunks {
             let size = self.config.block_size;
@@ -94,7 +122,9 @@ impl Shard {
                 let first = block as usize * size;
                 first..first + size
             });
-            self.sequences.get_mut(&chunk.sequence_id).unwrap().slots.extend(slots);
+            let table = &mut self.sequences.get_mut(&chunk.sequence_id).unwrap().slots;
+            table.truncate(table.len() - chunk.dropped_blocks as usize * size);
+            table.extend(slots);
         }
         step.chunks.iter().for_each(|chunk| self.assert_sole_writer(chunk));
         let results = step.chunks.iter().map(|chunk| self.run(chunk)).collect();
@@ -102,20 +132,24 @@ impl Shard {
     }
 
     fn assert_sole_writer(&self, chunk: &Chunk) {
-        let slots = &self.sequences[&chunk.sequence_id].slots;
-        let written = &slots[chunk.start as usize..][..chunk.length as usize];
+        let sequence = &self.sequences[&chunk.sequence_id];
+        let written = &sequence.slots[sequence.start_of(chunk)..][..(chunk.length + chunk.max_drafts) as usize];
         for (id, other) in self.sequences.iter().filter(|(id, _)| **id != chunk.sequence_id) {
-            let shared = written.iter().any(|slot| other.slots.contains(slot));
+            // Past its tokens, a table may still list blocks that it will be told to drop.
+            let used = other.computed.unwrap_or(0).next_multiple_of(self.config.block_size);
+            let shared = written.iter().any(|slot| other.slots[..used].contains(slot));
             assert!(!shared, "{} writes to a block of {id}", chunk.sequence_id);
         }
     }
 
     fn run(&mut self, chunk: &Chunk) -> ChunkResult {
         let sequence = self.sequences.get_mut(&chunk.sequence_id).unwrap();
-        let (start, end) = (chunk.start as usize, (chunk.start + chunk.length) as usize);
+        let start = sequence.start_of(chunk);
+        let end = start + chunk.length as usize;
         let expected = sequence.computed.replace(end).unwrap_or(start);
-        assert!(start == expected && start < end, "chunks must follow each other");
-        assert!(sequence.slots.len() - end < self.config.block_size, "blocks come on demand");
+        assert!(sequence.failed || (start == expected && start < end), "chunks must follow each other");
+        let furthest = (chunk.start + chunk.length + chunk.max_drafts) as usize;
+        assert!(sequence.slots.len() - furthest < self.config.block_size, "blocks come on demand");
 
         let mut result = ChunkResult { sequence_id: chunk.sequence_id, ..Default::default() };
         let seed = sequence.admission.sampling.as_ref().unwrap().seed;
@@ -137,8 +171,21 @@ impl Shard {
         }
         if chunk.sample {
             assert_eq!(end, tokens.len(), "only a sequence's last position is sampled");
-            result.sampled.push(predict(&entries, None, seed));
-            tokens.push(result.sampled[0].id);
+            let drafts = draft(&entries, chunk.max_drafts, seed);
+            // Every draft is written to the cache, right or wrong.
+            for (&token, &slot) in drafts.iter().zip(&sequence.slots[end..]) {
+                self.cache[slot] = entry(&entries, token);
+                entries.push(self.cache[slot]);
+            }
+            for position in end..=end + drafts.len() {
+                let token = predict(&entries[..position], None, seed);
+                tokens.push(token.id);
+                result.sampled.push(token);
+                if drafts.get(position - end) != tokens.last() {
+                    break;
+                }
+            }
+            sequence.computed = Some(tokens.len() - 1);
         }
         result
     }

@@ -65,7 +65,7 @@ impl Simulation {
         let step = self.scheduler.plan();
         for chunk in step.iter().flat_map(|step| &step.chunks) {
             let request = &self.clients[&chunk.sequence_id].request;
-            let length = (chunk.start + chunk.length) as usize + usize::from(chunk.sample);
+            let length = (chunk.start + chunk.length) as usize + chunk.most_sampled();
             assert!(length <= request.prompt.len() + request.max_new_tokens, "planned past the end");
         }
         let planned = step.is_some();
