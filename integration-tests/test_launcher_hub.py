@@ -175,6 +175,17 @@ def test_refusals_come_before_the_weights(hub, env, files, weights):
     assert not [name for name in hub.downloads if name.endswith((".safetensors", ".bin"))]
 
 
+def test_side_files_are_fetched_and_a_contradiction_is_refused_before_the_weights(hub, env, files):
+    hub.publish(REPO, files)
+    assert "--quantize awq contradicts acme/tiny, which is not quantised" in refusal(REPO, "--quantize=awq", env=env)
+    side_files = {"quantize_config.json": b'{"bits": 4}', "quant_config.json": b'{"w_bit": 4}'}
+    side_files["hf_quant_config.json"] = b'{"quantization": {}}'
+    hub.publish(REPO, files | side_files)
+    assert "which is quantised as gptq" in refusal(REPO, "--quantize=fp8", env=env)
+    assert side_files.keys() <= set(hub.downloads)
+    assert not [name for name in hub.downloads if name.endswith(".safetensors")]
+
+
 def test_a_cached_model_is_too_big_only_for_the_cpus_memory(env, files, weights, tmp_path):
     write_cache(tmp_path / "hub", REPO, files)
     with next(tmp_path.rglob(weights[0])).open("ab") as sparse:

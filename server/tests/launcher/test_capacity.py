@@ -5,24 +5,26 @@ from text_generation_server.launcher.capacity import Capacity, Footprint
 from text_generation_server.launcher.settings import Quantize
 
 GB = 10**9
-V2_LITE = Footprint(download=31 * GB, stored=31 * GB, fp8=16 * GB)
-V2 = Footprint(download=471 * GB, stored=471 * GB, fp8=236 * GB)
+V2_LITE = Footprint(31 * GB, 31 * GB, {Quantize.FP8: 16 * GB, Quantize.INT8: 17 * GB, Quantize.INT4: 9 * GB})
+V2 = Footprint(471 * GB, 471 * GB, {Quantize.FP8: 236 * GB, Quantize.INT8: 251 * GB, Quantize.INT4: 133 * GB})
 
 
 @pytest.mark.parametrize(
-    ("config", "fp8"),
+    ("config", "vocabulary", "linear"),
     [
-        # 100 embedding weights and 1,000 others, or their bytes in another width.
-        ({"torch_dtype": "bfloat16"}, 200 + 1000),
-        ({"dtype": "float32"}, 400 + 450),
-        ({"tie_word_embeddings": True}, 200 + 1000 + 100),
-        ({"quantization_config": {"quant_method": "fp8"}}, 2200),
-        ({"vocab_size": None}, 1100),
+        # The bytes of an embedding of 160 weights and of its int8 head, and the count of the other weights.
+        ({"torch_dtype": "bfloat16"}, 320 + 170, 1280),
+        ({"dtype": "float32"}, 640 + 170, 480),
+        ({"tie_word_embeddings": True}, 320 + 170, 1440),
+        ({"vocab_size": None}, 0, 1600),
     ],
 )
-def test_memory_under_fp8(config, fp8):
-    footprint = Footprint.of({"vocab_size": 10, "hidden_size": 10} | config, stored=2200, download=0)
-    assert footprint == Footprint(download=0, stored=2200, fp8=fp8)
+def test_memory_when_quantized_while_loading(config, vocabulary, linear):
+    footprint = Footprint.of_unquantized({"vocab_size": 16, "hidden_size": 10} | config, stored=3200, download=0)
+    assert footprint.memory(None) == 3200
+    assert footprint.memory(Quantize.FP8) == vocabulary + linear
+    assert footprint.memory(Quantize.INT8) == vocabulary + linear * 34 / 32
+    assert footprint.memory(Quantize.INT4) == vocabulary + linear * 18 / 32
 
 
 def complaint(model, quantize=None, *, disk=1000, memory=1000, shards=1):
@@ -38,6 +40,16 @@ def test_fp8_is_offered_when_it_would_fit():
     assert complaint(V2_LITE, Quantize.FP8, memory=24) is None
 
 
+def test_only_the_values_that_would_fit_are_offered():
+    assert complaint(V2_LITE, memory=24).count("--quantize") == 3
+    assert complaint(V2_LITE, Quantize.FP8, memory=12).endswith("fit with --quantize int4 (9.0 GB of weights).")
+
+
+def test_no_flag_shrinks_a_quantized_checkpoint():
+    advice = complaint(Footprint(download=0, stored=40 * GB), Quantize.INT4, memory=36)
+    assert advice.endswith("41.0 GB of memory, with 36.0 GB free. --model-id deepseek-v2-lite would fit.")
+
+
 def test_each_shard_needs_memory_of_its_own():
     assert complaint(V2_LITE, Quantize.FP8, memory=17) is None
     assert "18.0 GB of memory" in complaint(V2_LITE, Quantize.FP8, memory=17, shards=2)
@@ -48,6 +60,7 @@ def test_each_shard_needs_memory_of_its_own():
     [
         ({"memory": 64}, "--model-id deepseek-v2-lite would fit"),
         ({"memory": 24}, "--model-id deepseek-v2-lite --quantize fp8 would fit"),
+        ({"memory": 12}, "--model-id deepseek-v2-lite --quantize int4 would fit"),
         ({"memory": 8}, "SmolLM2-135M-Instruct would fit"),
         ({"memory": 300, "disk": 100}, "--model-id deepseek-v2-lite would fit. HF_HUB_CACHE"),
         ({"memory": 64, "disk": 10}, "SmolLM2-135M-Instruct would fit"),
@@ -60,4 +73,4 @@ def test_what_is_offered_fits_both_memory_and_disk(machine, advice):
 
 def test_a_cached_model_needs_no_disk():
     assert "31.0 GB more disk space" in complaint(V2_LITE, disk=0)
-    assert complaint(Footprint(download=0, stored=GB, fp8=GB), disk=0) is None
+    assert complaint(Footprint(download=0, stored=GB), disk=0) is None

@@ -88,7 +88,7 @@ def test_flags_reach_the_children(invoke):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("--quantize awq", "'awq' is not built"),
+        ("--quantize bitsandbytes-nf4", "'bitsandbytes-nf4' is not built"),
         ("--quantize fp9", "'fp9' is unknown"),
         ("--backend triton", "'triton' is not built"),
         ("--dtype int8", "--dtype"),
@@ -111,6 +111,14 @@ def test_refused_at_once(invoke, arguments, message):
     settings, output = invoke("--model-id", "m", *arguments.split())
     assert settings is None
     assert message in output
+
+
+@pytest.mark.parametrize(
+    ("value", "meaning"), [("int4", "int4"), ("eetq", "int8"), ("compressed-tensors", "compressed-tensors")]
+)
+def test_quantize_values(invoke, value, meaning):
+    settings, _ = invoke(MODEL_ID="m", QUANTIZE=value)
+    assert settings.quantize == meaning
 
 
 def test_limits_at_their_edges_are_accepted(invoke):

@@ -4,7 +4,7 @@ import math
 import os
 import shutil
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,8 @@ from text_generation_server.launcher.settings import Backend, Quantize, Settings
 
 # Python, torch, activations and a small cache.
 _OVERHEAD_PER_SHARD = 10**9
+# Codes and their scales, in the order in which they are offered. Under each, the output head is int8.
+_BITS_AT_LOAD = {Quantize.FP8: 8, Quantize.INT8: 8.5, Quantize.INT4: 4.5}
 
 
 @dataclass(frozen=True)
@@ -25,29 +27,38 @@ class Footprint:
     download: int
     # In memory as stored, whatever --dtype says.
     stored: int
-    # In memory under --quantize fp8.
-    fp8: int
+    # In memory under each --quantize that changes them. None does, if they are quantised already.
+    quantized: Mapping[Quantize, int] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, config: Mapping[str, Any], stored: int, download: int) -> "Footprint":
+    def of_unquantized(cls, config: Mapping[str, Any], stored: int, download: int) -> "Footprint":
         """Needs only the sizes of the files, so that it is the same before a download and after."""
-        if config.get("quantization_config"):
-            return cls(download, stored, stored)
         width = 4 if (config.get("dtype") or config.get("torch_dtype")) == "float32" else 2
         match config:
             case {"vocab_size": int(rows), "hidden_size": int(columns)}:
-                embedding = min(rows * columns * width, stored)
+                embedding = min(rows * columns, stored // width)
             case _:
                 embedding = 0
+        linear = max(stored // width - embedding * (1 if config.get("tie_word_embeddings") else 2), 0)
         # The embedding stays as stored. A head that is tied to it gets a quantised copy.
-        quantised = stored if config.get("tie_word_embeddings") else stored - embedding
-        return cls(download, stored, embedding + quantised // width)
+        vocabulary = embedding * (width + _BITS_AT_LOAD[Quantize.INT8] / 8)
+        sizes = {quantize: round(vocabulary + linear * bits / 8) for quantize, bits in _BITS_AT_LOAD.items()}
+        return cls(download, stored, sizes)
+
+    def memory(self, quantize: Quantize | None) -> int:
+        return self.quantized.get(quantize, self.stored) if quantize else self.stored
+
+
+def _published(size: int, **config: int) -> Footprint:
+    return Footprint.of_unquantized(config, stored=size, download=size)
 
 
 # What to offer instead, best first.
 _SMALLER_MODELS = {
-    "deepseek-v2-lite": Footprint(download=31_420_000_000, stored=31_420_000_000, fp8=15_920_000_000),
-    "HuggingFaceTB/SmolLM2-135M-Instruct": Footprint(download=270_000_000, stored=270_000_000, fp8=192_000_000),
+    "deepseek-v2-lite": _published(31_420_000_000, vocab_size=102_400, hidden_size=2048),
+    "HuggingFaceTB/SmolLM2-135M-Instruct": _published(
+        270_000_000, vocab_size=49_152, hidden_size=576, tie_word_embeddings=True
+    ),
 }
 
 
@@ -71,13 +82,14 @@ class Capacity:
             raise StartupError(f"{name} is too big: it needs {'; and '.join(shortages)}. {self._advice(model)}")
 
     def _shortages(self, model: Footprint, quantize: Quantize | None) -> list[str]:
-        memory = (model.fp8 if quantize else model.stored) + self.shards * _OVERHEAD_PER_SHARD
+        memory = model.memory(quantize) + self.shards * _OVERHEAD_PER_SHARD
         needs = [("more disk space", model.download, self.disk), ("of memory", memory, self.memory)]
         return [f"{decimal(need)} {what}, with {decimal(int(free))} free" for what, need, free in needs if need > free]
 
     def _advice(self, model: Footprint) -> str:
-        if not self._shortages(model, Quantize.FP8):
-            return f"It would fit with --quantize fp8, which makes its weights {decimal(model.fp8)}."
+        if fitting := [quantize for quantize in model.quantized if not self._shortages(model, quantize)]:
+            flags = (f"--quantize {quantize} ({decimal(model.memory(quantize))} of weights)" for quantize in fitting)
+            return f"It would fit with {' or '.join(flags)}."
         options = [f"{option} would fit." for option in self._smaller_models()[:1]]
         if model.download > self.disk:
             options.append("HF_HUB_CACHE puts downloads on another disk.")
@@ -87,7 +99,7 @@ class Capacity:
         return [
             f"--model-id {name}" + (f" --quantize {quantize}" if quantize else "")
             for name, model in _SMALLER_MODELS.items()
-            for quantize in (None, Quantize.FP8)
+            for quantize in (None, *model.quantized)
             if not self._shortages(model, quantize)
         ]
 

@@ -19,17 +19,7 @@ Choice = TypeVar("Choice", bound=StrEnum)
 
 _MAX_PORT = 2**16 - 1
 _MAX_COUNT = 2**31 - 1
-_TGI_QUANTIZERS = (
-    "awq",
-    "bitsandbytes",
-    "bitsandbytes-fp4",
-    "bitsandbytes-nf4",
-    "compressed-tensors",
-    "eetq",
-    "exl2",
-    "gptq",
-    "marlin",
-)
+_TGI_QUANTIZERS = ("bitsandbytes", "bitsandbytes-fp4", "bitsandbytes-nf4")
 
 # Plain text: rich panels cut long flag names short, and wrap errors in boxes that read badly in a log.
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -54,6 +44,13 @@ def _one_of(choices: type[Choice], *, not_built: tuple[str, ...]) -> Callable[[s
     return parse
 
 
+def _quantize(value: str) -> Quantize:
+    if value == "eetq":
+        logger.info("--quantize eetq is TGI's name for int8")
+        return Quantize.INT8
+    return _one_of(Quantize, not_built=_TGI_QUANTIZERS)(value)
+
+
 def _limit(variable: str, meaning: str, *, least: int = 1, default: str | bool = True) -> object:
     return Option(envvar=variable, help=meaning, min=least, max=_MAX_COUNT, metavar="N", show_default=default)
 
@@ -75,9 +72,11 @@ def launcher(
         Quantize | None,
         Option(
             envvar="QUANTIZE",
-            help="Quantise a 16- or 32-bit checkpoint while loading. An FP8 checkpoint needs no flag.",
-            parser=_one_of(Quantize, not_built=_TGI_QUANTIZERS),
-            metavar=f"<{'|'.join(Quantize)}>",
+            help="fp8, int8 (or eetq) and int4 quantise a 16- or 32-bit checkpoint while loading. A quantised "
+            "checkpoint needs no flag, but its format may be named: those, or "
+            f"{', '.join(value for value in Quantize if not value.works_at_load)}.",
+            parser=_quantize,
+            metavar="FORMAT",
         ),
     ] = None,
     dtype: Annotated[

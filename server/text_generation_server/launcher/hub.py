@@ -11,12 +11,14 @@ from pathlib import Path
 import httpx2
 from huggingface_hub import HfApi, RepoFile, constants, errors, get_token
 from huggingface_hub.file_download import repo_folder_name
+from huggingface_hub.utils import TensorInfo  # type: ignore[attr-defined]
 from loguru import logger
 from rich.filesize import decimal
 
 from text_generation_server.checkpoint import METADATA_FILES, Checkpoint, local_checkpoint, weight_files
 from text_generation_server.errors import StartupError
 from text_generation_server.launcher.progress import LoggedProgress
+from text_generation_server.launcher.stored_format import QUANTIZATION_FILES
 
 # How long a silent Hub may delay the start of a model that is already cached.
 _FIRST_ANSWER_SECONDS = 10
@@ -62,7 +64,7 @@ class Repository:
             files = {file.path: file for file in listing if isinstance(file, RepoFile)}
         if "config.json" not in files:
             raise StartupError(f"{self.id} has no config.json")
-        for name in METADATA_FILES:
+        for name in (*METADATA_FILES, *QUANTIZATION_FILES):
             if name in files:
                 self.fetch(name, commit)
 
@@ -77,6 +79,14 @@ class Repository:
             HfApi(token=_token()).hf_hub_download(
                 self.id, name, revision=commit, cache_dir=self.cache, tqdm_class=progress
             )
+
+    def tensors_in(self, name: str, commit: str) -> Mapping[str, TensorInfo]:
+        """The header of a weights file, with none of the rest downloaded."""
+        with self._explained():
+            try:
+                return HfApi(token=_token()).parse_safetensors_file_metadata(self.id, name, revision=commit).tensors
+            except errors.SafetensorsParsingError as error:
+                raise StartupError(f"{name} of {self.id} is damaged: {error}") from None
 
     def remember(self, commit: str) -> None:
         """Makes `commit` the one that the revision means when the Hub cannot be asked."""

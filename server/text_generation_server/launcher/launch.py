@@ -17,6 +17,7 @@ from text_generation_server.launcher.commands import router_command, shard_comma
 from text_generation_server.launcher.resolve import resolve
 from text_generation_server.launcher.settings import Settings
 from text_generation_server.launcher.shard_sockets import is_listening, reserve_sockets
+from text_generation_server.launcher.stored_format import declared_method, refuse_contradiction
 from text_generation_server.launcher.supervisor import Supervisor, describe_exit
 from text_generation_server.models.registry import architecture_of
 
@@ -33,8 +34,13 @@ def _prepare(settings: Settings) -> Checkpoint:
     checkpoint, download = resolve(settings.model_id, settings.revision)
     config = read_json(checkpoint.folder / "config.json")
     architecture_of(config)
+    method = declared_method(config, checkpoint.folder)
     to_download = sum(download.missing.values()) if download else 0
-    footprint = Footprint.of(config, sum(checkpoint.weights.values()), to_download)
+    # With nothing to download, the shard soon tells from the tensors, which are surer than the config.
+    if to_download:
+        refuse_contradiction(checkpoint.name, method, settings.quantize)
+    size = sum(checkpoint.weights.values())
+    footprint = Footprint(to_download, size) if method else Footprint.of_unquantized(config, size, to_download)
     Capacity.measure(settings, checkpoint.folder).check(checkpoint.name, footprint, settings.quantize)
     if status := subprocess.run(tokenizer_check_command(checkpoint), stdin=subprocess.DEVNULL).returncode:
         raise StartupError(describe_exit("The check of the tokenizer and chat template", status))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from text_generation_kernels.layouts import Layout, Shape
-from text_generation_server.quantize.blocks import BlockQuantizer
+from text_generation_server.quantize.blocks import BlockQuantizer, finite_peak
 from text_generation_server.weights.loader import Format, WeightsLoader
 from text_generation_server.weights.tensors import Tensors
 
@@ -20,6 +20,7 @@ class QuantizingLoader(WeightsLoader):
         # A block that a cut passes through is quantised whole, so every shard count gives the same model.
         all_rows, all_columns = map(_whole_blocks, (rows, columns), self.quantizer.block, shape)
         weight = self.source.read(tensors, prefix, shape, all_rows, all_columns).dequantize()
+        finite_peak(weight, f"{prefix}.weight")
         return self.quantizer.quantize(weight).cut(_within(rows, all_rows), _within(columns, all_columns))
 
 
