@@ -1,23 +1,104 @@
-"""The `text-generation-server` command."""
+"""The `text-generation-server` command. It imports late, because torch takes seconds and --help should not."""
 
 import os
 import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from loguru import logger
 
+from text_generation_server.convert.options import Activations, Dialect, LayerPattern, Options, Scheme, Target
 from text_generation_server.errors import StartupError
+from text_generation_server.launcher.signals import stop_signals
 from text_generation_server.logs import configure_logging
 from text_generation_server.shard.settings import Limits, Settings
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    # Plain text: rich panels cut long lists of values short.
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+)
+
+_MODEL_HELP = "A folder, else a short name, else a Hub id, as for the launcher's --model-id."
+Revision = Annotated[str | None, typer.Option(help="Branch, tag or commit on the Hub.", show_default="main")]
 
 
 @app.callback()
 def commands() -> None:
-    """Benthic's model shard. To serve a model, run text-generation-launcher, which starts it."""
+    """Benthic's checkpoint tools and model shard. To serve a model, run text-generation-launcher."""
+
+
+@app.command()
+def quantize(
+    source: Annotated[str, typer.Argument(metavar="SOURCE", help=f"{_MODEL_HELP} It may be quantised already.")],
+    out: Annotated[str, typer.Argument(metavar="OUT", help="The folder to write.")],
+    scheme: Annotated[Scheme, typer.Option(help="How the linear layers are stored.")],
+    dialect: Annotated[
+        Dialect | None,
+        typer.Option(
+            "--format",
+            help="native is DeepSeek's own layout, which only fp8-block has.",
+            show_default="native for fp8-block, else compressed-tensors",
+        ),
+    ] = None,
+    activations: Annotated[
+        Activations | None,
+        typer.Option(
+            help="How the config permits an engine to quantise activations as it runs.",
+            show_default="group for fp8-block and mxfp8, token for fp8-dynamic, else none",
+        ),
+    ] = None,
+    ignore: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="PATTERN",
+            help="Layers to leave unquantised: a glob for whole parts of a name (down_proj, layers.0, '*.kv_*'), "
+            "or re: and a regular expression. Repeatable. lm_head, embeddings and routers are always left.",
+        ),
+    ] = None,
+    revision: Revision = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace OUT, once the new one is whole.")] = False,
+) -> None:
+    """Write a quantised copy of a checkpoint, with no GPU or calibration data."""
+    configure_logging()
+    # Each unwinds as Ctrl-C does, which removes the unfinished files.
+    for number in stop_signals():
+        signal.signal(number, signal.default_int_handler)
+    with _errors_as_messages():
+        options = Options(
+            source=source,
+            out=out,
+            target=Target.choose(scheme, dialect, activations),
+            revision=revision,
+            ignore=[LayerPattern(text) for text in ignore or ()],
+            overwrite=overwrite,
+        )
+        from text_generation_server.convert.command import convert
+
+        print(convert(options))
+
+
+@app.command()
+def inspect(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help=_MODEL_HELP)],
+    revision: Revision = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+) -> None:
+    """Tell from its headers how a checkpoint is stored and whether it would load."""
+    # stdout is the report's alone, since programs read it.
+    logger.configure(handlers=[{"sink": sys.stderr, "level": "WARNING", "format": "{message}"}])
+    with _errors_as_messages():
+        from text_generation_server.inspection import inspect_model
+
+        if not inspect_model(model, revision, as_json):
+            raise typer.Exit(1)
 
 
 @app.command()
@@ -37,12 +118,17 @@ def serve(
     # A shard holds nothing worth saving, and an orderly exit would wait for a step or a collective to end.
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
     configure_logging(f"shard {os.environ.get('RANK', '0')}")
-    # Imported late, because torch takes seconds and --help should not.
     from text_generation_server.shard.serve import serve
 
     limits = Limits(max_batch_prefill_tokens, max_concurrent_requests, max_batch_total_tokens, max_total_tokens)
-    try:
+    with _errors_as_messages():
         serve(Settings(folder, uds_path, quantize, dtype, backend, device, limits))
+
+
+@contextmanager
+def _errors_as_messages() -> Iterator[None]:
+    try:
+        yield
     except StartupError as error:
         logger.error("{}", error)
         raise typer.Exit(1) from None
