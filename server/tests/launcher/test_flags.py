@@ -25,6 +25,7 @@ FLAGS = {
     "max-batch-prefill-tokens": "50",
     "max-batch-total-tokens": "400",
     "max-concurrent-requests": "7",
+    "speculate": "3",
     "num-shard": "2",
     "master-addr": "127.0.0.3",
     "master-port": "29501",
@@ -81,7 +82,7 @@ def test_flags_reach_the_children(invoke):
     }
     assert set(router_command(settings, checkpoint, [Path("/s-0"), Path("/s-1")])[1:]) == shared | {
         *("--model-id=-odd name", "--model-path=/models/m", "--model-sha=abc", "--hostname=127.0.0.2", "--port=8080"),
-        *("--max-input-tokens=100", "--shard-address=unix:/s-0", "--shard-address=unix:/s-1"),
+        *("--max-input-tokens=100", "--speculate=3", "--shard-address=unix:/s-0", "--shard-address=unix:/s-1"),
     }
 
 
@@ -98,6 +99,7 @@ def test_flags_reach_the_children(invoke):
         ("--num-shard 0", "--num-shard"),
         ("--max-concurrent-requests 0", "--max-concurrent-requests"),
         ("--max-batch-prefill-tokens -1", "--max-batch-prefill-tokens"),
+        ("--speculate 33", "--speculate"),
         ("--max-total-tokens 1", "--max-total-tokens"),
         ("--max-total-tokens 4294967296", "--max-total-tokens"),
         ("--max-input-tokens 8 --max-total-tokens 8", "must be below --max-total-tokens (8)"),

@@ -19,6 +19,7 @@ Choice = TypeVar("Choice", bound=StrEnum)
 
 _MAX_PORT = 2**16 - 1
 _MAX_COUNT = 2**31 - 1
+_MAX_DRAFTS = 32
 _TGI_QUANTIZERS = ("bitsandbytes", "bitsandbytes-fp4", "bitsandbytes-nf4")
 
 # Plain text: rich panels cut long flag names short, and wrap errors in boxes that read badly in a log.
@@ -120,6 +121,16 @@ def launcher(
     max_concurrent_requests: Annotated[
         int, _limit("MAX_CONCURRENT_REQUESTS", "Requests queued or running. More get status 429.")
     ] = 128,
+    speculate: Annotated[
+        int,
+        Option(
+            envvar="SPECULATE",
+            help="Tokens to guess by n-gram look-up and verify in each step. Answers do not change. 0 is off.",
+            min=0,
+            max=_MAX_DRAFTS,
+            metavar="N",
+        ),
+    ] = 0,
     num_shard: Annotated[
         int,
         Option(envvar="NUM_SHARD", help="Processes to split the model over.", min=1, metavar="N"),
@@ -165,6 +176,7 @@ def launcher(
             max_batch_prefill_tokens=max_batch_prefill_tokens,
             max_batch_total_tokens=max_batch_total_tokens,
             max_concurrent_requests=max_concurrent_requests,
+            speculate=speculate,
             num_shard=num_shard,
             master_addr=master_addr,
             master_port=master_port,

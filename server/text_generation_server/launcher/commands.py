@@ -40,6 +40,7 @@ def router_command(settings: Settings, checkpoint: Checkpoint, sockets: Sequence
         max_total_tokens=settings.max_total_tokens,
         max_batch_prefill_tokens=settings.max_batch_prefill_tokens,
         max_concurrent_requests=settings.max_concurrent_requests,
+        speculate=settings.speculate,
     )
     return [_router(), *flags, *(f"--shard-address=unix:{socket}" for socket in sockets)]
 

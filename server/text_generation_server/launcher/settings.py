@@ -54,6 +54,7 @@ class Settings:
     max_batch_prefill_tokens: int
     max_batch_total_tokens: int | None
     max_concurrent_requests: int
+    speculate: int
     num_shard: int
     master_addr: str
     master_port: int | None
