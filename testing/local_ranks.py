@@ -6,7 +6,6 @@ import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from datetime import timedelta
 from multiprocessing import get_context
-from unittest import mock
 
 import torch
 import torch.distributed
@@ -14,14 +13,6 @@ import torch.distributed
 from local_shard import LocalShard
 from serving import TIMEOUT
 from text_generation_server.ranks import Ranks
-
-
-class LocalRank(LocalShard):
-    """A `LocalShard` that is one of several."""
-
-    def __init__(self, folder, backend, ranks):
-        with mock.patch("local_shard.Ranks", return_value=ranks):
-            super().__init__(folder, backend, blocks=16)
 
 
 def logprobs_on_ranks(count, cases):
@@ -39,7 +30,7 @@ def _score(ranks, store, cases):
         "gloo", f"file://{store}", timedelta(seconds=TIMEOUT), world_size=ranks.size, rank=ranks.rank
     )
     try:
-        return [LocalRank(folder, backend, ranks).logprobs(ids) for folder, backend, ids in cases]
+        return [LocalShard(folder, backend, ranks=ranks).logprobs(ids) for folder, backend, ids in cases]
     finally:
         # Wakes any rank that is waiting for this one.
         torch.distributed.destroy_process_group()

@@ -46,3 +46,12 @@ def store(tmp_path_factory):
 @pytest.fixture
 def random():
     return torch.Generator().manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    """On tensors this small, torch's threads mostly wait for each other."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
