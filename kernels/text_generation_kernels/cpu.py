@@ -27,6 +27,14 @@ class _Routing(NamedTuple):
     top_k: int
 
 
+class Peaks(NamedTuple):
+    """The most that this machine does in a second."""
+
+    bytes: float
+    float_multiply_adds: float
+    int8_multiply_adds: float
+
+
 def instruction_sets() -> list[str]:
     """Those that this CPU can run, slowest first."""
     return _native.instruction_sets()
@@ -45,6 +53,9 @@ class CpuBackend(Backend):
         super().__init__(torch.device("cpu"), dtype, activation_dtype=torch.float32)
         self.instruction_set = instruction_set or instruction_sets()[-1]
         self._engine = _native.Engine(self.instruction_set, threads, exact=dtype == torch.float32)
+
+    def measure_peaks(self) -> Peaks:
+        return Peaks(*self._engine.measure_peaks())
 
     def pack_matrix(self, weight: Layout, bias: Tensor | None = None) -> _Matrix:
         return _Matrix(self._pack_parts(weight.to(self.device), bias), *weight.shape)

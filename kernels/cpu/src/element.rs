@@ -27,9 +27,12 @@ impl Element for bf16 {
         simd.load_bf16(values)
     }
 
+    /// As `from_f32`, but with no branch to keep a loop from vectorising.
     #[inline(always)]
     fn narrow(value: f32) -> Self {
-        Self::from_f32(value)
+        let bits = value.to_bits();
+        let nearest = bits.wrapping_add(0x7fff + (bits >> 16 & 1));
+        Self::from_bits((if value.is_nan() { u32::MAX } else { nearest } >> 16) as u16)
     }
 }
 
@@ -57,5 +60,18 @@ pub fn widen<S: Simd, E: Element>(simd: S, values: &[E], vectors: &mut [[f32; LA
         let mut padded = [E::zeroed(); LANES];
         padded[..rest.len()].copy_from_slice(rest);
         vectors[whole.len()] = simd.to_array(E::load(simd, &padded));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn bf16_rounds_as_the_library_does() {
+        for bits in (0..=u32::from(u16::MAX)).flat_map(|high| [0, 0x7fff, 0x8000, 0x8001].map(|low| high << 16 | low)) {
+            let (ours, expected) = (bf16::narrow(f32::from_bits(bits)), bf16::from_f32(f32::from_bits(bits)));
+            assert!(ours.to_bits() == expected.to_bits() || ours.is_nan() && expected.is_nan(), "{bits:x}");
+        }
     }
 }

@@ -14,6 +14,7 @@ mod linear;
 mod math;
 mod matrix;
 mod norm;
+mod peaks;
 mod pool;
 #[cfg(feature = "python")]
 mod python;
@@ -28,6 +29,7 @@ pub use experts::Expert;
 pub use isa::Isa;
 pub use linear::Product;
 pub use matrix::{Encoding, Matrix, Quantized, Source};
+pub use peaks::Peaks;
 pub use rotary::Pairing;
 pub use routing::{Routing, Scoring};
 

@@ -23,6 +23,18 @@ pub fn exp(x: f32) -> f32 {
     if x < -87.0 { 0.0 } else { series * power }
 }
 
+/// The largest of `values`. It compares them as integers, whose maximum the compiler may reorder.
+#[inline(always)]
+pub fn largest(values: &[f32]) -> f32 {
+    // Its own inverse: it reverses the order of the negative numbers.
+    let flip = |bits: i32| bits ^ (bits >> 31 & i32::MAX);
+    let mut largest = flip(f32::NEG_INFINITY.to_bits() as i32);
+    for value in values {
+        largest = largest.max(flip(value.to_bits() as i32));
+    }
+    f32::from_bits(flip(largest) as u32)
+}
+
 #[inline(always)]
 pub fn sigmoid(x: f32) -> f32 {
     let small = exp(-x.abs());
@@ -45,6 +57,7 @@ mod tests {
     fn extremes_have_their_limits() {
         assert_eq!([f32::NEG_INFINITY, -1e30, 0.0].map(exp), [0.0, 0.0, 1.0]);
         assert_eq!([-1e30, 0.0, 1e30].map(sigmoid), [0.0, 0.5, 1.0]);
+        assert_eq!([&[-3.0, -0.5, -2.0][..], &[-1.0, 4.0, 2.0], &[]].map(largest), [-0.5, 4.0, f32::NEG_INFINITY]);
         assert!(exp(f32::NAN).is_nan() && sigmoid(f32::NAN).is_nan());
     }
 }

@@ -5,7 +5,7 @@ use std::iter::zip;
 use ndarray::{ArrayView2, ArrayViewMut2, Axis};
 
 use crate::Engine;
-use crate::math::{exp, sigmoid};
+use crate::math::{exp, largest, sigmoid};
 use crate::views::{rows_per_task, slice, slice_mut};
 
 #[derive(Clone, Copy, Debug)]
@@ -74,7 +74,7 @@ impl Routing {
         match self.scoring {
             Scoring::Sigmoid => logits.iter().map(|&logit| sigmoid(logit)).collect(),
             Scoring::Softmax => {
-                let largest = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+                let largest = largest(logits);
                 let mut scores: Vec<_> = logits.iter().map(|logit| exp(logit - largest)).collect();
                 let total: f32 = scores.iter().sum();
                 scores.iter_mut().for_each(|score| *score /= total);

@@ -3,7 +3,7 @@
 use std::iter::zip;
 use std::ops::Range;
 
-use ndarray::{ArrayView2, ArrayView3, ArrayView4, ArrayViewMut4, Axis};
+use ndarray::{ArrayView3, ArrayView4, ArrayViewMut4, Axis};
 
 use crate::element::widen;
 use crate::isa::{CACHE_LINE, LANES, Simd, dispatch};
@@ -57,18 +57,24 @@ impl<'a, E: Element> Context<'a, E> {
     #[inline(always)]
     fn read<S: Simd>(&self, simd: S, cache: &ArrayView3<E>, positions: &Range<usize>, tile: &mut [Vector]) {
         let (_, block_size, width) = cache.dim();
-        let page = |block: usize| -> ArrayView2<E> { cache.index_axis(Axis(0), block) };
-        let (mut index, mut offset) = (positions.start / block_size, positions.start % block_size);
-        let (index_ahead, offset_ahead) = (TILE_KEYS / block_size, TILE_KEYS % block_size);
-        for row in tile.chunks_exact_mut(width.div_ceil(LANES)).take(positions.len()) {
-            if let (0, Some(&block)) = (offset_ahead, self.blocks.get(index + index_ahead)) {
-                let start = slice(page(block).row(offset)).as_ptr().cast::<u8>();
-                for line in (0..width * size_of::<E>()).step_by(CACHE_LINE) {
-                    simd.prefetch(start.wrapping_add(line));
+        let (vectors, mut position) = (width.div_ceil(LANES), positions.start);
+        while position < positions.end {
+            let (index, offset) = (position / block_size, position % block_size);
+            let rows = (block_size - offset).min(positions.end - position);
+            let page = cache.index_axis(Axis(0), self.blocks[index]);
+            // How far on the next tile's rows are, if they are at these offsets of their own block.
+            let ahead = self.blocks.get(index + TILE_KEYS.div_ceil(block_size));
+            let ahead = ahead.map_or(0, |&block| (block as isize - self.blocks[index] as isize) * cache.strides()[0]);
+            let first = (position - positions.start) * vectors;
+            let tile = tile[first..first + rows * vectors].chunks_exact_mut(vectors);
+            for (row, to) in zip(page.outer_iter().skip(offset), tile) {
+                let (row, next) = (slice(row), row.as_ptr().wrapping_offset(ahead).cast::<u8>());
+                for line in 0..size_of_val(row).div_ceil(CACHE_LINE) {
+                    simd.prefetch(next.wrapping_add(line * CACHE_LINE));
                 }
+                widen(simd, row, to);
             }
-            widen(simd, slice(page(self.blocks[index]).row(offset)), row);
-            (index, offset) = if offset + 1 == block_size { (index + 1, 0) } else { (index, offset + 1) };
+            position += rows;
         }
     }
 }

@@ -10,7 +10,7 @@ use super::{Partial, Queries, cut, visible_part};
 use crate::Element;
 use crate::element::widen;
 use crate::isa::{LANES, Simd};
-use crate::math::exp;
+use crate::math::{self, exp};
 use crate::scratch::Scratch;
 
 /// With more, it pays to fill the lanes with rows instead.
@@ -42,17 +42,16 @@ pub fn attend<S: Simd, E: Element>(
         for (row, (query, weighted)) in zip(padded.chunks(key_vectors), weighted.chunks_mut(value_vectors)).enumerate()
         {
             let visible = visible_part(&positions, queries.row(row).1);
-            let mut scores = [f32::NEG_INFINITY; TILE_KEYS];
-            let before = largest[row];
-            let mut after = before;
-            for (score, key) in zip(&mut scores[..visible.end], keys.chunks_exact(key_vectors)).skip(visible.start) {
-                let mut sum = simd.splat(0.0);
-                for (query, key) in zip(query, key) {
-                    sum = simd.mul_add(simd.load(query), simd.load(key), sum);
-                }
-                *score = simd.sum(sum) * queries.scale;
-                after = if *score > after { *score } else { after };
+            let mut scores = [0.0; TILE_KEYS];
+            for (scores, keys) in zip(scores.as_chunks_mut().0, keys.chunks_exact(LANES * key_vectors)) {
+                *scores = simd.to_array(score(simd, query, keys));
             }
+            for (index, score) in zip(0_u32.., &mut scores) {
+                let seen = (visible.start as u32 <= index) & (index < visible.end as u32);
+                *score = if seen { *score * queries.scale } else { f32::NEG_INFINITY };
+            }
+            let before = largest[row];
+            let after = math::largest(&scores).max(before);
             for score in &mut scores {
                 *score = exp(*score - after);
             }
@@ -74,6 +73,28 @@ pub fn attend<S: Simd, E: Element>(
     }
     let weighted = Array2::from_shape_vec((rows, value_vectors * LANES), weighted.as_flattened().to_vec());
     Partial { largest, total, weighted: weighted.expect("the shape is the scratch's") }
+}
+
+/// The query's dot product with each of [`LANES`] keys. Their lanes are added up together, in a
+/// tree, which takes a third of the instructions of doing so for each.
+#[inline(always)]
+fn score<S: Simd>(simd: S, query: &[Vector], keys: &[Vector]) -> S::Floats {
+    let mut quarters = [simd.splat(0.0); 4];
+    for (quarter, keys) in zip(&mut quarters, keys.chunks_exact(4 * query.len())) {
+        let mut sums = [simd.splat(0.0); 4];
+        for (column, vector) in query.iter().enumerate() {
+            for (key, sum) in sums.iter_mut().enumerate() {
+                *sum = simd.mul_add(simd.load(vector), simd.load(&keys[key * query.len() + column]), *sum);
+            }
+        }
+        *quarter = add_fours(simd, sums);
+    }
+    add_fours(simd, quarters)
+}
+
+#[inline(always)]
+fn add_fours<S: Simd>(simd: S, [a, b, c, d]: [S::Floats; 4]) -> S::Floats {
+    simd.add_pairs(simd.add_pairs(a, b), simd.add_pairs(c, d))
 }
 
 /// `sums` = `sums` × `decay` + the weighted sum of the values' `N` vectors from `first` on.

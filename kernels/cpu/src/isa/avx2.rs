@@ -90,6 +90,11 @@ impl Simd for Avx2 {
             halves!(|h| _mm256_fmadd_ps(a[h], b[h], c[h]))
         }
 
+        fn add_pairs(self, a: Self::Floats, b: Self::Floats) -> Self::Floats {
+            // `vhaddps` works within 128-bit halves, which leaves the middle quarters swapped.
+            halves!(|h| cast(_mm256_permute4x64_pd::<0b11_01_10_00>(cast(_mm256_hadd_ps([a, b][h][0], [a, b][h][1])))))
+        }
+
         fn sum(self, a: Self::Floats) -> f32 {
             let eight = _mm256_add_ps(a[0], a[1]);
             let four = _mm_add_ps(_mm256_castps256_ps128(eight), _mm256_extractf128_ps::<1>(eight));

@@ -72,6 +72,12 @@ impl Simd for Avx512 {
             _mm512_fmadd_ps(a, b, c)
         }
 
+        fn add_pairs(self, a: __m512, b: __m512) -> __m512 {
+            let even = _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
+            let odd = _mm512_add_epi32(even, _mm512_set1_epi32(1));
+            _mm512_add_ps(_mm512_permutex2var_ps(a, even, b), _mm512_permutex2var_ps(a, odd, b))
+        }
+
         fn sum(self, a: __m512) -> f32 {
             _mm512_reduce_add_ps(a)
         }

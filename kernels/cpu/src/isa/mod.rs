@@ -42,6 +42,8 @@ pub trait Simd: Copy + Send + Sync {
     fn mul(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
     /// a × b + c.
     fn mul_add(self, a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats;
+    /// The sums of neighbouring lanes: `a`'s eight, then `b`'s.
+    fn add_pairs(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
     fn sum(self, a: Self::Floats) -> f32;
 
     fn splat_int(self, value: i32) -> Self::Ints;

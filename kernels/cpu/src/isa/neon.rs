@@ -120,6 +120,10 @@ impl Simd for Neon {
             quarters!(|q| vfmaq_f32(c[q], a[q], b[q]))
         }
 
+        fn add_pairs(self, a: Self::Floats, b: Self::Floats) -> Self::Floats {
+            [vpaddq_f32(a[0], a[1]), vpaddq_f32(a[2], a[3]), vpaddq_f32(b[0], b[1]), vpaddq_f32(b[2], b[3])]
+        }
+
         fn sum(self, a: Self::Floats) -> f32 {
             vaddvq_f32(vaddq_f32(vaddq_f32(a[0], a[1]), vaddq_f32(a[2], a[3])))
         }

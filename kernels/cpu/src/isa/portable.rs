@@ -48,6 +48,11 @@ impl Simd for Portable {
         array::from_fn(|i| a[i] * b[i] + c[i])
     }
 
+    fn add_pairs(self, a: Self::Floats, b: Self::Floats) -> Self::Floats {
+        let pairs: [[f32; 2]; LANES] = bytemuck::must_cast([a, b]);
+        pairs.map(|[even, odd]| even + odd)
+    }
+
     fn sum(self, a: Self::Floats) -> f32 {
         a.iter().sum()
     }

@@ -209,6 +209,11 @@ impl Engine {
         })
     }
 
+    fn measure_peaks(&self, py: Python) -> (f64, f64, f64) {
+        let peaks = py.detach(|| self.kernels.measure_peaks());
+        (peaks.bytes, peaks.float_multiply_adds, peaks.int8_multiply_adds)
+    }
+
     /// Returns the ops since the last call if it asked to `record`, and then starts afresh.
     fn cut_recording(&self, record: bool) -> Option<Recording> {
         let recorded = std::mem::replace(&mut *self.recorded.lock().unwrap(), record.then(Vec::new));
