@@ -26,6 +26,7 @@ def write(folder, files, indexed=None):
         ([*PARTS, "consolidated.safetensors"], PARTS, PARTS),
         ([*PARTS, "consolidated.safetensors"], None, PARTS),
         (["output.safetensors"], PARTS, ["output.safetensors"]),
+        (["output.safetensors", "._output.safetensors"], None, ["output.safetensors"]),
     ],
 )
 def test_one_set_of_weights_is_chosen(tmp_path, files, indexed, chosen):
@@ -69,7 +70,3 @@ def test_a_file_or_the_wrong_folder(tmp_path):
         resolve(str(tmp_path / "model/model.safetensors"), None)
     with pytest.raises(StartupError, match=r"has no config\.json"):
         resolve(str(tmp_path), None)
-
-
-def test_the_attribute_files_of_macos_are_not_weights(tmp_path):
-    assert weight_files("model", tmp_path, ["._output.safetensors", "output.safetensors"]) == ["output.safetensors"]
