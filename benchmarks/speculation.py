@@ -5,7 +5,7 @@
 
 Both must serve the same model. Decoding is timed from the first token to the last.
 `repeating` has the model copy a passage, greedily, so it takes a trained model.
-`failing` samples at random among a few tokens: nearly every n-gram has occurred before, and few go on as they did.
+`failing` samples at random among a few tokens: most pairs have occurred before, and few go on as they did.
 A single round's ratio can be off by 10%: read the median and the spread.
 """
 
@@ -32,11 +32,13 @@ def repeating(generator: random.Random) -> dict[str, object]:
 
 
 def failing(generator: random.Random) -> dict[str, object]:
-    few = range(1000, 1008)
+    few = range(1000, 1012)
     return {
         "prompt": generator.choices(few, k=200),
         "logit_bias": dict.fromkeys(few, 100),
         "temperature": 2,
+        # Or the model would fall into loops, where drafts succeed.
+        "frequency_penalty": 2,
         "seed": generator.getrandbits(32),
     }
 
