@@ -42,6 +42,10 @@ impl<T: Pod> Buffer<T> {
         buffer
     }
 
+    pub fn bytes(&self) -> usize {
+        size_of::<T>() * self.len
+    }
+
     fn start(&self) -> *mut T {
         self.mapping.as_mut_ptr().wrapping_add(self.offset).cast()
     }

@@ -126,3 +126,13 @@ def test_the_ragged_shapes_of_deepseek_v2_lite(store, random, name, shape):
 def test_formats_are_named(store, random, name, described, aliases):
     stored = store(FORMATS[name].write((160, 288), random)[0], FORMATS[name].config, (160, 288)).format
     assert (stored.name, list(stored.aliases)) == (described, aliases.split())
+
+
+@pytest.mark.parametrize("name", [name for name in FORMATS if name != "fp8 oblong blocks"])
+def test_packed_weights_take_little_more_than_on_disk(store, random, name):
+    """Except where groups are no multiple of 16, as the oblong blocks are: those are padded."""
+    tensors, _ = FORMATS[name].write((256, 768), random)
+    matrix = CpuBackend(torch.bfloat16, threads=1).pack_matrix(store(tensors, FORMATS[name].config, (256, 768)).read())
+    # Seven bits are widened to eight.
+    allowed = 1.4 if "int7" in name else 1.15
+    assert matrix.whole.nbytes <= allowed * sum(tensor.nbytes for tensor in tensors.values())

@@ -54,6 +54,10 @@ impl Columns {
         self.order.as_ref().map_or(self.inputs.div_ceil(DEPTH), |order| order.len() / DEPTH)
     }
 
+    pub fn bytes(&self) -> usize {
+        self.order.as_deref().map_or(0, size_of_val) + size_of_val(&*self.groups) + size_of_val(&*self.group_of_span)
+    }
+
     /// For each span of `blocks`.
     #[inline(always)]
     pub fn groups_of(&self, blocks: Range<usize>) -> &[u32] {

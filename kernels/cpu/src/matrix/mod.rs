@@ -62,6 +62,17 @@ impl Matrix {
         self.columns.inputs
     }
 
+    /// All the memory that it holds.
+    pub fn bytes(&self) -> usize {
+        let weights = match &self.weights {
+            Weights::F32(blocks) => blocks.bytes(),
+            Weights::Bf16(blocks) => blocks.bytes(),
+            Weights::F16(blocks) => blocks.bytes(),
+            Weights::Quantized(strips) => strips.bytes(),
+        };
+        weights + self.columns.bytes() + size_of_val(&*self.bias)
+    }
+
     pub(crate) fn strips(&self) -> usize {
         self.outputs.div_ceil(WIDTH)
     }

@@ -26,7 +26,7 @@ pub struct Quantized<'a> {
 
 pub struct QuantizedStrips {
     encoding: Encoding,
-    pub vectors: Buffer<Quads>,
+    vectors: Buffer<Quads>,
     /// Where each block starts among a strip's vectors, and then where the strip ends.
     starts: Box<[u32]>,
     pub scales: Scales,
@@ -64,6 +64,10 @@ impl QuantizedStrips {
             })
         });
         Self { encoding, vectors, starts: starts.into(), scales }
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.vectors.bytes() + size_of_val(&*self.starts) + self.scales.bytes()
     }
 
     #[inline(always)]

@@ -53,6 +53,17 @@ impl Scales {
         }
     }
 
+    pub fn bytes(&self) -> usize {
+        let by_group = match &self.by_group {
+            ByGroup::Shared(all) => all.bytes(),
+            ByGroup::Bf16(all) => all.bytes(),
+            ByGroup::F16(all) => all.bytes(),
+            ByGroup::F32(all) => all.bytes(),
+        };
+        let optional = self.zeros.as_ref().map_or(0, Buffer::bytes) + self.exponents.as_ref().map_or(0, Buffer::bytes);
+        by_group + optional + size_of_val(&*self.factors)
+    }
+
     /// Writes the scales of some blocks of a strip, for each of their [`Columns::spans_per_block`].
     #[inline(always)]
     pub fn widen<S: Simd>(

@@ -7,6 +7,14 @@ use crate::{Expert, Scoring, Span};
 #[pyclass(frozen)]
 pub struct Matrix(pub crate::Matrix);
 
+#[pymethods]
+impl Matrix {
+    #[getter]
+    fn nbytes(&self) -> usize {
+        self.0.bytes()
+    }
+}
+
 /// Gate, up and down.
 pub type ExpertMatrices = [Py<Matrix>; 3];
 
