@@ -98,6 +98,7 @@ def test_a_faulty_tensor_is_named(tmp_path, changes, message):
         ({"vocab_size": "301"}, r"vocab_size \('301'\) must be an integer"),
         ({"hidden_act": "gelu"}, "hidden_act .* is not supported"),
         ({"rope_scaling": {"type": "mrope"}}, "rope_scaling.type .* is not supported"),
+        ({"rope_theta": 1}, "rope_theta .* must be above 1"),
         ({"topk_method": "sinkhorn"}, "topk_method .* is not supported"),
         ({"n_group": 3}, "n_group .* must divide"),
         ({"num_experts_per_tok": 5}, "num_experts_per_tok .* more than the 4"),
@@ -116,6 +117,14 @@ def test_a_cut_off_file_is_named(tmp_path, kept):
     file = write_llama(tmp_path) / "model-00002-of-00002.safetensors"
     file.write_bytes(file.read_bytes()[:kept])
     with pytest.raises(StartupError, match=f"{file.name} is cut off"):
+        LocalShard(tmp_path)
+
+
+def test_a_git_lfs_pointer_is_explained(tmp_path):
+    (write_llama(tmp_path) / "model-00002-of-00002.safetensors").write_text(
+        "version https://git-lfs.github.com/spec/v1"
+    )
+    with pytest.raises(StartupError, match="git lfs pull"):
         LocalShard(tmp_path)
 
 

@@ -13,7 +13,7 @@ from local_shard import LocalShard
 from oracle import Oracle, random_ids
 from stored_formats import FORMATS, gptq, method, projections, write_twins
 from text_generation_server.errors import StartupError
-from tiny_models import V3_ROUTING, read_tensors, write_deepseek, write_llama, write_tensors
+from tiny_models import QWEN3_MOE, V3_ROUTING, read_tensors, write_deepseek, write_llama, write_tensors
 
 IDS = random_ids(24)
 FAMILIES = [
@@ -36,6 +36,7 @@ def sources(tmp_path_factory):
     latent = {"kv_lora_rank": 64, "qk_nope_head_dim": 24, "qk_rope_head_dim": 16, "v_head_dim": 20}
     return {
         "llama": write_llama(tmp_path_factory.mktemp("llama"), **widths, attention_bias=True),
+        "qwen3-moe": write_llama(tmp_path_factory.mktemp("qwen"), **widths, **QWEN3_MOE),
         "deepseek": write_deepseek(tmp_path_factory.mktemp("deepseek"), **widths, **latent, **V3_ROUTING),
     }
 
@@ -64,9 +65,15 @@ def test_each_family_of_formats(sources, tmp_path, model, name):
     assert_same(*twins(sources[model], tmp_path, name))
 
 
-@pytest.mark.parametrize("model", ["llama", "deepseek"])
+@pytest.mark.parametrize("model", ["llama", "qwen3-moe", "deepseek"])
 def test_a_mixture(sources, tmp_path, model):
     assert_same(*mixed_twins(sources[model], tmp_path))
+
+
+def test_the_zero_biases_that_autogptq_adds_are_skipped(sources, tmp_path):
+    stored, dequantized = twins(sources["llama"], tmp_path, "gptq v2")
+    write_tensors(stored, read_tensors(stored) | {"model.layers.0.mlp.down_proj.bias": torch.zeros(96)})
+    assert_same(stored, dequantized)
 
 
 def test_three_shards_give_the_same(sources, tmp_path):

@@ -13,6 +13,7 @@ from text_generation_server.layers.norm import RMSNorm
 from text_generation_server.layers.rotary import Rotary
 from text_generation_server.layers.step import CacheShape, LayerCache, Step
 from text_generation_server.layers.vocabulary import Vocabulary
+from text_generation_server.weights.gptq import skip_zero_biases
 
 
 class SelfAttention(Protocol):
@@ -53,6 +54,7 @@ class Decoder(ABC):
             for index in range(config.integer("num_hidden_layers"))
         ]
         self.norm = RMSNorm(build, "model.norm", hidden, eps)
+        skip_zero_biases(build.stored.tensors)
 
     @abstractmethod
     def load_attention(self, prefix: str, index: int) -> SelfAttention: ...

@@ -114,6 +114,8 @@ def _open(file: Path) -> safe_open:
     try:
         return safe_open(file, framework="pt")
     except SafetensorError as error:
+        if file.stat().st_size < 1024 and file.read_bytes().startswith(b"version https://git-lfs"):
+            raise StartupError(f"{file} is only a Git LFS pointer: fetch the weights with `git lfs pull`") from None
         raise StartupError(f"{file} is cut off or damaged ({error}): download or copy it again") from None
     except OSError as error:
         raise StartupError(f"{file} cannot be read: {error}") from None
