@@ -59,6 +59,13 @@ def test_a_passage_is_found_again_after_each_edit():
     assert steps < len(edited) / 2.5
 
 
+def test_drafts_learn_to_stop_where_matches_keep_breaking():
+    tokens, table = [0], [token for row in range(100, 200) for token in (1, 2, 3, 4, row)]
+    steps, rejected = follow(Lookup(tokens), tokens, table)
+    assert steps < 350
+    assert rejected < 10
+
+
 def test_a_larger_batch_verifies_only_surer_drafts():
     proposal = [Draft(1, 0.99), Draft(2, 0.7), Draft(3, 0.2)]
     assert worth_verifying([proposal]) == [[1, 2]]

@@ -11,15 +11,15 @@ _ORDERS = (4, 2)
 # A new match is measured back this far at most, so that a token costs the same in any context.
 _LONGEST_MEASURED = 16
 _FIRST_DOUBT = 4.0
-_LEARNING_RATE = 0.5
+_LEARNING_RATE = 0.4
 
 
 class Lookup:
     """Follows an earlier passage that matches the end of `tokens`, a list that its owner appends to.
 
-    A match of n tokens is taken to go on with odds of n to `_doubt`. The doubt is fitted to this sequence by logistic
-    regression, from every token, drafted or not. So it takes no row of a step to learn that drafts would fail, or
-    that they would succeed again.
+    A match of n tokens is taken to go on with odds of n to a doubt. That has a factor for the whole sequence and one
+    for each n, since in a table or a list matches break at the same length again and again. Logistic regression fits
+    them to every token, drafted or not, so it takes no row of a step to learn that drafts fail, or succeed again.
     """
 
     def __init__(self, tokens: Sequence[int]) -> None:
@@ -29,7 +29,7 @@ class Lookup:
         self._indexed = 0
         # The `_matched` tokens before `_source` equal those before `_seen`.
         self._seen, self._source, self._matched = len(tokens), 0, 0
-        self._doubt = _FIRST_DOUBT
+        self._doubt, self._doubt_at_length = _FIRST_DOUBT, dict[int, float]()
 
     def propose(self, most: int) -> list[Draft]:
         self._catch_up()
@@ -41,13 +41,18 @@ class Lookup:
         return drafts
 
     def _chance(self, matched: int) -> float:
-        return matched / (matched + self._doubt)
+        return matched / (matched + self._doubt * self._doubt_at_length.get(matched, 1))
+
+    def _learn(self, matched: int, went_on: bool) -> None:
+        correction = math.exp(_LEARNING_RATE * (self._chance(matched) - went_on))
+        self._doubt *= correction
+        self._doubt_at_length[matched] = self._doubt_at_length.get(matched, 1) * correction
 
     def _catch_up(self) -> None:
         for token in self._tokens[self._seen :]:
             if self._matched:
                 is_right = token == self._tokens[self._source]
-                self._doubt *= math.exp(_LEARNING_RATE * (self._chance(self._matched) - is_right))
+                self._learn(self._matched, is_right)
                 self._source += 1
                 self._matched = self._matched + 1 if is_right else 0
         self._seen = len(self._tokens)
