@@ -20,7 +20,7 @@ SERVER = LAUNCHER.with_name("text-generation-server")
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
     """With enough experts that a run can be caught half way."""
-    return write_deepseek(tmp_path_factory.mktemp("source"), hidden_size=160, n_routed_experts=128)
+    return write_deepseek(tmp_path_factory.mktemp("source"), hidden_size=160, n_routed_experts=64)
 
 
 @pytest.fixture

@@ -19,7 +19,7 @@ from text_generation_server.launcher.progress import LoggedProgress
 from text_generation_server.models.source import Source
 from text_generation_server.weights.tensors import Tensors
 
-# Each takes up to about 300 MB, in slabs and in mapped pages of the source.
+# Each takes up to about 200 MB, in slabs and in mapped pages of the source.
 _MOST_WORKERS = 4
 
 
@@ -32,17 +32,16 @@ def write_weights(source: Source, jobs: Sequence[Job], folder: Path, file_bytes:
     specs = [{name: spec for job in own_jobs for name, spec in job.specs.items()} for own_jobs in files]
     worker, losses = _Worker(source), []
     bar = tqdm if sys.stdout.isatty() else LoggedProgress
-    with bar(desc="Quantising", total=total, unit="B", unit_scale=True, file=sys.stdout) as progress:
+    with bar(desc="Quantising", total=total, unit="B", unit_scale=True, file=sys.stdout) as progress, _pool() as pool:
         for name, own_jobs, own_specs in zip(file_names(len(files)), files, specs, strict=True):
-            with (folder / name).open("wb") as stream, _pool() as pool:
+            with (folder / name).open("wb") as stream:
                 file = TensorFile(stream, own_specs)
                 for job, loss in zip(own_jobs, pool.map(partial(worker.run, file), own_jobs), strict=True):
                     if loss:
                         losses.append(loss)
                     progress.update(written_bytes(job))
                 assert file.is_full
-            if bar is tqdm:
-                progress.clear()
+            progress.clear()
             logger.info("Finished {}: {:.0%} done", name, progress.n / total)
     if len(files) > 1:
         write_index(folder, specs)
