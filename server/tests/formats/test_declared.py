@@ -138,3 +138,11 @@ def test_the_dense_format_of_compressed_tensors_is_not_scaled(store, random):
     layer = store(tensors | {"weight_scale": torch.rand(160, 1)}, compressed("dense", "int", 8, "channel"), SHAPE)
     assert (layer.format.tensors, layer.format.aliases) == (("layer.weight", "layer.weight_scale"), ())
     layer.assert_holds(weights)
+
+
+def test_a_note_of_sparsity_on_densely_stored_weights_changes_nothing(store, random):
+    tensors, weights = plain_integers(SHAPE, random, 8, CHANNEL)
+    config = compressed("int-quantized", "int", 8, "channel")
+    note = {"format": "dense", "global_sparsity": 1.25, "sparsity_structure": "unstructured"}
+    config["quantization_config"]["sparsity_config"] = note
+    store(tensors, config, SHAPE).assert_holds(weights)

@@ -141,7 +141,7 @@ def test_a_tensor_that_would_change_the_weights_is_not_passed_over(store, random
         *((method("awq", version=name), f"{name}.* is not supported") for name in ("GEMV", "gemv_fast", "marlin")),
         (method("awq", bits=8), r"bits \(8\) is not supported"),
         (method("compressed-tensors", transform_config={"config_groups": {"R1": {}}}), "rotations are not supported"),
-        (method("compressed-tensors", sparsity_config={"format": "sparse-24-bitmask"}), "sparsity is not supported"),
+        (method("compressed-tensors", sparsity_config={"format": "sparse-24-bitmask"}), "sparse storage"),
         *(
             (compressed(name, "int", 4, "channel"), f"{name}.* is not supported")
             for name in ("marlin-24", "sparse-bitmask", "mxfp6-pack-quantized")

@@ -26,9 +26,11 @@ class CompressedTensors:
     """Gives a layer the scheme of its closest target: its name, else a pattern, else its class."""
 
     def __init__(self, config: Config) -> None:
-        for name, feature in (("transform_config", "rotations are"), ("sparsity_config", "sparsity is")):
-            if config.values.get(name):
-                raise config.refusal(name, f"is set, and {feature} not supported")
+        if config.values.get("transform_config"):
+            raise config.refusal("transform_config", "is set, and rotations are not supported")
+        # With the format "dense" it only notes how many weights happen to be zero. They are stored like any others.
+        if config.values.get("sparsity_config") and config.section("sparsity_config").values.get("format") != "dense":
+            raise config.refusal("sparsity_config", "is set, and sparse storage is not supported")
         stored_as = word(config, "format", _FORMATS, "mixed-precision")
         release = tuple(map(int, re.findall(r"\d+", str(config.values.get("version", "")))[:2]))
         straddle = not release or release > _LAST_RELEASE_WITHOUT_STRADDLING
