@@ -11,6 +11,7 @@ from compressed_tensors.quantization import QuantizationConfig
 
 from local_shard import LocalShard
 from oracle import fp8_blocks, random_ids, write_fp8_twins
+from stored_formats import FORMATS, compressed, projections, write_twins
 from text_generation_server.convert import jobs
 from text_generation_server.errors import StartupError
 from text_generation_server.models.source import Source
@@ -261,3 +262,27 @@ def test_companions_are_copied_and_stale_settings_are_not(tmp_path, quantize):
     assert {file.name for file in out.iterdir()} == copied | {"config.json", "model.safetensors"}
     assert all((out / name).read_bytes() == (source / name).read_bytes() for name in copied)
     assert {name: value for name, value in config_of(out).items() if name != "quantization_config"} == original
+
+
+def test_only_the_biases_that_autogptq_made_up_are_dropped(tmp_path, quantize):
+    write, config = FORMATS["gptq v2"]
+    source, _ = write_twins(write_llama(tmp_path / "plain", attention_bias=True), tmp_path, config, projections(write))
+    real, made_up = "model.layers.0.self_attn.o_proj.bias", "model.layers.0.mlp.down_proj.bias"
+    write_tensors(source, read_tensors(source) | {real: torch.zeros(168), made_up: torch.zeros(168)})
+    out, _ = quantize(source, "int8")
+    assert our_weights(out)
+    assert {real, made_up} & set(read_tensors(out)) == {real}
+
+    write_tensors(source, read_tensors(source) | {made_up: torch.ones(168)})
+    with pytest.raises(StartupError, match=rf"{made_up} is not all zeros"):
+        quantize(source, "int8")
+
+
+def test_the_scales_of_an_uncompressed_source_are_not_copied(tmp_path, quantize):
+    source = write_llama(tmp_path / "source")
+    edit_config(source, **compressed("dense", "int", 8, "channel"))
+    scales = {f"{LAYER}.weight_scale": torch.ones(168, 1), f"{LAYER}.input_scale": torch.ones(1)}
+    write_tensors(source, read_tensors(source) | scales)
+    out, _ = quantize(source, "int8", ignore=["o_proj"])
+    assert torch.equal(our_weights(out)[LAYER], our_weights(source)[LAYER])
+    assert not set(scales) & set(read_tensors(out))

@@ -14,6 +14,7 @@ from text_generation_server.errors import StartupError
 from text_generation_server.models.source import Source
 from text_generation_server.models.survey import Matrix, survey
 from text_generation_server.ranks import Ranks
+from text_generation_server.weights.gptq import zero_biases
 from text_generation_server.weights.tensors import FLOATS, Tensors
 
 _HEAD = "lm_head"
@@ -41,7 +42,8 @@ class Plan:
 
 
 def make_plan(source: Source, target: Target, ignore: Sequence[LayerPattern]) -> Plan:
-    matrices = {matrix.prefix: matrix for matrix in survey(source, Ranks()).matrices}
+    surveyed = survey(source, Ranks())
+    matrices = {matrix.prefix: matrix for matrix in surveyed.matrices}
     matrices |= {matrix.prefix: matrix for matrix in _unserved_matrices(source, matrices.values())}
     left_alone = _left_alone(matrices.values(), target, ignore)
     quantized = [matrix for prefix, matrix in matrices.items() if prefix not in left_alone]
@@ -57,14 +59,17 @@ def make_plan(source: Source, target: Target, ignore: Sequence[LayerPattern]) ->
         name: Copy(name, Spec(header.dtype, header.shape)) for name, header in source.headers.items()
     }
     for prefix, matrix in matrices.items():
-        if prefix in left_alone and not matrix.format.aliases:
-            continue
-        for name in matrix.format.tensors:
-            del jobs[name]
-        if prefix in left_alone:
+        # Even of a plain layer only the weights are kept: scales beside them belong to the source's config.
+        copies = {name: jobs.pop(name) for name in matrix.format.tensors}
+        if prefix not in left_alone:
+            jobs[prefix] = Quantize(matrix, recipe, tuple(fused[_fused_name(matrix)]))
+        elif matrix.format.aliases:
             jobs[prefix] = Decode(matrix, _PLAIN_DTYPES.get(str(dtype), "BF16"))
         else:
-            jobs[prefix] = Quantize(matrix, recipe, tuple(fused[_fused_name(matrix)]))
+            jobs[prefix] = copies[f"{prefix}.weight"]
+    # Readers pass over these only beside GPTQ's codes.
+    for name in zero_biases(Tensors(source.headers), surveyed.model.build.stored.tensors.skipped):
+        del jobs[name]
     formats = sorted({matrix.format.name for matrix in matrices.values() if matrix.format.aliases})
     return Plan([jobs[name] for name in sorted(jobs, key=_natural_order)], quantized, left_alone, formats)
 

@@ -1,6 +1,7 @@
 """GPTQ: the transposed matrix, with codes packed along the inputs and zero points along the outputs."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -75,6 +76,13 @@ class GptqLoader(WeightsLoader):
 
 def skip_zero_biases(tensors: Tensors) -> None:
     """AutoGPTQ saves a bias of zeros for a layer that has none. For use once the model has read those that it has."""
-    for name in [name for name in tensors.unused if name.endswith(".bias")]:
-        if f"{name.removesuffix('.bias')}.qweight" in tensors and tensors.read(name).any():
+    tensors.skipped.update(zero_biases(tensors, tensors.unused))
+
+
+def zero_biases(tensors: Tensors, spare: Iterable[str]) -> list[str]:
+    """Those of `spare`, tensors that the model has no use for, that are a GPTQ layer's bias. Each must be zero."""
+    names = [name for name in spare if name.endswith(".bias") and f"{name.removesuffix('.bias')}.qweight" in tensors]
+    for name in names:
+        if tensors.read(name).any():
             raise StartupError(f"Tensor {name} is not all zeros, but config.json gives that layer no bias")
+    return names

@@ -51,6 +51,7 @@ class Tensors:
     def __init__(self, headers: Mapping[str, Header], on_progress: Callable[[float], None] = lambda _: None) -> None:
         self.headers = headers
         self.unused = {name: header.nbytes for name, header in headers.items()}
+        self.skipped = set[str]()
         self._total_bytes, self._used_bytes = sum(self.unused.values()), 0
         self._on_progress = on_progress
         self._mapping: tuple[Path, safe_open] | None = None
@@ -104,6 +105,7 @@ class Tensors:
     def skip(self, pattern: str) -> None:
         """Marks the tensors whose whole name matches as knowingly left out."""
         for name in [name for name in self.unused if re.fullmatch(pattern, name)]:
+            self.skipped.add(name)
             self.use(name)
 
     def close(self) -> None:
