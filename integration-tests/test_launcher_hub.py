@@ -1,7 +1,11 @@
-"""The real launcher against a Hub on loopback."""
+"""The real launcher and checkpoint tools against a Hub on loopback."""
 
 import json
+import os
+import re
 import signal
+import subprocess
+import sys
 
 import httpx
 import psutil
@@ -44,6 +48,12 @@ def prepare(model, *flags, env):
     with launch(model, *flags, env=env) as server:
         server.wait_for_log("Loading ")
     return server.log
+
+
+def run_tool(*arguments, env):
+    variables = {name: str(value) for name, value in {**os.environ, **env}.items() if value is not None}
+    command = [sys.executable, "-m", "text_generation_server", *arguments]
+    return subprocess.run(command, env=variables, capture_output=True, text=True, timeout=120)
 
 
 def write_cache(cache, repo, files):
@@ -207,3 +217,27 @@ def test_stopping_a_download_leaves_no_partial_file(hub, env, files, weights, tm
     assert list(tmp_path.rglob("*.incomplete")) == []
     hub.stalled_file = None
     assert "Downloading" in prepare(REPO, env=env)
+
+
+def test_inspect_downloads_no_weights_and_keeps_its_log_out_of_the_json(hub, env, files, weights):
+    hub.publish(REPO, files)
+    done = run_tool("inspect", REPO, "--json", env=env | {"LOG_LEVEL": "info"})
+    assert (done.returncode, json.loads(done.stdout)["shard_counts"]) == (0, [1, 2, 3, 4])
+    assert re.search(rf"Z +INFO Model: {REPO} on the Hub", done.stderr)
+    assert not set(weights) & set(hub.downloads)
+
+
+def test_inspect_names_a_damaged_file_on_the_hub(hub, env, files, weights):
+    hub.publish(REPO, files | {weights[0]: b"cut"})
+    done = run_tool("inspect", REPO, "--json", env=env)
+    assert done.returncode == 1
+    assert f"{weights[0]} of {REPO} is damaged" in json.loads(done.stdout)["problem"]
+
+
+def test_quantize_takes_the_licence_and_every_tokenizer_file_from_the_hub(hub, env, files, tmp_path):
+    companions = {name: name.encode() for name in ("LICENSE", "tokenizer.model", "merges.txt", "modeling.py")}
+    hub.publish(REPO, files | companions | {"pytorch_model.bin": b"weights"})
+    done = run_tool("quantize", REPO, tmp_path / "out", "--scheme=fp8-block", env=env)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert {name: (tmp_path / "out" / name).read_bytes() for name in companions} == companions
+    assert "pytorch_model.bin" not in hub.downloads

@@ -80,9 +80,11 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(200, body=json.dumps(listing).encode())
         if hub.gate_token and self.headers["Authorization"] != f"Bearer {hub.gate_token}":
             return self.reply(401, {"X-Error-Code": "GatedRepo"})
+        headers = {"X-Repo-Commit": commit, "ETag": f'"{digest(files[name])}"'}
+        if part := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or ""):
+            return self.reply(206, headers, files[name][int(part[1]) : int(part[2]) + 1])
         if self.command == "GET":
             hub.downloads.append(name)
-        headers = {"X-Repo-Commit": commit, "ETag": f'"{digest(files[name])}"'}
         return self.reply(200, headers, files[name], stall=name == hub.stalled_file)
 
     def reply(self, status, headers=None, body=b"", stall=False):

@@ -4,17 +4,18 @@ import pytest
 
 from local_shard import LocalShard
 from oracle import write_fp8_twins
-from text_generation_server.inspection import inspect_model
+from text_generation_server.inspection import inspect_model, print_report
 from tiny_models import edit_config, read_tensors, write_deepseek, write_llama, write_tensors
 
 
 @pytest.fixture
 def inspect(capsys):
     def inspect(folder, as_json=True):
+        report = inspect_model(str(folder), None)
         capsys.readouterr()
-        loads = inspect_model(str(folder), None, as_json)
+        print_report(report, as_json)
         printed = capsys.readouterr().out
-        return loads, json.loads(printed[printed.index("{") :]) if as_json else printed
+        return report.loads, json.loads(printed) if as_json else printed
 
     return inspect
 

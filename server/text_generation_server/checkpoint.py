@@ -8,6 +8,8 @@ from text_generation_server.config_file import read_json
 from text_generation_server.errors import StartupError
 
 _INDEX = "model.safetensors.index.json"
+# Some tools keep their settings beside config.json. Each file's name tells the method, which old ones do not state.
+QUANTIZATION_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
 METADATA_FILES = (
     "config.json",
     "generation_config.json",
@@ -17,6 +19,7 @@ METADATA_FILES = (
     "chat_template.jinja",
     "chat_template.json",
     _INDEX,
+    *QUANTIZATION_FILES,
 )
 
 

@@ -4,7 +4,7 @@ import os
 import signal
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Annotated
 
@@ -93,12 +93,14 @@ def inspect(
 ) -> None:
     """Tell from its headers how a checkpoint is stored and whether it would load."""
     # stdout is the report's alone, since programs read it.
-    logger.configure(handlers=[{"sink": sys.stderr, "level": "WARNING", "format": "{message}"}])
-    with _errors_as_messages():
-        from text_generation_server.inspection import inspect_model
+    with redirect_stdout(sys.stderr):
+        configure_logging()
+        from text_generation_server.inspection import inspect_model, print_report
 
-        if not inspect_model(model, revision, as_json):
-            raise typer.Exit(1)
+        report = inspect_model(model, revision)
+    print_report(report, as_json)
+    if not report.loads:
+        raise typer.Exit(1)
 
 
 @app.command()

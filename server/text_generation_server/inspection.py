@@ -60,17 +60,18 @@ class Report:
     shards: list[ShardPlan] = field(default_factory=list)
 
 
-def inspect_model(model: str, revision: str | None, as_json: bool) -> bool:
-    """Prints the report, and returns whether the model would load."""
+def inspect_model(model: str, revision: str | None) -> Report:
     try:
-        report = _report(model, _open(model, revision))
+        return _report(model, _open(model, revision))
     except StartupError as error:
-        report = Report(model, problem=str(error))
+        return Report(model, problem=str(error))
+
+
+def print_report(report: Report, as_json: bool) -> None:
     if as_json:
         print(json.dumps(asdict(report), indent=2))
     else:
         _print(report)
-    return report.loads
 
 
 def _open(model: str, revision: str | None) -> Source:

@@ -38,7 +38,7 @@ def accepted(method):
 
 
 def test_only_what_is_certainly_wrong_is_refused():
-    assert accepted(None) == set(AT_LOAD)
+    assert accepted(None) == {*AT_LOAD, "exl2"}
     assert accepted("awq") == {"awq", "marlin", "int4"}
     # DeepSeek-V4 says "fp8", and has MXFP4 experts.
     assert {"fp8", "mxfp4"} <= accepted("fp8") <= set(Quantize) - {"gptq", "int4"}

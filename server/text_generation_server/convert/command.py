@@ -5,7 +5,7 @@ from loguru import logger
 from text_generation_server.checkpoint import Checkpoint
 from text_generation_server.config_file import read_json
 from text_generation_server.convert.destination import Destination
-from text_generation_server.convert.metadata import copy_companions, write_config
+from text_generation_server.convert.metadata import COMPANIONS, copy_companions, write_config
 from text_generation_server.convert.options import Options
 from text_generation_server.convert.plan import make_plan
 from text_generation_server.convert.report import report
@@ -49,5 +49,6 @@ def _fetch(options: Options, destination: Destination) -> Checkpoint:
     destination.check_vacant()
     architecture_of(read_json(checkpoint.folder / "config.json"))
     if download:
+        download.fetch_matching(COMPANIONS)
         download.finish()
     return checkpoint

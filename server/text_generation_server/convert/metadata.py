@@ -14,7 +14,7 @@ from text_generation_server.convert.recipes import Recipe, recipe_for
 from text_generation_server.quantize.blocks import WHOLE_ROW
 
 # A list of what to take, since what to leave includes every tool's notes on how the source was quantised.
-_COPIED = (
+COMPANIONS = (
     "generation_config.json",
     "tokenizer*",
     "special_tokens_map.json",
@@ -34,7 +34,7 @@ _STALE_SETTINGS = ("quantization_config", "compression_config", "expert_dtype")
 
 
 def copy_companions(source: Path, out: Path) -> None:
-    for file in {file for pattern in _COPIED for file in source.glob(pattern) if file.is_file()}:
+    for file in {file for pattern in COMPANIONS for file in source.glob(pattern) if file.is_file()}:
         copy = out / file.relative_to(source)
         copy.parent.mkdir(exist_ok=True)
         shutil.copyfile(file, copy)

@@ -2,9 +2,10 @@
 
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from http import HTTPStatus
 from pathlib import Path
 
@@ -18,7 +19,6 @@ from rich.filesize import decimal
 from text_generation_server.checkpoint import METADATA_FILES, Checkpoint, local_checkpoint, weight_files
 from text_generation_server.errors import StartupError
 from text_generation_server.launcher.progress import LoggedProgress
-from text_generation_server.launcher.stored_format import QUANTIZATION_FILES
 
 # How long a silent Hub may delay the start of a model that is already cached.
 _FIRST_ANSWER_SECONDS = 10
@@ -64,14 +64,14 @@ class Repository:
             files = {file.path: file for file in listing if isinstance(file, RepoFile)}
         if "config.json" not in files:
             raise StartupError(f"{self.id} has no config.json")
-        for name in (*METADATA_FILES, *QUANTIZATION_FILES):
+        for name in METADATA_FILES:
             if name in files:
                 self.fetch(name, commit)
 
         folder = self._snapshot(commit)
         weights = {name: files[name].size for name in weight_files(self.id, folder, files)}
         missing = {name: size for name, size in weights.items() if not self._has_content(files[name], folder)}
-        return Download(self, commit, Checkpoint(self.id, folder, weights, commit), missing)
+        return Download(self, commit, Checkpoint(self.id, folder, weights, commit), missing, tuple(files))
 
     def fetch(self, name: str, commit: str, *, show_progress: bool = False) -> None:
         progress = None if show_progress and sys.stdout.isatty() else LoggedProgress
@@ -138,6 +138,14 @@ class Download:
     checkpoint: Checkpoint
     # Bytes of each weights file that is not in the cache.
     missing: Mapping[str, int]
+    # All that the commit has outside its subfolders.
+    files: Collection[str]
+
+    def fetch_matching(self, globs: Collection[str]) -> None:
+        """For files that serving has no use for."""
+        for name in self.files:
+            if any(fnmatchcase(name, glob) for glob in globs):
+                self.repository.fetch(name, self.commit)
 
     def finish(self) -> None:
         if self.missing:

@@ -4,11 +4,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from text_generation_server.checkpoint import QUANTIZATION_FILES
 from text_generation_server.errors import StartupError
 from text_generation_server.launcher.settings import Quantize
-
-# Some tools keep their settings beside config.json. Each file's name tells the method.
-QUANTIZATION_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
 
 _FLOATS = {Quantize.FP8, Quantize.MXFP8, Quantize.MXFP4, Quantize.NVFP4}
 _INTEGERS = {Quantize.INT8, Quantize.INT4}
@@ -36,7 +34,8 @@ def declared_method(config: Mapping[str, Any], folder: Path) -> str | None:
 def refuse_contradiction(name: str, method: str | None, quantize: Quantize | None) -> None:
     if quantize is None:
         return
-    if method is None and not quantize.works_at_load:
+    # exllamav2's early releases left config.json as it was.
+    if method is None and not quantize.works_at_load and quantize is not Quantize.EXL2:
         offered = ", ".join(value for value in Quantize if value.works_at_load)
         raise StartupError(
             f"--quantize {quantize} contradicts {name}, which is not quantised. Only {offered} are made while loading"

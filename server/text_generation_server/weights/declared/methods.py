@@ -4,6 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+from text_generation_server.checkpoint import QUANTIZATION_FILES
 from text_generation_server.config import Config
 from text_generation_server.config_file import read_json
 from text_generation_server.errors import StartupError
@@ -19,8 +20,6 @@ _MODELOPT_ALGORITHMS = (
     "w4a16_nvfp4",
     "mixed_precision",
 )
-# Their names tell the method, which old ones do not state.
-_SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
 
 
 class Declared(NamedTuple):
@@ -34,7 +33,7 @@ def read_declared(config: Config, folder: Path) -> Declared:
     own = next(
         (config.section(key) for key in ("compression_config", "quantization_config") if config.values.get(key)), None
     )
-    sides = {method: folder / name for name, method in _SIDE_FILES.items() if (folder / name).is_file()}
+    sides = {method: folder / name for name, method in QUANTIZATION_FILES.items() if (folder / name).is_file()}
     if own is None:
         if not sides:
             return Declared(None, lambda _: Scheme())
