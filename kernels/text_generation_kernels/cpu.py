@@ -75,8 +75,8 @@ class CpuBackend(Backend):
             codes=weight.codes.view(torch.uint8),
             groups=weight.scales.columns.view(torch.uint32),
             scales=weight.scales.by_row(),
-            factors=weight.factors and weight.factors.values[0].tolist(),
-            zeros=zeros and zeros.values[zeros.rows],
+            factors=None if weight.factors is None else weight.factors.values[0].tolist(),
+            zeros=None if zeros is None else zeros.values[zeros.rows],
             bias=offsets,
         )
         return [packed]

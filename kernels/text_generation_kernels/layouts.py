@@ -55,7 +55,7 @@ class Grid:
         return self.values.float()[self.rows]
 
     def expand(self) -> Tensor:
-        return self.by_row()[:, self.columns]
+        return self.by_row().gather(1, self.columns.long().expand(len(self.rows), -1))
 
     def to(self, device: torch.device) -> Self:
         return type(self)(self.values.to(device), self.rows.to(device), self.columns.to(device))
@@ -148,7 +148,7 @@ class ScaledFloat(Quantized):
     encoding: FloatEncoding = "e4m3"
 
     def _decode(self) -> Tensor:
-        return FLOAT_VALUES[self.encoding].to(self.codes.device)[self.codes.int()]
+        return FLOAT_VALUES[self.encoding].to(self.codes.device).index_select(0, self.codes.flatten().int()).view(self.shape)
 
 
 @dataclass(frozen=True)

@@ -82,6 +82,16 @@ impl Simd for Avx2 {
             halves!(|h| _mm256_cvtph_ps(values[h]))
         }
 
+        fn load_i8(self, values: &[i8; LANES]) -> Self::Floats {
+            let values: [i64; 2] = cast(*values);
+            halves!(|h| _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(values[h]))))
+        }
+
+        fn load_exponents(self, fields: &[u8; LANES]) -> Self::Floats {
+            let fields: [i64; 2] = cast(*fields);
+            cast(halves!(|h| _mm256_slli_epi32::<23>(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(fields[h])))))
+        }
+
         fn mul(self, a: Self::Floats, b: Self::Floats) -> Self::Floats {
             halves!(|h| _mm256_mul_ps(a[h], b[h]))
         }

@@ -64,6 +64,14 @@ impl Simd for Avx512 {
             _mm512_cvtph_ps(cast(*values))
         }
 
+        fn load_i8(self, values: &[i8; LANES]) -> __m512 {
+            _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(cast(*values)))
+        }
+
+        fn load_exponents(self, fields: &[u8; LANES]) -> __m512 {
+            cast(_mm512_slli_epi32::<23>(_mm512_cvtepu8_epi32(cast(*fields))))
+        }
+
         fn mul(self, a: __m512, b: __m512) -> __m512 {
             _mm512_mul_ps(a, b)
         }

@@ -38,6 +38,9 @@ pub trait Simd: Copy + Send + Sync {
     fn load(self, values: &[f32; LANES]) -> Self::Floats;
     fn load_bf16(self, values: &[bf16; LANES]) -> Self::Floats;
     fn load_f16(self, values: &[f16; LANES]) -> Self::Floats;
+    fn load_i8(self, values: &[i8; LANES]) -> Self::Floats;
+    /// The floats that have these exponent fields, and no other bit set.
+    fn load_exponents(self, fields: &[u8; LANES]) -> Self::Floats;
     fn to_array(self, a: Self::Floats) -> [f32; LANES];
     fn mul(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
     /// a × b + c.

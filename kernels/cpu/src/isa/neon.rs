@@ -112,6 +112,17 @@ impl Simd for Neon {
             })
         }
 
+        fn load_i8(self, values: &[i8; LANES]) -> Self::Floats {
+            let values: [int16x4_t; 4] = cast([vmovl_s8(vget_low_s8(cast(*values))), vmovl_high_s8(cast(*values))]);
+            quarters!(|q| vcvtq_f32_s32(vmovl_s16(values[q])))
+        }
+
+        fn load_exponents(self, fields: &[u8; LANES]) -> Self::Floats {
+            // Shifted by seven they are `bf16`s.
+            let halves = [vshll_n_u8::<7>(vget_low_u8(cast(*fields))), vshll_high_n_u8::<7>(cast(*fields))];
+            self.load_bf16(&cast(halves))
+        }
+
         fn mul(self, a: Self::Floats, b: Self::Floats) -> Self::Floats {
             quarters!(|q| vmulq_f32(a[q], b[q]))
         }

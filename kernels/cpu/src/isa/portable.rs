@@ -36,6 +36,14 @@ impl Simd for Portable {
         values.map(f16::to_f32)
     }
 
+    fn load_i8(self, values: &[i8; LANES]) -> Self::Floats {
+        values.map(f32::from)
+    }
+
+    fn load_exponents(self, fields: &[u8; LANES]) -> Self::Floats {
+        fields.map(|field| f32::from_bits(u32::from(field) << 23))
+    }
+
     fn to_array(self, a: Self::Floats) -> [f32; LANES] {
         a
     }

@@ -28,6 +28,16 @@ pub const VECTORS_PER_BIT: usize = DEPTH / 4 * 2 / 8;
 /// The FP4 values, in halves.
 const FP4_HALVES: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
 
+/// A loop over a block's vectors, written out so that each one's shifts and places are constants.
+macro_rules! each_vector {
+    (|$vector:ident| $body:expr) => {
+        each_vector!($vector, $body, 0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15)
+    };
+    ($vector:ident, $body:expr, $($index:literal)*) => {
+        $({ let $vector = $index; $body; })*
+    };
+}
+
 impl Encoding {
     #[inline(always)]
     pub(super) fn fp8(self) -> Option<&'static Fp8> {
@@ -78,16 +88,14 @@ impl Encoding {
         if let Some(format) = self.fp8() {
             // A copy, which the compiler knows that the stores below cannot change.
             let magnitudes = format.magnitudes;
-            for (to, from) in zip(block, packed) {
+            for (to, from) in zip(block, &packed[..8 * VECTORS_PER_BIT]) {
                 *to = simd.fp8_to_int8(from, &magnitudes);
             }
             return;
         }
         match (self, packed.len() / VECTORS_PER_BIT) {
             (Self::E2M1, _) => {
-                for (vector, codes) in block.iter_mut().enumerate() {
-                    *codes = simd.look_up(&unpack::<4>(packed, vector), &cast(FP4_HALVES));
-                }
+                each_vector!(|vector| block[vector] = simd.look_up(&unpack::<4>(packed, vector), &cast(FP4_HALVES)));
             }
             (_, 2) => unpack_signed::<2>(packed, block),
             (_, 3) => unpack_signed::<3>(packed, block),
@@ -132,7 +140,7 @@ impl Plane {
 #[inline(always)]
 fn unpack<const BITS: usize>(packed: &[Quads], vector: usize) -> Quads {
     // Four bytes at a time, since x86 cannot shift single ones.
-    let mut codes = [0_u32; LANES];
+    let (packed, mut codes) = (&packed[..BITS * VECTORS_PER_BIT], [0_u32; LANES]);
     for width in PLANES {
         if let Some(plane) = Plane::of(BITS, width, vector) {
             let words: [u32; LANES] = cast(packed[plane.vector]);
@@ -146,9 +154,9 @@ fn unpack<const BITS: usize>(packed: &[Quads], vector: usize) -> Quads {
 
 #[inline(always)]
 fn unpack_signed<const BITS: usize>(packed: &[Quads], block: &mut [Quads]) {
-    for (vector, codes) in block.iter_mut().enumerate() {
-        for (code, unsigned) in zip(codes, unpack::<BITS>(packed, vector)) {
+    each_vector!(|vector| {
+        for (code, unsigned) in zip(&mut block[vector], unpack::<BITS>(packed, vector)) {
             *code = unsigned.wrapping_sub(1 << (BITS - 1));
         }
-    }
+    });
 }

@@ -3,9 +3,14 @@
 //! A block has one scale for each output, or two where groups are as small as half a block. Either
 //! part is a span. A group that does not fill its spans, as when a shard is cut inside it, is padded.
 
+use std::iter::zip;
 use std::ops::Range;
 
-use super::DEPTH;
+use bytemuck::Pod;
+use ndarray::ArrayView2;
+
+use super::{DEPTH, WIDTH};
+use crate::views::slice;
 
 const PADDING: u32 = u32::MAX;
 
@@ -70,12 +75,27 @@ impl Columns {
         (input < self.inputs).then_some(input)
     }
 
-    /// Block `block` of a row of weights or activations.
+    /// A row of weights or activations in blocks. `buffer` is used unless it is that already.
     #[inline(always)]
-    pub fn gather<T: bytemuck::Pod>(&self, row: &[T], block: usize) -> [T; DEPTH] {
-        if let (None, Some(whole)) = (&self.order, row.as_chunks().0.get(block)) {
-            return *whole;
+    pub fn arrange<'a, T: Pod>(&self, row: &'a [T], buffer: &'a mut Vec<T>) -> &'a [[T; DEPTH]] {
+        buffer.clear();
+        match &self.order {
+            None if row.len().is_multiple_of(DEPTH) => return row.as_chunks().0,
+            None => buffer.extend_from_slice(row),
+            Some(order) => {
+                buffer.extend(order.iter().map(|&input| row.get(input as usize).map_or(T::zeroed(), |&x| x)))
+            }
         }
-        std::array::from_fn(|i| self.input_at(block * DEPTH + i).map_or(T::zeroed(), |input| row[input]))
+        buffer.resize(self.blocks() * DEPTH, T::zeroed());
+        buffer.as_chunks().0
+    }
+
+    /// [`Columns::arrange`] for all of a strip's rows.
+    pub fn arrange_strip<'a, T: Pod>(
+        &self,
+        rows: &'a ArrayView2<T>,
+        buffers: &'a mut [Vec<T>; WIDTH],
+    ) -> Vec<&'a [[T; DEPTH]]> {
+        zip(rows.outer_iter(), buffers).map(|(row, buffer)| self.arrange(slice(row), buffer)).collect()
     }
 }

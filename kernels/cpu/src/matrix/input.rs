@@ -96,14 +96,15 @@ impl Engine {
 
 #[inline(always)]
 fn fill(request: &InputRequest, rows: Range<usize>, mut destination: Destination) {
-    let columns = &request.matrix.columns;
+    let (columns, mut buffer) = (&request.matrix.columns, Vec::new());
     for (index, row) in rows.enumerate() {
-        let row = request.row(row);
-        for block in 0..columns.blocks() {
-            let (values, place) = (columns.gather(row, block), index * columns.blocks() + block);
-            match &mut destination {
-                Destination::Float(blocks) => blocks[place] = values,
-                Destination::Int8(blocks) => blocks[place] = round(&values),
+        let (blocks, first) = (columns.arrange(request.row(row), &mut buffer), index * columns.blocks());
+        match &mut destination {
+            Destination::Float(all) => all[first..][..blocks.len()].copy_from_slice(blocks),
+            Destination::Int8(all) => {
+                for (rounded, values) in zip(&mut all[first..], blocks) {
+                    *rounded = round(values);
+                }
             }
         }
     }

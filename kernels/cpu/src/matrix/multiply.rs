@@ -17,6 +17,9 @@ pub const CHUNK_ROWS: usize = 192;
 /// The blocks of a strip that are widened at once, and stay in the first-level cache for all rows.
 const SEGMENT: usize = 8;
 
+/// How far ahead of the reading weights are prefetched, in bytes.
+const DISTANCE: usize = 12 << 10;
+
 /// A thread gets about this many tasks, so that one that is interrupted holds up little.
 const TASKS_PER_THREAD: usize = 8;
 
@@ -61,13 +64,18 @@ impl Engine {
     fn multiply_strip(&self, product: &StripProduct, upcoming: Option<*const u8>, sums: &mut [Across<f32>]) {
         sums.fill(product.matrix.bias.get(product.strip).copied().unwrap_or_default());
         let blocks = product.matrix.columns.blocks();
+        let end = product.bytes(0..blocks).as_ptr_range().end;
         WIDENED.with_borrow_mut(|scratch| {
             dispatch!(self.isa, |simd| {
                 for first in (0..blocks).step_by(SEGMENT) {
                     let segment = first..blocks.min(first + SEGMENT);
                     let bytes = product.bytes(segment.clone());
-                    let next = upcoming.filter(|_| segment.end == blocks).unwrap_or(bytes.as_ptr_range().end);
-                    Walk::new(simd, product, segment, (next, bytes.len()), sums).run(scratch);
+                    let ahead = bytes.as_ptr().wrapping_add(DISTANCE);
+                    let ahead = match (upcoming, ahead.addr().checked_sub(end.addr())) {
+                        (Some(upcoming), Some(past_the_end)) => upcoming.wrapping_add(past_the_end),
+                        _ => ahead,
+                    };
+                    Walk::new(simd, product, segment, (ahead, bytes.len()), sums).run(scratch);
                 }
             })
         })
@@ -105,12 +113,15 @@ impl<'a, S: Simd> Walk<'a, S> {
         (next, bytes): (*const u8, usize),
         sums: &'a mut [Across<f32>],
     ) -> Self {
-        let lookahead = Lookahead::new(next, bytes, sums.len().div_ceil(S::TILE_ROWS) * segment.len());
+        // Spread evenly over every pass, since a burst of prefetches overflows the queue for them.
+        let unpacks = matches!((&product.matrix.weights, product.input), (Weights::Quantized(strips), Input::Int8(_)) if strips.must_unpack(bytes, segment.len()));
+        let passes = sums.len().div_ceil(S::TILE_ROWS) + usize::from(unpacks);
+        let lookahead = Lookahead::new(next, bytes, passes * segment.len());
         Self { simd, product, segment, lookahead, sums }
     }
 
     #[inline(always)]
-    fn run(self, [weights, scales, zeros]: &mut [Scratch; 3]) {
+    fn run(mut self, [weights, scales, zeros]: &mut [Scratch; 3]) {
         let &StripProduct { matrix, strip, input, .. } = self.product;
         let (simd, columns, segment) = (self.simd, &matrix.columns, self.segment.clone());
         match (&matrix.weights, input) {
@@ -126,7 +137,8 @@ impl<'a, S: Simd> Walk<'a, S> {
             }
             (Weights::Quantized(strips), Input::Int8(x)) => {
                 let spans = segment.len() * columns.spans_per_block;
-                let codes = strips.to_int8(simd, strip, segment.clone(), weights.slice(segment.len()));
+                let codes =
+                    strips.to_int8(simd, strip, segment.clone(), weights.slice(segment.len()), &mut self.lookahead);
                 let scales = scales.slice(spans);
                 strips.scales.widen(simd, columns, strip, segment.clone(), scales);
                 let zeros = strips.scales.widen_zeros(simd, columns, strip, segment, zeros.slice(spans));

@@ -7,7 +7,6 @@ use ndarray::{ArrayView2, Axis};
 
 use super::{Across, Columns, DenseBlock, Matrix, Quantized, QuantizedStrips, WIDTH, Weights};
 use crate::arena::Buffer;
-use crate::views::slice;
 use crate::{Element, Engine};
 
 /// Shaped `[outputs, inputs]`.
@@ -61,9 +60,11 @@ impl Engine {
         let mut blocks = Buffer::<DenseBlock<E>>::zeroed(weight.nrows().div_ceil(WIDTH) * columns.blocks());
         let strips = zip(weight.axis_chunks_iter(Axis(0), WIDTH), blocks.chunks_mut(columns.blocks()));
         self.pool.for_each(strips, |(rows, blocks)| {
+            let mut buffers = Default::default();
+            let rows = columns.arrange_strip(&rows, &mut buffers);
             for (index, block) in blocks.iter_mut().enumerate() {
-                for (output, row) in rows.outer_iter().enumerate() {
-                    for (across, value) in zip(&mut *block, columns.gather(slice(row), index)) {
+                for (output, row) in rows.iter().enumerate() {
+                    for (across, value) in zip(&mut *block, row[index]) {
                         across.as_flattened_mut()[output] = value;
                     }
                 }

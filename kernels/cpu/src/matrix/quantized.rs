@@ -6,6 +6,7 @@ use std::ops::Range;
 use ndarray::{ArrayView2, Axis};
 
 use super::codes::{VECTORS_PER_BIT, magnitude_bits};
+use super::tile::Lookahead;
 use super::{Across, CodeBlock, Columns, DEPTH, DenseBlock, Encoding, Scales, WIDTH};
 use crate::Engine;
 use crate::arena::Buffer;
@@ -42,8 +43,8 @@ impl QuantizedStrips {
             zip(&mut magnitudes, slice(row)).for_each(|(all, &code)| *all |= magnitude_bits(code));
         }
         let mut starts = vec![0];
-        for block in 0..columns.blocks() {
-            let width = encoding.width(columns.gather(&magnitudes, block).iter().fold(0, |all, one| all | one));
+        for (block, magnitudes) in columns.arrange(&magnitudes, &mut Vec::new()).iter().enumerate() {
+            let width = encoding.width(magnitudes.iter().fold(0, |all, one| all | one));
             starts.push(starts[block] + (width * VECTORS_PER_BIT) as u32);
         }
 
@@ -55,10 +56,12 @@ impl QuantizedStrips {
         let tasks = zip(codes.axis_chunks_iter(Axis(0), WIDTH), vectors.chunks_mut(per_strip))
             .map(|(rows, vectors)| (rows, vectors, exponents.as_mut().and_then(Iterator::next)));
         engine.pool.for_each(tasks, |(rows, vectors, mut exponents)| {
+            let mut buffers = Default::default();
+            let rows = columns.arrange_strip(&rows, &mut buffers);
             dispatch!(engine.isa, |_| {
                 for (index, bounds) in starts.windows(2).enumerate() {
                     let exponents = exponents.as_mut().map(|all| &mut all[index]);
-                    let block = interleave(encoding, &rows, columns, index, exponents);
+                    let block = interleave(encoding, &rows, index, exponents);
                     encoding.pack(&block, &mut vectors[bounds[0] as usize..bounds[1] as usize]);
                 }
             })
@@ -76,6 +79,12 @@ impl QuantizedStrips {
         &self.vectors[first + self.starts[blocks.start] as usize..first + self.starts[blocks.end] as usize]
     }
 
+    /// Whether [`QuantizedStrips::to_int8`] has work to do on some `packed` blocks.
+    #[inline(always)]
+    pub fn must_unpack(&self, packed: usize, blocks: usize) -> bool {
+        self.encoding != Encoding::Integer || packed < blocks * size_of::<CodeBlock>()
+    }
+
     /// Some blocks of a strip as signed bytes. `out` is used unless that is how they are held.
     #[inline(always)]
     pub fn to_int8<'a, S: Simd>(
@@ -84,12 +93,14 @@ impl QuantizedStrips {
         strip: usize,
         blocks: Range<usize>,
         out: &'a mut [CodeBlock],
+        lookahead: &mut Lookahead,
     ) -> &'a [CodeBlock] {
         let packed = self.packed(strip, blocks.clone());
-        if self.encoding == Encoding::Integer && size_of_val(packed) == size_of_val(out) {
+        if !self.must_unpack(size_of_val(packed), out.len()) {
             return bytemuck::cast_slice(packed);
         }
         for (index, out) in zip(blocks, &mut *out) {
+            lookahead.advance(simd);
             self.encoding.to_int8(simd, self.packed(strip, index..index + 1), out);
         }
         out
@@ -112,7 +123,8 @@ impl QuantizedStrips {
         let mut integers = [bytemuck::Zeroable::zeroed()];
         let codes = match self.encoding.fp8() {
             Some(_) => self.packed(strip, blocks),
-            None => self.to_int8(simd, strip, blocks, &mut integers)[0].as_flattened(),
+            None => self.to_int8(simd, strip, blocks, &mut integers, &mut Lookahead::new(std::ptr::null(), 0, 1))[0]
+                .as_flattened(),
         };
         for (k, across) in out.iter_mut().enumerate() {
             for (half, out) in across.iter_mut().enumerate() {
@@ -134,15 +146,14 @@ impl QuantizedStrips {
 #[inline(always)]
 fn interleave(
     encoding: Encoding,
-    rows: &ArrayView2<u8>,
-    columns: &Columns,
+    rows: &[&[[u8; DEPTH]]],
     index: usize,
     mut exponents: Option<&mut Across<u8>>,
 ) -> CodeBlock {
     let mut block: CodeBlock = bytemuck::Zeroable::zeroed();
-    for (output, row) in rows.outer_iter().enumerate() {
+    for (output, row) in rows.iter().enumerate() {
         let (half, lane) = (output / LANES, output % LANES);
-        let mut own = columns.gather(slice(row), index);
+        let mut own = row[index];
         if let (Some(format), Some(exponents)) = (encoding.fp8(), &mut exponents) {
             exponents[half][lane] = (format.normalize(&mut own).to_bits() >> 23) as u8;
         }

@@ -91,8 +91,8 @@ impl Scales {
             prefetch_after(simd, own);
             for (spans, exponents) in zip(out.chunks_exact_mut(columns.spans_per_block), own) {
                 for span in spans {
-                    for (scale, &exponent) in zip(span.as_flattened_mut(), exponents.as_flattened()) {
-                        *scale *= f32::from_bits(u32::from(exponent) << 23);
+                    for (scales, exponents) in zip(span, exponents) {
+                        *scales = simd.to_array(simd.mul(simd.load(scales), simd.load_exponents(exponents)));
                     }
                 }
             }
@@ -129,8 +129,8 @@ impl Scales {
         let (zeros, groups) = (&all[strip * columns.groups.len()..], columns.groups_of(blocks));
         prefetch_after(simd, used(zeros, groups));
         for (out, &group) in zip(&mut *out, groups) {
-            for (out, &zero) in zip(out.as_flattened_mut(), zeros[group as usize].as_flattened()) {
-                *out = f32::from(zero);
+            for (out, zeros) in zip(out, &zeros[group as usize]) {
+                *out = simd.to_array(simd.load_i8(zeros));
             }
         }
         out
@@ -161,5 +161,5 @@ fn used<'a, T>(by_group: &'a [T], groups: &[u32]) -> &'a [T] {
 /// What follows is needed next, and is too little for the hardware to notice.
 #[inline(always)]
 fn prefetch_after<S: Simd, T>(simd: S, items: &[T]) {
-    Lookahead::new(items.as_ptr_range().end.cast(), 2 * size_of_val(items), 1).advance(simd);
+    Lookahead::new(items.as_ptr_range().end.cast(), 3 * size_of_val(items), 1).advance(simd);
 }
