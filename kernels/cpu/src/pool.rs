@@ -1,8 +1,8 @@
 //! Threads for loops that last microseconds.
 //!
 //! A decoding step is hundreds of such loops, so workers spin between them, and sleep once the
-//! server is idle. Other processes share the cores, so tasks come from one queue and a loop never
-//! waits for a worker that has not begun one. Work-stealing pools sleep too soon for this.
+//! server is idle. Other processes share the cores, so any thread may take any task and a loop never
+//! waits for a worker that has not begun one. General-purpose pools sleep too soon for this.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -15,7 +15,15 @@ use std::{hint, ptr};
 /// Longer than the gap between two steps.
 const SPIN: Duration = Duration::from_millis(2);
 
-type Job<'a> = &'a (dyn Fn() + Sync);
+/// Is given the number of the thread that runs it.
+type Job<'a> = &'a (dyn Fn(usize) + Sync);
+
+/// The tasks of a thread's share that are not yet taken. Each is on a cache line of its own.
+#[repr(align(128))]
+struct Share {
+    next: AtomicUsize,
+    end: usize,
+}
 
 #[derive(Default)]
 struct Shared {
@@ -40,7 +48,7 @@ impl Pool {
         let spawn = |index| {
             let shared = Arc::clone(&shared);
             let builder = thread::Builder::new().name(format!("kernels-{index}"));
-            builder.spawn(move || work(&shared)).expect("cannot start a kernel thread")
+            builder.spawn(move || work(&shared, index)).expect("cannot start a kernel thread")
         };
         let workers = (1..threads).map(spawn).collect();
         Self { shared, workers }
@@ -50,22 +58,27 @@ impl Pool {
         self.workers.len() + 1
     }
 
-    /// Runs every task, starting them in order, and returns when all are done.
+    /// Runs every task, and returns when all are done. A thread starts on its own run of them, so
+    /// that it reads memory in order where neighbouring tasks do, and then helps the others.
     pub fn for_each<T: Send>(&self, tasks: impl IntoIterator<Item = T>, run: impl Fn(T) + Sync) {
         let tasks: Vec<_> = tasks.into_iter().map(|task| Mutex::new(Some(task))).collect();
-        let (next, failure) = (AtomicUsize::new(0), Mutex::new(None));
-        let drain = || {
-            while let Some(slot) = tasks.get(next.fetch_add(1, Relaxed)) {
-                let task = slot.lock().unwrap().take().expect("each index is drawn once");
-                if let Err(panic) = catch_unwind(AssertUnwindSafe(|| run(task))) {
-                    *failure.lock().unwrap() = Some(panic);
+        let bound = |thread: usize| (tasks.len() * thread).div_ceil(self.threads());
+        let shares: Vec<_> = (0..self.threads()).map(|i| Share { next: bound(i).into(), end: bound(i + 1) }).collect();
+        let failure = Mutex::new(None);
+        let drain = |thread: usize| {
+            for Share { next, end } in shares[thread..].iter().chain(&shares[..thread]) {
+                while let Ok(index) = next.fetch_update(Relaxed, Relaxed, |index| (index < *end).then_some(index + 1)) {
+                    let task = tasks[index].lock().unwrap().take().expect("each index is drawn once");
+                    if let Err(panic) = catch_unwind(AssertUnwindSafe(|| run(task))) {
+                        *failure.lock().unwrap() = Some(panic);
+                    }
                 }
             }
         };
         if tasks.len() > 1 {
             self.share(&drain)
         } else {
-            drain()
+            drain(0)
         }
         if let Some(panic) = failure.into_inner().unwrap() {
             std::panic::resume_unwind(panic);
@@ -76,11 +89,11 @@ impl Pool {
     fn share(&self, job: Job) {
         let pointer = ptr::from_ref(&job).cast_mut().cast();
         if self.shared.job.compare_exchange(ptr::null_mut(), pointer, SeqCst, SeqCst).is_err() {
-            return job(); // Another caller has the workers.
+            return job(0); // Another caller has the workers.
         }
         self.shared.posted.fetch_add(1, SeqCst);
         self.workers.iter().for_each(|worker| worker.thread().unpark());
-        job();
+        job(0);
         self.shared.job.store(ptr::null_mut(), SeqCst);
         while !spin_until(|| self.shared.inside.load(SeqCst) == 0) {}
     }
@@ -96,7 +109,7 @@ impl Drop for Pool {
     }
 }
 
-fn work(shared: &Shared) {
+fn work(shared: &Shared, thread: usize) {
     let (mut seen, mut last_job) = (0, Instant::now());
     while !shared.stopping.load(SeqCst) {
         if !spin_until(|| shared.posted.load(SeqCst) != seen) {
@@ -110,7 +123,7 @@ fn work(shared: &Shared) {
         // SAFETY: `share` clears the pointer, then waits for `inside` to be zero before it lets
         // the job go. We raised `inside` before reading, so a job that we see is still alive.
         if let Some(job) = unsafe { shared.job.load(SeqCst).as_ref() } {
-            job();
+            job(thread);
         }
         shared.inside.fetch_sub(1, SeqCst);
         last_job = Instant::now();

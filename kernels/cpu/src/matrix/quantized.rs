@@ -86,7 +86,8 @@ impl QuantizedStrips {
     }
 
     /// Some blocks of a strip as signed bytes. `out` is used unless that is how they are held.
-    #[inline(always)]
+    // Not inlined: it has a long body for every width, and three callers.
+    #[inline(never)]
     pub fn to_int8<'a, S: Simd>(
         &'a self,
         simd: S,
@@ -99,10 +100,18 @@ impl QuantizedStrips {
         if !self.must_unpack(size_of_val(packed), out.len()) {
             return bytemuck::cast_slice(packed);
         }
-        for (index, out) in zip(blocks, &mut *out) {
-            lookahead.advance(simd);
-            self.encoding.to_int8(simd, self.packed(strip, index..index + 1), out);
-        }
+        let (starts, mut rest) = (&self.starts[blocks.start..=blocks.end], packed);
+        simd.vectorize(
+            #[inline(always)]
+            || {
+                for (bounds, out) in zip(starts.windows(2), &mut *out) {
+                    lookahead.advance(simd);
+                    let block =
+                        rest.split_off(..(bounds[1] - bounds[0]) as usize).expect("the starts cover the blocks");
+                    self.encoding.to_int8(simd, block, out);
+                }
+            },
+        );
         out
     }
 

@@ -12,7 +12,7 @@ use super::tile::Lookahead;
 use super::{Across, Columns, Quantized, WIDTH};
 use crate::Element;
 use crate::arena::Buffer;
-use crate::isa::Simd;
+use crate::isa::{CACHE_LINE, Simd};
 
 pub struct Scales {
     /// For each strip and each of [`Columns::groups`].
@@ -77,6 +77,9 @@ impl Scales {
         let (groups, count) = (columns.groups_of(blocks.clone()), columns.groups.len());
         match &self.by_group {
             ByGroup::Shared(all) => {
+                simd.prefetch(
+                    all[strip * count + groups[0] as usize..].as_ptr().cast::<u8>().wrapping_add(2 * CACHE_LINE),
+                );
                 for (out, &group) in zip(&mut *out, groups) {
                     let scale = all[strip * count + group as usize] * self.factors[group as usize];
                     *out = [simd.to_array(simd.splat(scale)); 2];
