@@ -119,6 +119,14 @@ def test_rotate(ops, pairing, real, imaginary):
     assert_close(ops, x, expected)
 
 
+def test_angles_are_accurate_at_far_positions(exact_ops):
+    positions, frequencies = torch.tensor([0, 7, 163_839]), torch.tensor([1, 0.3, 1e-4])
+    # Models are trained with the angle itself rounded to float32.
+    expected = 1.5 * (1j * (positions[:, None] * frequencies).double()).exp()
+    cos, sin = exact_ops.angles(positions, frequencies, 1.5)
+    assert_close(exact_ops, torch.stack([cos, sin]), torch.stack([expected.real, expected.imag]))
+
+
 def chosen(ops, scores, **routing):
     logits = torch.tensor([scores]).logit() if routing.get("scoring") == "sigmoid" else torch.tensor([scores]).log()
     choice = ops.route(logits, ops.pack_routing(Routing(**routing)))

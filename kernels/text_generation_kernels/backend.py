@@ -124,6 +124,10 @@ class Backend(ABC):
         """With a `residual`, adds `x` to it in place and normalises the sum. `gain` is float32."""
 
     @abstractmethod
+    def angles(self, positions: Tensor, frequencies: Tensor, amplitude: float) -> tuple[Tensor, Tensor]:
+        """`amplitude` × the cos and the sin of each position × each frequency, for `rotate`."""
+
+    @abstractmethod
     def rotate(self, x: Tensor, cos: Tensor, sin: Tensor, pairing: Pairing) -> None:
         """Turns `x`, [tokens, heads, 2n], in place. `cos` and `sin` are float32 [tokens, n]."""
 

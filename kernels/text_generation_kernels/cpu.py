@@ -136,6 +136,11 @@ class CpuBackend(Backend):
         self._engine.rms_norm(x, residual, gain, eps, out)
         return out
 
+    def angles(self, positions: Tensor, frequencies: Tensor, amplitude: float) -> tuple[Tensor, Tensor]:
+        cos, sin = (_floats(len(positions), len(frequencies)) for _ in range(2))
+        self._engine.angles(positions, frequencies, amplitude, cos, sin)
+        return cos, sin
+
     def rotate(self, x: Tensor, cos: Tensor, sin: Tensor, pairing: Pairing) -> None:
         self._engine.rotate(x, cos, sin, pairing == "adjacent")
 

@@ -148,7 +148,12 @@ class ScaledFloat(Quantized):
     encoding: FloatEncoding = "e4m3"
 
     def _decode(self) -> Tensor:
-        return FLOAT_VALUES[self.encoding].to(self.codes.device).index_select(0, self.codes.flatten().int()).view(self.shape)
+        return (
+            FLOAT_VALUES[self.encoding]
+            .to(self.codes.device)
+            .index_select(0, self.codes.flatten().int())
+            .view(self.shape)
+        )
 
 
 @dataclass(frozen=True)

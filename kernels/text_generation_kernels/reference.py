@@ -83,6 +83,10 @@ class ReferenceBackend(Backend):
         wide = (x if residual is None else residual.add_(x)).float()
         return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps) * gain).to(x.dtype)
 
+    def angles(self, positions: Tensor, frequencies: Tensor, amplitude: float) -> tuple[Tensor, Tensor]:
+        angles = positions[:, None] * frequencies
+        return angles.cos() * amplitude, angles.sin() * amplitude
+
     def rotate(self, x: Tensor, cos: Tensor, sin: Tensor, pairing: Pairing) -> None:
         a, b = (x[..., 0::2], x[..., 1::2]) if pairing == "adjacent" else x.chunk(2, dim=-1)
         cos, sin = cos[:, None], sin[:, None]

@@ -29,15 +29,14 @@ impl Engine {
         }
     }
 
-    /// The median of five runs of `work` on every thread. It returns how much it did.
+    /// The best of five runs of `work` on every thread. It returns how much it did.
     fn rate(&self, work: impl Fn(usize) -> usize + Sync) -> f64 {
-        let mut rates = [(); 5].map(|()| {
+        let rates = [(); 5].map(|()| {
             let (mut amounts, start) = (vec![0; self.pool.threads()], Instant::now());
             self.pool.for_each(amounts.iter_mut().enumerate(), |(thread, amount)| *amount = work(thread));
             amounts.iter().sum::<usize>() as f64 / start.elapsed().as_secs_f64()
         });
-        rates.sort_by(f64::total_cmp);
-        rates[2]
+        rates.into_iter().fold(0.0, f64::max)
     }
 }
 

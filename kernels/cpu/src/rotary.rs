@@ -2,7 +2,7 @@
 
 use std::iter::zip;
 
-use ndarray::{ArrayView2, ArrayViewMut3, Axis};
+use ndarray::{ArrayView2, ArrayViewMut2, ArrayViewMut3, Axis};
 
 use crate::Engine;
 use crate::isa::dispatch;
@@ -18,6 +18,24 @@ pub enum Pairing {
 }
 
 impl Engine {
+    /// `amplitude` times the cosine and sine of each position times each frequency.
+    pub fn angles(
+        &self,
+        positions: &[i64],
+        frequencies: &[f32],
+        amplitude: f32,
+        mut cos: ArrayViewMut2<f32>,
+        mut sin: ArrayViewMut2<f32>,
+    ) {
+        assert_eq!([cos.dim(), sin.dim()], [(positions.len(), frequencies.len()); 2]);
+        for (&position, (cos, sin)) in zip(positions, zip(cos.rows_mut(), sin.rows_mut())) {
+            for (frequency, (cos, sin)) in zip(frequencies, zip(cos, sin)) {
+                let angle = position as f32 * frequency;
+                (*cos, *sin) = (amplitude * angle.cos(), amplitude * angle.sin());
+            }
+        }
+    }
+
     /// `x` is `[tokens, heads, 2n]`; `cos` and `sin` are `[tokens, n]`.
     pub fn rotate(&self, mut x: ArrayViewMut3<f32>, cos: ArrayView2<f32>, sin: ArrayView2<f32>, pairing: Pairing) {
         let (tokens, heads, width) = x.dim();

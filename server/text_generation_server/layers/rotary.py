@@ -42,8 +42,7 @@ class Rotary:
         self._backend.rotate(x, *step.shared(self._cos_and_sin), self._pairing)
 
     def _cos_and_sin(self, step: Step) -> tuple[Tensor, Tensor]:
-        angles = step.positions[:, None] * self._frequencies
-        return angles.cos() * self._amplitude, angles.sin() * self._amplitude
+        return self._backend.angles(step.positions, self._frequencies, self._amplitude)
 
 
 def _parameters(config: Config, max_positions: int) -> Config:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -33,7 +34,8 @@ class Step:
         output_rows: Sequence[int],
     ) -> None:
         self.backend, self.block_size, self.spans = backend, block_size, spans
-        self._inputs = self._gather_inputs(token_ids).to(backend.device)
+        self._on_host = np.array(self._gather_inputs(token_ids), np.int64)
+        self._inputs = torch.from_numpy(self._on_host).to(backend.device)
         self.token_ids, self.positions, self.slots = self._inputs
         # The rows whose logits are needed, in order, if that is not all of them.
         self.output_rows = self.tensor(output_rows) if len(output_rows) < len(token_ids) else None
@@ -42,11 +44,13 @@ class Step:
     def refill(self, spans: Sequence[Span], token_ids: Sequence[int]) -> None:
         """Puts as many new tokens into the same tensors, which a recorded pass reads."""
         self.spans = spans
-        self._inputs.copy_(self._gather_inputs(token_ids))
+        self._on_host[:] = self._gather_inputs(token_ids)
+        if not self._inputs.is_cpu:
+            self._inputs.copy_(torch.from_numpy(self._on_host))
 
-    def _gather_inputs(self, token_ids: Sequence[int]) -> Tensor:
+    def _gather_inputs(self, token_ids: Sequence[int]) -> list[Sequence[int]]:
         positions = [position for span in self.spans for position in range(span.start, span.end)]
-        return torch.tensor([token_ids, positions, self.slots_of([(span, span.start) for span in self.spans])])
+        return [token_ids, positions, self.slots_of([(span, span.start) for span in self.spans])]
 
     def tensor(self, integers: Sequence[int]) -> Tensor:
         return torch.tensor(integers, dtype=torch.int64, device=self.backend.device)

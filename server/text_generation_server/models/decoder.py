@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
-import torch
 from torch import Tensor
 
 from text_generation_server.config import Config
@@ -74,10 +73,9 @@ class Decoder(ABC):
 
     def forward(self, step: Step, caches: Sequence[LayerCache]) -> Tensor:
         """Caches the step's tokens, and returns the last hidden states of its output rows."""
-        x = self.vocabulary.embed(step.token_ids)
-        residual = torch.zeros_like(x)
+        x = residual = self.vocabulary.embed(step.token_ids)
         for layer, cache in zip(self.layers, caches, strict=True):
-            x = layer.self_attn(layer.input_layernorm(x, residual), cache, step)
+            x = layer.self_attn(layer.input_layernorm(x, None if x is residual else residual), cache, step)
             if layer is self.layers[-1] and step.output_rows is not None:
                 # All is cached now, so the other rows have no further use.
                 x, residual = x[step.output_rows], residual[step.output_rows]

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -53,11 +54,14 @@ class Passes:
             recorded.step.refill(spans, token_ids)
             recorded.replay(recorded.step.pack_spans())
             yield from _on_host(recorded.logits)
-            return
-        hidden = self._model.forward(Step(self._backend, BLOCK_SIZE, spans, token_ids, rows), self._caches)
-        for some in hidden.split(max(1, _MOST_LOGITS // self.vocab_size)):
-            yield from _on_host(self._model.vocabulary.logits(some))
+        else:
+            yield from self._run(Step(self._backend, BLOCK_SIZE, spans, token_ids, rows))
+
+    @torch.inference_mode()
+    def _run(self, step: Step) -> Iterator[Floats]:
+        for hidden in self._model.forward(step, self._caches).split(max(1, _MOST_LOGITS // self.vocab_size)):
+            yield from _on_host(self._model.vocabulary.logits(hidden))
 
 
 def _on_host(logits: Tensor) -> Floats:
-    return logits.float().numpy(force=True)
+    return (logits if logits.dtype == torch.float32 else logits.float()).numpy(force=True)

@@ -4,7 +4,6 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from text_generation_kernels.backend import Span
 from text_generation_server.shard import shard_pb2 as pb
@@ -73,7 +72,6 @@ class Runner:
         self._passes = passes
         self._sequences: dict[int, _Sequence] = {}
 
-    @torch.inference_mode()
     def step(self, request: pb.StepRequest) -> pb.StepReply:
         for sequence_id in request.released:
             self._sequences.pop(sequence_id, None)

@@ -1,5 +1,7 @@
 """From a row of logits to a token. Nothing here sorts the vocabulary, or depends on the rest of the batch."""
 
+import hashlib
+import struct
 from collections.abc import Sequence
 
 import numpy as np
@@ -39,8 +41,11 @@ class Sampler:
         settings = self._settings
         scores = self._penalize(logits, position)
         if settings.temperature:
-            scores = self._filter((scores - scores.max()) / np.float32(settings.temperature))
-            token = _draw(np.exp(scores), np.random.default_rng([settings.seed, position]))
+            scores = scores - scores.max()
+            if settings.temperature != 1:
+                scores /= np.float32(settings.temperature)
+            scores = self._filter(scores)
+            token = _draw(np.exp(scores), settings.seed, position)
         else:
             token = int(scores.argmax())
         if self._counts is not None:
@@ -127,16 +132,16 @@ def _first_to_reach(share: float, keys: Floats, weights: Floats) -> Ids:
     return np.concatenate([np.flatnonzero(buckets < last), edge[: within.searchsorted(wanted) + 1]])
 
 
-def _draw(weights: Floats, random: np.random.Generator) -> int:
+def _draw(weights: Floats, seed: int, position: int) -> int:
     """Picks an index with probability in proportion to its weight: a group of them, then one in the group.
 
     Each pick is a race between exponential clocks. Unlike a search of the cumulative sum, it is seldom changed by
     rounding in the weights, so a seed gives the same text however the prompt was chunked or cached.
     """
     totals = np.add.reduceat(weights, np.arange(0, len(weights), _DRAW_GROUP))
-    first = _DRAW_GROUP * _race(totals, random)
-    return first + _race(weights[first : first + _DRAW_GROUP], random)
-
-
-def _race(weights: Floats, random: np.random.Generator) -> int:
-    return int((weights / random.standard_exponential(len(weights))).argmax())
+    # A hash is a generator that takes no time to set up.
+    noise = hashlib.shake_128(struct.pack("<QQ", seed, position)).digest(4 * (len(totals) + _DRAW_GROUP))
+    clocks = -np.log((np.frombuffer(noise, "<u4") + 0.5) / 2**32)
+    first = _DRAW_GROUP * int((totals / clocks[_DRAW_GROUP:]).argmax())
+    group = weights[first : first + _DRAW_GROUP]
+    return first + int((group / clocks[: len(group)]).argmax())

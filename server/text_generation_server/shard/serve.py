@@ -1,5 +1,6 @@
 """A shard's life: load, warm up, serve, stop."""
 
+import gc
 import time
 from collections.abc import Callable
 from functools import partial
@@ -55,6 +56,8 @@ def serve(settings: Settings) -> None:
         block_size=cache.BLOCK_SIZE,
         num_blocks=blocks,
     )
+    # A full collection would walk all that torch and the model have built, and stall a step for 100 ms.
+    gc.freeze()
     server = start_server(ShardService(info, new_runner), settings.uds_path)
     server.wait_for_termination()
 

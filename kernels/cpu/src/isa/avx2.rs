@@ -151,7 +151,7 @@ impl Simd for Avx2 {
         }
 
         fn prefetch(self, address: *const u8) {
-            _mm_prefetch::<_MM_HINT_T1>(address.cast())
+            _mm_prefetch::<_MM_HINT_T0>(address.cast())
         }
     }
 }

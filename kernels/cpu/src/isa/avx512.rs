@@ -119,7 +119,7 @@ impl Simd for Avx512 {
         }
 
         fn prefetch(self, address: *const u8) {
-            _mm_prefetch::<_MM_HINT_T1>(address.cast())
+            _mm_prefetch::<_MM_HINT_T0>(address.cast())
         }
     }
 }

@@ -169,7 +169,7 @@ impl Simd for Neon {
         }
 
         fn prefetch(self, address: *const u8) {
-            asm!("prfm pldl2keep, [{0}]", in(reg) address, options(readonly, nostack, preserves_flags))
+            asm!("prfm pldl1keep, [{0}]", in(reg) address, options(readonly, nostack, preserves_flags))
         }
     }
 }

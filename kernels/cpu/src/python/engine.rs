@@ -172,6 +172,20 @@ impl Engine {
         })
     }
 
+    fn angles(
+        &self,
+        py: Python,
+        positions: Tensor<i64, Ix1>,
+        frequencies: Floats<Ix1>,
+        amplitude: f32,
+        mut cos: Floats<Ix2>,
+        mut sin: Floats<Ix2>,
+    ) -> PyResult<()> {
+        self.submit(py, move |engine, _| {
+            engine.angles(slice(positions.view()), slice(frequencies.view()), amplitude, cos.view_mut(), sin.view_mut())
+        })
+    }
+
     fn rotate(
         &self,
         py: Python,
