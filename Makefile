@@ -23,7 +23,7 @@ CARGO_TEST_FLAGS := --release $(foreach crate,text-generation-router text-genera
 	--config profile.release.package.$(crate).debug-assertions=true \
 	--config profile.release.package.$(crate).overflow-checks=true)
 
-.PHONY: help install run test test-install test-neon lint format toolchain
+.PHONY: help install run test test-install test-neon bench lint format toolchain
 .NOTPARALLEL:
 
 help:
@@ -32,6 +32,7 @@ help:
 	@echo 'make test          run the Rust and Python tests'
 	@echo 'make test-install  install from a wheel and from a git URL, and serve with each'
 	@echo 'make test-neon     run the kernels on an emulated Arm CPU'
+	@echo 'make bench         race llama.cpp and time the kernels, in about half an hour'
 	@echo 'make lint          check formatting, lints and types'
 	@echo 'make format        format all code'
 
@@ -52,6 +53,10 @@ test-neon: export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER := aarch64-linux
 test-neon: export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER := qemu-aarch64 -cpu max -L /usr/aarch64-linux-gnu
 test-neon:
 	cargo test --package text-generation-kernels --release --target aarch64-unknown-linux-gnu --target-dir target/neon
+
+bench: install $(VENV)/.bench-tools
+	$(BIN)/python benchmarks/table.py target/bench
+	$(BIN)/python benchmarks/roofline.py
 
 lint: install $(VENV)/.test-tools $(VENV)/.lint-tools
 	$(BIN)/ruff check
