@@ -28,6 +28,13 @@ def test_a_folder_is_replaced_only_if_it_is_empty_or_that_was_asked_for(tmp_path
         write(tmp_path / "out/new", "newer", overwrite=True)
 
 
+def test_a_folder_of_models_is_not_taken_for_an_earlier_output(tmp_path):
+    write(tmp_path / "models/one", "config.json")
+    with pytest.raises(StartupError, match="holds other models"):
+        write(tmp_path / "models", "new", overwrite=True)
+    assert tree(tmp_path) == ["models", "models/one", "models/one/config.json"]
+
+
 def test_a_link_is_followed(tmp_path):
     (tmp_path / "link").symlink_to(tmp_path / "disk/out")
     write(tmp_path / "link", "new")

@@ -32,6 +32,8 @@ class Destination:
             raise StartupError(f"{self.path} exists, and is not a folder")
         if self.path.exists() and any(self.path.iterdir()) and not self._overwrite:
             raise StartupError(f"{self.path} already exists: give another folder, or --overwrite to replace it")
+        if not (self.path / "config.json").exists() and (inner := next(self.path.rglob("config.json"), None)):
+            raise StartupError(f"{self.path} holds other models, such as {inner.parent}: give a folder inside it")
 
     def check_apart_from(self, source: Iterable[Path]) -> None:
         for path in (path.resolve() for path in source):
