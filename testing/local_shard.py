@@ -10,6 +10,7 @@ from text_generation_server.models.loading import load_model
 from text_generation_server.ranks import Ranks
 from text_generation_server.shard import cache
 from text_generation_server.shard import shard_pb2 as pb
+from text_generation_server.shard.constraints import Constraints
 from text_generation_server.shard.passes import Passes
 from text_generation_server.shard.runner import Runner
 
@@ -27,7 +28,8 @@ class LocalShard:
             for tensor in layer:
                 # Reading a position that was never written must show.
                 tensor.fill_(torch.nan)
-        self.runner = Runner(passes)
+        self.constraints = Constraints(folder, self.model.vocabulary.size)
+        self.runner = Runner(passes, self.constraints)
         self._blocks, self._ids = blocks, count()
 
     def run(self, prompts, new_tokens=0, chunks=None, **sampling):

@@ -96,6 +96,7 @@ impl SamplingOptions {
             seed: 0,
             logprobs: self.logprobs.into(),
             top_logprobs: self.top_logprobs.min(vocab_size),
+            ..Sampling::default()
         })
     }
 }

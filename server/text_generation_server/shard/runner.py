@@ -7,8 +7,10 @@ import numpy as np
 
 from text_generation_kernels.backend import Span
 from text_generation_server.shard import shard_pb2 as pb
+from text_generation_server.shard.constraints import Constraint, Constraints
 from text_generation_server.shard.drafts import Draft, Drafter, worth_verifying
 from text_generation_server.shard.lookup import Lookup
+from text_generation_server.shard.matchers import GrammarError
 from text_generation_server.shard.passes import Floats, Passes
 from text_generation_server.shard.sampling import Sampler, report
 
@@ -22,6 +24,7 @@ class _Sequence:
     top_logprobs: int
     sampler: Sampler
     drafter: Drafter
+    constraint: Constraint | None
     blocks: list[int] = field(default_factory=list)
     error: str | None = None
 
@@ -68,8 +71,8 @@ class _Batch:
 class Runner:
     """Every rank runs the same steps and sees the same logits, so all of them sample the same tokens."""
 
-    def __init__(self, passes: Passes) -> None:
-        self._passes = passes
+    def __init__(self, passes: Passes, constraints: Constraints) -> None:
+        self._passes, self._constraints = passes, constraints
         self._sequences: dict[int, _Sequence] = {}
 
     def step(self, request: pb.StepRequest) -> pb.StepReply:
@@ -98,7 +101,8 @@ class Runner:
     def _admit(self, admission: pb.Admission) -> None:
         tokens, length = list(admission.token_ids), admission.prompt_length
         sampler = Sampler(admission.sampling, self._passes.vocab_size, tokens[:length], tokens[length:])
-        sequence = _Sequence(tokens, length, admission.sampling.top_logprobs, sampler, Lookup(tokens))
+        constraint = self._constraints.start(admission.sampling, tokens[length:])
+        sequence = _Sequence(tokens, length, admission.sampling.top_logprobs, sampler, Lookup(tokens), constraint)
         self._sequences[admission.sequence_id] = sequence
 
 
@@ -115,6 +119,13 @@ def _take(output: _Output, logits: Floats) -> None:
     elif position < sequence.prompt_length:
         result.prompt.append(report(logits, sequence.tokens[position], sequence.top_logprobs))
     else:
-        token = sequence.sampler.sample(logits, position)
+        try:
+            allowed = sequence.constraint.allowed() if sequence.constraint else None
+        except GrammarError as error:
+            sequence.error = result.error = f"the grammar failed: {error}"
+            return
+        token = sequence.sampler.sample(logits, position, allowed)
+        if sequence.constraint:
+            sequence.constraint.advance(token.id)
         sequence.tokens.append(token.id)
         result.sampled.append(token)

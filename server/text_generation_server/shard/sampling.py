@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from text_generation_server.shard import shard_pb2 as pb
+from text_generation_server.shard.matchers import Mask
 from text_generation_server.shard.passes import Floats
 
 Ids = NDArray[np.intp]
@@ -36,10 +37,12 @@ class Sampler:
 
     # Extreme settings overflow to infinities, which are clipped or drop out.
     @np.errstate(over="ignore", under="ignore")
-    def sample(self, logits: Floats, position: int) -> pb.Token:
+    def sample(self, logits: Floats, position: int, allowed: Mask | None = None) -> pb.Token:
         """Chooses the token at `position`."""
         settings = self._settings
         scores = self._penalize(logits, position)
+        if allowed is not None:
+            scores = np.where(allowed, scores.clip(min=-_LARGEST), -np.inf)
         if settings.temperature:
             scores = scores - scores.max()
             if settings.temperature != 1:

@@ -11,8 +11,9 @@ from loguru import logger
 from text_generation_kernels.cpu import CpuBackend
 from text_generation_server.errors import StartupError
 from text_generation_server.models.loading import load_model
-from text_generation_server.shard import cache, hardware
+from text_generation_server.shard import cache, hardware, rendezvous
 from text_generation_server.shard import shard_pb2 as pb
+from text_generation_server.shard.constraints import Constraints
 from text_generation_server.shard.passes import Passes
 from text_generation_server.shard.runner import Runner
 from text_generation_server.shard.service import ShardService, start_server
@@ -22,14 +23,14 @@ _SECONDS_BETWEEN_PROGRESS = 3
 
 
 def serve(settings: Settings) -> None:
-    ranks = hardware.ranks_from_environment()
+    ranks = rendezvous.ranks_from_environment()
     threads = hardware.thread_count(ranks)
     torch.set_num_threads(threads)
     backend = hardware.choose_backend(settings, ranks)
     dtype = str(backend.dtype).removeprefix("torch.")
     runs_on = f"{threads} threads with {backend.instruction_set}" if isinstance(backend, CpuBackend) else backend.device
     logger.info("Using the {} back end on {}, in {}", backend.name, runs_on, dtype)
-    hardware.connect(ranks, backend.device)
+    rendezvous.connect(ranks, backend.device)
 
     started = time.monotonic()
     model, quantization = load_model(settings.folder, backend, ranks, settings.quantize, _progress_log())
@@ -42,7 +43,8 @@ def serve(settings: Settings) -> None:
     passes = Passes(model, backend, cache.allocate(model, backend, blocks))
     if ranks.size == 1:
         passes.record_decoding()
-    new_runner = partial(Runner, passes)
+    constraints = Constraints(settings.folder, model.vocabulary.size)
+    new_runner = partial(Runner, passes, constraints)
     _warm_up(new_runner())
     info = pb.InfoReply(
         rank=ranks.rank,
@@ -58,7 +60,7 @@ def serve(settings: Settings) -> None:
     )
     # A full collection would walk all that torch and the model have built, and stall a step for 100 ms.
     gc.freeze()
-    server = start_server(ShardService(info, new_runner), settings.uds_path)
+    server = start_server(ShardService(info, constraints, new_runner), settings.uds_path)
     server.wait_for_termination()
 
 

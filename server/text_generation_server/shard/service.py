@@ -12,17 +12,28 @@ from loguru import logger
 
 from text_generation_server.errors import StartupError
 from text_generation_server.shard import shard_pb2 as pb
+from text_generation_server.shard.constraints import Constraints
+from text_generation_server.shard.matchers import GrammarError
 from text_generation_server.shard.runner import Runner
 
 
 class ShardService:
-    def __init__(self, info: pb.InfoReply, new_runner: Callable[[], Runner]) -> None:
-        self._info, self._new_runner = info, new_runner
+    def __init__(self, info: pb.InfoReply, constraints: Constraints, new_runner: Callable[[], Runner]) -> None:
+        self._info, self._constraints, self._new_runner = info, constraints, new_runner
         # The cache belongs to one router at a time.
         self._in_use = threading.Lock()
 
     def info(self, request: pb.InfoRequest, context: grpc.ServicerContext) -> pb.InfoReply:
         return self._info
+
+    def compile(self, request: pb.CompileRequest, context: grpc.ServicerContext) -> pb.CompileReply:
+        try:
+            # It may have waited for a thread until its sender left.
+            if context.is_active():
+                self._constraints.prepare(request.grammar)
+        except GrammarError as error:
+            return pb.CompileReply(error=str(error))
+        return pb.CompileReply()
 
     def step(self, requests: Iterator[pb.StepRequest], context: grpc.ServicerContext) -> Iterator[pb.StepReply]:
         if not self._in_use.acquire(blocking=False):
@@ -49,10 +60,13 @@ def _run_or_exit(runner: Runner, request: pb.StepRequest) -> pb.StepReply:
 def start_server(service: ShardService, socket: Path) -> grpc.Server:
     # Admissions carry whole prompts, which can be past gRPC's usual limit.
     options = [("grpc.max_receive_message_length", -1), ("grpc.max_send_message_length", -1)]
-    server = grpc.server(ThreadPoolExecutor(max_workers=4), options=options)
+    server = grpc.server(ThreadPoolExecutor(max_workers=16), options=options)
     methods: dict[str, grpc.RpcMethodHandler] = {  # type: ignore[type-arg]
         "Info": grpc.unary_unary_rpc_method_handler(
             service.info, pb.InfoRequest.FromString, pb.InfoReply.SerializeToString
+        ),
+        "Compile": grpc.unary_unary_rpc_method_handler(
+            service.compile, pb.CompileRequest.FromString, pb.CompileReply.SerializeToString
         ),
         "Step": grpc.stream_stream_rpc_method_handler(
             service.step, pb.StepRequest.FromString, pb.StepReply.SerializeToString

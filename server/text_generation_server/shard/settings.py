@@ -21,3 +21,7 @@ class Settings:
     backend: str
     device: str | None
     limits: Limits
+    kv_cache_dtype: str | None = None
+    cuda_graphs: tuple[int, ...] | None = None
+    cuda_memory_fraction: float | None = None
+    expert_parallel: bool = False

@@ -1,0 +1,112 @@
+"""Grammars and least lengths, on a model whose own choices are noise."""
+
+import json
+import re
+
+import jsonschema
+import pytest
+from tokenizers import Tokenizer
+
+from local_shard import LocalShard
+from oracle import random_ids
+from text_generation_server.shard import shard_pb2 as pb
+from text_generation_server.shard.constraints import Constraints
+from text_generation_server.shard.matchers import GrammarError
+from tiny_models import write_llama
+
+EOS, USER = 1, 3
+PROMPT = random_ids(5)
+SCHEMA = {
+    "type": "object",
+    "properties": {"é": {"enum": ["北京", 7]}, "list": {"type": "array", "items": {"type": "boolean"}, "maxItems": 2}},
+    "required": ["é", "list"],
+    "additionalProperties": False,
+    "x-guidance": {"whitespace_flexible": False},
+}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_llama(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="module")
+def shard(folder):
+    return LocalShard(folder)
+
+
+@pytest.fixture(scope="module")
+def decode(folder):
+    return Tokenizer.from_file(str(folder / "tokenizer.json")).decode
+
+
+def generate(shard, count, **sampling):
+    (result,) = shard.run([PROMPT], new_tokens=count, end_token_ids=[EOS], **sampling)
+    assert not result.error
+    return [token.id for token in result.sampled]
+
+
+@pytest.mark.parametrize("sampling", [{}, {"temperature": 1}, {"temperature": 9, "top_k": 50, "top_p": 0.9}])
+def test_the_output_matches_its_schema_and_then_only_ends(shard, decode, sampling):
+    grammar = f"start: %json {json.dumps(SCHEMA)}"
+    shard.constraints.prepare(grammar)
+    ids = generate(shard, 60, grammar=grammar, **sampling)
+    end = ids.index(EOS)
+    jsonschema.validate(json.loads(decode(ids[:end])), SCHEMA)
+    assert set(ids[end:]) == {EOS}
+
+
+def test_a_grammar_outweighs_any_bias_and_names_special_tokens_by_id(shard, decode):
+    ids = generate(shard, 6, grammar=f"start: /[0-9]{{3}}/ <[{USER}]>", logit_bias={EOS: 100, 0: 100, USER: 100})
+    assert re.fullmatch("[0-9]{3}", decode(ids[:3], skip_special_tokens=False))
+    assert ids[3:] == [USER, EOS, EOS]
+
+
+@pytest.mark.parametrize(("grammar", "length"), [("", 4), ("start: /a+/", 4), ("start: /a{1,2}/", 2)])
+def test_the_end_is_held_back_for_min_tokens_or_as_long_as_the_grammar_can(shard, grammar, length):
+    assert generate(shard, 6, grammar=grammar, min_tokens=4, logit_bias={EOS: 100}).index(EOS) == length
+
+
+def test_a_preempted_sequence_goes_on_where_its_grammar_was(shard):
+    settings = {"grammar": "start: /[a-c]{3}[0-9]{3}/", "temperature": 1, "end_token_ids": [EOS]}
+    whole = [token.id for token in shard.run([PROMPT], new_tokens=5, **settings)[0].sampled]
+    tokens = [*PROMPT, *whole[:4]]
+    admission = pb.Admission(token_ids=tokens, prompt_length=len(PROMPT), sampling=pb.Sampling(**settings))
+    chunk = pb.Chunk(length=len(tokens), new_blocks=[0], sample=True)
+    (result,) = shard.runner.step(pb.StepRequest(admitted=[admission], chunks=[chunk])).results
+    assert [token.id for token in result.sampled] == whole[4:]
+
+
+def test_a_dead_end_fails_its_sequence(shard):
+    (result,) = shard.run([PROMPT], new_tokens=3, grammar='start: "a"')
+    assert (len(result.sampled), result.error) == (1, "the grammar failed: it allows no next token")
+
+
+def chain_of_references(length):
+    links = {f"a{index}": {"type": "array", "items": {"$ref": f"#/$defs/a{index + 1}"}} for index in range(length)}
+    return json.dumps({"$ref": "#/$defs/a0", "$defs": {**links, f"a{length}": {}}})
+
+
+@pytest.mark.parametrize(
+    ("grammar", "reason"),
+    [
+        pytest.param("start: /(/", "unclosed group", id="malformed"),
+        pytest.param("start: %json false", "Unsatisfiable", id="impossible"),
+        pytest.param(f"start: /{'(' * 5000}a{')' * 5000}/", "invalid regex", id="quoted-in-the-error"),
+        pytest.param(f"start: %json {chain_of_references(10_000)}", "too deeply nested", id="overflows-the-stack"),
+        pytest.param(f"start: /{'a?' * 50_000}/", "too complex", id="takes-minutes"),
+    ],
+)
+def test_a_bad_grammar_is_refused_briefly_and_the_next_one_works(shard, grammar, reason):
+    with pytest.raises(GrammarError, match=reason) as refusal:
+        shard.constraints.prepare(grammar)
+    assert len(str(refusal.value)) < 400
+    shard.constraints.prepare(f"start: /{len(grammar)}/")
+
+
+def test_a_tokenizer_that_llguidance_cannot_read_refuses_only_grammars(tmp_path):
+    (tmp_path / "tokenizer.json").write_text("{}")
+    constraints = Constraints(tmp_path, 10)
+    with pytest.raises(GrammarError, match="tokenizer does not work with grammars"):
+        constraints.prepare('start: "a"')
+    assert constraints.start(pb.Sampling(min_tokens=1, end_token_ids=[EOS]), []).allowed().sum() == 9
