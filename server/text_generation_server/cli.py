@@ -13,6 +13,7 @@ from loguru import logger
 
 from text_generation_server.convert.options import Activations, Dialect, LayerPattern, Options, Scheme, Target
 from text_generation_server.errors import StartupError
+from text_generation_server.launcher.choices import batch_sizes
 from text_generation_server.launcher.signals import stop_signals
 from text_generation_server.logs import configure_logging
 from text_generation_server.shard.settings import Limits, Settings
@@ -68,9 +69,7 @@ def quantize(
 ) -> None:
     """Write a quantised copy of a checkpoint, with no GPU or calibration data."""
     configure_logging()
-    # Each unwinds as Ctrl-C does, which removes the unfinished files.
-    for number in stop_signals():
-        signal.signal(number, signal.default_int_handler)
+    _unwind_on_signals()
     with _errors_as_messages():
         options = Options(
             source=source,
@@ -104,6 +103,33 @@ def inspect(
 
 
 @app.command()
+def download_weights(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help=_MODEL_HELP)],
+    revision: Revision = None,
+    json_output: Annotated[bool, typer.Option("--json-output", help="Log one JSON object on each line.")] = False,
+    logger_level: Annotated[str | None, typer.Option(help="In place of LOG_LEVEL.")] = None,
+    weights_cache_override: Annotated[Path | None, typer.Option(envvar="WEIGHTS_CACHE_OVERRIDE", hidden=True)] = None,
+    # TGI's, for the init containers that pass them.
+    extension: Annotated[str, typer.Option(hidden=True)] = ".safetensors",
+    merge_lora: Annotated[bool, typer.Option(hidden=True)] = False,
+    auto_convert: Annotated[bool, typer.Option(hidden=True)] = False,
+    trust_remote_code: Annotated[bool, typer.Option(hidden=True)] = False,
+) -> None:
+    """Download into the Hub cache what serving a model needs."""
+    configure_logging(json_output=json_output, level=logger_level)
+    _unwind_on_signals()
+    with _errors_as_messages():
+        if extension != ".safetensors" or merge_lora:
+            raise StartupError("Only .safetensors weights are read: --extension and --merge-lora are not supported")
+        for name, given in {"--auto-convert": auto_convert, "--trust-remote-code": trust_remote_code}.items():
+            if given:
+                logger.warning("{} has no effect", name)
+        from text_generation_server.launcher.prepare import download_only
+
+        download_only(model, revision, weights_cache_override)
+
+
+@app.command()
 def serve(
     folder: Path,
     uds_path: Annotated[Path, typer.Option()],
@@ -115,16 +141,37 @@ def serve(
     dtype: str | None = None,
     backend: str = "auto",
     device: str | None = None,
+    kv_cache_dtype: str | None = None,
+    cuda_graphs: str | None = None,
+    cuda_memory_fraction: float | None = None,
+    json_output: bool = False,
 ) -> None:
     """Run one rank. Internal: only the launcher of the same version knows these options."""
     # A shard holds nothing worth saving, and an orderly exit would wait for a step or a collective to end.
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
-    configure_logging(f"shard {os.environ.get('RANK', '0')}")
+    configure_logging(f"shard {os.environ.get('RANK', '0')}", json_output=json_output)
     from text_generation_server.shard.serve import serve
 
-    limits = Limits(max_batch_prefill_tokens, max_concurrent_requests, max_batch_total_tokens, max_total_tokens)
+    settings = Settings(
+        folder=folder,
+        uds_path=uds_path,
+        quantize=quantize,
+        dtype=dtype,
+        backend=backend,
+        device=device,
+        limits=Limits(max_batch_prefill_tokens, max_concurrent_requests, max_batch_total_tokens, max_total_tokens),
+        kv_cache_dtype=kv_cache_dtype,
+        cuda_graphs=None if cuda_graphs is None else batch_sizes(cuda_graphs),
+        cuda_memory_fraction=cuda_memory_fraction,
+    )
     with _errors_as_messages():
-        serve(Settings(folder, uds_path, quantize, dtype, backend, device, limits))
+        serve(settings)
+
+
+def _unwind_on_signals() -> None:
+    """As Ctrl-C does, which removes unfinished files."""
+    for number in stop_signals():
+        signal.signal(number, signal.default_int_handler)
 
 
 @contextmanager

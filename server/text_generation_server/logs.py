@@ -1,23 +1,33 @@
 """Log output of the launcher and the shards, under TGI's variables."""
 
+import json
 import os
 import sys
+import traceback
+from collections.abc import Iterable
+from datetime import UTC, datetime
+from threading import RLock
+from typing import TYPE_CHECKING
 
 from loguru import logger
+
+if TYPE_CHECKING:
+    from loguru import Message
 
 _LEVELS = {"trace": "TRACE", "debug": "DEBUG", "info": "INFO", "warn": "WARNING", "error": "ERROR", "off": "CRITICAL"}
 # TGI's shards log through its launcher, so this one target names all the Python processes.
 _TARGET = "text_generation_launcher"
 
+_stdout = RLock()
 
-def configure_logging(label: str | None = None) -> None:
+
+def configure_logging(label: str | None = None, *, json_output: bool = False, level: str | None = None) -> None:
     """Sends the log to stdout, with `label` on each line to tell the processes apart."""
     logger.remove()
     logger.configure(extra={"label": f"{label}: " if label else ""})
     logger.add(
-        # Looked up for each line, so that a progress bar which takes over stdout can keep the log above itself.
-        lambda line: print(line, end="", flush=True),
-        level=log_level(os.environ.get("LOG_LEVEL", "")),
+        (lambda line: _write(_record_as_json(line, label))) if json_output else _write,
+        level=log_level(level or os.environ.get("LOG_LEVEL", "")),
         format="<dim>{time:YYYY-MM-DDTHH:mm:ss.SSSSSS!UTC}Z</> <level>{level:>5}</> <dim>{extra[label]}</>{message}",
         # LOG_COLORIZE=1 turns colour off, as it does in TGI.
         colorize=sys.stdout.isatty() and os.environ.get("LOG_COLORIZE") != "1" and not os.environ.get("NO_COLOR"),
@@ -25,6 +35,39 @@ def configure_logging(label: str | None = None) -> None:
         diagnose=False,
         backtrace=False,
     )
+    if json_output:
+        sys.excepthook = lambda *error: logger.opt(exception=error).error("Unexpected error")
+
+
+def relay_as_json(process: str, output: Iterable[bytes]) -> None:
+    """Copies a child's log to ours. Native libraries and crashes write plain text, which is wrapped."""
+    for line in output:
+        text = line.decode(errors="replace").rstrip()
+        if text.startswith('{"') and text.endswith("}"):
+            _write(f"{text}\n")
+        elif text:
+            _write(_as_json(datetime.now(UTC), "WARN", text, process.lower().removeprefix("the ")))
+
+
+def _record_as_json(line: "Message", process: str | None) -> str:
+    record = line.record
+    message = record["message"]
+    if error := record["exception"]:
+        message += "\n" + "".join(traceback.format_exception(*error))
+    return _as_json(record["time"], record["level"].name.replace("WARNING", "WARN"), message, process)
+
+
+def _as_json(time: datetime, level: str, message: str, process: str | None) -> str:
+    """With the router's names for the fields and the levels."""
+    timestamp = f"{time.astimezone(UTC):%Y-%m-%dT%H:%M:%S.%fZ}"
+    fields = {"timestamp": timestamp, "level": level, "message": message, "target": _TARGET, "process": process}
+    return json.dumps(fields) + "\n"
+
+
+def _write(line: str) -> None:
+    # stdout is looked up for each line, so that a progress bar which takes it over can keep the log above itself.
+    with _stdout:
+        print(line, end="", flush=True)
 
 
 def log_level(log_filter: str) -> str:
@@ -32,6 +75,7 @@ def log_level(log_filter: str) -> str:
     levels = {}
     for directive in log_filter.lower().split(","):
         target, _, level = directive.strip().rpartition("=")
+        level = level.replace("warning", "warn")
         if level in _LEVELS:
             levels[target] = _LEVELS[level]
     return levels.get(_TARGET) or levels.get("", "INFO")

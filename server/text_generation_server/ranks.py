@@ -16,6 +16,17 @@ class Ranks:
 
     rank: int = 0
     size: int = 1
+    # Each host runs an equal number of consecutive ranks.
+    hosts: int = 1
+
+    @property
+    def local_size(self) -> int:
+        """The ranks that share this one's memory and cores."""
+        return self.size // self.hosts
+
+    @property
+    def local_rank(self) -> int:
+        return self.rank % self.local_size
 
     def share(self, total: int, unit: int = 1) -> range:
         """This rank's part of `total`, cut at multiples of `unit` if every rank can then have some."""

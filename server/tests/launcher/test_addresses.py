@@ -53,21 +53,6 @@ def listen(path):
     return listener
 
 
-def test_default_sockets_are_private_to_each_server():
-    with reserve_sockets(None, 1) as [first], reserve_sockets(None, 1) as [second]:
-        assert first != second
-        assert first.parent.stat().st_mode & 0o077 == 0
-    assert not first.parent.exists()
-
-
-def test_default_sockets_work_under_a_deep_tmpdir(tmp_path, monkeypatch):
-    deep = tmp_path / ("x" * 100)
-    deep.mkdir()
-    monkeypatch.setattr(tempfile, "tempdir", str(deep))
-    with reserve_sockets(None, 1) as [path], listen(path):
-        assert is_listening(path)
-
-
 def test_a_stale_socket_is_replaced_and_nothing_is_left(prefix):
     listen(f"{prefix}-1").close()
     with reserve_sockets(prefix, 2) as paths:

@@ -1,6 +1,8 @@
+import json
 import os
 import subprocess
 import sys
+from dataclasses import fields
 from ipaddress import ip_address
 from pathlib import Path
 
@@ -8,10 +10,15 @@ import pytest
 from typer.testing import CliRunner
 
 from text_generation_server.checkpoint import Checkpoint
-from text_generation_server.launcher import cli, launch
-from text_generation_server.launcher.commands import router_command, shard_command
-from text_generation_server.launcher.variables import drop_service_links
-from text_generation_server.logs import configure_logging
+from text_generation_server.launcher import cli, gpus, launch
+from text_generation_server.launcher.commands import (
+    router_command,
+    router_variables,
+    shard_command,
+    tokenizer_check_command,
+)
+from text_generation_server.launcher.options import flag_name
+from text_generation_server.launcher.settings import Settings
 
 FLAGS = {
     "model-id": "owner/name",
@@ -30,23 +37,64 @@ FLAGS = {
     "master-addr": "127.0.0.3",
     "master-port": "29501",
     "shard-uds-path": "/run/shards",
+    "sharded": "true",
+    "api-key": "hunter2",
+    "huggingface-hub-cache": "/cache",
+    "weights-cache-override": "/weights",
+    "graceful-termination-timeout": "5",
 }
-COMMAND_LINE = [f"--{name}={value}" for name, value in FLAGS.items()]
+FOR_THE_SHARDS = {"kv-cache-dtype": "fp8_e4m3fn", "cuda-graphs": "1,2,8", "cuda-memory-fraction": "0.5"}
+FOR_THE_ROUTER = {
+    "validation-workers": "3",
+    "max-best-of": "4",
+    "max-stop-sequences": "0",
+    "max-top-n-tokens": "6",
+    "max-client-batch-size": "9",
+    "max-batch-size": "5",
+    "payload-limit": "1000",
+    "cors-allow-origin": "https://a.example",
+    "tokenizer-config-path": "/config.json",
+    "served-model-name": "ours",
+}
+SWITCHES = ["enable-prefill-logprobs", "disable-grammar-support", "json-output"]
+IGNORED = {
+    "waiting-served-ratio": "0.3",
+    "max-waiting-tokens": "20",
+    "prometheus-port": "9000",
+    "watermark-gamma": "0.5",
+    "watermark-delta": "2.0",
+    "ngrok-authtoken": "hunter2",
+    "ngrok-edge": "edge",
+    "usage-stats": "off",
+    "trust-remote-code": "true",
+    "disable-custom-kernels": "true",
+}
+EVERY_FLAG = FLAGS | FOR_THE_SHARDS | FOR_THE_ROUTER | dict.fromkeys(SWITCHES, "true")
+CHECKPOINT = Checkpoint("-odd name", Path("/models/m"), {}, "abc")
+
+
+def as_flags(values):
+    return [
+        f"--{name}" if value == "true" and name != "sharded" else f"--{name}={value}" for name, value in values.items()
+    ]
+
+
+def as_variables(values):
+    return {name.upper().replace("-", "_"): value for name, value in values.items()}
 
 
 @pytest.fixture
 def invoke(monkeypatch):
     """Runs the command up to the point where it would start, so that nothing is bound or downloaded."""
     monkeypatch.setattr(os, "environ", {})
-    configure_logging()
+    monkeypatch.setattr(gpus, "ask_driver", lambda _: [])
 
     def invoke(*arguments, **env):
         launched = []
         monkeypatch.setattr(launch, "launch", launched.append)
-        os.environ.update(env)
-        drop_service_links()
-        result = CliRunner().invoke(cli.app, arguments, catch_exceptions=False)
         os.environ.clear()
+        os.environ.update(env)
+        result = CliRunner().invoke(cli.build_app(), arguments, catch_exceptions=False)
         assert bool(launched) == (result.exit_code == 0)
         return launched[0] if launched else None, result.output
 
@@ -56,13 +104,13 @@ def invoke(monkeypatch):
 def test_defaults(invoke):
     settings, _ = invoke("--model-id", "m")
     assert (settings.host, settings.port) == (ip_address("0.0.0.0"), 3000)
-    assert (settings.num_shard, settings.max_batch_prefill_tokens, settings.max_concurrent_requests) == (1, 1024, 128)
+    assert (settings.world_size, settings.max_batch_prefill_tokens, settings.max_concurrent_requests) == (1, 1024, 128)
     assert (settings.quantize, settings.dtype, settings.backend) == (None, None, "auto")
 
 
 def test_each_tgi_flag_has_tgis_variable(invoke):
-    from_flags, _ = invoke(*COMMAND_LINE)
-    from_variables, _ = invoke(**{name.upper().replace("-", "_"): value for name, value in FLAGS.items()})
+    from_flags, _ = invoke(*as_flags(EVERY_FLAG | IGNORED))
+    from_variables, _ = invoke(**as_variables(EVERY_FLAG | IGNORED))
     assert from_flags is not None
     assert from_variables == from_flags
 
@@ -73,17 +121,59 @@ def test_a_flag_wins_over_its_variable_and_an_empty_variable_is_unset(invoke):
 
 
 def test_flags_reach_the_children(invoke):
-    settings, _ = invoke(*COMMAND_LINE, "--backend", "reference", "--device", "cuda:1")
-    checkpoint = Checkpoint("-odd name", Path("/models/m"), {}, "abc")
-    shared = {"--max-total-tokens=200", "--max-batch-prefill-tokens=50", "--max-concurrent-requests=7"}
-    assert set(shard_command(settings, checkpoint, Path("/s-1"))) >= shared | {
-        *("/models/m", "--uds-path=/s-1", "--quantize=fp8", "--dtype=float16", "--backend=reference"),
-        *("--device=cuda:1", "--max-batch-total-tokens=400"),
+    settings, _ = invoke(*as_flags(EVERY_FLAG), "--backend", "triton", "--device", "cuda:1", PREFIX_CACHING="0")
+    shared = {"--max-total-tokens=200", "--max-batch-prefill-tokens=50", "--max-concurrent-requests=7", "--json-output"}
+    assert set(shard_command(settings, CHECKPOINT, Path("/s-1"))) >= shared | {
+        *("/models/m", "--uds-path=/s-1", "--quantize=fp8", "--dtype=float16", "--backend=triton"),
+        *("--device=cuda:1", "--max-batch-total-tokens=400", *as_flags(FOR_THE_SHARDS)),
     }
-    assert set(router_command(settings, checkpoint, [Path("/s-0"), Path("/s-1")])[1:]) == shared | {
+    assert set(router_command(settings, CHECKPOINT, [Path("/s-0"), Path("/s-1")])[1:]) == shared | {
         *("--model-id=-odd name", "--model-path=/models/m", "--model-sha=abc", "--hostname=127.0.0.2", "--port=8080"),
         *("--max-input-tokens=100", "--speculate=3", "--shard-address=unix:/s-0", "--shard-address=unix:/s-1"),
+        *(*as_flags(FOR_THE_ROUTER), *(f"--{name}" for name in SWITCHES), "--no-prefix-caching"),
     }
+    assert "--tokenizer-config-path=/config.json" in tokenizer_check_command(settings, CHECKPOINT)
+
+
+def test_the_router_keeps_its_own_defaults(invoke):
+    settings, _ = invoke(MODEL_ID="m", PREFIX_CACHING="true", JSON_OUTPUT="false", NGROK="false")
+    given = {word.partition("=")[0].removeprefix("--") for word in router_command(settings, CHECKPOINT, [])}
+    assert not given & {*FOR_THE_ROUTER, *SWITCHES, "no-prefix-caching"}
+
+
+def test_older_and_other_spellings(invoke):
+    origins = ["--cors-allow-origin", "http://a,http://b", "--cors-allow-origin=http://c"]
+    settings, _ = invoke(*origins, "-g", "0", MODEL_ID="m", MAX_INPUT_LENGTH="5", REQUEST_LOGPROBS="1", CUDA_GRAPHS="0")
+    assert set(router_command(settings, CHECKPOINT, [])) >= {
+        *("--max-input-tokens=5", "--enable-prefill-logprobs"),
+        *(f"--cors-allow-origin=http://{host}" for host in "abc"),
+    }
+    assert "--cuda-graphs=0" in shard_command(settings, CHECKPOINT, Path("/s"))
+    assert settings.graceful_termination_timeout == 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "env", "shards"),
+    [
+        ("", {"CUDA_VISIBLE_DEVICES": "0,2, 3", "NVIDIA_VISIBLE_DEVICES": "0"}, 3),
+        ("", {"CUDA_VISIBLE_DEVICES": "", "NVIDIA_VISIBLE_DEVICES": "0,1"}, 1),
+        ("", {"CUDA_VISIBLE_DEVICES": "0,1,-1,2"}, 2),
+        ("--sharded true", {"NVIDIA_VISIBLE_DEVICES": "GPU-8f2c,GPU-11aa"}, 2),
+        ("", {"NVIDIA_VISIBLE_DEVICES": "all"}, 4),
+        ("", {"NVIDIA_VISIBLE_DEVICES": "void"}, 4),
+        ("", {"NVIDIA_VISIBLE_DEVICES": "none"}, 1),
+        ("--device cuda", {}, 4),
+        ("--sharded false", {}, 1),
+        ("--sharded false --num-shard 2", {}, 2),
+        ("--backend cpu", {}, 1),
+        ("--device cpu", {}, 1),
+        ("--device cuda:1", {}, 1),
+    ],
+)
+def test_shards_on_a_machine_with_four_gpus(invoke, monkeypatch, arguments, env, shards):
+    monkeypatch.setattr(gpus, "ask_driver", lambda _: ["GPU-0", "GPU-1", "GPU-2", "GPU-3"])
+    settings, _ = invoke(*arguments.split(), MODEL_ID="m", **env)
+    assert settings.world_size == shards
 
 
 @pytest.mark.parametrize(
@@ -91,7 +181,18 @@ def test_flags_reach_the_children(invoke):
     [
         ("--quantize bitsandbytes-nf4", "'bitsandbytes-nf4' is not built"),
         ("--quantize fp9", "'fp9' is unknown"),
-        ("--backend triton", "'triton' is not built"),
+        ("--backend tpu", "--backend"),
+        ("--kv-cache-dtype fp4", "--kv-cache-dtype"),
+        ("--cuda-graphs 1,-2", "--cuda-graphs"),
+        ("--cuda-memory-fraction 0", "--cuda-memory-fraction"),
+        ("--cuda-memory-fraction nan", "--cuda-memory-fraction"),
+        ("--cuda-memory-fraction half", "--cuda-memory-fraction"),
+        ("--validation-workers 0", "--validation-workers"),
+        ("--max-batch-size 0", "--max-batch-size"),
+        ("--sharded", "--sharded"),
+        ("--sharded true", "at least 2 visible GPUs"),
+        ("--max-input-tokens 8 --max-input-length 8", "give only one"),
+        ("--api-key=", "--api-key (API_KEY) is empty"),
         ("--dtype int8", "--dtype"),
         ("--backend cpu --device cuda:0", "use --backend reference"),
         ("--port 0", "--port"),
@@ -106,11 +207,14 @@ def test_flags_reach_the_children(invoke):
         ("--max-input-tokens 8 --max-batch-total-tokens 8", "must be below --max-batch-total-tokens (8)"),
         ("--max-total-tokens 9 --max-batch-total-tokens 8", "cannot exceed --max-batch-total-tokens (8)"),
         ("--num-shard 2 --master-port 3000", "both 3000"),
-        ("--lora-adapters x", "--lora-adapters"),
+        ("--lora-adapters x", "--lora-adapters (LORA_ADAPTERS) is not supported"),
+        ("--rope-scaling linear", "--rope-scaling (ROPE_SCALING) is not supported"),
+        ("--rope-factor 2", "--rope-factor (ROPE_FACTOR) is not supported"),
+        ("--ngrok", "--ngrok (NGROK) is not supported"),
     ],
 )
 def test_refused_at_once(invoke, arguments, message):
-    settings, output = invoke("--model-id", "m", *arguments.split())
+    settings, output = invoke("--model-id", "m", *arguments.split(), CUDA_VISIBLE_DEVICES="")
     assert settings is None
     assert message in output
 
@@ -128,23 +232,46 @@ def test_limits_at_their_edges_are_accepted(invoke):
     assert (settings.max_input_tokens, settings.max_total_tokens, settings.max_batch_total_tokens) == (7, 8, 8)
 
 
-def test_service_links_are_ignored_with_a_warning(invoke, capsys):
-    settings, _ = invoke(MODEL_ID="m", MASTER_PORT="tcp://127.0.0.1:6379")
-    assert settings.master_port is None
-    assert "Ignoring MASTER_PORT" in capsys.readouterr().out
+def test_a_stale_cache_size_does_not_stop_a_gpu_server(invoke):
+    settings, _ = invoke("--device=cuda", MODEL_ID="m", MAX_TOTAL_TOKENS="9", MAX_BATCH_TOTAL_TOKENS="8")
+    assert settings is not None
 
 
-def test_an_api_key_is_refused_rather_than_serving_without_it(invoke):
-    settings, output = invoke(MODEL_ID="m", API_KEY="hunter2")
-    assert settings is None
-    assert "API_KEY" in output
+def test_service_links_are_ignored_with_a_warning_in_the_logs_format(invoke):
+    links = dict.fromkeys(["PORT", "MASTER_PORT", "PROMETHEUS_PORT"], "tcp://127.0.0.1:6379")
+    settings, output = invoke("--json-output", MODEL_ID="m", **links)
+    assert (settings.port, settings.master_port) == (3000, None)
+    warnings = [line["message"] for line in map(json.loads, output.splitlines()) if line["level"] == "WARN"]
+    assert [message.partition("=")[0] for message in warnings] == [f"Ignoring {name}" for name in links]
+
+
+def test_the_key_reaches_the_router_in_a_variable_alone(invoke):
+    settings, output = invoke(MODEL_ID="m", API_KEY="hunter2\n", LOG_LEVEL="debug")
+    assert router_variables(settings)["API_KEY"] == "hunter2"
+    commands = router_command(settings, CHECKPOINT, []), shard_command(settings, CHECKPOINT, Path("/s"))
+    assert "hunter2" not in f"{output} {settings} {commands}"
+    assert "hunter" not in invoke(MODEL_ID="m", API_KEY="hunter\n2")[1]
+
+
+def test_each_option_without_effect_is_named_once(invoke):
+    others = {"ATTENTION": "paged", "PREFILL_CHUNKING": "0", "USE_FLASH_ATTENTION": "1"}
+    settings, output = invoke(*as_flags(IGNORED), MODEL_ID="m", **others)
+    assert settings is not None
+    named = [line.partition("launcher: ")[2].split()[0] for line in output.splitlines() if "has no effect" in line]
+    assert sorted(named) == sorted([*others, *(f"--{name}" for name in IGNORED)])
     assert "hunter2" not in output
 
 
-def test_other_tgi_variables_are_named_as_having_no_effect(invoke):
-    settings, output = invoke(MODEL_ID="m", TRUST_REMOTE_CODE="true")
-    assert settings is not None
-    assert "without effect in this version: TRUST_REMOTE_CODE" in output
+def test_help_begins_with_what_matters_and_shows_no_secret():
+    output = CliRunner().invoke(cli.build_app(), ["--help"], env={"API_KEY": "hunter2"}).output
+    assert output.index("Main options:") < output.index("--model-id") < output.index("--max-total-tokens")
+    assert output.index("have no effect:") < output.index("--usage-stats") < output.index("are refused:")
+    assert "hunter2" not in output
+
+
+def test_the_manual_lists_every_flag():
+    manual = (Path(__file__).parents[3] / "docs/launcher.md").read_text()
+    assert [field.name for field in fields(Settings) if f"`{flag_name(field.name)}`" not in manual] == []
 
 
 @pytest.mark.parametrize(("module", "heavy"), [("cli", "huggingface_hub"), ("launch", "torch")])

@@ -1,8 +1,12 @@
+import json
+import sys
+from datetime import UTC, datetime
+
 import pytest
 from loguru import logger
 
 from text_generation_server.launcher import progress
-from text_generation_server.logs import configure_logging, log_level
+from text_generation_server.logs import configure_logging, log_level, relay_as_json
 
 
 @pytest.mark.parametrize(
@@ -26,6 +30,21 @@ def test_lines_are_labelled_plain_text_on_stdout(monkeypatch, capsys):
     logger.warning("{}", "<red>{text}</red>")
     [line] = capsys.readouterr().out.splitlines()
     assert line.endswith("WARNING shard 1: <red>{text}</red>")
+
+
+def test_json_holds_any_message_traceback_or_stray_output_on_one_line(monkeypatch, capsys):
+    monkeypatch.delenv("LOG_LEVEL", raising=False)
+    monkeypatch.setattr(sys, "excepthook", sys.excepthook)
+    configure_logging("shard 1", json_output=True)
+    logger.warning("{}", 'two\n"lines"')
+    logger.opt(exception=ValueError("why")).error("Failed")
+    relay_as_json("The router", [b'{"message": "its own"}\n', b"\n", b"panicked \xff\n"])
+    warning, error, own, stray = map(json.loads, capsys.readouterr().out.splitlines())
+    assert (warning["level"], warning["message"], warning["process"]) == ("WARN", 'two\n"lines"', "shard 1")
+    assert datetime.fromisoformat(warning["timestamp"]).tzinfo == UTC
+    assert error["message"] == "Failed\nValueError: why\n"
+    assert own == {"message": "its own"}
+    assert (stray["message"], stray["process"]) == ("panicked \ufffd", "router")
 
 
 def test_download_progress_is_whole_lines(monkeypatch, capsys):

@@ -1,7 +1,7 @@
 import pytest
 
 from text_generation_server.errors import StartupError
-from text_generation_server.launcher.settings import Quantize
+from text_generation_server.launcher.choices import Quantize
 from text_generation_server.launcher.stored_format import declared_method, refuse_contradiction
 from text_generation_server.quantize.blocks import AT_LOAD
 

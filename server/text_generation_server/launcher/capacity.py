@@ -1,7 +1,6 @@
 """Refusing a model that cannot fit, before time is spent on downloading or loading it."""
 
 import math
-import os
 import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -12,7 +11,8 @@ from rich.filesize import decimal
 
 from text_generation_server.errors import StartupError
 from text_generation_server.host import available_memory
-from text_generation_server.launcher.settings import Backend, Quantize, Settings
+from text_generation_server.launcher.choices import Quantize
+from text_generation_server.launcher.settings import Settings
 
 # Python, torch, activations and a small cache.
 _OVERHEAD_PER_SHARD = 10**9
@@ -62,6 +62,12 @@ _SMALLER_MODELS = {
 }
 
 
+def free_disk(folder: Path) -> float:
+    disk = shutil.disk_usage(folder)
+    # Some network and object-store mounts report no size at all.
+    return disk.free if disk.total else math.inf
+
+
 @dataclass(frozen=True)
 class Capacity:
     """Bytes that the machine has free."""
@@ -72,10 +78,7 @@ class Capacity:
 
     @classmethod
     def measure(cls, settings: Settings, folder: Path) -> "Capacity":
-        disk = shutil.disk_usage(folder)
-        # Some network and object-store mounts report no size at all.
-        free = disk.free if disk.total else math.inf
-        return cls(free, available_memory() if _runs_on_cpu(settings) else math.inf, settings.num_shard)
+        return cls(free_disk(folder), available_memory() if settings.runs_on_cpu else math.inf, settings.world_size)
 
     def check(self, name: str, model: Footprint, quantize: Quantize | None) -> None:
         if shortages := self._shortages(model, quantize):
@@ -102,11 +105,3 @@ class Capacity:
             for quantize in (None, *model.quantized)
             if not self._shortages(model, quantize)
         ]
-
-
-def _runs_on_cpu(settings: Settings) -> bool:
-    if settings.device:
-        return settings.device_type == "cpu"
-    # Only torch knows for certain, and importing it takes seconds.
-    has_gpu = any(Path(driver).exists() for driver in ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg"))
-    return settings.backend is Backend.CPU or not has_gpu or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")

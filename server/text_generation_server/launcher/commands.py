@@ -1,14 +1,18 @@
-"""The command lines of the router and the shards."""
+"""The command lines of the router and the shards. Secrets go in variables, since anyone can read a command line."""
 
 import shutil
 import sys
 import sysconfig
 from collections.abc import Sequence
+from dataclasses import fields
 from pathlib import Path
 
 from text_generation_server.checkpoint import Checkpoint
 from text_generation_server.errors import StartupError
+from text_generation_server.launcher.flags import Hardware, Requests
+from text_generation_server.launcher.options import flag_name
 from text_generation_server.launcher.settings import Settings
+from text_generation_server.launcher.variables import prefix_caching
 
 _ROUTER = "text-generation-router"
 
@@ -17,13 +21,12 @@ def shard_command(settings: Settings, checkpoint: Checkpoint, socket: Path) -> l
     flags = _flags(
         uds_path=socket,
         quantize=settings.quantize,
-        dtype=settings.dtype,
-        backend=settings.backend,
-        device=settings.device,
+        **_section(settings, Hardware),
         max_total_tokens=settings.max_total_tokens,
         max_batch_prefill_tokens=settings.max_batch_prefill_tokens,
         max_batch_total_tokens=settings.max_batch_total_tokens,
         max_concurrent_requests=settings.max_concurrent_requests,
+        json_output=settings.json_output,
     )
     # -P keeps the working directory off sys.path: it may be a model folder, whose code must never run.
     return [sys.executable, "-P", "-m", "text_generation_server", "serve", str(checkpoint.folder), *flags]
@@ -34,24 +37,46 @@ def router_command(settings: Settings, checkpoint: Checkpoint, sockets: Sequence
         model_id=checkpoint.name,
         model_path=checkpoint.folder,
         model_sha=checkpoint.commit,
+        served_model_name=settings.served_model_name or None,
+        tokenizer_config_path=settings.tokenizer_config_path,
         hostname=settings.host,
         port=settings.port,
-        max_input_tokens=settings.max_input_tokens,
+        max_input_tokens=settings.longest_prompt,
         max_total_tokens=settings.max_total_tokens,
+        max_batch_size=settings.max_batch_size,
         max_batch_prefill_tokens=settings.max_batch_prefill_tokens,
         max_concurrent_requests=settings.max_concurrent_requests,
         speculate=settings.speculate,
+        no_prefix_caching=not prefix_caching(),
+        **_section(settings, Requests) | {"cors_allow_origin": settings.origins},
+        json_output=settings.json_output,
+        shard_address=[f"unix:{socket}" for socket in sockets],
     )
-    return [_router(), *flags, *(f"--shard-address=unix:{socket}" for socket in sockets)]
+    return [_router(), *flags]
 
 
-def tokenizer_check_command(checkpoint: Checkpoint) -> list[str]:
-    return [_router(), "--check", *_flags(model_path=checkpoint.folder)]
+def router_variables(settings: Settings) -> dict[str, str]:
+    return {"API_KEY": settings.key} if settings.key else {}
+
+
+def tokenizer_check_command(settings: Settings, checkpoint: Checkpoint) -> list[str]:
+    flags = _flags(model_path=checkpoint.folder, tokenizer_config_path=settings.tokenizer_config_path)
+    return [_router(), "--check", *flags]
+
+
+def _section(settings: Settings, section: type) -> dict[str, object]:
+    return {field.name: getattr(settings, field.name) for field in fields(section)}
 
 
 def _flags(**values: object) -> list[str]:
-    # Joined by "=", so that a value which starts with a dash is not taken for a flag.
-    return [f"--{name.replace('_', '-')}={value}" for name, value in values.items() if value is not None]
+    """None and False give no flag, True a switch, and a list a flag for each of its items."""
+    return [
+        # Joined by "=", so that a value which starts with a dash is not taken for a flag.
+        flag_name(name) + ("" if item is True else f"={item}")
+        for name, value in values.items()
+        for item in (value if isinstance(value, list) else [value])
+        if item is not None and item is not False
+    ]
 
 
 def _router() -> str:

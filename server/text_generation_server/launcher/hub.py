@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from http import HTTPStatus
 from pathlib import Path
+from typing import Literal
 
 import httpx2
 from huggingface_hub import HfApi, RepoFile, constants, errors, get_token
@@ -16,7 +17,7 @@ from huggingface_hub.utils import TensorInfo  # type: ignore[attr-defined]
 from loguru import logger
 from rich.filesize import decimal
 
-from text_generation_server.checkpoint import METADATA_FILES, Checkpoint, local_checkpoint, weight_files
+from text_generation_server.checkpoint import METADATA_FILES, Checkpoint, weight_files
 from text_generation_server.errors import StartupError
 from text_generation_server.launcher.progress import LoggedProgress
 
@@ -31,12 +32,12 @@ class HubError(StartupError):
 class Repository:
     """One revision of a model."""
 
-    def __init__(self, repo_id: str, revision: str) -> None:
+    def __init__(self, repo_id: str, revision: str, cache: Path | None = None) -> None:
         self.id = repo_id
         self.revision = revision
         name = repo_folder_name(repo_id=repo_id, repo_type="model")
         # Older TGI images kept the cache directly in what is now HF_HOME.
-        caches = [Path(constants.HF_HUB_CACHE).absolute(), Path(constants.HF_HOME).absolute()]
+        caches = [Path(cache or constants.HF_HUB_CACHE).absolute(), Path(constants.HF_HOME).absolute()]
         self.cache = next((cache for cache in caches if os.access(cache / name, os.R_OK)), caches[0])
         self._storage = self.cache / name
         self._ref = self._storage / "refs" / revision
@@ -44,14 +45,14 @@ class Repository:
     def __str__(self) -> str:
         return f"revision {self.revision} of {self.id}"
 
-    def cached(self) -> Checkpoint | None:
-        """The copy in the cache, with no use of the network."""
+    def cached(self) -> Path | None:
+        """The folder in the cache, which is named for its commit, with no use of the network."""
         try:
             commit = self._ref.read_text().strip()
         except OSError:
             commit = self.revision
         folder = self._snapshot(commit)
-        return local_checkpoint(self.id, folder, commit) if commit and os.access(folder, os.R_OK) else None
+        return folder if commit and os.access(folder, os.R_OK) else None
 
     def begin_download(self) -> "Download":
         """Fetches the small files, so that the model can be judged before its weights are fetched."""
@@ -141,6 +142,10 @@ class Download:
     # All that the commit has outside its subfolders.
     files: Collection[str]
 
+    @property
+    def size(self) -> int:
+        return sum(self.missing.values())
+
     def fetch_matching(self, globs: Collection[str]) -> None:
         """For files that serving has no use for."""
         for name in self.files:
@@ -149,7 +154,7 @@ class Download:
 
     def finish(self) -> None:
         if self.missing:
-            logger.info("Downloading {} to {}", decimal(sum(self.missing.values())), self.repository.cache)
+            logger.info("Downloading {} to {}", decimal(self.size), self.repository.cache)
         # A file at a time, on this thread, so that a signal stops the transfer and its partial file is removed.
         for number, (name, size) in enumerate(self.checkpoint.weights.items(), start=1):
             if name in self.missing:
@@ -162,10 +167,15 @@ class Download:
         logger.info("Commit {} is in the cache at {}", self.commit, self.repository.cache)
 
 
-def _token() -> str | None:
+def _token() -> str | Literal[False]:
+    """False for none, which keeps the library from looking again."""
     # HF_API_TOKEN is TGI's own, and wins there too. The library knows the other two names and `hf auth login`.
-    token = os.environ.get("HF_API_TOKEN", "").strip() or get_token()
+    try:
+        token = os.environ.get("HF_API_TOKEN", "").strip() or get_token()
+    except PermissionError:
+        # The home folder is another user's.
+        return False
     if token and not (token.isascii() and token.isprintable()):
         # Caught here, because the HTTP client's complaint would quote it.
         raise HubError("The Hub token holds characters that no token has")
-    return token
+    return token or False

@@ -11,6 +11,7 @@ from loguru import logger
 from text_generation_server.checkpoint import Checkpoint, local_checkpoint
 from text_generation_server.errors import StartupError
 from text_generation_server.launcher.hub import Download, HubError, Repository
+from text_generation_server.launcher.weights_override import WeightsOverride
 
 SHORT_NAMES = {
     # The size that fits one machine.
@@ -20,7 +21,9 @@ SHORT_NAMES = {
 }
 
 
-def resolve(model_id: str, revision: str | None) -> tuple[Checkpoint, Download | None]:
+def resolve(
+    model_id: str, revision: str | None, cache: Path | None = None, override: WeightsOverride | None = None
+) -> tuple[Checkpoint, Download | None]:
     """A checkpoint whose small files are on disk, and the download that will bring its weights if they are not."""
     # Unlike Path's methods, these never raise: not for an unknown ~user, an over-long name or a private folder.
     path = os.path.expanduser(model_id)  # noqa: PTH111
@@ -29,6 +32,8 @@ def resolve(model_id: str, revision: str | None) -> tuple[Checkpoint, Download |
         logger.info("Model: the folder {}", folder)
         if revision:
             logger.warning("--revision {} has no effect on a folder", revision)
+        if override:
+            logger.warning("--weights-cache-override has no effect on a folder")
         return local_checkpoint(model_id, folder), None
 
     if repo_id := SHORT_NAMES.get(model_id.lower()):
@@ -40,7 +45,8 @@ def resolve(model_id: str, revision: str | None) -> tuple[Checkpoint, Download |
         logger.info("Model: {} on the Hub, since no folder has that name", repo_id)
     else:
         raise StartupError(f"There is no folder {model_id!r}, and that is not a Hub id such as owner/name either")
-    return _from_hub(Repository(repo_id, revision or "main"))
+    cache = cache and Path(os.path.expandvars(os.path.expanduser(cache)))  # noqa: PTH111
+    return _from_hub(Repository(repo_id, revision or "main", cache), override)
 
 
 def _is_hub_id(model_id: str) -> bool:
@@ -51,22 +57,29 @@ def _is_hub_id(model_id: str) -> bool:
     return True
 
 
-def _from_hub(repository: Repository) -> tuple[Checkpoint, Download | None]:
+def _from_hub(repository: Repository, override: WeightsOverride | None) -> tuple[Checkpoint, Download | None]:
     if is_offline_mode():
         reason = "HF_HUB_OFFLINE is set"
     else:
         try:
             download = repository.begin_download()
-            return download.checkpoint, download
         except HubError as error:
             reason = str(error)
+        else:
+            if override is None:
+                return download.checkpoint, download
+            checkpoint = override.join(repository.id, download.checkpoint.folder)
+            repository.remember(download.commit)
+            return checkpoint, None
 
-    try:
-        checkpoint = repository.cached()
-    except StartupError as error:
-        raise StartupError(f"{reason}, and the copy in {repository.cache} is incomplete: {error}") from None
-    if checkpoint is None:
+    if (folder := repository.cached()) is None:
         hint = "" if "/" in repository.id else f". The short names are {', '.join(SHORT_NAMES)}"
         raise StartupError(f"{reason}, and {repository} is not in the cache at {repository.cache}{hint}")
-    logger.log("INFO" if is_offline_mode() else "WARNING", "{}: using the cached copy in {}", reason, checkpoint.folder)
+    try:
+        checkpoint = (
+            override.join(repository.id, folder) if override else local_checkpoint(repository.id, folder, folder.name)
+        )
+    except StartupError as error:
+        raise StartupError(f"{reason}, and the copy in {repository.cache} is incomplete: {error}") from None
+    logger.log("INFO" if is_offline_mode() else "WARNING", "{}: using the cached copy in {}", reason, folder)
     return checkpoint, None

@@ -1,71 +1,75 @@
 """What the flags ask for, checked against each other."""
 
 from dataclasses import dataclass
-from enum import StrEnum
-from pathlib import Path
+from functools import cached_property
 
 from text_generation_server.errors import StartupError
-from text_generation_server.launcher.addresses import IpAddress
-
-
-class Quantize(StrEnum):
-    FP8 = "fp8"
-    INT8 = "int8"
-    INT4 = "int4"
-    GPTQ = "gptq"
-    AWQ = "awq"
-    EXL2 = "exl2"
-    MARLIN = "marlin"
-    COMPRESSED_TENSORS = "compressed-tensors"
-    MXFP8 = "mxfp8"
-    MXFP4 = "mxfp4"
-    NVFP4 = "nvfp4"
-
-    @property
-    def works_at_load(self) -> bool:
-        """The others only name the format of a checkpoint that is quantised already."""
-        return self in (Quantize.FP8, Quantize.INT8, Quantize.INT4)
-
-
-class Dtype(StrEnum):
-    FLOAT32 = "float32"
-    BFLOAT16 = "bfloat16"
-    FLOAT16 = "float16"
-
-
-class Backend(StrEnum):
-    AUTO = "auto"
-    CPU = "cpu"
-    REFERENCE = "reference"
+from text_generation_server.launcher.addresses import IpAddress, bind_address
+from text_generation_server.launcher.choices import Backend, Truth
+from text_generation_server.launcher.flags import Batching, Hardware, Main, Model, Operation, Requests, Sharding
+from text_generation_server.launcher.gpus import may_have_gpu, visible_gpus
+from text_generation_server.launcher.legacy import Ignored, Refused
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
-    model_id: str
-    revision: str | None
-    quantize: Quantize | None
-    dtype: Dtype | None
-    backend: Backend
-    device: str | None
-    host: IpAddress
-    port: int
-    max_input_tokens: int | None
-    max_total_tokens: int | None
-    max_batch_prefill_tokens: int
-    max_batch_total_tokens: int | None
-    max_concurrent_requests: int
-    speculate: int
-    num_shard: int
-    master_addr: str
-    master_port: int | None
-    shard_uds_path: Path | None
-
+class Settings(Main, Model, Batching, Requests, Hardware, Sharding, Operation, Ignored, Refused):
     def __post_init__(self) -> None:
-        prompt, total, cache = self.max_input_tokens, self.max_total_tokens, self.max_batch_total_tokens
+        self.refuse_any()
+        self._check_lengths()
+        self._check_shards()
+        if self.backend is Backend.CPU and self.device_type not in (None, "cpu"):
+            raise StartupError(f"--backend cpu cannot run on --device {self.device}: use --backend reference")
+        # An empty flag is most likely a variable that the shell found unset, and must not leave the server open.
+        if self.key is not None and not (self.key and self.key.isascii() and self.key.isprintable()):
+            raise StartupError("--api-key (API_KEY) is empty, or holds characters that no HTTP header can carry")
+
+    @cached_property
+    def host(self) -> IpAddress:
+        return bind_address(self.hostname)
+
+    @property
+    def key(self) -> str | None:
+        """A Secret that was made from a file ends in a line break, which no client can send."""
+        return self.api_key and self.api_key.strip()
+
+    @property
+    def origins(self) -> list[str]:
+        listed = (origin.strip() for value in self.cors_allow_origin or () for origin in value.split(","))
+        return [origin for origin in listed if origin]
+
+    @property
+    def longest_prompt(self) -> int | None:
+        return self.max_input_tokens or self.max_input_length
+
+    @property
+    def device_type(self) -> str | None:
+        return self.device.partition(":")[0] if self.device else None
+
+    @property
+    def runs_on_cpu(self) -> bool:
+        if self.device:
+            return self.device_type == "cpu"
+        return self.backend is Backend.CPU or not may_have_gpu()
+
+    @cached_property
+    def world_size(self) -> int:
+        """The number of shards."""
+        if self.num_shard:
+            return self.num_shard
+        takes_all_gpus = self.sharded is not Truth.FALSE and self.backend is not Backend.CPU
+        return max(visible_gpus(), 1) if takes_all_gpus and self.device in (None, "cuda") else 1
+
+    def _check_lengths(self) -> None:
+        if self.max_input_tokens and self.max_input_length:
+            raise StartupError("--max-input-length is the older name of --max-input-tokens: give only one of them")
+        prompt, total, cache = self.longest_prompt, self.max_total_tokens, self.max_batch_total_tokens
         if prompt and total and prompt >= total:
             raise StartupError(
                 f"--max-input-tokens ({prompt}) must be below --max-total-tokens ({total}), to leave room for an answer"
             )
+        # Elsewhere the flag has no effect, and TGI's manifests hold stale values.
+        if not self.runs_on_cpu:
+            return
         if prompt and cache and prompt >= cache:
             raise StartupError(
                 f"--max-input-tokens ({prompt}) must be below --max-batch-total-tokens ({cache}), the size of the cache"
@@ -74,11 +78,9 @@ class Settings:
             raise StartupError(
                 f"--max-total-tokens ({total}) cannot exceed --max-batch-total-tokens ({cache}), the size of the cache"
             )
-        if self.num_shard > 1 and self.master_port == self.port:
-            raise StartupError(f"--port and --master-port are both {self.port}")
-        if self.backend is Backend.CPU and self.device_type not in (None, "cpu"):
-            raise StartupError(f"--backend cpu cannot run on --device {self.device}: use --backend reference")
 
-    @property
-    def device_type(self) -> str | None:
-        return self.device.partition(":")[0] if self.device else None
+    def _check_shards(self) -> None:
+        if self.sharded is Truth.TRUE and self.world_size == 1:
+            raise StartupError("--sharded true needs at least 2 visible GPUs, or a --num-shard above 1")
+        if self.world_size > 1 and self.master_port == self.port:
+            raise StartupError(f"--port and --master-port are both {self.port}")

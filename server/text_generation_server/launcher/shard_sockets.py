@@ -3,7 +3,6 @@
 import fcntl
 import os
 import socket
-import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -11,17 +10,16 @@ from pathlib import Path
 from text_generation_server.errors import StartupError
 
 # The size of `sun_path` on macOS, less the terminator. Linux allows four more.
-_MAX_PATH_BYTES = 103
+MAX_PATH_BYTES = 103
 
 
 @contextmanager
-def reserve_sockets(prefix: Path | None, count: int) -> Iterator[list[Path]]:
+def reserve_sockets(prefix: Path, count: int) -> Iterator[list[Path]]:
     """A path for each shard that no other server uses. Nothing is left there afterwards."""
     with ExitStack() as cleanup:
         try:
-            prefix = prefix or Path(cleanup.enter_context(_private_folder()), "shard")
             paths = [Path(f"{prefix.absolute()}-{rank}") for rank in range(count)]
-            if len(os.fsencode(paths[-1])) > _MAX_PATH_BYTES:
+            if len(os.fsencode(paths[-1])) > MAX_PATH_BYTES:
                 raise StartupError(f"{paths[-1]} is too long for a socket: give a shorter --shard-uds-path")
             cleanup.enter_context(_lock(Path(f"{prefix}.lock")))
             for path in paths:
@@ -36,11 +34,6 @@ def is_listening(path: Path) -> bool:
     with socket.socket(socket.AF_UNIX) as probe:
         probe.settimeout(1)
         return probe.connect_ex(str(path)) == 0
-
-
-def _private_folder() -> tempfile.TemporaryDirectory[str]:
-    too_deep = len(os.fsencode(tempfile.gettempdir())) + len("/benthic-12345678/shard-100") > _MAX_PATH_BYTES
-    return tempfile.TemporaryDirectory(prefix="benthic-", dir="/tmp" if too_deep else None)
 
 
 @contextmanager

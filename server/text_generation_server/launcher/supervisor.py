@@ -1,6 +1,5 @@
 """Child processes that live and die as one."""
 
-import os
 import signal
 import subprocess
 import time
@@ -8,15 +7,15 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from queue import Empty, SimpleQueue
+from threading import Thread
 from typing import Self
 
 from loguru import logger
 
 from text_generation_server.errors import StartupError
 from text_generation_server.launcher.signals import stop_signals
+from text_generation_server.logs import relay_as_json
 
-# TGI's default, which deployments' grace periods are set around.
-_DRAIN_SECONDS = 90
 # For a process that has no requests to finish.
 _EXIT_SECONDS = 3
 _SETTLE_SECONDS = 0.2
@@ -41,6 +40,11 @@ class Supervisor:
     never fall between starting a child and recording it.
     """
 
+    def __init__(self, drain_seconds: float, environment: Mapping[str, str], *, json_output: bool) -> None:
+        """Every child starts from `environment`."""
+        self._drain_seconds, self._environment, self._json_output = drain_seconds, environment, json_output
+        self._relays: list[Thread] = []
+
     def __enter__(self) -> Self:
         self._signals: SimpleQueue[int] = SimpleQueue()
         self._stop_requests: set[int] = set()
@@ -62,14 +66,24 @@ class Supervisor:
         finally:
             # Closes the pipe, which ends whatever the children started themselves.
             self._watchdog.process.communicate()
+            for relay in self._relays:
+                relay.join(_EXIT_SECONDS)
 
     def start(self, name: str, command: Sequence[str], env: Mapping[str, str] = {}, *, drains: bool = False) -> None:
         """A child that `drains` is stopped before the others, and on SIGTERM is given time to finish its requests."""
         logger.debug("Starting {}: {}", name, command)
         process = subprocess.Popen(
-            command, env={**os.environ, **env}, stdin=subprocess.DEVNULL, process_group=self._watchdog.process.pid
+            command,
+            env={**self._environment, **env},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE if self._json_output else None,
+            stderr=subprocess.STDOUT if self._json_output else None,
+            process_group=self._watchdog.process.pid,
         )
         self._children.append(_Child(name, process, drains))
+        if process.stdout:
+            self._relays.append(Thread(target=relay_as_json, args=(name, process.stdout), daemon=True))
+            self._relays[-1].start()
 
     def wait_until(self, ready: Callable[[], bool]) -> None:
         self._check()
@@ -108,7 +122,7 @@ class Supervisor:
     def _grace_for_requests(self) -> float:
         if self._stop_requests == {signal.SIGTERM}:
             logger.info("Stopping once running requests have finished; Ctrl-C stops at once")
-            return _DRAIN_SECONDS
+            return self._drain_seconds
         # After a crash, the router needs a moment to tell its clients.
         return 0 if self._stop_requests else _EXIT_SECONDS
 
