@@ -36,7 +36,8 @@ const WAVE_VALUES: usize = 1 << 20;
 
 impl Engine {
     /// With `choice` = (ids, weights), row t of `out` is the sum over j of `weights[t, j]` ×
-    /// `routed(ids[t, j])` of row t of `x`, plus `shared` of it.
+    /// `routed(ids[t, j])` of row t of `x`, plus `shared` of it. A negative id, of an expert that
+    /// another rank holds, is skipped.
     pub fn experts<'a>(
         &self,
         x: ArrayView2<f32>,
@@ -51,6 +52,7 @@ impl Engine {
             assert_eq!((ids.dim(), ids.nrows()), (weights.dim(), x.nrows()));
             pairs.extend(zip(ids.indexed_iter(), weights).map(|(((row, _), &id), &weight)| (id, row, weight)));
         }
+        pairs.retain(|&(id, ..)| id >= 0);
         pairs.sort_by_key(|&(id, ..)| id);
         let mut groups: Vec<_> =
             pairs.chunk_by(|a, b| a.0 == b.0).map(|run| (routed(run[0].0 as usize), run.len())).collect();

@@ -28,13 +28,81 @@ pub const VECTORS_PER_BIT: usize = DEPTH / 4 * 2 / 8;
 /// The FP4 values, in halves.
 const FP4_HALVES: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
 
+/// Codes that cost so little to widen that a tile with few rows does it in registers, as it reads them.
+pub trait Reader: Copy {
+    const BITS: usize;
+    /// The signed bytes are this many times the codes. It is a power of two, so it rounds nothing.
+    const GAIN: f32 = 1.0;
+    /// With more rows, it pays to widen once for all of them.
+    const MOST_ROWS: usize = 4;
+
+    /// One of a packed block's vectors, as signed bytes.
+    fn read<S: Simd>(&self, simd: S, packed: &[Quads], vector: usize) -> Quads;
+}
+
+#[derive(Clone, Copy)]
+pub struct Bytes;
+
+impl Reader for Bytes {
+    const BITS: usize = 8;
+    const MOST_ROWS: usize = usize::MAX;
+
+    #[inline(always)]
+    fn read<S: Simd>(&self, _: S, packed: &[Quads], vector: usize) -> Quads {
+        packed[vector]
+    }
+}
+
+/// Holds its own copy of the magnitudes, which the compiler knows that no store can change.
+#[derive(Clone, Copy)]
+pub struct Fp8Codes(pub [u8; 128]);
+
+impl Reader for Fp8Codes {
+    const BITS: usize = 8;
+
+    #[inline(always)]
+    fn read<S: Simd>(&self, simd: S, packed: &[Quads], vector: usize) -> Quads {
+        simd.fp8_to_int8(&packed[vector], &self.0)
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Fp4Codes;
+
+impl Reader for Fp4Codes {
+    const BITS: usize = 4;
+
+    #[inline(always)]
+    fn read<S: Simd>(&self, simd: S, packed: &[Quads], vector: usize) -> Quads {
+        simd.look_up(&unpack::<4>(packed, vector), &cast(FP4_HALVES))
+    }
+}
+
+/// Integers of four bits, moved to the top of their bytes, where they need no sign extension.
+#[derive(Clone, Copy)]
+pub struct Nibbles;
+
+impl Reader for Nibbles {
+    const BITS: usize = 4;
+    const GAIN: f32 = 16.0;
+
+    #[inline(always)]
+    fn read<S: Simd>(&self, _: S, packed: &[Quads], vector: usize) -> Quads {
+        let mut words: [u32; LANES] = cast(packed[vector / 2]);
+        for word in &mut words {
+            *word = *word << (4 - vector % 2 * 4) & 0xf0f0_f0f0 ^ 0x8080_8080;
+        }
+        cast(words)
+    }
+}
+
 /// A loop over a block's vectors, written out so that each one's shifts and places are constants.
 macro_rules! each_vector {
     (|$vector:ident| $body:expr) => {
         each_vector!($vector, $body, 0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15)
     };
     ($vector:ident, $body:expr, $($index:literal)*) => {
-        $({ let $vector = $index; $body; })*
+        { $({ let $vector = $index; $body; })* }
     };
 }
 
@@ -86,17 +154,12 @@ impl Encoding {
     pub(super) fn to_int8<S: Simd>(self, simd: S, packed: &[Quads], block: &mut CodeBlock) {
         let block = block.as_flattened_mut();
         if let Some(format) = self.fp8() {
-            // A copy, which the compiler knows that the stores below cannot change.
-            let magnitudes = format.magnitudes;
-            for (to, from) in zip(block, &packed[..8 * VECTORS_PER_BIT]) {
-                *to = simd.fp8_to_int8(from, &magnitudes);
-            }
+            let (reader, packed) = (Fp8Codes(format.magnitudes), &packed[..8 * VECTORS_PER_BIT]);
+            each_vector!(|vector| block[vector] = reader.read(simd, packed, vector));
             return;
         }
         match (self, packed.len() / VECTORS_PER_BIT) {
-            (Self::E2M1, _) => {
-                each_vector!(|vector| block[vector] = simd.look_up(&unpack::<4>(packed, vector), &cast(FP4_HALVES)));
-            }
+            (Self::E2M1, _) => each_vector!(|vector| block[vector] = Fp4Codes.read(simd, packed, vector)),
             (_, 2) => unpack_signed::<2>(packed, block),
             (_, 3) => unpack_signed::<3>(packed, block),
             (_, 4) => unpack_signed::<4>(packed, block),

@@ -5,10 +5,12 @@ use std::cell::RefCell;
 use std::iter::zip;
 use std::ops::Range;
 
+use super::codes::{Bytes, Fp4Codes, Fp8Codes, Nibbles, Reader};
+use super::input::Int8Block;
 use super::tile::{DenseTile, Int8Tile, Lookahead, Tile};
-use super::{Across, Input, Matrix, WIDTH, Weights};
+use super::{Across, Encoding, Input, Matrix, QuantizedStrips, WIDTH, Weights};
 use crate::Engine;
-use crate::isa::{Simd, dispatch};
+use crate::isa::{Quads, Simd, dispatch};
 use crate::scratch::Scratch;
 
 /// The most rows in a [`StripProduct`]: few enough to stay in cache from one strip to the next.
@@ -75,7 +77,9 @@ impl Engine {
                         (Some(upcoming), Some(past_the_end)) => upcoming.wrapping_add(past_the_end),
                         _ => ahead,
                     };
-                    Walk::new(simd, product, segment, (ahead, bytes.len()), sums).run(scratch);
+                    let lookahead =
+                        Lookahead::new(ahead, bytes.len(), sums.len().div_ceil(tile_rows(simd)) * segment.len());
+                    Walk { simd, product, segment, lookahead, sums }.run(scratch);
                 }
             })
         })
@@ -103,25 +107,14 @@ struct Walk<'a, S> {
     sums: &'a mut [Across<f32>],
 }
 
-impl<'a, S: Simd> Walk<'a, S> {
-    /// Prefetches `bytes` from `next` as it goes.
-    #[inline(always)]
-    fn new(
-        simd: S,
-        product: &'a StripProduct<'a>,
-        segment: Range<usize>,
-        (next, bytes): (*const u8, usize),
-        sums: &'a mut [Across<f32>],
-    ) -> Self {
-        // Spread evenly over every pass, since a burst of prefetches overflows the queue for them.
-        let unpacks = matches!((&product.matrix.weights, product.input), (Weights::Quantized(strips), Input::Int8(_)) if strips.must_unpack(bytes, segment.len()));
-        let passes = sums.len().div_ceil(S::TILE_ROWS) + usize::from(unpacks);
-        let lookahead = Lookahead::new(next, bytes, passes * segment.len());
-        Self { simd, product, segment, lookahead, sums }
-    }
+#[inline(always)]
+fn tile_rows<S: Simd>(_: S) -> usize {
+    S::TILE_ROWS
+}
 
+impl<S: Simd> Walk<'_, S> {
     #[inline(always)]
-    fn run(mut self, [weights, scales, zeros]: &mut [Scratch; 3]) {
+    fn run(self, [weights, scales, zeros]: &mut [Scratch; 3]) {
         let &StripProduct { matrix, strip, input, .. } = self.product;
         let (simd, columns, segment) = (self.simd, &matrix.columns, self.segment.clone());
         match (&matrix.weights, input) {
@@ -137,24 +130,56 @@ impl<'a, S: Simd> Walk<'a, S> {
             }
             (Weights::Quantized(strips), Input::Int8(x)) => {
                 let spans = segment.len() * columns.spans_per_block;
-                let codes =
-                    strips.to_int8(simd, strip, segment.clone(), weights.slice(segment.len()), &mut self.lookahead);
                 let scales = scales.slice(spans);
                 strips.scales.widen(simd, columns, strip, segment.clone(), scales);
                 let zeros = strips.scales.widen_zeros(simd, columns, strip, segment, zeros.slice(spans));
-                match columns.spans_per_block {
-                    1 => self.down(&Int8Tile::<1> { codes, scales, zeros }, x),
-                    _ => self.down(&Int8Tile::<2> { codes, scales, zeros }, x),
-                }
+                self.run_int8(strips, weights, [scales, zeros], x)
             }
             _ => panic!("the input was prepared for another matrix"),
         }
     }
 
     #[inline(always)]
+    fn run_int8(
+        mut self,
+        strips: &QuantizedStrips,
+        widened: &mut Scratch,
+        grids: [&[Across<f32>]; 2],
+        x: &[Int8Block],
+    ) {
+        let (strip, segment) = (self.product.strip, self.segment.clone());
+        let packed = strips.packed(strip, segment.clone());
+        let is_one_pass = self.sums.len() <= S::TILE_ROWS.min(Nibbles::MOST_ROWS);
+        let codes = match (strips.encoding, strips.encoding.fp8(), strips.width(segment.clone())) {
+            (_, Some(format), _) if is_one_pass => {
+                return self.down_int8(Fp8Codes(format.magnitudes), packed, grids, x);
+            }
+            (Encoding::E2M1, ..) if is_one_pass => return self.down_int8(Fp4Codes, packed, grids, x),
+            (Encoding::Integer, _, Some(4)) if is_one_pass => return self.down_int8(Nibbles, packed, grids, x),
+            (Encoding::Integer, _, Some(8)) => packed,
+            _ => {
+                // Spread evenly over every pass, since a burst of prefetches overflows the queue for them.
+                let passes = self.sums.len().div_ceil(S::TILE_ROWS) + 1;
+                self.lookahead.spread(size_of_val(packed), passes * segment.len());
+                strips.to_int8(self.simd, strip, segment.clone(), widened.slice(segment.len()), &mut self.lookahead)
+            }
+        };
+        self.down_int8(Bytes, codes, grids, x)
+    }
+
+    #[inline(always)]
+    fn down_int8<R: Reader>(self, reader: R, codes: &[Quads], [scales, zeros]: [&[Across<f32>]; 2], x: &[Int8Block]) {
+        match self.product.matrix.columns.spans_per_block {
+            1 => self.down(&Int8Tile::<R, 1> { reader, codes, scales, zeros }, x),
+            _ => self.down(&Int8Tile::<R, 2> { reader, codes, scales, zeros }, x),
+        }
+    }
+
+    #[inline(always)]
     fn down<T: Tile>(mut self, tile: &T, x: &[T::Input]) {
-        for first in (0..self.sums.len()).step_by(S::TILE_ROWS) {
-            match (self.sums.len() - first).min(S::TILE_ROWS) {
+        let most = S::TILE_ROWS.min(T::MOST_ROWS);
+        for first in (0..self.sums.len()).step_by(most) {
+            match (self.sums.len() - first).min(most) {
                 1 => self.tile::<T, 1>(tile, x, first),
                 2 => self.tile::<T, 2>(tile, x, first),
                 3 => self.tile::<T, 3>(tile, x, first),

@@ -26,7 +26,7 @@ pub struct Quantized<'a> {
 }
 
 pub struct QuantizedStrips {
-    encoding: Encoding,
+    pub encoding: Encoding,
     vectors: Buffer<Quads>,
     /// Where each block starts among a strip's vectors, and then where the strip ends.
     starts: Box<[u32]>,
@@ -79,28 +79,26 @@ impl QuantizedStrips {
         &self.vectors[first + self.starts[blocks.start] as usize..first + self.starts[blocks.end] as usize]
     }
 
-    /// Whether [`QuantizedStrips::to_int8`] has work to do on some `packed` blocks.
+    /// The bits in a code, if all of `blocks` have the same.
     #[inline(always)]
-    pub fn must_unpack(&self, packed: usize, blocks: usize) -> bool {
-        self.encoding != Encoding::Integer || packed < blocks * size_of::<CodeBlock>()
+    pub fn width(&self, blocks: Range<usize>) -> Option<usize> {
+        let starts = &self.starts[blocks.start..=blocks.end];
+        let first = starts[1] - starts[0];
+        starts.windows(2).all(|bounds| bounds[1] - bounds[0] == first).then_some(first as usize / VECTORS_PER_BIT)
     }
 
-    /// Some blocks of a strip as signed bytes. `out` is used unless that is how they are held.
-    // Not inlined: it has a long body for every width, and three callers.
+    /// Widens some blocks of a strip to signed bytes.
+    // Not inlined: it has a long body for every width, and several callers.
     #[inline(never)]
     pub fn to_int8<'a, S: Simd>(
-        &'a self,
+        &self,
         simd: S,
         strip: usize,
         blocks: Range<usize>,
         out: &'a mut [CodeBlock],
         lookahead: &mut Lookahead,
-    ) -> &'a [CodeBlock] {
-        let packed = self.packed(strip, blocks.clone());
-        if !self.must_unpack(size_of_val(packed), out.len()) {
-            return bytemuck::cast_slice(packed);
-        }
-        let (starts, mut rest) = (&self.starts[blocks.start..=blocks.end], packed);
+    ) -> &'a [Quads] {
+        let (starts, mut rest) = (&self.starts[blocks.start..=blocks.end], self.packed(strip, blocks));
         simd.vectorize(
             #[inline(always)]
             || {
@@ -112,7 +110,7 @@ impl QuantizedStrips {
                 }
             },
         );
-        out
+        out.as_flattened().as_flattened()
     }
 
     /// The exact weights of one block.
@@ -132,8 +130,7 @@ impl QuantizedStrips {
         let mut integers = [bytemuck::Zeroable::zeroed()];
         let codes = match self.encoding.fp8() {
             Some(_) => self.packed(strip, blocks),
-            None => self.to_int8(simd, strip, blocks, &mut integers, &mut Lookahead::new(std::ptr::null(), 0, 1))[0]
-                .as_flattened(),
+            None => self.to_int8(simd, strip, blocks, &mut integers, &mut Lookahead::new(std::ptr::null(), 0, 1)),
         };
         for (k, across) in out.iter_mut().enumerate() {
             for (half, out) in across.iter_mut().enumerate() {

@@ -2,10 +2,11 @@
 
 use std::iter::zip;
 
+use super::codes::{Reader, VECTORS_PER_BIT};
 use super::input::Int8Block;
-use super::{Across, CodeBlock, DEPTH, DenseBlock};
+use super::{Across, DEPTH, DenseBlock};
 use crate::Element;
-use crate::isa::{CACHE_LINE, Simd};
+use crate::isa::{CACHE_LINE, Quads, Simd};
 
 /// Memory to prefetch a few lines at a time, so that it arrives while a tile computes.
 pub struct Lookahead {
@@ -20,6 +21,12 @@ impl Lookahead {
         Self { next: start, lines_per_block: bytes.div_ceil(CACHE_LINE * blocks) }
     }
 
+    /// As `new`, from where it is.
+    #[inline(always)]
+    pub fn spread(&mut self, bytes: usize, blocks: usize) {
+        *self = Self::new(self.next, bytes, blocks);
+    }
+
     #[inline(always)]
     pub fn advance<S: Simd>(&mut self, simd: S) {
         for _ in 0..self.lines_per_block {
@@ -32,6 +39,7 @@ impl Lookahead {
 pub trait Tile {
     /// One block of a row of activations.
     type Input;
+    const MOST_ROWS: usize = usize::MAX;
 
     /// Adds to `sums` the product with `x`, whose rows have as many blocks as the tile.
     fn accumulate<S: Simd, const ROWS: usize>(
@@ -72,15 +80,17 @@ impl<E: Element> Tile for DenseTile<'_, E> {
 }
 
 /// A block has `SPANS` scales.
-pub struct Int8Tile<'a, const SPANS: usize> {
-    pub codes: &'a [CodeBlock],
+pub struct Int8Tile<'a, R, const SPANS: usize> {
+    pub reader: R,
+    pub codes: &'a [Quads],
     pub scales: &'a [Across<f32>],
     /// As many as the scales, or none.
     pub zeros: &'a [Across<f32>],
 }
 
-impl<const SPANS: usize> Tile for Int8Tile<'_, SPANS> {
+impl<R: Reader, const SPANS: usize> Tile for Int8Tile<'_, R, SPANS> {
     type Input = Int8Block;
+    const MOST_ROWS: usize = R::MOST_ROWS;
 
     #[inline(always)]
     fn accumulate<S: Simd, const ROWS: usize>(
@@ -91,7 +101,8 @@ impl<const SPANS: usize> Tile for Int8Tile<'_, SPANS> {
         lookahead: &mut Lookahead,
     ) {
         let (scales, quads) = (self.scales.as_chunks::<SPANS>().0, DEPTH / 4 / SPANS);
-        for (index, (block, scales)) in zip(self.codes, scales).enumerate() {
+        amplify(simd, sums, R::GAIN);
+        for (index, (block, scales)) in zip(self.codes.chunks_exact(R::BITS * VECTORS_PER_BIT), scales).enumerate() {
             lookahead.advance(simd);
             for (span, scales) in scales.iter().enumerate() {
                 let mut dots = [[simd.splat_int(0); 2]; ROWS];
@@ -99,10 +110,10 @@ impl<const SPANS: usize> Tile for Int8Tile<'_, SPANS> {
                     dots[row] = [simd.splat_int(x[row][index].corrections[SPANS - 1 + span]); 2];
                 }
                 for quad in span * quads..(span + 1) * quads {
-                    for (half, codes) in block[quad].iter().enumerate() {
-                        let codes = simd.load_codes(codes);
-                        for row in 0..ROWS {
-                            dots[row][half] = simd.dot(dots[row][half], codes, x[row][index].codes[quad]);
+                    for half in 0..2 {
+                        let codes = simd.load_codes(&self.reader.read(simd, block, 2 * quad + half));
+                        for (dots, x) in zip(&mut dots, x) {
+                            dots[half] = simd.dot(dots[half], codes, x[index].codes[quad]);
                         }
                     }
                 }
@@ -114,6 +125,7 @@ impl<const SPANS: usize> Tile for Int8Tile<'_, SPANS> {
                 }
             }
         }
+        amplify(simd, sums, 1.0 / R::GAIN);
         // A zero point takes itself times the span's sum of activations from the product.
         for (span, (zeros, scales)) in zip(self.zeros, self.scales).enumerate() {
             for (sums, x) in zip(&mut *sums, x) {
@@ -124,6 +136,15 @@ impl<const SPANS: usize> Tile for Int8Tile<'_, SPANS> {
                     sums[half] = simd.mul_add(offsets, minus_sum, sums[half]);
                 }
             }
+        }
+    }
+}
+
+#[inline(always)]
+fn amplify<S: Simd, const ROWS: usize>(simd: S, sums: &mut [[S::Floats; 2]; ROWS], gain: f32) {
+    if gain != 1.0 {
+        for sum in sums.as_flattened_mut() {
+            *sum = simd.mul(*sum, simd.splat(gain));
         }
     }
 }
