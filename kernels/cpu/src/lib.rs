@@ -11,6 +11,7 @@ mod experts;
 mod fp8;
 mod isa;
 mod linear;
+mod lookahead;
 mod math;
 mod matrix;
 mod norm;

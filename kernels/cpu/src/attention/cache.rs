@@ -6,12 +6,16 @@ use std::ops::Range;
 use ndarray::{ArrayView3, ArrayView4, ArrayViewMut4, Axis};
 
 use crate::element::widen;
-use crate::isa::{CACHE_LINE, LANES, Simd, dispatch};
+use crate::isa::{LANES, Simd, dispatch};
+use crate::lookahead::Lookahead;
 use crate::scratch::Scratch;
 use crate::views::{slice, slice_mut};
 use crate::{Element, Engine};
 
 pub const TILE_KEYS: usize = 32;
+pub const KEYS_PER_PREFETCH: usize = 4;
+/// The steps that a [`Lookahead`] takes in one pass over a tile.
+pub const STEPS_PER_PASS: usize = TILE_KEYS / KEYS_PER_PREFETCH;
 
 pub type Vector = [f32; LANES];
 
@@ -53,29 +57,44 @@ impl<'a, E: Element> Context<'a, E> {
             && self.values.dim().2 <= self.keys.dim().2
     }
 
-    /// Widens the rows of `cache` at `positions` into `tile`, and prefetches the next tile's.
+    /// Widens the rows of `cache` at `positions` into `tile`.
     #[inline(always)]
-    fn read<S: Simd>(&self, simd: S, cache: &ArrayView3<E>, positions: &Range<usize>, tile: &mut [Vector]) {
+    fn read<S: Simd>(
+        &self,
+        simd: S,
+        cache: &ArrayView3<E>,
+        positions: &Range<usize>,
+        tile: &mut [Vector],
+        lookahead: &mut Lookahead,
+    ) {
         let (_, block_size, width) = cache.dim();
         let (vectors, mut position) = (width.div_ceil(LANES), positions.start);
         while position < positions.end {
             let (index, offset) = (position / block_size, position % block_size);
             let rows = (block_size - offset).min(positions.end - position);
             let page = cache.index_axis(Axis(0), self.blocks[index]);
-            // How far on the next tile's rows are, if they are at these offsets of their own block.
-            let ahead = self.blocks.get(index + TILE_KEYS.div_ceil(block_size));
-            let ahead = ahead.map_or(0, |&block| (block as isize - self.blocks[index] as isize) * cache.strides()[0]);
             let first = (position - positions.start) * vectors;
             let tile = tile[first..first + rows * vectors].chunks_exact_mut(vectors);
-            for (row, to) in zip(page.outer_iter().skip(offset), tile) {
-                let (row, next) = (slice(row), row.as_ptr().wrapping_offset(ahead).cast::<u8>());
-                for line in 0..size_of_val(row).div_ceil(CACHE_LINE) {
-                    simd.prefetch(next.wrapping_add(line * CACHE_LINE));
+            for (index, (row, to)) in zip(page.outer_iter().skip(offset), tile).enumerate() {
+                if index % KEYS_PER_PREFETCH == 0 {
+                    lookahead.advance(simd);
                 }
-                widen(simd, row, to);
+                widen(simd, slice(row), to);
             }
             position += rows;
         }
+    }
+
+    /// The rows of `cache` for a tile at `position`, as far as they lie together.
+    #[inline(always)]
+    fn tile_at(&self, cache: &ArrayView3<E>, position: usize) -> Lookahead {
+        let (_, block_size, width) = cache.dim();
+        let offset = position % block_size;
+        let rows = if cache.strides()[1] == width as isize { TILE_KEYS.min(block_size - offset) } else { 1 };
+        self.blocks
+            .get(position / block_size)
+            .and_then(|&block| cache.get_ptr((block, offset, 0)))
+            .map_or_else(Lookahead::default, |start| Lookahead::new(start.cast(), rows * width * size_of::<E>()))
     }
 }
 
@@ -103,14 +122,27 @@ impl<'a, 'c, E: Element> KeyTile<'a, 'c, E> {
         self.context.values.dim().2
     }
 
-    /// Returns the keys and the values.
+    /// The keys and the values of the tile at `position`.
     #[inline(always)]
-    pub fn load<S: Simd>(&mut self, simd: S, positions: &Range<usize>) -> (&[Vector], &[Vector]) {
-        self.context.read(simd, &self.context.keys, positions, self.keys);
+    pub fn upcoming(&self, position: usize) -> [Lookahead; 2] {
+        let Context { keys, values, .. } = self.context;
+        let values = if self.values.is_empty() { Lookahead::default() } else { self.context.tile_at(values, position) };
+        [self.context.tile_at(keys, position), values]
+    }
+
+    /// Returns the keys and the values. It is one pass for each of `upcoming`.
+    #[inline(always)]
+    pub fn load<S: Simd>(
+        &mut self,
+        simd: S,
+        positions: &Range<usize>,
+        upcoming: &mut [Lookahead; 2],
+    ) -> (&[Vector], &[Vector]) {
+        self.context.read(simd, &self.context.keys, positions, self.keys, &mut upcoming[0]);
         if self.values.is_empty() {
             return (self.keys, self.keys);
         }
-        self.context.read(simd, &self.context.values, positions, self.values);
+        self.context.read(simd, &self.context.values, positions, self.values, &mut upcoming[1]);
         (self.keys, self.values)
     }
 }

@@ -113,7 +113,7 @@ impl Engine {
                         let position = span.start + j * task_tokens;
                         let queries = Queries { values: own, position, scale, window: window.unwrap_or(usize::MAX) };
                         let positions = queries.row(0).1.start..position + out.dim().0;
-                        let size = if span.length == 1 { PIECE_KEYS } else { positions.len() };
+                        let size = if span.length == 1 { PIECE_KEYS } else { positions.end };
                         let pieces: Vec<_> = cut(positions, size).collect();
                         let output = Mutex::new(Output { out, pieces: pieces.iter().map(|_| None).collect() });
                         jobs.push((queries, Context::new(keys, values, key_head, &span.blocks), pieces, output));
@@ -146,8 +146,10 @@ impl Engine {
     }
 }
 
+/// Cuts at the multiples of `size`, so that a window's tiles line up with the cache's blocks.
 fn cut(positions: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> {
-    positions.clone().step_by(size).map(move |start| start..positions.end.min(start + size))
+    let Range { start, end } = positions;
+    (start - start % size..end).step_by(size).map(move |at| at.max(start)..end.min(at + size))
 }
 
 /// The part of a tile at `positions` that is among `visible`, as indices into the tile.

@@ -6,10 +6,11 @@ use std::ops::Range;
 
 use ndarray::Array2;
 
-use super::cache::{KeyTile, TILE_KEYS, Vector};
+use super::cache::{KeyTile, STEPS_PER_PASS, TILE_KEYS, Vector};
 use super::{Partial, Queries, cut, visible_part};
 use crate::Element;
 use crate::isa::{LANES, Simd};
+use crate::lookahead::Lookahead;
 use crate::math::exp;
 use crate::scratch::Scratch;
 use crate::views::slice_mut;
@@ -67,7 +68,9 @@ fn attend_by<S: Simd, E: Element, const V: usize, const R: usize>(
 
     let mut scores = [[[0.0; LANES]; V]; TILE_KEYS];
     for positions in cut(positions, TILE_KEYS) {
-        let (keys, values) = tile.load(simd, &positions);
+        let mut upcoming = tile.upcoming(positions.end);
+        upcoming.iter_mut().for_each(|lookahead| lookahead.spread(STEPS_PER_PASS + bands * padded_width / R));
+        let (keys, values) = tile.load(simd, &positions, &mut upcoming);
         let bands = zip(transposed.chunks(key_width), weighted.chunks_mut(padded_width));
         for (band, (softmax, (transposed, weighted))) in zip(&mut softmaxes, bands).enumerate() {
             let last = queries.row(rows.min((band + 1) * V * LANES) - 1).1;
@@ -75,7 +78,7 @@ fn attend_by<S: Simd, E: Element, const V: usize, const R: usize>(
             if visible > 0 {
                 score::<S, V, R>(simd, transposed, keys.as_flattened(), &mut scores[..visible.next_multiple_of(R)]);
                 let decay = softmax.absorb(&mut scores[..visible], positions.start as u32);
-                add_values::<S, V, R>(simd, &scores[..visible], values.as_flattened(), &decay, weighted);
+                add_values::<S, V, R>(simd, &scores[..visible], values.as_flattened(), &decay, weighted, &mut upcoming);
             }
         }
     }
@@ -154,9 +157,13 @@ fn add_values<S: Simd, const V: usize, const R: usize>(
     values: &[f32],
     decay: &[Vector; V],
     weighted: &mut [[Vector; V]],
+    upcoming: &mut [Lookahead; 2],
 ) {
     let (values, stride) = (values.as_chunks::<R>().0, values.len() / TILE_KEYS / R);
     for (index, weighted) in weighted.as_chunks_mut::<R>().0.iter_mut().enumerate() {
+        for lookahead in &mut *upcoming {
+            lookahead.advance(simd);
+        }
         let mut sums = [[simd.splat(0.0); V]; R];
         for (sums, weighted) in zip(&mut sums, &*weighted) {
             for vector in 0..V {

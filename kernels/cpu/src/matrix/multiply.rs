@@ -7,10 +7,11 @@ use std::ops::Range;
 
 use super::codes::{Bytes, Fp4Codes, Fp8Codes, Nibbles, Reader};
 use super::input::Int8Block;
-use super::tile::{DenseTile, Int8Tile, Lookahead, Tile};
+use super::tile::{DenseTile, Int8Tile, Tile};
 use super::{Across, Encoding, Input, Matrix, QuantizedStrips, WIDTH, Weights};
 use crate::Engine;
 use crate::isa::{Quads, Simd, dispatch};
+use crate::lookahead::Lookahead;
 use crate::scratch::Scratch;
 
 /// The most rows in a [`StripProduct`]: few enough to stay in cache from one strip to the next.
@@ -77,8 +78,7 @@ impl Engine {
                         (Some(upcoming), Some(past_the_end)) => upcoming.wrapping_add(past_the_end),
                         _ => ahead,
                     };
-                    let lookahead =
-                        Lookahead::new(ahead, bytes.len(), sums.len().div_ceil(tile_rows(simd)) * segment.len());
+                    let lookahead = Lookahead::new(ahead, bytes.len());
                     Walk { simd, product, segment, lookahead, sums }.run(scratch);
                 }
             })
@@ -105,11 +105,6 @@ struct Walk<'a, S> {
     segment: Range<usize>,
     lookahead: Lookahead,
     sums: &'a mut [Across<f32>],
-}
-
-#[inline(always)]
-fn tile_rows<S: Simd>(_: S) -> usize {
-    S::TILE_ROWS
 }
 
 impl<S: Simd> Walk<'_, S> {
@@ -158,9 +153,7 @@ impl<S: Simd> Walk<'_, S> {
             (Encoding::Integer, _, Some(4)) if is_one_pass => return self.down_int8(Nibbles, packed, grids, x),
             (Encoding::Integer, _, Some(8)) => packed,
             _ => {
-                // Spread evenly over every pass, since a burst of prefetches overflows the queue for them.
-                let passes = self.sums.len().div_ceil(S::TILE_ROWS) + 1;
-                self.lookahead.spread(size_of_val(packed), passes * segment.len());
+                self.lookahead.spread((self.sums.len().div_ceil(S::TILE_ROWS) + 1) * segment.len());
                 strips.to_int8(self.simd, strip, segment.clone(), widened.slice(segment.len()), &mut self.lookahead)
             }
         };
@@ -178,6 +171,7 @@ impl<S: Simd> Walk<'_, S> {
     #[inline(always)]
     fn down<T: Tile>(mut self, tile: &T, x: &[T::Input]) {
         let most = S::TILE_ROWS.min(T::MOST_ROWS);
+        self.lookahead.spread(self.sums.len().div_ceil(most) * self.segment.len());
         for first in (0..self.sums.len()).step_by(most) {
             match (self.sums.len() - first).min(most) {
                 1 => self.tile::<T, 1>(tile, x, first),

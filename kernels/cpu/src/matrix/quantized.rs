@@ -6,11 +6,11 @@ use std::ops::Range;
 use ndarray::{ArrayView2, Axis};
 
 use super::codes::{VECTORS_PER_BIT, magnitude_bits};
-use super::tile::Lookahead;
 use super::{Across, CodeBlock, Columns, DEPTH, DenseBlock, Encoding, Scales, WIDTH};
 use crate::Engine;
 use crate::arena::Buffer;
 use crate::isa::{LANES, Quads, Simd, dispatch};
+use crate::lookahead::Lookahead;
 use crate::views::slice;
 
 /// With g = `groups[k]`, weight `[n, k]` is the value of `codes[n, k]`, less `zeros[n, g]`, times
@@ -130,7 +130,7 @@ impl QuantizedStrips {
         let mut integers = [bytemuck::Zeroable::zeroed()];
         let codes = match self.encoding.fp8() {
             Some(_) => self.packed(strip, blocks),
-            None => self.to_int8(simd, strip, blocks, &mut integers, &mut Lookahead::new(std::ptr::null(), 0, 1)),
+            None => self.to_int8(simd, strip, blocks, &mut integers, &mut Lookahead::default()),
         };
         for (k, across) in out.iter_mut().enumerate() {
             for (half, out) in across.iter_mut().enumerate() {

@@ -8,11 +8,11 @@ use bytemuck::{Pod, must_cast as cast};
 use half::{bf16, f16};
 use ndarray::ArrayView2;
 
-use super::tile::Lookahead;
 use super::{Across, Columns, Quantized, WIDTH};
 use crate::Element;
 use crate::arena::Buffer;
 use crate::isa::{CACHE_LINE, Simd};
+use crate::lookahead::Lookahead;
 
 pub struct Scales {
     /// For each strip and each of [`Columns::groups`].
@@ -164,5 +164,5 @@ fn used<'a, T>(by_group: &'a [T], groups: &[u32]) -> &'a [T] {
 /// What follows is needed next, and is too little for the hardware to notice.
 #[inline(always)]
 fn prefetch_after<S: Simd, T>(simd: S, items: &[T]) {
-    Lookahead::new(items.as_ptr_range().end.cast(), 3 * size_of_val(items), 1).advance(simd);
+    Lookahead::new(items.as_ptr_range().end.cast(), 3 * size_of_val(items)).advance(simd);
 }

@@ -6,35 +6,8 @@ use super::codes::{Reader, VECTORS_PER_BIT};
 use super::input::Int8Block;
 use super::{Across, DEPTH, DenseBlock};
 use crate::Element;
-use crate::isa::{CACHE_LINE, Quads, Simd};
-
-/// Memory to prefetch a few lines at a time, so that it arrives while a tile computes.
-pub struct Lookahead {
-    next: *const u8,
-    lines_per_block: usize,
-}
-
-impl Lookahead {
-    /// Covers `bytes` from `start` over the course of `blocks` blocks.
-    #[inline(always)]
-    pub fn new(start: *const u8, bytes: usize, blocks: usize) -> Self {
-        Self { next: start, lines_per_block: bytes.div_ceil(CACHE_LINE * blocks) }
-    }
-
-    /// As `new`, from where it is.
-    #[inline(always)]
-    pub fn spread(&mut self, bytes: usize, blocks: usize) {
-        *self = Self::new(self.next, bytes, blocks);
-    }
-
-    #[inline(always)]
-    pub fn advance<S: Simd>(&mut self, simd: S) {
-        for _ in 0..self.lines_per_block {
-            simd.prefetch(self.next);
-            self.next = self.next.wrapping_add(CACHE_LINE);
-        }
-    }
-}
+use crate::isa::{Quads, Simd};
+use crate::lookahead::Lookahead;
 
 pub trait Tile {
     /// One block of a row of activations.
