@@ -6,6 +6,7 @@
 
 mod arena;
 mod attention;
+mod draw;
 mod element;
 mod experts;
 mod fp8;

@@ -6,6 +6,7 @@ use std::sync::Mutex;
 
 use half::{bf16, f16};
 use ndarray::{Axis, Ix1, Ix2, Ix3, Ix4};
+use pyo3::buffer::PyBuffer;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
@@ -156,6 +157,11 @@ impl Engine {
             let choice = choice.as_ref().map(|(ids, weights)| (ids.view(), weights.view()));
             engine.experts(x.view(), choice, |id| expert(&routed[id]), shared.as_ref().map(expert), out.view_mut())
         })
+    }
+
+    fn draw(&self, py: Python, scores: PyBuffer<f32>, temperature: f32, noise: &[u8]) -> PyResult<usize> {
+        let (scores, noise) = (scores.to_vec(py)?, noise.as_chunks().0.iter().copied().map(u32::from_le_bytes));
+        run(py, || self.kernels.draw(&scores, temperature, &noise.collect::<Vec<_>>()))
     }
 
     fn rms_norm(
