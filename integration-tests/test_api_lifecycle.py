@@ -1,6 +1,5 @@
 """Disconnects, overload, signals and a lost shard, with a shard that a test can pause."""
 
-import json
 import signal
 import socket
 import subprocess
@@ -8,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from api_client import events, http_client
+from api_client import events, http_client, send_without_reading
 from scripted_shard import ROUTER, launch_router, serve_scripted, write_tokenizer
 from serving import wait_for
 
@@ -20,14 +19,6 @@ SHORT = {"inputs": "x", "parameters": {"max_new_tokens": 3}}
 def folder(tmp_path):
     write_tokenizer(tmp_path)
     return tmp_path
-
-
-def send_without_reading(router, route, body):
-    connection = socket.create_connection(("127.0.0.1", router.port))
-    content = json.dumps(body)
-    head = f"POST {route} HTTP/1.1\r\nHost: test\r\nContent-Type: application/json\r\nContent-Length: {len(content)}"
-    connection.sendall(f"{head}\r\n\r\n{content}".encode())
-    return connection
 
 
 def is_accepting(router):
@@ -58,6 +49,41 @@ def test_a_client_that_never_reads_holds_up_nobody(folder):
             wait_for(lambda: shard.live, "the request to start")
             assert http.post("/generate", json=SHORT).json() == {"generated_text": "!!!"}
         assert len(shard.admitted) == 2
+
+
+def test_a_stalled_reader_is_cut_off_with_an_error(folder):
+    # Large chunks, to fill the connection's buffers sooner.
+    request = {"prompt": "x", "stream": True, "model": "m" * 1000}
+    with serve_scripted(folder) as (router, shard), http_client(router) as http:
+        with http.stream("POST", "/v1/completions", json=request) as stalled:
+            wait_for(lambda: shard.admitted and not shard.live, "the request to be cancelled")
+            *chunks, error, done = events(stalled)
+        assert {chunk["choices"][0]["text"] for chunk in chunks} == {"!"}
+        assert (error["error_type"], done) == ("incomplete_generation", "[DONE]")
+        assert "4096 tokens behind" in error["error"]["message"]
+
+
+def test_a_grammar_that_is_slow_to_compile_holds_up_nobody(folder):
+    constrained = {"inputs": "x", "parameters": {"max_new_tokens": 1, "grammar": {"type": "regex", "value": "!"}}}
+    with serve_scripted(folder, "--validation-workers=1") as (router, shard), http_client(router) as http:
+        shard.may_compile.clear()
+        with send_without_reading(router, "/generate", constrained):
+            wait_for(lambda: "tgi_request_count 1" in http.get("/metrics").text, "the request to arrive")
+            assert http.post("/generate", json=SHORT).status_code == 200
+            assert len(shard.admitted) == 1
+            shard.may_compile.set()
+            wait_for(lambda: len(shard.admitted) == 2, "the request to start")
+
+
+def test_a_template_that_never_ends_is_stopped(folder):
+    loop = "{% for _ in range(99999) if messages[0].content == 'loop' %}"
+    (folder / "chat_template.jinja").write_text(f"{loop * 3}{'{% endfor %}' * 3}x")
+    with serve_scripted(folder) as (router, _), http_client(router) as http:
+        stopped, next_one = (
+            http.post("/v1/chat/completions", json={"messages": [{"role": "user", "content": text}], "max_tokens": 1})
+            for text in ("loop", "end")
+        )
+    assert (stopped.status_code, stopped.json()["error_type"], next_one.status_code) == (400, "template_error", 200)
 
 
 def test_overload_is_refused_at_once_while_health_passes(folder):

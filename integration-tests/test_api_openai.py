@@ -1,19 +1,28 @@
-"""The official OpenAI client against a real model."""
+"""The official clients of OpenAI, Anthropic and Hugging Face against a real model."""
 
 import math
+import re
+from typing import Literal
 
 import openai
 import pytest
+from huggingface_hub import InferenceClient
+from huggingface_hub.errors import ValidationError
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
+from pydantic import BaseModel
 from transformers import AutoTokenizer
 
-from api_client import events, http_client, openai_client
+from api_client import anthropic_client, events, http_client, openai_client
 from serving import serve
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 GREEDY = {"model": "tgi", "temperature": 0}
+
+
+class Capital(BaseModel):
+    city: Literal["Lyon", "Paris", "Rome"]
 
 
 @pytest.fixture(scope="module")
@@ -36,6 +45,7 @@ def tokenizer():
 
 def test_the_model_is_listed(client):
     assert [model.id for model in client.models.list()] == [MODEL]
+    assert client.models.retrieve(MODEL).id == MODEL
 
 
 def test_chat_whole_and_streamed(client, tokenizer):
@@ -145,3 +155,55 @@ def test_an_over_long_prompt_raises_the_clients_own_error(client):
     with pytest.raises(openai.BadRequestError) as raised:
         client.chat.completions.create(model="tgi", messages=[{"role": "user", "content": "a " * 9000}], stream=True)
     assert raised.value.code == "context_length_exceeded"
+
+
+def test_parse_gives_an_instance(client):
+    [choice] = client.chat.completions.parse(**GREEDY, messages=QUESTION, response_format=Capital).choices
+    assert choice.message.parsed == Capital(city="Paris")
+    assert client.responses.parse(**GREEDY, input=QUESTION, text_format=Capital).output_parsed == Capital(city="Paris")
+
+
+def test_a_tool_loop_on_a_model_that_was_never_taught_tools(client):
+    messages = [{"role": "user", "content": "What is the password of Paris?"}]
+    request = GREEDY | {"messages": messages, "tools": [openai.pydantic_function_tool(Capital, name="password")]}
+    with client.chat.completions.stream(**request, tool_choice="required", parallel_tool_calls=False) as stream:
+        [choice] = stream.get_final_completion().choices
+    [call] = choice.message.tool_calls
+    assert (choice.finish_reason, call.function.parsed_arguments) == ("tool_calls", Capital(city="Paris"))
+
+    messages += [choice.message, {"role": "tool", "tool_call_id": call.id, "content": "The password is 4217."}]
+    digits = {"type": "regex", "value": r"The password is \d{4}"}
+    [choice] = client.chat.completions.create(**request, tool_choice="none", response_format=digits).choices
+    assert choice.message.content == "The password is 4217"
+
+
+def test_responses_and_messages_give_the_chat_answer(client, server):
+    chat = client.chat.completions.create(**GREEDY, messages=QUESTION, max_tokens=8)
+    expected = chat.choices[0].message.content, chat.usage.prompt_tokens
+    response = client.responses.create(**GREEDY, input=QUESTION[0]["content"], max_output_tokens=8)
+    assert (response.output_text, response.usage.input_tokens) == expected
+    with anthropic_client(server) as anthropic:
+        message = anthropic.messages.create(model="tgi", messages=QUESTION, max_tokens=8, extra_body=GREEDY)
+        assert (message.content[0].text, message.usage.input_tokens) == expected
+        parsed = anthropic.messages.parse(
+            model="tgi", messages=QUESTION, max_tokens=20, output_format=Capital, extra_body=GREEDY
+        )
+        assert parsed.parsed_output == Capital(city="Paris")
+
+
+def test_the_hugging_face_client(server):
+    client = InferenceClient(server.url, api_key="unused")
+    assert client.text_generation("1, 2, 3,", max_new_tokens=3, return_full_text=False) == " 4,"
+    *_, last = client.text_generation("1, 2, 3,", max_new_tokens=3, stream=True, details=True)
+    assert (last.token.text, last.details.finish_reason) == (",", "length")
+    address = {"type": "regex", "value": r"\d{1,3}(\.\d{1,3}){3}"}
+    assert re.fullmatch(address["value"], client.text_generation("IP:", grammar=address, return_full_text=False))
+    with pytest.raises(ValidationError, match="top_k"):
+        client.text_generation("x", top_k=0)
+
+    schema = {"type": "json_schema", "json_schema": {"name": "capital", "schema": Capital.model_json_schema()}}
+    chunks = client.chat_completion(QUESTION, temperature=0, response_format=schema, stream=True)
+    assert Capital.model_validate_json("".join(chunk.choices[0].delta.content for chunk in chunks)).city == "Paris"
+    tool = {"type": "function", "function": {"name": "visit", "parameters": Capital.model_json_schema()}}
+    [choice] = client.chat_completion(QUESTION, temperature=0, tools=[tool], tool_choice="visit").choices
+    assert Capital.model_validate_json(choice.message.tool_calls[0].function.arguments)

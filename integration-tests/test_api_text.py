@@ -4,18 +4,20 @@ import json
 
 import pytest
 
-from api_client import events, http_client
-from scripted_shard import FAILURE, serve_scripted, write_tokenizer
+from api_client import events
+from scripted_shard import FAILURE, scripted_model, write_tokenizer
 
 TEMPLATE = "{{ bos_token }}{% for message in messages %}{{ message.content }}{% endfor %}"
 
 
 class Model:
-    def __init__(self, tokenizer, shard, http):
-        self.tokenizer, self.shard, self.http = tokenizer, shard, http
-
-    def says(self, text):
-        self.shard.script = self.tokenizer.encode(text).ids
+    def __init__(self, scripted):
+        self.tokenizer, self.shard, self.http, self.says = (
+            scripted.tokenizer,
+            scripted.shard,
+            scripted.http,
+            scripted.says,
+        )
 
     def openai(self, **options):
         """The text and finish reason, once both routes are seen to agree on them, streamed and whole."""
@@ -58,8 +60,8 @@ def model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
     tokenizer = write_tokenizer(folder, chat_template=TEMPLATE, add_bos_token=True)
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [tokenizer.token_to_id("<end>")]}))
-    with serve_scripted(folder) as (router, shard), http_client(router) as http:
-        yield Model(tokenizer, shard, http)
+    with scripted_model(folder) as scripted:
+        yield Model(scripted)
 
 
 @pytest.mark.parametrize("end", ["</s>", "<end>"])
@@ -98,6 +100,13 @@ def test_the_end_can_be_ignored_and_special_tokens_kept(model):
     model.says("a</s>")
     assert model.openai(ignore_eos=True, max_tokens=4) == ("aa", "length")
     assert model.openai(ignore_eos=True, max_tokens=3, skip_special_tokens=False) == ("a</s>a", "length")
+
+
+def test_no_stop_string_ends_an_answer_before_its_least_length(model):
+    model.says("a.b.c.")
+    assert model.openai(stop=".", min_tokens=2) == ("a.b", "stop")
+    sampling = model.shard.admitted[-1].sampling
+    assert (sampling.min_tokens, set(sampling.end_token_ids)) == (2, set(model.tokenizer.encode("</s><end>").ids))
 
 
 def test_only_tgi_calls_an_end_at_the_limit_length(model):

@@ -1,6 +1,7 @@
 """TGI's routes against a tiny model."""
 
 import json
+import statistics
 from pathlib import Path
 
 import jsonschema
@@ -13,6 +14,7 @@ from tiny_models import write_deepseek
 
 TGI_SCHEMA = Path(__file__).parents[2] / "shared/reference/tgi-openapi.json"
 PROMPT = "The 海 is deep"
+CHAT = {"messages": [{"role": "user", "content": PROMPT}], "max_tokens": 5, "seed": 1}
 
 
 @pytest.fixture(scope="module")
@@ -22,7 +24,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def http(folder):
-    flags = ("--dtype", "float32", "--max-input-tokens", 100, "--max-total-tokens", 128)
+    flags = ("--dtype", "float32", "--max-input-tokens", 100, "--max-total-tokens", 128, "--enable-prefill-logprobs")
     with serve(folder, *flags) as server, http_client(server) as http:
         yield http
 
@@ -94,6 +96,62 @@ def test_the_root_route_returns_the_full_text_in_a_list(http):
     assert list(events(http.post("/", json=body() | {"stream": True})))[-1]["generated_text"] == PROMPT + answer
 
 
+def mean_logprob(sequence):
+    return statistics.mean(token["logprob"] for token in sequence["tokens"])
+
+
+def test_best_of_gives_the_likeliest_and_lists_the_rest(http):
+    for _ in range(4):
+        reply = http.post("/generate", json=body(best_of=2, do_sample=True, details=True)).json()
+        [other] = reply["details"]["best_of_sequences"]
+        assert mean_logprob(reply["details"]) >= mean_logprob(other)
+        again = http.post("/generate", json=body(do_sample=True, seed=other["seed"])).json()
+        assert again["generated_text"] == other["generated_text"] != reply["generated_text"]
+    for route, parameters in [("/generate", {"seed": 1}), ("/generate_stream", {})]:
+        assert http.post(route, json=body(best_of=2, do_sample=True, **parameters)).status_code == 422
+
+
+def test_completions_best_of_keeps_the_likelier_choice_and_counts_both(http):
+    request = {"prompt": [PROMPT, "a"], "max_tokens": 5, "logprobs": 0, "seed": 3, "ignore_eos": True}
+    both, best = (http.post("/v1/completions", json=request | {name: 2}).json() for name in ("n", "best_of"))
+    pairs = both["choices"][:2], both["choices"][2:]
+    expected = [max(pair, key=lambda choice: sum(choice["logprobs"]["token_logprobs"]))["text"] for pair in pairs]
+    assert [(choice["index"], choice["text"]) for choice in best["choices"]] == list(enumerate(expected))
+    assert best["usage"]["total_tokens"] == both["usage"]["total_tokens"]
+
+
+def test_tokenize_gives_byte_offsets_and_ignores_truncate(http, folder):
+    tokens = http.post("/tokenize", json=body(truncate=2)).json()
+    assert [token["id"] for token in tokens] == AutoTokenizer.from_pretrained(folder).encode(PROMPT)
+    spans = [(token["text"], token["start"], token["stop"]) for token in tokens]
+    assert (spans[0], spans[5:9]) == (("", 0, 0), [("海", 4, 7)] * 3 + [(" ", 7, 8)])
+
+
+def test_chat_tokenize_shows_the_prompt(http, folder):
+    reply = http.post("/chat_tokenize", json=CHAT).json()
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    text = tokenizer.apply_chat_template(CHAT["messages"], add_generation_prompt=True, tokenize=False)
+    assert reply["templated_text"] == text
+    assert [token["id"] for token in reply["tokenize_response"]] == tokenizer.encode(text, add_special_tokens=False)
+
+
+def test_invocations_takes_three_bodies(http):
+    assert http.post("/invocations", json=body()).json() == http.post("/", json=body()).json()
+    for route, request in [("chat/completions", CHAT), ("completions", {"prompt": PROMPT, "max_tokens": 5, "seed": 1})]:
+        expected = http.post(f"/v1/{route}", json=request).json()["choices"]
+        assert http.post("/invocations", json=request).json()["choices"] == expected
+    assert http.post("/invocations", json={}).status_code == 422
+
+
+def test_vertex_samples_and_keeps_only_the_length_and_seed(http):
+    reply = http.post("/vertex", json={"instances": [body(seed=4, top_k=1, return_full_text=True), CHAT]})
+    assert reply.json()["predictions"] == [
+        http.post("/generate", json=body(seed=4, do_sample=True)).json()["generated_text"],
+        http.post("/v1/chat/completions", json=CHAT).json()["choices"][0]["message"]["content"],
+    ]
+    assert http.post("/vertex", json={"instances": []}).status_code == 422
+
+
 def test_length_errors_are_worded_as_tgis(http):
     def generate(tokens, new):
         parameters = {"truncate": tokens, "max_new_tokens": new}
@@ -120,9 +178,13 @@ def with_nullable(schema):
 @pytest.mark.skipif(not TGI_SCHEMA.exists(), reason="TGI's schema is absent")
 def test_replies_fit_tgis_schema(http):
     document = json.loads(TGI_SCHEMA.read_text(), object_hook=with_nullable)
+    best_of = http.post("/generate", json=body(best_of=2, do_sample=True, details=True)).json()
     for name, replies in {
         "Info": [http.get("/info").json()],
         "GenerateResponse": [http.post("/generate", json=body(decoder_input_details=True, top_n_tokens=2)).json()],
+        "BestOfSequence": best_of["details"]["best_of_sequences"],
+        "TokenizeResponse": [http.post("/tokenize", json=body()).json()],
+        "ChatTokenizeResponse": [http.post("/chat_tokenize", json=CHAT).json()],
         "StreamResponse": events(http.post("/generate_stream", json=body(details=True, top_n_tokens=2))),
         "ErrorResponse": [http.post("/generate", json={}).json()],
     }.items():

@@ -11,10 +11,11 @@ from api_client import http_client
 from serving import TIMEOUT, serve
 from tiny_models import write_llama
 
-CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
 VALID = {
     CHAT: {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 3},
     COMPLETIONS: {"prompt": "Hi", "max_tokens": 3},
+    RESPONSES: {"input": "Hi", "max_output_tokens": 3},
 }
 TOOL = {"type": "function", "function": {"name": "dive"}}
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
@@ -43,6 +44,10 @@ def generate(http, **parameters):
     return http.post("/generate", json={"inputs": "Hi", "parameters": {"max_new_tokens": 3} | parameters})
 
 
+def tool(parameters, name="dive"):
+    return {"type": "function", "function": {"name": name, "parameters": parameters}}
+
+
 def short(value):
     return str(value)[:30]
 
@@ -55,7 +60,7 @@ def assert_refused(reply, parameter):
     assert len(error["message"]) < 400
 
 
-@pytest.mark.parametrize("route", VALID)
+@pytest.mark.parametrize("route", [CHAT, COMPLETIONS])
 @pytest.mark.parametrize(
     ("field", "value"),
     [
@@ -82,11 +87,20 @@ def assert_refused(reply, parameter):
         ("stop_token_ids", [2**32 - 1]),
         ("stream", "yes"),
         ("model", "m" * 2000),
-        ("tools", [TOOL]),
+        ("functions", [{"name": "dive"}]),
+        ("guided_regex", "a"),
         ("tool_choice", "required"),
-        ("response_format", {"type": "json_object"}),
-        ("reasoning_effort", "high"),
-        ("min_tokens", 1),
+        ("response_format", {"type": "json_schema"}),
+        ("response_format", {"type": "json_object", "value": {"type": "sea"}}),
+        ("response_format", {"type": "json", "value": '{"type": '}),
+        ("response_format", {"type": "json", "value": {"$ref": "#"}}),
+        ("response_format", {"type": "json", "value": {"type": "array", "uniqueItems": True}}),
+        ("response_format", {"type": "json", "value": {"enum": ["sea" * 200_000]}}),
+        ("response_format", {"type": "regex", "value": "(a"}),
+        ("response_format", {"type": "regex", "value": "a\\"}),
+        ("reasoning_effort", "utmost"),
+        ("min_tokens", 4),
+        ("best_of", 3),
     ],
     ids=short,
 )
@@ -100,6 +114,23 @@ def test_openai_refuses_a_field_by_name(http, route, field, value):
         *((COMPLETIONS, {"prompt": bad}, "prompt") for bad in ("", [], [[]], [-1], [10**6], ["a"] * 65, 7, None)),
         (COMPLETIONS, {"logprobs": 21}, "logprobs"),
         (COMPLETIONS, {"suffix": "end"}, "suffix"),
+        (COMPLETIONS, {"tools": [TOOL]}, "tools"),
+        (COMPLETIONS, {"best_of": 2, "stream": True}, "best_of"),
+        (COMPLETIONS, {"response_format": {"type": "json_object"}, "ignore_eos": True}, "ignore_eos"),
+        (CHAT, {"tools": [TOOL] * 1025}, "tools"),
+        (CHAT, {"tools": [{"type": "custom"}]}, "tools[0].type"),
+        (CHAT, {"tools": [TOOL, {"function": {"name": 'a"b'}}]}, "tools[1]"),
+        (CHAT, {"tools": [TOOL], "tool_choice": "fly"}, "tool_choice"),
+        (CHAT, {"tools": [tool({"type": "sea"})], "tool_choice": "required"}, "tools"),
+        (CHAT, {"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "messages[0].tool_calls[0]"),
+        (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id"),
+        (RESPONSES, {"input": []}, "input"),
+        (RESPONSES, {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content"),
+        (RESPONSES, {"input": [{"type": "item_reference"}]}, "input[0].type"),
+        (RESPONSES, {"input": [{"type": "function_call_output", "output": ""}]}, "input[0].call_id"),
+        (RESPONSES, {"tools": [{"type": "web_search"}]}, "tools[0].type"),
+        (RESPONSES, {"text": {"verbosity": "low"}}, "text.verbosity"),
+        (RESPONSES, {"max_output_tokens": 0}, "max_output_tokens"),
         (CHAT, {"messages": []}, "messages"),
         (CHAT, {"messages": [{"content": "Hi"}]}, "messages[0]"),
         (CHAT, {"messages": [{"role": "user"}]}, "messages[0].content"),
@@ -113,7 +144,7 @@ def test_openai_refuses_a_routes_own_field_by_name(http, route, fields, paramete
     assert_refused(http.post(route, json=VALID[route] | fields), parameter)
 
 
-@pytest.mark.parametrize("route", VALID)
+@pytest.mark.parametrize("route", [CHAT, COMPLETIONS])
 @pytest.mark.parametrize(
     "fields",
     [
@@ -136,6 +167,52 @@ def test_openai_serves_extreme_and_neutral_values(http, route, fields):
     assert reply.json()["usage"]["completion_tokens"] == 3
 
 
+def nested(depth):
+    return {"properties": {"a": nested(depth - 1)}, "required": ["a"]} if depth else {"type": "null"}
+
+
+LONG = {"properties": {"text": {"type": "string", "maxLength": 65536}}}
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"n": 128, "logprobs": True, "top_logprobs": 20},
+        {"min_tokens": 3, "logit_bias": {"1": 100}, "stop_token_ids": list(range(200))},
+        {"stop": [f"{index:01024}" for index in range(32)]},
+        {"tools": [tool(LONG, f"tool_{index}") for index in range(3)], "tool_choice": "required", "n": 2},
+        {"response_format": {"type": "json", "value": nested(50)}, "top_k": 1, "logit_bias": {"1": 100}},
+        {"response_format": {"type": "regex", "value": "(a|/|\\d){3,1000}"}, "temperature": 1e6, "min_p": 1},
+    ],
+    ids=short,
+)
+def test_chat_serves_the_largest_values(http, fields):
+    reply = http.post(CHAT, json=VALID[CHAT] | fields)
+    assert reply.status_code == 200, reply.text
+    assert len(reply.json()["choices"]) == fields.get("n", 1)
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "named"),
+    [
+        ("max_tokens", None, "max_tokens"),
+        ("max_tokens", 0, "max_tokens"),
+        ("temperature", -1, "temperature"),
+        ("messages", [], "messages"),
+        ("messages", [{"role": "user", "content": [{"type": "image"}]}], "messages[0].content"),
+        ("tools", [{"type": "web_search_20250305", "name": "web_search"}], "tools[0].type"),
+        ("tool_choice", {"type": "tool"}, "tool_choice.name"),
+        ("mcp_servers", [{}], "mcp_servers"),
+    ],
+    ids=short,
+)
+def test_anthropic_refuses_a_field_by_name(http, field, value, named):
+    reply = http.post("/v1/messages", json=VALID[CHAT] | {field: value})
+    assert (reply.status_code, reply.json()["type"]) == (400, "error")
+    assert reply.json()["error"]["type"] == "invalid_request_error"
+    assert f"`{named}`" in reply.json()["error"]["message"]
+
+
 @pytest.mark.parametrize(
     ("parameter", "value"),
     [
@@ -151,8 +228,9 @@ def test_openai_serves_extreme_and_neutral_values(http, route, fields):
         ("truncate", 0),
         ("top_n_tokens", 21),
         ("seed", -1),
+        ("best_of", 0),
         ("best_of", 2),
-        ("grammar", {"type": "regex", "value": "a"}),
+        ("grammar", {"type": "regex", "value": "[a"}),
         ("watermark", True),
         ("adapter_id", "other"),
     ],
@@ -176,6 +254,7 @@ def test_tgi_takes_null_for_any_parameter(http):
         ('{"inputs": ', "application/json", (400, 400)),
         ('{"inputs": "\\ud800"}', "application/json", (400, 400)),
         ("[" * 10_000, "application/json", (400, 400)),
+        ('{"a": ' * 200 + "1" + "}" * 200, "application/json", (400, 400)),
         ("[]", "application/json", (422, 400)),
         ("{}", "application/json", (422, 400)),
         ('{"inputs": "", "prompt": ""}', "application/json", (422, 400)),

@@ -1,6 +1,7 @@
 """The real router in front of a shard that says what a test tells it to, and records what it is asked."""
 
 import contextlib
+import functools
 import json
 import os
 import signal
@@ -12,29 +13,32 @@ from pathlib import Path
 import grpc
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from api_client import anthropic_client, http_client, openai_client
 from serving import LAUNCHER, Server, free_port
 from text_generation_server.shard import shard_pb2 as pb
+from text_generation_server.shard.matchers import GrammarError, compile_grammar, load_tokenizer
 
 ROUTER = LAUNCHER.with_name("text-generation-router")
 # In a script, makes the sequence fail in place of a token.
 FAILURE = object()
 
 
-def write_tokenizer(folder, **config):
-    """Byte-level, with a token for each byte and one for " London". Returns the tokenizer."""
+def write_tokenizer(folder, special=(), added=(), **config):
+    """Byte-level, with a token for each byte, one for " London", and any that are given. Returns the tokenizer."""
     merges = [(" London"[:end].replace(" ", "Ġ"), " London"[end]) for end in range(1, 7)]
     tokens = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
     tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, merges))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(["<s>", "</s>", "<end>", "<mark>"])
+    tokenizer.add_special_tokens(["<s>", "</s>", "<end>", "<mark>", *special])
+    tokenizer.add_tokens(list(added))
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps({"bos_token": "<s>", "eos_token": "</s>", **config}))
     return tokenizer
 
 
 class ScriptedShard:
-    def __init__(self, socket):
+    def __init__(self, socket, folder):
         # Every sequence generates these ids, over and over.
         self.script = [0]
         self.admitted = []
@@ -43,10 +47,17 @@ class ScriptedShard:
         # Steps wait while this is clear.
         self.may_run = threading.Event()
         self.may_run.set()
+        # The same for grammars.
+        self.may_compile = threading.Event()
+        self.may_compile.set()
+        self._tokenizer_file = Path(folder) / "tokenizer.json"
         self._prompt_lengths = {}
-        self._server = grpc.server(ThreadPoolExecutor(2))
+        self._server = grpc.server(ThreadPoolExecutor(4))
         methods = {
             "Info": grpc.unary_unary_rpc_method_handler(self._info, None, pb.InfoReply.SerializeToString),
+            "Compile": grpc.unary_unary_rpc_method_handler(
+                self._compile, pb.CompileRequest.FromString, pb.CompileReply.SerializeToString
+            ),
             "Step": grpc.stream_stream_rpc_method_handler(
                 self._steps, pb.StepRequest.FromString, pb.StepReply.SerializeToString
             ),
@@ -58,6 +69,23 @@ class ScriptedShard:
     def stop(self):
         self._server.stop(grace=None)
         self.may_run.set()
+        self.may_compile.set()
+
+    @functools.cached_property
+    def grammar_tokenizer(self):
+        return load_tokenizer(self._tokenizer_file)
+
+    def matcher(self):
+        """For the grammar of the latest request, which scripts are not held to."""
+        return compile_grammar(self.grammar_tokenizer, self.admitted[-1].sampling.grammar)
+
+    def _compile(self, request, context):
+        self.may_compile.wait()
+        try:
+            compile_grammar(self.grammar_tokenizer, request.grammar)
+        except GrammarError as error:
+            return pb.CompileReply(error=str(error))
+        return pb.CompileReply()
 
     def _info(self, request, context):
         # So long a context that an answer with no limit runs until it is cancelled.
@@ -88,17 +116,17 @@ class ScriptedShard:
 
 
 @contextlib.contextmanager
-def launch_router(folder, *flags, max_concurrent_requests=128):
+def launch_router(folder, *flags, max_concurrent_requests=128, env=None):
     """A router that has just been started, and its shard."""
     with tempfile.TemporaryDirectory(prefix="benthic-") as scratch:
         socket, port = Path(scratch) / "shard", free_port()
-        shard = ScriptedShard(socket)
+        shard = ScriptedShard(socket, folder)
         command = [
             *(ROUTER, "--model-id", "scripted", "--model-path", folder, "--shard-address", f"unix:{socket}"),
             *("--hostname", "127.0.0.1", "--port", port, "--max-batch-prefill-tokens", 4096),
             *("--max-concurrent-requests", max_concurrent_requests, *flags),
         ]
-        router = Server(command, os.environ, port, Path(scratch), cwd=None)
+        router = Server(command, os.environ | (env or {}), port, Path(scratch), cwd=None)
         try:
             yield router, shard
         finally:
@@ -114,3 +142,40 @@ def serve_scripted(folder, *flags, **options):
     with launch_router(folder, *flags, **options) as (router, shard):
         router.wait_until_ready()
         yield router, shard
+
+
+class ScriptedModel:
+    """A router with its shard, its tokenizer, and clients for it."""
+
+    def __init__(self, folder, router, shard, stack):
+        self.router, self.shard = router, shard
+        self.tokenizer = Tokenizer.from_file(str(Path(folder) / "tokenizer.json"))
+        self.http = stack.enter_context(http_client(router))
+        self._stack = stack
+
+    @functools.cached_property
+    def openai(self):
+        return self._stack.enter_context(openai_client(self.router))
+
+    @functools.cached_property
+    def anthropic(self):
+        return self._stack.enter_context(anthropic_client(self.router))
+
+    def says(self, text):
+        self.shard.script = self.tokenizer.encode(text).ids
+
+    @property
+    def prompt(self):
+        """That of the latest request."""
+        return self.tokenizer.decode(self.shard.admitted[-1].token_ids, skip_special_tokens=False)
+
+    def allows(self, text):
+        """Whether the latest request's grammar takes the text as a whole answer."""
+        matcher, ids = self.shard.matcher(), self.tokenizer.encode(text).ids
+        return matcher.try_consume_tokens(ids) == len(ids) and matcher.is_accepting()
+
+
+@contextlib.contextmanager
+def scripted_model(folder, *flags, **options):
+    with serve_scripted(folder, *flags, **options) as (router, shard), contextlib.ExitStack() as stack:
+        yield ScriptedModel(folder, router, shard, stack)

@@ -1,19 +1,21 @@
-//! What one request may ask for.
+//! What one request may ask for. `args::Caps` has the limits that an operator can change.
 
 use anyhow::{Result, ensure};
 
 use crate::protocol::InfoReply;
 
-pub const MAX_BODY_BYTES: usize = 2_000_000;
-pub const MAX_STOP_SEQUENCES: usize = 32;
 pub const MAX_STOP_BYTES: usize = 1024;
 pub const MAX_STOP_TOKEN_IDS: usize = 1024;
 pub const MAX_LOGIT_BIASES: usize = 10_000;
 pub const MAX_MODEL_BYTES: usize = 1024;
-pub const MAX_TOP_TOKENS: u32 = 20;
-pub const MAX_PROMPTS: usize = 64;
-/// Prompts times `n`.
+/// Prompts times `n`, unless the prompts alone are more.
 pub const MAX_CHOICES: usize = 128;
+pub const MAX_TOOLS: usize = 1024;
+pub const MAX_TOOL_NAME_BYTES: usize = 256;
+/// All of a request's schemas together, or its regex.
+pub const MAX_GRAMMAR_BYTES: usize = 500_000;
+/// How far a generation may run ahead of its reader, beyond what the connection holds.
+pub const MAX_UNREAD_TOKENS: usize = 4096;
 
 /// Lengths that the model and the cache can serve.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -7,6 +7,9 @@ use std::{fs, io};
 use anyhow::{Context, Result, ensure};
 use serde_json::{Map, Value};
 
+/// The name of the usual template, among several.
+const DEFAULT: &str = "default";
+
 #[derive(Debug, Default)]
 pub struct ModelConfig {
     /// The text of each named special token, by a name such as `bos_token`.
@@ -16,20 +19,30 @@ pub struct ModelConfig {
     pub eos_token_ids: Vec<u32>,
     pub model_max_length: Option<usize>,
     pub chat_template: Option<TemplateSource>,
+    /// Some models have another for conversations with tools.
+    pub tool_template: Option<TemplateSource>,
 }
 
 #[derive(Debug)]
 pub struct TemplateSource {
-    pub file: &'static str,
+    pub file: String,
     pub text: String,
 }
 
 impl ModelConfig {
-    /// Any of the files may be missing, but none may be broken.
-    pub fn load(folder: &Path) -> Result<Self> {
+    /// Any of the folder's files may be missing, but none may be broken.
+    pub fn load(folder: &Path, tokenizer_config: Option<&Path>) -> Result<Self> {
         ensure!(folder.is_dir(), "{} is not a folder", folder.display());
+        if let Some(path) = tokenizer_config {
+            ensure!(path.is_file(), "--tokenizer-config-path is {}, which is not a file", path.display());
+        }
         let read = |name| read_json(&folder.join(name));
-        let tokenizer = read("tokenizer_config.json")?;
+        let own_config = folder.join("tokenizer_config.json");
+        let tokenizer = read_json(tokenizer_config.unwrap_or(&own_config))?;
+        let template = |name| match tokenizer_config {
+            Some(path) if tokenizer.contains_key("chat_template") => Ok(listed_template(path, &tokenizer, name)),
+            _ => find_template(folder, name),
+        };
         let (generation, model) = (read("generation_config.json")?, read("config.json")?);
         let eos_token_ids = [generation, model].iter().map(end_ids).find(|ids| !ids.is_empty());
         // "No limit" is written as 1e30, which the cast saturates.
@@ -39,7 +52,8 @@ impl ModelConfig {
             add_bos_token: tokenizer.get("add_bos_token").and_then(Value::as_bool),
             eos_token_ids: eos_token_ids.unwrap_or_default(),
             model_max_length: max_length.filter(|&max| max > 1.0).map(|max| max as usize),
-            chat_template: find_template(folder, &tokenizer)?,
+            chat_template: template(DEFAULT)?,
+            tool_template: template("tool_use")?,
         })
     }
 }
@@ -69,27 +83,31 @@ fn special_tokens(tokenizer: &Object, legacy: &Object) -> BTreeMap<String, Strin
         .collect()
 }
 
-fn find_template(folder: &Path, tokenizer: &Object) -> Result<Option<TemplateSource>> {
-    let source = |file, text| TemplateSource { file, text };
-    let file = "chat_template.jinja";
-    if let Some(text) = read_text(&folder.join(file))? {
-        return Ok(Some(source(file, text)));
+fn find_template(folder: &Path, name: &str) -> Result<Option<TemplateSource>> {
+    // As in transformers, once the default has a file, the templates in JSON count for nothing.
+    let default_file = folder.join("chat_template.jinja");
+    if default_file.exists() {
+        let path =
+            if name == DEFAULT { default_file } else { folder.join(format!("additional_chat_templates/{name}.jinja")) };
+        return Ok(read_text(&path)?.map(|text| TemplateSource { file: path.display().to_string(), text }));
     }
-    if let Some(text) = default_template(tokenizer) {
-        return Ok(Some(source("tokenizer_config.json", text)));
+    for file in ["tokenizer_config.json", "chat_template.json"] {
+        let path = folder.join(file);
+        if let Some(source) = listed_template(&path, &read_json(&path)?, name) {
+            return Ok(Some(source));
+        }
     }
-    let file = "chat_template.json";
-    Ok(default_template(&read_json(&folder.join(file))?).map(|text| source(file, text)))
+    Ok(None)
 }
 
-/// The only template, or the one named `default` of several.
-fn default_template(config: &Object) -> Option<String> {
+/// The template of that name in a JSON file. A lone one is the default.
+fn listed_template(path: &Path, config: &Object, name: &str) -> Option<TemplateSource> {
     let template = match config.get("chat_template")? {
-        Value::Array(named) => &named.iter().find(|entry| entry["name"] == "default")?["template"],
-        Value::Object(named) => named.get("default")?,
-        template => template,
+        Value::Array(named) => &named.iter().find(|entry| entry["name"] == name)?["template"],
+        Value::Object(named) => named.get(name)?,
+        template => (name == DEFAULT).then_some(template)?,
     };
-    template.as_str().map(str::to_owned)
+    Some(TemplateSource { file: path.display().to_string(), text: template.as_str()?.into() })
 }
 
 /// A file's text without its byte-order mark, or `None` if there is no such file.
@@ -153,7 +171,7 @@ mod tests {
         for (name, text) in files {
             fs::write(folder.path().join(name), text)?;
         }
-        ModelConfig::load(folder.path())
+        ModelConfig::load(folder.path(), None)
     }
 
     #[test]
@@ -171,11 +189,11 @@ mod tests {
             let folder = tempfile::tempdir().unwrap();
             let file = folder.path().join("tokenizer_config.json");
             fs::write(&file, &bytes).unwrap();
-            assert_eq!(ModelConfig::load(folder.path()).unwrap().special_tokens["eos_token"], "海🌊");
+            assert_eq!(ModelConfig::load(folder.path(), None).unwrap().special_tokens["eos_token"], "海🌊");
 
             bytes.pop();
             fs::write(&file, &bytes).unwrap();
-            let error = ModelConfig::load(folder.path()).unwrap_err().to_string();
+            let error = ModelConfig::load(folder.path(), None).unwrap_err().to_string();
             assert!(error.contains("tokenizer_config.json is not UTF-8 or UTF-16"), "{error}");
         }
     }
@@ -213,6 +231,7 @@ mod tests {
         ]}"#;
         let files = [("tokenizer_config.json", named), ("chat_template.jinja", "own file")];
         assert_eq!(load(&files[..1]).unwrap().chat_template.unwrap().text, "listed");
+        assert_eq!(load(&files[..1]).unwrap().tool_template.unwrap().text, "tools");
         assert_eq!(load(&files).unwrap().chat_template.unwrap().text, "own file");
     }
 

@@ -1,14 +1,46 @@
-//! A failed request, before a dialect gives it a status and a shape.
+//! A failed request, and the status and shape that each dialect gives it.
 
 use std::fmt::Display;
 use std::ops::RangeInclusive;
 
-use axum::http::StatusCode;
+use axum::Json;
+use axum::http::{StatusCode, Uri};
+use axum::response::{IntoResponse, Response};
 use tokio::task::JoinError;
 
+use super::anthropic::AnthropicError;
+use super::openai::OpenAiError;
+use super::tgi::TgiError;
+use crate::args::Caps;
 use crate::chat::TemplateError;
 use crate::generation;
+use crate::monitoring::Failure;
 use crate::text::EncodeError;
+
+#[derive(Clone, Copy)]
+pub enum Dialect {
+    Tgi,
+    OpenAi,
+    Anthropic,
+}
+
+impl Dialect {
+    pub fn of(uri: &Uri) -> Self {
+        match uri.path() {
+            path if path.starts_with("/v1/messages") => Self::Anthropic,
+            path if path.starts_with("/v1/") => Self::OpenAi,
+            _ => Self::Tgi,
+        }
+    }
+
+    pub fn refuse(self, error: ApiError) -> Response {
+        match self {
+            Self::Tgi => (error.kind.tgi_status(), Json(TgiError::from(error))).into_response(),
+            Self::OpenAi => (error.kind.v1_status(), Json(OpenAiError::from(error))).into_response(),
+            Self::Anthropic => (error.kind.v1_status(), Json(AnthropicError::from(error))).into_response(),
+        }
+    }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {
@@ -23,9 +55,37 @@ pub enum Kind {
 }
 
 impl Kind {
+    fn tgi_status(self) -> StatusCode {
+        match self {
+            Self::Validation | Self::TooLong | Self::Template => StatusCode::UNPROCESSABLE_ENTITY,
+            Self::Generation => StatusCode::FAILED_DEPENDENCY,
+            _ => self.v1_status(),
+        }
+    }
+
+    pub fn v1_status(self) -> StatusCode {
+        match self {
+            Self::Http(status) => status,
+            Self::Validation | Self::TooLong | Self::Template => StatusCode::BAD_REQUEST,
+            Self::Overloaded => StatusCode::TOO_MANY_REQUESTS,
+            Self::Generation | Self::Incomplete => StatusCode::INTERNAL_SERVER_ERROR,
+        }
+    }
+
+    pub fn failure(self) -> Failure {
+        match self {
+            Self::Http(_) | Self::Validation | Self::TooLong => Failure::Validation,
+            Self::Template => Failure::Template,
+            Self::Overloaded => Failure::Overloaded,
+            Self::Generation => Failure::Generation,
+            Self::Incomplete => Failure::Incomplete,
+        }
+    }
+
     fn error_type(self) -> &'static str {
         match self {
             Self::Http(StatusCode::NOT_FOUND | StatusCode::METHOD_NOT_ALLOWED) => "not_found",
+            Self::Http(StatusCode::UNAUTHORIZED) => "unauthorized",
             Self::Http(_) | Self::Validation | Self::TooLong => "validation",
             Self::Template => "template_error",
             Self::Overloaded => "overloaded",
@@ -69,10 +129,17 @@ impl ApiError {
     pub fn with_type(self, error_type: &'static str) -> Self {
         Self { error_type, ..self }
     }
+}
 
-    pub fn unsupported(parameter: &str) -> Self {
-        Self::invalid(parameter, "is not supported")
+pub fn required<T>(parameter: &str, given: Option<T>) -> Result<T, ApiError> {
+    given.ok_or_else(|| ApiError::invalid(parameter, "is required"))
+}
+
+pub fn check_positive<T: Default + PartialOrd>(parameter: &str, given: Option<T>) -> Result<(), ApiError> {
+    if given.is_some_and(|given| given <= T::default()) {
+        return Err(ApiError::invalid(parameter, "must be strictly positive"));
     }
+    Ok(())
 }
 
 /// Checks a count, if it was given.
@@ -88,6 +155,16 @@ pub fn check_range<T: Display + PartialOrd>(
     Err(ApiError::invalid(parameter, format_args!("must be >= {least} and <= {most}. Given: {given}")))
 }
 
+impl Caps {
+    pub(super) fn check_batch(&self, parameter: &str, count: usize) -> Result<(), ApiError> {
+        if count > self.max_client_batch_size {
+            let rule = format!("may list up to {} prompts. Given: {count}", self.max_client_batch_size);
+            return Err(ApiError::invalid(parameter, rule).with_type("batch size exceeded"));
+        }
+        Ok(())
+    }
+}
+
 impl From<generation::Error> for ApiError {
     fn from(error: generation::Error) -> Self {
         use generation::Error::*;
@@ -96,7 +173,7 @@ impl From<generation::Error> for ApiError {
             InputTooLong { .. } | TotalTooLong { .. } => Kind::TooLong,
             Overloaded => Kind::Overloaded,
             Failed(_) => Kind::Generation,
-            Interrupted => Kind::Incomplete,
+            Interrupted | Unread => Kind::Incomplete,
         };
         Self::new(kind, error)
     }

@@ -12,7 +12,7 @@ pub struct Headers(HeaderMap);
 impl Headers {
     pub fn new(info: &Info, prompt_characters: usize) -> Self {
         let mut headers = Self(HeaderMap::new());
-        headers.set("x-compute-type", format!("{}-{}", info.num_shard, info.device_type));
+        headers.set("x-compute-type", &info.compute_type);
         headers.set("x-compute-characters", prompt_characters);
         headers
     }

@@ -1,94 +1,91 @@
 //! The HTTP routes, with a module for each dialect. Wire types go no further than here.
 
+mod access;
+mod anthropic;
+mod blocks;
 mod body;
+mod content;
 mod error;
+mod format;
 mod headers;
 mod openai;
+mod openapi;
+mod playground;
+mod server;
 mod sse;
 mod status;
 mod tgi;
+mod tools;
+mod turn;
 
 use std::sync::Arc;
 
-use axum::extract::DefaultBodyLimit;
+use axum::extract::{DefaultBodyLimit, Request, State};
 use axum::http::{Method, StatusCode, Uri};
-use axum::response::{IntoResponse, Response};
-use axum::routing::{get, post};
+use axum::response::Response;
+use axum::routing::{MethodRouter, get, post};
 use axum::{Router, middleware};
-use tokio::sync::Semaphore;
 
+pub use self::access::Access;
 use self::body::Body;
-use self::error::ApiError;
+use self::error::{ApiError, Dialect};
+pub use self::server::Server;
 pub use self::status::Info;
-use crate::chat::ChatTemplate;
-use crate::generation::{Generator, Slot};
-use crate::limits::MAX_BODY_BYTES;
-
-/// How many requests are rendered and tokenised at once. The kernels need the other cores.
-const VALIDATION_WORKERS: usize = 2;
-
-pub struct Server {
-    generator: Generator,
-    template: Option<ChatTemplate>,
-    info: Info,
-    workers: Arc<Semaphore>,
-    /// Large bodies leave a worker free, so that small ones never queue behind them.
-    large_workers: Arc<Semaphore>,
-}
 
 impl Server {
-    pub fn new(generator: Generator, template: Option<ChatTemplate>, info: Info) -> Self {
-        Self {
-            generator,
-            template,
-            info,
-            workers: Arc::new(Semaphore::new(VALIDATION_WORKERS)),
-            large_workers: Arc::new(Semaphore::new(VALIDATION_WORKERS - 1)),
-        }
-    }
-
-    pub fn into_routes(self) -> Router {
-        Router::new()
-            .route("/", get(status::health).post(tgi::root))
-            .route("/generate", post(tgi::generate))
-            .route("/generate_stream", post(tgi::generate_stream))
-            .route("/v1/chat/completions", post(openai::chat_completions))
-            .route("/v1/completions", post(openai::completions))
-            .route("/v1/models", get(openai::models))
+    pub fn into_routes(self, access: Access) -> Router {
+        let payload_limit = self.caps.payload_limit;
+        let guarded = Router::new()
+            .route("/", post_json(tgi::root))
+            .route("/generate", post_json(tgi::generate))
+            .route("/generate_stream", post_json(tgi::generate_stream))
+            .route("/tokenize", post_json(tgi::tokenize))
+            .route("/invocations", post_json(tgi::invocations))
+            .route("/vertex", post_json(tgi::vertex))
+            .route("/v1/chat/completions", post_json(openai::chat::respond))
+            .route("/v1/completions", post_json(openai::completions::respond))
+            .route("/v1/responses", post_json(openai::responses::respond))
+            .route("/v1/messages", post_json(anthropic::respond))
+            .route("/v1/messages/count_tokens", post_json(anthropic::count_tokens));
+        // TGI asks for no key on these.
+        let open = Router::new()
+            .route("/", get(status::health))
             .route("/health", get(status::health))
             .route("/ping", get(status::health))
             .route("/info", get(status::info))
+            .route("/metrics", get(status::metrics))
+            .route("/chat_tokenize", post_json(tgi::chat_tokenize))
+            .route("/v1/models", get(openai::models::list))
+            .route("/v1/models/{*name}", get(openai::models::retrieve))
+            .route("/playground", get(playground::page))
+            .merge(openapi::routes());
+        open.merge(access.guard(guarded))
             .fallback(async |method, uri| no_route(StatusCode::NOT_FOUND, &method, &uri))
             .method_not_allowed_fallback(async |method, uri| no_route(StatusCode::METHOD_NOT_ALLOWED, &method, &uri))
-            .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
-            .layer(middleware::from_fn(body::read_first))
+            .layer(DefaultBodyLimit::max(payload_limit))
+            .layer(middleware::from_fn_with_state(payload_limit, body::read_first))
+            .layer(access.cors())
             .with_state(Arc::new(self))
-    }
-
-    /// Takes a slot for a request, then runs `prepare` where it cannot stall running streams.
-    async fn admit<T: Send + 'static>(
-        self: &Arc<Self>,
-        body: Body,
-        prepare: impl FnOnce(&Self, Slot, &Body) -> Result<T, ApiError> + Send + 'static,
-    ) -> Result<T, ApiError> {
-        let slot = self.generator.reserve()?;
-        let large_worker = if body.is_large { Some(self.large_workers.clone().acquire_owned().await) } else { None };
-        let worker = self.workers.clone().acquire_owned().await;
-        let server = self.clone();
-        tokio::task::spawn_blocking(move || {
-            // Held here, as the work goes on even if the client leaves.
-            let _permits = (large_worker, worker);
-            prepare(&server, slot, &body)
-        })
-        .await?
     }
 }
 
+/// A route that takes a JSON object, and gives errors in the shape of its path's dialect.
+fn post_json<Reply>(
+    respond: impl Fn(Arc<Server>, Body) -> Reply + Copy + Send + Sync + 'static,
+) -> MethodRouter<Arc<Server>>
+where
+    Reply: Future<Output = Result<Response, ApiError>> + Send,
+{
+    post(move |State(server): State<Arc<Server>>, request: Request| async move {
+        let dialect = Dialect::of(request.uri());
+        let reply = async {
+            let body = Body::read(request, server.caps.payload_limit).await?;
+            respond(server, body).await
+        };
+        reply.await.unwrap_or_else(|error| dialect.refuse(error))
+    })
+}
+
 fn no_route(status: StatusCode, method: &Method, uri: &Uri) -> Response {
-    let error = ApiError::http(status, format!("there is no route {method} {}", uri.path()));
-    if uri.path().starts_with("/v1/") {
-        openai::OpenAiError::from(error).into_response()
-    } else {
-        tgi::TgiError::from(error).into_response()
-    }
+    Dialect::of(uri).refuse(ApiError::http(status, format!("there is no route {method} {}", uri.path())))
 }

@@ -1,22 +1,26 @@
-//! `/health` and `/info`.
+//! `/health`, `/info` and `/metrics`.
 
+use std::env;
 use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::State;
-use axum::http::StatusCode;
+use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde::Serialize;
 use serde_json::json;
+use utoipa::ToSchema;
 
-use super::{Server, VALIDATION_WORKERS};
-use crate::limits::{self, TokenLimits};
+use super::Server;
+use super::error::ApiError;
+use super::openapi::Document;
+use crate::args::{Caps, ServeArgs};
+use crate::limits::{self, MAX_MODEL_BYTES, TokenLimits};
 use crate::protocol::InfoReply;
-use crate::scheduler;
 
-#[derive(Serialize)]
+#[derive(Serialize, ToSchema)]
 pub struct Info {
-    pub(super) model_id: String,
+    model_id: String,
     model_sha: Option<String>,
     model_pipeline_tag: Option<&'static str>,
     max_concurrent_requests: usize,
@@ -33,49 +37,57 @@ pub struct Info {
     docker_label: Option<&'static str>,
 
     // The rest are not in TGI's.
+    pub(super) served_model_name: String,
     pub(super) backend: String,
-    pub(super) device_type: String,
+    device_type: String,
     dtype: String,
     quantize: Option<String>,
-    pub(super) num_shard: u32,
+    num_shard: u32,
     max_batch_prefill_tokens: usize,
     max_batch_total_tokens: usize,
     speculate: usize,
+    #[serde(skip)]
+    pub(super) compute_type: String,
 }
 
 impl Info {
-    pub fn new(
-        model_id: String,
-        model_sha: Option<String>,
-        shard: InfoReply,
-        limits: TokenLimits,
-        scheduling: scheduler::Config,
-        max_concurrent_requests: usize,
-    ) -> Self {
+    pub fn new(args: &ServeArgs, caps: &Caps, shard: InfoReply, limits: TokenLimits) -> Self {
         Self {
-            model_id,
-            model_sha,
+            model_id: args.model_id.clone(),
+            model_sha: args.model_sha.clone(),
             model_pipeline_tag: Some("text-generation"),
-            max_concurrent_requests,
-            max_best_of: 1,
-            max_stop_sequences: limits::MAX_STOP_SEQUENCES,
+            max_concurrent_requests: args.max_concurrent_requests,
+            max_best_of: caps.max_best_of,
+            max_stop_sequences: caps.max_stop_sequences,
             max_input_tokens: limits.input,
             max_total_tokens: limits.total,
-            validation_workers: VALIDATION_WORKERS,
-            max_client_batch_size: limits::MAX_PROMPTS,
+            validation_workers: caps.validation_workers,
+            max_client_batch_size: caps.max_client_batch_size,
             router: env!("CARGO_PKG_NAME"),
             version: env!("CARGO_PKG_VERSION"),
             sha: None,
             docker_label: None,
-            max_batch_prefill_tokens: scheduling.step_budget,
+            served_model_name: args.served_model_name.as_ref().unwrap_or(&args.model_id).clone(),
+            compute_type: env::var("COMPUTE_TYPE")
+                .unwrap_or_else(|_| format!("{}-{}", shard.world_size, shard.device_type)),
+            max_batch_prefill_tokens: args.max_batch_prefill_tokens,
             max_batch_total_tokens: limits::cache_tokens(&shard),
-            speculate: scheduling.max_drafts,
+            speculate: args.speculate,
             backend: shard.backend,
             device_type: shard.device_type,
             dtype: shard.dtype,
             quantize: shard.quantization,
             num_shard: shard.world_size,
         }
+    }
+
+    /// Any name is accepted and echoed, but for `tgi`, the customary placeholder.
+    pub(super) fn name_in_reply(&self, asked: Option<String>) -> Result<String, ApiError> {
+        // It is repeated in every chunk.
+        if asked.as_ref().is_some_and(|name| name.len() > MAX_MODEL_BYTES) {
+            return Err(ApiError::invalid("model", format_args!("must be at most {MAX_MODEL_BYTES} bytes long")));
+        }
+        Ok(asked.filter(|name| name != "tgi").unwrap_or_else(|| self.served_model_name.clone()))
     }
 }
 
@@ -90,4 +102,16 @@ pub async fn health(State(server): State<Arc<Server>>) -> Response {
     }
     let body = json!({"error": "unhealthy", "error_type": "healthcheck"});
     (StatusCode::SERVICE_UNAVAILABLE, Json(body)).into_response()
+}
+
+pub async fn metrics(State(server): State<Arc<Server>>) -> Response {
+    ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], server.metrics.render()).into_response()
+}
+
+pub fn describe(document: &mut Document) {
+    for path in ["/health", "/ping", "/"] {
+        document.get(path, "200 while the model is served, and otherwise 503");
+    }
+    document.get("/info", "Describe the model, the back end and the limits").gives::<Info>();
+    document.get("/metrics", "Prometheus metrics").gives_media("text/plain", json!({"type": "string"}));
 }

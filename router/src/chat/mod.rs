@@ -1,7 +1,15 @@
-//! Turns a conversation into a prompt, as transformers' `apply_chat_template` does.
+//! From a conversation to a prompt, and from the model's text to reasoning, text and tool calls.
+//!
+//! Nothing here knows a dialect. A model family brings an `Encoding` and a `ToolSyntax`.
 
-mod jinja;
+mod conversation;
+mod encoding;
+mod parser;
+mod prompt;
+mod reasoning;
 mod template;
-mod tojson;
+mod tools;
 
-pub use template::{ChatTemplate, Conversation, Ending, Message, TemplateError};
+pub use conversation::{Conversation, Ending, Message, Tool, ToolCall, ToolChoice, Tools};
+pub use encoding::{Chat, TemplateError};
+pub use parser::{Kind, Parser, Part};

@@ -1,5 +1,7 @@
 //! Why a generation did not start, or did not finish.
 
+use crate::limits::MAX_UNREAD_TOKENS;
+
 /// Callers of TGI match on these messages, so they are worded as its are.
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum Error {
@@ -18,6 +20,8 @@ pub enum Error {
     Failed(String),
     #[error("Incomplete generation: the model's shards stopped")]
     Interrupted,
+    #[error("Incomplete generation: the client fell {MAX_UNREAD_TOKENS} tokens behind in reading it")]
+    Unread,
 }
 
 impl Error {

@@ -5,7 +5,9 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use super::Error;
-use crate::limits::{MAX_LOGIT_BIASES, MAX_STOP_BYTES, MAX_STOP_SEQUENCES, MAX_STOP_TOKEN_IDS};
+use crate::args::Caps;
+use crate::grammar::Grammar;
+use crate::limits::{MAX_GRAMMAR_BYTES, MAX_LOGIT_BIASES, MAX_STOP_BYTES, MAX_STOP_TOKEN_IDS};
 use crate::protocol::{Logprobs, Sampling};
 
 /// Logits are never scaled by more than this or less than its inverse, so they stay finite.
@@ -17,8 +19,12 @@ const MIN_MASS: f64 = 1e-6;
 pub struct Options {
     /// How many independent answers each prompt gets.
     pub choices: usize,
+    /// Count each choice as a concurrent request, as TGI does for `best_of`.
+    pub slot_for_each_choice: bool,
     /// Unset, the answer may run to the end of the context.
     pub max_new_tokens: Option<usize>,
+    /// No token or string stops an answer that is shorter.
+    pub min_tokens: u32,
     pub stop: Arc<[String]>,
     pub stop_token_ids: Vec<u32>,
     pub ignore_eos: bool,
@@ -26,19 +32,60 @@ pub struct Options {
     pub keep_stop: bool,
     /// Leave special tokens in the text.
     pub keep_special: bool,
+    /// Special tokens to leave in the text in any case, as a parser waits for them.
+    pub markers: Vec<u32>,
     pub score_prompt: bool,
+    pub grammar: Option<Grammar>,
     pub sampling: SamplingOptions,
 }
 
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            choices: 1,
+            slot_for_each_choice: false,
+            max_new_tokens: None,
+            min_tokens: 0,
+            stop: Arc::default(),
+            stop_token_ids: Vec::new(),
+            ignore_eos: false,
+            keep_stop: false,
+            keep_special: false,
+            markers: Vec::new(),
+            score_prompt: false,
+            grammar: None,
+            sampling: SamplingOptions::default(),
+        }
+    }
+}
+
 impl Options {
-    pub(super) fn check(&self, vocab_size: u32) -> Result<(), Error> {
-        check_count("stop", self.stop.len(), MAX_STOP_SEQUENCES)?;
+    pub(super) fn check(&self, vocab_size: u32, caps: &Caps) -> Result<(), Error> {
+        self.check_grammar(caps)?;
+        check_count("stop", self.stop.len(), caps.max_stop_sequences)?;
         if self.stop.iter().any(|stop| stop.is_empty() || stop.len() > MAX_STOP_BYTES) {
             let rule = format!("strings must be 1 to {MAX_STOP_BYTES} bytes long");
             return Err(Error::invalid("stop", rule));
         }
         check_count("stop_token_ids", self.stop_token_ids.len(), MAX_STOP_TOKEN_IDS)?;
         check_ids("stop_token_ids", &self.stop_token_ids, vocab_size)
+    }
+
+    fn check_grammar(&self, caps: &Caps) -> Result<(), Error> {
+        let Some(Grammar { parameter, lark }) = &self.grammar else {
+            return Ok(());
+        };
+        if caps.disable_grammar_support {
+            return Err(Error::invalid(parameter, "needs a grammar, and grammar support is disabled on this server"));
+        }
+        if lark.len() > MAX_GRAMMAR_BYTES {
+            let rule = format!("may make a grammar of up to {MAX_GRAMMAR_BYTES} bytes. Given: {}", lark.len());
+            return Err(Error::invalid(parameter, rule));
+        }
+        if self.ignore_eos {
+            return Err(Error::invalid("ignore_eos", format!("cannot be set with `{parameter}`, which must end")));
+        }
+        Ok(())
     }
 }
 

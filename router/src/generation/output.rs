@@ -26,6 +26,15 @@ impl Output {
     }
 }
 
+/// By the mean log-probability of their tokens.
+pub fn sort_likeliest_first(answers: &mut [(Output, Summary)]) {
+    let mean = |output: &Output| {
+        let total: f64 = output.tokens.iter().map(|generated| f64::from(generated.token.logprob)).sum();
+        total / output.tokens.len().max(1) as f64
+    };
+    answers.sort_by(|(one, _), (other, _)| mean(other).total_cmp(&mean(one)));
+}
+
 #[derive(Debug)]
 pub struct GeneratedToken {
     pub token: Token,
@@ -40,8 +49,8 @@ pub struct GeneratedToken {
 pub enum FinishReason {
     Length,
     EndOfSequence,
-    /// One of the request's own stop strings or tokens.
-    Stop,
+    /// One of the request's own stop tokens, or its stop string of this index.
+    Stop(Option<usize>),
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -6,34 +6,51 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use futures_util::{Stream, TryStreamExt, stream};
-use tokio::sync::mpsc::UnboundedReceiver;
+use tokio::sync::mpsc::Receiver;
 
-use super::{Error, FinishReason, GeneratedToken, Generator, Options, Output, Slot, Summary};
+use super::{Error, FinishReason, GeneratedToken, Generator, Options, Output, Slot, Summary, record};
+use crate::monitoring::Failure;
 use crate::protocol::Token;
 use crate::scheduler::{End, Event, Request};
-use crate::text::{Detokenizer, StopStrings};
+use crate::shards::Queue;
+use crate::text::{Detokenizer, StopStrings, Vocabulary};
 
 /// One answer in the making. Dropping it cancels the work.
 pub struct Generation {
-    events: UnboundedReceiver<Event>,
+    events: Receiver<Event>,
+    queue: Queue,
+    vocabulary: Arc<Vocabulary>,
     detokenizer: Detokenizer,
     stop_strings: StopStrings,
     keep_stop: bool,
+    min_tokens: usize,
     eos_ids: Vec<u32>,
     decoded_characters: usize,
     /// As it would be if the answer were cut off now.
     summary: Summary,
+    has_ended: bool,
     _slot: Arc<Slot>,
+}
+
+impl Drop for Generation {
+    fn drop(&mut self) {
+        if !self.has_ended {
+            Failure::Dropped.count();
+        }
+    }
 }
 
 impl Generation {
     pub(super) fn start(generator: &Generator, slot: Arc<Slot>, request: Request, options: &Options) -> Self {
         let vocabulary = generator.tokenizer.vocabulary().clone();
         let now = Instant::now();
-        Self {
-            detokenizer: Detokenizer::new(vocabulary, &request.prompt, options.keep_special),
+        let generation = Self {
+            detokenizer: Detokenizer::new(vocabulary.clone(), &request.prompt, options.keep_special)
+                .keeping(&options.markers),
+            vocabulary,
             stop_strings: StopStrings::new(options.stop.clone(), options.keep_stop),
             keep_stop: options.keep_stop,
+            min_tokens: options.min_tokens as usize,
             eos_ids: generator.tokenizer.eos_ids().to_vec(),
             decoded_characters: 0,
             summary: Summary {
@@ -49,9 +66,13 @@ impl Generation {
                 started: now,
                 finished: now,
             },
+            has_ended: false,
             _slot: slot,
+            queue: generator.queue.clone(),
             events: generator.queue.submit(request),
-        }
+        };
+        record::queued(&generation.summary);
+        generation
     }
 
     /// One output for each token, or a single one if no token was asked for. The stream ends after
@@ -61,10 +82,10 @@ impl Generation {
             let Some(mut generation) = generation else {
                 return Ok(None);
             };
-            let output = generation.next().await.inspect_err(|error| tracing::error!("{error}"))?;
+            let output = generation.next().await.inspect_err(record::failed);
+            generation.has_ended = !matches!(output, Ok(Output { summary: None, .. }));
             // Dropped before the last output is sent, so that the client's next request finds room.
-            let rest = output.summary.is_none().then_some(generation);
-            Ok(Some((output, rest)))
+            Ok(Some((output?, (!generation.has_ended).then_some(generation))))
         })
     }
 
@@ -82,7 +103,8 @@ impl Generation {
     async fn next(&mut self) -> Result<Output, Error> {
         let mut output = Output::default();
         while output.tokens.is_empty() && output.summary.is_none() {
-            match self.events.recv().await.ok_or(Error::Interrupted)? {
+            let event = self.events.recv().await;
+            match event.ok_or_else(|| if self.queue.is_served() { Error::Unread } else { Error::Interrupted })? {
                 Event::Started { cached_tokens } => {
                     self.summary.cached_tokens = cached_tokens;
                     self.summary.started = Instant::now();
@@ -110,14 +132,15 @@ impl Generation {
         if end.is_some() {
             decoded += &self.detokenizer.finish();
         }
-        let (text, reason) = match (self.stop_strings.push(&decoded), end) {
-            (ControlFlow::Break(text), _) => (text, Some(FinishReason::Stop)),
+        let may_stop = self.summary.generated_tokens >= self.min_tokens;
+        let (text, reason) = match (self.stop_strings.push(&decoded, may_stop), end) {
+            (ControlFlow::Break((text, index)), _) => (text, Some(FinishReason::Stop(Some(index)))),
             (ControlFlow::Continue(text), None) => (text, None),
             (ControlFlow::Continue(text), Some(end)) => {
                 let reason = match end {
                     End::Length => FinishReason::Length,
                     End::StopToken if self.eos_ids.contains(&token.id) => FinishReason::EndOfSequence,
-                    End::StopToken => FinishReason::Stop,
+                    End::StopToken => FinishReason::Stop(self.stop_strings.position(&self.vocabulary.text(token.id))),
                 };
                 (text + &self.stop_strings.finish(), Some(reason))
             }
@@ -130,17 +153,7 @@ impl Generation {
 
     fn finish(&self, reason: FinishReason) -> Summary {
         let summary = Summary { reason, finished: Instant::now(), ..self.summary };
-        tracing::info!(
-            prompt_tokens = summary.prompt_tokens,
-            cached_tokens = summary.cached_tokens,
-            generated_tokens = summary.generated_tokens,
-            accepted_drafts = summary.accepted_drafts,
-            total_time = ?(summary.finished - summary.arrived),
-            validation_time = ?(summary.queued - summary.arrived),
-            queue_time = ?(summary.started - summary.queued),
-            inference_time = ?(summary.finished - summary.started),
-            "Success"
-        );
+        record::finished(&summary);
         summary
     }
 }

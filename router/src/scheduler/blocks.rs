@@ -36,6 +36,7 @@ struct Block {
 /// Every block is in exactly one state: untouched, free, evictable or held.
 pub struct BlockPool {
     capacity: usize,
+    caches_prefixes: bool,
     /// The blocks handed out so far. Higher ids are untouched, and cost nothing here or in a shard.
     blocks: Vec<Block>,
     /// Unheld blocks with nothing worth keeping.
@@ -47,9 +48,10 @@ pub struct BlockPool {
 }
 
 impl BlockPool {
-    pub fn new(capacity: usize) -> Self {
+    pub fn new(capacity: usize, caches_prefixes: bool) -> Self {
         Self {
             capacity,
+            caches_prefixes,
             blocks: Vec::new(),
             free: Vec::new(),
             evictable: BTreeMap::new(),
@@ -99,7 +101,9 @@ impl BlockPool {
 
     /// Lists a held block in the prefix cache, unless another has the same contents.
     pub fn publish(&mut self, id: BlockId, hash: PrefixHash) {
-        if let Entry::Vacant(entry) = self.by_hash.entry(hash) {
+        if self.caches_prefixes
+            && let Entry::Vacant(entry) = self.by_hash.entry(hash)
+        {
             entry.insert(id);
             self.blocks[id as usize].hash = Some(hash);
         }
@@ -174,7 +178,7 @@ mod tests {
 
     #[test]
     fn a_freed_block_is_reused_before_an_untouched_one() {
-        let mut pool = BlockPool::new(u32::MAX as usize);
+        let mut pool = BlockPool::new(u32::MAX as usize, true);
         let (first, second) = (pool.allocate(), pool.allocate());
         pool.release(&[first]);
         assert_eq!([pool.allocate(), pool.allocate()], [first, second + 1]);
@@ -182,7 +186,7 @@ mod tests {
 
     #[test]
     fn eviction_takes_the_tail_of_the_least_recently_used_prefix() {
-        let mut pool = BlockPool::new(4);
+        let mut pool = BlockPool::new(4, true);
         let reused = cache(&mut pool, &[1, 2]);
         let stale = cache(&mut pool, &[3, 4]);
         let table = pool.find_prefix(&reused);
@@ -196,7 +200,7 @@ mod tests {
 
     #[test]
     fn equal_tokens_after_different_prefixes_are_different_contents() {
-        let mut pool = BlockPool::new(4);
+        let mut pool = BlockPool::new(4, true);
         assert_ne!(cache(&mut pool, &[1, 9])[1], cache(&mut pool, &[2, 9])[1]);
     }
 }

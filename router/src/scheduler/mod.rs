@@ -32,6 +32,9 @@ pub struct Config {
     pub steps_in_flight: usize,
     /// The most drafts that a sequence may verify in one step.
     pub max_drafts: usize,
+    /// The most sequences that run at once.
+    pub max_running: usize,
+    pub caches_prefixes: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -103,7 +106,7 @@ impl Scheduler {
     pub fn new(config: Config) -> Self {
         Self {
             config,
-            pool: BlockPool::new(config.num_blocks),
+            pool: BlockPool::new(config.num_blocks, config.caches_prefixes),
             waiting: VecDeque::new(),
             running: Vec::new(),
             released: Vec::new(),
@@ -127,6 +130,14 @@ impl Scheduler {
             Some(index) => drop(self.retire(index)),
             None => self.waiting.retain(|sequence| sequence.id != id),
         }
+    }
+
+    pub fn waiting(&self) -> usize {
+        self.waiting.len()
+    }
+
+    pub fn running(&self) -> usize {
+        self.running.len()
     }
 
     /// What has happened to sequences since the last call.
@@ -185,6 +196,9 @@ impl Scheduler {
 
     /// Moves the first waiting sequence that fits, and may go next, to the end of `running`.
     fn admit(&mut self, step: &mut StepRequest) -> bool {
+        if self.running.len() >= self.config.max_running {
+            return false;
+        }
         // Whoever passes anyone passes the head too, so nobody has less patience than the head.
         let candidates = self.waiting.front().map_or(0, |head| 1 + head.patience);
         let fitting = self

@@ -7,10 +7,12 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::transport::{Channel, Endpoint};
 
+use super::Compiler;
 use crate::protocol::shard_client::ShardClient;
 use crate::protocol::{InfoReply, InfoRequest, StepReply, StepRequest};
 
 pub struct Shards {
+    clients: Vec<ShardClient<Channel>>,
     /// Unbounded, as the scheduler limits the steps in flight.
     requests: Vec<mpsc::UnboundedSender<StepRequest>>,
     /// Every rank's replies, with the rank. Each rank's end with an error.
@@ -20,7 +22,7 @@ pub struct Shards {
 impl Shards {
     /// Connects to the ranks, given in order, and returns what they can all serve.
     pub async fn connect(addresses: &[String]) -> Result<(Self, InfoReply)> {
-        let mut shards = Self { requests: Vec::new(), replies: SelectAll::new() };
+        let mut shards = Self { clients: Vec::new(), requests: Vec::new(), replies: SelectAll::new() };
         let mut common: Option<InfoReply> = None;
         for (rank, address) in addresses.iter().enumerate() {
             let (client, info) = ask_info(address)
@@ -38,9 +40,14 @@ impl Shards {
                 Some(common) => common.num_blocks = common.num_blocks.min(info.num_blocks),
                 None => common = Some(info),
             }
-            shards.open_step_call(rank, client);
+            shards.open_step_call(rank, client.clone());
+            shards.clients.push(client);
         }
         Ok((shards, common.context("no shard address was given")?))
+    }
+
+    pub fn compiler(&self) -> Compiler {
+        Compiler::new(self.clients.clone())
     }
 
     fn open_step_call(&mut self, rank: usize, mut client: ShardClient<Channel>) {

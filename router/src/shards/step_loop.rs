@@ -4,22 +4,26 @@ use std::collections::HashMap;
 use std::convert::Infallible;
 
 use anyhow::Result;
-use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use metrics::{gauge, histogram};
+use tokio::sync::mpsc::{Receiver, Sender, UnboundedReceiver, UnboundedSender, channel, unbounded_channel};
 
 use super::Shards;
+use crate::limits::MAX_UNREAD_TOKENS;
+use crate::monitoring;
+use crate::protocol::StepReply;
 use crate::scheduler::{Config, Event, Request, Scheduler, SequenceId};
 
-type Submission = (Request, UnboundedSender<Event>);
+type Submission = (Request, Sender<Event>);
 
 /// The way in to the step loop.
+#[derive(Clone)]
 pub struct Queue(UnboundedSender<Submission>);
 
 impl Queue {
-    /// Dropping or closing the receiver cancels the request. If the shards are lost, the channel
-    /// closes without a last event.
-    pub fn submit(&self, request: Request) -> UnboundedReceiver<Event> {
-        // Unbounded, so that a slow reader holds up nobody. `max_new_tokens` limits the backlog.
-        let (sender, receiver) = unbounded_channel();
+    /// Dropping the receiver cancels the request. The channel closes without a last event if the
+    /// shards are lost, or if it fills: a reader that stalls holds up nobody and holds little.
+    pub fn submit(&self, request: Request) -> Receiver<Event> {
+        let (sender, receiver) = channel(MAX_UNREAD_TOKENS);
         let _ = self.0.send((request, sender));
         receiver
     }
@@ -40,14 +44,14 @@ struct StepLoop {
     scheduler: Scheduler,
     shards: Shards,
     submissions: UnboundedReceiver<Submission>,
-    listeners: HashMap<SequenceId, UnboundedSender<Event>>,
+    listeners: HashMap<SequenceId, Sender<Event>>,
 }
 
 impl StepLoop {
     async fn run(mut self) -> Result<Infallible> {
         loop {
             tokio::select! {
-                reply = self.shards.receive() => self.scheduler.commit(reply?)?,
+                reply = self.shards.receive() => self.commit(reply?)?,
                 Some(submission) = self.submissions.recv() => self.accept(submission),
             }
             while let Ok(submission) = self.submissions.try_recv() {
@@ -58,7 +62,17 @@ impl StepLoop {
                 self.shards.send(&step);
             }
             self.deliver_events();
+            gauge!(monitoring::QUEUE_SIZE).set(self.scheduler.waiting() as f64);
+            gauge!(monitoring::BATCH_SIZE).set(self.scheduler.running() as f64);
         }
+    }
+
+    fn commit(&mut self, reply: StepReply) -> Result<()> {
+        let skipped = histogram!(monitoring::SKIPPED_TOKENS);
+        for drafts in reply.results.iter().filter_map(|result| result.sampled.len().checked_sub(1)) {
+            skipped.record(drafts as f64);
+        }
+        Ok(self.scheduler.commit(reply)?)
     }
 
     fn accept(&mut self, (request, listener): Submission) {
@@ -73,15 +87,15 @@ impl StepLoop {
     }
 
     fn deliver_events(&mut self) {
+        let mut unheard = Vec::new();
         for (id, event) in self.scheduler.drain_events() {
             let is_last = event.is_last();
-            if let Some(listener) = self.listeners.get(&id) {
-                // One that has just left is cancelled on the next turn.
-                let _ = listener.send(event);
-            }
-            if is_last {
+            let is_heard = self.listeners.get(&id).is_some_and(|listener| listener.try_send(event).is_ok());
+            if is_last || !is_heard {
                 self.listeners.remove(&id);
+                unheard.extend((!is_last).then_some(id));
             }
         }
+        unheard.into_iter().for_each(|id| self.scheduler.cancel(id));
     }
 }

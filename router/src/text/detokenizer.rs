@@ -8,6 +8,8 @@ use super::Vocabulary;
 pub struct Detokenizer {
     vocabulary: Arc<Vocabulary>,
     keep_special: bool,
+    /// Special tokens that are kept even so.
+    kept: Vec<u32>,
     /// The next token starts the text, so a space before it is the tokenizer's, not the writer's.
     drop_space: bool,
     /// The first bytes of a character whose last have not come.
@@ -19,13 +21,17 @@ impl Detokenizer {
     pub fn new(vocabulary: Arc<Vocabulary>, context: &[u32], keep_special: bool) -> Self {
         let at_start = context.iter().all(|&id| vocabulary.is_special(id));
         let drop_space = at_start && vocabulary.adds_leading_space();
-        Self { vocabulary, keep_special, drop_space, incomplete: Vec::new() }
+        Self { vocabulary, keep_special, kept: Vec::new(), drop_space, incomplete: Vec::new() }
+    }
+
+    pub fn keeping(self, special: &[u32]) -> Self {
+        Self { kept: special.to_vec(), ..self }
     }
 
     /// The characters that this token completes. Bytes that are not UTF-8 become U+FFFD.
     pub fn push(&mut self, id: u32) -> String {
         let mut piece = self.vocabulary.bytes(id);
-        if piece.is_empty() || (self.vocabulary.is_special(id) && !self.keep_special) {
+        if piece.is_empty() || (self.vocabulary.is_special(id) && !self.keep_special && !self.kept.contains(&id)) {
             return String::new();
         }
         if mem::take(&mut self.drop_space) {

@@ -1,6 +1,7 @@
 //! From text to token ids, and back a token at a time.
 
 mod detokenizer;
+mod infill;
 mod stop;
 #[cfg(test)]
 pub mod test_tokenizers;
@@ -8,6 +9,7 @@ mod tokenizer;
 mod vocabulary;
 
 pub use detokenizer::Detokenizer;
+pub use infill::infill_prompt;
 pub use stop::StopStrings;
 pub use tokenizer::{EncodeError, Tokenizer};
 pub use vocabulary::Vocabulary;

@@ -19,25 +19,32 @@ impl StopStrings {
         Self { stops, keep_stop, tail: String::new() }
     }
 
-    /// The text that is now certain to be in the output: `Break` if the output ends with it.
-    pub fn push(&mut self, piece: &str) -> ControlFlow<String, String> {
+    /// The text that is now certain to be in the output: `Break`, with the stop string's index, if
+    /// the output ends with it. Unless `may_stop` is set, matches that end in this piece are passed.
+    pub fn push(&mut self, piece: &str, may_stop: bool) -> ControlFlow<(String, usize), String> {
         let seen = self.tail.len();
         self.tail.push_str(piece);
 
         // The match that ends first wins, so the result does not depend on how the text was split.
-        let matches = self.stops.iter().filter_map(|stop| {
-            let start = self.tail.find(stop.as_str())?;
-            Some((start + stop.len(), start))
+        let matches = self.stops.iter().enumerate().filter(|_| may_stop).filter_map(|(index, stop)| {
+            let first_new = (seen + 1).saturating_sub(stop.len());
+            let from = (first_new..=self.tail.len()).find(|&from| self.tail.is_char_boundary(from))?;
+            let start = from + self.tail[from..].find(stop.as_str())?;
+            Some((start + stop.len(), start, index))
         });
-        if let Some((end, start)) = matches.min() {
+        if let Some((end, start, index)) = matches.min() {
             let last = if self.keep_stop { seen..end } else { 0..start };
-            return ControlFlow::Break(mem::take(&mut self.tail)[last].to_owned());
+            return ControlFlow::Break((mem::take(&mut self.tail)[last].to_owned(), index));
         }
 
         let could_begin = |&start: &usize| self.stops.iter().any(|stop| stop.starts_with(&self.tail[start..]));
         let undecided = self.tail.char_indices().map(|(start, _)| start).find(could_begin);
         let decided = self.tail.drain(..undecided.unwrap_or(self.tail.len()));
         ControlFlow::Continue(if self.keep_stop { piece.to_owned() } else { decided.collect() })
+    }
+
+    pub fn position(&self, text: &str) -> Option<usize> {
+        self.stops.iter().position(|stop| stop == text)
     }
 
     /// The text still held back, for when the output ends some other way.
@@ -58,9 +65,9 @@ mod tests {
         let mut matcher = StopStrings::new(stops.into(), keep_stop);
         let mut output = String::new();
         for piece in pieces {
-            match matcher.push(piece) {
+            match matcher.push(piece, true) {
                 ControlFlow::Continue(text) => output += &text,
-                ControlFlow::Break(text) => return (output + &text, true),
+                ControlFlow::Break((text, _)) => return (output + &text, true),
             }
         }
         (output + &matcher.finish(), false)
@@ -82,9 +89,17 @@ mod tests {
     #[test]
     fn text_is_held_back_only_while_it_could_match() {
         let mut matcher = StopStrings::new(["Lond".to_owned()].into(), false);
-        assert_eq!(matcher.push("to Lo"), ControlFlow::Continue("to ".into()));
-        assert_eq!(matcher.push("ire or"), ControlFlow::Continue("Loire or".into()));
-        assert_eq!(matcher.push(" London"), ControlFlow::Break(" ".into()));
+        assert_eq!(matcher.push("to Lo", true), ControlFlow::Continue("to ".into()));
+        assert_eq!(matcher.push("ire or", true), ControlFlow::Continue("Loire or".into()));
+        assert_eq!(matcher.push(" London", true), ControlFlow::Break((" ".into(), 0)));
+    }
+
+    #[test]
+    fn a_match_that_came_too_early_is_passed_for_good() {
+        let mut matcher = StopStrings::new(["海海".to_owned()].into(), false);
+        assert!(matcher.push("海海", false).is_continue());
+        assert_eq!(matcher.push("a海", true), ControlFlow::Continue("海海a".into()));
+        assert_eq!(matcher.push("海", true), ControlFlow::Break((String::new(), 0)));
     }
 
     proptest! {

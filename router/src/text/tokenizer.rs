@@ -1,5 +1,6 @@
 //! A model's `tokenizer.json`, with the settings that its other files add.
 
+use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -18,6 +19,8 @@ pub struct Tokenizer {
     /// What a raw prompt starts with: BOS, or nothing.
     prefix: Vec<u32>,
     eos_ids: Vec<u32>,
+    /// The added tokens that mark structure: the special ones, and any of the form `<...>`.
+    markers: Vec<(String, u32)>,
     vocabulary: Arc<Vocabulary>,
 }
 
@@ -51,7 +54,13 @@ impl Tokenizer {
         };
         let eos_ids = config.eos_token_ids.iter().copied().chain(named("eos_token")).collect();
         let vocabulary = Arc::new(Vocabulary::new(&inner)?);
-        Ok(Self { inner, prefix, eos_ids, vocabulary })
+        let markers = inner
+            .get_added_tokens_decoder()
+            .into_iter()
+            .filter(|(_, token)| token.special || (token.content.starts_with('<') && token.content.ends_with('>')))
+            .map(|(id, token)| (token.content, id))
+            .collect();
+        Ok(Self { inner, prefix, eos_ids, markers, vocabulary })
     }
 
     /// Encodes text as it stands, such as a chat template's, which writes its own BOS.
@@ -67,6 +76,34 @@ impl Tokenizer {
         let body = ids.strip_prefix(self.prefix.as_slice()).unwrap_or(&ids);
         let room = limit.map_or(usize::MAX, |limit| limit.saturating_sub(self.prefix.len()));
         Ok([&self.prefix, &body[body.len().saturating_sub(room)..]].concat())
+    }
+
+    /// The ids of `encode`, or of `encode_prompt`, each with the bytes of the text that it covers.
+    pub fn spans(&self, text: &str, is_raw_prompt: bool) -> Result<Vec<(u32, Range<usize>)>, EncodeError> {
+        let encoding = self.inner.encode(text, false).map_err(EncodeError)?;
+        let ids = encoding.get_ids();
+        let added = if is_raw_prompt && !ids.starts_with(&self.prefix) { self.prefix.as_slice() } else { &[] };
+        let written = ids.iter().zip(encoding.get_offsets()).map(|(&id, &(start, stop))| (id, start..stop));
+        Ok(added.iter().map(|&id| (id, 0..0)).chain(written).collect())
+    }
+
+    /// The first marker token in a text, and where it is.
+    pub fn find_marker(&self, text: &str) -> Option<(u32, Range<usize>)> {
+        let found = self.markers.iter().filter_map(|(marker, id)| {
+            let start = text.find(marker.as_str())?;
+            Some((*id, start..start + marker.len()))
+        });
+        found.min_by_key(|(_, span)| (span.start, usize::MAX - span.end))
+    }
+
+    /// The ids of all marker tokens in a text.
+    pub fn markers_in(&self, text: &str) -> Vec<u32> {
+        self.markers.iter().filter(|(marker, _)| text.contains(marker.as_str())).map(|&(_, id)| id).collect()
+    }
+
+    /// The marker token that is written exactly as `text`.
+    pub fn marker_id(&self, text: &str) -> Option<u32> {
+        self.markers.iter().find(|(marker, _)| marker == text).map(|&(_, id)| id)
     }
 
     /// The ids that end an answer.

@@ -9,13 +9,15 @@ use futures_util::future::try_join_all;
 use futures_util::stream::{self, BoxStream, SelectAll};
 use futures_util::{Stream, StreamExt, TryStreamExt};
 use serde::Serialize;
+use utoipa::ToSchema;
 
 use super::OpenAiError;
-use super::parameters::Parameters;
+use super::parameters::{Choices, Decoding};
 use crate::api::error::ApiError;
 use crate::api::headers::Headers;
+use crate::api::turn::unique_id;
 use crate::api::{Server, sse};
-use crate::generation::{self, FinishReason, Generation, Output, Summary};
+use crate::generation::{self, FinishReason, Generation, Output, Summary, sort_likeliest_first};
 
 /// Writes one choice in a route's shape.
 pub trait ChoiceWriter: Send + 'static {
@@ -25,22 +27,27 @@ pub trait ChoiceWriter: Send + 'static {
     type Whole: Serialize;
     type Chunk: Serialize;
 
-    fn whole(self, index: usize, output: Output) -> Self::Whole;
+    fn whole(&mut self, index: usize, output: &Output) -> Self::Whole;
 
     /// The chunks for the next stretch of a stream: none if it has nothing to show.
-    fn chunks(&mut self, index: usize, output: Output) -> Vec<Self::Chunk>;
+    fn chunks(&mut self, index: usize, output: &Output) -> Vec<Self::Chunk>;
+
+    /// Of what has been written.
+    fn reasoning_tokens(&self) -> usize {
+        0
+    }
 }
 
 pub fn finish_reason(output: &Output) -> Option<&'static str> {
     output.summary.map(|summary| match summary.reason {
         FinishReason::Length => "length",
-        FinishReason::EndOfSequence | FinishReason::Stop => "stop",
+        FinishReason::EndOfSequence | FinishReason::Stop(_) => "stop",
     })
 }
 
 /// The fields that are the same in every chunk.
-#[derive(Serialize)]
-struct Identity {
+#[derive(Clone, Serialize, ToSchema)]
+pub struct Identity {
     id: String,
     object: &'static str,
     created: i64,
@@ -48,34 +55,41 @@ struct Identity {
     system_fingerprint: String,
 }
 
-#[derive(Serialize)]
-struct Envelope<'a, Choice> {
+#[derive(Serialize, ToSchema)]
+pub struct Envelope<Choice> {
     #[serde(flatten)]
-    identity: &'a Identity,
-    choices: &'a [Choice],
+    identity: Identity,
+    #[schema(inline)]
+    choices: Vec<Choice>,
     usage: Option<Usage>,
 }
 
-#[derive(Clone, Copy, Default, Serialize)]
+#[derive(Clone, Copy, Default, Serialize, ToSchema)]
 struct Usage {
     prompt_tokens: usize,
     completion_tokens: usize,
     total_tokens: usize,
     prompt_tokens_details: PromptTokensDetails,
+    completion_tokens_details: ReasoningDetails,
     // DeepSeek's names.
     prompt_cache_hit_tokens: usize,
     prompt_cache_miss_tokens: usize,
 }
 
-#[derive(Clone, Copy, Default, Serialize)]
+#[derive(Clone, Copy, Default, Serialize, ToSchema)]
 struct PromptTokensDetails {
     cached_tokens: usize,
 }
 
+#[derive(Clone, Copy, Default, Serialize, ToSchema)]
+pub struct ReasoningDetails {
+    pub reasoning_tokens: usize,
+}
+
 impl Usage {
-    /// A prompt counts once, however many choices it has.
-    fn add(&mut self, index: usize, choices_per_prompt: usize, summary: &Summary) {
-        if index.is_multiple_of(choices_per_prompt) {
+    /// A prompt counts once, with the first of its generations.
+    fn add(&mut self, summary: &Summary, is_first: bool) {
+        if is_first {
             self.prompt_tokens += summary.prompt_tokens;
             self.prompt_cache_hit_tokens += summary.cached_tokens;
         }
@@ -86,9 +100,8 @@ impl Usage {
     }
 }
 
-/// A request's running generations, and how to present them.
+/// How to present a request's generations.
 pub struct Answer<W> {
-    generations: Vec<Generation>,
     presenter: Presenter<W>,
     headers: Headers,
     streams: bool,
@@ -96,7 +109,7 @@ pub struct Answer<W> {
 
 struct Presenter<W> {
     identity: Identity,
-    /// One for each generation.
+    /// One for each choice, in order.
     writers: Vec<W>,
     choices_per_prompt: usize,
     usage: Usage,
@@ -104,41 +117,37 @@ struct Presenter<W> {
 }
 
 impl<W: ChoiceWriter> Answer<W> {
-    /// `prompt_writers` has one writer for each prompt, which each of its choices gets a copy of.
+    /// `writers` has a list for each prompt, with a writer for each of its choices.
     pub fn new(
         server: &Server,
-        parameters: Parameters,
-        prompt_characters: usize,
-        generations: Vec<Generation>,
-        prompt_writers: Vec<W>,
-    ) -> Self
-    where
-        W: Clone,
-    {
-        let (info, streams) = (&server.info, parameters.streams());
-        let choices_per_prompt = generations.len() / prompt_writers.len();
+        decoding: Decoding,
+        choices: &Choices,
+        headers: Headers,
+        writers: Vec<Vec<W>>,
+    ) -> Result<Self, ApiError> {
+        let (info, streams) = (&server.info, decoding.streams());
         let presenter = Presenter {
-            writers: prompt_writers.into_iter().flat_map(|writer| iter::repeat_n(writer, choices_per_prompt)).collect(),
-            choices_per_prompt,
+            choices_per_prompt: writers[0].len(),
+            writers: writers.into_iter().flatten().collect(),
             usage: Usage::default(),
-            streams_usage: parameters.streams_usage(),
+            streams_usage: choices.streams_usage(),
             identity: Identity {
-                id: format!("{}-{:032x}", W::ID_PREFIX, fastrand::u128(..)),
+                id: unique_id(W::ID_PREFIX),
                 object: if streams { W::CHUNK_OBJECT } else { W::OBJECT },
                 created: chrono::Utc::now().timestamp(),
-                // Any name is accepted, and `tgi` is the customary placeholder.
-                model: parameters.model.filter(|model| model != "tgi").unwrap_or_else(|| info.model_id.clone()),
+                model: info.name_in_reply(decoding.model)?,
                 system_fingerprint: format!("{}-{}", info.version, info.backend),
             },
         };
-        Self { generations, presenter, headers: Headers::new(info, prompt_characters), streams }
+        Ok(Self { presenter, headers, streams })
     }
 
-    pub async fn respond(self) -> Result<Response, ApiError> {
+    /// A whole answer may have more generations than choices, and then the likeliest are chosen.
+    pub async fn respond(self, generations: Vec<Generation>) -> Result<Response, ApiError> {
         if self.streams {
-            return Ok(sse::respond(self.headers, self.presenter.stream(self.generations)));
+            return Ok(sse::respond(self.headers, self.presenter.stream(generations)));
         }
-        let outputs = try_join_all(self.generations.into_iter().map(Generation::collect)).await?;
+        let outputs = try_join_all(generations.into_iter().map(Generation::collect)).await?;
         // A long answer's log-probabilities take long enough to write to stall other streams.
         Ok(tokio::task::spawn_blocking(move || self.presenter.whole(outputs, self.headers)).await?)
     }
@@ -147,14 +156,19 @@ impl<W: ChoiceWriter> Answer<W> {
 type Outputs = SelectAll<BoxStream<'static, Result<(usize, Output), generation::Error>>>;
 
 impl<W: ChoiceWriter> Presenter<W> {
-    fn whole(mut self, outputs: Vec<(Output, Summary)>, headers: Headers) -> Response {
-        let (mut choices, mut summaries) = (Vec::new(), Vec::new());
-        for (index, (writer, (output, summary))) in iter::zip(self.writers, outputs).enumerate() {
-            self.usage.add(index, self.choices_per_prompt, &summary);
-            choices.push(writer.whole(index, output));
-            summaries.push(summary);
+    fn whole(mut self, mut outputs: Vec<(Output, Summary)>, headers: Headers) -> Response {
+        let summaries: Vec<_> = outputs.iter().map(|&(_, summary)| summary).collect();
+        let per_prompt = outputs.len() / (self.writers.len() / self.choices_per_prompt);
+        for (index, summary) in summaries.iter().enumerate() {
+            self.usage.add(summary, index.is_multiple_of(per_prompt));
         }
-        let body = Envelope { identity: &self.identity, choices: &choices, usage: Some(self.usage) };
+        if per_prompt > self.choices_per_prompt {
+            outputs.chunks_mut(per_prompt).for_each(sort_likeliest_first);
+        }
+        let chosen = outputs.chunks(per_prompt).flat_map(|candidates| &candidates[..self.choices_per_prompt]);
+        let choices = iter::zip(&mut self.writers, chosen).enumerate();
+        let choices = choices.map(|(index, (writer, (output, _)))| writer.whole(index, output)).collect();
+        let body = self.envelope(choices, Some(self.final_usage()));
         (headers.for_whole(self.usage.prompt_tokens, &summaries), Json(body)).into_response()
     }
 
@@ -168,7 +182,7 @@ impl<W: ChoiceWriter> Presenter<W> {
         let batches = stream::unfold(Some((self, outputs)), |state| async {
             let (mut presenter, mut outputs) = state?;
             Some(match outputs.try_next().await {
-                Ok(Some((index, output))) => (presenter.chunk_events(index, output), Some((presenter, outputs))),
+                Ok(Some((index, output))) => (presenter.chunk_events(index, &output), Some((presenter, outputs))),
                 Ok(None) => (Vec::from_iter(presenter.usage_event()), None),
                 Err(error) => (vec![sse::event(&OpenAiError::from(ApiError::from(error)))], None),
             })
@@ -176,19 +190,24 @@ impl<W: ChoiceWriter> Presenter<W> {
         batches.flat_map(stream::iter).chain(stream::iter([Event::default().data("[DONE]")]))
     }
 
-    fn chunk_events(&mut self, index: usize, output: Output) -> Vec<Event> {
+    fn chunk_events(&mut self, index: usize, output: &Output) -> Vec<Event> {
         if let Some(summary) = &output.summary {
-            self.usage.add(index, self.choices_per_prompt, summary);
+            self.usage.add(summary, index.is_multiple_of(self.choices_per_prompt));
         }
         let chunks = self.writers[index].chunks(index, output);
-        chunks.into_iter().map(|chunk| self.event(&[chunk], None)).collect()
+        chunks.into_iter().map(|chunk| sse::event(&self.envelope(vec![chunk], None))).collect()
     }
 
     fn usage_event(&self) -> Option<Event> {
-        self.streams_usage.then(|| self.event(&[], Some(self.usage)))
+        self.streams_usage.then(|| sse::event(&self.envelope::<W::Chunk>(Vec::new(), Some(self.final_usage()))))
     }
 
-    fn event(&self, choices: &[W::Chunk], usage: Option<Usage>) -> Event {
-        sse::event(&Envelope { identity: &self.identity, choices, usage })
+    fn final_usage(&self) -> Usage {
+        let reasoning_tokens = self.writers.iter().map(W::reasoning_tokens).sum();
+        Usage { completion_tokens_details: ReasoningDetails { reasoning_tokens }, ..self.usage }
+    }
+
+    fn envelope<Choice>(&self, choices: Vec<Choice>, usage: Option<Usage>) -> Envelope<Choice> {
+        Envelope { identity: self.identity.clone(), choices, usage }
     }
 }

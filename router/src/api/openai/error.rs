@@ -1,23 +1,20 @@
 //! Errors in OpenAI's shape.
 
-use axum::Json;
 use axum::http::StatusCode;
-use axum::response::{IntoResponse, Response};
 use serde::Serialize;
+use utoipa::ToSchema;
 
 use crate::api::error::{ApiError, Kind};
 
-#[derive(Serialize)]
+#[derive(Serialize, ToSchema)]
 pub struct OpenAiError {
-    #[serde(skip)]
-    status: StatusCode,
-    error: Detail,
-    /// For Hugging Face's clients.
+    error: OpenAiErrorDetail,
+    /// TGI's name for it, for Hugging Face's clients.
     error_type: &'static str,
 }
 
-#[derive(Serialize)]
-struct Detail {
+#[derive(Serialize, ToSchema)]
+struct OpenAiErrorDetail {
     message: String,
     r#type: &'static str,
     param: Option<String>,
@@ -27,20 +24,14 @@ struct Detail {
 impl From<ApiError> for OpenAiError {
     fn from(error: ApiError) -> Self {
         let bad_request = "invalid_request_error";
-        let (status, r#type, code) = match error.kind {
-            Kind::Http(status) => (status, bad_request, None),
-            Kind::Validation | Kind::Template => (StatusCode::BAD_REQUEST, bad_request, None),
-            Kind::TooLong => (StatusCode::BAD_REQUEST, bad_request, Some("context_length_exceeded")),
-            Kind::Overloaded => (StatusCode::TOO_MANY_REQUESTS, "rate_limit_error", Some("rate_limit_exceeded")),
-            Kind::Generation | Kind::Incomplete => (StatusCode::INTERNAL_SERVER_ERROR, "server_error", None),
+        let (r#type, code) = match error.kind {
+            Kind::Http(StatusCode::UNAUTHORIZED) => (bad_request, Some("invalid_api_key")),
+            Kind::Http(_) | Kind::Validation | Kind::Template => (bad_request, None),
+            Kind::TooLong => (bad_request, Some("context_length_exceeded")),
+            Kind::Overloaded => ("rate_limit_error", Some("rate_limit_exceeded")),
+            Kind::Generation | Kind::Incomplete => ("server_error", None),
         };
-        let detail = Detail { message: error.message, r#type, param: error.parameter, code };
-        Self { status, error: detail, error_type: error.error_type }
-    }
-}
-
-impl IntoResponse for OpenAiError {
-    fn into_response(self) -> Response {
-        (self.status, Json(self)).into_response()
+        let detail = OpenAiErrorDetail { message: error.message, r#type, param: error.parameter, code };
+        Self { error: detail, error_type: error.error_type }
     }
 }

@@ -1,35 +1,26 @@
-//! The fields that chat and completions share. Any of them may be null.
+//! The fields that OpenAI's routes share. Any of them may be null.
 
 use std::collections::HashMap;
 
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::json;
+use utoipa::ToSchema;
 
-use crate::api::body::Body;
+use crate::api::body::{Body, Unsupported};
+use crate::api::content::TextOr;
 use crate::api::error::{ApiError, check_range};
 use crate::generation::{Options, SamplingOptions};
-use crate::limits::{MAX_CHOICES, MAX_MODEL_BYTES};
+use crate::limits::MAX_CHOICES;
 use crate::protocol::Logprobs;
 
-/// Whether a field's value asks for nothing.
-type IsNeutral = fn(&Value) -> bool;
-
-/// Fields that change the answer elsewhere and are not built here: ignoring one would mislead.
-const UNSUPPORTED: &[(&str, IsNeutral)] = &[
-    ("tools", |tools| *tools == json!([])),
-    ("tool_choice", |choice| choice == "none" || choice == "auto"),
-    ("tool_prompt", |prompt| prompt == ""),
+const UNSUPPORTED: Unsupported = &[
     ("functions", |functions| *functions == json!([])),
     ("function_call", |choice| choice == "none" || choice == "auto"),
-    ("response_format", |format| format["type"] == "text"),
     ("modalities", |modalities| *modalities == json!(["text"])),
-    ("best_of", |count| count == 1),
-    ("min_tokens", |count| count == 0),
     ("verbosity", |verbosity| verbosity == "medium"),
     ("audio", |_| false),
+    ("moderation", |_| false),
     ("web_search_options", |_| false),
-    ("reasoning_effort", |_| false),
-    ("thinking", |_| false),
     ("chat_template", |_| false),
     ("structured_outputs", |_| false),
     ("guided_json", |_| false),
@@ -38,14 +29,15 @@ const UNSUPPORTED: &[(&str, IsNeutral)] = &[
     ("guided_grammar", |_| false),
 ];
 
-#[derive(Deserialize)]
-pub struct Parameters {
+/// How tokens are chosen, and when an answer stops.
+#[derive(Deserialize, ToSchema)]
+pub struct Decoding {
+    /// Any name.
     pub model: Option<String>,
     stream: Option<bool>,
-    stream_options: Option<StreamOptions>,
-    n: Option<usize>,
-    max_tokens: Option<usize>,
-    max_completion_tokens: Option<usize>,
+    /// No token or string stops an answer that is shorter.
+    min_tokens: Option<u32>,
+    #[schema(value_type = Option<TextOr<String>>)]
     stop: Option<Stop>,
     stop_token_ids: Option<Vec<u32>>,
     ignore_eos: Option<bool>,
@@ -53,21 +45,25 @@ pub struct Parameters {
     skip_special_tokens: Option<bool>,
     logit_bias: Option<LogitBias>,
     repetition_penalty: Option<f64>,
+    #[schema(minimum = -2, maximum = 2)]
     frequency_penalty: Option<f64>,
+    #[schema(minimum = -2, maximum = 2)]
     presence_penalty: Option<f64>,
+    /// 0 is greedy. The default is 1.
+    #[schema(minimum = 0)]
     temperature: Option<f64>,
+    /// 0 and -1 are off.
+    #[schema(minimum = -1)]
     top_k: Option<i64>,
+    #[schema(minimum = 0, maximum = 1)]
     top_p: Option<f64>,
+    #[schema(minimum = 0, maximum = 1)]
     typical_p: Option<f64>,
+    #[schema(minimum = 0, maximum = 1)]
     min_p: Option<f64>,
-    /// Wide enough for both the signed and the unsigned seeds that clients send.
+    /// Signed or unsigned.
+    #[schema(value_type = Option<i64>)]
     seed: Option<i128>,
-}
-
-#[derive(Deserialize)]
-#[serde(expecting = "an object")]
-struct StreamOptions {
-    include_usage: Option<bool>,
 }
 
 #[derive(Deserialize)]
@@ -77,46 +73,33 @@ enum Stop {
     Many(Vec<String>),
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, ToSchema)]
 #[serde(untagged, expecting = "expected a map from token id to bias")]
 enum LogitBias {
+    /// From token id to a bias of -100 to 100.
     ById(HashMap<String, f64>),
     /// TGI's schema has a list here, which TGI accepts and ignores.
     List(#[expect(dead_code)] Vec<f64>),
 }
 
-impl Parameters {
+impl Decoding {
     pub fn parse(body: &Body) -> Result<Self, ApiError> {
-        for (field, is_neutral) in UNSUPPORTED {
-            if body.get(field).is_some_and(|value| !is_neutral(value)) {
-                return Err(ApiError::unsupported(field));
-            }
-        }
-        let parameters: Self = body.parse()?;
-        // It is repeated in every chunk.
-        if parameters.model.as_ref().is_some_and(|model| model.len() > MAX_MODEL_BYTES) {
-            return Err(ApiError::invalid("model", format_args!("must be at most {MAX_MODEL_BYTES} bytes long")));
-        }
-        Ok(parameters)
+        body.refuse(UNSUPPORTED)?;
+        body.parse()
     }
 
     pub fn streams(&self) -> bool {
         self.stream.unwrap_or(false)
     }
 
-    pub fn streams_usage(&self) -> bool {
-        self.stream_options.as_ref().is_some_and(|options| options.include_usage == Some(true))
-    }
-
     /// `top_logprobs` is set if log-probabilities are wanted, even with no alternatives.
-    pub fn options(&self, prompts: usize, top_logprobs: Option<u32>) -> Result<Options, ApiError> {
-        check_range("n", self.n, 1..=MAX_CHOICES / prompts)?;
+    pub fn options(&self, max_new_tokens: Option<usize>, top_logprobs: Option<u32>) -> Result<Options, ApiError> {
         if self.top_k.is_some_and(|k| k < -1) {
             return Err(ApiError::invalid("top_k", "must be positive, or 0 or -1 for no limit"));
         }
         Ok(Options {
-            choices: self.n.unwrap_or(1),
-            max_new_tokens: self.max_completion_tokens.or(self.max_tokens),
+            max_new_tokens,
+            min_tokens: self.min_tokens.unwrap_or(0),
             stop: match &self.stop {
                 Some(Stop::One(stop)) => [stop.clone()].into(),
                 Some(Stop::Many(stops)) => stops.as_slice().into(),
@@ -126,7 +109,6 @@ impl Parameters {
             ignore_eos: self.ignore_eos.unwrap_or(false),
             keep_stop: self.include_stop_str_in_output.unwrap_or(false),
             keep_special: !self.skip_special_tokens.unwrap_or(true),
-            score_prompt: false,
             sampling: SamplingOptions {
                 logit_bias: self.logit_bias()?,
                 repetition_penalty: self.repetition_penalty,
@@ -142,6 +124,7 @@ impl Parameters {
                 logprobs: if top_logprobs.is_some() { Logprobs::Raw } else { Logprobs::None },
                 top_logprobs: top_logprobs.unwrap_or(0),
             },
+            ..Default::default()
         })
     }
 
@@ -152,4 +135,48 @@ impl Parameters {
         let parsed: Option<_> = biases.iter().map(|(id, &bias)| Some((id.parse().ok()?, bias))).collect();
         parsed.ok_or_else(|| ApiError::invalid("logit_bias", "must have token ids as its keys"))
     }
+}
+
+/// How many choices chat and completions make, and how long.
+#[derive(Deserialize, ToSchema)]
+pub struct Choices {
+    /// Answers for each prompt.
+    #[schema(minimum = 1, maximum = 128)]
+    n: Option<usize>,
+    /// The default is the rest of the context.
+    max_completion_tokens: Option<usize>,
+    /// The older name of `max_completion_tokens`.
+    max_tokens: Option<usize>,
+    stream_options: Option<StreamOptions>,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(expecting = "an object")]
+struct StreamOptions {
+    /// Adds a last chunk with `usage` and no choices.
+    include_usage: Option<bool>,
+}
+
+impl Choices {
+    pub fn for_each_of(&self, prompts: usize) -> Result<usize, ApiError> {
+        check_range("n", self.n, 1..=most_choices(prompts))?;
+        Ok(self.n.unwrap_or(1))
+    }
+
+    /// With the name under which it was given.
+    pub fn max_tokens(&self) -> (&'static str, Option<usize>) {
+        match self.max_completion_tokens {
+            Some(count) => ("max_completion_tokens", Some(count)),
+            None => ("max_tokens", self.max_tokens),
+        }
+    }
+
+    pub fn streams_usage(&self) -> bool {
+        self.stream_options.as_ref().is_some_and(|options| options.include_usage == Some(true))
+    }
+}
+
+/// For each prompt.
+pub fn most_choices(prompts: usize) -> usize {
+    (MAX_CHOICES / prompts).max(1)
 }

@@ -1,44 +1,68 @@
 //! The body of `/generate` and its kin. Any parameter may be null.
 
 use serde::Deserialize;
-use serde::de::IgnoredAny;
+use utoipa::ToSchema;
 
-use crate::api::error::{ApiError, check_range};
+use crate::api::error::{ApiError, check_positive, check_range};
+use crate::api::format::OutputFormat;
+use crate::args::Caps;
 use crate::generation::{Options, SamplingOptions};
-use crate::limits::MAX_TOP_TOKENS;
 use crate::protocol::Logprobs;
 
-#[derive(Deserialize)]
+#[derive(Deserialize, ToSchema)]
 pub struct GenerateRequest {
     pub inputs: String,
-    pub parameters: Option<Parameters>,
+    pub parameters: Option<GenerateParameters>,
 }
 
-#[derive(Default, Deserialize)]
+impl GenerateRequest {
+    /// On that route TGI always samples, and keeps only two parameters.
+    pub fn for_vertex(self) -> Self {
+        let GenerateParameters { max_new_tokens, seed, .. } = self.parameters.unwrap_or_default();
+        Self { parameters: Some(GenerateParameters { max_new_tokens, seed, ..GenerateParameters::absent() }), ..self }
+    }
+}
+
+#[derive(Default, Deserialize, ToSchema)]
 #[serde(expecting = "an object")]
-pub struct Parameters {
+pub struct GenerateParameters {
+    /// Any setting that reshapes the distribution turns sampling on too.
     do_sample: Option<bool>,
+    #[schema(minimum = 0)]
     temperature: Option<f64>,
+    #[schema(minimum = 1)]
     top_k: Option<u64>,
+    #[schema(exclusive_minimum = 0, maximum = 1)]
     top_p: Option<f64>,
+    #[schema(exclusive_minimum = 0, maximum = 1)]
     typical_p: Option<f64>,
     repetition_penalty: Option<f64>,
+    #[schema(minimum = -2, maximum = 2)]
     frequency_penalty: Option<f64>,
     seed: Option<u64>,
+    /// The default is the rest of the context.
+    #[schema(minimum = 1)]
     max_new_tokens: Option<usize>,
     stop: Option<Vec<String>>,
+    /// Keeps this many tokens of the prompt: BOS, and the last ones.
+    #[schema(minimum = 1)]
     pub truncate: Option<usize>,
     pub return_full_text: Option<bool>,
     details: Option<bool>,
+    /// Adds details with the prompt's scored tokens, under --enable-prefill-logprobs.
     decoder_input_details: Option<bool>,
     top_n_tokens: Option<u32>,
-    best_of: Option<u64>,
+    /// How many answers to sample, of which the likeliest is given.
+    #[schema(minimum = 1)]
+    best_of: Option<usize>,
+    pub grammar: Option<OutputFormat>,
+    /// Refused if true.
     watermark: Option<bool>,
-    grammar: Option<IgnoredAny>,
-    adapter_id: Option<IgnoredAny>,
+    /// Refused if set.
+    adapter_id: Option<String>,
 }
 
-impl Parameters {
+impl GenerateParameters {
     /// TGI samples when `parameters` is left out, though not when it is empty.
     pub fn absent() -> Self {
         Self { do_sample: Some(true), ..Self::default() }
@@ -48,17 +72,15 @@ impl Parameters {
         self.details == Some(true) || self.decoder_input_details == Some(true)
     }
 
-    pub fn options(&self, streams: bool) -> Result<Options, ApiError> {
-        self.check(streams)?;
-        let reports_tokens = streams || self.wants_details();
+    pub fn options(&self, streams: bool, caps: &Caps) -> Result<Options, ApiError> {
+        self.check(streams, caps)?;
+        let (choices, reports_tokens) = (self.best_of.unwrap_or(1), streams || self.wants_details());
         Ok(Options {
-            choices: 1,
+            choices,
+            slot_for_each_choice: true,
             max_new_tokens: self.max_new_tokens,
             stop: self.stop.as_deref().unwrap_or_default().into(),
-            stop_token_ids: Vec::new(),
-            ignore_eos: false,
             keep_stop: true,
-            keep_special: false,
             score_prompt: self.decoder_input_details.unwrap_or(false),
             sampling: SamplingOptions {
                 repetition_penalty: self.repetition_penalty,
@@ -68,10 +90,11 @@ impl Parameters {
                 top_p: self.top_p,
                 typical_p: self.typical_p,
                 seed: self.seed,
-                logprobs: if reports_tokens { Logprobs::Processed } else { Logprobs::None },
+                logprobs: if reports_tokens || choices > 1 { Logprobs::Processed } else { Logprobs::None },
                 top_logprobs: self.top_n_tokens.filter(|_| reports_tokens).unwrap_or(0),
                 ..Default::default()
             },
+            ..Default::default()
         })
     }
 
@@ -83,30 +106,27 @@ impl Parameters {
     }
 
     /// The rules of this dialect alone. The generator checks those that all dialects share.
-    fn check(&self, streams: bool) -> Result<(), ApiError> {
-        let first_set =
-            |cases: &[(&'static str, bool)]| cases.iter().find_map(|&(parameter, is_set)| is_set.then_some(parameter));
-        if let Some(parameter) = first_set(&[
-            ("best_of", self.best_of.is_some_and(|count| count > 1)),
-            ("grammar", self.grammar.is_some()),
-            ("watermark", self.watermark == Some(true)),
-            ("adapter_id", self.adapter_id.is_some()),
-        ]) {
-            return Err(ApiError::unsupported(parameter));
-        }
-        if let Some(parameter) = first_set(&[
-            ("best_of", self.best_of == Some(0)),
-            ("max_new_tokens", self.max_new_tokens == Some(0)),
-            ("top_k", self.top_k == Some(0)),
-            ("top_p", self.top_p.is_some_and(|mass| mass <= 0.0)),
-            ("typical_p", self.typical_p.is_some_and(|mass| mass <= 0.0)),
-        ]) {
-            return Err(ApiError::invalid(parameter, "must be strictly positive"));
-        }
-        check_range("top_n_tokens", self.top_n_tokens, 0..=MAX_TOP_TOKENS)?;
-        if streams && self.decoder_input_details == Some(true) {
-            return Err(ApiError::invalid("decoder_input_details", "is not supported when streaming"));
-        }
-        Ok(())
+    fn check(&self, streams: bool, caps: &Caps) -> Result<(), ApiError> {
+        check_positive("max_new_tokens", self.max_new_tokens)?;
+        check_positive("top_k", self.top_k)?;
+        check_positive("top_p", self.top_p)?;
+        check_positive("typical_p", self.typical_p)?;
+        check_range("top_n_tokens", self.top_n_tokens, 0..=caps.max_top_n_tokens)?;
+        check_range("best_of", self.best_of, 1..=caps.max_best_of.max(1))?;
+        let (has_rivals, is_greedy) = (self.best_of > Some(1), !self.samples() || self.temperature == Some(0.0));
+        let rules = [
+            (self.watermark == Some(true), "watermark", "is not supported"),
+            (self.adapter_id.is_some(), "adapter_id", "is not supported"),
+            (
+                streams && self.decoder_input_details == Some(true),
+                "decoder_input_details",
+                "is not supported when streaming",
+            ),
+            (has_rivals && streams, "best_of", "!= 1 is not supported when streaming tokens"),
+            (has_rivals && is_greedy, "best_of", "> 1 needs sampling"),
+            (has_rivals && self.seed.is_some(), "seed", "must not be set when `best_of` > 1"),
+        ];
+        let broken = rules.into_iter().find(|&(is_broken, ..)| is_broken);
+        broken.map_or(Ok(()), |(_, parameter, rule)| Err(ApiError::invalid(parameter, rule)))
     }
 }

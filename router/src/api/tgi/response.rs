@@ -4,19 +4,37 @@ use std::mem;
 use std::sync::Arc;
 
 use serde::Serialize;
+use utoipa::ToSchema;
 
 use crate::generation::{FinishReason, GeneratedToken, Output, Summary};
 use crate::text::{Detokenizer, Vocabulary};
 
-#[derive(Serialize)]
+#[derive(Serialize, ToSchema)]
 pub struct GenerateResponse {
     generated_text: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     details: Option<Details>,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, ToSchema)]
 struct Details {
+    #[serde(flatten)]
+    best: SequenceDetails,
+    /// The answers that lost, under `best_of`.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    best_of_sequences: Vec<BestOfSequence>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct BestOfSequence {
+    generated_text: String,
+    #[serde(flatten)]
+    details: SequenceDetails,
+}
+
+#[derive(Serialize, ToSchema)]
+struct SequenceDetails {
+    /// `length`, `eos_token` or `stop_sequence`.
     finish_reason: &'static str,
     generated_tokens: usize,
     seed: Option<u64>,
@@ -26,7 +44,7 @@ struct Details {
     top_tokens: Vec<Vec<Token>>,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, ToSchema)]
 pub struct StreamEvent {
     index: usize,
     token: Token,
@@ -36,7 +54,7 @@ pub struct StreamEvent {
     details: Option<StreamDetails>,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, ToSchema)]
 struct StreamDetails {
     finish_reason: &'static str,
     generated_tokens: usize,
@@ -44,7 +62,7 @@ struct StreamDetails {
     input_length: usize,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, ToSchema)]
 struct Token {
     id: u32,
     text: String,
@@ -52,13 +70,14 @@ struct Token {
     special: bool,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, ToSchema)]
 struct PrefillToken {
     id: u32,
     text: String,
     logprob: Option<f32>,
 }
 
+#[derive(Clone)]
 pub struct Writer {
     pub vocabulary: Arc<Vocabulary>,
     pub details: bool,
@@ -71,9 +90,19 @@ pub struct Writer {
 }
 
 impl Writer {
-    pub fn whole(mut self, output: &Output, summary: &Summary) -> GenerateResponse {
+    /// `answers` has the best first.
+    pub fn whole(self, answers: &[(Output, Summary)]) -> GenerateResponse {
+        let BestOfSequence { generated_text, details: best } = self.clone().sequence(&answers[0]);
+        let others = answers[1..].iter().map(|answer| self.clone().sequence(answer));
+        GenerateResponse {
+            generated_text,
+            details: self.details.then(|| Details { best, best_of_sequences: others.collect() }),
+        }
+    }
+
+    fn sequence(mut self, (output, summary): &(Output, Summary)) -> BestOfSequence {
         let tokens = output.tokens.iter().map(|generated| self.write(generated)).collect();
-        let details = self.details.then(|| Details {
+        let details = SequenceDetails {
             finish_reason: finish_reason(summary),
             generated_tokens: summary.generated_tokens,
             seed: summary.seed,
@@ -85,8 +114,8 @@ impl Writer {
                 .map(|generated| self.top_tokens(generated))
                 .filter(|top| !top.is_empty())
                 .collect(),
-        });
-        GenerateResponse { generated_text: self.generated_text, details }
+        };
+        BestOfSequence { generated_text: self.generated_text, details }
     }
 
     /// These routes always ask for a token, so each output of a stream has exactly one.
@@ -145,6 +174,6 @@ fn finish_reason(summary: &Summary) -> &'static str {
         _ if summary.generated_tokens == summary.max_new_tokens => "length",
         FinishReason::Length => "length",
         FinishReason::EndOfSequence => "eos_token",
-        FinishReason::Stop => "stop_sequence",
+        FinishReason::Stop(_) => "stop_sequence",
     }
 }

@@ -8,7 +8,15 @@ use self::shard::{FAULTY_SEED, LUCKY_SEED, UNLUCKY_SEED, VOCABULARY};
 use self::simulation::{Simulation, State};
 use super::*;
 
-const ROOMY: Config = Config { block_size: 4, num_blocks: 64, step_budget: 64, steps_in_flight: 2, max_drafts: 0 };
+const ROOMY: Config = Config {
+    block_size: 4,
+    num_blocks: 64,
+    step_budget: 64,
+    steps_in_flight: 2,
+    max_drafts: 0,
+    max_running: usize::MAX,
+    caches_prefixes: true,
+};
 
 /// A request whose prompt is one token repeated.
 fn request(token: u32, prompt_length: usize, max_new_tokens: usize) -> Request {
@@ -35,10 +43,11 @@ enum Action {
 
 /// Caches from barely one request's worth to a few, so that eviction and preemption are constant.
 fn any_config() -> impl Strategy<Value = Config> {
-    (1..=5_usize, 32..80_usize, 1..24_usize, 1..=2_usize, prop_oneof![Just(0), 1..8_usize]).prop_map(
-        |(block_size, tokens, step_budget, steps_in_flight, max_drafts)| {
+    let options = (prop_oneof![Just(0), 1..8_usize], 1..12_usize, prop::bool::weighted(0.9));
+    (1..=5_usize, 32..80_usize, 1..24_usize, 1..=2_usize, options).prop_map(
+        |(block_size, tokens, step_budget, steps_in_flight, (max_drafts, max_running, caches_prefixes))| {
             let num_blocks = tokens.div_ceil(block_size);
-            Config { block_size, num_blocks, step_budget, steps_in_flight, max_drafts }
+            Config { block_size, num_blocks, step_budget, steps_in_flight, max_drafts, max_running, caches_prefixes }
         },
     )
 }

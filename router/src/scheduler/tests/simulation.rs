@@ -110,6 +110,7 @@ impl Simulation {
 
     fn observe(&mut self) {
         let running = self.scheduler.running.iter();
+        assert!(running.len() <= self.scheduler.config.max_running);
         self.scheduler.pool.audit(running.flat_map(|running| running.blocks.iter().copied()));
         for (id, event) in self.scheduler.drain_events() {
             let client = self.clients.get_mut(&id).unwrap();

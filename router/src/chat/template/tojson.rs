@@ -24,6 +24,11 @@ pub fn tojson(value: &Value, options: Kwargs) -> Result<String, Error> {
     Ok(style.value(&json, 0))
 }
 
+/// With Python's default separators, and text left as it is.
+pub fn dumps(json: &Json) -> String {
+    Style { indent: None, comma: ", ".into(), colon: ": ".into(), ensure_ascii: false }.value(json, 0)
+}
+
 fn invalid(reason: impl ToString) -> Error {
     Error::new(ErrorKind::InvalidOperation, reason.to_string())
 }

@@ -9,14 +9,10 @@ use minijinja_contrib::pycompat;
 
 use super::tojson::tojson;
 
-/// Instructions that one rendering may run: ample for any conversation, and about a second's work.
-const FUEL: u64 = 20_000_000;
-
 pub fn environment() -> Environment<'static> {
     let mut environment = Environment::new();
     let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build();
     environment.set_syntax(syntax.expect("the delimiters are the default ones"));
-    environment.set_fuel(Some(FUEL));
     environment.set_unknown_method_callback(python_method);
     environment.add_filter("tojson", tojson);
     environment.add_function("raise_exception", raise_exception);

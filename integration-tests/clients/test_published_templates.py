@@ -1,0 +1,105 @@
+"""The published chat templates of the families that we serve, of which the trl package keeps copies."""
+
+import json
+from importlib.metadata import distribution
+
+import pytest
+from transformers import AutoTokenizer
+
+from chat_families import CALLS, FAMILIES, TOOLS
+from scripted_shard import scripted_model, write_tokenizer
+
+pytestmark = pytest.mark.clients
+
+# Each with the family whose calls it writes. The number after a name is trl's, not the model's version.
+TEMPLATES = {
+    **dict.fromkeys(["deepseek_r1_distill", "deepseekv3", *(f"deepseekv3_v{n}" for n in (2, 3, 4))], "deepseek-v3"),
+    **dict.fromkeys(["deepseekv3_v5", "deepseekv3_v6"], "deepseek-v3.1"),
+    **dict.fromkeys(["qwen2_5", "qwen3", "qwen3_instruct_2507", "qwen3_thinking_2507"], "qwen"),
+    **dict.fromkeys(["llama3_1", "llama3_2"], "llama"),
+    **dict.fromkeys(["llama3", "mistral", "mistral_v2", "qwen2", "smollm2"], "plain"),
+}
+SYSTEM, QUESTION = {"role": "system", "content": " Be brief.\n"}, {"role": "user", "content": "How 深 is <it>? "}
+CONVERSATIONS = [
+    [QUESTION],
+    [SYSTEM, QUESTION],
+    [QUESTION, {"role": "assistant", "content": "<think>\nHm.\n</think>\n\nVery."}, QUESTION],
+    [SYSTEM, QUESTION, {"role": "assistant", "content": "Very.", "reasoning_content": "Hm."}, QUESTION],
+]
+
+
+@pytest.fixture(scope="module", params=TEMPLATES)
+def model(request, tmp_path_factory):
+    folder, family = tmp_path_factory.mktemp("model"), TEMPLATES[request.param]
+    template = distribution("trl").locate_file(f"trl/chat_templates/{request.param}.jinja").read_text()
+    write_tokenizer(folder, added=FAMILIES[family].markers, chat_template=template, add_bos_token=True)
+    with scripted_model(folder) as model:
+        model.family, model.template, model.reference = family, template, AutoTokenizer.from_pretrained(folder)
+        yield model
+
+
+def ids(model, messages, **options):
+    reply = model.http.post("/v1/chat/completions", json={"messages": messages, "max_tokens": 1} | options)
+    assert reply.status_code == 200, reply.text
+    return list(model.shard.admitted[-1].token_ids)
+
+
+def assert_same_prompt(model, actual, messages, **options):
+    expected = model.reference.apply_chat_template(messages, add_generation_prompt=True, return_dict=False, **options)
+    assert model.prompt == model.reference.decode(expected)
+    assert actual == expected
+
+
+def history(count, spell, content=None):
+    calls = [
+        {"id": f"call_{name}", "type": "function", "function": {"name": name, "arguments": spell(arguments)}}
+        for name, arguments in CALLS[:count]
+    ]
+    results = [{"role": "tool", "content": f"{call['id']} is done", "tool_call_id": call["id"]} for call in calls]
+    return [QUESTION, {"role": "assistant", "content": content, "tool_calls": calls}, *results]
+
+
+def as_text(arguments):
+    return json.dumps(arguments, ensure_ascii=False)
+
+
+@pytest.mark.parametrize("messages", CONVERSATIONS)
+def test_conversations(model, messages):
+    for switches in [{}, *({"thinking": on, "enable_thinking": on} for on in (True, False))]:
+        assert_same_prompt(model, ids(model, messages, chat_template_kwargs=switches), messages, **switches)
+
+
+def test_tools_and_their_history_as_the_template_writes_them(model):
+    """As OpenAI's clients send them, against the form that the template itself wants."""
+    if model.family in ("qwen", "llama"):
+        assert_same_prompt(model, ids(model, history(1, as_text), tools=TOOLS), history(1, dict, ""), tools=TOOLS)
+    elif model.family != "plain":
+        ids(model, history(2, dict))
+        # Directly, since `apply_chat_template` removes the null content that the older ones look for.
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        content = None if "message['content'] is not none %}" in model.template else ""
+        options = {"chat_template": model.template, "add_generation_prompt": True, "bos_token": "<s>"}
+        [expected], _ = render_jinja_template([history(2, as_text, content)], eos_token="</s>", **options)
+        assert model.prompt == expected
+    else:
+        assert ids(model, history(2, dict)) == ids(model, history(2, as_text))
+
+
+@pytest.mark.parametrize("content", [None, "Down we go."])
+def test_nothing_of_a_tool_loop_is_left_out(model, content):
+    ids(model, [SYSTEM, *history(2, as_text, content)], tools=TOOLS)
+    for text in [
+        "Be brief.",
+        "潜水",
+        as_text(CALLS[0][1]),
+        "call_dive is done",
+        "call_dive_home is done",
+        content or "",
+    ]:
+        assert text in model.prompt
+
+
+def test_the_syntax_of_calls_is_recognised(model):
+    ids(model, [QUESTION], tools=TOOLS, tool_choice="required", reasoning_effort="none")
+    assert model.allows(FAMILIES[model.family].write(CALLS))

@@ -1,0 +1,69 @@
+//! Anthropic's routes, under `/v1/messages`.
+
+mod error;
+mod request;
+mod response;
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::response::{IntoResponse, Response};
+use serde::Serialize;
+use serde_json::{Value, json};
+use utoipa::ToSchema;
+
+pub use self::error::AnthropicError;
+use self::request::{MessagesInput, MessagesParameters};
+use self::response::{MessageReply, Writer};
+use super::body::Body;
+use super::error::ApiError;
+use super::openapi::Document;
+use super::turn::{Turn, unique_id};
+use super::{Server, blocks};
+use crate::generation::Plan;
+
+pub async fn respond(server: Arc<Server>, body: Body) -> Result<Response, ApiError> {
+    blocks::respond(server, body, prepare).await
+}
+
+fn prepare(server: &Server, body: &Body) -> Result<(Plan, (Turn, Writer)), ApiError> {
+    let parameters: MessagesParameters = body.parse()?;
+    let options = parameters.options()?;
+    let stops = options.stop.clone();
+    let (plan, turn) = server.plan_turn(MessagesInput::conversation(body)?, options)?;
+    let writer = Writer {
+        stem: unique_id(""),
+        model: server.info.name_in_reply(parameters.model)?,
+        streams: parameters.stream.unwrap_or(false),
+        input_tokens: turn.prompt_tokens,
+        stops,
+    };
+    Ok((plan, (turn, writer)))
+}
+
+#[derive(Serialize, ToSchema)]
+struct TokenCount {
+    input_tokens: usize,
+}
+
+pub async fn count_tokens(server: Arc<Server>, body: Body) -> Result<Response, ApiError> {
+    let count = server.work(body, |server, body| {
+        let prompt = server.chat.prompt(MessagesInput::conversation(body)?)?;
+        Ok(TokenCount { input_tokens: server.generator.tokenizer().encode(&prompt.text)?.len() })
+    });
+    Ok(Json(count.await?).into_response())
+}
+
+pub fn describe(document: &mut Document) {
+    let example: Value = json!({"messages": [{"role": "user", "content": "How deep is the sea?"}], "max_tokens": 100});
+    document
+        .post::<AnthropicError>("/v1/messages", "Answer a conversation", example.clone())
+        .takes::<MessagesInput>()
+        .takes::<MessagesParameters>()
+        .gives::<MessageReply>()
+        .gives_media("text/event-stream", json!({"type": "object", "required": ["type"]}));
+    document
+        .post::<AnthropicError>("/v1/messages/count_tokens", "Count the tokens of a conversation's prompt", example)
+        .takes::<MessagesInput>()
+        .gives::<TokenCount>();
+}

@@ -1,0 +1,198 @@
+//! The body of `/v1/messages`.
+
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
+use utoipa::ToSchema;
+
+use crate::api::body::{Body, Unsupported};
+use crate::api::content::{TextOr, TextPart, unsupported_part};
+use crate::api::error::{ApiError, check_positive, required};
+use crate::api::format::OutputFormat;
+use crate::api::openai::{Effort, Thinking};
+use crate::api::tools::{Offer, check_type};
+use crate::chat::{Conversation, Ending, Message, ToolCall, ToolChoice};
+use crate::generation::{Options, SamplingOptions};
+
+const UNSUPPORTED: Unsupported = &[("container", |_| false), ("mcp_servers", |servers| *servers == json!([]))];
+
+#[derive(Deserialize, ToSchema)]
+pub struct MessagesParameters {
+    /// Any name.
+    pub model: Option<String>,
+    pub stream: Option<bool>,
+    #[schema(minimum = 1)]
+    max_tokens: usize,
+    stop_sequences: Option<Vec<String>>,
+    temperature: Option<f64>,
+    top_k: Option<u64>,
+    top_p: Option<f64>,
+}
+
+impl MessagesParameters {
+    pub fn options(&self) -> Result<Options, ApiError> {
+        check_positive("max_tokens", Some(self.max_tokens))?;
+        let temperature = self.temperature.unwrap_or(1.0);
+        Ok(Options {
+            max_new_tokens: Some(self.max_tokens),
+            stop: self.stop_sequences.as_deref().unwrap_or_default().into(),
+            sampling: SamplingOptions { temperature, top_k: self.top_k, top_p: self.top_p, ..Default::default() },
+            ..Default::default()
+        })
+    }
+}
+
+#[derive(Deserialize, ToSchema)]
+pub struct MessagesInput {
+    /// A last one from the assistant is continued.
+    messages: Vec<InputMessage>,
+    system: Option<TextOr<TextPart>>,
+    tools: Option<Vec<InputTool>>,
+    tool_choice: Option<InputToolChoice>,
+    thinking: Option<Thinking>,
+    output_config: Option<OutputConfig>,
+    /// The older place of `output_config.format`.
+    output_format: Option<OutputFormat>,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(expecting = "a message object")]
+struct InputMessage {
+    #[schema(example = "user")]
+    role: String,
+    content: TextOr<InputBlock>,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(expecting = "a content block")]
+struct InputBlock {
+    /// `text`, `thinking`, `tool_use` or `tool_result`, each with its own fields.
+    #[schema(example = "text")]
+    r#type: String,
+    text: Option<String>,
+    thinking: Option<String>,
+    id: Option<String>,
+    name: Option<String>,
+    input: Option<Map<String, Value>>,
+    tool_use_id: Option<String>,
+    content: Option<TextOr<TextPart>>,
+    is_error: Option<bool>,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(expecting = "a tool object")]
+struct InputTool {
+    #[schema(example = "custom")]
+    r#type: Option<String>,
+    name: String,
+    description: Option<String>,
+    input_schema: Option<Map<String, Value>>,
+    strict: Option<bool>,
+}
+
+#[derive(Default, Deserialize, ToSchema)]
+#[serde(expecting = "an object")]
+struct InputToolChoice {
+    r#type: InputToolMode,
+    name: Option<String>,
+    disable_parallel_tool_use: Option<bool>,
+}
+
+#[derive(Default, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+enum InputToolMode {
+    #[default]
+    Auto,
+    Any,
+    Tool,
+    None,
+}
+
+#[derive(Default, Deserialize, ToSchema)]
+#[serde(expecting = "an object")]
+struct OutputConfig {
+    format: Option<OutputFormat>,
+    /// Given to the chat template as `reasoning_effort`.
+    effort: Option<Effort>,
+}
+
+impl MessagesInput {
+    pub fn conversation(body: &Body) -> Result<Conversation, ApiError> {
+        body.refuse(UNSUPPORTED)?;
+        let input: Self = body.parse()?;
+        let last = input.messages.last().ok_or_else(|| ApiError::invalid("messages", "cannot be empty"))?;
+        let ending = if last.role == "assistant" { Ending::Continue } else { Ending::NewTurn };
+        let system = input.system.map(|system| system.into_text("system")).transpose()?;
+        let mut messages = Vec::from_iter(system.map(|system| Message::new("system", system)));
+        for (index, message) in input.messages.into_iter().enumerate() {
+            message.add_to(&mut messages, &format!("messages[{index}].content"))?;
+        }
+        let config = input.output_config.unwrap_or_default();
+        let format = OutputFormat::resolve(config.format, "output_config.format")?;
+        Ok(Conversation {
+            messages,
+            ending,
+            tools: offer(input.tools.unwrap_or_default(), input.tool_choice.unwrap_or_default())?.resolve()?,
+            format: format.or(OutputFormat::resolve(input.output_format, "output_format")?),
+            thinking: input.thinking.map(Thinking::is_on),
+            variables: Effort::variables(config.effort),
+        })
+    }
+}
+
+impl InputMessage {
+    /// Results become messages of their own, before the rest of the turn.
+    fn add_to(self, messages: &mut Vec<Message>, parameter: &str) -> Result<(), ApiError> {
+        let (mut message, before) = (Message::new(&self.role, ""), messages.len());
+        let blocks = match self.content {
+            TextOr::Text(text) => {
+                message.content = text;
+                Vec::new()
+            }
+            TextOr::List(blocks) => blocks,
+        };
+        for (index, block) in blocks.into_iter().enumerate() {
+            let field = |name| format!("{parameter}[{index}].{name}");
+            match block.r#type.as_str() {
+                "text" => message.content += &required(&field("text"), block.text)?,
+                "thinking" => {
+                    *message.reasoning.get_or_insert_default() += &required(&field("thinking"), block.thinking)?
+                }
+                "tool_use" => message.calls.push(ToolCall {
+                    id: block.id,
+                    name: required(&field("name"), block.name)?,
+                    arguments: block.input.unwrap_or_default().into(),
+                }),
+                "tool_result" => {
+                    let text = block.content.map(|content| content.into_text(&field("content"))).transpose()?;
+                    let lead = if block.is_error == Some(true) { "Error: " } else { "" };
+                    let id = required(&field("tool_use_id"), block.tool_use_id)?;
+                    messages.push(Message::tool_result(id, format!("{lead}{}", text.unwrap_or_default())));
+                }
+                other => return Err(unsupported_part(parameter, other)),
+            }
+        }
+        if messages.len() == before || !message.content.is_empty() {
+            messages.push(message);
+        }
+        Ok(())
+    }
+}
+
+fn offer(tools: Vec<InputTool>, choice: InputToolChoice) -> Result<Offer, ApiError> {
+    let function = |(index, tool): (usize, InputTool)| {
+        check_type(index, tool.r#type.as_deref(), "custom")?;
+        let values = [json!(tool.name), json!(tool.description), json!(tool.input_schema), json!(tool.strict)];
+        Ok(["name", "description", "parameters", "strict"].map(String::from).into_iter().zip(values).collect())
+    };
+    Ok(Offer {
+        functions: tools.into_iter().enumerate().map(function).collect::<Result<_, ApiError>>()?,
+        choice: match choice.r#type {
+            InputToolMode::Auto => Some(ToolChoice::Auto),
+            InputToolMode::Any => Some(ToolChoice::Required),
+            InputToolMode::Tool => Some(ToolChoice::Named(required("tool_choice.name", choice.name)?)),
+            InputToolMode::None => None,
+        },
+        parallel: choice.disable_parallel_tool_use != Some(true),
+        preamble: None,
+    })
+}

@@ -1,0 +1,72 @@
+//! Structured output, in TGI's, OpenAI's and Anthropic's spellings. Every route takes them all.
+
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
+use utoipa::ToSchema;
+
+use super::error::ApiError;
+use crate::grammar::{Format, Pattern};
+
+/// A form that the answer must have.
+#[derive(Deserialize, ToSchema)]
+#[serde(expecting = "an object")]
+pub struct OutputFormat {
+    r#type: FormatType,
+    /// TGI's: the regex, or the schema as an object or a string. For `json_schema`, an object with a `schema`.
+    value: Option<Value>,
+    /// As in chat completions.
+    json_schema: Option<NamedSchema>,
+    /// As in responses and messages.
+    schema: Option<Map<String, Value>>,
+}
+
+#[derive(Deserialize, PartialEq, ToSchema)]
+#[serde(rename_all = "snake_case")]
+enum FormatType {
+    Text,
+    Json,
+    JsonObject,
+    JsonSchema,
+    Regex,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(expecting = "an object")]
+struct NamedSchema {
+    /// Any JSON object if it is left out.
+    schema: Option<Map<String, Value>>,
+}
+
+impl OutputFormat {
+    pub fn resolve(given: Option<Self>, parameter: &'static str) -> Result<Option<Format>, ApiError> {
+        let Some(given) = given.filter(|given| given.r#type != FormatType::Text) else {
+            return Ok(None);
+        };
+        let pattern = given.pattern().map_err(|rule| ApiError::invalid(parameter, rule))?;
+        Ok(Some(Format { parameter, pattern }))
+    }
+
+    fn pattern(self) -> Result<Pattern, String> {
+        let any_object = || json!({"type": "object"});
+        let openai = self.schema.map(Value::from);
+        let openai = openai.or(self.json_schema.map(|named| named.schema.map_or_else(any_object, Value::from)));
+        let schema = match (self.r#type, self.value) {
+            (FormatType::Regex, Some(Value::String(regex))) if !regex.is_empty() => return Ok(Pattern::Regex(regex)),
+            (FormatType::Regex, _) => return Err("needs a regex as its `value`".into()),
+            (FormatType::JsonSchema, Some(mut named)) => named.get_mut("schema").map(Value::take),
+            // huggingface_hub sends a schema as the `value` of a `json_object`.
+            (FormatType::JsonObject, value) => value.or(openai).or_else(|| Some(any_object())),
+            (_, value) => value.or(openai),
+        };
+        let schema = match schema.ok_or("needs a schema")? {
+            Value::String(text) => {
+                serde_json::from_str(&text).map_err(|error| format!("has a schema that is not JSON: {error}"))?
+            }
+            schema => schema,
+        };
+        let Value::Object(schema) = schema else {
+            return Err("has a schema that is not a JSON object".into());
+        };
+        Ok(Pattern::Json(schema))
+    }
+}

@@ -1,0 +1,75 @@
+//! `/v1/chat/completions`.
+
+mod request;
+mod response;
+
+use std::sync::Arc;
+
+use axum::response::Response;
+use serde::Deserialize;
+use serde_json::json;
+use utoipa::ToSchema;
+
+pub use self::request::ChatInput;
+use self::response::{ChatChoice, ChatChunkChoice, Writer};
+use super::OpenAiError;
+use super::answer::{Answer, Envelope};
+use super::parameters::{Choices, Decoding};
+use crate::api::Server;
+use crate::api::body::{Body, Unsupported};
+use crate::api::error::{ApiError, check_positive, check_range};
+use crate::api::openapi::Document;
+use crate::generation::{Options, Plan};
+
+const UNSUPPORTED: Unsupported = &[("best_of", |count| count == 1)];
+
+#[derive(Deserialize, ToSchema)]
+struct ChatLogprobsRequest {
+    logprobs: Option<bool>,
+    /// How many alternatives to list for each token.
+    top_logprobs: Option<u32>,
+}
+
+impl ChatLogprobsRequest {
+    /// How many alternatives to list, if log-probabilities are wanted at all.
+    fn alternatives(&self, most: u32) -> Result<Option<u32>, ApiError> {
+        check_range("top_logprobs", self.top_logprobs, 0..=most)?;
+        match (self.logprobs.unwrap_or(false), self.top_logprobs.unwrap_or(0)) {
+            (true, count) => Ok(Some(count)),
+            (false, 0) => Ok(None),
+            (false, _) => Err(ApiError::invalid("top_logprobs", "needs `logprobs` to be true")),
+        }
+    }
+}
+
+pub async fn respond(server: Arc<Server>, body: Body) -> Result<Response, ApiError> {
+    let (generations, answer) = server.admit(body, prepare).await?;
+    answer.respond(generations).await
+}
+
+pub fn prepare(server: &Server, body: &Body) -> Result<(Plan, Answer<Writer>), ApiError> {
+    body.refuse(UNSUPPORTED)?;
+    let (decoding, choices) = (Decoding::parse(body)?, body.parse::<Choices>()?);
+    let alternatives = body.parse::<ChatLogprobsRequest>()?.alternatives(server.caps.max_top_n_tokens)?;
+    let (parameter, max_tokens) = choices.max_tokens();
+    check_positive(parameter, max_tokens)?;
+    let count = choices.for_each_of(1)?;
+    let options = Options { choices: count, ..decoding.options(max_tokens, alternatives)? };
+    let (plan, turn) = server.plan_turn(body.parse::<ChatInput>()?.into_conversation()?, options)?;
+
+    let vocabulary = alternatives.map(|_| server.generator.tokenizer().vocabulary());
+    let writers = (0..count).map(|_| Writer::new(turn.parser.another(), vocabulary.cloned())).collect();
+    Ok((plan, Answer::new(server, decoding, &choices, turn.headers, vec![writers])?))
+}
+
+pub fn describe(document: &mut Document) {
+    let example = json!({"messages": [{"role": "user", "content": "How deep is the sea?"}], "max_tokens": 100});
+    document
+        .post::<OpenAiError>("/v1/chat/completions", "Answer a conversation", example)
+        .takes::<ChatInput>()
+        .takes::<Choices>()
+        .takes::<Decoding>()
+        .takes::<ChatLogprobsRequest>()
+        .gives::<Envelope<ChatChoice>>()
+        .streams::<Envelope<ChatChunkChoice>>();
+}

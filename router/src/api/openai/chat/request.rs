@@ -1,0 +1,146 @@
+//! The part of a chat request that makes the prompt.
+
+use serde::Deserialize;
+use serde_json::{Map, Value};
+use utoipa::ToSchema;
+
+use crate::api::content::{TextOr, TextPart};
+use crate::api::error::{ApiError, required};
+use crate::api::format::OutputFormat;
+use crate::api::openai::thinking::{Effort, Thinking};
+use crate::api::openai::tool_choice::WireToolChoice;
+use crate::api::tools::{Offer, check_type};
+use crate::chat::{Conversation, Ending, Message, ToolCall};
+
+#[derive(Deserialize, ToSchema)]
+pub struct ChatInput {
+    messages: Vec<ChatMessage>,
+    tools: Option<Vec<ChatTool>>,
+    tool_choice: Option<WireToolChoice>,
+    parallel_tool_calls: Option<bool>,
+    /// Words with which to introduce the tools.
+    tool_prompt: Option<String>,
+    response_format: Option<OutputFormat>,
+    thinking: Option<Thinking>,
+    reasoning_effort: Option<Effort>,
+    add_generation_prompt: Option<bool>,
+    continue_final_message: Option<bool>,
+    /// More variables for the chat template.
+    chat_template_kwargs: Option<Map<String, Value>>,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(expecting = "a message object")]
+struct ChatMessage {
+    #[schema(example = "user")]
+    role: String,
+    content: Option<TextOr<TextPart>>,
+    reasoning_content: Option<String>,
+    reasoning: Option<String>,
+    tool_calls: Option<Vec<PastCall>>,
+    tool_call_id: Option<String>,
+    /// DeepSeek's way to ask that the message be continued.
+    prefix: Option<bool>,
+    #[serde(flatten)]
+    other: Map<String, Value>,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(expecting = "a tool call object")]
+struct PastCall {
+    id: Option<String>,
+    function: PastFunction,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(expecting = "an object")]
+struct PastFunction {
+    name: String,
+    /// JSON text, or an object.
+    arguments: Option<Value>,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(expecting = "a tool object")]
+struct ChatTool {
+    #[schema(example = "function")]
+    r#type: Option<String>,
+    /// A `name`, and perhaps a `description`, `parameters` and `strict`.
+    #[schema(example = json!({"name": "dive", "parameters": {"properties": {"metres": {"type": "integer"}}}}))]
+    function: Option<Map<String, Value>>,
+}
+
+impl ChatInput {
+    pub fn into_conversation(self) -> Result<Conversation, ApiError> {
+        let last = self.messages.last().ok_or_else(|| ApiError::invalid("messages", "cannot be empty"))?;
+        let asked_to_continue = self.continue_final_message.or(last.prefix);
+        let has_calls = last.tool_calls.as_ref().is_some_and(|calls| !calls.is_empty());
+        let ending = match (asked_to_continue, self.add_generation_prompt) {
+            (Some(true), Some(true)) => {
+                let rule = "cannot be set when the last message is continued";
+                return Err(ApiError::invalid("add_generation_prompt", rule));
+            }
+            (Some(true), _) => Ending::Continue,
+            (None, None) if last.role == "assistant" && !has_calls => Ending::Continue,
+            (_, Some(false)) => Ending::Closed,
+            _ => Ending::NewTurn,
+        };
+        let mut messages = self.messages.into_iter().enumerate().map(message).collect::<Result<Vec<_>, _>>()?;
+        // TGI's rule: it continues unasked, and trims since a token carries the space before it.
+        if let (Ending::Continue, None, Some(last)) = (ending, asked_to_continue, messages.last_mut()) {
+            last.content.truncate(last.content.trim_end().len());
+        }
+        let offer = Offer {
+            functions: self.tools.into_iter().flatten().enumerate().map(function).collect::<Result<_, _>>()?,
+            choice: WireToolChoice::resolve(self.tool_choice),
+            parallel: self.parallel_tool_calls.unwrap_or(true),
+            preamble: self.tool_prompt,
+        };
+        let mut variables = Effort::variables(self.reasoning_effort);
+        variables.extend(self.chat_template_kwargs.unwrap_or_default());
+        Ok(Conversation {
+            messages,
+            ending,
+            tools: offer.resolve()?,
+            format: OutputFormat::resolve(self.response_format, "response_format")?,
+            thinking: self.thinking.map(Thinking::is_on).or(self.reasoning_effort.map(Effort::is_on)),
+            variables,
+        })
+    }
+}
+
+fn message((index, given): (usize, ChatMessage)) -> Result<Message, ApiError> {
+    let parameter = format!("messages[{index}].content");
+    let content = match given.content {
+        None if given.role == "assistant" => String::new(),
+        content => required(&parameter, content)?.into_text(&parameter)?,
+    };
+    let call = |PastCall { id, function }| ToolCall {
+        id,
+        name: function.name,
+        arguments: function.arguments.unwrap_or_else(|| Map::new().into()),
+    };
+    let mut other = given.other;
+    other.retain(|_, value| !value.is_null());
+    other.extend(given.prefix.map(|prefix| ("prefix".into(), prefix.into())));
+    let thinking = other.get("thinking").and_then(Value::as_str).map(String::from);
+    Ok(Message {
+        reasoning: given.reasoning_content.or(given.reasoning).or(thinking),
+        calls: given.tool_calls.into_iter().flatten().map(call).collect(),
+        call_id: given.tool_call_id,
+        other,
+        ..Message::new(&given.role, content)
+    })
+}
+
+fn function((index, tool): (usize, ChatTool)) -> Result<Map<String, Value>, ApiError> {
+    check_type(index, tool.r#type.as_deref(), "function")?;
+    let mut function = required(&format!("tools[{index}].function"), tool.function)?;
+    // TGI's name for them.
+    if let Some(arguments) = function.shift_remove("arguments")
+        && function.get("parameters").is_none_or(Value::is_null)
+    {
+        function.insert("parameters".into(), arguments);
+    }
+    Ok(function)
+}

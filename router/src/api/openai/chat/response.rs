@@ -1,0 +1,176 @@
+//! A chat completion's choices.
+
+use std::mem;
+use std::sync::Arc;
+
+use serde::Serialize;
+use utoipa::ToSchema;
+
+use crate::api::openai::answer::{ChoiceWriter, finish_reason};
+use crate::api::turn::{self, unique_id};
+use crate::chat::{Kind, Parser, Part};
+use crate::generation::Output;
+use crate::text::Vocabulary;
+
+#[derive(Serialize, ToSchema)]
+pub struct ChatChoice {
+    index: usize,
+    message: ChatReply,
+    logprobs: Option<ChatLogprobs>,
+    /// `stop`, `length` or `tool_calls`.
+    finish_reason: Option<&'static str>,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct ChatChunkChoice {
+    index: usize,
+    delta: ChatReply,
+    logprobs: Option<ChatLogprobs>,
+    finish_reason: Option<&'static str>,
+}
+
+/// A message, or a piece of one. Clients join the pieces' strings, so names and ids come only once.
+#[derive(Default, Serialize, ToSchema)]
+struct ChatReply {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    role: Option<&'static str>,
+    content: Option<String>,
+    reasoning_content: Option<String>,
+    /// The same, under vLLM's name.
+    reasoning: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    tool_calls: Option<Vec<ChatCall>>,
+    refusal: Option<&'static str>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct ChatCall {
+    /// Only in a stream.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    index: Option<usize>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    id: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    r#type: Option<&'static str>,
+    function: ChatFunction,
+}
+
+#[derive(Serialize, ToSchema)]
+struct ChatFunction {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    name: Option<String>,
+    /// JSON text.
+    arguments: String,
+}
+
+#[derive(Serialize, ToSchema)]
+struct ChatLogprobs {
+    content: Vec<ChosenLogprob>,
+    refusal: Option<&'static str>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct ChosenLogprob {
+    #[serde(flatten)]
+    chosen: Logprob,
+    top_logprobs: Vec<Logprob>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Logprob {
+    token: String,
+    logprob: f32,
+    #[schema(value_type = Vec<u32>)]
+    bytes: Vec<u8>,
+}
+
+pub struct Writer {
+    parser: Parser,
+    /// Set if log-probabilities are wanted.
+    vocabulary: Option<Arc<Vocabulary>>,
+    has_opened: bool,
+    calls_opened: usize,
+}
+
+impl Writer {
+    pub fn new(parser: Parser, vocabulary: Option<Arc<Vocabulary>>) -> Self {
+        Self { parser, vocabulary, has_opened: false, calls_opened: 0 }
+    }
+
+    fn reply(&mut self, parts: Vec<Part>, streams: bool) -> ChatReply {
+        let mut reply = ChatReply::default();
+        for Part { kind, text } in parts {
+            match kind {
+                Kind::Reasoning => *reply.reasoning.get_or_insert_default() += &text,
+                Kind::Text => *reply.content.get_or_insert_default() += &text,
+                Kind::Call { index, name } => {
+                    let opens = index == mem::replace(&mut self.calls_opened, index + 1);
+                    reply.tool_calls.get_or_insert_default().push(ChatCall {
+                        index: streams.then_some(index),
+                        id: opens.then(|| unique_id("call_")),
+                        r#type: opens.then_some("function"),
+                        function: ChatFunction { name: opens.then(|| name.to_string()), arguments: text },
+                    });
+                }
+            }
+        }
+        // Null only where the answer is calls, or may yet turn out to be.
+        if !self.parser.has_calls() && !(streams && self.parser.expects_calls()) {
+            reply.content.get_or_insert_default();
+        }
+        ChatReply { reasoning_content: reply.reasoning.clone(), ..reply }
+    }
+
+    fn finish_reason(&self, output: &Output) -> Option<&'static str> {
+        finish_reason(output)
+            .map(|reason| if reason == "stop" && self.parser.has_calls() { "tool_calls" } else { reason })
+    }
+
+    fn logprobs(&self, output: &Output) -> Option<ChatLogprobs> {
+        let vocabulary = self.vocabulary.as_ref()?;
+        let logprob = |id, logprob| Logprob {
+            token: vocabulary.text(id).into_owned(),
+            logprob,
+            bytes: vocabulary.bytes(id).to_vec(),
+        };
+        let content = output.tokens.iter().map(|generated| ChosenLogprob {
+            chosen: logprob(generated.token.id, generated.token.logprob),
+            top_logprobs: generated.token.top.iter().map(|top| logprob(top.id, top.logprob)).collect(),
+        });
+        Some(ChatLogprobs { content: content.collect(), refusal: None })
+    }
+}
+
+impl ChoiceWriter for Writer {
+    const ID_PREFIX: &str = "chatcmpl-";
+    const OBJECT: &str = "chat.completion";
+    const CHUNK_OBJECT: &str = "chat.completion.chunk";
+    type Whole = ChatChoice;
+    type Chunk = ChatChunkChoice;
+
+    fn whole(&mut self, index: usize, output: &Output) -> ChatChoice {
+        let parts = turn::parts(&mut self.parser, output);
+        let message = ChatReply { role: Some("assistant"), ..self.reply(parts, false) };
+        ChatChoice { index, message, logprobs: self.logprobs(output), finish_reason: self.finish_reason(output) }
+    }
+
+    fn chunks(&mut self, index: usize, output: &Output) -> Vec<ChatChunkChoice> {
+        let mut chunks = Vec::new();
+        // The role has a chunk of its own, as at OpenAI, whose client would count a first chunk's
+        // log-probabilities twice.
+        if !mem::replace(&mut self.has_opened, true) {
+            let delta = ChatReply { role: Some("assistant"), ..self.reply(Vec::new(), true) };
+            chunks.push(ChatChunkChoice { index, delta, logprobs: None, finish_reason: None });
+        }
+        let parts = turn::parts(&mut self.parser, output);
+        let (logprobs, finish_reason) = (self.logprobs(output), self.finish_reason(output));
+        if !parts.is_empty() || logprobs.is_some() || finish_reason.is_some() {
+            chunks.push(ChatChunkChoice { index, delta: self.reply(parts, true), logprobs, finish_reason });
+        }
+        chunks
+    }
+
+    fn reasoning_tokens(&self) -> usize {
+        self.parser.reasoning_tokens()
+    }
+}

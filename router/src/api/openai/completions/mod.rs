@@ -1,0 +1,70 @@
+//! `/v1/completions`.
+
+mod echo;
+mod request;
+mod response;
+
+use std::sync::Arc;
+
+use axum::response::Response;
+use serde_json::json;
+
+use self::echo::Echo;
+use self::request::{CompletionInput, Prompt};
+use self::response::{CompletionChoice, Writer};
+use super::OpenAiError;
+use super::answer::{Answer, Envelope};
+use super::parameters::{Choices, Decoding};
+use crate::api::Server;
+use crate::api::body::Body;
+use crate::api::error::ApiError;
+use crate::api::format::OutputFormat;
+use crate::api::headers::Headers;
+use crate::api::openapi::Document;
+use crate::generation::{Options, Plan};
+use crate::protocol::Logprobs;
+
+pub async fn respond(server: Arc<Server>, body: Body) -> Result<Response, ApiError> {
+    let (generations, answer) = server.admit(body, prepare).await?;
+    answer.respond(generations).await
+}
+
+fn prepare(server: &Server, body: &Body) -> Result<(Plan, Answer<Writer>), ApiError> {
+    let (decoding, choices) = (Decoding::parse(body)?, body.parse::<Choices>()?);
+    let mut input = CompletionInput::parse(body, &server.caps)?;
+    let format = OutputFormat::resolve(input.response_format.take(), "response_format")?;
+    let (tokenizer, prompts) = (server.generator.tokenizer(), input.prompts());
+    let count = choices.for_each_of(prompts.len())?;
+    let with_logprobs = input.logprobs.is_some();
+    let mut options = Options {
+        choices: input.candidates(count, decoding.streams(), &server.caps)?,
+        score_prompt: input.echoes() && with_logprobs,
+        grammar: format.map(|format| format.grammar(tokenizer)),
+        ..decoding.options(choices.max_tokens().1, input.logprobs)?
+    };
+    if options.choices > count {
+        options.sampling.logprobs = Logprobs::Raw;
+    }
+    let keep_special = options.keep_special;
+    let ids = input.encode(tokenizer)?;
+    let plan = server.generator.plan(&ids, options)?;
+
+    let vocabulary = tokenizer.vocabulary();
+    let writers = prompts.iter().zip(&ids).map(|(prompt, ids)| {
+        let echo = input.echoes().then(|| Arc::new(Echo::new(vocabulary, prompt.text(), ids, keep_special)));
+        vec![Writer { vocabulary: vocabulary.clone(), with_logprobs, echo, echoed_characters: 0 }; count]
+    });
+    let characters = prompts.iter().filter_map(Prompt::text).map(|text| text.chars().count()).sum();
+    Ok((plan, Answer::new(server, decoding, &choices, Headers::new(&server.info, characters), writers.collect())?))
+}
+
+pub fn describe(document: &mut Document) {
+    let example = json!({"prompt": "The sea is", "max_tokens": 20});
+    document
+        .post::<OpenAiError>("/v1/completions", "Continue or score text or token ids", example)
+        .takes::<CompletionInput>()
+        .takes::<Choices>()
+        .takes::<Decoding>()
+        .gives::<Envelope<CompletionChoice>>()
+        .streams::<Envelope<CompletionChoice>>();
+}

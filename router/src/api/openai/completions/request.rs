@@ -1,0 +1,114 @@
+//! The fields that only `/v1/completions` has.
+
+use std::slice;
+
+use serde::Deserialize;
+use serde_json::json;
+use utoipa::ToSchema;
+
+use crate::api::body::{Body, Unsupported};
+use crate::api::error::{ApiError, check_range};
+use crate::api::format::OutputFormat;
+use crate::api::openai::parameters::most_choices;
+use crate::args::Caps;
+use crate::text::{Tokenizer, infill_prompt};
+
+/// These need a chat template.
+const UNSUPPORTED: Unsupported = &[
+    ("tools", |tools| *tools == json!([])),
+    ("tool_choice", |choice| choice == "none" || choice == "auto"),
+    ("reasoning_effort", |_| false),
+    ("thinking", |_| false),
+];
+
+#[derive(Deserialize, ToSchema)]
+pub struct CompletionInput {
+    prompt: Prompts,
+    /// Puts the prompt before the answer. With `logprobs`, its tokens are scored too.
+    echo: Option<bool>,
+    /// How many alternatives to list for each token.
+    pub logprobs: Option<u32>,
+    /// The text that is to follow the answer, for a model with fill-in-the-middle tokens.
+    suffix: Option<String>,
+    /// How many answers to make, of which the `n` likeliest are given.
+    best_of: Option<usize>,
+    pub response_format: Option<OutputFormat>,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(untagged, expecting = "expected a string, a list of token ids, or a list of either")]
+enum Prompts {
+    One(Prompt),
+    Many(Vec<Prompt>),
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(untagged)]
+pub enum Prompt {
+    Text(String),
+    Ids(Vec<u32>),
+}
+
+impl Prompt {
+    pub fn text(&self) -> Option<&str> {
+        match self {
+            Self::Text(text) => Some(text),
+            Self::Ids(_) => None,
+        }
+    }
+}
+
+impl CompletionInput {
+    pub fn parse(body: &Body, caps: &Caps) -> Result<Self, ApiError> {
+        body.refuse(UNSUPPORTED)?;
+        let input: Self = body.parse()?;
+        caps.check_batch("prompt", input.prompts().len())?;
+        check_range("logprobs", input.logprobs, 0..=caps.max_top_n_tokens)?;
+        Ok(input)
+    }
+
+    /// Never empty, since `[]` is read as one prompt of no ids.
+    pub fn prompts(&self) -> &[Prompt] {
+        match &self.prompt {
+            Prompts::One(prompt) => slice::from_ref(prompt),
+            Prompts::Many(prompts) => prompts,
+        }
+    }
+
+    pub fn echoes(&self) -> bool {
+        self.echo.unwrap_or(false)
+    }
+
+    /// How many generations each prompt needs for its choices.
+    pub fn candidates(&self, choices: usize, streams: bool, caps: &Caps) -> Result<usize, ApiError> {
+        // Clients send 1, the default, whatever `n` is.
+        let Some(best_of) = self.best_of.filter(|&best_of| best_of != 1 && best_of != choices) else {
+            return Ok(choices);
+        };
+        if streams {
+            return Err(ApiError::invalid("best_of", "is not supported when streaming"));
+        }
+        let most = caps.max_best_of.min(most_choices(self.prompts().len()));
+        check_range("best_of", Some(best_of), choices..=most.max(choices))?;
+        Ok(best_of)
+    }
+
+    /// Ids are taken as they are, with no BOS added.
+    pub fn encode(&self, tokenizer: &Tokenizer) -> Result<Vec<Vec<u32>>, ApiError> {
+        let refusal = |rule| ApiError::invalid("suffix", rule).with_type("suffix not supported");
+        let suffix = self.suffix.as_deref().filter(|suffix| !suffix.is_empty());
+        let encode = |prompt: &Prompt| match (prompt, suffix) {
+            (Prompt::Text(text), Some(suffix)) if !self.echoes() => {
+                let text = infill_prompt(tokenizer, text, suffix);
+                let text =
+                    text.ok_or_else(|| refusal("is not supported: this model has no fill-in-the-middle tokens"))?;
+                Ok(tokenizer.encode_prompt(&text, None)?)
+            }
+            (_, Some(_)) => Err(refusal("is not supported with `echo` or token ids")),
+            (Prompt::Text(text), None) if !text.is_empty() => Ok(tokenizer.encode_prompt(text, None)?),
+            (Prompt::Ids(ids), None) if !ids.is_empty() => Ok(ids.clone()),
+            _ => Err(ApiError::invalid("prompt", "cannot be empty")),
+        };
+        self.prompts().iter().map(encode).collect()
+    }
+}

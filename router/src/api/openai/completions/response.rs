@@ -1,0 +1,117 @@
+//! A completion's choices.
+
+use std::sync::Arc;
+
+use serde::{Serialize, Serializer};
+use utoipa::ToSchema;
+
+use super::echo::Echo;
+use crate::api::openai::answer::{ChoiceWriter, finish_reason};
+use crate::generation::Output;
+use crate::protocol::Token;
+use crate::text::Vocabulary;
+
+#[derive(Serialize, ToSchema)]
+pub struct CompletionChoice {
+    index: usize,
+    text: String,
+    logprobs: Option<CompletionLogprobs>,
+    finish_reason: Option<&'static str>,
+}
+
+/// Four lists with an entry for each token.
+#[derive(Default, Serialize, ToSchema)]
+struct CompletionLogprobs {
+    tokens: Vec<String>,
+    token_logprobs: Vec<Option<f32>>,
+    #[schema(value_type = Vec<Option<HashMap<String, f32>>>)]
+    top_logprobs: Vec<Option<TopLogprobs>>,
+    text_offset: Vec<usize>,
+}
+
+/// A JSON object from token to log-probability, likeliest first.
+struct TopLogprobs(Vec<(String, f32)>);
+
+impl Serialize for TopLogprobs {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_map(self.0.iter().map(|(token, logprob)| (token, logprob)))
+    }
+}
+
+#[derive(Clone)]
+pub struct Writer {
+    pub vocabulary: Arc<Vocabulary>,
+    pub with_logprobs: bool,
+    /// The prompt, until it has been written.
+    pub echo: Option<Arc<Echo>>,
+    pub echoed_characters: usize,
+}
+
+impl Writer {
+    fn write(&mut self, index: usize, output: &Output) -> CompletionChoice {
+        let echo = self.echo.take();
+        let mut text = echo.as_ref().map_or_else(String::new, |echo| echo.text.clone());
+        self.echoed_characters += text.chars().count();
+        text += &output.text();
+        let logprobs = self.with_logprobs.then(|| self.logprobs(echo.as_deref(), output));
+        CompletionChoice { index, text, logprobs, finish_reason: finish_reason(output) }
+    }
+
+    fn logprobs(&self, echo: Option<&Echo>, output: &Output) -> CompletionLogprobs {
+        let mut logprobs = CompletionLogprobs::default();
+        let mut push = |id, scored: Option<&Token>, offset| {
+            logprobs.tokens.push(self.name(id));
+            logprobs.token_logprobs.push(scored.map(|token| token.logprob));
+            logprobs.top_logprobs.push(scored.map(|token| self.top_logprobs(token)));
+            logprobs.text_offset.push(offset);
+        };
+        if let Some(echo) = echo {
+            // Nothing predicts the first token.
+            push(echo.first_token, None, 0);
+            for (token, &offset) in output.prompt_scores.iter().zip(&echo.offsets[1..]) {
+                push(token.id, Some(token), offset);
+            }
+        }
+        for generated in &output.tokens {
+            push(generated.token.id, Some(&generated.token), self.echoed_characters + generated.offset);
+        }
+        logprobs
+    }
+
+    /// The alternatives and the token itself. Of two that are written alike, the likelier stays.
+    fn top_logprobs(&self, token: &Token) -> TopLogprobs {
+        let alternatives = token.top.iter().map(|top| (top.id, top.logprob));
+        let mut entries: Vec<(String, f32)> = Vec::new();
+        for (id, logprob) in alternatives.chain([(token.id, token.logprob)]) {
+            let name = self.name(id);
+            if entries.iter().all(|(listed, _)| *listed != name) {
+                entries.push((name, logprob));
+            }
+        }
+        TopLogprobs(entries)
+    }
+
+    /// A token's text, or OpenAI's `bytes:\xe6\xb5` if it is not whole characters.
+    fn name(&self, id: u32) -> String {
+        let bytes = self.vocabulary.bytes(id);
+        str::from_utf8(bytes).map_or_else(|_| format!("bytes:{}", bytes.escape_ascii()), String::from)
+    }
+}
+
+impl ChoiceWriter for Writer {
+    const ID_PREFIX: &str = "cmpl-";
+    const OBJECT: &str = "text_completion";
+    const CHUNK_OBJECT: &str = "text_completion";
+    type Whole = CompletionChoice;
+    type Chunk = CompletionChoice;
+
+    fn whole(&mut self, index: usize, output: &Output) -> CompletionChoice {
+        self.write(index, output)
+    }
+
+    fn chunks(&mut self, index: usize, output: &Output) -> Vec<CompletionChoice> {
+        let chunk = self.write(index, output);
+        let is_empty = chunk.text.is_empty() && !self.with_logprobs && output.summary.is_none();
+        if is_empty { Vec::new() } else { vec![chunk] }
+    }
+}

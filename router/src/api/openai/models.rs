@@ -1,0 +1,40 @@
+//! `/v1/models`.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::State;
+use serde::Serialize;
+use utoipa::ToSchema;
+
+use crate::api::Server;
+use crate::api::openapi::Document;
+
+#[derive(Serialize, ToSchema)]
+pub struct Model {
+    id: String,
+    object: &'static str,
+    created: u64,
+    owned_by: String,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct ModelList {
+    object: &'static str,
+    data: Vec<Model>,
+}
+
+pub async fn list(server: State<Arc<Server>>) -> Json<ModelList> {
+    Json(ModelList { object: "list", data: vec![retrieve(server).await.0] })
+}
+
+/// Any name stands for the served model, here as in requests.
+pub async fn retrieve(State(server): State<Arc<Server>>) -> Json<Model> {
+    let name = &server.info.served_model_name;
+    Json(Model { id: name.clone(), object: "model", created: 0, owned_by: name.clone() })
+}
+
+pub fn describe(document: &mut Document) {
+    document.get("/v1/models", "List the served model").gives::<ModelList>();
+    document.get("/v1/models/{name}", "Describe it, under any name").takes_path_parameter("name").gives::<Model>();
+}

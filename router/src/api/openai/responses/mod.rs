@@ -1,0 +1,43 @@
+//! `/v1/responses`, without the state that OpenAI keeps between requests.
+
+mod request;
+mod response;
+
+use std::sync::Arc;
+
+use axum::response::Response;
+use serde_json::json;
+
+use self::request::ResponsesInput;
+use self::response::{ResponseObject, Writer};
+use super::OpenAiError;
+use super::parameters::Decoding;
+use crate::api::body::Body;
+use crate::api::error::{ApiError, check_positive};
+use crate::api::openapi::Document;
+use crate::api::turn::Turn;
+use crate::api::{Server, blocks};
+use crate::generation::Plan;
+
+pub async fn respond(server: Arc<Server>, body: Body) -> Result<Response, ApiError> {
+    blocks::respond(server, body, prepare).await
+}
+
+fn prepare(server: &Server, body: &Body) -> Result<(Plan, (Turn, Writer)), ApiError> {
+    let (decoding, input) = (Decoding::parse(body)?, ResponsesInput::parse(body)?);
+    check_positive("max_output_tokens", input.max_output_tokens)?;
+    let options = decoding.options(input.max_output_tokens, None)?;
+    let (plan, turn) = server.plan_turn(input.into_conversation()?, options)?;
+    let streams = decoding.streams();
+    Ok((plan, (turn, Writer::new(server.info.name_in_reply(decoding.model)?, streams, body))))
+}
+
+pub fn describe(document: &mut Document) {
+    let example = json!({"input": "How deep is the sea?", "max_output_tokens": 100});
+    document
+        .post::<OpenAiError>("/v1/responses", "Answer a list of items. Nothing is stored", example)
+        .takes::<ResponsesInput>()
+        .takes::<Decoding>()
+        .gives::<ResponseObject>()
+        .gives_media("text/event-stream", json!({"type": "object", "required": ["type", "sequence_number"]}));
+}

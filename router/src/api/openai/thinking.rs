@@ -1,0 +1,50 @@
+//! The spellings of the switch for reasoning.
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
+use utoipa::ToSchema;
+
+/// DeepSeek's and Anthropic's switch.
+#[derive(Deserialize, ToSchema)]
+#[serde(expecting = "an object")]
+pub struct Thinking {
+    r#type: ThinkingMode,
+}
+
+#[derive(Deserialize, PartialEq, ToSchema)]
+#[serde(rename_all = "lowercase")]
+enum ThinkingMode {
+    Enabled,
+    Adaptive,
+    Disabled,
+}
+
+impl Thinking {
+    pub fn is_on(self) -> bool {
+        self.r#type != ThinkingMode::Disabled
+    }
+}
+
+/// `none` turns reasoning off, and the rest turn it on.
+#[derive(Clone, Copy, Deserialize, PartialEq, Serialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Effort {
+    None,
+    Minimal,
+    Low,
+    Medium,
+    High,
+    XHigh,
+    Max,
+}
+
+impl Effort {
+    pub fn is_on(self) -> bool {
+        self != Self::None
+    }
+
+    /// For the templates that know more than on and off.
+    pub fn variables(effort: Option<Self>) -> Map<String, Value> {
+        Map::from_iter(effort.map(|effort| ("reasoning_effort".into(), json!(effort))))
+    }
+}

@@ -1,0 +1,21 @@
+//! `/playground`: a page on which to chat with the model.
+
+use axum::http::header;
+use axum::response::{Html, IntoResponse};
+
+const PAGE: &str = concat!(
+    include_str!("page.html"),
+    "<style>\n",
+    include_str!("page.css"),
+    "</style>\n<script type=\"module\">\n",
+    include_str!("page.js"),
+    "</script>\n",
+);
+
+/// The page loads nothing, and talks only to this server.
+const POLICY: &str =
+    "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:; connect-src 'self'";
+
+pub async fn page() -> impl IntoResponse {
+    ([(header::CONTENT_SECURITY_POLICY, POLICY)], Html(PAGE))
+}

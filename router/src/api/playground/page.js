@@ -1,0 +1,124 @@
+// Whatever the model or the server says is set as text, never as markup.
+const byId = (id) => document.getElementById(id);
+const [chat, form, input] = ["chat", "form", "input"].map(byId);
+let history = [];
+let running = null;
+
+function request(messages, signal) {
+  const [system, temperature, maxTokens, thinking, key] =
+    ["system", "temperature", "max-tokens", "thinking", "key"].map((id) => byId(id).value);
+  return fetch("v1/chat/completions", {
+    method: "POST",
+    signal,
+    headers: { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) },
+    body: JSON.stringify({
+      messages: system ? [{ role: "system", content: system }, ...messages] : messages,
+      temperature: temperature ? Number(temperature) : null,
+      max_tokens: maxTokens ? Number(maxTokens) : null,
+      thinking: thinking ? { type: thinking } : null,
+      stream: true,
+      // A chunk need not be one token, and an answer that is stopped gets no usage: these count them.
+      logprobs: true,
+    }),
+  });
+}
+
+async function* choices(response) {
+  if (!response.ok) {
+    if (response.status === 401) byId("settings").open = true;
+    const body = await response.json().catch(() => null);
+    throw new Error(body?.error?.message ?? `The server answered ${response.status}`);
+  }
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  for (let unread = ""; ; ) {
+    const { done, value } = await reader.read();
+    if (done) throw new Error("The connection closed before the answer ended");
+    const lines = (unread + value).split("\n");
+    unread = lines.pop();
+    for (const line of lines.filter((line) => line.startsWith("data: "))) {
+      if (line === "data: [DONE]") return;
+      const chunk = JSON.parse(line.slice("data: ".length));
+      if (chunk.error) throw new Error(chunk.error.message);
+      yield* chunk.choices;
+    }
+  }
+}
+
+function describe({ sent, first, last, tokens }) {
+  if (!tokens) return [];
+  const figures = [`First token in ${Math.round(first - sent)} ms`, `${tokens} ${tokens > 1 ? "tokens" : "token"}`];
+  if (last > first) figures.push(`${((1000 * (tokens - 1)) / (last - first)).toFixed(1)} tokens/s`);
+  return figures;
+}
+
+// Stays at the end of the page, unless the reader has scrolled away from it.
+function update(change) {
+  const follows = chat.scrollHeight - chat.scrollTop - chat.clientHeight < 40;
+  change();
+  if (follows) chat.scrollTop = chat.scrollHeight;
+}
+
+function setRunning(controller) {
+  running = controller;
+  byId("send").hidden = Boolean(running);
+  byId("stop").hidden = !running;
+}
+
+async function ask(question) {
+  const view = byId("answer").content.firstElementChild.cloneNode(true);
+  const [thoughts, reasoning, content, error, figures] =
+    ["thoughts", "reasoning", "content", "error", "figures"].map((name) => view.querySelector(`.${name}`));
+  chat.append(Object.assign(document.createElement("p"), { className: "user", textContent: question }), view);
+  chat.scrollTop = chat.scrollHeight;
+
+  const [conversation, turn] = [history, { role: "user", content: question }];
+  const timing = { sent: performance.now(), tokens: 0 };
+  const notes = [];
+  setRunning(new AbortController());
+  try {
+    for await (const choice of choices(await request([...conversation, turn], running.signal))) {
+      if (!choice.logprobs) continue;
+      timing.last = performance.now();
+      timing.first ??= timing.last;
+      timing.tokens += choice.logprobs.content.length;
+      if (choice.finish_reason === "length") notes.push("Reached the token limit");
+      update(() => {
+        thoughts.hidden &&= !choice.delta.reasoning_content;
+        reasoning.append(choice.delta.reasoning_content ?? "");
+        content.append(choice.delta.content ?? "");
+        figures.textContent = describe(timing).join(" · ");
+      });
+    }
+  } catch (failure) {
+    if (failure.name === "AbortError") notes.push("Stopped");
+    else update(() => Object.assign(error, { hidden: false, textContent: failure.message }));
+  }
+  figures.textContent = [...describe(timing), ...notes].join(" · ");
+  if (timing.tokens) conversation.push(turn, { role: "assistant", content: content.textContent });
+  else if (conversation === history) input.value ||= question;
+  setRunning(null);
+  input.focus();
+}
+
+form.addEventListener("submit", (event) => {
+  event.preventDefault();
+  if (running || !input.value.trim()) return;
+  ask(input.value);
+  input.value = "";
+});
+input.addEventListener("keydown", (event) => {
+  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+  event.preventDefault();
+  form.requestSubmit();
+});
+// A browser cannot point at a wrong setting while it is folded away.
+form.addEventListener("invalid", () => (byId("settings").open = true), true);
+byId("stop").addEventListener("click", () => running?.abort());
+byId("clear").addEventListener("click", () => {
+  running?.abort();
+  history = [];
+  chat.replaceChildren();
+});
+
+const models = await (await fetch("v1/models")).json();
+byId("model").textContent = models.data[0].id;

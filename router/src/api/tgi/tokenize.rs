@@ -1,0 +1,73 @@
+//! `/tokenize` and `/chat_tokenize`.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::response::{IntoResponse, Response};
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+use utoipa::ToSchema;
+
+use super::TgiError;
+use crate::api::Server;
+use crate::api::body::Body;
+use crate::api::error::ApiError;
+use crate::api::openai::chat::ChatInput;
+use crate::api::openapi::Document;
+
+#[derive(Deserialize, ToSchema)]
+struct TokenizeRequest {
+    inputs: String,
+}
+
+/// `start` and `stop` count bytes of UTF-8. Each token of a split character covers all of it.
+#[derive(Serialize, ToSchema)]
+struct TokenSpan {
+    id: u32,
+    text: String,
+    start: usize,
+    stop: usize,
+}
+
+#[derive(Serialize, ToSchema)]
+struct ChatTokens {
+    tokenize_response: Vec<TokenSpan>,
+    templated_text: String,
+}
+
+pub async fn tokenize(server: Arc<Server>, body: Body) -> Result<Response, ApiError> {
+    let job = |server: &Server, body: &Body| {
+        let TokenizeRequest { inputs } = body.parse()?;
+        Ok(Json(spans(server, &inputs, true)?).into_response())
+    };
+    server.work(body, job).await
+}
+
+pub async fn chat_tokenize(server: Arc<Server>, body: Body) -> Result<Response, ApiError> {
+    let job = |server: &Server, body: &Body| {
+        let templated_text = server.chat.prompt(body.parse::<ChatInput>()?.into_conversation()?)?.text;
+        let tokenize_response = spans(server, &templated_text, false)?;
+        Ok(Json(ChatTokens { tokenize_response, templated_text }).into_response())
+    };
+    server.work(body, job).await
+}
+
+fn spans(server: &Server, text: &str, is_raw_prompt: bool) -> Result<Vec<TokenSpan>, ApiError> {
+    let spans = server.generator.tokenizer().spans(text, is_raw_prompt)?.into_iter().map(|(id, span)| {
+        let bytes = text.as_bytes().get(span.clone()).unwrap_or_default();
+        TokenSpan { id, text: String::from_utf8_lossy(bytes).into(), start: span.start, stop: span.end }
+    });
+    Ok(spans.collect())
+}
+
+pub fn describe(document: &mut Document) {
+    document
+        .post::<TgiError>("/tokenize", "List the tokens of a prompt", json!({"inputs": "The sea is"}))
+        .takes::<TokenizeRequest>()
+        .gives_list::<TokenSpan>();
+    let example = json!({"messages": [{"role": "user", "content": "How deep is the sea?"}]});
+    document
+        .post::<TgiError>("/chat_tokenize", "Show the prompt that a conversation makes", example)
+        .takes::<ChatInput>()
+        .gives::<ChatTokens>();
+}

@@ -1,0 +1,68 @@
+//! The checks on tools that all chat dialects share.
+
+use serde_json::{Map, Value};
+
+use super::error::ApiError;
+use crate::chat::{Tool, ToolChoice, Tools};
+use crate::limits::{MAX_TOOL_NAME_BYTES, MAX_TOOLS};
+
+/// A request's tools, once its dialect has put them in OpenAI's form.
+pub struct Offer {
+    /// Each has a `name`, and perhaps a `description`, `parameters` and `strict`.
+    pub functions: Vec<Map<String, Value>>,
+    /// Unset forbids calls.
+    pub choice: Option<ToolChoice>,
+    pub parallel: bool,
+    pub preamble: Option<String>,
+}
+
+impl Offer {
+    pub fn resolve(self) -> Result<Option<Tools>, ApiError> {
+        let Self { functions, choice, parallel, preamble } = self;
+        if functions.len() > MAX_TOOLS {
+            let rule = format!("supports up to {MAX_TOOLS} entries. Given: {}", functions.len());
+            return Err(ApiError::invalid("tools", rule));
+        }
+        let offered = functions.into_iter().enumerate().map(tool).collect::<Result<Vec<_>, _>>()?;
+        let rule = match &choice {
+            Some(ToolChoice::Required) if offered.is_empty() => "asks for a call, but there are no `tools`".to_owned(),
+            Some(ToolChoice::Named(name)) if offered.iter().all(|tool| tool.name != *name) => {
+                format!("names `{name:.40}`, which is not among the `tools`")
+            }
+            _ => {
+                let choice = choice.filter(|_| !offered.is_empty());
+                let preamble = preamble.filter(|preamble| !preamble.is_empty());
+                return Ok(choice.map(|choice| Tools { offered, choice, parallel, preamble }));
+            }
+        };
+        Err(ApiError::invalid("tool_choice", rule).with_type("tool_error"))
+    }
+}
+
+fn tool((index, mut function): (usize, Map<String, Value>)) -> Result<Tool, ApiError> {
+    let invalid = |rule: &str| ApiError::invalid(&format!("tools[{index}]"), rule);
+    function.retain(|_, value| !value.is_null());
+    let Some(name) = function.get("name").and_then(Value::as_str).filter(|name| is_writable(name)) else {
+        let rule = format!("needs a `name` of 1 to {MAX_TOOL_NAME_BYTES} bytes, on one line and without \" \\ < or `");
+        return Err(invalid(&rule));
+    };
+    if function.get("parameters").is_some_and(|parameters| !parameters.is_object()) {
+        return Err(invalid("has parameters that are not a JSON schema object"));
+    }
+    Ok(Tool { name: name.into(), function })
+}
+
+/// Whether every syntax can hold the name as it is.
+fn is_writable(name: &str) -> bool {
+    let is_markup = |letter: char| letter.is_control() || "\"\\<`".contains(letter);
+    (1..=MAX_TOOL_NAME_BYTES).contains(&name.len()) && name.trim() == name && !name.contains(is_markup)
+}
+
+/// Refuses the tools that a provider runs itself, such as web search.
+pub fn check_type(index: usize, given: Option<&str>, expected: &str) -> Result<(), ApiError> {
+    let Some(given) = given.filter(|&given| given != expected) else {
+        return Ok(());
+    };
+    let rule = format!("is `{given:.40}`: only `{expected}` is supported");
+    Err(ApiError::invalid(&format!("tools[{index}].type"), rule))
+}

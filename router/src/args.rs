@@ -1,0 +1,113 @@
+//! The command line. The launcher passes on only the flags that it was given, so defaults live here.
+
+use std::net::IpAddr;
+use std::path::PathBuf;
+
+use axum::http::HeaderValue;
+use clap::builder::RangedU64ValueParser;
+
+/// Serves HTTP for shards that are already running. Use text-generation-launcher to start both.
+///
+/// If API_KEY is set, requests must carry it. COMPUTE_TYPE replaces the x-compute-type header.
+#[derive(clap::Parser)]
+#[command(version)]
+pub struct Args {
+    /// The folder with the model's tokenizer and configuration files.
+    #[arg(long)]
+    pub model_path: PathBuf,
+    /// A file to read in place of tokenizer_config.json. Its chat template beats any other.
+    #[arg(long)]
+    pub tokenizer_config_path: Option<PathBuf>,
+    /// Log one JSON object on each line.
+    #[arg(long)]
+    pub json_output: bool,
+    /// Only check that the tokenizer, the configuration and the chat template load.
+    #[arg(long, conflicts_with = "ServeArgs")]
+    pub check: bool,
+    #[command(flatten)]
+    pub serve: Option<ServeArgs>,
+    #[command(flatten)]
+    pub caps: Caps,
+}
+
+#[derive(clap::Args)]
+pub struct ServeArgs {
+    /// The model's id, as /info reports it.
+    #[arg(long)]
+    pub model_id: String,
+    /// The revision that /info reports.
+    #[arg(long)]
+    pub model_sha: Option<String>,
+    /// The model's name under /v1 [default: --model-id].
+    #[arg(long)]
+    pub served_model_name: Option<String>,
+    /// A shard's socket, as unix:PATH. Give one for each rank, in order.
+    #[arg(long, required = true)]
+    pub shard_address: Vec<String>,
+    /// The IP address to listen on.
+    #[arg(long)]
+    pub hostname: IpAddr,
+    /// The port to listen on.
+    #[arg(long)]
+    pub port: u16,
+    /// An origin whose pages may call the API. Repeat it for more [default: any].
+    #[arg(long)]
+    pub cors_allow_origin: Vec<HeaderValue>,
+    /// The longest prompt [default: one less than --max-total-tokens].
+    #[arg(long)]
+    pub max_input_tokens: Option<usize>,
+    /// The longest prompt and answer together [default: the most that the model and cache allow].
+    #[arg(long)]
+    pub max_total_tokens: Option<usize>,
+    /// The most tokens that one step computes.
+    #[arg(long, value_parser = at_least(1))]
+    pub max_batch_prefill_tokens: usize,
+    /// The most sequences that run together [default: as many as fit].
+    #[arg(long, value_parser = at_least(1))]
+    pub max_batch_size: Option<usize>,
+    /// How many requests may be queued or running.
+    #[arg(long, value_parser = at_least(1))]
+    pub max_concurrent_requests: usize,
+    /// The most drafted tokens that a sequence verifies in one step.
+    #[arg(long, default_value_t = 0)]
+    pub speculate: usize,
+    /// Compute every prompt from its start.
+    #[arg(long)]
+    pub no_prefix_caching: bool,
+    /// Send a step only once the last is answered: slower, and the oracle for overlapped steps.
+    #[arg(long, hide = true)]
+    pub no_overlap: bool,
+}
+
+// What the operator lets one request ask for.
+#[derive(Clone, Copy, clap::Args)]
+pub struct Caps {
+    /// The most bytes in a request's body.
+    #[arg(long, default_value_t = 2_000_000, value_parser = at_least(1))]
+    pub payload_limit: usize,
+    /// The largest best_of.
+    #[arg(long, default_value_t = 2, value_parser = at_least(0))]
+    pub max_best_of: usize,
+    /// The most stop strings.
+    #[arg(long, default_value_t = 32, value_parser = at_least(0))]
+    pub max_stop_sequences: usize,
+    /// The most alternatives to list for a token.
+    #[arg(long, default_value_t = 20)]
+    pub max_top_n_tokens: u32,
+    /// The most prompts in one request.
+    #[arg(long, default_value_t = 64, value_parser = at_least(1))]
+    pub max_client_batch_size: usize,
+    /// How many requests are rendered and tokenised at once.
+    #[arg(long, default_value_t = 2, value_parser = at_least(1))]
+    pub validation_workers: usize,
+    /// Fill details.prefill when decoder_input_details asks for it.
+    #[arg(long)]
+    pub enable_prefill_logprobs: bool,
+    /// Refuse every request that needs a grammar.
+    #[arg(long)]
+    pub disable_grammar_support: bool,
+}
+
+fn at_least(least: u64) -> RangedU64ValueParser<usize> {
+    (least..=u64::from(u32::MAX)).into()
+}

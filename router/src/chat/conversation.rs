@@ -1,0 +1,99 @@
+//! What every chat dialect reduces a request to.
+
+use serde_json::{Map, Value};
+
+use crate::grammar::{Format, Schema};
+
+#[derive(Debug, Default)]
+pub struct Conversation {
+    /// Not empty.
+    pub messages: Vec<Message>,
+    pub ending: Ending,
+    /// Unset if the model may call none.
+    pub tools: Option<Tools>,
+    pub format: Option<Format>,
+    /// Whether the model is to reason first. Unset leaves it to the model.
+    pub thinking: Option<bool>,
+    /// More variables for the template.
+    pub variables: Map<String, Value>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Message {
+    pub role: String,
+    pub content: String,
+    pub reasoning: Option<String>,
+    pub calls: Vec<ToolCall>,
+    /// For the role `tool`, the call that this answers.
+    pub call_id: Option<String>,
+    /// Whatever else the client sent, such as `name`: templates see it all.
+    pub other: Map<String, Value>,
+}
+
+impl Message {
+    pub fn new(role: &str, content: impl Into<String>) -> Self {
+        // Templates know OpenAI's `developer` by its older name.
+        let role = if role == "developer" { "system" } else { role };
+        Self { role: role.into(), content: content.into(), ..Self::default() }
+    }
+
+    pub fn tool_result(call_id: String, content: String) -> Self {
+        Self { call_id: Some(call_id), ..Self::new("tool", content) }
+    }
+}
+
+/// Where the prompt leaves off.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Ending {
+    /// At the start of the assistant's answer.
+    #[default]
+    NewTurn,
+    /// After the last message and whatever closes it.
+    Closed,
+    /// Inside the last message, which the model carries on.
+    Continue,
+}
+
+#[derive(Clone, Debug)]
+pub struct ToolCall {
+    pub id: Option<String>,
+    pub name: String,
+    /// An object, or its JSON text: whichever the client sent.
+    pub arguments: Value,
+}
+
+#[derive(Debug)]
+pub struct Tools {
+    /// Not empty.
+    pub offered: Vec<Tool>,
+    pub choice: ToolChoice,
+    /// Whether one answer may make several calls.
+    pub parallel: bool,
+    /// The client's own words to introduce them with.
+    pub preamble: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum ToolChoice {
+    Auto,
+    Required,
+    Named(String),
+}
+
+#[derive(Debug)]
+pub struct Tool {
+    pub name: String,
+    /// OpenAI's `function` object, in the client's order, which the prompt keeps.
+    pub function: Map<String, Value>,
+}
+
+impl Tool {
+    pub fn parameters(&self) -> Option<&Schema> {
+        self.function.get("parameters")?.as_object()
+    }
+
+    /// Whether the arguments must fit the schema even in a call that the model chose to make.
+    pub fn is_strict(&self) -> bool {
+        self.function.get("strict").is_some_and(|strict| strict == true)
+    }
+}

@@ -1,0 +1,138 @@
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::sample::select;
+
+use super::*;
+use crate::chat::tools::{DEEPSEEK_V3, DEEPSEEK_V3_1, HERMES, LLAMA, MISTRAL, SYNTAXES};
+
+fn parse(start: Reasoning, syntax: &'static dyn ToolSyntax, tokens: &[&str]) -> Vec<Part> {
+    let mut parser = Parser::new(start, Some((syntax, ["dive".into(), "深".into()].into())));
+    let mut whole = Vec::new();
+    for (index, &token) in tokens.iter().enumerate() {
+        parser.read([token], index + 1 == tokens.len()).into_iter().for_each(|part| part.add_to(&mut whole));
+    }
+    whole
+}
+
+fn characters(text: &str) -> Vec<&str> {
+    text.split_inclusive(|_| true).chain([""]).collect()
+}
+
+/// The parts in short, once they are seen to be the same for the whole text and a character at a time.
+fn outline(start: Reasoning, syntax: &'static dyn ToolSyntax, text: &str) -> Vec<String> {
+    let whole = parse(start, syntax, &[text]);
+    assert_eq!(parse(start, syntax, &characters(text)), whole);
+    let short = |Part { kind, text }| match kind {
+        Kind::Reasoning => format!("({text})"),
+        Kind::Text => text,
+        Kind::Call { name, .. } => format!("{name}:{text}"),
+    };
+    whole.into_iter().map(short).collect()
+}
+
+#[test]
+fn reasoning_is_split_from_the_answer() {
+    for (start, text, expected) in [
+        (Reasoning::Possible, "\n<think>\nHm <b>.\n</think>\n\nYes </think>", &["(Hm <b>.)", "Yes </think>"][..]),
+        (Reasoning::Open, " so</think>Yes", &["( so)", "Yes"]),
+        (Reasoning::Open, "cut off </thi", &["(cut off </thi)"]),
+        (Reasoning::Open, "<tool_call>{\"name\": \"dive\"}</think>", &["(<tool_call>{\"name\": \"dive\"})"]),
+        (Reasoning::Possible, "<think>\n\n</think>\n\nYes", &["Yes"]),
+        (Reasoning::Possible, " <thin ice> <think>", &[" <thin ice> <think>"]),
+        (Reasoning::Over, "<think>Yes ", &["<think>Yes "]),
+    ] {
+        assert_eq!(outline(start, &HERMES, text), expected);
+    }
+}
+
+#[test]
+fn calls_are_read_as_models_write_them() {
+    let cases: &[(&'static dyn ToolSyntax, &str, &[&str])] = &[
+        (
+            &HERMES,
+            "Wait.\n<tool_call>\n{\"name\": \"dive\", \"arguments\": {\"m\": \"</tool_call>}\\\"\"}}\n</tool_call>\nOK",
+            &["Wait.", r#"dive:{"m": "</tool_call>}\""}"#, "OK"],
+        ),
+        (&HERMES, r#"<tool_call>{"arguments": {"m": 1}, "name": "fly"}</tool_call>"#, &[r#"fly:{"m":1}"#]),
+        (&HERMES, r#"<tool_call>{"name": "dive", "arguments": "{\"m\": 1}"}"#, &[r#"dive:{"m": 1}"#]),
+        (&HERMES, r#"<tool_call>{"name": "dive"}</tool_c"#, &["dive:{}"]),
+        (&HERMES, r#"<tool_call>{"name": "dive", "arguments": {"m": [1</tool_call>So"#, &[r#"dive:{"m": [1"#, "So"]),
+        (&HERMES, "Use <tool_call> tags, <tool_call>{\"na", &["Use <tool_call> tags, <tool_call>{\"na"]),
+        (&LLAMA, r#"<|python_tag|>{"type": "function", "name": "深", "parameters": {}}"#, &["深:{}"]),
+        (&LLAMA, r#" {"name": "Ann", "parameters": {}}"#, &[r#" {"name": "Ann", "parameters": {}}"#]),
+        (&LLAMA, r#"Say {"name": "dive", "parameters": {}}"#, &[r#"Say {"name": "dive", "parameters": {}}"#]),
+        (&MISTRAL, r#"[TOOL_CALLS] [{"name": "dive", "arguments": {}, "id": "}"}]"#, &["dive:{}"]),
+        (
+            &DEEPSEEK_V3,
+            "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>dive\n```json\n{\"m\": \"```\"}\n```\
+             <｜tool▁call▁end｜>\n<｜tool▁call▁begin｜>function<｜tool▁sep｜>fly\n```json\n{}\n```<｜tool▁call▁end｜>\
+             <｜tool▁calls▁end｜>",
+            &[r#"dive:{"m": "```"}"#, "fly:{}"],
+        ),
+        (
+            &DEEPSEEK_V3_1,
+            "So<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>{\"m\": 1}<｜tool▁call▁end｜>\
+             <｜tool▁call▁begin｜>深<｜tool▁sep｜><｜tool▁call▁end｜><｜tool▁calls▁end｜>",
+            &["So", r#"function:{"m": 1}"#, "深:{}"],
+        ),
+    ];
+    for (syntax, text, expected) in cases {
+        assert_eq!(outline(Reasoning::Possible, *syntax, text), *expected);
+    }
+}
+
+#[test]
+fn arguments_flow_before_their_call_ends() {
+    let mut parser = Parser::new(Reasoning::Open, Some((&HERMES, [].into())));
+    let parts = parser.read(["a", "</think>", "<tool_call>", r#"{"name": "dive", "arguments": {"m": "de"#], false);
+    assert_eq!(parts[1].text, r#"{"m": "de"#);
+    assert_eq!(parser.reasoning_tokens(), 2);
+}
+
+fn any_syntax() -> impl Strategy<Value = usize> {
+    0..SYNTAXES.len()
+}
+
+/// Two calls in each syntax and the other markup, cut into short pieces.
+fn fragments() -> Vec<String> {
+    let calls = SYNTAXES.iter().map(|syntax| syntax.write(&[("dive", r#"{"m": [1e3, "\""]}"#), ("深", "{}")]));
+    let pieces = |text: String| {
+        let cuts = text.split_inclusive(['>', ' ', '\n', ']']).map(String::from).collect::<Vec<_>>();
+        cuts.into_iter().chain([text])
+    };
+    calls.chain(["<think> </think> <thi a \n".into()]).flat_map(pieces).collect()
+}
+
+proptest! {
+    #![proptest_config(crate::fixed_seed(1024))]
+
+    #[test]
+    fn the_parts_do_not_depend_on_the_tokens(
+        syntax in any_syntax(),
+        start in select(vec![Reasoning::Possible, Reasoning::Open, Reasoning::Over]),
+        text in vec(select(fragments()), 0..12).prop_map(|pieces| pieces.concat()),
+        lengths in vec(1..24_usize, 1..8),
+    ) {
+        let (all, mut lengths) = (characters(&text), lengths.into_iter().cycle());
+        let (mut tokens, mut rest) = (Vec::new(), all.as_slice());
+        while !rest.is_empty() {
+            let token;
+            (token, rest) = rest.split_at(lengths.next().unwrap().min(rest.len()));
+            tokens.push(token.concat());
+        }
+        let whole = parse(start, SYNTAXES[syntax], &[&text]);
+        prop_assert_eq!(&parse(start, SYNTAXES[syntax], &all), &whole);
+        prop_assert_eq!(&parse(start, SYNTAXES[syntax], &Vec::from_iter(tokens.iter().map(String::as_str))), &whole);
+    }
+
+    #[test]
+    fn written_calls_are_read_back(
+        syntax in any_syntax(),
+        calls in vec((select(vec!["dive", "深"]), r#"[{}\["\\`海 a]{0,8}"#), 1..4),
+    ) {
+        let calls: Vec<_> = calls.iter().map(|(name, text)| (*name, serde_json::json!({"m": text}).to_string())).collect();
+        let text = SYNTAXES[syntax].write(&Vec::from_iter(calls.iter().map(|(name, json)| (*name, json.as_str()))));
+        let expected: Vec<_> = calls.iter().map(|(name, json)| format!("{name}:{json}")).collect();
+        prop_assert_eq!(outline(Reasoning::Possible, SYNTAXES[syntax], &text), expected);
+    }
+}

@@ -1,0 +1,198 @@
+//! A model's Jinja template, which renders as transformers' `apply_chat_template` does.
+
+mod abilities;
+mod jinja;
+mod present;
+mod tojson;
+
+use std::collections::{BTreeMap, HashSet};
+
+use anyhow::anyhow;
+use minijinja::Environment;
+use minijinja::value::Serde;
+use serde_json::{Map, Value, json};
+
+use self::abilities::Abilities;
+use super::conversation::{Conversation, Ending};
+use super::encoding::{Encoding, TemplateError};
+use super::reasoning;
+use super::tools::ToolSyntax;
+use crate::model_config::TemplateSource;
+use crate::text::Tokenizer;
+
+const NAME: &str = "chat template";
+
+/// Instructions that one rendering may run: ample for any conversation, and about a second's work.
+const FUEL: u64 = 20_000_000;
+/// The same for each of the samples that are rendered at start-up.
+const SAMPLE_FUEL: u64 = 200_000;
+
+/// Put around a role's number, to find out whether its messages reach the prompt.
+const ROLE_MARK: &str = "BENTHIC_ROLE";
+
+/// Every template writes these roles, or raises an error, and `present` sees to `tool`. Many skip
+/// any other without a word.
+const COMMON_ROLES: [&str; 4] = ["system", "user", "assistant", "tool"];
+
+/// Templates read the switch for reasoning under one of these names.
+const THINKING_SWITCHES: [&str; 2] = ["thinking", "enable_thinking"];
+
+pub struct ChatTemplate {
+    environment: Environment<'static>,
+    abilities: Abilities,
+    may_reason: bool,
+}
+
+impl ChatTemplate {
+    pub fn compile(
+        source: &TemplateSource,
+        special_tokens: &BTreeMap<String, String>,
+        tokenizer: &Tokenizer,
+    ) -> anyhow::Result<Self> {
+        let mut environment = jinja::environment();
+        for (name, text) in special_tokens {
+            environment.add_global(name.clone(), text.as_str());
+        }
+        environment
+            .add_template_owned(NAME, jinja::adapt_source(&source.text))
+            .map_err(|error| anyhow!("the chat template in {} is invalid: {error}", source.file))?;
+        environment.set_fuel(Some(SAMPLE_FUEL));
+        let abilities = Abilities::probe(&source.text, tokenizer, |messages, tools| {
+            run(&environment, messages, Map::from_iter([("tools".into(), tools)]), Ending::NewTurn).unwrap_or_default()
+        });
+        environment.set_fuel(Some(FUEL));
+        let may_reason = source.text.contains(reasoning::CLOSE) && tokenizer.marker_id(reasoning::OPEN).is_some();
+        Ok(Self { environment, abilities, may_reason })
+    }
+
+    /// Refuses a role that the template skips: the model would answer without having seen it.
+    fn check_roles(
+        &self,
+        conversation: &Conversation,
+        messages: &[Value],
+        variables: &Map<String, Value>,
+    ) -> Result<(), TemplateError> {
+        let roles = conversation.messages.iter().map(|message| message.role.as_str()).enumerate();
+        let uncommon: Vec<_> = roles.filter(|(_, role)| !COMMON_ROLES.contains(role)).collect();
+        if uncommon.is_empty() {
+            return Ok(());
+        }
+        let numbers: BTreeMap<_, _> = uncommon.iter().map(|&(index, role)| (role, index.to_string())).collect();
+        let mut marked = messages.to_vec();
+        for message in &mut marked {
+            if let Some(number) = message["role"].as_str().and_then(|role| numbers.get(role)) {
+                message["content"] = json!(format!("{ROLE_MARK}{number}{ROLE_MARK}"));
+            }
+        }
+        // If it is not the marks that the template objects to, the real rendering will say so.
+        let Ok(prompt) = run(&self.environment, marked.into(), variables.clone(), Ending::Closed) else {
+            return Ok(());
+        };
+        let written: HashSet<_> = prompt.split(ROLE_MARK).collect();
+        match uncommon.iter().find(|(_, role)| !written.contains(numbers[role].as_str())) {
+            Some(&(index, role)) => Err(TemplateError::UnwrittenRole { index, role: role.into() }),
+            None => Ok(()),
+        }
+    }
+}
+
+impl Encoding for ChatTemplate {
+    fn render(&self, conversation: &Conversation) -> Result<String, TemplateError> {
+        let (messages, tools) = present::present(conversation, &self.abilities);
+        let mut variables = conversation.variables.clone();
+        variables.extend(tools.map(|tools| ("tools".into(), tools.into())));
+        let given = THINKING_SWITCHES.iter().find_map(|&name| variables.get(name)?.as_bool());
+        if let Some(thinking) = given.or(conversation.thinking) {
+            for name in THINKING_SWITCHES {
+                variables.entry(name).or_insert(thinking.into());
+            }
+        }
+        self.check_roles(conversation, &messages, &variables)?;
+        run(&self.environment, messages.into(), variables, conversation.ending)
+    }
+
+    fn tool_syntax(&self) -> &'static dyn ToolSyntax {
+        self.abilities.syntax
+    }
+
+    fn may_reason(&self) -> bool {
+        self.may_reason
+    }
+}
+
+fn run(
+    environment: &Environment,
+    messages: Value,
+    mut variables: Map<String, Value>,
+    ending: Ending,
+) -> Result<String, TemplateError> {
+    variables.insert("messages".into(), messages);
+    variables.insert("add_generation_prompt".into(), json!(ending == Ending::NewTurn));
+    for always_defined in ["tools", "documents"] {
+        variables.entry(always_defined).or_insert(Value::Null);
+    }
+    Ok(environment.get_template(NAME)?.render(Serde(&variables))?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::chat::{Chat, Message};
+    use crate::model_config::ModelConfig;
+    use crate::text::test_tokenizers::{build, byte_level};
+
+    fn compile(text: &str) -> anyhow::Result<Chat> {
+        let chat_template = Some(TemplateSource { file: "chat_template.jinja".into(), text: text.into() });
+        let special_tokens = [("eos_token".into(), "</s>".into())].into();
+        Chat::load(&ModelConfig { chat_template, special_tokens, ..Default::default() }, &build(&byte_level(), None))
+    }
+
+    fn render(text: &str, content: &str, ending: Ending) -> Result<String, TemplateError> {
+        let data = json!({"z": ["海<'🌊", 1.0, 1e-7, 2], "a": {}, "n": null});
+        let variables = Map::from_iter([("data".into(), data)]);
+        let messages = vec![Message::new("user", content)];
+        Ok(compile(text).unwrap().prompt(Conversation { messages, ending, variables, ..Default::default() })?.text)
+    }
+
+    #[test]
+    fn renders_as_python_does() {
+        for (template, expected) in [
+            ("  {% if true %}\r\nx\r\n  {% endif %}\r\n", "x\n"),
+            ("{%- generation -%} x {% endgeneration %}{{ eos_token }}", "x </s>"),
+            ("{{ tools is iterable }} {{ 'a' is sequence }} {{ tools }}", "False True None"),
+            ("{% for i in range(5) %}{% if i == 2 %}{% break %}{% endif %}{{ i }}{% endfor %}", "01"),
+            ("{{ 'a.b.c'.rsplit('.', 1)[0] }} {{ 'a.b.c'.partition('.')[2] }}", "a.b b.c"),
+            ("{{ ' a '.strip().removeprefix('a') }}{{ strftime_now('%Y') | length }}", "4"),
+            ("{{ data | tojson }}", r#"{"z": ["海<'🌊", 1.0, 1e-07, 2], "a": {}, "n": null}"#),
+            ("{{ data.z[0] | tojson(ensure_ascii=true) }}", r#""\u6d77<'\ud83c\udf0a""#),
+            ("{{ {'b': 1, 'a': 2} | tojson(sort_keys=true, separators=(',', ':')) }}", r#"{"a":2,"b":1}"#),
+            ("{{ {'a': [1, []]} | tojson(indent=1) }}", "{\n \"a\": [\n  1,\n  []\n ]\n}"),
+        ] {
+            assert_eq!(render(template, "", Ending::NewTurn).unwrap(), expected, "{template}");
+        }
+    }
+
+    #[test]
+    fn a_continued_message_is_left_open() {
+        let plain = "[{{ messages[0].content }}]{% if add_generation_prompt %}>{% endif %}";
+        assert_eq!(render(plain, "a ", Ending::NewTurn).unwrap(), "[a ]>");
+        assert_eq!(render(plain, "a ", Ending::Closed).unwrap(), "[a ]");
+        assert_eq!(render(plain, "a ", Ending::Continue).unwrap(), "[a ");
+        let trimming = "[{{ messages[0].content | trim }}]";
+        assert_eq!(render(trimming, "a ", Ending::Continue).unwrap(), "[a");
+        let dropped = render("nothing", "a", Ending::Continue);
+        assert!(matches!(dropped, Err(TemplateError::NotContinuable)));
+    }
+
+    #[test]
+    fn a_raised_exception_reaches_the_caller() {
+        let error = render("{{ raise_exception('no such role') }}", "", Ending::NewTurn);
+        assert!(error.unwrap_err().to_string().contains("no such role"));
+    }
+
+    #[test]
+    fn a_syntax_error_names_the_file() {
+        let error = compile("{% if %}").err().unwrap().to_string();
+        assert!(error.contains("chat_template.jinja") && !error.contains('\n'), "{error}");
+    }
+}

@@ -1,0 +1,126 @@
+//! Gives a conversation to a template in the form that it takes. What the template cannot write
+//! itself goes into the messages' text, so that tools work on any model.
+
+use serde_json::{Map, Value, json};
+
+use super::abilities::{Abilities, CallForm, SHORT_ID_LENGTH};
+use super::tojson::dumps;
+use crate::chat::conversation::{Conversation, Message, Tool, ToolCall, Tools};
+
+const PREAMBLE: &str = "You can call these tools:";
+
+/// The template's `messages` and `tools`.
+pub fn present(conversation: &Conversation, abilities: &Abilities) -> (Vec<Value>, Option<Vec<Value>>) {
+    let mut messages = conversation.messages.clone();
+    let tools = conversation.tools.as_ref();
+    if let Some(text) = tools.and_then(|tools| introduction(tools, abilities)) {
+        instruct(&mut messages, text, abilities.takes_system);
+    }
+    if !abilities.writes_results {
+        messages = with_results_from_the_user(messages);
+    }
+    let listed = tools.filter(|_| abilities.lists_tools).map(|tools| tools.offered.iter().map(definition).collect());
+    (messages.into_iter().map(|message| present_message(message, abilities)).collect(), listed)
+}
+
+fn definition(tool: &Tool) -> Value {
+    json!({"type": "function", "function": tool.function})
+}
+
+/// What the model must be told of the tools, beyond what the template says.
+fn introduction(tools: &Tools, abilities: &Abilities) -> Option<String> {
+    if abilities.lists_tools {
+        return tools.preamble.clone();
+    }
+    let preamble = tools.preamble.as_deref().unwrap_or(PREAMBLE);
+    let listed: Vec<_> = tools.offered.iter().map(|tool| dumps(&tool.function.clone().into())).collect();
+    let example = abilities.syntax.write(&[("tool_name", r#"{"parameter": "value"}"#)]);
+    Some(format!("{preamble}\n{}\n\nTo call a tool, answer in exactly this form:\n{example}", listed.join("\n")))
+}
+
+fn instruct(messages: &mut Vec<Message>, text: String, takes_system: bool) {
+    // The last of the opening ones, as some templates keep no other.
+    let system = messages.iter_mut().take_while(|message| message.role == "system").last();
+    if let Some(system) = system {
+        system.content = format!("{}\n\n{text}", system.content);
+    } else if let Some(user) = messages.iter_mut().find(|message| !takes_system && message.role == "user") {
+        user.content = format!("{text}\n\n{}", user.content);
+    } else {
+        messages.insert(0, Message::new("system", text));
+    }
+}
+
+/// A run of results, and a user's message after it, make one turn: templates may demand that turns alternate.
+fn with_results_from_the_user(messages: Vec<Message>) -> Vec<Message> {
+    let (mut turns, mut follows_result) = (Vec::<Message>::new(), false);
+    for mut message in messages {
+        let is_result = message.role == "tool";
+        if is_result {
+            message = Message::new("user", format!("<tool_response>\n{}\n</tool_response>", message.content));
+        }
+        match turns.last_mut() {
+            Some(last) if follows_result && message.role == "user" => last.content += &format!("\n{}", message.content),
+            _ => turns.push(message),
+        }
+        follows_result = is_result;
+    }
+    turns
+}
+
+fn present_message(message: Message, abilities: &Abilities) -> Value {
+    let Message { role, content, reasoning, calls, call_id, other } = message;
+    let fits = |form: &CallForm| (form.takes_several || calls.len() == 1) && (!form.needs_null || content.is_empty());
+    let mut fields = Map::from_iter([("role".into(), json!(role)), ("content".into(), json!(content))]);
+    match abilities.calls.filter(fits) {
+        _ if calls.is_empty() => {}
+        Some(form) => {
+            if form.needs_null {
+                fields["content"] = Value::Null;
+            }
+            fields.insert("tool_calls".into(), calls.iter().map(|call| present_call(call, form)).collect());
+        }
+        None => {
+            let arguments: Vec<_> = calls.iter().map(|call| as_text(&call.arguments)).collect();
+            let calls: Vec<_> = calls.iter().zip(&arguments).map(|(call, json)| (&*call.name, &**json)).collect();
+            let gap = if content.is_empty() { "" } else { "\n" };
+            fields["content"] = json!(format!("{content}{gap}{}", abilities.syntax.write(&calls)));
+        }
+    }
+    if let Some(id) = call_id {
+        fields.insert("tool_call_id".into(), present_id(&id, abilities.calls.unwrap_or_default()));
+    }
+    if let Some(reasoning) = reasoning {
+        fields.extend(["reasoning_content", "reasoning", "thinking"].map(|name| (name.into(), json!(reasoning))));
+    }
+    fields.extend(other);
+    fields.into()
+}
+
+fn present_call(call: &ToolCall, form: CallForm) -> Value {
+    let arguments = match &call.arguments {
+        Value::String(_) if !form.takes_text => {
+            serde_json::from_str(&as_text(&call.arguments)).unwrap_or_else(|_| call.arguments.clone())
+        }
+        _ if !form.takes_object => json!(as_text(&call.arguments)),
+        given => given.clone(),
+    };
+    let id = call.id.iter().map(|id| ("id".into(), present_id(id, form)));
+    let function = json!({"name": call.name, "arguments": arguments});
+    Map::from_iter(id.chain([("type".into(), json!("function")), ("function".into(), function)])).into()
+}
+
+fn as_text(arguments: &Value) -> String {
+    match arguments {
+        Value::String(text) if text.is_empty() => "{}".into(),
+        Value::String(text) => text.clone(),
+        object => dumps(object),
+    }
+}
+
+fn present_id(id: &str, form: CallForm) -> Value {
+    if !form.needs_short_ids {
+        return json!(id);
+    }
+    let letters: String = id.chars().filter(char::is_ascii_alphanumeric).collect();
+    json!(format!("{:0>SHORT_ID_LENGTH$}", &letters[letters.len().saturating_sub(SHORT_ID_LENGTH)..]))
+}

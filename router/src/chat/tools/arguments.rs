@@ -1,0 +1,59 @@
+//! Passes a call's arguments on as they come.
+
+use std::mem;
+
+pub trait ArgumentReader: Send {
+    /// Consumes what it can of `text`, and adds to `json`. True once the arguments are complete.
+    fn read(&mut self, text: &mut &str, json: &mut String) -> bool;
+}
+
+/// Arguments that were known by the time the name was.
+impl ArgumentReader for String {
+    fn read(&mut self, _: &mut &str, json: &mut String) -> bool {
+        *json += &mem::take(self);
+        true
+    }
+}
+
+/// Copies a JSON object, from its opening brace.
+pub struct JsonArguments {
+    /// How many brackets are open, those around the arguments included.
+    depth: usize,
+    /// How many are open outside the arguments. What follows the arguments in those is skipped.
+    enclosing: usize,
+    is_past: bool,
+    in_string: bool,
+    is_escaped: bool,
+}
+
+impl JsonArguments {
+    pub fn within(enclosing: usize) -> Box<Self> {
+        Box::new(Self { depth: enclosing, enclosing, is_past: false, in_string: false, is_escaped: false })
+    }
+}
+
+impl ArgumentReader for JsonArguments {
+    fn read(&mut self, text: &mut &str, json: &mut String) -> bool {
+        while let Some(next) = text.chars().next() {
+            match next {
+                _ if mem::take(&mut self.is_escaped) => {}
+                '"' => self.in_string = !self.in_string,
+                _ if self.in_string => self.is_escaped = next == '\\',
+                '{' | '[' => self.depth += 1,
+                '}' | ']' => self.depth -= 1,
+                // Markup, where the model left a bracket open.
+                '<' | '`' => return true,
+                _ => {}
+            }
+            *text = &text[next.len_utf8()..];
+            if !self.is_past {
+                json.push(next);
+            }
+            self.is_past |= self.depth == self.enclosing;
+            if self.depth == 0 {
+                return true;
+            }
+        }
+        false
+    }
+}

@@ -1,0 +1,66 @@
+//! Reads from the front of a text that may go on. Every method skips white space first.
+
+use serde_json::{Deserializer, Value};
+
+use crate::limits::MAX_TOOL_NAME_BYTES;
+
+pub enum Miss {
+    /// It depends on text that has not come.
+    Incomplete,
+    Mismatch,
+}
+
+pub struct Cursor<'a>(pub &'a str);
+
+impl<'a> Cursor<'a> {
+    pub fn peek(&mut self) -> Result<char, Miss> {
+        self.0 = self.0.trim_start();
+        self.0.chars().next().ok_or(Miss::Incomplete)
+    }
+
+    /// Consumes the literal if it comes next.
+    pub fn accept(&mut self, literal: &str) -> Result<bool, Miss> {
+        self.0 = self.0.trim_start();
+        match self.0.strip_prefix(literal) {
+            Some(rest) => {
+                self.0 = rest;
+                Ok(true)
+            }
+            None if literal.starts_with(self.0) => Err(Miss::Incomplete),
+            None => Ok(false),
+        }
+    }
+
+    pub fn expect(&mut self, literal: &str) -> Result<(), Miss> {
+        self.accept(literal)?.then_some(()).ok_or(Miss::Mismatch)
+    }
+
+    /// A tool's name, which ends at markup or with its line.
+    pub fn name(&mut self) -> Result<&'a str, Miss> {
+        self.peek()?;
+        let end = self.0.find(['<', '`', '"', '\n']);
+        match end.unwrap_or(self.0.len()) {
+            length if length == 0 || length > MAX_TOOL_NAME_BYTES => Err(Miss::Mismatch),
+            _ if end.is_none() => Err(Miss::Incomplete),
+            length => {
+                let name;
+                (name, self.0) = self.0.split_at(length);
+                Ok(name.trim_end())
+            }
+        }
+    }
+
+    /// A JSON value with something after it, since a number could go on.
+    pub fn json(&mut self) -> Result<Value, Miss> {
+        self.peek()?;
+        let mut values = Deserializer::from_str(self.0).into_iter();
+        match values.next() {
+            Some(Ok(value)) if values.byte_offset() < self.0.len() => {
+                self.0 = &self.0[values.byte_offset()..];
+                Ok(value)
+            }
+            Some(Err(error)) if !error.is_eof() => Err(Miss::Mismatch),
+            _ => Err(Miss::Incomplete),
+        }
+    }
+}

@@ -1,0 +1,77 @@
+//! The ways in which models write tool calls. Each is read, written and enforced from one definition.
+
+mod arguments;
+mod cursor;
+mod deepseek;
+mod json_object;
+mod layout;
+
+use std::borrow::Cow;
+
+use serde_json::json;
+
+pub use self::arguments::ArgumentReader;
+pub use self::cursor::{Cursor, Miss};
+pub use self::deepseek::{DEEPSEEK_V3, DEEPSEEK_V3_1};
+pub use self::json_object::{HERMES, LLAMA, MISTRAL};
+use super::conversation::Tool;
+use crate::grammar::{Lark, Schema};
+
+/// Those that a template is tested for. A model with none of them is taught `HERMES`.
+pub static SYNTAXES: [&dyn ToolSyntax; 5] = [&DEEPSEEK_V3, &DEEPSEEK_V3_1, &HERMES, &MISTRAL, &LLAMA];
+
+pub trait ToolSyntax: Sync {
+    /// The text with which a run of calls begins.
+    fn opener(&self) -> &'static str;
+
+    /// Whether calls are plain JSON, which counts only at the start of an answer.
+    fn is_bare(&self) -> bool {
+        false
+    }
+
+    /// Reads up to a call's arguments: from the opener, or from after the last call's closers.
+    /// More text must never change a result other than `Miss::Incomplete`.
+    fn head(&self, cursor: &mut Cursor) -> Result<Head, Miss>;
+
+    /// What may follow a call's arguments, and means nothing.
+    fn closers(&self) -> &'static [&'static str];
+
+    /// Each call is a name, and its arguments in JSON.
+    fn write(&self, calls: &[(&str, &str)]) -> String;
+
+    /// A Lark expression for all that follows the opener.
+    fn rule(&self, lark: &mut Lark, tools: &[Signature], allows_several: bool) -> String;
+}
+
+pub struct Head {
+    pub name: String,
+    /// Whether a marker says that this is a call, whatever its name.
+    pub is_marked: bool,
+    pub arguments: Box<dyn ArgumentReader>,
+}
+
+/// A tool as a grammar sees it.
+pub struct Signature<'a> {
+    pub name: &'a str,
+    /// Always that of an object.
+    pub parameters: Cow<'a, Schema>,
+    pub is_strict: bool,
+}
+
+impl<'a> Signature<'a> {
+    pub fn of(tool: &'a Tool) -> Self {
+        let mut parameters = tool.parameters().map(Cow::Borrowed).unwrap_or_default();
+        if !parameters.contains_key("type") {
+            parameters.to_mut().insert("type".into(), json!("object"));
+        }
+        // The usual ways to say that a tool takes nothing.
+        let says_nothing = |(keyword, value): (&String, _)| match keyword.as_str() {
+            "type" | "title" | "description" | "$schema" => true,
+            _ => value == &json!({}) && keyword == "properties" || value == &json!([]),
+        };
+        if parameters.iter().all(says_nothing) {
+            parameters.to_mut().insert("additionalProperties".into(), json!(false));
+        }
+        Self { name: &tool.name, parameters, is_strict: tool.is_strict() }
+    }
+}

@@ -1,0 +1,100 @@
+//! A request that has passed every check that the router can make alone.
+
+use super::options::check_ids;
+use super::{Error, Generator, Options};
+use crate::limits::TokenLimits;
+use crate::protocol::Sampling;
+use crate::scheduler::Request;
+
+/// TGI lets an oversized `max_new_tokens` pass while this many still fit, and callers rely on it.
+const CLAMPABLE_NEW_TOKENS: usize = 1024;
+
+/// Odd and irregular, so that the seeds of one request's choices are far apart.
+const SEED_STRIDE: u64 = 0x9E37_79B9_7F4A_7C15;
+
+pub struct Plan {
+    /// `options.choices` for each prompt, in order.
+    pub(super) requests: Vec<Request>,
+    pub(super) options: Options,
+}
+
+impl Generator {
+    pub fn plan(&self, prompts: &[Vec<u32>], options: Options) -> Result<Plan, Error> {
+        options.check(self.vocab_size, &self.caps)?;
+        let stop_token_ids = self.stop_token_ids(&options);
+        let sampling = Sampling {
+            grammar: options.grammar.as_ref().map(|grammar| grammar.lark.clone()).unwrap_or_default(),
+            min_tokens: options.min_tokens,
+            end_token_ids: match (options.min_tokens, &options.grammar) {
+                (0, None) => Vec::new(),
+                // The request's own stop tokens may be text that the grammar needs.
+                (0, Some(_)) => self.tokenizer.eos_ids().to_vec(),
+                _ => stop_token_ids.clone(),
+            },
+            ..options.sampling.resolve(self.vocab_size)?
+        };
+        let mut requests = Vec::new();
+        for prompt in prompts {
+            if prompt.is_empty() {
+                return Err(Error::invalid("prompt", "has no tokens"));
+            }
+            check_ids("prompt", prompt, self.vocab_size)?;
+            let max_new_tokens = fit_new_tokens(self.limits, prompt.len(), options.max_new_tokens)?;
+            if options.min_tokens as usize > max_new_tokens {
+                let rule = format!("must be <= {max_new_tokens}, the most that the answer may have");
+                return Err(Error::invalid("min_tokens", rule));
+            }
+            for choice in 0..options.choices as u64 {
+                let seed = options.sampling.seed.unwrap_or_else(|| fastrand::u64(..));
+                requests.push(Request {
+                    prompt: prompt.clone(),
+                    max_new_tokens,
+                    stop_token_ids: stop_token_ids.clone(),
+                    score_prompt: options.score_prompt,
+                    sampling: Sampling {
+                        seed: seed.wrapping_add(choice.wrapping_mul(SEED_STRIDE)),
+                        ..sampling.clone()
+                    },
+                });
+            }
+        }
+        Ok(Plan { requests, options })
+    }
+
+    fn stop_token_ids(&self, options: &Options) -> Vec<u32> {
+        let eos = if options.ignore_eos { &[] } else { self.tokenizer.eos_ids() };
+        // A special token that is left out of the text could never match as a string.
+        let special =
+            options.stop.iter().filter_map(|stop| self.tokenizer.special_id(stop)).filter(|_| !options.keep_special);
+        eos.iter().chain(&options.stop_token_ids).copied().chain(special).collect()
+    }
+}
+
+/// How many tokens may be generated after a prompt.
+fn fit_new_tokens(limits: TokenLimits, given: usize, asked: Option<usize>) -> Result<usize, Error> {
+    if let Some(new) = asked
+        && given + new.min(CLAMPABLE_NEW_TOKENS) > limits.total
+    {
+        return Err(Error::TotalTooLong { cap: limits.total, given, new });
+    }
+    if given > limits.input {
+        return Err(Error::InputTooLong { cap: limits.input, given });
+    }
+    Ok(asked.unwrap_or(usize::MAX).min(limits.total - given))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn new_tokens_are_fitted_as_tgi_fits_them() {
+        let fit = |given, asked| fit_new_tokens(TokenLimits { input: 1500, total: 2000 }, given, asked);
+        assert_eq!(fit(1500, None), Ok(500));
+        assert_eq!(fit(1500, Some(500)), Ok(500));
+        assert_eq!(fit(976, Some(usize::MAX)), Ok(1024));
+        assert_eq!(fit(977, Some(5000)), Err(Error::TotalTooLong { cap: 2000, given: 977, new: 5000 }));
+        assert_eq!(fit(1501, Some(1)), Err(Error::InputTooLong { cap: 1500, given: 1501 }));
+        assert_eq!(fit(9999, None), Err(Error::InputTooLong { cap: 1500, given: 9999 }));
+    }
+}

@@ -1,0 +1,40 @@
+//! Writes what an answer must match, in llguidance's Lark syntax. The shards compile and enforce it.
+
+mod lark;
+mod schema;
+
+use serde_json::{Map, Value};
+
+pub use self::lark::Lark;
+use crate::text::Tokenizer;
+
+pub type Schema = Map<String, Value>;
+
+#[derive(Debug)]
+pub struct Grammar {
+    /// The field to blame if it is refused.
+    pub parameter: &'static str,
+    pub lark: String,
+}
+
+/// A form that a client wants the answer's text to have.
+#[derive(Debug)]
+pub struct Format {
+    pub parameter: &'static str,
+    pub pattern: Pattern,
+}
+
+#[derive(Debug)]
+pub enum Pattern {
+    Json(Schema),
+    Regex(String),
+}
+
+impl Format {
+    /// For an answer that is nothing else.
+    pub fn grammar(&self, tokenizer: &Tokenizer) -> Grammar {
+        let mut lark = Lark::new(tokenizer);
+        let answer = lark.pattern(&self.pattern);
+        Grammar { parameter: self.parameter, lark: lark.finish(&answer) }
+    }
+}

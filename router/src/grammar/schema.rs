@@ -1,0 +1,88 @@
+//! Narrows a JSON schema to what its author meant. Whatever fits the result fits the original.
+
+use serde_json::{Value, json};
+
+use super::Schema;
+
+/// Keywords whose value is a schema or a list of them, and those that hold schemas by name.
+const NESTED: [&str; 4] = ["items", "prefixItems", "additionalProperties", "anyOf"];
+const NAMED: [&str; 4] = ["properties", "patternProperties", "$defs", "definitions"];
+
+pub fn prepare(schema: &Schema, is_strict: bool) -> Value {
+    let mut schema = schema.clone();
+    let mut is_composed = false;
+    visit(&mut schema, &mut |node| is_composed |= composes(node));
+    visit(&mut schema, &mut |node| {
+        if node.contains_key("properties") {
+            node.entry("type").or_insert(json!("object"));
+        }
+        if !is_composed && lists_every_property(node) {
+            node.entry("additionalProperties").or_insert(json!(false));
+        }
+    });
+    // One line of JSON: given free white space, a weak model may write nothing else.
+    let style = json!({
+        "whitespace_flexible": false, "item_separator": ", ?", "key_separator": ": ?", "lenient": !is_strict,
+    });
+    schema.entry("x-guidance").or_insert(style);
+    schema.into()
+}
+
+/// Whether several schemas have a say in one object, which may then need more than any one lists.
+fn composes(node: &Schema) -> bool {
+    let has = |keywords: [&str; 2]| keywords.iter().any(|&keyword| node.contains_key(keyword));
+    has(["allOf", "oneOf"]) || (has(["$ref", "anyOf"]) && has(["properties", "required"]))
+}
+
+fn lists_every_property(node: &Schema) -> bool {
+    let Some(listed) = node.get("properties").and_then(Value::as_object).filter(|listed| !listed.is_empty()) else {
+        return false;
+    };
+    let mut required = node.get("required").and_then(Value::as_array).into_iter().flatten().filter_map(Value::as_str);
+    required.all(|name| listed.contains_key(name)) && !node.contains_key("minProperties")
+}
+
+fn visit(node: &mut Schema, action: &mut impl FnMut(&mut Schema)) {
+    action(node);
+    for (keyword, value) in node {
+        let children: Vec<_> = match (keyword.as_str(), value) {
+            (keyword, Value::Object(named)) if NAMED.contains(&keyword) => named.values_mut().collect(),
+            (keyword, Value::Array(listed)) if NESTED.contains(&keyword) => listed.iter_mut().collect(),
+            (keyword, child) if NESTED.contains(&keyword) => vec![child],
+            _ => continue,
+        };
+        children.into_iter().filter_map(Value::as_object_mut).for_each(|child| visit(child, action));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn prepared(schema: Value) -> Value {
+        prepare(schema.as_object().unwrap(), true)
+    }
+
+    #[test]
+    fn an_object_gets_only_the_properties_that_it_lists() {
+        let object = json!({"properties": {"a": {"const": {"properties": {"b": 1}}}}});
+        let schema = prepared(json!({"items": {"anyOf": [object]}}));
+        let expected = json!({"properties": object["properties"], "type": "object", "additionalProperties": false});
+        assert_eq!(schema["items"]["anyOf"][0], expected);
+    }
+
+    #[test]
+    fn an_object_stays_open_if_it_may_need_others() {
+        for reason in [
+            json!({"required": ["b"]}),
+            json!({"minProperties": 2}),
+            json!({"allOf": [{"required": ["b"]}]}),
+            json!({"$ref": "#/$defs/base"}),
+            json!({"properties": {}}),
+        ] {
+            let mut schema = json!({"properties": {"a": {}}});
+            schema.as_object_mut().unwrap().extend(reason.as_object().unwrap().clone());
+            assert_eq!(prepared(schema).get("additionalProperties"), None, "{reason}");
+        }
+    }
+}
