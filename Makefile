@@ -16,20 +16,21 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
 MESSAGES := server/text_generation_server/shard/shard_pb2.py
 BUILD_INPUTS := pyproject.toml setup.py Cargo.toml Cargo.lock $(shell find proto router kernels/cpu \
-	-name tests -prune -o \( -name '*.rs' -o -name '*.proto' -o -name Cargo.toml \) -print)
+	-name tests -prune -o \( -name '*.rs' -o -name '*.proto' -o -name 'page.*' -o -name Cargo.toml \) -print)
 
 # Release mode reuses the installed build's dependencies and optimises the kernels. Our own crates keep their checks.
 CARGO_TEST_FLAGS := --release $(foreach crate,text-generation-router text-generation-kernels, \
 	--config profile.release.package.$(crate).debug-assertions=true \
 	--config profile.release.package.$(crate).overflow-checks=true)
 
-.PHONY: help install run test test-install test-neon bench lint format toolchain
+.PHONY: help install run test test-clients test-install test-neon bench lint format toolchain
 .NOTPARALLEL:
 
 help:
 	@echo 'make run           serve a small model on 127.0.0.1; MODEL=... and PORT=... choose others'
 	@echo 'make install       only build, and install the commands in $(BIN)'
 	@echo 'make test          run the Rust and Python tests'
+	@echo 'make test-clients  check against lm-eval, schemathesis, Chromium and the published chat templates'
 	@echo 'make test-install  install from a wheel and from a git URL, and serve with each'
 	@echo 'make test-neon     run the kernels on an emulated Arm CPU'
 	@echo 'make bench         race llama.cpp and time the kernels, in about half an hour'
@@ -44,6 +45,11 @@ run: install
 test: install $(VENV)/.test-tools
 	cargo test --workspace $(CARGO_TEST_FLAGS)
 	$(BIN)/pytest
+
+# Needs Debian's chromium and chromium-driver. text-generation pins an old huggingface_hub, which it works without.
+test-clients: install $(VENV)/.test-tools $(VENV)/.clients-tools
+	$(PIP) install --quiet --no-deps text-generation
+	$(BIN)/pytest -m clients integration-tests/clients
 
 test-install: install $(VENV)/.test-tools
 	$(BIN)/pytest -m install integration-tests/test_install.py
