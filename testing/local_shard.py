@@ -13,12 +13,19 @@ from text_generation_server.shard import shard_pb2 as pb
 from text_generation_server.shard.constraints import Constraints
 from text_generation_server.shard.passes import Passes
 from text_generation_server.shard.runner import Runner
+from triton_backends import triton_backend
+
+BACKENDS = {
+    "cpu": lambda dtype: CpuBackend(dtype, threads=2),
+    "reference": lambda dtype: ReferenceBackend(torch.device("cpu"), dtype),
+    "triton": triton_backend,
+}
 
 
 class LocalShard:
     def __init__(self, folder, backend="cpu", dtype=torch.float32, quantize=None, blocks=128, ranks=None):
         ranks = ranks or Ranks()
-        ops = CpuBackend(dtype, threads=2) if backend == "cpu" else ReferenceBackend(torch.device("cpu"), dtype)
+        ops = BACKENDS[backend](dtype)
         self.model, self.quantization = load_model(folder, ops, ranks, quantize)
         self.caches = cache.allocate(self.model, ops, blocks)
         passes = Passes(self.model, ops, self.caches)

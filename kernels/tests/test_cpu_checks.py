@@ -21,7 +21,7 @@ MISTAKES = {
     "width": (ValueError, lambda: OPS.linear(X[:, :7], MATRIX)),
     "strided": (ValueError, lambda: OPS.linear(torch.ones(2, 16)[:, ::2], MATRIX)),
     "token id": (ValueError, lambda: OPS.embed(torch.tensor([8]), MATRIX)),
-    "expert id": (ValueError, lambda: OPS.experts(X, EXPERTS, Choice(torch.tensor([[0], [-1]]), X[:, :1]))),
+    "expert id": (ValueError, lambda: OPS.experts(X, EXPERTS, Choice(torch.tensor([[0], [1]]), X[:, :1]))),
     "slot": (ValueError, lambda: OPS.write_cache(X[:, None], torch.tensor([0, 8]), CACHE)),
     "block": (ValueError, lambda: OPS.attention(X[:, None], CACHE, CACHE, OPS.pack_spans([Span(0, 2, [2])]), 1)),
     "table": (ValueError, lambda: OPS.attention(X[:, None], CACHE, CACHE, OPS.pack_spans([Span(3, 2, [0])]), 1)),

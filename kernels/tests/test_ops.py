@@ -2,74 +2,22 @@
 
 import pytest
 import torch
+from op_cases import (
+    LAYOUTS,
+    activations,
+    assert_close,
+    dense,
+    expert_output,
+    fp4,
+    fp8,
+    int8,
+    mixed_widths,
+    product,
+    stacked,
+)
 from torch.nn import functional
 
-from text_generation_kernels.backend import Choice, Expert, Routing, Span
-from text_generation_kernels.layouts import Dense, Grid, GroupedInteger, ScaledFloat, Stacked
-
-# Errors as a share of the result's size. A float32 sum of n terms drifts by about √n roundings, and n is up to 3000.
-# Rounded modes have 8 bits in each factor, over a few chained products.
-TOLERANCES = {torch.float32: 3000**0.5 * 2**-24, torch.bfloat16: 0.02, torch.float16: 0.02}
-
-
-def assert_close(ops, actual, expected):
-    assert actual.shape == expected.shape
-    assert (actual.double() - expected).norm() <= TOLERANCES[ops.dtype] * expected.norm()
-
-
-def activations(ops, *shape):
-    return torch.randn(shape).to(ops.activation_dtype)
-
-
-def dense(outputs, inputs):
-    return Dense((torch.randn(outputs, inputs) / inputs**0.5).bfloat16())
-
-
-def fp8(outputs, inputs):
-    """Cut from a larger matrix, so that it starts inside a block."""
-    shape = outputs + 50, inputs + 80
-    codes = (torch.randn(shape) * 90).clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8)
-    scales = (torch.rand(-(-shape[0] // 128), -(-shape[1] // 128)) + 0.5) / 90 / inputs**0.5
-    return ScaledFloat(codes, Grid.of_blocks(scales, shape, (128, 128))).cut(range(50, shape[0]), range(80, shape[1]))
-
-
-def grid(outputs, inputs, group, size):
-    scales = (torch.rand(outputs, -(-inputs // group)) + 0.5) / size / inputs**0.5
-    return Grid.of_blocks(scales.bfloat16(), (outputs, inputs), (1, group))
-
-
-def int8(outputs, inputs):
-    return GroupedInteger(torch.randint(-128, 128, (outputs, inputs), dtype=torch.int8), grid(outputs, inputs, 32, 70))
-
-
-def mixed_widths(outputs, inputs):
-    """With zero points, and its inputs out of order."""
-    scales = grid(outputs, inputs, 32, 10)
-    scales = Grid(scales.values, scales.rows, scales.columns[torch.randperm(inputs)])
-    codes = torch.randint(-128, 128, (outputs, inputs), dtype=torch.int8) >> (2 + scales.columns % 5).char()
-    zeros = Grid(torch.randint(-2, 2, scales.values.shape, dtype=torch.int8), scales.rows, scales.columns)
-    return GroupedInteger(codes, scales, zeros)
-
-
-def fp4(outputs, inputs):
-    scales, codes = grid(outputs, inputs, 16, 1), torch.randint(16, (outputs, inputs), dtype=torch.uint8)
-    return ScaledFloat(codes, scales, "e2m1", factors=scales.with_factors(torch.tensor(0.3)))
-
-
-def e5m2(outputs, inputs):
-    codes = torch.randn(outputs, inputs).to(torch.float8_e5m2).view(torch.uint8)
-    return ScaledFloat(codes, grid(outputs, inputs, inputs, 1), "e5m2")
-
-
-LAYOUTS = [dense, fp8, e5m2, fp4, int8, mixed_widths]
-
-
-def stacked(outputs, inputs):
-    return Stacked((fp8(7, inputs), dense(40, inputs), int8(outputs - 47, inputs)))
-
-
-def product(x, weight):
-    return x.double() @ weight.dequantize().double().T
+from text_generation_kernels.backend import Choice, Expert, Rotation, Routing, Span
 
 
 @pytest.mark.parametrize("layout", [*LAYOUTS, stacked])
@@ -89,7 +37,7 @@ def test_a_float32_input_gets_a_float32_product(ops):
 def test_linear_by_head(ops):
     weights, x = [dense(40, 24) for _ in range(3)], activations(ops, 5, 3, 30)[..., :24]
     expected = torch.stack([product(x[:, head], weight) for head, weight in enumerate(weights)], dim=1)
-    assert_close(ops, ops.linear_by_head(x, [ops.pack_matrix(weight) for weight in weights]), expected)
+    assert_close(ops, ops.linear_by_head(x, ops.pack_heads(weights)), expected)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -117,6 +65,19 @@ def test_rotate(ops, pairing, real, imaginary):
     expected[..., real], expected[..., imaginary] = turned.real, turned.imag
     ops.rotate(x[..., 4:], angles.cos(), angles.sin(), pairing)
     assert_close(ops, x, expected)
+
+
+@pytest.mark.parametrize("pairing", ["adjacent", "halves"])
+def test_rotate_and_cache_does_what_its_parts_do(ops, pairing):
+    x, angles, slots = activations(ops, 9, 7, 24), torch.randn(9, 12), torch.randperm(3 * 32)[:9]
+    rotation, turned = Rotation(angles.cos(), angles.sin(), pairing), x.clone()
+    caches, expected = (torch.zeros(2, 3, 2, 32, 24, dtype=ops.dtype) for _ in range(2))
+    ops.rotate(turned[:, :5], *rotation)
+    ops.write_cache(turned[:, 3:5], slots, expected[0])
+    ops.write_cache(turned[:, 5:], slots, expected[1])
+    ops.rotate_and_cache(*x.split([3, 2, 2], 1), rotation, slots, list(caches))
+    assert torch.equal(x[:, :3], turned[:, :3])
+    assert torch.equal(caches, expected)
 
 
 def test_angles_are_accurate_at_far_positions(exact_ops):
@@ -155,11 +116,6 @@ def test_nan_logits_still_choose_real_experts(exact_ops):
     assert set(choice.ids[0].tolist()) < set(range(8))
 
 
-def expert_output(x, weights):
-    gate, up, down = weights
-    return product(functional.silu(product(x, gate)) * product(x, up), down)
-
-
 @pytest.mark.parametrize("tokens", [1, 9, 450])
 def test_experts_of_mixed_layouts(ops, tokens):
     # The last is shared, and wide enough that its hidden states are not all held at once.
@@ -173,6 +129,17 @@ def test_experts_of_mixed_layouts(ops, tokens):
     assert_close(ops, ops.experts(x, ops.pack_experts(packed[:3], None), choice), routed)
     assert_close(ops, ops.experts(x, ops.pack_experts(packed[:3], packed[3]), choice), routed + outputs[:, 3])
     assert_close(ops, ops.experts(x, ops.pack_experts([], packed[3]), None), outputs[:, 3])
+
+
+def test_a_negative_id_is_skipped(ops):
+    weights = [(dense(40, 50), dense(40, 50), dense(50, 40)) for _ in range(2)]
+    experts, x = (
+        ops.pack_experts([Expert(*map(ops.pack_matrix, three)) for three in weights], None),
+        activations(ops, 3, 50),
+    )
+    choice = Choice(torch.tensor([[-1, 1], [-1, -1], [0, -1]]), torch.full((3, 2), 2.0))
+    expected = torch.stack([expert_output(x[0], weights[1]), torch.zeros(50), expert_output(x[2], weights[0])])
+    assert_close(ops, ops.experts(x, experts, choice), 2 * expected)
 
 
 @pytest.mark.parametrize(

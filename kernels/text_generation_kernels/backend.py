@@ -5,6 +5,7 @@ hold the tokens of all of a step's sequences end to end, and may be strided view
 """
 
 from abc import ABC, abstractmethod
+from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple
@@ -13,12 +14,17 @@ import torch
 from torch import Tensor
 
 from text_generation_kernels.layouts import Layout
+from text_generation_kernels.sampling import Answer, Question
 
 # What the `pack_*` methods return means something only to the back end that made it.
 PackedMatrix = Any
+PackedHeads = Any
 PackedExperts = Any
 PackedRouting = Any
 PackedSpans = Any
+
+# Starts on questions about some logits. What it returns waits for the answers: None for a row that is not finite.
+Sample = Callable[[Tensor, Sequence[Question]], Callable[[], list[Answer | None]]]
 
 # Which two of a head's 2n values angle i turns: 2i and 2i + 1, or i and i + n.
 Pairing = Literal["adjacent", "halves"]
@@ -33,7 +39,7 @@ class Expert(NamedTuple):
 
 
 class Choice(NamedTuple):
-    """Each token's experts and their float32 weights, both [tokens, top_k]."""
+    """Each token's experts and their float32 weights, both [tokens, top_k]. A negative id is skipped."""
 
     ids: Tensor
     weights: Tensor
@@ -69,19 +75,40 @@ class Span(NamedTuple):
         return self.start + self.length
 
 
+class Rotation(NamedTuple):
+    """`cos` and `sin` are float32 [tokens, n]."""
+
+    cos: Tensor
+    sin: Tensor
+    pairing: Pairing
+
+
 class Backend(ABC):
-    """`dtype` is the cache's type. float32 is the exact mode; with any other, ops may round."""
+    """With a `dtype` of float32 every op is exact. With any other, ops may round."""
 
     name: ClassVar[str]
+    # Whether a recording can be replayed for fewer tokens than it was made with. The spare rows get the slot -1.
+    pads_replays: ClassVar[bool] = False
 
     def __init__(self, device: torch.device, dtype: torch.dtype, activation_dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = dtype
         self.activation_dtype = activation_dtype
+        self.cache_dtype = dtype
+        # Without it, logits are sampled on the host.
+        self.sample: Sample | None = None
+
+    def upload(self, values: "array[Any]", dtype: torch.dtype) -> Tensor:
+        """`values`, whose items are of `dtype`, on the device. On a CPU the two may share memory."""
+        return (torch.frombuffer(values, dtype=dtype) if values else torch.empty(0, dtype=dtype)).to(self.device)
 
     @abstractmethod
     def pack_matrix(self, weight: Layout, bias: Tensor | None = None) -> PackedMatrix:
         """Moves a weight to the device, in the form that the kernels want. It stays compressed."""
+
+    def pack_heads(self, weights: Sequence[Layout]) -> PackedHeads:
+        """Matrices of one shape, none of them `Stacked`, for `linear_by_head`."""
+        return [self.pack_matrix(weight) for weight in weights]
 
     @abstractmethod
     def pack_experts(self, routed: Sequence[Expert], shared: Expert | None) -> PackedExperts: ...
@@ -93,9 +120,10 @@ class Backend(ABC):
     def pack_spans(self, spans: Sequence[Span]) -> PackedSpans: ...
 
     def record(self, run: Callable[[], object]) -> Callable[[PackedSpans], None] | None:
-        """Calls `run`, and returns a faster way to do it again, or does neither if this back end has none.
+        """Calls `run`, once or more, and returns a faster way to do it again. Or does neither, if there is none.
 
-        A replay reads and writes the very tensors that `run` did, but attends over the spans that it is given.
+        A replay reads and writes the very tensors that the last call did, but attends over the spans that it is
+        given. These are of one token each, and list no more blocks than the recorded ones did.
         """
         return None
 
@@ -108,7 +136,7 @@ class Backend(ABC):
         """[tokens, inputs] → [tokens, outputs]. `x` may also be float32, and then so is the product."""
 
     @abstractmethod
-    def linear_by_head(self, x: Tensor, matrices: Sequence[PackedMatrix]) -> Tensor:
+    def linear_by_head(self, x: Tensor, matrices: PackedHeads) -> Tensor:
         """[tokens, heads, inputs] → [tokens, heads, outputs], with a matrix for each head."""
 
     @abstractmethod
@@ -123,9 +151,10 @@ class Backend(ABC):
     def rms_norm(self, x: Tensor, gain: Tensor, eps: float, residual: Tensor | None = None) -> Tensor:
         """With a `residual`, adds `x` to it in place and normalises the sum. `gain` is float32."""
 
-    @abstractmethod
     def angles(self, positions: Tensor, frequencies: Tensor, amplitude: float) -> tuple[Tensor, Tensor]:
         """`amplitude` × the cos and the sin of each position × each frequency, for `rotate`."""
+        angles = positions[:, None] * frequencies
+        return angles.cos() * amplitude, angles.sin() * amplitude
 
     @abstractmethod
     def rotate(self, x: Tensor, cos: Tensor, sin: Tensor, pairing: Pairing) -> None:
@@ -137,6 +166,18 @@ class Backend(ABC):
 
         A token's slot is its block × the block size + its offset in the block.
         """
+
+    def rotate_and_cache(
+        self, queries: Tensor, keys: Tensor, values: Tensor, rotation: Rotation, slots: Tensor, caches: Sequence[Tensor]
+    ) -> None:
+        """Turns `queries` in place, and stores turned `keys` and plain `values` in the two caches.
+
+        `keys` may be overwritten.
+        """
+        self.rotate(queries, *rotation)
+        self.rotate(keys, *rotation)
+        for x, cache in zip((keys, values), caches, strict=True):
+            self.write_cache(x, slots, cache)
 
     @abstractmethod
     def attention(

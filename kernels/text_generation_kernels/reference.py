@@ -68,7 +68,7 @@ class ReferenceBackend(Backend):
     def experts(self, x: Tensor, experts: _Experts, choice: Choice | None) -> Tensor:
         out = torch.zeros_like(x, dtype=torch.float32)
         if choice is not None:
-            for index in choice.ids.unique().tolist():
+            for index in choice.ids[choice.ids >= 0].unique().tolist():
                 tokens, places = torch.where(choice.ids == index)
                 weights = choice.weights[tokens, places, None]
                 out.index_add_(0, tokens, self._expert(x[tokens], experts.routed[index]) * weights)
@@ -82,10 +82,6 @@ class ReferenceBackend(Backend):
     def rms_norm(self, x: Tensor, gain: Tensor, eps: float, residual: Tensor | None = None) -> Tensor:
         wide = (x if residual is None else residual.add_(x)).float()
         return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps) * gain).to(x.dtype)
-
-    def angles(self, positions: Tensor, frequencies: Tensor, amplitude: float) -> tuple[Tensor, Tensor]:
-        angles = positions[:, None] * frequencies
-        return angles.cos() * amplitude, angles.sin() * amplitude
 
     def rotate(self, x: Tensor, cos: Tensor, sin: Tensor, pairing: Pairing) -> None:
         a, b = (x[..., 0::2], x[..., 1::2]) if pairing == "adjacent" else x.chunk(2, dim=-1)

@@ -70,8 +70,6 @@ class Attention:
         q, k, v = qkv.split_with_sizes(self._head_counts, 1)
         for norm, part in zip(self.head_norms, (q, k), strict=False):
             part[:] = norm(part.flatten(0, 1)).view_as(part)
-        self._rotary(qkv[:, : -self._head_counts[2]], step)
-        ops.write_cache(k, step.slots, keys)
-        ops.write_cache(v, step.slots, values)
+        self._rotary(q, k, v, cache, step)
         heads = ops.attention(q, keys, values, step.shared(Step.pack_spans), self._width**-0.5, self._window)
         return self._ranks.sum(ops.linear(heads.flatten(1), self.o_proj))

@@ -24,15 +24,18 @@ from text_generation_server.layers.step import CacheShape, LayerCache, Step
 _INNER_EPS = 1e-6
 # The most key and value numbers that a step expands. Longer contexts are absorbed, which takes no memory.
 _MOST_EXPANDED = 1 << 27
+# A GPU holds them in half the bytes, and loses more by absorbing.
+_GPU_EXPANDS_MORE = 4
 
 
 class _Form(NamedTuple):
     """The chunks of a step that take one form."""
 
-    rows: Tensor
+    # None if they are the whole step.
+    rows: Tensor | None
     spans: PackedSpans
     # For the expanded form: where the chunks' whole contexts are cached.
-    slots: Tensor
+    slots: Tensor | None
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,8 @@ class LatentShape:
 
     def plan(self, step: Step) -> tuple[_Form | None, _Form | None]:
         """The absorbed chunks and the expanded ones."""
-        room = _MOST_EXPANDED // (self.heads * (2 * self.nope + self.rope + self.value))
+        most = _MOST_EXPANDED * (_GPU_EXPANDS_MORE if step.backend.name == "triton" else 1)
+        room = most // (self.heads * (2 * self.nope + self.rope + self.value))
         absorbed: list[tuple[int, Span]] = []
         expanded: list[tuple[int, Span]] = []
         row = 0
@@ -67,13 +71,15 @@ class LatentShape:
 def _form(step: Step, chunks: Sequence[tuple[int, Span]], expand: bool) -> _Form | None:
     if not chunks:
         return None
-    rows = step.tensor([row for first, span in chunks for row in range(first, first + span.length)])
+    rows = None
+    if len(chunks) < len(step.spans):
+        rows = step.tensor([row for first, span in chunks for row in range(first, first + span.length)])
     spans, first = [], 0
     for _, span in chunks:
         # Expanded contexts lie end to end, in blocks of one token.
         spans.append(span._replace(blocks=range(first, first + span.end)) if expand else span)
         first += span.end
-    slots = step.tensor(step.slots_of([(span, 0) for _, span in chunks if expand]))
+    slots = step.tensor(step.slots_of([(span, 0) for _, span in chunks])) if expand else None
     return _Form(rows, step.backend.pack_spans(spans), slots)
 
 
@@ -99,8 +105,8 @@ class LatentAttention:
         kv_b = build.weights.get_weights_col(f"{prefix}.kv_b_proj", (heads * both, latent), scaled(own, both))
         self.kv_b_proj = build.backend.pack_matrix(kv_b)
         uk, uv = self._by_head(kv_b).split_with_sizes([shape.nope, shape.value], 1)
-        self.uk = [build.backend.pack_matrix(Dense(head.T)) for head in uk]
-        self.uv = [build.backend.pack_matrix(Dense(head)) for head in uv]
+        self.uk = build.backend.pack_heads([Dense(head.T) for head in uk])
+        self.uv = build.backend.pack_heads([Dense(head) for head in uv])
         self.o_proj = build.row(f"{prefix}.o_proj", (hidden, heads * shape.value), scaled(own, shape.value), bias)
         self.cache_shapes = [CacheShape(1, latent + shape.rope)]
 
@@ -114,11 +120,9 @@ class LatentAttention:
         ops, shape, (rows,) = self._backend, self._shape, cache
         q = x if self.q_a is None else self.q_a[1](ops.linear(x, self.q_a[0]))
         q = ops.linear(q, self.q_proj).view(x.shape[0], self._heads, -1)
-        self._rotary(q[:, :, shape.nope :], step)
         latents, k_rope = ops.linear(x, self.kv_a_proj).split_with_sizes([shape.latent, shape.rope], 1)
-        self._rotary(k_rope[:, None], step)
-        ops.write_cache(self.kv_a_layernorm(latents)[:, None], step.slots, rows[..., : shape.latent])
-        ops.write_cache(k_rope[:, None], step.slots, rows[..., shape.latent :])
+        places = rows[..., shape.latent :], rows[..., : shape.latent]
+        self._rotary(q[:, :, shape.nope :], k_rope[:, None], self.kv_a_layernorm(latents)[:, None], places, step)
 
         absorbed, expanded = step.shared(shape.plan)
         if absorbed and expanded:
@@ -141,6 +145,7 @@ class LatentAttention:
 
     def _expanded(self, q: Tensor, cache: Tensor, form: _Form) -> Tensor:
         ops, shape = self._backend, self._shape
+        assert form.slots is not None
         context = cache.flatten(0, 2).index_select(0, form.slots).to(q.dtype)
         latents, k_rope = context.split_with_sizes([shape.latent, shape.rope], 1)
         kv = ops.linear(latents, self.kv_b_proj).view(len(context), self._heads, 1, -1)

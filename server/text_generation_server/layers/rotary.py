@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from text_generation_kernels.backend import Backend, Pairing
+from text_generation_kernels.backend import Backend, Pairing, Rotation
 from text_generation_server.config import Config
-from text_generation_server.layers.step import Step
+from text_generation_server.layers.step import LayerCache, Step
 
 
 class Scaled(NamedTuple):
@@ -37,12 +37,12 @@ class Rotary:
         self._frequencies = frequencies.to(backend.device)
         self._backend, self._pairing = backend, pairing
 
-    def __call__(self, x: Tensor, step: Step) -> None:
-        """Turns `x`, [tokens, heads, width], in place."""
-        self._backend.rotate(x, *step.shared(self._cos_and_sin), self._pairing)
+    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, caches: LayerCache, step: Step) -> None:
+        """Turns `queries` in place, and caches the turned `keys` and the `values`. Each is [tokens, heads, width]."""
+        self._backend.rotate_and_cache(queries, keys, values, step.shared(self._rotation), step.slots, caches)
 
-    def _cos_and_sin(self, step: Step) -> tuple[Tensor, Tensor]:
-        return self._backend.angles(step.positions, self._frequencies, self._amplitude)
+    def _rotation(self, step: Step) -> Rotation:
+        return Rotation(*self._backend.angles(step.positions, self._frequencies, self._amplitude), self._pairing)
 
 
 def _parameters(config: Config, max_positions: int) -> Config:

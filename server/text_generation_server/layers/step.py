@@ -1,9 +1,9 @@
 """One forward pass's inputs."""
 
+from array import array
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -34,26 +34,31 @@ class Step:
         output_rows: Sequence[int],
     ) -> None:
         self.backend, self.block_size, self.spans = backend, block_size, spans
-        self._on_host = np.array(self._gather_inputs(token_ids), np.int64)
-        self._inputs = torch.from_numpy(self._on_host).to(backend.device)
-        self.token_ids, self.positions, self.slots = self._inputs
+        # Kernels are compiled for their pointers' alignment, and an even length keeps that the same for all three.
+        self._length = len(token_ids) + len(token_ids) % 2
+        self._on_host = self._gather_inputs(token_ids)
+        self._inputs = backend.upload(self._on_host, torch.int64)
+        self._is_on_host = self._inputs.data_ptr() == self._on_host.buffer_info()[0]
+        self.token_ids, self.positions, self.slots = self._inputs.view(3, -1)[:, : len(token_ids)]
         # The rows whose logits are needed, in order, if that is not all of them.
         self.output_rows = self.tensor(output_rows) if len(output_rows) < len(token_ids) else None
         self._shared: dict[object, Any] = {}
 
     def refill(self, spans: Sequence[Span], token_ids: Sequence[int]) -> None:
-        """Puts as many new tokens into the same tensors, which a recorded pass reads."""
+        """Puts new tokens into the same tensors, which a recorded pass reads. Spare rows get the slot -1."""
         self.spans = spans
         self._on_host[:] = self._gather_inputs(token_ids)
-        if not self._inputs.is_cpu:
-            self._inputs.copy_(torch.from_numpy(self._on_host))
+        if not self._is_on_host:
+            self._inputs.copy_(self.backend.upload(self._on_host, torch.int64))
 
-    def _gather_inputs(self, token_ids: Sequence[int]) -> list[Sequence[int]]:
+    def _gather_inputs(self, token_ids: Sequence[int]) -> "array[int]":
         positions = [position for span in self.spans for position in range(span.start, span.end)]
-        return [token_ids, positions, self.slots_of([(span, span.start) for span in self.spans])]
+        slots, spare = self.slots_of([(span, span.start) for span in self.spans]), self._length - len(token_ids)
+        return array("q", [*token_ids, *[0] * spare, *positions, *[0] * spare, *slots, *[-1] * spare])
 
     def tensor(self, integers: Sequence[int]) -> Tensor:
-        return torch.tensor(integers, dtype=torch.int64, device=self.backend.device)
+        """A replay would not repeat this, so a step of lone tokens must not need it."""
+        return self.backend.upload(array("q", integers), torch.int64)
 
     def slots_of(self, spans: Sequence[tuple[Span, int]]) -> list[int]:
         """Where each span's sequence is cached, from the position paired with it to the span's end."""
@@ -66,6 +71,9 @@ class Step:
             self._shared[compute] = compute(self)
         result: T = self._shared[compute]
         return result
+
+    def forget_shared(self) -> None:
+        self._shared.clear()
 
     def pack_spans(self) -> PackedSpans:
         return self.backend.pack_spans(self.spans)

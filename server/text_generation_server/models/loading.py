@@ -43,9 +43,16 @@ def load_model(
         if own_formats or quantize not in AT_LOAD:
             stored_as = f"quantised as {', '.join(own_formats)}" if own_formats else "not quantised"
             raise StartupError(f"--quantize {quantize} contradicts the checkpoint, which is {stored_as}: drop the flag")
-        linear = stored.with_loader(QuantizingLoader(stored.loader, AT_LOAD[quantize]))
+        # Not every other accelerator has FP8 types.
+        device = backend.device if backend.device.type == "cuda" else None
+        linear = stored.with_loader(QuantizingLoader(stored.loader, AT_LOAD[quantize], device))
         if backend.dtype != torch.float32:
-            head = stored.with_loader(QuantizingLoader(stored.loader, INT8_GROUPS))
-    model = model_class(source.config.values)(source.config, Builder(backend, linear, stored, head))
+            head = stored.with_loader(QuantizingLoader(stored.loader, INT8_GROUPS, device))
+    try:
+        model = model_class(source.config.values)(source.config, Builder(backend, linear, stored, head))
+    except torch.OutOfMemoryError:
+        raise StartupError(
+            f"The weights do not fit in {backend.device}: raise --num-shard, or use --quantize"
+        ) from None
     tensors.close()
     return LoadedModel(model, quantize or next(iter(own_formats), None))

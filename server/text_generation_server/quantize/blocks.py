@@ -25,6 +25,8 @@ from text_generation_server.quantize.rounding import (
 
 # Rows are taken about this many weights at a time, so that the float32 copies stay in cache.
 _SLAB = 1 << 19
+# On a GPU, enough that launching is not what takes the time.
+_GPU_SLAB = 1 << 25
 # A block wider than any matrix.
 WHOLE_ROW = (1, 1 << 30)
 
@@ -44,9 +46,9 @@ class BlockQuantizer:
         """`given_scales`, one for each block, take the place of those that the quantiser would choose."""
         shape, inputs = (weight.shape[0], weight.shape[1]), weight.shape[1]
         rows, columns = self.block[0], min(self.block[1], inputs)
-        step = math.ceil(_SLAB / (rows * inputs))
-        codes = self.encode(torch.empty(0)).new_empty(shape)
-        scales = torch.empty(self.grid_shape(shape), dtype=self.scale_dtype)
+        step = math.ceil((_SLAB if weight.is_cpu else _GPU_SLAB) / (rows * inputs))
+        codes = self.encode(torch.empty(0)).new_empty(shape, device=weight.device)
+        scales = torch.empty(self.grid_shape(shape), dtype=self.scale_dtype, device=weight.device)
         for top in range(0, len(scales), step):
             own_blocks, own_rows = slice(top, top + step), slice(top * rows, (top + step) * rows)
             slab = weight[own_rows]

@@ -23,13 +23,19 @@ _STEP_BYTES = 768 << 20
 _STEP_STATES_PER_TOKEN = 32
 
 
-def count_blocks(model: Decoder, backend: Backend, ranks: Ranks, limits: Limits) -> int:
-    """The cache's size, which is the same on every rank."""
-    token_bytes = backend.dtype.itemsize * model.cached_values
-    ranks.least(0)  # Free memory means little until every rank has loaded.
-    free = _free_memory(backend.device, ranks)
-    step = _STEP_BYTES + limits.max_batch_prefill_tokens * model.hidden * _STEP_STATES_PER_TOKEN * 4
-    fitting = ranks.least(int((free - min(step, free // 2)) * _MEMORY_SHARE) // (token_bytes * BLOCK_SIZE))
+def token_bytes(model: Decoder, backend: Backend) -> int:
+    return backend.cache_dtype.itemsize * model.cached_values
+
+
+def longest_sequence(model: Decoder, limits: Limits) -> int:
+    return min(limits.max_total_tokens or model.rotary.max_positions, model.rotary.max_positions)
+
+
+def count_blocks(model: Decoder, backend: Backend, ranks: Ranks, limits: Limits, room: int | None = None) -> int:
+    """The cache's size, which is the same on every rank. `room` is the bytes that it may take, if that was measured."""
+    size = token_bytes(model, backend)
+    room = max(_estimate_room(model, backend, ranks, limits) if room is None else room, 0)
+    fitting = ranks.least(room // (size * BLOCK_SIZE))
 
     asked = limits.max_batch_total_tokens
     if asked and backend.device.type != "cpu":
@@ -39,16 +45,14 @@ def count_blocks(model: Decoder, backend: Backend, ranks: Ranks, limits: Limits)
     for flag, tokens in (("--max-batch-total-tokens", asked), ("--max-total-tokens", limits.max_total_tokens)):
         if tokens and _blocks(tokens) > fitting:
             raise StartupError(
-                f"{flag} {tokens} needs a cache of {decimal(tokens * token_bytes)}, "
+                f"{flag} {tokens} needs a cache of {decimal(tokens * size)}, "
                 f"but the free memory holds {fitting * BLOCK_SIZE} tokens: lower it to that or less"
             )
     if not fitting:
-        raise StartupError(f"The model leaves {decimal(free)} of memory, which is too little for a cache")
-    longest = min(limits.max_total_tokens or model.rotary.max_positions, model.rotary.max_positions)
+        raise StartupError(f"The model and a step leave {decimal(room)} of memory, which is too little for a cache")
+    longest = longest_sequence(model, limits)
     blocks = _blocks(asked) if asked else min(fitting, limits.max_concurrent_requests * _blocks(longest))
-    logger.info(
-        "The cache holds {} tokens in up to {}", blocks * BLOCK_SIZE, decimal(blocks * BLOCK_SIZE * token_bytes)
-    )
+    logger.info("The cache holds {} tokens in up to {}", blocks * BLOCK_SIZE, decimal(blocks * BLOCK_SIZE * size))
     return blocks
 
 
@@ -56,7 +60,7 @@ def allocate(model: Decoder, backend: Backend, blocks: int) -> list[LayerCache]:
     """Left uninitialised, so that on a CPU a block takes no memory until it is used."""
     return [
         [
-            torch.empty(blocks, heads, BLOCK_SIZE, width, dtype=backend.dtype, device=backend.device)
+            torch.empty(blocks, heads, BLOCK_SIZE, width, dtype=backend.cache_dtype, device=backend.device)
             for heads, width in layer
         ]
         for layer in model.cache_shapes
@@ -67,8 +71,15 @@ def _blocks(tokens: int) -> int:
     return math.ceil(tokens / BLOCK_SIZE)
 
 
+def _estimate_room(model: Decoder, backend: Backend, ranks: Ranks, limits: Limits) -> int:
+    ranks.least(0)  # Free memory means little until every rank has loaded.
+    free = _free_memory(backend.device, ranks)
+    step = _STEP_BYTES + limits.max_batch_prefill_tokens * model.hidden * _STEP_STATES_PER_TOKEN * 4
+    return int((free - min(step, free // 2)) * _MEMORY_SHARE)
+
+
 def _free_memory(device: torch.device, ranks: Ranks) -> int:
     if device.type in ("cpu", "mps"):
-        return available_memory() // ranks.size
+        return available_memory() // ranks.local_size
     torch.accelerator.empty_cache()
     return torch.accelerator.get_memory_info(device)[0]

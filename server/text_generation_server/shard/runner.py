@@ -1,18 +1,24 @@
 """Runs the router's steps on the model."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from text_generation_kernels.backend import Span
+from text_generation_kernels.backend import Sample, Span
+from text_generation_kernels.sampling import Question
 from text_generation_server.shard import shard_pb2 as pb
 from text_generation_server.shard.constraints import Constraint, Constraints
 from text_generation_server.shard.drafts import Draft, Drafter, worth_verifying
 from text_generation_server.shard.lookup import Lookup
-from text_generation_server.shard.matchers import GrammarError
-from text_generation_server.shard.passes import Floats, Passes
-from text_generation_server.shard.sampling import Sampler, report
+from text_generation_server.shard.matchers import GrammarError, Mask
+from text_generation_server.shard.passes import Passes
+from text_generation_server.shard.questions import Questions, as_token
+from text_generation_server.shard.sampling import Floats, Sampler, report
 
 
 @dataclass
@@ -22,7 +28,8 @@ class _Sequence:
     tokens: list[int]
     prompt_length: int
     top_logprobs: int
-    sampler: Sampler
+    # The second where the back end samples.
+    sampler: Sampler | Questions
     drafter: Drafter
     constraint: Constraint | None
     blocks: list[int] = field(default_factory=list)
@@ -38,6 +45,40 @@ class _Output(NamedTuple):
     is_wanted: bool = True
     # The row's own token, if that was a guess.
     draft: int | None = None
+
+    def stands(self) -> bool:
+        """A draft does only if it is what was just sampled, so the sampler sees what it would without drafts."""
+        return self.draft is None or self.sequence.tokens[self.position - 1 :] == [self.draft]
+
+    def counts(self, is_finite: bool) -> bool:
+        """Whether the row is to give a token. One that stands but is not finite fails its sequence."""
+        if not self.stands():
+            return False
+        if self.sequence.error or not is_finite:
+            self.fail(self.sequence.error or "the model's logits are not finite")
+            return False
+        return self.is_wanted
+
+    def allowed(self) -> Mask | None:
+        """Fails the sequence if its grammar does."""
+        try:
+            return self.sequence.constraint.allowed() if self.sequence.constraint else None
+        except GrammarError as error:
+            self.fail(f"the grammar failed: {error}")
+            return None
+
+    def fail(self, error: str) -> None:
+        self.sequence.error = self.result.error = error
+
+    def give(self, token: pb.Token) -> None:
+        sequence = self.sequence
+        if self.position < sequence.prompt_length:
+            self.result.prompt.append(token)
+            return
+        if sequence.constraint:
+            sequence.constraint.advance(token.id)
+        sequence.tokens.append(token.id)
+        self.result.sampled.append(token)
 
 
 @dataclass
@@ -90,9 +131,13 @@ class Runner:
                 sequence.blocks[len(sequence.blocks) - chunk.dropped_blocks :] = chunk.new_blocks
                 batch.add(chunk, drafts, sequence, result)
         if batch.spans:
-            rows = self._passes.logits(batch.spans, batch.token_ids, batch.rows)
-            for output, logits in zip(batch.outputs, rows, strict=True):
-                _take(output, logits)
+            outputs, sample = iter(batch.outputs), self._passes.backend.sample
+            for logits in self._passes.logits(batch.spans, batch.token_ids, batch.rows):
+                if sample:
+                    _take_on_device(list(islice(outputs, len(logits))), logits, sample)
+                else:
+                    for row in (logits if logits.dtype == torch.float32 else logits.float()).numpy(force=True):
+                        _take(next(outputs), row)
         return reply
 
     def _propose(self, chunk: pb.Chunk) -> list[Draft]:
@@ -100,7 +145,11 @@ class Runner:
 
     def _admit(self, admission: pb.Admission) -> None:
         tokens, length = list(admission.token_ids), admission.prompt_length
-        sampler = Sampler(admission.sampling, self._passes.vocab_size, tokens[:length], tokens[length:])
+        sampler = (
+            Questions(admission.sampling, self._passes.vocab_size, length)
+            if self._passes.backend.sample
+            else Sampler(admission.sampling, self._passes.vocab_size, tokens[:length], tokens[length:])
+        )
         constraint = self._constraints.start(admission.sampling, tokens[length:])
         sequence = _Sequence(tokens, length, admission.sampling.top_logprobs, sampler, Lookup(tokens), constraint)
         self._sequences[admission.sequence_id] = sequence
@@ -108,24 +157,38 @@ class Runner:
 
 def _take(output: _Output, logits: Floats) -> None:
     """Scores the prompt's token at the output's position, or samples one there."""
-    sequence, result, position, is_wanted, draft = output
-    # A draft stands only if it is what was just sampled, so the sampler sees what it would without drafts.
-    if draft is not None and sequence.tokens[position - 1 :] != [draft]:
+    sequence, position = output.sequence, output.position
+    assert isinstance(sequence.sampler, Sampler)
+    if not output.counts(np.isfinite(logits.max())):
         return
-    if sequence.error or not np.isfinite(logits.max()):
-        sequence.error = result.error = "the model's logits are not finite"
-    elif not is_wanted:
+    if position < sequence.prompt_length:
+        output.give(report(logits, sequence.tokens[position], sequence.top_logprobs))
         return
-    elif position < sequence.prompt_length:
-        result.prompt.append(report(logits, sequence.tokens[position], sequence.top_logprobs))
-    else:
-        try:
-            allowed = sequence.constraint.allowed() if sequence.constraint else None
-        except GrammarError as error:
-            sequence.error = result.error = f"the grammar failed: {error}"
-            return
-        token = sequence.sampler.sample(logits, position, allowed)
-        if sequence.constraint:
-            sequence.constraint.advance(token.id)
-        sequence.tokens.append(token.id)
-        result.sampled.append(token)
+    allowed = output.allowed()
+    if not sequence.error:
+        output.give(sequence.sampler.sample(logits, position, allowed))
+
+
+def _take_on_device(outputs: Sequence[_Output], logits: Tensor, sample: Sample) -> None:
+    """As `_take`, for all rows at once. Only a draft under penalties or a grammar waits for the token before it.
+
+    The first questions, with their grammars' masks, are worked out while the device is still computing the logits.
+    """
+    waiting = dict(enumerate(outputs))
+    while questions := [question for row, output in waiting.items() if (question := _question(row, output))]:
+        for question, answer in zip(questions, sample(logits, questions)(), strict=True):
+            output = waiting.pop(question.row)
+            if output.counts(answer is not None) and answer:
+                output.give(as_token(answer))
+
+
+def _question(row: int, output: _Output) -> Question | None:
+    sequence, position = output.sequence, output.position
+    assert isinstance(sequence.sampler, Questions)
+    if not output.is_wanted:
+        return Question(row)
+    if position < sequence.prompt_length:
+        return sequence.sampler.score(row, sequence.tokens[position])
+    if (sequence.constraint or sequence.sampler.depends_on_tokens) and not output.stands():
+        return None
+    return sequence.sampler.sample(row, position, sequence.tokens, output.allowed())

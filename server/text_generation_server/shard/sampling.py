@@ -7,15 +7,14 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from text_generation_kernels.sampling import DRAW_GROUP, LARGEST
 from text_generation_server.shard import shard_pb2 as pb
 from text_generation_server.shard.matchers import Mask
-from text_generation_server.shard.passes import Floats
 
+Floats = NDArray[np.float32]
 Ids = NDArray[np.intp]
 
-_LARGEST = float(np.finfo(np.float32).max) / 4
 _BUCKETS = 1024
-_DRAW_GROUP = 256
 
 
 class Sampler:
@@ -25,12 +24,7 @@ class Sampler:
         self._settings = settings
         self._bias = np.array(list(settings.logit_bias), np.intp), np.array(list(settings.logit_bias.values()))
         self._counts = None
-        if (
-            settings.repetition_penalty not in (0, 1)
-            or settings.relative_frequency_penalty
-            or settings.frequency_penalty
-            or settings.presence_penalty
-        ):
+        if has_penalties(settings):
             ids = (np.array(part, np.intp) for part in ([*prompt, *output], output))
             # How often each id occurs in the whole sequence, and in its output.
             self._counts = np.stack([np.bincount(part, minlength=vocab_size) for part in ids]).astype(np.int32)
@@ -42,7 +36,7 @@ class Sampler:
         settings = self._settings
         scores = self._penalize(logits, position)
         if allowed is not None:
-            scores = np.where(allowed, scores.clip(min=-_LARGEST), -np.inf)
+            scores = np.where(allowed, scores.clip(min=-LARGEST), -np.inf)
         if settings.temperature:
             scores = scores - scores.max()
             if settings.temperature != 1:
@@ -70,7 +64,7 @@ class Sampler:
                 values = np.where(values > 0, values / penalty, values * penalty)
             values -= settings.relative_frequency_penalty * everywhere / length
             values -= settings.frequency_penalty * in_output + settings.presence_penalty * (in_output > 0)
-            scores[seen] = values.clip(-_LARGEST, _LARGEST)
+            scores[seen] = values.clip(-LARGEST, LARGEST)
         return scores
 
     def _filter(self, scores: Floats) -> Floats:
@@ -94,12 +88,17 @@ class Sampler:
         return filtered
 
 
+def has_penalties(settings: pb.Sampling) -> bool:
+    subtracted = settings.relative_frequency_penalty, settings.frequency_penalty, settings.presence_penalty
+    return settings.repetition_penalty not in (0, 1) or any(subtracted)
+
+
 def report(scores: Floats, token: int, top: int) -> pb.Token:
     """A token's log-probability under softmax(`scores`), and the `top` likeliest tokens'."""
     best = _best(scores, top)
     ids = [token, *best[np.argsort(-scores[best], kind="stable")].tolist()]
     shifted = scores - scores.max()
-    own, *others = (shifted[ids] - _log_total(shifted)).clip(min=-_LARGEST).tolist()
+    own, *others = (shifted[ids] - _log_total(shifted)).clip(min=-LARGEST).tolist()
     candidates = [pb.Candidate(id=id, logprob=logprob) for id, logprob in zip(ids[1:], others, strict=True)]
     return pb.Token(id=token, logprob=own, top=candidates)
 
@@ -141,10 +140,16 @@ def _draw(weights: Floats, seed: int, position: int) -> int:
     Each pick is a race between exponential clocks. Unlike a search of the cumulative sum, it is seldom changed by
     rounding in the weights, so a seed gives the same text however the prompt was chunked or cached.
     """
-    totals = np.add.reduceat(weights, np.arange(0, len(weights), _DRAW_GROUP))
+    totals = np.add.reduceat(weights, np.arange(0, len(weights), DRAW_GROUP))
+    times = clocks(seed, position, len(weights))
+    first = DRAW_GROUP * int((totals / times[DRAW_GROUP:]).argmax())
+    group = weights[first : first + DRAW_GROUP]
+    return first + int((group / times[: len(group)]).argmax())
+
+
+def clocks(seed: int, position: int, vocab_size: int) -> NDArray[np.float64]:
+    """Exponential variates: one for each place in a group, then one for each group."""
     # A hash is a generator that takes no time to set up.
-    noise = hashlib.shake_128(struct.pack("<QQ", seed, position)).digest(4 * (len(totals) + _DRAW_GROUP))
-    clocks = -np.log((np.frombuffer(noise, "<u4") + 0.5) / 2**32)
-    first = _DRAW_GROUP * int((totals / clocks[_DRAW_GROUP:]).argmax())
-    group = weights[first : first + _DRAW_GROUP]
-    return first + int((group / clocks[: len(group)]).argmax())
+    noise = hashlib.shake_128(struct.pack("<QQ", seed, position)).digest(4 * (DRAW_GROUP - vocab_size // -DRAW_GROUP))
+    times: NDArray[np.float64] = -np.log((np.frombuffer(noise, "<u4") + 0.5) / 2**32)
+    return times

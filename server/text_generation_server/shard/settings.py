@@ -1,6 +1,6 @@
 """What the launcher asks of a shard. It has checked the values."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 
@@ -25,3 +25,6 @@ class Settings:
     cuda_graphs: tuple[int, ...] | None = None
     cuda_memory_fraction: float | None = None
     expert_parallel: bool = False
+    # Where a shard on another host than the router's also listens, and what the router must present there.
+    tcp_address: str | None = None
+    token: str | None = field(default=None, repr=False)

@@ -5,13 +5,16 @@ import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from text_generation_kernels.layouts import as_slice
 from text_generation_server.errors import StartupError
+
+if TYPE_CHECKING:
+    from safetensors import safe_open
 
 FLOATS = ("BF16", "F16", "F32")
 
@@ -112,7 +115,10 @@ class Tensors:
         self._mapping = None
 
 
-def _open(file: Path) -> safe_open:
+def _open(file: Path) -> "safe_open":
+    # Late, so that the GPU check can build models with only torch installed.
+    from safetensors import SafetensorError, safe_open
+
     try:
         return safe_open(file, framework="pt")
     except SafetensorError as error:

@@ -1,0 +1,119 @@
+"""Whole models on the triton back end: against the reference back end, and replayed against not."""
+
+from concurrent.futures import ThreadPoolExecutor
+from itertools import count
+
+import pytest
+import torch
+
+from random_models import MISTRAL_7B, TWO_LAYERS, V2_LITE, V3, random_model
+from simulated_graphs import SimulatedGraphs
+from text_generation_kernels.backend import Span
+from text_generation_kernels.reference import ReferenceBackend
+from text_generation_server.shard import cache
+from text_generation_server.shard.passes import Passes
+from triton_backends import DEVICE, INTERPRETED, needs_triton, triton_backend
+
+pytestmark = needs_triton
+
+# A GPU takes the real widths. The interpreter would take hours over them.
+SMALL = {"vocab_size": 200, "hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 2}
+SMALL_LATENT = SMALL | {"kv_lora_rank": 48, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 16}
+SMALL_EXPERTS = {"moe_intermediate_size": 32, "n_routed_experts": 4, "num_experts_per_tok": 2}
+SMALL_V3 = SMALL_LATENT | SMALL_EXPERTS | {"q_lora_rank": 24, "n_group": 2, "topk_group": 1}
+MODELS = {
+    "v2-lite": V2_LITE | (SMALL_LATENT | SMALL_EXPERTS if INTERPRETED else {}),
+    "v3": V3 | (SMALL_V3 if INTERPRETED else {"n_routed_experts": 32}),
+    "mistral": MISTRAL_7B | {"sliding_window": 20} | (SMALL | {"num_key_value_heads": 1} if INTERPRETED else {}),
+}
+BLOCKS = 16
+
+
+def make_passes(name, backend, quantize=None):
+    model = random_model(MODELS[name] | TWO_LAYERS, backend, quantize)
+    caches = cache.allocate(model, backend, BLOCKS)
+    return Passes(model, backend, caches), [tensor for layer in caches for tensor in layer]
+
+
+def poison(tensors):
+    for tensor in tensors:
+        # NaN in every float type.
+        tensor.view(torch.uint8).fill_(0xFF)
+
+
+def logprobs(passes, steps):
+    """Each step gives each of the first few sequences so many more tokens. Block 0 is the first one's."""
+    done, tables, blocks, results = [0] * 5, [[] for _ in range(5)], count(), []
+    for lengths in steps:
+        spans = [Span(*fields) for fields in zip(done, lengths, tables, strict=False)]
+        for index, span in enumerate(spans):
+            span.blocks.extend(next(blocks) for at in range(span.start, span.end) if at % cache.BLOCK_SIZE == 0)
+            done[index] = span.end
+        ids = [(7 * at + 31 * index) % 200 for index, span in enumerate(spans) for at in range(span.start, span.end)]
+        results += [logits.float().log_softmax(-1) for logits in passes.logits(spans, ids, range(len(ids)))]
+    return torch.cat(results).cpu()
+
+
+# Prompts; decoding beside a chunk on a prefix and a new prompt; then decoding alone.
+STEPS = [(34, 3), (1, 2, 18), (1, 1, 1)]
+CASES = [("v2-lite", None), ("v2-lite", "int4"), ("v3", "fp8"), ("mistral", "mxfp4")]
+
+
+@pytest.mark.parametrize(("name", "quantize"), CASES)
+def test_matches_the_reference(name, quantize):
+    expected = logprobs(make_passes(name, ReferenceBackend(DEVICE, torch.float32), quantize)[0], STEPS)
+
+    def errors(*dtypes):
+        passes, caches = make_passes(name, triton_backend(*dtypes), quantize)
+        poison(caches)
+        return (logprobs(passes, STEPS) - expected).abs()
+
+    assert errors(torch.float32).max() < 1e-3
+    # The precision budget with FP8 activations.
+    assert errors(torch.bfloat16).mean() < 0.17
+    if not quantize:
+        assert errors(torch.bfloat16, torch.float8_e4m3fn).mean() < 0.17
+
+
+def recording_passes(name, dtype, sizes):
+    backend = triton_backend(dtype)
+    backend.graphs = backend.graphs or SimulatedGraphs()
+    passes, caches = make_passes(name, backend, "fp8")
+    passes.record_decoding(sizes)
+    poison(caches)
+    return passes, caches
+
+
+@pytest.mark.parametrize("name", ["v2-lite", "mistral"])
+def test_replays_equal_eager_steps_and_padding_writes_nothing(name, monkeypatch):
+    # The first context is long enough to be split, and moves into a new block. Three tokens are padded to four.
+    prompts, decoding = [(255, 2, 1, 1)], [(1,), (1, 1, 1), (1, 1, 1, 1), (1,)]
+    eager, eager_caches = recording_passes(name, torch.float32, [])
+    expected = logprobs(eager, prompts + decoding)
+
+    passes, caches = recording_passes(name, torch.float32, [1, 4])
+    run, eager_steps = passes._run, []
+    monkeypatch.setattr(passes, "_run", lambda step: eager_steps.append(step) or run(step))
+    # The server's steps also run on another thread than its start-up.
+    with ThreadPoolExecutor(1) as thread:
+        replayed = thread.submit(logprobs, passes, prompts + decoding).result()
+    assert len(eager_steps) == len(prompts)
+    # Padding can change how a sum is split, and nothing more.
+    torch.testing.assert_close(replayed, expected, rtol=0, atol=1e-4)
+    torch.testing.assert_close(caches, eager_caches, rtol=0, atol=1e-4, equal_nan=True)
+
+
+@pytest.mark.skipif(INTERPRETED, reason="needs a GPU")
+@pytest.mark.parametrize("name", MODELS)
+def test_on_a_gpu_a_replay_gives_the_same_bits_and_no_step_waits(name):
+    steps = [(40, 3), (1, 1), (1, 1)]
+    eager, replayed = (recording_passes(name, torch.bfloat16, sizes)[0] for sizes in ([], [2]))
+    assert torch.equal(logprobs(replayed, steps), logprobs(eager, steps))
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for passes in eager, replayed:
+            for length in 1, 3:
+                spans = [Span(42, 1, [0, 1]), Span(5, length, [2])]
+                assert len(next(passes.logits(spans, [0] * (1 + length), [0, length]))) == 2
+    finally:
+        torch.cuda.set_sync_debug_mode("default")

@@ -1,0 +1,75 @@
+"""Weights in every layout, and what ops should make of them in float64."""
+
+import torch
+from torch.nn import functional
+
+from text_generation_kernels.layouts import Dense, Grid, GroupedInteger, ScaledFloat, Stacked
+
+# Errors as a share of the result's size. A float32 sum of n terms drifts by about √n roundings, and n is up to 3000.
+# Rounded modes have 8 bits in each factor, over a few chained products.
+TOLERANCES = {torch.float32: 3000**0.5 * 2**-24, torch.bfloat16: 0.02, torch.float16: 0.02}
+
+
+def assert_close(ops, actual, expected, tolerance=None):
+    assert actual.shape == expected.shape
+    assert (actual.double() - expected).norm() <= (tolerance or TOLERANCES[ops.dtype]) * expected.norm()
+
+
+def activations(ops, *shape):
+    return torch.randn(shape).to(ops.activation_dtype)
+
+
+def dense(outputs, inputs):
+    return Dense((torch.randn(outputs, inputs) / inputs**0.5).bfloat16())
+
+
+def fp8(outputs, inputs):
+    """Cut from a larger matrix, so that it starts inside a block."""
+    shape = outputs + 50, inputs + 80
+    codes = (torch.randn(shape) * 90).clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8)
+    scales = (torch.rand(-(-shape[0] // 128), -(-shape[1] // 128)) + 0.5) / 90 / inputs**0.5
+    return ScaledFloat(codes, Grid.of_blocks(scales, shape, (128, 128))).cut(range(50, shape[0]), range(80, shape[1]))
+
+
+def grid(outputs, inputs, group, size):
+    scales = (torch.rand(outputs, -(-inputs // group)) + 0.5) / size / inputs**0.5
+    return Grid.of_blocks(scales.bfloat16(), (outputs, inputs), (1, group))
+
+
+def int8(outputs, inputs):
+    return GroupedInteger(torch.randint(-128, 128, (outputs, inputs), dtype=torch.int8), grid(outputs, inputs, 32, 70))
+
+
+def mixed_widths(outputs, inputs):
+    """With zero points, and its inputs out of order."""
+    scales = grid(outputs, inputs, 32, 10)
+    scales = Grid(scales.values, scales.rows, scales.columns[torch.randperm(inputs)])
+    codes = torch.randint(-128, 128, (outputs, inputs), dtype=torch.int8) >> (2 + scales.columns % 5).char()
+    zeros = Grid(torch.randint(-2, 2, scales.values.shape, dtype=torch.int8), scales.rows, scales.columns)
+    return GroupedInteger(codes, scales, zeros)
+
+
+def fp4(outputs, inputs):
+    scales, codes = grid(outputs, inputs, 16, 1), torch.randint(16, (outputs, inputs), dtype=torch.uint8)
+    return ScaledFloat(codes, scales, "e2m1", factors=scales.with_factors(torch.tensor(0.3)))
+
+
+def e5m2(outputs, inputs):
+    codes = torch.randn(outputs, inputs).to(torch.float8_e5m2).view(torch.uint8)
+    return ScaledFloat(codes, grid(outputs, inputs, inputs, 1), "e5m2")
+
+
+LAYOUTS = [dense, fp8, e5m2, fp4, int8, mixed_widths]
+
+
+def stacked(outputs, inputs):
+    return Stacked((fp8(7, inputs), dense(40, inputs), int8(outputs - 47, inputs)))
+
+
+def product(x, weight):
+    return x.double() @ weight.dequantize().double().T
+
+
+def expert_output(x, weights):
+    gate, up, down = weights
+    return product(functional.silu(product(x, gate)) * product(x, up), down)

@@ -1,0 +1,131 @@
+"""The ops on Triton kernels. None of them waits for the device, and no shape depends on a tensor's values."""
+
+from array import array
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from text_generation_kernels.backend import Backend, Choice, Expert, Pairing, Rotation, Routing, Span
+from text_generation_kernels.gpu import attention, decoding, matrix, norm, sampling
+from text_generation_kernels.gpu.caches import Move, move
+from text_generation_kernels.gpu.device import Gpu
+from text_generation_kernels.gpu.experts import Experts
+from text_generation_kernels.gpu.graphs import Graphs
+from text_generation_kernels.gpu.matrix import Matrix
+from text_generation_kernels.gpu.products import Products
+from text_generation_kernels.gpu.routing import route
+from text_generation_kernels.gpu.spans import RecordedSpans, Spans, pinned
+from text_generation_kernels.layouts import Layout, Stacked
+
+
+class TritonBackend(Backend):
+    """`device` must be the current one in each thread that calls an op. Under the interpreter it is the CPU."""
+
+    name = "triton"
+    pads_replays = True
+
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, cache_dtype: torch.dtype | None = None, gpu: Gpu | None = None
+    ) -> None:
+        super().__init__(device, dtype, activation_dtype=dtype)
+        self.cache_dtype = cache_dtype or dtype
+        self.sample = partial(sampling.sample, upload=self.upload)
+        self.gpu = gpu or Gpu.current()
+        self.graphs = Graphs() if device.type == "cuda" else None
+        self._products = Products(self.gpu, device, exact=dtype == torch.float32)
+        # While recording: the pass's spans, once it has packed them.
+        self._recorded: list[RecordedSpans] | None = None
+
+    def upload(self, values: "array[Any]", dtype: torch.dtype) -> Tensor:
+        return pinned(values, dtype, self.device).to(self.device, non_blocking=True)
+
+    def pack_matrix(self, weight: Layout, bias: Tensor | None = None) -> list[Matrix]:
+        if not isinstance(weight, Stacked):
+            return [matrix.pack(weight, bias, self.device)]
+        sizes = [part.shape[0] for part in weight.parts]
+        biases = [None] * len(sizes) if bias is None else [part.clone() for part in bias.split(sizes)]
+        pairs = zip(weight.parts, biases, strict=True)
+        return matrix.join_outputs([packed for pair in pairs for packed in self.pack_matrix(*pair)])
+
+    def pack_heads(self, weights: Sequence[Layout]) -> list[Matrix]:
+        heads = [matrix.pack(weight, None, self.device) for weight in weights]
+        runs = groupby(heads, lambda head: head.kind if head.order is None else id(head))
+        return [matrix.stack(list(run)) for _, run in runs]
+
+    def pack_experts(self, routed: Sequence[Expert], shared: Expert | None) -> Experts:
+        return Experts(routed, shared, self.device)
+
+    def pack_routing(self, routing: Routing) -> Routing:
+        return routing if routing.bias is None else replace(routing, bias=routing.bias.to(self.device))
+
+    def pack_spans(self, spans: Sequence[Span]) -> Spans:
+        if self._recorded is None:
+            return Spans(spans, self.device)
+        if not self._recorded:
+            self._recorded.append(RecordedSpans(spans, self.device))
+        if list(spans) != list(self._recorded[0].spans):
+            raise RuntimeError("A pass that attends over other spans than its step's cannot be recorded")
+        return self._recorded[0]
+
+    def record(self, run: Callable[[], object]) -> Callable[[Spans], None] | None:
+        if self.graphs is None:
+            return None
+        self._recorded = recorded = list[RecordedSpans]()
+        try:
+            # This also allocates the plans. In the graphs' pool, they could lie where an earlier kernel writes.
+            run()
+            replay_graph = self.graphs.capture(run)
+        finally:
+            self._recorded = None
+
+        def replay(spans: Spans) -> None:
+            for own in recorded:
+                own.refill(spans.spans)
+            replay_graph()
+
+        return replay
+
+    def embed(self, ids: Tensor, matrix: Sequence[Matrix]) -> Tensor:
+        (whole,) = matrix
+        return decoding.embed(self.gpu, ids, whole, self.dtype)
+
+    def linear(self, x: Tensor, matrix: Sequence[Matrix]) -> Tensor:
+        return self._products.linear(x, matrix)
+
+    def linear_by_head(self, x: Tensor, matrices: Sequence[Matrix]) -> Tensor:
+        out, first = x.new_empty(*x.shape[:2], matrices[0].outputs), 0
+        for run in matrices:
+            self._products.by_head(x[:, first : first + run.count], run, out[:, first : first + run.count])
+            first += run.count
+        return out
+
+    def route(self, logits: Tensor, routing: Routing) -> Choice:
+        return route(logits, routing)
+
+    def experts(self, x: Tensor, experts: Experts, choice: Choice | None) -> Tensor:
+        return experts(self._products, x, choice)
+
+    def rms_norm(self, x: Tensor, gain: Tensor, eps: float, residual: Tensor | None = None) -> Tensor:
+        return norm.rms_norm(x, gain, eps, residual)
+
+    def rotate(self, x: Tensor, cos: Tensor, sin: Tensor, pairing: Pairing) -> None:
+        move(Rotation(cos, sin, pairing), None, Move(x, True, None))
+
+    def write_cache(self, x: Tensor, slots: Tensor, cache: Tensor) -> None:
+        move(None, slots, Move(x, False, cache))
+
+    def rotate_and_cache(
+        self, queries: Tensor, keys: Tensor, values: Tensor, rotation: Rotation, slots: Tensor, caches: Sequence[Tensor]
+    ) -> None:
+        moves = Move(queries, True, None), Move(keys, True, caches[0]), Move(values, False, caches[1])
+        move(rotation, slots, *moves)
+
+    def attention(
+        self, queries: Tensor, keys: Tensor, values: Tensor, spans: Spans, scale: float, window: int | None = None
+    ) -> Tensor:
+        return attention.attention(self.gpu, queries, keys, values, spans, scale, window)

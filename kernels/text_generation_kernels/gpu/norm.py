@@ -1,0 +1,45 @@
+"""RMS normalisation, with the residual's addition."""
+
+import triton.language as tl
+from torch import Tensor
+
+from text_generation_kernels.gpu.device import Rows, blocks_of, jit, launch, power_of_two
+from text_generation_kernels.gpu.numbers import narrow
+
+# A program takes whole rows, and at least this many values.
+_LEAST_VALUES = 2048
+
+
+@jit("count")
+def _rms_norm(
+    x: Rows,
+    residual: Rows,
+    gain: tl.tensor,
+    out: tl.tensor,
+    eps: tl.tensor,
+    width: tl.tensor,
+    count: tl.tensor,
+    height: tl.constexpr,
+    slots: tl.constexpr,
+) -> None:
+    rows = (tl.program_id(0).to(tl.int64) * height + tl.arange(0, height))[:, None]
+    columns = tl.arange(0, slots)[None, :]
+    live = (rows < count) & (columns < width)
+    gains = tl.load(gain + columns, columns < width)
+    values = tl.load(x.data + rows * x.token_stride + columns, live, other=0.0).to(tl.float32)
+    if residual is not None:
+        places = residual.data + rows * residual.token_stride + columns
+        values += tl.load(places, live, other=0.0).to(tl.float32)
+        tl.store(places, narrow(values, out.dtype.element_ty), live)
+    factor = tl.rsqrt(tl.sum(values * values, 1) / width + eps)[:, None]
+    tl.store(out + rows * width + columns, narrow(values * factor * gains, out.dtype.element_ty), live)
+
+
+def rms_norm(x: Tensor, gain: Tensor, eps: float, residual: Tensor | None) -> Tensor:
+    (count, width), out = x.shape, x.new_empty(x.shape)
+    slots = power_of_two(width)
+    height = blocks_of(_LEAST_VALUES, slots)
+    tensors = Rows.of(x), None if residual is None else Rows.of(residual), gain, out
+    warps = min(height * slots // 512, 16)
+    launch(_rms_norm, (blocks_of(count, height),), *tensors, float(eps), width, count, height, slots, warps=warps)
+    return out

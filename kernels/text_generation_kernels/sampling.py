@@ -1,0 +1,60 @@
+"""What is asked of a back end that samples on its device, and what it answers."""
+
+from array import array
+from typing import NamedTuple
+
+# A draw picks a group of this many tokens, then one in the group.
+DRAW_GROUP = 256
+# Scores are clipped to this, so that no difference of two overflows.
+LARGEST = 3.4028234663852886e38 / 4
+
+
+class Penalties(NamedTuple):
+    """`repetition` divides positive scores and multiplies negative ones. The others subtract. Zero is off."""
+
+    # int32: the whole sequence.
+    tokens: "array[int]"
+    prompt_length: int
+    repetition: float
+    # For each occurrence in the whole sequence, for each in the output, and for any in the output.
+    frequency: float
+    output_frequency: float
+    presence: float
+
+
+class Draw(NamedTuple):
+    """The filters apply in this order. Zero is off."""
+
+    temperature: float
+    top_k: int
+    top_p: float
+    typical_p: float
+    min_p: float
+    # float32 exponential variates: one for each place in a group, then one for each group. The greatest ratio of
+    # weight to clock wins.
+    clocks: bytes
+
+
+class Question(NamedTuple):
+    """For one row of logits: the log-probability of `token`, or else a choice, in the order of these fields."""
+
+    row: int
+    token: int | None = None
+    # int32 ids, and as many float32 values to add.
+    bias: bytes = b""
+    penalties: Penalties | None = None
+    # A bit for each token, from each byte's low end up. Empty allows all.
+    allowed: bytes = b""
+    # None is greedy. Of equal scores the lowest id wins, here and in the filters.
+    draw: Draw | None = None
+    # Whether log-probabilities are wanted, and if so whether of the scores that were chosen from or of the logits.
+    reports: bool = False
+    processed: bool = False
+    top: int = 0
+
+
+class Answer(NamedTuple):
+    token: int
+    logprob: float
+    # The likeliest tokens that no filter removed, best first, with their log-probabilities.
+    top: list[tuple[int, float]]

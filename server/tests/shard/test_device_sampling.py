@@ -1,0 +1,162 @@
+"""Sampling on the device, against sampling on the host: the same logits and seed give the same token."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+
+from text_generation_kernels.reference import ReferenceBackend
+from text_generation_server.shard import runner
+from text_generation_server.shard import shard_pb2 as pb
+from text_generation_server.shard.constraints import Constraints
+from text_generation_server.shard.drafts import Draft
+from text_generation_server.shard.questions import Questions, as_token
+from text_generation_server.shard.sampling import Sampler, report
+from tiny_models import write_llama
+from triton_backends import DEVICE, needs_triton, triton_backend
+
+pytestmark = needs_triton
+
+# More than the kernel takes at a time.
+VOCABULARY = 5000
+PROMPT, OUTPUT = [3, 3, 7, 4500], [7, 9, 9, 9]
+RANDOM = np.random.default_rng(0)
+# As 16-bit logits do, these have many ties.
+LOGITS = torch.tensor(RANDOM.standard_normal(VOCABULARY) * 3).bfloat16().float().numpy()
+LOGITS[[3, 9, 4500]] = 9, 10, -2
+MASK = RANDOM.random(VOCABULARY) < 0.1
+
+
+def on_device(cases, logits=LOGITS, allowed=None):
+    """All in one launch."""
+    questions = [Questions(case, len(logits), 4).sample(0, 8, PROMPT + OUTPUT, allowed) for case in cases]
+    answers = triton_backend(torch.float32).sample(torch.tensor(logits, device=DEVICE)[None], questions)()
+    return [answer and as_token(answer) for answer in answers]
+
+
+def assert_same(ours, theirs):
+    assert [token.id for token in (ours, *ours.top)] == [token.id for token in (theirs, *theirs.top)]
+    logprobs = [token.logprob for token in (theirs, *theirs.top)]
+    assert [token.logprob for token in (ours, *ours.top)] == pytest.approx(logprobs, abs=1e-4, rel=1e-5)
+    assert all(candidate.logprob == ours.logprob for candidate in ours.top if candidate.id == ours.id)
+
+
+SETTINGS = [
+    {},
+    {"temperature": 0.6},
+    {"temperature": 1, "top_k": 40},
+    {"temperature": 1, "top_k": 2},
+    {"temperature": 1, "top_k": 4999},
+    {"temperature": 1, "top_p": 0.9},
+    {"temperature": 50, "top_p": 0.5},
+    {"temperature": 1, "typical_p": 0.3},
+    {"temperature": 2, "min_p": 0.05},
+    {"repetition_penalty": 1.7, "temperature": 1.5, "top_k": 200, "top_p": 0.95, "typical_p": 0.8, "min_p": 0.02},
+    {"frequency_penalty": 0.5, "presence_penalty": -3, "logit_bias": {4999: 20, 9: -1, 7: 8}},
+    {"relative_frequency_penalty": -20, "repetition_penalty": 0.5},
+    {"temperature": 1, "top_p": 1e-45},
+    {"temperature": 1, "min_p": 1},
+    {"temperature": 1e-45},
+]
+
+
+@pytest.mark.parametrize("allowed", [None, MASK], ids=["free", "masked"])
+@pytest.mark.parametrize("settings", SETTINGS, ids=str)
+def test_the_host_and_the_device_agree(settings, allowed):
+    kinds = pb.LOGPROBS_NONE, pb.LOGPROBS_RAW, pb.LOGPROBS_PROCESSED
+    cases = [pb.Sampling(**settings, seed=2**64 - 1 - kind, logprobs=kind, top_logprobs=2 * kind) for kind in kinds]
+    for case, token in zip(cases, on_device(cases, allowed=allowed), strict=True):
+        assert_same(token, Sampler(case, VOCABULARY, PROMPT, OUTPUT).sample(LOGITS, 8, allowed))
+
+
+def test_ties_go_to_the_lowest_ids():
+    filters = {"top_k": 4100}, {"top_p": 0.9001}
+    cases = [pb.Sampling(temperature=1, logprobs=pb.LOGPROBS_PROCESSED, top_logprobs=2, **one) for one in filters]
+    for token, kept in zip(on_device(cases, np.zeros(VOCABULARY, np.float32)), (4100, 4501), strict=True):
+        assert ([candidate.id for candidate in token.top], round(np.exp(-token.logprob))) == ([0, 1], kept)
+
+
+@pytest.mark.parametrize("temperature", [0, 1e-45, 3e38])
+@pytest.mark.parametrize("penalty", [1e-45, 3e38])
+def test_extreme_settings_give_a_token_and_finite_logprobs(temperature, penalty):
+    filters = {"top_k": 2**32 - 1, "top_p": 0.999999, "typical_p": 1e-30, "min_p": 1e-45}
+    common = {"temperature": temperature, "repetition_penalty": penalty, "frequency_penalty": penalty}
+    cases = [pb.Sampling(**common, **some, logprobs=pb.LOGPROBS_PROCESSED, top_logprobs=2) for some in ({}, filters)]
+    for token in on_device(cases):
+        assert all(-np.inf < candidate.logprob <= 0 for candidate in (token, *token.top))
+        assert token.top
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_logits_that_are_not_finite_get_no_answer(value):
+    logits = LOGITS.copy()
+    logits[4200] = value
+    assert on_device([pb.Sampling(), pb.Sampling(temperature=1, top_p=0.5)], logits) == [None, None]
+
+
+def test_a_prompt_token_is_scored_on_its_own_row():
+    logits = torch.tensor(np.stack([-LOGITS, LOGITS]), device=DEVICE).bfloat16()
+    question = Questions(pb.Sampling(top_logprobs=3, logit_bias={5: 9}), VOCABULARY, 4).score(1, 4321)
+    (answer,) = triton_backend(torch.bfloat16).sample(logits, [question])()
+    assert_same(as_token(answer), report(LOGITS, 4321, 3))
+
+
+class ScriptedPasses:
+    """A row's logits depend on its token and position, and are NaN after token 4. They come three rows at a time."""
+
+    vocab_size = 301
+
+    def __init__(self, backend):
+        self.backend = backend
+
+    def logits(self, spans, token_ids, rows):
+        positions = [position for span in spans for position in range(span.start, span.end)]
+        logits = [np.random.default_rng([token_ids[row], positions[row]]).standard_normal(301) * 3 for row in rows]
+        logits = torch.tensor(np.stack(logits), dtype=torch.float32)
+        logits[[token_ids[row] == 4 for row in rows]] = torch.nan
+        return logits.to(self.backend.device).split(3)
+
+
+class Foresight:
+    def __init__(self, texts, tokens):
+        self._text, self._tokens = texts.get(tokens[0], []), tokens
+
+    def propose(self, most):
+        return [Draft(token, 1) for token in self._text[len(self._tokens) :][:most]]
+
+
+def test_the_runner_replies_the_same_with_drafts_grammars_and_penalties(tmp_path, monkeypatch):
+    constraints = Constraints(write_llama(tmp_path), 301)
+    common = {"temperature": 1, "logprobs": pb.LOGPROBS_PROCESSED, "end_token_ids": [1], "logit_bias": {4: -99}}
+    kinds = (
+        {},
+        {"frequency_penalty": -2},
+        {"grammar": "start: /[a-f]{5}[0-9]{2}/"},
+        {"min_tokens": 6, "logit_bias": {1: 99}},
+    )
+    prompts = {first: [first, 20, 30] for first in (10, 11, 12, 13)} | {14: [14, 20, 4]}
+    admitted = [
+        pb.Admission(sequence_id=id, token_ids=prompt, prompt_length=3, sampling=pb.Sampling(**common | kind))
+        for (id, prompt), kind in zip(prompts.items(), (*kinds, {}), strict=True)
+    ]
+
+    def run(backend, guesses, steps):
+        monkeypatch.setattr(runner, "Lookup", partial(Foresight, guesses))
+        shard = runner.Runner(ScriptedPasses(backend), constraints)
+        chunks = [pb.Chunk(sequence_id=id, length=3, sample=True, score_prompt=True) for id in prompts]
+        results = list(shard.step(pb.StepRequest(admitted=admitted, chunks=chunks)).results)
+        chunks = [pb.Chunk(sequence_id=id, start=99, length=1, sample=True, max_drafts=3) for id in prompts]
+        return results + [result for _ in range(steps) for result in shard.step(pb.StepRequest(chunks=chunks)).results]
+
+    host, guesses = ReferenceBackend(torch.device("cpu"), torch.float32), {id: list(prompts[id]) for id in prompts}
+    for result in run(host, {}, 12):
+        guesses[result.sequence_id] += [token.id for token in result.sampled]
+    for text in list(guesses.values())[:4]:
+        text[9] = 4
+    expected = run(host, guesses, 3)
+    assert [len(result.sampled) for result in expected[::5]] == [1, 4, 2, 4]
+    for ours, theirs in zip(run(triton_backend(torch.float32), guesses, 3), expected, strict=True):
+        assert (ours.error, len(ours.prompt)) == (theirs.error, len(theirs.prompt))
+        for pair in zip([*ours.prompt, *ours.sampled], [*theirs.prompt, *theirs.sampled], strict=True):
+            assert_same(*pair)

@@ -1,0 +1,135 @@
+"""What the triton back end would launch for real models, found without a GPU. `dry_run` says how."""
+
+import random
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+from random_models import MISTRAL_7B, TWO_LAYERS, V2_LITE, V3
+from text_generation_kernels.backend import Span
+from text_generation_kernels.sampling import Question
+from text_generation_server.errors import StartupError
+from text_generation_server.shard import cache, rehearsal, startup
+from text_generation_server.shard.settings import Limits, Settings
+from triton_backends import INTERPRETED
+
+pytest.importorskip("triton")
+from dry_run import GPUS, dry_passes, launches
+
+pytestmark = [pytest.mark.triton, pytest.mark.skipif(INTERPRETED, reason="needs Triton's own launcher")]
+
+H100 = GPUS["sm_90"]
+MODELS = {
+    "v2-lite": (V2_LITE, {"quantize": "fp8"}),
+    "v3": (V3, {"shards": 8, "cache_dtype": torch.float8_e4m3fn}),
+    "mistral": (MISTRAL_7B, {"quantize": "int4"}),
+}
+
+
+@pytest.fixture(scope="module", params=MODELS)
+def passes(request):
+    config, options = MODELS[request.param]
+    return dry_passes(config | TWO_LAYERS, H100, **options)
+
+
+def span(start, length):
+    return Span(start, length, list(range(-(-(start + length) // cache.BLOCK_SIZE))))
+
+
+def test_no_step_compiles_after_the_rehearsal(passes):
+    with launches(H100) as rehearsed:
+        rehearsal.compile_kernels(passes, most_tokens=1500, longest=30_000)
+    chance = random.Random(0)
+    with launches(H100) as served:
+        for _ in range(40):
+            lengths = [1] * chance.choice([0, 1, 2, 16, 17, 100, 300])
+            lengths += chance.choices([2, 3, 16, 33, 200, 600], k=chance.randint(not lengths, 2))
+            spans = [span(chance.choice([0, 0, 1, 31, 500, 9000]), length) for length in lengths]
+            rows = sorted(chance.sample(range(sum(lengths)), chance.choice([1, len(spans), sum(lengths)])))
+            for logits in passes.logits(spans, [0] * sum(lengths), rows):
+                passes.backend.sample(logits, [Question(0, reports=True, top=chance.randrange(9))])
+    assert {launch.key for launch in served} - {launch.key for launch in rehearsed} == set()
+
+
+class Captures:
+    """Stands in for CUDA graphs. It notes which of the launches in `seen` each capture made, and replays nothing."""
+
+    def __init__(self, seen):
+        self._seen, self.parts = seen, []
+
+    def capture(self, run):
+        first = len(self._seen)
+        run()
+        self.parts.append(slice(first, len(self._seen)))
+        return lambda: None
+
+
+def test_a_decoding_step_never_waits_and_has_one_shape_at_any_context(passes, monkeypatch):
+    """On the meta device, reading a value or making a shape out of one is an error."""
+    monkeypatch.setattr(passes, "_recorded", {})
+    with launches(H100) as seen:
+        monkeypatch.setattr(passes.backend, "graphs", Captures(seen))
+        passes.record_decoding([4])
+        (captured,) = passes.backend.graphs.parts
+        # Nothing is left to compile in a capture.
+        assert {launch.key for launch in seen[captured]} == {launch.key for launch in seen[: captured.start]}
+        seen.clear()
+        # A plan that outgrew its place would not fit the copy.
+        for starts in [0], [32_000, 0, 5], [32_767] * 4, [300, 9000, 17, 4096]:
+            (logits,) = passes.logits([span(start, 1) for start in starts], [0] * len(starts), range(len(starts)))
+            assert logits.shape == (len(starts), passes.vocab_size)
+        assert not seen
+
+
+def test_a_layer_of_experts_takes_five_launches_with_its_shared_one():
+    passes = dry_passes(V2_LITE | {"num_hidden_layers": 1, "first_k_dense_replace": 0}, H100, "fp8")
+    with launches(H100) as seen:
+        next(passes.logits([span(9, 1)], [0], [0]))
+    names = [launch.name for launch in seen]
+    assert names[names.index("_route") + 1 :][:6] == [
+        "_sort",
+        "_multiply",
+        "_prepare",
+        "_multiply",
+        "_sum",
+        "_rms_norm",
+    ]
+
+
+class TestSizingTheCache:
+    """The GPU has 80 GB, of which 30 are free once the steps have run."""
+
+    SETTINGS = Settings(Path(), Path(), None, None, "triton", None, Limits(4, 10**6, max_total_tokens=64))
+
+    @pytest.fixture
+    def start(self, monkeypatch):
+        trial = dry_passes(V2_LITE | {"num_hidden_layers": 1}, H100)
+        model, backend = trial._model, trial.backend
+        monkeypatch.setattr(torch.accelerator, "get_memory_info", lambda _: (30 * 10**9, 80 * 10**9))
+        for name in ("empty_cache", "synchronize"):
+            monkeypatch.setattr(torch.accelerator, name, lambda: None)
+
+        def start(**settings):
+            """The cache's gigabytes, and how many graphs were captured."""
+            with launches(H100) as seen:
+                backend.graphs = Captures(seen)
+                _, blocks = startup.start_passes(model, backend, model.build.ranks, replace(self.SETTINGS, **settings))
+            return blocks * cache.BLOCK_SIZE * 576 * 2 / 1e9, len(backend.graphs.parts) // 2
+
+        return start
+
+    def test_it_takes_what_is_left_of_the_fraction(self, start, monkeypatch):
+        assert start() == (pytest.approx(30 - 8 - 0.54, abs=0.01), 6)
+        monkeypatch.setenv("TGI_WIGGLE_ROOM", "1")
+        assert start(cuda_memory_fraction=0.75, cuda_graphs=()) == (pytest.approx(30 - 20 - 0.54, abs=0.01), 0)
+
+    def test_too_small_a_fraction_is_refused(self, start):
+        with pytest.raises(StartupError, match="holds 0 tokens"):
+            start(cuda_memory_fraction=0.5, cuda_graphs=())
+
+    def test_a_wrong_wiggle_room_is_refused_by_name(self, start, monkeypatch):
+        monkeypatch.setenv("TGI_WIGGLE_ROOM", "most")
+        with pytest.raises(StartupError, match="TGI_WIGGLE_ROOM"):
+            start()

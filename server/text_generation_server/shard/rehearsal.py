@@ -1,0 +1,54 @@
+"""Steps that stand for all that the router may send, for a GPU to run before it serves.
+
+All their positions lie in block 0, so a cache of one block will do. Their results mean nothing.
+"""
+
+from array import array
+from collections.abc import Iterator, Sequence
+
+from text_generation_kernels.backend import Span
+from text_generation_kernels.sampling import Penalties, Question
+from text_generation_server.shard.cache import BLOCK_SIZE
+from text_generation_server.shard.passes import Passes
+
+# Past this many rows, a product's tile no longer changes. A step of fewer tokens can still expand so long a context.
+_LARGEST_TILE_ROWS = 512
+# Memory can peak at any length of context, as where latents stop being expanded. This steps close enough to it.
+_CONTEXT_GROWTH = 1.25
+
+
+def compile_kernels(passes: Passes, most_tokens: int, longest: int) -> None:
+    """Meets every kernel that a step of up to `most_tokens` can launch, on sequences of up to `longest`."""
+    for tokens in _growing(1, max(most_tokens, _LARGEST_TILE_ROWS), 2):
+        _run(passes, [_span(0, tokens)])
+        _run(passes, [_span(0, 1)] * tokens)
+    # Prompts, short chunks on long prefixes and decoding each take their own way, and another when mixed.
+    for spans in [_span(_LARGEST_TILE_ROWS, 2)], [_span(0, 2), _span(longest - 1, 1)]:
+        _run(passes, spans)
+
+
+def reach_peak_memory(passes: Passes, most_tokens: int, longest: int) -> None:
+    """Runs the fullest steps, at contexts up to the longest."""
+    length = min(most_tokens, longest)
+    for end in _growing(length, longest, _CONTEXT_GROWTH):
+        _run(passes, [_span(end - length, length)] * -(-most_tokens // length) + [_span(longest - 1, 1)])
+
+
+def _growing(first: int, last: int, factor: float) -> Iterator[int]:
+    while first < last:
+        yield first
+        first = max(first + 1, int(first * factor))
+    yield last
+
+
+def _span(start: int, length: int) -> Span:
+    return Span(start, length, [0] * -(-(start + length) // BLOCK_SIZE))
+
+
+def _run(passes: Passes, spans: Sequence[Span]) -> None:
+    """With the logits of as many rows as are ever held at once, and the way of sampling that takes the most memory."""
+    tokens = sum(span.length for span in spans)
+    logits = next(passes.logits(spans, [0] * tokens, range(tokens)))
+    if passes.backend.sample:
+        penalties = Penalties(array("i", [0]), 1, 1, 0, 0, 0)
+        passes.backend.sample(logits, [Question(row, penalties=penalties) for row in range(len(logits))])

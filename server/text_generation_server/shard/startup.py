@@ -1,0 +1,86 @@
+"""From a loaded model to passes that are ready for requests: the cache, the recordings and the warm-up."""
+
+import math
+import os
+import time
+
+import torch
+from loguru import logger
+
+from text_generation_kernels.backend import Backend
+from text_generation_server.errors import StartupError
+from text_generation_server.models.decoder import Decoder
+from text_generation_server.ranks import Ranks
+from text_generation_server.shard import cache, rehearsal
+from text_generation_server.shard.passes import Passes
+from text_generation_server.shard.settings import Settings
+
+# TGI's defaults.
+_CUDA_GRAPHS = (1, 2, 4, 8, 16, 32)
+_WIGGLE_ROOM = "0.9"
+# For the allocator's fragments, and for a peak that falls between two rehearsed steps.
+_SPARE_BYTES = 512 << 20
+
+
+def start_passes(model: Decoder, backend: Backend, ranks: Ranks, settings: Settings) -> tuple[Passes, int]:
+    """The passes, and the number of blocks in their cache."""
+    if backend.name == "triton" and backend.device.type != "cpu":
+        try:
+            return _start_on_gpu(model, backend, ranks, settings)
+        except torch.OutOfMemoryError:
+            raise StartupError(
+                "The GPU ran out of memory in warm-up: lower --max-batch-prefill-tokens, --cuda-graphs or "
+                "--cuda-memory-fraction, or raise --num-shard"
+            ) from None
+    for flag, value in (
+        ("--cuda-graphs", settings.cuda_graphs),
+        ("--cuda-memory-fraction", settings.cuda_memory_fraction),
+    ):
+        if value:
+            logger.warning("{} has no effect with the {} back end on {}", flag, backend.name, backend.device)
+    blocks = cache.count_blocks(model, backend, ranks, settings.limits)
+    passes = Passes(model, backend, cache.allocate(model, backend, blocks))
+    if ranks.size == 1:
+        passes.record_decoding()
+    return passes, blocks
+
+
+def _start_on_gpu(model: Decoder, backend: Backend, ranks: Ranks, settings: Settings) -> tuple[Passes, int]:
+    limits, started = settings.limits, time.monotonic()
+    tokens, fraction = limits.max_batch_prefill_tokens, (settings.cuda_memory_fraction or 1) * _wiggle_room()
+    sizes = _CUDA_GRAPHS if settings.cuda_graphs is None else settings.cuda_graphs
+    _, total = torch.accelerator.get_memory_info(backend.device)
+    longest = ranks.least(min(cache.longest_sequence(model, limits), total // cache.token_bytes(model, backend)))
+
+    def rehearse(blocks: int) -> Passes:
+        passes = Passes(model, backend, cache.allocate(model, backend, blocks))
+        rehearsal.compile_kernels(passes, tokens, longest)
+        passes.record_decoding(sizes)
+        return passes
+
+    logger.info("Compiling kernels and measuring memory. Triton keeps what it compiles, so the next start is quicker")
+    torch.accelerator.empty_cache()
+    trial = rehearse(blocks=1)
+    rehearsal.reach_peak_memory(trial, tokens, longest)
+    # torch still holds all that the steps took. The driver also counts the graphs, the kernels' code and NCCL.
+    torch.accelerator.synchronize()
+    free, _ = torch.accelerator.get_memory_info(backend.device)
+    room = free - int(total * (1 - fraction)) - _SPARE_BYTES
+    blocks = cache.count_blocks(model, backend, ranks, limits, room)
+    del trial
+    torch.accelerator.empty_cache()
+    # Again, as graphs hold the cache's address, and AMD's kernels are compiled for whether a tensor passes 2 GB.
+    passes = rehearse(blocks)
+    logger.info("Warmed up in {:.1f} s, with CUDA graphs for {}", time.monotonic() - started, list(sizes) or "no step")
+    return passes, blocks
+
+
+def _wiggle_room() -> float:
+    text = os.environ.get("TGI_WIGGLE_ROOM") or _WIGGLE_ROOM
+    try:
+        share = float(text)
+    except ValueError:
+        share = math.nan
+    if not 0 < share <= 1:
+        raise StartupError(f"TGI_WIGGLE_ROOM must be above 0 and at most 1, not {text!r}")
+    return share

@@ -1,0 +1,86 @@
+"""Running a model on the triton back end with no GPU and no memory, to see what it would launch.
+
+Tensors are on torch's meta device, where they have shapes but no values. So whatever reads a value on the host, or
+makes a shape out of one, raises an error. Triton's own launcher specialises each kernel, for a driver that is made up.
+"""
+
+from contextlib import contextmanager
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from random_models import random_model
+from text_generation_kernels.gpu.backend import TritonBackend
+from text_generation_kernels.gpu.device import Gpu
+from text_generation_server.ranks import Ranks
+from text_generation_server.shard import cache
+from text_generation_server.shard.passes import Passes
+
+# An A100, an L40S, an H100, a B200 and an MI300X.
+GPUS = {
+    "sm_80": Gpu("cuda", 80, 108, 163 << 10, has_fp8=False),
+    "sm_89": Gpu("cuda", 89, 142, 99 << 10, has_fp8=True),
+    "sm_90": Gpu("cuda", 90, 132, 227 << 10, has_fp8=True),
+    "sm_100": Gpu("cuda", 100, 148, 227 << 10, has_fp8=True),
+    "gfx942": Gpu("hip", "gfx942", 304, 64 << 10, has_fp8=False),
+}
+
+
+@contextmanager
+def launches(gpu, build=False):
+    """Yields a list that gets each launch: its `name`, `grid` and `arguments`, and what it is specialised for.
+
+    That is the compiled `kernel` with `build`, and otherwise only the `key` that Triton would keep it under.
+    """
+    seen, keys, run = [], [], triton.JITFunction.run
+    target = GPUTarget(gpu.platform, gpu.architecture, 32 if gpu.platform == "cuda" else 64)
+    # Triton keeps its kernels by device, so each made-up GPU is one.
+    driver = SimpleNamespace(
+        get_current_target=lambda: target, get_current_device=lambda: (gpu, build), get_current_stream=lambda _: 0
+    )
+
+    def note(function, *arguments, grid, warmup, **options):
+        kernel = run(function, *arguments, grid=grid, warmup=True, **options)
+        named = dict(zip(function.arg_names, arguments, strict=True))
+        key = None if build else (function.__name__, keys.pop())
+        seen.append(SimpleNamespace(name=function.__name__, grid=grid, arguments=named, kernel=kernel, key=key))
+
+    with (
+        patch.object(triton.runtime.driver, "_active", driver),
+        patch.object(triton.JITFunction, "run", note),
+        triton.knobs.runtime.scope(),
+    ):
+        if not build:
+            triton.knobs.runtime.jit_cache_hook = lambda key, **_: keys.append(key) or True
+        yield seen
+
+
+def dry_passes(config, gpu, quantize=None, cache_dtype=None, shards=1):
+    """The first rank's, in bfloat16."""
+    backend = _PackingOnce(torch.device("meta"), torch.bfloat16, cache_dtype, gpu)
+    model = random_model(config, backend, quantize, _Unconnected(0, shards))
+    return Passes(model, backend, cache.allocate(model, backend, blocks=1 << 16))
+
+
+class _PackingOnce(TritonBackend):
+    """With no values, all of a layer's experts are the same three matrices."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self._packed = {}
+
+    def pack_matrix(self, weight, bias=None):
+        if id(weight) not in self._packed:
+            self._packed[id(weight)] = weight, super().pack_matrix(weight, bias)
+        return self._packed[id(weight)][1]
+
+
+class _Unconnected(Ranks):
+    def sum(self, x):
+        return x
+
+    def join_columns(self, x, total):
+        return x.new_empty(len(x), total)
