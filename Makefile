@@ -23,7 +23,7 @@ CARGO_TEST_FLAGS := --release $(foreach crate,text-generation-router text-genera
 	--config profile.release.package.$(crate).debug-assertions=true \
 	--config profile.release.package.$(crate).overflow-checks=true)
 
-.PHONY: help install run test test-clients test-install test-neon bench lint format toolchain
+.PHONY: help install run test test-clients test-install test-neon check-gpu-kernels bench lint format toolchain
 .NOTPARALLEL:
 
 help:
@@ -33,6 +33,7 @@ help:
 	@echo 'make test-clients  check against lm-eval, schemathesis, Chromium and the published chat templates'
 	@echo 'make test-install  install from a wheel and from a git URL, and serve with each'
 	@echo 'make test-neon     run the kernels on an emulated Arm CPU'
+	@echo 'make check-gpu-kernels  compile the GPU kernels for five GPUs, and test them in the interpreter'
 	@echo 'make bench         race llama.cpp and time the kernels, in about half an hour'
 	@echo 'make lint          check formatting, lints and types'
 	@echo 'make format        format all code'
@@ -59,6 +60,11 @@ test-neon: export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER := aarch64-linux
 test-neon: export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER := qemu-aarch64 -cpu max -L /usr/aarch64-linux-gnu
 test-neon:
 	cargo test --package text-generation-kernels --release --target aarch64-unknown-linux-gnu --target-dir target/neon
+
+check-gpu-kernels: install $(VENV)/.test-tools
+	PYTHONPATH=testing $(BIN)/python kernels/tests/gpu/compile.py
+	$(BIN)/pytest -m triton server/tests/shard/test_dry_runs.py
+	TRITON_INTERPRET=1 OMP_NUM_THREADS=1 $(BIN)/pytest -m triton
 
 bench: install $(VENV)/.bench-tools
 	$(BIN)/python benchmarks/table.py target/bench

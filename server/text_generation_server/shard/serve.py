@@ -14,10 +14,10 @@ from text_generation_server.models.loading import load_model
 from text_generation_server.shard import cache, hardware, rendezvous
 from text_generation_server.shard import shard_pb2 as pb
 from text_generation_server.shard.constraints import Constraints
-from text_generation_server.shard.passes import Passes
 from text_generation_server.shard.runner import Runner
 from text_generation_server.shard.service import ShardService, start_server
 from text_generation_server.shard.settings import Settings
+from text_generation_server.shard.startup import start_passes
 
 _SECONDS_BETWEEN_PROGRESS = 3
 
@@ -39,10 +39,7 @@ def serve(settings: Settings) -> None:
         # The kernels have threads of their own, and two pools that spin would fight over the cores.
         torch.set_num_threads(1)
 
-    blocks = cache.count_blocks(model, backend, ranks, settings.limits)
-    passes = Passes(model, backend, cache.allocate(model, backend, blocks))
-    if ranks.size == 1:
-        passes.record_decoding()
+    passes, blocks = start_passes(model, backend, ranks, settings)
     constraints = Constraints(settings.folder, model.vocabulary.size)
     new_runner = partial(Runner, passes, constraints)
     _warm_up(new_runner())
