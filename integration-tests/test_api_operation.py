@@ -202,7 +202,11 @@ def test_the_documents_examples_and_their_replies_fit_its_schemas(folder):
                 streams = media_type == "text/event-stream"
                 reply = model.http.request(method, path, json=request and request | {"stream": streams})
                 assert reply.headers["content-type"].startswith(media_type)
-                for value in events(reply) if streams else [reply.json() if "json" in media_type else reply.text]:
-                    if value != "[DONE]":
-                        check(value, content)
+                if streams:
+                    data = content["schema"]["properties"]["data"]
+                    chunk, *last = data.get("anyOf", [data])
+                    for event in events(reply):
+                        check(event, {"schema": {"anyOf": [chunk["contentSchema"], *last]}})
+                else:
+                    check(reply.json() if "json" in media_type else reply.text, content)
         assert "swagger-ui" in model.http.get("/docs", follow_redirects=True).text

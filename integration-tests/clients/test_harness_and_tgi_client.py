@@ -41,10 +41,10 @@ def test_the_harness_scores_as_it_does_through_transformers(server, tmp_path):
         "metric_list": [{"metric": "acc"}],
     }
 
-    def evaluate(model, **arguments):
+    def evaluate(kind, **arguments):
         manager = TaskManager(include_defaults=False)
         options = {"tasks": [dict(task)], "task_manager": manager, "batch_size": 4, "device": "cpu"}
-        results = lm_eval.simple_evaluate(model, arguments, bootstrap_iters=0, **options)
+        results = lm_eval.simple_evaluate(kind, arguments, bootstrap_iters=0, **options)
         scores = [score for sample in results["samples"]["questions"] for score in sample["filtered_resps"]]
         return results["results"]["questions"]["acc,none"], *zip(*scores, strict=True)
 

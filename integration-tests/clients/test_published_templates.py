@@ -5,6 +5,7 @@ from importlib.metadata import distribution
 
 import pytest
 from transformers import AutoTokenizer
+from transformers.utils.chat_template_utils import render_jinja_template
 
 from chat_families import CALLS, FAMILIES, TOOLS
 from scripted_shard import scripted_model, write_tokenizer
@@ -76,8 +77,6 @@ def test_tools_and_their_history_as_the_template_writes_them(model):
     elif model.family != "plain":
         ids(model, history(2, dict))
         # Directly, since `apply_chat_template` removes the null content that the older ones look for.
-        from transformers.utils.chat_template_utils import render_jinja_template
-
         content = None if "message['content'] is not none %}" in model.template else ""
         options = {"chat_template": model.template, "add_generation_prompt": True, "bos_token": "<s>"}
         [expected], _ = render_jinja_template([history(2, as_text, content)], eos_token="</s>", **options)

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use axum::Json;
 use axum::response::sse::Event;
 use axum::response::{IntoResponse, Response};
-use futures_util::{StreamExt, stream};
+use futures_util::{Stream, StreamExt, stream};
 use serde::Serialize;
 use serde_json::Value;
 
@@ -48,10 +48,12 @@ pub trait BlockWriter: Send + 'static {
     fn stamp(&mut self, _event: &mut Value) {}
 }
 
+pub type Prepared<W> = Result<(Plan, (Turn, W)), ApiError>;
+
 pub async fn respond<W: BlockWriter>(
     server: Arc<Server>,
     body: Body,
-    prepare: fn(&Server, &Body) -> Result<(Plan, (Turn, W)), ApiError>,
+    prepare: fn(&Server, &Body) -> Prepared<W>,
 ) -> Result<Response, ApiError> {
     let (mut generations, (Turn { parser, headers, .. }, writer)) = server.admit(body, prepare).await?;
     let (generation, mut answer) = (generations.remove(0), Answer { writer, parser, blocks: Vec::new() });
@@ -71,7 +73,7 @@ struct Answer<W> {
 }
 
 impl<W: BlockWriter> Answer<W> {
-    fn stream(mut self, generation: Generation) -> impl futures_util::Stream<Item = Event> {
+    fn stream(mut self, generation: Generation) -> impl Stream<Item = Event> {
         let opening = self.send(self.writer.begin());
         let rest = generation.into_stream().flat_map(move |output| {
             let events = match output {

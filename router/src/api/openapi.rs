@@ -103,10 +103,14 @@ impl Operation<'_> {
         self.gives_media(JSON, schema)
     }
 
-    /// Server-sent events, each with a `T` as its data.
-    pub fn streams<T: ToSchema>(mut self) -> Self {
-        let schema = self.schema::<T>();
-        self.gives_media("text/event-stream", schema)
+    /// Server-sent events, each with a `T` in JSON as its data, but for the `last` if there is one.
+    pub fn streams<T: ToSchema>(mut self, last: Option<&str>) -> Self {
+        let data = json!({"type": "string", "contentMediaType": JSON, "contentSchema": self.schema::<T>()});
+        let data = if last.is_some() { json!({"anyOf": [data, {"const": last}]}) } else { data };
+        self.gives_media(
+            "text/event-stream",
+            json!({"type": "object", "required": ["data"], "properties": {"data": data}}),
+        )
     }
 
     pub fn gives_media(self, media_type: &str, schema: Value) -> Self {

@@ -10,6 +10,9 @@ use serde_json::Value;
 
 use super::headers::Headers;
 
+/// The data of the last event in chat and completions.
+pub const DONE: &str = "[DONE]";
+
 pub fn event(data: &impl Serialize) -> Event {
     // In one piece: `Event::json_data` would scan each of the serialiser's many small writes.
     Event::default().data(serde_json::to_string(data).expect("wire types always serialise"))

@@ -43,6 +43,7 @@ pub fn step_loop(config: Config, shards: Shards) -> (Queue, impl Future<Output =
 struct StepLoop {
     scheduler: Scheduler,
     shards: Shards,
+    /// Dropped before the listeners, which tell a lost shard from a full channel by `is_served`.
     submissions: UnboundedReceiver<Submission>,
     listeners: HashMap<SequenceId, Sender<Event>>,
 }

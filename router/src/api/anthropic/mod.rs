@@ -15,18 +15,18 @@ use utoipa::ToSchema;
 pub use self::error::AnthropicError;
 use self::request::{MessagesInput, MessagesParameters};
 use self::response::{MessageReply, Writer};
+use super::blocks::Prepared;
 use super::body::Body;
 use super::error::ApiError;
 use super::openapi::Document;
-use super::turn::{Turn, unique_id};
+use super::turn::unique_id;
 use super::{Server, blocks};
-use crate::generation::Plan;
 
 pub async fn respond(server: Arc<Server>, body: Body) -> Result<Response, ApiError> {
     blocks::respond(server, body, prepare).await
 }
 
-fn prepare(server: &Server, body: &Body) -> Result<(Plan, (Turn, Writer)), ApiError> {
+fn prepare(server: &Server, body: &Body) -> Prepared<Writer> {
     let parameters: MessagesParameters = body.parse()?;
     let options = parameters.options()?;
     let stops = options.stop.clone();
@@ -55,13 +55,13 @@ pub async fn count_tokens(server: Arc<Server>, body: Body) -> Result<Response, A
 }
 
 pub fn describe(document: &mut Document) {
-    let example: Value = json!({"messages": [{"role": "user", "content": "How deep is the sea?"}], "max_tokens": 100});
+    let example = json!({"messages": [{"role": "user", "content": "How deep is the sea?"}], "max_tokens": 100});
     document
         .post::<AnthropicError>("/v1/messages", "Answer a conversation", example.clone())
         .takes::<MessagesInput>()
         .takes::<MessagesParameters>()
         .gives::<MessageReply>()
-        .gives_media("text/event-stream", json!({"type": "object", "required": ["type"]}));
+        .streams::<Value>(None);
     document
         .post::<AnthropicError>("/v1/messages/count_tokens", "Count the tokens of a conversation's prompt", example)
         .takes::<MessagesInput>()

@@ -133,7 +133,7 @@ impl MessagesInput {
             ending,
             tools: offer(input.tools.unwrap_or_default(), input.tool_choice.unwrap_or_default())?.resolve()?,
             format: format.or(OutputFormat::resolve(input.output_format, "output_format")?),
-            thinking: input.thinking.map(Thinking::is_on),
+            thinking: input.thinking.as_ref().map(Thinking::is_on),
             variables: Effort::variables(config.effort),
         })
     }

@@ -187,7 +187,7 @@ impl<W: ChoiceWriter> Presenter<W> {
                 Err(error) => (vec![sse::event(&OpenAiError::from(ApiError::from(error)))], None),
             })
         });
-        batches.flat_map(stream::iter).chain(stream::iter([Event::default().data("[DONE]")]))
+        batches.flat_map(stream::iter).chain(stream::iter([Event::default().data(sse::DONE)]))
     }
 
     fn chunk_events(&mut self, index: usize, output: &Output) -> Vec<Event> {

@@ -20,7 +20,7 @@ enum ThinkingMode {
 }
 
 impl Thinking {
-    pub fn is_on(self) -> bool {
+    pub fn is_on(&self) -> bool {
         self.r#type != ThinkingMode::Disabled
     }
 }

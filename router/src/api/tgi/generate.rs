@@ -121,11 +121,11 @@ pub fn describe(document: &mut Document) {
     document
         .post::<TgiError>("/generate_stream", "Continue text, a token at a time", example())
         .takes::<GenerateRequest>()
-        .streams::<StreamEvent>();
+        .streams::<StreamEvent>(None);
     document
         .post::<TgiError>("/", "Either of those, chosen by `stream`", example())
         .takes::<GenerateRequest>()
         .takes::<StreamSwitch>()
         .gives_list::<GenerateResponse>()
-        .streams::<StreamEvent>();
+        .streams::<StreamEvent>(None);
 }

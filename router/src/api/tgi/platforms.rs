@@ -12,11 +12,11 @@ use utoipa::ToSchema;
 use super::generate::{self, Route};
 use super::request::GenerateRequest;
 use super::{TgiError, root};
-use crate::api::Server;
 use crate::api::body::Body;
 use crate::api::error::ApiError;
 use crate::api::openai::{chat, completions};
 use crate::api::openapi::Document;
+use crate::api::{Server, sse};
 
 /// The first of these that is present decides which route's body it is.
 #[derive(Deserialize, ToSchema)]
@@ -76,8 +76,8 @@ pub fn describe(document: &mut Document) {
     document
         .post::<TgiError>("/invocations", summary, example.clone())
         .takes::<InvocationRequest>()
-        .gives_media("application/json", json!({}))
-        .gives_media("text/event-stream", json!({}));
+        .gives::<Value>()
+        .streams::<Value>(Some(sse::DONE));
     document
         .post::<TgiError>("/vertex", "Vertex AI: answer several instances", json!({"instances": [example]}))
         .takes::<VertexRequest>()

@@ -35,7 +35,7 @@ fn seeded(seed: u64, request: Request) -> Request {
 
 #[derive(Clone, Debug)]
 enum Action {
-    Submit(Request),
+    Submit(Box<Request>),
     Cancel(SequenceId),
     Plan,
     Commit,
@@ -75,7 +75,7 @@ prop_compose! {
 
 fn any_action() -> impl Strategy<Value = Action> {
     prop_oneof![
-        3 => any_request().prop_map(Action::Submit),
+        3 => any_request().prop_map(Box::new).prop_map(Action::Submit),
         1 => (0..24_u64).prop_map(Action::Cancel),
         6 => Just(Action::Plan),
         5 => Just(Action::Commit),
@@ -93,7 +93,7 @@ proptest! {
         let mut simulation = Simulation::new(config);
         for action in actions {
             match action {
-                Action::Submit(request) => _ = simulation.submit(request),
+                Action::Submit(request) => _ = simulation.submit(*request),
                 Action::Cancel(id) => simulation.cancel(id),
                 Action::Plan => _ = simulation.plan(),
                 Action::Commit => _ = simulation.commit(),

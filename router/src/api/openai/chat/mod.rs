@@ -15,10 +15,10 @@ use self::response::{ChatChoice, ChatChunkChoice, Writer};
 use super::OpenAiError;
 use super::answer::{Answer, Envelope};
 use super::parameters::{Choices, Decoding};
-use crate::api::Server;
 use crate::api::body::{Body, Unsupported};
 use crate::api::error::{ApiError, check_positive, check_range};
 use crate::api::openapi::Document;
+use crate::api::{Server, sse};
 use crate::generation::{Options, Plan};
 
 const UNSUPPORTED: Unsupported = &[("best_of", |count| count == 1)];
@@ -71,5 +71,5 @@ pub fn describe(document: &mut Document) {
         .takes::<Decoding>()
         .takes::<ChatLogprobsRequest>()
         .gives::<Envelope<ChatChoice>>()
-        .streams::<Envelope<ChatChunkChoice>>();
+        .streams::<Envelope<ChatChunkChoice>>(Some(sse::DONE));
 }

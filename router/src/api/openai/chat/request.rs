@@ -103,7 +103,7 @@ impl ChatInput {
             ending,
             tools: offer.resolve()?,
             format: OutputFormat::resolve(self.response_format, "response_format")?,
-            thinking: self.thinking.map(Thinking::is_on).or(self.reasoning_effort.map(Effort::is_on)),
+            thinking: self.thinking.as_ref().map(Thinking::is_on).or(self.reasoning_effort.map(Effort::is_on)),
             variables,
         })
     }

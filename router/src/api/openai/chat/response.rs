@@ -115,7 +115,8 @@ impl Writer {
             }
         }
         // Null only where the answer is calls, or may yet turn out to be.
-        if !self.parser.has_calls() && !(streams && self.parser.expects_calls()) {
+        let may_be_null = if streams { self.parser.expects_calls() } else { self.parser.has_calls() };
+        if !may_be_null {
             reply.content.get_or_insert_default();
         }
         ChatReply { reasoning_content: reply.reasoning.clone(), ..reply }

@@ -15,12 +15,12 @@ use self::response::{CompletionChoice, Writer};
 use super::OpenAiError;
 use super::answer::{Answer, Envelope};
 use super::parameters::{Choices, Decoding};
-use crate::api::Server;
 use crate::api::body::Body;
 use crate::api::error::ApiError;
 use crate::api::format::OutputFormat;
 use crate::api::headers::Headers;
 use crate::api::openapi::Document;
+use crate::api::{Server, sse};
 use crate::generation::{Options, Plan};
 use crate::protocol::Logprobs;
 
@@ -66,5 +66,5 @@ pub fn describe(document: &mut Document) {
         .takes::<Choices>()
         .takes::<Decoding>()
         .gives::<Envelope<CompletionChoice>>()
-        .streams::<Envelope<CompletionChoice>>();
+        .streams::<Envelope<CompletionChoice>>(Some(sse::DONE));
 }

@@ -6,24 +6,23 @@ mod response;
 use std::sync::Arc;
 
 use axum::response::Response;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use self::request::ResponsesInput;
 use self::response::{ResponseObject, Writer};
 use super::OpenAiError;
 use super::parameters::Decoding;
+use crate::api::blocks::Prepared;
 use crate::api::body::Body;
 use crate::api::error::{ApiError, check_positive};
 use crate::api::openapi::Document;
-use crate::api::turn::Turn;
 use crate::api::{Server, blocks};
-use crate::generation::Plan;
 
 pub async fn respond(server: Arc<Server>, body: Body) -> Result<Response, ApiError> {
     blocks::respond(server, body, prepare).await
 }
 
-fn prepare(server: &Server, body: &Body) -> Result<(Plan, (Turn, Writer)), ApiError> {
+fn prepare(server: &Server, body: &Body) -> Prepared<Writer> {
     let (decoding, input) = (Decoding::parse(body)?, ResponsesInput::parse(body)?);
     check_positive("max_output_tokens", input.max_output_tokens)?;
     let options = decoding.options(input.max_output_tokens, None)?;
@@ -39,5 +38,5 @@ pub fn describe(document: &mut Document) {
         .takes::<ResponsesInput>()
         .takes::<Decoding>()
         .gives::<ResponseObject>()
-        .gives_media("text/event-stream", json!({"type": "object", "required": ["type", "sequence_number"]}));
+        .streams::<Value>(None);
 }
