@@ -22,7 +22,7 @@ def seed():
 @pytest.fixture(params=[*BACKENDS, pytest.param("triton", marks=needs_triton)])
 def make_backend(request):
     """Every back end that can run here, given its dtype."""
-    # FP8 activations have 4 bits, and these tests allow for 8. gpu/test_kernels.py checks them against their own oracle.
+    # FP8 activations have 4 bits, and these tests allow for 8. gpu/test_kernels.py has their own oracle.
     return BACKENDS.get(request.param, lambda dtype: FromHost(triton_backend(dtype, has_fp8=False)))
 
 

@@ -1,6 +1,8 @@
 """What the triton back end would launch for real models, found without a GPU. `dry_run` says how."""
 
 import random
+import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -133,3 +135,29 @@ class TestSizingTheCache:
         monkeypatch.setenv("TGI_WIGGLE_ROOM", "most")
         with pytest.raises(StartupError, match="TGI_WIGGLE_ROOM"):
             start()
+
+
+ONLY_THE_GPU_COMMANDS_NEEDS = """
+import sys
+
+for name in "numpy safetensors loguru rich psutil grpc google llguidance text_generation_kernels._native".split():
+    sys.modules[name] = None
+import run, conftest, test_kernels, test_ops, test_passes, timing
+from dry_run import GPUS, dry_passes, launches
+from random_models import TWO_LAYERS, V2_LITE
+
+def once(run):
+    run()
+    return 1
+
+with launches(GPUS["sm_90"]):
+    timer = timing.Timing(dry_passes(V2_LITE | {"num_hidden_layers": 1}, GPUS["sm_90"]).backend, once)
+    timer.kernels()
+    timer.steps(V2_LITE | TWO_LAYERS, once, wait=lambda _: None)
+"""
+
+
+def test_the_command_for_a_gpu_needs_no_other_package_and_its_timings_run():
+    folder = Path(__file__).parents[3] / "kernels/tests/gpu"
+    command = [sys.executable, "-c", ONLY_THE_GPU_COMMANDS_NEEDS]
+    assert "decoding 32 × 1024" in subprocess.check_output(command, cwd=folder, encoding="utf-8")

@@ -27,8 +27,10 @@ def compile_kernels(passes: Passes, most_tokens: int, longest: int) -> None:
         _run(passes, spans)
 
 
-def reach_peak_memory(passes: Passes, most_tokens: int, longest: int) -> None:
+def reach_peak_memory(passes: Passes, most_tokens: int, longest: int, most_replayed: int) -> None:
     """Runs the fullest steps, at contexts up to the longest."""
+    # A replay's logits are sampled all at once.
+    _run(passes, [_span(0, 1)] * most_replayed)
     length = min(most_tokens, longest)
     for end in _growing(length, longest, _CONTEXT_GROWTH):
         _run(passes, [_span(end - length, length)] * -(-most_tokens // length) + [_span(longest - 1, 1)])

@@ -61,7 +61,7 @@ def _start_on_gpu(model: Decoder, backend: Backend, ranks: Ranks, settings: Sett
     logger.info("Compiling kernels and measuring memory. Triton keeps what it compiles, so the next start is quicker")
     torch.accelerator.empty_cache()
     trial = rehearse(blocks=1)
-    rehearsal.reach_peak_memory(trial, tokens, longest)
+    rehearsal.reach_peak_memory(trial, tokens, longest, max(sizes, default=1))
     # torch still holds all that the steps took. The driver also counts the graphs, the kernels' code and NCCL.
     torch.accelerator.synchronize()
     free, _ = torch.accelerator.get_memory_info(backend.device)

@@ -1,0 +1,192 @@
+"""Times each kernel and a decoding step at V2-Lite's shapes, beside torch and the card's copy bandwidth."""
+
+import statistics
+import time
+from array import array
+from functools import partial
+
+import torch
+import triton
+from torch.nn import functional
+
+from random_models import QUANTIZERS, TWO_LAYERS, V2_LITE, random_matrix, random_model
+from text_generation_kernels.backend import Expert, Rotation, Routing, Span
+from text_generation_kernels.gpu.backend import TritonBackend
+from text_generation_kernels.sampling import DRAW_GROUP, Draw, Question
+from text_generation_server.shard import cache
+from text_generation_server.shard.passes import Passes
+
+# The aims on an H100.
+FP8_OVER_BF16, SHARE_OF_BANDWIDTH = 1.4, 0.7
+HIDDEN, WIDTH, EXPERTS, TOP_K, HEADS, VOCABULARY = 2048, 1408, 64, 6, 16, 102400
+# With scales.
+WEIGHT_BYTES = {None: 2, "fp8": 1, "int8": 1.0625, "int4": 0.5625, "mxfp4": 0.5625}
+
+
+def gpu_seconds(run):
+    """The median, in a graph as decoding runs, and with nothing of use in the L2 cache."""
+    run()
+    graph, flush, times = torch.cuda.CUDAGraph(), torch.zeros(1 << 28, dtype=torch.uint8, device="cuda"), []
+    with torch.cuda.graph(graph):
+        run()
+    for _ in range(21):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        # A read leaves nothing to be written back meanwhile, and lasts long enough to hide the graph's launch.
+        flush.max()
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end) / 1e3)
+    return statistics.median(times)
+
+
+def wall_seconds(run):
+    times = []
+    for _ in range(31):
+        started = time.perf_counter()
+        run()
+        times.append(time.perf_counter() - started)
+    return statistics.median(times)
+
+
+class Timing:
+    def __init__(self, ops, seconds=gpu_seconds):
+        self.ops, self.seconds = ops, seconds
+        self.random = partial(torch.randn, device=ops.device, dtype=ops.dtype)
+        source = torch.empty(1 << 30, dtype=torch.uint8, device=ops.device)
+        # A copy reads each byte and writes it.
+        self.bandwidth = 2 * source.nbytes / seconds(partial(torch.empty_like(source).copy_, source))
+        print(f"Copy bandwidth: {self.bandwidth / 1e9:.0f} GB/s")
+
+    def show(self, name, run, moved=None, beside=None, aim=None):
+        """`moved` is the bytes that must be read and written, and `beside` is torch's way to do the same."""
+        seconds, ratio, notes = self.seconds(run), None, []
+        if moved:
+            ratio = moved / seconds / self.bandwidth
+            notes.append(f"{ratio:4.0%} of copy bandwidth")
+        if beside:
+            ratio = self.seconds(beside) / seconds
+            notes.append(f"{ratio:4.2f}× torch's speed")
+        if aim:
+            notes.append(f"aim {aim}: {'met' if ratio >= aim else 'MISSED'}")
+        print(f"{name:52} {seconds * 1e6:9.1f} µs  {', '.join(notes)}", flush=True)
+
+    def matrix(self, shape, layout):
+        return self.ops.pack_matrix(random_matrix(shape, self.ops.device, QUANTIZERS.get(layout)))
+
+    def products(self):
+        for shape in (3072, HIDDEN), (HIDDEN, 10944), (7168, 7168):
+            plain = self.random(shape)
+            for layout, size in WEIGHT_BYTES.items():
+                matrix = self.matrix(shape, layout)
+                for rows in 1, 32, 4096:
+                    x = self.random(rows, shape[1])
+                    self.show(
+                        f"product, {rows} × {shape[1]} → {shape[0]}, {layout or 'bf16'}",
+                        partial(self.ops.linear, x, matrix),
+                        moved=rows < 4096 and plain.numel() * size,
+                        beside=partial(functional.linear, x, plain),
+                        aim=(layout, rows) == ("fp8", 4096) and FP8_OVER_BF16,
+                    )
+
+    def experts(self):
+        def expert(width, layout):
+            return Expert(*(self.matrix(shape, layout) for shape in [(width, HIDDEN)] * 2 + [(HIDDEN, width)]))
+
+        for layout, size in WEIGHT_BYTES.items():
+            experts = self.ops.pack_experts([expert(WIDTH, layout)] * EXPERTS, expert(2 * WIDTH, layout))
+            for tokens in 1, 8, 32, 4096:
+                choice = self.ops.route(self.random(tokens, EXPERTS).float(), Routing(TOP_K))
+                read = 2 + (len(choice.ids.unique()) if not choice.ids.is_meta else TOP_K)
+                self.show(
+                    f"experts, {tokens} tokens, {layout or 'bf16'}",
+                    partial(self.ops.experts, self.random(tokens, HIDDEN), experts, choice),
+                    moved=read * 3 * HIDDEN * WIDTH * size,
+                    aim=layout == "fp8" and tokens < 4096 and SHARE_OF_BANDWIDTH,
+                )
+
+    def latent_attention(self):
+        for dtype in self.ops.dtype, torch.float8_e4m3fn:
+            for heads, batch, context in (HEADS, 1, 4096), (HEADS, 1, 131072), (HEADS, 32, 4096), (128, 32, 4096):
+                tables = torch.randperm(batch * context // 32).view(batch, -1).tolist()
+                keys = self.random(batch * context // 32, 1, 32, 576).to(dtype)
+                spans = self.ops.pack_spans([Span(context - 1, 1, table) for table in tables])
+                self.show(
+                    f"latent decoding, {heads} heads, {batch} × {context}, {str(dtype)[6:]}",
+                    partial(self.ops.attention, self.random(batch, heads, 576), keys, keys[..., :512], spans, 0.05),
+                    moved=keys.nbytes,
+                    # One short context takes little more than a launch, and 128 heads are bound by arithmetic.
+                    aim=(heads, batch * context, dtype) == (HEADS, 131072, self.ops.dtype) and SHARE_OF_BANDWIDTH,
+                )
+
+    def attention(self):
+        sdpa, tokens = partial(functional.scaled_dot_product_attention, enable_gqa=True), 4096
+        q, k, v = (self.random(tokens, HEADS, width) for width in (192, 192, 128))
+        spans = self.ops.pack_spans([Span(0, tokens, range(tokens))])
+        self.show(
+            f"expanded prefill, 192/128, {tokens} tokens",
+            partial(self.ops.attention, q, k[:, :, None], v[:, :, None], spans, 0.07),
+            beside=partial(sdpa, *(x.transpose(0, 1)[None] for x in (q, k, v)), is_causal=True),
+        )
+        for batch, length in (1, tokens), (32, 1):
+            q, (k, v) = self.random(batch, 32, length, 128), self.random(2, batch, 8, tokens, 128)
+            paged = [x.unflatten(2, (-1, 32)).transpose(1, 2).flatten(0, 1).contiguous() for x in (k, v)]
+            tables = torch.arange(len(paged[0])).view(batch, -1).tolist()
+            spans = self.ops.pack_spans([Span(tokens - length, length, table) for table in tables])
+            self.show(
+                f"grouped queries, {batch} × {length} on {tokens} keys",
+                partial(self.ops.attention, q.transpose(1, 2).flatten(0, 1).contiguous(), *paged, spans, 0.09),
+                moved=length == 1 and 2 * k.nbytes,
+                beside=partial(sdpa, q, k, v, is_causal=length > 1),
+            )
+
+    def small_ops(self):
+        ops, table = self.ops, self.matrix((VOCABULARY, HIDDEN), None)
+        for tokens in 1, 4096:
+            x, residual = self.random(2, tokens, HIDDEN)
+            gain, slots = self.random(HIDDEN).float(), torch.arange(tokens, device=ops.device)
+            self.show(f"embedding, {tokens} tokens", partial(ops.embed, slots, table), 2 * x.nbytes)
+            self.show(f"norm, {tokens} tokens", partial(ops.rms_norm, x, gain, 1e-6, residual), 4 * x.nbytes)
+            logits = self.random(tokens, EXPERTS).float()
+            self.show(f"routing, {tokens} tokens", partial(ops.route, logits, Routing(TOP_K)))
+            parts = [self.random(tokens, *shape) for shape in ((HEADS, 64), (1, 64), (1, 512))]
+            rows, rotation = self.random(128, 1, 32, 576), Rotation(*self.random(2, tokens, 32).float(), "adjacent")
+            run = partial(ops.rotate_and_cache, *parts, rotation, slots, (rows[..., 512:], rows[..., :512]))
+            self.show(f"rotary and cache, {tokens} tokens", run, 2 * sum(part.nbytes for part in parts))
+
+    def steps(self, config=V2_LITE, seconds=wall_seconds, wait=lambda answers: answers()):
+        """From Python to Python, as a request sees them."""
+        model, context = random_model(config, self.ops, "fp8"), 1024
+        caches = cache.allocate(model, self.ops, context)
+        for (latents,) in caches:
+            latents.normal_()
+        passes = Passes(model, self.ops, caches)
+        passes.record_decoding([1, 8, 32])
+
+        def sample(logits, draw=None):
+            wait(self.ops.sample(logits, [Question(row, draw=draw) for row in range(len(logits))]))
+
+        logits, clocks = 3 * self.random(32, VOCABULARY), array("f", [1] * (DRAW_GROUP + VOCABULARY // DRAW_GROUP))
+        for name, draw in ("greedy", None), ("top_p", Draw(1, 0, 0.9, 0, 0, clocks.tobytes())):
+            print(f"{f'sampling, 32 rows, {name}':52} {seconds(partial(sample, logits, draw)) * 1e6:9.1f} µs")
+        for batch in 1, 8, 32:
+            spans = [Span(context - 1, 1, list(range(32 * index, 32 * index + 32))) for index in range(batch)]
+            step = seconds(lambda spans=spans, ids=range(batch): sample(next(passes.logits(spans, ids, ids))))
+            name = f"V2-Lite in fp8, decoding {batch} × {context}"
+            print(f"{name:52} {step * 1e6:9.1f} µs  {batch / step:.0f} tokens/s", flush=True)
+
+    def kernels(self):
+        for section in self.products, self.experts, self.latent_attention, self.attention, self.small_ops:
+            section()
+
+
+def report():
+    print(f"\n{torch.cuda.get_device_name()}, torch {torch.__version__}, Triton {triton.__version__}")
+    timing = Timing(TritonBackend(torch.device("cuda"), torch.bfloat16))
+    timing.kernels()
+    # The whole model takes 17 GB.
+    fits = torch.cuda.mem_get_info()[1] > 22 << 30
+    if not fits:
+        print("This GPU is too small for V2-Lite, so the steps have only two of its 27 layers.")
+    timing.steps(V2_LITE if fits else V2_LITE | TWO_LAYERS)
