@@ -6,7 +6,7 @@ from local_shard import LocalShard
 from text_generation_kernels.cpu import CpuBackend
 from text_generation_server.errors import StartupError
 from text_generation_server.ranks import Ranks
-from text_generation_server.shard import cache
+from text_generation_server.shard import cache, sizing
 from text_generation_server.shard.settings import Limits
 from tiny_models import write_deepseek
 
@@ -22,8 +22,8 @@ def model(tmp_path_factory):
 @pytest.fixture
 def tokens(model, monkeypatch):
     def tokens(free, requests=10**6, **limits):
-        monkeypatch.setattr(cache, "available_memory", lambda: free)
-        return cache.count_blocks(model, BACKEND, Ranks(), Limits(1024, requests, **limits)) * cache.BLOCK_SIZE
+        monkeypatch.setattr(sizing, "available_memory", lambda: free)
+        return sizing.count_blocks(model, BACKEND, Ranks(), Limits(1024, requests, **limits)) * cache.BLOCK_SIZE
 
     return tokens
 

@@ -1,59 +1,12 @@
 """The paged cache's memory. Which block holds what is the router's business."""
 
-import math
-
 import torch
-from loguru import logger
-from rich.filesize import decimal
 
 from text_generation_kernels.backend import Backend
-from text_generation_server.errors import StartupError
-from text_generation_server.host import available_memory
 from text_generation_server.layers.step import LayerCache
 from text_generation_server.models.decoder import Decoder
-from text_generation_server.ranks import Ranks
-from text_generation_server.shard.settings import Limits
 
 BLOCK_SIZE = 32
-
-# Of the memory that is free once the model is loaded and a step has room.
-_MEMORY_SHARE = 0.9
-# A step's room: a part for logits and expanded attention, and some hidden states' worth for each token.
-_STEP_BYTES = 768 << 20
-_STEP_STATES_PER_TOKEN = 32
-
-
-def token_bytes(model: Decoder, backend: Backend) -> int:
-    return backend.cache_dtype.itemsize * model.cached_values
-
-
-def longest_sequence(model: Decoder, limits: Limits) -> int:
-    return min(limits.max_total_tokens or model.rotary.max_positions, model.rotary.max_positions)
-
-
-def count_blocks(model: Decoder, backend: Backend, ranks: Ranks, limits: Limits, room: int | None = None) -> int:
-    """The cache's size, which is the same on every rank. `room` is the bytes that it may take, if that was measured."""
-    size = token_bytes(model, backend)
-    room = max(_estimate_room(model, backend, ranks, limits) if room is None else room, 0)
-    fitting = ranks.least(room // (size * BLOCK_SIZE))
-
-    asked = limits.max_batch_total_tokens
-    if asked and backend.device.type != "cpu":
-        # TGI ignores the flag on GPUs, so manifests hold stale values that would shrink the cache.
-        logger.warning("--max-batch-total-tokens has no effect on {}: the cache is sized from memory", backend.device)
-        asked = None
-    for flag, tokens in (("--max-batch-total-tokens", asked), ("--max-total-tokens", limits.max_total_tokens)):
-        if tokens and _blocks(tokens) > fitting:
-            raise StartupError(
-                f"{flag} {tokens} needs a cache of {decimal(tokens * size)}, "
-                f"but the free memory holds {fitting * BLOCK_SIZE} tokens: lower it to that or less"
-            )
-    if not fitting:
-        raise StartupError(f"The model and a step leave {decimal(room)} of memory, which is too little for a cache")
-    longest = longest_sequence(model, limits)
-    blocks = _blocks(asked) if asked else min(fitting, limits.max_concurrent_requests * _blocks(longest))
-    logger.info("The cache holds {} tokens in up to {}", blocks * BLOCK_SIZE, decimal(blocks * BLOCK_SIZE * size))
-    return blocks
 
 
 def allocate(model: Decoder, backend: Backend, blocks: int) -> list[LayerCache]:
@@ -65,21 +18,3 @@ def allocate(model: Decoder, backend: Backend, blocks: int) -> list[LayerCache]:
         ]
         for layer in model.cache_shapes
     ]
-
-
-def _blocks(tokens: int) -> int:
-    return math.ceil(tokens / BLOCK_SIZE)
-
-
-def _estimate_room(model: Decoder, backend: Backend, ranks: Ranks, limits: Limits) -> int:
-    ranks.least(0)  # Free memory means little until every rank has loaded.
-    free = _free_memory(backend.device, ranks)
-    step = _STEP_BYTES + limits.max_batch_prefill_tokens * model.hidden * _STEP_STATES_PER_TOKEN * 4
-    return int((free - min(step, free // 2)) * _MEMORY_SHARE)
-
-
-def _free_memory(device: torch.device, ranks: Ranks) -> int:
-    if device.type in ("cpu", "mps"):
-        return available_memory() // ranks.local_size
-    torch.accelerator.empty_cache()
-    return torch.accelerator.get_memory_info(device)[0]

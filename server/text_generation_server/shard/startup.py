@@ -11,7 +11,7 @@ from text_generation_kernels.backend import Backend
 from text_generation_server.errors import StartupError
 from text_generation_server.models.decoder import Decoder
 from text_generation_server.ranks import Ranks
-from text_generation_server.shard import cache, rehearsal
+from text_generation_server.shard import cache, rehearsal, sizing
 from text_generation_server.shard.passes import Passes
 from text_generation_server.shard.settings import Settings
 
@@ -38,7 +38,7 @@ def start_passes(model: Decoder, backend: Backend, ranks: Ranks, settings: Setti
     ):
         if value:
             logger.warning("{} has no effect with the {} back end on {}", flag, backend.name, backend.device)
-    blocks = cache.count_blocks(model, backend, ranks, settings.limits)
+    blocks = sizing.count_blocks(model, backend, ranks, settings.limits)
     passes = Passes(model, backend, cache.allocate(model, backend, blocks))
     if ranks.size == 1:
         passes.record_decoding()
@@ -50,7 +50,7 @@ def _start_on_gpu(model: Decoder, backend: Backend, ranks: Ranks, settings: Sett
     tokens, fraction = limits.max_batch_prefill_tokens, (settings.cuda_memory_fraction or 1) * _wiggle_room()
     sizes = _CUDA_GRAPHS if settings.cuda_graphs is None else settings.cuda_graphs
     _, total = torch.accelerator.get_memory_info(backend.device)
-    longest = ranks.least(min(cache.longest_sequence(model, limits), total // cache.token_bytes(model, backend)))
+    longest = ranks.least(min(sizing.longest_sequence(model, limits), total // sizing.token_bytes(model, backend)))
 
     def rehearse(blocks: int) -> Passes:
         passes = Passes(model, backend, cache.allocate(model, backend, blocks))
@@ -66,7 +66,7 @@ def _start_on_gpu(model: Decoder, backend: Backend, ranks: Ranks, settings: Sett
     torch.accelerator.synchronize()
     free, _ = torch.accelerator.get_memory_info(backend.device)
     room = free - int(total * (1 - fraction)) - _SPARE_BYTES
-    blocks = cache.count_blocks(model, backend, ranks, limits, room)
+    blocks = sizing.count_blocks(model, backend, ranks, limits, room)
     del trial
     torch.accelerator.empty_cache()
     # Again, as graphs hold the cache's address, and AMD's kernels are compiled for whether a tensor passes 2 GB.
