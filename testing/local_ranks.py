@@ -15,10 +15,11 @@ from serving import TIMEOUT
 from text_generation_server.ranks import Ranks
 
 
-def logprobs_on_ranks(count, cases):
+def logprobs_on_ranks(count, cases, expert_parallel=False):
     """The first rank's float32 log-probabilities for each of `cases`: a folder, a back end and token ids."""
     with tempfile.TemporaryDirectory() as scratch, ProcessPoolExecutor(count, get_context("spawn")) as pool:
-        ranks = [pool.submit(_score, Ranks(rank, count), f"{scratch}/store", cases) for rank in range(count)]
+        everyone = (Ranks(rank, count, expert_parallel=expert_parallel) for rank in range(count))
+        ranks = [pool.submit(_score, rank, f"{scratch}/store", cases) for rank in everyone]
         first, *_ = (rank.result() for rank in ranks)
     return first
 

@@ -1,4 +1,4 @@
-"""The shards that share a model by tensor parallelism."""
+"""The shards that share a model by tensor and expert parallelism."""
 
 from dataclasses import dataclass
 
@@ -18,6 +18,8 @@ class Ranks:
     size: int = 1
     # Each host runs an equal number of consecutive ranks.
     hosts: int = 1
+    # Each rank holds some of the routed experts whole, and not a share of every one's width.
+    expert_parallel: bool = False
 
     @property
     def local_size(self) -> int:
@@ -43,10 +45,13 @@ class Ranks:
         return x
 
     def least(self, value: int) -> int:
-        values = [value] * self.size
-        if self.size > 1:
-            torch.distributed.all_gather_object(values, value)
-        return min(values)
+        if self.size == 1:
+            return value
+        # A tensor, since the collectives for objects unpickle what comes over the network.
+        device = "cpu" if torch.distributed.get_backend() == "gloo" else torch.accelerator.current_accelerator()
+        least = torch.tensor([value], device=device)
+        torch.distributed.all_reduce(least, torch.distributed.ReduceOp.MIN)
+        return int(least)
 
     def join_columns(self, x: Tensor, total: int) -> Tensor:
         """[rows, `total`], from each rank's [rows, `share(total)`]."""

@@ -1,14 +1,23 @@
-"""Gated MLPs, alone or as a mixture of experts. Every rank has a share of each one's width."""
+"""Gated MLPs, alone or as a mixture of experts.
 
+Every rank has a share of each one's width. Under expert parallelism, it has a run of the routed experts whole instead.
+Either way every rank has all the tokens, and the ranks' outputs are summed.
+"""
+
+import re
+
+import torch
 from torch import Tensor
 
-from text_generation_kernels.backend import Expert, Routing
+from text_generation_kernels.backend import Choice, Expert, Routing
 from text_generation_server.layers.builder import Builder
 from text_generation_server.weights.loader import CUT
 
 
-def load_expert(build: Builder, prefix: str, hidden: int, width: int, bias: bool = False) -> Expert:
-    share = build.ranks.share(width, CUT)
+def load_expert(
+    build: Builder, prefix: str, hidden: int, width: int, bias: bool = False, whole: bool = False
+) -> Expert:
+    share = range(width) if whole else build.ranks.share(width, CUT)
     return Expert(
         gate=build.column(f"{prefix}.gate_proj", (width, hidden), share, bias),
         up=build.column(f"{prefix}.up_proj", (width, hidden), share, bias),
@@ -33,8 +42,11 @@ class MoE:
         self._backend, self._ranks = build.backend, build.ranks
         self.gate = build.backend.pack_matrix(build.stored.get_weights(f"{prefix}.gate", (routed, hidden)))
         self.routing = build.backend.pack_routing(routing)
+        whole = build.ranks.expert_parallel and build.ranks.size > 1
+        own = build.ranks.share(routed) if whole else range(routed)
+        self._places = _leave_to_others(build, prefix, routed, own) if whole else None
         self.experts = build.backend.pack_experts(
-            [load_expert(build, f"{prefix}.experts.{index}", hidden, width) for index in range(routed)],
+            [load_expert(build, f"{prefix}.experts.{index}", hidden, width, whole=whole) for index in own],
             load_expert(build, f"{prefix}.shared_experts", hidden, width * shared) if shared else None,
         )
 
@@ -42,4 +54,14 @@ class MoE:
         ops = self._backend
         # In float32, since a rounded score can choose another expert.
         choice = ops.route(ops.linear(x.float(), self.gate), self.routing)
+        if self._places is not None:
+            choice = Choice(self._places[choice.ids].to(choice.ids.dtype), choice.weights)
         return self._ranks.sum(ops.experts(x, self.experts, choice))
+
+
+def _leave_to_others(build: Builder, prefix: str, routed: int, own: range) -> Tensor:
+    """Skips the other ranks' experts. Returns each expert's place among `own`, or -1, which the back ends pass over."""
+    others = "|".join(str(index) for index in range(routed) if index not in own)
+    build.weights.tensors.skip(rf"{re.escape(prefix)}\.experts\.({others})\..*")
+    places = [own.index(index) if index in own else -1 for index in range(routed)]
+    return torch.tensor(places, device=build.backend.device)

@@ -1,0 +1,37 @@
+"""Whole experts on ranks compute what slices of them do."""
+
+import pytest
+
+from local_ranks import logprobs_on_ranks
+from oracle import Oracle, random_ids
+from text_generation_server.errors import StartupError
+from text_generation_server.models.source import Source
+from text_generation_server.models.survey import survey
+from text_generation_server.ranks import Ranks
+from tiny_models import QWEN3_MOE, V3_ROUTING, write_deepseek, write_llama
+
+
+def test_uneven_shares_of_the_experts_match_transformers(tmp_path):
+    folders = [write_deepseek(tmp_path / "v3", **V3_ROUTING), write_llama(tmp_path / "qwen", **QWEN3_MOE)]
+    # With one token, some ranks have none of the chosen experts.
+    cases = [
+        (folder, backend, random_ids(n)) for folder in folders for backend in ("cpu", "reference") for n in (2, 40)
+    ]
+    oracles = {folder: Oracle(folder) for folder in folders}
+    for (folder, _, ids), scored in zip(cases, logprobs_on_ranks(3, cases, expert_parallel=True), strict=True):
+        assert scored == pytest.approx(oracles[folder].logprobs(ids), abs=1e-3)
+
+
+def test_each_expert_is_whole_on_exactly_one_rank(tmp_path):
+    # Past ten, so that expert 1's name begins another's.
+    source = Source.open(write_deepseek(tmp_path, n_routed_experts=12, num_hidden_layers=2))
+    surveys = [survey(source, Ranks(rank, 4, expert_parallel=True)) for rank in range(4)]
+    held = [matrix for found in surveys for matrix in found.matrices if ".experts." in matrix.prefix]
+    assert len(held) == len({matrix.prefix for matrix in held}) == 12 * 3
+    assert all(matrix.held == matrix.shape[0] * matrix.shape[1] for matrix in held)
+
+
+def test_more_ranks_than_experts_are_refused(tmp_path):
+    source = Source.open(write_llama(tmp_path, **QWEN3_MOE | {"num_experts": 2}))
+    with pytest.raises(StartupError, match="lower --num-shard"):
+        survey(source, Ranks(0, 3, expert_parallel=True))
