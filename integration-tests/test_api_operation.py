@@ -150,7 +150,8 @@ def failures(samples):
 def test_metrics_start_at_zero_and_count_what_happens(folder):
     with scripted_model(folder, "--max-batch-size=1", "--max-total-tokens=100000", max_concurrent_requests=2) as model:
         before = scrape(model)
-        assert set(before.values()) == {0}
+        not_zero = {series.partition("{")[0] for series, value in before.items() if value}
+        assert not_zero == {"tgi_batch_max_total_tokens", "benthic_cache_blocks", "benthic_model_info"}
         bounds = [name.split('"')[1] for name in before if name.startswith("tgi_request_queue_duration_bucket")]
         assert list(map(float, bounds)) == pytest.approx([*(0.0001 * 1.5**k for k in range(1, 36)), float("inf")])
 

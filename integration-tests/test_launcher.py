@@ -1,20 +1,18 @@
 """The launcher, the router and the shards live and die as one."""
 
-import contextlib
 import json
 import os
-import re
 import shutil
 import signal
 import socket
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
-import psutil
 import pytest
 
-from serving import launch, refusal, serve, wait_for
-from tiny_models import write_deepseek
+from serving import launch, refusal, serve, stream, wait_for
+from tiny_models import read_tensors, write_deepseek, write_tensors
 
 ENDLESS = 16_000
 
@@ -27,37 +25,6 @@ def model(tmp_path_factory):
 @pytest.fixture
 def copy(model, tmp_path):
     return shutil.copytree(model, tmp_path / "a model's {copy}")
-
-
-def child(server, pattern):
-    """The child whose command line matches, once there is one."""
-
-    def matches():
-        with contextlib.suppress(psutil.Error):
-            return [process for process in server.children() if re.search(pattern, " ".join(process.cmdline()))]
-
-    server.wait_until(matches, f"{pattern} started")
-    return matches()[0]
-
-
-def shard(server, rank=0):
-    return child(server, rf"--uds-path=\S+-{rank} ")
-
-
-def router(server):
-    return child(server, "--shard-address")
-
-
-@contextlib.contextmanager
-def stream(server, tokens):
-    """The remaining events of a generation that is under way."""
-    request = {"prompt": [1, 2, 3], "max_tokens": tokens, "ignore_eos": True, "stream": True}
-    request["stream_options"] = {"include_usage": True}
-    with httpx.stream("POST", f"{server.url}/v1/completions", json=request, timeout=120) as response:
-        assert response.status_code == 200
-        events = (line.removeprefix("data: ") for line in response.iter_lines() if line.startswith("data: "))
-        next(events)
-        yield events
 
 
 def generates(server):
@@ -90,10 +57,10 @@ def test_two_sharded_servers_need_only_different_ports(model):
 def test_sigterm_lets_running_requests_finish(model):
     with serve(model) as server, stream(server, 300) as events:
         # Paused, so that the request is certain to be running when the signal comes.
-        shard(server).suspend()
+        server.shard().suspend()
         server.process.terminate()
         server.wait_for_log("Stopping once")
-        shard(server).resume()
+        server.shard().resume()
         *_, usage, done = events
         assert (json.loads(usage)["usage"]["completion_tokens"], done) == (300, "[DONE]")
         assert server.wait() == 0
@@ -121,7 +88,7 @@ def test_stopping_during_the_load(model, stop):
     if stop == signal.SIGHUP and signal.getsignal(stop) == signal.SIG_IGN:
         pytest.skip("the launcher would inherit nohup")
     with launch(model, "--num-shard", 2) as server:
-        shard(server)
+        server.shard()
         os.killpg(server.process.pid, stop)
         assert server.wait() == 0
         server.assert_left_nothing()
@@ -129,7 +96,7 @@ def test_stopping_during_the_load(model, stop):
 
 def test_a_frozen_shard_cannot_hold_up_the_exit(model):
     with launch(model) as server:
-        shard(server).suspend()
+        server.shard().suspend()
         server.process.terminate()
         assert server.wait() == 0
         server.assert_left_nothing()
@@ -146,16 +113,65 @@ def test_a_killed_launcher_leaves_no_child_and_can_restart(model):
 
 def test_a_killed_shard_stops_everything_and_clients_are_told(model):
     with serve(model, "--num-shard", 2) as server, stream(server, ENDLESS) as events:
-        shard(server, rank=1).kill()
+        server.shard(1).kill()
         assert any("error" in json.loads(event) for event in events if event != "[DONE]")
         assert server.wait() == 1
         assert not server.children()
         assert "Shard 1 was killed by SIGKILL, which usually means" in server.log
 
 
+def test_a_frozen_shard_fails_the_probes_then_its_clients_then_the_launcher(model):
+    with serve(model) as server, stream(server, ENDLESS) as events:
+        server.shard().suspend()
+        wait_for(lambda: httpx.get(f"{server.url}/health/ready").status_code == 503, "readiness to fail")
+        assert "error" in json.loads(list(events)[-2])
+        assert server.wait() == 1
+        server.assert_left_nothing()
+        assert "shard 0 has not answered" in server.log
+
+
+def test_json_logs_hold_no_secret_and_no_prompt(model):
+    secrets = {"API_KEY": "key-4f7a", "HF_TOKEN": "hf_9c1e", "NGROK_AUTHTOKEN": "tunnel-22b0"}
+    with serve(model, "--json-output", "--env", "--num-shard", 2, env=secrets) as server:
+        request = {"inputs": "private words", "parameters": {"max_new_tokens": 2}}
+        for key, status in [("key-4f7a", 200), ("KEY-4F7A", 401)]:
+            reply = httpx.post(f"{server.url}/generate", json=request, headers={"Authorization": f"Bearer {key}"})
+            assert reply.status_code == status
+        command_lines = str([child.cmdline() for child in server.children()])
+        secrets["shards"] = server.shard().environ()["BENTHIC_SHARD_TOKEN"]
+        assert "API_KEY" not in server.shard().environ()
+        server.process.terminate()
+        assert server.wait() == 0
+    lines = [json.loads(line) for line in server.log.splitlines()]
+    assert all(line.keys() >= {"timestamp", "level", "message", "target"} for line in lines)
+    assert {"Success", "Stopped"} <= {line["message"] for line in lines}
+    assert {"launcher", "shard 0", "shard 1"} <= {line.get("process") for line in lines}
+    assert "Versions: benthic" in server.log
+    assert not [text for text in (*secrets.values(), "private words") if text in server.log + command_lines]
+
+
+def test_nan_logits_fail_only_their_own_request(copy):
+    tensors, poison = read_tensors(copy), 300
+    tensors["model.embed_tokens.weight"][poison] = float("nan")
+    write_tensors(copy, tensors)
+    # Two blocks in common, and so small a cache that the poisoned blocks are soon another request's.
+    prefix = list(range(5, 75))
+    with serve(copy, "--dtype", "float32", "--max-batch-total-tokens", 384) as server:
+
+        def complete(last):
+            request = {"prompt": [*prefix, last, *prefix[:30]], "max_tokens": 8, "temperature": 0, "ignore_eos": True}
+            reply = httpx.post(f"{server.url}/v1/completions", json=request, timeout=120).json()
+            return reply["choices"][0]["text"] if "choices" in reply else reply["error"]["message"]
+
+        alone = {last: complete(last) for last in (7, 8, poison)}
+        assert [last for last in alone if "not finite" in alone[last]] == [poison]
+        with ThreadPoolExecutor(6) as pool:
+            assert list(pool.map(complete, [*alone] * 6)) == [*alone.values()] * 6
+
+
 def test_a_dead_router_stops_everything(model):
     with serve(model) as server:
-        router(server).send_signal(signal.SIGUSR1)
+        server.router().send_signal(signal.SIGUSR1)
         assert server.wait() == 1
         server.assert_left_nothing()
         assert f"The router was ended by signal {signal.SIGUSR1.value}" in server.log

@@ -11,12 +11,11 @@ import httpx
 import psutil
 import pytest
 
-from fake_hub import fake_hub
+from fake_hub import fake_hub, write_cache
 from serving import free_port, launch, refusal, serve
 from tiny_models import write_deepseek
 
 REPO = "acme/tiny"
-COMMIT = "1" * 40
 
 
 @pytest.fixture(scope="module")
@@ -54,16 +53,6 @@ def run_tool(*arguments, env):
     variables = {name: str(value) for name, value in {**os.environ, **env}.items() if value is not None}
     command = [sys.executable, "-m", "text_generation_server", *arguments]
     return subprocess.run(command, env=variables, capture_output=True, text=True, timeout=120)
-
-
-def write_cache(cache, repo, files):
-    """The standard layout, as people build it by hand: no blobs, and a line end in the ref."""
-    storage = cache / f"models--{repo.replace('/', '--')}"
-    (storage / "refs").mkdir(parents=True)
-    (storage / "refs/main").write_text(f"{COMMIT}\n")
-    (storage / "snapshots" / COMMIT).mkdir(parents=True)
-    for name, content in files.items():
-        (storage / "snapshots" / COMMIT / name).write_bytes(content)
 
 
 def test_downloads_only_what_it_needs_and_serves_it(hub, env, files, weights):
@@ -217,6 +206,37 @@ def test_stopping_a_download_leaves_no_partial_file(hub, env, files, weights, tm
     assert list(tmp_path.rglob("*.incomplete")) == []
     hub.stalled_file = None
     assert "Downloading" in prepare(REPO, env=env)
+
+
+def test_download_weights_fills_the_cache_for_an_offline_server(hub, env, files):
+    commit = hub.publish(REPO, files | {"modeling.py": b"unwanted"}, "v2")
+    done = run_tool("download-weights", REPO, "--revision", "v2", "--json-output", "--trust-remote-code", env=env)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert commit in [json.loads(line) for line in done.stdout.splitlines()][-1]["message"]
+    assert sorted(hub.downloads) == sorted(files)
+    assert commit in prepare(REPO, "--revision", "v2", env=env | {"HF_HUB_OFFLINE": "1"})
+    refused = run_tool("download-weights", REPO, env=env)
+    assert (refused.returncode, "has no revision 'main'" in refused.stdout) == (1, True)
+
+
+def test_the_cache_flag_wins_over_the_variables(env, files, tmp_path):
+    write_cache(tmp_path / "flag", REPO, files)
+    offline = env | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": tmp_path / "variable"}
+    assert str(tmp_path / "flag") in prepare(REPO, "--huggingface-hub-cache", tmp_path / "flag", env=offline)
+
+
+def test_weights_come_from_the_override_and_the_rest_from_the_hub(hub, env, files, weights, tmp_path):
+    commit = hub.publish(REPO, files | dict.fromkeys(weights, b"not these"))
+    (tmp_path / "flat").mkdir()
+    for name in weights[1:]:
+        (tmp_path / "flat" / name).write_bytes(files[name])
+    env |= {"WEIGHTS_CACHE_OVERRIDE": tmp_path / "flat"}
+    assert re.search(f"--weights-cache-override .* is missing {weights[0]}", refusal(REPO, env=env))
+    (tmp_path / "flat" / weights[0]).write_bytes(files[weights[0]])
+    with serve(REPO, env=env) as server:
+        assert httpx.get(f"{server.url}/info").json()["model_sha"] == commit
+    assert commit in prepare(REPO, env=env | {"HF_HUB_OFFLINE": "1"})
+    assert not set(weights) & set(hub.downloads)
 
 
 def test_inspect_downloads_no_weights_and_keeps_its_log_out_of_the_json(hub, env, files, weights):

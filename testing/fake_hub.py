@@ -26,6 +26,17 @@ def fake_hub():
             hub.shutdown()
 
 
+def write_cache(cache, repo, files):
+    """The standard layout, as people build it by hand: no blobs, and a line end in the ref."""
+    commit = "1" * 40
+    storage = cache / f"models--{repo.replace('/', '--')}"
+    (storage / "refs").mkdir(parents=True)
+    (storage / "refs/main").write_text(f"{commit}\n")
+    (storage / "snapshots" / commit).mkdir(parents=True)
+    for name, content in files.items():
+        (storage / "snapshots" / commit / name).write_bytes(content)
+
+
 class FakeHub(ThreadingHTTPServer):
     def __init__(self, *arguments):
         super().__init__(*arguments)

@@ -52,7 +52,7 @@ class ScriptedShard:
         self.may_compile.set()
         self._tokenizer_file = Path(folder) / "tokenizer.json"
         self._prompt_lengths = {}
-        self._server = grpc.server(ThreadPoolExecutor(4))
+        self._server = grpc.server(ThreadPoolExecutor(16))
         methods = {
             "Info": grpc.unary_unary_rpc_method_handler(self._info, None, pb.InfoReply.SerializeToString),
             "Compile": grpc.unary_unary_rpc_method_handler(

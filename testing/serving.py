@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -10,6 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import httpx
 import psutil
 
 LAUNCHER = Path(sysconfig.get_path("scripts")) / "text-generation-launcher"
@@ -57,6 +59,26 @@ def refusal(model, *flags, **options):
         return server.log
 
 
+@contextlib.contextmanager
+def stream(server, tokens, headers=None):
+    """The remaining events of a generation that is under way."""
+    request = {"prompt": [1, 2, 3], "max_tokens": tokens, "ignore_eos": True, "stream": True}
+    request["stream_options"] = {"include_usage": True}
+    options = {"headers": headers, "timeout": 120, "trust_env": False}
+    with httpx.stream("POST", f"{server.url}/v1/completions", json=request, **options) as response:
+        assert response.status_code == 200
+        events = (line.removeprefix("data: ") for line in response.iter_lines() if line.startswith("data: "))
+        next(events)
+        yield events
+
+
+def scrape(server):
+    """Each series of /metrics, with its labels, and its value."""
+    lines = httpx.get(f"{server.url}/metrics", timeout=TIMEOUT, trust_env=False).raise_for_status().text.splitlines()
+    samples = (line.rsplit(" ", 1) for line in lines if line and not line.startswith("#"))
+    return {series: float(value) for series, value in samples}
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
@@ -78,8 +100,7 @@ def is_running(process):
 
 class Server:
     def __init__(self, command, environment, port, scratch, cwd):
-        self.port = port
-        self.url = f"http://127.0.0.1:{port}"
+        self.address, self.port = "127.0.0.1", port
         self.scratch = scratch
         self._log_file = scratch / "log"
         self._final_log = None
@@ -96,6 +117,10 @@ class Server:
             )
 
     @property
+    def url(self):
+        return f"http://{self.address}:{self.port}"
+
+    @property
     def log(self):
         """All that the launcher, the router and the shards have printed."""
         return self._log_file.read_text(errors="replace") if self._final_log is None else self._final_log
@@ -106,6 +131,22 @@ class Server:
             with contextlib.suppress(psutil.NoSuchProcess):
                 self._children.update(psutil.Process(self.process.pid).children(recursive=True))
         return [child for child in self._children if is_running(child)]
+
+    def child(self, pattern):
+        """The child whose command line matches, once there is one."""
+
+        def matches():
+            with contextlib.suppress(psutil.Error):
+                return [process for process in self.children() if re.search(pattern, " ".join(process.cmdline()))]
+
+        self.wait_until(matches, f"{pattern} started")
+        return matches()[0]
+
+    def shard(self, rank=0):
+        return self.child(rf"--uds-path=\S+-{rank} ")
+
+    def router(self):
+        return self.child("--shard-address")
 
     def wait_until(self, condition, what):
         def holds():
@@ -121,7 +162,7 @@ class Server:
     def wait_until_ready(self):
         def port_is_open():
             with socket.socket() as probe:
-                return probe.connect_ex(("127.0.0.1", self.port)) == 0
+                return probe.connect_ex((self.address, self.port)) == 0
 
         self.wait_until(port_is_open, "the port opened")
 

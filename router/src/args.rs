@@ -9,6 +9,7 @@ use clap::builder::RangedU64ValueParser;
 /// Serves HTTP for shards that are already running. Use text-generation-launcher to start both.
 ///
 /// If API_KEY is set, requests must carry it. COMPUTE_TYPE replaces the x-compute-type header.
+/// BENTHIC_SHARD_TOKEN is presented to the shards.
 #[derive(clap::Parser)]
 #[command(version)]
 pub struct Args {
@@ -41,7 +42,7 @@ pub struct ServeArgs {
     /// The model's name under /v1 [default: --model-id].
     #[arg(long)]
     pub served_model_name: Option<String>,
-    /// A shard's socket, as unix:PATH. Give one for each rank, in order.
+    /// A shard's address, as unix:PATH or http://IP:PORT. Give one for each rank, in order.
     #[arg(long, required = true)]
     pub shard_address: Vec<String>,
     /// The IP address to listen on.
@@ -74,6 +75,18 @@ pub struct ServeArgs {
     /// Compute every prompt from its start.
     #[arg(long)]
     pub no_prefix_caching: bool,
+    /// Seconds that running requests get to finish after a signal to stop.
+    #[arg(long, default_value_t = 90)]
+    pub graceful_termination_timeout: u32,
+    /// Seconds after which an unanswered step stops the server [default: 600 on a CPU, else 120].
+    #[arg(long)]
+    pub step_timeout: Option<u32>,
+    /// An OTLP/gRPC collector to send traces to, as http://HOST:PORT.
+    #[arg(long)]
+    pub otlp_endpoint: Option<String>,
+    /// The service.name of the router's spans.
+    #[arg(long, default_value = "text-generation-inference.router")]
+    pub otlp_service_name: String,
     /// Send a step only once the last is answered: slower, and the oracle for overlapped steps.
     #[arg(long, hide = true)]
     pub no_overlap: bool,

@@ -7,6 +7,8 @@ mod args;
 mod chat;
 mod generation;
 mod grammar;
+mod health;
+mod http;
 mod limits;
 mod model_config;
 mod monitoring;
@@ -15,6 +17,7 @@ mod scheduler;
 mod serve;
 mod shards;
 mod text;
+mod traces;
 
 use std::process::ExitCode;
 use std::{env, thread};
@@ -30,13 +33,13 @@ use crate::serve::Model;
 fn main() -> ExitCode {
     let args = Args::parse();
     start_logging(args.json_output);
+    let is_serving = args.serve.is_some();
     match run(args) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("{error:#}");
-            ExitCode::FAILURE
-        }
+        Ok(()) => return ExitCode::SUCCESS,
+        Err(error) if is_serving => tracing::error!("{error:#}"),
+        Err(error) => eprintln!("{error:#}"),
     }
+    ExitCode::FAILURE
 }
 
 fn run(args: Args) -> Result<()> {
@@ -51,7 +54,11 @@ fn run(args: Args) -> Result<()> {
     let runtime =
         tokio::runtime::Builder::new_multi_thread().worker_threads((cores / 8).clamp(1, 4)).enable_all().build()?;
     // Spawned, so that connections and the step loop share a worker and wake no other thread.
-    runtime.block_on(runtime.spawn(serve::serve(model, args, caps)))?
+    let outcome = runtime.block_on(runtime.spawn(serve::serve(model, args, caps)));
+    traces::flush();
+    // A template or a tokeniser may still be at work for a client that has gone.
+    runtime.shutdown_background();
+    outcome?
 }
 
 /// `LOG_LEVEL` is a level, or a list such as `info,text_generation_router=debug`.
@@ -60,9 +67,12 @@ fn start_logging(as_json: bool) {
     if filter.default_level().is_none() {
         filter = filter.with_default(LevelFilter::INFO);
     }
-    let format = tracing_subscriber::fmt::layer().with_target(false);
+    let format = tracing_subscriber::fmt::layer().with_target(as_json);
     let format = if as_json { format.json().flatten_event(true).boxed() } else { format.boxed() };
-    tracing_subscriber::registry().with(format).with(filter).init();
+    // Below this level, libraries log every frame, and the headers that hold keys.
+    let libraries =
+        Targets::new().with_default(LevelFilter::INFO).with_target(env!("CARGO_CRATE_NAME"), LevelFilter::TRACE);
+    tracing_subscriber::registry().with(format).with(filter).with(libraries).init();
 }
 
 /// Settings for property tests that try the same cases on every run.

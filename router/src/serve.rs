@@ -1,33 +1,26 @@
 //! Puts the parts together, and runs them until a signal comes or a shard is lost.
 
-use std::convert::Infallible;
 use std::io;
 use std::net::SocketAddr;
 use std::path::Path;
 use std::pin::pin;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
-use axum::Router;
-use axum::serve::ListenerExt;
+use anyhow::Result;
 use futures_util::FutureExt;
-use tokio::net::{TcpListener, TcpStream};
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::oneshot;
+use tokio::time;
 
 use crate::api::{Access, Info, Server};
 use crate::args::{Caps, ServeArgs};
 use crate::chat::Chat;
 use crate::generation::Generator;
+use crate::http::Http;
 use crate::limits::TokenLimits;
 use crate::model_config::ModelConfig;
 use crate::shards::{Shards, step_loop};
 use crate::text::Tokenizer;
-use crate::{monitoring, scheduler};
-
-/// How long connections get to close once no request is running. Without a limit, a client that
-/// never finished sending one would keep the process alive.
-const GRACE: Duration = Duration::from_secs(5);
+use crate::{monitoring, scheduler, traces};
 
 /// The parts of a model that the router uses.
 pub struct Model {
@@ -47,7 +40,7 @@ impl Model {
 pub async fn serve(model: Model, args: ServeArgs, caps: Caps) -> Result<()> {
     let mut stop_signal = pin!(stop_signal()?);
     let (shards, shard) = tokio::select! {
-        connected = Shards::connect(&args.shard_address) => connected?,
+        connected = Shards::connect(&args.shard_address, args.step_timeout) => connected?,
         () = &mut stop_signal => return Ok(()),
     };
     let limits = TokenLimits::resolve(args.max_input_tokens, args.max_total_tokens, &shard, model.max_length)?;
@@ -65,55 +58,36 @@ pub async fn serve(model: Model, args: ServeArgs, caps: Caps) -> Result<()> {
         max_running: args.max_batch_size.unwrap_or(usize::MAX),
         caches_prefixes: !args.no_prefix_caching,
     };
-    let metrics = monitoring::install(limits)?;
-    let compiler = shards.compiler();
+    let metrics = monitoring::install(limits, &args.model_id, &shard.backend)?;
+    if let Some(endpoint) = &args.otlp_endpoint {
+        traces::install(endpoint, &args.otlp_service_name)?;
+    }
+    let (compiler, health) = (shards.compiler(), shards.health());
     let (queue, steps) = step_loop(config, shards);
     let slots = args.max_concurrent_requests;
     let generator = Generator::new(model.tokenizer, limits, caps, shard.vocab_size, slots, queue, compiler);
     let drained = generator.drain();
     let info = Info::new(&args, &caps, shard, limits);
     let access = Access::new(std::env::var_os("API_KEY"), &args.cors_allow_origin);
-    let routes = Server::new(generator, model.chat, caps, info, metrics).into_routes(access);
+    let routes = Server::new(generator, model.chat, caps, info, metrics, health.clone()).into_routes(access);
 
-    let address = SocketAddr::new(args.hostname, args.port);
-    let listener = TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))?;
-    tracing::info!("Connected: listening on http://{}", listener.local_addr()?);
-    run(listener, routes, steps, stop_signal, drained).await
-}
+    let http = Http::listen(SocketAddr::new(args.hostname, args.port), routes, health).await?;
 
-async fn run(
-    listener: TcpListener,
-    routes: Router,
-    steps: impl Future<Output = Result<Infallible>>,
-    stop_signal: impl Future<Output = ()>,
-    drained: impl Future<Output = ()>,
-) -> Result<()> {
-    let listener = listener.tap_io(tune);
-    let (accepting, closed) = oneshot::channel::<()>();
-    let http = axum::serve(listener, routes).with_graceful_shutdown(closed.map(drop));
-    let http = tokio::spawn(http.into_future());
-
-    let stopped = async move {
+    let stopped = async {
         stop_signal.await;
         tracing::info!("Stopping: running requests will finish");
-        drop(accepting);
-        drained.await;
+        let deadline = Duration::from_secs(args.graceful_termination_timeout.into());
+        if time::timeout(deadline, http.stop_accepting().then(|()| drained)).await.is_err() {
+            tracing::warn!("The requests that are still running after {deadline:?} get an error");
+        }
     };
-    // Whichever ends, the other is dropped. So the port closes, and waiting requests get errors.
+    // Whichever ends, the other is dropped. Without the step loop, all waiting requests get errors.
     let outcome = tokio::select! {
         Err(lost) = steps => Err(lost),
         () = stopped => Ok(()),
     };
-    let _ = tokio::time::timeout(GRACE, http).await;
+    http.close().await;
     outcome
-}
-
-fn tune(connection: &mut TcpStream) {
-    // Without this, Nagle's algorithm would bunch up the tokens of a stream.
-    let _ = connection.set_nodelay(true);
-    // Without this, a client that stopped reading would keep its request's slot for ever.
-    #[cfg(target_os = "linux")]
-    let _ = socket2::SockRef::from(&*connection).set_tcp_user_timeout(Some(Duration::from_secs(300)));
 }
 
 fn stop_signal() -> io::Result<impl Future<Output = ()>> {

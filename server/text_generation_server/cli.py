@@ -15,6 +15,7 @@ from text_generation_server.convert.options import Activations, Dialect, LayerPa
 from text_generation_server.errors import StartupError
 from text_generation_server.launcher.choices import batch_sizes
 from text_generation_server.launcher.signals import stop_signals
+from text_generation_server.launcher.variables import SHARD_TOKEN
 from text_generation_server.logs import configure_logging
 from text_generation_server.shard.settings import Limits, Settings
 
@@ -135,6 +136,8 @@ def serve(
     uds_path: Annotated[Path, typer.Option()],
     max_batch_prefill_tokens: Annotated[int, typer.Option()],
     max_concurrent_requests: Annotated[int, typer.Option()],
+    tcp_address: str | None = None,
+    expert_parallel: bool = False,
     max_batch_total_tokens: int | None = None,
     max_total_tokens: int | None = None,
     quantize: str | None = None,
@@ -163,6 +166,9 @@ def serve(
         kv_cache_dtype=kv_cache_dtype,
         cuda_graphs=None if cuda_graphs is None else batch_sizes(cuda_graphs),
         cuda_memory_fraction=cuda_memory_fraction,
+        expert_parallel=expert_parallel,
+        tcp_address=tcp_address,
+        token=os.environ.get(SHARD_TOKEN),
     )
     with _errors_as_messages():
         serve(settings)

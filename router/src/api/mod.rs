@@ -31,6 +31,7 @@ use self::body::Body;
 use self::error::{ApiError, Dialect};
 pub use self::server::Server;
 pub use self::status::Info;
+use crate::traces;
 
 impl Server {
     pub fn into_routes(self, access: Access) -> Router {
@@ -49,9 +50,11 @@ impl Server {
             .route("/v1/messages/count_tokens", post_json(anthropic::count_tokens));
         // TGI asks for no key on these.
         let open = Router::new()
-            .route("/", get(status::health))
-            .route("/health", get(status::health))
-            .route("/ping", get(status::health))
+            .route("/", get(status::ready))
+            .route("/health", get(status::ready))
+            .route("/health/live", get(status::live))
+            .route("/health/ready", get(status::ready))
+            .route("/ping", get(status::ready))
             .route("/info", get(status::info))
             .route("/metrics", get(status::metrics))
             .route("/chat_tokenize", post_json(tgi::chat_tokenize))
@@ -64,6 +67,7 @@ impl Server {
             .method_not_allowed_fallback(async |method, uri| no_route(StatusCode::METHOD_NOT_ALLOWED, &method, &uri))
             .layer(DefaultBodyLimit::max(payload_limit))
             .layer(middleware::from_fn_with_state(payload_limit, body::read_first))
+            .layer(middleware::from_fn(traces::span_for_request))
             .layer(access.cors())
             .with_state(Arc::new(self))
     }

@@ -12,6 +12,7 @@ use super::error::ApiError;
 use crate::args::Caps;
 use crate::chat::Chat;
 use crate::generation::{Generation, Generator, Plan};
+use crate::health::Health;
 use crate::monitoring;
 
 pub struct Server {
@@ -20,16 +21,24 @@ pub struct Server {
     pub(super) caps: Caps,
     pub(super) info: Info,
     pub(super) metrics: PrometheusHandle,
+    pub(super) health: Arc<Health>,
     workers: Arc<Semaphore>,
     /// Large bodies leave a worker free if there are several, so that small ones never queue behind them.
     large_workers: Arc<Semaphore>,
 }
 
 impl Server {
-    pub fn new(generator: Generator, chat: Chat, caps: Caps, info: Info, metrics: PrometheusHandle) -> Self {
+    pub fn new(
+        generator: Generator,
+        chat: Chat,
+        caps: Caps,
+        info: Info,
+        metrics: PrometheusHandle,
+        health: Arc<Health>,
+    ) -> Self {
         let workers = Arc::new(Semaphore::new(caps.validation_workers));
         let large_workers = Arc::new(Semaphore::new((caps.validation_workers - 1).max(1)));
-        Self { generator, chat, caps, info, metrics, workers, large_workers }
+        Self { generator, chat, caps, info, metrics, health, workers, large_workers }
     }
 
     /// Runs `job` where it cannot stall running streams.

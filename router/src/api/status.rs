@@ -95,9 +95,16 @@ pub async fn info(State(server): State<Arc<Server>>) -> Response {
     Json(&server.info).into_response()
 }
 
-/// Never waits on the shards, so it answers at once under any load.
-pub async fn health(State(server): State<Arc<Server>>) -> Response {
-    if server.generator.is_healthy() {
+pub async fn live(State(server): State<Arc<Server>>) -> Response {
+    verdict(server.health.is_live())
+}
+
+pub async fn ready(State(server): State<Arc<Server>>) -> Response {
+    verdict(server.health.is_ready())
+}
+
+fn verdict(is_healthy: bool) -> Response {
+    if is_healthy {
         return StatusCode::OK.into_response();
     }
     let body = json!({"error": "unhealthy", "error_type": "healthcheck"});
@@ -109,9 +116,10 @@ pub async fn metrics(State(server): State<Arc<Server>>) -> Response {
 }
 
 pub fn describe(document: &mut Document) {
-    for path in ["/health", "/ping", "/"] {
-        document.get(path, "200 while the model is served, and otherwise 503");
+    for path in ["/health", "/health/ready", "/ping", "/"] {
+        document.get(path, "Readiness: 200 while requests should be sent here, and otherwise 503");
     }
+    document.get("/health/live", "Liveness: 503 once only a restart can help");
     document.get("/info", "Describe the model, the back end and the limits").gives::<Info>();
     document.get("/metrics", "Prometheus metrics").gives_media("text/plain", json!({"type": "string"}));
 }

@@ -18,7 +18,7 @@ pub enum Error {
     Overloaded,
     #[error("Request failed during generation: {0}")]
     Failed(String),
-    #[error("Incomplete generation: the model's shards stopped")]
+    #[error("Incomplete generation: the server has lost a shard, or could wait no longer to stop")]
     Interrupted,
     #[error("Incomplete generation: the client fell {MAX_UNREAD_TOKENS} tokens behind in reading it")]
     Unread,

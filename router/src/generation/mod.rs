@@ -10,6 +10,7 @@ mod stream;
 use std::sync::Arc;
 use std::time::Instant;
 
+use opentelemetry::Context;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 pub use self::error::Error;
@@ -21,6 +22,7 @@ use crate::args::Caps;
 use crate::limits::TokenLimits;
 use crate::shards::{Compiler, Queue};
 use crate::text::Tokenizer;
+use crate::traces::{self, Service};
 
 /// llguidance's messages may quote the whole grammar.
 const MAX_REASON_CHARACTERS: usize = 300;
@@ -29,6 +31,8 @@ const MAX_REASON_CHARACTERS: usize = 300;
 pub struct Slot {
     permit: OwnedSemaphorePermit,
     arrived: Instant,
+    /// The request's span, which this keeps open.
+    trace: Context,
 }
 
 pub struct Generator {
@@ -61,10 +65,6 @@ impl Generator {
         &self.tokenizer
     }
 
-    pub fn is_healthy(&self) -> bool {
-        self.queue.is_served()
-    }
-
     /// A future that, once polled, lets no more requests in and ends when those running have.
     pub fn drain(&self) -> impl Future<Output = ()> + use<> {
         let all = self.slots.clone().acquire_many_owned(self.slot_count);
@@ -76,7 +76,7 @@ impl Generator {
     }
 
     pub fn reserve(&self) -> Result<Slot, Error> {
-        Ok(Slot { permit: self.take_slots(1)?, arrived: Instant::now() })
+        Ok(Slot { permit: self.take_slots(1)?, arrived: Instant::now(), trace: Context::current() })
     }
 
     fn take_slots(&self, count: u32) -> Result<OwnedSemaphorePermit, Error> {
@@ -90,12 +90,17 @@ impl Generator {
             slot.permit.merge(self.take_slots(options.choices as u32 - 1)?);
         }
         if let Some(grammar) = &options.grammar {
-            let verdict = self.compiler.compile(&grammar.lark).await;
+            let verdict = tokio::select! {
+                verdict = self.compiler.compile(&grammar.lark) => verdict,
+                // A frozen shard would never say.
+                () = self.queue.no_longer_served() => return Err(Error::Interrupted),
+            };
             if let Some(reason) = verdict.map_err(|error| Error::Failed(error.to_string()))? {
                 let rule = format!("cannot be enforced: {reason:.MAX_REASON_CHARACTERS$}");
                 return Err(Error::invalid(grammar.parameter, rule));
             }
         }
+        traces::add(Service::Router, &slot.trace, "validation", [slot.arrived, Instant::now()], []);
         let slot = Arc::new(slot);
         Ok(requests.into_iter().map(|request| Generation::start(self, slot.clone(), request, &options)).collect())
     }

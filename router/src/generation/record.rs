@@ -1,16 +1,43 @@
-//! What the log and the metrics say of a generation.
+//! What the log, the metrics and the trace say of a generation.
+
+use std::time::Instant;
 
 use metrics::{counter, histogram};
+use opentelemetry::trace::{Status, TraceContextExt};
+use opentelemetry::{Context, KeyValue};
 
 use super::{Error, Summary};
 use crate::monitoring::{self, Failure};
+use crate::traces::{self, Service};
 
 pub fn queued(summary: &Summary) {
     histogram!(monitoring::INPUT_LENGTH).record(summary.prompt_tokens as f64);
     histogram!(monitoring::MAX_NEW_TOKENS).record(summary.max_new_tokens as f64);
 }
 
-pub fn finished(summary: &Summary) {
+pub fn started(summary: &Summary, trace: &Context) {
+    counter!(monitoring::PROMPT_TOKENS).increment(summary.prompt_tokens as u64);
+    counter!(monitoring::PREFIX_HITS).increment(summary.cached_tokens as u64);
+    traces::add(Service::Router, trace, "queue", [summary.queued, summary.started], []);
+}
+
+/// Takes the time of the token before, if there was one, and returns this one's.
+pub fn token(summary: &Summary, previous: Option<Instant>) -> Instant {
+    let now = Instant::now();
+    counter!(monitoring::OUTPUT_TOKENS).increment(1);
+    match previous {
+        Some(previous) => histogram!(monitoring::BETWEEN_TOKENS).record(now - previous),
+        None => histogram!(monitoring::FIRST_TOKEN).record(now - summary.arrived),
+    }
+    now
+}
+
+pub fn finished(summary: &Summary, trace: &Context) {
+    trace.span().set_attributes([
+        KeyValue::new("gen_ai.usage.input_tokens", summary.prompt_tokens as i64),
+        KeyValue::new("gen_ai.usage.cache_read.input_tokens", summary.cached_tokens as i64),
+        KeyValue::new("gen_ai.usage.output_tokens", summary.generated_tokens as i64),
+    ]);
     let total_time = summary.finished - summary.arrived;
     let validation_time = summary.queued - summary.arrived;
     let queue_time = summary.started - summary.queued;
@@ -37,7 +64,8 @@ pub fn finished(summary: &Summary) {
     );
 }
 
-pub fn failed(error: &Error) {
+pub fn failed(error: &Error, trace: &Context) {
+    trace.span().set_status(Status::error(error.to_string()));
     tracing::error!("{error}");
     let cause = match error {
         Error::Failed(_) => Failure::Generation,

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use futures_util::{Stream, TryStreamExt, stream};
+use opentelemetry::Context;
 use tokio::sync::mpsc::Receiver;
 
 use super::{Error, FinishReason, GeneratedToken, Generator, Options, Output, Slot, Summary, record};
@@ -14,6 +15,7 @@ use crate::protocol::Token;
 use crate::scheduler::{End, Event, Request};
 use crate::shards::Queue;
 use crate::text::{Detokenizer, StopStrings, Vocabulary};
+use crate::traces;
 
 /// One answer in the making. Dropping it cancels the work.
 pub struct Generation {
@@ -28,7 +30,10 @@ pub struct Generation {
     decoded_characters: usize,
     /// As it would be if the answer were cut off now.
     summary: Summary,
+    last_token: Option<Instant>,
     has_ended: bool,
+    /// Its span ends when this is dropped.
+    trace: Context,
     _slot: Arc<Slot>,
 }
 
@@ -43,6 +48,7 @@ impl Drop for Generation {
 impl Generation {
     pub(super) fn start(generator: &Generator, slot: Arc<Slot>, request: Request, options: &Options) -> Self {
         let vocabulary = generator.tokenizer.vocabulary().clone();
+        let trace = traces::begin(&slot.trace, "generation");
         let now = Instant::now();
         let generation = Self {
             detokenizer: Detokenizer::new(vocabulary.clone(), &request.prompt, options.keep_special)
@@ -66,10 +72,12 @@ impl Generation {
                 started: now,
                 finished: now,
             },
+            last_token: None,
             has_ended: false,
             _slot: slot,
             queue: generator.queue.clone(),
-            events: generator.queue.submit(request),
+            events: generator.queue.submit(request, &trace),
+            trace,
         };
         record::queued(&generation.summary);
         generation
@@ -82,7 +90,7 @@ impl Generation {
             let Some(mut generation) = generation else {
                 return Ok(None);
             };
-            let output = generation.next().await.inspect_err(record::failed);
+            let output = generation.next().await.inspect_err(|error| record::failed(error, &generation.trace));
             generation.has_ended = !matches!(output, Ok(Output { summary: None, .. }));
             // Dropped before the last output is sent, so that the client's next request finds room.
             Ok(Some((output?, (!generation.has_ended).then_some(generation))))
@@ -108,12 +116,14 @@ impl Generation {
                 Event::Started { cached_tokens } => {
                     self.summary.cached_tokens = cached_tokens;
                     self.summary.started = Instant::now();
+                    record::started(&self.summary, &self.trace);
                 }
                 Event::Progress(progress) => {
                     output.prompt_scores.extend(progress.scored);
                     self.summary.accepted_drafts += usize::from(progress.was_drafted);
                     let mut reason = progress.end.map(|_| FinishReason::Length);
                     if let Some(token) = progress.sampled {
+                        self.last_token = Some(record::token(&self.summary, self.last_token));
                         let generated;
                         (generated, reason) = self.decode(token, progress.end);
                         output.tokens.push(generated);
@@ -153,7 +163,7 @@ impl Generation {
 
     fn finish(&self, reason: FinishReason) -> Summary {
         let summary = Summary { reason, finished: Instant::now(), ..self.summary };
-        record::finished(&summary);
+        record::finished(&summary, &self.trace);
         summary
     }
 }

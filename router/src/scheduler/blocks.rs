@@ -33,6 +33,15 @@ struct Block {
     idle_since: u64,
 }
 
+/// How many blocks are in each state.
+#[derive(Clone, Copy, Debug)]
+pub struct Usage {
+    pub held: usize,
+    /// Unheld, and listed by the prefix cache.
+    pub cached: usize,
+    pub free: usize,
+}
+
 /// Every block is in exactly one state: untouched, free, evictable or held.
 pub struct BlockPool {
     capacity: usize,
@@ -63,6 +72,11 @@ impl BlockPool {
     /// How many times `allocate` can be called.
     pub fn available(&self) -> usize {
         self.free.len() + (self.capacity - self.blocks.len()) + self.evictable.len()
+    }
+
+    pub fn usage(&self) -> Usage {
+        let cached = self.evictable.len();
+        Usage { held: self.capacity - self.available(), cached, free: self.available() - cached }
     }
 
     /// Takes a block to write to. Panics if none is `available`.

@@ -13,7 +13,7 @@ mod tests;
 use std::collections::VecDeque;
 use std::mem;
 
-use self::blocks::{BlockId, BlockPool};
+use self::blocks::{BlockId, BlockPool, Usage};
 use self::sequence::{Running, Sequence};
 use crate::protocol::{Chunk, ChunkResult, Sampling, StepReply, StepRequest, Token};
 
@@ -81,6 +81,15 @@ pub enum End {
     StopToken,
 }
 
+#[derive(Clone, Copy, Debug)]
+pub struct Load {
+    pub waiting: usize,
+    pub running: usize,
+    pub blocks: Usage,
+    /// Since the start.
+    pub preemptions: u64,
+}
+
 #[derive(Debug, thiserror::Error)]
 #[error("the shard's reply to step {0} does not match what was asked")]
 pub struct MismatchedReply(u64);
@@ -99,6 +108,7 @@ pub struct Scheduler {
     in_flight: VecDeque<Vec<Chunk>>,
     next_step: u64,
     next_sequence: SequenceId,
+    preemptions: u64,
     events: Vec<(SequenceId, Event)>,
 }
 
@@ -113,6 +123,7 @@ impl Scheduler {
             in_flight: VecDeque::new(),
             next_step: 0,
             next_sequence: 0,
+            preemptions: 0,
             events: Vec::new(),
         }
     }
@@ -132,12 +143,9 @@ impl Scheduler {
         }
     }
 
-    pub fn waiting(&self) -> usize {
-        self.waiting.len()
-    }
-
-    pub fn running(&self) -> usize {
-        self.running.len()
+    pub fn load(&self) -> Load {
+        let (waiting, running) = (self.waiting.len(), self.running.len());
+        Load { waiting, running, blocks: self.pool.usage(), preemptions: self.preemptions }
     }
 
     /// What has happened to sequences since the last call.
@@ -190,6 +198,7 @@ impl Scheduler {
             // Letting others past while the cache is this full would only preempt more.
             preempted.patience = 0;
             self.waiting.push_front(preempted);
+            self.preemptions += 1;
         }
         false
     }

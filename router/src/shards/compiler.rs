@@ -5,21 +5,20 @@ use std::sync::Arc;
 use anyhow::Result;
 use futures_util::future::try_join_all;
 use tokio::sync::Semaphore;
-use tonic::transport::Channel;
 
+use super::connection::Client;
 use crate::protocol::CompileRequest;
-use crate::protocol::shard_client::ShardClient;
 
 /// Each call holds one of a shard's threads.
 const MAX_CALLS: usize = 8;
 
 pub struct Compiler {
-    ranks: Vec<ShardClient<Channel>>,
+    ranks: Vec<Client>,
     calls: Arc<Semaphore>,
 }
 
 impl Compiler {
-    pub(super) fn new(ranks: Vec<ShardClient<Channel>>) -> Self {
+    pub(super) fn new(ranks: Vec<Client>) -> Self {
         Self { ranks, calls: Arc::new(Semaphore::new(MAX_CALLS)) }
     }
 

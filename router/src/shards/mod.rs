@@ -2,7 +2,10 @@
 
 mod client;
 mod compiler;
+mod connection;
+mod record;
 mod step_loop;
+mod watchdog;
 
 pub use client::Shards;
 pub use compiler::Compiler;

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from text_generation_server.errors import StartupError
-from text_generation_server.launcher.addresses import bind_address, client_address, free_port, http_url
+from text_generation_server.launcher.addresses import HTTP_FLAGS, bind_address, client_address, free_port, http_url
 from text_generation_server.launcher.shard_sockets import is_listening, reserve_sockets
 
 
@@ -29,15 +29,14 @@ def test_hostnames(hostname, bound, url):
 
 
 def test_a_port_is_busy_only_while_something_listens():
-    flags = {"host_flag": "--hostname", "port_flag": "--port"}
     with socket.create_server(("127.0.0.1", 0)) as listener:
         host, port = listener.getsockname()
         with pytest.raises(StartupError, match=f"Port {port} is already in use.*--port"):
-            free_port(host, port, **flags)
+            free_port(host, port, HTTP_FLAGS)
         # The side that closes first keeps the connection in TIME_WAIT.
         with socket.create_connection((host, port)):
             listener.accept()[0].close()
-    assert free_port(host, port, **flags) == port
+    assert free_port(host, port, HTTP_FLAGS) == port
 
 
 @pytest.fixture
@@ -55,7 +54,7 @@ def listen(path):
 
 def test_a_stale_socket_is_replaced_and_nothing_is_left(prefix):
     listen(f"{prefix}-1").close()
-    with reserve_sockets(prefix, 2) as paths:
+    with reserve_sockets(prefix, range(2)) as paths:
         assert paths == [Path(f"{prefix}-0"), Path(f"{prefix}-1")]
         listen(paths[1]).close()
     assert list(prefix.parent.iterdir()) == []
@@ -63,27 +62,27 @@ def test_a_stale_socket_is_replaced_and_nothing_is_left(prefix):
 
 def test_a_live_socket_is_not_stolen(prefix):
     with listen(f"{prefix}-0"):
-        with pytest.raises(StartupError, match="in use by another server"), reserve_sockets(prefix, 1):
+        with pytest.raises(StartupError, match="in use by another server"), reserve_sockets(prefix, range(1)):
             pass
         assert is_listening(Path(f"{prefix}-0"))
 
 
 def test_a_server_that_is_still_loading_keeps_its_path(prefix):
-    with reserve_sockets(prefix, 1):
+    with reserve_sockets(prefix, range(1)):
         for _ in range(2):
-            with pytest.raises(StartupError, match="in use by another server"), reserve_sockets(prefix, 1):
+            with pytest.raises(StartupError, match="in use by another server"), reserve_sockets(prefix, range(1)):
                 pass
 
 
 def test_an_ordinary_file_is_not_deleted(prefix):
     file = Path(f"{prefix}-0")
     file.write_text("notes")
-    with pytest.raises(StartupError, match="is not a socket"), reserve_sockets(prefix, 1):
+    with pytest.raises(StartupError, match="is not a socket"), reserve_sockets(prefix, range(1)):
         pass
     assert file.read_text() == "notes"
 
 
 @pytest.mark.parametrize(("name", "message"), [("x" * 100, "too long"), ("absent/s", "Cannot create")])
 def test_unusable_prefixes(prefix, name, message):
-    with pytest.raises(StartupError, match=message), reserve_sockets(prefix.parent / name, 1):
+    with pytest.raises(StartupError, match=message), reserve_sockets(prefix.parent / name, range(1)):
         pass

@@ -27,9 +27,9 @@ def test_memory_when_quantized_while_loading(config, vocabulary, linear):
     assert footprint.memory(Quantize.INT4) == vocabulary + linear * 18 / 32
 
 
-def complaint(model, quantize=None, *, disk=1000, memory=1000, shards=1):
+def complaint(model, quantize=None, *, disk=1000, memory=1000, shards=1, hosts=1):
     try:
-        Capacity(disk * GB, memory * GB, shards).check("m", model, quantize)
+        Capacity(disk * GB, memory * GB, shards, hosts).check("m", model, quantize)
     except StartupError as error:
         return str(error)
     return None
@@ -53,6 +53,11 @@ def test_no_flag_shrinks_a_quantized_checkpoint():
 def test_each_shard_needs_memory_of_its_own():
     assert complaint(V2_LITE, Quantize.FP8, memory=17) is None
     assert "18.0 GB of memory" in complaint(V2_LITE, Quantize.FP8, memory=17, shards=2)
+
+
+def test_each_host_holds_its_share_of_the_weights_but_downloads_them_all():
+    assert complaint(V2_LITE, Quantize.FP8, memory=9, hosts=2) is None
+    assert "31.0 GB more disk space" in complaint(V2_LITE, disk=20, hosts=2)
 
 
 @pytest.mark.parametrize(

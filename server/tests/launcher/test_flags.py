@@ -41,9 +41,15 @@ FLAGS = {
     "api-key": "hunter2",
     "huggingface-hub-cache": "/cache",
     "weights-cache-override": "/weights",
-    "graceful-termination-timeout": "5",
+    "nnodes": "2",
+    "node-rank": "1",
 }
-FOR_THE_SHARDS = {"kv-cache-dtype": "fp8_e4m3fn", "cuda-graphs": "1,2,8", "cuda-memory-fraction": "0.5"}
+FOR_THE_SHARDS = {
+    "kv-cache-dtype": "fp8_e4m3fn",
+    "cuda-graphs": "1,2,8",
+    "cuda-memory-fraction": "0.5",
+    "expert-parallel": "true",
+}
 FOR_THE_ROUTER = {
     "validation-workers": "3",
     "max-best-of": "4",
@@ -55,6 +61,8 @@ FOR_THE_ROUTER = {
     "cors-allow-origin": "https://a.example",
     "tokenizer-config-path": "/config.json",
     "served-model-name": "ours",
+    "otlp-endpoint": "http://collector:4317",
+    "otlp-service-name": "our-router",
 }
 SWITCHES = ["enable-prefill-logprobs", "disable-grammar-support", "json-output"]
 IGNORED = {
@@ -123,13 +131,14 @@ def test_a_flag_wins_over_its_variable_and_an_empty_variable_is_unset(invoke):
 def test_flags_reach_the_children(invoke):
     settings, _ = invoke(*as_flags(EVERY_FLAG), "--backend", "triton", "--device", "cuda:1", PREFIX_CACHING="0")
     shared = {"--max-total-tokens=200", "--max-batch-prefill-tokens=50", "--max-concurrent-requests=7", "--json-output"}
-    assert set(shard_command(settings, CHECKPOINT, Path("/s-1"))) >= shared | {
+    assert set(shard_command(settings, CHECKPOINT, Path("/s-1"), None)) >= shared | {
         *("/models/m", "--uds-path=/s-1", "--quantize=fp8", "--dtype=float16", "--backend=triton"),
         *("--device=cuda:1", "--max-batch-total-tokens=400", *as_flags(FOR_THE_SHARDS)),
     }
-    assert set(router_command(settings, CHECKPOINT, [Path("/s-0"), Path("/s-1")])[1:]) == shared | {
+    assert set(router_command(settings, CHECKPOINT, ["unix:/s-0", "unix:/s-1"])[1:]) == shared | {
         *("--model-id=-odd name", "--model-path=/models/m", "--model-sha=abc", "--hostname=127.0.0.2", "--port=8080"),
         *("--max-input-tokens=100", "--speculate=3", "--shard-address=unix:/s-0", "--shard-address=unix:/s-1"),
+        "--graceful-termination-timeout=90",
         *(*as_flags(FOR_THE_ROUTER), *(f"--{name}" for name in SWITCHES), "--no-prefix-caching"),
     }
     assert "--tokenizer-config-path=/config.json" in tokenizer_check_command(settings, CHECKPOINT)
@@ -148,7 +157,7 @@ def test_older_and_other_spellings(invoke):
         *("--max-input-tokens=5", "--enable-prefill-logprobs"),
         *(f"--cors-allow-origin=http://{host}" for host in "abc"),
     }
-    assert "--cuda-graphs=0" in shard_command(settings, CHECKPOINT, Path("/s"))
+    assert "--cuda-graphs=0" in shard_command(settings, CHECKPOINT, Path("/s"), None)
     assert settings.graceful_termination_timeout == 0
 
 
@@ -168,6 +177,8 @@ def test_older_and_other_spellings(invoke):
         ("--backend cpu", {}, 1),
         ("--device cpu", {}, 1),
         ("--device cuda:1", {}, 1),
+        ("--nnodes 2 --master-addr a", {}, 8),
+        ("--nnodes 2 --master-addr a --device cpu", {}, 2),
     ],
 )
 def test_shards_on_a_machine_with_four_gpus(invoke, monkeypatch, arguments, env, shards):
@@ -192,6 +203,11 @@ def test_shards_on_a_machine_with_four_gpus(invoke, monkeypatch, arguments, env,
         ("--sharded", "--sharded"),
         ("--sharded true", "at least 2 visible GPUs"),
         ("--max-input-tokens 8 --max-input-length 8", "give only one"),
+        ("--nnodes 2", "needs --master-addr"),
+        ("--node-rank 1", "must be below --nnodes"),
+        ("--nnodes 2 --num-shard 3", "must be a multiple of --nnodes"),
+        ("--nnodes 2 --master-addr a --port 29500", "both 29500"),
+        ("--otlp-endpoint https://collector", "TLS is not built"),
         ("--api-key=", "--api-key (API_KEY) is empty"),
         ("--dtype int8", "--dtype"),
         ("--backend cpu --device cuda:0", "use --backend reference"),
@@ -248,7 +264,7 @@ def test_service_links_are_ignored_with_a_warning_in_the_logs_format(invoke):
 def test_the_key_reaches_the_router_in_a_variable_alone(invoke):
     settings, output = invoke(MODEL_ID="m", API_KEY="hunter2\n", LOG_LEVEL="debug")
     assert router_variables(settings)["API_KEY"] == "hunter2"
-    commands = router_command(settings, CHECKPOINT, []), shard_command(settings, CHECKPOINT, Path("/s"))
+    commands = router_command(settings, CHECKPOINT, []), shard_command(settings, CHECKPOINT, Path("/s"), None)
     assert "hunter2" not in f"{output} {settings} {commands}"
     assert "hunter" not in invoke(MODEL_ID="m", API_KEY="hunter\n2")[1]
 

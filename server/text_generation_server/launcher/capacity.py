@@ -74,18 +74,21 @@ class Capacity:
 
     disk: float
     memory: float
+    # On this host, which holds one of `hosts` equal shares of the weights.
     shards: int
+    hosts: int = 1
 
     @classmethod
     def measure(cls, settings: Settings, folder: Path) -> "Capacity":
-        return cls(free_disk(folder), available_memory() if settings.runs_on_cpu else math.inf, settings.world_size)
+        memory = available_memory() if settings.runs_on_cpu else math.inf
+        return cls(free_disk(folder), memory, len(settings.local_ranks), settings.nnodes)
 
     def check(self, name: str, model: Footprint, quantize: Quantize | None) -> None:
         if shortages := self._shortages(model, quantize):
             raise StartupError(f"{name} is too big: it needs {'; and '.join(shortages)}. {self._advice(model)}")
 
     def _shortages(self, model: Footprint, quantize: Quantize | None) -> list[str]:
-        memory = model.memory(quantize) + self.shards * _OVERHEAD_PER_SHARD
+        memory = model.memory(quantize) // self.hosts + self.shards * _OVERHEAD_PER_SHARD
         needs = [("more disk space", model.download, self.disk), ("of memory", memory, self.memory)]
         return [f"{decimal(need)} {what}, with {decimal(int(free))} free" for what, need, free in needs if need > free]
 

@@ -1,5 +1,6 @@
 """The values that flags choose from, and the parsers of those that need one."""
 
+import re
 from enum import StrEnum
 
 import typer
@@ -77,3 +78,12 @@ def parse_fraction(text: str) -> float:
     if not 0 < (fraction := float(text)) <= 1:
         raise typer.BadParameter(f"{text} is not above 0 and at most 1.")
     return fraction
+
+
+def parse_collector(url: str) -> str:
+    # The value is not quoted, since it may hold a password.
+    if not (match := re.fullmatch(r"(?:http://|grpc://)?((?:[\w.-]+|\[[\da-fA-F:]+\])(?::\d{1,5})?)/?", url, re.ASCII)):
+        raise typer.BadParameter(
+            "give http://HOST:PORT. TLS is not built, and a key goes in OTEL_EXPORTER_OTLP_HEADERS."
+        )
+    return f"http://{match[1]}"

@@ -17,9 +17,11 @@ from text_generation_server.launcher.variables import prefix_caching
 _ROUTER = "text-generation-router"
 
 
-def shard_command(settings: Settings, checkpoint: Checkpoint, socket: Path) -> list[str]:
+def shard_command(settings: Settings, checkpoint: Checkpoint, socket: Path, tcp_address: str | None) -> list[str]:
     flags = _flags(
         uds_path=socket,
+        tcp_address=tcp_address,
+        expert_parallel=settings.expert_parallel,
         quantize=settings.quantize,
         **_section(settings, Hardware),
         max_total_tokens=settings.max_total_tokens,
@@ -32,7 +34,8 @@ def shard_command(settings: Settings, checkpoint: Checkpoint, socket: Path) -> l
     return [sys.executable, "-P", "-m", "text_generation_server", "serve", str(checkpoint.folder), *flags]
 
 
-def router_command(settings: Settings, checkpoint: Checkpoint, sockets: Sequence[Path]) -> list[str]:
+def router_command(settings: Settings, checkpoint: Checkpoint, shards: Sequence[str]) -> list[str]:
+    """`shards` has each rank's address."""
     flags = _flags(
         model_id=checkpoint.name,
         model_path=checkpoint.folder,
@@ -50,7 +53,11 @@ def router_command(settings: Settings, checkpoint: Checkpoint, sockets: Sequence
         no_prefix_caching=not prefix_caching(),
         **_section(settings, Requests) | {"cors_allow_origin": settings.origins},
         json_output=settings.json_output,
-        shard_address=[f"unix:{socket}" for socket in sockets],
+        otlp_endpoint=settings.otlp_endpoint,
+        otlp_service_name=settings.otlp_service_name,
+        graceful_termination_timeout=settings.graceful_termination_timeout,
+        step_timeout=settings.step_timeout,
+        shard_address=list(shards),
     )
     return [_router(), *flags]
 

@@ -16,6 +16,7 @@ from text_generation_server.launcher.choices import (
     Quantize,
     Truth,
     parse_batch_sizes,
+    parse_collector,
     parse_fraction,
     parse_quantize,
 )
@@ -40,7 +41,9 @@ class Main:
         metavar="FORMAT",
     )
     num_shard: int | None = count(
-        None, "Processes to split the model over, on all hosts.", show_default="one for each visible GPU, else 1"
+        None,
+        "Processes to split the model over, on all hosts.",
+        show_default="one for each visible GPU or host",
     )
     hostname: str = flag("0.0.0.0", "IP address to listen on, or localhost.")
     port: int = port_number(3000, "Port to listen on.", short="-p")
@@ -132,8 +135,13 @@ class Sharding:
     """Several shards and hosts."""
 
     sharded: Truth | None = flag(None, "true insists on several shards; false means one, unless --num-shard is given.")
-    master_addr: str = flag("localhost", "Address at which the shards meet.")
-    master_port: int | None = port_number(None, "Port at which they meet.", show_default="a free one")
+    expert_parallel: bool = flag(False, "Place whole experts on the shards, in place of a slice of every expert.")
+    nnodes: int = count(1, "Hosts that share the model. Each runs this command, with its own --node-rank.")
+    node_rank: int = count(0, "This host's number. Host 0 serves the API.", min=0)
+    master_addr: str | None = flag(None, "Host 0's address, at which the shards meet.", show_default="localhost")
+    master_port: int | None = port_number(
+        None, "Port at which they meet.", show_default="29500 for several hosts, else a free one"
+    )
     shard_uds_path: Path | None = flag(
         None, "Prefix of the shards' sockets; -RANK is appended.", show_default="in a private temporary folder"
     )
@@ -144,7 +152,19 @@ class Operation:
     """Logs, traces and stopping."""
 
     json_output: bool = flag(False, "Log one JSON object on each line.")
+    otlp_endpoint: str | None = flag(
+        None, "An OTLP/gRPC collector to send traces to.", parser=parse_collector, metavar="http://HOST:PORT"
+    )
+    otlp_service_name: str | None = flag(
+        None, "The service.name of the router's spans.", show_default="text-generation-inference.router"
+    )
     env: bool = flag(False, "Log versions and hardware, then start as usual.", short="-e", envvar=None)
     graceful_termination_timeout: int = count(
         90, "Seconds that running requests get to finish after SIGTERM.", min=0, short="-g"
+    )
+    step_timeout: int | None = count(
+        None,
+        "Seconds after which an unanswered step counts as a hang, and stops the server.",
+        envvar="BENTHIC_STEP_TIMEOUT",
+        show_default="600 on a CPU, else 120",
     )

@@ -23,8 +23,8 @@ def flag(default: Any, meaning: str, *, short: str | None = None, secret: bool =
 
 
 def count(default: int | None, meaning: str, **option: Any) -> Any:
-    option = {"min": 1, "max": _MAX_COUNT, "metavar": "N"} | option
-    return flag(default, meaning, **option)
+    usual: dict[str, Any] = {"min": 1, "max": _MAX_COUNT, "metavar": "N"}
+    return flag(default, meaning, **usual | option)
 
 
 def port_number(default: int | None, meaning: str, **option: Any) -> Any:

@@ -10,6 +10,8 @@ from text_generation_server.launcher.flags import Batching, Hardware, Main, Mode
 from text_generation_server.launcher.gpus import may_have_gpu, visible_gpus
 from text_generation_server.launcher.legacy import Ignored, Refused
 
+_TGI_MASTER_PORT = 29500
+
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(Main, Model, Batching, Requests, Hardware, Sharding, Operation, Ignored, Refused):
@@ -53,11 +55,21 @@ class Settings(Main, Model, Batching, Requests, Hardware, Sharding, Operation, I
 
     @cached_property
     def world_size(self) -> int:
-        """The number of shards."""
+        """The number of shards on all hosts."""
         if self.num_shard:
             return self.num_shard
         takes_all_gpus = self.sharded is not Truth.FALSE and self.backend is not Backend.CPU
-        return max(visible_gpus(), 1) if takes_all_gpus and self.device in (None, "cuda") else 1
+        return self.nnodes * (max(visible_gpus(), 1) if takes_all_gpus and self.device in (None, "cuda") else 1)
+
+    @property
+    def local_ranks(self) -> range:
+        share = self.world_size // self.nnodes
+        return range(self.node_rank * share, (self.node_rank + 1) * share)
+
+    @property
+    def master(self) -> tuple[str, int | None]:
+        """With no port, any free one will do."""
+        return self.master_addr or "localhost", self.master_port or (_TGI_MASTER_PORT if self.nnodes > 1 else None)
 
     def _check_lengths(self) -> None:
         if self.max_input_tokens and self.max_input_length:
@@ -82,5 +94,13 @@ class Settings(Main, Model, Batching, Requests, Hardware, Sharding, Operation, I
     def _check_shards(self) -> None:
         if self.sharded is Truth.TRUE and self.world_size == 1:
             raise StartupError("--sharded true needs at least 2 visible GPUs, or a --num-shard above 1")
-        if self.world_size > 1 and self.master_port == self.port:
+        if self.node_rank >= self.nnodes:
+            raise StartupError(f"--node-rank ({self.node_rank}) counts from 0, and must be below --nnodes")
+        if self.world_size % self.nnodes:
+            raise StartupError(
+                f"--num-shard ({self.world_size}) counts all hosts' shards, and must be a multiple of --nnodes"
+            )
+        if self.nnodes > 1 and not self.master_addr:
+            raise StartupError("--nnodes needs --master-addr: the address at which the other hosts can reach host 0")
+        if self.world_size > 1 and self.master[1] == self.port:
             raise StartupError(f"--port and --master-port are both {self.port}")

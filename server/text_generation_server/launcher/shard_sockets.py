@@ -14,11 +14,11 @@ MAX_PATH_BYTES = 103
 
 
 @contextmanager
-def reserve_sockets(prefix: Path, count: int) -> Iterator[list[Path]]:
-    """A path for each shard that no other server uses. Nothing is left there afterwards."""
+def reserve_sockets(prefix: Path, ranks: range) -> Iterator[list[Path]]:
+    """A path for each rank that no other server uses. Nothing is left there afterwards."""
     with ExitStack() as cleanup:
         try:
-            paths = [Path(f"{prefix.absolute()}-{rank}") for rank in range(count)]
+            paths = [Path(f"{prefix.absolute()}-{rank}") for rank in ranks]
             if len(os.fsencode(paths[-1])) > MAX_PATH_BYTES:
                 raise StartupError(f"{paths[-1]} is too long for a socket: give a shorter --shard-uds-path")
             cleanup.enter_context(_lock(Path(f"{prefix}.lock")))

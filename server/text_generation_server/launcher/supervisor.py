@@ -3,8 +3,8 @@
 import signal
 import subprocess
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 from threading import Thread
@@ -16,21 +16,20 @@ from text_generation_server.errors import StartupError
 from text_generation_server.launcher.signals import stop_signals
 from text_generation_server.logs import relay_as_json
 
-# For a process that has no requests to finish.
-_EXIT_SECONDS = 3
+# For a process that has no requests to finish, or has only to tell their clients.
+EXIT_SECONDS = 3
 _SETTLE_SECONDS = 0.2
 _POLL_SECONDS = 0.05
 
 
 class ChildError(StartupError):
-    """A child ended without being asked to."""
+    """A part of the server ended without being asked to."""
 
 
 @dataclass(frozen=True)
 class _Child:
     name: str
     process: subprocess.Popen[bytes]
-    drains: bool = False
 
 
 class Supervisor:
@@ -40,37 +39,37 @@ class Supervisor:
     never fall between starting a child and recording it.
     """
 
-    def __init__(self, drain_seconds: float, environment: Mapping[str, str], *, json_output: bool) -> None:
+    def __init__(self, environment: Mapping[str, str], *, json_output: bool) -> None:
         """Every child starts from `environment`."""
-        self._drain_seconds, self._environment, self._json_output = drain_seconds, environment, json_output
+        self._environment, self._json_output = environment, json_output
+        self._wake_ups: SimpleQueue[None] = SimpleQueue()
+        self._stop_requests: set[int] = set()
+        self._failures: list[str] = []
+        self._children: list[_Child] = []
         self._relays: list[Thread] = []
 
     def __enter__(self) -> Self:
-        self._signals: SimpleQueue[int] = SimpleQueue()
-        self._stop_requests: set[int] = set()
         # Never restored: the launcher exits after the block, and a repeated signal must not disturb its cleaning up.
-        for number in (*stop_signals(), signal.SIGCHLD):
-            signal.signal(number, self._record)
+        for number in stop_signals():
+            signal.signal(number, lambda number, _: self.request_stop(number))
+        signal.signal(signal.SIGCHLD, lambda *_: self._wake_ups.put(None))
 
         # A killed launcher cannot clean up, but its end of this pipe closes, and the watchdog then kills the process
         # group that all children share. That group also keeps the terminal's Ctrl-C from reaching them out of order.
         watchdog = ["/bin/sh", "-c", "trap '' HUP INT TERM; read line; kill -s KILL 0"]
         self._watchdog = _Child("The watchdog", subprocess.Popen(watchdog, stdin=subprocess.PIPE, process_group=0))
-        self._children: list[_Child] = []
         return self
 
     def __exit__(self, *_: object) -> None:
         try:
-            self._stop([child for child in self._children if child.drains], self._grace_for_requests())
-            self._stop([child for child in self._children if not child.drains], _EXIT_SECONDS)
+            self._stop(self._children, EXIT_SECONDS)
         finally:
             # Closes the pipe, which ends whatever the children started themselves.
             self._watchdog.process.communicate()
             for relay in self._relays:
-                relay.join(_EXIT_SECONDS)
+                relay.join(EXIT_SECONDS)
 
-    def start(self, name: str, command: Sequence[str], env: Mapping[str, str] = {}, *, drains: bool = False) -> None:
-        """A child that `drains` is stopped before the others, and on SIGTERM is given time to finish its requests."""
+    def start(self, name: str, command: Sequence[str], env: Mapping[str, str]) -> None:
         logger.debug("Starting {}: {}", name, command)
         process = subprocess.Popen(
             command,
@@ -80,10 +79,47 @@ class Supervisor:
             stderr=subprocess.STDOUT if self._json_output else None,
             process_group=self._watchdog.process.pid,
         )
-        self._children.append(_Child(name, process, drains))
+        self._children.append(_Child(name, process))
         if process.stdout:
             self._relays.append(Thread(target=relay_as_json, args=(name, process.stdout), daemon=True))
             self._relays[-1].start()
+
+    @contextmanager
+    def in_front(self, name: str, command: Sequence[str], env: Mapping[str, str], drain: float) -> Iterator[None]:
+        """Runs the child that has clients. After SIGTERM it has `drain` seconds to finish with them."""
+        self.start(name, command, env)
+        *behind, front = self._children
+        try:
+            yield
+        except ChildError:
+            # It cannot know of every failure. On losing the others, it gives each client an error and exits.
+            self._stop(behind, 0)
+            self._stop([front], EXIT_SECONDS)
+            raise
+        except KeyboardInterrupt:
+            if not self.is_draining:
+                self._stop([front], 0)
+                raise
+            logger.info("Stopping once running requests have finished; Ctrl-C stops at once")
+            self._stop([front], drain + EXIT_SECONDS)
+            # A service manager may send SIGTERM to the children too. Then they exit with 0, and the front misses them.
+            if front.process.returncode > 0 and all(child.process.poll() != 0 for child in behind):
+                raise ChildError(" ".join(self._exits())) from None
+            raise
+
+    def request_stop(self, number: int) -> None:
+        """Acts as on that signal. Any thread may call it."""
+        self._stop_requests.add(number)
+        self._wake_ups.put(None)
+
+    def report_failure(self, reason: str) -> None:
+        """Acts as on a child's death. Any thread may call it."""
+        self._failures.append(reason)
+        self._wake_ups.put(None)
+
+    @property
+    def is_draining(self) -> bool:
+        return self._stop_requests == {signal.SIGTERM}
 
     def wait_until(self, ready: Callable[[], bool]) -> None:
         self._check()
@@ -97,14 +133,19 @@ class Supervisor:
             # Signals end the sleep, SIGCHLD among them. The timeout is for one that lands on a library's thread.
             self._sleep(1)
 
-    def _record(self, number: int, _frame: object) -> None:
-        if number != signal.SIGCHLD:
-            self._stop_requests.add(number)
-        self._signals.put(number)
+    def wait_out_drain(self, seconds: float) -> None:
+        """After SIGTERM, keeps the children running until a request to stop at once, a failure or the deadline."""
+        deadline = time.monotonic() + seconds
+        while self.is_draining and time.monotonic() < deadline:
+            if self._exits():
+                time.sleep(_SETTLE_SECONDS)
+                if self.is_draining:
+                    raise ChildError(" ".join(self._exits()))
+            self._sleep(_POLL_SECONDS)
 
     def _sleep(self, seconds: float) -> None:
         with suppress(Empty):
-            self._signals.get(timeout=seconds)
+            self._wake_ups.get(timeout=seconds)
 
     def _check(self) -> None:
         if failed := bool(self._exits()):
@@ -117,14 +158,7 @@ class Supervisor:
 
     def _exits(self) -> list[str]:
         statuses = {child.name: child.process.poll() for child in (*self._children, self._watchdog)}
-        return [describe_exit(name, status) for name, status in statuses.items() if status is not None]
-
-    def _grace_for_requests(self) -> float:
-        if self._stop_requests == {signal.SIGTERM}:
-            logger.info("Stopping once running requests have finished; Ctrl-C stops at once")
-            return self._drain_seconds
-        # After a crash, the router needs a moment to tell its clients.
-        return 0 if self._stop_requests else _EXIT_SECONDS
+        return self._failures + [describe_exit(name, status) for name, status in statuses.items() if status is not None]
 
     def _stop(self, children: Sequence[_Child], grace: float) -> None:
         """Asks the children to exit, and kills those that have not after `grace` seconds or another Ctrl-C."""
@@ -140,7 +174,10 @@ class Supervisor:
         for child in children:
             if grace and child.process.poll() is None:
                 logger.warning("{} has not stopped: killing it", child.name)
+        # All are signalled before any is awaited, or the last would report the loss of the first.
+        for child in children:
             child.process.kill()
+        for child in children:
             child.process.wait()
 
 

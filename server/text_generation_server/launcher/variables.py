@@ -2,6 +2,9 @@
 
 import os
 
+# Drawn by node 0's launcher for each run. The shards answer only a router that presents it.
+SHARD_TOKEN = "BENTHIC_SHARD_TOKEN"
+
 
 def drop_service_links() -> dict[str, str]:
     """Kubernetes sets NAME_PORT=tcp://… for every Service called NAME. Unsets and returns those that flags read."""

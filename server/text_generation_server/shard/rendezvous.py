@@ -3,32 +3,62 @@
 import os
 import socket
 import sys
+from datetime import timedelta
+from ipaddress import ip_address
 
+import psutil
 import torch
 import torch.distributed
 
 from text_generation_server.errors import StartupError
 from text_generation_server.ranks import Ranks
 
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+# One rank may load for far longer than another. The launchers notice a dead rank, and the router a stuck one.
+_PATIENCE = timedelta(days=1)
 
-def ranks_from_environment() -> Ranks:
-    return Ranks(int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1")))
+
+def ranks_from_environment(expert_parallel: bool) -> Ranks:
+    size = int(os.environ.get("WORLD_SIZE", "1"))
+    hosts = size // int(os.environ.get("LOCAL_WORLD_SIZE", size))
+    return Ranks(int(os.environ.get("RANK", "0")), size, hosts, expert_parallel)
 
 
 def connect(ranks: Ranks, device: torch.device) -> None:
     if ranks.size == 1:
         return
     host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-    # Left to themselves, the store listens on every interface and gloo on the public one. All ranks are on this host.
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     try:
         # The first IPv4 address if there is one, so that every rank makes the same choice.
         family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
+        # Left to themselves, the store listens on every interface, and gloo and NCCL on one of their own choosing.
         listener = socket.create_server(address[:2], family=family).detach() if ranks.rank == 0 else None
+        interface = _interface_towards(family, str(address[0]), port) if ranks.hosts > 1 else _LOOPBACK
     except OSError as error:
         raise StartupError(f"--master-addr {host} --master-port {port} cannot be used: {error.strerror}") from None
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    # Without the "=", NCCL takes the name for a prefix.
+    os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
     store = torch.distributed.TCPStore(  # type: ignore[attr-defined]
         str(address[0]), port, ranks.size, is_master=ranks.rank == 0, master_listen_fd=listener
     )
     library = torch.distributed.get_default_backend_for_device(device)
-    torch.distributed.init_process_group(library, store=store, rank=ranks.rank, world_size=ranks.size)
+    torch.distributed.init_process_group(
+        library,
+        store=store,
+        rank=ranks.rank,
+        world_size=ranks.size,
+        timeout=_PATIENCE,
+        device_id=device if device.type == "cuda" else None,
+    )
+
+
+def _interface_towards(family: socket.AddressFamily, host: str, port: int) -> str:
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        # This only picks a route, and sends nothing.
+        probe.connect((host, port))
+        own = ip_address(probe.getsockname()[0])
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(address.family == family and ip_address(address.address) == own for address in addresses):
+            return name
+    return _LOOPBACK

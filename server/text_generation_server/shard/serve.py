@@ -23,7 +23,7 @@ _SECONDS_BETWEEN_PROGRESS = 3
 
 
 def serve(settings: Settings) -> None:
-    ranks = rendezvous.ranks_from_environment()
+    ranks = rendezvous.ranks_from_environment(settings.expert_parallel)
     threads = hardware.thread_count(ranks)
     torch.set_num_threads(threads)
     backend = hardware.choose_backend(settings, ranks)
@@ -57,7 +57,7 @@ def serve(settings: Settings) -> None:
     )
     # A full collection would walk all that torch and the model have built, and stall a step for 100 ms.
     gc.freeze()
-    server = start_server(ShardService(info, constraints, new_runner), settings.uds_path)
+    server = start_server(ShardService(info, constraints, new_runner), settings)
     server.wait_for_termination()
 
 

@@ -1,11 +1,14 @@
 """The gRPC service of proto/shard.proto."""
 
+import hmac
 import os
 import threading
+import time
 import urllib.parse
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from functools import partial
+from typing import Any, NoReturn
 
 import grpc
 from loguru import logger
@@ -14,7 +17,9 @@ from text_generation_server.errors import StartupError
 from text_generation_server.shard import shard_pb2 as pb
 from text_generation_server.shard.constraints import Constraints
 from text_generation_server.shard.matchers import GrammarError
+from text_generation_server.shard.pipeline import overlapped
 from text_generation_server.shard.runner import Runner
+from text_generation_server.shard.settings import Settings
 
 
 class ShardService:
@@ -41,26 +46,47 @@ class ShardService:
         try:
             # The router's call completes on these, which would otherwise wait for the first reply.
             context.send_initial_metadata(())
-            runner = self._new_runner()
-            for request in requests:
-                yield _run_or_exit(runner, request)
+            yield from overlapped(partial(_run_or_exit, self._new_runner()), requests)
         finally:
             self._in_use.release()
 
 
 def _run_or_exit(runner: Runner, request: pb.StepRequest) -> pb.StepReply:
+    started = time.perf_counter_ns()
     try:
-        return runner.step(request)
+        reply = runner.step(request)
     except Exception:
         # A sequence's own failure is in the reply. After any other, the cache and the ranks are out of step.
         logger.exception("Step {} failed", request.step_id)
         os._exit(1)
+    reply.compute_nanoseconds = time.perf_counter_ns() - started
+    return reply
 
 
-def start_server(service: ShardService, socket: Path) -> grpc.Server:
+class _TokenCheck(grpc.ServerInterceptor):
+    """Refuses a call on its headers, before any message of it is read."""
+
+    def __init__(self, token: str) -> None:
+        self._expected = f"Bearer {token}".encode()
+
+    def intercept_service(self, continuation: Any, handler_call_details: grpc.HandlerCallDetails) -> Any:
+        presented = str(dict(handler_call_details.invocation_metadata).get("authorization", ""))
+        if hmac.compare_digest(presented.encode(), self._expected):
+            return continuation(handler_call_details)
+        return grpc.stream_stream_rpc_method_handler(_refuse)
+
+
+def _refuse(_requests: object, context: grpc.ServicerContext) -> NoReturn:
+    context.abort(grpc.StatusCode.UNAUTHENTICATED, "this shard serves another router")
+
+
+def start_server(service: ShardService, settings: Settings) -> grpc.Server:
     # Admissions carry whole prompts, which can be past gRPC's usual limit.
     options = [("grpc.max_receive_message_length", -1), ("grpc.max_send_message_length", -1)]
-    server = grpc.server(ThreadPoolExecutor(max_workers=16), options=options)
+    # By default gRPC would share a port with any other process of this user.
+    options.append(("grpc.so_reuseport", 0))
+    checks: list[grpc.ServerInterceptor] = [_TokenCheck(settings.token)] if settings.token else []
+    server = grpc.server(ThreadPoolExecutor(max_workers=16), interceptors=checks, options=options)
     methods: dict[str, grpc.RpcMethodHandler] = {  # type: ignore[type-arg]
         "Info": grpc.unary_unary_rpc_method_handler(
             service.info, pb.InfoRequest.FromString, pb.InfoReply.SerializeToString
@@ -74,9 +100,18 @@ def start_server(service: ShardService, socket: Path) -> grpc.Server:
     }
     name = pb.DESCRIPTOR.services_by_name["Shard"].full_name
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(name, methods)])
-    try:
-        server.add_insecure_port(f"unix:{urllib.parse.quote(str(socket))}")
-    except RuntimeError:
-        raise StartupError(f"Cannot listen on {socket}: choose another --shard-uds-path") from None
+    if settings.tcp_address:
+        if not settings.token:
+            raise StartupError("A shard listens on TCP only with a token for its router")
+        _listen(server, settings.tcp_address, "check --master-addr")
+    # Last, since the launcher takes this socket to mean that the shard is ready.
+    _listen(server, f"unix:{urllib.parse.quote(str(settings.uds_path))}", "choose another --shard-uds-path")
     server.start()
     return server
+
+
+def _listen(server: grpc.Server, address: str, advice: str) -> None:
+    try:
+        server.add_insecure_port(address)
+    except RuntimeError:
+        raise StartupError(f"Cannot listen on {address}: {advice}") from None

@@ -220,7 +220,7 @@ fn a_failure_among_drafts_comes_after_their_tokens_and_never_after_the_end() {
         scheduler.plan().unwrap();
         let sampled = vec![Token { id: 2, ..Default::default() }];
         let result = ChunkResult { sampled, error: Some("not finite".into()), ..Default::default() };
-        scheduler.commit(StepReply { step_id: 0, results: vec![result] }).unwrap();
+        scheduler.commit(StepReply { step_id: 0, results: vec![result], ..Default::default() }).unwrap();
         let events: Vec<_> = scheduler.drain_events().map(|(_, event)| event).collect();
         assert!(matches!(events[1], Event::Progress(Progress { sampled: Some(_), .. })));
         assert_eq!(matches!(events[2..], [Event::Failed(_)]), fails);
@@ -233,6 +233,6 @@ fn a_reply_that_does_not_match_its_step_is_an_error() {
     assert!(scheduler.commit(StepReply::default()).is_err());
     scheduler.submit(request(1, 3, 1));
     scheduler.plan().unwrap();
-    let without_a_token = StepReply { step_id: 0, results: vec![ChunkResult::default()] };
+    let without_a_token = StepReply { step_id: 0, results: vec![ChunkResult::default()], ..Default::default() };
     assert!(scheduler.commit(without_a_token).is_err());
 }

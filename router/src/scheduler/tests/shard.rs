@@ -128,7 +128,7 @@ impl Shard {
         }
         step.chunks.iter().for_each(|chunk| self.assert_sole_writer(chunk));
         let results = step.chunks.iter().map(|chunk| self.run(chunk)).collect();
-        StepReply { step_id: step.step_id, results }
+        StepReply { step_id: step.step_id, results, ..Default::default() }
     }
 
     fn assert_sole_writer(&self, chunk: &Chunk) {

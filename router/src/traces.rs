@@ -1,0 +1,119 @@
+//! OpenTelemetry traces. A request's span is the current context while its handler runs.
+//!
+//! The shards report their timings in their replies, and the router exports their spans for them.
+//! So a step does no tracing work in Python, and only this process needs to reach the collector.
+
+use std::collections::HashMap;
+use std::sync::OnceLock;
+use std::time::{Duration, Instant, SystemTime};
+
+use anyhow::{Context as _, Result};
+use axum::extract::{MatchedPath, Request};
+use axum::http::Method;
+use axum::middleware::Next;
+use axum::response::Response;
+use opentelemetry::context::FutureExt;
+use opentelemetry::propagation::TextMapPropagator;
+use opentelemetry::trace::{Span, SpanBuilder, SpanKind, Status, TraceContextExt, TracerProvider};
+use opentelemetry::{Context, KeyValue};
+use opentelemetry_otlp::{SpanExporter, WithExportConfig};
+use opentelemetry_sdk::Resource;
+use opentelemetry_sdk::propagation::TraceContextPropagator;
+use opentelemetry_sdk::trace::{SdkTracer, SdkTracerProvider};
+
+/// A collector that is down must not hold up the exit.
+const FLUSH_TIME: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy)]
+pub enum Service {
+    Router,
+    Shard,
+}
+
+/// In the order of `Service`. Unset while tracing is off.
+static TRACERS: OnceLock<[(SdkTracerProvider, SdkTracer); 2]> = OnceLock::new();
+
+/// Starts exporting over OTLP/gRPC. The shards' service is named after the router's.
+pub fn install(endpoint: &str, router_name: &str) -> Result<()> {
+    let start = |name: String| -> Result<_> {
+        let exporter = SpanExporter::builder().with_tonic().with_endpoint(endpoint).build();
+        let version = KeyValue::new("service.version", env!("CARGO_PKG_VERSION"));
+        let provider = SdkTracerProvider::builder()
+            .with_resource(Resource::builder().with_service_name(name).with_attribute(version).build())
+            .with_batch_exporter(exporter.context("--otlp-endpoint cannot be used")?)
+            .build();
+        let tracer = provider.tracer("benthic");
+        Ok((provider, tracer))
+    };
+    let shard_name = format!("{}.server", router_name.trim_end_matches(".router"));
+    let _ = TRACERS.set([start(router_name.into())?, start(shard_name)?]);
+    Ok(())
+}
+
+/// Sends the spans that are still waiting. It blocks, and needs the runtime to be running.
+pub fn flush() {
+    for (provider, _) in TRACERS.get().into_iter().flatten() {
+        let _ = provider.shutdown_with_timeout(FLUSH_TIME);
+    }
+}
+
+/// Middleware that gives each POST a span, within its caller's trace. Probes and scrapes get none.
+///
+/// The span ends with the last holder of its context, which for a stream is its last generation.
+pub async fn span_for_request(request: Request, next: Next) -> Response {
+    let route = request.extensions().get::<MatchedPath>().filter(|_| request.method() == Method::POST);
+    let (Some(route), Some(tracer)) = (route, tracer(Service::Router)) else {
+        return next.run(request).await;
+    };
+    let carried: HashMap<String, String> = ["traceparent", "tracestate"]
+        .into_iter()
+        .filter_map(|name| Some((name.into(), request.headers().get(name)?.to_str().ok()?.into())))
+        .collect();
+    let caller = TraceContextPropagator::new().extract(&carried);
+    let span = SpanBuilder::from_name(format!("POST {}", route.as_str()))
+        .with_kind(SpanKind::Server)
+        .with_attributes([
+            KeyValue::new("http.request.method", "POST"),
+            KeyValue::new("http.route", route.as_str().to_owned()),
+        ])
+        .start_with_context(tracer, &caller);
+    let context = caller.with_span(span);
+
+    let response = next.run(request).with_context(context.clone()).await;
+    let status = response.status();
+    context.span().set_attribute(KeyValue::new("http.response.status_code", i64::from(status.as_u16())));
+    if status.is_server_error() {
+        context.span().set_status(Status::error(""));
+    }
+    response
+}
+
+/// A span of the router's that begins now. If the parent is not recorded, nor is it.
+pub fn begin(parent: &Context, name: &'static str) -> Context {
+    match tracer(Service::Router).filter(|_| parent.span().is_recording()) {
+        Some(tracer) => parent.with_span(SpanBuilder::from_name(name).start_with_context(tracer, parent)),
+        None => Context::new(),
+    }
+}
+
+/// Adds a span that is already over.
+pub fn add(
+    service: Service,
+    parent: &Context,
+    name: &'static str,
+    [start, end]: [Instant; 2],
+    attributes: impl IntoIterator<Item = KeyValue>,
+) {
+    if let Some(tracer) = tracer(service).filter(|_| parent.span().span_context().is_sampled()) {
+        let (wall, now) = (SystemTime::now(), Instant::now());
+        SpanBuilder::from_name(name)
+            .with_start_time(wall - (now - start))
+            .with_attributes(attributes)
+            .start_with_context(tracer, parent)
+            .end_with_timestamp(wall - (now - end));
+    }
+}
+
+fn tracer(service: Service) -> Option<&'static SdkTracer> {
+    TRACERS.get().map(|tracers| &tracers[service as usize].1)
+}
