@@ -1,0 +1,29 @@
+{{/* Short enough for a StatefulSet's name, to which Kubernetes adds a hash within a label's 63 characters. */}}
+{{- define "benthic.name" -}}
+{{- $name := ternary .Release.Name (printf "%s-benthic" .Release.Name) (contains "benthic" .Release.Name) -}}
+{{- if gt (len $name) 46 -}}
+{{- $name = printf "%s-%s" (trunc 39 $name) (sha256sum $name | trunc 6) -}}
+{{- end -}}
+{{- replace "." "-" $name -}}
+{{- end }}
+
+{{- define "benthic.selector" -}}
+app.kubernetes.io/name: benthic
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end }}
+
+{{- define "benthic.labels" -}}
+{{ include "benthic.selector" . }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+helm.sh/chart: {{ printf "%s-%s" .Chart.Name .Chart.Version | replace "+" "_" }}
+{{- end }}
+
+{{/* Each of these is "true" or empty. */}}
+{{- define "benthic.multiHost" -}}
+{{ if gt (int .Values.multiHost.nodes) 1 }}true{{ end }}
+{{- end }}
+
+{{- define "benthic.createsClaims" -}}
+{{ if and .Values.cache.size (not .Values.cache.existingClaim) }}true{{ end }}
+{{- end }}

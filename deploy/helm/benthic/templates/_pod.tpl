@@ -1,0 +1,145 @@
+{{/* The pod of both kinds of workload. Takes `root`, and for several hosts `replica`: the StatefulSet's name. */}}
+{{- define "benthic.pod" -}}
+{{- $values := .root.Values -}}
+metadata:
+  labels:
+    {{- include "benthic.selector" .root | nindent 4 }}
+    {{- with .replica }}
+    benthic/replica: {{ . }}
+    {{- end }}
+    {{- with $values.podLabels }}
+    {{- toYaml . | nindent 4 }}
+    {{- end }}
+  {{- with $values.podAnnotations }}
+  annotations: {{- toYaml . | nindent 4 }}
+  {{- end }}
+spec:
+  automountServiceAccountToken: false
+  enableServiceLinks: false
+  {{- /* The last part is for the launcher to stop the shards. */}}
+  terminationGracePeriodSeconds: {{ add $values.shutdown.delaySeconds $values.shutdown.drainSeconds 15 }}
+  securityContext: {{- toYaml $values.podSecurityContext | nindent 4 }}
+  {{- with $values.image.pullSecrets }}
+  imagePullSecrets: {{- toYaml . | nindent 4 }}
+  {{- end }}
+  {{- range $field := list "serviceAccountName" "runtimeClassName" "priorityClassName" "nodeSelector" "tolerations" "affinity" "topologySpreadConstraints" }}
+  {{- with get $values $field }}
+  {{ $field }}: {{- toYaml . | nindent 4 }}
+  {{- end }}
+  {{- end }}
+  containers:
+    - {{ include "benthic.container" . | nindent 6 | trim }}
+  volumes:
+    {{- if or $values.cache.existingClaim (and $values.cache.size (not .replica)) }}
+    - name: cache
+      persistentVolumeClaim:
+        claimName: {{ $values.cache.existingClaim | default (include "benthic.name" .root) | quote }}
+    {{- else if not $values.cache.size }}
+    - name: cache
+      emptyDir: {}
+    {{- end }}
+    - name: scratch
+      emptyDir: {}
+    - name: shared-memory
+      emptyDir: {medium: Memory, sizeLimit: {{ $values.sharedMemory | quote }}}
+    {{- with $values.volumes }}
+    {{- toYaml . | nindent 4 }}
+    {{- end }}
+{{- end }}
+
+{{- define "benthic.container" -}}
+{{- $values := .root.Values -}}
+{{- $tag := $values.image.tag | default (printf "%s-%s" .root.Chart.AppVersion (ternary "cuda" "cpu" (gt (int $values.gpus) 0))) -}}
+{{- $resources := deepCopy $values.resources -}}
+{{- if $values.gpus }}
+{{- $resources = merge $resources (dict "limits" (dict $values.gpuResource $values.gpus)) }}
+{{- end -}}
+name: benthic
+image: {{ printf "%s:%s" $values.image.repository $tag | quote }}
+imagePullPolicy: {{ $values.image.pullPolicy }}
+args:
+  - {{ printf "--model-id=%s" $values.model.id | quote }}
+  {{- range $flag, $value := dict "revision" $values.model.revision "quantize" $values.model.quantize "served-model-name" $values.model.servedName }}
+  {{- with $value }}
+  - {{ printf "--%s=%s" $flag . | quote }}
+  {{- end }}
+  {{- end }}
+  {{- if $values.gpus }}
+  - --num-shard={{ mul $values.gpus $values.multiHost.nodes }}
+  {{- end }}
+  {{- with .replica }}
+  - --nnodes={{ $values.multiHost.nodes }}
+  {{- /* In full, since a pod finds its own full name in /etc/hosts before DNS has it. */}}
+  - --master-addr={{ . }}-0.{{ include "benthic.name" $.root }}-nodes.{{ $.root.Release.Namespace }}.svc.{{ $values.multiHost.clusterDomain }}
+  {{- end }}
+  - --hostname=0.0.0.0
+  - --port=8080
+  - --graceful-termination-timeout={{ int $values.shutdown.drainSeconds }}
+  {{- range $values.args }}
+  - {{ quote . }}
+  {{- end }}
+env:
+  - {name: HF_HOME, value: /data}
+  {{- if and $values.gpus (not $values.cache.readOnly) }}
+  - {name: TRITON_CACHE_DIR, value: /data/triton}
+  {{- end }}
+  {{- if .replica }}
+  - name: NODE_RANK
+    valueFrom:
+      fieldRef:
+        fieldPath: metadata.labels['apps.kubernetes.io/pod-index']
+  {{- end }}
+  {{- range $name, $secret := dict "HF_TOKEN" $values.hubToken "API_KEY" $values.apiKey }}
+  {{- if $secret.secretName }}
+  - name: {{ $name }}
+    valueFrom:
+      secretKeyRef: {name: {{ quote $secret.secretName }}, key: {{ quote $secret.key }}}
+  {{- end }}
+  {{- end }}
+  {{- with $values.env }}
+  {{- toYaml . | nindent 2 }}
+  {{- end }}
+ports:
+  - {name: http, containerPort: 8080}
+startupProbe:
+  httpGet: {path: /health/live, port: http}
+  periodSeconds: 5
+  timeoutSeconds: 2
+  failureThreshold: {{ div (add $values.startupSeconds 4) 5 }}
+readinessProbe:
+  httpGet: {path: /health/ready, port: http}
+  periodSeconds: 2
+  timeoutSeconds: 2
+  failureThreshold: 2
+livenessProbe:
+  httpGet: {path: /health/live, port: http}
+  periodSeconds: 10
+  timeoutSeconds: 5
+  {{- /* A node that another asks to stop closes its port while it drains, and must be left to finish. */}}
+  failureThreshold: {{ if .replica }}{{ add 3 (div (add $values.shutdown.drainSeconds 9) 10) }}{{ else }}3{{ end }}
+{{- with $values.shutdown.delaySeconds }}
+lifecycle:
+  preStop:
+    exec:
+      command: [sleep, {{ int . | quote }}]
+{{- end }}
+terminationMessagePolicy: FallbackToLogsOnError
+resources: {{- toYaml $resources | nindent 2 }}
+securityContext: {{- toYaml $values.securityContext | nindent 2 }}
+volumeMounts:
+  - {name: cache, mountPath: /data, readOnly: {{ $values.cache.readOnly }}}
+  - {name: scratch, mountPath: /tmp}
+  - {name: shared-memory, mountPath: /dev/shm}
+  {{- with $values.volumeMounts }}
+  {{- toYaml . | nindent 2 }}
+  {{- end }}
+{{- end }}
+
+{{- define "benthic.claim" -}}
+accessModes: [{{ .Values.cache.accessMode }}]
+{{- with .Values.cache.storageClass }}
+storageClassName: {{ quote . }}
+{{- end }}
+resources:
+  requests: {storage: {{ quote .Values.cache.size }}}
+{{- end }}

@@ -1,0 +1,130 @@
+"""A real Kubernetes control plane on loopback. Its controllers create pods, and no node runs them."""
+
+import contextlib
+import secrets
+import ssl
+import subprocess
+
+import httpx
+import yaml
+
+from deployment.programs import ROOT, daemon, program, run
+from serving import TIMEOUT, free_port
+
+CHART = ROOT / "deploy/helm/benthic"
+_CONTROLLERS = "deployment,replicaset,statefulset,serviceaccount,disruption"
+# The operator's own definition is not at hand. This one knows the fields that the chart uses.
+_SERVICE_MONITOR = """
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata: {name: servicemonitors.monitoring.coreos.com}
+spec:
+  group: monitoring.coreos.com
+  names: {kind: ServiceMonitor, plural: servicemonitors}
+  scope: Namespaced
+  versions:
+    - name: v1
+      served: true
+      storage: true
+      schema:
+        openAPIV3Schema:
+          type: object
+          properties:
+            spec:
+              type: object
+              required: [selector, endpoints]
+              properties:
+                selector:
+                  type: object
+                  properties:
+                    matchLabels: {type: object, additionalProperties: {type: string}}
+                endpoints:
+                  type: array
+                  items:
+                    type: object
+                    properties: {port: {type: string}, path: {type: string}, interval: {type: string}}
+"""
+
+
+def render(*arguments, release="test", values=None):
+    """The chart's objects."""
+    text = run("helm", "template", release, CHART, *arguments, "--values=-", input=yaml.safe_dump(values or {}))
+    return [document for document in yaml.safe_load_all(text) if document]
+
+
+@contextlib.contextmanager
+def control_plane(folder):
+    store, peer, port, token = free_port(), free_port(), free_port(), secrets.token_hex()
+    key, certificate, tokens, config = (folder / name for name in ("key", "certificate", "tokens", "kubeconfig"))
+    subject = ["-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1"]
+    run("openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-keyout", key, "-out", certificate, *subject)
+    tokens.write_text(f"{token},admin,admin,system:masters\n")
+    url, store_url, peer_url = f"https://127.0.0.1:{port}", f"http://127.0.0.1:{store}", f"http://127.0.0.1:{peer}"
+    settings = {
+        "clusters": [{"name": "test", "cluster": {"server": url, "certificate-authority": str(certificate)}}],
+        "users": [{"name": "test", "user": {"token": token}}],
+        "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
+        "current-context": "test",
+    }
+    config.write_text(yaml.safe_dump(settings))
+    config.chmod(0o600)
+    etcd = [
+        *(f"--{name}-client-urls={store_url}" for name in ("listen", "advertise")),
+        *(f"--{name}-peer-urls={peer_url}" for name in ("listen", "initial-advertise")),
+        f"--initial-cluster=default={peer_url}",
+    ]
+    apiserver = [
+        *(f"--etcd-servers={store_url}", f"--secure-port={port}", f"--token-auth-file={tokens}"),
+        *("--bind-address=127.0.0.1", "--advertise-address=127.0.0.1", "--endpoint-reconciler-type=none"),
+        *(f"--tls-cert-file={certificate}", f"--tls-private-key-file={key}", "--authorization-mode=RBAC"),
+        *(f"--service-account-key-file={key}", f"--service-account-signing-key-file={key}"),
+        *(f"--service-account-issuer={url}", "--service-cluster-ip-range=198.51.100.0/24"),
+    ]
+    manager = [f"--kubeconfig={config}", "--secure-port=0", "--leader-elect=false", f"--controllers={_CONTROLLERS}"]
+    options = {"headers": {"Authorization": f"Bearer {token}"}, "timeout": TIMEOUT, "trust_env": False}
+    with (
+        daemon("etcd", *etcd, port=store),
+        daemon("kube-apiserver", *apiserver, port=port) as server,
+        httpx.Client(base_url=url, verify=ssl.create_default_context(cafile=certificate), **options) as api,
+    ):
+        server.wait_until(lambda: api.get("/readyz").is_success, "the API server was ready")
+        definitions = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
+        api.post(definitions, json=yaml.safe_load(_SERVICE_MONITOR)).raise_for_status()
+        monitors = "/apis/monitoring.coreos.com/v1/servicemonitors"
+        server.wait_until(lambda: api.get(monitors).is_success, "ServiceMonitors were known")
+        with daemon("kube-controller-manager", *manager) as controllers:
+            yield Cluster(api, config, controllers)
+        # It would wait for its watchers to leave.
+        server.process.kill()
+
+
+class Cluster:
+    def __init__(self, api, config, controllers):
+        self.api, self._config, self._controllers = api, config, controllers
+
+    def namespace(self):
+        """A new one, under the `restricted` Pod Security Standard."""
+        labels = {f"pod-security.kubernetes.io/{mode}": "restricted" for mode in ("enforce", "warn")}
+        created = self.api.post("/api/v1/namespaces", json={"metadata": {"generateName": "test-", "labels": labels}})
+        return created.raise_for_status().json()["metadata"]["name"]
+
+    def install(self, namespace, *arguments, values=None):
+        """Returns what Helm printed to stderr, which has the API server's warnings."""
+        command = [program("helm"), "install", "test", CHART, f"--namespace={namespace}", *arguments, "--values=-"]
+        done = subprocess.run(
+            [*command, f"--kubeconfig={self._config}"],
+            input=yaml.safe_dump(values or {}),
+            capture_output=True,
+            text=True,
+            timeout=TIMEOUT,
+        )
+        assert done.returncode == 0, done.stderr
+        return done.stderr
+
+    def list(self, namespace, kind, group="/api/v1", selector=None):
+        query = {"labelSelector": ",".join(f"{name}={value}" for name, value in (selector or {}).items())}
+        return self.api.get(f"{group}/namespaces/{namespace}/{kind}", params=query).raise_for_status().json()["items"]
+
+    def pods(self, namespace, count):
+        self._controllers.wait_until(lambda: len(self.list(namespace, "pods")) == count, f"{count} pods were admitted")
+        return self.list(namespace, "pods")

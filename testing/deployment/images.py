@@ -1,0 +1,158 @@
+"""Follows the Dockerfile with no Docker engine. A stage is a folder, and bubblewrap makes it the root of a process.
+
+This machine's Debian, Python and Rust stand in for the base images, so `apt-get` is only simulated.
+"""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import sys
+import sysconfig
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatch
+from pathlib import Path, PurePath
+from string import Template
+
+from deployment.programs import ROOT, run
+
+_BUILD_SECONDS = 1200
+_SYSTEM = ("/bin", "/etc", "/lib", "/lib64", "/sbin", "/usr", "/sys/bus", "/sys/devices", sys.base_prefix)
+# How this machine reaches its package registries.
+_REGISTRY_SETTINGS = re.compile(r"(PIP|UV|SSL|CARGO_HTTP|CARGO_NET)_.*|.*_(CA_BUNDLE|proxy|PROXY)")
+
+
+@dataclass(frozen=True)
+class Image:
+    root: Path
+    env: dict
+    workdir: str = "/"
+    entrypoint: list = field(default_factory=list)
+    port: int | None = None
+    # Folders of this machine that it sees, read-only, at their own paths.
+    borrowed: tuple = _SYSTEM
+
+    def sandbox(self):
+        """bubblewrap's arguments for this file system."""
+        for folder in (*self.borrowed, "/sys/fs/cgroup"):
+            # bubblewrap would make these for root alone.
+            self.path(folder).parent.mkdir(parents=True, exist_ok=True)
+        borrowed = [word for folder in self.borrowed for word in ("--ro-bind-try", folder, folder)]
+        return ["--bind", self.root, "/", "--dev", "/dev", "--proc", "/proc", *borrowed, "--chdir", self.workdir]
+
+    def path(self, inside):
+        return self.root / PurePath(self.workdir, inside).relative_to("/")
+
+
+def build(target, folder):
+    return _Builder(folder, runs=True).stage(target)
+
+
+def from_checkout(target, folder):
+    """The target's settings and entry point around this checkout's installation, which takes no time to build."""
+    image = _Builder(folder, runs=False).stage(target)
+    installation = {sys.prefix, *(path for path in sys.path if Path(path).is_absolute()), str(ROOT)}
+    env = image.env | {"PATH": f"{sysconfig.get_path('scripts')}:{image.env['PATH']}"}
+    return replace(image, env=env, borrowed=(*_SYSTEM, *sorted(installation)))
+
+
+class _Builder:
+    def __init__(self, folder, runs):
+        self._folder, self._runs, self._built = folder, runs, {}
+        self._stages = {}
+        for line in (ROOT / "Dockerfile").read_text().replace("\\\n", "").splitlines():
+            if match := re.fullmatch(r"FROM (\S+) AS (\S+)", line):
+                steps = []
+                self._stages[match[2]] = match[1], steps
+            elif line and not line.startswith("#"):
+                steps.append(line.split(maxsplit=1))
+
+    def stage(self, name):
+        if name not in self._built:
+            base, steps = self._stages[name]
+            root = self._folder / name
+            (root / "tmp").mkdir(parents=True)
+            image = Image(root, {"PATH": f"{sys.base_prefix}/bin:/usr/sbin:/usr/bin:/sbin:/bin", "HOME": "/root"})
+            if base in self._stages:
+                image = replace(self.stage(base), root=root)
+                _link_tree(self.stage(base).root, root)
+            for instruction, rest in steps:
+                # An instruction that is not known here fails, and is not passed over.
+                image = getattr(self, f"_{instruction.lower()}")(image, rest) or image
+            self._built[name] = image
+        return self._built[name]
+
+    def _env(self, image, rest):
+        pairs = dict(word.split("=", 1) for word in shlex.split(Template(rest).substitute(image.env)))
+        return replace(image, env=image.env | pairs)
+
+    def _workdir(self, image, rest):
+        image.path(rest).mkdir(parents=True, exist_ok=True)
+        return replace(image, workdir=rest)
+
+    def _expose(self, image, rest):
+        return replace(image, port=int(rest))
+
+    def _entrypoint(self, image, rest):
+        return replace(image, entrypoint=json.loads(rest))
+
+    def _copy(self, image, rest):
+        *sources, destination = rest.split()
+        if sources[0].startswith("--from="):
+            stage = sources.pop(0).removeprefix("--from=")
+            if self._runs and stage != "rust":
+                _link_tree(self.stage(stage).path(*sources), image.path(destination))
+            return
+        for source in sources:
+            files = [file for file in _context() if file.is_relative_to(source)]
+            assert files, f"{source} is not in the build's context"
+            for file in files:
+                into_folder = destination.endswith("/") and file == PurePath(source)
+                copy = image.path(destination) / (file.name if into_folder else file.relative_to(source))
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy(ROOT / file, copy)
+
+    def _run(self, image, rest):
+        if not self._runs:
+            return
+        if packages := re.match(r"apt-get update && apt-get install ([^&]+)", rest):
+            run("apt-get", "install", "--simulate", *packages[1].split())
+            return
+        caches = re.findall(r"--mount=type=cache,target=(\S+)", rest)
+        env = {name: value for name, value in os.environ.items() if _REGISTRY_SETTINGS.fullmatch(name)} | image.env
+        mounts = []
+        if "CARGO_HOME" in env:
+            # At their usual paths, and with a warm cache mount, or cargo would compile every dependency again.
+            for name in ("CARGO_HOME", "RUSTUP_HOME"):
+                env[name] = os.environ.get(name) or str(Path.home() / f".{name.removesuffix('_HOME').lower()}")
+                mounts += ["--bind-try", env[name], env[name]]
+            env["PATH"] += f":{env['CARGO_HOME']}/bin"
+            [target] = [image.path(cache) for cache in caches if cache.endswith("/target")]
+            shutil.copytree(ROOT / "target/release", target / "release", symlinks=True)
+        command = re.sub(r"--mount=\S+", "", rest)
+        run("bwrap", *image.sandbox(), *mounts, "sh", "-c", command, env=env, timeout=_BUILD_SECONDS)
+
+
+def _link_tree(source, destination):
+    destination.mkdir(parents=True, exist_ok=True)
+    run("cp", "--archive", "--link", "--remove-destination", f"{source}/.", destination)
+
+
+def _context():
+    """What a clean clone would send to the builder."""
+    listed = run("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=ROOT).split("\0")
+    patterns = [line for line in (ROOT / ".dockerignore").read_text().splitlines() if not line.startswith("#")]
+
+    def is_sent(file):
+        matching = [pattern for pattern in patterns if _covers(pattern.removeprefix("!"), file)]
+        return not matching or matching[-1].startswith("!")
+
+    return [PurePath(name) for name in listed if (ROOT / name).is_file() and is_sent(PurePath(name))]
+
+
+def _covers(pattern, file):
+    if pattern.startswith("**/"):
+        return any(fnmatch(part, pattern.removeprefix("**/")) for part in file.parts)
+    parts = pattern.split("/")
+    return len(parts) <= len(file.parts) and all(map(fnmatch, file.parts, parts))

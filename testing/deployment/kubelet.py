@@ -1,0 +1,72 @@
+"""As much of a kubelet as the chart's pods need. Everything comes from the Pod that the API server admitted."""
+
+import base64
+import contextlib
+import re
+
+import httpx
+
+from deployment.containers import container
+
+_UNITS = {"Mi": 1 << 20, "Gi": 1 << 30}
+
+
+@contextlib.contextmanager
+def run_pod(pod, image, host, folder, *, claims, secrets, names):
+    """`claims` has a folder for each PersistentVolumeClaim, and `names` an address for each DNS name."""
+    metadata, spec = pod["metadata"], pod["spec"]
+    [main] = spec["containers"]
+    assert main["securityContext"]["readOnlyRootFilesystem"]
+    folder = folder / metadata["name"]
+
+    volumes = {volume["name"]: volume for volume in spec["volumes"]}
+    mounts = {}
+    for mount in main["volumeMounts"]:
+        if claim := volumes[mount["name"]].get("persistentVolumeClaim"):
+            source = claims[claim["claimName"]]
+        else:
+            source = folder / mount["name"]
+            source.mkdir(parents=True)
+            source.chmod(0o777)
+        mounts[mount["mountPath"]] = source, not mount.get("readOnly")
+    (folder / "hosts").write_text("".join(f"{address} {name}\n" for name, address in names.items()))
+    mounts["/etc/hosts"] = folder / "hosts", False
+    mounts["/sys/fs/cgroup"] = _cgroup_files(folder / "cgroup", main["resources"]["limits"]), False
+
+    env = {"HOSTNAME": metadata["name"]} | {entry["name"]: _value(entry, metadata, secrets) for entry in main["env"]}
+    command = [*main.get("command", image.entrypoint), *main["args"]]
+    [port] = [port["containerPort"] for port in main["ports"] if port["name"] == "http"]
+    user = spec["securityContext"]["runAsUser"]
+    with container(image, host, command, env=env, mounts=mounts, user=user, port=port) as server:
+        yield server
+
+
+def passes(server, pod, probe):
+    [main] = pod["spec"]["containers"]
+    check = main[probe]["httpGet"]
+    assert check["port"] == "http"
+    try:
+        return httpx.get(server.url + check["path"], timeout=main[probe]["timeoutSeconds"], trust_env=False).is_success
+    except httpx.TransportError:
+        return False
+
+
+def _value(entry, metadata, secrets):
+    match entry:
+        case {"value": value}:
+            return value
+        case {"valueFrom": {"fieldRef": {"fieldPath": path}}}:
+            return metadata["labels"][re.fullmatch(r"metadata\.labels\['(.+)'\]", path)[1]]
+        case {"valueFrom": {"secretKeyRef": {"name": name, "key": key}}}:
+            [secret] = [secret for secret in secrets if secret["metadata"]["name"] == name]
+            return base64.b64decode(secret["data"][key]).decode()
+    raise NotImplementedError(entry)
+
+
+def _cgroup_files(folder, limits):
+    """The limits are shown as cgroup v2 shows them, and not enforced."""
+    folder.mkdir()
+    (folder / "memory.max").write_text(str(int(limits["memory"][:-2]) * _UNITS[limits["memory"][-2:]]))
+    (folder / "memory.current").write_text("0")
+    (folder / "cpu.max").write_text(f"{int(limits['cpu']) * 100_000} 100000")
+    return folder
