@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
+from itertools import product
 from multiprocessing import get_context
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ import torch
 import triton
 
 from dry_run import GPUS, dry_passes, launches
+from op_cases import fp4, mixed_widths
 from random_models import MISTRAL_7B, TWO_LAYERS, V2_LITE, V3
 from text_generation_server.shard import rehearsal
 
@@ -55,6 +57,10 @@ def compile_for(target):
         for config, options in MODELS:
             passes = dry_passes(config | TWO_LAYERS, gpu, **options)
             rehearsal.compile_kernels(passes, STEP_TOKENS, config["max_position_embeddings"])
+        # What only stored formats have: zero points, inputs out of order, mixed and odd widths, and factors.
+        ops = passes.backend
+        for layout, rows in product((mixed_widths, fp4), (1, STEP_TOKENS)):
+            ops.linear(torch.empty(rows, 1024, dtype=ops.dtype, device=ops.device), ops.pack_matrix(layout(256, 1024)))
     return [inspect(launch, gpu) for launch in {launch.kernel.hash: launch for launch in seen}.values()]
 
 
