@@ -14,6 +14,8 @@ export PATH := $(PATH):$(HOME)/.cargo/bin
 VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
+# A test mostly waits for one process to start, so two run at once, on a thread each.
+PYTEST_IN_PARALLEL := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 MESSAGES := server/text_generation_server/shard/shard_pb2.py
 BUILD_INPUTS := pyproject.toml setup.py Cargo.toml Cargo.lock $(shell find proto router kernels/cpu \
 	-name tests -prune -o \( -name '*.rs' -o -name '*.proto' -o -name 'page.*' -o -name Cargo.toml \) -print)
@@ -23,20 +25,22 @@ CARGO_TEST_FLAGS := --release $(foreach crate,text-generation-router text-genera
 	--config profile.release.package.$(crate).debug-assertions=true \
 	--config profile.release.package.$(crate).overflow-checks=true)
 
-.PHONY: help install run test test-clients test-install test-neon check-gpu-kernels bench lint format toolchain
+.PHONY: help install run test test-clients test-deploy soak test-install test-neon check-gpu-kernels bench lint format toolchain
 .NOTPARALLEL:
 
 help:
-	@echo 'make run           serve a small model on 127.0.0.1; MODEL=... and PORT=... choose others'
-	@echo 'make install       only build, and install the commands in $(BIN)'
-	@echo 'make test          run the Rust and Python tests'
-	@echo 'make test-clients  check against lm-eval, schemathesis, Chromium and the published chat templates'
-	@echo 'make test-install  install from a wheel and from a git URL, and serve with each'
-	@echo 'make test-neon     run the kernels on an emulated Arm CPU'
+	@echo 'make run                serve a small model on 127.0.0.1; MODEL=... and PORT=... choose others'
+	@echo 'make install            only build, and install the commands in $(BIN)'
+	@echo 'make test               run the Rust and Python tests'
+	@echo 'make test-clients       check against lm-eval, schemathesis, Chromium and the published chat templates'
+	@echo 'make test-deploy        check the image, the chart, the dashboard and several hosts; needs root'
+	@echo 'make test-install       install from a wheel and from a git URL, and serve with each'
+	@echo 'make test-neon          run the kernels on an emulated Arm CPU'
 	@echo 'make check-gpu-kernels  compile the GPU kernels for five GPUs, and test them in the interpreter'
-	@echo 'make bench         race llama.cpp and time the kernels, in about half an hour'
-	@echo 'make lint          check formatting, lints and types'
-	@echo 'make format        format all code'
+	@echo 'make soak               send 10,000 mixed requests to a server with a tiny cache'
+	@echo 'make bench              race llama.cpp and time the kernels, in about half an hour'
+	@echo 'make lint               check formatting, lints and types'
+	@echo 'make format             format all code'
 
 install: $(VENV)/.installed
 
@@ -45,12 +49,19 @@ run: install
 
 test: install $(VENV)/.test-tools
 	cargo test --workspace $(CARGO_TEST_FLAGS)
-	$(BIN)/pytest
+	$(PYTEST_IN_PARALLEL)
 
 # Needs Debian's chromium and chromium-driver. text-generation pins an old huggingface_hub, which it works without.
 test-clients: install $(VENV)/.test-tools $(VENV)/.clients-tools
 	$(PIP) install --quiet --no-deps text-generation
 	$(BIN)/pytest -m clients integration-tests/clients
+
+# .ci/run shows how to install the programs that it needs.
+test-deploy: install $(VENV)/.test-tools
+	$(BIN)/pytest -m deploy integration-tests/deploy
+
+soak: install $(VENV)/.test-tools
+	$(BIN)/pytest -m soak integration-tests/test_soak.py
 
 test-install: install $(VENV)/.test-tools
 	$(BIN)/pytest -m install integration-tests/test_install.py
@@ -64,7 +75,7 @@ test-neon:
 check-gpu-kernels: install $(VENV)/.test-tools
 	PYTHONPATH=testing $(BIN)/python kernels/tests/gpu/compile.py
 	$(BIN)/pytest -m triton server/tests/shard/test_dry_runs.py
-	TRITON_INTERPRET=1 OMP_NUM_THREADS=1 $(BIN)/pytest -m triton
+	TRITON_INTERPRET=1 $(PYTEST_IN_PARALLEL) -m triton
 
 bench: install $(VENV)/.bench-tools
 	$(BIN)/python benchmarks/table.py target/bench

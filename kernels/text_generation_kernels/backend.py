@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from text_generation_kernels.layouts import Layout
-from text_generation_kernels.sampling import Answer, Question
+from text_generation_kernels.sampling import Answer, HostDraw, Question
 
 # What the `pack_*` methods return means something only to the back end that made it.
 PackedMatrix = Any
@@ -97,6 +97,8 @@ class Backend(ABC):
         self.cache_dtype = dtype
         # Without it, logits are sampled on the host.
         self.sample: Sample | None = None
+        # A faster twin of the host's own draw.
+        self.draw: HostDraw | None = None
 
     def upload(self, values: "array[Any]", dtype: torch.dtype) -> Tensor:
         """`values`, whose items are of `dtype`, on the device. On a CPU the two may share memory."""

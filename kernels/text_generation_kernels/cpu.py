@@ -53,6 +53,7 @@ class CpuBackend(Backend):
         super().__init__(torch.device("cpu"), dtype, activation_dtype=torch.float32)
         self.instruction_set = instruction_set or instruction_sets()[-1]
         self._engine = _native.Engine(self.instruction_set, threads, exact=dtype == torch.float32)
+        self.draw = self._engine.draw
 
     def measure_peaks(self) -> Peaks:
         return Peaks(*self._engine.measure_peaks())

@@ -1,12 +1,17 @@
 """What is asked of a back end that samples on its device, and what it answers."""
 
 from array import array
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 # A draw picks a group of this many tokens, then one in the group.
 DRAW_GROUP = 256
 # Scores are clipped to this, so that no difference of two overflows.
 LARGEST = 3.4028234663852886e38 / 4
+
+# Picks an index from softmax(scores / temperature), given a float32 array on the host, the temperature and 4 random
+# bytes for each clock of `Draw`.
+HostDraw = Callable[[Any, float, bytes], int]
 
 
 class Penalties(NamedTuple):

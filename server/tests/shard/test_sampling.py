@@ -5,6 +5,7 @@ import pytest
 import torch
 import transformers
 
+from text_generation_kernels.cpu import CpuBackend, instruction_sets
 from text_generation_server.shard import shard_pb2 as pb
 from text_generation_server.shard.sampling import Sampler, report
 
@@ -118,3 +119,13 @@ def test_raw_logprobs_ignore_the_settings_and_agree_with_their_own_top_list():
     assert [candidate.id for candidate in token.top] == np.argsort(-LOGITS)[:3].tolist()
     assert token.logprob in [candidate.logprob for candidate in token.top]
     assert token.logprob == pytest.approx(torch.tensor(LOGITS).log_softmax(-1)[token.id].item(), abs=1e-5)
+
+
+@pytest.mark.parametrize("instruction_set", instruction_sets())
+@pytest.mark.parametrize("temperature", [1e-6, 0.7, 30])
+@pytest.mark.parametrize("allowed", [None, np.arange(VOCABULARY) % 331 == 6], ids=["all", "few"])
+def test_the_native_draw_picks_the_same_tokens(instruction_set, temperature, allowed):
+    settings, draw = pb.Sampling(temperature=temperature), CpuBackend(torch.float32, 1, instruction_set).draw
+    native, plain = (Sampler(settings, VOCABULARY, PROMPT, OUTPUT, own) for own in (draw, None))
+    for position in range(200):
+        assert native.sample(LOGITS, position, allowed) == plain.sample(LOGITS, position, allowed)

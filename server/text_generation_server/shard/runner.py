@@ -148,7 +148,9 @@ class Runner:
         sampler = (
             Questions(admission.sampling, self._passes.vocab_size, length)
             if self._passes.backend.sample
-            else Sampler(admission.sampling, self._passes.vocab_size, tokens[:length], tokens[length:])
+            else Sampler(
+                admission.sampling, self._passes.vocab_size, tokens[:length], tokens[length:], self._passes.backend.draw
+            )
         )
         constraint = self._constraints.start(admission.sampling, tokens[length:])
         sequence = _Sequence(tokens, length, admission.sampling.top_logprobs, sampler, Lookup(tokens), constraint)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from text_generation_kernels.sampling import DRAW_GROUP, LARGEST
+from text_generation_kernels.sampling import DRAW_GROUP, LARGEST, HostDraw
 from text_generation_server.shard import shard_pb2 as pb
 from text_generation_server.shard.matchers import Mask
 
@@ -20,8 +20,17 @@ _BUCKETS = 1024
 class Sampler:
     """One sequence's sampling, in the order that `Sampling` in shard.proto gives."""
 
-    def __init__(self, settings: pb.Sampling, vocab_size: int, prompt: Sequence[int], output: Sequence[int]) -> None:
-        self._settings = settings
+    def __init__(
+        self,
+        settings: pb.Sampling,
+        vocab_size: int,
+        prompt: Sequence[int],
+        output: Sequence[int],
+        draw: HostDraw | None = None,
+    ) -> None:
+        self._settings, self._draw = settings, draw or draw_in_numpy
+        # Otherwise the draw divides by the temperature itself, in fewer passes.
+        self._needs_scores = settings.logprobs == pb.LOGPROBS_PROCESSED or any(_filters(settings))
         self._bias = np.array(list(settings.logit_bias), np.intp), np.array(list(settings.logit_bias.values()))
         self._counts = None
         if has_penalties(settings):
@@ -37,12 +46,10 @@ class Sampler:
         scores = self._penalize(logits, position)
         if allowed is not None:
             scores = np.where(allowed, scores.clip(min=-LARGEST), -np.inf)
-        if settings.temperature:
-            scores = scores - scores.max()
-            if settings.temperature != 1:
-                scores /= np.float32(settings.temperature)
-            scores = self._filter(scores)
-            token = _draw(np.exp(scores), settings.seed, position)
+        if temperature := settings.temperature:
+            if self._needs_scores:
+                scores, temperature = self._filter((scores - scores.max()) / np.float32(temperature)), 1
+            token = self._draw(scores, temperature, _noise(settings.seed, position, len(scores)))
         else:
             token = int(scores.argmax())
         if self._counts is not None:
@@ -69,11 +76,10 @@ class Sampler:
 
     def _filter(self, scores: Floats) -> Floats:
         """Sets the scores that a filter removes to -inf. The best one is 0 on the way in, and on the way out."""
-        settings = self._settings
-        top_p, typical_p = (value if value < 1 else 0 for value in (settings.top_p, settings.typical_p))
-        if not (settings.top_k or top_p or typical_p or settings.min_p):
+        top_k, top_p, typical_p, min_p = filters = _filters(self._settings)
+        if not any(filters):
             return scores
-        ids = _best(scores, settings.top_k or len(scores))
+        ids = _best(scores, top_k or len(scores))
         if top_p:
             ids = ids[_first_to_reach(top_p, -scores[ids], np.exp(scores[ids]))]
         if typical_p:
@@ -81,11 +87,17 @@ class Sampler:
             probabilities = np.exp(logprobs)
             ids = ids[_first_to_reach(typical_p, np.abs(logprobs - (probabilities * logprobs).sum()), probabilities)]
         kept = scores[ids] - scores[ids].max()
-        if settings.min_p:
-            kept[kept < np.log(settings.min_p)] = -np.inf
+        if min_p:
+            kept[kept < np.log(min_p)] = -np.inf
         filtered = np.full_like(scores, -np.inf)
         filtered[ids] = kept
         return filtered
+
+
+def _filters(settings: pb.Sampling) -> tuple[int, float, float, float]:
+    """Each is zero if it is off."""
+    top_p, typical_p = (value if value < 1 else 0 for value in (settings.top_p, settings.typical_p))
+    return settings.top_k, top_p, typical_p, settings.min_p
 
 
 def has_penalties(settings: pb.Sampling) -> bool:
@@ -134,14 +146,15 @@ def _first_to_reach(share: float, keys: Floats, weights: Floats) -> Ids:
     return np.concatenate([np.flatnonzero(buckets < last), edge[: within.searchsorted(wanted) + 1]])
 
 
-def _draw(weights: Floats, seed: int, position: int) -> int:
-    """Picks an index with probability in proportion to its weight: a group of them, then one in the group.
+def draw_in_numpy(scores: Floats, temperature: float, noise: bytes) -> int:
+    """Picks an index from softmax(`scores` / `temperature`): a group of them, then one in the group.
 
     Each pick is a race between exponential clocks. Unlike a search of the cumulative sum, it is seldom changed by
     rounding in the weights, so a seed gives the same text however the prompt was chunked or cached.
     """
+    weights = np.exp((scores - scores.max()) / np.float32(temperature))
     totals = np.add.reduceat(weights, np.arange(0, len(weights), DRAW_GROUP))
-    times = clocks(seed, position, len(weights))
+    times = _times(noise)
     first = DRAW_GROUP * int((totals / times[DRAW_GROUP:]).argmax())
     group = weights[first : first + DRAW_GROUP]
     return first + int((group / times[: len(group)]).argmax())
@@ -149,7 +162,14 @@ def _draw(weights: Floats, seed: int, position: int) -> int:
 
 def clocks(seed: int, position: int, vocab_size: int) -> NDArray[np.float64]:
     """Exponential variates: one for each place in a group, then one for each group."""
+    return _times(_noise(seed, position, vocab_size))
+
+
+def _noise(seed: int, position: int, vocab_size: int) -> bytes:
     # A hash is a generator that takes no time to set up.
-    noise = hashlib.shake_128(struct.pack("<QQ", seed, position)).digest(4 * (DRAW_GROUP - vocab_size // -DRAW_GROUP))
+    return hashlib.shake_128(struct.pack("<QQ", seed, position)).digest(4 * (DRAW_GROUP - vocab_size // -DRAW_GROUP))
+
+
+def _times(noise: bytes) -> NDArray[np.float64]:
     times: NDArray[np.float64] = -np.log((np.frombuffer(noise, "<u4") + 0.5) / 2**32)
     return times
