@@ -1,6 +1,8 @@
 """Capturing CUDA graphs."""
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from weakref import WeakSet
 
 import torch
@@ -15,11 +17,24 @@ class Graphs:
 
     def capture(self, run: Callable[[], object]) -> Callable[[], None]:
         """`run` must have been called before, as compiling a kernel or connecting NCCL cannot be captured."""
-        graph, pool = torch.cuda.CUDAGraph(), next((other.pool() for other in self._graphs), None)
-        # NCCL's watchdog thread asks after its events meanwhile, which the default mode would take for an error.
-        with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
-            run()
+        # Collecting an abandoned graph would spoil the capture, or end the pool that it is about to use.
+        with _without_collection():
+            graph, pool = torch.cuda.CUDAGraph(), next((other.pool() for other in self._graphs), None)
+            # NCCL's watchdog thread asks after its events meanwhile, which the default mode would take for an error.
+            with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
+                run()
         self._graphs.add(graph)
         # The first replay sends the graph to the device, which no request should wait for.
         graph.replay()
         return graph.replay
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -1,16 +1,20 @@
 """What the triton back end would launch for real models, found without a GPU. `dry_run` says how."""
 
+import gc
 import random
 import subprocess
 import sys
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
 
 from random_models import MISTRAL_7B, TWO_LAYERS, V2_LITE, V3
 from text_generation_kernels.backend import Span
+from text_generation_kernels.gpu.graphs import Graphs
 from text_generation_kernels.sampling import Question
 from text_generation_server.errors import StartupError
 from text_generation_server.shard import cache, rehearsal, startup
@@ -85,6 +89,16 @@ def test_a_decoding_step_never_waits_and_has_one_shape_at_any_context(passes, mo
         assert not seen
 
 
+def test_no_garbage_is_collected_during_a_capture(monkeypatch):
+    """It may hold another graph, which CUDA does not let a capturing thread destroy."""
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", Mock)
+    monkeypatch.setattr(torch.cuda, "graph", lambda *_, **__: nullcontext())
+    collecting = []
+    Graphs().capture(lambda: collecting.append(gc.isenabled()))
+    assert collecting == [False]
+    assert gc.isenabled()
+
+
 def test_a_layer_of_experts_takes_five_launches_with_its_shared_one():
     passes = dry_passes(V2_LITE | {"num_hidden_layers": 1, "first_k_dense_replace": 0}, H100, "fp8")
     with launches(H100) as seen:
@@ -142,7 +156,7 @@ import sys
 
 for name in "numpy safetensors loguru rich psutil grpc google llguidance text_generation_kernels._native".split():
     sys.modules[name] = None
-import run, conftest, test_kernels, test_ops, test_passes, timing
+import run, conftest, test_kernels, test_ops, test_passes, test_sampling, timing
 from dry_run import GPUS, dry_passes, launches
 from random_models import TWO_LAYERS, V2_LITE
 

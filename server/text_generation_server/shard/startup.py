@@ -1,5 +1,6 @@
 """From a loaded model to passes that are ready for requests: the cache, the recordings and the warm-up."""
 
+import gc
 import math
 import os
 import time
@@ -68,6 +69,8 @@ def _start_on_gpu(model: Decoder, backend: Backend, ranks: Ranks, settings: Sett
     room = free - int(total * (1 - fraction)) - _SPARE_BYTES
     blocks = sizing.count_blocks(model, backend, ranks, limits, room)
     del trial
+    # Its graphs' memory must be free before the cache is allocated, even if a cycle still refers to them.
+    gc.collect()
     torch.accelerator.empty_cache()
     # Again, as graphs hold the cache's address, and AMD's kernels are compiled for whether a tensor passes 2 GB.
     passes = rehearse(blocks)
