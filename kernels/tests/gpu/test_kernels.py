@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import pytest
 import torch
-from op_cases import LAYOUTS, activations, assert_close, dense, e5m2, expert_output, fp4, fp8, grid, int8, product
 from torch.nn import functional
 
+from op_cases import LAYOUTS, activations, assert_close, dense, e5m2, expert_output, fp4, fp8, grid, int8, product
 from text_generation_kernels.backend import Choice, Expert, Routing, Span
 from text_generation_kernels.layouts import FLOAT_VALUES, Dense, Grid, GroupedInteger, ScaledFloat, Stacked
 from text_generation_kernels.reference import ReferenceBackend
