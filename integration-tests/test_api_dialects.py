@@ -200,6 +200,13 @@ def test_a_template_that_opens_reasoning_itself(tmp_path, markers_are):
         for switch in [{}, {"thinking": {"type": "disabled"}}, {"reasoning_effort": "none"}]:
             assert chat(model, extra_body=switch).choices[0].message.reasoning_content is None
             assert model.prompt.endswith("assistant: </think>")
+        reply = model.http.post(
+            "/v1/chat/completions", json=CHAT | {"thinking": {"type": "enabled", "budget_tokens": 3}}
+        )
+        if markers_are == "text":
+            assert reply.json()["error"]["param"] == "thinking.budget_tokens"
+        else:
+            assert list(map(model.allows, ["Hm.</think>42", "Hmm.</think>42"])) == [True, False]
 
 
 def test_reasoning_can_be_turned_off_where_the_template_has_no_switch(tmp_path):
@@ -209,3 +216,24 @@ def test_reasoning_can_be_turned_off_where_the_template_has_no_switch(tmp_path):
         assert chat(model).choices[0].message.reasoning_content == "Yes"
         assert chat(model, reasoning_effort="none").choices[0].message.content == "Yes"
         assert model.prompt == "Dive!<think>\n\n</think>\n\n"
+
+
+def test_reasoning_can_be_turned_off_where_the_model_opens_it_and_the_template_has_no_switch(tmp_path):
+    write_tokenizer(tmp_path, added=["<think>"], chat_template="{{ messages[-1].content.split('</think>')[-1] }}")
+    with scripted_model(tmp_path) as model:
+        model.says("Yes</s>")
+        for effort, prompt in [("low", "Dive!"), ("none", "Dive!<think>\n</think>\n\n")]:
+            assert chat(model, reasoning_effort=effort).choices[0].message.content == "Yes"
+            assert model.prompt == prompt
+
+
+def test_a_budget_bounds_reasoning_and_nothing_else(model):
+    model.says("</s>")
+    request = MESSAGES | {"max_tokens": 99, "thinking": {"type": "enabled", "budget_tokens": 5}}
+    model.anthropic.messages.create(**request)
+    calls = FAMILIES["qwen"].write(CALLS)
+    assert all(map(model.allows, ["", "No reasoning.", calls, f"<think>12345</think>\n\nDown <think>.{calls}"]))
+    assert not model.allows("<think>123456</think>")
+    model.anthropic.messages.create(**request, tool_choice={"type": "any"})
+    texts = [f"<think>12345</think>{calls}", f"<think>123456</think>{calls}", "<think>1</think>No."]
+    assert list(map(model.allows, texts)) == [True, False, False]

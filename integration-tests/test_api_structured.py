@@ -1,4 +1,4 @@
-"""Structured output from a tiny random model, which writes nonsense unless a grammar holds it."""
+"""Structured output from a tiny random model on two shards, which writes nonsense unless a grammar holds it."""
 
 import json
 import re
@@ -30,7 +30,7 @@ def server(tmp_path_factory):
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.add_tokens(["<think>", "</think>"])
     tokenizer.save(str(folder / "tokenizer.json"))
-    with serve(folder, "--dtype", "float32", "--speculate", 3) as server:
+    with serve(folder, "--dtype", "float32", "--speculate", 3, "--num-shard", 2) as server:
         yield server
 
 
@@ -101,6 +101,19 @@ def test_a_grammar_starts_after_reasoning(http):
     assert any(message["reasoning_content"] for message in messages)
     for message in messages:
         jsonschema.validate(json.loads(message["content"]), SCHEMA)
+
+
+@pytest.mark.parametrize("regex", [None, r"\d{3}"])
+def test_reasoning_is_closed_when_its_budget_is_spent(http, regex):
+    options = {
+        "thinking": {"type": "enabled", "budget_tokens": 7},
+        "logit_bias": {token_id(http, "</think>"): -100, 1: -100},
+        "response_format": regex and {"type": "regex", "value": regex},
+    }
+    for seed in range(5):
+        reply = http.post("/v1/chat/completions", json=CHAT | options | {"max_tokens": 20, "seed": seed}).json()
+        assert reply["usage"]["completion_tokens_details"]["reasoning_tokens"] == 7 + 1
+        assert re.fullmatch(regex or "(?s).+", reply["choices"][0]["message"]["content"])
 
 
 @pytest.mark.parametrize("choice", ["required", {"type": "function", "function": {"name": "dive"}}])

@@ -2,16 +2,16 @@
 
 import json
 import random
+import re
 
 import jsonschema
-import numpy as np
 import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from api_client import events
 from chat_families import CALLS, FAMILIES, TOOLS
+from grammar_walks import random_walk
 from scripted_shard import scripted_model
-from text_generation_server.shard.matchers import next_tokens
 
 QUESTION = {"role": "user", "content": "Dive!"}
 REQUEST = {"model": "tgi", "messages": [QUESTION], "tools": TOOLS, "max_tokens": 1000}
@@ -98,11 +98,7 @@ def test_whatever_the_grammar_allows_is_read_as_valid_calls(model):
     options, generator = {"tool_choice": "required", "thinking": {"type": "disabled"}}, random.Random(0)
     ask(model, **options)
     for _ in range(5):
-        matcher, tokenizer, script = model.shard.matcher(), model.shard.grammar_tokenizer, []
-        while not (matcher.is_stopped() or (matcher.is_accepting() and generator.random() < 0.5)):
-            script.append(int(generator.choice(np.flatnonzero(next_tokens(tokenizer, matcher, tokenizer.vocab_size)))))
-            matcher.consume_token(script[-1])
-        model.shard.script = [*script, model.tokenizer.token_to_id("</s>")]
+        model.shard.script = [*random_walk(model.shard, generator), model.tokenizer.token_to_id("</s>")]
         choice = ask(model, **options, max_tokens=10_000)
         assert (choice.message.content, choice.finish_reason) == (None, "tool_calls")
         for name, arguments in calls_of(choice):
@@ -153,6 +149,19 @@ def test_tool_choice_none_offers_and_reads_no_call(model):
 def test_many_tools_compile_even_with_keywords_that_cannot_be_enforced(model):
     model.says("</s>")
     properties = {"text": {"type": "string", "maxLength": 65536}, "set": {"type": "array", "uniqueItems": True}}
+    properties["email"] = {"type": "string", "pattern": r"^(?!\.).+@.+$"}
     tools = [{"function": {"name": f"tool_{index}", "parameters": {"properties": properties}}} for index in range(128)]
     ask(model, tools=tools, tool_choice="required")
     assert model.allows(model.family.write([("tool_127", {"text": "a"})]))
+
+
+def test_a_template_that_writes_only_ids_gets_ids_that_hold_the_names(tmp_path):
+    def turn(*ids):
+        calls = [{"id": id_, "function": {"name": "dive", "arguments": "{}"}} for id_ in ids]
+        results = [{"role": "tool", "tool_call_id": id_, "content": "it"} for id_ in reversed(ids)]
+        return [{"role": "assistant", "tool_calls": calls}, *results]
+
+    with scripted_model(FAMILIES["kimi-k2"].save(tmp_path)) as model:
+        ask(model, messages=[QUESTION, *turn("a", "b"), *turn("a", "a"), *turn("functions.dive:9")], max_tokens=1)
+        assert re.findall(r"functions\.dive:(\d)<", model.prompt) == list("01239")
+        assert re.findall(r"functions\.dive:(\d) gave", model.prompt) == list("10239")

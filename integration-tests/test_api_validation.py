@@ -6,6 +6,7 @@ from contextlib import closing
 from http.client import HTTPConnection
 
 import pytest
+from tokenizers import Tokenizer
 
 from api_client import http_client
 from serving import TIMEOUT, serve
@@ -25,6 +26,10 @@ IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
 def http(tmp_path_factory):
     """A client, beside which a bystander keeps asking one question and must keep getting one answer."""
     folder = write_llama(tmp_path_factory.mktemp("model"))
+    # So many that the last is beyond the model's vocabulary.
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_special_tokens([f"<extra_{index}>" for index in range(1000)])
+    tokenizer.save(str(folder / "tokenizer.json"))
     with serve(folder, "--dtype", "float32") as server, http_client(server) as http, ThreadPoolExecutor() as pool:
         question = {"prompt": "The sea", "max_tokens": 40, "seed": 1, "ignore_eos": True}
         expected = http.post(COMPLETIONS, json=question).json()["choices"]
@@ -89,6 +94,8 @@ def assert_refused(reply, parameter):
         ("model", "m" * 2000),
         ("functions", [{"name": "dive"}]),
         ("guided_regex", "a"),
+        ("bad_words", ["sea"]),
+        ("truncate_prompt_tokens", 1),
         ("tool_choice", "required"),
         ("response_format", {"type": "json_schema"}),
         ("response_format", {"type": "json_object", "value": {"type": "sea"}}),
@@ -124,6 +131,10 @@ def test_openai_refuses_a_field_by_name(http, route, field, value):
         (CHAT, {"tools": [tool({"type": "sea"})], "tool_choice": "required"}, "tools"),
         (CHAT, {"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "messages[0].tool_calls[0]"),
         (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id"),
+        (RESPONSES, {"n": 2}, "n"),
+        (RESPONSES, {"max_tokens": 2}, "max_tokens"),
+        (COMPLETIONS, {"add_special_tokens": False}, "add_special_tokens"),
+        (CHAT, {"echo": True}, "echo"),
         (RESPONSES, {"input": []}, "input"),
         (RESPONSES, {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content"),
         (RESPONSES, {"input": [{"type": "item_reference"}]}, "input[0].type"),
@@ -179,6 +190,7 @@ LONG = {"properties": {"text": {"type": "string", "maxLength": 65536}}}
     [
         {"n": 128, "logprobs": True, "top_logprobs": 20},
         {"min_tokens": 3, "logit_bias": {"1": 100}, "stop_token_ids": list(range(200))},
+        {"min_tokens": 3, "stop": ["<extra_999>"]},
         {"stop": [f"{index:01024}" for index in range(32)]},
         {"tools": [tool(LONG, f"tool_{index}") for index in range(3)], "tool_choice": "required", "n": 2},
         {"response_format": {"type": "json", "value": nested(50)}, "top_k": 1, "logit_bias": {"1": 100}},
@@ -203,6 +215,8 @@ def test_chat_serves_the_largest_values(http, fields):
         ("tools", [{"type": "web_search_20250305", "name": "web_search"}], "tools[0].type"),
         ("tool_choice", {"type": "tool"}, "tool_choice.name"),
         ("mcp_servers", [{}], "mcp_servers"),
+        ("context_management", {"edits": [{"type": "clear_tool_uses_20250919"}]}, "context_management.edits"),
+        ("thinking", {"type": "enabled", "budget_tokens": 0}, "thinking.budget_tokens"),
     ],
     ids=short,
 )

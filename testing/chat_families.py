@@ -31,13 +31,16 @@ CALLS = [("dive", {"sea": "東海", "metres": 30}), ("dive_home", {})]
 class Family:
     template: str
     markers: tuple[str, ...]
-    # The text of one call, what stands between two, and what surrounds them all.
+    # The text of one call, with # for its number, what stands between two, and what surrounds them all.
     call: str
     separator: str
     frame: str = "%s"
 
     def write(self, calls):
-        written = (self.call % (name, json.dumps(arguments, ensure_ascii=False)) for name, arguments in calls)
+        written = (
+            self.call.replace("#", str(number)) % (name, json.dumps(arguments, ensure_ascii=False))
+            for number, (name, arguments) in enumerate(calls)
+        )
         return self.frame % self.separator.join(written)
 
     def save(self, folder, markers_are="added"):
@@ -59,8 +62,8 @@ def _template(calls, *, opening="", result="", ending=""):
     )
 
 
-def _each(call, separator, arguments):
-    text = call % ("{{ call.function.name }}", f"{{{{ {arguments} }}}}")
+def _each(call, separator, arguments, name="call.function.name"):
+    text = call % (f"{{{{ {name} }}}}", f"{{{{ {arguments} }}}}")
     return f"{{% for call in turn.tool_calls %}}{text}{{{{ {separator!r} if not loop.last }}}}{{% endfor %}}"
 
 
@@ -72,6 +75,9 @@ _DEEPSEEK = (*(f"<｜tool▁{name}｜>" for name in ("calls▁begin", "calls▁e
 _DEEPSEEK_FRAME = "<｜tool▁calls▁begin｜>%s<｜tool▁calls▁end｜>"
 _V3_CALL = "<｜tool▁call▁begin｜>function<｜tool▁sep｜>%s\n```json\n%s\n```<｜tool▁call▁end｜>"
 _V3_1_CALL = "<｜tool▁call▁begin｜>%s<｜tool▁sep｜>%s<｜tool▁call▁end｜>"
+_KIMI = tuple(f"<|tool_{name}|>" for name in ("calls_section_begin", "calls_section_end", "call_begin", "call_end"))
+_KIMI_FRAME = "<|tool_calls_section_begin|>%s<|tool_calls_section_end|>"
+_KIMI_CALL = "<|tool_call_begin|>%s<|tool_call_argument_begin|>%s<|tool_call_end|>"
 _HERMES_CALL = '<tool_call>\n{"name": "%s", "arguments": %s}\n</tool_call>'
 _LLAMA_CALL = '{"name": "%s", "parameters": %s}'
 _MISTRAL_CALL = '{"name": "%s", "arguments": %s}'
@@ -89,6 +95,15 @@ FAMILIES = {
             ending="{{ '<think>' if thinking else '</think>' }}",
         ),
         *(_DEEPSEEK, _V3_1_CALL, "", _DEEPSEEK_FRAME),
+    ),
+    # Writes a call's id in place of its name.
+    "kimi-k2": Family(
+        _template(
+            ("true", "{{ turn.content }}" + _KIMI_FRAME % _each(_KIMI_CALL, "", _AS_TEXT, name="call.id")),
+            opening=_LISTING,
+            result="{{ turn.tool_call_id }} gave {{ turn.content }}",
+        ),
+        *((*_KIMI, "<|tool_call_argument_begin|>"), _KIMI_CALL % ("functions.%s:#", "%s"), "", _KIMI_FRAME),
     ),
     # Opens its own reasoning, unless the prompt has closed it.
     "qwen": Family(

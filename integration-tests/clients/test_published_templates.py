@@ -99,6 +99,16 @@ def test_nothing_of_a_tool_loop_is_left_out(model, content):
         assert text in model.prompt
 
 
+def test_turning_reasoning_off_leaves_a_templates_own_switch_to_act(model):
+    if "thinking is defined" in model.template:
+        messages = history(1, as_text, "")
+        expected = ids(model, messages, chat_template_kwargs={"thinking": False})
+        assert ids(model, messages, reasoning_effort="none") == expected
+    else:
+        ids(model, [QUESTION], reasoning_effort="none")
+        assert model.prompt.rstrip().endswith("</think>") == ("</think>" in model.template)
+
+
 def test_the_syntax_of_calls_is_recognised(model):
     ids(model, [QUESTION], tools=TOOLS, tool_choice="required", reasoning_effort="none")
     assert model.allows(FAMILIES[model.family].write(CALLS))

@@ -35,6 +35,9 @@ enum FormatType {
 struct NamedSchema {
     /// Any JSON object if it is left out.
     schema: Option<Map<String, Value>>,
+    /// Read only to refuse a schema that is put here by mistake.
+    #[serde(flatten)]
+    other: Map<String, Value>,
 }
 
 impl OutputFormat {
@@ -47,6 +50,11 @@ impl OutputFormat {
     }
 
     fn pattern(self) -> Result<Pattern, String> {
+        let is_schema =
+            |fields: &Map<_, _>| ["properties", "items", "$ref"].iter().any(|&key| fields.contains_key(key));
+        if self.json_schema.as_ref().is_some_and(|named| named.schema.is_none() && is_schema(&named.other)) {
+            return Err("needs its schema in `json_schema.schema`, not in `json_schema` itself".into());
+        }
         let any_object = || json!({"type": "object"});
         let openai = self.schema.map(Value::from);
         let openai = openai.or(self.json_schema.map(|named| named.schema.map_or_else(any_object, Value::from)));

@@ -15,7 +15,7 @@ pub struct Turn {
 impl Server {
     pub(super) fn plan_turn(&self, conversation: Conversation, mut options: Options) -> Result<(Plan, Turn), ApiError> {
         let (prompt, tokenizer) = (self.chat.prompt(conversation)?, self.generator.tokenizer());
-        options.grammar = prompt.grammar(tokenizer);
+        options.grammar = prompt.grammar(tokenizer)?;
         options.markers = prompt.markers(tokenizer);
         let ids = tokenizer.encode(&prompt.text)?;
         let headers = Headers::new(&self.info, prompt.text.chars().count());

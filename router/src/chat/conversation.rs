@@ -1,5 +1,7 @@
 //! What every chat dialect reduces a request to.
 
+use std::num::NonZeroU32;
+
 use serde_json::{Map, Value};
 
 use crate::grammar::{Format, Schema};
@@ -14,6 +16,8 @@ pub struct Conversation {
     pub format: Option<Format>,
     /// Whether the model is to reason first. Unset leaves it to the model.
     pub thinking: Option<bool>,
+    /// The most tokens that reasoning may take.
+    pub reasoning_budget: Option<NonZeroU32>,
     /// More variables for the template.
     pub variables: Map<String, Value>,
 }

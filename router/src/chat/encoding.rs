@@ -21,6 +21,9 @@ pub trait Encoding: Send + Sync {
 
     /// Whether the model may open `<think>` of its own accord.
     fn may_reason(&self) -> bool;
+
+    /// Whether `render` itself heeds a wish for no reasoning.
+    fn has_reasoning_switch(&self) -> bool;
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -70,15 +73,22 @@ impl Chat {
             cut_at_end_mark(&mut text)?;
         }
         let mut reasoning = Reasoning::after(&text, written.as_deref().unwrap_or_default());
-        // Some templates, such as R1's, have no switch and always open it.
-        if (reasoning, conversation.thinking, &written) == (Reasoning::Open, Some(false), &None) {
-            text.push_str(reasoning::SKIP);
-            reasoning = Reasoning::Over;
+        if conversation.thinking == Some(false) && conversation.ending == Ending::NewTurn {
+            // R1's templates have no switch. Some always open reasoning, and the rest leave it to the model.
+            if reasoning == Reasoning::Possible && encoding.may_reason() && !encoding.has_reasoning_switch() {
+                text.push_str(reasoning::OPEN);
+                reasoning = Reasoning::Open;
+            }
+            if reasoning == Reasoning::Open {
+                text.push_str(reasoning::SKIP);
+                reasoning = Reasoning::Over;
+            }
         }
         Ok(Prompt {
             text,
             reasoning,
             may_reason: encoding.may_reason() && conversation.thinking != Some(false),
+            reasoning_budget: conversation.reasoning_budget,
             syntax: encoding.tool_syntax(),
             tools: conversation.tools,
             format: conversation.format,

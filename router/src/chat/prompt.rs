@@ -1,20 +1,26 @@
 //! A conversation once it is written, and what that says about the answer to come.
 
+use std::num::NonZeroU32;
+
 use super::conversation::{ToolChoice, Tools};
 use super::parser::Parser;
 use super::reasoning::{self, Reasoning};
 use super::tools::{Signature, ToolSyntax};
+use crate::generation::Error;
 use crate::grammar::{Format, Grammar, Lark};
 use crate::text::Tokenizer;
 
 /// Between reasoning and the answer. Bounded, as all white space in a grammar must be.
 const GAP: &str = r"/\n{1,2}/?";
 
+const BUDGET: &str = "thinking.budget_tokens";
+
 pub struct Prompt {
     pub text: String,
     pub(super) reasoning: Reasoning,
     /// Whether a grammar should leave room for reasoning that the prompt has not opened.
     pub(super) may_reason: bool,
+    pub(super) reasoning_budget: Option<NonZeroU32>,
     pub(super) syntax: &'static dyn ToolSyntax,
     pub(super) tools: Option<Tools>,
     pub(super) format: Option<Format>,
@@ -35,20 +41,32 @@ impl Prompt {
         tokenizer.markers_in(&markup)
     }
 
-    /// What the answer must match, if anything. Reasoning is always free.
-    pub fn grammar(&self, tokenizer: &Tokenizer) -> Option<Grammar> {
+    /// What the answer must match, if anything. Reasoning is free, but for its length.
+    pub fn grammar(&self, tokenizer: &Tokenizer) -> Result<Option<Grammar>, Error> {
         let mut lark = Lark::new(tokenizer);
-        let (parameter, answer) = self.answer_rule(&mut lark)?;
-        let answer = lark.rule(&answer);
-        let start = match self.reasoning {
-            Reasoning::Open => format!("{} {GAP} {answer}", lark.text_through(reasoning::CLOSE)),
-            Reasoning::Possible if self.may_reason => {
-                let (open, rest) = (lark.markup(reasoning::OPEN), lark.text_through(reasoning::CLOSE));
-                format!("({open} {rest} {GAP})? {answer}")
+        let is_open = self.reasoning == Reasoning::Open;
+        let reasons = is_open || (self.reasoning == Reasoning::Possible && self.may_reason);
+        let budget = self.reasoning_budget.filter(|_| reasons);
+        let (parameter, alone, after_reasoning) = match self.answer_rule(&mut lark) {
+            Some((parameter, answer)) => {
+                let answer = lark.rule(&answer);
+                (parameter, answer.clone(), format!("{GAP} {answer}"))
             }
-            Reasoning::Possible | Reasoning::Over => answer,
+            None if budget.is_some() => (BUDGET, lark.tokens_not_opened_by(reasoning::OPEN), Lark::ANY_TOKENS.into()),
+            None => return Ok(None),
         };
-        Some(Grammar { parameter, lark: lark.finish(&start) })
+        if !reasons {
+            return Ok(Some(Grammar { parameter, lark: lark.finish(&alone) }));
+        }
+        let thoughts = match budget {
+            Some(most) => lark.few_tokens_through(reasoning::CLOSE, most).ok_or_else(|| {
+                Error::invalid(BUDGET, format!("is not supported: this model has no token for `{}`", reasoning::CLOSE))
+            })?,
+            None => lark.text_through(reasoning::CLOSE),
+        };
+        let start = format!("{thoughts} {after_reasoning}");
+        let start = if is_open { start } else { format!("{} {start} | {alone}", lark.markup(reasoning::OPEN)) };
+        Ok(Some(Grammar { parameter, lark: lark.finish(&start) }))
     }
 
     /// With the field that calls for it.

@@ -22,7 +22,7 @@ impl Generator {
     pub fn plan(&self, prompts: &[Vec<u32>], options: Options) -> Result<Plan, Error> {
         options.check(self.vocab_size, &self.caps)?;
         let stop_token_ids = self.stop_token_ids(&options);
-        let sampling = Sampling {
+        let mut sampling = Sampling {
             grammar: options.grammar.as_ref().map(|grammar| grammar.lark.clone()).unwrap_or_default(),
             min_tokens: options.min_tokens,
             end_token_ids: match (options.min_tokens, &options.grammar) {
@@ -33,6 +33,8 @@ impl Generator {
             },
             ..options.sampling.resolve(self.vocab_size)?
         };
+        // The tokenizer may have special tokens that the model lacks, and a shard cannot mask those.
+        sampling.end_token_ids.retain(|&id| id < self.vocab_size);
         let mut requests = Vec::new();
         for prompt in prompts {
             if prompt.is_empty() {

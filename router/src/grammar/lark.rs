@@ -1,6 +1,7 @@
 //! A grammar under construction. Each method returns an expression, for use in later rules.
 
 use std::fmt::Write;
+use std::num::NonZeroU32;
 
 use serde_json::Value;
 
@@ -16,6 +17,9 @@ pub struct Lark<'a> {
 }
 
 impl<'a> Lark<'a> {
+    /// Special ones too, which no text matches.
+    pub const ANY_TOKENS: &'static str = "<[*]>*";
+
     pub fn new(tokenizer: &'a Tokenizer) -> Self {
         Self { tokenizer, rules: String::new(), count: 0 }
     }
@@ -65,6 +69,18 @@ impl<'a> Lark<'a> {
             Some((_, span)) => format!("{} {}", self.text_without(marker), self.markup(&marker[span.start..])),
             None => self.define("rule", "[lazy]", &format!("{ANY_TEXT} {}", Self::text(marker))),
         }
+    }
+
+    /// The same, with the marker forced after `most` tokens. `None` unless the marker is one token.
+    pub fn few_tokens_through(&mut self, marker: &str, most: NonZeroU32) -> Option<String> {
+        let (id, text) = (self.tokenizer.marker_id(marker)?, self.text_without(marker));
+        Some(format!("{} <[{id}]>", self.define("rule", &format!("[max_tokens={most}]"), &text)))
+    }
+
+    /// Any tokens, of which the first is not the marker's.
+    pub fn tokens_not_opened_by(&self, marker: &str) -> String {
+        let any = Self::ANY_TOKENS;
+        self.tokenizer.marker_id(marker).map_or_else(|| any.into(), |id| format!("(<[^{id}]> {any})?"))
     }
 
     pub fn pattern(&mut self, pattern: &Pattern) -> String {

@@ -1,5 +1,6 @@
 //! Writes what an answer must match, in llguidance's Lark syntax. The shards compile and enforce it.
 
+mod keywords;
 mod lark;
 mod schema;
 

@@ -2,19 +2,25 @@
 
 use serde_json::{Value, json};
 
-use super::Schema;
+use super::{Schema, keywords};
 
 /// Keywords whose value is a schema or a list of them, and those that hold schemas by name.
-const NESTED: [&str; 4] = ["items", "prefixItems", "additionalProperties", "anyOf"];
+const NESTED: [&str; 6] = ["items", "prefixItems", "additionalProperties", "anyOf", "allOf", "oneOf"];
 const NAMED: [&str; 4] = ["properties", "patternProperties", "$defs", "definitions"];
 
 pub fn prepare(schema: &Schema, is_strict: bool) -> Value {
     let mut schema = schema.clone();
-    let mut is_composed = false;
-    visit(&mut schema, &mut |node| is_composed |= composes(node));
+    let (mut is_composed, mut is_exclusive) = (false, false);
     visit(&mut schema, &mut |node| {
-        if node.contains_key("properties") {
-            node.entry("type").or_insert(json!("object"));
+        is_composed |= composes(node);
+        is_exclusive |= node.contains_key("oneOf");
+    });
+    assume_object(&mut schema);
+    visit(&mut schema, &mut |node| {
+        keywords::respell(node, is_strict);
+        // To narrow one side of a `oneOf` would let in what fits both.
+        if !is_exclusive {
+            assume_object(node);
         }
         if !is_composed && lists_every_property(node) {
             node.entry("additionalProperties").or_insert(json!(false));
@@ -26,6 +32,12 @@ pub fn prepare(schema: &Schema, is_strict: bool) -> Value {
     });
     schema.entry("x-guidance").or_insert(style);
     schema.into()
+}
+
+fn assume_object(node: &mut Schema) {
+    if node.contains_key("properties") {
+        node.entry("type").or_insert(json!("object"));
+    }
 }
 
 /// Whether several schemas have a say in one object, which may then need more than any one lists.

@@ -13,7 +13,13 @@ use crate::api::tools::{Offer, check_type};
 use crate::chat::{Conversation, Ending, Message, ToolCall, ToolChoice};
 use crate::generation::{Options, SamplingOptions};
 
-const UNSUPPORTED: Unsupported = &[("container", |_| false), ("mcp_servers", |servers| *servers == json!([]))];
+const UNSUPPORTED: Unsupported = &[
+    ("container", |_| false),
+    ("mcp_servers", |servers| *servers == json!([])),
+    ("context_management.edits", |edits| {
+        edits.as_array().is_some_and(|all| all.iter().all(|one| one["keep"] == "all"))
+    }),
+];
 
 #[derive(Deserialize, ToSchema)]
 pub struct MessagesParameters {
@@ -134,6 +140,7 @@ impl MessagesInput {
             tools: offer(input.tools.unwrap_or_default(), input.tool_choice.unwrap_or_default())?.resolve()?,
             format: format.or(OutputFormat::resolve(input.output_format, "output_format")?),
             thinking: input.thinking.as_ref().map(Thinking::is_on),
+            reasoning_budget: input.thinking.and_then(|thinking| thinking.budget_tokens),
             variables: Effort::variables(config.effort),
         })
     }

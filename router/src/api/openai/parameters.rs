@@ -27,6 +27,16 @@ const UNSUPPORTED: Unsupported = &[
     ("guided_regex", |_| false),
     ("guided_choice", |_| false),
     ("guided_grammar", |_| false),
+    ("json_schema", |_| false),
+    ("regex", |_| false),
+    ("ebnf", |_| false),
+    ("grammar", |grammar| grammar == ""),
+    ("bad_words", |words| *words == json!([])),
+    ("allowed_token_ids", |_| false),
+    ("prompt_logprobs", |_| false),
+    ("truncate_prompt_tokens", |_| false),
+    ("use_beam_search", |is_used| is_used == false),
+    ("thinking_token_budget", |_| false),
 ];
 
 /// How tokens are chosen, and when an answer stops.

@@ -1,5 +1,7 @@
 //! The spellings of the switch for reasoning.
 
+use std::num::NonZeroU32;
+
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
@@ -9,6 +11,9 @@ use utoipa::ToSchema;
 #[serde(expecting = "an object")]
 pub struct Thinking {
     r#type: ThinkingMode,
+    /// Reasoning is closed once it has this many tokens.
+    #[schema(value_type = Option<u32>, minimum = 1)]
+    pub budget_tokens: Option<NonZeroU32>,
 }
 
 #[derive(Deserialize, PartialEq, ToSchema)]

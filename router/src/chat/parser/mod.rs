@@ -45,11 +45,7 @@ pub struct Parser {
 
 impl Parser {
     pub(super) fn new(start: Reasoning, tools: Option<Tools>) -> Self {
-        let state = match start {
-            Reasoning::Possible => State::Start,
-            Reasoning::Open => State::BeforeReasoning,
-            Reasoning::Over => State::Opening,
-        };
+        let state = if start == Reasoning::Over { State::Opening } else { State::Start };
         Self { start, tools, state, held: String::new(), has_ended: false, calls: 0, tokens: 0, reasoning_tokens: 0 }
     }
 
@@ -104,7 +100,8 @@ impl Parser {
         match &mut self.state {
             State::Start => {
                 let opens = self.attempt(rest, |cursor| cursor.expect(reasoning::OPEN))?.is_some();
-                Some(if opens { State::BeforeReasoning } else { State::Opening })
+                // A model may open what its prompt has opened already.
+                Some(if opens || self.start == Reasoning::Open { State::BeforeReasoning } else { State::Opening })
             }
             State::BeforeReasoning => {
                 *rest = rest.trim_start_matches('\n');

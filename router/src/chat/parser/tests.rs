@@ -3,7 +3,7 @@ use proptest::prelude::*;
 use proptest::sample::select;
 
 use super::*;
-use crate::chat::tools::{DEEPSEEK_V3, DEEPSEEK_V3_1, HERMES, LLAMA, MISTRAL, SYNTAXES};
+use crate::chat::tools::{DEEPSEEK_V3, DEEPSEEK_V3_1, HERMES, KIMI_K2, LLAMA, MISTRAL, SYNTAXES};
 
 fn parse(start: Reasoning, syntax: &'static dyn ToolSyntax, tokens: &[&str]) -> Vec<Part> {
     let mut parser = Parser::new(start, Some((syntax, ["dive".into(), "深".into()].into())));
@@ -35,6 +35,7 @@ fn reasoning_is_split_from_the_answer() {
     for (start, text, expected) in [
         (Reasoning::Possible, "\n<think>\nHm <b>.\n</think>\n\nYes </think>", &["(Hm <b>.)", "Yes </think>"][..]),
         (Reasoning::Open, " so</think>Yes", &["( so)", "Yes"]),
+        (Reasoning::Open, "<think>\nAgain</think>Yes", &["(Again)", "Yes"]),
         (Reasoning::Open, "cut off </thi", &["(cut off </thi)"]),
         (Reasoning::Open, "<tool_call>{\"name\": \"dive\"}</think>", &["(<tool_call>{\"name\": \"dive\"})"]),
         (Reasoning::Possible, "<think>\n\n</think>\n\nYes", &["Yes"]),
@@ -75,6 +76,13 @@ fn calls_are_read_as_models_write_them() {
              <｜tool▁call▁begin｜>深<｜tool▁sep｜><｜tool▁call▁end｜><｜tool▁calls▁end｜>",
             &["So", r#"function:{"m": 1}"#, "深:{}"],
         ),
+        (
+            &KIMI_K2,
+            "So<|tool_calls_section_begin|>\n<|tool_call_begin|> functions.a.b:c:12 <|tool_call_argument_begin|> \
+             {\"m\": \"<|tool_call_end|>\"} <|tool_call_end|><|tool_call_begin|>深<|tool_call_argument_begin|>\
+             <|tool_call_end|><|tool_calls_section_end|>",
+            &["So", r#"a.b:c:{"m": "<|tool_call_end|>"}"#, "深:{}"],
+        ),
     ];
     for (syntax, text, expected) in cases {
         assert_eq!(outline(Reasoning::Possible, *syntax, text), *expected);
@@ -87,6 +95,13 @@ fn arguments_flow_before_their_call_ends() {
     let parts = parser.read(["a", "</think>", "<tool_call>", r#"{"name": "dive", "arguments": {"m": "de"#], false);
     assert_eq!(parts[1].text, r#"{"m": "de"#);
     assert_eq!(parser.reasoning_tokens(), 2);
+}
+
+#[test]
+fn an_answer_in_json_flows_where_calls_are_json_too() {
+    let text = r#"{"story": "Once"#;
+    let parts = Parser::new(Reasoning::Over, Some((&LLAMA, [].into()))).read([text], false);
+    assert_eq!(parts, [Part { kind: Kind::Text, text: text.into() }]);
 }
 
 fn any_syntax() -> impl Strategy<Value = usize> {

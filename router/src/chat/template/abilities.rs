@@ -4,14 +4,14 @@
 
 use serde_json::{Value, json};
 
+use super::call_ids::IdForm;
 use crate::chat::tools::{HERMES, SYNTAXES, ToolSyntax};
 use crate::text::Tokenizer;
 
 const MARK: &str = "benthic_mark";
 const NAME: &str = "benthic_function";
 const ARGUMENTS: &str = r#"{"benthic_key": 1}"#;
-/// Mistral's templates take no other length.
-pub const SHORT_ID_LENGTH: usize = 9;
+const ID: &str = "call_123456789";
 
 pub struct Abilities {
     pub takes_system: bool,
@@ -26,7 +26,7 @@ pub struct Abilities {
 pub struct CallForm {
     /// DeepSeek-V3's writes calls only if the content is null. Most would fail on that, or print it.
     pub needs_null: bool,
-    pub needs_short_ids: bool,
+    pub ids: IdForm,
     /// Whether arguments come out right if given as JSON text, and if given as an object.
     pub takes_text: bool,
     pub takes_object: bool,
@@ -44,10 +44,10 @@ impl Abilities {
         };
         let with_turns = |turns: &[Value]| render([std::slice::from_ref(&question), turns].concat().into(), tools("f"));
 
-        let found =
-            [(false, false), (true, false), (false, true)].into_iter().find_map(|(needs_null, needs_short_ids)| {
-                probe_calls(CallForm { needs_null, needs_short_ids, ..CallForm::default() }, |turn| with_turns(&[turn]))
-            });
+        let forms = [(false, IdForm::Any), (true, IdForm::Any), (false, IdForm::Short), (false, IdForm::Numbered)];
+        let found = forms.into_iter().find_map(|(needs_null, ids)| {
+            probe_calls(CallForm { needs_null, ids, ..CallForm::default() }, |turn| with_turns(&[turn]))
+        });
         let (calls, turn, sample) = match found {
             Some((form, turn)) => (Some(form), turn.clone(), with_turns(&[turn])),
             None => (None, message("assistant", "!"), String::new()),
@@ -66,7 +66,7 @@ impl Abilities {
 /// Completes the form if the template writes calls in it, and returns a turn that it wrote.
 fn probe_calls(form: CallForm, render: impl Fn(Value) -> String) -> Option<(CallForm, Value)> {
     let turn = |arguments: &Value, count| {
-        let id = "1".repeat(SHORT_ID_LENGTH + usize::from(!form.needs_short_ids));
+        let id = form.ids.adapt(Some(ID), NAME, 0);
         let call = json!({"id": id, "type": "function", "function": {"name": NAME, "arguments": arguments}});
         json!({"role": "assistant", "content": (!form.needs_null).then_some(""), "tool_calls": vec![call; count]})
     };

@@ -1,6 +1,7 @@
 //! A model's Jinja template, which renders as transformers' `apply_chat_template` does.
 
 mod abilities;
+mod call_ids;
 mod jinja;
 mod present;
 mod tojson;
@@ -41,6 +42,7 @@ pub struct ChatTemplate {
     environment: Environment<'static>,
     abilities: Abilities,
     may_reason: bool,
+    has_switch: bool,
 }
 
 impl ChatTemplate {
@@ -62,7 +64,9 @@ impl ChatTemplate {
         });
         environment.set_fuel(Some(FUEL));
         let may_reason = source.text.contains(reasoning::CLOSE) && tokenizer.marker_id(reasoning::OPEN).is_some();
-        Ok(Self { environment, abilities, may_reason })
+        let variables = environment.get_template(NAME)?.undeclared_variables(false);
+        let has_switch = THINKING_SWITCHES.iter().any(|&name| variables.contains(name));
+        Ok(Self { environment, abilities, may_reason, has_switch })
     }
 
     /// Refuses a role that the template skips: the model would answer without having seen it.
@@ -117,6 +121,10 @@ impl Encoding for ChatTemplate {
 
     fn may_reason(&self) -> bool {
         self.may_reason
+    }
+
+    fn has_reasoning_switch(&self) -> bool {
+        self.has_switch
     }
 }
 

@@ -3,7 +3,7 @@
 
 use serde_json::{Map, Value, json};
 
-use super::abilities::{Abilities, CallForm, SHORT_ID_LENGTH};
+use super::abilities::{Abilities, CallForm};
 use super::tojson::dumps;
 use crate::chat::conversation::{Conversation, Message, Tool, ToolCall, Tools};
 
@@ -12,6 +12,7 @@ const PREAMBLE: &str = "You can call these tools:";
 /// The template's `messages` and `tools`.
 pub fn present(conversation: &Conversation, abilities: &Abilities) -> (Vec<Value>, Option<Vec<Value>>) {
     let mut messages = conversation.messages.clone();
+    abilities.calls.unwrap_or_default().ids.apply(&mut messages);
     let tools = conversation.tools.as_ref();
     if let Some(text) = tools.and_then(|tools| introduction(tools, abilities)) {
         instruct(&mut messages, text, abilities.takes_system);
@@ -87,7 +88,7 @@ fn present_message(message: Message, abilities: &Abilities) -> Value {
         }
     }
     if let Some(id) = call_id {
-        fields.insert("tool_call_id".into(), present_id(&id, abilities.calls.unwrap_or_default()));
+        fields.insert("tool_call_id".into(), json!(id));
     }
     if let Some(reasoning) = reasoning {
         fields.extend(["reasoning_content", "reasoning", "thinking"].map(|name| (name.into(), json!(reasoning))));
@@ -104,7 +105,7 @@ fn present_call(call: &ToolCall, form: CallForm) -> Value {
         _ if !form.takes_object => json!(as_text(&call.arguments)),
         given => given.clone(),
     };
-    let id = call.id.iter().map(|id| ("id".into(), present_id(id, form)));
+    let id = call.id.iter().map(|id| ("id".into(), json!(id)));
     let function = json!({"name": call.name, "arguments": arguments});
     Map::from_iter(id.chain([("type".into(), json!("function")), ("function".into(), function)])).into()
 }
@@ -115,12 +116,4 @@ fn as_text(arguments: &Value) -> String {
         Value::String(text) => text.clone(),
         object => dumps(object),
     }
-}
-
-fn present_id(id: &str, form: CallForm) -> Value {
-    if !form.needs_short_ids {
-        return json!(id);
-    }
-    let letters: String = id.chars().filter(char::is_ascii_alphanumeric).collect();
-    json!(format!("{:0>SHORT_ID_LENGTH$}", &letters[letters.len().saturating_sub(SHORT_ID_LENGTH)..]))
 }

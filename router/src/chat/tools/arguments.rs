@@ -2,6 +2,8 @@
 
 use std::mem;
 
+use super::{Cursor, Miss};
+
 pub trait ArgumentReader: Send {
     /// Consumes what it can of `text`, and adds to `json`. True once the arguments are complete.
     fn read(&mut self, text: &mut &str, json: &mut String) -> bool;
@@ -12,6 +14,15 @@ impl ArgumentReader for String {
     fn read(&mut self, _: &mut &str, json: &mut String) -> bool {
         *json += &mem::take(self);
         true
+    }
+}
+
+/// For a syntax in which the JSON stands between markers, or is left out.
+pub fn bare_arguments(cursor: &mut Cursor) -> Result<Box<dyn ArgumentReader>, Miss> {
+    match cursor.peek()? {
+        '{' => Ok(JsonArguments::within(0)),
+        '<' | '`' => Ok(Box::new("{}".to_owned())),
+        _ => Err(Miss::Mismatch),
     }
 }
 

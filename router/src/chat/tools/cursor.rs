@@ -4,6 +4,9 @@ use serde_json::{Deserializer, Value};
 
 use crate::limits::MAX_TOOL_NAME_BYTES;
 
+/// A name, with room for what Kimi-K2 writes around it.
+const MAX_LABEL_BYTES: usize = MAX_TOOL_NAME_BYTES + 32;
+
 pub enum Miss {
     /// It depends on text that has not come.
     Incomplete,
@@ -40,7 +43,7 @@ impl<'a> Cursor<'a> {
         self.peek()?;
         let end = self.0.find(['<', '`', '"', '\n']);
         match end.unwrap_or(self.0.len()) {
-            length if length == 0 || length > MAX_TOOL_NAME_BYTES => Err(Miss::Mismatch),
+            length if length == 0 || length > MAX_LABEL_BYTES => Err(Miss::Mismatch),
             _ if end.is_none() => Err(Miss::Incomplete),
             length => {
                 let name;

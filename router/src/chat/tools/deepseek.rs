@@ -1,8 +1,8 @@
 //! DeepSeek's syntaxes from V2.5 to V3.1.
 
-use super::arguments::JsonArguments;
+use super::arguments::bare_arguments;
 use super::layout::Layout;
-use super::{ArgumentReader, Cursor, Head, Miss};
+use super::{Cursor, Head, Miss};
 
 const CALL_BEGIN: &str = "<｜tool▁call▁begin｜>";
 const CALL_END: &str = "<｜tool▁call▁end｜>";
@@ -24,6 +24,7 @@ pub static DEEPSEEK_V3_1: Layout = Layout {
     between: "<｜tool▁call▁end｜><｜tool▁call▁begin｜>",
     last: "<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
     quote: "",
+    is_numbered: false,
     head,
     closers: &[FENCE, CALL_END, "<｜tool▁calls▁end｜>"],
 };
@@ -40,10 +41,5 @@ fn head(layout: &Layout, cursor: &mut Cursor) -> Result<Head, Miss> {
     if cursor.accept(FENCE)? {
         cursor.accept("json")?;
     }
-    let arguments: Box<dyn ArgumentReader> = match cursor.peek()? {
-        '{' => JsonArguments::within(0),
-        '<' | '`' => Box::new("{}".to_owned()),
-        _ => return Err(Miss::Mismatch),
-    };
-    Ok(Head { name: name.into(), is_marked: true, arguments })
+    Ok(Head { name: name.into(), is_marked: true, arguments: bare_arguments(cursor)? })
 }

@@ -14,6 +14,7 @@ pub static HERMES: Layout = Layout {
     between: "}\n</tool_call>\n<tool_call>\n{\"name\": ",
     last: "}\n</tool_call>",
     quote: "\"",
+    is_numbered: false,
     head,
     closers: &["</tool_call>"],
 };
@@ -49,6 +50,10 @@ fn head(layout: &Layout, cursor: &mut Cursor) -> Result<Head, Miss> {
         let key = cursor.json()?;
         cursor.expect(":")?;
         let is_arguments = key == "arguments" || key == "parameters";
+        // An answer in JSON is not held back once it has a member that no call has.
+        if !is_marked && !is_arguments && !matches!(key.as_str(), Some("name" | "type" | "id")) {
+            return Err(Miss::Mismatch);
+        }
         if is_arguments
             && cursor.peek()? == '{'
             && let Some(name) = name

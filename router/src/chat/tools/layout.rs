@@ -15,6 +15,8 @@ pub struct Layout {
     pub last: &'static str,
     /// What stands on each side of a name.
     pub quote: &'static str,
+    /// Whether a colon and the call's number follow its name.
+    pub is_numbered: bool,
     /// Reading is more lenient than writing.
     pub head: fn(&Self, &mut Cursor) -> Result<Head, Miss>,
     pub closers: &'static [&'static str],
@@ -44,16 +46,21 @@ impl ToolSyntax for Layout {
     }
 
     fn write(&self, calls: &[(&str, &str)]) -> String {
-        let calls: Vec<_> = calls.iter().map(|(name, json)| self.quoted(name) + &self.middle.concat() + json).collect();
+        let call = |(index, (name, json)): (usize, &(&str, &str))| {
+            let number = if self.is_numbered { format!(":{index}") } else { String::new() };
+            self.quoted(name) + &number + &self.middle.concat() + json
+        };
+        let calls: Vec<_> = calls.iter().enumerate().map(call).collect();
         format!("{}{}{}{}", self.opener, self.first.concat(), calls.join(self.between), self.last)
     }
 
     fn rule(&self, lark: &mut Lark, tools: &[Signature], allows_several: bool) -> String {
         let join = |pieces: &[&str]| Vec::from_iter(pieces.iter().map(|piece| lark.markup(piece))).join(" ");
         let [first, middle, between, last] = [self.first, self.middle, &[self.between], &[self.last]].map(join);
+        let number = if self.is_numbered { "/:[0-9]{1,5}/" } else { "" };
         let calls = tools.iter().map(|tool| {
             let arguments = lark.json(&tool.parameters, tool.is_strict);
-            format!("{} {middle} {arguments}", Lark::text(&self.quoted(tool.name)))
+            format!("{} {number} {middle} {arguments}", Lark::text(&self.quoted(tool.name)))
         });
         let any_call = Vec::from_iter(calls).join(" | ");
         let call = lark.rule(&any_call);

@@ -4,6 +4,7 @@ mod arguments;
 mod cursor;
 mod deepseek;
 mod json_object;
+mod kimi;
 mod layout;
 
 use std::borrow::Cow;
@@ -14,11 +15,12 @@ pub use self::arguments::ArgumentReader;
 pub use self::cursor::{Cursor, Miss};
 pub use self::deepseek::{DEEPSEEK_V3, DEEPSEEK_V3_1};
 pub use self::json_object::{HERMES, LLAMA, MISTRAL};
+pub use self::kimi::{KIMI_K2, name_in_id, numbered_id};
 use super::conversation::Tool;
 use crate::grammar::{Lark, Schema};
 
 /// Those that a template is tested for. A model with none of them is taught `HERMES`.
-pub static SYNTAXES: [&dyn ToolSyntax; 5] = [&DEEPSEEK_V3, &DEEPSEEK_V3_1, &HERMES, &MISTRAL, &LLAMA];
+pub static SYNTAXES: [&dyn ToolSyntax; 6] = [&DEEPSEEK_V3, &DEEPSEEK_V3_1, &KIMI_K2, &HERMES, &MISTRAL, &LLAMA];
 
 pub trait ToolSyntax: Sync {
     /// The text with which a run of calls begins.

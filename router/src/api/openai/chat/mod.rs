@@ -21,7 +21,12 @@ use crate::api::openapi::Document;
 use crate::api::{Server, sse};
 use crate::generation::{Options, Plan};
 
-const UNSUPPORTED: Unsupported = &[("best_of", |count| count == 1)];
+const UNSUPPORTED: Unsupported = &[
+    ("best_of", |count| count == 1),
+    ("echo", |echoes| echoes == false),
+    ("documents", |documents| *documents == json!([])),
+    ("add_special_tokens", |adds| adds == false),
+];
 
 #[derive(Deserialize, ToSchema)]
 struct ChatLogprobsRequest {

@@ -104,6 +104,7 @@ impl ChatInput {
             tools: offer.resolve()?,
             format: OutputFormat::resolve(self.response_format, "response_format")?,
             thinking: self.thinking.as_ref().map(Thinking::is_on).or(self.reasoning_effort.map(Effort::is_on)),
+            reasoning_budget: self.thinking.and_then(|thinking| thinking.budget_tokens),
             variables,
         })
     }

@@ -13,8 +13,9 @@ use crate::api::openai::parameters::most_choices;
 use crate::args::Caps;
 use crate::text::{Tokenizer, infill_prompt};
 
-/// These need a chat template.
 const UNSUPPORTED: Unsupported = &[
+    ("add_special_tokens", |adds| adds == true),
+    // These need a chat template.
     ("tools", |tools| *tools == json!([])),
     ("tool_choice", |choice| choice == "none" || choice == "auto"),
     ("reasoning_effort", |_| false),

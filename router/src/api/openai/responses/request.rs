@@ -23,7 +23,13 @@ const UNSUPPORTED: Unsupported = &[
     ("top_logprobs", |count| count == 0),
     ("include", |names| names.as_array().is_some_and(|names| !names.contains(&"message.output_text.logprobs".into()))),
     ("text.verbosity", |verbosity| verbosity == "medium"),
+    // Chat's, which have other names here or none.
     ("response_format", |_| false),
+    ("max_tokens", |_| false),
+    ("max_completion_tokens", |_| false),
+    ("reasoning_effort", |_| false),
+    ("thinking", |_| false),
+    ("n", |count| count == 1),
 ];
 
 #[derive(Deserialize, ToSchema)]
@@ -103,6 +109,7 @@ impl ResponsesInput {
             tools: offer.resolve()?,
             format: OutputFormat::resolve(self.text.and_then(|text| text.format), "text.format")?,
             thinking: effort.map(Effort::is_on),
+            reasoning_budget: None,
             variables,
         })
     }
