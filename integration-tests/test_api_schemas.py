@@ -82,6 +82,12 @@ def test_what_cannot_be_enforced_is_refused(model, type_, reason):
     assert reason in reply.json()["error"]["message"]
 
 
+def test_descriptions_do_not_count_against_a_grammars_size(model):
+    schema = {"properties": {"description": {"const": 1, "description": "deep " * 200_000}}}
+    assert ask(model, {"schema": schema}).status_code == 200
+    assert list(map(model.allows, ['{"description": 1}', '{"description": 2}'])) == [True, False]
+
+
 def test_a_schema_in_the_wrong_place_is_refused(model):
     reply = ask(model, Eel.model_json_schema())
     assert (reply.status_code, reply.json()["error"]["param"]) == (400, "response_format")

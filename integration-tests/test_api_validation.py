@@ -214,6 +214,7 @@ def test_chat_serves_the_largest_values(http, fields):
         ("messages", [{"role": "user", "content": [{"type": "image"}]}], "messages[0].content"),
         ("tools", [{"type": "web_search_20250305", "name": "web_search"}], "tools[0].type"),
         ("tool_choice", {"type": "tool"}, "tool_choice.name"),
+        ("messages", [{"role": "assistant", "content": [{"type": "tool_use", "name": "dive"}]}], "messages"),
         ("mcp_servers", [{}], "mcp_servers"),
         ("context_management", {"edits": [{"type": "clear_tool_uses_20250919"}]}, "context_management.edits"),
         ("thinking", {"type": "enabled", "budget_tokens": 0}, "thinking.budget_tokens"),

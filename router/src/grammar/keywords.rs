@@ -1,9 +1,11 @@
-//! Respells what pydantic and zod write and llguidance refuses.
+//! Respells what pydantic and zod write and llguidance refuses, and drops what it does not need.
 
 use serde_json::{Value, json};
 
 use super::Schema;
 
+/// Prose, which is most of a tool's schema and would count against a grammar's size.
+const ANNOTATIONS: [&str; 4] = ["title", "description", "examples", "$comment"];
 /// Formats that say how a string is used. Any string has them.
 const FREE_FORMATS: [&str; 5] = ["binary", "password", "path", "file-path", "directory-path"];
 const LOOK_AROUND: [&str; 6] = ["(?=", "(?!", "(?<=", "(?<!", r"\b", r"\B"];
@@ -12,6 +14,7 @@ const LARGEST_BOUND: i64 = 9_200_000_000_000_000_000;
 
 /// Whatever fits the result fits the original, unless a pattern is dropped, which `is_strict` forbids.
 pub fn respell(node: &mut Schema, is_strict: bool) {
+    node.retain(|keyword, _| !ANNOTATIONS.contains(&keyword.as_str()));
     require_tag(node);
     respell_format(node);
     narrow_bounds(node);

@@ -125,13 +125,19 @@ impl MessagesInput {
     pub fn conversation(body: &Body) -> Result<Conversation, ApiError> {
         body.refuse(UNSUPPORTED)?;
         let input: Self = body.parse()?;
-        let last = input.messages.last().ok_or_else(|| ApiError::invalid("messages", "cannot be empty"))?;
-        let ending = if last.role == "assistant" { Ending::Continue } else { Ending::NewTurn };
+        if input.messages.is_empty() {
+            return Err(ApiError::invalid("messages", "cannot be empty"));
+        }
         let system = input.system.map(|system| system.into_text("system")).transpose()?;
         let mut messages = Vec::from_iter(system.map(|system| Message::new("system", system)));
         for (index, message) in input.messages.into_iter().enumerate() {
             message.add_to(&mut messages, &format!("messages[{index}].content"))?;
         }
+        let ending = match messages.last().filter(|last| last.role == "assistant") {
+            None => Ending::NewTurn,
+            Some(last) if last.calls.is_empty() => Ending::Continue,
+            Some(_) => return Err(ApiError::invalid("messages", "cannot end with a `tool_use` that has no result")),
+        };
         let config = input.output_config.unwrap_or_default();
         let format = OutputFormat::resolve(config.format, "output_config.format")?;
         Ok(Conversation {
