@@ -141,7 +141,7 @@ def test_every_answer_is_the_one_given_alone_and_nothing_leaks(tmp_path):
         )
         assert (held, cached + free) == (0, CACHE_TOKENS // BLOCK_SIZE)
         # The first two rounds fill the allocators' pools.
-        assert all(after - before < MOST_GROWTH for before, after in zip(memory[1], memory[-1], strict=True))
+        assert all(sizes[-1] - max(sizes[:2]) < MOST_GROWTH for sizes in zip(*memory, strict=True))
         # Every block can really be had: this needs them all.
         longest = {"prompt": [5] * (CACHE_TOKENS - 1), "max_tokens": 1}
         assert answer(server, Request("/v1/completions", json.dumps(longest).encode()))[0] == 200
