@@ -1,6 +1,7 @@
 """Runs the real launcher for tests, on loopback, and leaves nothing behind."""
 
 import contextlib
+import itertools
 import os
 import re
 import signal
@@ -17,6 +18,10 @@ import psutil
 LAUNCHER = Path(sysconfig.get_path("scripts")) / "text-generation-launcher"
 # Only a hang should reach this, however slow or busy the machine is.
 TIMEOUT = 300
+# Below the ports that the kernel hands out, and a run for each process, so that nothing takes one before it is bound.
+_PORTS_EACH = 200
+_FIRST_PORT = 10_000 + os.getpid() % 97 * _PORTS_EACH
+_OWN_PORTS = itertools.cycle(range(_FIRST_PORT, _FIRST_PORT + _PORTS_EACH))
 
 
 @contextlib.contextmanager
@@ -80,8 +85,10 @@ def scrape(server):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    for port in itertools.islice(_OWN_PORTS, _PORTS_EACH):
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise AssertionError("All of this process's ports are in use")
 
 
 def wait_for(condition, what):

@@ -58,6 +58,15 @@ def test_two_hosts_give_the_logprobs_of_one(model, flags):
             node.assert_left_nothing()
 
 
+def test_a_shards_death_on_the_other_host_stops_both(model):
+    with two_hosts(model) as (_, first, second), stream(first, 30_000) as events:
+        second.shard(1).kill()
+        assert "error" in json.loads(list(events)[-2])
+        assert (first.wait(), second.wait()) == (1, 1)
+        assert not first.children() + second.children()
+        assert "Shard 1 was killed" in second.log
+
+
 def test_a_cut_link_gives_every_client_an_error_and_stops_both_hosts(model):
     with two_hosts(model) as (lan, first, second), http_client(first) as http, ThreadPoolExecutor() as pool:
         whole = pool.submit(http.post, "/v1/completions", json={"prompt": "x", "ignore_eos": True})
