@@ -1,5 +1,6 @@
 """Log output of the launcher and the shards, under TGI's variables."""
 
+import io
 import json
 import os
 import sys
@@ -37,6 +38,7 @@ def configure_logging(label: str | None = None, *, json_output: bool = False, le
     )
     if json_output:
         sys.excepthook = lambda *error: logger.opt(exception=error).error("Unexpected error")
+        sys.stderr = _Warnings(label)
 
 
 def relay_as_json(process: str, output: Iterable[bytes]) -> None:
@@ -47,6 +49,22 @@ def relay_as_json(process: str, output: Iterable[bytes]) -> None:
             _write(f"{text}\n")
         elif text:
             _write(_as_json(datetime.now(UTC), "WARN", text, process.lower().removeprefix("the ")))
+
+
+class _Warnings(io.TextIOBase):
+    """Stands for stderr, where libraries write their warnings as plain text."""
+
+    def __init__(self, process: str | None) -> None:
+        self._process, self._replaced = process, sys.stderr
+
+    def fileno(self) -> int:
+        return self._replaced.fileno()
+
+    def write(self, text: str) -> int:
+        # Not through loguru, which reports its own failures here.
+        if text.strip():
+            _write(_as_json(datetime.now(UTC), "WARN", text.strip(), self._process))
+        return len(text)
 
 
 def _record_as_json(line: "Message", process: str | None) -> str:

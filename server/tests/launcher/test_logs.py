@@ -35,16 +35,19 @@ def test_lines_are_labelled_plain_text_on_stdout(monkeypatch, capsys):
 def test_json_holds_any_message_traceback_or_stray_output_on_one_line(monkeypatch, capsys):
     monkeypatch.delenv("LOG_LEVEL", raising=False)
     monkeypatch.setattr(sys, "excepthook", sys.excepthook)
+    monkeypatch.setattr(sys, "stderr", sys.stderr)
     configure_logging("shard 1", json_output=True)
     logger.warning("{}", 'two\n"lines"')
     logger.opt(exception=ValueError("why")).error("Failed")
     relay_as_json("The router", [b'{"message": "its own"}\n', b"\n", b"panicked \xff\n"])
-    warning, error, own, stray = map(json.loads, capsys.readouterr().out.splitlines())
+    print("A library's warning", file=sys.stderr)
+    warning, error, own, stray, library = map(json.loads, capsys.readouterr().out.splitlines())
     assert (warning["level"], warning["message"], warning["process"]) == ("WARN", 'two\n"lines"', "shard 1")
     assert datetime.fromisoformat(warning["timestamp"]).tzinfo == UTC
     assert error["message"] == "Failed\nValueError: why\n"
     assert own == {"message": "its own"}
     assert (stray["message"], stray["process"]) == ("panicked \ufffd", "router")
+    assert library["message"] == "A library's warning"
 
 
 def test_download_progress_is_whole_lines(monkeypatch, capsys):
