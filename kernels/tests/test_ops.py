@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+from torch.nn import functional
+
 from op_cases import (
     LAYOUTS,
     activations,
@@ -15,8 +17,6 @@ from op_cases import (
     product,
     stacked,
 )
-from torch.nn import functional
-
 from text_generation_kernels.backend import Choice, Expert, Rotation, Routing, Span
 
 
