@@ -9,9 +9,7 @@ from deployment.programs import daemon
 
 @contextlib.contextmanager
 def container(image, host, command, *, env, mounts, user=0, port=None):
-    """`mounts` has a folder or file of this machine for each path, and whether it may be written."""
-    binds = [("--bind" if writable else "--ro-bind", source, path) for path, (source, writable) in mounts.items()]
-    sandbox = ["--unshare-pid", "--as-pid-1", *image.sandbox(), *(word for bind in binds for word in bind)]
+    sandbox = ["--unshare-pid", "--as-pid-1", *image.sandbox(mounts)]
     unprivileged = [f"--reuid={user}", f"--regid={user}", "--clear-groups", "--bounding-set=-all", "--no-new-privs"]
     arguments = [*sandbox, "--remount-ro", "/", *(["setpriv", *unprivileged] if user else []), *command]
     with contextlib.ExitStack() as stack:

@@ -33,13 +33,16 @@ class Image:
     # Folders of this machine that it sees, read-only, at their own paths.
     borrowed: tuple = _SYSTEM
 
-    def sandbox(self):
-        """bubblewrap's arguments for this file system."""
-        for folder in (*self.borrowed, "/sys/fs/cgroup"):
-            # bubblewrap would make these for root alone.
-            self.path(folder).parent.mkdir(parents=True, exist_ok=True)
-        borrowed = [word for folder in self.borrowed for word in ("--ro-bind-try", folder, folder)]
-        return ["--bind", self.root, "/", "--dev", "/dev", "--proc", "/proc", *borrowed, "--chdir", self.workdir]
+    def sandbox(self, mounts=None):
+        """bubblewrap's arguments. `mounts` has a file or folder for each path, and whether it may be written."""
+        borrowed = {folder: (folder, False) for folder in self.borrowed if Path(folder).exists()}
+        arguments = ["--bind", self.root, "/", "--dev", "/dev", "--proc", "/proc"]
+        # Outer paths first, so that a checkout in /tmp is not hidden by the volume there.
+        for path, (source, writable) in sorted((borrowed | (mounts or {})).items()):
+            # Made as a mount's parents, they would be for root alone.
+            arguments += [word for parent in reversed(PurePath(path).parents[:-1]) for word in ("--dir", parent)]
+            arguments += ["--bind" if writable else "--ro-bind", source, path]
+        return [*arguments, "--chdir", self.workdir]
 
     def path(self, inside):
         return self.root / PurePath(self.workdir, inside).relative_to("/")
@@ -121,17 +124,17 @@ class _Builder:
             return
         caches = re.findall(r"--mount=type=cache,target=(\S+)", rest)
         env = {name: value for name, value in os.environ.items() if _REGISTRY_SETTINGS.fullmatch(name)} | image.env
-        mounts = []
+        mounts = {}
         if "CARGO_HOME" in env:
             # At their usual paths, and with a warm cache mount, or cargo would compile every dependency again.
             for name in ("CARGO_HOME", "RUSTUP_HOME"):
                 env[name] = os.environ.get(name) or str(Path.home() / f".{name.removesuffix('_HOME').lower()}")
-                mounts += ["--bind-try", env[name], env[name]]
+                mounts |= {env[name]: (env[name], True)} if Path(env[name]).exists() else {}
             env["PATH"] += f":{env['CARGO_HOME']}/bin"
             [target] = [image.path(cache) for cache in caches if cache.endswith("/target")]
             shutil.copytree(ROOT / "target/release", target / "release", symlinks=True)
         command = re.sub(r"--mount=\S+", "", rest)
-        run("bwrap", *image.sandbox(), *mounts, "sh", "-c", command, env=env, timeout=_BUILD_SECONDS)
+        run("bwrap", *image.sandbox(mounts), "sh", "-c", command, env=env, timeout=_BUILD_SECONDS)
 
 
 def _link_tree(source, destination):
