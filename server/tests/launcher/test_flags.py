@@ -96,6 +96,7 @@ def invoke(monkeypatch):
     """Runs the command up to the point where it would start, so that nothing is bound or downloaded."""
     monkeypatch.setattr(os, "environ", {})
     monkeypatch.setattr(gpus, "ask_driver", lambda _: [])
+    monkeypatch.setattr(gpus, "_amd_architectures", lambda _: [])
 
     def invoke(*arguments, **env):
         launched = []
