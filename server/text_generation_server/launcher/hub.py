@@ -1,6 +1,7 @@
 """Models on the Hugging Face Hub and in its standard cache."""
 
 import os
+import secrets
 import sys
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -95,7 +96,8 @@ class Repository:
             # The cache may be read-only. Renamed into place, because other servers may share it.
             with suppress(OSError):
                 self._ref.parent.mkdir(parents=True, exist_ok=True)
-                draft = self._ref.with_name(f"{self._ref.name}.{os.getpid()}.tmp")
+                # Not named for the process id, which is 1 in every container.
+                draft = self._ref.with_name(f"{self._ref.name}.{secrets.token_hex(8)}.tmp")
                 draft.write_text(commit)
                 draft.replace(self._ref)
 

@@ -61,6 +61,8 @@ class Supervisor:
         return self
 
     def __exit__(self, *_: object) -> None:
+        # The Ctrl-C that led here must not cut the children's exit short. Another one may.
+        self._stop_requests.discard(signal.SIGINT)
         try:
             self._stop(self._children, EXIT_SECONDS)
         finally:
@@ -161,8 +163,7 @@ class Supervisor:
         return self._failures + [describe_exit(name, status) for name, status in statuses.items() if status is not None]
 
     def _stop(self, children: Sequence[_Child], grace: float) -> None:
-        """Asks the children to exit, and kills those that have not after `grace` seconds or another Ctrl-C."""
-        self._stop_requests.discard(signal.SIGINT)
+        """Asks the children to exit, and kills those that have not after `grace` seconds or a Ctrl-C."""
         deadline = time.monotonic() + grace
         if grace:
             for child in children:
