@@ -30,7 +30,7 @@ apiKey:
 # Copies of the model. Autoscaling overrides it.
 replicas: 1
 
-# For each pod. The model is split over all of them.
+# For each pod. The model is split over all of them. AMD's need an image of your own, with torch's ROCm build.
 gpus: 0
 gpuResource: nvidia.com/gpu
 # The server sizes its threads and its cache from the limits, and from the whole node if there are none.
@@ -70,7 +70,7 @@ shutdown:
   drainSeconds: 90
 
 # The Deployment's. By default a new pod is ready before an old one goes, which needs room for one more.
-# With a ReadWriteOnce claim of the chart's own, the default is Recreate.
+# With a ReadWriteOnce claim of the chart's own, the default is Recreate. With an existing one, set that here.
 strategy: {}
 
 service:

@@ -34,6 +34,8 @@ spec:
     - name: cache
       persistentVolumeClaim:
         claimName: {{ $values.cache.existingClaim | default (include "benthic.name" .root) | quote }}
+        {{- /* Or the kubelet would attach it for writing, and give all its files to the fsGroup. */}}
+        readOnly: {{ $values.cache.readOnly }}
     {{- else if not $values.cache.size }}
     - name: cache
       emptyDir: {}
@@ -65,6 +67,8 @@ args:
   {{- end }}
   {{- end }}
   {{- if $values.gpus }}
+  {{- /* So that a pod whose torch cannot use the GPUs fails, and does not serve from the CPU. */}}
+  - --device=cuda
   - --num-shard={{ mul $values.gpus $values.multiHost.nodes }}
   {{- end }}
   {{- with .replica }}
