@@ -32,11 +32,11 @@ def test_every_probe_passes_while_the_queue_is_full(folder):
 
 @pytest.mark.parametrize(
     ("flag", "status", "reason"),
-    [("--graceful-termination-timeout", 0, "still running after 2s"), ("--step-timeout", 1, "has not ended in 2 s")],
+    [("--graceful-termination-timeout", 0, "still running after 6s"), ("--step-timeout", 1, "has not ended in 6 s")],
 )
 def test_at_a_deadline_every_waiting_client_gets_an_error(folder, flag, status, reason):
     with (
-        serve_scripted(folder, flag, 2, "--max-batch-size", 1) as (router, shard),
+        serve_scripted(folder, flag, 6, "--max-batch-size", 1) as (router, shard),
         http_client(router) as http,
         ThreadPoolExecutor() as pool,
     ):

@@ -13,6 +13,7 @@ from text_generation_kernels.reference import ReferenceBackend
 from text_generation_server.config_file import read_json
 from text_generation_server.errors import StartupError
 from text_generation_server.host import usable_cores
+from text_generation_server.launcher.gpus import may_have_gpu
 from text_generation_server.ranks import Ranks
 from text_generation_server.shard.settings import Settings
 
@@ -79,6 +80,8 @@ def _device(settings: Settings, ranks: Ranks) -> torch.device:
     except RuntimeError:
         raise StartupError(f"--device {settings.device} is not a device that torch knows") from None
     if device.type == "cpu":
+        if not settings.device and settings.backend == "auto" and may_have_gpu():
+            logger.warning("torch {} cannot use this machine's GPU, so the model runs on the CPU", torch.__version__)
         return torch.device("cpu")
     count = torch.accelerator.device_count() if accelerator and accelerator.type == device.type else 0
     first = device.index or 0
