@@ -73,7 +73,16 @@ async function ask(question) {
 
   const [conversation, turn] = [history, { role: "user", content: question }];
   const timing = { sent: performance.now(), tokens: 0 };
-  const notes = [];
+  const [notes, unshown] = [[], []];
+  const show = () =>
+    update(() => {
+      const deltas = unshown.splice(0);
+      const thought = deltas.map((delta) => delta.reasoning_content ?? "").join("");
+      thoughts.hidden &&= !thought;
+      reasoning.append(thought);
+      content.append(deltas.map((delta) => delta.content ?? "").join(""));
+      figures.textContent = [...describe(timing), ...notes].join(" · ");
+    });
   setRunning(new AbortController());
   try {
     for await (const choice of choices(await request([...conversation, turn], running.signal))) {
@@ -82,18 +91,14 @@ async function ask(question) {
       timing.first ??= timing.last;
       timing.tokens += choice.logprobs.content.length;
       if (choice.finish_reason === "length") notes.push("Reached the token limit");
-      update(() => {
-        thoughts.hidden &&= !choice.delta.reasoning_content;
-        reasoning.append(choice.delta.reasoning_content ?? "");
-        content.append(choice.delta.content ?? "");
-        figures.textContent = describe(timing).join(" · ");
-      });
+      // Once a frame: laying out a long answer for each token would freeze the page, Stop included.
+      if (unshown.push(choice.delta) === 1) requestAnimationFrame(show);
     }
   } catch (failure) {
     if (failure.name === "AbortError") notes.push("Stopped");
     else update(() => Object.assign(error, { hidden: false, textContent: failure.message }));
   }
-  figures.textContent = [...describe(timing), ...notes].join(" · ");
+  show();
   if (timing.tokens) conversation.push(turn, { role: "assistant", content: content.textContent });
   else if (conversation === history) input.value ||= question;
   setRunning(null);
