@@ -119,8 +119,9 @@ impl Simd for Neon {
 
         fn load_exponents(self, fields: &[u8; LANES]) -> Self::Floats {
             // Shifted by seven they are `bf16`s.
-            let halves = [vshll_n_u8::<7>(vget_low_u8(cast(*fields))), vshll_high_n_u8::<7>(cast(*fields))];
-            self.load_bf16(&cast(halves))
+            let values: [uint16x4_t; 4] =
+                cast([vshll_n_u8::<7>(vget_low_u8(cast(*fields))), vshll_high_n_u8::<7>(cast(*fields))]);
+            cast(quarters!(|q| vshll_n_u16::<16>(values[q])))
         }
 
         fn mul(self, a: Self::Floats, b: Self::Floats) -> Self::Floats {
