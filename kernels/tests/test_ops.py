@@ -17,7 +17,7 @@ from op_cases import (
     product,
     stacked,
 )
-from text_generation_kernels.backend import Choice, Expert, Rotation, Routing, Span
+from text_generation_kernels.backend import Choice, Expert, Rotation, Routing, Span, StreamGates
 
 
 @pytest.mark.parametrize("layout", [*LAYOUTS, stacked])
@@ -52,6 +52,34 @@ def test_rms_norm(ops):
     total = x.double() + residual
     assert_close(ops, ops.rms_norm(x, gain, 0.1, residual), functional.rms_norm(total, [123], gain.double(), 0.1))
     assert_close(ops, residual, total)
+
+
+def test_layer_norm(ops):
+    x, gain, bias = activations(ops, 9, 150)[:, :123] + 1, torch.randn(123), torch.randn(123)
+    centred = x.double() - x.double().mean(1, keepdim=True)
+    assert_close(ops, ops.layer_norm(x, gain, bias, 0.1), functional.rms_norm(centred, [123], gain.double(), 0.1) + bias)
+
+
+@pytest.mark.parametrize(("tokens", "count", "hidden"), [(1, 4, 4096), (70, 4, 100), (5, 3, 33), (2, 1, 16)])
+def test_streams(ops, tokens, count, hidden):
+    streams, y = activations(ops, tokens, count, hidden) * 3, activations(ops, tokens, hidden)
+    logits, (scale, base) = torch.randn(tokens, count * (count + 2)) * 3, torch.randn(2, count * (count + 2))
+    wide = streams.double()
+    g = logits / (wide.square().mean((1, 2))[:, None] + 0.2).sqrt() * scale + base
+    pre, post, matrix = g.split([count, count, count * count], 1)
+    matrix = matrix.view(-1, count, count).softmax(2) + 0.01
+    for iteration in range(3):
+        matrix = matrix / (matrix.sum(2, keepdim=True) + 0.01) if iteration else matrix
+        matrix = matrix / (matrix.sum(1, keepdim=True) + 0.01)
+    expected = ((pre.sigmoid() + 0.01)[..., None] * wide).sum(1)
+
+    x, _ = ops.read_streams(streams, logits[:, :count], StreamGates(scale[:count], base[:count], 0.2, 0.01, 3))
+    assert_close(ops, x, expected)
+    x, mixing = ops.read_streams(streams, logits, StreamGates(scale, base, 0.2, 0.01, 3))
+    assert_close(ops, x, expected)
+    mixed = 2 * post.sigmoid()[..., None] * y[:, None] + matrix.mT @ wide
+    ops.write_streams(streams, y, mixing)
+    assert_close(ops, streams, mixed)
 
 
 @pytest.mark.parametrize(
@@ -111,6 +139,16 @@ def test_the_bias_chooses_but_does_not_weigh_and_never_lets_in_a_dropped_group(e
     assert chosen(exact_ops, [0.9, 0.8, 0.1, 0.6], top_k=1, **routing) == pytest.approx({2: 0.1})
 
 
+def test_the_root_of_softplus_scores_experts_that_are_chosen_or_given(exact_ops):
+    logits, bias = torch.randn(40, 12) * 12, torch.randn(12)
+    routing = exact_ops.pack_routing(Routing(3, "sqrtsoftplus", bias, normalize=True, scale=1.5))
+    scores, given = logits.double().exp().log1p().sqrt(), torch.randint(12, (40, 3))
+    for ids, expected in [(None, (scores + bias).topk(3).indices), (given, given)]:
+        choice, weights = exact_ops.route(logits, routing, ids), scores.gather(1, expected)
+        assert choice.ids.tolist() == expected.tolist()
+        assert_close(exact_ops, choice.weights, 1.5 * weights / weights.sum(1, keepdim=True))
+
+
 def test_nan_logits_still_choose_real_experts(exact_ops):
     choice = exact_ops.route(torch.full((1, 8), torch.nan), exact_ops.pack_routing(Routing(3, groups=2)))
     assert set(choice.ids[0].tolist()) < set(range(8))
@@ -129,6 +167,17 @@ def test_experts_of_mixed_layouts(ops, tokens):
     assert_close(ops, ops.experts(x, ops.pack_experts(packed[:3], None), choice), routed)
     assert_close(ops, ops.experts(x, ops.pack_experts(packed[:3], packed[3]), choice), routed + outputs[:, 3])
     assert_close(ops, ops.experts(x, ops.pack_experts([], packed[3]), None), outputs[:, 3])
+
+
+@pytest.mark.parametrize("tokens", [1, 70])
+def test_a_limit_bounds_every_expert_and_one_may_be_chosen_twice(ops, tokens):
+    weights = [(dense(40, 50), dense(40, 50), dense(50, 40)) for _ in range(3)]
+    *routed, shared = (Expert(*map(ops.pack_matrix, three)) for three in weights)
+    x, choice = activations(ops, tokens, 50), Choice(torch.randint(2, (tokens, 3)), torch.rand(tokens, 3))
+    hidden = [functional.silu(product(x, g).clamp(max=0.7)) * product(x, u).clamp(-0.7, 0.7) for g, u, _ in weights]
+    outputs = torch.stack([product(own, down) for own, (*_, down) in zip(hidden, weights, strict=True)], dim=1)
+    expected = (outputs.take_along_dim(choice.ids[..., None], 1) * choice.weights[..., None]).sum(1) + outputs[:, 2]
+    assert_close(ops, ops.experts(x, ops.pack_experts(routed, shared, 0.7), choice), expected)
 
 
 def test_a_negative_id_is_skipped(ops):

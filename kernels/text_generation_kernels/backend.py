@@ -4,6 +4,7 @@ Ops are coarse, because a call from Python costs microseconds. Activations have 
 hold the tokens of all of a step's sequences end to end, and may be strided views whose last axis is contiguous.
 """
 
+import math
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Callable, Sequence
@@ -12,8 +13,10 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from text_generation_kernels.layouts import Layout
+from text_generation_kernels.paging import Rows
 from text_generation_kernels.sampling import Answer, HostDraw, Question
 
 # What the `pack_*` methods return means something only to the back end that made it.
@@ -28,6 +31,7 @@ Sample = Callable[[Tensor, Sequence[Question]], Callable[[], list[Answer | None]
 
 # Which two of a head's 2n values angle i turns: 2i and 2i + 1, or i and i + n.
 Pairing = Literal["adjacent", "halves"]
+Scoring = Literal["softmax", "sigmoid", "sqrtsoftplus"]
 
 
 class Expert(NamedTuple):
@@ -54,7 +58,7 @@ class Routing:
     """
 
     top_k: int
-    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    scoring: Scoring = "softmax"
     bias: Tensor | None = None
     groups: int = 1
     kept_groups: int = 1
@@ -81,6 +85,32 @@ class Rotation(NamedTuple):
     cos: Tensor
     sin: Tensor
     pairing: Pairing
+
+
+class Pooling(NamedTuple):
+    """How a run of tokens becomes one row. Both tensors are float32."""
+
+    # Added to the gates: [tokens in a run, width or 2 × width].
+    bias: Tensor
+    # Of the RMS norm: [width].
+    gain: Tensor
+    eps: float
+
+
+class StreamGates(NamedTuple):
+    """How logits z become the weights of S residual streams. Both tensors are float32, with an item for each logit.
+
+    With g = z ÷ RMS(a token's streams) × `scale` + `base`, the first S give pre = sigmoid(g) + `eps`. There may be no
+    more. Otherwise the next S give post = 2 sigmoid(g), and the last S × S a matrix M: softmax(g) + `eps` along its
+    rows, then `iterations` normalisations of its columns with one of its rows between each two. `eps` joins each sum.
+    """
+
+    scale: Tensor
+    base: Tensor
+    # Joins the mean square.
+    norm_eps: float
+    eps: float
+    iterations: int
 
 
 class Backend(ABC):
@@ -113,7 +143,8 @@ class Backend(ABC):
         return [self.pack_matrix(weight) for weight in weights]
 
     @abstractmethod
-    def pack_experts(self, routed: Sequence[Expert], shared: Expert | None) -> PackedExperts: ...
+    def pack_experts(self, routed: Sequence[Expert], shared: Expert | None, limit: float = math.inf) -> PackedExperts:
+        """In every expert, `limit` caps gate x before its activation, and clamps up x on both sides."""
 
     @abstractmethod
     def pack_routing(self, routing: Routing) -> PackedRouting: ...
@@ -142,8 +173,11 @@ class Backend(ABC):
         """[tokens, heads, inputs] → [tokens, heads, outputs], with a matrix for each head."""
 
     @abstractmethod
-    def route(self, logits: Tensor, routing: PackedRouting) -> Choice:
-        """`logits` is float32 [tokens, experts]. The best expert comes first."""
+    def route(self, logits: Tensor, routing: PackedRouting, ids: Tensor | None = None) -> Choice:
+        """`logits` is float32 [tokens, experts]. The best expert comes first.
+
+        Given `ids`, int64 [tokens, top_k], it only weighs those experts. A token may name one twice.
+        """
 
     @abstractmethod
     def experts(self, x: Tensor, experts: PackedExperts, choice: Choice | None) -> Tensor:
@@ -152,6 +186,21 @@ class Backend(ABC):
     @abstractmethod
     def rms_norm(self, x: Tensor, gain: Tensor, eps: float, residual: Tensor | None = None) -> Tensor:
         """With a `residual`, adds `x` to it in place and normalises the sum. `gain` is float32."""
+
+    def layer_norm(self, x: Tensor, gain: Tensor, bias: Tensor, eps: float) -> Tensor:
+        """`gain` and `bias` are float32."""
+        return functional.layer_norm(x.float(), gain.shape, gain, bias, eps).to(x.dtype)
+
+    def read_streams(self, streams: Tensor, logits: Tensor, gates: StreamGates) -> tuple[Tensor, Tensor]:
+        """Σ_j pre_j × stream j, and the float32 `mixing` for `write_streams`: post, then M by rows, if there are any.
+
+        `streams` is contiguous [tokens, S, hidden], and `logits` is float32.
+        """
+        raise NotImplementedError
+
+    def write_streams(self, streams: Tensor, y: Tensor, mixing: Tensor) -> None:
+        """In place, stream k becomes post_k × `y` + Σ_j M_jk × stream j."""
+        raise NotImplementedError
 
     def angles(self, positions: Tensor, frequencies: Tensor, amplitude: float) -> tuple[Tensor, Tensor]:
         """`amplitude` × the cos and the sin of each position × each frequency, for `rotate`."""
@@ -190,3 +239,32 @@ class Backend(ABC):
         Query heads share the caches' heads in equal runs. What lies past a span's end is never read.
         With a `window`, a query sees only that many positions, its own included.
         """
+
+    def compress(self, projections: Rows, pooling: Pooling, rotation: Rotation, entries: Rows) -> None:
+        """For each token that ends a run of `entries.stride`, stores that run's row of `entries`.
+
+        A position's row of `projections` is its values, then as many gates. Each channel's values are averaged over the
+        run, under a softmax of its gates plus their bias. If there are twice as many channels as an entry has, it pools
+        two runs: the first half of the channels of the run before, if there is one, and the second half of its own.
+        The result is normalised, and its last values are turned by the token's `rotation`.
+        """
+        raise NotImplementedError
+
+    def select_rows(self, queries: Tensor, weights: Tensor, keys: Rows, count: int) -> Tensor:
+        """For each token, the `count` rows that it sees with the highest Σ_h weights_h × ReLU(queries_h · key).
+
+        `queries` is [tokens, heads, width] and `weights` is [tokens, heads]. The result is int32 [tokens, count], in
+        the rows' order, and then −1 if the token sees too few. Of equal scores, the earlier row wins. Even NaN scores
+        give rows that the token sees.
+        """
+        raise NotImplementedError
+
+    def sparse_attention(
+        self, queries: Tensor, sources: Sequence[Rows], value_width: int, scale: float, sinks: Tensor | None = None
+    ) -> Tensor:
+        """Attention of [tokens, heads, width], in one softmax over the rows that a token sees of one or two sources.
+
+        A row is every head's key, and its first `value_width` numbers are the value. `sinks`, float32 [heads], are
+        scores that join the softmax unscaled and bring no value. The sources' caches have one dtype.
+        """
+        raise NotImplementedError

@@ -1,6 +1,7 @@
 """The ops in plain torch: the oracle for the other back ends, and the fallback on any device."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -8,11 +9,28 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from text_generation_kernels.backend import Backend, Choice, Expert, Pairing, Routing, Span
+from text_generation_kernels.backend import (
+    Backend,
+    Choice,
+    Expert,
+    Pairing,
+    Pooling,
+    Rotation,
+    Routing,
+    Span,
+    StreamGates,
+)
 from text_generation_kernels.layouts import Layout
+from text_generation_kernels.paging import Rows
 
 # Bounds the attention scores held at once, whatever the context's length.
 _MOST_SCORES = 1 << 25
+
+_SCORINGS: dict[str, Callable[[Tensor], Tensor]] = {
+    "softmax": lambda logits: logits.softmax(-1),
+    "sigmoid": torch.sigmoid,
+    "sqrtsoftplus": lambda logits: functional.softplus(logits).sqrt(),
+}
 
 
 class _Matrix(NamedTuple):
@@ -23,6 +41,7 @@ class _Matrix(NamedTuple):
 class _Experts(NamedTuple):
     routed: Sequence[Expert]
     shared: Expert | None
+    limit: float
 
 
 class ReferenceBackend(Backend):
@@ -34,8 +53,8 @@ class ReferenceBackend(Backend):
     def pack_matrix(self, weight: Layout, bias: Tensor | None = None) -> _Matrix:
         return _Matrix(weight.to(self.device), None if bias is None else bias.to(self.device))
 
-    def pack_experts(self, routed: Sequence[Expert], shared: Expert | None) -> _Experts:
-        return _Experts(routed, shared)
+    def pack_experts(self, routed: Sequence[Expert], shared: Expert | None, limit: float = math.inf) -> _Experts:
+        return _Experts(routed, shared, limit)
 
     def pack_routing(self, routing: Routing) -> Routing:
         return routing if routing.bias is None else replace(routing, bias=routing.bias.to(self.device))
@@ -53,13 +72,9 @@ class ReferenceBackend(Backend):
     def linear_by_head(self, x: Tensor, matrices: Sequence[_Matrix]) -> Tensor:
         return torch.stack([self.linear(x[:, head], matrix) for head, matrix in enumerate(matrices)], dim=1)
 
-    def route(self, logits: Tensor, routing: Routing) -> Choice:
-        scores = logits.softmax(-1) if routing.scoring == "softmax" else logits.sigmoid()
-        ranks = (scores if routing.bias is None else scores + routing.bias).unflatten(1, (routing.groups, -1))
-        group_ranks = ranks.topk(routing.group_score_terms).values.sum(-1)
-        dropped = torch.ones_like(group_ranks, dtype=torch.bool)
-        dropped.scatter_(1, group_ranks.topk(routing.kept_groups).indices, False)
-        ids = ranks.masked_fill(dropped[..., None], -torch.inf).flatten(1).topk(routing.top_k).indices
+    def route(self, logits: Tensor, routing: Routing, ids: Tensor | None = None) -> Choice:
+        scores = _SCORINGS[routing.scoring](logits)
+        ids = _best_experts(scores, routing) if ids is None else ids
         weights = scores.gather(1, ids)
         if routing.normalize:
             weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
@@ -71,17 +86,34 @@ class ReferenceBackend(Backend):
             for index in choice.ids[choice.ids >= 0].unique().tolist():
                 tokens, places = torch.where(choice.ids == index)
                 weights = choice.weights[tokens, places, None]
-                out.index_add_(0, tokens, self._expert(x[tokens], experts.routed[index]) * weights)
+                out.index_add_(0, tokens, self._expert(x[tokens], experts.routed[index], experts.limit) * weights)
         if experts.shared is not None:
-            out += self._expert(x, experts.shared)
+            out += self._expert(x, experts.shared, experts.limit)
         return out.to(x.dtype)
 
-    def _expert(self, x: Tensor, expert: Expert) -> Tensor:
-        return self.linear(functional.silu(self.linear(x, expert.gate)) * self.linear(x, expert.up), expert.down)
+    def _expert(self, x: Tensor, expert: Expert, limit: float) -> Tensor:
+        gate, up = self.linear(x, expert.gate).clamp(max=limit), self.linear(x, expert.up).clamp(-limit, limit)
+        return self.linear(functional.silu(gate) * up, expert.down)
 
     def rms_norm(self, x: Tensor, gain: Tensor, eps: float, residual: Tensor | None = None) -> Tensor:
         wide = (x if residual is None else residual.add_(x)).float()
         return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps) * gain).to(x.dtype)
+
+    def read_streams(self, streams: Tensor, logits: Tensor, gates: StreamGates) -> tuple[Tensor, Tensor]:
+        wide, count = streams.float(), streams.shape[1]
+        g = logits * torch.rsqrt(wide.square().mean((1, 2))[:, None] + gates.norm_eps) * gates.scale + gates.base
+        x = torch.einsum("tj,tjd->td", g[:, :count].sigmoid() + gates.eps, wide).to(streams.dtype)
+        if g.shape[1] == count:
+            return x, g[:, count:]
+        matrix = g[:, 2 * count :].unflatten(1, (count, count)).softmax(2) + gates.eps
+        for axis in [1] + [2, 1] * (gates.iterations - 1):
+            matrix = matrix / (matrix.sum(axis, keepdim=True) + gates.eps)
+        return x, torch.cat([2 * g[:, count : 2 * count].sigmoid(), matrix.flatten(1)], dim=1)
+
+    def write_streams(self, streams: Tensor, y: Tensor, mixing: Tensor) -> None:
+        count = streams.shape[1]
+        post, matrix = mixing[:, :count], mixing[:, count:].unflatten(1, (count, count))
+        streams[:] = post[:, :, None] * y[:, None] + torch.einsum("tjk,tjd->tkd", matrix, streams.float())
 
     def rotate(self, x: Tensor, cos: Tensor, sin: Tensor, pairing: Pairing) -> None:
         a, b = (x[..., 0::2], x[..., 1::2]) if pairing == "adjacent" else x.chunk(2, dim=-1)
@@ -114,3 +146,63 @@ class ReferenceBackend(Backend):
                 weights = scores.masked_fill((age < 0) | (age >= (window or span.end)), -torch.inf).softmax(-1)
                 outputs.append(torch.einsum("hgts,shd->thgd", weights, v).flatten(1, 2))
         return torch.cat(outputs).to(queries.dtype)
+
+    def compress(self, projections: Rows, pooling: Pooling, rotation: Rotation, entries: Rows) -> None:
+        run, width = entries.stride, len(pooling.gain)
+        for token, end in enumerate(entries.places.ends.tolist()):
+            if end == 0 or end % run:
+                continue
+            runs = min(pooling.bias.shape[1] // width, end // run)
+            positions = torch.arange(end - runs * run, end, device=self.device)
+            values, gates = _read(projections, token, positions).view(runs, run, 2, -1).unbind(2)
+            gates = gates + pooling.bias
+            values, gates = (torch.cat([*x[:-1, :, :width], x[-1, :, -width:]]) for x in (values, gates))
+            entry = self.rms_norm((values * gates.softmax(0)).sum(0)[None, None], pooling.gain, pooling.eps)
+            cos, sin = rotation.cos[token, None], rotation.sin[token, None]
+            self.rotate(entry[..., -2 * cos.shape[1] :], cos, sin, rotation.pairing)
+            entries.cache[_locate(entries, token, positions[-1:] // run)] = entry[0].to(entries.cache.dtype)
+
+    def select_rows(self, queries: Tensor, weights: Tensor, keys: Rows, count: int) -> Tensor:
+        chosen = torch.full((len(queries), count), -1, dtype=torch.int32, device=self.device)
+        for token, (q, w) in enumerate(zip(queries.float(), weights.float(), strict=True)):
+            scores = (_read(keys, token, _seen(keys, token)) @ q.T).relu() @ w
+            best = scores.argsort(descending=True, stable=True)[:count]
+            chosen[token, : len(best)] = best.sort().values
+        return chosen
+
+    def sparse_attention(
+        self, queries: Tensor, sources: Sequence[Rows], value_width: int, scale: float, sinks: Tensor | None = None
+    ) -> Tensor:
+        outputs = []
+        for token, q in enumerate(queries.float()):
+            keys = torch.cat([_read(source, token, _seen(source, token)) for source in sources])
+            scores = q @ keys.T * scale
+            scores = scores if sinks is None else torch.cat([scores, sinks[:, None]], dim=1)
+            outputs.append(scores.softmax(1)[:, : len(keys)] @ keys[:, :value_width])
+        return torch.stack(outputs).to(queries.dtype)
+
+
+def _best_experts(scores: Tensor, routing: Routing) -> Tensor:
+    ranks = (scores if routing.bias is None else scores + routing.bias).unflatten(1, (routing.groups, -1))
+    group_ranks = ranks.topk(routing.group_score_terms).values.sum(-1)
+    dropped = torch.ones_like(group_ranks, dtype=torch.bool)
+    dropped.scatter_(1, group_ranks.topk(routing.kept_groups).indices, False)
+    return ranks.masked_fill(dropped[..., None], -torch.inf).flatten(1).topk(routing.top_k).indices
+
+
+def _seen(rows: Rows, token: int) -> Tensor:
+    """The numbers of the rows that a token sees."""
+    if rows.chosen is not None:
+        return rows.chosen[token][rows.chosen[token] >= 0].long()
+    count = int(rows.places.ends[token]) // rows.stride
+    return torch.arange(max(count - (rows.window or count), 0), count, device=rows.cache.device)
+
+
+def _locate(rows: Rows, token: int, numbers: Tensor) -> tuple[Tensor, int, Tensor]:
+    places, positions = rows.places, (numbers + 1) * rows.stride - 1
+    blocks = places.blocks[places.firsts[token] + positions // places.block_size]
+    return blocks, 0, positions % places.block_size // rows.stride
+
+
+def _read(rows: Rows, token: int, numbers: Tensor) -> Tensor:
+    return rows.cache[_locate(rows, token, numbers)].float()
