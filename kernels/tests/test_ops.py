@@ -57,7 +57,9 @@ def test_rms_norm(ops):
 def test_layer_norm(ops):
     x, gain, bias = activations(ops, 9, 150)[:, :123] + 1, torch.randn(123), torch.randn(123)
     centred = x.double() - x.double().mean(1, keepdim=True)
-    assert_close(ops, ops.layer_norm(x, gain, bias, 0.1), functional.rms_norm(centred, [123], gain.double(), 0.1) + bias)
+    assert_close(
+        ops, ops.layer_norm(x, gain, bias, 0.1), functional.rms_norm(centred, [123], gain.double(), 0.1) + bias
+    )
 
 
 @pytest.mark.parametrize(("tokens", "count", "hidden"), [(1, 4, 4096), (70, 4, 100), (5, 3, 33), (2, 1, 16)])

@@ -1,5 +1,6 @@
 """The ops on the native kernels of kernels/cpu, which check every tensor that they are given."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -7,8 +8,19 @@ import torch
 from torch import Tensor
 
 from text_generation_kernels import _native, recording
-from text_generation_kernels.backend import Backend, Choice, Expert, Pairing, Routing, Span
+from text_generation_kernels.backend import (
+    Backend,
+    Choice,
+    Expert,
+    Pairing,
+    Pooling,
+    Rotation,
+    Routing,
+    Span,
+    StreamGates,
+)
 from text_generation_kernels.layouts import Dense, GroupedInteger, Layout, ScaledFloat, Stacked
+from text_generation_kernels.paging import Rows
 
 
 class _Matrix(NamedTuple):
@@ -82,15 +94,15 @@ class CpuBackend(Backend):
         )
         return [packed]
 
-    def pack_experts(self, routed: Sequence[Expert], shared: Expert | None) -> _native.Experts:
+    def pack_experts(self, routed: Sequence[Expert], shared: Expert | None, limit: float = math.inf) -> _native.Experts:
         def matrices(expert: Expert) -> list[_native.Matrix]:
             return [matrix.whole for matrix in expert]
 
-        return _native.Experts([matrices(expert) for expert in routed], shared and matrices(shared))
+        return _native.Experts([matrices(expert) for expert in routed], shared and matrices(shared), limit)
 
     def pack_routing(self, routing: Routing) -> _Routing:
         native = _native.Routing(
-            sigmoid=routing.scoring == "sigmoid",
+            scoring=routing.scoring,
             bias=None if routing.bias is None else routing.bias.tolist(),
             groups=routing.groups,
             kept_groups=routing.kept_groups,
@@ -121,10 +133,10 @@ class CpuBackend(Backend):
         self._engine.linear_by_head(x, [matrix.whole for matrix in matrices], out)
         return out
 
-    def route(self, logits: Tensor, routing: _Routing) -> Choice:
+    def route(self, logits: Tensor, routing: _Routing, ids: Tensor | None = None) -> Choice:
         shape = logits.shape[0], routing.top_k
         choice = Choice(torch.empty(shape, dtype=torch.int64), _floats(*shape))
-        self._engine.route(logits, routing.native, choice)
+        self._engine.route(logits, routing.native, ids, choice)
         return choice
 
     def experts(self, x: Tensor, experts: _native.Experts, choice: Choice | None) -> Tensor:
@@ -136,6 +148,15 @@ class CpuBackend(Backend):
         out = _floats(*x.shape)
         self._engine.rms_norm(x, residual, gain, eps, out)
         return out
+
+    def read_streams(self, streams: Tensor, logits: Tensor, gates: StreamGates) -> tuple[Tensor, Tensor]:
+        tokens, count, hidden = streams.shape
+        out, mixing = _floats(tokens, hidden), _floats(tokens, max(logits.shape[1] - count, 0))
+        self._engine.read_streams(streams, logits, gates, out, mixing)
+        return out, mixing
+
+    def write_streams(self, streams: Tensor, y: Tensor, mixing: Tensor) -> None:
+        self._engine.write_streams(streams, y, mixing)
 
     def angles(self, positions: Tensor, frequencies: Tensor, amplitude: float) -> tuple[Tensor, Tensor]:
         cos, sin = (_floats(len(positions), len(frequencies)) for _ in range(2))
@@ -159,4 +180,19 @@ class CpuBackend(Backend):
     ) -> Tensor:
         out = _floats(queries.shape[0], queries.shape[1], values.shape[3])
         self._engine.attention(queries, (keys, values), spans, scale, window, out)
+        return out
+
+    def compress(self, projections: Rows, pooling: Pooling, rotation: Rotation, entries: Rows) -> None:
+        self._engine.compress(projections, pooling, rotation, entries)
+
+    def select_rows(self, queries: Tensor, weights: Tensor, keys: Rows, count: int) -> Tensor:
+        chosen = torch.empty((queries.shape[0], count), dtype=torch.int32)
+        self._engine.select_rows(queries, weights, keys, chosen)
+        return chosen
+
+    def sparse_attention(
+        self, queries: Tensor, sources: Sequence[Rows], value_width: int, scale: float, sinks: Tensor | None = None
+    ) -> Tensor:
+        out = _floats(queries.shape[0], queries.shape[1], value_width)
+        self._engine.sparse_attention(queries, sources, scale, sinks, out)
         return out

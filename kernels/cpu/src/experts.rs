@@ -16,6 +16,8 @@ pub struct Expert<'a> {
     pub gate: &'a Matrix,
     pub up: &'a Matrix,
     pub down: &'a Matrix,
+    /// Caps gate x, and clamps up x on both sides.
+    pub limit: f32,
 }
 
 /// An expert with up to [`CHUNK_ROWS`] of the rows that it must process.
@@ -67,6 +69,7 @@ impl Engine {
         let (mut wave, mut values, mut start) = (Vec::new(), 0, 0);
         for (expert, len) in groups {
             assert_eq!((expert.up.outputs(), expert.down.outputs()), (expert.gate.outputs(), out.ncols()));
+            assert!(expert.limit > 0.0, "the limit must be positive");
             let group = start..start + len;
             for (rows, weights) in zip(rows[group.clone()].chunks(CHUNK_ROWS), weights[group].chunks(CHUNK_ROWS)) {
                 wave.push(Chunk { expert, rows, weights });
@@ -121,11 +124,15 @@ impl Engine {
                 let input = &inputs[input];
                 (0..count).map(move |index| (chunk.product(matrix, first + index, input), (index, is_up)))
             });
+            let limit = chunk.expert.limit;
             self.multiply(products, |(index, is_up), sums| {
                 dispatch!(self.isa, |_| {
                     for (row, sums) in zip(hidden.rows_mut(), sums) {
                         for (value, &sum) in zip(&mut slice_mut(row)[index * WIDTH..], sums) {
-                            *value = sum * if is_up { *value } else { sigmoid(sum) };
+                            // Unlike `min` and `max`, these keep a NaN.
+                            let sum = if sum > limit { limit } else { sum };
+                            let up = if sum < -limit { -limit } else { sum };
+                            *value = if is_up { up * *value } else { sum * sigmoid(sum) };
                         }
                     }
                 })

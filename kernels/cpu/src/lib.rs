@@ -6,6 +6,7 @@
 
 mod arena;
 mod attention;
+mod compress;
 mod draw;
 mod element;
 mod experts;
@@ -16,24 +17,30 @@ mod lookahead;
 mod math;
 mod matrix;
 mod norm;
+mod paging;
 mod peaks;
+mod pieces;
 mod pool;
 #[cfg(feature = "python")]
 mod python;
 mod rotary;
 mod routing;
 mod scratch;
+mod streams;
 mod views;
 
 pub use attention::Span;
+pub use compress::Pooling;
 pub use element::Element;
 pub use experts::Expert;
 pub use isa::Isa;
 pub use linear::Product;
 pub use matrix::{Encoding, Matrix, Quantized, Source};
+pub use paging::{Places, Rows, RowsView};
 pub use peaks::Peaks;
 pub use rotary::Pairing;
 pub use routing::{Routing, Scoring};
+pub use streams::StreamGates;
 
 /// How quantised matrices are multiplied.
 #[derive(Clone, Copy, Debug, PartialEq)]

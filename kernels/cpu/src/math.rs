@@ -23,16 +23,28 @@ pub fn exp(x: f32) -> f32 {
     if x < -87.0 { 0.0 } else { series * power }
 }
 
+/// Turns a float's bits into an integer in the same order, and back: it reverses the negative numbers.
+#[inline(always)]
+pub fn ordered(bits: i32) -> i32 {
+    bits ^ (bits >> 31 & i32::MAX)
+}
+
 /// The largest of `values`. It compares them as integers, whose maximum the compiler may reorder.
 #[inline(always)]
 pub fn largest(values: &[f32]) -> f32 {
-    // Its own inverse: it reverses the order of the negative numbers.
-    let flip = |bits: i32| bits ^ (bits >> 31 & i32::MAX);
-    let mut largest = flip(f32::NEG_INFINITY.to_bits() as i32);
+    let mut largest = ordered(f32::NEG_INFINITY.to_bits() as i32);
     for value in values {
-        largest = largest.max(flip(value.to_bits() as i32));
+        largest = largest.max(ordered(value.to_bits() as i32));
     }
-    f32::from_bits(flip(largest) as u32)
+    f32::from_bits(ordered(largest) as u32)
+}
+
+#[inline(always)]
+pub fn softmax(values: &mut [f32]) {
+    let largest = largest(values);
+    values.iter_mut().for_each(|value| *value = exp(*value - largest));
+    let total: f32 = values.iter().sum();
+    values.iter_mut().for_each(|value| *value /= total);
 }
 
 #[inline(always)]

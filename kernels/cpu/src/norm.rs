@@ -33,7 +33,7 @@ impl Engine {
                         zip(&mut *sum, x).for_each(|(sum, x)| *sum += x);
                         x = sum;
                     }
-                    let inverse = 1.0 / (sum_of_squares(simd, x) / x.len() as f32 + eps).sqrt();
+                    let inverse = inverse_rms(simd, x, eps);
                     for (out, (x, gain)) in zip(slice_mut(out), zip(x, gain)) {
                         *out = x * inverse * gain;
                     }
@@ -44,11 +44,12 @@ impl Engine {
 }
 
 #[inline(always)]
-fn sum_of_squares<S: Simd>(simd: S, x: &[f32]) -> f32 {
+pub fn inverse_rms<S: Simd>(simd: S, x: &[f32], eps: f32) -> f32 {
     let (vectors, rest) = x.as_chunks();
     let mut sums = simd.splat(0.0);
     for vector in vectors {
         sums = simd.mul_add(simd.load(vector), simd.load(vector), sums);
     }
-    simd.sum(sums) + rest.iter().map(|x| x * x).sum::<f32>()
+    let squares = simd.sum(sums) + rest.iter().map(|x| x * x).sum::<f32>();
+    1.0 / (squares / x.len() as f32 + eps).sqrt()
 }

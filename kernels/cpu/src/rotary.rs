@@ -54,7 +54,7 @@ impl Engine {
 }
 
 #[inline(always)]
-fn turn(head: &mut [f32], cos: &[f32], sin: &[f32], pairing: Pairing) {
+pub fn turn(head: &mut [f32], cos: &[f32], sin: &[f32], pairing: Pairing) {
     let turned = |a: f32, b: f32, (cos, sin): (&f32, &f32)| (a * cos - b * sin, b * cos + a * sin);
     match pairing {
         Pairing::Adjacent => {

@@ -39,14 +39,24 @@ impl Engine {
     }
 }
 
+/// Where some queries' keys and values are.
+pub enum Context<'a, E> {
+    Paged(Paged<'a, E>),
+    /// A position is an index into `rows`, of which there is at least one. A value is its key's start.
+    Listed {
+        rows: &'a [&'a [E]],
+        value_width: usize,
+    },
+}
+
 /// What one sequence has cached for one key head.
-pub struct Context<'a, E> {
+pub struct Paged<'a, E> {
     keys: ArrayView3<'a, E>,
     values: ArrayView3<'a, E>,
     blocks: &'a [usize],
 }
 
-impl<'a, E: Element> Context<'a, E> {
+impl<'a, E: Element> Paged<'a, E> {
     pub fn new(keys: ArrayView4<'a, E>, values: ArrayView4<'a, E>, head: usize, blocks: &'a [usize]) -> Self {
         Self { keys: keys.index_axis_move(Axis(1), head), values: values.index_axis_move(Axis(1), head), blocks }
     }
@@ -102,6 +112,8 @@ impl<'a, E: Element> Context<'a, E> {
 /// Rows past the last one loaded hold leftovers, which must not reach a result.
 pub struct KeyTile<'a, 'c, E> {
     context: &'a Context<'c, E>,
+    key_width: usize,
+    value_width: usize,
     keys: &'a mut [Vector],
     /// Empty when the values are in the keys.
     values: &'a mut [Vector],
@@ -109,25 +121,29 @@ pub struct KeyTile<'a, 'c, E> {
 
 impl<'a, 'c, E: Element> KeyTile<'a, 'c, E> {
     pub fn new(context: &'a Context<'c, E>, [keys, values]: [&'a mut Scratch; 2]) -> Self {
-        let vectors = |cache: &ArrayView3<E>| TILE_KEYS * cache.dim().2.div_ceil(LANES);
-        let values = values.slice(if context.values_are_in_keys() { 0 } else { vectors(&context.values) });
-        Self { context, keys: keys.slice(vectors(&context.keys)), values }
+        let (key_width, value_width, values_are_in_keys) = match context {
+            Context::Paged(paged) => (paged.keys.dim().2, paged.values.dim().2, paged.values_are_in_keys()),
+            Context::Listed { rows, value_width } => (rows[0].len(), *value_width, true),
+        };
+        let vectors = |width: usize| TILE_KEYS * width.div_ceil(LANES);
+        let values = values.slice(if values_are_in_keys { 0 } else { vectors(value_width) });
+        Self { context, key_width, value_width, keys: keys.slice(vectors(key_width)), values }
     }
 
     pub fn key_width(&self) -> usize {
-        self.context.keys.dim().2
+        self.key_width
     }
 
     pub fn value_width(&self) -> usize {
-        self.context.values.dim().2
+        self.value_width
     }
 
-    /// The keys and the values of the tile at `position`.
+    /// The keys and the values of the tile at `position`. Listed rows lie apart, so `load` fetches those.
     #[inline(always)]
     pub fn upcoming(&self, position: usize) -> [Lookahead; 2] {
-        let Context { keys, values, .. } = self.context;
-        let values = if self.values.is_empty() { Lookahead::default() } else { self.context.tile_at(values, position) };
-        [self.context.tile_at(keys, position), values]
+        let Context::Paged(paged) = self.context else { return Default::default() };
+        let values = if self.values.is_empty() { Lookahead::default() } else { paged.tile_at(&paged.values, position) };
+        [paged.tile_at(&paged.keys, position), values]
     }
 
     /// Returns the keys and the values. It is one pass for each of `upcoming`.
@@ -138,11 +154,23 @@ impl<'a, 'c, E: Element> KeyTile<'a, 'c, E> {
         positions: &Range<usize>,
         upcoming: &mut [Lookahead; 2],
     ) -> (&[Vector], &[Vector]) {
-        self.context.read(simd, &self.context.keys, positions, self.keys, &mut upcoming[0]);
-        if self.values.is_empty() {
-            return (self.keys, self.keys);
+        match self.context {
+            Context::Paged(paged) => {
+                paged.read(simd, &paged.keys, positions, self.keys, &mut upcoming[0]);
+                if !self.values.is_empty() {
+                    paged.read(simd, &paged.values, positions, self.values, &mut upcoming[1]);
+                }
+            }
+            Context::Listed { rows, .. } => {
+                for (position, to) in zip(positions.clone(), self.keys.chunks_exact_mut(self.key_width.div_ceil(LANES)))
+                {
+                    if let Some(&next) = rows.get(position + TILE_KEYS) {
+                        Lookahead::new(next.as_ptr().cast(), size_of_val(next)).advance(simd);
+                    }
+                    widen(simd, rows[position], to);
+                }
+            }
         }
-        self.context.read(simd, &self.context.values, positions, self.values, &mut upcoming[1]);
-        (self.keys, self.values)
+        (self.keys, if self.values.is_empty() { self.keys } else { self.values })
     }
 }

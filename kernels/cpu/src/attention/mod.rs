@@ -1,22 +1,24 @@
-//! Causal attention over a paged cache.
+//! Attention over a paged cache: causal here, and over some of its rows in `sparse`.
 //!
 //! Query heads that share a key head are processed together, so that each cached row is read once
 //! for all of them. Keys are taken a tile at a time with a running softmax.
 
 mod cache;
 mod narrow;
+mod select;
+mod sparse;
 mod wide;
 
 use std::cell::RefCell;
 use std::iter::zip;
 use std::ops::Range;
-use std::sync::Mutex;
 
 use ndarray::{Array2, ArrayView3, ArrayView4, ArrayViewMut3, Axis, s};
 
-use self::cache::{Context, KeyTile};
+use self::cache::{Context, KeyTile, Paged};
 use crate::isa::{LANES, dispatch};
 use crate::math::exp;
+use crate::pieces::{Job, cut};
 use crate::scratch::Scratch;
 use crate::views::{slice, slice_mut};
 use crate::{Element, Engine};
@@ -71,12 +73,6 @@ struct Partial {
     weighted: Array2<f32>,
 }
 
-/// Collects the pieces of some queries' context, and writes their result once it has them all.
-struct Output<'a> {
-    out: ArrayViewMut3<'a, f32>,
-    pieces: Vec<Option<Partial>>,
-}
-
 thread_local!(static SCRATCH: RefCell<[Scratch; 4]> = RefCell::default());
 
 impl Engine {
@@ -114,24 +110,19 @@ impl Engine {
                         let queries = Queries { values: own, position, scale, window: window.unwrap_or(usize::MAX) };
                         let positions = queries.row(0).1.start..position + out.dim().0;
                         let size = if span.length == 1 { PIECE_KEYS } else { positions.end };
-                        let pieces: Vec<_> = cut(positions, size).collect();
-                        let output = Mutex::new(Output { out, pieces: pieces.iter().map(|_| None).collect() });
-                        jobs.push((queries, Context::new(keys, values, key_head, &span.blocks), pieces, output));
+                        let context = Context::Paged(Paged::new(keys, values, key_head, &span.blocks));
+                        jobs.push(Job { input: (queries, context), pieces: cut(positions, size).collect(), out });
                     }
                 }
             }
             (out, first_row) = (rest, first_row + span.length);
         }
 
-        let tasks = jobs.iter().flat_map(|job @ (_, _, pieces, _)| (0..pieces.len()).map(move |index| (job, index)));
-        self.pool.for_each(tasks, |((queries, context, pieces, output), index)| {
-            let partial = self.attend(queries, context, pieces[index].clone());
-            let mut output = output.lock().unwrap();
-            output.pieces[index] = Some(partial);
-            if output.pieces.iter().all(Option::is_some) {
-                dispatch!(self.isa, |_| output.finish());
-            }
-        });
+        self.run_pieces(
+            jobs,
+            |(queries, context), piece| self.attend(queries, context, piece),
+            |_, out, partials| self.merge(&partials, None, out),
+        );
     }
 
     fn attend<E: Element>(&self, queries: &Queries, context: &Context<E>, positions: Range<usize>) -> Partial {
@@ -144,12 +135,26 @@ impl Engine {
             })
         })
     }
-}
 
-/// Cuts at the multiples of `size`, so that a window's tiles line up with the cache's blocks.
-fn cut(positions: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> {
-    let Range { start, end } = positions;
-    (start - start % size..end).step_by(size).map(move |at| at.max(start)..end.min(at + size))
+    /// Writes the result of all of a context's pieces, and of a sink for each row.
+    fn merge(&self, pieces: &[Partial], sinks: Option<&[f32]>, out: &mut ArrayViewMut3<f32>) {
+        dispatch!(self.isa, |_| {
+            for (row, out) in out.rows_mut().into_iter().enumerate() {
+                let sink = sinks.map_or(f32::NEG_INFINITY, |sinks| sinks[row]);
+                let largest = pieces.iter().fold(sink, |largest, piece| largest.max(piece.largest[row]));
+                let share = |piece: &Partial| exp(piece.largest[row] - largest);
+                let total = pieces.iter().fold(exp(sink - largest), |sum, piece| sum + piece.total[row] * share(piece));
+                let out = slice_mut(out);
+                out.fill(0.0);
+                for piece in pieces {
+                    let weight = share(piece) / total;
+                    for (out, value) in zip(&mut *out, slice(piece.weighted.row(row))) {
+                        *out += weight * value;
+                    }
+                }
+            }
+        })
+    }
 }
 
 /// The part of a tile at `positions` that is among `visible`, as indices into the tile.
@@ -157,24 +162,4 @@ fn cut(positions: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize
 fn visible_part(positions: &Range<usize>, visible: Range<usize>) -> Range<usize> {
     let index = |position: usize| position.clamp(positions.start, positions.end) - positions.start;
     index(visible.start)..index(visible.end)
-}
-
-impl Output<'_> {
-    #[inline(always)]
-    fn finish(&mut self) {
-        let pieces: Vec<_> = self.pieces.drain(..).flatten().collect();
-        for (row, out) in self.out.rows_mut().into_iter().enumerate() {
-            let largest = pieces.iter().fold(f32::NEG_INFINITY, |largest, piece| largest.max(piece.largest[row]));
-            let share = |piece: &Partial| exp(piece.largest[row] - largest);
-            let total: f32 = pieces.iter().map(|piece| piece.total[row] * share(piece)).sum();
-            let out = slice_mut(out);
-            out.fill(0.0);
-            for piece in &pieces {
-                let weight = share(piece) / total;
-                for (out, value) in zip(&mut *out, slice(piece.weighted.row(row))) {
-                    *out += weight * value;
-                }
-            }
-        }
-    }
 }

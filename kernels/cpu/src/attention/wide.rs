@@ -97,7 +97,7 @@ fn attend_by<S: Simd, E: Element, const V: usize, const R: usize>(
 }
 
 #[inline(always)]
-fn score<S: Simd, const V: usize, const R: usize>(
+pub fn score<S: Simd, const V: usize, const R: usize>(
     simd: S,
     queries: &[[Vector; V]],
     keys: &[f32],

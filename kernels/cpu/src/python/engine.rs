@@ -10,6 +10,7 @@ use pyo3::buffer::PyBuffer;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
+use super::arguments::{Pooling, Rotation, Rows, StreamGates};
 use super::packed::{Experts, Matrix, Routing, Spans, expert};
 use super::tensor::{Scalar, Tensor};
 use crate::views::slice;
@@ -23,8 +24,9 @@ pub fn instruction_sets() -> Vec<&'static str> {
 /// Evaluates `$body` with `$element` as the float type of `$tensor`.
 macro_rules! by_element {
     ($tensor:expr, |$element:ident| $body:expr) => {{
-        let py = $tensor.py();
-        let dtype = $tensor.getattr(pyo3::intern!(py, "dtype"))?;
+        let tensor = &$tensor;
+        let py = tensor.py();
+        let dtype = tensor.getattr(pyo3::intern!(py, "dtype"))?;
         if dtype.is(<bf16 as Scalar>::dtype(py)?) {
             type $element = bf16;
             $body
@@ -137,10 +139,23 @@ impl Engine {
         })
     }
 
-    fn route(&self, py: Python, logits: Floats<Ix2>, routing: Py<Routing>, choice: Choice) -> PyResult<()> {
+    fn route(
+        &self,
+        py: Python,
+        logits: Floats<Ix2>,
+        routing: Py<Routing>,
+        given: Option<Tensor<i64, Ix2>>,
+        choice: Choice,
+    ) -> PyResult<()> {
         let (mut ids, mut weights) = choice;
         self.submit(py, move |engine, _| {
-            engine.route(logits.view(), &routing.get().0, ids.view_mut(), weights.view_mut())
+            engine.route(
+                logits.view(),
+                &routing.get().0,
+                given.as_ref().map(Tensor::view),
+                ids.view_mut(),
+                weights.view_mut(),
+            )
         })
     }
 
@@ -153,9 +168,10 @@ impl Engine {
         mut out: Floats<Ix2>,
     ) -> PyResult<()> {
         self.submit(py, move |engine, _| {
-            let Experts { routed, shared } = experts.get();
+            let Experts { routed, shared, limit } = experts.get();
+            let shared = shared.as_ref().map(|shared| expert(shared, *limit));
             let choice = choice.as_ref().map(|(ids, weights)| (ids.view(), weights.view()));
-            engine.experts(x.view(), choice, |id| expert(&routed[id]), shared.as_ref().map(expert), out.view_mut())
+            engine.experts(x.view(), choice, |id| expert(&routed[id], *limit), shared, out.view_mut())
         })
     }
 
@@ -176,6 +192,24 @@ impl Engine {
         self.submit(py, move |engine, _| {
             engine.rms_norm(x.view(), residual.as_mut().map(Tensor::view_mut), slice(gain.view()), eps, out.view_mut())
         })
+    }
+
+    fn read_streams(
+        &self,
+        py: Python,
+        streams: Floats<Ix3>,
+        logits: Floats<Ix2>,
+        gates: StreamGates,
+        mut out: Floats<Ix2>,
+        mut mixing: Floats<Ix2>,
+    ) -> PyResult<()> {
+        self.submit(py, move |engine, _| {
+            engine.read_streams(streams.view(), logits.view(), &gates.view(), out.view_mut(), mixing.view_mut())
+        })
+    }
+
+    fn write_streams(&self, py: Python, mut streams: Floats<Ix3>, y: Floats<Ix2>, mixing: Floats<Ix2>) -> PyResult<()> {
+        self.submit(py, move |engine, _| engine.write_streams(streams.view_mut(), y.view(), mixing.view()))
     }
 
     fn angles(
@@ -225,6 +259,58 @@ impl Engine {
             self.submit(caches[0].py(), move |engine, replayed| {
                 let spans = &replayed.unwrap_or(spans.get()).0;
                 engine.attention(queries.view(), (keys.view(), values.view()), spans, scale, window, out.view_mut())
+            })
+        })
+    }
+
+    fn compress(
+        &self,
+        py: Python,
+        projections: &Bound<PyAny>,
+        pooling: Pooling,
+        rotation: Rotation,
+        entries: &Bound<PyAny>,
+    ) -> PyResult<()> {
+        by_element!(projections.getattr("cache")?, |P| by_element!(entries.getattr("cache")?, |E| {
+            let (projections, mut entries) = (Rows::<P>::new(projections)?, Rows::<E>::new(entries)?);
+            self.submit(py, move |engine, _| {
+                engine.compress(projections.view(), &pooling.view(&rotation), entries.view_mut())
+            })
+        }))
+    }
+
+    fn select_rows(
+        &self,
+        py: Python,
+        queries: Floats<Ix3>,
+        weights: Floats<Ix2>,
+        keys: &Bound<PyAny>,
+        mut chosen: Tensor<i32, Ix2>,
+    ) -> PyResult<()> {
+        by_element!(keys.getattr("cache")?, |E| {
+            let keys = Rows::<E>::new(keys)?;
+            self.submit(py, move |engine, _| {
+                engine.select_rows(queries.view(), weights.view(), keys.view(), chosen.view_mut())
+            })
+        })
+    }
+
+    fn sparse_attention(
+        &self,
+        py: Python,
+        queries: Floats<Ix3>,
+        sources: Vec<Bound<PyAny>>,
+        scale: f32,
+        sinks: Option<Floats<Ix1>>,
+        mut out: Floats<Ix3>,
+    ) -> PyResult<()> {
+        let first = sources.first().ok_or_else(|| PyValueError::new_err("attention needs a source"))?;
+        by_element!(first.getattr("cache")?, |E| {
+            let sources = sources.iter().map(Rows::<E>::new).collect::<PyResult<Vec<_>>>()?;
+            self.submit(py, move |engine, _| {
+                let sources: Vec<_> = sources.iter().map(Rows::view).collect();
+                let sinks = sinks.as_ref().map(|sinks| slice(sinks.view()));
+                engine.sparse_attention(queries.view(), &sources, scale, sinks, out.view_mut())
             })
         })
     }

@@ -1,5 +1,6 @@
 //! `text_generation_kernels._native`. Its stub file lists the same signatures.
 
+mod arguments;
 mod engine;
 mod packed;
 mod tensor;

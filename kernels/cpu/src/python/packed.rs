@@ -1,5 +1,6 @@
 //! What Python prepares once, and hands to many ops.
 
+use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
 use crate::{Expert, Scoring, Span};
@@ -22,18 +23,19 @@ pub type ExpertMatrices = [Py<Matrix>; 3];
 pub struct Experts {
     pub routed: Vec<ExpertMatrices>,
     pub shared: Option<ExpertMatrices>,
+    pub limit: f32,
 }
 
 #[pymethods]
 impl Experts {
     #[new]
-    fn new(routed: Vec<ExpertMatrices>, shared: Option<ExpertMatrices>) -> Self {
-        Self { routed, shared }
+    fn new(routed: Vec<ExpertMatrices>, shared: Option<ExpertMatrices>, limit: f32) -> Self {
+        Self { routed, shared, limit }
     }
 }
 
-pub fn expert([gate, up, down]: &ExpertMatrices) -> Expert<'_> {
-    Expert { gate: &gate.get().0, up: &up.get().0, down: &down.get().0 }
+pub fn expert([gate, up, down]: &ExpertMatrices, limit: f32) -> Expert<'_> {
+    Expert { gate: &gate.get().0, up: &up.get().0, down: &down.get().0, limit }
 }
 
 #[pyclass(frozen)]
@@ -43,16 +45,21 @@ pub struct Routing(pub crate::Routing);
 impl Routing {
     #[new]
     fn new(
-        sigmoid: bool,
+        scoring: &str,
         bias: Option<Vec<f32>>,
         groups: usize,
         kept_groups: usize,
         group_score_terms: usize,
         normalize: bool,
         scale: f32,
-    ) -> Self {
-        let scoring = if sigmoid { Scoring::Sigmoid } else { Scoring::Softmax };
-        Self(crate::Routing { scoring, bias, groups, kept_groups, group_score_terms, normalize, scale })
+    ) -> PyResult<Self> {
+        let scoring = match scoring {
+            "softmax" => Scoring::Softmax,
+            "sigmoid" => Scoring::Sigmoid,
+            "sqrtsoftplus" => Scoring::SqrtSoftplus,
+            other => return Err(PyValueError::new_err(format!("there is no scoring {other}"))),
+        };
+        Ok(Self(crate::Routing { scoring, bias, groups, kept_groups, group_score_terms, normalize, scale }))
     }
 }
 

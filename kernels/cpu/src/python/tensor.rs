@@ -28,7 +28,8 @@ macro_rules! scalars {
         }
     )*};
 }
-scalars!(f32: "float32", bf16: "bfloat16", f16: "float16", i64: "int64", u32: "uint32", u8: "uint8", i8: "int8");
+scalars!(f32: "float32", bf16: "bfloat16", f16: "float16");
+scalars!(i64: "int64", i32: "int32", u32: "uint32", u8: "uint8", i8: "int8");
 
 /// A CPU tensor of `T` with `D`'s number of axes.
 ///

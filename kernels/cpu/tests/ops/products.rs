@@ -203,7 +203,8 @@ fn experts_are_weighted_and_summed() {
     for (isa, engine) in engines(Precision::Exact) {
         let packed =
             weights.each_ref().map(|three| three.each_ref().map(|one| engine.pack(&Source::F32(one.view()), None)));
-        let expert = |id: usize| Expert { gate: &packed[id][0], up: &packed[id][1], down: &packed[id][2] };
+        let expert =
+            |id: usize| Expert { gate: &packed[id][0], up: &packed[id][1], down: &packed[id][2], limit: f32::INFINITY };
         let mut out = Array2::from_elem((3, 50), f32::NAN);
         engine.experts(x.view(), Some((ids.view(), shares.view())), expert, Some(expert(2)), out.view_mut());
         assert_close(out.view(), expected.view(), 1e-5, isa);
