@@ -52,6 +52,8 @@ pub async fn serve(model: Model, args: ServeArgs, caps: Caps) -> Result<()> {
     let config = scheduler::Config {
         block_size: shard.block_size as usize,
         num_blocks: shard.num_blocks as usize,
+        recent_reach: shard.recent_reach as usize,
+        num_recent_blocks: shard.num_recent_blocks as usize,
         step_budget: args.max_batch_prefill_tokens,
         steps_in_flight: if args.no_overlap { 1 } else { 2 },
         max_drafts: args.speculate,

@@ -24,13 +24,22 @@ impl PrefixHash {
     }
 }
 
+/// What a cached block that nobody holds is worth.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Worth {
+    /// Less than the memory that an untouched block would take.
+    #[default]
+    Little,
+    Keeping,
+}
+
 #[derive(Default)]
 struct Block {
     holders: u32,
     /// Set while the prefix cache lists this block.
     hash: Option<PrefixHash>,
     /// The block's key in `BlockPool::evictable`, while it is there.
-    idle_since: u64,
+    eviction_order: (Worth, u64),
 }
 
 /// How many blocks are in each state.
@@ -50,8 +59,8 @@ pub struct BlockPool {
     blocks: Vec<Block>,
     /// Unheld blocks with nothing worth keeping.
     free: Vec<BlockId>,
-    /// Unheld blocks that the prefix cache lists, least recently used first.
-    evictable: BTreeMap<u64, BlockId>,
+    /// Unheld blocks that the prefix cache lists, by worth and then least recently used first.
+    evictable: BTreeMap<(Worth, u64), BlockId>,
     by_hash: HashMap<PrefixHash, BlockId>,
     releases: u64,
 }
@@ -69,6 +78,10 @@ impl BlockPool {
         }
     }
 
+    pub fn capacity(&self) -> usize {
+        self.capacity
+    }
+
     /// How many times `allocate` can be called.
     pub fn available(&self) -> usize {
         self.free.len() + (self.capacity - self.blocks.len()) + self.evictable.len()
@@ -81,9 +94,10 @@ impl BlockPool {
 
     /// Takes a block to write to. Panics if none is `available`.
     pub fn allocate(&mut self) -> BlockId {
+        let least_worth = self.evictable.first_key_value().map(|(&(worth, _), _)| worth);
         let id = if let Some(id) = self.free.pop() {
             id
-        } else if self.blocks.len() < self.capacity {
+        } else if self.blocks.len() < self.capacity && least_worth != Some(Worth::Little) {
             self.blocks.push(Block::default());
             (self.blocks.len() - 1) as BlockId
         } else {
@@ -108,7 +122,7 @@ impl BlockPool {
     pub fn share(&mut self, id: BlockId) {
         let block = &mut self.blocks[id as usize];
         if block.holders == 0 {
-            self.evictable.remove(&block.idle_since);
+            self.evictable.remove(&block.eviction_order);
         }
         block.holders += 1;
     }
@@ -130,8 +144,17 @@ impl BlockPool {
         }
     }
 
+    /// Takes the block with these contents out of the prefix cache, held or not.
+    pub fn forget(&mut self, hash: &PrefixHash) {
+        if let Some(&id) = self.by_hash.get(hash) {
+            self.share(id);
+            self.unpublish(id);
+            self.release(&[id], Worth::Little);
+        }
+    }
+
     /// Gives up the holds of one block table.
-    pub fn release(&mut self, table: &[BlockId]) {
+    pub fn release(&mut self, table: &[BlockId], worth: Worth) {
         // Last block first, so that eviction shortens a prefix and never cuts off its start.
         for &id in table.iter().rev() {
             let block = &mut self.blocks[id as usize];
@@ -141,8 +164,8 @@ impl BlockPool {
             }
             if block.hash.is_some() {
                 self.releases += 1;
-                block.idle_since = self.releases;
-                self.evictable.insert(self.releases, id);
+                block.eviction_order = (worth, self.releases);
+                self.evictable.insert(block.eviction_order, id);
             } else {
                 self.free.push(id);
             }
@@ -186,7 +209,7 @@ mod tests {
             table.push(block);
             hashes.push(hash);
         }
-        pool.release(&table);
+        pool.release(&table, Worth::Keeping);
         hashes
     }
 
@@ -194,7 +217,7 @@ mod tests {
     fn a_freed_block_is_reused_before_an_untouched_one() {
         let mut pool = BlockPool::new(u32::MAX as usize, true);
         let (first, second) = (pool.allocate(), pool.allocate());
-        pool.release(&[first]);
+        pool.release(&[first], Worth::Keeping);
         assert_eq!([pool.allocate(), pool.allocate()], [first, second + 1]);
     }
 
@@ -205,7 +228,7 @@ mod tests {
         let stale = cache(&mut pool, &[3, 4]);
         let table = pool.find_prefix(&reused);
         table.iter().for_each(|&id| pool.share(id));
-        pool.release(&table);
+        pool.release(&table, Worth::Keeping);
 
         pool.allocate();
         assert_eq!(pool.find_prefix(&reused).len(), 2);

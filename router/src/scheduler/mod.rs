@@ -5,6 +5,7 @@
 //! There is no I/O, clock or lock here. `docs/scheduler.md` gives the rules and their reasons.
 
 mod blocks;
+mod cache;
 mod drafts;
 mod sequence;
 #[cfg(test)]
@@ -13,7 +14,8 @@ mod tests;
 use std::collections::VecDeque;
 use std::mem;
 
-use self::blocks::{BlockId, BlockPool, Usage};
+use self::blocks::Usage;
+use self::cache::{Cache, Hit};
 use self::sequence::{Running, Sequence};
 use crate::protocol::{Chunk, ChunkResult, Sampling, StepReply, StepRequest, Token};
 
@@ -26,6 +28,9 @@ pub type SequenceId = u64;
 pub struct Config {
     pub block_size: usize,
     pub num_blocks: usize,
+    /// How many blocks back a position reads recent blocks, if there are any. There must be more of them than that.
+    pub recent_reach: usize,
+    pub num_recent_blocks: usize,
     /// The most positions that one step computes.
     pub step_budget: usize,
     /// How many steps may be planned and not yet committed.
@@ -96,7 +101,7 @@ pub struct MismatchedReply(u64);
 
 pub struct Scheduler {
     config: Config,
-    pool: BlockPool,
+    cache: Cache,
     /// Preempted sequences, then new ones in order of arrival.
     waiting: VecDeque<Sequence>,
     /// In order of admission. Only the last can be part-way through its prompt, since nothing is
@@ -116,7 +121,7 @@ impl Scheduler {
     pub fn new(config: Config) -> Self {
         Self {
             config,
-            pool: BlockPool::new(config.num_blocks, config.caches_prefixes),
+            cache: Cache::new(&config),
             waiting: VecDeque::new(),
             running: Vec::new(),
             released: Vec::new(),
@@ -145,7 +150,7 @@ impl Scheduler {
 
     pub fn load(&self) -> Load {
         let (waiting, running) = (self.waiting.len(), self.running.len());
-        Load { waiting, running, blocks: self.pool.usage(), preemptions: self.preemptions }
+        Load { waiting, running, blocks: self.cache.lasting.usage(), preemptions: self.preemptions }
     }
 
     /// What has happened to sequences since the last call.
@@ -162,21 +167,24 @@ impl Scheduler {
         let mut budget = self.config.step_budget;
         let mut index = 0;
         while budget > 0 && (index < self.running.len() || self.admit(&mut step)) {
-            let length = self.running[index].gap().min(budget);
-            if length > 0 {
-                if !self.make_room(index, length) {
+            let wanted = self.running[index].gap().min(budget);
+            if wanted > 0 {
+                // Recent blocks come back as steps are committed, so a lack of them shortens or delays a chunk.
+                let room = self.cache.recent_room().map_or(wanted, |blocks| self.running[index].room(blocks));
+                let length = wanted.min(room);
+                if length == 0 || !self.make_room(index, length) {
                     // With no room for what is needed, there is none for drafts.
                     budget = 0;
                     break;
                 }
-                step.chunks.push(self.running[index].plan(length, &mut self.pool));
-                budget -= length;
+                step.chunks.push(self.running[index].plan(length, &mut self.cache));
+                budget = if length < wanted { 0 } else { budget - length };
             }
             index += 1;
         }
-        drafts::allow(self.config.max_drafts, budget, &mut step.chunks, &mut self.running, &mut self.pool);
+        drafts::allow(self.config.max_drafts, budget, &mut step.chunks, &mut self.running, &mut self.cache);
         step.released = mem::take(&mut self.released);
-        if step.chunks.is_empty() && step.released.is_empty() {
+        if step.chunks.is_empty() && step.admitted.is_empty() && step.released.is_empty() {
             return None;
         }
         self.next_step += 1;
@@ -188,7 +196,7 @@ impl Scheduler {
     /// or must wait to see which blocks the drafts in flight give back.
     fn make_room(&mut self, index: usize, length: usize) -> bool {
         while let Some(running) = self.running.get(index) {
-            if running.blocks_short(length) <= self.pool.available() {
+            if running.blocks_short(length) <= self.cache.lasting.available() {
                 return true;
             }
             if self.in_flight.iter().flatten().any(|chunk| chunk.max_drafts > 0) {
@@ -205,7 +213,7 @@ impl Scheduler {
 
     /// Moves the first waiting sequence that fits, and may go next, to the end of `running`.
     fn admit(&mut self, step: &mut StepRequest) -> bool {
-        if self.running.len() >= self.config.max_running {
+        if self.running.len() >= self.config.max_running.min(self.cache.most_sequences()) {
             return false;
         }
         // Whoever passes anyone passes the head too, so nobody has less patience than the head.
@@ -224,24 +232,21 @@ impl Scheduler {
         }
         let mut sequence = self.waiting.remove(place).expect("it was just found");
         if !mem::replace(&mut sequence.has_started, true) {
-            let cached_tokens = cached.len() * self.config.block_size;
+            let cached_tokens = cached.lasting.len() * self.config.block_size;
             self.events.push((sequence.id, Event::Started { cached_tokens }));
         }
-        for &block in &cached {
-            self.pool.share(block);
-        }
         step.admitted.push(sequence.admission());
-        self.running.push(Running::new(sequence, step.step_id, cached));
+        self.running.push(Running::new(sequence, step.step_id, cached, &mut self.cache));
         true
     }
 
     /// A sequence fits if all its known tokens do, with a block to spare for each running
     /// sequence: one admitted into less would soon be preempted.
-    fn cached_prefix_if_fits(&self, sequence: &Sequence) -> Option<Vec<BlockId>> {
-        let cached = self.pool.find_prefix(sequence.reusable_prefix());
-        let shared = cached.iter().filter(|&&block| self.pool.is_held(block)).count();
+    fn cached_prefix_if_fits(&self, sequence: &Sequence) -> Option<Hit> {
+        let cached = self.cache.find_prefix(sequence.reusable_prefix());
+        let shared = cached.lasting.iter().filter(|&&block| self.cache.lasting.is_held(block)).count();
         let needed = sequence.blocks_needed() - shared + self.running.len();
-        (needed <= self.pool.available()).then_some(cached)
+        (needed <= self.cache.lasting.available()).then_some(cached)
     }
 
     /// Takes in the reply to the oldest step in flight.
@@ -267,15 +272,12 @@ impl Scheduler {
         let running = &mut self.running[index];
         let mut events = Vec::new();
         if result.error.is_none() || !result.sampled.is_empty() {
-            let progress = running.commit(chunk, result.prompt, result.sampled, &mut self.pool);
+            let progress = running.commit(chunk, result.prompt, result.sampled, &mut self.cache);
             events.extend(progress.into_iter().map(Event::Progress));
         }
         // A failure after the answer's end is at a position that only a draft would have reached.
         if let Some(message) = result.error.filter(|_| !events.iter().any(Event::is_last)) {
-            // Blocks that it only read go too: one of them may be why it failed.
-            for &block in &running.blocks {
-                self.pool.unpublish(block);
-            }
+            running.fail(&mut self.cache);
             events.push(Event::Failed(message));
         }
         if events.iter().any(Event::is_last) {
@@ -291,8 +293,8 @@ impl Scheduler {
     /// Frees a running sequence's blocks. A step in flight may still write to them, which is safe:
     /// shards run steps in order, so the next owner writes later, and never to a published block.
     fn retire(&mut self, index: usize) -> Sequence {
-        let running = self.running.remove(index);
-        self.pool.release(&running.blocks);
+        let mut running = self.running.remove(index);
+        self.cache.truncate(&mut running.table, 0);
         self.released.push(running.sequence.id);
         running.sequence
     }

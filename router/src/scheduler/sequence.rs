@@ -2,7 +2,8 @@
 
 use std::mem;
 
-use super::blocks::{BlockId, BlockPool, PrefixHash};
+use super::blocks::PrefixHash;
+use super::cache::{Cache, Hit, Table};
 use super::{End, MAX_OVERTAKES, Progress, Request, SequenceId};
 use crate::protocol::{Admission, Chunk, Sampling, Token};
 
@@ -103,8 +104,8 @@ pub struct Running {
     /// Results of earlier steps belong to a run that was preempted.
     pub first_step: u64,
     /// Just enough for `planned`.
-    pub blocks: Vec<BlockId>,
-    /// How much of `blocks` the shards have been told of.
+    pub table: Table,
+    /// How much of `table` the shards have been told of.
     blocks_sent: usize,
     /// How many more the shards' table has, which have since gone back to the pool.
     blocks_dropped: usize,
@@ -117,18 +118,10 @@ pub struct Running {
 }
 
 impl Running {
-    pub fn new(sequence: Sequence, first_step: u64, blocks: Vec<BlockId>) -> Self {
-        let computed = blocks.len() * sequence.block_size;
-        Self {
-            sequence,
-            first_step,
-            blocks,
-            blocks_sent: 0,
-            blocks_dropped: 0,
-            computed,
-            planned: computed,
-            awaited: 0,
-        }
+    pub fn new(sequence: Sequence, first_step: u64, hit: Hit, cache: &mut Cache) -> Self {
+        let computed = hit.lasting.len() * sequence.block_size;
+        let table = cache.open(hit, (sequence.prompt_length - 1) / sequence.block_size);
+        Self { sequence, first_step, table, blocks_sent: 0, blocks_dropped: 0, computed, planned: computed, awaited: 0 }
     }
 
     fn known(&self) -> usize {
@@ -140,61 +133,64 @@ impl Running {
         self.known().min(self.sequence.last_needed()) - self.planned
     }
 
-    /// How many more blocks it takes to compute `length` more positions.
-    pub fn blocks_short(&self, length: usize) -> usize {
-        (self.planned + length).div_ceil(self.sequence.block_size) - self.blocks.len()
+    /// How many more positions fit, given `spare_blocks` more.
+    pub fn room(&self, spare_blocks: usize) -> usize {
+        (self.table.lasting.len() + spare_blocks) * self.sequence.block_size - self.planned
     }
 
-    /// Plans the next `length` positions. The pool must have the blocks for them.
-    pub fn plan(&mut self, length: usize, pool: &mut BlockPool) -> Chunk {
+    /// How many more blocks it takes to compute `length` more positions.
+    pub fn blocks_short(&self, length: usize) -> usize {
+        (self.planned + length).div_ceil(self.sequence.block_size) - self.table.lasting.len()
+    }
+
+    /// Plans the next `length` positions. The cache must have the blocks for them.
+    pub fn plan(&mut self, length: usize, cache: &mut Cache) -> Chunk {
         let (start, end) = (self.planned, self.planned + length);
-        let new_blocks = self.grow(length, pool);
         let unscored = &self.sequence.unscored;
-        let chunk = Chunk {
+        let mut chunk = Chunk {
             sequence_id: self.sequence.id,
             start: start as u32,
             length: length as u32,
-            new_blocks,
             sample: end == self.known() && end < self.sequence.max_length,
             score_prompt: start.max(unscored.start) < end.min(unscored.end),
-            max_drafts: 0,
             dropped_blocks: mem::take(&mut self.blocks_dropped) as u32,
+            ..Default::default()
         };
+        self.grow(&mut chunk, length, cache);
         self.awaited += usize::from(chunk.sample);
         chunk
     }
 
     /// How many drafts could follow the chunk just planned, given up to `spare_blocks` more.
     pub fn room_for_drafts(&self, spare_blocks: usize) -> usize {
-        let capacity = (self.blocks.len() + spare_blocks) * self.sequence.block_size;
         // One position is left, so that the next step can be planned before this one is answered.
-        capacity.min(self.sequence.last_needed() - 1).saturating_sub(self.planned)
+        self.room(spare_blocks).min((self.sequence.last_needed() - 1).saturating_sub(self.planned))
     }
 
     /// Adds room for `count` drafts to the chunk just planned.
-    pub fn plan_drafts(&mut self, chunk: &mut Chunk, count: usize, pool: &mut BlockPool) {
-        chunk.new_blocks.extend(self.grow(count, pool));
+    pub fn plan_drafts(&mut self, chunk: &mut Chunk, count: usize, cache: &mut Cache) {
+        self.grow(chunk, count, cache);
         chunk.max_drafts = count as u32;
         self.awaited += count;
     }
 
-    /// Takes blocks for `length` more positions. Returns those that the shards have yet to hear of.
-    fn grow(&mut self, length: usize, pool: &mut BlockPool) -> Vec<BlockId> {
+    /// Takes blocks for `length` more positions, and lists in `chunk` those that the shards have yet to hear of.
+    fn grow(&mut self, chunk: &mut Chunk, length: usize, cache: &mut Cache) {
         for _ in 0..self.blocks_short(length) {
-            self.blocks.push(pool.allocate());
+            cache.grow(&mut self.table);
         }
         self.planned += length;
-        let sent = mem::replace(&mut self.blocks_sent, self.blocks.len());
-        self.blocks[sent..].to_vec()
+        let sent = mem::replace(&mut self.blocks_sent, self.table.lasting.len());
+        chunk.new_blocks.extend(&self.table.lasting[sent..]);
+        chunk.new_recent_blocks.extend(self.table.recent.iter().skip(sent));
     }
 
     /// Gives back `length` positions that were planned for drafts, and hold no token of the answer.
-    fn shrink(&mut self, length: usize, pool: &mut BlockPool) {
+    fn shrink(&mut self, length: usize, cache: &mut Cache) {
         self.planned -= length;
-        let dropped = self.blocks.split_off(self.planned.div_ceil(self.sequence.block_size));
-        pool.release(&dropped);
-        self.blocks_sent -= dropped.len();
-        self.blocks_dropped += dropped.len();
+        let kept = self.planned.div_ceil(self.sequence.block_size);
+        cache.truncate(&mut self.table, kept);
+        self.blocks_dropped += mem::replace(&mut self.blocks_sent, kept) - kept;
     }
 
     /// Takes in the results of a chunk, as far as the end of the answer.
@@ -203,21 +199,21 @@ impl Running {
         chunk: &Chunk,
         scores: Vec<Token>,
         sampled: Vec<Token>,
-        pool: &mut BlockPool,
+        cache: &mut Cache,
     ) -> Vec<Progress> {
         let mut scored = self.sequence.take_new_scores(self.computed, scores);
-        self.advance(self.computed + chunk.length as usize, pool);
+        self.advance(self.computed + chunk.length as usize, cache);
         let Some(accepted) = sampled.len().checked_sub(1) else {
             let end = (self.computed == self.sequence.max_length).then_some(End::Length);
             return vec![Progress { scored, sampled: None, was_drafted: false, end }];
         };
         self.awaited -= chunk.most_sampled();
-        self.shrink(chunk.max_drafts as usize - accepted, pool);
+        self.shrink(chunk.max_drafts as usize - accepted, cache);
 
         let mut progress = Vec::new();
         for (index, token) in sampled.into_iter().enumerate() {
             // This token came from the row of the one before it, which is therefore in the cache.
-            self.advance(self.sequence.tokens.len(), pool);
+            self.advance(self.sequence.tokens.len(), cache);
             let (end, was_drafted) = (self.sequence.push(token.id), index < accepted);
             progress.push(Progress { scored: mem::take(&mut scored), sampled: Some(token), was_drafted, end });
             if end.is_some() {
@@ -227,11 +223,16 @@ impl Running {
         progress
     }
 
+    /// Blocks that it only read go too: one of them may be why it failed.
+    pub fn fail(&self, cache: &mut Cache) {
+        cache.unpublish(&self.table, &self.sequence.hashes);
+    }
+
     /// Moves `computed` on, and offers the blocks that this fills to the prefix cache.
-    fn advance(&mut self, computed: usize, pool: &mut BlockPool) {
+    fn advance(&mut self, computed: usize, cache: &mut Cache) {
         let size = self.sequence.block_size;
         for index in self.computed / size..computed / size {
-            pool.publish(self.blocks[index], self.sequence.hashes[index]);
+            cache.complete(&mut self.table, index, self.sequence.hashes[index]);
         }
         self.computed = computed;
     }

@@ -11,12 +11,16 @@ use super::*;
 const ROOMY: Config = Config {
     block_size: 4,
     num_blocks: 64,
+    recent_reach: 0,
+    num_recent_blocks: 0,
     step_budget: 64,
     steps_in_flight: 2,
     max_drafts: 0,
     max_running: usize::MAX,
     caches_prefixes: true,
 };
+
+const WITH_RECENT: Config = Config { recent_reach: 2, num_recent_blocks: 64, step_budget: 8, ..ROOMY };
 
 /// A request whose prompt is one token repeated.
 fn request(token: u32, prompt_length: usize, max_new_tokens: usize) -> Request {
@@ -44,10 +48,21 @@ enum Action {
 /// Caches from barely one request's worth to a few, so that eviction and preemption are constant.
 fn any_config() -> impl Strategy<Value = Config> {
     let options = (prop_oneof![Just(0), 1..8_usize], 1..12_usize, prop::bool::weighted(0.9));
-    (1..=5_usize, 32..80_usize, 1..24_usize, 1..=2_usize, options).prop_map(
-        |(block_size, tokens, step_budget, steps_in_flight, (max_drafts, max_running, caches_prefixes))| {
-            let num_blocks = tokens.div_ceil(block_size);
-            Config { block_size, num_blocks, step_budget, steps_in_flight, max_drafts, max_running, caches_prefixes }
+    let recent = prop_oneof![Just((0, 0)), (1..=3_usize, 1..16_usize)];
+    (1..=5_usize, 32..80_usize, 1..24_usize, 1..=2_usize, options, recent).prop_map(
+        |(block_size, tokens, step_budget, steps_in_flight, options, (recent_reach, more))| {
+            let (max_drafts, max_running, caches_prefixes) = options;
+            Config {
+                block_size,
+                num_blocks: tokens.div_ceil(block_size),
+                recent_reach,
+                num_recent_blocks: recent_reach + more,
+                step_budget,
+                steps_in_flight,
+                max_drafts,
+                max_running,
+                caches_prefixes,
+            }
         },
     )
 }
@@ -83,7 +98,7 @@ fn any_action() -> impl Strategy<Value = Action> {
 }
 
 proptest! {
-    #![proptest_config(crate::fixed_seed(600))]
+    #![proptest_config(crate::fixed_seed(1200))]
 
     #[test]
     fn any_traffic_gives_each_request_its_solo_answer(
@@ -155,6 +170,35 @@ fn a_cached_prefix_is_skipped_unless_its_logits_are_needed() {
         assert_eq!(simulation.clients[&id].cached_tokens, cached);
         assert_eq!(simulation.shard.positions_computed - before, length - cached);
     }
+}
+
+#[test]
+fn a_long_sequence_touches_no_more_recent_blocks_than_a_shorter_one() {
+    let touched = [100, 200].map(|length| {
+        let mut simulation = Simulation::new(WITH_RECENT);
+        simulation.submit(request(1, length, length / 4));
+        simulation.finish();
+        simulation.shard.recent.keys().max().unwrap() / ROOMY.block_size + 1
+    });
+    // Two steps of two blocks, and two blocks behind them.
+    assert_eq!(touched, [6, 6]);
+}
+
+#[test]
+fn recent_blocks_are_kept_where_prompts_and_answers_end_and_where_they_have_parted() {
+    let mut simulation = Simulation::new(WITH_RECENT);
+    let mut run = |prompt: &[u32]| {
+        let id = simulation.submit(Request { prompt: prompt.to_vec(), ..request(0, 0, 20) });
+        simulation.finish();
+        let client = &simulation.clients[&id];
+        (client.cached_tokens, client.answer.iter().map(|token| token.id).collect::<Vec<_>>())
+    };
+    let [first, second, third] = [0, 1, 2].map(|question| [vec![1; 40], vec![2, question], vec![0; 40]].concat());
+    let (_, answer) = run(&first);
+    assert_eq!(run(&second).0, 0);
+    assert_eq!(run(&third).0, 40);
+    assert_eq!(run(&first).0, 80);
+    assert_eq!(run(&[first, answer].concat()).0, 100);
 }
 
 #[test]

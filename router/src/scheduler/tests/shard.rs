@@ -3,6 +3,7 @@
 
 use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::iter::zip;
 
 use crate::protocol::{Admission, Chunk, ChunkResult, StepReply, StepRequest, Token};
 use crate::scheduler::{Config, Request};
@@ -71,6 +72,8 @@ struct Sequence {
     admission: Admission,
     /// Where each position's entry is in the cache.
     slots: Vec<usize>,
+    /// Where its copy is among the recent blocks, if there are any.
+    recent_slots: Vec<usize>,
     /// Where its last chunk ended, with its accepted drafts.
     computed: Option<usize>,
     failed: bool,
@@ -85,6 +88,8 @@ impl Sequence {
 pub struct Shard {
     config: Config,
     cache: Vec<u64>,
+    /// Only the slots that were ever written.
+    pub recent: HashMap<usize, u64>,
     sequences: HashMap<u64, Sequence>,
     pub steps: usize,
     pub admissions: usize,
@@ -94,7 +99,8 @@ pub struct Shard {
 impl Shard {
     pub fn new(config: Config) -> Self {
         let cache = vec![SPOILED; config.num_blocks * config.block_size];
-        Self { config, cache, sequences: HashMap::new(), steps: 0, admissions: 0, positions_computed: 0 }
+        let (recent, sequences) = Default::default();
+        Self { config, cache, recent, sequences, steps: 0, admissions: 0, positions_computed: 0 }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -108,7 +114,8 @@ impl Shard {
         for admission in step.admitted {
             self.admissions += 1;
             let id = admission.sequence_id;
-            let sequence = Sequence { admission, slots: Vec::new(), computed: None, failed: false };
+            let sequence =
+                Sequence { admission, slots: Vec::new(), recent_slots: Vec::new(), computed: None, failed: false };
             assert!(self.sequences.insert(id, sequence).is_none(), "{id} was admitted twice");
         }
         let positions: usize = step.chunks.iter().map(|chunk| (chunk.length + chunk.max_drafts) as usize).sum();
@@ -118,13 +125,13 @@ impl Shard {
 
         for chunk in &step.chunks {
             let size = self.config.block_size;
-            let slots = chunk.new_blocks.iter().flat_map(|&block| {
-                let first = block as usize * size;
-                first..first + size
-            });
-            let table = &mut self.sequences.get_mut(&chunk.sequence_id).unwrap().slots;
-            table.truncate(table.len() - chunk.dropped_blocks as usize * size);
-            table.extend(slots);
+            let Sequence { slots, recent_slots, .. } = self.sequences.get_mut(&chunk.sequence_id).unwrap();
+            let kept = slots.len() - chunk.dropped_blocks as usize * size;
+            for (table, blocks) in [(&mut *slots, &chunk.new_blocks), (&mut *recent_slots, &chunk.new_recent_blocks)] {
+                table.truncate(kept);
+                table.extend(blocks.iter().flat_map(|&block| (block as usize * size..).take(size)));
+            }
+            assert_eq!(recent_slots.len(), if self.config.recent_reach > 0 { slots.len() } else { 0 });
         }
         step.chunks.iter().for_each(|chunk| self.assert_sole_writer(chunk));
         let results = step.chunks.iter().map(|chunk| self.run(chunk)).collect();
@@ -156,12 +163,17 @@ impl Shard {
         sequence.failed |= chunk.sample && seed == FAULTY_SEED;
         if sequence.failed {
             sequence.slots[start..end].iter().for_each(|&slot| self.cache[slot] = SPOILED);
+            self.recent.extend(sequence.recent_slots.iter().take(end).skip(start).map(|&slot| (slot, SPOILED)));
             result.error = Some("the logits are not finite".into());
             return result;
         }
 
         let tokens = &mut sequence.admission.token_ids;
         let mut entries: Vec<_> = sequence.slots[..start].iter().map(|&slot| self.cache[slot]).collect();
+        let (size, reach) = (self.config.block_size, self.config.recent_reach);
+        for (slot, entry) in zip(&sequence.recent_slots, &entries).skip((start / size).saturating_sub(reach) * size) {
+            assert_eq!(self.recent[slot], *entry, "a recent block within reach was lost");
+        }
         for position in start..end {
             entries.push(entry(&entries, tokens[position]));
             self.cache[sequence.slots[position]] = entries[position];
@@ -187,6 +199,7 @@ impl Shard {
             }
             sequence.computed = Some(tokens.len() - 1);
         }
+        self.recent.extend(zip(sequence.recent_slots.iter().copied(), entries).skip(start));
         result
     }
 }

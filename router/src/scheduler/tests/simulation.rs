@@ -93,7 +93,11 @@ impl Simulation {
     pub fn finish(&mut self) {
         assert!((0..100_000).any(|_| !self.turn()), "the scheduler makes no progress");
         assert!(self.shard.is_empty());
-        assert_eq!(self.scheduler.pool.available(), self.scheduler.config.num_blocks);
+        let Scheduler { cache, config, .. } = &self.scheduler;
+        assert_eq!(
+            (cache.lasting.available(), cache.recent.available()),
+            (config.num_blocks, config.num_recent_blocks)
+        );
         for (id, client) in &self.clients {
             let (scores, answer) = solo(&client.request);
             let is_faulty = client.request.sampling.seed == FAULTY_SEED && !answer.is_empty();
@@ -111,7 +115,7 @@ impl Simulation {
     fn observe(&mut self) {
         let running = self.scheduler.running.iter();
         assert!(running.len() <= self.scheduler.config.max_running);
-        self.scheduler.pool.audit(running.flat_map(|running| running.blocks.iter().copied()));
+        self.scheduler.cache.audit(running.map(|running| &running.table));
         for (id, event) in self.scheduler.drain_events() {
             let client = self.clients.get_mut(&id).unwrap();
             match (client.state, event) {
