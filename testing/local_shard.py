@@ -64,6 +64,7 @@ class LocalShard:
                         start=start,
                         length=end - start,
                         new_blocks=blocks,
+                        new_recent_blocks=[self._blocks - 1 - block for block in blocks],
                         sample=sample,
                         score_prompt=True,
                     )

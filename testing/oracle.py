@@ -12,14 +12,14 @@ from tiny_models import edit_config, read_tensors, write_tensors
 
 
 class Oracle:
-    def __init__(self, folder):
+    def __init__(self, folder, dtype=torch.float32):
         config = json.loads((Path(folder) / "config.json").read_text())
         with tempfile.TemporaryDirectory() as scratch:
             if config["model_type"] == "kimi_k2":
                 folder = Path(shutil.copytree(folder, scratch, dirs_exist_ok=True))
                 edit_config(folder, model_type="deepseek_v3")
             self.model, report = AutoModelForCausalLM.from_pretrained(
-                folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+                folder, dtype=dtype, attn_implementation="eager", output_loading_info=True
             )
         # It fills a missing tensor with noise, and carries on.
         assert not report["missing_keys"]
@@ -32,7 +32,7 @@ class Oracle:
     @torch.inference_mode()
     def distributions(self, ids):
         """Row i has the log-probabilities of what follows ids[: i + 1]."""
-        return self.model(torch.tensor([ids]), use_cache=False).logits[0].log_softmax(-1)
+        return self.model(torch.tensor([ids]), use_cache=False).logits[0].float().log_softmax(-1)
 
     def logprobs(self, ids):
         """Of each token but the first."""

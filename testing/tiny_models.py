@@ -68,6 +68,42 @@ QWEN3_MOE = {
     "norm_topk_prob": True,
 }
 V3_ROUTING = {"model_type": "deepseek_v3", "topk_method": "noaux_tc", "scoring_func": "sigmoid", "norm_topk_prob": True}
+# With fewer heads, ReLU leaves scores tied at zero, and transformers breaks ties in no fixed way.
+INDEXER = {"index_n_heads": 64, "index_head_dim": 80}
+V32 = V3_ROUTING | INDEXER | {"model_type": "deepseek_v32", "index_topk": 40}
+V4 = (
+    {name: value for name, value in COMMON.items() if name != "intermediate_size"}
+    | INDEXER
+    | {
+        "model_type": "deepseek_v4",
+        "hidden_size": 160,
+        "num_hidden_layers": 4,
+        "num_nextn_predict_layers": 1,
+        "compress_ratios": [4, 0, 128, 4, 0],
+        "num_attention_heads": 6,
+        "num_key_value_heads": 1,
+        "head_dim": 96,
+        "qk_rope_head_dim": 24,
+        "q_lora_rank": 64,
+        "o_groups": 3,
+        "o_lora_rank": 32,
+        "sliding_window": 37,
+        "index_topk": 9,
+        "hc_mult": 4,
+        "hc_eps": 1e-3,
+        "hc_sinkhorn_iters": 3,
+        "num_hash_layers": 1,
+        "moe_intermediate_size": 96,
+        "n_routed_experts": 6,
+        "n_shared_experts": 1,
+        "num_experts_per_tok": 3,
+        "scoring_func": "sqrtsoftplus",
+        "routed_scaling_factor": 1.5,
+        "swiglu_limit": 1.2,
+        "compress_rope_theta": 40000.0,
+        "rope_scaling": {"type": "yarn", "factor": 32.0, "original_max_position_embeddings": 64, "beta_fast": 6.0},
+    }
+)
 
 
 def write_llama(folder, **overrides):
@@ -78,6 +114,21 @@ def write_llama(folder, **overrides):
 def write_deepseek(folder, **overrides):
     config = DEEPSEEK | overrides
     return _write(Path(folder), config, _deepseek_layer)
+
+
+def write_deepseek_v32(folder, **overrides):
+    return write_deepseek(folder, **V32 | overrides)
+
+
+def write_deepseek_v4(folder, **overrides):
+    config = V4 | overrides
+    hidden, layers = config["hidden_size"], config["num_hidden_layers"]
+    shapes = _linear("embed", config["vocab_size"], hidden) | _linear("head", config["vocab_size"], hidden)
+    shapes |= {"norm.weight": (hidden,)} | _hyper_connection("hc_head", config, config["hc_mult"], 1)
+    for index in range(layers + config["num_nextn_predict_layers"]):
+        prefix = f"layers.{index}" if index < layers else f"mtp.{index - layers}"
+        shapes |= {f"{prefix}.{name}": shape for name, shape in _v4_layer(config, index).items()}
+    return _write_folder(Path(folder), config, shapes)
 
 
 def read_tensors(folder):
@@ -99,7 +150,6 @@ def edit_config(folder, **changes):
 
 
 def _write(folder, config, layer_shapes):
-    folder.mkdir(parents=True, exist_ok=True)
     hidden = config["hidden_size"]
     shapes = {"model.embed_tokens.weight": (config["vocab_size"], hidden), "model.norm.weight": (hidden,)}
     if not config["tie_word_embeddings"]:
@@ -109,23 +159,32 @@ def _write(folder, config, layer_shapes):
         shapes |= {
             f"model.layers.{index}.{name}": shape for name, shape in (norms | layer_shapes(config, index)).items()
         }
+    return _write_folder(folder, config, shapes)
+
+
+def _write_folder(folder, config, shapes):
+    folder.mkdir(parents=True, exist_ok=True)
     random = torch.Generator().manual_seed(0)
-    write_tensors(folder, {name: _random_tensor(name, shape, random) for name, shape in shapes.items()})
+    write_tensors(folder, {name: _random_tensor(name, shape, config, random) for name, shape in shapes.items()})
     (folder / "config.json").write_text(json.dumps(config))
     (folder / "generation_config.json").write_text(json.dumps({"bos_token_id": 0, "eos_token_id": 1}))
     _write_tokenizer(folder, config["max_position_embeddings"])
     return folder
 
 
-def _random_tensor(name, shape, random):
+def _random_tensor(name, shape, config, random):
+    if name.endswith("tid2eid"):
+        return torch.rand(shape[0], config["n_routed_experts"], generator=random).topk(shape[1]).indices
     noise = torch.randn(shape, generator=random)
+    if name.endswith(("_base", "_scale", "attn_sink", "ape")):
+        return noise
     if name.endswith("e_score_correction_bias"):
         # Below zero, so that an excluded expert given the score 0 would be chosen.
         return 0.2 * noise - 1
     if len(shape) == 1:
         return (0.2 * noise + name.endswith("weight")).bfloat16()
     # Peaked logits keep greedy choices clear of ties.
-    return (noise * (2 if "embed" in name or "lm_head" in name else 1) / shape[1] ** 0.5).bfloat16()
+    return (noise * (2 if "embed" in name or "head.weight" in name else 1) / shape[1] ** 0.5).bfloat16()
 
 
 def _linear(name, outputs, inputs, bias=False):
@@ -177,6 +236,10 @@ def _deepseek_layer(config, index):
     )
     if rank:
         shapes |= _linear("self_attn.q_a_proj", rank, hidden, bias) | {"self_attn.q_a_layernorm.weight": (rank,)}
+    if "index_topk" in config:
+        width = config["index_head_dim"]
+        shapes |= _indexer("self_attn.indexer", config) | _linear("self_attn.indexer.wk", width, hidden)
+        shapes |= {f"self_attn.indexer.k_norm.{name}": (width,) for name in ("weight", "bias")}
     if index < config["first_k_dense_replace"] or index % config.get("moe_layer_freq", 1):
         return shapes | _mlp("mlp", hidden, config["intermediate_size"])
     experts, width = config["n_routed_experts"], config["moe_intermediate_size"]
@@ -185,6 +248,55 @@ def _deepseek_layer(config, index):
         shapes["mlp.gate.e_score_correction_bias"] = (experts,)
     if config["n_shared_experts"]:
         shapes |= _mlp("mlp.shared_experts", hidden, width * config["n_shared_experts"])
+    return shapes
+
+
+def _indexer(name, config):
+    heads = config["index_n_heads"]
+    queries = _linear(f"{name}.wq_b", heads * config["index_head_dim"], config["q_lora_rank"])
+    return queries | _linear(f"{name}.weights_proj", heads, config["hidden_size"])
+
+
+def _hyper_connection(name, config, logits, scales):
+    inputs = config["hc_mult"] * config["hidden_size"]
+    return {f"{name}_fn": (logits, inputs), f"{name}_base": (logits,), f"{name}_scale": (scales,)}
+
+
+def _compressor(name, hidden, width, run):
+    channels = width * (2 if run == 4 else 1)
+    projections = _linear(f"{name}.wkv", channels, hidden) | _linear(f"{name}.wgate", channels, hidden)
+    return projections | {f"{name}.ape": (run, channels), f"{name}.norm.weight": (width,)}
+
+
+def _v4_layer(config, index):
+    hidden, heads, width = config["hidden_size"], config["num_attention_heads"], config["head_dim"]
+    rank, groups, run = config["q_lora_rank"], config["o_groups"], config["compress_ratios"][index]
+    shapes = (
+        {"attn.q_norm.weight": (rank,), "attn.kv_norm.weight": (width,), "attn.attn_sink": (heads,)}
+        | _linear("attn.wq_a", rank, hidden)
+        | _linear("attn.wq_b", heads * width, rank)
+        | _linear("attn.wkv", width, hidden)
+        | _linear("attn.wo_a", groups * config["o_lora_rank"], heads * width // groups)
+        | _linear("attn.wo_b", hidden, groups * config["o_lora_rank"])
+    )
+    for part in ("attn", "ffn"):
+        shapes[f"{part}_norm.weight"] = (hidden,)
+        shapes |= _hyper_connection(f"hc_{part}", config, config["hc_mult"] * (config["hc_mult"] + 2), 3)
+    if run:
+        shapes |= _compressor("attn.compressor", hidden, width, run)
+    if run == 4:
+        shapes |= _indexer("attn.indexer", config)
+        shapes |= _compressor("attn.indexer.compressor", hidden, config["index_head_dim"], run)
+
+    experts, inner = config["n_routed_experts"], config["moe_intermediate_size"]
+    shapes |= _linear("ffn.gate", experts, hidden)
+    if index < config["num_hash_layers"]:
+        shapes["ffn.gate.tid2eid"] = (config["vocab_size"], config["num_experts_per_tok"])
+    else:
+        shapes["ffn.gate.bias"] = (experts,)
+    for name in ["ffn.shared_experts", *(f"ffn.experts.{expert}" for expert in range(experts))]:
+        shapes |= _linear(f"{name}.w1", inner, hidden) | _linear(f"{name}.w3", inner, hidden)
+        shapes |= _linear(f"{name}.w2", hidden, inner)
     return shapes
 
 

@@ -73,6 +73,8 @@ class Span(NamedTuple):
     start: int
     length: int
     blocks: Sequence[int]
+    # Likewise for the tensors that are made of recent blocks, if those are numbered apart. Ops get them as `Places`.
+    recent: Sequence[int] = ()
 
     @property
     def end(self) -> int:
@@ -119,6 +121,10 @@ class Backend(ABC):
     name: ClassVar[str]
     # Whether a recording can be replayed for fewer tokens than it was made with. The spare rows get the slot -1.
     pads_replays: ClassVar[bool] = False
+    # Whether its kernels are compiled as they are first met, so that start-up should meet them all.
+    compiles_kernels: ClassVar[bool] = False
+    # The most numbers of keys and values that are worth expanding from latents in a step.
+    most_expanded: ClassVar[int] = 1 << 27
 
     def __init__(self, device: torch.device, dtype: torch.dtype, activation_dtype: torch.dtype) -> None:
         self.device = device

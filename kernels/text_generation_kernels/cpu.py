@@ -113,7 +113,7 @@ class CpuBackend(Backend):
         return _Routing(native, routing.top_k)
 
     def pack_spans(self, spans: Sequence[Span]) -> _native.Spans:
-        return _native.Spans(spans)
+        return _native.Spans([(span.start, span.length, span.blocks) for span in spans])
 
     def record(self, run: Callable[[], object]) -> Callable[[_native.Spans], None]:
         return recording.record(self._engine, run)

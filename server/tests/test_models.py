@@ -9,14 +9,19 @@ import torch
 
 from local_shard import LocalShard
 from oracle import Oracle, random_ids, write_fp8_twins
+from text_generation_kernels.backend import Backend
 from text_generation_server.layers import latent_attention
+from text_generation_server.layers.step import CacheShape
 from tiny_models import (
     DEEPSEEK,
     QWEN3_MOE,
     V3_ROUTING,
+    V32,
     edit_config,
     read_tensors,
     write_deepseek,
+    write_deepseek_v4,
+    write_deepseek_v32,
     write_llama,
     write_tensors,
 )
@@ -34,8 +39,16 @@ DEEPSEEKS = {
     "v2-odd-widths": {"qk_nope_head_dim": 24, "qk_rope_head_dim": 6, "v_head_dim": 20, "kv_lora_rank": 50},
     "v3": V3_ROUTING | {"num_nextn_predict_layers": 1},
     "v3-halves": V3_ROUTING | {"rope_interleave": False, "norm_topk_prob": False},
+    "v3.2": V32 | {"num_nextn_predict_layers": 1},
+    "v3.2-short-of-its-limit": V32 | {"index_topk": 152, "index_head_dim": 64},
     "kimi-k2": V3_ROUTING
     | {"model_type": "kimi_k2", "n_group": 1, "topk_group": 1, "rope_scaling": YARN | {"beta_fast": 1, "beta_slow": 1}},
+}
+V4S = {
+    "v4": {},
+    "v4-no-yarn-long-window": {"rope_scaling": None, "sliding_window": 200, "index_topk": 50, "num_hash_layers": 4},
+    "v4-small": {"hc_mult": 2, "hc_sinkhorn_iters": 1, "o_groups": 1, "sliding_window": 2, "scoring_func": "sigmoid"},
+    "v4-windows-alone": {"compress_ratios": [0] * 5, "num_hash_layers": 0},
 }
 LLAMAS = {
     "gqa": {},
@@ -78,6 +91,7 @@ LLAMAS = {
     },
 }
 CASES = {f"deepseek-{name}": (write_deepseek, settings) for name, settings in DEEPSEEKS.items()}
+CASES |= {f"deepseek-{name}": (write_deepseek_v4, settings) for name, settings in V4S.items()}
 CASES |= {f"llama-{name}": (write_llama, settings) for name, settings in LLAMAS.items()}
 PROMPT = random_ids(150)
 both_backends = pytest.mark.parametrize("backend", ["cpu", "reference"])
@@ -110,19 +124,21 @@ def test_one_token_at_a_time(tmp_path, backend):
 
 def test_a_context_too_long_to_expand_is_absorbed(tmp_path, monkeypatch):
     folder = write_deepseek(tmp_path)
-    monkeypatch.setattr(latent_attention, "_MOST_EXPANDED", 0)
+    monkeypatch.setattr(Backend, "most_expanded", 0)
     monkeypatch.delattr(latent_attention.LatentAttention, "_expanded")
     assert LocalShard(folder).logprobs(PROMPT) == exact(Oracle(folder).logprobs(PROMPT))
 
 
 def test_the_cache_holds_only_the_latent(tmp_path):
-    assert LocalShard(write_deepseek(tmp_path)).model.cache_shapes == [[(1, 160 + 64)]] * 3
+    assert LocalShard(write_deepseek(tmp_path)).model.cache_shapes == [[CacheShape(1, 160 + 64)]] * 3
 
 
-@pytest.mark.parametrize(("write", "settings"), [(write_deepseek, V3_ROUTING), (write_llama, QWEN3_MOE)])
-def test_a_checkpoint_that_transformers_saved(tmp_path, write, settings):
+@pytest.mark.parametrize("original", [True, False], ids=["original format", "its own format"])
+@pytest.mark.parametrize("case", ["deepseek-v3", "deepseek-v3.2", "deepseek-v4", "llama-qwen3-moe"])
+def test_a_checkpoint_that_transformers_saved(tmp_path, case, original):
+    write, settings = CASES[case]
     oracle = Oracle(write(tmp_path / "ours", **settings))
-    oracle.model.save_pretrained(tmp_path / "theirs")
+    oracle.model.save_pretrained(tmp_path / "theirs", save_original_format=original)
     # It keeps these only because our config had them.
     edit_config(tmp_path / "theirs", topk_method=None, scoring_func=None)
     assert LocalShard(tmp_path / "theirs").logprobs(PROMPT) == exact(oracle.logprobs(PROMPT))
@@ -162,8 +178,9 @@ def test_quantizing_while_loading_gives_the_fp8_checkpoint(tmp_path, backend, wr
         assert mean_difference(LocalShard(source, backend, dtype, "fp8").logprobs(PROMPT, chunk=40), expected) < 0.15
 
 
-def test_a_rounded_answer_does_not_depend_on_the_batch(tmp_path):
-    shard = LocalShard(write_deepseek(tmp_path), dtype=torch.bfloat16, quantize="fp8")
+@pytest.mark.parametrize("write", [write_deepseek, write_deepseek_v32, write_deepseek_v4])
+def test_a_rounded_answer_does_not_depend_on_the_batch(tmp_path, write):
+    shard = LocalShard(write(tmp_path), dtype=torch.bfloat16, quantize="fp8")
     (alone,) = shard.run([PROMPT], new_tokens=8, temperature=1, seed=3)
     prompts = [random_ids(1, 1), random_ids(300, 2), PROMPT, *(random_ids(9, seed) for seed in range(3, 20))]
     batched = shard.run(prompts, new_tokens=8, temperature=1, seed=3)[2]
@@ -191,3 +208,20 @@ def test_matches_the_reference_checkpoints(tmp_path, backend, folder, file, sett
         assert [token.id for token in result.sampled] == greedy
     rounded = LocalShard(tmp_path / "model", backend, torch.bfloat16)
     assert mean_difference(rounded.logprobs(ids), expected["logprobs"]) < 0.15
+
+
+@pytest.mark.skipif(not SHARED.exists(), reason="needs the reference checkpoints in ../shared")
+@both_backends
+@pytest.mark.parametrize("name", ["tiny-deepseek-v32", "tiny-deepseek-v4"])
+def test_matches_the_sparse_reference_checkpoints(backend, name):
+    folder = SHARED / "reference" / name
+    expected = json.loads((folder / "expected.json").read_text())
+    ids, logprobs, greedy = expected["input_ids"], expected["logprobs"], expected["greedy"]
+    for result in LocalShard(folder, backend).run([ids] * 2, len(greedy), chunks=[len(ids), 7]):
+        assert [token.logprob for token in result.prompt] == pytest.approx(logprobs, abs=1e-3)
+        assert [token.id for token in result.sampled] == greedy
+    # Rounding changes which rows random indexers choose, so the measure is what it does to transformers.
+    theirs = mean_difference(Oracle(folder, torch.bfloat16).logprobs(ids), logprobs)
+    ours = mean_difference(LocalShard(folder, backend, torch.bfloat16).logprobs(ids), logprobs)
+    print(f"mean |Δ logprob| in bfloat16: {ours:.3f}, and {theirs:.3f} in transformers")
+    assert ours < 1.5 * theirs

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 
+import torch
 from rich.console import Console
 from rich.filesize import decimal
 from rich.table import Column, Table
@@ -17,6 +18,7 @@ from text_generation_server.launcher.resolve import resolve
 from text_generation_server.models.source import Source
 from text_generation_server.models.survey import Matrix, Survey, survey
 from text_generation_server.ranks import Ranks
+from text_generation_server.shard import cache
 from text_generation_server.weights.tensors import Header, read_headers
 
 # Of a cached value or a derived weight, at the default dtype.
@@ -140,7 +142,11 @@ def _most_shards(source: Source) -> int:
 
 def _plan(count: int, surveyed: Survey) -> ShardPlan:
     held = sum(matrix.stored_bytes * matrix.held // math.prod(matrix.shape) for matrix in _distinct(surveyed))
-    return ShardPlan(count, held + surveyed.derived * _VALUE_BYTES, surveyed.model.cached_values * _VALUE_BYTES)
+    return ShardPlan(
+        count,
+        held + surveyed.derived * _VALUE_BYTES,
+        cache.block_bytes(surveyed.model, torch.bfloat16, torch.bfloat16).lasting // cache.BLOCK_SIZE,
+    )
 
 
 def _print(report: Report) -> None:

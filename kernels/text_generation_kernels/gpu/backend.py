@@ -28,6 +28,9 @@ class TritonBackend(Backend):
 
     name = "triton"
     pads_replays = True
+    compiles_kernels = True
+    # A GPU holds them in half the bytes that a CPU does, and loses more by absorbing.
+    most_expanded = 1 << 29
 
     def __init__(
         self, device: torch.device, dtype: torch.dtype, cache_dtype: torch.dtype | None = None, gpu: Gpu | None = None

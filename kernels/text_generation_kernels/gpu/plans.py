@@ -88,7 +88,7 @@ def plan(spans: Sequence[Span], division: Division, room: Room | None = None) ->
 
 def _pieces(spans: Sequence[Span], division: Division) -> tuple["array[int]", list[tuple[int, ...]]]:
     tables, pieces, row = array("i"), list[tuple[int, ...]](), 0
-    for start, length, blocks in spans:
+    for start, length, blocks, _ in spans:
         if (length == 1) == division.lone:
             table = len(tables) if division.paged else blocks[0]
             if division.paged:

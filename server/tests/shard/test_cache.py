@@ -23,7 +23,7 @@ def model(tmp_path_factory):
 def tokens(model, monkeypatch):
     def tokens(free, requests=10**6, **limits):
         monkeypatch.setattr(sizing, "available_memory", lambda: free)
-        return sizing.count_blocks(model, BACKEND, Ranks(), Limits(1024, requests, **limits)) * cache.BLOCK_SIZE
+        return sizing.count_blocks(model, BACKEND, Ranks(), Limits(1024, requests, **limits)).lasting * cache.BLOCK_SIZE
 
     return tokens
 

@@ -1,7 +1,8 @@
 """What layers are built from."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 
@@ -24,6 +25,11 @@ class Builder:
     @property
     def ranks(self) -> Ranks:
         return self.weights.ranks
+
+    @property
+    def as_stored(self) -> Self:
+        """For the small layers that `--quantize` leaves alone, as their makers do."""
+        return replace(self, weights=self.stored)
 
     def replicated(self, prefix: str, shape: Shape, bias: bool = False) -> PackedMatrix:
         vector = self.weights.get_vector(f"{prefix}.bias", shape[0]) if bias else None

@@ -3,6 +3,8 @@
 A token caches one row for all heads: its normed latent c, then its rotated key kR. Head h's key is [UK_h c ; kR] and
 its value UV_h c. The *expanded* form computes those, and attends as usual. The *absorbed* form moves UK_h onto the
 query and UV_h onto the output, and attends over the cached rows themselves. A chunk takes whichever is cheaper.
+
+With an indexer, as in V3.2, a token also caches a small key, and the absorbed form reads only the rows that score best.
 """
 
 from collections.abc import Sequence
@@ -12,20 +14,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from text_generation_kernels.backend import PackedSpans, Span
+from text_generation_kernels.backend import PackedSpans, Rotation, Span
 from text_generation_kernels.layouts import Dense, Layout
+from text_generation_kernels.paging import Rows
 from text_generation_server.layers.attention import scaled, share_heads
 from text_generation_server.layers.builder import Builder
+from text_generation_server.layers.indexer import Indexer, IndexShape
 from text_generation_server.layers.norm import RMSNorm
 from text_generation_server.layers.rotary import Rotary
 from text_generation_server.layers.step import CacheShape, LayerCache, Step
 
 # The inner norms have this whatever `rms_norm_eps` says.
 _INNER_EPS = 1e-6
-# The most key and value numbers that a step expands. Longer contexts are absorbed, which takes no memory.
-_MOST_EXPANDED = 1 << 27
-# A GPU holds them in half the bytes, and loses more by absorbing.
-_GPU_EXPANDS_MORE = 4
 
 
 class _Form(NamedTuple):
@@ -42,11 +42,13 @@ class _Form(NamedTuple):
 class LatentShape:
     hidden: int
     heads: int
-    query_rank: int | None
+    # Zero if queries come straight from the input.
+    query_rank: int
     latent: int
     nope: int
     rope: int
     value: int
+    index: IndexShape | None
 
     def is_cheaper_expanded(self, span: Span) -> bool:
         pairs = span.length * span.start + span.length * (span.length + 1) // 2
@@ -55,13 +57,14 @@ class LatentShape:
 
     def plan(self, step: Step) -> tuple[_Form | None, _Form | None]:
         """The absorbed chunks and the expanded ones."""
-        most = _MOST_EXPANDED * (_GPU_EXPANDS_MORE if step.backend.name == "triton" else 1)
-        room = most // (self.heads * (2 * self.nope + self.rope + self.value))
+        # Longer contexts are absorbed, which takes no memory.
+        room = step.backend.most_expanded // (self.heads * (2 * self.nope + self.rope + self.value))
         absorbed: list[tuple[int, Span]] = []
         expanded: list[tuple[int, Span]] = []
         row = 0
         for span in step.spans:
-            expand = span.end <= room and self.is_cheaper_expanded(span)
+            sees_all = self.index is None or span.end <= self.index.count
+            expand = sees_all and span.end <= room and self.is_cheaper_expanded(span)
             (expanded if expand else absorbed).append((row, span))
             room -= span.end if expand else 0
             row += span.length
@@ -81,6 +84,31 @@ def _form(step: Step, chunks: Sequence[tuple[int, Span]], expand: bool) -> _Form
         first += span.end
     slots = step.tensor(step.slots_of([(span, 0) for _, span in chunks])) if expand else None
     return _Form(rows, step.backend.pack_spans(spans), slots)
+
+
+class _TokenIndexer:
+    """V3.2's has a key for each token. It turns the first values of a head, and pairs them in halves."""
+
+    def __init__(self, build: Builder, prefix: str, rotary: Rotary, shape: LatentShape, index: IndexShape) -> None:
+        self._backend, self._rotary, self._turned = build.backend, rotary, slice(shape.rope)
+        self._choose = Indexer(build, prefix, shape.hidden, shape.query_rank, index, self._turned)
+        self.wk = build.replicated(f"{prefix}.wk", (index.width, shape.hidden))
+        self.k_gain, self.k_bias = (
+            build.stored.get_vector(f"{prefix}.k_norm.{name}", index.width).to(build.backend.device)
+            for name in ("weight", "bias")
+        )
+
+    def cache_keys(self, x: Tensor, cache: Tensor, step: Step) -> None:
+        ops = self._backend
+        keys = ops.layer_norm(ops.linear(x, self.wk), self.k_gain, self.k_bias, _INNER_EPS)[:, None]
+        ops.rotate(keys[..., self._turned], *self._rotation(step))
+        ops.write_cache(keys, step.slots, cache)
+
+    def choose(self, x: Tensor, query_latent: Tensor, cache: Tensor, step: Step) -> Tensor:
+        return self._choose(x, query_latent, self._rotation(step), Rows(cache, step.table(recent=False).places))
+
+    def _rotation(self, step: Step) -> Rotation:
+        return self._rotary.rotation(step)._replace(pairing="halves")
 
 
 class LatentAttention:
@@ -109,6 +137,10 @@ class LatentAttention:
         self.uv = build.backend.pack_heads([Dense(head) for head in uv])
         self.o_proj = build.row(f"{prefix}.o_proj", (hidden, heads * shape.value), scaled(own, shape.value), bias)
         self.cache_shapes = [CacheShape(1, latent + shape.rope)]
+        self.indexer = None
+        if shape.index:
+            self.indexer = _TokenIndexer(build, f"{prefix}.indexer", rotary, shape, shape.index)
+            self.cache_shapes.append(CacheShape(1, shape.index.width))
 
     def _by_head(self, kv_b: Layout) -> Tensor:
         # UK is applied transposed, across its groups of scales, so this one small matrix is also kept dequantised.
@@ -117,30 +149,40 @@ class LatentAttention:
         return weight.view(self._heads, -1, self._shape.latent)
 
     def __call__(self, x: Tensor, cache: LayerCache, step: Step) -> Tensor:
-        ops, shape, (rows,) = self._backend, self._shape, cache
-        q = x if self.q_a is None else self.q_a[1](ops.linear(x, self.q_a[0]))
-        q = ops.linear(q, self.q_proj).view(x.shape[0], self._heads, -1)
+        ops, shape, rows = self._backend, self._shape, cache[0]
+        query_latent = x if self.q_a is None else self.q_a[1](ops.linear(x, self.q_a[0]))
+        q = ops.linear(query_latent, self.q_proj).view(x.shape[0], self._heads, -1)
         latents, k_rope = ops.linear(x, self.kv_a_proj).split_with_sizes([shape.latent, shape.rope], 1)
         places = rows[..., shape.latent :], rows[..., : shape.latent]
         self._rotary(q[:, :, shape.nope :], k_rope[:, None], self.kv_a_layernorm(latents)[:, None], places, step)
 
         absorbed, expanded = step.shared(shape.plan)
+        chosen = None
+        if self.indexer:
+            self.indexer.cache_keys(x, cache[1], step)
+            chosen = self.indexer.choose(x, query_latent, cache[1], step) if absorbed else None
         if absorbed and expanded:
             heads = q.new_empty(x.shape[0], self._heads, shape.value)
-            heads[absorbed.rows] = self._absorbed(q[absorbed.rows], rows, absorbed)
+            heads[absorbed.rows] = self._absorbed(q[absorbed.rows], rows, absorbed, chosen, step)
             heads[expanded.rows] = self._expanded(q[expanded.rows], rows, expanded)
         elif absorbed:
-            heads = self._absorbed(q, rows, absorbed)
+            heads = self._absorbed(q, rows, absorbed, chosen, step)
         else:
             assert expanded
             heads = self._expanded(q, rows, expanded)
         return self._ranks.sum(ops.linear(heads.flatten(1), self.o_proj))
 
-    def _absorbed(self, q: Tensor, cache: Tensor, form: _Form) -> Tensor:
+    def _absorbed(self, q: Tensor, cache: Tensor, form: _Form, chosen: Tensor | None, step: Step) -> Tensor:
         ops, shape = self._backend, self._shape
         q_nope, q_rope = q.split_with_sizes([shape.nope, shape.rope], 2)
         q = torch.cat([ops.linear_by_head(q_nope, self.uk), q_rope], dim=2)  # [tokens, heads, latent + rope]
-        latents = ops.attention(q, cache, cache[..., : shape.latent], form.spans, self._scale)
+        if chosen is None:
+            latents = ops.attention(q, cache, cache[..., : shape.latent], form.spans, self._scale)
+        else:
+            places = step.table(recent=False).places
+            if form.rows is not None:
+                places, chosen = places.of(form.rows), chosen[form.rows]
+            latents = ops.sparse_attention(q, [Rows(cache, places, chosen=chosen)], shape.latent, self._scale)
         return ops.linear_by_head(latents, self.uv)
 
     def _expanded(self, q: Tensor, cache: Tensor, form: _Form) -> Tensor:

@@ -35,14 +35,24 @@ class Rotary:
         frequencies = 1 / rope.number("rope_theta") ** (torch.arange(0, width, 2).float() / width)
         frequencies, self._amplitude = _SCALINGS[kind](frequencies, rope)
         self._frequencies = frequencies.to(backend.device)
+        self._reversed = -self._frequencies
         self._backend, self._pairing = backend, pairing
 
     def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, caches: LayerCache, step: Step) -> None:
         """Turns `queries` in place, and caches the turned `keys` and the `values`. Each is [tokens, heads, width]."""
-        self._backend.rotate_and_cache(queries, keys, values, step.shared(self._rotation), step.slots, caches)
+        self._backend.rotate_and_cache(queries, keys, values, self.rotation(step), step.slots, caches)
 
-    def _rotation(self, step: Step) -> Rotation:
-        return Rotation(*self._backend.angles(step.positions, self._frequencies, self._amplitude), self._pairing)
+    def rotation(self, step: Step, back: int = 0) -> Rotation:
+        """By each token's position, less `back`."""
+        return step.shared(self._rotation, back, False)
+
+    def inverse(self, step: Step) -> Rotation:
+        return step.shared(self._rotation, 0, True)
+
+    def _rotation(self, step: Step, back: int, inverse: bool) -> Rotation:
+        positions = step.positions - back if back else step.positions
+        frequencies = self._reversed if inverse else self._frequencies
+        return Rotation(*self._backend.angles(positions, frequencies, self._amplitude), self._pairing)
 
 
 def _parameters(config: Config, max_positions: int) -> Config:

@@ -1,25 +1,56 @@
 """One forward pass's inputs."""
 
 from array import array
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Hashable, Sequence
+from itertools import accumulate, chain
+from typing import Any, NamedTuple, TypeVar, TypeVarTuple
 
 import torch
 from torch import Tensor
 
 from text_generation_kernels.backend import Backend, PackedSpans, Span
+from text_generation_kernels.paging import Places
 
 T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
 
 
 class CacheShape(NamedTuple):
-    """What a layer caches for each token in one paged tensor, which is [blocks, heads, block size, width]."""
+    """One paged tensor of a layer, which is [blocks, heads, ⌈block size / stride⌉, width]."""
 
     heads: int
     width: int
+    # It has a row for each run of this many positions.
+    stride: int = 1
+    # If a token reads only this many positions, its own included, the tensor is made of recent blocks.
+    reach: int | None = None
+    # Otherwise it is in the back end's `dtype`, whatever `--kv-cache-dtype` says.
+    may_be_fp8: bool = True
 
 
 LayerCache = Sequence[Tensor]
+
+
+class Table(NamedTuple):
+    """Where a step's sequences are in one kind of block, and where its own tokens go."""
+
+    places: Places
+    slots: Tensor
+
+
+class _Integers:
+    """A tensor whose start can be rewritten in place, where a recorded pass will read it."""
+
+    def __init__(self, backend: Backend, values: "array[int]", room: int = 0) -> None:
+        self._backend, self._on_host = backend, values + array("q", bytes(8 * room))
+        self.tensor = backend.upload(self._on_host, torch.int64)
+        self._is_on_host = self.tensor.device.type == "cpu" and self.tensor.data_ptr() == self._on_host.buffer_info()[0]
+
+    def refill(self, values: "array[int]") -> None:
+        if self._is_on_host:
+            self._on_host[: len(values)] = values
+        else:
+            self.tensor[: len(values)].copy_(self._backend.upload(values, torch.int64))
 
 
 class Step:
@@ -32,29 +63,62 @@ class Step:
         spans: Sequence[Span],
         token_ids: Sequence[int],
         output_rows: Sequence[int],
+        longest: int | None = None,
     ) -> None:
+        """A step that is to be refilled needs the `longest` that its sequences will ever be."""
         self.backend, self.block_size, self.spans = backend, block_size, spans
-        # Kernels are compiled for their pointers' alignment, and an even length keeps that the same for all three.
-        self._length = len(token_ids) + len(token_ids) % 2
-        self._on_host = self._gather_inputs(token_ids)
-        self._inputs = backend.upload(self._on_host, torch.int64)
-        self._is_on_host = self._inputs.data_ptr() == self._on_host.buffer_info()[0]
-        self.token_ids, self.positions, self.slots = self._inputs.view(3, -1)[:, : len(token_ids)]
+        self._tokens, self._longest = len(token_ids), longest
+        # Kernels are compiled for their pointers' alignment, and an even length keeps that the same for all columns.
+        self._length = self._tokens + self._tokens % 2
+        self._inputs = _Integers(backend, self._gather_inputs(token_ids))
+        self.token_ids, self.positions, self.slots = self._columns(self._inputs)
         # The rows whose logits are needed, in order, if that is not all of them.
         self.output_rows = self.tensor(output_rows) if len(output_rows) < len(token_ids) else None
-        self._shared: dict[object, Any] = {}
+        self._tables: dict[bool, _Integers] = {}
+        self._shared: dict[Hashable, Any] = {}
 
     def refill(self, spans: Sequence[Span], token_ids: Sequence[int]) -> None:
         """Puts new tokens into the same tensors, which a recorded pass reads. Spare rows get the slot -1."""
         self.spans = spans
-        self._on_host[:] = self._gather_inputs(token_ids)
-        if not self._is_on_host:
-            self._inputs.copy_(self.backend.upload(self._on_host, torch.int64))
+        self._inputs.refill(self._gather_inputs(token_ids))
+        for recent, table in self._tables.items():
+            table.refill(self._gather_table(recent))
 
     def _gather_inputs(self, token_ids: Sequence[int]) -> "array[int]":
         positions = [position for span in self.spans for position in range(span.start, span.end)]
-        slots, spare = self.slots_of([(span, span.start) for span in self.spans]), self._length - len(token_ids)
-        return array("q", [*token_ids, *[0] * spare, *positions, *[0] * spare, *slots, *[-1] * spare])
+        return self._side_by_side(token_ids, positions, self.slots_of([(span, span.start) for span in self.spans]))
+
+    def table(self, recent: bool) -> Table:
+        """Of the recent blocks or the lasting ones. It is gathered only for a model that asks."""
+        return self.shared(Step._table, recent)
+
+    def _table(self, recent: bool) -> Table:
+        if recent not in self._tables:
+            room = self._tokens * -(-self._longest // self.block_size) if self._longest else 0
+            self._tables[recent] = _Integers(self.backend, self._gather_table(recent), room)
+        ends, firsts, slots = self._columns(self._tables[recent])
+        blocks = self._tables[recent].tensor[3 * self._length :]
+        longest = self._longest or max(span.end for span in self.spans)
+        return Table(Places(ends, firsts, blocks, self.block_size, longest), slots)
+
+    def _gather_table(self, recent: bool) -> "array[int]":
+        spans = [span._replace(blocks=span.recent or span.blocks) for span in self.spans] if recent else self.spans
+        tables = [span.blocks[: -(-span.end // self.block_size)] for span in spans]
+        starts = accumulate(map(len, tables), initial=0)
+        values = self._side_by_side(
+            [end for span in spans for end in range(span.start + 1, span.end + 1)],
+            [first for span, first in zip(spans, starts, strict=False) for _ in range(span.length)],
+            self.slots_of([(span, span.start) for span in spans]),
+        )
+        values.extend(chain.from_iterable(tables))
+        return values
+
+    def _side_by_side(self, first: Sequence[int], second: Sequence[int], slots: Sequence[int]) -> "array[int]":
+        spare = self._length - len(slots)
+        return array("q", [*first, *[0] * spare, *second, *[0] * spare, *slots, *[-1] * spare])
+
+    def _columns(self, integers: _Integers) -> Tensor:
+        return integers.tensor[: 3 * self._length].view(3, -1)[:, : self._tokens]
 
     def tensor(self, integers: Sequence[int]) -> Tensor:
         """A replay would not repeat this, so a step of lone tokens must not need it."""
@@ -65,11 +129,12 @@ class Step:
         size = self.block_size
         return [span.blocks[at // size] * size + at % size for span, first in spans for at in range(first, span.end)]
 
-    def shared(self, compute: Callable[["Step"], T]) -> T:
-        """`compute(self)`, worked out for the first layer that asks and kept for the others."""
-        if compute not in self._shared:
-            self._shared[compute] = compute(self)
-        result: T = self._shared[compute]
+    def shared(self, compute: Callable[["Step", *Arguments], T], *arguments: *Arguments) -> T:
+        """`compute(self, *arguments)`, worked out for the first layer that asks and kept for the others."""
+        key = compute, arguments
+        if key not in self._shared:
+            self._shared[key] = compute(self, *arguments)
+        result: T = self._shared[key]
         return result
 
     def forget_shared(self) -> None:

@@ -1,6 +1,6 @@
 """The pre-norm decoder that the architectures fill in with their attention and their MLP."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
@@ -11,7 +11,7 @@ from text_generation_server.layers.builder import Builder
 from text_generation_server.layers.norm import RMSNorm
 from text_generation_server.layers.rotary import Rotary
 from text_generation_server.layers.step import CacheShape, LayerCache, Step
-from text_generation_server.layers.vocabulary import Vocabulary
+from text_generation_server.models.model import Model
 from text_generation_server.weights.gptq import skip_zero_biases
 
 
@@ -31,18 +31,12 @@ class Layer(NamedTuple):
     mlp: FeedForward
 
 
-class Decoder(ABC):
+class Decoder(Model):
     def __init__(self, config: Config, build: Builder, rotary: Rotary) -> None:
-        self.config, self.build, self.rotary = config, build, rotary
-        self.hidden = hidden = config.integer("hidden_size")
-        config.choice("hidden_act", ["silu", "swish"], "silu")
-        eps = config.number("rms_norm_eps", 1e-6, allow_zero=True)
         # Old exports saved what the config already determines.
         build.stored.tensors.skip(r".*\.rotary_emb\.(inv_freq|cos_cached|sin_cached)")
-
-        # First, so that the largest tensors are quantised while there is the most room.
-        tied = config.flag("tie_word_embeddings")
-        self.vocabulary = Vocabulary(build, "model.embed_tokens", "lm_head", config.integer("vocab_size"), hidden, tied)
+        super().__init__(config, build, rotary.max_positions, "model.embed_tokens", "lm_head")
+        self.rotary, hidden, eps = rotary, self.hidden, self.eps
         self.layers = [
             Layer(
                 RMSNorm(build, f"model.layers.{index}.input_layernorm", hidden, eps),
@@ -63,16 +57,9 @@ class Decoder(ABC):
 
     @property
     def cache_shapes(self) -> list[list[CacheShape]]:
-        """The paged tensors that each layer needs."""
         return [layer.self_attn.cache_shapes for layer in self.layers]
 
-    @property
-    def cached_values(self) -> int:
-        """For each token."""
-        return sum(shape.heads * shape.width for layer in self.cache_shapes for shape in layer)
-
     def forward(self, step: Step, caches: Sequence[LayerCache]) -> Tensor:
-        """Caches the step's tokens, and returns the last hidden states of its output rows."""
         x = residual = self.vocabulary.embed(step.token_ids)
         for layer, cache in zip(self.layers, caches, strict=True):
             x = layer.self_attn(layer.input_layernorm(x, None if x is residual else residual), cache, step)

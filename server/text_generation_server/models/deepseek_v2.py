@@ -1,10 +1,14 @@
-"""DeepSeek-V2. V3, R1 and Kimi-K2 are the same model with another way of choosing experts."""
+"""DeepSeek-V2. V3, R1 and Kimi-K2 are the same model with another way of choosing experts.
+
+V3.2 is V3 with an indexer in each layer, which chooses the positions that a token attends to.
+"""
 
 from text_generation_kernels.backend import Pairing, Routing
 from text_generation_server.config import Config
 from text_generation_server.layers.builder import Builder
+from text_generation_server.layers.indexer import IndexShape
 from text_generation_server.layers.latent_attention import LatentAttention, LatentShape
-from text_generation_server.layers.mlp import MLP, MoE
+from text_generation_server.layers.mlp import MLP, ExpertShape, MoE
 from text_generation_server.layers.rotary import Rotary, yarn_mscale
 from text_generation_server.models.decoder import Decoder, FeedForward
 
@@ -20,14 +24,16 @@ class DeepseekV2(Decoder):
     def __init__(self, config: Config, build: Builder) -> None:
         self.is_v2 = config.values["model_type"] == "deepseek_v2"
         config = config.with_defaults(_V2 if self.is_v2 else _V3)
+        is_sparse, rope = config.values["model_type"] == "deepseek_v32", config.integer("qk_rope_head_dim")
         self.shape = LatentShape(
             hidden=config.integer("hidden_size"),
             heads=config.integer("num_attention_heads"),
-            query_rank=config.integer("q_lora_rank", 0, minimum=0) or None,
+            query_rank=config.integer("q_lora_rank") if is_sparse else config.integer("q_lora_rank", 0, minimum=0),
             latent=config.integer("kv_lora_rank"),
             nope=config.integer("qk_nope_head_dim"),
-            rope=config.integer("qk_rope_head_dim"),
+            rope=rope,
             value=config.integer("v_head_dim"),
+            index=IndexShape.read(config, rope) if is_sparse else None,
         )
         # Layers for multi-token prediction follow the model's own.
         layers = config.integer("num_hidden_layers")
@@ -43,18 +49,18 @@ class DeepseekV2(Decoder):
     def load_mlp(self, prefix: str, index: int) -> FeedForward:
         config = self.config
         routed = config.integer("n_routed_experts", 0, minimum=0)
-        first_sparse = config.integer("first_k_dense_replace", 0, minimum=0)
-        if not routed or index < first_sparse or index % config.integer("moe_layer_freq", 1):
+        if not routed or self._is_dense(index):
             return MLP(self.build, prefix, self.hidden, config.integer("intermediate_size"), config.flag("mlp_bias"))
-        return MoE(
-            self.build,
-            prefix,
-            self._routing(prefix, routed),
-            hidden=self.hidden,
-            width=config.integer("moe_intermediate_size"),
-            routed=routed,
-            shared=config.integer("n_shared_experts", 0, minimum=0),
-        )
+        expert = ExpertShape(self.hidden, config.integer("moe_intermediate_size"))
+        shared = config.integer("n_shared_experts", 0, minimum=0)
+        return MoE(self.build, prefix, self._routing(prefix, routed), expert, routed, shared)
+
+    def _is_dense(self, index: int) -> bool:
+        config, layers = self.config, self.config.integer("num_hidden_layers")
+        if "mlp_layer_types" in config and index < layers:
+            return config.choices("mlp_layer_types", layers, ["dense", "sparse"])[index] == "dense"
+        first_sparse = config.integer("first_k_dense_replace", 0, minimum=0)
+        return index < first_sparse or index % config.integer("moe_layer_freq", 1) > 0
 
     def _routing(self, prefix: str, routed: int) -> Routing:
         config = self.config

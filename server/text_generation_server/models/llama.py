@@ -4,7 +4,7 @@ from text_generation_kernels.backend import Routing
 from text_generation_server.config import Config
 from text_generation_server.layers.attention import Attention, AttentionShape
 from text_generation_server.layers.builder import Builder
-from text_generation_server.layers.mlp import MLP, MoE
+from text_generation_server.layers.mlp import MLP, ExpertShape, MoE
 from text_generation_server.layers.rotary import Rotary
 from text_generation_server.models.decoder import Decoder, FeedForward
 
@@ -54,4 +54,4 @@ class Llama(Decoder):
         if routing.top_k > routed:
             raise config.refusal("num_experts_per_tok", f"is more than the {routed} to choose from")
         width = config.integer("moe_intermediate_size")
-        return MoE(self.build, prefix, routing, hidden=self.hidden, width=width, routed=routed, shared=0)
+        return MoE(self.build, prefix, routing, ExpertShape(self.hidden, width), routed, shared=0)

@@ -9,7 +9,7 @@ import torch
 from text_generation_kernels.backend import Backend
 from text_generation_server.errors import StartupError
 from text_generation_server.layers.builder import Builder
-from text_generation_server.models.decoder import Decoder
+from text_generation_server.models.model import Model
 from text_generation_server.models.registry import model_class
 from text_generation_server.models.source import Source
 from text_generation_server.models.survey import survey
@@ -21,7 +21,7 @@ from text_generation_server.weights.tensors import Tensors
 
 
 class LoadedModel(NamedTuple):
-    model: Decoder
+    model: Model
     # How the linear layers are held, whether stored so or quantised while loading.
     quantization: str | None
 

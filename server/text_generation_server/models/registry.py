@@ -9,12 +9,14 @@ from text_generation_server.errors import StartupError
 if TYPE_CHECKING:
     from text_generation_server.config import Config
     from text_generation_server.layers.builder import Builder
-    from text_generation_server.models.decoder import Decoder
+    from text_generation_server.models.model import Model
 
 _DEEPSEEK_V2 = "deepseek_v2:DeepseekV2"
 _ARCHITECTURES = {
     "deepseek_v2": _DEEPSEEK_V2,
     "deepseek_v3": _DEEPSEEK_V2,
+    "deepseek_v32": _DEEPSEEK_V2,
+    "deepseek_v4": "deepseek_v4:DeepseekV4",
     "kimi_k2": _DEEPSEEK_V2,
     "llama": "llama:Llama",
     "mistral": "llama:Llama",
@@ -32,6 +34,6 @@ def architecture_of(config: Mapping[str, Any]) -> str:
     raise StartupError(f"Unknown architecture: {found}. Supported: {', '.join(_ARCHITECTURES)}")
 
 
-def model_class(config: Mapping[str, Any]) -> "Callable[[Config, Builder], Decoder]":
-    found: Callable[[Config, Builder], Decoder] = pkgutil.resolve_name(f"{__package__}.{architecture_of(config)}")
+def model_class(config: Mapping[str, Any]) -> "Callable[[Config, Builder], Model]":
+    found: Callable[[Config, Builder], Model] = pkgutil.resolve_name(f"{__package__}.{architecture_of(config)}")
     return found

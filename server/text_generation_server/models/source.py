@@ -10,6 +10,7 @@ from text_generation_server.config import Config
 from text_generation_server.config_file import read_json
 from text_generation_server.models.registry import architecture_of
 from text_generation_server.weights.formats import StoredFormatLoader
+from text_generation_server.weights.fused_experts import split_experts
 from text_generation_server.weights.tensors import Header, read_headers
 
 
@@ -27,4 +28,4 @@ class Source:
         loader = StoredFormatLoader(config, folder)
         if headers is None:
             headers = read_headers(folder / file for file in local_checkpoint(str(folder), folder).weights)
-        return cls(config, headers, loader)
+        return cls(config, split_experts(headers), loader)

@@ -11,7 +11,7 @@ from text_generation_kernels.layouts import Dense, Layout, Shape
 from text_generation_kernels.reference import ReferenceBackend
 from text_generation_server.errors import StartupError
 from text_generation_server.layers.builder import Builder
-from text_generation_server.models.decoder import Decoder
+from text_generation_server.models.model import Model
 from text_generation_server.models.registry import model_class
 from text_generation_server.models.source import Source
 from text_generation_server.ranks import Ranks
@@ -38,7 +38,7 @@ class Matrix:
 class Survey:
     """`model` has shapes but no values. A tied matrix is listed in both its roles."""
 
-    model: Decoder
+    model: Model
     matrices: list[Matrix]
     # Weights that layers work out from the stored ones, and keep beside them.
     derived: int

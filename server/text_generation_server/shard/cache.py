@@ -1,20 +1,47 @@
 """The paged cache's memory. Which block holds what is the router's business."""
 
+import math
+from typing import NamedTuple
+
 import torch
 
 from text_generation_kernels.backend import Backend
-from text_generation_server.layers.step import LayerCache
-from text_generation_server.models.decoder import Decoder
+from text_generation_server.layers.step import CacheShape, LayerCache
+from text_generation_server.models.model import Model
 
 BLOCK_SIZE = 32
 
 
-def allocate(model: Decoder, backend: Backend, blocks: int) -> list[LayerCache]:
+class ByKind(NamedTuple):
+    """A sequence holds all its lasting blocks, but only those of its recent ones that its next token can reach."""
+
+    lasting: int
+    recent: int
+
+
+def reach(model: Model) -> int:
+    """How many recent blocks before its own a token may read, or 0 if the model has none."""
+    reaches = [shape.reach for layer in model.cache_shapes for shape in layer if shape.reach]
+    return max(1, math.ceil((max(reaches) - 1) / BLOCK_SIZE)) if reaches else 0
+
+
+def block_bytes(model: Model, dtype: torch.dtype, cache_dtype: torch.dtype) -> ByKind:
+    sizes = [0, 0]
+    for shape in (shape for layer in model.cache_shapes for shape in layer):
+        sizes[bool(shape.reach)] += math.prod(_block(shape)) * (cache_dtype if shape.may_be_fp8 else dtype).itemsize
+    return ByKind(*sizes)
+
+
+def allocate(model: Model, backend: Backend, blocks: int, recent_blocks: int | None = None) -> list[LayerCache]:
     """Left uninitialised, so that on a CPU a block takes no memory until it is used."""
-    return [
-        [
-            torch.empty(blocks, heads, BLOCK_SIZE, width, dtype=backend.cache_dtype, device=backend.device)
-            for heads, width in layer
-        ]
-        for layer in model.cache_shapes
-    ]
+
+    def tensor(shape: CacheShape) -> torch.Tensor:
+        count = recent_blocks or blocks if shape.reach else blocks
+        dtype = backend.cache_dtype if shape.may_be_fp8 else backend.dtype
+        return torch.empty(count, *_block(shape), dtype=dtype, device=backend.device)
+
+    return [[tensor(shape) for shape in layer] for layer in model.cache_shapes]
+
+
+def _block(shape: CacheShape) -> tuple[int, int, int]:
+    return shape.heads, math.ceil(BLOCK_SIZE / shape.stride), shape.width

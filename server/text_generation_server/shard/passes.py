@@ -8,7 +8,7 @@ from torch import Tensor
 
 from text_generation_kernels.backend import Backend, PackedSpans, Span
 from text_generation_server.layers.step import LayerCache, Step
-from text_generation_server.models.decoder import Decoder
+from text_generation_server.models.model import Model
 from text_generation_server.shard.cache import BLOCK_SIZE
 
 # Scoring a prompt needs logits for every position, so they are computed this many numbers at a time.
@@ -24,7 +24,7 @@ class _Recorded(NamedTuple):
 
 
 class Passes:
-    def __init__(self, model: Decoder, backend: Backend, caches: Sequence[LayerCache]) -> None:
+    def __init__(self, model: Model, backend: Backend, caches: Sequence[LayerCache]) -> None:
         self.vocab_size, self.backend = model.vocabulary.size, backend
         self._model, self._caches = model, caches
         self._device_index = backend.device.index
@@ -34,12 +34,13 @@ class Passes:
     def record_decoding(self, sizes: Sequence[int] | None = None) -> None:
         """Records steps of so many lone tokens, where the back end can. It overwrites block 0."""
         # A replay may list as many blocks as the recording did.
-        span = Span(
-            0, 1, [0] * (self._model.rotary.max_positions // BLOCK_SIZE + 1 if self.backend.pads_replays else 1)
-        )
+        longest = self._model.max_positions
+        span = Span(0, 1, [0] * (longest // BLOCK_SIZE + 1 if self.backend.pads_replays else 1))
         # The largest first, so that the others fit in the memory that it leaves.
         for size in sorted(range(1, _MOST_REPLAYED + 1) if sizes is None else sizes, reverse=True):
-            if recorded := self._record(Step(self.backend, BLOCK_SIZE, [span] * size, [0] * size, range(size))):
+            if recorded := self._record(
+                Step(self.backend, BLOCK_SIZE, [span] * size, [0] * size, range(size), longest)
+            ):
                 for count in range(1 if self.backend.pads_replays else size, size + 1):
                     self._recorded[count] = recorded._replace(logits=recorded.logits[:count])
 

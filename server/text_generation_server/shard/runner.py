@@ -33,7 +33,12 @@ class _Sequence:
     drafter: Drafter
     constraint: Constraint | None
     blocks: list[int] = field(default_factory=list)
+    recent_blocks: list[int] = field(default_factory=list)
     error: str | None = None
+
+    def update_blocks(self, chunk: pb.Chunk) -> None:
+        kept = len(self.blocks) - chunk.dropped_blocks
+        self.blocks[kept:], self.recent_blocks[kept:] = chunk.new_blocks, chunk.new_recent_blocks
 
 
 class _Output(NamedTuple):
@@ -91,7 +96,7 @@ class _Batch:
     outputs: list[_Output] = field(default_factory=list)
 
     def add(self, chunk: pb.Chunk, drafts: list[int], sequence: _Sequence, result: pb.ChunkResult) -> None:
-        span = Span(min(chunk.start, len(sequence.tokens) - 1), chunk.length, sequence.blocks)
+        span = Span(min(chunk.start, len(sequence.tokens) - 1), chunk.length, sequence.blocks, sequence.recent_blocks)
         scored = range(span.start + 1, min(span.end + 1, sequence.prompt_length)) if chunk.score_prompt else ()
         wanted = {*scored, span.end} if chunk.sample else set(scored)
         # The last row has seen all that the chunk cached, so it shows a NaN that others must not inherit.
@@ -100,7 +105,7 @@ class _Batch:
         for position, draft in enumerate(drafts, span.end):
             # A span to itself takes decoding's path through attention, and so rounds as decoding would.
             output = _Output(sequence, result, position + 1, draft=draft)
-            self._add_span(Span(position, 1, sequence.blocks), [draft], [output])
+            self._add_span(span._replace(start=position, length=1), [draft], [output])
 
     def _add_span(self, span: Span, token_ids: list[int], outputs: list[_Output]) -> None:
         self.rows += [len(self.token_ids) + output.position - 1 - span.start for output in outputs]
@@ -128,7 +133,7 @@ class Runner:
             sequence = self._sequences[chunk.sequence_id]
             result = reply.results.add(sequence_id=chunk.sequence_id, error=sequence.error)
             if not sequence.error:
-                sequence.blocks[len(sequence.blocks) - chunk.dropped_blocks :] = chunk.new_blocks
+                sequence.update_blocks(chunk)
                 batch.add(chunk, drafts, sequence, result)
         if batch.spans:
             outputs, sample = iter(batch.outputs), self._passes.backend.sample

@@ -51,9 +51,11 @@ def serve(settings: Settings) -> None:
         dtype=dtype,
         quantization=quantization,
         vocab_size=model.vocabulary.size,
-        max_positions=min(model.rotary.max_positions, 2**32 - 1),
+        max_positions=min(model.max_positions, 2**32 - 1),
         block_size=cache.BLOCK_SIZE,
-        num_blocks=blocks,
+        num_blocks=blocks.lasting,
+        recent_reach=cache.reach(model),
+        num_recent_blocks=blocks.recent,
     )
     # A full collection would walk all that torch and the model have built, and stall a step for 100 ms.
     gc.freeze()

@@ -9,31 +9,38 @@ from rich.filesize import decimal
 from text_generation_kernels.backend import Backend
 from text_generation_server.errors import StartupError
 from text_generation_server.host import available_memory
-from text_generation_server.models.decoder import Decoder
+from text_generation_server.models.model import Model
 from text_generation_server.ranks import Ranks
-from text_generation_server.shard.cache import BLOCK_SIZE
+from text_generation_server.shard.cache import BLOCK_SIZE, ByKind, block_bytes, reach
 from text_generation_server.shard.settings import Limits
 
 # Of the memory that is free once the model is loaded and a step has room.
 _MEMORY_SHARE = 0.9
+# The most of that which goes to recent blocks.
+_RECENT_SHARE = 0.5
 # A step's room: a part for logits and expanded attention, and some hidden states' worth for each token.
 _STEP_BYTES = 768 << 20
 _STEP_STATES_PER_TOKEN = 32
 
 
-def token_bytes(model: Decoder, backend: Backend) -> int:
-    return backend.cache_dtype.itemsize * model.cached_values
+def token_bytes(model: Model, backend: Backend) -> int:
+    """In lasting blocks. A model of windows alone has nothing in them, and they are still counted out."""
+    return max(1, block_bytes(model, backend.dtype, backend.cache_dtype).lasting // BLOCK_SIZE)
 
 
-def longest_sequence(model: Decoder, limits: Limits) -> int:
-    return min(limits.max_total_tokens or model.rotary.max_positions, model.rotary.max_positions)
+def longest_sequence(model: Model, limits: Limits) -> int:
+    return min(limits.max_total_tokens or model.max_positions, model.max_positions)
 
 
-def count_blocks(model: Decoder, backend: Backend, ranks: Ranks, limits: Limits, room: int | None = None) -> int:
+def count_blocks(model: Model, backend: Backend, ranks: Ranks, limits: Limits, room: int | None = None) -> ByKind:
     """The cache's size, which is the same on every rank. `room` is the bytes that it may take, if that was measured."""
     size = token_bytes(model, backend)
     room = max(_estimate_room(model, backend, ranks, limits) if room is None else room, 0)
-    fitting = ranks.least(room // (size * BLOCK_SIZE))
+    recent_size = block_bytes(model, backend.dtype, backend.cache_dtype).recent
+    recent = (
+        ranks.least(_count_recent(reach(model), limits, int(room * _RECENT_SHARE) // recent_size)) if recent_size else 0
+    )
+    fitting = ranks.least(max(room - recent * recent_size, 0) // (size * BLOCK_SIZE))
 
     asked = limits.max_batch_total_tokens
     if asked and backend.device.type != "cpu":
@@ -51,14 +58,23 @@ def count_blocks(model: Decoder, backend: Backend, ranks: Ranks, limits: Limits,
     longest = longest_sequence(model, limits)
     blocks = _blocks(asked) if asked else min(fitting, limits.max_concurrent_requests * _blocks(longest))
     logger.info("The cache holds {} tokens in up to {}", blocks * BLOCK_SIZE, decimal(blocks * BLOCK_SIZE * size))
-    return blocks
+    if recent:
+        sequences = recent // (reach(model) + 1)
+        logger.info("Windows take up to {} more, for {} requests at once", decimal(recent * recent_size), sequences)
+    return ByKind(blocks, recent)
+
+
+def _count_recent(reach: int, limits: Limits, affordable: int) -> int:
+    """Enough for each request to run and to leave the end of its prompt cached, and for two full steps in flight."""
+    wanted = limits.max_concurrent_requests * (2 * reach + 1) + 2 * _blocks(limits.max_batch_prefill_tokens)
+    return max(min(wanted, affordable), reach + 1)
 
 
 def _blocks(tokens: int) -> int:
     return math.ceil(tokens / BLOCK_SIZE)
 
 
-def _estimate_room(model: Decoder, backend: Backend, ranks: Ranks, limits: Limits) -> int:
+def _estimate_room(model: Model, backend: Backend, ranks: Ranks, limits: Limits) -> int:
     ranks.least(0)  # Free memory means little until every rank has loaded.
     free = _free_memory(backend.device, ranks)
     step = _STEP_BYTES + limits.max_batch_prefill_tokens * model.hidden * _STEP_STATES_PER_TOKEN * 4

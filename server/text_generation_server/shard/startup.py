@@ -10,9 +10,10 @@ from loguru import logger
 
 from text_generation_kernels.backend import Backend
 from text_generation_server.errors import StartupError
-from text_generation_server.models.decoder import Decoder
+from text_generation_server.models.model import Model
 from text_generation_server.ranks import Ranks
 from text_generation_server.shard import cache, rehearsal, sizing
+from text_generation_server.shard.cache import ByKind
 from text_generation_server.shard.passes import Passes
 from text_generation_server.shard.settings import Settings
 
@@ -23,9 +24,9 @@ _WIGGLE_ROOM = "0.9"
 _SPARE_BYTES = 512 << 20
 
 
-def start_passes(model: Decoder, backend: Backend, ranks: Ranks, settings: Settings) -> tuple[Passes, int]:
-    """The passes, and the number of blocks in their cache."""
-    if backend.name == "triton" and backend.device.type != "cpu":
+def start_passes(model: Model, backend: Backend, ranks: Ranks, settings: Settings) -> tuple[Passes, ByKind]:
+    """The passes, and the numbers of blocks in their cache."""
+    if backend.compiles_kernels and backend.device.type != "cpu":
         try:
             return _start_on_gpu(model, backend, ranks, settings)
         except torch.OutOfMemoryError:
@@ -40,28 +41,28 @@ def start_passes(model: Decoder, backend: Backend, ranks: Ranks, settings: Setti
         if value:
             logger.warning("{} has no effect with the {} back end on {}", flag, backend.name, backend.device)
     blocks = sizing.count_blocks(model, backend, ranks, settings.limits)
-    passes = Passes(model, backend, cache.allocate(model, backend, blocks))
+    passes = Passes(model, backend, cache.allocate(model, backend, *blocks))
     if ranks.size == 1:
         passes.record_decoding()
     return passes, blocks
 
 
-def _start_on_gpu(model: Decoder, backend: Backend, ranks: Ranks, settings: Settings) -> tuple[Passes, int]:
+def _start_on_gpu(model: Model, backend: Backend, ranks: Ranks, settings: Settings) -> tuple[Passes, ByKind]:
     limits, started = settings.limits, time.monotonic()
     tokens, fraction = limits.max_batch_prefill_tokens, (settings.cuda_memory_fraction or 1) * _wiggle_room()
     sizes = _CUDA_GRAPHS if settings.cuda_graphs is None else settings.cuda_graphs
     _, total = torch.accelerator.get_memory_info(backend.device)
     longest = ranks.least(min(sizing.longest_sequence(model, limits), total // sizing.token_bytes(model, backend)))
 
-    def rehearse(blocks: int) -> Passes:
-        passes = Passes(model, backend, cache.allocate(model, backend, blocks))
+    def rehearse(blocks: ByKind) -> Passes:
+        passes = Passes(model, backend, cache.allocate(model, backend, *blocks))
         rehearsal.compile_kernels(passes, tokens, longest)
         passes.record_decoding(sizes)
         return passes
 
     logger.info("Compiling kernels and measuring memory. Triton keeps what it compiles, so the next start is quicker")
     torch.accelerator.empty_cache()
-    trial = rehearse(blocks=1)
+    trial = rehearse(ByKind(1, 1))
     rehearsal.reach_peak_memory(trial, tokens, longest, max(sizes, default=1))
     # torch still holds all that the steps took. The driver also counts the graphs, the kernels' code and NCCL.
     torch.accelerator.synchronize()

@@ -91,5 +91,5 @@ class StoredFormatLoader(WeightsLoader):
 def _calibration(tensors: Tensors, prefix: str) -> tuple[str, ...]:
     own = tensors.present(prefix, _ACTIVATION_SCALES + _CACHE_SCALES)
     block, _, layer = prefix.rpartition(".")
-    # Those of an attention block as a whole are counted with the one projection that every kind of block has.
-    return own + tensors.present(block, _ATTENTION_SCALES) if layer == "o_proj" else own
+    # Those of an attention block as a whole are counted with its last projection.
+    return own + tensors.present(block, _ATTENTION_SCALES) if layer in ("o_proj", "o_b_proj", "wo_b") else own

@@ -1,7 +1,7 @@
 """The seam between stored formats and layers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Self
@@ -83,22 +83,29 @@ class Weights:
 
     def get_vector(self, name: str, size: int, share: range | None = None) -> Tensor:
         """A gain or a bias, in float32."""
+        name = self.tensors.stored_name(name)
         self.tensors.check(name, FLOATS, [size])
         return self.tensors.read(name, share or range(size)).float()
 
+    def get_table(self, name: str, shape: Shape, dtypes: Collection[str] = FLOATS) -> Tensor:
+        """A matrix that is no layer's weight, and so is never quantised. It is whole, and as it is stored."""
+        name = self.tensors.stored_name(name)
+        self.tensors.check(name, dtypes, shape)
+        return self.tensors.read(name, *map(range, shape))
+
     def get_weights(self, prefix: str, shape: Shape) -> Layout:
-        return self.loader.get_weights(self, prefix, shape)
+        return self.loader.get_weights(self, self.tensors.stored_name(prefix), shape)
 
     def get_weights_col(self, prefix: str, shape: Shape, share: range | None = None) -> Layout:
-        return self.loader.get_weights_col(self, prefix, shape, share)
+        return self.loader.get_weights_col(self, self.tensors.stored_name(prefix), shape, share)
 
     def get_multi_weights_col(
         self, prefixes: Sequence[str], shapes: Sequence[Shape], shares: Sequence[range] = ()
     ) -> Stacked:
-        return self.loader.get_multi_weights_col(self, prefixes, shapes, shares)
+        return self.loader.get_multi_weights_col(self, list(map(self.tensors.stored_name, prefixes)), shapes, shares)
 
     def get_weights_col_packed(self, prefix: str, shape: Shape, sizes: Sequence[int]) -> Stacked:
-        return self.loader.get_weights_col_packed(self, prefix, shape, sizes)
+        return self.loader.get_weights_col_packed(self, self.tensors.stored_name(prefix), shape, sizes)
 
     def get_weights_row(self, prefix: str, shape: Shape, share: range | None = None) -> Layout:
-        return self.loader.get_weights_row(self, prefix, shape, share)
+        return self.loader.get_weights_row(self, self.tensors.stored_name(prefix), shape, share)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,12 +22,22 @@ FLOATS = ("BF16", "F16", "F32")
 _MAPPED_BYTES = 128 << 20
 
 
+class Part(NamedTuple):
+    """The rows from `first_row` on of one matrix in a stored tensor of three axes."""
+
+    name: str
+    matrix: int
+    first_row: int
+
+
 @dataclass(frozen=True)
 class Header:
     file: Path
     # As safetensors spells it.
     dtype: str
     shape: tuple[int, ...]
+    # If the file has it only inside another tensor.
+    part: Part | None = None
 
     @property
     def nbytes(self) -> int:
@@ -59,12 +69,23 @@ class Tensors:
         self._on_progress = on_progress
         self._mapping: tuple[Path, safe_open] | None = None
         self._mapped_bytes = 0
+        self._stored_names: dict[str, str] = {}
+        self._model_names: dict[str, str] = {}
+
+    def respell(self, model_name: Callable[[str], str]) -> None:
+        """Lets a model ask for tensors and layers by its own names, through `stored_name`, `has_layer` and `skip`."""
+        names = {*self.headers, *(name.rpartition(".")[0] for name in self.headers)}
+        self._model_names = {name: model_name(name) for name in sorted(names)}
+        self._stored_names = {own: name for name, own in self._model_names.items()}
+
+    def stored_name(self, name: str) -> str:
+        return self._stored_names.get(name, name)
 
     def __contains__(self, name: str) -> bool:
         return name in self.headers
 
     def has_layer(self, prefix: str) -> bool:
-        return any(name.startswith(f"{prefix}.") for name in self.headers)
+        return any(name.startswith(f"{self.stored_name(prefix)}.") for name in self.headers)
 
     def header(self, name: str) -> Header:
         if name not in self:
@@ -94,7 +115,9 @@ class Tensors:
         header = self.header(name)
         if self._mapping is None or self._mapping[0] != header.file:
             self._mapping, self._mapped_bytes = (header.file, _open(header.file)), 0
-        mapped: Tensor = self._mapping[1].get_tensor(name)
+        mapped: Tensor = self._mapping[1].get_tensor(header.part.name if header.part else name)
+        if header.part:
+            mapped = mapped[header.part.matrix].narrow(0, header.part.first_row, header.shape[0])
         self._mapped_bytes += mapped.nbytes
         if self._mapped_bytes > _MAPPED_BYTES:
             self._mapping = None
@@ -107,7 +130,7 @@ class Tensors:
 
     def skip(self, pattern: str) -> None:
         """Marks the tensors whose whole name matches as knowingly left out."""
-        for name in [name for name in self.unused if re.fullmatch(pattern, name)]:
+        for name in [name for name in self.unused if re.fullmatch(pattern, self._model_names.get(name, name))]:
             self.skipped.add(name)
             self.use(name)
 

@@ -1,0 +1,31 @@
+"""What a shard needs of an architecture."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from text_generation_server.config import Config
+from text_generation_server.layers.builder import Builder
+from text_generation_server.layers.step import CacheShape, LayerCache, Step
+from text_generation_server.layers.vocabulary import Vocabulary
+
+
+class Model(ABC):
+    def __init__(self, config: Config, build: Builder, max_positions: int, embedding: str, head: str) -> None:
+        """Loads the vocabulary's two matrices first, so that they are quantised while there is the most room."""
+        self.config, self.build, self.max_positions = config, build, max_positions
+        self.hidden = config.integer("hidden_size")
+        self.eps = config.number("rms_norm_eps", 1e-6, allow_zero=True)
+        config.choice("hidden_act", ["silu", "swish"], "silu")
+        size, tied = config.integer("vocab_size"), config.flag("tie_word_embeddings")
+        self.vocabulary = Vocabulary(build, embedding, head, size, self.hidden, tied)
+
+    @property
+    @abstractmethod
+    def cache_shapes(self) -> list[list[CacheShape]]:
+        """The paged tensors that each layer needs."""
+
+    @abstractmethod
+    def forward(self, step: Step, caches: Sequence[LayerCache]) -> Tensor:
+        """Caches the step's tokens, and returns the last hidden states of its output rows."""
