@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM
 
+from stored_formats import is_projection
 from tiny_models import edit_config, read_tensors, write_tensors
 
 
@@ -73,7 +74,7 @@ def write_fp8_twins(source, stored, dequantized, block=(128, 128), keep=()):
     """Copies a checkpoint twice: in DeepSeek's FP8 format, and with those same weights in float32."""
     as_codes, as_values = read_tensors(source), read_tensors(source)
     for name, weight in read_tensors(source).items():
-        if "_proj" in name and name.endswith(".weight") and not any(part in name for part in keep):
+        if is_projection(name.removesuffix(".weight")) and weight.dim() == 2 and not any(part in name for part in keep):
             as_codes[name], as_codes[f"{name}_scale_inv"], as_values[name] = fp8_blocks(weight, block)
     for folder, tensors in ((stored, as_codes), (dequantized, as_values)):
         write_tensors(shutil.copytree(source, folder), tensors)

@@ -4,6 +4,7 @@ A writer takes a shape and a generator. It returns the layer's tensors by suffix
 """
 
 import math
+import re
 import shutil
 from collections.abc import Callable
 from functools import partial
@@ -18,6 +19,7 @@ from tiny_models import edit_config, read_tensors, write_tensors
 FP4_VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 # Blocks that cover a whole axis, however long.
 CHANNEL, TENSOR = (1, 10**6), (10**6, 10**6)
+_COMPRESSOR = re.compile(r"\.compressor\.(indexer\.)?(wkv|kv_proj|gate_proj)$")
 
 
 def pack(codes, bits, straddle=True, word=numpy.int32):
@@ -300,4 +302,19 @@ def write_twins(source, scratch, config, writer_for, seed=0):
 
 def projections(write):
     """For `write_twins`: what quantisers convert unless told otherwise."""
-    return lambda layer: write if "_proj" in layer else None
+    return lambda layer: write if is_projection(layer) else None
+
+
+def is_projection(layer):
+    """By any model's names. Compressors and the indexer's head weights are published unquantised."""
+    return bool(re.search(r"(?<!weights)_proj|\.w([123k]|q_[ab]|o_[ab]|kv)$", layer)) and not _COMPRESSOR.search(layer)
+
+
+def write_published_v4_twins(source, scratch):
+    """FP8 blocks with exponents for scales, and routed experts in MXFP4."""
+
+    def writer_for(layer):
+        return is_projection(layer) and FORMATS["v4 mxfp4" if ".experts." in layer else "v4 fp8"].write
+
+    config = method("fp8", fmt="e4m3", scale_fmt="ue8m0", weight_block_size=[128, 128]) | {"expert_dtype": "fp4"}
+    return write_twins(source, scratch, config, writer_for)

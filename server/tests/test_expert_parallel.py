@@ -8,11 +8,12 @@ from text_generation_server.errors import StartupError
 from text_generation_server.models.source import Source
 from text_generation_server.models.survey import survey
 from text_generation_server.ranks import Ranks
-from tiny_models import QWEN3_MOE, V3_ROUTING, write_deepseek, write_llama
+from tiny_models import QWEN3_MOE, V3_ROUTING, write_deepseek, write_deepseek_v4, write_llama
 
 
 def test_uneven_shares_of_the_experts_match_transformers(tmp_path):
     folders = [write_deepseek(tmp_path / "v3", **V3_ROUTING), write_llama(tmp_path / "qwen", **QWEN3_MOE)]
+    folders.append(write_deepseek_v4(tmp_path / "v4", n_routed_experts=7))
     # With one token, some ranks have none of the chosen experts.
     cases = [
         (folder, backend, random_ids(n)) for folder in folders for backend in ("cpu", "reference") for n in (2, 40)

@@ -1,11 +1,23 @@
 import json
+import shutil
+from pathlib import Path
 
 import pytest
 
 from local_shard import LocalShard
 from oracle import write_fp8_twins
 from text_generation_server.inspection import inspect_model, print_report
-from tiny_models import edit_config, read_tensors, write_deepseek, write_llama, write_tensors
+from tiny_models import (
+    edit_config,
+    read_tensors,
+    write_deepseek,
+    write_deepseek_v4,
+    write_deepseek_v32,
+    write_llama,
+    write_tensors,
+)
+
+CONFIGS = Path(__file__).parents[3] / "shared/reference/configs"
 
 
 @pytest.fixture
@@ -69,3 +81,39 @@ def test_the_text_has_every_group(tmp_path, inspect):
     _, text = inspect(folder, as_json=False)
     assert all(group["name"] in text for group in inspect(folder)[1]["layers"])
     assert "--num-shard from 1 to 4" in text
+
+
+@pytest.mark.parametrize("write", [write_llama, write_deepseek_v32, write_deepseek_v4])
+def test_a_config_alone_plans_what_its_weights_need(tmp_path, inspect, write):
+    folder, alone = write(tmp_path / "whole"), tmp_path / "alone"
+    alone.mkdir()
+    shutil.copy(folder / "config.json", alone)
+    _, expected = inspect(folder)
+    for path in (alone, folder / "config.json"):
+        assert inspect(path) == (True, expected | {"model": str(path), "from_config": True})
+    assert "No weights were read" in inspect(alone, as_json=False)[1]
+
+
+def test_a_config_alone_is_not_guessed_at(tmp_path, inspect):
+    edit_config(write_llama(tmp_path), quantization_config={"quant_method": "gptq"})
+    assert "quant_method ('gptq') cannot be planned" in inspect(tmp_path / "config.json")[1]["problem"]
+    for file in tmp_path.glob("*.safetensors"):
+        file.unlink()
+    assert "no .safetensors weights" in inspect(tmp_path)[1]["problem"]
+
+
+@pytest.mark.skipif(not CONFIGS.exists(), reason="needs the published configs in ../shared")
+@pytest.mark.parametrize(
+    ("name", "billions", "bits", "values_per_token", "most_shards"),
+    [
+        ("V2-Lite-Chat", 15.7, 16, 27 * 576, 16),
+        ("V3.2", 671.9, 8.03, 61 * (576 + 128), 128),
+        # 3,440 values, and an entry's room in each block of the 20 layers that fill it in every fourth.
+        ("V4-Flash", 284.3, 4.39, 3440 + 20 * 12, 8),
+    ],
+)
+def test_the_published_configs(inspect, name, billions, bits, values_per_token, most_shards):
+    _, report = inspect(CONFIGS / f"DeepSeek-{name}.json")
+    assert (round(report["weights"] / 1e9, 1), report["bits_per_weight"]) == (billions, bits)
+    assert report["shards"][0]["cache_bytes_per_token"] == 2 * values_per_token
+    assert report["shard_counts"][-1] == most_shards

@@ -168,6 +168,14 @@ def test_fp8_checkpoints_compute_what_their_weights_do(tmp_path, backend, block)
 
 
 @both_backends
+@pytest.mark.parametrize("write", [write_deepseek_v32, write_deepseek_v4])
+def test_quantizing_a_sparse_model_leaves_alone_what_deepseek_does(tmp_path, backend, write):
+    source = write(tmp_path / "source")
+    _, dequantized = write_fp8_twins(source, tmp_path / "fp8", tmp_path / "f32")
+    assert LocalShard(source, backend, quantize="fp8").logprobs(PROMPT) == exact(Oracle(dequantized).logprobs(PROMPT))
+
+
+@both_backends
 @pytest.mark.parametrize("write", [write_deepseek, write_llama])
 def test_quantizing_while_loading_gives_the_fp8_checkpoint(tmp_path, backend, write):
     source = write(tmp_path / "source", tie_word_embeddings=write is write_llama)

@@ -87,7 +87,7 @@ def quantize(
 
 @app.command()
 def inspect(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help=_MODEL_HELP)],
+    model: Annotated[str, typer.Argument(metavar="MODEL", help=f"{_MODEL_HELP} A config file alone gives a plan.")],
     revision: Revision = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
 ) -> None:

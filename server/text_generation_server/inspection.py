@@ -2,11 +2,14 @@
 
 import json
 import math
+import os
 import re
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
 
 import torch
 from rich.console import Console
@@ -15,14 +18,13 @@ from rich.table import Column, Table
 
 from text_generation_server.errors import StartupError
 from text_generation_server.launcher.resolve import resolve
+from text_generation_server.models.implied import implied_source
 from text_generation_server.models.source import Source
 from text_generation_server.models.survey import Matrix, Survey, survey
 from text_generation_server.ranks import Ranks
 from text_generation_server.shard import cache
 from text_generation_server.weights.tensors import Header, read_headers
 
-# Of a cached value or a derived weight, at the default dtype.
-_VALUE_BYTES = 2
 _LISTED_SHARD_COUNTS = (1, 2, 4, 8, 16)
 
 
@@ -44,6 +46,8 @@ class ShardPlan:
     num_shard: int
     weight_bytes: int
     cache_bytes_per_token: int
+    # Whatever its length.
+    cache_bytes_per_request: int
 
 
 @dataclass
@@ -53,6 +57,7 @@ class Report:
     model: str
     loads: bool = False
     problem: str | None = None
+    from_config: bool = False
     model_type: str | None = None
     weights: int | None = None
     bits_per_weight: float | None = None
@@ -64,6 +69,8 @@ class Report:
 
 def inspect_model(model: str, revision: str | None) -> Report:
     try:
+        if config := _lone_config(model):
+            return replace(_report(model, implied_source(config)), from_config=True)
         return _report(model, _open(model, revision))
     except StartupError as error:
         return Report(model, problem=str(error))
@@ -74,6 +81,18 @@ def print_report(report: Report, as_json: bool) -> None:
         print(json.dumps(asdict(report), indent=2))
     else:
         _print(report)
+
+
+def _lone_config(model: str) -> Path | None:
+    """A JSON file, or the config.json of a folder that holds nothing else."""
+    # Unlike Path's, this does not raise for an unknown ~user.
+    path = Path(os.path.expanduser(model))  # noqa: PTH111
+    with suppress(OSError):
+        if path.suffix == ".json" and path.is_file():
+            return path
+        if [file.name for file in path.iterdir()] == ["config.json"]:
+            return path / "config.json"
+    return None
 
 
 def _open(model: str, revision: str | None) -> Source:
@@ -142,11 +161,9 @@ def _most_shards(source: Source) -> int:
 
 def _plan(count: int, surveyed: Survey) -> ShardPlan:
     held = sum(matrix.stored_bytes * matrix.held // math.prod(matrix.shape) for matrix in _distinct(surveyed))
-    return ShardPlan(
-        count,
-        held + surveyed.derived * _VALUE_BYTES,
-        cache.block_bytes(surveyed.model, torch.bfloat16, torch.bfloat16).lasting // cache.BLOCK_SIZE,
-    )
+    lasting, recent = cache.block_bytes(surveyed.model, torch.bfloat16, torch.bfloat16)
+    per_request = recent * (cache.reach(surveyed.model) + 1)
+    return ShardPlan(count, held + surveyed.other_bytes, lasting // cache.BLOCK_SIZE, per_request)
 
 
 def _print(report: Report) -> None:
@@ -159,10 +176,14 @@ def _print(report: Report) -> None:
     console.print(f"{report.model}: {report.model_type}, {report.weights:,} weights of {report.bits_per_weight} bits\n")
     rows = [(g.name, g.format, str(g.matrices), f"{g.weights:,}", f"{g.bits_per_weight:.2f}") for g in report.layers]
     console.print(_table({"Layers": False, "Format": False, "Matrices": True, "Weights": True, "Bits": True}, rows))
-    plans = [(str(s.num_shard), decimal(s.weight_bytes), decimal(s.cache_bytes_per_token)) for s in report.shards]
+    sizes = {"Weights in each": "weight_bytes", "Cache per token in each": "cache_bytes_per_token"}
+    if report.shards[0].cache_bytes_per_request:
+        sizes["And per request"] = "cache_bytes_per_request"
+    plans = [[str(s.num_shard), *(decimal(getattr(s, name)) for name in sizes.values())] for s in report.shards]
     console.print()
-    console.print(_table({"Shards": True, "Weights in each": True, "Cache per token in each": True}, plans))
-    console.print(f"\nIt would load, with --num-shard from 1 to {report.shard_counts[-1]}.")
+    console.print(_table(dict.fromkeys(["Shards", *sizes], True), plans))
+    verdict = "No weights were read. Stored as this config says, it" if report.from_config else "It"
+    console.print(f"\n{verdict} would load, with --num-shard from 1 to {report.shard_counts[-1]}.")
 
 
 def _table(is_numeric: Mapping[str, bool], rows: Sequence[Sequence[str]]) -> Table:

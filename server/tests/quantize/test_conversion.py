@@ -11,14 +11,14 @@ from compressed_tensors.quantization import QuantizationConfig
 
 from local_shard import LocalShard
 from oracle import fp8_blocks, random_ids, write_fp8_twins
-from stored_formats import FORMATS, compressed, projections, write_twins
+from stored_formats import FORMATS, compressed, is_projection, projections, write_published_v4_twins, write_twins
 from text_generation_server.convert import jobs
 from text_generation_server.errors import StartupError
 from text_generation_server.models.source import Source
 from text_generation_server.models.survey import survey
 from text_generation_server.ranks import Ranks
 from text_generation_server.weights.tensors import Tensors
-from tiny_models import edit_config, read_tensors, write_deepseek, write_llama, write_tensors
+from tiny_models import edit_config, read_tensors, write_deepseek, write_deepseek_v4, write_llama, write_tensors
 
 CT = "compressed-tensors"
 PROMPT = random_ids(24)
@@ -50,7 +50,8 @@ def library_tensors(folder):
     compressor = BaseCompressor.get_value_from_registry(scheme.format)
     assert compressor.can_compress(torch.nn.Linear, scheme)
     tensors = read_tensors(folder)
-    for layer in {name.rpartition(".")[0] for name in tensors if tensors[name].ndim == 2} - set(config.ignore):
+    matrices = {name.rpartition(".")[0] for name in tensors if tensors[name].ndim == 2 and ".weight" in name}
+    for layer in matrices - set(config.ignore):
         state = {name: tensors.pop(f"{layer}.{name}") for name in compressor.compression_param_names(scheme)}
         if state["weight_scale"].dtype == torch.bfloat16:
             # Otherwise it rounds the products to the scales' type.
@@ -286,3 +287,24 @@ def test_the_scales_of_an_uncompressed_source_are_not_copied(tmp_path, quantize)
     out, _ = quantize(source, "int8", ignore=["o_proj"])
     assert torch.equal(our_weights(out)[LAYER], our_weights(source)[LAYER])
     assert not set(scales) & set(read_tensors(out))
+
+
+def test_v4_as_published_becomes_mxfp8_without_loss(tmp_path, quantize):
+    source, _ = write_published_v4_twins(write_deepseek_v4(tmp_path / "plain"), tmp_path)
+    out, report = quantize(source, "mxfp8")
+    assert "Lossless" in report
+    assert_same(our_weights(out), our_weights(source))
+    assert read_tensors(out)["mtp.0.ffn.experts.0.w1.weight"].dtype == torch.float8_e4m3fn
+    assert LocalShard(out).logprobs(PROMPT) == pytest.approx(LocalShard(source).logprobs(PROMPT), abs=1e-4)
+
+
+@pytest.mark.parametrize("scheme", ["int4", "nvfp4"])
+def test_v4_keeps_its_tables_and_compressors(tmp_path, quantize, scheme):
+    source = write_deepseek_v4(tmp_path / "source")
+    out, _ = quantize(source, scheme)
+    original, written = read_tensors(source), read_tensors(out)
+    projected = {name for name in original if is_projection(name.removesuffix(".weight"))}
+    assert projected == original.keys() - written.keys()
+    assert all(torch.equal(written[name], original[name]) for name in original.keys() - projected)
+    theirs, ours = library_tensors(out), our_weights(out)
+    assert_same(ours, {layer: theirs[f"{layer}.weight"] for layer in ours})

@@ -8,7 +8,7 @@ from text_generation_server.errors import StartupError
 from text_generation_server.ranks import Ranks
 from text_generation_server.shard import cache, sizing
 from text_generation_server.shard.settings import Limits
-from tiny_models import write_deepseek
+from tiny_models import write_deepseek, write_deepseek_v4
 
 BACKEND = CpuBackend(torch.bfloat16, threads=1)
 TOKEN_BYTES = 3 * (160 + 64) * 2
@@ -47,3 +47,19 @@ def test_allocating_touches_no_memory(model):
     before = psutil.Process().memory_info().rss
     caches = cache.allocate(model, BACKEND, blocks=10**9 // (TOKEN_BYTES * cache.BLOCK_SIZE))
     assert psutil.Process().memory_info().rss - before < sum(layer[0].nbytes for layer in caches) / 20
+
+
+def test_windows_take_memory_by_the_request_and_never_all_of_it(tmp_path, monkeypatch):
+    model = LocalShard(write_deepseek_v4(tmp_path)).model
+    sizes, reach = cache.block_bytes(model, torch.bfloat16, torch.bfloat16), cache.reach(model)
+    # A run of 128 tokens is pooled when its last one arrives.
+    assert reach == 4
+
+    def blocks(free, requests):
+        monkeypatch.setattr(sizing, "available_memory", lambda: free)
+        return sizing.count_blocks(model, BACKEND, Ranks(), Limits(64, requests))
+
+    assert blocks(10**10, 10).recent - blocks(10**10, 9).recent == 2 * reach + 1
+    crowded = blocks(10**8, 10**6)
+    assert crowded.recent * sizes.recent == pytest.approx(crowded.lasting * sizes.lasting, rel=0.02)
+    assert crowded.recent * sizes.recent + crowded.lasting * sizes.lasting < 10**8

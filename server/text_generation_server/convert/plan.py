@@ -15,12 +15,19 @@ from text_generation_server.models.source import Source
 from text_generation_server.models.survey import Matrix, survey
 from text_generation_server.ranks import Ranks
 from text_generation_server.weights.gptq import zero_biases
-from text_generation_server.weights.tensors import FLOATS, Tensors
+from text_generation_server.weights.tensors import FLOATS, SAFETENSORS_FLOATS, Tensors
 
 _HEAD = "lm_head"
 # Projections that vLLM and SGLang join into one matrix, each with the first of its set.
-_FUSED_WITH = {"k_proj": "q_proj", "v_proj": "q_proj", "up_proj": "gate_proj", "kv_a_proj_with_mqa": "q_a_proj"}
-_PLAIN_DTYPES = {"float16": "F16", "float32": "F32"}
+_FUSED_WITH = {
+    "k_proj": "q_proj",
+    "v_proj": "q_proj",
+    "up_proj": "gate_proj",
+    "kv_a_proj_with_mqa": "q_a_proj",
+    "kv_proj": "q_a_proj",
+    "wkv": "wq_a",
+    "w3": "w1",
+}
 
 
 class Reason(Enum):
@@ -64,7 +71,7 @@ def make_plan(source: Source, target: Target, ignore: Sequence[LayerPattern]) ->
         if prefix not in left_alone:
             jobs[prefix] = Quantize(matrix, recipe, tuple(fused[_fused_name(matrix)]))
         elif matrix.format.aliases:
-            jobs[prefix] = Decode(matrix, _PLAIN_DTYPES.get(str(dtype), "BF16"))
+            jobs[prefix] = Decode(matrix, SAFETENSORS_FLOATS.get(str(dtype), "BF16"))
         else:
             jobs[prefix] = copies[f"{prefix}.weight"]
     # Readers pass over these only beside GPTQ's codes.
@@ -116,7 +123,7 @@ def _unserved_matrices(source: Source, served: Collection[Matrix]) -> Iterator[M
 
 
 def _within_layer(prefix: str) -> str:
-    return re.sub(r"^model\.layers\.\d+\.", "", prefix)
+    return re.sub(r"^(model\.)?(layers|mtp)\.\d+\.", "", prefix)
 
 
 def _fused_name(matrix: Matrix) -> str:

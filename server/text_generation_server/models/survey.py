@@ -40,8 +40,8 @@ class Survey:
 
     model: Model
     matrices: list[Matrix]
-    # Weights that layers work out from the stored ones, and keep beside them.
-    derived: int
+    # Of the matrices that layers keep beside those: the ones that they work out, and tables that are no layer's.
+    other_bytes: int
 
     @property
     def aliases(self) -> list[str]:
@@ -56,12 +56,12 @@ def survey(source: Source, ranks: Ranks) -> Survey:
     tensors, matrices = _HeadersOnly(source.headers), list[Matrix]()
     roles: tuple[Role, ...] = "linear", "stored", "head"
     views = (Weights(tensors, ranks, _Recorder(source.loader, role, matrices)) for role in roles)
-    backend = _NoBackend()
+    backend = NoBackend()
     model = model_class(source.config.values)(source.config, Builder(backend, *views))
     if unused := sorted(tensors.unused):
         others = f" and {len(unused) - 1} more" if len(unused) > 1 else ""
         raise StartupError(f"The model that config.json describes has no use for tensor {unused[0]}{others}")
-    return Survey(model, matrices, backend.derived)
+    return Survey(model, matrices, backend.other_bytes)
 
 
 class _HeadersOnly(Tensors):
@@ -92,11 +92,12 @@ class _Recorder(WeightsLoader):
         return _Placeholder(torch.empty(len(rows), len(columns), device="meta"))
 
 
-class _NoBackend(ReferenceBackend):
+class NoBackend(ReferenceBackend):
     def __init__(self) -> None:
         super().__init__(torch.device("cpu"), torch.float32)
-        self.derived = 0
+        self.other_bytes = 0
 
     def pack_matrix(self, weight: Layout, bias: Tensor | None = None) -> None:  # type: ignore[override]
         if type(weight) is Dense:
-            self.derived += weight.values.numel()
+            # What is worked out from a placeholder has no values, and would be held in the default dtype.
+            self.other_bytes += weight.values.numel() * (2 if weight.values.is_meta else weight.values.itemsize)

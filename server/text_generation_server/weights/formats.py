@@ -48,7 +48,7 @@ _UNSUPPORTED = {
 class StoredFormatLoader(WeightsLoader):
     """Goes by each layer's tensors, since checkpoints mix formats and their lists of exceptions are unreliable."""
 
-    def __init__(self, config: Config, folder: Path) -> None:
+    def __init__(self, config: Config, folder: Path | None) -> None:
         """`folder` may hold settings in side files."""
         self._method, self._schemes = read_declared(config, folder)
 

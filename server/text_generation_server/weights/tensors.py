@@ -16,7 +16,9 @@ from text_generation_server.errors import StartupError
 if TYPE_CHECKING:
     from safetensors import safe_open
 
-FLOATS = ("BF16", "F16", "F32")
+# From config.json's names to the headers'.
+SAFETENSORS_FLOATS = {"bfloat16": "BF16", "float16": "F16", "float32": "F32"}
+FLOATS = tuple(SAFETENSORS_FLOATS.values())
 
 # Pages read through a mapping count as this process's memory until it is closed, so it is reopened this often.
 _MAPPED_BYTES = 128 << 20

@@ -27,13 +27,14 @@ class Declared(NamedTuple):
     schemes: Schemes
 
 
-def read_declared(config: Config, folder: Path) -> Declared:
+def read_declared(config: Config, folder: Path | None) -> Declared:
     """Refuses the schemes whose tensors would pass for those of a supported one."""
     # Where there are both, the second was inherited from the model that the first's writer started from.
     own = next(
         (config.section(key) for key in ("compression_config", "quantization_config") if config.values.get(key)), None
     )
-    sides = {method: folder / name for name, method in QUANTIZATION_FILES.items() if (folder / name).is_file()}
+    files = {method: folder / name for name, method in QUANTIZATION_FILES.items()} if folder else {}
+    sides = {method: file for method, file in files.items() if file.is_file()}
     if own is None:
         if not sides:
             return Declared(None, lambda _: Scheme())

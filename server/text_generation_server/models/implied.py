@@ -1,0 +1,79 @@
+"""The tensors that a config implies, for planning a model whose weights are not at hand."""
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from text_generation_kernels.layouts import Dense, Shape
+from text_generation_server.config import Config
+from text_generation_server.config_file import read_json
+from text_generation_server.layers.builder import Builder
+from text_generation_server.models.registry import architecture_of, model_class
+from text_generation_server.models.source import Source
+from text_generation_server.models.survey import NoBackend
+from text_generation_server.ranks import Ranks
+from text_generation_server.weights.formats import StoredFormatLoader
+from text_generation_server.weights.loader import Format, Weights, WeightsLoader
+from text_generation_server.weights.scales import MX_BLOCK
+from text_generation_server.weights.tensors import SAFETENSORS_FLOATS, Header, Tensors
+
+
+def implied_source(file: Path) -> Source:
+    """As DeepSeek would publish it: unquantised, or in FP8 blocks with or without MXFP4 experts."""
+    config = Config(read_json(file))
+    architecture_of(config.values)
+    plain = SAFETENSORS_FLOATS.get(str(config.values.get("dtype") or config.values.get("torch_dtype")), "BF16")
+    tensors, declared = _Invented(file), config.section("quantization_config")
+    stored = linear = Weights(tensors, Ranks(), _Inventor(plain))
+    if declared.values:
+        unplanned = [name for name in ("modules_to_not_convert", "ignored_layers") if declared.values.get(name)]
+        if unplanned or declared.values.get("quant_method") != "fp8":
+            raise declared.refusal(next(iter(unplanned), "quant_method"), "cannot be planned without the weights files")
+        rows, columns = declared.integers("weight_block_size", 2)
+        has_fp4_experts = "fp4" in (config.values.get("expert_dtype"), declared.values.get("expert_dtype"))
+        linear = stored.with_loader(_Inventor(plain, (rows, columns), has_fp4_experts))
+    model_class(config.values)(config, Builder(NoBackend(), linear, stored, stored))
+    return Source(config, tensors.invented, StoredFormatLoader(config, None))
+
+
+class _Invented(Tensors):
+    """Has whatever tensor it is asked for."""
+
+    def __init__(self, file: Path) -> None:
+        super().__init__({})
+        self._file, self.invented = file, dict[str, Header]()
+
+    def check(self, name: str, dtypes: Collection[str], *shapes: Sequence[int]) -> Header:
+        return self.invented.setdefault(name, Header(self._file, next(iter(dtypes)), tuple(shapes[0])))
+
+    def read(self, name: str, *ranges: range) -> Tensor:
+        return torch.zeros([len(indices) for indices in ranges])
+
+
+@dataclass(frozen=True)
+class _Inventor(WeightsLoader):
+    plain: str
+    fp8_block: Shape | None = None
+    has_fp4_experts: bool = False
+
+    def describe(self, tensors: Tensors, prefix: str, shape: Shape) -> Format:
+        stored = {"weight": (self.plain, shape)}
+        if self.has_fp4_experts and ".experts." in prefix:
+            stored = {"weight": ("I8", _grid(shape, (1, 2))), "scale": ("F8_E8M0", _grid(shape, MX_BLOCK))}
+        elif self.fp8_block:
+            stored = {"weight": ("F8_E4M3", shape), "weight_scale_inv": ("F32", _grid(shape, self.fp8_block))}
+        for suffix, (dtype, own_shape) in stored.items():
+            tensors.check(f"{prefix}.{suffix}", [dtype], own_shape)
+        return Format("implied", (), tuple(f"{prefix}.{suffix}" for suffix in stored))
+
+    def read(self, tensors: Tensors, prefix: str, shape: Shape, rows: range, columns: range) -> Dense:
+        self.describe(tensors, prefix, shape)
+        return Dense(torch.empty(len(rows), len(columns), device="meta"))
+
+
+def _grid(shape: Shape, block: Shape) -> Shape:
+    return math.ceil(shape[0] / block[0]), math.ceil(shape[1] / block[1])
