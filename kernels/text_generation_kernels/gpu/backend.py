@@ -1,5 +1,6 @@
 """The ops on Triton kernels. None of them waits for the device, and no shape depends on a tensor's values."""
 
+import math
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -10,8 +11,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from text_generation_kernels.backend import Backend, Choice, Expert, Pairing, Rotation, Routing, Span
-from text_generation_kernels.gpu import attention, decoding, matrix, norm, sampling
+from text_generation_kernels.backend import (
+    Backend,
+    Choice,
+    Expert,
+    Pairing,
+    Pooling,
+    Rotation,
+    Routing,
+    Span,
+    StreamGates,
+)
+from text_generation_kernels.gpu import attention, compression, decoding, matrix, norm, sampling, selection
 from text_generation_kernels.gpu.caches import Move, move
 from text_generation_kernels.gpu.device import Gpu
 from text_generation_kernels.gpu.experts import Experts
@@ -20,7 +31,10 @@ from text_generation_kernels.gpu.matrix import Matrix
 from text_generation_kernels.gpu.products import Products
 from text_generation_kernels.gpu.routing import route
 from text_generation_kernels.gpu.spans import RecordedSpans, Spans, pinned
+from text_generation_kernels.gpu.sparse_attention import sparse_attention
+from text_generation_kernels.gpu.streams import read_streams, write_streams
 from text_generation_kernels.layouts import Layout, Stacked
+from text_generation_kernels.paging import Rows
 
 
 class TritonBackend(Backend):
@@ -60,8 +74,8 @@ class TritonBackend(Backend):
         runs = groupby(heads, lambda head: head.kind if head.order is None else id(head))
         return [matrix.stack(list(run)) for _, run in runs]
 
-    def pack_experts(self, routed: Sequence[Expert], shared: Expert | None) -> Experts:
-        return Experts(routed, shared, self.device)
+    def pack_experts(self, routed: Sequence[Expert], shared: Expert | None, limit: float = math.inf) -> Experts:
+        return Experts(routed, shared, limit, self.device)
 
     def pack_routing(self, routing: Routing) -> Routing:
         return routing if routing.bias is None else replace(routing, bias=routing.bias.to(self.device))
@@ -107,14 +121,23 @@ class TritonBackend(Backend):
             first += run.count
         return out
 
-    def route(self, logits: Tensor, routing: Routing) -> Choice:
-        return route(logits, routing)
+    def route(self, logits: Tensor, routing: Routing, ids: Tensor | None = None) -> Choice:
+        return route(logits, routing, ids)
 
     def experts(self, x: Tensor, experts: Experts, choice: Choice | None) -> Tensor:
         return experts(self._products, x, choice)
 
     def rms_norm(self, x: Tensor, gain: Tensor, eps: float, residual: Tensor | None = None) -> Tensor:
-        return norm.rms_norm(x, gain, eps, residual)
+        return norm.normalize(x, gain, None, eps, residual)
+
+    def layer_norm(self, x: Tensor, gain: Tensor, bias: Tensor, eps: float) -> Tensor:
+        return norm.normalize(x, gain, bias, eps, None)
+
+    def read_streams(self, streams: Tensor, logits: Tensor, gates: StreamGates) -> tuple[Tensor, Tensor]:
+        return read_streams(streams, logits, gates)
+
+    def write_streams(self, streams: Tensor, y: Tensor, mixing: Tensor) -> None:
+        write_streams(streams, y, mixing)
 
     def rotate(self, x: Tensor, cos: Tensor, sin: Tensor, pairing: Pairing) -> None:
         move(Rotation(cos, sin, pairing), None, Move(x, True, None))
@@ -132,3 +155,14 @@ class TritonBackend(Backend):
         self, queries: Tensor, keys: Tensor, values: Tensor, spans: Spans, scale: float, window: int | None = None
     ) -> Tensor:
         return attention.attention(self.gpu, queries, keys, values, spans, scale, window)
+
+    def compress(self, projections: Rows, pooling: Pooling, rotation: Rotation, entries: Rows) -> None:
+        compression.compress(projections, pooling, rotation, entries)
+
+    def select_rows(self, queries: Tensor, weights: Tensor, keys: Rows, count: int) -> Tensor:
+        return selection.select_rows(self.gpu, queries, weights, keys, count)
+
+    def sparse_attention(
+        self, queries: Tensor, sources: Sequence[Rows], value_width: int, scale: float, sinks: Tensor | None = None
+    ) -> Tensor:
+        return sparse_attention(self.gpu, queries, sources, value_width, scale, sinks)

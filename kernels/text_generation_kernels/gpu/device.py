@@ -46,6 +46,10 @@ class Gpu(NamedTuple):
         buffers = (self.shared_bytes - other_bytes) // stage_bytes
         return max(1, min(most if self.platform == "cuda" else 2, buffers + (not self.has_wide_mma)))
 
+    def stages_behind(self, stages: int, look_ups: int) -> int:
+        """As deep, for loads whose addresses take a chain of `look_ups`. Triton divides the stages among the links."""
+        return (stages - 1) * (look_ups + 1) + 1 if self.platform == "cuda" else stages
+
 
 def jit(*varying: str) -> Callable[[Callable[..., Any]], Kernel]:
     """Declares a kernel, or a function of one. `varying` names its integer arguments that change between steps.

@@ -132,10 +132,10 @@ def _sum(
 
 
 class Experts:
-    def __init__(self, routed: Sequence[Expert], shared: Expert | None, device: torch.device) -> None:
+    def __init__(self, routed: Sequence[Expert], shared: Expert | None, limit: float, device: torch.device) -> None:
         members = [_mlp(expert) for expert in routed]
         slices = _slices(shared, members[0]) if shared and members else []
-        self._routed, self._slices = len(members), len(slices)
+        self._routed, self._slices, self._limit = len(members), len(slices), float(limit)
         self._shared = _mlp(shared) if shared and not slices else None
         members += slices
         kinds = defaultdict[object, list[int]](list)
@@ -149,14 +149,14 @@ class Experts:
         if choice is None and self._slices:
             skipped = x.new_full((len(x), 1), -1, dtype=torch.int64)
             choice = Choice(skipped, skipped.float())
-        shared = None if self._shared is None else _run(products, x, self._shared)
+        shared = None if self._shared is None else self._run(products, x, self._shared)
         if choice is None:
             return torch.zeros_like(x) if shared is None else shared
         choice = Choice(choice.ids.contiguous(), choice.weights.contiguous())
         (tokens, width), top_k = x.shape, choice.ids.shape[1]
         rows, out = x.new_empty(tokens * (top_k + self._slices), width), x.new_empty(tokens, width)
         for bank in self._banks:
-            _run(products, x, bank.experts, self._schedule(choice.ids, bank, len(rows)), rows)
+            self._run(products, x, bank.experts, self._schedule(choice.ids, bank, len(rows)), rows)
         grid = blocks_of(tokens, _SUMMED_TOKENS.value), blocks_of(width, _SUMMED_COLUMNS.value)
         launch(_sum, grid, rows, choice, shared, out, width, tokens, top_k, self._slices)
         return out
@@ -171,12 +171,11 @@ class Experts:
         launch(_sort, (experts,), ids, bank.places, schedule, self._tally, *sizes, warps=8)
         return schedule
 
-
-def _run(
-    products: Products, x: Tensor, mlp: _Mlp, schedule: Schedule | None = None, out: Tensor | None = None
-) -> Tensor:
-    hidden = products.linear(x, mlp.gate_and_up, schedule=schedule)
-    return products.linear(hidden, [mlp.down], gated=True, schedule=schedule, out=out)
+    def _run(
+        self, products: Products, x: Tensor, mlp: _Mlp, schedule: Schedule | None = None, out: Tensor | None = None
+    ) -> Tensor:
+        hidden = products.linear(x, mlp.gate_and_up, schedule=schedule)
+        return products.linear(hidden, [mlp.down], self._limit, schedule, out)
 
 
 def _mlp(expert: Expert) -> _Mlp:

@@ -31,11 +31,11 @@ def _prepare(
     matrices: tl.tensor,
     out: tl.tensor,
     scales: tl.tensor,
+    limit: tl.tensor,
     inputs: tl.tensor,
     width: tl.tensor,
     count: tl.tensor,
     repeats: tl.constexpr,
-    gated: tl.constexpr,
     height: tl.constexpr,
 ) -> None:
     rows = tl.program_id(0).to(tl.int64) * height + tl.arange(0, height)
@@ -50,8 +50,9 @@ def _prepare(
         read = live[:, None] & (sources >= 0)
     places = x.data + (rows // repeats)[:, None] * x.token_stride + sources
     values = tl.load(places, read, other=0.0).to(tl.float32)
-    if gated:
-        values *= tl.load(places + inputs, read, other=0.0).to(tl.float32) / (1 + tl.exp(-values))
+    if limit is not None:
+        gate, up = tl.minimum(values, limit, tl.PropagateNan.ALL), tl.load(places + inputs, read, other=0.0)
+        values = gate * (tl.clamp(up.to(tl.float32), -limit, limit, tl.PropagateNan.ALL) / (1 + tl.exp(-gate)))
     if scales is None:
         result = narrow(values, out.dtype.element_ty)
     else:
@@ -61,12 +62,14 @@ def _prepare(
     tl.store(out + rows[:, None] * width + columns, result, live[:, None] & (columns < width))
 
 
-def prepare(x: Tensor, matrix: Matrix, to_fp8: bool, gated: bool, repeats: int, matrices: Tensor | None) -> Input:
-    """A `gated` row is a gate then as many values, and stands for silu(gate) ⊙ values.
+def prepare(
+    x: Tensor, matrix: Matrix, to_fp8: bool, limit: float | None, repeats: int, matrices: Tensor | None
+) -> Input:
+    """With a `limit`, a row is a gate then as many values, and stands for silu(gate) ⊙ values, both so limited.
 
     `matrices` has, for each of the product's rows, which of `matrix` it meets, or -1.
     """
-    if matrix.order is None and not to_fp8 and not gated:
+    if matrix.order is None and not to_fp8 and limit is None:
         return Input(x, None, repeats)
     # Each matrix may have an order of its own, and then a row that meets several is copied for each.
     copies, matrices = (1, None) if matrix.order is None else (repeats, matrices)
@@ -75,5 +78,5 @@ def prepare(x: Tensor, matrix: Matrix, to_fp8: bool, gated: bool, repeats: int, 
     out = x.new_empty(count, width, dtype=torch.uint8 if to_fp8 else x.dtype)
     scales = x.new_empty(grid[1], count, dtype=torch.float32) if to_fp8 else None
     sizes = matrix.inputs, width, count
-    launch(_prepare, grid, Rows.of(x), matrix.order, matrices, out, scales, *sizes, copies, gated, _ROWS)
+    launch(_prepare, grid, Rows.of(x), matrix.order, matrices, out, scales, limit, *sizes, copies, _ROWS)
     return Input(out.view(torch.float8_e4m3fn) if to_fp8 else out, scales, repeats // copies)

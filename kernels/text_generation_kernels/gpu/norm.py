@@ -1,4 +1,4 @@
-"""RMS normalisation, with the residual's addition."""
+"""RMS normalisation, with the residual's addition, and layer normalisation."""
 
 import triton.language as tl
 from torch import Tensor
@@ -11,10 +11,11 @@ _LEAST_VALUES = 2048
 
 
 @jit("count")
-def _rms_norm(
+def _norm(
     x: Rows,
     residual: Rows,
     gain: tl.tensor,
+    bias: tl.tensor,
     out: tl.tensor,
     eps: tl.tensor,
     width: tl.tensor,
@@ -31,15 +32,20 @@ def _rms_norm(
         places = residual.data + rows * residual.token_stride + columns
         values += tl.load(places, live, other=0.0).to(tl.float32)
         tl.store(places, narrow(values, out.dtype.element_ty), live)
-    factor = tl.rsqrt(tl.sum(values * values, 1) / width + eps)[:, None]
-    tl.store(out + rows * width + columns, narrow(values * factor * gains, out.dtype.element_ty), live)
+    if bias is not None:
+        values = tl.where(live, values - tl.sum(values, 1)[:, None] / width, 0.0)
+    values = values * tl.rsqrt(tl.sum(values * values, 1) / width + eps)[:, None] * gains
+    if bias is not None:
+        values += tl.load(bias + columns, columns < width)
+    tl.store(out + rows * width + columns, narrow(values, out.dtype.element_ty), live)
 
 
-def rms_norm(x: Tensor, gain: Tensor, eps: float, residual: Tensor | None) -> Tensor:
+def normalize(x: Tensor, gain: Tensor, bias: Tensor | None, eps: float, residual: Tensor | None) -> Tensor:
+    """With a `bias`, rows are centred first."""
     (count, width), out = x.shape, x.new_empty(x.shape)
     slots = power_of_two(width)
     height = blocks_of(_LEAST_VALUES, slots)
-    tensors = Rows.of(x), None if residual is None else Rows.of(residual), gain, out
+    tensors = Rows.of(x), None if residual is None else Rows.of(residual), gain, bias, out
     warps = min(height * slots // 512, 16)
-    launch(_rms_norm, (blocks_of(count, height),), *tensors, float(eps), width, count, height, slots, warps=warps)
+    launch(_norm, (blocks_of(count, height),), *tensors, float(eps), width, count, height, slots, warps=warps)
     return out

@@ -110,7 +110,7 @@ def test_a_layer_of_experts_takes_five_launches_with_its_shared_one():
         "_prepare",
         "_multiply",
         "_sum",
-        "_rms_norm",
+        "_norm",
     ]
 
 
