@@ -197,16 +197,16 @@ class Backend(ABC):
         """`gain` and `bias` are float32."""
         return functional.layer_norm(x.float(), gain.shape, gain, bias, eps).to(x.dtype)
 
+    @abstractmethod
     def read_streams(self, streams: Tensor, logits: Tensor, gates: StreamGates) -> tuple[Tensor, Tensor]:
         """Σ_j pre_j × stream j, and the float32 `mixing` for `write_streams`: post, then M by rows, if there are any.
 
         `streams` is contiguous [tokens, S, hidden], and `logits` is float32.
         """
-        raise NotImplementedError
 
+    @abstractmethod
     def write_streams(self, streams: Tensor, y: Tensor, mixing: Tensor) -> None:
         """In place, stream k becomes post_k × `y` + Σ_j M_jk × stream j."""
-        raise NotImplementedError
 
     def angles(self, positions: Tensor, frequencies: Tensor, amplitude: float) -> tuple[Tensor, Tensor]:
         """`amplitude` × the cos and the sin of each position × each frequency, for `rotate`."""
@@ -246,6 +246,7 @@ class Backend(ABC):
         With a `window`, a query sees only that many positions, its own included.
         """
 
+    @abstractmethod
     def compress(self, projections: Rows, pooling: Pooling, rotation: Rotation, entries: Rows) -> None:
         """For each token that ends a run of `entries.stride`, stores that run's row of `entries`.
 
@@ -254,8 +255,8 @@ class Backend(ABC):
         two runs: the first half of the channels of the run before, if there is one, and the second half of its own.
         The result is normalised, and its last values are turned by the token's `rotation`.
         """
-        raise NotImplementedError
 
+    @abstractmethod
     def select_rows(self, queries: Tensor, weights: Tensor, keys: Rows, count: int) -> Tensor:
         """For each token, the `count` rows that it sees with the highest Σ_h weights_h × ReLU(queries_h · key).
 
@@ -263,8 +264,8 @@ class Backend(ABC):
         the rows' order, and then −1 if the token sees too few. Of equal scores, the earlier row wins. Even NaN scores
         give rows that the token sees.
         """
-        raise NotImplementedError
 
+    @abstractmethod
     def sparse_attention(
         self, queries: Tensor, sources: Sequence[Rows], value_width: int, scale: float, sinks: Tensor | None = None
     ) -> Tensor:
@@ -273,4 +274,3 @@ class Backend(ABC):
         A row is every head's key, and its first `value_width` numbers are the value. `sinks`, float32 [heads], are
         scores that join the softmax unscaled and bring no value. The sources' caches have one dtype.
         """
-        raise NotImplementedError
