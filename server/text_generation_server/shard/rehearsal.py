@@ -14,7 +14,9 @@ from text_generation_server.shard.passes import Passes
 # Past this many rows, a product's tile no longer changes. A step of fewer tokens can still expand so long a context.
 _LARGEST_TILE_ROWS = 512
 # Memory can peak at any length of context, as where latents stop being expanded. This steps close enough to it.
-_CONTEXT_GROWTH = 1.25
+_FIRST_CONTEXT, _CONTEXT_GROWTH = 1024, 1.25
+# About the shortest chunk that has its context's latents expanded, so that a step of these expands the most.
+_SHORT_CHUNK = 192
 
 
 def compile_kernels(passes: Passes, most_tokens: int, longest: int) -> None:
@@ -31,9 +33,10 @@ def reach_peak_memory(passes: Passes, most_tokens: int, longest: int, most_repla
     """Runs the fullest steps, at contexts up to the longest."""
     # A replay's logits are sampled all at once.
     _run(passes, [_span(0, 1)] * most_replayed)
-    length = min(most_tokens, longest)
-    for end in _growing(length, longest, _CONTEXT_GROWTH):
-        _run(passes, [_span(end - length, length)] * -(-most_tokens // length) + [_span(longest - 1, 1)])
+    whole, short = min(most_tokens, longest), min(most_tokens, longest, _SHORT_CHUNK)
+    chunks = [_span(end - short, short) for end in _growing(_FIRST_CONTEXT, longest, _CONTEXT_GROWTH)]
+    for chunk in _span(0, whole), *chunks:
+        _run(passes, [chunk] * -(-most_tokens // chunk.length) + [_span(longest - 1, 1)])
 
 
 def _growing(first: int, last: int, factor: float) -> Iterator[int]:
