@@ -11,7 +11,7 @@ from api_client import http_client, openai_client
 from oracle import Oracle, random_ids
 from serving import refusal, serve
 from stored_formats import FORMATS, write_twins
-from tiny_models import write_deepseek, write_llama
+from tiny_models import write_deepseek, write_deepseek_v4, write_llama
 from triton_backends import INTERPRETED, needs_triton
 
 SHARED = Path(__file__).parents[2] / "shared"
@@ -61,6 +61,18 @@ class TestServing:
         twins = write_twins(source, tmp_path, FORMATS["fp8 blocks"].config, lambda _: next(turns))
         assert_serves(*twins, "--num-shard", "1")
 
+    def test_v4_in_its_published_encodings(self, tmp_path):
+        def writer_for(layer):
+            if ".experts." in layer:
+                return FORMATS["v4 mxfp4"].write
+            is_fp8 = layer.endswith(("wq_a", "wq_b", "attn.wkv", "wo_a", "wo_b", "w1", "w2", "w3"))
+            return FORMATS["v4 fp8"].write if is_fp8 else None
+
+        # The second group of `wo_a` starts inside a block of scales, and ends in the next.
+        sizes = {"hidden_size": 96, "num_hidden_layers": 2, "num_attention_heads": 2, "o_groups": 2, "o_lora_rank": 96}
+        source = write_deepseek_v4(tmp_path / "source", **sizes, index_topk=2, sliding_window=5)
+        assert_serves(*write_twins(source, tmp_path, FORMATS["v4 fp8"].config, writer_for), "--num-shard", "1")
+
     @pytest.mark.skipif(not INTERPRETED and torch.cuda.device_count() < 2, reason="needs two GPUs")
     def test_llama_on_two_shards(self, tmp_path):
         folder = write_llama(tmp_path, **SMALL, num_key_value_heads=1, attention_bias=True, mlp_bias=True)
@@ -68,12 +80,22 @@ class TestServing:
 
     @pytest.mark.skipif(not SHARED.exists(), reason="needs the reference checkpoints in ../shared")
     @pytest.mark.parametrize(
-        "name", ["reference/tiny-deepseek-v2", "checkpoints/fp8-block", "checkpoints/ct-nvfp4", "checkpoints/exl2"]
+        ("name", "tokens"),
+        [
+            ("reference/tiny-deepseek-v2", 40),
+            # Past the 48 rows that its indexer keeps.
+            ("reference/tiny-deepseek-v32", 60),
+            # Past its first entry of 128 tokens.
+            ("reference/tiny-deepseek-v4", 132),
+            ("checkpoints/fp8-block", 40),
+            ("checkpoints/ct-nvfp4", 40),
+            ("checkpoints/exl2", 40),
+        ],
     )
-    def test_the_reference_checkpoints(self, name):
+    def test_the_reference_checkpoints(self, name, tokens):
         expected = json.loads((SHARED / name / "expected.json").read_text())
         # The model is causal, so a prefix of the text will do.
-        ids = expected["input_ids"][:40]
+        ids = expected["input_ids"][: tokens if INTERPRETED else None]
         with serve(SHARED / name, *EXACT, "--num-shard", "1") as server:
             assert logprobs(server, ids, 0) == pytest.approx(expected["logprobs"][: len(ids) - 1], abs=1e-3)
 

@@ -4,12 +4,15 @@ Tensors are on torch's meta device, where they have shapes but no values. So wha
 makes a shape out of one, raises an error. Triton's own launcher specialises each kernel, for a driver that is made up.
 """
 
+import weakref
 from contextlib import contextmanager
 from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
 import triton
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from triton.backends.compiler import GPUTarget
 
 from random_models import random_model
@@ -56,6 +59,22 @@ def launches(gpu, build=False):
         if not build:
             triton.knobs.runtime.jit_cache_hook = lambda key, **_: keys.append(key) or True
         yield seen
+
+
+class Memory(TorchDispatchMode):
+    """Notes the `peak` of the bytes that are allocated within it and held at once."""
+
+    def __init__(self):
+        super().__init__()
+        self.peak, self._held = 0, weakref.WeakKeyDictionary()
+
+    def __torch_dispatch__(self, op, types, arguments=(), options=None):
+        result = op(*arguments, **options or {})
+        if not (op.is_view or op._schema.is_mutable):
+            storages = [x.untyped_storage() for x in tree_leaves(result) if torch.is_tensor(x) and x.is_meta]
+            self._held.update((storage, storage.nbytes()) for storage in storages)
+            self.peak = max(self.peak, sum(self._held.values()))
+        return result
 
 
 def dry_passes(config, gpu, quantize=None, cache_dtype=None, shards=1):

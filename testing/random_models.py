@@ -1,6 +1,6 @@
 """Models with random weights that are made in memory, at any size, and need no package but torch."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -9,6 +9,7 @@ from text_generation_server.config import Config
 from text_generation_server.layers.builder import Builder
 from text_generation_server.models.registry import model_class
 from text_generation_server.quantize import blocks
+from text_generation_server.quantize.rounding import power_of_two_below
 from text_generation_server.ranks import Ranks
 from text_generation_server.weights.loader import Format, Weights, WeightsLoader
 from text_generation_server.weights.tensors import Tensors
@@ -44,6 +45,33 @@ V3 = V2_LITE | {
     "n_group": 8,
     "topk_group": 4,
 }
+_INDEXER = {"index_n_heads": 64, "index_head_dim": 128}
+V32 = V3 | _INDEXER | {"model_type": "deepseek_v32", "index_topk": 2048}
+V4_FLASH = _INDEXER | {
+    "model_type": "deepseek_v4",
+    "vocab_size": 129280,
+    "hidden_size": 4096,
+    "num_hidden_layers": 43,
+    "max_position_embeddings": 1 << 20,
+    "num_attention_heads": 64,
+    "head_dim": 512,
+    "qk_rope_head_dim": 64,
+    "q_lora_rank": 1024,
+    "o_groups": 8,
+    "o_lora_rank": 1024,
+    "sliding_window": 128,
+    "compress_ratios": [0, 0, *[4, 128] * 20, 4],
+    "compress_rope_theta": 160000,
+    "index_topk": 512,
+    "hc_mult": 4,
+    "num_hash_layers": 3,
+    "moe_intermediate_size": 2048,
+    "n_routed_experts": 256,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 6,
+    "routed_scaling_factor": 1.5,
+    "swiglu_limit": 10,
+}
 MISTRAL_7B = {
     "model_type": "mistral",
     "vocab_size": 32000,
@@ -55,18 +83,33 @@ MISTRAL_7B = {
     "num_key_value_heads": 8,
     "sliding_window": 4096,
 }
-# Enough for each kind of layer that a model has.
-TWO_LAYERS = {"num_hidden_layers": 2, "first_k_dense_replace": 1}
+# So that a few layers of V3 or V4 fit on any GPU.
+FEWER_EXPERTS = {"n_routed_experts": 32}
 
 QUANTIZERS = blocks.AT_LOAD | {"mxfp4": blocks.MXFP4}
+_FP8_E8M0 = replace(blocks.FP8_BLOCKS, choose_scales=power_of_two_below(448), scale_dtype=torch.float8_e8m0fnu)
+
+
+def shortened(config):
+    """With only enough layers for each kind that it has."""
+    if "compress_ratios" not in config:
+        return config | {"num_hidden_layers": 2, "first_k_dense_replace": 1}
+    ratios = sorted(set(config["compress_ratios"]))
+    return config | {"num_hidden_layers": len(ratios), "compress_ratios": ratios, "num_hash_layers": 1}
 
 
 def random_model(config, backend, quantize=None, ranks=None):
-    """The same weights for every back end on one device. `quantize` is as `--quantize`, and may also be mxfp4."""
-    tensors, ranks, device = _Vectors({}), ranks or Ranks(), backend.device
-    stored = Weights(tensors, ranks, _Matrices(device))
-    linear = stored.with_loader(_Matrices(device, QUANTIZERS.get(quantize)))
-    head = stored.with_loader(_Matrices(device, quantize and blocks.INT8_GROUPS))
+    """The same weights for every back end on one device.
+
+    `quantize` is as `--quantize`, or mxfp4, or v4 for the encodings that DeepSeek-V4 is published in.
+    """
+    tensors, ranks, device = _SmallTensors(config.get("n_routed_experts")), ranks or Ranks(), backend.device
+    head = stored = Weights(tensors, ranks, _Matrices(device))
+    if quantize == "v4":
+        linear = stored.with_loader(_Matrices(device, _FP8_E8M0, for_experts=blocks.MXFP4))
+    else:
+        linear = stored.with_loader(_Matrices(device, QUANTIZERS.get(quantize)))
+        head = stored.with_loader(_Matrices(device, quantize and blocks.INT8_GROUPS))
     torch.manual_seed(0)
     return model_class(config)(Config(config), Builder(backend, linear, stored, head))
 
@@ -88,18 +131,31 @@ class _Valueless(GroupedInteger):
         return torch.empty(self.shape, device="meta")
 
 
-class _Vectors(Tensors):
+class _SmallTensors(Tensors):
+    """Vectors and tables."""
+
+    def __init__(self, experts):
+        super().__init__({})
+        self._experts = experts
+
     def check(self, name, dtypes, *shapes):
         pass
 
-    def read(self, name, indices):
-        return 0.2 * torch.randn(len(indices)) + name.endswith("weight")
+    def read(self, name, *ranges):
+        shape = [len(indices) for indices in ranges]
+        if name.endswith("tid2eid"):
+            return torch.randint(self._experts, shape)
+        if name.endswith("_fn"):
+            return torch.randn(shape) / shape[1] ** 0.5
+        return 0.2 * torch.randn(shape) + name.endswith(("weight", "_scale"))
 
 
 @dataclass(frozen=True)
 class _Matrices(WeightsLoader):
     device: torch.device
     quantizer: blocks.BlockQuantizer | None = None
+    # If the routed experts differ.
+    for_experts: blocks.BlockQuantizer | None = None
     _valueless: dict = field(default_factory=dict, compare=False)
 
     def describe(self, tensors, prefix, shape):
@@ -107,7 +163,8 @@ class _Matrices(WeightsLoader):
 
     def read(self, tensors, prefix, shape, rows, columns):
         shape = len(rows), len(columns)
-        matrix = self._valueless.get(shape) or random_matrix(shape, self.device, self.quantizer)
+        quantizer = self.for_experts if self.for_experts and ".experts." in prefix else self.quantizer
+        matrix = self._valueless.get((shape, quantizer)) or random_matrix(shape, self.device, quantizer)
         if self.device.type == "meta":
-            self._valueless[shape] = matrix
+            self._valueless[shape, quantizer] = matrix
         return matrix

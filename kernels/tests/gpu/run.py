@@ -29,7 +29,8 @@ def main():
         parser.error("this needs a GPU that torch can see, and TRITON_INTERPRET unset")
     failed = False
     if not arguments.timing_only:
-        failed = pytest.main(["-m", "triton", str(HERE.parent / "test_ops.py"), str(HERE)]) != pytest.ExitCode.OK
+        paths = HERE.parent / "test_ops.py", HERE.parent / "test_sparse_ops.py", HERE
+        failed = pytest.main(["-m", "triton", *map(str, paths)]) != pytest.ExitCode.OK
     if not arguments.tests_only:
         from timing import report
 

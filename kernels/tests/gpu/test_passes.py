@@ -6,7 +6,7 @@ from itertools import count
 import pytest
 import torch
 
-from random_models import MISTRAL_7B, TWO_LAYERS, V2_LITE, V3, random_model
+from random_models import FEWER_EXPERTS, MISTRAL_7B, V2_LITE, V3, V4_FLASH, V32, random_model, shortened
 from simulated_graphs import SimulatedGraphs
 from text_generation_kernels.backend import Span
 from text_generation_kernels.reference import ReferenceBackend
@@ -21,16 +21,22 @@ SMALL = {"vocab_size": 200, "hidden_size": 64, "intermediate_size": 96, "num_att
 SMALL_LATENT = SMALL | {"kv_lora_rank": 48, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 16}
 SMALL_EXPERTS = {"moe_intermediate_size": 32, "n_routed_experts": 4, "num_experts_per_tok": 2}
 SMALL_V3 = SMALL_LATENT | SMALL_EXPERTS | {"q_lora_rank": 24, "n_group": 2, "topk_group": 1}
+SMALL_INDEXER = {"index_n_heads": 16, "index_head_dim": 16}
+SMALL_V4 = SMALL | SMALL_EXPERTS | SMALL_INDEXER | {"head_dim": 32, "qk_rope_head_dim": 8, "q_lora_rank": 32}
+SMALL_V4 |= {"o_groups": 2, "o_lora_rank": 32, "compress_ratios": [0, 4, 36], "hc_sinkhorn_iters": 2}
+# Windows and choices are cut down, so that short sequences outgrow them.
 MODELS = {
     "v2-lite": V2_LITE | (SMALL_LATENT | SMALL_EXPERTS if INTERPRETED else {}),
-    "v3": V3 | (SMALL_V3 if INTERPRETED else {"n_routed_experts": 32}),
+    "v3": V3 | (SMALL_V3 if INTERPRETED else FEWER_EXPERTS),
+    "v3.2": V32 | {"index_topk": 30} | (SMALL_V3 | SMALL_INDEXER if INTERPRETED else FEWER_EXPERTS),
+    "v4": V4_FLASH | {"index_topk": 7, "sliding_window": 20} | (SMALL_V4 if INTERPRETED else FEWER_EXPERTS),
     "mistral": MISTRAL_7B | {"sliding_window": 20} | (SMALL | {"num_key_value_heads": 1} if INTERPRETED else {}),
 }
 BLOCKS = 16
 
 
 def make_passes(name, backend, quantize=None):
-    model = random_model(MODELS[name] | TWO_LAYERS, backend, quantize)
+    model = random_model(shortened(MODELS[name]), backend, quantize)
     caches = cache.allocate(model, backend, BLOCKS)
     return Passes(model, backend, caches), [tensor for layer in caches for tensor in layer]
 
@@ -49,6 +55,7 @@ def logprobs(passes, steps):
         for index, span in enumerate(spans):
             span.blocks.extend(next(blocks) for at in range(span.start, span.end) if at % cache.BLOCK_SIZE == 0)
             done[index] = span.end
+        spans = [span._replace(recent=[-block % BLOCKS for block in span.blocks]) for span in spans]
         ids = [(7 * at + 31 * index) % 200 for index, span in enumerate(spans) for at in range(span.start, span.end)]
         results += [logits.float().log_softmax(-1) for logits in passes.logits(spans, ids, range(len(ids)))]
     return torch.cat(results).cpu()
@@ -56,7 +63,15 @@ def logprobs(passes, steps):
 
 # Prompts; decoding beside a chunk on a prefix and a new prompt; then decoding alone.
 STEPS = [(34, 3), (1, 2, 18), (1, 1, 1)]
-CASES = [("v2-lite", None), ("v2-lite", "int4"), ("v3", "fp8"), ("mistral", "mxfp4")]
+CASES = [
+    ("v2-lite", None),
+    ("v2-lite", "int4"),
+    ("v3", "fp8"),
+    ("v3.2", None),
+    ("v4", None),
+    ("v4", "v4"),
+    ("mistral", "mxfp4"),
+]
 
 
 @pytest.mark.parametrize(("name", "quantize"), CASES)
@@ -84,10 +99,17 @@ def recording_passes(name, dtype, sizes):
     return passes, caches
 
 
-@pytest.mark.parametrize("name", ["v2-lite", "mistral"])
+# The first context is long enough to be split, and moves into a new block.
+LONG_PROMPTS = (255, 2, 1, 1)
+# Sparse attention is slow to interpret. These too move into a new block, and finish each kind of entry.
+SPARSE_PROMPTS = (35, 31, 1, 1) if INTERPRETED else LONG_PROMPTS
+PROMPTS = {"v2-lite": LONG_PROMPTS, "v3.2": SPARSE_PROMPTS, "v4": SPARSE_PROMPTS, "mistral": LONG_PROMPTS}
+
+
+@pytest.mark.parametrize("name", PROMPTS)
 def test_replays_equal_eager_steps_and_padding_writes_nothing(name, monkeypatch):
-    # The first context is long enough to be split, and moves into a new block. Three tokens are padded to four.
-    prompts, decoding = [(255, 2, 1, 1)], [(1,), (1, 1, 1), (1, 1, 1, 1), (1,)]
+    # Three tokens are padded to four.
+    prompts, decoding = [PROMPTS[name]], [(1,), (1, 1, 1), (1, 1, 1, 1), (1,)]
     eager, eager_caches = recording_passes(name, torch.float32, [])
     expected = logprobs(eager, prompts + decoding)
 

@@ -7,7 +7,7 @@ from op_cases import activations, assert_close
 from text_generation_kernels.backend import Pooling, Rotation
 from text_generation_kernels.paging import Places, Rows
 from text_generation_kernels.reference import ReferenceBackend
-from triton_backends import DEVICE, FromHost, needs_triton, triton_backend
+from triton_backends import DEVICE, INTERPRETED, FromHost, needs_triton, triton_backend
 
 pytestmark = needs_triton
 
@@ -32,12 +32,12 @@ def random_rows(places, width, stride=1, dtype=torch.float32, **narrowed):
     return Rows(torch.randn(len(places.blocks), 1, -(-BLOCK // stride), width).to(dtype), places, stride, **narrowed)
 
 
-def assert_selects(ops, places, count, stride=1, dtype=torch.float32, spread=300):
+def assert_selects(ops, places, count, stride=1, dtype=torch.float32, spread=300, heads=3, width=16):
     """On small integers, whose scores are exact in any order. A low `spread` makes many of them equal."""
-    keys, tokens = random_rows(places, 16, stride), len(places.ends)
+    keys, tokens = random_rows(places, width, stride), len(places.ends)
     keys = keys._replace(cache=keys.cache.round().to(dtype))
-    queries = torch.randint(-2, 3, (tokens, 3, 16)).to(ops.dtype)
-    weights = torch.randint(-spread, spread + 1, (tokens, 3)).to(ops.dtype)
+    queries = torch.randint(-2, 3, (tokens, heads, width)).to(ops.dtype)
+    weights = torch.randint(-spread, spread + 1, (tokens, heads)).to(ops.dtype)
     expected = REFERENCE.select_rows(queries, weights, keys, count)
     assert torch.equal(ops.select_rows(queries, weights, keys, count), expected)
 
@@ -50,6 +50,13 @@ def test_rows_that_are_ranked_in_parts(spread):
 
 def test_the_rows_of_a_part_and_the_finalists_may_take_several_turns():
     assert_selects(backend(processors=1), places_of([18_000]), 1100)
+
+
+@pytest.mark.skipif(INTERPRETED, reason="needs a GPU")
+@pytest.mark.parametrize(("longest", "stride", "count"), [(163_840, 1, 2048), (1 << 20, 4, 512)], ids=["v3.2", "v4"])
+def test_the_published_indexers_at_their_longest_contexts(longest, stride, count):
+    for places in places_of([longest], [9000], [100]), places_of(range(20_000, 20_100), [longest]):
+        assert_selects(backend(torch.bfloat16), places, count, stride, torch.bfloat16, spread=50, heads=64, width=128)
 
 
 def test_a_prompts_tokens_share_keys_across_slabs_and_not_across_sequences(monkeypatch):

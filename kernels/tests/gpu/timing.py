@@ -1,4 +1,4 @@
-"""Times each kernel and a decoding step at V2-Lite's shapes, beside torch and the card's copy bandwidth."""
+"""Times each kernel and decoding steps at DeepSeek's shapes, beside torch and the card's copy bandwidth."""
 
 import statistics
 import time
@@ -9,10 +9,12 @@ import torch
 import triton
 from torch.nn import functional
 
-from random_models import QUANTIZERS, TWO_LAYERS, V2_LITE, random_matrix, random_model
-from text_generation_kernels.backend import Expert, Rotation, Routing, Span
+from random_models import FEWER_EXPERTS, QUANTIZERS, V2_LITE, V4_FLASH, V32, random_matrix, random_model, shortened
+from text_generation_kernels.backend import Expert, Pooling, Rotation, Routing, Span, StreamGates
 from text_generation_kernels.gpu.backend import TritonBackend
+from text_generation_kernels.paging import Rows
 from text_generation_kernels.sampling import DRAW_GROUP, Draw, Question
+from text_generation_server.layers.step import Step
 from text_generation_server.shard import cache
 from text_generation_server.shard.passes import Passes
 
@@ -141,6 +143,41 @@ class Timing:
                 beside=partial(sdpa, q, k, v, is_causal=length > 1),
             )
 
+    def rows(self, batch, length, context, width, stride=1):
+        """As the last `length` tokens of each of `batch` sequences see them."""
+        tables = torch.randperm(batch * context // 32).view(batch, -1).tolist()
+        spans, ids = [Span(context - length, length, table) for table in tables], range(batch * length)
+        places = Step(self.ops, 32, spans, ids, ids).table(recent=False).places
+        return Rows(self.random(batch * context // 32, 1, -(-32 // stride), width), places, stride)
+
+    def sparse_attention(self):
+        ops = self.ops
+        for name, stride, count, heads, width in ("V3.2", 1, 2048, HEADS, 576), ("V4", 4, 512, 64, 512):
+            for batch, length, context in (1, 1, 131072), (32, 1, 32768), (1, 4096, 32768):
+                tokens, case = batch * length, f"{name}, {batch} × {length} at {context}"
+                keys, rows = (self.rows(batch, length, context, own, stride) for own in (128, width))
+                select = partial(ops.select_rows, self.random(tokens, 64, 128), self.random(tokens, 64), keys, count)
+                self.show(f"indexer, {case}", select, moved=length == 1 and keys.cache.nbytes)
+                sources, seen = [rows._replace(chosen=select())], count
+                if name == "V4":
+                    sources.insert(0, self.rows(batch, length, context, width)._replace(window=128))
+                    seen += 128
+                attend = partial(ops.sparse_attention, self.random(tokens, heads, width), sources, 512, 0.05)
+                self.show(f"sparse attention, {case}", attend, moved=length == 1 and batch * seen * width * 2)
+
+    def compression_and_streams(self):
+        ops, wide = self.ops, partial(self.random, dtype=torch.float32)
+        for tokens in 1, 4096:
+            for run, channels in (4, 1024), (128, 512):
+                projections, entries = self.rows(1, tokens, 4096, 2 * channels), self.rows(1, tokens, 4096, 512, run)
+                how = Pooling(wide(run, channels), wide(512), 1e-6), Rotation(*wide(2, tokens, 32), "adjacent")
+                self.show(f"compression by {run}, {tokens} tokens", partial(ops.compress, projections, *how, entries))
+            streams, gates = self.random(tokens, 4, 4096), StreamGates(wide(24), wide(24), 1e-6, 1e-6, 20)
+            read = partial(ops.read_streams, streams, wide(tokens, 24), gates)
+            self.show(f"reading streams, {tokens} tokens", read, 1.25 * streams.nbytes)
+            write = partial(ops.write_streams, streams, *read())
+            self.show(f"writing streams, {tokens} tokens", write, 2.25 * streams.nbytes)
+
     def small_ops(self):
         ops, table = self.ops, self.matrix((VOCABULARY, HIDDEN), None)
         for tokens in 1, 4096:
@@ -155,38 +192,52 @@ class Timing:
             run = partial(ops.rotate_and_cache, *parts, rotation, slots, (rows[..., 512:], rows[..., :512]))
             self.show(f"rotary and cache, {tokens} tokens", run, 2 * sum(part.nbytes for part in parts))
 
-    def steps(self, config=V2_LITE, seconds=wall_seconds, wait=lambda answers: answers()):
+    def steps(self, gpu_bytes, seconds=wall_seconds, wait=lambda answers: answers()):
         """From Python to Python, as a request sees them."""
-        model, context = random_model(config, self.ops, "fp8"), 1024
-        caches = cache.allocate(model, self.ops, context)
-        for (latents,) in caches:
-            latents.normal_()
-        passes = Passes(model, self.ops, caches)
-        passes.record_decoding([1, 8, 32])
 
         def sample(logits, draw=None):
             wait(self.ops.sample(logits, [Question(row, draw=draw) for row in range(len(logits))]))
 
+        def decode(name, config, quantize, cases):
+            passes = self.passes(config, quantize, max(batch * context for batch, context in cases))
+            for batch, context in cases:
+                tables, ids = torch.arange(batch * context // 32).view(batch, -1).tolist(), range(batch)
+                spans = [Span(context - 1, 1, table) for table in tables]
+                step = seconds(lambda spans=spans, ids=ids: sample(next(passes.logits(spans, ids, ids))))
+                case = f"{name}, {config['num_hidden_layers']} layers, decoding {batch} × {context}"
+                print(f"{case:52} {step * 1e6:9.1f} µs  {batch / step:.0f} tokens/s", flush=True)
+
         logits, clocks = 3 * self.random(32, VOCABULARY), array("f", [1] * (DRAW_GROUP + VOCABULARY // DRAW_GROUP))
         for name, draw in ("greedy", None), ("top_p", Draw(1, 0, 0.9, 0, 0, clocks.tobytes())):
             print(f"{f'sampling, 32 rows, {name}':52} {seconds(partial(sample, logits, draw)) * 1e6:9.1f} µs")
-        for batch in 1, 8, 32:
-            spans = [Span(context - 1, 1, list(range(32 * index, 32 * index + 32))) for index in range(batch)]
-            step = seconds(lambda spans=spans, ids=range(batch): sample(next(passes.logits(spans, ids, ids))))
-            name = f"V2-Lite in fp8, decoding {batch} × {context}"
-            print(f"{name:52} {step * 1e6:9.1f} µs  {batch / step:.0f} tokens/s", flush=True)
+        # The whole model takes 17 GB.
+        v2_lite = V2_LITE if gpu_bytes > 22 << 30 else shortened(V2_LITE)
+        decode("V2-Lite in fp8", v2_lite, "fp8", [(1, 1024), (8, 1024), (32, 1024)])
+        for name, config, quantize in ("V3.2", V32, "fp8"), ("V4-Flash", V4_FLASH, "v4"):
+            decode(name, shortened(config) | FEWER_EXPERTS, quantize, [(1, 4096), (1, 131072), (32, 4096)])
+
+    def passes(self, config, quantize, tokens):
+        model = random_model(config, self.ops, quantize)
+        caches = cache.allocate(model, self.ops, tokens // 32)
+        for layer in caches:
+            for tensor in layer:
+                tensor.normal_()
+        passes = Passes(model, self.ops, caches)
+        passes.record_decoding([1, 8, 32])
+        return passes
 
     def kernels(self):
-        for section in self.products, self.experts, self.latent_attention, self.attention, self.small_ops:
-            section()
+        self.products()
+        self.experts()
+        self.latent_attention()
+        self.attention()
+        self.sparse_attention()
+        self.compression_and_streams()
+        self.small_ops()
 
 
 def report():
     print(f"\n{torch.cuda.get_device_name()}, torch {torch.__version__}, Triton {triton.__version__}")
     timing = Timing(TritonBackend(torch.device("cuda"), torch.bfloat16))
     timing.kernels()
-    # The whole model takes 17 GB.
-    fits = torch.cuda.mem_get_info()[1] > 22 << 30
-    if not fits:
-        print("This GPU is too small for V2-Lite, so the steps have only two of its 27 layers.")
-    timing.steps(V2_LITE if fits else V2_LITE | TWO_LAYERS)
+    timing.steps(torch.cuda.mem_get_info()[1])

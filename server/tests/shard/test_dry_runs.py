@@ -7,12 +7,12 @@ import sys
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
-from unittest.mock import Mock
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
 
-from random_models import MISTRAL_7B, TWO_LAYERS, V2_LITE, V3
+from random_models import MISTRAL_7B, V2_LITE, V3, V4_FLASH, V32, shortened
 from text_generation_kernels.backend import Span
 from text_generation_kernels.gpu.graphs import Graphs
 from text_generation_kernels.sampling import Question
@@ -21,8 +21,8 @@ from text_generation_server.shard import cache, rehearsal, startup
 from text_generation_server.shard.settings import Limits, Settings
 from triton_backends import INTERPRETED
 
-pytest.importorskip("triton")
-from dry_run import GPUS, dry_passes, launches
+triton = pytest.importorskip("triton")
+from dry_run import GPUS, Memory, dry_passes, launches
 
 pytestmark = [pytest.mark.triton, pytest.mark.skipif(INTERPRETED, reason="needs Triton's own launcher")]
 
@@ -30,6 +30,8 @@ H100 = GPUS["sm_90"]
 MODELS = {
     "v2-lite": (V2_LITE, {"quantize": "fp8"}),
     "v3": (V3, {"shards": 8, "cache_dtype": torch.float8_e4m3fn}),
+    "v3.2": (V32, {"quantize": "fp8", "shards": 8, "cache_dtype": torch.float8_e4m3fn}),
+    "v4": (V4_FLASH, {"quantize": "v4", "shards": 2}),
     "mistral": (MISTRAL_7B, {"quantize": "int4"}),
 }
 
@@ -37,7 +39,7 @@ MODELS = {
 @pytest.fixture(scope="module", params=MODELS)
 def passes(request):
     config, options = MODELS[request.param]
-    return dry_passes(config | TWO_LAYERS, H100, **options)
+    return dry_passes(shortened(config), H100, **options)
 
 
 def span(start, length):
@@ -52,11 +54,38 @@ def test_no_step_compiles_after_the_rehearsal(passes):
         for _ in range(40):
             lengths = [1] * chance.choice([0, 1, 2, 16, 17, 100, 300])
             lengths += chance.choices([2, 3, 16, 33, 200, 600], k=chance.randint(not lengths, 2))
-            spans = [span(chance.choice([0, 0, 1, 31, 500, 9000]), length) for length in lengths]
+            spans = [span(chance.choice([0, 0, 1, 31, 500, 9000, 29_000]), length) for length in lengths]
             rows = sorted(chance.sample(range(sum(lengths)), chance.choice([1, len(spans), sum(lengths)])))
             for logits in passes.logits(spans, [0] * sum(lengths), rows):
                 passes.backend.sample(logits, [Question(0, reports=True, top=chance.randrange(9))])
     assert {launch.key for launch in served} - {launch.key for launch in rehearsed} == set()
+
+
+def peak_bytes(run, *arguments):
+    # A note of a launch would keep its tensors alive.
+    with patch.object(triton.JITFunction, "run", lambda *_, **__: None), Memory() as memory:
+        run(*arguments)
+    return memory.peak
+
+
+def step_bytes(passes, spans):
+    tokens = sum(span.length for span in spans)
+    return peak_bytes(next, passes.logits(spans, [0] * tokens, range(tokens)))
+
+
+@pytest.mark.parametrize("longest", [4096, 32_768])
+def test_the_rehearsal_meets_the_most_memory_that_a_step_takes(passes, longest):
+    rehearsed = peak_bytes(rehearsal.reach_peak_memory, passes, 4096, longest, 32)
+    for length, end in (4096, 4096), (4096, longest), (2048, 2048), (180, 2048), (180, longest), (1, 40):
+        spans = [span(end - length, length)] * (4096 // length) + [span(longest - 1, 1)]
+        # The rest of the spare memory is for fragments.
+        assert step_bytes(passes, spans) < rehearsed + startup._SPARE_BYTES / 2, (length, end)
+
+
+def test_the_longest_context_takes_a_step_little_more_memory_than_the_shortest(passes):
+    """All of an indexer's scores would take 2.7 GB in V3.2, and 4.3 GB in V4."""
+    first, last = (step_bytes(passes, [span(start, 4096)]) for start in (0, passes._model.max_positions - 4096))
+    assert last < first + (512 << 20)
 
 
 class Captures:
@@ -83,7 +112,7 @@ def test_a_decoding_step_never_waits_and_has_one_shape_at_any_context(passes, mo
         assert {launch.key for launch in seen[captured]} == {launch.key for launch in seen[: captured.start]}
         seen.clear()
         # A plan that outgrew its place would not fit the copy.
-        for starts in [0], [32_000, 0, 5], [32_767] * 4, [300, 9000, 17, 4096]:
+        for starts in [0], [32_000, 0, 5], [passes._model.max_positions - 1] * 4, [300, 9000, 17, 4096]:
             (logits,) = passes.logits([span(start, 1) for start in starts], [0] * len(starts), range(len(starts)))
             assert logits.shape == (len(starts), passes.vocab_size)
         assert not seen
@@ -132,7 +161,7 @@ class TestSizingTheCache:
             with launches(H100) as seen:
                 backend.graphs = Captures(seen)
                 _, blocks = startup.start_passes(model, backend, model.build.ranks, replace(self.SETTINGS, **settings))
-            return blocks * cache.BLOCK_SIZE * 576 * 2 / 1e9, len(backend.graphs.parts) // 2
+            return blocks.lasting * cache.BLOCK_SIZE * 576 * 2 / 1e9, len(backend.graphs.parts) // 2
 
         return start
 
@@ -156,9 +185,9 @@ import sys
 
 for name in "numpy safetensors loguru rich psutil grpc google llguidance text_generation_kernels._native".split():
     sys.modules[name] = None
-import run, conftest, test_kernels, test_ops, test_passes, test_sampling, timing
+import run, conftest, test_kernels, test_ops, test_passes, test_sampling, test_sparse_kernels, test_sparse_ops, timing
 from dry_run import GPUS, dry_passes, launches
-from random_models import TWO_LAYERS, V2_LITE
+from random_models import V2_LITE
 
 def once(run):
     run()
@@ -167,11 +196,13 @@ def once(run):
 with launches(GPUS["sm_90"]):
     timer = timing.Timing(dry_passes(V2_LITE | {"num_hidden_layers": 1}, GPUS["sm_90"]).backend, once)
     timer.kernels()
-    timer.steps(V2_LITE | TWO_LAYERS, once, wait=lambda _: None)
+    timer.steps(0, once, wait=lambda _: None)
 """
 
 
 def test_the_command_for_a_gpu_needs_no_other_package_and_its_timings_run():
     folder = Path(__file__).parents[3] / "kernels/tests/gpu"
     command = [sys.executable, "-c", ONLY_THE_GPU_COMMANDS_NEEDS]
-    assert "decoding 32 × 1024" in subprocess.check_output(command, cwd=folder, encoding="utf-8")
+    output = subprocess.check_output(command, cwd=folder, encoding="utf-8")
+    for name in ("indexer", "sparse attention", "V2-Lite", "V3.2", "V4-Flash"):
+        assert name in output
