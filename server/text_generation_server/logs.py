@@ -2,8 +2,10 @@
 
 import io
 import json
+import math
 import os
 import sys
+import time
 import traceback
 from collections.abc import Iterable
 from datetime import UTC, datetime
@@ -41,6 +43,18 @@ def configure_logging(label: str | None = None, *, json_output: bool = False, le
         sys.stderr = _Warnings(label)
 
 
+class ThrottledLog:
+    """Logs its first line, and then at most one in so many seconds."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds, self._last = seconds, -math.inf
+
+    def info(self, message: str) -> None:
+        if time.monotonic() - self._last >= self._seconds:
+            self._last = time.monotonic()
+            logger.info("{}", message)
+
+
 def relay_as_json(process: str, output: Iterable[bytes]) -> None:
     """Copies a child's log to ours. Native libraries and crashes write plain text, which is wrapped."""
     for line in output:
@@ -75,9 +89,9 @@ def _record_as_json(line: "Message", process: str | None) -> str:
     return _as_json(record["time"], record["level"].name.replace("WARNING", "WARN"), message, process)
 
 
-def _as_json(time: datetime, level: str, message: str, process: str | None) -> str:
+def _as_json(moment: datetime, level: str, message: str, process: str | None) -> str:
     """With the router's names for the fields and the levels."""
-    timestamp = f"{time.astimezone(UTC):%Y-%m-%dT%H:%M:%S.%fZ}"
+    timestamp = f"{moment.astimezone(UTC):%Y-%m-%dT%H:%M:%S.%fZ}"
     fields = {"timestamp": timestamp, "level": level, "message": message, "target": _TARGET, "process": process}
     return json.dumps(fields) + "\n"
 

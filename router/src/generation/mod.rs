@@ -24,9 +24,6 @@ use crate::shards::{Compiler, Queue};
 use crate::text::Tokenizer;
 use crate::traces::{self, Service};
 
-/// llguidance's messages may quote the whole grammar.
-const MAX_REASON_CHARACTERS: usize = 300;
-
 /// A request's place among the concurrent ones, held until its last generation ends.
 pub struct Slot {
     permit: OwnedSemaphorePermit,
@@ -96,8 +93,7 @@ impl Generator {
                 () = self.queue.no_longer_served() => return Err(Error::Interrupted),
             };
             if let Some(reason) = verdict.map_err(|error| Error::Failed(error.to_string()))? {
-                let rule = format!("cannot be enforced: {reason:.MAX_REASON_CHARACTERS$}");
-                return Err(Error::invalid(grammar.parameter, rule));
+                return Err(Error::invalid(grammar.parameter, format!("cannot be enforced: {reason}")));
             }
         }
         traces::add(Service::Router, &slot.trace, "validation", [slot.arrived, Instant::now()], []);

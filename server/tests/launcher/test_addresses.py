@@ -5,8 +5,9 @@ from pathlib import Path
 import pytest
 
 from text_generation_server.errors import StartupError
-from text_generation_server.launcher.addresses import HTTP_FLAGS, bind_address, client_address, free_port, http_url
+from text_generation_server.launcher.addresses import bind_address, client_address, free_port, http_url
 from text_generation_server.launcher.shard_sockets import is_listening, reserve_sockets
+from text_generation_server.sockets import HTTP_FLAGS
 
 
 @pytest.mark.parametrize(

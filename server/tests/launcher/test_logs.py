@@ -6,7 +6,7 @@ import pytest
 from loguru import logger
 
 from text_generation_server.launcher import progress
-from text_generation_server.logs import configure_logging, log_level, relay_as_json
+from text_generation_server.logs import ThrottledLog, configure_logging, log_level, relay_as_json
 
 
 @pytest.mark.parametrize(
@@ -60,3 +60,13 @@ def test_download_progress_is_whole_lines(monkeypatch, capsys):
     assert "model.safetensors: 25% of 4.00kB" in output
     assert "\r" not in output
     assert errors == ""
+
+
+@pytest.mark.parametrize(("seconds", "expected"), [(0, ["{a}", "b"]), (3600, ["{a}"])])
+def test_a_throttled_log_drops_lines_that_come_too_soon(seconds, expected):
+    lines, log = [], ThrottledLog(seconds)
+    sink = logger.add(lambda line: lines.append(line.record["message"]))
+    log.info("{a}")
+    log.info("b")
+    logger.remove(sink)
+    assert lines == expected

@@ -2,7 +2,7 @@
 
 import os
 
-from text_generation_server.launcher.addresses import HTTP_FLAGS, MASTER_FLAGS, free_port
+from text_generation_server.launcher.addresses import free_port
 from text_generation_server.launcher.node import Node
 from text_generation_server.launcher.prepare import prepare
 from text_generation_server.launcher.report import log_environment
@@ -10,6 +10,7 @@ from text_generation_server.launcher.scratch import scratch_folder, stand_ins
 from text_generation_server.launcher.settings import Settings
 from text_generation_server.launcher.shard_sockets import reserve_sockets
 from text_generation_server.launcher.supervisor import Supervisor
+from text_generation_server.sockets import HTTP_FLAGS, MASTER_FLAGS
 
 
 def launch(settings: Settings) -> None:

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import math
 import socket
 import time
 from collections.abc import Mapping
@@ -12,11 +11,12 @@ from typing import Any
 from loguru import logger
 
 from text_generation_server.checkpoint import Checkpoint
-from text_generation_server.launcher.addresses import MASTER_FLAGS, bound_socket
 from text_generation_server.launcher.link import Link
 from text_generation_server.launcher.options import flag_name
 from text_generation_server.launcher.settings import Settings
 from text_generation_server.launcher.supervisor import Supervisor
+from text_generation_server.logs import ThrottledLog
+from text_generation_server.sockets import MASTER_FLAGS, bound_socket
 
 _CONNECT_SECONDS = 2
 _SECONDS_BETWEEN_TRIES = 0.5
@@ -39,12 +39,12 @@ def common_ground(settings: Settings, checkpoint: Checkpoint) -> dict[str, Any]:
 def gather(settings: Settings, terms: Mapping[str, Any], supervisor: Supervisor, links: list[Link]) -> None:
     """Adds the other hosts to `links`, in order. There is no deadline, since they may have hours of download left."""
     joined: dict[int, Link] = {}
-    reminder = _Reminder()
+    reminder = ThrottledLog(_SECONDS_BETWEEN_LINES)
 
     def all_have_joined() -> bool:
         missing = [rank for rank in range(1, settings.nnodes) if rank not in joined]
         if missing:
-            reminder.log(f"Waiting at {_master(settings)} for --node-rank {', '.join(map(str, missing))}")
+            reminder.info(f"Waiting at {_master(settings)} for --node-rank {', '.join(map(str, missing))}")
             if arrival := _admit(listener, terms, missing):
                 rank, link = arrival
                 link.watch(f"Node {rank}", supervisor)
@@ -61,14 +61,14 @@ def gather(settings: Settings, terms: Mapping[str, Any], supervisor: Supervisor,
 
 def join(settings: Settings, terms: Mapping[str, Any], supervisor: Supervisor, links: list[Link]) -> None:
     """Adds host 0 to `links`. Its name is looked up for each try: a pod's may not exist yet, or may be out of date."""
-    reminder = _Reminder()
+    reminder = ThrottledLog(_SECONDS_BETWEEN_LINES)
 
     def has_connected() -> bool:
         host, port = settings.master
         try:
             links.append(Link(socket.create_connection((host, port or 0), _CONNECT_SECONDS)))
         except (OSError, UnicodeError) as error:
-            reminder.log(f"Waiting for node 0 at {_master(settings)} ({error})")
+            reminder.info(f"Waiting for node 0 at {_master(settings)} ({error})")
             time.sleep(_SECONDS_BETWEEN_TRIES)
         return bool(links)
 
@@ -117,13 +117,3 @@ def _digest(checkpoint: Checkpoint) -> str:
 
 def _master(settings: Settings) -> str:
     return "{} port {}".format(*settings.master)
-
-
-class _Reminder:
-    def __init__(self) -> None:
-        self._last = -math.inf
-
-    def log(self, message: str) -> None:
-        if time.monotonic() - self._last >= _SECONDS_BETWEEN_LINES:
-            self._last = time.monotonic()
-            logger.info("{}", message)

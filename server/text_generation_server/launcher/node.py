@@ -12,10 +12,8 @@ from loguru import logger
 
 from text_generation_server.checkpoint import Checkpoint
 from text_generation_server.launcher.addresses import (
-    MASTER_FLAGS,
     accepts_connections,
     authority,
-    bound_socket,
     client_address,
     free_port,
     http_url,
@@ -28,6 +26,7 @@ from text_generation_server.launcher.settings import Settings
 from text_generation_server.launcher.shard_sockets import is_listening
 from text_generation_server.launcher.supervisor import EXIT_SECONDS, Supervisor
 from text_generation_server.launcher.variables import SHARD_TOKEN
+from text_generation_server.sockets import MASTER_FLAGS, bound_socket
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,8 @@ from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
 from threading import Thread
 
-from text_generation_server.launcher.addresses import HTTP_FLAGS, IpAddress, bound_socket
+from text_generation_server.launcher.addresses import IpAddress
+from text_generation_server.sockets import HTTP_FLAGS, bound_socket
 
 _ROUTES = ("/health", "/health/live", "/health/ready", "/ping")
 _POLL_SECONDS = 0.1

@@ -12,6 +12,7 @@ import torch.distributed
 
 from text_generation_server.errors import StartupError
 from text_generation_server.ranks import Ranks
+from text_generation_server.sockets import MASTER_FLAGS, bound_socket, first_address
 
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 # One rank may load for far longer than another. The launchers notice a dead rank, and the router a stuck one.
@@ -29,13 +30,12 @@ def connect(ranks: Ranks, device: torch.device) -> None:
         return
     host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
     try:
-        # The first IPv4 address if there is one, so that every rank makes the same choice.
-        family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
-        # Left to themselves, the store listens on every interface, and gloo and NCCL on one of their own choosing.
-        listener = socket.create_server(address[:2], family=family).detach() if ranks.rank == 0 else None
+        family, address = first_address(host, port)
         interface = _interface_towards(family, str(address[0]), port) if ranks.hosts > 1 else _LOOPBACK
     except OSError as error:
         raise StartupError(f"--master-addr {host} --master-port {port} cannot be used: {error.strerror}") from None
+    # Left to themselves, the store listens on every interface, and gloo and NCCL on one of their own choosing.
+    listener = _listening_descriptor(host, port) if ranks.rank == 0 else None
     os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     # Without the "=", NCCL takes the name for a prefix.
     os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
@@ -51,6 +51,12 @@ def connect(ranks: Ranks, device: torch.device) -> None:
         timeout=_PATIENCE,
         device_id=device if device.type == "cuda" else None,
     )
+
+
+def _listening_descriptor(host: str, port: int) -> int:
+    listener = bound_socket(host, port, MASTER_FLAGS)
+    listener.listen()
+    return listener.detach()
 
 
 def _interface_towards(family: socket.AddressFamily, host: str, port: int) -> str:

@@ -10,6 +10,7 @@ from loguru import logger
 
 from text_generation_kernels.cpu import CpuBackend
 from text_generation_server.errors import StartupError
+from text_generation_server.logs import ThrottledLog
 from text_generation_server.models.loading import load_model
 from text_generation_server.shard import cache, hardware, rendezvous
 from text_generation_server.shard import shard_pb2 as pb
@@ -64,15 +65,8 @@ def serve(settings: Settings) -> None:
 
 
 def _progress_log() -> Callable[[float], None]:
-    last = -float("inf")
-
-    def log(done: float) -> None:
-        nonlocal last
-        if time.monotonic() - last >= _SECONDS_BETWEEN_PROGRESS:
-            last = time.monotonic()
-            logger.info("Loading the weights: {:.0%}", done)
-
-    return log
+    log = ThrottledLog(_SECONDS_BETWEEN_PROGRESS)
+    return lambda done: log.info(f"Loading the weights: {done:.0%}")
 
 
 def _warm_up(runner: Runner) -> None:
