@@ -15,10 +15,15 @@ from scripted_shard import scripted_model
 
 QUESTION = {"role": "user", "content": "Dive!"}
 REQUEST = {"model": "tgi", "messages": [QUESTION], "tools": TOOLS, "max_tokens": 1000}
-VARIANTS = [(name, "added") for name in FAMILIES] + [("deepseek-v3", "special"), ("deepseek-v3.1", "text")]
+VARIANTS = [
+    # V4 reasons unless told not to, and its syntax is that of the DSML template.
+    *((name, "added") for name in FAMILIES if name != "deepseek-v4"),
+    *((name, "special") for name in ("deepseek-v3", "deepseek-v3.2", "mistral")),
+    *((name, "text") for name in ("deepseek-v3.1", "deepseek-v3.2")),
+]
 
 
-@pytest.fixture(scope="module", params=[*VARIANTS, ("mistral", "special")], ids="-".join)
+@pytest.fixture(scope="module", params=VARIANTS, ids="-".join)
 def model(request, tmp_path_factory):
     name, markers_are = request.param
     with scripted_model(FAMILIES[name].save(tmp_path_factory.mktemp("model"), markers_are)) as model:

@@ -29,16 +29,22 @@ CALLS = [("dive", {"sea": "東海", "metres": 30}), ("dive_home", {})]
 
 @dataclass
 class Family:
-    template: str
+    # None for a family whose prompts the router writes itself.
+    template: str | None
     markers: tuple[str, ...]
     # The text of one call, with # for its number, what stands between two, and what surrounds them all.
     call: str
     separator: str
     frame: str = "%s"
+    model_type: str | None = None
+
+    @staticmethod
+    def spell(arguments):
+        return json.dumps(arguments, ensure_ascii=False)
 
     def write(self, calls):
         written = (
-            self.call.replace("#", str(number)) % (name, json.dumps(arguments, ensure_ascii=False))
+            self.call.replace("#", str(number)) % (name, self.spell(arguments))
             for number, (name, arguments) in enumerate(calls)
         )
         return self.frame % self.separator.join(written)
@@ -47,7 +53,20 @@ class Family:
         """Markers may be `added` tokens, `special` ones, or `text`."""
         tokens = {} if markers_are == "text" else {markers_are: self.markers}
         write_tokenizer(folder, chat_template=self.template, **tokens)
+        (folder / "config.json").write_text(json.dumps({"model_type": self.model_type}))
         return folder
+
+
+class DsmlFamily(Family):
+    """Has an element for each argument, in place of their JSON."""
+
+    @staticmethod
+    def spell(arguments):
+        def element(name, value):
+            is_string = isinstance(value, str)
+            return _PARAMETER % (name, json.dumps(is_string), value if is_string else Family.spell(value))
+
+        return "\n".join(element(*argument) for argument in arguments.items())
 
 
 def _template(calls, *, opening="", result="", ending=""):
@@ -75,6 +94,18 @@ _DEEPSEEK = (*(f"<｜tool▁{name}｜>" for name in ("calls▁begin", "calls▁e
 _DEEPSEEK_FRAME = "<｜tool▁calls▁begin｜>%s<｜tool▁calls▁end｜>"
 _V3_CALL = "<｜tool▁call▁begin｜>function<｜tool▁sep｜>%s\n```json\n%s\n```<｜tool▁call▁end｜>"
 _V3_1_CALL = "<｜tool▁call▁begin｜>%s<｜tool▁sep｜>%s<｜tool▁call▁end｜>"
+_DSML = ("｜DSML｜", "<｜User｜>", "<｜Assistant｜>", *_THINK)
+_INVOKE = '<｜DSML｜invoke name="%s">\n%s\n</｜DSML｜invoke>'
+_PARAMETER = '<｜DSML｜parameter name="%s" string="%s">%s</｜DSML｜parameter>'
+_V3_2_FRAME, _V4_FRAME = (f"<｜DSML｜{name}>\n%s\n</｜DSML｜{name}>" for name in ("function_calls", "tool_calls"))
+_PARAMETERS_MACRO = (
+    "{% macro parameters(given) %}{% for name, value in ({'arguments': given} if given is string else given).items() %}"
+    + _PARAMETER
+    % ("{{ name }}", "{{ (value is string) | tojson }}", "{{ value if value is string else value | tojson }}")
+    + "{{ '\\n' if not loop.last }}{% endfor %}{% endmacro %}"
+)
+# Jinja would drop a line end that followed a block.
+_DSML_CALLS = _each(_INVOKE, "\n", "parameters(call.function.arguments)") + "{{ '' }}"
 _KIMI = tuple(f"<|tool_{name}|>" for name in ("calls_section_begin", "calls_section_end", "call_begin", "call_end"))
 _KIMI_FRAME = "<|tool_calls_section_begin|>%s<|tool_calls_section_end|>"
 _KIMI_CALL = "<|tool_call_begin|>%s<|tool_call_argument_begin|>%s<|tool_call_end|>"
@@ -95,6 +126,17 @@ FAMILIES = {
             ending="{{ '<think>' if thinking else '</think>' }}",
         ),
         *(_DEEPSEEK, _V3_1_CALL, "", _DEEPSEEK_FRAME),
+    ),
+    "deepseek-v3.2": DsmlFamily(None, _DSML, _INVOKE, "\n", _V3_2_FRAME, "deepseek_v32"),
+    "deepseek-v4": DsmlFamily(None, _DSML, _INVOKE, "\n", _V4_FRAME, "deepseek_v4"),
+    # As a quantiser adds. It takes arguments that are given as text for a single one.
+    "dsml-template": DsmlFamily(
+        _template(
+            ("true", "{{ turn.content }}" + _V4_FRAME % _DSML_CALLS),
+            opening=_PARAMETERS_MACRO + _LISTING,
+            result=_RESULT,
+        ),
+        *(_DSML, _INVOKE, "\n", _V4_FRAME, "deepseek_v4"),
     ),
     # Writes a call's id in place of its name.
     "kimi-k2": Family(

@@ -12,6 +12,7 @@ const DEFAULT: &str = "default";
 
 #[derive(Debug, Default)]
 pub struct ModelConfig {
+    pub model_type: Option<String>,
     /// The text of each named special token, by a name such as `bos_token`.
     pub special_tokens: BTreeMap<String, String>,
     pub add_bos_token: Option<bool>,
@@ -44,10 +45,11 @@ impl ModelConfig {
             _ => find_template(folder, name),
         };
         let (generation, model) = (read("generation_config.json")?, read("config.json")?);
-        let eos_token_ids = [generation, model].iter().map(end_ids).find(|ids| !ids.is_empty());
+        let eos_token_ids = [&generation, &model].into_iter().map(end_ids).find(|ids| !ids.is_empty());
         // "No limit" is written as 1e30, which the cast saturates.
         let max_length = tokenizer.get("model_max_length").and_then(Value::as_f64);
         Ok(Self {
+            model_type: model.get("model_type").and_then(Value::as_str).map(String::from),
             special_tokens: special_tokens(&tokenizer, &read("special_tokens_map.json")?),
             add_bos_token: tokenizer.get("add_bos_token").and_then(Value::as_bool),
             eos_token_ids: eos_token_ids.unwrap_or_default(),

@@ -45,7 +45,7 @@ pub async fn serve(model: Model, args: ServeArgs, caps: Caps) -> Result<()> {
     };
     let limits = TokenLimits::resolve(args.max_input_tokens, args.max_total_tokens, &shard, model.max_length)?;
     tracing::info!("Prompts may have {} tokens, and requests {} in all", limits.input, limits.total);
-    if !model.chat.has_template() {
+    if !model.chat.has_encoding() {
         tracing::warn!("The model has no chat template, so chat requests will be refused");
     }
 

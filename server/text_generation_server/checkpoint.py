@@ -8,6 +8,8 @@ from text_generation_server.config_file import read_json
 from text_generation_server.errors import StartupError
 
 _INDEX = "model.safetensors.index.json"
+# The router writes these models' prompts itself if they have no template.
+_BUILT_IN_CHAT = ("deepseek_v32", "deepseek_v4")
 # Some tools keep their settings beside config.json. Each file's name tells the method, which old ones do not state.
 QUANTIZATION_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
 METADATA_FILES = (
@@ -32,7 +34,9 @@ class Checkpoint:
     weights: Mapping[str, int]
     commit: str | None = None
 
-    def has_chat_template(self) -> bool:
+    def can_chat(self) -> bool:
+        if read_json(self.folder / "config.json").get("model_type") in _BUILT_IN_CHAT:
+            return True
         tokenizer_config = self.folder / "tokenizer_config.json"
         return any(self.folder.glob("chat_template.*")) or (
             tokenizer_config.exists() and bool(read_json(tokenizer_config).get("chat_template"))

@@ -17,7 +17,7 @@ impl Server {
         let (prompt, tokenizer) = (self.chat.prompt(conversation)?, self.generator.tokenizer());
         options.grammar = prompt.grammar(tokenizer)?;
         options.markers = prompt.markers(tokenizer);
-        let ids = tokenizer.encode(&prompt.text)?;
+        let ids = prompt.ids(tokenizer)?;
         let headers = Headers::new(&self.info, prompt.text.chars().count());
         let turn = Turn { parser: prompt.parser(), prompt_tokens: ids.len(), headers };
         Ok((self.generator.plan(&[ids], options)?, turn))

@@ -4,7 +4,11 @@ use std::num::NonZeroU32;
 
 use serde_json::{Map, Value};
 
+use super::tojson::dumps;
 use crate::grammar::{Format, Schema};
+
+/// Templates read the switch for reasoning under one of these names.
+pub const THINKING_SWITCHES: [&str; 2] = ["thinking", "enable_thinking"];
 
 #[derive(Debug, Default)]
 pub struct Conversation {
@@ -22,6 +26,13 @@ pub struct Conversation {
     pub variables: Map<String, Value>,
 }
 
+impl Conversation {
+    /// `thinking`, unless a variable overrules it.
+    pub fn reasoning_switch(&self) -> Option<bool> {
+        THINKING_SWITCHES.iter().find_map(|&name| self.variables.get(name)?.as_bool()).or(self.thinking)
+    }
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct Message {
     pub role: String,
@@ -36,8 +47,6 @@ pub struct Message {
 
 impl Message {
     pub fn new(role: &str, content: impl Into<String>) -> Self {
-        // Templates know OpenAI's `developer` by its older name.
-        let role = if role == "developer" { "system" } else { role };
         Self { role: role.into(), content: content.into(), ..Self::default() }
     }
 
@@ -64,6 +73,16 @@ pub struct ToolCall {
     pub name: String,
     /// An object, or its JSON text: whichever the client sent.
     pub arguments: Value,
+}
+
+impl ToolCall {
+    pub fn arguments_text(&self) -> String {
+        match &self.arguments {
+            Value::String(text) if text.is_empty() => "{}".into(),
+            Value::String(text) => text.clone(),
+            object => dumps(object),
+        }
+    }
 }
 
 #[derive(Debug)]

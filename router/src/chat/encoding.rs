@@ -1,6 +1,9 @@
 //! How a model wants a conversation written.
 
-use super::conversation::{Conversation, Ending};
+use std::ops::Range;
+
+use super::conversation::{Conversation, Ending, Message};
+use super::deepseek::DeepSeek;
 use super::prompt::Prompt;
 use super::reasoning::{self, Reasoning};
 use super::template::ChatTemplate;
@@ -15,7 +18,7 @@ const END_MARK: &str = "BENTHIC_END_OF_MESSAGE ";
 /// A Jinja template, or code for a model that ships none.
 pub trait Encoding: Send + Sync {
     /// Writes every message whole, and opens an answer if the ending is `NewTurn`.
-    fn render(&self, conversation: &Conversation) -> Result<String, TemplateError>;
+    fn render(&self, conversation: &Conversation) -> Result<Rendered, TemplateError>;
 
     fn tool_syntax(&self) -> &'static dyn ToolSyntax;
 
@@ -24,6 +27,17 @@ pub trait Encoding: Send + Sync {
 
     /// Whether `render` itself heeds a wish for no reasoning.
     fn has_reasoning_switch(&self) -> bool;
+
+    /// Whether a continued answer that has nothing but reasoning goes on inside it.
+    fn can_resume_reasoning(&self, _conversation: &Conversation) -> bool {
+        false
+    }
+}
+
+pub struct Rendered {
+    pub text: String,
+    /// The bytes, in order, in which a control token's name is only text.
+    pub literal: Vec<Range<usize>>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -34,6 +48,10 @@ pub enum TemplateError {
     NotContinuable,
     #[error("`messages[{index}].role` is `{role:.40}`, which this model's chat template would leave out")]
     UnwrittenRole { index: usize, role: String },
+    #[error("`messages[{index}].{field}` is not supported")]
+    UnwrittenField { index: usize, field: &'static str },
+    #[error("`chat_template_kwargs.{name}` {rule}")]
+    InvalidVariable { name: &'static str, rule: &'static str },
     #[error(transparent)]
     Render(#[from] minijinja::Error),
 }
@@ -49,30 +67,38 @@ impl Chat {
         let compile = |source: &TemplateSource| -> anyhow::Result<Box<dyn Encoding>> {
             Ok(Box::new(ChatTemplate::compile(source, &config.special_tokens, tokenizer)?))
         };
+        let built_in = || Some(Box::new(DeepSeek::of(config)?) as Box<dyn Encoding>);
         Ok(Self {
-            usual: config.chat_template.as_ref().map(compile).transpose()?,
+            usual: config.chat_template.as_ref().map(compile).transpose()?.or_else(built_in),
             for_tools: config.tool_template.as_ref().map(compile).transpose()?,
         })
     }
 
-    pub fn has_template(&self) -> bool {
+    pub fn has_encoding(&self) -> bool {
         self.usual.is_some()
     }
 
     pub fn prompt(&self, mut conversation: Conversation) -> Result<Prompt, TemplateError> {
         let for_tools = self.for_tools.as_ref().filter(|_| conversation.tools.is_some());
         let encoding = for_tools.or(self.usual.as_ref()).ok_or(TemplateError::Missing)?;
-        let continued = conversation.messages.last_mut().filter(|_| conversation.ending == Ending::Continue);
-        let written = continued.map(|last| {
+        let is_continued = conversation.ending == Ending::Continue;
+        let is_unanswered =
+            |last: &Message| last.role == "assistant" && last.content.is_empty() && last.calls.is_empty();
+        let resumes_reasoning = is_continued
+            && conversation.messages.last().is_some_and(is_unanswered)
+            && encoding.can_resume_reasoning(&conversation);
+        let written = conversation.messages.last_mut().filter(|_| is_continued).map(|last| {
             let written = last.content.clone();
-            last.content.push_str(END_MARK);
+            let open = if resumes_reasoning { last.reasoning.get_or_insert_default() } else { &mut last.content };
+            open.push_str(END_MARK);
             written
         });
-        let mut text = encoding.render(&conversation)?;
-        if written.is_some() {
+        let Rendered { mut text, literal } = encoding.render(&conversation)?;
+        if is_continued {
             cut_at_end_mark(&mut text)?;
         }
-        let mut reasoning = Reasoning::after(&text, written.as_deref().unwrap_or_default());
+        let mut reasoning =
+            if resumes_reasoning { Reasoning::Open } else { Reasoning::after(&text, &written.unwrap_or_default()) };
         if conversation.thinking == Some(false) && conversation.ending == Ending::NewTurn {
             // R1's templates have no switch. Some always open reasoning, and the rest leave it to the model.
             if reasoning == Reasoning::Possible && encoding.may_reason() && !encoding.has_reasoning_switch() {
@@ -86,6 +112,7 @@ impl Chat {
         }
         Ok(Prompt {
             text,
+            literal,
             reasoning,
             may_reason: encoding.may_reason() && conversation.thinking != Some(false),
             reasoning_budget: conversation.reasoning_budget,

@@ -3,11 +3,13 @@
 //! Nothing here knows a dialect. A model family brings an `Encoding` and a `ToolSyntax`.
 
 mod conversation;
+mod deepseek;
 mod encoding;
 mod parser;
 mod prompt;
 mod reasoning;
 mod template;
+mod tojson;
 mod tools;
 
 pub use conversation::{Conversation, Ending, Message, Tool, ToolCall, ToolChoice, Tools};

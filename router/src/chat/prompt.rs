@@ -1,6 +1,7 @@
 //! A conversation once it is written, and what that says about the answer to come.
 
 use std::num::NonZeroU32;
+use std::ops::Range;
 
 use super::conversation::{ToolChoice, Tools};
 use super::parser::Parser;
@@ -8,15 +9,16 @@ use super::reasoning::{self, Reasoning};
 use super::tools::{Signature, ToolSyntax};
 use crate::generation::Error;
 use crate::grammar::{Format, Grammar, Lark};
-use crate::text::Tokenizer;
+use crate::text::{EncodeError, Span, Tokenizer};
 
-/// Between reasoning and the answer. Bounded, as all white space in a grammar must be.
+/// Between the parts of an answer. Bounded, as all white space in a grammar must be.
 const GAP: &str = r"/\n{1,2}/?";
 
 const BUDGET: &str = "thinking.budget_tokens";
 
 pub struct Prompt {
     pub text: String,
+    pub(super) literal: Vec<Range<usize>>,
     pub(super) reasoning: Reasoning,
     /// Whether a grammar should leave room for reasoning that the prompt has not opened.
     pub(super) may_reason: bool,
@@ -27,6 +29,27 @@ pub struct Prompt {
 }
 
 impl Prompt {
+    pub fn ids(&self, tokenizer: &Tokenizer) -> Result<Vec<u32>, EncodeError> {
+        // Offsets take time.
+        if self.literal.is_empty() {
+            return tokenizer.encode(&self.text);
+        }
+        Ok(self.spans(tokenizer)?.into_iter().map(|(id, _)| id).collect())
+    }
+
+    pub fn spans(&self, tokenizer: &Tokenizer) -> Result<Vec<Span>, EncodeError> {
+        let mut spans = Vec::new();
+        for (id, bytes) in tokenizer.spans(&self.text, false)? {
+            let nearest = self.literal.get(self.literal.partition_point(|literal| literal.end <= bytes.start));
+            if nearest.is_some_and(|literal| literal.start < bytes.end) && tokenizer.is_added(id) {
+                spans.extend(tokenizer.spell_out(&self.text, bytes)?);
+            } else {
+                spans.push((id, bytes));
+            }
+        }
+        Ok(spans)
+    }
+
     pub fn parser(&self) -> Parser {
         let names = |tools: &Tools| tools.offered.iter().map(|tool| tool.name.clone()).collect();
         Parser::new(self.reasoning, self.tools.as_ref().map(|tools| (self.syntax, names(tools))))
@@ -80,7 +103,8 @@ impl Prompt {
             return None;
         }
         let (opener, calls) = (self.syntax.opener(), self.calls_rule(lark, tools));
-        let only_calls = format!("{} {calls}", lark.markup(opener));
+        let gap = if self.syntax.starts_a_paragraph() { GAP } else { "" };
+        let only_calls = format!("{gap} {} {calls}", lark.markup(opener));
         Some(match &self.format {
             _ if is_forced => ("tools", only_calls),
             Some(format) => (format.parameter, format!("{} | {only_calls}", lark.pattern(&format.pattern))),

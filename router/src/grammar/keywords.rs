@@ -6,6 +6,8 @@ use super::Schema;
 
 /// Prose, which is most of a tool's schema and would count against a grammar's size.
 const ANNOTATIONS: [&str; 4] = ["title", "description", "examples", "$comment"];
+/// The other keywords that rule out no value.
+const IDLE: [&str; 8] = ["default", "deprecated", "readOnly", "writeOnly", "$schema", "$id", "$defs", "definitions"];
 /// Formats that say how a string is used. Any string has them.
 const FREE_FORMATS: [&str; 5] = ["binary", "password", "path", "file-path", "directory-path"];
 const LOOK_AROUND: [&str; 6] = ["(?=", "(?!", "(?<=", "(?<!", r"\b", r"\B"];
@@ -25,6 +27,11 @@ pub fn respell(node: &mut Schema, is_strict: bool) {
     if !is_strict && looks_around(node.get("pattern")) {
         node.shift_remove("pattern");
     }
+}
+
+pub fn is_idle(keyword: &str, value: &Value) -> bool {
+    let is_free_format = keyword == "format" && FREE_FORMATS.iter().any(|format| value == format);
+    is_free_format || ANNOTATIONS.contains(&keyword) || IDLE.contains(&keyword) || keyword.starts_with("x-")
 }
 
 /// A union's members differ only once their tag is there, and a tag with a default is not `required`.

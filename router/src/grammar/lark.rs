@@ -1,11 +1,13 @@
 //! A grammar under construction. Each method returns an expression, for use in later rules.
 
+use std::collections::HashMap;
 use std::fmt::Write;
 use std::num::NonZeroU32;
 
 use serde_json::Value;
 
 use super::{Pattern, Schema, schema};
+use crate::limits::MAX_GRAMMAR_BYTES;
 use crate::text::Tokenizer;
 
 const ANY_TEXT: &str = "/(?s:.*)/";
@@ -13,7 +15,8 @@ const ANY_TEXT: &str = "/(?s:.*)/";
 pub struct Lark<'a> {
     tokenizer: &'a Tokenizer,
     rules: String,
-    count: usize,
+    /// By definition, so that each is written once.
+    names: HashMap<String, String>,
 }
 
 impl<'a> Lark<'a> {
@@ -21,11 +24,16 @@ impl<'a> Lark<'a> {
     pub const ANY_TOKENS: &'static str = "<[*]>*";
 
     pub fn new(tokenizer: &'a Tokenizer) -> Self {
-        Self { tokenizer, rules: String::new(), count: 0 }
+        Self { tokenizer, rules: String::new(), names: HashMap::new() }
     }
 
     pub fn finish(self, start: &str) -> String {
         format!("start: {start}\n{}", self.rules)
+    }
+
+    /// Whether it will be refused, whatever is added.
+    pub fn is_too_long(&self) -> bool {
+        self.rules.len() > MAX_GRAMMAR_BYTES
     }
 
     /// Names an expression, so that it can be used twice or be repeated.
@@ -35,10 +43,12 @@ impl<'a> Lark<'a> {
 
     /// A name in capitals makes a terminal, which is matched as one regex.
     fn define(&mut self, stem: &str, options: &str, body: &str) -> String {
-        self.count += 1;
-        let name = format!("{stem}_{}", self.count);
-        let _ = writeln!(self.rules, "{name}{options}: {body}");
-        name
+        let number = self.names.len() + 1;
+        let name = self.names.entry(format!("{stem}{options}: {body}")).or_insert_with(|| {
+            let _ = writeln!(self.rules, "{stem}_{number}{options}: {body}");
+            format!("{stem}_{number}")
+        });
+        name.clone()
     }
 
     /// Exactly this text, in ordinary tokens.
@@ -63,12 +73,29 @@ impl<'a> Lark<'a> {
         self.define("TEXT", "", &format!("{ANY_TEXT} & ~({ANY_TEXT} {} {ANY_TEXT})", Self::text(marker)))
     }
 
+    /// Text of a bounded number of characters, none of which is `letter`. With a longer marker to keep out,
+    /// llguidance would run out of fuel at a bound of a few hundred.
+    pub fn sized_text_without(letter: char, least: u64, most: Option<u64>) -> String {
+        let most = most.map(|most| most.to_string()).unwrap_or_default();
+        format!("/[^{letter}]{{{least},{most}}}/")
+    }
+
+    /// An expression of terminals, then markup. They make one terminal as far as the first marker token,
+    /// or the text would take the markup's first characters for its own.
+    pub fn text_then(&mut self, text: &str, markup: &str) -> String {
+        let (plain, rest) =
+            markup.split_at(self.tokenizer.find_marker(markup).map_or(markup.len(), |(_, at)| at.start));
+        let text = if plain.is_empty() { text.into() } else { format!("({text}) {}", Self::text(plain)) };
+        format!("{} {}", self.define("TEXT", "", &text), self.markup(rest))
+    }
+
     /// Any text, up to and including the first occurrence of the marker.
     pub fn text_through(&mut self, marker: &str) -> String {
-        match self.tokenizer.find_marker(marker) {
-            Some((_, span)) => format!("{} {}", self.text_without(marker), self.markup(&marker[span.start..])),
-            None => self.define("rule", "[lazy]", &format!("{ANY_TEXT} {}", Self::text(marker))),
+        if self.tokenizer.find_marker(marker).is_none() {
+            return self.define("rule", "[lazy]", &format!("{ANY_TEXT} {}", Self::text(marker)));
         }
+        let text = self.text_without(marker);
+        self.text_then(&text, marker)
     }
 
     /// The same, with the marker forced after `most` tokens. `None` unless the marker is one token.

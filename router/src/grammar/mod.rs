@@ -2,11 +2,13 @@
 
 mod keywords;
 mod lark;
+mod member;
 mod schema;
 
 use serde_json::{Map, Value};
 
 pub use self::lark::Lark;
+pub use self::member::{Member, Strings};
 use crate::text::Tokenizer;
 
 pub type Schema = Map<String, Value>;

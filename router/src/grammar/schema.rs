@@ -54,7 +54,7 @@ fn lists_every_property(node: &Schema) -> bool {
     required.all(|name| listed.contains_key(name)) && !node.contains_key("minProperties")
 }
 
-fn visit(node: &mut Schema, action: &mut impl FnMut(&mut Schema)) {
+pub fn visit(node: &mut Schema, action: &mut impl FnMut(&mut Schema)) {
     action(node);
     for (keyword, value) in node {
         let children: Vec<_> = match (keyword.as_str(), value) {

@@ -11,5 +11,5 @@ mod vocabulary;
 pub use detokenizer::Detokenizer;
 pub use infill::infill_prompt;
 pub use stop::StopStrings;
-pub use tokenizer::{EncodeError, Tokenizer};
+pub use tokenizer::{EncodeError, Span, Tokenizer};
 pub use vocabulary::Vocabulary;

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
-use tokenizers::AddedToken;
+use tokenizers::{AddedToken, Model, OffsetType, PreTokenizedString, PreTokenizer};
 
 use super::Vocabulary;
 use crate::model_config::{ModelConfig, read_text};
@@ -13,6 +13,9 @@ use crate::model_config::{ModelConfig, read_text};
 #[derive(Debug, thiserror::Error)]
 #[error("the text cannot be tokenised: {0}")]
 pub struct EncodeError(tokenizers::Error);
+
+/// A token's id, and the bytes of the text that it covers.
+pub type Span = (u32, Range<usize>);
 
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
@@ -78,13 +81,29 @@ impl Tokenizer {
         Ok([&self.prefix, &body[body.len().saturating_sub(room)..]].concat())
     }
 
-    /// The ids of `encode`, or of `encode_prompt`, each with the bytes of the text that it covers.
-    pub fn spans(&self, text: &str, is_raw_prompt: bool) -> Result<Vec<(u32, Range<usize>)>, EncodeError> {
+    /// The ids of `encode`, or of `encode_prompt`, each with its place.
+    pub fn spans(&self, text: &str, is_raw_prompt: bool) -> Result<Vec<Span>, EncodeError> {
         let encoding = self.inner.encode(text, false).map_err(EncodeError)?;
         let ids = encoding.get_ids();
         let added = if is_raw_prompt && !ids.starts_with(&self.prefix) { self.prefix.as_slice() } else { &[] };
         let written = ids.iter().zip(encoding.get_offsets()).map(|(&id, &(start, stop))| (id, start..stop));
         Ok(added.iter().map(|&id| (id, 0..0)).chain(written).collect())
+    }
+
+    pub fn is_added(&self, id: u32) -> bool {
+        self.inner.get_added_vocabulary().get_added_tokens_decoder().contains_key(&id)
+    }
+
+    /// Part of a text in ordinary tokens, even if it is an added token's name.
+    pub fn spell_out(&self, text: &str, bytes: Range<usize>) -> Result<Vec<Span>, EncodeError> {
+        let mut words = PreTokenizedString::from(&text[bytes.clone()]);
+        if let Some(splitter) = self.inner.get_pre_tokenizer() {
+            splitter.pre_tokenize(&mut words).map_err(EncodeError)?;
+        }
+        words.tokenize(|word| self.inner.get_model().tokenize(word.get())).map_err(EncodeError)?;
+        let encoding = words.into_encoding(None, 0, OffsetType::Byte).map_err(EncodeError)?;
+        let places = encoding.get_offsets().iter().map(|&(start, stop)| bytes.start + start..bytes.start + stop);
+        Ok(encoding.get_ids().iter().copied().zip(places).collect())
     }
 
     /// The first marker token in a text, and where it is.

@@ -108,7 +108,7 @@ class Node:
 
     def _curl_line(self, url: str) -> str:
         body: dict[str, object]
-        if self.checkpoint.has_chat_template():
+        if self.checkpoint.can_chat():
             route, body = "/v1/chat/completions", {"messages": [{"role": "user", "content": "Why is the sea salty?"}]}
         else:
             route, body = "/v1/completions", {"prompt": "The sea is salty because"}

@@ -49,7 +49,7 @@ struct TokenCount {
 pub async fn count_tokens(server: Arc<Server>, body: Body) -> Result<Response, ApiError> {
     let count = server.work(body, |server, body| {
         let prompt = server.chat.prompt(MessagesInput::conversation(body)?)?;
-        Ok(TokenCount { input_tokens: server.generator.tokenizer().encode(&prompt.text)?.len() })
+        Ok(TokenCount { input_tokens: prompt.ids(server.generator.tokenizer())?.len() })
     });
     Ok(Json(count.await?).into_response())
 }

@@ -14,6 +14,7 @@ use crate::api::body::Body;
 use crate::api::error::ApiError;
 use crate::api::openai::chat::ChatInput;
 use crate::api::openapi::Document;
+use crate::text::Span;
 
 #[derive(Deserialize, ToSchema)]
 struct TokenizeRequest {
@@ -38,26 +39,26 @@ struct ChatTokens {
 pub async fn tokenize(server: Arc<Server>, body: Body) -> Result<Response, ApiError> {
     let job = |server: &Server, body: &Body| {
         let TokenizeRequest { inputs } = body.parse()?;
-        Ok(Json(spans(server, &inputs, true)?).into_response())
+        Ok(Json(with_text(server.generator.tokenizer().spans(&inputs, true)?, &inputs)).into_response())
     };
     server.work(body, job).await
 }
 
 pub async fn chat_tokenize(server: Arc<Server>, body: Body) -> Result<Response, ApiError> {
     let job = |server: &Server, body: &Body| {
-        let templated_text = server.chat.prompt(body.parse::<ChatInput>()?.into_conversation()?)?.text;
-        let tokenize_response = spans(server, &templated_text, false)?;
-        Ok(Json(ChatTokens { tokenize_response, templated_text }).into_response())
+        let prompt = server.chat.prompt(body.parse::<ChatInput>()?.into_conversation()?)?;
+        let tokenize_response = with_text(prompt.spans(server.generator.tokenizer())?, &prompt.text);
+        Ok(Json(ChatTokens { tokenize_response, templated_text: prompt.text }).into_response())
     };
     server.work(body, job).await
 }
 
-fn spans(server: &Server, text: &str, is_raw_prompt: bool) -> Result<Vec<TokenSpan>, ApiError> {
-    let spans = server.generator.tokenizer().spans(text, is_raw_prompt)?.into_iter().map(|(id, span)| {
+fn with_text(spans: Vec<Span>, text: &str) -> Vec<TokenSpan> {
+    let spans = spans.into_iter().map(|(id, span)| {
         let bytes = text.as_bytes().get(span.clone()).unwrap_or_default();
         TokenSpan { id, text: String::from_utf8_lossy(bytes).into(), start: span.start, stop: span.end }
     });
-    Ok(spans.collect())
+    spans.collect()
 }
 
 pub fn describe(document: &mut Document) {

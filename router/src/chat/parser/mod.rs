@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 pub use self::part::{Kind, Part};
 use super::reasoning::{self, Reasoning};
-use super::tools::{ArgumentReader, Cursor, Miss, ToolSyntax};
+use super::tools::{ArgumentReader, Cursor, Miss, ToolSyntax, marker_start};
 
 enum State {
     /// Nothing has come, and reasoning may open.
@@ -124,8 +124,11 @@ impl Parser {
             State::Arguments(kind, reader) => {
                 let mut json = String::new();
                 let is_complete = reader.read(rest, &mut json);
+                if !is_complete && self.has_ended {
+                    reader.cut_off(rest, &mut json);
+                }
                 emit(parts, kind, &json);
-                is_complete.then_some(State::AfterCall)
+                (is_complete || self.has_ended).then_some(State::AfterCall)
             }
             State::AfterCall => self.leave_call(rest, parts),
         }
@@ -194,16 +197,12 @@ impl Parser {
     /// Emits all that certainly comes before the marker and the white space that leads to it.
     /// `Some` if the marker has come.
     fn emit_until(&self, marker: &str, kind: Kind, rest: &mut &str, parts: &mut Vec<Part>) -> Option<()> {
-        let found = rest.find(marker);
-        let could_begin =
-            || rest.char_indices().map(|(start, _)| start).find(|&start| marker.starts_with(&rest[start..]));
-        let certain = match found {
-            None if self.has_ended => rest.len(),
-            _ => rest[..found.or_else(could_begin).unwrap_or(rest.len())].trim_end().len(),
-        };
+        let (before, after) = rest.split_at(marker_start(rest, marker));
+        let has_come = after.starts_with(marker);
+        let certain = if self.has_ended && !has_come { rest.len() } else { before.trim_end().len() };
         emit(parts, &kind, &rest[..certain]);
         *rest = &rest[certain..];
-        found.map(drop)
+        has_come.then_some(())
     }
 }
 

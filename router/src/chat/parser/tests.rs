@@ -3,7 +3,8 @@ use proptest::prelude::*;
 use proptest::sample::select;
 
 use super::*;
-use crate::chat::tools::{DEEPSEEK_V3, DEEPSEEK_V3_1, HERMES, KIMI_K2, LLAMA, MISTRAL, SYNTAXES};
+use crate::chat::tojson::dumps;
+use crate::chat::tools::{DEEPSEEK_V3, DEEPSEEK_V3_1, DSML_V4, HERMES, KIMI_K2, LLAMA, MISTRAL, SYNTAXES};
 
 fn parse(start: Reasoning, syntax: &'static dyn ToolSyntax, tokens: &[&str]) -> Vec<Part> {
     let mut parser = Parser::new(start, Some((syntax, ["dive".into(), "深".into()].into())));
@@ -90,6 +91,33 @@ fn calls_are_read_as_models_write_them() {
 }
 
 #[test]
+fn dsml_loses_nothing_however_it_is_broken() {
+    // ¦ stands for the marker, and each text follows the opening tags of a call.
+    for (text, expected) in [
+        (
+            "<¦parameter name=\"a\" string=\"true\"> \"1\"\n</b><¦parameter></¦parameter>\n\
+             <¦parameter name=\"b\" string=\"false\"> [1e3, \"</¦parameter>\"]\n</¦parameter></¦invoke>\n\
+             <¦invoke name=\"深\">\n\n</¦invoke>\n</¦tool_calls>\nSo",
+            &[r#"dive:{"a": " \"1\"\n</b><¦parameter>", "b": [1e3, "</¦parameter>"]}"#, "深:{}", "So"][..],
+        ),
+        (r#"{"a": 1}</¦invoke></¦tool_calls>"#, &[r#"dive:{"a": 1}"#]),
+        (r#"<¦parameter name="a" string="false">red sea</¦parameter></¦invoke>"#, &[r#"dive:{"a": "red sea"}"#]),
+        (r#"<¦parameter name="a" string="false"></¦parameter></¦invoke>"#, &[r#"dive:{"a": ""}"#]),
+        (r#"<¦parameter name="a">1</¦invoke>"#, &[r#"dive:{"a": 1}"#]),
+        (r#"<¦parameter name="a">1</¦parameter><¦invoke name="深"></¦tool_calls>"#, &[r#"dive:{"a": 1}"#, "深:{}"]),
+        (r#"<¦parameter name="a">1</¦parameter> or 2"#, &[r#"dive:{"a": 1}"#, "or 2"]),
+        (r#"<¦parameter name="a" string="true">1 <"#, &[r#"dive:{"a": "1 <"#]),
+        (r#"<¦parameter name="a" string="false">[1, 2"#, &[r#"dive:{"a": [1, 2"#]),
+        (r#"<¦parameter name="a">1</¦parameter><¦parameter name="b"#, &[r#"dive:{"a": 1"#, r#"<¦parameter name="b"#]),
+        ("now", &[r#"<¦tool_calls><¦invoke name="dive">now"#]),
+    ] {
+        let spell = |text: &str| text.replace('¦', "｜DSML｜");
+        let text = spell(&format!(r#"<¦tool_calls><¦invoke name="dive">{text}"#));
+        assert_eq!(outline(Reasoning::Over, &DSML_V4, &text), Vec::from_iter(expected.iter().map(|part| spell(part))));
+    }
+}
+
+#[test]
 fn arguments_flow_before_their_call_ends() {
     let mut parser = Parser::new(Reasoning::Open, Some((&HERMES, [].into())));
     let parts = parser.read(["a", "</think>", "<tool_call>", r#"{"name": "dive", "arguments": {"m": "de"#], false);
@@ -145,7 +173,7 @@ proptest! {
         syntax in any_syntax(),
         calls in vec((select(vec!["dive", "深"]), r#"[{}\["\\`海 a]{0,8}"#), 1..4),
     ) {
-        let calls: Vec<_> = calls.iter().map(|(name, text)| (*name, serde_json::json!({"m": text}).to_string())).collect();
+        let calls: Vec<_> = calls.iter().map(|(name, text)| (*name, dumps(&serde_json::json!({"m": text})))).collect();
         let text = SYNTAXES[syntax].write(&Vec::from_iter(calls.iter().map(|(name, json)| (*name, json.as_str()))));
         let expected: Vec<_> = calls.iter().map(|(name, json)| format!("{name}:{json}")).collect();
         prop_assert_eq!(outline(Reasoning::Possible, SYNTAXES[syntax], &text), expected);

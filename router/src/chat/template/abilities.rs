@@ -74,7 +74,9 @@ fn probe_calls(form: CallForm, render: impl Fn(Value) -> String) -> Option<(Call
     let [from_text, from_object] = [&text, &object].map(|arguments| render(turn(arguments, 1)));
     let prints_python = from_object.contains("'benthic_key'") && !from_object.contains(r#""benthic_key""#);
     let takes_object = from_object.contains(NAME) && !prints_python;
-    let takes_text = from_text.contains(NAME) && (from_text.contains(ARGUMENTS) || !takes_object);
+    // One that takes an object apart, as for DSML, may write text as if it were a single argument.
+    let copies_text = from_text.contains(ARGUMENTS) && from_object.contains(r#""benthic_key":"#);
+    let takes_text = from_text.contains(NAME) && (copies_text || !takes_object);
     let arguments = if takes_object { object } else { takes_text.then_some(text)? };
     let takes_several = render(turn(&arguments, 2)).matches(NAME).count() > 1;
     Some((CallForm { takes_text, takes_object, takes_several, ..form }, turn(&arguments, 1)))

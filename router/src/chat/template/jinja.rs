@@ -7,7 +7,7 @@ use minijinja::value::{ValueKind, from_args};
 use minijinja::{Environment, Error, ErrorKind, State, Value};
 use minijinja_contrib::pycompat;
 
-use super::tojson::tojson;
+use crate::chat::tojson::tojson;
 
 pub fn environment() -> Environment<'static> {
     let mut environment = Environment::new();

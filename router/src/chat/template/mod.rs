@@ -4,7 +4,6 @@ mod abilities;
 mod call_ids;
 mod jinja;
 mod present;
-mod tojson;
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -14,8 +13,8 @@ use minijinja::value::Serde;
 use serde_json::{Map, Value, json};
 
 use self::abilities::Abilities;
-use super::conversation::{Conversation, Ending};
-use super::encoding::{Encoding, TemplateError};
+use super::conversation::{Conversation, Ending, THINKING_SWITCHES};
+use super::encoding::{Encoding, Rendered, TemplateError};
 use super::reasoning;
 use super::tools::ToolSyntax;
 use crate::model_config::TemplateSource;
@@ -31,12 +30,9 @@ const SAMPLE_FUEL: u64 = 200_000;
 /// Put around a role's number, to find out whether its messages reach the prompt.
 const ROLE_MARK: &str = "BENTHIC_ROLE";
 
-/// Every template writes these roles, or raises an error, and `present` sees to `tool`. Many skip
+/// Every template writes these roles, or raises an error, and `present` sees to the last two. Many skip
 /// any other without a word.
-const COMMON_ROLES: [&str; 4] = ["system", "user", "assistant", "tool"];
-
-/// Templates read the switch for reasoning under one of these names.
-const THINKING_SWITCHES: [&str; 2] = ["thinking", "enable_thinking"];
+const COMMON_ROLES: [&str; 5] = ["system", "user", "assistant", "tool", "developer"];
 
 pub struct ChatTemplate {
     environment: Environment<'static>,
@@ -101,18 +97,18 @@ impl ChatTemplate {
 }
 
 impl Encoding for ChatTemplate {
-    fn render(&self, conversation: &Conversation) -> Result<String, TemplateError> {
+    fn render(&self, conversation: &Conversation) -> Result<Rendered, TemplateError> {
         let (messages, tools) = present::present(conversation, &self.abilities);
         let mut variables = conversation.variables.clone();
         variables.extend(tools.map(|tools| ("tools".into(), tools.into())));
-        let given = THINKING_SWITCHES.iter().find_map(|&name| variables.get(name)?.as_bool());
-        if let Some(thinking) = given.or(conversation.thinking) {
+        if let Some(thinking) = conversation.reasoning_switch() {
             for name in THINKING_SWITCHES {
                 variables.entry(name).or_insert(thinking.into());
             }
         }
         self.check_roles(conversation, &messages, &variables)?;
-        run(&self.environment, messages.into(), variables, conversation.ending)
+        let text = run(&self.environment, messages.into(), variables, conversation.ending)?;
+        Ok(Rendered { text, literal: Vec::new() })
     }
 
     fn tool_syntax(&self) -> &'static dyn ToolSyntax {

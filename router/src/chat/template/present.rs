@@ -4,14 +4,19 @@
 use serde_json::{Map, Value, json};
 
 use super::abilities::{Abilities, CallForm};
-use super::tojson::dumps;
 use crate::chat::conversation::{Conversation, Message, Tool, ToolCall, Tools};
+use crate::chat::tojson::dumps;
 
 const PREAMBLE: &str = "You can call these tools:";
 
 /// The template's `messages` and `tools`.
 pub fn present(conversation: &Conversation, abilities: &Abilities) -> (Vec<Value>, Option<Vec<Value>>) {
     let mut messages = conversation.messages.clone();
+    // Templates know OpenAI's `developer` by its older name.
+    messages
+        .iter_mut()
+        .filter(|message| message.role == "developer")
+        .for_each(|message| message.role = "system".into());
     abilities.calls.unwrap_or_default().ids.apply(&mut messages);
     let tools = conversation.tools.as_ref();
     if let Some(text) = tools.and_then(|tools| introduction(tools, abilities)) {
@@ -81,10 +86,8 @@ fn present_message(message: Message, abilities: &Abilities) -> Value {
             fields.insert("tool_calls".into(), calls.iter().map(|call| present_call(call, form)).collect());
         }
         None => {
-            let arguments: Vec<_> = calls.iter().map(|call| as_text(&call.arguments)).collect();
-            let calls: Vec<_> = calls.iter().zip(&arguments).map(|(call, json)| (&*call.name, &**json)).collect();
             let gap = if content.is_empty() { "" } else { "\n" };
-            fields["content"] = json!(format!("{content}{gap}{}", abilities.syntax.write(&calls)));
+            fields["content"] = json!(format!("{content}{gap}{}", abilities.syntax.write_past(&calls)));
         }
     }
     if let Some(id) = call_id {
@@ -100,20 +103,12 @@ fn present_message(message: Message, abilities: &Abilities) -> Value {
 fn present_call(call: &ToolCall, form: CallForm) -> Value {
     let arguments = match &call.arguments {
         Value::String(_) if !form.takes_text => {
-            serde_json::from_str(&as_text(&call.arguments)).unwrap_or_else(|_| call.arguments.clone())
+            serde_json::from_str(&call.arguments_text()).unwrap_or_else(|_| call.arguments.clone())
         }
-        _ if !form.takes_object => json!(as_text(&call.arguments)),
+        _ if !form.takes_object => json!(call.arguments_text()),
         given => given.clone(),
     };
     let id = call.id.iter().map(|id| ("id".into(), json!(id)));
     let function = json!({"name": call.name, "arguments": arguments});
     Map::from_iter(id.chain([("type".into(), json!("function")), ("function".into(), function)])).into()
-}
-
-fn as_text(arguments: &Value) -> String {
-    match arguments {
-        Value::String(text) if text.is_empty() => "{}".into(),
-        Value::String(text) => text.clone(),
-        object => dumps(object),
-    }
 }

@@ -7,6 +7,9 @@ use super::{Cursor, Miss};
 pub trait ArgumentReader: Send {
     /// Consumes what it can of `text`, and adds to `json`. True once the arguments are complete.
     fn read(&mut self, text: &mut &str, json: &mut String) -> bool;
+
+    /// Adds what `read` was holding back, when the answer ends first.
+    fn cut_off(&mut self, _text: &mut &str, _json: &mut String) {}
 }
 
 /// Arguments that were known by the time the name was.

@@ -1,4 +1,4 @@
-//! Reads from the front of a text that may go on. Every method skips white space first.
+//! Reads from the front of a text that may go on. Every method but `until` skips white space first.
 
 use serde_json::{Deserializer, Value};
 
@@ -53,6 +53,16 @@ impl<'a> Cursor<'a> {
         }
     }
 
+    /// The text before a literal, if it has at most `most` bytes. Both are consumed.
+    pub fn until(&mut self, literal: &str, most: usize) -> Result<&'a str, Miss> {
+        let (text, rest) = self.0.split_at(marker_start(self.0, literal));
+        if text.len() > most {
+            return Err(Miss::Mismatch);
+        }
+        self.0 = rest.strip_prefix(literal).ok_or(Miss::Incomplete)?;
+        Ok(text)
+    }
+
     /// A JSON value with something after it, since a number could go on.
     pub fn json(&mut self) -> Result<Value, Miss> {
         self.peek()?;
@@ -66,4 +76,10 @@ impl<'a> Cursor<'a> {
             _ => Err(Miss::Incomplete),
         }
     }
+}
+
+/// Where the marker first is in a text, or else could begin if the text went on.
+pub fn marker_start(text: &str, marker: &str) -> usize {
+    let could_begin = || text.char_indices().map(|(start, _)| start).find(|&start| marker.starts_with(&text[start..]));
+    text.find(marker).or_else(could_begin).unwrap_or(text.len())
 }

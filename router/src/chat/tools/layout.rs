@@ -41,7 +41,7 @@ impl ToolSyntax for Layout {
         (self.head)(self, cursor)
     }
 
-    fn closers(&self) -> &'static [&'static str] {
+    fn closers(&self) -> &[&'static str] {
         self.closers
     }
 

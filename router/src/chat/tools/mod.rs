@@ -3,6 +3,7 @@
 mod arguments;
 mod cursor;
 mod deepseek;
+mod dsml;
 mod json_object;
 mod kimi;
 mod layout;
@@ -12,15 +13,17 @@ use std::borrow::Cow;
 use serde_json::json;
 
 pub use self::arguments::ArgumentReader;
-pub use self::cursor::{Cursor, Miss};
+pub use self::cursor::{Cursor, Miss, marker_start};
 pub use self::deepseek::{DEEPSEEK_V3, DEEPSEEK_V3_1};
+pub use self::dsml::{DSML_V3_2, DSML_V4};
 pub use self::json_object::{HERMES, LLAMA, MISTRAL};
 pub use self::kimi::{KIMI_K2, name_in_id, numbered_id};
-use super::conversation::Tool;
+use super::conversation::{Tool, ToolCall};
 use crate::grammar::{Lark, Schema};
 
 /// Those that a template is tested for. A model with none of them is taught `HERMES`.
-pub static SYNTAXES: [&dyn ToolSyntax; 6] = [&DEEPSEEK_V3, &DEEPSEEK_V3_1, &KIMI_K2, &HERMES, &MISTRAL, &LLAMA];
+pub static SYNTAXES: [&dyn ToolSyntax; 8] =
+    [&DEEPSEEK_V3, &DEEPSEEK_V3_1, &DSML_V3_2, &DSML_V4, &KIMI_K2, &HERMES, &MISTRAL, &LLAMA];
 
 pub trait ToolSyntax: Sync {
     /// The text with which a run of calls begins.
@@ -31,15 +34,25 @@ pub trait ToolSyntax: Sync {
         false
     }
 
+    /// Whether the model was trained to write a blank line before the opener, even with no text before it.
+    fn starts_a_paragraph(&self) -> bool {
+        false
+    }
+
     /// Reads up to a call's arguments: from the opener, or from after the last call's closers.
     /// More text must never change a result other than `Miss::Incomplete`.
     fn head(&self, cursor: &mut Cursor) -> Result<Head, Miss>;
 
     /// What may follow a call's arguments, and means nothing.
-    fn closers(&self) -> &'static [&'static str];
+    fn closers(&self) -> &[&'static str];
 
     /// Each call is a name, and its arguments in JSON.
     fn write(&self, calls: &[(&str, &str)]) -> String;
+
+    fn write_past(&self, calls: &[ToolCall]) -> String {
+        let arguments: Vec<_> = calls.iter().map(ToolCall::arguments_text).collect();
+        self.write(&Vec::from_iter(calls.iter().zip(&arguments).map(|(call, json)| (&*call.name, &**json))))
+    }
 
     /// A Lark expression for all that follows the opener.
     fn rule(&self, lark: &mut Lark, tools: &[Signature], allows_several: bool) -> String;

@@ -1,4 +1,4 @@
-//! The `tojson` filter of transformers, which is Python's `json.dumps`, byte for byte.
+//! Python's `json.dumps`, byte for byte, which is also the `tojson` filter of transformers.
 
 use minijinja::value::Kwargs;
 use minijinja::{Error, ErrorKind, Value};

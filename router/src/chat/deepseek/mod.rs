@@ -1,0 +1,126 @@
+//! The prompts of DeepSeek-V3.2 and V4, which ship Python encoders in place of templates.
+
+mod options;
+mod turns;
+mod wording;
+
+use self::options::Options;
+use self::turns::Turns;
+use super::conversation::{Conversation, Ending};
+use super::encoding::{Encoding, Rendered, TemplateError};
+use super::tojson::dumps;
+use super::tools::{DSML_V3_2, DSML_V4, ToolSyntax};
+use crate::grammar::Pattern;
+use crate::model_config::ModelConfig;
+
+/// What DeepSeek's encoders read from a message, and a client could expect to have an effect.
+const UNSUPPORTED_FIELDS: [&str; 5] = ["tools", "response_format", "content_blocks", "task", "wo_eos"];
+
+#[derive(Clone, Copy, PartialEq)]
+enum Version {
+    V3_2,
+    V4,
+}
+
+pub struct DeepSeek {
+    version: Version,
+    bos: String,
+    eos: String,
+}
+
+impl DeepSeek {
+    /// `None` for any other model.
+    pub fn of(config: &ModelConfig) -> Option<Self> {
+        let version = match config.model_type.as_deref()? {
+            "deepseek_v32" => Version::V3_2,
+            "deepseek_v4" => Version::V4,
+            _ => return None,
+        };
+        let token = |name: &str, usual: &str| config.special_tokens.get(name).cloned().unwrap_or_else(|| usual.into());
+        Some(Self { version, bos: token("bos_token", wording::BOS), eos: token("eos_token", wording::EOS) })
+    }
+
+    /// What follows the system prompt.
+    fn instructions(&self, conversation: &Conversation) -> Vec<String> {
+        let mut sections = Vec::new();
+        if let Some(tools) = &conversation.tools {
+            let schemas: Vec<_> = tools.offered.iter().map(|tool| dumps(&tool.function.clone().into())).collect();
+            let [before, after] = if self.version == Version::V4 { wording::V4_TOOLS } else { wording::V3_2_TOOLS };
+            sections.extend(tools.preamble.clone());
+            sections.push([before, &schemas.join("\n"), after].concat());
+        }
+        if let Some(Pattern::Json(schema)) = conversation.format.as_ref().map(|format| &format.pattern)
+            && !schema.is_empty()
+        {
+            sections.push([wording::RESPONSE_FORMAT, &dumps(&schema.clone().into())].concat());
+        }
+        sections
+    }
+
+    /// The index of the message after the user's last.
+    fn start_of_last_answer(&self, conversation: &Conversation) -> usize {
+        let is_v4 = self.version == Version::V4;
+        let is_users = |role: &str| matches!(role, "user" | "developer") || (is_v4 && role == "tool");
+        conversation.messages.iter().rposition(|message| is_users(&message.role)).map_or(0, |last| last + 1)
+    }
+
+    fn check(&self, conversation: &Conversation) -> Result<(), TemplateError> {
+        for (index, message) in conversation.messages.iter().enumerate() {
+            match message.role.as_str() {
+                "system" | "developer" | "user" | "assistant" | "tool" => {}
+                "latest_reminder" if self.version == Version::V4 => {}
+                role => return Err(TemplateError::UnwrittenRole { index, role: role.into() }),
+            }
+            if let Some(field) = UNSUPPORTED_FIELDS.into_iter().find(|&field| message.other.contains_key(field)) {
+                return Err(TemplateError::UnwrittenField { index, field });
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Encoding for DeepSeek {
+    fn render(&self, conversation: &Conversation) -> Result<Rendered, TemplateError> {
+        self.check(conversation)?;
+        let Options { thinks, keeps_reasoning, has_maximum_effort } = Options::of(conversation, self.version)?;
+        let mut text = self.bos.clone();
+        if has_maximum_effort {
+            text += wording::MAXIMUM_EFFORT;
+        }
+
+        let system = conversation.messages.first().filter(|first| first.role == "system");
+        text.extend(system.map(|system| system.content.as_str()));
+        text.extend(self.instructions(conversation).iter().flat_map(|section| ["\n\n", section.as_str()]));
+
+        let reasoning_start = if keeps_reasoning { 0 } else { self.start_of_last_answer(conversation) };
+        let (mut turns, mut index) = (Turns::new(self, text), usize::from(system.is_some()));
+        for turn in conversation.messages[index..].chunk_by(|one, next| self.version.joins(one, next)) {
+            turns.write(turn, thinks && index >= reasoning_start);
+            index += turn.len();
+        }
+        if conversation.ending == Ending::NewTurn {
+            turns.open_answer(thinks);
+        }
+        Ok(turns.finish())
+    }
+
+    fn tool_syntax(&self) -> &'static dyn ToolSyntax {
+        match self.version {
+            Version::V3_2 => &DSML_V3_2,
+            Version::V4 => &DSML_V4,
+        }
+    }
+
+    /// The prompt always opens reasoning or rules it out.
+    fn may_reason(&self) -> bool {
+        false
+    }
+
+    fn has_reasoning_switch(&self) -> bool {
+        true
+    }
+
+    fn can_resume_reasoning(&self, conversation: &Conversation) -> bool {
+        Options::of(conversation, self.version).is_ok_and(|options| options.thinks)
+    }
+}

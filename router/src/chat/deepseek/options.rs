@@ -1,0 +1,43 @@
+//! What a request says about reasoning, in its own fields or as the arguments of DeepSeek's encoders.
+
+use serde_json::Value;
+
+use super::Version;
+use crate::chat::conversation::{Conversation, THINKING_SWITCHES};
+use crate::chat::encoding::TemplateError;
+
+pub struct Options {
+    pub thinks: bool,
+    /// Whether the model sees the reasoning of earlier turns.
+    pub keeps_reasoning: bool,
+    pub has_maximum_effort: bool,
+}
+
+impl Options {
+    pub fn of(conversation: &Conversation, version: Version) -> Result<Self, TemplateError> {
+        let variable = |name: &str| conversation.variables.get(name).filter(|value| !value.is_null());
+        let invalid = |name, rule| TemplateError::InvalidVariable { name, rule };
+        for name in THINKING_SWITCHES.into_iter().chain(["drop_thinking"]) {
+            if variable(name).is_some_and(|value| !value.is_boolean()) {
+                return Err(invalid(name, "must be true or false"));
+            }
+        }
+        let is_v4 = version == Version::V4;
+        let effort = variable("reasoning_effort").and_then(Value::as_str);
+        let thinks = match variable("thinking_mode").map(Value::as_str) {
+            None => conversation.reasoning_switch().unwrap_or(is_v4),
+            Some(Some("thinking")) => true,
+            Some(Some("chat")) => false,
+            Some(_) => return Err(invalid("thinking_mode", "must be `thinking` or `chat`")),
+        };
+        let asks_to_keep = variable("drop_thinking").is_some_and(|drops| drops == false);
+        if asks_to_keep && !is_v4 {
+            return Err(invalid("drop_thinking", "cannot be false: DeepSeek-V3.2 never sees earlier turns' reasoning"));
+        }
+        Ok(Self {
+            thinks,
+            keeps_reasoning: asks_to_keep || (is_v4 && conversation.tools.is_some()),
+            has_maximum_effort: is_v4 && thinks && matches!(effort, Some("xhigh" | "max")),
+        })
+    }
+}

@@ -1,0 +1,108 @@
+//! Writes what follows the system prompt, a turn at a time.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use super::wording::{ASSISTANT, REMINDER, USER, V3_2_DEVELOPER};
+use super::{DeepSeek, Version};
+use crate::chat::conversation::Message;
+use crate::chat::encoding::{Encoding, Rendered};
+use crate::chat::reasoning;
+
+impl Version {
+    /// Whether two neighbours are in one turn.
+    pub(super) fn joins(self, one: &Message, next: &Message) -> bool {
+        [one, next].iter().all(|message| message.role == "tool" || (self == Self::V4 && message.role == "user"))
+    }
+}
+
+pub struct Turns<'a> {
+    encoding: &'a DeepSeek,
+    text: String,
+    literal: Vec<Range<usize>>,
+    /// If an answer is due, what comes before its `<think>` or `</think>`.
+    lead: Option<&'static str>,
+    /// The place of each of the latest calls, by its id.
+    places: HashMap<&'a str, usize>,
+}
+
+impl<'a> Turns<'a> {
+    pub fn new(encoding: &'a DeepSeek, text: String) -> Self {
+        Self { encoding, text, literal: Vec::new(), lead: None, places: HashMap::new() }
+    }
+
+    pub fn finish(self) -> Rendered {
+        Rendered { text: self.text, literal: self.literal }
+    }
+
+    pub fn write(&mut self, turn: &'a [Message], with_reasoning: bool) {
+        let first = &turn[0];
+        match (first.role.as_str(), self.encoding.version) {
+            ("assistant", _) => self.answer(first, with_reasoning),
+            ("system", _) => self.text += &first.content,
+            ("latest_reminder", _) => self.text.extend([REMINDER, &first.content]),
+            ("tool", Version::V3_2) => {
+                self.text += "\n\n<function_results>";
+                turn.iter().for_each(|result| self.quote("\n<result>", result, "</result>"));
+                self.text += "\n</function_results>";
+                self.lead = Some("\n\n");
+            }
+            (role, Version::V3_2) => {
+                // V3.2 opens an answer even where none was given.
+                if self.lead.is_some() {
+                    self.open_answer(false);
+                }
+                self.text += USER;
+                self.quote(if role == "developer" { V3_2_DEVELOPER } else { "" }, first, "");
+                self.lead = Some(ASSISTANT);
+            }
+            (_, Version::V4) => {
+                for (index, message) in self.in_order_of_calls(turn).into_iter().enumerate() {
+                    self.text += if index == 0 { USER } else { "\n\n" };
+                    match message.role.as_str() {
+                        "tool" => self.quote("<tool_result>", message, "</tool_result>"),
+                        _ => self.quote("", message, ""),
+                    }
+                }
+                self.lead = Some(ASSISTANT);
+            }
+        }
+    }
+
+    pub fn open_answer(&mut self, with_reasoning: bool) {
+        self.text += self.lead.take().unwrap_or(ASSISTANT);
+        self.text += if with_reasoning { reasoning::OPEN } else { reasoning::CLOSE };
+    }
+
+    /// Writes text that may come from anyone, and so must not be able to pass for markup.
+    fn quote(&mut self, before: &str, message: &Message, after: &str) {
+        let start = self.text.len() + before.len();
+        self.literal.push(start..start + message.content.len());
+        self.text.extend([before, &message.content, after]);
+    }
+
+    fn answer(&mut self, message: &'a Message, with_reasoning: bool) {
+        if self.lead.is_some() || self.encoding.version == Version::V4 {
+            self.open_answer(with_reasoning);
+        }
+        if with_reasoning {
+            self.text.extend([message.reasoning.as_deref().unwrap_or_default(), reasoning::CLOSE]);
+        }
+        self.text += &message.content;
+        if !message.calls.is_empty() {
+            self.text.extend(["\n\n", &self.encoding.tool_syntax().write_past(&message.calls)]);
+            let calls = message.calls.iter().enumerate();
+            self.places = calls.filter_map(|(place, call)| Some((call.id.as_deref()?, place))).collect();
+        }
+        self.text += &self.encoding.eos;
+    }
+
+    /// Results bear no ids in the prompt, so only their order tells which call each answers.
+    fn in_order_of_calls(&self, turn: &'a [Message]) -> Vec<&'a Message> {
+        let mut results: Vec<_> = turn.iter().filter(|message| message.role == "tool").collect();
+        results.sort_by_key(|result| result.call_id.as_deref().and_then(|id| self.places.get(id)).unwrap_or(&0));
+        let mut results = results.into_iter();
+        let mut next_result = |message: &Message| if message.role == "tool" { results.next() } else { None };
+        turn.iter().map(|message| next_result(message).unwrap_or(message)).collect()
+    }
+}
