@@ -30,7 +30,9 @@ class Main:
     """Main options."""
 
     model_id: str = flag(
-        MISSING, "A folder, else a short name (deepseek-v2, deepseek-v2-lite, deepseek-v2-236b), else a Hub id."
+        MISSING,
+        "A folder, else a short name (deepseek-v2, deepseek-v2-lite, deepseek-v2-236b, deepseek-v3, deepseek-r1, "
+        "deepseek-v3.2, deepseek-v4-flash), else a Hub id.",
     )
     quantize: Quantize | None = flag(
         None,

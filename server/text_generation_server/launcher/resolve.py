@@ -18,6 +18,10 @@ SHORT_NAMES = {
     "deepseek-v2": "deepseek-ai/DeepSeek-V2-Lite-Chat",
     "deepseek-v2-lite": "deepseek-ai/DeepSeek-V2-Lite-Chat",
     "deepseek-v2-236b": "deepseek-ai/DeepSeek-V2-Chat",
+    "deepseek-v3": "deepseek-ai/DeepSeek-V3",
+    "deepseek-r1": "deepseek-ai/DeepSeek-R1",
+    "deepseek-v3.2": "deepseek-ai/DeepSeek-V3.2",
+    "deepseek-v4-flash": "deepseek-ai/DeepSeek-V4-Flash",
 }
 
 
