@@ -21,7 +21,7 @@ from text_generation_server.shard import cache, rehearsal, startup
 from text_generation_server.shard.settings import Limits, Settings
 from triton_backends import INTERPRETED
 
-triton = pytest.importorskip("triton")
+pytest.importorskip("triton")
 from dry_run import GPUS, Memory, dry_passes, launches
 
 pytestmark = [pytest.mark.triton, pytest.mark.skipif(INTERPRETED, reason="needs Triton's own launcher")]
@@ -63,7 +63,7 @@ def test_no_step_compiles_after_the_rehearsal(passes):
 
 def peak_bytes(run, *arguments):
     # A note of a launch would keep its tensors alive.
-    with patch.object(triton.JITFunction, "run", lambda *_, **__: None), Memory() as memory:
+    with patch("triton.JITFunction.run", lambda *_, **__: None), Memory() as memory:
         run(*arguments)
     return memory.peak
 
