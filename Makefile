@@ -38,7 +38,7 @@ help:
 	@echo 'make test-neon          run the kernels on an emulated Arm CPU'
 	@echo 'make check-gpu-kernels  compile the GPU kernels for five GPUs, and test them in the interpreter'
 	@echo 'make soak               send 10,000 mixed requests to a server with a tiny cache'
-	@echo 'make bench              race llama.cpp and time the kernels, in about half an hour'
+	@echo 'make bench              race llama.cpp, and time the kernels and DeepSeek-V4, in about 40 minutes'
 	@echo 'make lint               check formatting, lints and types'
 	@echo 'make format             format all code'
 
@@ -80,6 +80,7 @@ check-gpu-kernels: install $(VENV)/.test-tools
 bench: install $(VENV)/.bench-tools
 	$(BIN)/python benchmarks/table.py target/bench
 	$(BIN)/python benchmarks/roofline.py
+	$(BIN)/python benchmarks/deepseek_v4.py target/bench
 
 lint: install $(VENV)/.test-tools $(VENV)/.lint-tools
 	$(BIN)/ruff check

@@ -54,6 +54,7 @@ V2_LITE: dict[str, Any] = {
 }
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 Shapes = Iterator[tuple[str, tuple[int, ...]]]
+Tensors = Iterator[tuple[str, torch.Tensor]]
 
 
 def mlp_shapes(prefix: str, hidden: int, width: int) -> Shapes:
@@ -96,11 +97,28 @@ def random_weight(name: str, shape: tuple[int, ...]) -> torch.Tensor:
     return torch.empty(shape).normal_(std=std).bfloat16()
 
 
+def random_weights(shapes: Shapes) -> Tensors:
+    return ((f"{name}.weight", random_weight(name, shape)) for name, shape in shapes)
+
+
+def write_weights(out: Path, files: list[Tensors]) -> None:
+    weight_map: dict[str, str] = {}
+    for number, tensors in enumerate(map(dict, files), 1):
+        file = f"model-{number:05}-of-{len(files):05}.safetensors"
+        save_file(tensors, out / file, metadata={"format": "pt"})
+        weight_map |= dict.fromkeys(tensors, file)
+        print(file, flush=True)
+    (out / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
+
+
 def write_tokenizer(out: Path, vocab_size: int) -> None:
+    """SmolLM2's, cut or padded to the size."""
     shutil.copyfile(hf_hub_download(TOKENIZER, "tokenizer_config.json"), out / "tokenizer_config.json")
     tokenizer = json.loads(Path(hf_hub_download(TOKENIZER, "tokenizer.json")).read_text())
-    vocab = tokenizer["model"]["vocab"]
+    vocab = {token: i for token, i in tokenizer["model"]["vocab"].items() if i < vocab_size}
     vocab.update({f"Ġpad{i}x": i for i in range(len(vocab), vocab_size)})
+    merges = [merge for merge in tokenizer["model"]["merges"] if merge.replace(" ", "") in vocab]
+    tokenizer["model"] |= {"vocab": vocab, "merges": merges}
     (out / "tokenizer.json").write_text(json.dumps(tokenizer))
 
 
@@ -115,14 +133,7 @@ def main() -> None:
     write_tokenizer(args.out, config["vocab_size"])
     torch.manual_seed(0)
     files = [outer_shapes(config)] + [layer_shapes(config, i) for i in range(args.layers)]
-    weight_map: dict[str, str] = {}
-    for number, shapes in enumerate(files, 1):
-        file = f"model-{number:05}-of-{len(files):05}.safetensors"
-        tensors = {f"{name}.weight": random_weight(name, shape) for name, shape in shapes}
-        save_file(tensors, args.out / file, metadata={"format": "pt"})
-        weight_map |= dict.fromkeys(tensors, file)
-        print(file, flush=True)
-    (args.out / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
+    write_weights(args.out, [random_weights(shapes) for shapes in files])
     (args.out / "config.json").write_text(json.dumps(config, indent=2))
 
 

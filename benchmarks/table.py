@@ -40,10 +40,11 @@ def make(target: Path, script: str, *before: str | Path, after: tuple[str, ...] 
 
 
 @contextmanager
-def serving(model: Path, quantize: str) -> Iterator[str]:
+def serving(model: Path, quantize: str | None = None) -> Iterator[str]:
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = free.getsockname()
-    flags = [f"--model-id={model}", f"--quantize={quantize}", f"--hostname={address[0]}", f"--port={address[1]}"]
+    flags = [f"--model-id={model}", f"--hostname={address[0]}", f"--port={address[1]}"]
+    flags += [f"--quantize={quantize}"] if quantize else []
     launcher = Path(sys.executable).parent / "text-generation-launcher"
     with subprocess.Popen([launcher, *flags], stdout=subprocess.DEVNULL) as server:
         try:
