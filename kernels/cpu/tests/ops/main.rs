@@ -3,6 +3,8 @@
 
 mod attention;
 mod products;
+mod sparse;
+mod streams;
 
 use fastrand::Rng;
 use ndarray::{Array, ArrayView, Dimension, ShapeBuilder};
