@@ -3,9 +3,10 @@
 import pytest
 import torch
 
-from text_generation_kernels.backend import Choice, Expert, Span
+from text_generation_kernels.backend import Choice, Expert, Pooling, Rotation, Routing, Span, StreamGates
 from text_generation_kernels.cpu import CpuBackend
 from text_generation_kernels.layouts import Dense
+from text_generation_kernels.paging import Places, Rows
 
 OPS = CpuBackend(torch.float32, threads=2)
 MATRIX = OPS.pack_matrix(Dense(torch.ones(8, 8)))
@@ -34,6 +35,76 @@ def test_a_mistake_is_an_exception_and_the_engine_survives(error, call):
     with pytest.raises(error):
         call()
     assert torch.equal(OPS.linear(X, MATRIX), torch.full((2, 8), 8.0))
+
+
+def rows(ends=(3, 8), firsts=(0, 0), blocks=(1, 0), cache=CACHE, **fields):
+    return Rows(cache, Places(*map(torch.tensor, (ends, firsts, blocks)), 4, 8), **fields)
+
+
+def attend(source, value_width=8, sinks=None):
+    return OPS.sparse_attention(X[:, None], [source], value_width, 1, sinks)
+
+
+def compress(projections, stride=2, bias=ANGLES, angles=ANGLES[:, :1]):
+    entries = rows(cache=torch.zeros(2, 1, 2, 4), stride=stride)
+    OPS.compress(projections, Pooling(bias, ANGLES[0], 1), Rotation(angles, angles, "adjacent"), entries)
+
+
+ROW_READERS = {
+    "attention": attend,
+    "selection": lambda keys: OPS.select_rows(X[:, None], X[:, :1], keys, 1),
+    "compression": compress,
+}
+BAD_ROWS = {
+    "an end past the list": (rows(ends=(3, 9)), "outside the list"),
+    "a huge end": (rows(ends=(3, 2**63 - 1)), "outside the list"),
+    "a negative end": (rows(ends=(-1, 8)), "outside the list"),
+    "a negative first": (rows(firsts=(0, -1)), "outside the list"),
+    "a block past the cache": (rows(blocks=(1, 2)), "outside the cache"),
+    "a negative block": (rows(blocks=(1, -1)), "outside the cache"),
+    "too few places": (rows(ends=(3,)), "each token needs a place"),
+    "narrow rows": (rows(cache=CACHE[..., :7]), "wrong shape"),
+    "strided rows": (rows(cache=torch.zeros(2, 1, 4, 16)[..., ::2]), "contiguous"),
+}
+
+
+@pytest.mark.parametrize("read", ROW_READERS.values(), ids=ROW_READERS)
+@pytest.mark.parametrize(("bad", "cause"), BAD_ROWS.values(), ids=BAD_ROWS)
+def test_rows_are_checked(read, bad, cause):
+    with pytest.raises(ValueError, match=cause):
+        read(bad)
+
+
+STREAMS = torch.ones(2, 2, 8)
+GATES = StreamGates(X[0], X[0], 1, 1, 1)
+ROUTING = OPS.pack_routing(Routing(1))
+CAUSES = {
+    "cannot see a row": lambda: attend(rows(chosen=torch.tensor([[3], [3]]).int())),
+    "needs its chosen rows": lambda: attend(rows(chosen=torch.tensor([[0]]).int())),
+    "both a window and a choice": lambda: attend(rows(window=2, chosen=torch.tensor([[0], [0]]).int())),
+    "stride must be positive": lambda: attend(rows(stride=0)),
+    "a part of its row": lambda: attend(rows(), value_width=9),
+    "needs a sink": lambda: attend(rows(), sinks=X[0]),
+    "needs a source": lambda: OPS.sparse_attention(X[:, None], [], 8, 1),
+    "needs a bias": lambda: compress(rows(), stride=3),
+    "one run or two": lambda: compress(rows(), bias=X[:, :5]),
+    "angles do not fit": lambda: compress(rows(), angles=ANGLES),
+    "the same tokens": lambda: compress(rows(ends=(3, 7))),
+    "do not fit the streams": lambda: OPS.read_streams(STREAMS, X[:, :7], GATES),
+    "a scale and a base": lambda: OPS.read_streams(STREAMS, X[:, :2], GATES),
+    "streams must be contiguous": lambda: OPS.write_streams(STREAMS[..., :4], X[:, :4], X[:, :6]),
+    "past the table": lambda: OPS.look_up(torch.tensor([-1]), X.long()),
+    "the same rows": lambda: OPS.join([STREAMS, STREAMS[:1]]),
+    "slices must cover": lambda: OPS.linear(X[:, :7], OPS.pack_narrow(Dense(X))),
+    "expert does not exist": lambda: OPS.route(X, ROUTING, torch.tensor([[0], [8]])),
+    "limit must be positive": lambda: OPS.experts(X, OPS.pack_experts([], Expert(MATRIX, MATRIX, MATRIX), 0), None),
+}
+
+
+@pytest.mark.parametrize(("cause", "call"), CAUSES.items(), ids=CAUSES)
+def test_a_refusal_names_its_cause(cause, call):
+    with pytest.raises(ValueError, match=cause):
+        call()
 
 
 def test_a_float16_cache_saturates():

@@ -34,6 +34,12 @@ def test_a_float32_input_gets_a_float32_product(ops):
     torch.testing.assert_close(ops.linear(x, ops.pack_matrix(weight)), product(x, weight).float())
 
 
+@pytest.mark.parametrize(("rows", "inputs"), [(0, 40), (1, 2048), (200, 2100)])
+def test_a_narrow_matrix(ops, rows, inputs):
+    weight, x = dense(24, inputs), torch.randn(rows, inputs)
+    torch.testing.assert_close(ops.linear(x, ops.pack_narrow(weight)), product(x, weight).float())
+
+
 def test_linear_by_head(ops):
     weights, x = [dense(40, 24) for _ in range(3)], activations(ops, 5, 3, 30)[..., :24]
     expected = torch.stack([product(x[:, head], weight) for head, weight in enumerate(weights)], dim=1)
@@ -44,6 +50,16 @@ def test_linear_by_head(ops):
 def test_embed(ops, layout):
     weight, ids = layout(70, 45), torch.tensor([69, 0, 33, 33])
     assert torch.equal(ops.embed(ids, ops.pack_matrix(weight)), weight.dequantize()[ids].to(ops.activation_dtype))
+
+
+def test_look_up(ops):
+    table, ids = torch.randint(256, (70, 6)), torch.tensor([69, 0, 33, 33])
+    assert ops.look_up(ids, table).tolist() == [table[id].tolist() for id in ids]
+
+
+def test_join(ops):
+    whole = activations(ops, 300, 3, 50)
+    assert torch.equal(ops.join(whole.split([30, 1, 19], dim=2)), whole)
 
 
 def test_rms_norm(ops):
@@ -114,7 +130,7 @@ def test_angles_are_accurate_at_far_positions(exact_ops):
     positions, frequencies = torch.tensor([0, 7, 163_839]), torch.tensor([1, 0.3, 1e-4])
     # Models are trained with the angle itself rounded to float32.
     expected = 1.5 * (1j * (positions[:, None] * frequencies).double()).exp()
-    cos, sin = exact_ops.angles(positions, frequencies, 1.5)
+    cos, sin = exact_ops.angles(positions + 3, frequencies, 1.5, back=3)
     assert_close(exact_ops, torch.stack([cos, sin]), torch.stack([expected.real, expected.imag]))
 
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from text_generation_kernels.layouts import Layout
+from text_generation_kernels.layouts import Dense, Layout
 from text_generation_kernels.paging import Rows
 from text_generation_kernels.sampling import Answer, HostDraw, Question
 
@@ -144,6 +144,10 @@ class Backend(ABC):
     def pack_matrix(self, weight: Layout, bias: Tensor | None = None) -> PackedMatrix:
         """Moves a weight to the device, in the form that the kernels want. It stays compressed."""
 
+    def pack_narrow(self, weight: Dense) -> PackedMatrix:
+        """A matrix with many inputs and too few outputs to share the work by. Only `linear` takes it."""
+        return self.pack_matrix(weight)
+
     def pack_heads(self, weights: Sequence[Layout]) -> PackedHeads:
         """Matrices of one shape, none of them `Stacked`, for `linear_by_head`."""
         return [self.pack_matrix(weight) for weight in weights]
@@ -169,6 +173,14 @@ class Backend(ABC):
     @abstractmethod
     def embed(self, ids: Tensor, matrix: PackedMatrix) -> Tensor:
         """Rows `ids` of a matrix that is not `Stacked`."""
+
+    def look_up(self, ids: Tensor, table: Tensor) -> Tensor:
+        """Rows `ids` of an int64 `table`."""
+        return table[ids]
+
+    def join(self, parts: Sequence[Tensor]) -> Tensor:
+        """Lays `parts`, each [tokens, heads, its own width], side by side."""
+        return torch.cat(parts, dim=2)
 
     @abstractmethod
     def linear(self, x: Tensor, matrix: PackedMatrix) -> Tensor:
@@ -208,9 +220,9 @@ class Backend(ABC):
     def write_streams(self, streams: Tensor, y: Tensor, mixing: Tensor) -> None:
         """In place, stream k becomes post_k × `y` + Σ_j M_jk × stream j."""
 
-    def angles(self, positions: Tensor, frequencies: Tensor, amplitude: float) -> tuple[Tensor, Tensor]:
-        """`amplitude` × the cos and the sin of each position × each frequency, for `rotate`."""
-        angles = positions[:, None] * frequencies
+    def angles(self, positions: Tensor, frequencies: Tensor, amplitude: float, back: int = 0) -> tuple[Tensor, Tensor]:
+        """`amplitude` × the cos and the sin of each position, less `back`, × each frequency, for `rotate`."""
+        angles = (positions - back if back else positions)[:, None] * frequencies
         return angles.cos() * amplitude, angles.sin() * amplitude
 
     @abstractmethod

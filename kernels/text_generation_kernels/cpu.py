@@ -22,6 +22,9 @@ from text_generation_kernels.backend import (
 from text_generation_kernels.layouts import Dense, GroupedInteger, Layout, ScaledFloat, Stacked
 from text_generation_kernels.paging import Rows
 
+# With a few dozen outputs, a slice is some microseconds of work.
+_SLICE_INPUTS = 1024
+
 
 class _Matrix(NamedTuple):
     parts: list[_native.Matrix]
@@ -32,6 +35,13 @@ class _Matrix(NamedTuple):
     def whole(self) -> _native.Matrix:
         (part,) = self.parts
         return part
+
+
+class _Sliced(NamedTuple):
+    """A matrix cut along its inputs."""
+
+    slices: list[_native.Matrix]
+    outputs: int
 
 
 class _Routing(NamedTuple):
@@ -72,6 +82,10 @@ class CpuBackend(Backend):
 
     def pack_matrix(self, weight: Layout, bias: Tensor | None = None) -> _Matrix:
         return _Matrix(self._pack_parts(weight.to(self.device), bias), *weight.shape)
+
+    def pack_narrow(self, weight: Dense) -> _Sliced:
+        slices = weight.values.split(_SLICE_INPUTS, dim=1)
+        return _Sliced([self.pack_matrix(Dense(values)).whole for values in slices], weight.shape[0])
 
     def _pack_parts(self, weight: Layout, bias: Tensor | None) -> list[_native.Matrix]:
         if isinstance(weight, Stacked):
@@ -123,9 +137,22 @@ class CpuBackend(Backend):
         self._engine.embed(ids, matrix.whole, out)
         return out
 
-    def linear(self, x: Tensor, matrix: _Matrix) -> Tensor:
+    def look_up(self, ids: Tensor, table: Tensor) -> Tensor:
+        out = table.new_empty(ids.shape[0], table.shape[1])
+        self._engine.look_up(ids, table, out)
+        return out
+
+    def join(self, parts: Sequence[Tensor]) -> Tensor:
+        out = _floats(*parts[0].shape[:2], sum(part.shape[2] for part in parts))
+        self._engine.join(parts, out)
+        return out
+
+    def linear(self, x: Tensor, matrix: _Matrix | _Sliced) -> Tensor:
         out = _floats(x.shape[0], matrix.outputs)
-        self._engine.linear(x, matrix.parts, out)
+        if isinstance(matrix, _Sliced):
+            self._engine.linear_in_slices(x, matrix.slices, out)
+        else:
+            self._engine.linear(x, matrix.parts, out)
         return out
 
     def linear_by_head(self, x: Tensor, matrices: Sequence[_Matrix]) -> Tensor:
@@ -149,6 +176,11 @@ class CpuBackend(Backend):
         self._engine.rms_norm(x, residual, gain, eps, out)
         return out
 
+    def layer_norm(self, x: Tensor, gain: Tensor, bias: Tensor, eps: float) -> Tensor:
+        out = _floats(*x.shape)
+        self._engine.layer_norm(x, gain, bias, eps, out)
+        return out
+
     def read_streams(self, streams: Tensor, logits: Tensor, gates: StreamGates) -> tuple[Tensor, Tensor]:
         tokens, count, hidden = streams.shape
         out, mixing = _floats(tokens, hidden), _floats(tokens, max(logits.shape[1] - count, 0))
@@ -158,9 +190,9 @@ class CpuBackend(Backend):
     def write_streams(self, streams: Tensor, y: Tensor, mixing: Tensor) -> None:
         self._engine.write_streams(streams, y, mixing)
 
-    def angles(self, positions: Tensor, frequencies: Tensor, amplitude: float) -> tuple[Tensor, Tensor]:
+    def angles(self, positions: Tensor, frequencies: Tensor, amplitude: float, back: int = 0) -> tuple[Tensor, Tensor]:
         cos, sin = (_floats(len(positions), len(frequencies)) for _ in range(2))
-        self._engine.angles(positions, frequencies, amplitude, cos, sin)
+        self._engine.angles(positions, back, frequencies, amplitude, (cos, sin))
         return cos, sin
 
     def rotate(self, x: Tensor, cos: Tensor, sin: Tensor, pairing: Pairing) -> None:

@@ -7,6 +7,7 @@
 mod arena;
 mod attention;
 mod compress;
+mod copies;
 mod draw;
 mod element;
 mod experts;

@@ -2,7 +2,7 @@
 
 use std::iter::zip;
 
-use ndarray::{ArrayView2, ArrayViewMut2, Axis};
+use ndarray::{Array3, ArrayView2, ArrayViewMut2, Axis, s};
 
 use crate::matrix::{CHUNK_ROWS, InputRequest, StripProduct, WIDTH};
 use crate::views::slice_mut;
@@ -16,6 +16,21 @@ pub struct Product<'a> {
 }
 
 impl Engine {
+    /// The product with a matrix that was cut into `slices` of its inputs, which threads can share
+    /// however few outputs it has.
+    pub fn linear_in_slices(&self, x: ArrayView2<f32>, slices: &[&Matrix], mut out: ArrayViewMut2<f32>) {
+        assert_eq!(out.nrows(), x.nrows());
+        assert_eq!(slices.iter().map(|slice| slice.inputs()).sum::<usize>(), x.ncols(), "the slices must cover x");
+        let (mut sums, mut end) = (Array3::zeros((slices.len(), out.nrows(), out.ncols())), 0);
+        let products = zip(slices, sums.outer_iter_mut()).map(|(&matrix, out)| {
+            end += matrix.inputs();
+            Product { x: x.slice_move(s![.., end - matrix.inputs()..end]), matrix, out }
+        });
+        self.linear(products.collect());
+        out.fill(0.0);
+        sums.outer_iter().for_each(|sums| out += &sums);
+    }
+
     /// Computes the products together. Neighbours with the same `x` prepare it once.
     pub fn linear(&self, mut products: Vec<Product>) {
         let (mut requests, mut input_of) = (Vec::<InputRequest>::new(), Vec::new());

@@ -1,4 +1,4 @@
-//! RMS normalisation.
+//! Normalising rows.
 
 use std::iter::zip;
 
@@ -40,6 +40,19 @@ impl Engine {
                 }
             })
         });
+    }
+
+    /// Normalises each row less its mean, and adds `bias`.
+    pub fn layer_norm(&self, x: ArrayView2<f32>, gain: &[f32], bias: &[f32], eps: f32, mut out: ArrayViewMut2<f32>) {
+        assert_eq!((out.dim(), [gain.len(), bias.len()]), (x.dim(), [x.ncols(); 2]));
+        dispatch!(self.isa, |simd| {
+            for (x, out) in zip(x.rows(), out.rows_mut()) {
+                let (mean, out) = (x.sum() / x.len() as f32, slice_mut(out));
+                zip(&mut *out, slice(x)).for_each(|(out, x)| *out = x - mean);
+                let inverse = inverse_rms(simd, out, eps);
+                zip(out, zip(gain, bias)).for_each(|(out, (gain, bias))| *out = *out * inverse * gain + bias);
+            }
+        })
     }
 }
 

@@ -18,10 +18,11 @@ pub enum Pairing {
 }
 
 impl Engine {
-    /// `amplitude` times the cosine and sine of each position times each frequency.
+    /// `amplitude` times the cosine and sine of each position, less `back`, times each frequency.
     pub fn angles(
         &self,
         positions: &[i64],
+        back: i64,
         frequencies: &[f32],
         amplitude: f32,
         mut cos: ArrayViewMut2<f32>,
@@ -30,7 +31,7 @@ impl Engine {
         assert_eq!([cos.dim(), sin.dim()], [(positions.len(), frequencies.len()); 2]);
         for (&position, (cos, sin)) in zip(positions, zip(cos.rows_mut(), sin.rows_mut())) {
             for (frequency, (cos, sin)) in zip(frequencies, zip(cos, sin)) {
-                let angle = position as f32 * frequency;
+                let angle = (position - back) as f32 * frequency;
                 (*cos, *sin) = (amplitude * angle.cos(), amplitude * angle.sin());
             }
         }

@@ -175,7 +175,7 @@ class LatentAttention:
     def _absorbed(self, q: Tensor, cache: Tensor, form: _Form, chosen: Tensor | None, step: Step) -> Tensor:
         ops, shape = self._backend, self._shape
         q_nope, q_rope = q.split_with_sizes([shape.nope, shape.rope], 2)
-        q = torch.cat([ops.linear_by_head(q_nope, self.uk), q_rope], dim=2)  # [tokens, heads, latent + rope]
+        q = ops.join([ops.linear_by_head(q_nope, self.uk), q_rope])  # [tokens, heads, latent + rope]
         if chosen is None:
             latents = ops.attention(q, cache, cache[..., : shape.latent], form.spans, self._scale)
         else:

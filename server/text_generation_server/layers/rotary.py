@@ -50,9 +50,8 @@ class Rotary:
         return step.shared(self._rotation, 0, True)
 
     def _rotation(self, step: Step, back: int, inverse: bool) -> Rotation:
-        positions = step.positions - back if back else step.positions
         frequencies = self._reversed if inverse else self._frequencies
-        return Rotation(*self._backend.angles(positions, frequencies, self._amplitude), self._pairing)
+        return Rotation(*self._backend.angles(step.positions, frequencies, self._amplitude, back), self._pairing)
 
 
 def _parameters(config: Config, max_positions: int) -> Config:

@@ -24,7 +24,7 @@ class HyperConnection:
         self._backend = ops = build.backend
         # The logits for pre, post and M each have one scale.
         sizes = [shape.count] if reads_only else [shape.count, shape.count, shape.count**2]
-        self.fn = ops.pack_matrix(
+        self.fn = ops.pack_narrow(
             Dense(build.stored.get_table(f"{prefix}_fn", (sum(sizes), shape.count * shape.hidden)))
         )
         scale = build.stored.get_vector(f"{prefix}_scale", len(sizes)).repeat_interleave(torch.tensor(sizes))

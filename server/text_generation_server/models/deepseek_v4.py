@@ -102,7 +102,8 @@ class DeepseekV4(Model):
 
     def forward(self, step: Step, caches: Sequence[LayerCache]) -> Tensor:
         ops, ids = self.build.backend, step.token_ids
-        streams = self.vocabulary.embed(ids)[:, None].repeat(1, self.streams.count, 1)  # [tokens, streams, hidden]
+        streams = ops.join([self.vocabulary.embed(ids)[:, None]] * self.streams.count)
+        streams = streams.view(-1, self.streams.count, self.hidden)
         for layer, cache in zip(self.layers, caches, strict=True):
             x, mixing = layer.hc_attn(streams)
             ops.write_streams(streams, layer.attn(layer.attn_norm(x), cache, step), mixing)
@@ -110,7 +111,7 @@ class DeepseekV4(Model):
                 # All is cached now, so the other rows have no further use.
                 streams, ids = streams[step.output_rows], ids[step.output_rows]
             x, mixing = layer.hc_ffn(streams)
-            experts = None if layer.tid2eid is None else layer.tid2eid[ids]
+            experts = None if layer.tid2eid is None else ops.look_up(ids, layer.tid2eid)
             ops.write_streams(streams, layer.ffn(layer.ffn_norm(x), experts), mixing)
         return self.norm(self.hc_head(streams)[0])
 

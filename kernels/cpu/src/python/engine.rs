@@ -115,6 +115,22 @@ impl Engine {
         self.submit(py, move |engine, _| engine.embed(slice(ids.view()), &matrix.get().0, out.view_mut()))
     }
 
+    fn look_up(
+        &self,
+        py: Python,
+        ids: Tensor<i64, Ix1>,
+        table: Tensor<i64, Ix2>,
+        mut out: Tensor<i64, Ix2>,
+    ) -> PyResult<()> {
+        self.submit(py, move |engine, _| engine.look_up(slice(ids.view()), table.view(), out.view_mut()))
+    }
+
+    fn join(&self, py: Python, parts: Vec<Floats<Ix3>>, mut out: Floats<Ix3>) -> PyResult<()> {
+        self.submit(py, move |engine, _| {
+            engine.join(&parts.iter().map(Tensor::view).collect::<Vec<_>>(), out.view_mut())
+        })
+    }
+
     /// The parts' outputs lie side by side in `out`.
     fn linear(&self, py: Python, x: Floats<Ix2>, parts: Vec<Py<Matrix>>, mut out: Floats<Ix2>) -> PyResult<()> {
         self.submit(py, move |engine, _| {
@@ -126,6 +142,19 @@ impl Engine {
             }
             assert_eq!(rest.ncols(), 0, "the output is wider than the parts");
             engine.linear(products)
+        })
+    }
+
+    fn linear_in_slices(
+        &self,
+        py: Python,
+        x: Floats<Ix2>,
+        slices: Vec<Py<Matrix>>,
+        mut out: Floats<Ix2>,
+    ) -> PyResult<()> {
+        self.submit(py, move |engine, _| {
+            let slices: Vec<_> = slices.iter().map(|slice| &slice.get().0).collect();
+            engine.linear_in_slices(x.view(), &slices, out.view_mut())
         })
     }
 
@@ -194,6 +223,20 @@ impl Engine {
         })
     }
 
+    fn layer_norm(
+        &self,
+        py: Python,
+        x: Floats<Ix2>,
+        gain: Floats<Ix1>,
+        bias: Floats<Ix1>,
+        eps: f32,
+        mut out: Floats<Ix2>,
+    ) -> PyResult<()> {
+        self.submit(py, move |engine, _| {
+            engine.layer_norm(x.view(), slice(gain.view()), slice(bias.view()), eps, out.view_mut())
+        })
+    }
+
     fn read_streams(
         &self,
         py: Python,
@@ -216,13 +259,14 @@ impl Engine {
         &self,
         py: Python,
         positions: Tensor<i64, Ix1>,
+        back: i64,
         frequencies: Floats<Ix1>,
         amplitude: f32,
-        mut cos: Floats<Ix2>,
-        mut sin: Floats<Ix2>,
+        mut out: [Floats<Ix2>; 2],
     ) -> PyResult<()> {
         self.submit(py, move |engine, _| {
-            engine.angles(slice(positions.view()), slice(frequencies.view()), amplitude, cos.view_mut(), sin.view_mut())
+            let [cos, sin] = out.each_mut().map(Tensor::view_mut);
+            engine.angles(slice(positions.view()), back, slice(frequencies.view()), amplitude, cos, sin)
         })
     }
 

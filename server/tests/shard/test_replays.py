@@ -1,0 +1,27 @@
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+
+from text_generation_kernels.backend import Span
+from text_generation_kernels.cpu import CpuBackend
+from text_generation_server.models.loading import load_model
+from text_generation_server.ranks import Ranks
+from text_generation_server.shard import cache
+from text_generation_server.shard.passes import Passes
+from tiny_models import write_deepseek, write_deepseek_v4, write_deepseek_v32
+
+
+class WithoutTorch(TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        pytest.fail(f"the step called torch's {func.__name__}")
+
+
+@pytest.mark.parametrize("write", [write_deepseek, write_deepseek_v32, write_deepseek_v4])
+def test_a_decoding_step_on_a_cpu_is_native_throughout(tmp_path, write):
+    ops = CpuBackend(torch.bfloat16, threads=1)
+    model = load_model(write(tmp_path), ops, Ranks(), None).model
+    passes = Passes(model, ops, cache.allocate(model, ops, 2))
+    passes.record_decoding([2])
+    with WithoutTorch():
+        (logits,) = passes.logits([Span(0, 1, [0]), Span(0, 1, [1])], [5, 6], [0, 1])
+    assert logits.isfinite().all()
