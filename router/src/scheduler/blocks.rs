@@ -127,8 +127,13 @@ impl BlockPool {
         block.holders += 1;
     }
 
-    /// Lists a held block in the prefix cache, unless another has the same contents.
-    pub fn publish(&mut self, id: BlockId, hash: PrefixHash) {
+    /// Lists a held block in the prefix cache. Another with the same contents gives way if it is unheld and worth no
+    /// more: it would be evicted first, and the contents would be lost with a copy at hand.
+    pub fn publish(&mut self, id: BlockId, hash: PrefixHash, worth: Worth) {
+        let twin = self.by_hash.get(&hash).map(|&twin| &self.blocks[twin as usize]);
+        if twin.is_some_and(|twin| twin.holders == 0 && twin.eviction_order.0 <= worth) {
+            self.forget(&hash);
+        }
         if self.caches_prefixes
             && let Entry::Vacant(entry) = self.by_hash.entry(hash)
         {
@@ -205,7 +210,7 @@ mod tests {
         let (mut table, mut hashes) = (Vec::new(), Vec::new());
         for &token in tokens {
             let (block, hash) = (pool.allocate(), PrefixHash::new(hashes.last(), &[token]));
-            pool.publish(block, hash);
+            pool.publish(block, hash, Worth::Keeping);
             table.push(block);
             hashes.push(hash);
         }

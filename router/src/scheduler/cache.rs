@@ -97,17 +97,21 @@ impl Cache {
 
     /// Offers a block that has been filled to the prefix cache, and lets go of the recent one that is now out of reach.
     pub fn complete(&mut self, table: &mut Table, index: usize, hash: PrefixHash) {
-        self.lasting.publish(table.lasting[index], hash);
+        self.lasting.publish(table.lasting[index], hash, Worth::Keeping);
         if self.reach == 0 {
             return;
         }
-        self.recent.publish(table.recent[index], hash);
+        self.recent.publish(table.recent[index], hash, self.recent_worth(table, index));
         if let Some(behind) = index.checked_sub(self.reach) {
-            // Keeping them all would cost the memory that having recent blocks saves.
-            let leads_to_fork = table.forks.iter().any(|fork| (behind + 1..=index).contains(fork));
-            self.recent.release(&[table.recent[behind]], if leads_to_fork { Worth::Keeping } else { Worth::Little });
+            self.recent.release(&[table.recent[behind]], self.recent_worth(table, behind));
             table.left_behind = behind + 1;
         }
+    }
+
+    /// Keeping them all would cost the memory that having recent blocks saves.
+    fn recent_worth(&self, table: &Table, index: usize) -> Worth {
+        let leads_to_fork = table.forks.iter().any(|fork| (index + 1..=index + self.reach).contains(fork));
+        if leads_to_fork { Worth::Keeping } else { Worth::Little }
     }
 
     /// Takes all that a sequence wrote or read out of the prefix cache.

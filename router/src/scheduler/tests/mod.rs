@@ -173,6 +173,19 @@ fn a_cached_prefix_is_skipped_unless_its_logits_are_needed() {
 }
 
 #[test]
+fn computing_a_prefix_again_leaves_it_cached() {
+    for config in [ROOMY, WITH_RECENT] {
+        let mut simulation = Simulation::new(Config { num_blocks: 12, step_budget: 3, ..config });
+        let cached = [false, true, false].map(|score_prompt| {
+            let id = simulation.submit(Request { score_prompt, ..request(1, 41, 1) });
+            simulation.finish();
+            simulation.clients[&id].cached_tokens
+        });
+        assert_eq!(cached, [0, 0, 40]);
+    }
+}
+
+#[test]
 fn a_long_sequence_touches_no_more_recent_blocks_than_a_shorter_one() {
     let touched = [100, 200].map(|length| {
         let mut simulation = Simulation::new(WITH_RECENT);
