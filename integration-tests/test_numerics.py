@@ -14,14 +14,17 @@ from tokenizers import Tokenizer
 
 from api_client import http_client, openai_client
 from oracle import Oracle, random_ids, write_fp8_twins
-from serving import serve
-from tiny_models import V3_ROUTING, edit_config, write_deepseek, write_llama
+from serving import scrape, serve
+from stored_formats import write_published_v4_twins
+from tiny_models import V3_ROUTING, edit_config, write_deepseek, write_deepseek_v4, write_deepseek_v32, write_llama
 
 SHARED = Path(__file__).parents[2] / "shared"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EXACT = ("--dtype", "float32")
 WHOLE_ON_ONE_SHARD = ("--num-shard", "1")
 CHUNKED_ON_TWO_SHARDS = ("--num-shard", "2", "--max-batch-prefill-tokens", "23")
+# Twelve blocks. Requests for one prompt of 300 tokens share nine, and two cannot both go on past 320.
+CROWDED = ("--max-batch-total-tokens", "384")
 
 
 class Case(NamedTuple):
@@ -60,12 +63,27 @@ def assert_exact(server, cases):
         list(pool.map(check, cases * 3))
 
 
+def assert_exact_after_preemption(server, case):
+    """For a `CROWDED` server. The prompts go in one request, so that they run together."""
+    before = scrape(server)["benthic_preemptions_total"]
+    reply = openai_client(server).completions.create(
+        model="tgi", prompt=[case.ids] * 4, max_tokens=24, temperature=0, logprobs=0, extra_body={"ignore_eos": True}
+    )
+    for choice in reply.choices:
+        assert choice.logprobs.token_logprobs == pytest.approx(case.logprobs[-24:], abs=1e-3)
+    assert scrape(server)["benthic_preemptions_total"] > before
+
+
+def case_of(oracle, ids, count=12):
+    answer = oracle.greedy(ids, count)
+    return Case(ids, oracle.logprobs(ids + answer), answer)
+
+
 def cases_from(folder):
     oracle = Oracle(folder)
     # The last shares a prefix with the first.
     prompts = [random_ids(100), random_ids(1, seed=1), random_ids(33, seed=2), random_ids(70) + random_ids(50, seed=3)]
-    answers = [oracle.greedy(ids, 12) for ids in prompts]
-    return [Case(ids, oracle.logprobs(ids + answer), answer) for ids, answer in zip(prompts, answers, strict=True)]
+    return [case_of(oracle, ids) for ids in prompts]
 
 
 @pytest.mark.parametrize(
@@ -81,6 +99,25 @@ def cases_from(folder):
 def test_deepseek_v2(tmp_path, flags):
     with serve(write_deepseek(tmp_path), *EXACT, *flags) as server:
         assert_exact(server, cases_from(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("model", "flags"),
+    [("v3.2", CHUNKED_ON_TWO_SHARDS), ("v4", CHUNKED_ON_TWO_SHARDS), ("v4", (*WHOLE_ON_ONE_SHARD, "--speculate", "3"))],
+    ids=["v3.2 chunked on two shards", "v4 chunked on two shards", "v4 whole, with drafts"],
+)
+def test_sparse_models(tmp_path, model, flags):
+    if model == "v4":
+        stored, dequantized = write_published_v4_twins(write_deepseek_v4(tmp_path / "source"), tmp_path)
+    else:
+        stored, dequantized = write_fp8_twins(write_deepseek_v32(tmp_path / "source"), tmp_path / "a", tmp_path / "b")
+    oracle = Oracle(dequantized)
+    long = case_of(oracle, random_ids(300), 24)
+    # These leave it before the first long run is pooled, and while the second is unfinished.
+    forks = [case_of(oracle, long.ids[:shared] + random_ids(45, seed=shared), 4) for shared in (0, 100, 230)]
+    with serve(stored, *EXACT, *CROWDED, *flags) as server:
+        assert_exact(server, [long, *forks])
+        assert_exact_after_preemption(server, long)
 
 
 def test_a_stored_fp8_v3_on_three_shards(tmp_path):
@@ -121,6 +158,23 @@ def test_the_reference_checkpoints(tmp_path, flags, folder, file, settings):
             parameters = {"max_new_tokens": len(expected["greedy"]), "details": True}
             reply = http_client(server).post("/generate", json={"inputs": expected["text"], "parameters": parameters})
             assert [token["id"] for token in reply.json()["details"]["tokens"]] == expected["greedy"]
+
+
+@pytest.mark.skipif(not SHARED.exists(), reason="needs the reference checkpoints in ../shared")
+@pytest.mark.parametrize("flags", [WHOLE_ON_ONE_SHARD, CHUNKED_ON_TWO_SHARDS], ids=["whole", "chunked on two shards"])
+@pytest.mark.parametrize("name", ["tiny-deepseek-v32", "tiny-deepseek-v4"])
+def test_the_sparse_reference_checkpoints(name, flags):
+    folder = SHARED / "reference" / name
+    expected = json.loads((folder / "expected.json").read_text())
+    ids, greedy = expected["input_ids"], expected["greedy"]
+    # The file has no log-probabilities for the answer.
+    case = Case(ids, expected["logprobs"] + Oracle(folder).logprobs(ids + greedy)[-len(greedy) :], greedy)
+    with serve(folder, *EXACT, *CROWDED, *flags) as server:
+        assert_exact(server, [case])
+        assert_exact_after_preemption(server, case)
+        parameters = {"max_new_tokens": len(greedy), "details": True}
+        reply = http_client(server).post("/generate", json={"inputs": expected["text"], "parameters": parameters})
+        assert [token["id"] for token in reply.json()["details"]["tokens"]] == greedy
 
 
 def budget_passages(folder):

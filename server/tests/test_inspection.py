@@ -6,6 +6,7 @@ import pytest
 
 from local_shard import LocalShard
 from oracle import write_fp8_twins
+from text_generation_server import inspection
 from text_generation_server.inspection import inspect_model, print_report
 from tiny_models import (
     edit_config,
@@ -112,7 +113,9 @@ def test_a_config_alone_is_not_guessed_at(tmp_path, inspect):
         ("V4-Flash", 284.3, 4.39, 3440 + 20 * 12, 8),
     ],
 )
-def test_the_published_configs(inspect, name, billions, bits, values_per_token, most_shards):
+def test_the_published_configs(inspect, monkeypatch, name, billions, bits, values_per_token, most_shards):
+    # Each takes seconds at this size.
+    monkeypatch.setattr(inspection, "_LISTED_SHARD_COUNTS", [1])
     _, report = inspect(CONFIGS / f"DeepSeek-{name}.json")
     assert (round(report["weights"] / 1e9, 1), report["bits_per_weight"]) == (billions, bits)
     assert report["shards"][0]["cache_bytes_per_token"] == 2 * values_per_token

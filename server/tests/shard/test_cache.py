@@ -55,11 +55,12 @@ def test_windows_take_memory_by_the_request_and_never_all_of_it(tmp_path, monkey
     # A run of 128 tokens is pooled when its last one arrives.
     assert reach == 4
 
-    def blocks(free, requests):
+    def blocks(free, requests, **limits):
         monkeypatch.setattr(sizing, "available_memory", lambda: free)
-        return sizing.count_blocks(model, BACKEND, Ranks(), Limits(64, requests))
+        return sizing.count_blocks(model, BACKEND, Ranks(), Limits(64, requests, **limits))
 
     assert blocks(10**10, 10).recent - blocks(10**10, 9).recent == 2 * reach + 1
+    assert blocks(10**10, 100, max_batch_total_tokens=320) == (10, 10 + reach + 1)
     crowded = blocks(10**8, 10**6)
     assert crowded.recent * sizes.recent == pytest.approx(crowded.lasting * sizes.lasting, rel=0.02)
     assert crowded.recent * sizes.recent + crowded.lasting * sizes.lasting < 10**8

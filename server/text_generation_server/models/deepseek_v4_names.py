@@ -4,6 +4,7 @@ On saving, transformers undoes its renaming in part or not at all, so each rule 
 """
 
 import re
+from functools import cache
 
 _PARTS = {
     "embed_tokens": "embed",
@@ -40,6 +41,8 @@ _PATTERNS = [
 ]
 
 
+# V4-Flash has 100,000 names, and each survey asks for all of them.
+@cache
 def published_name(name: str) -> str:
     """Of a tensor or a layer."""
     name = ".".join(_PARTS.get(part, part) for part in name.removeprefix("model.").split("."))

@@ -36,17 +36,16 @@ def count_blocks(model: Model, backend: Backend, ranks: Ranks, limits: Limits, r
     """The cache's size, which is the same on every rank. `room` is the bytes that it may take, if that was measured."""
     size = token_bytes(model, backend)
     room = max(_estimate_room(model, backend, ranks, limits) if room is None else room, 0)
-    recent_size = block_bytes(model, backend.dtype, backend.cache_dtype).recent
-    recent = (
-        ranks.least(_count_recent(reach(model), limits, int(room * _RECENT_SHARE) // recent_size)) if recent_size else 0
-    )
-    fitting = ranks.least(max(room - recent * recent_size, 0) // (size * BLOCK_SIZE))
-
     asked = limits.max_batch_total_tokens
     if asked and backend.device.type != "cpu":
         # TGI ignores the flag on GPUs, so manifests hold stale values that would shrink the cache.
         logger.warning("--max-batch-total-tokens has no effect on {}: the cache is sized from memory", backend.device)
         asked = None
+
+    recent, recent_size = 0, block_bytes(model, backend.dtype, backend.cache_dtype).recent
+    if recent_size:
+        recent = ranks.least(_count_recent(reach(model), limits, asked, int(room * _RECENT_SHARE) // recent_size))
+    fitting = ranks.least(max(room - recent * recent_size, 0) // (size * BLOCK_SIZE))
     for flag, tokens in (("--max-batch-total-tokens", asked), ("--max-total-tokens", limits.max_total_tokens)):
         if tokens and _blocks(tokens) > fitting:
             raise StartupError(
@@ -64,9 +63,12 @@ def count_blocks(model: Model, backend: Backend, ranks: Ranks, limits: Limits, r
     return ByKind(blocks, recent)
 
 
-def _count_recent(reach: int, limits: Limits, affordable: int) -> int:
+def _count_recent(reach: int, limits: Limits, lasting_tokens: int | None, affordable: int) -> int:
     """Enough for each request to run and to leave the end of its prompt cached, and for two full steps in flight."""
     wanted = limits.max_concurrent_requests * (2 * reach + 1) + 2 * _blocks(limits.max_batch_prefill_tokens)
+    if lasting_tokens:
+        # A recent block is of use only beside a lasting one. The rest is room for a second request to start.
+        wanted = min(wanted, _blocks(lasting_tokens) + reach + 1)
     return max(min(wanted, affordable), reach + 1)
 
 
