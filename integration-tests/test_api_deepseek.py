@@ -80,16 +80,20 @@ def test_prompts_of_v3_2(v3_2, messages, options, expected):
 @pytest.mark.parametrize(
     ("messages", "options", "expected"),
     [
-        (HISTORY, {}, "<s>S[U]P[A]</think>A</s>[U]Q[A]<think>"),
-        (HISTORY, {"reasoning_effort": "none"}, "<s>S[U]P[A]</think>A</s>[U]Q[A]</think>"),
-        (HISTORY, {"chat_template_kwargs": {"drop_thinking": False}}, "<s>S[U]P[A]<think>R</think>A</s>[U]Q[A]<think>"),
-        ([QUESTION, say("assistant", "A")], {}, "<s>[U]Q[A]<think></think>A"),
-        ([say("system", "S"), say("assistant", "A"), QUESTION], {}, "<s>S[A]</think>A</s>[U]Q[A]<think>"),
-        ([say("developer", "D"), QUESTION, QUESTION], {}, "<s>[U]D[U]Q\n\nQ[A]<think>"),
+        (HISTORY, {}, "<s>S[U]P[A]</think>A</s>[U]Q[A]</think>"),
+        (HISTORY, {"reasoning_effort": "low"}, "<s>S[U]P[A]</think>A</s>[U]Q[A]<think>"),
+        (
+            HISTORY,
+            {"chat_template_kwargs": {"thinking": True, "drop_thinking": False}},
+            "<s>S[U]P[A]<think>R</think>A</s>[U]Q[A]<think>",
+        ),
+        ([QUESTION, say("assistant", "A")], THINK, "<s>[U]Q[A]<think></think>A"),
+        ([say("system", "S"), say("assistant", "A"), QUESTION], THINK, "<s>S[A]</think>A</s>[U]Q[A]<think>"),
+        ([say("developer", "D"), QUESTION, QUESTION], THINK, "<s>[U]D[U]Q\n\nQ[A]<think>"),
         ([say("latest_reminder", "L"), QUESTION], CHAT, "<s><｜latest_reminder｜>L[U]Q[A]</think>"),
         (
             [*LOOP, QUESTION],
-            {},
+            THINK,
             f"<s>[U]Q[A]</think>A\n\n{V4.write(CALLS)}</s>"
             "[U]<tool_result>1</tool_result>\n\n<tool_result>2</tool_result>\n\nQ[A]<think>",
         ),
@@ -97,7 +101,7 @@ def test_prompts_of_v3_2(v3_2, messages, options, expected):
             [QUESTION],
             {"response_format": {"type": "json_object"}},
             "<s>\n\n## Response Format:\n\nYou MUST strictly adhere to the following schema to reply:\n"
-            '{"type": "object"}[U]Q[A]<think>',
+            '{"type": "object"}[U]Q[A]</think>',
         ),
     ],
 )
@@ -116,7 +120,7 @@ def test_the_fixed_text_is_deepseeks(v3_2, v4):
 
 
 def test_only_v4_keeps_earlier_reasoning_when_tools_are_offered(v3_2, v4):
-    assert prompt(v4, HISTORY, tools=TOOLS).endswith("[U]P[A]<think>R</think>A</s>[U]Q[A]<think>")
+    assert prompt(v4, HISTORY, tools=TOOLS, **THINK).endswith("[U]P[A]<think>R</think>A</s>[U]Q[A]<think>")
     assert prompt(v3_2, HISTORY, tools=TOOLS, **THINK).endswith("[U]P[A]</think>A</s>[U]Q[A]<think>")
 
 
@@ -136,7 +140,7 @@ def test_reasoning_that_was_cut_off_is_resumed(v4):
     messages = [QUESTION, say("assistant", "", reasoning_content="R")]
     assert prompt(v4, messages, **CHAT) == "<s>[U]Q[A]</think>"
     v4.says("S</think>A</s>")
-    message = post(v4, messages, max_tokens=100).json()["choices"][0]["message"]
+    message = post(v4, messages, max_tokens=100, **THINK).json()["choices"][0]["message"]
     assert (message["reasoning_content"], message["content"]) == ("S", "A")
     assert v4.prompt.endswith("<think>R")
 
@@ -158,7 +162,7 @@ def test_what_users_and_tools_say_cannot_pass_for_markup(v3_2, v4):
 def test_a_tool_loop_gives_the_same_prompt_through_each_client(v4):
     answer = f"It is 深.</think>Down.\n\n{V4.write(CALLS)}</s>"
     v4.says(answer)
-    functions, common = [tool["function"] for tool in TOOLS], {"model": "tgi"}
+    functions, common = [tool["function"] for tool in TOOLS], {"model": "tgi", "reasoning_effort": "high"}
     ending = f"<think>{answer}<｜User｜><tool_result>dive</tool_result>\n\n<tool_result>dive_home</tool_result>"
 
     with v4.openai.chat.completions.stream(messages=[QUESTION], tools=TOOLS, **common) as stream:
@@ -168,7 +172,8 @@ def test_a_tool_loop_gives_the_same_prompt_through_each_client(v4):
     expected = v4.prompt
     assert expected.endswith(f"{ending}<｜Assistant｜><think>")
 
-    request = common | {"tools": [{"type": "function"} | function for function in functions]}
+    tools = [{"type": "function"} | function for function in functions]
+    request = {"model": "tgi", "tools": tools, "reasoning": {"effort": "high"}}
     with v4.openai.responses.stream(input=[QUESTION], **request) as stream:
         output = stream.get_final_response().output
     results = [{"type": "function_call_output", "call_id": call.call_id, "output": call.name} for call in output[2:]]
@@ -176,7 +181,7 @@ def test_a_tool_loop_gives_the_same_prompt_through_each_client(v4):
     assert v4.prompt == expected
 
     tools = [{key.replace("parameters", "input_schema"): function[key] for key in function} for function in functions]
-    request = common | {"tools": tools, "max_tokens": 1000}
+    request = {"model": "tgi", "tools": tools, "max_tokens": 1000, "thinking": {"type": "adaptive"}}
     with v4.anthropic.messages.stream(messages=[QUESTION], **request) as stream:
         content = stream.get_final_message().content
     results = [{"type": "tool_result", "tool_use_id": call.id, "content": call.name} for call in content[2:]]
@@ -226,7 +231,7 @@ def test_arguments_are_held_to_their_schema(v4, schema, fitting, unfit):
 
 def test_a_grammar_takes_hold_after_reasoning(v4):
     tools = forcing({"properties": {"a": {"type": "integer"}, "b": {"type": "string"}}})["tools"]
-    prompt(v4, [QUESTION], tools=tools)
+    prompt(v4, [QUESTION], tools=tools, **THINK)
     for arguments in ({}, {"a": 1}, {"b": "x"}, {"a": 1, "b": "x"}):
         assert v4.allows(f"Hm.</think>1 < 2\n\n{V4.write([('f', arguments)])}")
     assert v4.allows("Hm.</think>1 <")

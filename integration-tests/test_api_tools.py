@@ -16,8 +16,7 @@ from scripted_shard import scripted_model
 QUESTION = {"role": "user", "content": "Dive!"}
 REQUEST = {"model": "tgi", "messages": [QUESTION], "tools": TOOLS, "max_tokens": 1000}
 VARIANTS = [
-    # V4 reasons unless told not to, and its syntax is that of the DSML template.
-    *((name, "added") for name in FAMILIES if name != "deepseek-v4"),
+    *((name, "added") for name in FAMILIES),
     *((name, "special") for name in ("deepseek-v3", "deepseek-v3.2", "mistral")),
     *((name, "text") for name in ("deepseek-v3.1", "deepseek-v3.2")),
 ]

@@ -25,7 +25,7 @@ impl Options {
         let is_v4 = version == Version::V4;
         let effort = variable("reasoning_effort").and_then(Value::as_str);
         let thinks = match variable("thinking_mode").map(Value::as_str) {
-            None => conversation.reasoning_switch().unwrap_or(is_v4),
+            None => conversation.reasoning_switch().unwrap_or(false),
             Some(Some("thinking")) => true,
             Some(Some("chat")) => false,
             Some(_) => return Err(invalid("thinking_mode", "must be `thinking` or `chat`")),
