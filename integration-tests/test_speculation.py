@@ -8,8 +8,8 @@ from huggingface_hub import snapshot_download
 
 from api_client import events, http_client
 from oracle import random_ids
-from serving import serve
-from tiny_models import write_deepseek
+from serving import scrape, serve
+from tiny_models import V32, write_deepseek, write_good_drafter
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PASSAGE = (
@@ -24,6 +24,8 @@ SAMPLINGS = [
     {"temperature": 0.3, "seed": 1},
     {"temperature": 1, "seed": 2, "top_k": 2, "presence_penalty": 0.5},
 ]
+# The cache holds fewer than two of the long requests, so some are preempted.
+CROWDED = ("--max-batch-prefill-tokens", 23, "--max-batch-total-tokens", 256)
 
 
 def complete(server, body):
@@ -41,6 +43,12 @@ def accepted_share(server):
     return accepted / generated
 
 
+def assert_same(answers, expected):
+    for answer, plain in zip(answers, expected, strict=True):
+        assert answer["tokens"] == plain["tokens"]
+        assert answer["token_logprobs"] == pytest.approx(plain["token_logprobs"], abs=1e-3)
+
+
 def test_crowded_sharded_and_chunked_answers_are_those_of_a_plain_server(tmp_path):
     model = write_deepseek(tmp_path)
     prompts = [random_ids(70), random_ids(1, seed=1), random_ids(70) + random_ids(9, seed=2)]
@@ -48,14 +56,33 @@ def test_crowded_sharded_and_chunked_answers_are_those_of_a_plain_server(tmp_pat
     with serve(model, "--dtype", "float32") as server:
         expected = [complete(server, body)["logprobs"] for body in bodies]
         assert accepted_share(server) == 0
-    # The cache holds fewer than two of the long requests, so some are preempted.
-    crowded = ("--num-shard", "2", "--max-batch-prefill-tokens", "23", "--max-batch-total-tokens", "256")
-    with serve(model, "--dtype", "float32", "--speculate", "4", *crowded) as server, ThreadPoolExecutor(12) as pool:
+    flags = ("--dtype", "float32", "--speculate", 4, "--num-shard", 2, *CROWDED)
+    with serve(model, *flags) as server, ThreadPoolExecutor(12) as pool:
         answers = list(pool.map(lambda body: complete(server, body)["logprobs"], bodies))
         assert accepted_share(server) > 0.1
-    for answer, plain in zip(answers, expected, strict=True):
-        assert answer["tokens"] == plain["tokens"]
-        assert answer["token_logprobs"] == pytest.approx(plain["token_logprobs"], abs=1e-3)
+        assert "Drafting by n-gram look-up" in server.log
+    assert_same(answers, expected)
+
+
+@pytest.mark.parametrize(("settings", "shards"), [({}, 1), (V32, 2)], ids=["v3", "v3.2 on two shards"])
+def test_an_mtp_layer_saves_steps_and_changes_no_answer(tmp_path, settings, shards):
+    model = write_good_drafter(tmp_path, **settings)
+    # The second goes on from the first one's cached blocks, with another token than their last row was made from.
+    prompts = [random_ids(70), random_ids(64) + random_ids(9, seed=2), random_ids(1, seed=1)]
+    common = {"max_tokens": 60, "ignore_eos": True, "logprobs": 2}
+    samplings = [{"temperature": 1, "seed": 4}, {"temperature": 0}]
+    bodies = [{"prompt": prompt, **common, **sampling} for prompt in prompts for sampling in samplings]
+    with serve(model, "--dtype", "float32") as server:
+        expected = [complete(server, body)["logprobs"] for body in bodies]
+    flags = ("--dtype", "float32", "--speculate", 3, "--num-shard", shards, *CROWDED)
+    with serve(model, *flags) as server, ThreadPoolExecutor(6) as pool:
+        assert "Drafting with the checkpoint's MTP layer" in server.log
+        # This text does not repeat itself, so n-gram look-up would find nothing.
+        complete(server, bodies[0])
+        assert scrape(server)["tgi_request_skipped_tokens_sum"] > common["max_tokens"] / 3
+        answers = list(pool.map(lambda body: complete(server, body)["logprobs"], bodies))
+        assert scrape(server)["benthic_preemptions_total"] > 0
+    assert_same(answers, expected)
 
 
 def test_smollm2_gives_the_same_bits_and_stops_in_the_same_places():

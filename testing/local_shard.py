@@ -23,10 +23,10 @@ BACKENDS = {
 
 
 class LocalShard:
-    def __init__(self, folder, backend="cpu", dtype=torch.float32, quantize=None, blocks=128, ranks=None):
+    def __init__(self, folder, backend="cpu", dtype=torch.float32, quantize=None, blocks=128, ranks=None, speculate=0):
         ranks = ranks or Ranks()
         ops = BACKENDS[backend](dtype)
-        self.model, self.quantization = load_model(folder, ops, ranks, quantize)
+        self.model, self.quantization = load_model(folder, ops, ranks, quantize, speculates=speculate > 0)
         self.caches = cache.allocate(self.model, ops, blocks)
         passes = Passes(self.model, ops, self.caches)
         if ranks.size == 1:
@@ -37,7 +37,8 @@ class LocalShard:
                 tensor.fill_(torch.nan)
         self.constraints = Constraints(folder, self.model.vocabulary.size)
         self.runner = Runner(passes, self.constraints)
-        self._blocks, self._ids = blocks, count()
+        self._blocks, self._ids, self._speculate = blocks, count(), speculate
+        self.accepted_drafts = 0
 
     def run(self, prompts, new_tokens=0, chunks=None, **sampling):
         """Runs the prompts together, each `chunks[i]` tokens a step. Returns each one's scored and sampled tokens."""
@@ -50,15 +51,17 @@ class LocalShard:
         self.runner.step(pb.StepRequest(admitted=admitted))
         results, done = {id: pb.ChunkResult() for id in ids}, dict.fromkeys(ids, 0)
         # From the top down, so that no block table is in order.
-        free = list(range(self._blocks))
+        free, held = list(range(self._blocks)), dict.fromkeys(ids, 0)
         while True:
             step = pb.StepRequest()
             for id, prompt, most in zip(ids, prompts, chunks or map(len, prompts), strict=True):
                 start, known = done[id], len(prompt) + len(results[id].sampled)
                 end = min(start + most, known, len(prompt) + max(new_tokens - 1, 0))
                 if end > start and not results[id].error:
-                    blocks = [free.pop() for position in range(start, end) if position % cache.BLOCK_SIZE == 0]
                     sample = end == known and new_tokens > 0
+                    drafts = min(self._speculate, len(prompt) + new_tokens - end - 1) * (sample and end == start + 1)
+                    blocks = [free.pop() for _ in range(held[id], -(-(end + drafts) // cache.BLOCK_SIZE))]
+                    held[id] += len(blocks)
                     step.chunks.add(
                         sequence_id=id,
                         start=start,
@@ -67,6 +70,7 @@ class LocalShard:
                         new_recent_blocks=[self._blocks - 1 - block for block in blocks],
                         sample=sample,
                         score_prompt=True,
+                        max_drafts=drafts,
                     )
                     done[id] = end
             if not step.chunks:
@@ -74,6 +78,8 @@ class LocalShard:
                 return list(results.values())
             for result in self.runner.step(step).results:
                 results[result.sequence_id].MergeFrom(result)
+                done[result.sequence_id] += len(result.sampled[1:])
+                self.accepted_drafts += len(result.sampled[1:])
 
     def logprobs(self, ids, chunk=None):
         (result,) = self.run([ids], chunks=chunk and [chunk])

@@ -46,6 +46,40 @@ class Oracle:
         return tokens
 
 
+class DraftOracle:
+    """transformers skips the MTP layer, so that is saved as the only layer of a second model."""
+
+    def __init__(self, folder):
+        self._main = Oracle(folder).model
+        prefix = f"model.layers.{self._main.config.num_hidden_layers}."
+        stored = read_tensors(folder)
+        self._own = own = {name.removeprefix(prefix): x.float() for name, x in stored.items() if prefix in name}
+        tensors = {name: stored[name] for name in ("model.embed_tokens.weight", "lm_head.weight")}
+        tensors["model.norm.weight"] = own["shared_head.norm.weight"]
+        parts = "self_attn", "mlp", "input_layernorm", "post_attention_layernorm"
+        tensors |= {f"model.layers.0.{name}": x for name, x in own.items() if name.startswith(parts)}
+        with tempfile.TemporaryDirectory() as scratch:
+            shutil.copyfile(folder / "config.json", Path(scratch) / "config.json")
+            write_tensors(Path(scratch), tensors)
+            edit_config(Path(scratch), num_hidden_layers=1, first_k_dense_replace=0, num_nextn_predict_layers=0)
+            self._layer = Oracle(scratch).model
+
+    @torch.inference_mode()
+    def logits(self, ids, guesses):
+        """Of the draft that follows `ids` and then `guesses`."""
+        states = self._main.model(torch.tensor([ids[:-1]]), use_cache=False).last_hidden_state[0]
+        for depth in range(len(guesses) + 1):
+            embedded = self._main.model.embed_tokens(torch.tensor(ids[1:] + guesses[:depth]))
+            x = torch.cat([self._norm(embedded, "enorm"), self._norm(states, "hnorm")], dim=1)
+            x = x @ self._own["eh_proj.weight"].T
+            last = self._layer.model(inputs_embeds=x[None], use_cache=False).last_hidden_state[0, -1:]
+            states = torch.cat([states, last])
+        return self._main.lm_head(states[-1])
+
+    def _norm(self, x, name):
+        return torch.rms_norm(x, x.shape[-1:], self._own[f"{name}.weight"], self._main.config.rms_norm_eps)
+
+
 def _normalize_routing(module, inputs, outputs):
     logits, weights, ids = outputs
     return logits, weights / weights.sum(-1, keepdim=True), ids

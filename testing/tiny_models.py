@@ -120,6 +120,21 @@ def write_deepseek_v32(folder, **overrides):
     return write_deepseek(folder, **V32 | overrides)
 
 
+def write_good_drafter(folder, **overrides):
+    """A V3 of one layer, whose MTP layer is mostly right: it nearly is the model, run without the first token."""
+    layers = {"num_hidden_layers": 1, "num_nextn_predict_layers": 1, "first_k_dense_replace": 0}
+    tensors = read_tensors(write_deepseek(folder, **V3_ROUTING | layers | overrides))
+    tensors |= {name.replace("layers.0.", "layers.1."): x for name, x in tensors.items() if "layers.0." in name}
+    # Of one size, so that `eh_proj` can undo `enorm`. It lets a little of the hidden state through.
+    embedding = tensors["model.embed_tokens.weight"]
+    embedding *= 0.3 / embedding.square().mean(1, keepdim=True).sqrt()
+    projection = tensors["model.layers.1.eh_proj.weight"].mul_(0.02)
+    projection[:, : len(projection)] += (0.3 / tensors["model.layers.1.enorm.weight"]).diag()
+    tensors["model.layers.1.shared_head.norm.weight"].lerp_(tensors["model.norm.weight"], 0.9)
+    write_tensors(folder, tensors)
+    return folder
+
+
 def write_deepseek_v4(folder, **overrides):
     config = V4 | overrides
     hidden, layers = config["hidden_size"], config["num_hidden_layers"]
@@ -156,9 +171,8 @@ def _write(folder, config, layer_shapes):
         shapes["lm_head.weight"] = (config["vocab_size"], hidden)
     for index in range(config["num_hidden_layers"] + config.get("num_nextn_predict_layers", 0)):
         norms = {"input_layernorm.weight": (hidden,), "post_attention_layernorm.weight": (hidden,)}
-        shapes |= {
-            f"model.layers.{index}.{name}": shape for name, shape in (norms | layer_shapes(config, index)).items()
-        }
+        layer = norms | layer_shapes(config, index) | (_mtp(config) if index >= config["num_hidden_layers"] else {})
+        shapes |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
     return _write_folder(folder, config, shapes)
 
 
@@ -249,6 +263,13 @@ def _deepseek_layer(config, index):
     if config["n_shared_experts"]:
         shapes |= _mlp("mlp.shared_experts", hidden, width * config["n_shared_experts"])
     return shapes
+
+
+def _mtp(config):
+    hidden = config["hidden_size"]
+    shapes = {f"{name}.weight": (hidden,) for name in ("enorm", "hnorm", "shared_head.norm")}
+    shapes |= {f"{name}.weight": (config["vocab_size"], hidden) for name in ("embed_tokens", "shared_head.head")}
+    return shapes | _linear("eh_proj", hidden, 2 * hidden)
 
 
 def _indexer(name, config):

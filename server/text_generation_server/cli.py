@@ -138,6 +138,7 @@ def serve(
     max_concurrent_requests: Annotated[int, typer.Option()],
     tcp_address: str | None = None,
     expert_parallel: bool = False,
+    speculate: int = 0,
     max_batch_total_tokens: int | None = None,
     max_total_tokens: int | None = None,
     quantize: str | None = None,
@@ -167,6 +168,7 @@ def serve(
         cuda_graphs=None if cuda_graphs is None else batch_sizes(cuda_graphs),
         cuda_memory_fraction=cuda_memory_fraction,
         expert_parallel=expert_parallel,
+        speculates=speculate > 0,
         tcp_address=tcp_address,
         token=os.environ.get(SHARD_TOKEN),
     )

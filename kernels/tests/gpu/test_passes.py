@@ -115,7 +115,7 @@ def test_replays_equal_eager_steps_and_padding_writes_nothing(name, monkeypatch)
 
     passes, caches = recording_passes(name, torch.float32, [1, 4])
     run, eager_steps = passes._run, []
-    monkeypatch.setattr(passes, "_run", lambda step: eager_steps.append(step) or run(step))
+    monkeypatch.setattr(passes, "_run", lambda *inputs: eager_steps.append(inputs) or run(*inputs))
     # The server's steps also run on another thread than its start-up.
     with ThreadPoolExecutor(1) as thread:
         replayed = thread.submit(logprobs, passes, prompts + decoding).result()

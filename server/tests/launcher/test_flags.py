@@ -134,7 +134,7 @@ def test_flags_reach_the_children(invoke):
     shared = {"--max-total-tokens=200", "--max-batch-prefill-tokens=50", "--max-concurrent-requests=7", "--json-output"}
     assert set(shard_command(settings, CHECKPOINT, Path("/s-1"), None)) >= shared | {
         *("/models/m", "--uds-path=/s-1", "--quantize=fp8", "--dtype=float16", "--backend=triton"),
-        *("--device=cuda:1", "--max-batch-total-tokens=400", *as_flags(FOR_THE_SHARDS)),
+        *("--device=cuda:1", "--max-batch-total-tokens=400", "--speculate=3", *as_flags(FOR_THE_SHARDS)),
     }
     assert set(router_command(settings, CHECKPOINT, ["unix:/s-0", "unix:/s-1"])[1:]) == shared | {
         *("--model-id=-odd name", "--model-path=/models/m", "--model-sha=abc", "--hostname=127.0.0.2", "--port=8080"),

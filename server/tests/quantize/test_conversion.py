@@ -22,7 +22,8 @@ from tiny_models import edit_config, read_tensors, write_deepseek, write_deepsee
 
 CT = "compressed-tensors"
 PROMPT = random_ids(24)
-ALWAYS_LEFT = ["lm_head", "model.embed_tokens", "model.layers.1.mlp.gate", "model.layers.2.mlp.gate"]
+LEFT_OF_MTP = [f"model.layers.2.{name}" for name in ("eh_proj", "embed_tokens", "mlp.gate", "shared_head.head")]
+ALWAYS_LEFT = ["lm_head", "model.embed_tokens", "model.layers.1.mlp.gate", *LEFT_OF_MTP]
 LAYER = "model.layers.1.self_attn.o_proj"
 
 
@@ -91,7 +92,8 @@ def test_the_library_decodes_the_same_weights_and_they_serve(source, quantize, t
     assert_same(ours, {layer: theirs[f"{layer}.weight"] for layer in ours})
 
     errors = {name: (theirs[name].float() - x).norm() / x.float().norm() for name, x in original.items()}
-    assert all(0 < error < bound if "_proj" in name else error == 0 for name, error in errors.items())
+    rounded = {name for name in errors if "_proj" in name and "eh_proj" not in name}
+    assert all(0 < error < bound if name in rounded else error == 0 for name, error in errors.items())
     percent, worst = re.search(r"worst layers:\n +([\d.]+)% +(\S+)", report).groups()
     assert worst + ".weight" == max(errors, key=errors.get)
     assert float(percent) == pytest.approx(100 * float(max(errors.values())), abs=0.006)
@@ -103,7 +105,7 @@ def test_the_library_decodes_the_same_weights_and_they_serve(source, quantize, t
 
 def test_native_is_deepseeks_layout(source, quantize, tmp_path):
     out, report = quantize(source, "fp8-block")
-    stored, _ = write_fp8_twins(source, tmp_path / "fp8", tmp_path / "f32")
+    stored, _ = write_fp8_twins(source, tmp_path / "fp8", tmp_path / "f32", keep=["eh_proj"])
     assert_same(read_tensors(out), read_tensors(stored))
     assert "Ending in a short block" in report
 
@@ -199,9 +201,8 @@ def test_a_weight_that_is_not_finite_is_named(source, quantize, tmp_path, scheme
 
 @pytest.fixture
 def ue8m0(source, tmp_path):
-    """FP8 blocks with power-of-two scales, in which LAYER was left alone and the MTP layer has its own projection."""
+    """FP8 blocks with power-of-two scales, in which LAYER was left alone."""
     tensors = read_tensors(source)
-    tensors["model.layers.2.eh_proj.weight"] = tensors[f"{LAYER}.weight"]
     for name in [name for name in tensors if "_proj" in name and LAYER not in name]:
         tensors[name], scales, _ = fp8_blocks(tensors[name])
         tensors[f"{name}_scale_inv"] = scales.log2().ceil().exp2()

@@ -1,16 +1,14 @@
 """Sampling on the device, against sampling on the host: the same logits and seed give the same token."""
 
-from functools import partial
-
 import numpy as np
 import pytest
 import torch
 
+from scripted_drafter import Foresight
 from text_generation_kernels.reference import ReferenceBackend
 from text_generation_server.shard import runner
 from text_generation_server.shard import shard_pb2 as pb
 from text_generation_server.shard.constraints import Constraints
-from text_generation_server.shard.drafts import Draft
 from text_generation_server.shard.questions import Questions, as_token
 from text_generation_server.shard.sampling import Sampler, report
 from tiny_models import write_llama
@@ -105,25 +103,17 @@ def test_a_prompt_token_is_scored_on_its_own_row():
 class ScriptedPasses:
     """A row's logits depend on its token and position, and are NaN after token 4. They come three rows at a time."""
 
-    vocab_size = 301
+    vocab_size, has_predictor = 301, False
 
     def __init__(self, backend):
         self.backend = backend
 
-    def logits(self, spans, token_ids, rows):
+    def run(self, spans, token_ids, rows):
         positions = [position for span in spans for position in range(span.start, span.end)]
         logits = [np.random.default_rng([token_ids[row], positions[row]]).standard_normal(301) * 3 for row in rows]
         logits = torch.tensor(np.stack(logits), dtype=torch.float32)
         logits[[token_ids[row] == 4 for row in rows]] = torch.nan
-        return logits.to(self.backend.device).split(3)
-
-
-class Foresight:
-    def __init__(self, texts, tokens):
-        self._text, self._tokens = texts.get(tokens[0], []), tokens
-
-    def propose(self, most):
-        return [Draft(token, 1) for token in self._text[len(self._tokens) :][:most]]
+        return None, logits.to(self.backend.device).split(3)
 
 
 def test_the_runner_replies_the_same_with_drafts_grammars_and_penalties(tmp_path, monkeypatch):
@@ -142,7 +132,7 @@ def test_the_runner_replies_the_same_with_drafts_grammars_and_penalties(tmp_path
     ]
 
     def run(backend, guesses, steps):
-        monkeypatch.setattr(runner, "Lookup", partial(Foresight, guesses))
+        monkeypatch.setattr(runner, "Lookup", lambda tokens: Foresight(guesses.get(tokens[0], []), tokens))
         shard = runner.Runner(ScriptedPasses(backend), constraints)
         chunks = [pb.Chunk(sequence_id=id, length=3, sample=True, score_prompt=True) for id in prompts]
         results = list(shard.step(pb.StepRequest(admitted=admitted, chunks=chunks)).results)

@@ -1,22 +1,26 @@
 """What is drafted, and how much of it is thought worth verifying."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 
-from text_generation_server.shard.drafts import Draft, worth_verifying
+from text_generation_server.shard.drafts import worth_verifying
+from text_generation_server.shard.forecast import Forecast
 from text_generation_server.shard.lookup import Lookup
 
 
 def proposed(tokens, most):
-    return [draft.token for draft in Lookup(tokens).propose(most)]
+    lookup = Lookup(tokens)
+    return lookup.drafts(len(lookup.chances(most)))
 
 
 def follow(lookup, tokens, answer):
     """Extends `tokens` as steps of one sequence would. Returns how many steps and rejected drafts that took."""
     steps, rejected, rest = 0, 0, list(answer)
     while rest:
-        (drafts,) = worth_verifying([lookup.propose(min(7, len(rest) - 1))])
+        (order,) = worth_verifying([[lookup]], [min(7, len(rest) - 1)])
+        drafts = lookup.drafts(order.length)
         accepted = next((index for index, draft in enumerate(drafts) if draft != rest[index]), len(drafts))
         tokens += rest[: accepted + 1]
         del rest[: accepted + 1]
@@ -66,7 +70,38 @@ def test_drafts_learn_to_stop_where_matches_keep_breaking():
     assert rejected < 10
 
 
+def offering(*chances):
+    return SimpleNamespace(chances=lambda most: chances[:most])
+
+
 def test_a_larger_batch_verifies_only_surer_drafts():
-    proposal = [Draft(1, 0.99), Draft(2, 0.7), Draft(3, 0.2)]
-    assert worth_verifying([proposal]) == [[1, 2]]
-    assert worth_verifying([[], proposal, *[[]] * 30])[:3] == [[], [1], []]
+    drafter = offering(0.99, 0.7, 0.2)
+    assert worth_verifying([[drafter]], [3]) == [(drafter, 2)]
+    assert [order.length for order in worth_verifying([[drafter]] * 32, [0, 3, *[0] * 30])][:3] == [0, 1, 0]
+
+
+def test_drafts_come_from_the_drafter_that_promises_most():
+    short, long = offering(0.95, 0.5), offering(0.9, 0.85, 0.8)
+    assert worth_verifying([[short, long]], [3]) == [(long, 3)]
+    assert worth_verifying([[short, long]], [1]) == [(short, 1)]
+
+
+def test_a_forecast_is_verified_as_deep_as_it_has_been_right():
+    tokens = [0]
+    forecast = Forecast(tokens, [], None)
+
+    def mean_drafts(right):
+        """In the second half of 200 steps, if so many of a step's guesses are right."""
+        lengths = []
+        for _ in range(200):
+            forecast.guesses.append(int(right > 0))
+            (order,) = worth_verifying([[forecast]], [3])
+            forecast.guesses += [int(depth < right) for depth in range(1, order.length)]
+            tokens.extend([1] * (min(order.length, right) + 1))
+            forecast.settle()
+            lengths.append(order.length)
+        return sum(lengths[100:]) / 100
+
+    assert mean_drafts(right=0) == 0
+    assert 1 <= mean_drafts(right=1) < 1.2
+    assert mean_drafts(right=3) > 2.8

@@ -31,6 +31,7 @@ MODELS = {
     "v2-lite": (V2_LITE, {"quantize": "fp8"}),
     "v3": (V3, {"shards": 8, "cache_dtype": torch.float8_e4m3fn}),
     "v3.2": (V32, {"quantize": "fp8", "shards": 8, "cache_dtype": torch.float8_e4m3fn}),
+    "v3.2 with MTP": (V32 | {"num_nextn_predict_layers": 1}, {"quantize": "fp8", "shards": 16}),
     "v4": (V4_FLASH, {"quantize": "v4", "shards": 2}),
     "mistral": (MISTRAL_7B, {"quantize": "int4"}),
 }
@@ -46,6 +47,15 @@ def span(start, length):
     return Span(start, length, list(range(-(-(start + length) // cache.BLOCK_SIZE))))
 
 
+def step(passes, spans, rows):
+    """The model's logits, and then its predictor's."""
+    token_ids = [0] * sum(span.length for span in spans)
+    states, logits = passes.run(spans, token_ids, rows)
+    yield from logits
+    if passes.has_predictor:
+        yield from passes.run(spans, token_ids, rows, states).logits
+
+
 def test_no_step_compiles_after_the_rehearsal(passes):
     with launches(H100) as rehearsed:
         rehearsal.compile_kernels(passes, most_tokens=1500, longest=30_000)
@@ -56,7 +66,7 @@ def test_no_step_compiles_after_the_rehearsal(passes):
             lengths += chance.choices([2, 3, 16, 33, 200, 600], k=chance.randint(not lengths, 2))
             spans = [span(chance.choice([0, 0, 1, 31, 500, 9000, 29_000]), length) for length in lengths]
             rows = sorted(chance.sample(range(sum(lengths)), chance.choice([1, len(spans), sum(lengths)])))
-            for logits in passes.logits(spans, [0] * sum(lengths), rows):
+            for logits in step(passes, spans, rows):
                 passes.backend.sample(logits, [Question(0, reports=True, top=chance.randrange(9))])
     assert {launch.key for launch in served} - {launch.key for launch in rehearsed} == set()
 
@@ -107,14 +117,17 @@ def test_a_decoding_step_never_waits_and_has_one_shape_at_any_context(passes, mo
     with launches(H100) as seen:
         monkeypatch.setattr(passes.backend, "graphs", Captures(seen))
         passes.record_decoding([4])
-        (captured,) = passes.backend.graphs.parts
-        # Nothing is left to compile in a capture.
-        assert {launch.key for launch in seen[captured]} == {launch.key for launch in seen[: captured.start]}
+        captures, rehearsed_from = passes.backend.graphs.parts, 0
+        assert len(captures) == 1 + passes.has_predictor
+        for captured in captures:
+            # Nothing is left to compile in a capture.
+            rehearsed, rehearsed_from = seen[rehearsed_from : captured.start], captured.stop
+            assert {launch.key for launch in seen[captured]} == {launch.key for launch in rehearsed}
         seen.clear()
         # A plan that outgrew its place would not fit the copy.
         for starts in [0], [32_000, 0, 5], [passes._model.max_positions - 1] * 4, [300, 9000, 17, 4096]:
-            (logits,) = passes.logits([span(start, 1) for start in starts], [0] * len(starts), range(len(starts)))
-            assert logits.shape == (len(starts), passes.vocab_size)
+            logits = step(passes, [span(start, 1) for start in starts], range(len(starts)))
+            assert [part.shape for part in logits] == [(len(starts), passes.vocab_size)] * len(captures)
         assert not seen
 
 

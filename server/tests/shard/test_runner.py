@@ -7,9 +7,9 @@ import torch
 
 from local_shard import LocalShard
 from oracle import random_ids
+from scripted_drafter import Foresight
 from text_generation_server.shard import passes, runner
 from text_generation_server.shard import shard_pb2 as pb
-from text_generation_server.shard.drafts import Draft
 from tiny_models import read_tensors, write_deepseek, write_tensors
 
 POISON = 4
@@ -80,16 +80,6 @@ def test_scoring_in_slices_changes_nothing(folder, monkeypatch):
     whole = shard.logprobs(PROMPT)
     monkeypatch.setattr(passes, "_MOST_LOGITS", 1000)
     assert shard.logprobs(PROMPT) == whole
-
-
-class Foresight:
-    """Drafts from a given text, which need not be the answer."""
-
-    def __init__(self, text, tokens):
-        self._text, self._tokens = text, tokens
-
-    def propose(self, most):
-        return [Draft(token, 1) for token in self._text[len(self._tokens) :][:most]]
 
 
 def run_with_drafts(shard, monkeypatch, guesses, sampling):

@@ -23,6 +23,7 @@ def shard_command(settings: Settings, checkpoint: Checkpoint, socket: Path, tcp_
         tcp_address=tcp_address,
         expert_parallel=settings.expert_parallel,
         quantize=settings.quantize,
+        speculate=settings.speculate,
         **_section(settings, Hardware),
         max_total_tokens=settings.max_total_tokens,
         max_batch_prefill_tokens=settings.max_batch_prefill_tokens,

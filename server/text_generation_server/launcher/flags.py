@@ -87,7 +87,7 @@ class Batching:
     )
     speculate: int = count(
         0,
-        "Tokens to guess by n-gram look-up and verify in each step. Answers do not change. 0 is off.",
+        "Tokens to guess and verify in each step, by MTP or n-gram look-up. Answers do not change. 0 is off.",
         min=0,
         max=_MAX_DRAFTS,
     )

@@ -24,7 +24,7 @@ _SECONDS_BETWEEN_LINES = 30
 _SAMPLE_BYTES = 4096
 # Ranks that differ in one of these would compute another model, or wait for each other for ever.
 _COMMON_FLAGS = (
-    *("nnodes", "expert_parallel", "quantize", "dtype", "backend", "kv_cache_dtype", "cuda_graphs"),
+    *("nnodes", "expert_parallel", "quantize", "dtype", "backend", "kv_cache_dtype", "cuda_graphs", "speculate"),
     *("max_total_tokens", "max_batch_prefill_tokens", "max_batch_total_tokens", "max_concurrent_requests"),
 )
 

@@ -21,6 +21,8 @@ class Builder:
     weights: Weights
     stored: Weights
     head: Weights
+    # Whether to load the layers that only make drafts.
+    speculates: bool = False
 
     @property
     def ranks(self) -> Ranks:

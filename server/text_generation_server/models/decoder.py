@@ -11,7 +11,7 @@ from text_generation_server.layers.builder import Builder
 from text_generation_server.layers.norm import RMSNorm
 from text_generation_server.layers.rotary import Rotary
 from text_generation_server.layers.step import CacheShape, LayerCache, Step
-from text_generation_server.models.model import Model
+from text_generation_server.models.model import Model, Predictor
 from text_generation_server.weights.gptq import skip_zero_biases
 
 
@@ -31,36 +31,15 @@ class Layer(NamedTuple):
     mlp: FeedForward
 
 
-class Decoder(Model):
-    def __init__(self, config: Config, build: Builder, rotary: Rotary) -> None:
-        # Old exports saved what the config already determines.
-        build.stored.tensors.skip(r".*\.rotary_emb\.(inv_freq|cos_cached|sin_cached)")
-        super().__init__(config, build, rotary.max_positions, "model.embed_tokens", "lm_head")
-        self.rotary, hidden, eps = rotary, self.hidden, self.eps
-        self.layers = [
-            Layer(
-                RMSNorm(build, f"model.layers.{index}.input_layernorm", hidden, eps),
-                self.load_attention(f"model.layers.{index}.self_attn", index),
-                RMSNorm(build, f"model.layers.{index}.post_attention_layernorm", hidden, eps),
-                self.load_mlp(f"model.layers.{index}.mlp", index),
-            )
-            for index in range(config.integer("num_hidden_layers"))
-        ]
-        self.norm = RMSNorm(build, "model.norm", hidden, eps)
-        skip_zero_biases(build.stored.tensors)
+class Stack:
+    """Layers, and the norm that follows them."""
 
-    @abstractmethod
-    def load_attention(self, prefix: str, index: int) -> SelfAttention: ...
+    def __init__(self, layers: Sequence[Layer], norm: RMSNorm) -> None:
+        self.layers, self.norm = layers, norm
+        self.cache_shapes = [layer.self_attn.cache_shapes for layer in layers]
 
-    @abstractmethod
-    def load_mlp(self, prefix: str, index: int) -> FeedForward: ...
-
-    @property
-    def cache_shapes(self) -> list[list[CacheShape]]:
-        return [layer.self_attn.cache_shapes for layer in self.layers]
-
-    def forward(self, step: Step, caches: Sequence[LayerCache]) -> Tensor:
-        x = residual = self.vocabulary.embed(step.token_ids)
+    def __call__(self, x: Tensor, step: Step, caches: Sequence[LayerCache]) -> Tensor:
+        residual = x
         for layer, cache in zip(self.layers, caches, strict=True):
             x = layer.self_attn(layer.input_layernorm(x, None if x is residual else residual), cache, step)
             if layer is self.layers[-1] and step.output_rows is not None:
@@ -68,3 +47,40 @@ class Decoder(Model):
                 x, residual = x[step.output_rows], residual[step.output_rows]
             x = layer.mlp(layer.post_attention_layernorm(x, residual))
         return self.norm(x, residual)
+
+
+class Decoder(Model):
+    def __init__(self, config: Config, build: Builder, rotary: Rotary) -> None:
+        # Old exports saved what the config already determines.
+        build.stored.tensors.skip(r".*\.rotary_emb\.(inv_freq|cos_cached|sin_cached)")
+        super().__init__(config, build, rotary.max_positions, "model.embed_tokens", "lm_head")
+        self.rotary = rotary
+        layers = [self.load_layer(index) for index in range(config.integer("num_hidden_layers"))]
+        self.stack = Stack(layers, RMSNorm(build, "model.norm", self.hidden, self.eps))
+        self.predictor = self.load_predictor()
+        skip_zero_biases(build.stored.tensors)
+
+    def load_layer(self, index: int) -> Layer:
+        prefix = f"model.layers.{index}"
+        return Layer(
+            RMSNorm(self.build, f"{prefix}.input_layernorm", self.hidden, self.eps),
+            self.load_attention(f"{prefix}.self_attn", index),
+            RMSNorm(self.build, f"{prefix}.post_attention_layernorm", self.hidden, self.eps),
+            self.load_mlp(f"{prefix}.mlp", index),
+        )
+
+    @abstractmethod
+    def load_attention(self, prefix: str, index: int) -> SelfAttention: ...
+
+    @abstractmethod
+    def load_mlp(self, prefix: str, index: int) -> FeedForward: ...
+
+    def load_predictor(self) -> Predictor | None:
+        return None
+
+    @property
+    def cache_shapes(self) -> list[list[CacheShape]]:
+        return self.stack.cache_shapes
+
+    def forward(self, step: Step, caches: Sequence[LayerCache]) -> Tensor:
+        return self.stack(self.vocabulary.embed(step.token_ids), step, caches)

@@ -11,6 +11,7 @@ from text_generation_server.layers.latent_attention import LatentAttention, Late
 from text_generation_server.layers.mlp import MLP, ExpertShape, MoE
 from text_generation_server.layers.rotary import Rotary, yarn_mscale
 from text_generation_server.models.decoder import Decoder, FeedForward
+from text_generation_server.models.mtp import MultiTokenPredictor
 
 # transformers leaves out of config.json what a model type always does.
 _V2 = {"scoring_func": "softmax", "topk_method": "greedy", "norm_topk_prob": False, "routed_scaling_factor": 1}
@@ -35,10 +36,6 @@ class DeepseekV2(Decoder):
             value=config.integer("v_head_dim"),
             index=IndexShape.read(config, rope) if is_sparse else None,
         )
-        # Layers for multi-token prediction follow the model's own.
-        layers = config.integer("num_hidden_layers")
-        for index in range(layers, layers + config.integer("num_nextn_predict_layers", 0, minimum=0)):
-            build.stored.tensors.skip(rf"model\.layers\.{index}\..*")
         pairing: Pairing = "adjacent" if config.flag("rope_interleave", True) else "halves"
         super().__init__(config, build, Rotary(build.backend, config, self.shape.rope, pairing))
 
@@ -54,6 +51,15 @@ class DeepseekV2(Decoder):
         expert = ExpertShape(self.hidden, config.integer("moe_intermediate_size"))
         shared = config.integer("n_shared_experts", 0, minimum=0)
         return MoE(self.build, prefix, self._routing(prefix, routed), expert, routed, shared)
+
+    def load_predictor(self) -> MultiTokenPredictor | None:
+        """Such layers follow the model's own, and only the first is used. Many exports declare one and drop it."""
+        tensors, first = self.build.stored.tensors, self.config.integer("num_hidden_layers")
+        declared = self.config.integer("num_nextn_predict_layers", 0, minimum=0)
+        is_used = self.build.speculates and declared > 0 and tensors.has_layer(f"model.layers.{first}")
+        for index in range(first + is_used, first + declared):
+            tensors.skip(rf"model\.layers\.{index}\..*")
+        return MultiTokenPredictor(self, first) if is_used else None
 
     def _is_dense(self, index: int) -> bool:
         config, layers = self.config, self.config.integer("num_hidden_layers")

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import Protocol
 
 from torch import Tensor
 
@@ -11,7 +12,18 @@ from text_generation_server.layers.step import CacheShape, LayerCache, Step
 from text_generation_server.layers.vocabulary import Vocabulary
 
 
+class Predictor(Protocol):
+    """Looks one token further ahead than its model, whose vocabulary it shares."""
+
+    cache_shapes: list[list[CacheShape]]
+
+    def forward(self, step: Step, caches: Sequence[LayerCache], states: Tensor) -> Tensor:
+        """As the model's, given a last hidden state for each position. The step has the tokens that follow those."""
+
+
 class Model(ABC):
+    predictor: Predictor | None = None
+
     def __init__(self, config: Config, build: Builder, max_positions: int, embedding: str, head: str) -> None:
         """Loads the vocabulary's two matrices first, so that they are quantised while there is the most room."""
         self.config, self.build, self.max_positions = config, build, max_positions
@@ -24,7 +36,7 @@ class Model(ABC):
     @property
     @abstractmethod
     def cache_shapes(self) -> list[list[CacheShape]]:
-        """The paged tensors that each layer needs."""
+        """The paged tensors that each layer needs, but for the predictor's."""
 
     @abstractmethod
     def forward(self, step: Step, caches: Sequence[LayerCache]) -> Tensor:

@@ -21,13 +21,13 @@ class ByKind(NamedTuple):
 
 def reach(model: Model) -> int:
     """How many recent blocks before its own a token may read, or 0 if the model has none."""
-    reaches = [shape.reach for layer in model.cache_shapes for shape in layer if shape.reach]
+    reaches = [shape.reach for layer in _layers(model) for shape in layer if shape.reach]
     return max(1, math.ceil((max(reaches) - 1) / BLOCK_SIZE)) if reaches else 0
 
 
 def block_bytes(model: Model, dtype: torch.dtype, cache_dtype: torch.dtype) -> ByKind:
     sizes = [0, 0]
-    for shape in (shape for layer in model.cache_shapes for shape in layer):
+    for shape in (shape for layer in _layers(model) for shape in layer):
         sizes[bool(shape.reach)] += math.prod(_block(shape)) * (cache_dtype if shape.may_be_fp8 else dtype).itemsize
     return ByKind(*sizes)
 
@@ -40,7 +40,11 @@ def allocate(model: Model, backend: Backend, blocks: int, recent_blocks: int | N
         dtype = backend.cache_dtype if shape.may_be_fp8 else backend.dtype
         return torch.empty(count, *_block(shape), dtype=dtype, device=backend.device)
 
-    return [[tensor(shape) for shape in layer] for layer in model.cache_shapes]
+    return [[tensor(shape) for shape in layer] for layer in _layers(model)]
+
+
+def _layers(model: Model) -> list[list[CacheShape]]:
+    return model.cache_shapes + (model.predictor.cache_shapes if model.predictor else [])
 
 
 def _block(shape: CacheShape) -> tuple[int, int, int]:

@@ -8,30 +8,42 @@ from typing import NamedTuple, Protocol
 _FIXED_COST_IN_ROWS = 2
 
 
-class Draft(NamedTuple):
-    token: int
-    # That it will be accepted, which takes all the drafts before it too.
-    chance: float
-
-
 class Drafter(Protocol):
-    """Follows one sequence. Whatever it proposes, the answer is the same; every rank must propose the same."""
+    """Follows one sequence. Whatever it drafts, the answer is the same; every rank must draft the same."""
 
-    def propose(self, most: int) -> list[Draft]: ...
+    def chances(self, most: int) -> list[float]:
+        """For each draft that it could make: that it will be accepted, which takes all the drafts before it too."""
+
+    def drafts(self, count: int) -> list[int]:
+        """Up to `count` of those whose `chances` it has just given."""
 
 
-def worth_verifying(proposals: Sequence[Sequence[Draft]]) -> list[list[int]]:
-    """Cuts each sequence's proposal to the length that gives the step the most tokens for its time.
+class Order(NamedTuple):
+    """How many drafts to take, and from whom."""
 
-    The likeliest drafts are taken while they raise that rate. So the larger the batch, the surer they must be.
+    drafter: Drafter
+    length: int
+
+
+def worth_verifying(drafters: Sequence[Sequence[Drafter]], limits: Sequence[int]) -> list[Order]:
+    """Given each sequence's drafters and its most drafts, what gives the step the most tokens for its time.
+
+    A sequence's drafts all come from the drafter that promises most. The likeliest are taken while they raise the
+    rate. So the larger the batch, the surer they must be.
     """
-    chosen: list[list[int]] = [[] for _ in proposals]
-    expected_tokens, cost = float(len(proposals)), len(proposals) + _FIXED_COST_IN_ROWS
-    candidates = [(draft, tokens) for proposal, tokens in zip(proposals, chosen, strict=True) for draft in proposal]
-    for draft, tokens in sorted(candidates, key=lambda candidate: -candidate[0].chance):
-        if draft.chance <= expected_tokens / cost:
+    offers = [_best_offer(*sequence) for sequence in zip(drafters, limits, strict=True)]
+    counts = [0] * len(offers)
+    expected_tokens, cost = float(len(offers)), len(offers) + _FIXED_COST_IN_ROWS
+    candidates = [(chance, index) for index, (_, chances) in enumerate(offers) for chance in chances]
+    for chance, index in sorted(candidates, key=lambda candidate: -candidate[0]):
+        if chance <= expected_tokens / cost:
             break
-        tokens.append(draft.token)
-        expected_tokens += draft.chance
+        counts[index] += 1
+        expected_tokens += chance
         cost += 1
-    return chosen
+    return [Order(drafter, count) for (drafter, _), count in zip(offers, counts, strict=True)]
+
+
+def _best_offer(drafters: Sequence[Drafter], most: int) -> tuple[Drafter, list[float]]:
+    offers = [(drafter, drafter.chances(most) if most else []) for drafter in drafters]
+    return max(offers, key=lambda offer: sum(offer[1]))

@@ -2,9 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from itertools import count
-
-from text_generation_server.shard.drafts import Draft
+from itertools import accumulate, count
+from operator import mul
 
 # The lengths of the n-grams that are indexed, in the order in which they are tried.
 _ORDERS = (4, 2)
@@ -31,14 +30,14 @@ class Lookup:
         self._seen, self._source, self._matched = len(tokens), 0, 0
         self._doubt, self._doubt_at_length = _FIRST_DOUBT, dict[int, float]()
 
-    def propose(self, most: int) -> list[Draft]:
+    def chances(self, most: int) -> list[float]:
         self._catch_up()
-        drafts, chance = [], 1.0
-        for offset in range(most if self._matched else 0):
-            chance *= self._chance(self._matched + offset)
-            # A passage that runs into the present is a loop, and goes round again.
-            drafts.append(Draft(self._tokens[self._source + offset % (self._seen - self._source)], chance))
-        return drafts
+        lengths = range(self._matched, self._matched + most) if self._matched else ()
+        return list(accumulate(map(self._chance, lengths), mul))
+
+    def drafts(self, count: int) -> list[int]:
+        # A passage that runs into the present is a loop, and goes round again.
+        return [self._tokens[self._source + offset % (self._seen - self._source)] for offset in range(count)]
 
     def _chance(self, matched: int) -> float:
         return matched / (matched + self._doubt * self._doubt_at_length.get(matched, 1))

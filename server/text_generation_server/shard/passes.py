@@ -1,6 +1,7 @@
 """The model's forward passes over its cache."""
 
-from collections.abc import Callable, Iterator, Sequence
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -17,61 +18,105 @@ _MOST_LOGITS = 1 << 24
 _MOST_REPLAYED = 8
 
 
+class Pass(NamedTuple):
+    """Its tensors are good until the next pass. A GPU may not have computed them yet."""
+
+    # The last hidden states of the rows that were asked for, or of all rows if a predictor is to follow.
+    states: Tensor
+    # Of the rows that were asked for, some rows at a time.
+    logits: Iterable[Tensor]
+
+
 class _Recorded(NamedTuple):
     step: Step
     replay: Callable[[PackedSpans], None]
+    # Where a predictor reads the states that it is given.
+    earlier: Tensor | None
+    states: Tensor
     logits: Tensor
+
+    def first(self, count: int) -> "_Recorded":
+        earlier = None if self.earlier is None else self.earlier[:count]
+        return self._replace(earlier=earlier, states=self.states[:count], logits=self.logits[:count])
 
 
 class Passes:
     def __init__(self, model: Model, backend: Backend, caches: Sequence[LayerCache]) -> None:
-        self.vocab_size, self.backend = model.vocabulary.size, backend
-        self._model, self._caches = model, caches
+        self.vocab_size, self.backend, self.has_predictor = model.vocabulary.size, backend, bool(model.predictor)
+        own = len(model.cache_shapes)
+        self._model, self._caches, self._predictor_caches = model, caches[:own], caches[own:]
         self._device_index = backend.device.index
-        # For each number of tokens.
-        self._recorded: dict[int, _Recorded] = {}
+        # For each number of tokens, the model's pass (False) and the predictor's (True).
+        self._recorded: dict[tuple[int, bool], _Recorded] = {}
 
     def record_decoding(self, sizes: Sequence[int] | None = None) -> None:
         """Records steps of so many lone tokens, where the back end can. It overwrites block 0."""
+        backend, longest = self.backend, self._model.max_positions
         # A replay may list as many blocks as the recording did.
-        longest = self._model.max_positions
-        span = Span(0, 1, [0] * (longest // BLOCK_SIZE + 1 if self.backend.pads_replays else 1))
+        span = Span(0, 1, [0] * (longest // BLOCK_SIZE + 1 if backend.pads_replays else 1))
         # The largest first, so that the others fit in the memory that it leaves.
         for size in sorted(range(1, _MOST_REPLAYED + 1) if sizes is None else sizes, reverse=True):
-            if recorded := self._record(
-                Step(self.backend, BLOCK_SIZE, [span] * size, [0] * size, range(size), longest)
-            ):
-                for count in range(1 if self.backend.pads_replays else size, size + 1):
-                    self._recorded[count] = recorded._replace(logits=recorded.logits[:count])
+            for predicts in (False, True) if self.has_predictor else (False,):
+                step = Step(backend, BLOCK_SIZE, [span] * size, [0] * size, range(size), longest)
+                if recorded := self._record(step, self._no_states(size) if predicts else None):
+                    for count in range(1 if backend.pads_replays else size, size + 1):
+                        self._recorded[count, predicts] = recorded.first(count)
 
-    def _record(self, step: Step) -> _Recorded | None:
+    def _no_states(self, count: int) -> Tensor:
+        return torch.zeros(count, self._model.hidden, dtype=self.backend.activation_dtype, device=self.backend.device)
+
+    def _record(self, step: Step, earlier: Tensor | None) -> _Recorded | None:
         outputs: list[Tensor] = []
 
         def run() -> None:
             step.forget_shared()
-            outputs.append(self._model.vocabulary.logits(self._model.forward(step, self._caches)))
+            states = self._forward(step, earlier)
+            outputs[:] = states, self._model.vocabulary.logits(states)
 
         replay = self.backend.record(run)
-        return replay and _Recorded(step, replay, outputs[-1])
+        return replay and _Recorded(step, replay, earlier, *outputs)
 
     def logits(self, spans: Sequence[Span], token_ids: Sequence[int], rows: Sequence[int]) -> Iterator[Tensor]:
-        """Caches the spans' tokens, and yields the logits at `rows` of them, some rows at a time.
+        yield from self.run(spans, token_ids, rows).logits
 
-        They are good until the next pass. It does not wait for a GPU to have computed them.
-        """
+    def run(
+        self, spans: Sequence[Span], token_ids: Sequence[int], rows: Sequence[int], earlier: Tensor | None = None
+    ) -> Pass:
+        """Caches the spans' tokens, for the logits at `rows` of them. Given `earlier` states, it runs the predictor."""
         if self._device_index is not None:
             # Each thread has its own current device, and steps do not run on the one that loaded the model.
             torch.accelerator.set_device_index(self._device_index)
-        if len(spans) == len(token_ids) == len(rows) and (recorded := self._recorded.get(len(rows))):
+        count, keeps_all = len(token_ids), self.has_predictor and earlier is None
+        if len(spans) == count and (recorded := self._recorded.get((count, earlier is not None))):
             recorded.step.refill(spans, token_ids)
+            if recorded.earlier is not None and earlier is not None:
+                recorded.earlier.copy_(earlier)
             recorded.replay(recorded.step.pack_spans())
-            yield recorded.logits
-        else:
-            yield from self._run(Step(self.backend, BLOCK_SIZE, spans, token_ids, rows))
+            if len(rows) == count:
+                return Pass(recorded.states, [recorded.logits])
+            states = recorded.states if keeps_all else self.select(recorded.states, rows)
+            return Pass(states, [self.select(recorded.logits, rows)])
+        states = self._run(
+            Step(self.backend, BLOCK_SIZE, spans, token_ids, range(count) if keeps_all else rows), earlier
+        )
+        return Pass(states, self._logits(self.select(states, rows) if keeps_all else states))
+
+    def select(self, x: Tensor, rows: Sequence[int]) -> Tensor:
+        """`rows` are in order. Indexing with a list would make the host wait for a GPU."""
+        return x if len(rows) == len(x) else x[self.backend.upload(array("q", rows), torch.int64)]
 
     @torch.inference_mode()
-    def _run(self, step: Step) -> Iterator[Tensor]:
-        states = self._model.forward(step, self._caches)
+    def _run(self, step: Step, earlier: Tensor | None) -> Tensor:
+        return self._forward(step, earlier)
+
+    def _forward(self, step: Step, earlier: Tensor | None) -> Tensor:
+        if earlier is None:
+            return self._model.forward(step, self._caches)
+        assert self._model.predictor
+        return self._model.predictor.forward(step, self._predictor_caches, earlier)
+
+    @torch.inference_mode()
+    def _logits(self, states: Tensor) -> Iterator[Tensor]:
         # A multiple of 8 rows keeps each slice as aligned as the first.
         for hidden in states.split(8 * max(1, _MOST_LOGITS // self.vocab_size // 8)):
             yield self._model.vocabulary.logits(hidden)

@@ -53,7 +53,11 @@ def _span(start: int, length: int) -> Span:
 def _run(passes: Passes, spans: Sequence[Span]) -> None:
     """With the logits of as many rows as are ever held at once, and the way of sampling that takes the most memory."""
     tokens = sum(span.length for span in spans)
-    logits = next(passes.logits(spans, [0] * tokens, range(tokens)))
+    states, slices = passes.run(spans, [0] * tokens, range(tokens))
+    logits = next(iter(slices))
+    if passes.has_predictor:
+        # A copy, as a step gathers the states of the rows that stand.
+        next(iter(passes.run(spans, [0] * tokens, range(tokens), states.clone()).logits))
     if passes.backend.sample:
         penalties = Penalties(array("i", [0]), 1, 1, 0, 0, 0)
         passes.backend.sample(logits, [Question(row, penalties=penalties) for row in range(len(logits))])

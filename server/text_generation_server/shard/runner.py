@@ -13,7 +13,8 @@ from text_generation_kernels.backend import Sample, Span
 from text_generation_kernels.sampling import Question
 from text_generation_server.shard import shard_pb2 as pb
 from text_generation_server.shard.constraints import Constraint, Constraints
-from text_generation_server.shard.drafts import Draft, Drafter, worth_verifying
+from text_generation_server.shard.drafts import Drafter, worth_verifying
+from text_generation_server.shard.forecast import Computed, Forecast, follow, look_further
 from text_generation_server.shard.lookup import Lookup
 from text_generation_server.shard.matchers import GrammarError, Mask
 from text_generation_server.shard.passes import Passes
@@ -30,8 +31,10 @@ class _Sequence:
     top_logprobs: int
     # The second where the back end samples.
     sampler: Sampler | Questions
-    drafter: Drafter
     constraint: Constraint | None
+    lookup: Drafter
+    # If the model has a predictor.
+    forecast: Forecast | None = None
     blocks: list[int] = field(default_factory=list)
     recent_blocks: list[int] = field(default_factory=list)
     error: str | None = None
@@ -39,6 +42,9 @@ class _Sequence:
     def update_blocks(self, chunk: pb.Chunk) -> None:
         kept = len(self.blocks) - chunk.dropped_blocks
         self.blocks[kept:], self.recent_blocks[kept:] = chunk.new_blocks, chunk.new_recent_blocks
+
+    def drafters(self) -> list[Drafter]:
+        return [self.forecast, self.lookup] if self.forecast else [self.lookup]
 
 
 class _Output(NamedTuple):
@@ -94,8 +100,12 @@ class _Batch:
     token_ids: list[int] = field(default_factory=list)
     rows: list[int] = field(default_factory=list)
     outputs: list[_Output] = field(default_factory=list)
+    # For a predictor: each chunk's forecast, its result, its first span and its first row.
+    _followed: list[tuple[Forecast, pb.ChunkResult, int, int]] = field(default_factory=list)
 
     def add(self, chunk: pb.Chunk, drafts: list[int], sequence: _Sequence, result: pb.ChunkResult) -> None:
+        if sequence.forecast:
+            self._followed.append((sequence.forecast, result, len(self.spans), len(self.token_ids)))
         span = Span(min(chunk.start, len(sequence.tokens) - 1), chunk.length, sequence.blocks, sequence.recent_blocks)
         scored = range(span.start + 1, min(span.end + 1, sequence.prompt_length)) if chunk.score_prompt else ()
         wanted = {*scored, span.end} if chunk.sample else set(scored)
@@ -113,6 +123,13 @@ class _Batch:
         self.spans.append(span)
         self.token_ids += token_ids
 
+    def computed(self) -> list[Computed]:
+        """Once the tokens are sampled. Each came from a span of its own."""
+        return [
+            Computed(forecast, self.spans[span : span + max(len(result.sampled), 1)], row, bool(result.sampled))
+            for forecast, result, span, row in self._followed
+        ]
+
 
 class Runner:
     """Every rank runs the same steps and sees the same logits, so all of them sample the same tokens."""
@@ -128,25 +145,36 @@ class Runner:
             self._admit(admission)
 
         reply, batch = pb.StepReply(step_id=request.step_id), _Batch()
-        proposals = [self._propose(chunk) for chunk in request.chunks]
-        for chunk, drafts in zip(request.chunks, worth_verifying(proposals), strict=True):
-            sequence = self._sequences[chunk.sequence_id]
+        chunks = [(chunk, self._sequences[chunk.sequence_id]) for chunk in request.chunks]
+        for chunk, sequence in chunks:
+            sequence.update_blocks(chunk)
+        for (chunk, sequence), drafts in zip(chunks, self._draft(chunks), strict=True):
             result = reply.results.add(sequence_id=chunk.sequence_id, error=sequence.error)
             if not sequence.error:
-                sequence.update_blocks(chunk)
                 batch.add(chunk, drafts, sequence, result)
         if batch.spans:
-            outputs, sample = iter(batch.outputs), self._passes.backend.sample
-            for logits in self._passes.logits(batch.spans, batch.token_ids, batch.rows):
-                if sample:
-                    _take_on_device(list(islice(outputs, len(logits))), logits, sample)
-                else:
-                    for row in (logits if logits.dtype == torch.float32 else logits.float()).numpy(force=True):
-                        _take(next(outputs), row)
+            self._run(batch)
         return reply
 
-    def _propose(self, chunk: pb.Chunk) -> list[Draft]:
-        return self._sequences[chunk.sequence_id].drafter.propose(chunk.max_drafts) if chunk.max_drafts else []
+    def _draft(self, chunks: Sequence[tuple[pb.Chunk, _Sequence]]) -> list[list[int]]:
+        limits = [0 if sequence.error else chunk.max_drafts for chunk, sequence in chunks]
+        if not any(limits):
+            return [[]] * len(chunks)
+        orders = worth_verifying([sequence.drafters() for _, sequence in chunks], limits)
+        look_further(self._passes, orders)
+        return [drafter.drafts(length) for drafter, length in orders]
+
+    def _run(self, batch: _Batch) -> None:
+        outputs, sample = iter(batch.outputs), self._passes.backend.sample
+        states, slices = self._passes.run(batch.spans, batch.token_ids, batch.rows)
+        for logits in slices:
+            if sample:
+                _take_on_device(list(islice(outputs, len(logits))), logits, sample)
+            else:
+                for row in (logits if logits.dtype == torch.float32 else logits.float()).numpy(force=True):
+                    _take(next(outputs), row)
+        if self._passes.has_predictor:
+            follow(self._passes, batch.computed(), states)
 
     def _admit(self, admission: pb.Admission) -> None:
         tokens, length = list(admission.token_ids), admission.prompt_length
@@ -158,7 +186,9 @@ class Runner:
             )
         )
         constraint = self._constraints.start(admission.sampling, tokens[length:])
-        sequence = _Sequence(tokens, length, admission.sampling.top_logprobs, sampler, Lookup(tokens), constraint)
+        sequence = _Sequence(tokens, length, admission.sampling.top_logprobs, sampler, constraint, Lookup(tokens))
+        if self._passes.has_predictor:
+            sequence.forecast = Forecast(tokens, sequence.blocks, sampler)
         self._sequences[admission.sequence_id] = sequence
 
 

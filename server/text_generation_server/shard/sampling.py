@@ -38,25 +38,29 @@ class Sampler:
             # How often each id occurs in the whole sequence, and in its output.
             self._counts = np.stack([np.bincount(part, minlength=vocab_size) for part in ids]).astype(np.int32)
 
-    # Extreme settings overflow to infinities, which are clipped or drop out.
-    @np.errstate(over="ignore", under="ignore")
     def sample(self, logits: Floats, position: int, allowed: Mask | None = None) -> pb.Token:
-        """Chooses the token at `position`."""
+        """Chooses the token at `position`, and counts it as part of the output."""
         settings = self._settings
-        scores = self._penalize(logits, position)
-        if allowed is not None:
-            scores = np.where(allowed, scores.clip(min=-LARGEST), -np.inf)
-        if temperature := settings.temperature:
-            if self._needs_scores:
-                scores, temperature = self._filter((scores - scores.max()) / np.float32(temperature)), 1
-            token = self._draw(scores, temperature, _noise(settings.seed, position, len(scores)))
-        else:
-            token = int(scores.argmax())
+        token, scores = self.choose(logits, position, allowed)
         if self._counts is not None:
             self._counts[:, token] += 1
         if settings.logprobs == pb.LOGPROBS_NONE:
             return pb.Token(id=token)
         return report(logits if settings.logprobs == pb.LOGPROBS_RAW else scores, token, settings.top_logprobs)
+
+    # Extreme settings overflow to infinities, which are clipped or drop out.
+    @np.errstate(over="ignore", under="ignore")
+    def choose(self, logits: Floats, position: int, allowed: Mask | None = None) -> tuple[int, Floats]:
+        """The token, and the scores that it was chosen from."""
+        settings = self._settings
+        scores = self._penalize(logits, position)
+        if allowed is not None:
+            scores = np.where(allowed, scores.clip(min=-LARGEST), -np.inf)
+        if not (temperature := settings.temperature):
+            return int(scores.argmax()), scores
+        if self._needs_scores:
+            scores, temperature = self._filter((scores - scores.max()) / np.float32(temperature)), 1
+        return self._draw(scores, temperature, _noise(settings.seed, position, len(scores))), scores
 
     def _penalize(self, logits: Floats, length: int) -> Floats:
         settings = self._settings
@@ -105,6 +109,7 @@ def has_penalties(settings: pb.Sampling) -> bool:
     return settings.repetition_penalty not in (0, 1) or any(subtracted)
 
 
+@np.errstate(over="ignore", under="ignore")
 def report(scores: Floats, token: int, top: int) -> pb.Token:
     """A token's log-probability under softmax(`scores`), and the `top` likeliest tokens'."""
     best = _best(scores, top)

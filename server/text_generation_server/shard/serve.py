@@ -34,8 +34,14 @@ def serve(settings: Settings) -> None:
     rendezvous.connect(ranks, backend.device)
 
     started = time.monotonic()
-    model, quantization = load_model(settings.folder, backend, ranks, settings.quantize, _progress_log())
+    model, quantization = load_model(
+        settings.folder, backend, ranks, settings.quantize, _progress_log(), settings.speculates
+    )
     logger.info("Loaded the weights ({}) in {:.1f} s", quantization or "unquantised", time.monotonic() - started)
+    if settings.speculates and model.predictor:
+        logger.info("Drafting with the checkpoint's MTP layer, or by n-gram look-up where that promises more")
+    elif settings.speculates:
+        logger.info("Drafting by n-gram look-up, as the checkpoint has no MTP layer that Benthic can run")
     if isinstance(backend, CpuBackend):
         # The kernels have threads of their own, and two pools that spin would fight over the cores.
         torch.set_num_threads(1)

@@ -25,6 +25,8 @@ class Settings:
     cuda_graphs: tuple[int, ...] | None = None
     cuda_memory_fraction: float | None = None
     expert_parallel: bool = False
+    # The router may allow drafts.
+    speculates: bool = False
     # Where a shard on another host than the router's also listens, and what the router must present there.
     tcp_address: str | None = None
     token: str | None = field(default=None, repr=False)
