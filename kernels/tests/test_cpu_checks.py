@@ -1,8 +1,11 @@
 """The native kernels refuse what would make them read or write out of bounds."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
+from text_generation_kernels import cpu
 from text_generation_kernels.backend import Choice, Expert, Pooling, Rotation, Routing, Span, StreamGates
 from text_generation_kernels.cpu import CpuBackend
 from text_generation_kernels.layouts import Dense
@@ -111,3 +114,22 @@ def test_a_float16_cache_saturates():
     cache = CACHE.half()
     OPS.write_cache(X[:, None] * 1e6, torch.tensor([0, 1]), cache)
     assert cache.max() == torch.finfo(torch.float16).max
+
+
+@pytest.mark.parametrize(
+    ("seconds", "expected"),
+    [
+        ([0.02, 0.03, 0.03, 0.01], 3),
+        ([0.02, 0.01, 0.03, 0.03], 1),
+        ([0.02, *[0.0199] * 3], 0),
+        ([0.001, *[1e-4] * 3], 0),
+    ],
+    ids=["last", "second", "within noise", "in cache"],
+)
+def test_tuning_keeps_the_fastest_way_to_stream(monkeypatch, seconds, expected):
+    ops, chosen, taken = CpuBackend(torch.bfloat16, threads=1), [], []
+    monkeypatch.setattr(ops, "_engine", SimpleNamespace(choose_streaming=chosen.append))
+    monkeypatch.setattr(cpu, "time", SimpleNamespace(perf_counter=lambda: sum(taken)))
+    ops.tune(lambda: taken.append(seconds[chosen[-1]]))
+    assert chosen[-1] == expected
+    assert sum(taken) < 1

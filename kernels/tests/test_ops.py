@@ -49,7 +49,7 @@ def test_linear_by_head(ops):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_embed(ops, layout):
     weight, ids = layout(70, 45), torch.tensor([69, 0, 33, 33])
-    assert torch.equal(ops.embed(ids, ops.pack_matrix(weight)), weight.dequantize()[ids].to(ops.activation_dtype))
+    assert torch.equal(ops.embed(ids, ops.pack_embedding(weight)), weight.dequantize()[ids].to(ops.activation_dtype))
 
 
 def test_look_up(ops):

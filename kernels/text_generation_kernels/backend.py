@@ -144,6 +144,10 @@ class Backend(ABC):
     def pack_matrix(self, weight: Layout, bias: Tensor | None = None) -> PackedMatrix:
         """Moves a weight to the device, in the form that the kernels want. It stays compressed."""
 
+    def pack_embedding(self, weight: Layout) -> PackedMatrix:
+        """As `pack_matrix`, but `embed` can read its exact rows. It is not `Stacked`."""
+        return self.pack_matrix(weight)
+
     def pack_narrow(self, weight: Dense) -> PackedMatrix:
         """A matrix with many inputs and too few outputs to share the work by. Only `linear` takes it."""
         return self.pack_matrix(weight)
@@ -170,9 +174,13 @@ class Backend(ABC):
         """
         return None
 
+    def tune(self, decode: Callable[[], object]) -> None:
+        """May call `decode` many times, to choose among ways that differ only in speed."""
+        return
+
     @abstractmethod
     def embed(self, ids: Tensor, matrix: PackedMatrix) -> Tensor:
-        """Rows `ids` of a matrix that is not `Stacked`."""
+        """Rows `ids` of a matrix from `pack_embedding`."""
 
     def look_up(self, ids: Tensor, table: Tensor) -> Tensor:
         """Rows `ids` of an int64 `table`."""

@@ -1,6 +1,8 @@
 """The ops on the native kernels of kernels/cpu, which check every tensor that they are given."""
 
 import math
+import statistics
+import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -24,6 +26,11 @@ from text_generation_kernels.paging import Rows
 
 # With a few dozen outputs, a slice is some microseconds of work.
 _SLICE_INPUTS = 1024
+# A quicker step has its weights in cache, however they are streamed.
+_SHORTEST_TUNED_SECONDS = 0.002
+_TUNING_SECONDS = 0.5
+# Less of a gain over the first way to stream may be noise.
+_LEAST_GAIN = 1.03
 
 
 class _Matrix(NamedTuple):
@@ -83,11 +90,14 @@ class CpuBackend(Backend):
     def pack_matrix(self, weight: Layout, bias: Tensor | None = None) -> _Matrix:
         return _Matrix(self._pack_parts(weight.to(self.device), bias), *weight.shape)
 
+    def pack_embedding(self, weight: Layout) -> _Matrix:
+        return _Matrix(self._pack_parts(weight.to(self.device), None, is_embedding=True), *weight.shape)
+
     def pack_narrow(self, weight: Dense) -> _Sliced:
         slices = weight.values.split(_SLICE_INPUTS, dim=1)
         return _Sliced([self.pack_matrix(Dense(values)).whole for values in slices], weight.shape[0])
 
-    def _pack_parts(self, weight: Layout, bias: Tensor | None) -> list[_native.Matrix]:
+    def _pack_parts(self, weight: Layout, bias: Tensor | None, is_embedding: bool = False) -> list[_native.Matrix]:
         if isinstance(weight, Stacked):
             sizes = [part.shape[0] for part in weight.parts]
             biases = [None] * len(sizes) if bias is None else bias.split(sizes)
@@ -104,6 +114,7 @@ class CpuBackend(Backend):
             scales=weight.scales.by_row(),
             factors=None if weight.factors is None else weight.factors.values[0].tolist(),
             zeros=None if zeros is None else zeros.values[zeros.rows],
+            is_embedding=is_embedding,
             bias=offsets,
         )
         return [packed]
@@ -131,6 +142,24 @@ class CpuBackend(Backend):
 
     def record(self, run: Callable[[], object]) -> Callable[[_native.Spans], None]:
         return recording.record(self._engine, run)
+
+    def tune(self, decode: Callable[[], object]) -> None:
+        """Chooses how weights are prefetched. The ways take turns, since a shared machine's speed drifts."""
+
+        def seconds(streaming: int) -> float:
+            self._engine.choose_streaming(streaming)
+            start = time.perf_counter()
+            decode()
+            return time.perf_counter() - start
+
+        if any(seconds(0) < _SHORTEST_TUNED_SECONDS for _ in range(2)):
+            return
+        ways, deadline = range(_native.Engine.STREAMINGS), time.perf_counter() + _TUNING_SECONDS
+        rounds: list[list[float]] = []
+        while len(rounds) < 3 or time.perf_counter() < deadline:
+            rounds.append([seconds(way) for way in ways])
+        gains = [statistics.median(times[0] / times[way] for times in rounds) for way in ways]
+        self._engine.choose_streaming(gains.index(max(gains)) if max(gains) > _LEAST_GAIN else 0)
 
     def embed(self, ids: Tensor, matrix: _Matrix) -> Tensor:
         out = _floats(ids.shape[0], matrix.inputs)

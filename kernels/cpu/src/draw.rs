@@ -1,5 +1,4 @@
-//! Drawing a token. As a dozen numpy calls, from caches that the weights have just flushed, it
-//! took a twentieth of a small model's step.
+//! Drawing a token. In numpy it is a dozen calls, each from caches that the weights have just flushed.
 
 use std::iter::zip;
 

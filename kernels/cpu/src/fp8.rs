@@ -1,36 +1,25 @@
 //! FP8 codes, as packed matrices hold them.
 //!
 //! Packing multiplies each block of a row by a power of two, which loses nothing, so that its
-//! largest code has the highest exponent. One fixed table then turns any block into int8 with the
-//! top four binades exact and the rest within half a step. To leave room for that, the codes for
-//! NaN and infinity are ordinary numbers here.
+//! largest code has the highest exponent. It can then be rounded to int8 with the top four binades
+//! exact and the rest within half a step. To leave room for that, the codes for NaN and infinity are
+//! ordinary numbers here.
+
+use crate::math::ROUNDING_OFFSET;
 
 pub struct Fp8 {
     mantissa_bits: u32,
     first_not_finite: u8,
-    /// Each unsigned code's [`Fp8::steps`], to the nearest with ties to even. The lower 64 are zero.
-    pub magnitudes: [u8; 128],
 }
 
-pub static E4M3: Fp8 = Fp8::new(3, 0x7f);
-pub static E5M2: Fp8 = Fp8::new(2, 0x7c);
+pub static E4M3: Fp8 = Fp8 { mantissa_bits: 3, first_not_finite: 0x7f };
+pub static E5M2: Fp8 = Fp8 { mantissa_bits: 2, first_not_finite: 0x7c };
 
 const fn power_of_two(exponent: i32) -> f32 {
     f32::from_bits(((127 + exponent) as u32) << 23)
 }
 
 impl Fp8 {
-    const fn new(mantissa_bits: u32, first_not_finite: u8) -> Self {
-        let mut format = Self { mantissa_bits, first_not_finite, magnitudes: [0; 128] };
-        let mut code = 0;
-        while code < 128 {
-            // Adding 2^23 pushes the fraction out of the mantissa.
-            format.magnitudes[code] = (format.steps(code as u8) + power_of_two(23)).to_bits() as u8;
-            code += 1;
-        }
-        format
-    }
-
     const fn top_exponent(&self) -> i32 {
         0x7f >> self.mantissa_bits
     }
@@ -42,6 +31,12 @@ impl Fp8 {
         let shift = 23 - self.mantissa_bits;
         let bits = ((code as i8 as i32) << shift) as u32 & (1 << 31 | 0x7f << shift);
         f32::from_bits(bits) * power_of_two(127 + 6 - self.top_exponent())
+    }
+
+    /// [`Fp8::steps`] as a signed byte, to the nearest with ties to even.
+    #[inline(always)]
+    pub fn round(&self, code: u8) -> u8 {
+        (self.steps(code) + ROUNDING_OFFSET).to_bits() as u8
     }
 
     /// Raises `codes` until the largest is in the top binade, and returns what a step is then worth.
@@ -89,7 +84,6 @@ mod tests {
     #[test]
     fn normalizing_is_exact_for_every_pair_of_codes() {
         for format in [&E4M3, &E5M2] {
-            assert_eq!(format.magnitudes[..64], [0; 64]);
             let finite = || (0..=u8::MAX).filter(|code| code & 0x7f < format.first_not_finite);
             for pair in finite().flat_map(|a| finite().map(move |b| [a, b])) {
                 let mut codes = pair;
@@ -97,6 +91,7 @@ mod tests {
                 assert_eq!(codes.map(|code| format.steps(code) * step), pair.map(|code| value(format, code)));
                 let largest = format.steps(codes[0]).abs().max(format.steps(codes[1]).abs());
                 assert!(largest == 0.0 || (64.0..=120.0).contains(&largest));
+                assert_eq!(f32::from(format.round(codes[0]) as i8), format.steps(codes[0]).round_ties_even());
             }
         }
     }

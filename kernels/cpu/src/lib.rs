@@ -28,7 +28,10 @@ mod rotary;
 mod routing;
 mod scratch;
 mod streams;
+mod stripes;
 mod views;
+
+use std::sync::atomic::AtomicUsize;
 
 pub use attention::Span;
 pub use compress::Pooling;
@@ -57,10 +60,12 @@ pub struct Engine {
     isa: Isa,
     pool: pool::Pool,
     precision: Precision,
+    /// An index into [`lookahead::Streaming::CHOICES`].
+    streaming: AtomicUsize,
 }
 
 impl Engine {
     pub fn new(isa: Isa, threads: usize, precision: Precision) -> Self {
-        Self { isa, pool: pool::Pool::new(threads), precision }
+        Self { isa, pool: pool::Pool::new(threads), precision, streaming: AtomicUsize::new(0) }
     }
 }

@@ -1,27 +1,81 @@
 //! Prefetching a few lines at a time. A burst overflows the queue for them, and stalls the
 //! arithmetic that it should hide behind.
 
-use crate::isa::{CACHE_LINE, Simd};
+use std::sync::atomic::Ordering::Relaxed;
 
-/// Memory that will be read soon. It is never dereferenced here, so any address will do.
-#[derive(Default)]
-pub struct Lookahead {
+use crate::Engine;
+use crate::isa::{CACHE_LINE, Cache, Simd};
+use crate::stripes::Extent;
+
+/// A way to prefetch weights.
+#[derive(Clone, Copy)]
+pub struct Streaming {
+    pub into: Cache,
+    /// How far ahead of the reading in each stripe, in bytes. Zero leaves it to the hardware.
+    pub distance: usize,
+}
+
+impl Streaming {
+    /// Best where arithmetic is the limit, and pauses the reading.
+    pub const EAGER: Self = Self { into: Cache::L1, distance: 3 << 10 };
+
+    /// Where memory is the limit, CPUs differ: the last suits Zen 5, and costs Zen 4 a sixth.
+    pub const CHOICES: [Self; 4] = [
+        Self { into: Cache::L1, distance: 0 },
+        Self { into: Cache::L1, distance: 512 },
+        Self { into: Cache::L2, distance: 1 << 10 },
+        Self::EAGER,
+    ];
+}
+
+impl Engine {
+    /// The ways to stream weights for a few rows. They change no result, only its speed.
+    pub const STREAMINGS: usize = Streaming::CHOICES.len();
+
+    pub fn choose_streaming(&self, index: usize) {
+        assert!(index < Self::STREAMINGS, "there is no such way to stream");
+        self.streaming.store(index, Relaxed);
+    }
+
+    pub(crate) fn streaming(&self) -> Streaming {
+        Streaming::CHOICES[self.streaming.load(Relaxed)]
+    }
+}
+
+/// Memory that will be read soon, in `RUNS` places. Until it is spread, it takes one step.
+pub struct Lookahead<const RUNS: usize = 1> {
+    into: Cache,
     next: *const u8,
+    stride: usize,
     lines_left: usize,
     lines_per_step: usize,
 }
 
 impl Lookahead {
-    /// The first step covers it all, unless it is spread.
     #[inline(always)]
-    pub fn new(start: *const u8, bytes: usize) -> Self {
+    pub fn new(into: Cache, start: *const u8, bytes: usize) -> Self {
+        Self::striped(into, Extent { start, bytes, stride: 0 })
+    }
+}
+
+impl<const RUNS: usize> Default for Lookahead<RUNS> {
+    #[inline(always)]
+    fn default() -> Self {
+        Self::striped(Cache::L2, Extent { start: std::ptr::null(), bytes: 0, stride: 0 })
+    }
+}
+
+impl<const RUNS: usize> Lookahead<RUNS> {
+    /// Nothing is dereferenced, so any address will do.
+    #[inline(always)]
+    pub fn striped(into: Cache, Extent { start, bytes, stride }: Extent) -> Self {
         let lines = bytes.div_ceil(CACHE_LINE);
-        Self { next: start, lines_left: lines, lines_per_step: lines }
+        Self { into, next: start, stride, lines_left: lines, lines_per_step: lines }
     }
 
     #[inline(always)]
     pub fn spread(&mut self, steps: usize) {
-        self.lines_per_step = self.lines_left.div_ceil(steps);
+        self.lines_per_step = self.lines_left.div_ceil(steps.max(1));
     }
 
     #[inline(always)]
@@ -29,7 +83,9 @@ impl Lookahead {
         let lines = self.lines_per_step.min(self.lines_left);
         self.lines_left -= lines;
         for _ in 0..lines {
-            simd.prefetch(self.next);
+            for run in 0..RUNS {
+                simd.prefetch(self.next.wrapping_add(run * self.stride), self.into);
+            }
             self.next = self.next.wrapping_add(CACHE_LINE);
         }
     }

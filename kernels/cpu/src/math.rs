@@ -47,6 +47,12 @@ pub fn softmax(values: &mut [f32]) {
     values.iter_mut().for_each(|value| *value /= total);
 }
 
+/// For scaling a block of numbers, which may be all but zero, or hold a NaN.
+#[inline(always)]
+pub fn reciprocal_or_zero(x: f32) -> f32 {
+    if x.is_normal() { 1.0 / x } else { 0.0 }
+}
+
 #[inline(always)]
 pub fn sigmoid(x: f32) -> f32 {
     let small = exp(-x.abs());

@@ -1,13 +1,19 @@
 //! The fastest that this machine streams memory and multiplies, for benchmarks to compare with.
 
 use std::hint::black_box;
+use std::ops::Range;
 use std::time::Instant;
 
 use crate::Engine;
-use crate::arena::Buffer;
 use crate::isa::{LANES, Quads, Simd, dispatch};
+use crate::lookahead::{Lookahead, Streaming};
+use crate::stripes::{Extent, STRIPES, Striped};
 
 const ROUNDS: usize = 1 << 21;
+const PARTS: usize = 1 << 22;
+
+/// As much as a block of bytes has in a stripe.
+type Part = [[f32; LANES]; 4];
 
 /// Each per second, on all of the engine's threads.
 pub struct Peaks {
@@ -20,10 +26,18 @@ impl Engine {
     /// Takes about a second, and a gigabyte.
     pub fn measure_peaks(&self) -> Peaks {
         // All different, since a hypervisor may merge equal pages into one that stays in cache.
-        let memory = Buffer::collect((0..1 << 24).map(|index| [index as f32; LANES]));
-        let share = memory.len() / self.pool.threads();
+        let mut memory = Striped::<Part>::zeroed(PARTS);
+        for (index, mut block) in memory.chunks_mut(STRIPES).enumerate() {
+            (0..STRIPES).for_each(|part| *block.item(part) = [[(index * STRIPES + part) as f32; LANES]; 4]);
+        }
+        let share = PARTS / STRIPES / self.pool.threads();
+        let streams = Streaming::CHOICES.map(|streaming| {
+            self.rate(|thread| {
+                dispatch!(self.isa, |simd| stream(simd, streaming, &memory, thread * share..(thread + 1) * share))
+            })
+        });
         Peaks {
-            bytes: self.rate(|thread| dispatch!(self.isa, |simd| stream(simd, &memory[thread * share..][..share]))),
+            bytes: streams.into_iter().fold(0.0, f64::max),
             float_multiply_adds: self.rate(|_| dispatch!(self.isa, |simd| multiply_floats(simd))),
             int8_multiply_adds: self.rate(|_| dispatch!(self.isa, |simd| multiply_codes(simd))),
         }
@@ -41,14 +55,22 @@ impl Engine {
 }
 
 #[inline(always)]
-fn stream<S: Simd>(simd: S, vectors: &[[f32; LANES]]) -> usize {
-    let mut sum = simd.splat(0.0);
-    for vector in vectors {
-        simd.prefetch(vector.as_ptr().cast::<u8>().wrapping_add(8192));
-        sum = simd.mul_add(simd.load(vector), simd.splat(0.5), sum);
+fn stream<S: Simd>(simd: S, streaming: Streaming, memory: &Striped<Part>, blocks: Range<usize>) -> usize {
+    let mut sums = [simd.splat(0.0); STRIPES];
+    for first in blocks.clone().map(|block| block * STRIPES) {
+        if streaming.distance > 0 {
+            let extent = memory.extent(first..first + STRIPES);
+            let ahead = Extent { start: extent.start.wrapping_add(streaming.distance), ..extent };
+            Lookahead::<STRIPES>::striped(streaming.into, ahead).advance(simd);
+        }
+        for (sum, stripe) in sums.iter_mut().zip(memory.from(first)) {
+            for vector in &stripe[0] {
+                *sum = simd.mul_add(simd.load(vector), simd.splat(0.5), *sum);
+            }
+        }
     }
-    black_box(sum);
-    size_of_val(vectors)
+    black_box(sums.to_vec());
+    blocks.len() * STRIPES * size_of::<Part>()
 }
 
 #[inline(always)]
@@ -70,7 +92,7 @@ fn multiply_codes<S: Simd>(simd: S) -> usize {
     for round in 0..ROUNDS {
         for (sums, x) in sums[..S::TILE_ROWS].iter_mut().zip(x[round % 16]) {
             for (sum, codes) in sums.iter_mut().zip(&codes) {
-                *sum = simd.dot(*sum, simd.load_codes(codes), x);
+                *sum = simd.dot(*sum, codes, x);
             }
         }
     }

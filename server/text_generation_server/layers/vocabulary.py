@@ -14,10 +14,10 @@ class Vocabulary:
             # A tied matrix is saved under either name, or both.
             names = [name for name in (embedding, head) if build.stored.tensors.has_layer(name)] or [embedding]
             embedding, head = names[0], names[-1]
-        pack, shape = build.backend.pack_matrix, (size, hidden)
-        self._embedding = self._head = pack(build.stored.get_weights_col(embedding, shape, self._share))
+        ops, shape = build.backend, (size, hidden)
+        self._embedding = self._head = ops.pack_embedding(build.stored.get_weights_col(embedding, shape, self._share))
         if (head, build.head) != (embedding, build.stored):
-            self._head = pack(build.head.get_weights_col(head, shape, self._share))
+            self._head = ops.pack_matrix(build.head.get_weights_col(head, shape, self._share))
 
     def embed(self, ids: Tensor) -> Tensor:
         if self._ranks.size == 1:

@@ -29,8 +29,9 @@ class Sampler:
         draw: HostDraw | None = None,
     ) -> None:
         self._settings, self._draw = settings, draw or draw_in_numpy
+        self._filters = _filters(settings)
         # Otherwise the draw divides by the temperature itself, in fewer passes.
-        self._needs_scores = settings.logprobs == pb.LOGPROBS_PROCESSED or any(_filters(settings))
+        self._needs_scores = settings.logprobs == pb.LOGPROBS_PROCESSED or any(self._filters)
         self._bias = np.array(list(settings.logit_bias), np.intp), np.array(list(settings.logit_bias.values()))
         self._counts = None
         if has_penalties(settings):
@@ -80,8 +81,8 @@ class Sampler:
 
     def _filter(self, scores: Floats) -> Floats:
         """Sets the scores that a filter removes to -inf. The best one is 0 on the way in, and on the way out."""
-        top_k, top_p, typical_p, min_p = filters = _filters(self._settings)
-        if not any(filters):
+        top_k, top_p, typical_p, min_p = self._filters
+        if not any(self._filters):
             return scores
         ids = _best(scores, top_k or len(scores))
         if top_p:

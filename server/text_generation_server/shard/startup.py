@@ -8,7 +8,7 @@ import time
 import torch
 from loguru import logger
 
-from text_generation_kernels.backend import Backend
+from text_generation_kernels.backend import Backend, Span
 from text_generation_server.errors import StartupError
 from text_generation_server.models.model import Model
 from text_generation_server.ranks import Ranks
@@ -44,6 +44,7 @@ def start_passes(model: Model, backend: Backend, ranks: Ranks, settings: Setting
     passes = Passes(model, backend, cache.allocate(model, backend, *blocks))
     if ranks.size == 1:
         passes.record_decoding()
+        backend.tune(lambda: list(passes.logits([Span(0, 1, [0])], [0], [0])))
     return passes, blocks
 
 

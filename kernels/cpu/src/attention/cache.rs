@@ -6,16 +6,14 @@ use std::ops::Range;
 use ndarray::{ArrayView3, ArrayView4, ArrayViewMut4, Axis};
 
 use crate::element::widen;
-use crate::isa::{LANES, Simd, dispatch};
+use crate::isa::{Cache, LANES, Simd, dispatch};
 use crate::lookahead::Lookahead;
 use crate::scratch::Scratch;
 use crate::views::{slice, slice_mut};
 use crate::{Element, Engine};
 
 pub const TILE_KEYS: usize = 32;
-pub const KEYS_PER_PREFETCH: usize = 4;
-/// The steps that a [`Lookahead`] takes in one pass over a tile.
-pub const STEPS_PER_PASS: usize = TILE_KEYS / KEYS_PER_PREFETCH;
+pub const STEPS_PER_LOAD: usize = 8;
 
 pub type Vector = [f32; LANES];
 
@@ -61,37 +59,17 @@ impl<'a, E: Element> Paged<'a, E> {
         Self { keys: keys.index_axis_move(Axis(1), head), values: values.index_axis_move(Axis(1), head), blocks }
     }
 
-    /// As in absorbed latent attention.
-    fn values_are_in_keys(&self) -> bool {
-        (self.values.as_ptr(), self.values.strides()) == (self.keys.as_ptr(), self.keys.strides())
-            && self.values.dim().2 <= self.keys.dim().2
-    }
-
-    /// Widens the rows of `cache` at `positions` into `tile`.
     #[inline(always)]
-    fn read<S: Simd>(
-        &self,
-        simd: S,
-        cache: &ArrayView3<E>,
-        positions: &Range<usize>,
-        tile: &mut [Vector],
-        lookahead: &mut Lookahead,
-    ) {
-        let (_, block_size, width) = cache.dim();
-        let (vectors, mut position) = (width.div_ceil(LANES), positions.start);
+    fn rows(&self, cache: &ArrayView3<'a, E>, positions: &Range<usize>, mut rows: &mut [&'a [E]]) {
+        let (block_size, mut position) = (cache.dim().1, positions.start);
         while position < positions.end {
-            let (index, offset) = (position / block_size, position % block_size);
-            let rows = (block_size - offset).min(positions.end - position);
-            let page = cache.index_axis(Axis(0), self.blocks[index]);
-            let first = (position - positions.start) * vectors;
-            let tile = tile[first..first + rows * vectors].chunks_exact_mut(vectors);
-            for (index, (row, to)) in zip(page.outer_iter().skip(offset), tile).enumerate() {
-                if index % KEYS_PER_PREFETCH == 0 {
-                    lookahead.advance(simd);
-                }
-                widen(simd, slice(row), to);
+            let offset = position % block_size;
+            let page = cache.index_axis_move(Axis(0), self.blocks[position / block_size]);
+            let count = (block_size - offset).min(positions.end - position);
+            for (index, row) in zip(offset.., rows.split_off_mut(..count).expect("the positions fit in a tile")) {
+                *row = slice(page.index_axis_move(Axis(0), index));
             }
-            position += rows;
+            position += count;
         }
     }
 
@@ -104,16 +82,71 @@ impl<'a, E: Element> Paged<'a, E> {
         self.blocks
             .get(position / block_size)
             .and_then(|&block| cache.get_ptr((block, offset, 0)))
-            .map_or_else(Lookahead::default, |start| Lookahead::new(start.cast(), rows * width * size_of::<E>()))
+            .map_or_else(Lookahead::default, |start| {
+                Lookahead::new(Cache::L2, start.cast(), rows * width * size_of::<E>())
+            })
+    }
+}
+
+impl<'a, E: Element> Context<'a, E> {
+    /// Of a key and of a value.
+    pub fn widths(&self) -> [usize; 2] {
+        match self {
+            Self::Paged(paged) => [paged.keys.dim().2, paged.values.dim().2],
+            Self::Listed { rows, value_width } => [rows[0].len(), *value_width],
+        }
+    }
+
+    /// As in absorbed latent attention.
+    pub fn values_are_in_keys(&self) -> bool {
+        let Self::Paged(Paged { keys, values, .. }) = self else { return true };
+        (values.as_ptr(), values.strides()) == (keys.as_ptr(), keys.strides()) && values.dim().2 <= keys.dim().2
+    }
+
+    /// The keys and the values of a tile, where they are cached. The first ones fill up a short tile.
+    #[inline(always)]
+    pub fn rows(&self, positions: &Range<usize>) -> [[&'a [E]; TILE_KEYS]; 2] {
+        let [mut keys, mut values] = [[&[][..]; TILE_KEYS]; 2];
+        match self {
+            Self::Paged(paged) => {
+                paged.rows(&paged.keys, positions, &mut keys);
+                paged.rows(&paged.values, positions, &mut values);
+            }
+            Self::Listed { rows, value_width } => {
+                for ((key, value), row) in zip(&mut keys, &mut values).zip(&rows[positions.clone()]) {
+                    (*key, *value) = (row, &row[..*value_width]);
+                }
+            }
+        }
+        for index in positions.len()..TILE_KEYS {
+            (keys[index], values[index]) = (keys[0], values[0]);
+        }
+        [keys, values]
+    }
+
+    /// The keys and the values of the tile at `position`, unless they are listed.
+    #[inline(always)]
+    pub fn upcoming(&self, position: usize) -> [Lookahead; 2] {
+        let Self::Paged(paged) = self else { return Default::default() };
+        let values = (!self.values_are_in_keys()).then(|| paged.tile_at(&paged.values, position));
+        [paged.tile_at(&paged.keys, position), values.unwrap_or_default()]
+    }
+
+    /// Listed rows lie apart, so each is prefetched as the one at `position`, a tile before it, is read.
+    #[inline(always)]
+    pub fn prefetch_listed<S: Simd>(&self, simd: S, position: usize) {
+        if let Self::Listed { rows, .. } = self
+            && let Some(&next) = rows.get(position + TILE_KEYS)
+        {
+            Lookahead::new(Cache::L2, next.as_ptr().cast(), size_of_val(next)).advance(simd);
+        }
     }
 }
 
 /// Up to [`TILE_KEYS`] keys and values as `f32`, each row padded with zeros to whole vectors.
 /// Rows past the last one loaded hold leftovers, which must not reach a result.
 pub struct KeyTile<'a, 'c, E> {
-    context: &'a Context<'c, E>,
-    key_width: usize,
-    value_width: usize,
+    pub context: &'a Context<'c, E>,
     keys: &'a mut [Vector],
     /// Empty when the values are in the keys.
     values: &'a mut [Vector],
@@ -121,32 +154,12 @@ pub struct KeyTile<'a, 'c, E> {
 
 impl<'a, 'c, E: Element> KeyTile<'a, 'c, E> {
     pub fn new(context: &'a Context<'c, E>, [keys, values]: [&'a mut Scratch; 2]) -> Self {
-        let (key_width, value_width, values_are_in_keys) = match context {
-            Context::Paged(paged) => (paged.keys.dim().2, paged.values.dim().2, paged.values_are_in_keys()),
-            Context::Listed { rows, value_width } => (rows[0].len(), *value_width, true),
-        };
-        let vectors = |width: usize| TILE_KEYS * width.div_ceil(LANES);
-        let values = values.slice(if values_are_in_keys { 0 } else { vectors(value_width) });
-        Self { context, key_width, value_width, keys: keys.slice(vectors(key_width)), values }
+        let [key_vectors, value_vectors] = context.widths().map(|width| TILE_KEYS * width.div_ceil(LANES));
+        let values = values.slice(if context.values_are_in_keys() { 0 } else { value_vectors });
+        Self { context, keys: keys.slice(key_vectors), values }
     }
 
-    pub fn key_width(&self) -> usize {
-        self.key_width
-    }
-
-    pub fn value_width(&self) -> usize {
-        self.value_width
-    }
-
-    /// The keys and the values of the tile at `position`. Listed rows lie apart, so `load` fetches those.
-    #[inline(always)]
-    pub fn upcoming(&self, position: usize) -> [Lookahead; 2] {
-        let Context::Paged(paged) = self.context else { return Default::default() };
-        let values = if self.values.is_empty() { Lookahead::default() } else { paged.tile_at(&paged.values, position) };
-        [paged.tile_at(&paged.keys, position), values]
-    }
-
-    /// Returns the keys and the values. It is one pass for each of `upcoming`.
+    /// Returns the keys and the values. It takes [`STEPS_PER_LOAD`] steps of each of `upcoming`.
     #[inline(always)]
     pub fn load<S: Simd>(
         &mut self,
@@ -154,21 +167,17 @@ impl<'a, 'c, E: Element> KeyTile<'a, 'c, E> {
         positions: &Range<usize>,
         upcoming: &mut [Lookahead; 2],
     ) -> (&[Vector], &[Vector]) {
-        match self.context {
-            Context::Paged(paged) => {
-                paged.read(simd, &paged.keys, positions, self.keys, &mut upcoming[0]);
-                if !self.values.is_empty() {
-                    paged.read(simd, &paged.values, positions, self.values, &mut upcoming[1]);
-                }
+        let [keys, values] = self.context.rows(positions);
+        let (key_vectors, value_vectors) = (self.keys.len() / TILE_KEYS, self.values.len() / TILE_KEYS);
+        for index in 0..positions.len() {
+            self.context.prefetch_listed(simd, positions.start + index);
+            if index % (TILE_KEYS / STEPS_PER_LOAD) == 0 {
+                upcoming[0].advance(simd);
+                upcoming[1].advance(simd);
             }
-            Context::Listed { rows, .. } => {
-                for (position, to) in zip(positions.clone(), self.keys.chunks_exact_mut(self.key_width.div_ceil(LANES)))
-                {
-                    if let Some(&next) = rows.get(position + TILE_KEYS) {
-                        Lookahead::new(next.as_ptr().cast(), size_of_val(next)).advance(simd);
-                    }
-                    widen(simd, rows[position], to);
-                }
+            widen(simd, keys[index], &mut self.keys[index * key_vectors..]);
+            if value_vectors > 0 {
+                widen(simd, values[index], &mut self.values[index * value_vectors..]);
             }
         }
         (self.keys, if self.values.is_empty() { self.keys } else { self.values })

@@ -4,6 +4,7 @@
 //! for all of them. Keys are taken a tile at a time with a running softmax.
 
 mod cache;
+mod latent;
 mod narrow;
 mod select;
 mod sparse;
@@ -21,7 +22,7 @@ use crate::math::exp;
 use crate::pieces::{Job, cut};
 use crate::scratch::Scratch;
 use crate::views::{slice, slice_mut};
-use crate::{Element, Engine};
+use crate::{Element, Engine, Precision};
 
 /// The most query rows, tokens times heads, in a task.
 const TASK_ROWS: usize = 8 * LANES;
@@ -127,11 +128,18 @@ impl Engine {
 
     fn attend<E: Element>(&self, queries: &Queries, context: &Context<E>, positions: Range<usize>) -> Partial {
         SCRATCH.with_borrow_mut(|[keys, values, first, second]| {
-            let tile = KeyTile::new(context, [keys, values]);
-            dispatch!(self.isa, |simd| match queries.rows() {
-                ..=narrow::MOST_ROWS => narrow::attend(simd, queries, tile, positions, [first, second]),
-                rows if rows <= LANES => wide::attend::<_, E, 1>(simd, queries, tile, positions, [first, second]),
-                _ => wide::attend::<_, E, 2>(simd, queries, tile, positions, [first, second]),
+            if narrow::suits(queries, context) {
+                return dispatch!(self.isa, |simd| narrow::attend(simd, queries, context, positions, [first, second]));
+            }
+            dispatch!(self.isa, |simd| {
+                if self.precision == Precision::Rounded && latent::suits(simd, queries, context) {
+                    return latent::attend(simd, queries, context, positions, [keys, values, first, second]);
+                }
+                let tile = KeyTile::new(context, [keys, values]);
+                match queries.rows() {
+                    ..=LANES => wide::attend::<_, E, 1>(simd, queries, tile, positions, [first, second]),
+                    _ => wide::attend::<_, E, 2>(simd, queries, tile, positions, [first, second]),
+                }
             })
         })
     }

@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use ndarray::Array2;
 
-use super::cache::{KeyTile, STEPS_PER_PASS, TILE_KEYS, Vector};
+use super::cache::{KeyTile, STEPS_PER_LOAD, TILE_KEYS, Vector};
 use super::{Partial, Queries, cut, visible_part};
 use crate::Element;
 use crate::isa::{LANES, Simd};
@@ -17,7 +17,7 @@ use crate::views::slice_mut;
 
 /// The running softmax of `V` vectors of query rows.
 #[derive(Clone)]
-struct Softmax<const V: usize> {
+pub struct Softmax<const V: usize> {
     /// The first position that each row sees, and the one after its last.
     visible: [[[u32; LANES]; V]; 2],
     largest: [Vector; V],
@@ -48,18 +48,14 @@ fn attend_by<S: Simd, E: Element, const V: usize, const R: usize>(
     positions: Range<usize>,
     [query_scratch, sum_scratch]: [&mut Scratch; 2],
 ) -> Partial {
-    let (rows, key_width, value_width) = (queries.rows(), tile.key_width(), tile.value_width());
+    let (rows, [key_width, value_width]) = (queries.rows(), tile.context.widths());
     let (bands, padded_width) = (rows.div_ceil(V * LANES), value_width.next_multiple_of(R));
-    let place = |row: usize| (row / (V * LANES), row / LANES % V, row % LANES);
-    let start = Softmax { visible: [[[0; LANES]; V]; 2], largest: [[f32::MIN; LANES]; V], total: [[0.0; LANES]; V] };
-    let mut softmaxes = vec![start; bands];
+    let mut softmaxes = Softmax::of_bands(queries);
     let transposed = query_scratch.slice::<[Vector; V]>(bands * key_width);
     transposed.fill([[0.0; LANES]; V]);
     for row in 0..rows {
-        let ((band, vector, lane), (values, visible)) = (place(row), queries.row(row));
-        softmaxes[band].visible[0][vector][lane] = visible.start as u32;
-        softmaxes[band].visible[1][vector][lane] = visible.end as u32;
-        for (column, value) in zip(&mut transposed[band * key_width..], values) {
+        let (band, vector, lane) = place::<V>(row);
+        for (column, value) in zip(&mut transposed[band * key_width..], queries.row(row).0) {
             column[vector][lane] = value * queries.scale;
         }
     }
@@ -68,8 +64,8 @@ fn attend_by<S: Simd, E: Element, const V: usize, const R: usize>(
 
     let mut scores = [[[0.0; LANES]; V]; TILE_KEYS];
     for positions in cut(positions, TILE_KEYS) {
-        let mut upcoming = tile.upcoming(positions.end);
-        upcoming.iter_mut().for_each(|lookahead| lookahead.spread(STEPS_PER_PASS + bands * padded_width / R));
+        let mut upcoming = tile.context.upcoming(positions.end);
+        upcoming.iter_mut().for_each(|lookahead| lookahead.spread(STEPS_PER_LOAD + bands * padded_width / R));
         let (keys, values) = tile.load(simd, &positions, &mut upcoming);
         let bands = zip(transposed.chunks(key_width), weighted.chunks_mut(padded_width));
         for (band, (softmax, (transposed, weighted))) in zip(&mut softmaxes, bands).enumerate() {
@@ -82,11 +78,27 @@ fn attend_by<S: Simd, E: Element, const V: usize, const R: usize>(
             }
         }
     }
+    partial(&softmaxes, weighted, rows, value_width)
+}
 
+/// A row's band, vector and lane.
+#[inline(always)]
+fn place<const V: usize>(row: usize) -> (usize, usize, usize) {
+    (row / (V * LANES), row / LANES % V, row % LANES)
+}
+
+/// `weighted` has each band's columns in turn.
+pub fn partial<const V: usize>(
+    softmaxes: &[Softmax<V>],
+    weighted: &[[Vector; V]],
+    rows: usize,
+    value_width: usize,
+) -> Partial {
+    let padded_width = weighted.len() / softmaxes.len();
     let mut partial =
         Partial { largest: vec![0.0; rows], total: vec![0.0; rows], weighted: Array2::zeros((rows, value_width)) };
     for (row, out) in partial.weighted.rows_mut().into_iter().enumerate() {
-        let (band, vector, lane) = place(row);
+        let (band, vector, lane) = place::<V>(row);
         partial.largest[row] = softmaxes[band].largest[vector][lane];
         partial.total[row] = softmaxes[band].total[vector][lane];
         for (out, column) in zip(slice_mut(out), &weighted[band * padded_width..]) {
@@ -120,10 +132,21 @@ pub fn score<S: Simd, const V: usize, const R: usize>(
 }
 
 impl<const V: usize> Softmax<V> {
+    pub fn of_bands(queries: &Queries) -> Vec<Self> {
+        let start = Self { visible: [[[0; LANES]; V]; 2], largest: [[f32::MIN; LANES]; V], total: [[0.0; LANES]; V] };
+        let mut softmaxes = vec![start; queries.rows().div_ceil(V * LANES)];
+        for row in 0..queries.rows() {
+            let ((band, vector, lane), visible) = (place::<V>(row), queries.row(row).1);
+            softmaxes[band].visible[0][vector][lane] = visible.start as u32;
+            softmaxes[band].visible[1][vector][lane] = visible.end as u32;
+        }
+        softmaxes
+    }
+
     /// Turns the scores of the keys from `position` on into weights, and returns the factor by
     /// which all earlier weights shrink.
     #[inline(always)]
-    fn absorb(&mut self, scores: &mut [[Vector; V]], position: u32) -> [Vector; V] {
+    pub fn absorb(&mut self, scores: &mut [[Vector; V]], position: u32) -> [Vector; V] {
         let mut decay = self.largest;
         let largest = self.largest.as_flattened_mut();
         let (first, end) = (self.visible[0].as_flattened(), self.visible[1].as_flattened());

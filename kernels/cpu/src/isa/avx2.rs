@@ -5,7 +5,7 @@ use std::arch::x86_64::*;
 use bytemuck::must_cast as cast;
 use half::{bf16, f16};
 
-use super::{LANES, Quads, Simd, intrinsics};
+use super::{Cache, LANES, Pair, Quads, Simd, intrinsics};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Avx2(());
@@ -41,10 +41,10 @@ macro_rules! halves {
 
 impl Simd for Avx2 {
     const TILE_ROWS: usize = 2;
+    const HAS_FAST_PAIRS: bool = true;
 
     type Floats = [__m256; 2];
     type Ints = [__m256i; 2];
-    type Codes = [__m256i; 2];
 
     #[inline(always)]
     fn vectorize<R>(self, body: impl FnOnce() -> R) -> R {
@@ -60,11 +60,6 @@ impl Simd for Avx2 {
     #[inline(always)]
     fn to_array(self, a: Self::Floats) -> [f32; LANES] {
         cast(a)
-    }
-
-    #[inline(always)]
-    fn load_codes(self, codes: &Quads) -> Self::Codes {
-        cast(*codes)
     }
 
     intrinsics! {
@@ -120,38 +115,29 @@ impl Simd for Avx2 {
             halves!(|h| _mm256_cvtepi32_ps(a[h]))
         }
 
-        fn fp8_to_int8(self, codes: &Quads, magnitudes: &[u8; 128]) -> Quads {
-            // `vpshufb` looks up 16 entries, and gives zero for a negative index. So each row of the
-            // table is looked up as what it adds to the row before, and the results are summed.
-            let (codes, rows): ([__m256i; 2], [__m128i; 8]) = (cast(*codes), cast(*magnitudes));
-            cast(halves!(|h| {
-                let unsigned = _mm256_and_si256(codes[h], _mm256_set1_epi8(0x7f));
-                let mut sum = _mm256_setzero_si256();
-                for row in 4..8 {
-                    let steps = _mm256_broadcastsi128_si256(_mm_sub_epi8(rows[row], rows[row - 1]));
-                    let index = _mm256_sub_epi8(unsigned, _mm256_set1_epi8(16 * row as i8));
-                    sum = _mm256_add_epi8(sum, _mm256_shuffle_epi8(steps, index));
-                }
-                _mm256_sign_epi8(sum, codes[h])
-            }))
-        }
-
         fn look_up(self, indices: &Quads, table: &[u8; 16]) -> Quads {
             let indices: [__m256i; 2] = cast(*indices);
             cast(halves!(|h| _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(cast(*table)), indices[h])))
         }
 
-        fn dot(self, sum: Self::Ints, codes: Self::Codes, x: [i8; 4]) -> Self::Ints {
-            let x = _mm256_set1_epi32(cast(x));
+        fn dot(self, sum: Self::Ints, codes: &Quads, x: [i8; 4]) -> Self::Ints {
+            let (codes, x): ([__m256i; 2], _) = (cast(*codes), _mm256_set1_epi32(cast(x)));
             halves!(|h| {
-                // Moving the sign onto `x` keeps a pair of products below where `vpmaddubsw` saturates.
-                let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(codes[h]), _mm256_sign_epi8(x, codes[h]));
+                let pairs = _mm256_maddubs_epi16(codes[h], x);
                 _mm256_add_epi32(sum[h], _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)))
             })
         }
 
-        fn prefetch(self, address: *const u8) {
-            _mm_prefetch::<_MM_HINT_T0>(address.cast())
+        fn dot_pairs(self, sum: Self::Ints, pairs: &[Pair; LANES], x: Pair) -> Self::Ints {
+            let pairs: [__m256i; 2] = cast(*pairs);
+            halves!(|h| _mm256_add_epi32(sum[h], _mm256_madd_epi16(pairs[h], _mm256_set1_epi32(x))))
+        }
+
+        fn prefetch(self, address: *const u8, into: Cache) {
+            match into {
+                Cache::L1 => _mm_prefetch::<_MM_HINT_T0>(address.cast()),
+                Cache::L2 => _mm_prefetch::<_MM_HINT_T1>(address.cast()),
+            }
         }
     }
 }

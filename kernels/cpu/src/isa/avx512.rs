@@ -5,7 +5,7 @@ use std::arch::x86_64::*;
 use bytemuck::must_cast as cast;
 use half::{bf16, f16};
 
-use super::{LANES, Quads, Simd, intrinsics};
+use super::{Cache, LANES, Pair, Quads, Simd, intrinsics};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Avx512(());
@@ -28,12 +28,10 @@ fn with_features<R>(body: impl FnOnce() -> R) -> R {
 
 impl Simd for Avx512 {
     const TILE_ROWS: usize = 6;
-    // `vpdpbusd` takes one of its operands unsigned.
-    const OFFSETS_CODES: bool = true;
+    const HAS_FAST_PAIRS: bool = true;
 
     type Floats = __m512;
     type Ints = __m512i;
-    type Codes = __m512i;
 
     #[inline(always)]
     fn vectorize<R>(self, body: impl FnOnce() -> R) -> R {
@@ -98,28 +96,24 @@ impl Simd for Avx512 {
             _mm512_cvtepi32_ps(a)
         }
 
-        fn fp8_to_int8(self, codes: &Quads, magnitudes: &[u8; 128]) -> Quads {
-            let [low, high]: [__m512i; 2] = cast(*magnitudes);
-            let codes = cast(*codes);
-            let magnitudes = _mm512_permutex2var_epi8(low, codes, high);
-            let negative = _mm512_movepi8_mask(codes);
-            cast(_mm512_mask_sub_epi8(magnitudes, negative, _mm512_setzero_si512(), magnitudes))
-        }
-
         fn look_up(self, indices: &Quads, table: &[u8; 16]) -> Quads {
             cast(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(cast(*table)), cast(*indices)))
         }
 
-        fn load_codes(self, codes: &Quads) -> __m512i {
-            _mm512_xor_si512(cast(*codes), _mm512_set1_epi8(i8::MIN))
+        fn dot(self, sum: __m512i, codes: &Quads, x: [i8; 4]) -> __m512i {
+            _mm512_dpbusd_epi32(sum, cast(*codes), _mm512_set1_epi32(cast(x)))
         }
 
-        fn dot(self, sum: __m512i, codes: __m512i, x: [i8; 4]) -> __m512i {
-            _mm512_dpbusd_epi32(sum, codes, _mm512_set1_epi32(cast(x)))
+        fn dot_pairs(self, sum: __m512i, pairs: &[Pair; LANES], x: Pair) -> __m512i {
+            // The saturating form, since the compiler splits the plain one into two instructions.
+            _mm512_dpwssds_epi32(sum, cast(*pairs), _mm512_set1_epi32(x))
         }
 
-        fn prefetch(self, address: *const u8) {
-            _mm_prefetch::<_MM_HINT_T0>(address.cast())
+        fn prefetch(self, address: *const u8, into: Cache) {
+            match into {
+                Cache::L1 => _mm_prefetch::<_MM_HINT_T0>(address.cast()),
+                Cache::L2 => _mm_prefetch::<_MM_HINT_T1>(address.cast()),
+            }
         }
     }
 }

@@ -8,6 +8,7 @@ mod avx512;
 mod neon;
 mod portable;
 
+use bytemuck::Pod;
 use half::{bf16, f16};
 
 /// Values in a vector. Where registers are narrower, a vector is several of them.
@@ -15,21 +16,32 @@ pub const LANES: usize = 16;
 
 pub const CACHE_LINE: usize = 64;
 
+/// Where a prefetch puts its line.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Cache {
+    L1,
+    L2,
+}
+
 /// Four 8-bit codes for each lane, lane by lane.
 pub type Quads = [u8; 4 * LANES];
+
+/// What is added to a signed 8-bit code to store it. x86 multiplies unsigned bytes by signed ones.
+pub const BYTE_OFFSET: u8 = if cfg!(target_arch = "x86_64") { 128 } else { 0 };
+
+/// Two 16-bit integers.
+pub type Pair = i32;
 
 /// A value of an implementing type proves that the CPU has the instructions, so the methods are
 /// safe. They are fast only when inlined into [`Simd::vectorize`].
 pub trait Simd: Copy + Send + Sync {
     /// How many rows of two vectors a kernel can accumulate in registers.
     const TILE_ROWS: usize;
-    /// Whether [`Simd::dot`] sees each code increased by 128. Callers take that back out.
-    const OFFSETS_CODES: bool = false;
+    /// Whether [`Simd::dot_pairs`] takes no longer than one [`Simd::mul_add`].
+    const HAS_FAST_PAIRS: bool = false;
 
     type Floats: Copy;
-    type Ints: Copy;
-    /// [`Quads`] of signed codes, in the form that `dot` wants.
-    type Codes: Copy;
+    type Ints: Pod;
 
     /// Compiles `body` for this instruction set. Mark the closure `#[inline(always)]`.
     fn vectorize<R>(self, body: impl FnOnce() -> R) -> R;
@@ -51,16 +63,23 @@ pub trait Simd: Copy + Send + Sync {
 
     fn splat_int(self, value: i32) -> Self::Ints;
     fn to_floats(self, a: Self::Ints) -> Self::Floats;
-    /// Each code's sign, on the entry for its other bits. The lower 64 entries must be zero.
-    fn fp8_to_int8(self, codes: &Quads, magnitudes: &[u8; 128]) -> Quads;
     /// `indices` must be below 16.
     fn look_up(self, indices: &Quads, table: &[u8; 16]) -> Quads;
-    fn load_codes(self, codes: &Quads) -> Self::Codes;
-    /// Adds to each lane the dot product of its four codes with `x`, which must not hold -128.
-    fn dot(self, sum: Self::Ints, codes: Self::Codes, x: [i8; 4]) -> Self::Ints;
+    /// Adds to each lane the dot product of its four codes with `x`. They are unsigned if there is a
+    /// [`BYTE_OFFSET`]. Neither half of `x` may sum to more than ±128, or AVX2 would saturate.
+    fn dot(self, sum: Self::Ints, codes: &Quads, x: [i8; 4]) -> Self::Ints;
+    /// Adds to each lane the dot product of its pair with `x`. The sum must not overflow.
+    #[inline(always)]
+    fn dot_pairs(self, sum: Self::Ints, pairs: &[Pair; LANES], x: Pair) -> Self::Ints {
+        let mut sums: [i32; LANES] = bytemuck::cast(sum);
+        for (sum, pair) in sums.iter_mut().zip(pairs) {
+            *sum += (pair >> 16) * (x >> 16) + i32::from(*pair as i16) * i32::from(x as i16);
+        }
+        bytemuck::cast(sums)
+    }
 
     /// Hints that the cache line at `address` will be read soon. Any address is harmless.
-    fn prefetch(self, address: *const u8);
+    fn prefetch(self, address: *const u8, into: Cache);
 }
 
 /// An instruction set that this CPU has.

@@ -6,7 +6,7 @@ use std::arch::{asm, is_aarch64_feature_detected};
 use bytemuck::must_cast as cast;
 use half::{bf16, f16};
 
-use super::{LANES, Quads, Simd, intrinsics};
+use super::{Cache, LANES, Quads, Simd, intrinsics};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Neon(());
@@ -66,7 +66,6 @@ impl Simd for Neon {
 
     type Floats = [float32x4_t; 4];
     type Ints = [int32x4_t; 4];
-    type Codes = [int8x16_t; 4];
 
     #[inline(always)]
     fn vectorize<R>(self, body: impl FnOnce() -> R) -> R {
@@ -82,11 +81,6 @@ impl Simd for Neon {
     #[inline(always)]
     fn to_array(self, a: Self::Floats) -> [f32; LANES] {
         cast(a)
-    }
-
-    #[inline(always)]
-    fn load_codes(self, codes: &Quads) -> Self::Codes {
-        cast(*codes)
     }
 
     intrinsics! {
@@ -148,29 +142,21 @@ impl Simd for Neon {
             quarters!(|q| vcvtq_f32_s32(a[q]))
         }
 
-        fn fp8_to_int8(self, codes: &Quads, magnitudes: &[u8; 128]) -> Quads {
-            // The lower 64 magnitudes are zero, which is what `tbl` gives for an index past its table.
-            let [_, [a, b, c, d]]: [[uint8x16_t; 4]; 2] = cast(*magnitudes);
-            let codes: [uint8x16_t; 4] = cast(*codes);
-            cast(quarters!(|q| {
-                let index = vsubq_u8(vandq_u8(codes[q], vdupq_n_u8(0x7f)), vdupq_n_u8(64));
-                let magnitudes: int8x16_t = cast(vqtbl4q_u8(uint8x16x4_t(a, b, c, d), index));
-                vbslq_s8(vcltzq_s8(cast(codes[q])), vnegq_s8(magnitudes), magnitudes)
-            }))
-        }
-
         fn look_up(self, indices: &Quads, table: &[u8; 16]) -> Quads {
             let indices: [uint8x16_t; 4] = cast(*indices);
             cast(quarters!(|q| vqtbl1q_u8(cast(*table), indices[q])))
         }
 
-        fn dot(self, sum: Self::Ints, codes: Self::Codes, x: [i8; 4]) -> Self::Ints {
-            let x = cast(vdupq_n_s32(cast(x)));
+        fn dot(self, sum: Self::Ints, codes: &Quads, x: [i8; 4]) -> Self::Ints {
+            let (codes, x): ([int8x16_t; 4], _) = (cast(*codes), cast(vdupq_n_s32(cast(x))));
             quarters!(|q| sdot(sum[q], codes[q], x))
         }
 
-        fn prefetch(self, address: *const u8) {
-            asm!("prfm pldl1keep, [{0}]", in(reg) address, options(readonly, nostack, preserves_flags))
+        fn prefetch(self, address: *const u8, into: Cache) {
+            match into {
+                Cache::L1 => asm!("prfm pldl1keep, [{0}]", in(reg) address, options(readonly, nostack, preserves_flags)),
+                Cache::L2 => asm!("prfm pldl2keep, [{0}]", in(reg) address, options(readonly, nostack, preserves_flags)),
+            }
         }
     }
 }

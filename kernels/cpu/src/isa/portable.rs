@@ -4,7 +4,7 @@ use std::array;
 
 use half::{bf16, f16};
 
-use super::{LANES, Quads, Simd};
+use super::{BYTE_OFFSET, Cache, LANES, Quads, Simd};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Portable;
@@ -14,7 +14,6 @@ impl Simd for Portable {
 
     type Floats = [f32; LANES];
     type Ints = [i32; LANES];
-    type Codes = [[i8; 4]; LANES];
 
     fn vectorize<R>(self, body: impl FnOnce() -> R) -> R {
         body()
@@ -73,24 +72,14 @@ impl Simd for Portable {
         a.map(|value| value as f32)
     }
 
-    fn fp8_to_int8(self, codes: &Quads, magnitudes: &[u8; 128]) -> Quads {
-        codes.map(|code| {
-            let magnitude = magnitudes[usize::from(code & 0x7f)];
-            if code < 0x80 { magnitude } else { magnitude.wrapping_neg() }
-        })
-    }
-
     fn look_up(self, indices: &Quads, table: &[u8; 16]) -> Quads {
         indices.map(|index| table[usize::from(index & 15)])
     }
 
-    fn load_codes(self, codes: &Quads) -> Self::Codes {
-        bytemuck::must_cast(*codes)
+    fn dot(self, sum: Self::Ints, codes: &Quads, x: [i8; 4]) -> Self::Ints {
+        let value = |code: u8| if BYTE_OFFSET == 0 { i32::from(code as i8) } else { i32::from(code) };
+        array::from_fn(|i| sum[i] + (0..4).map(|k| value(codes[4 * i + k]) * i32::from(x[k])).sum::<i32>())
     }
 
-    fn dot(self, sum: Self::Ints, codes: Self::Codes, x: [i8; 4]) -> Self::Ints {
-        array::from_fn(|i| sum[i] + (0..4).map(|k| i32::from(codes[i][k]) * i32::from(x[k])).sum::<i32>())
-    }
-
-    fn prefetch(self, _address: *const u8) {}
+    fn prefetch(self, _address: *const u8, _into: Cache) {}
 }

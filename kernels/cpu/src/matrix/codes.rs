@@ -9,7 +9,8 @@ use bytemuck::must_cast as cast;
 
 use super::{CodeBlock, DEPTH};
 use crate::fp8::{E4M3, E5M2, Fp8};
-use crate::isa::{LANES, Quads, Simd};
+use crate::isa::{BYTE_OFFSET, LANES, Quads, Simd};
+use crate::stripes::{Run, STRIPES};
 
 /// What a code of a quantised matrix means, before its scale.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -25,76 +26,110 @@ pub enum Encoding {
 /// Vectors in a block, for each bit of its codes.
 pub const VECTORS_PER_BIT: usize = DEPTH / 4 * 2 / 8;
 
-/// The FP4 values, in halves.
-const FP4_HALVES: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
+/// The FP4 values, in halves, raised by the largest.
+const FP4_HALVES: [u8; 16] = [12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0];
 
-/// Codes that cost so little to widen that a tile with few rows does it in registers, as it reads them.
-pub trait Reader: Copy {
-    const BITS: usize;
-    /// The signed bytes are this many times the codes. It is a power of two, so it rounds nothing.
-    const GAIN: f32 = 1.0;
-    /// With more rows, it pays to widen once for all of them.
-    const MOST_ROWS: usize = 4;
-
-    /// One of a packed block's vectors, as signed bytes.
-    fn read<S: Simd>(&self, simd: S, packed: &[Quads], vector: usize) -> Quads;
+/// A block's vectors, as they lie in memory.
+#[derive(Clone, Copy)]
+pub struct Packed<'a> {
+    pub run: Run<'a, Quads>,
+    pub bits: usize,
 }
 
-#[derive(Clone, Copy)]
-pub struct Bytes;
-
-impl Reader for Bytes {
-    const BITS: usize = 8;
-    const MOST_ROWS: usize = usize::MAX;
-
+impl<'a> Packed<'a> {
+    /// Checks the bounds once, for a constant `bits`.
     #[inline(always)]
-    fn read<S: Simd>(&self, _: S, packed: &[Quads], vector: usize) -> Quads {
-        packed[vector]
-    }
-}
-
-/// Holds its own copy of the magnitudes, which the compiler knows that no store can change.
-#[derive(Clone, Copy)]
-pub struct Fp8Codes(pub [u8; 128]);
-
-impl Reader for Fp8Codes {
-    const BITS: usize = 8;
-
-    #[inline(always)]
-    fn read<S: Simd>(&self, simd: S, packed: &[Quads], vector: usize) -> Quads {
-        simd.fp8_to_int8(&packed[vector], &self.0)
-    }
-}
-
-#[derive(Clone, Copy)]
-pub struct Fp4Codes;
-
-impl Reader for Fp4Codes {
-    const BITS: usize = 4;
-
-    #[inline(always)]
-    fn read<S: Simd>(&self, simd: S, packed: &[Quads], vector: usize) -> Quads {
-        simd.look_up(&unpack::<4>(packed, vector), &cast(FP4_HALVES))
-    }
-}
-
-/// Integers of four bits, moved to the top of their bytes, where they need no sign extension.
-#[derive(Clone, Copy)]
-pub struct Nibbles;
-
-impl Reader for Nibbles {
-    const BITS: usize = 4;
-    const GAIN: f32 = 16.0;
-
-    #[inline(always)]
-    fn read<S: Simd>(&self, _: S, packed: &[Quads], vector: usize) -> Quads {
-        let mut words: [u32; LANES] = cast(packed[vector / 2]);
-        for word in &mut words {
-            *word = *word << (4 - vector % 2 * 4) & 0xf0f0_f0f0 ^ 0x8080_8080;
+    pub fn with_bits(mut self, bits: usize) -> Self {
+        for (index, stripe) in self.run.iter_mut().enumerate() {
+            *stripe = &stripe[..(bits * VECTORS_PER_BIT - index).div_ceil(STRIPES)];
         }
-        cast(words)
+        self
+    }
+
+    #[inline(always)]
+    pub fn vector(&self, index: usize) -> &'a Quads {
+        &self.run[index % STRIPES][index / STRIPES]
     }
 }
+
+/// Widens one way of packing a block, in registers.
+pub trait Reader {
+    /// The bytes are the codes plus this. Unless it is [`BYTE_OFFSET`], they lie from 0 to 127.
+    const OFFSET: u8;
+
+    /// One of a block's vectors, a byte for each code.
+    fn read<S: Simd>(&self, simd: S, vector: usize) -> Quads;
+}
+
+impl Reader for CodeBlock {
+    const OFFSET: u8 = BYTE_OFFSET;
+
+    #[inline(always)]
+    fn read<S: Simd>(&self, _: S, vector: usize) -> Quads {
+        self.as_flattened()[vector]
+    }
+}
+
+pub struct Bytes<'a>(pub Packed<'a>);
+
+impl Reader for Bytes<'_> {
+    const OFFSET: u8 = BYTE_OFFSET;
+
+    #[inline(always)]
+    fn read<S: Simd>(&self, _: S, vector: usize) -> Quads {
+        *self.0.vector(vector)
+    }
+}
+
+pub struct Fp4Codes<'a>(pub Packed<'a>);
+
+impl Reader for Fp4Codes<'_> {
+    const OFFSET: u8 = FP4_HALVES[0];
+
+    #[inline(always)]
+    fn read<S: Simd>(&self, simd: S, vector: usize) -> Quads {
+        simd.look_up(&Narrow::<4>(self.0).read(simd, vector), &FP4_HALVES)
+    }
+}
+
+/// Integers in bit planes.
+pub struct Narrow<'a, const BITS: usize>(pub Packed<'a>);
+
+impl<const BITS: usize> Reader for Narrow<'_, BITS> {
+    const OFFSET: u8 = 1 << (BITS - 1);
+
+    #[inline(always)]
+    fn read<S: Simd>(&self, _: S, vector: usize) -> Quads {
+        // Four bytes at a time, since x86 cannot shift single ones.
+        let mut codes = [0_u32; LANES];
+        for width in PLANES {
+            if let Some(plane) = Plane::of(BITS, width, vector) {
+                let words: [u32; LANES] = cast(*self.0.vector(plane.vector));
+                for (codes, word) in zip(&mut codes, words) {
+                    *codes |= (word >> plane.in_byte & u32::from_ne_bytes([plane.mask; 4])) << plane.in_code;
+                }
+            }
+        }
+        cast(codes)
+    }
+}
+
+/// Evaluates `$body` with `$reader` bound to the [`Reader`] of a packed block.
+macro_rules! with_reader {
+    ($encoding:expr, $packed:expr, |$reader:ident| $body:expr) => {{
+        use $crate::matrix::codes::{Bytes, Encoding::*, Fp4Codes, Narrow};
+        with_reader!($encoding, $packed, $reader, $body;
+            Integer, 8 => Bytes, Integer, 6 => Narrow::<6>, Integer, 5 => Narrow::<5>, Integer, 4 => Narrow::<4>,
+            Integer, 3 => Narrow::<3>, Integer, 2 => Narrow::<2>, E2M1, 4 => Fp4Codes)
+    }};
+    ($encoding:expr, $packed:expr, $reader:ident, $body:expr; $($kind:pat, $bits:literal => $new:expr),*) => {
+        match ($encoding, $packed.bits) {
+            $(($kind, $bits) => { let $reader = &$new($packed.with_bits($bits)); $body })*
+            _ => unreachable!("no block of integers is packed so"),
+        }
+    };
+}
+pub(super) use with_reader;
 
 /// A loop over a block's vectors, written out so that each one's shifts and places are constants.
 macro_rules! each_vector {
@@ -116,7 +151,7 @@ impl Encoding {
         }
     }
 
-    /// What one is worth in the result of [`Encoding::to_int8`]. FP8 has that for each block instead.
+    /// What one is worth in the result of [`to_int8`]. FP8 has that for each block instead.
     pub(super) fn step(self) -> f32 {
         if self == Self::E2M1 { 0.5 } else { 1.0 }
     }
@@ -135,7 +170,9 @@ impl Encoding {
     pub(super) fn pack(self, block: &CodeBlock, packed: &mut [Quads]) {
         let bits = packed.len() / VECTORS_PER_BIT;
         if bits == 8 {
-            return packed.copy_from_slice(block.as_flattened());
+            let offset = if self == Self::Integer { BYTE_OFFSET } else { 0 };
+            let codes = block.as_flattened().as_flattened();
+            return zip(packed.as_flattened_mut(), codes).for_each(|(byte, code)| *byte = code.wrapping_add(offset));
         }
         let offset = if self == Self::Integer { 1 << (bits - 1) } else { 0 };
         for (vector, codes) in block.as_flattened().iter().enumerate() {
@@ -148,26 +185,16 @@ impl Encoding {
             }
         }
     }
+}
 
-    /// A packed block as signed bytes. This is exact, but for FP8.
-    #[inline(always)]
-    pub(super) fn to_int8<S: Simd>(self, simd: S, packed: &[Quads], block: &mut CodeBlock) {
-        let block = block.as_flattened_mut();
-        if let Some(format) = self.fp8() {
-            let (reader, packed) = (Fp8Codes(format.magnitudes), &packed[..8 * VECTORS_PER_BIT]);
-            each_vector!(|vector| block[vector] = reader.read(simd, packed, vector));
-            return;
+/// A packed block as bytes that are raised by [`BYTE_OFFSET`].
+#[inline(always)]
+pub fn to_int8<S: Simd, R: Reader>(simd: S, reader: &R, block: &mut CodeBlock) {
+    each_vector!(|vector| {
+        for (code, raised) in zip(&mut block.as_flattened_mut()[vector], reader.read(simd, vector)) {
+            *code = raised.wrapping_add(BYTE_OFFSET.wrapping_sub(R::OFFSET));
         }
-        match (self, packed.len() / VECTORS_PER_BIT) {
-            (Self::E2M1, _) => each_vector!(|vector| block[vector] = Fp4Codes.read(simd, packed, vector)),
-            (_, 2) => unpack_signed::<2>(packed, block),
-            (_, 3) => unpack_signed::<3>(packed, block),
-            (_, 4) => unpack_signed::<4>(packed, block),
-            (_, 5) => unpack_signed::<5>(packed, block),
-            (_, 6) => unpack_signed::<6>(packed, block),
-            _ => block.copy_from_slice(packed),
-        }
-    }
+    });
 }
 
 /// The bits of a signed byte that are not copies of its sign.
@@ -198,28 +225,4 @@ impl Plane {
         };
         if bits & width == 0 { None } else { Some(plane) }
     }
-}
-
-#[inline(always)]
-fn unpack<const BITS: usize>(packed: &[Quads], vector: usize) -> Quads {
-    // Four bytes at a time, since x86 cannot shift single ones.
-    let (packed, mut codes) = (&packed[..BITS * VECTORS_PER_BIT], [0_u32; LANES]);
-    for width in PLANES {
-        if let Some(plane) = Plane::of(BITS, width, vector) {
-            let words: [u32; LANES] = cast(packed[plane.vector]);
-            for (codes, word) in zip(&mut codes, words) {
-                *codes |= (word >> plane.in_byte & u32::from_ne_bytes([plane.mask; 4])) << plane.in_code;
-            }
-        }
-    }
-    cast(codes)
-}
-
-#[inline(always)]
-fn unpack_signed<const BITS: usize>(packed: &[Quads], block: &mut [Quads]) {
-    each_vector!(|vector| {
-        for (code, unsigned) in zip(&mut block[vector], unpack::<BITS>(packed, vector)) {
-            *code = unsigned.wrapping_sub(1 << (BITS - 1));
-        }
-    });
 }

@@ -4,7 +4,6 @@
 //! part is a span. A group that does not fill its spans, as when a shard is cut inside it, is padded.
 
 use std::iter::zip;
-use std::ops::Range;
 
 use bytemuck::Pod;
 use ndarray::ArrayView2;
@@ -22,7 +21,7 @@ pub struct Columns {
     pub groups: Box<[usize]>,
     pub spans_per_block: usize,
     /// An index into `groups`.
-    group_of_span: Box<[u32]>,
+    pub group_of_span: Box<[u32]>,
 }
 
 impl Columns {
@@ -61,12 +60,6 @@ impl Columns {
 
     pub fn bytes(&self) -> usize {
         self.order.as_deref().map_or(0, size_of_val) + size_of_val(&*self.groups) + size_of_val(&*self.group_of_span)
-    }
-
-    /// For each span of `blocks`.
-    #[inline(always)]
-    pub fn groups_of(&self, blocks: Range<usize>) -> &[u32] {
-        &self.group_of_span[blocks.start * self.spans_per_block..blocks.end * self.spans_per_block]
     }
 
     #[inline(always)]

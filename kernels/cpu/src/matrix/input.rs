@@ -8,7 +8,7 @@ use ndarray::ArrayView2;
 
 use super::{DEPTH, Matrix, Weights};
 use crate::isa::dispatch;
-use crate::math::ROUNDING_OFFSET;
+use crate::math::{ROUNDING_OFFSET, reciprocal_or_zero};
 use crate::views::{rows_per_task, slice};
 use crate::{Engine, Precision};
 
@@ -18,7 +18,16 @@ pub struct Int8Block {
     pub codes: [[i8; 4]; DEPTH / 4],
     pub scale: f32,
     /// -128 times the sum of all the codes, of their first half, and of their second.
-    pub corrections: [i32; 3],
+    corrections: [i32; 3],
+}
+
+impl Int8Block {
+    /// What undoes a rise of `offset` in every weight's code, in one of the block's `SPANS` spans.
+    #[inline(always)]
+    pub fn correction<const SPANS: usize>(&self, span: usize, offset: i32) -> i32 {
+        let correction = self.corrections[SPANS - 1 + span];
+        if offset == 128 { correction } else { (correction >> 7) * offset }
+    }
 }
 
 /// Row after row of blocks.
@@ -53,7 +62,8 @@ enum Destination<'a> {
 
 impl Engine {
     fn multiplies_in_int8(&self, matrix: &Matrix) -> bool {
-        self.precision == Precision::Rounded && matches!(matrix.weights, Weights::Quantized(_))
+        self.precision == Precision::Rounded
+            && matches!(&matrix.weights, Weights::Quantized(strips) if strips.encoding.fp8().is_none())
     }
 
     /// Whether an [`Input`] prepared for one of the matrices suits the other.
@@ -110,6 +120,8 @@ fn fill(request: &InputRequest, rows: Range<usize>, mut destination: Destination
     }
 }
 
+/// The scale keeps the sum of each two neighbours within a byte too, as [`crate::isa::Simd::dot`] needs.
+/// That costs a fraction of a bit, and saves AVX2 a third of its multiplier's work.
 #[inline(always)]
 fn round(values: &[f32; DEPTH]) -> Int8Block {
     // Compared as integers NaN is the largest, so it reaches the scale and is not hidden.
@@ -117,8 +129,11 @@ fn round(values: &[f32; DEPTH]) -> Int8Block {
     for value in values {
         largest = largest.max(value.abs().to_bits());
     }
+    for [even, odd] in values.as_chunks().0 {
+        largest = largest.max((even + odd).abs().to_bits());
+    }
     let scale = f32::from_bits(largest) / 127.0;
-    let inverse = if scale.is_normal() { 1.0 / scale } else { 0.0 };
+    let inverse = reciprocal_or_zero(scale);
     let (mut codes, mut sums) = ([[0; DEPTH / 2]; 2], [0; 2]);
     for ((codes, sum), values) in zip(&mut codes, &mut sums).zip(values.as_chunks::<{ DEPTH / 2 }>().0) {
         for (code, value) in zip(codes, values) {

@@ -1,8 +1,8 @@
 //! Weight matrices, packed for the kernels.
 //!
 //! A matrix is cut into strips of [`WIDTH`] outputs, and a strip into blocks of [`DEPTH`] inputs,
-//! padded with zeros. A strip is one run of memory, and within it outputs lie across vector lanes,
-//! so a product streams each weight once and needs no horizontal sums.
+//! padded with zeros. Strips follow each other in [`Striped`] memory, and outputs lie across vector
+//! lanes, so a product streams each weight once and needs no horizontal sums.
 
 mod codes;
 mod columns;
@@ -11,6 +11,7 @@ mod multiply;
 mod pack;
 mod quantized;
 mod scales;
+mod stream;
 mod tile;
 
 use half::{bf16, f16};
@@ -24,17 +25,19 @@ pub use self::pack::Source;
 pub use self::quantized::Quantized;
 use self::quantized::QuantizedStrips;
 use self::scales::Scales;
-use crate::Engine;
-use crate::arena::Buffer;
 use crate::isa::{LANES, Quads, Simd, dispatch};
+use crate::stripes::{STRIPES, Striped};
 use crate::views::{rows_per_task, slice_mut};
+use crate::{Element, Engine};
 
 pub(crate) const WIDTH: usize = 2 * LANES;
 const DEPTH: usize = 32;
 
 /// A value for each output of a strip.
 type Across<T> = [[T; LANES]; 2];
-type DenseBlock<E> = [Across<E>; DEPTH];
+/// The consecutive inputs of a dense block that lie in one stripe.
+type DensePart<E> = [Across<E>; DEPTH / STRIPES];
+type DenseBlock<E> = [DensePart<E>; STRIPES];
 /// Four consecutive inputs of an output lie together, as 8-bit dot products want them.
 type CodeBlock = [[Quads; 2]; DEPTH / 4];
 
@@ -47,9 +50,9 @@ pub struct Matrix {
 }
 
 enum Weights {
-    F32(Buffer<DenseBlock<f32>>),
-    Bf16(Buffer<DenseBlock<bf16>>),
-    F16(Buffer<DenseBlock<f16>>),
+    F32(Striped<DensePart<f32>>),
+    Bf16(Striped<DensePart<bf16>>),
+    F16(Striped<DensePart<f16>>),
     Quantized(QuantizedStrips),
 }
 
@@ -65,9 +68,9 @@ impl Matrix {
     /// All the memory that it holds.
     pub fn bytes(&self) -> usize {
         let weights = match &self.weights {
-            Weights::F32(blocks) => blocks.bytes(),
-            Weights::Bf16(blocks) => blocks.bytes(),
-            Weights::F16(blocks) => blocks.bytes(),
+            Weights::F32(parts) => parts.bytes(),
+            Weights::Bf16(parts) => parts.bytes(),
+            Weights::F16(parts) => parts.bytes(),
             Weights::Quantized(strips) => strips.bytes(),
         };
         weights + self.columns.bytes() + size_of_val(&*self.bias)
@@ -77,30 +80,34 @@ impl Matrix {
         self.outputs.div_ceil(WIDTH)
     }
 
+    /// The place of a block's first part among all of a dense matrix's.
     #[inline(always)]
-    fn of_strip<'a, E>(&self, all: &'a [DenseBlock<E>], strip: usize) -> &'a [DenseBlock<E>] {
-        &all[strip * self.columns.blocks()..][..self.columns.blocks()]
+    fn first_part(&self, strip: usize, block: usize) -> usize {
+        (strip * self.columns.blocks() + block) * STRIPES
     }
 
     #[inline(always)]
     fn read_row<S: Simd>(&self, simd: S, output: usize, row: &mut [f32]) {
         let (strip, half, lane) = (output / WIDTH, output % WIDTH / LANES, output % LANES);
         macro_rules! read_dense {
-            ($blocks:expr) => {
-                for (value, across) in row.iter_mut().zip(self.of_strip($blocks, strip).as_flattened()) {
-                    *value = across[half][lane].into();
+            ($parts:expr) => {{
+                let parts = $parts.from(self.first_part(strip, 0));
+                for (index, values) in row.chunks_mut(DEPTH / STRIPES).enumerate() {
+                    for (value, across) in values.iter_mut().zip(&parts[index % STRIPES][index / STRIPES]) {
+                        *value = across[half][lane].into();
+                    }
                 }
-            };
+            }};
         }
         match &self.weights {
-            Weights::F32(blocks) => read_dense!(blocks),
-            Weights::Bf16(blocks) => read_dense!(blocks),
-            Weights::F16(blocks) => read_dense!(blocks),
+            Weights::F32(parts) => read_dense!(parts),
+            Weights::Bf16(parts) => read_dense!(parts),
+            Weights::F16(parts) => read_dense!(parts),
             Weights::Quantized(strips) => {
                 let mut block = DenseBlock::default();
                 for index in 0..self.columns.blocks() {
                     strips.dequantize(simd, &self.columns, strip, index, &mut block);
-                    for (slot, across) in (index * DEPTH..).zip(&block) {
+                    for (slot, across) in (index * DEPTH..).zip(block.as_flattened()) {
                         if let Some(input) = self.columns.input_at(slot) {
                             row[input] = across[half][lane];
                         }
@@ -109,6 +116,16 @@ impl Matrix {
             }
         }
     }
+}
+
+#[inline(always)]
+fn load_across<S: Simd, E: Element>(simd: S, [left, right]: &Across<E>) -> [S::Floats; 2] {
+    [E::load(simd, left), E::load(simd, right)]
+}
+
+#[inline(always)]
+fn store_across<S: Simd>(simd: S, [left, right]: [S::Floats; 2]) -> Across<f32> {
+    [simd.to_array(left), simd.to_array(right)]
 }
 
 impl Engine {

@@ -5,23 +5,20 @@ use std::cell::RefCell;
 use std::iter::zip;
 use std::ops::Range;
 
-use super::codes::{Bytes, Fp4Codes, Fp8Codes, Nibbles, Reader};
-use super::input::Int8Block;
+use super::stream::{self, Stream};
 use super::tile::{DenseTile, Int8Tile, Tile};
-use super::{Across, Encoding, Input, Matrix, QuantizedStrips, WIDTH, Weights};
+use super::{Across, DenseBlock, Input, Matrix, WIDTH, Weights, load_across, store_across};
 use crate::Engine;
-use crate::isa::{Quads, Simd, dispatch};
-use crate::lookahead::Lookahead;
+use crate::isa::{Simd, dispatch};
+use crate::lookahead::{Lookahead, Streaming};
 use crate::scratch::Scratch;
+use crate::stripes::{Extent, STRIPES};
 
 /// The most rows in a [`StripProduct`]: few enough to stay in cache from one strip to the next.
 pub const CHUNK_ROWS: usize = 192;
 
 /// The blocks of a strip that are widened at once, and stay in the first-level cache for all rows.
 const SEGMENT: usize = 8;
-
-/// How far ahead of the reading weights are prefetched, in bytes.
-const DISTANCE: usize = 12 << 10;
 
 /// A thread gets about this many tasks, so that one that is interrupted holds up little.
 const TASKS_PER_THREAD: usize = 8;
@@ -55,7 +52,7 @@ impl Engine {
         SUMS.with_borrow_mut(|scratch| {
             let mut products = products.peekable();
             while let Some((product, tag)) = products.next() {
-                let upcoming = products.peek().map(|(next, _)| next.bytes(0..1).as_ptr());
+                let upcoming = products.peek().map(|(next, _)| next.extent(0..0));
                 let sums = scratch.slice(product.rows.len());
                 self.multiply_strip(&product, upcoming, sums);
                 finish(tag, bytemuck::must_cast_slice(sums));
@@ -64,37 +61,65 @@ impl Engine {
     }
 
     /// `upcoming` is where the weights that this thread reads next begin.
-    fn multiply_strip(&self, product: &StripProduct, upcoming: Option<*const u8>, sums: &mut [Across<f32>]) {
+    fn multiply_strip(&self, product: &StripProduct, upcoming: Option<Extent>, sums: &mut [Across<f32>]) {
         sums.fill(product.matrix.bias.get(product.strip).copied().unwrap_or_default());
         let blocks = product.matrix.columns.blocks();
-        let end = product.bytes(0..blocks).as_ptr_range().end;
-        WIDENED.with_borrow_mut(|scratch| {
-            dispatch!(self.isa, |simd| {
-                for first in (0..blocks).step_by(SEGMENT) {
-                    let segment = first..blocks.min(first + SEGMENT);
-                    let bytes = product.bytes(segment.clone());
-                    let ahead = bytes.as_ptr().wrapping_add(DISTANCE);
-                    let ahead = match (upcoming, ahead.addr().checked_sub(end.addr())) {
-                        (Some(upcoming), Some(past_the_end)) => upcoming.wrapping_add(past_the_end),
-                        _ => ahead,
-                    };
-                    let lookahead = Lookahead::new(ahead, bytes.len());
-                    Walk { simd, product, segment, lookahead, sums }.run(scratch);
+        let streaming = if sums.len() <= stream::MOST_ROWS { self.streaming() } else { Streaming::EAGER };
+        let end = product.extent(blocks..blocks);
+        let ahead = Ahead { streaming, end: end.start, upcoming: upcoming.unwrap_or(end) };
+        dispatch!(self.isa, |simd| match (&product.matrix.weights, product.input) {
+            (Weights::Quantized(strips), Input::Int8(x)) if stream::takes(simd, sums.len()) => {
+                Stream { product, strips, x, ahead }.run(simd, sums)
+            }
+            _ => WIDENED.with_borrow_mut(|scratch| simd.vectorize(
+                #[inline(always)]
+                || {
+                    for first in (0..blocks).step_by(SEGMENT) {
+                        let segment = first..blocks.min(first + SEGMENT);
+                        let lookahead = ahead.of(product.extent(segment.clone()));
+                        Walk { simd, product, segment, lookahead, sums }.run(scratch);
+                    }
                 }
-            })
+            )),
         })
+    }
+}
+
+/// The weights to prefetch while a strip is read.
+#[derive(Clone, Copy)]
+pub struct Ahead {
+    streaming: Streaming,
+    end: *const u8,
+    /// Where the reading goes on after `end`.
+    upcoming: Extent,
+}
+
+impl Ahead {
+    #[inline(always)]
+    pub fn of(self, reading: Extent) -> Lookahead<STRIPES> {
+        let Streaming { into, distance } = self.streaming;
+        if distance == 0 {
+            return Lookahead::default();
+        }
+        let start = reading.start.wrapping_add(distance);
+        let (start, stride) = match start.addr().checked_sub(self.end.addr()) {
+            Some(past) => (self.upcoming.start.wrapping_add(past), self.upcoming.stride),
+            None => (start, reading.stride),
+        };
+        Lookahead::striped(into, Extent { start, stride, ..reading })
     }
 }
 
 impl StripProduct<'_> {
     #[inline(always)]
-    fn bytes(&self, blocks: Range<usize>) -> &[u8] {
+    fn extent(&self, blocks: Range<usize>) -> Extent {
         let Self { matrix, strip, .. } = *self;
+        let parts = matrix.first_part(strip, blocks.start)..matrix.first_part(strip, blocks.end);
         match &matrix.weights {
-            Weights::F32(all) => bytemuck::must_cast_slice(&matrix.of_strip(all, strip)[blocks]),
-            Weights::Bf16(all) => bytemuck::must_cast_slice(&matrix.of_strip(all, strip)[blocks]),
-            Weights::F16(all) => bytemuck::must_cast_slice(&matrix.of_strip(all, strip)[blocks]),
-            Weights::Quantized(strips) => strips.packed(strip, blocks).as_flattened(),
+            Weights::F32(all) => all.extent(parts),
+            Weights::Bf16(all) => all.extent(parts),
+            Weights::F16(all) => all.extent(parts),
+            Weights::Quantized(strips) => strips.extent(strip, blocks),
         }
     }
 }
@@ -103,83 +128,56 @@ struct Walk<'a, S> {
     simd: S,
     product: &'a StripProduct<'a>,
     segment: Range<usize>,
-    lookahead: Lookahead,
+    lookahead: Lookahead<STRIPES>,
     sums: &'a mut [Across<f32>],
 }
 
 impl<S: Simd> Walk<'_, S> {
     #[inline(always)]
-    fn run(self, [weights, scales, zeros]: &mut [Scratch; 3]) {
+    fn run(mut self, [weights, scales, zeros]: &mut [Scratch; 3]) {
         let &StripProduct { matrix, strip, input, .. } = self.product;
         let (simd, columns, segment) = (self.simd, &matrix.columns, self.segment.clone());
+        let first = matrix.first_part(strip, segment.start);
         match (&matrix.weights, input) {
-            (Weights::F32(all), Input::Float(x)) => self.down(&DenseTile(&matrix.of_strip(all, strip)[segment]), x),
-            (Weights::Bf16(all), Input::Float(x)) => self.down(&DenseTile(&matrix.of_strip(all, strip)[segment]), x),
-            (Weights::F16(all), Input::Float(x)) => self.down(&DenseTile(&matrix.of_strip(all, strip)[segment]), x),
+            (Weights::F32(all), Input::Float(x)) => self.down(&DenseTile { parts: all.from(first), step: 1 }, x),
+            (Weights::Bf16(all), Input::Float(x)) => self.down(&DenseTile { parts: all.from(first), step: 1 }, x),
+            (Weights::F16(all), Input::Float(x)) => self.down(&DenseTile { parts: all.from(first), step: 1 }, x),
             (Weights::Quantized(strips), Input::Float(x)) => {
-                let weights = weights.slice(segment.len());
+                let weights = weights.slice::<DenseBlock<f32>>(segment.len());
                 for (block, weights) in zip(segment, &mut *weights) {
                     strips.dequantize(simd, columns, strip, block, weights);
                 }
-                self.down(&DenseTile(weights), x)
+                let parts = std::array::from_fn(|part| &weights.as_flattened()[part..]);
+                self.down(&DenseTile { parts, step: STRIPES }, x)
             }
             (Weights::Quantized(strips), Input::Int8(x)) => {
-                let spans = segment.len() * columns.spans_per_block;
-                let scales = scales.slice(spans);
-                strips.scales.widen(simd, columns, strip, segment.clone(), scales);
-                let zeros = strips.scales.widen_zeros(simd, columns, strip, segment, zeros.slice(spans));
-                self.run_int8(strips, weights, [scales, zeros], x)
+                let (spans, count) = (columns.spans_per_block, segment.len());
+                let (scales, zeros) = (scales.slice(count * spans), zeros.slice(count * spans));
+                let grid = strips.scales.of_strip(columns, strip).widen(simd, segment.start * spans, scales, zeros);
+                self.lookahead.spread((self.sums.len().div_ceil(S::TILE_ROWS) + 1) * count);
+                let codes = weights.slice(count);
+                strips.to_int8(simd, strip, segment.start, codes, &mut self.lookahead);
+                match spans {
+                    1 => self.down(&Int8Tile::<1> { codes, grid }, x),
+                    _ => self.down(&Int8Tile::<2> { codes, grid }, x),
+                }
             }
             _ => panic!("the input was prepared for another matrix"),
         }
     }
 
     #[inline(always)]
-    fn run_int8(
-        mut self,
-        strips: &QuantizedStrips,
-        widened: &mut Scratch,
-        grids: [&[Across<f32>]; 2],
-        x: &[Int8Block],
-    ) {
-        let (strip, segment) = (self.product.strip, self.segment.clone());
-        let packed = strips.packed(strip, segment.clone());
-        let is_one_pass = self.sums.len() <= S::TILE_ROWS.min(Nibbles::MOST_ROWS);
-        let codes = match (strips.encoding, strips.encoding.fp8(), strips.width(segment.clone())) {
-            (_, Some(format), _) if is_one_pass => {
-                return self.down_int8(Fp8Codes(format.magnitudes), packed, grids, x);
-            }
-            (Encoding::E2M1, ..) if is_one_pass => return self.down_int8(Fp4Codes, packed, grids, x),
-            (Encoding::Integer, _, Some(4)) if is_one_pass => return self.down_int8(Nibbles, packed, grids, x),
-            (Encoding::Integer, _, Some(8)) => packed,
-            _ => {
-                self.lookahead.spread((self.sums.len().div_ceil(S::TILE_ROWS) + 1) * segment.len());
-                strips.to_int8(self.simd, strip, segment.clone(), widened.slice(segment.len()), &mut self.lookahead)
-            }
-        };
-        self.down_int8(Bytes, codes, grids, x)
-    }
-
-    #[inline(always)]
-    fn down_int8<R: Reader>(self, reader: R, codes: &[Quads], [scales, zeros]: [&[Across<f32>]; 2], x: &[Int8Block]) {
-        match self.product.matrix.columns.spans_per_block {
-            1 => self.down(&Int8Tile::<R, 1> { reader, codes, scales, zeros }, x),
-            _ => self.down(&Int8Tile::<R, 2> { reader, codes, scales, zeros }, x),
-        }
-    }
-
-    #[inline(always)]
     fn down<T: Tile>(mut self, tile: &T, x: &[T::Input]) {
-        let most = S::TILE_ROWS.min(T::MOST_ROWS);
+        let most = S::TILE_ROWS;
         self.lookahead.spread(self.sums.len().div_ceil(most) * self.segment.len());
         for first in (0..self.sums.len()).step_by(most) {
             match (self.sums.len() - first).min(most) {
                 1 => self.tile::<T, 1>(tile, x, first),
                 2 => self.tile::<T, 2>(tile, x, first),
-                3 => self.tile::<T, 3>(tile, x, first),
-                4 => self.tile::<T, 4>(tile, x, first),
-                5 => self.tile::<T, 5>(tile, x, first),
-                6 => self.tile::<T, 6>(tile, x, first),
+                3 if const { S::TILE_ROWS >= 3 } => self.tile::<T, 3>(tile, x, first),
+                4 if const { S::TILE_ROWS >= 4 } => self.tile::<T, 4>(tile, x, first),
+                5 if const { S::TILE_ROWS >= 5 } => self.tile::<T, 5>(tile, x, first),
+                6 if const { S::TILE_ROWS >= 6 } => self.tile::<T, 6>(tile, x, first),
                 _ => unreachable!("no instruction set has a taller tile"),
             }
         }
@@ -193,11 +191,11 @@ impl<S: Simd> Walk<'_, S> {
         for row in 0..ROWS {
             let start = (self.product.rows.start + first + row) * blocks + self.segment.start;
             rows[row] = &x[start..][..self.segment.len()];
-            registers[row] = [simd.load(&sums[row][0]), simd.load(&sums[row][1])];
+            registers[row] = load_across(simd, &sums[row]);
         }
         tile.accumulate(simd, rows, &mut registers, &mut self.lookahead);
-        for (sums, [left, right]) in zip(sums, registers) {
-            *sums = [simd.to_array(left), simd.to_array(right)];
+        for (sums, registers) in zip(sums, registers) {
+            *sums = store_across(simd, registers);
         }
     }
 }

@@ -1,12 +1,12 @@
-//! Packing a row-major matrix into strips. No weight changes its value.
+//! Packing a row-major matrix into strips. No weight changes its value, but for FP8's rounding to int8.
 
 use std::iter::zip;
 
 use half::{bf16, f16};
 use ndarray::{ArrayView2, Axis};
 
-use super::{Across, Columns, DenseBlock, Matrix, Quantized, QuantizedStrips, WIDTH, Weights};
-use crate::arena::Buffer;
+use super::{Across, Columns, DEPTH, DensePart, Matrix, Quantized, QuantizedStrips, WIDTH, Weights};
+use crate::stripes::{STRIPES, Striped};
 use crate::{Element, Engine};
 
 /// Shaped `[outputs, inputs]`.
@@ -56,20 +56,22 @@ impl Engine {
         Matrix { outputs, columns, weights, bias }
     }
 
-    fn pack_dense<E: Element>(&self, weight: &ArrayView2<E>, columns: &Columns) -> Buffer<DenseBlock<E>> {
-        let mut blocks = Buffer::<DenseBlock<E>>::zeroed(weight.nrows().div_ceil(WIDTH) * columns.blocks());
-        let strips = zip(weight.axis_chunks_iter(Axis(0), WIDTH), blocks.chunks_mut(columns.blocks()));
-        self.pool.for_each(strips, |(rows, blocks)| {
+    fn pack_dense<E: Element>(&self, weight: &ArrayView2<E>, columns: &Columns) -> Striped<DensePart<E>> {
+        let per_strip = columns.blocks() * STRIPES;
+        let mut parts = Striped::<DensePart<E>>::zeroed(weight.nrows().div_ceil(WIDTH) * per_strip);
+        let strips = zip(weight.axis_chunks_iter(Axis(0), WIDTH), parts.chunks_mut(per_strip));
+        self.pool.for_each(strips, |(rows, mut parts)| {
             let mut buffers = Default::default();
             let rows = columns.arrange_strip(&rows, &mut buffers);
-            for (index, block) in blocks.iter_mut().enumerate() {
+            for index in 0..per_strip {
+                let part = parts.item(index);
                 for (output, row) in rows.iter().enumerate() {
-                    for (across, value) in zip(&mut *block, row[index]) {
+                    for (across, &value) in zip(&mut *part, &row.as_flattened()[index * DEPTH / STRIPES..]) {
                         across.as_flattened_mut()[output] = value;
                     }
                 }
             }
         });
-        blocks
+        parts
     }
 }

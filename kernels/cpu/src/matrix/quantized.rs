@@ -3,15 +3,17 @@
 use std::iter::zip;
 use std::ops::Range;
 
+use bytemuck::Zeroable;
 use ndarray::{ArrayView2, Axis};
 
-use super::codes::{VECTORS_PER_BIT, magnitude_bits};
+use super::codes::{Bytes, Packed, VECTORS_PER_BIT, magnitude_bits, to_int8, with_reader};
 use super::{Across, CodeBlock, Columns, DEPTH, DenseBlock, Encoding, Scales, WIDTH};
-use crate::Engine;
 use crate::arena::Buffer;
-use crate::isa::{LANES, Quads, Simd, dispatch};
+use crate::isa::{BYTE_OFFSET, LANES, Quads, Simd, dispatch};
 use crate::lookahead::Lookahead;
+use crate::stripes::{Extent, STRIPES, Striped};
 use crate::views::slice;
+use crate::{Engine, Precision};
 
 /// With g = `groups[k]`, weight `[n, k]` is the value of `codes[n, k]`, less `zeros[n, g]`, times
 /// `scales[n, g]` × `factors[g]`.
@@ -23,11 +25,15 @@ pub struct Quantized<'a> {
     pub factors: Option<&'a [f32]>,
     /// Only for integer codes.
     pub zeros: Option<ArrayView2<'a, i8>>,
+    /// Otherwise, where products are rounded, FP8 codes are rounded to int8 once, as they are packed.
+    pub is_embedding: bool,
 }
 
 pub struct QuantizedStrips {
     pub encoding: Encoding,
-    vectors: Buffer<Quads>,
+    vectors: Striped<Quads>,
+    /// With any padding that starts the next strip in the first stripe.
+    per_strip: usize,
     /// Where each block starts among a strip's vectors, and then where the strip ends.
     starts: Box<[u32]>,
     pub scales: Scales,
@@ -48,25 +54,35 @@ impl QuantizedStrips {
             starts.push(starts[block] + (width * VECTORS_PER_BIT) as u32);
         }
 
-        let (strips, per_strip) = (codes.nrows().div_ceil(WIDTH), starts[columns.blocks()] as usize);
-        let mut vectors = Buffer::zeroed(strips * per_strip);
+        let rounds = encoding.fp8().is_some() && engine.precision == Precision::Rounded && !weight.is_embedding;
+        let held = if rounds { Encoding::Integer } else { encoding };
+        let strips = codes.nrows().div_ceil(WIDTH);
+        let per_strip = (starts[columns.blocks()] as usize).next_multiple_of(STRIPES);
+        let mut vectors = Striped::zeroed(strips * per_strip);
         let mut scales = Scales::new(weight, columns);
         scales.exponents = encoding.fp8().map(|_| Buffer::zeroed(strips * columns.blocks()));
         let mut exponents = scales.exponents.as_mut().map(|all| all.chunks_mut(columns.blocks()));
         let tasks = zip(codes.axis_chunks_iter(Axis(0), WIDTH), vectors.chunks_mut(per_strip))
             .map(|(rows, vectors)| (rows, vectors, exponents.as_mut().and_then(Iterator::next)));
-        engine.pool.for_each(tasks, |(rows, vectors, mut exponents)| {
+        engine.pool.for_each(tasks, |(rows, mut vectors, mut exponents)| {
             let mut buffers = Default::default();
             let rows = columns.arrange_strip(&rows, &mut buffers);
             dispatch!(engine.isa, |_| {
                 for (index, bounds) in starts.windows(2).enumerate() {
                     let exponents = exponents.as_mut().map(|all| &mut all[index]);
-                    let block = interleave(encoding, &rows, index, exponents);
-                    encoding.pack(&block, &mut vectors[bounds[0] as usize..bounds[1] as usize]);
+                    let mut block = interleave(encoding, &rows, index, exponents);
+                    if let Some(format) = encoding.fp8().filter(|_| rounds) {
+                        for code in block.as_flattened_mut().as_flattened_mut() {
+                            *code = format.round(*code);
+                        }
+                    }
+                    let (places, mut packed) = (bounds[0] as usize..bounds[1] as usize, CodeBlock::zeroed());
+                    held.pack(&block, &mut packed.as_flattened_mut()[..places.len()]);
+                    zip(places, packed.as_flattened()).for_each(|(place, vector)| *vectors.item(place) = *vector);
                 }
             })
         });
-        Self { encoding, vectors, starts: starts.into(), scales }
+        Self { encoding: held, vectors, per_strip, starts: starts.into(), scales }
     }
 
     pub fn bytes(&self) -> usize {
@@ -74,43 +90,38 @@ impl QuantizedStrips {
     }
 
     #[inline(always)]
-    pub fn packed(&self, strip: usize, blocks: Range<usize>) -> &[Quads] {
-        let first = strip * self.starts[self.starts.len() - 1] as usize;
-        &self.vectors[first + self.starts[blocks.start] as usize..first + self.starts[blocks.end] as usize]
+    pub fn extent(&self, strip: usize, blocks: Range<usize>) -> Extent {
+        let first = strip * self.per_strip;
+        self.vectors.extent(first + self.starts[blocks.start] as usize..first + self.starts[blocks.end] as usize)
     }
 
-    /// The bits in a code, if all of `blocks` have the same.
     #[inline(always)]
-    pub fn width(&self, blocks: Range<usize>) -> Option<usize> {
-        let starts = &self.starts[blocks.start..=blocks.end];
-        let first = starts[1] - starts[0];
-        starts.windows(2).all(|bounds| bounds[1] - bounds[0] == first).then_some(first as usize / VECTORS_PER_BIT)
+    pub fn block(&self, strip: usize, block: usize) -> Packed<'_> {
+        let (start, end) = (self.starts[block] as usize, self.starts[block + 1] as usize);
+        Packed { run: self.vectors.from(strip * self.per_strip + start), bits: (end - start) / VECTORS_PER_BIT }
     }
 
-    /// Widens some blocks of a strip to signed bytes.
+    /// Widens blocks of a strip to bytes, from `first` on. Not for FP8.
     // Not inlined: it has a long body for every width, and several callers.
     #[inline(never)]
-    pub fn to_int8<'a, S: Simd>(
+    pub fn to_int8<S: Simd>(
         &self,
         simd: S,
         strip: usize,
-        blocks: Range<usize>,
-        out: &'a mut [CodeBlock],
-        lookahead: &mut Lookahead,
-    ) -> &'a [Quads] {
-        let (starts, mut rest) = (&self.starts[blocks.start..=blocks.end], self.packed(strip, blocks));
+        first: usize,
+        out: &mut [CodeBlock],
+        lookahead: &mut Lookahead<STRIPES>,
+    ) {
         simd.vectorize(
             #[inline(always)]
             || {
-                for (bounds, out) in zip(starts.windows(2), &mut *out) {
+                for (index, out) in zip(first.., out) {
                     lookahead.advance(simd);
-                    let block =
-                        rest.split_off(..(bounds[1] - bounds[0]) as usize).expect("the starts cover the blocks");
-                    self.encoding.to_int8(simd, block, out);
+                    let block = self.block(strip, index);
+                    with_reader!(self.encoding, block, |reader| to_int8(simd, reader, out));
                 }
             },
-        );
-        out.as_flattened().as_flattened()
+        )
     }
 
     /// The exact weights of one block.
@@ -123,24 +134,24 @@ impl QuantizedStrips {
         block: usize,
         out: &mut DenseBlock<f32>,
     ) {
-        let (blocks, spans) = (block..block + 1, columns.spans_per_block);
+        let spans = columns.spans_per_block;
         let (mut scales, mut zeros) = ([Across::default(); 2], [Across::default(); 2]);
-        self.scales.widen(simd, columns, strip, blocks.clone(), &mut scales[..spans]);
-        self.scales.widen_zeros(simd, columns, strip, blocks.clone(), &mut zeros[..spans]);
-        let mut integers = [bytemuck::Zeroable::zeroed()];
-        let codes = match self.encoding.fp8() {
-            Some(_) => self.packed(strip, blocks),
-            None => self.to_int8(simd, strip, blocks, &mut integers, &mut Lookahead::default()),
-        };
-        for (k, across) in out.iter_mut().enumerate() {
+        self.scales.of_strip(columns, strip).widen(simd, block * spans, &mut scales[..spans], &mut zeros[..spans]);
+        let mut codes = [CodeBlock::zeroed()];
+        if self.encoding.fp8().is_some() {
+            to_int8(simd, &Bytes(self.block(strip, block).with_bits(8)), &mut codes[0]);
+        } else {
+            self.to_int8(simd, strip, block, &mut codes, &mut Lookahead::default());
+        }
+        for (k, across) in out.as_flattened_mut().iter_mut().enumerate() {
             for (half, out) in across.iter_mut().enumerate() {
                 // Whole words, so that the lanes are read with one load and one shift.
-                let quads: [u32; LANES] = bytemuck::must_cast(codes[k / 4 * 2 + half]);
+                let quads: [u32; LANES] = bytemuck::must_cast(codes[0][k / 4][half]);
                 let (scales, zeros) = (&scales[k * spans / DEPTH][half], &zeros[k * spans / DEPTH][half]);
                 let code = |lane: usize| (u32::from_le(quads[lane]) >> (8 * (k % 4))) as u8;
                 for lane in 0..LANES {
-                    let value =
-                        self.encoding.fp8().map_or(f32::from(code(lane) as i8), |format| format.steps(code(lane)));
+                    let integer = f32::from(code(lane).wrapping_sub(BYTE_OFFSET) as i8);
+                    let value = self.encoding.fp8().map_or(integer, |format| format.steps(code(lane)));
                     out[lane] = (value - zeros[lane]) * scales[lane];
                 }
             }
@@ -156,7 +167,7 @@ fn interleave(
     index: usize,
     mut exponents: Option<&mut Across<u8>>,
 ) -> CodeBlock {
-    let mut block: CodeBlock = bytemuck::Zeroable::zeroed();
+    let mut block = CodeBlock::zeroed();
     for (output, row) in rows.iter().enumerate() {
         let (half, lane) = (output / LANES, output % LANES);
         let mut own = row[index];

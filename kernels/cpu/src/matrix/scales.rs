@@ -2,17 +2,18 @@
 //! are kept as small as they can be without loss, and widened as they are needed.
 
 use std::iter::zip;
-use std::ops::Range;
 
 use bytemuck::{Pod, must_cast as cast};
 use half::{bf16, f16};
 use ndarray::ArrayView2;
 
-use super::{Across, Columns, Quantized, WIDTH};
+use super::{Across, Columns, Quantized, WIDTH, load_across, store_across};
 use crate::Element;
 use crate::arena::Buffer;
-use crate::isa::{CACHE_LINE, Simd};
+use crate::isa::{Cache, Simd};
 use crate::lookahead::Lookahead;
+
+const GROUPS_AHEAD: usize = 32;
 
 pub struct Scales {
     /// For each strip and each of [`Columns::groups`].
@@ -64,79 +65,111 @@ impl Scales {
         by_group + optional + size_of_val(&*self.factors)
     }
 
-    /// Writes the scales of some blocks of a strip, for each of their [`Columns::spans_per_block`].
     #[inline(always)]
-    pub fn widen<S: Simd>(
-        &self,
-        simd: S,
-        columns: &Columns,
-        strip: usize,
-        blocks: Range<usize>,
-        out: &mut [Across<f32>],
-    ) {
-        let (groups, count) = (columns.groups_of(blocks.clone()), columns.groups.len());
-        match &self.by_group {
-            ByGroup::Shared(all) => {
-                simd.prefetch(
-                    all[strip * count + groups[0] as usize..].as_ptr().cast::<u8>().wrapping_add(2 * CACHE_LINE),
-                );
-                for (out, &group) in zip(&mut *out, groups) {
-                    let scale = all[strip * count + group as usize] * self.factors[group as usize];
-                    *out = [simd.to_array(simd.splat(scale)); 2];
-                }
-            }
-            ByGroup::Bf16(all) => self.widen_groups(simd, &all[strip * count..], groups, out),
-            ByGroup::F16(all) => self.widen_groups(simd, &all[strip * count..], groups, out),
-            ByGroup::F32(all) => self.widen_groups(simd, &all[strip * count..], groups, out),
+    pub fn of_strip<'a>(&'a self, columns: &'a Columns, strip: usize) -> StripScales<'a> {
+        let groups = strip * self.factors.len()..(strip + 1) * self.factors.len();
+        StripScales {
+            by_group: match &self.by_group {
+                ByGroup::Shared(all) => StripGroups::Shared(&all[groups.clone()]),
+                ByGroup::Bf16(all) => StripGroups::Bf16(&all[groups.clone()]),
+                ByGroup::F16(all) => StripGroups::F16(&all[groups.clone()]),
+                ByGroup::F32(all) => StripGroups::F32(&all[groups.clone()]),
+            },
+            zeros: self.zeros.as_ref().map(|all| &all[groups]),
+            factors: &self.factors,
+            exponents: self.exponents.as_ref().map(|all| &all[strip * columns.blocks()..]),
+            group_of_span: &columns.group_of_span,
+            span_shift: columns.spans_per_block.ilog2(),
         }
-        if let Some(all) = &self.exponents {
-            let own = &all[strip * columns.blocks()..][blocks];
-            prefetch_after(simd, own);
-            for (spans, exponents) in zip(out.chunks_exact_mut(columns.spans_per_block), own) {
-                for span in spans {
-                    for (scales, exponents) in zip(span, exponents) {
-                        *scales = simd.to_array(simd.mul(simd.load(scales), simd.load_exponents(exponents)));
-                    }
-                }
+    }
+}
+
+/// The scales and zero points of each span of some blocks.
+pub trait Grid {
+    fn scales<S: Simd>(&self, simd: S, span: usize) -> [S::Floats; 2];
+    fn zeros<S: Simd>(&self, simd: S, span: usize) -> Option<[S::Floats; 2]>;
+}
+
+/// One strip's part of [`Scales`].
+pub struct StripScales<'a> {
+    by_group: StripGroups<'a>,
+    zeros: Option<&'a [Across<i8>]>,
+    factors: &'a [f32],
+    exponents: Option<&'a [Across<u8>]>,
+    group_of_span: &'a [u32],
+    /// From a span to its block.
+    span_shift: u32,
+}
+
+enum StripGroups<'a> {
+    Shared(&'a [f32]),
+    Bf16(&'a [Across<bf16>]),
+    F16(&'a [Across<f16>]),
+    F32(&'a [Across<f32>]),
+}
+
+impl Grid for StripScales<'_> {
+    #[inline(always)]
+    fn scales<S: Simd>(&self, simd: S, span: usize) -> [S::Floats; 2] {
+        let group = self.group_of_span[span] as usize;
+        let mut scales = match self.by_group {
+            StripGroups::Shared(all) => [simd.splat(*read_on(simd, all, group)); 2],
+            StripGroups::Bf16(all) => load_across(simd, read_on(simd, all, group)),
+            StripGroups::F16(all) => load_across(simd, read_on(simd, all, group)),
+            StripGroups::F32(all) => load_across(simd, read_on(simd, all, group)),
+        };
+        for scales in &mut scales {
+            *scales = simd.mul(*scales, simd.splat(self.factors[group]));
+        }
+        if let Some(all) = self.exponents {
+            for (scales, exponents) in zip(&mut scales, read_on(simd, all, span >> self.span_shift)) {
+                *scales = simd.mul(*scales, simd.load_exponents(exponents));
             }
         }
+        scales
     }
 
     #[inline(always)]
-    fn widen_groups<S: Simd, E: Element>(
+    fn zeros<S: Simd>(&self, simd: S, span: usize) -> Option<[S::Floats; 2]> {
+        let [left, right] = read_on(simd, self.zeros?, self.group_of_span[span] as usize);
+        Some([simd.load_i8(left), simd.load_i8(right)])
+    }
+}
+
+impl StripScales<'_> {
+    /// Fills `scales` with those of the spans from `first` on, and `zeros` too if there are any.
+    #[inline(always)]
+    pub fn widen<'a, S: Simd>(
         &self,
         simd: S,
-        scales: &[Across<E>],
-        groups: &[u32],
-        out: &mut [Across<f32>],
-    ) {
-        prefetch_after(simd, used(scales, groups));
-        for (out, &group) in zip(out, groups) {
-            for (out, scales) in zip(out, &scales[group as usize]) {
-                *out = simd.to_array(simd.mul(E::load(simd, scales), simd.splat(self.factors[group as usize])));
+        first: usize,
+        scales: &'a mut [Across<f32>],
+        zeros: &'a mut [Across<f32>],
+    ) -> Widened<'a> {
+        for (span, (scales, zeros)) in zip(first.., zip(&mut *scales, &mut *zeros)) {
+            *scales = store_across(simd, self.scales(simd, span));
+            if let Some(widened) = self.zeros(simd, span) {
+                *zeros = store_across(simd, widened);
             }
         }
+        Widened { scales, zeros: self.zeros.and(Some(zeros)) }
+    }
+}
+
+pub struct Widened<'a> {
+    scales: &'a [Across<f32>],
+    zeros: Option<&'a [Across<f32>]>,
+}
+
+impl Grid for Widened<'_> {
+    #[inline(always)]
+    fn scales<S: Simd>(&self, simd: S, span: usize) -> [S::Floats; 2] {
+        load_across(simd, &self.scales[span])
     }
 
-    /// As [`Scales::widen`], for the zero points. Returns none if there are none.
     #[inline(always)]
-    pub fn widen_zeros<'a, S: Simd>(
-        &self,
-        simd: S,
-        columns: &Columns,
-        strip: usize,
-        blocks: Range<usize>,
-        out: &'a mut [Across<f32>],
-    ) -> &'a [Across<f32>] {
-        let Some(all) = &self.zeros else { return &[] };
-        let (zeros, groups) = (&all[strip * columns.groups.len()..], columns.groups_of(blocks));
-        prefetch_after(simd, used(zeros, groups));
-        for (out, &group) in zip(&mut *out, groups) {
-            for (out, zeros) in zip(out, &zeros[group as usize]) {
-                *out = simd.to_array(simd.load_i8(zeros));
-            }
-        }
-        out
+    fn zeros<S: Simd>(&self, simd: S, span: usize) -> Option<[S::Floats; 2]> {
+        Some(load_across(simd, &self.zeros?[span]))
     }
 }
 
@@ -155,14 +188,10 @@ fn narrowed<E: Element>(scales: &[[f32; WIDTH]]) -> Buffer<Across<E>> {
     Buffer::collect(scales.iter().map(|&across| cast::<_, Across<f32>>(across).map(|half| half.map(E::narrow))))
 }
 
-/// `groups` ascends.
+/// An item of those that are read in order, but too slowly for the hardware to prefetch them.
 #[inline(always)]
-fn used<'a, T>(by_group: &'a [T], groups: &[u32]) -> &'a [T] {
-    &by_group[groups[0] as usize..=groups[groups.len() - 1] as usize]
-}
-
-/// What follows is needed next, and is too little for the hardware to notice.
-#[inline(always)]
-fn prefetch_after<S: Simd, T>(simd: S, items: &[T]) {
-    Lookahead::new(items.as_ptr_range().end.cast(), 3 * size_of_val(items)).advance(simd);
+fn read_on<S: Simd, T>(simd: S, items: &[T], index: usize) -> &T {
+    let ahead = items.as_ptr().wrapping_add(index + GROUPS_AHEAD);
+    Lookahead::new(Cache::L1, ahead.cast(), size_of::<T>()).advance(simd);
+    &items[index]
 }

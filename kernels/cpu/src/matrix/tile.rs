@@ -2,17 +2,18 @@
 
 use std::iter::zip;
 
-use super::codes::{Reader, VECTORS_PER_BIT};
+use super::codes::Reader;
 use super::input::Int8Block;
-use super::{Across, DEPTH, DenseBlock};
+use super::scales::{Grid, Widened};
+use super::{CodeBlock, DEPTH, DensePart, load_across};
 use crate::Element;
-use crate::isa::{Quads, Simd};
+use crate::isa::Simd;
 use crate::lookahead::Lookahead;
+use crate::stripes::{Run, STRIPES};
 
 pub trait Tile {
     /// One block of a row of activations.
     type Input;
-    const MOST_ROWS: usize = usize::MAX;
 
     /// Adds to `sums` the product with `x`, whose rows have as many blocks as the tile.
     fn accumulate<S: Simd, const ROWS: usize>(
@@ -20,11 +21,15 @@ pub trait Tile {
         simd: S,
         x: [&[Self::Input]; ROWS],
         sums: &mut [[S::Floats; 2]; ROWS],
-        lookahead: &mut Lookahead,
+        lookahead: &mut Lookahead<STRIPES>,
     );
 }
 
-pub struct DenseTile<'a, E>(pub &'a [DenseBlock<E>]);
+pub struct DenseTile<'a, E> {
+    pub parts: Run<'a, DensePart<E>>,
+    /// From a block's part to the next block's.
+    pub step: usize,
+}
 
 impl<E: Element> Tile for DenseTile<'_, E> {
     type Input = [f32; DEPTH];
@@ -35,16 +40,18 @@ impl<E: Element> Tile for DenseTile<'_, E> {
         simd: S,
         x: [&[Self::Input]; ROWS],
         sums: &mut [[S::Floats; 2]; ROWS],
-        lookahead: &mut Lookahead,
+        lookahead: &mut Lookahead<STRIPES>,
     ) {
-        for (index, block) in self.0.iter().enumerate() {
+        for index in 0..x[0].len() {
             lookahead.advance(simd);
-            for (k, [left, right]) in block.iter().enumerate() {
-                let weights = [E::load(simd, left), E::load(simd, right)];
-                for row in 0..ROWS {
-                    let value = simd.splat(x[row][index][k]);
-                    for half in 0..2 {
-                        sums[row][half] = simd.mul_add(weights[half], value, sums[row][half]);
+            for (part, stripe) in self.parts.iter().enumerate() {
+                for (k, weights) in zip(part * DEPTH / STRIPES.., &stripe[index * self.step]) {
+                    let weights = load_across(simd, weights);
+                    for row in 0..ROWS {
+                        let value = simd.splat(x[row][index][k]);
+                        for half in 0..2 {
+                            sums[row][half] = simd.mul_add(weights[half], value, sums[row][half]);
+                        }
                     }
                 }
             }
@@ -53,17 +60,13 @@ impl<E: Element> Tile for DenseTile<'_, E> {
 }
 
 /// A block has `SPANS` scales.
-pub struct Int8Tile<'a, R, const SPANS: usize> {
-    pub reader: R,
-    pub codes: &'a [Quads],
-    pub scales: &'a [Across<f32>],
-    /// As many as the scales, or none.
-    pub zeros: &'a [Across<f32>],
+pub struct Int8Tile<'a, const SPANS: usize> {
+    pub codes: &'a [CodeBlock],
+    pub grid: Widened<'a>,
 }
 
-impl<R: Reader, const SPANS: usize> Tile for Int8Tile<'_, R, SPANS> {
+impl<const SPANS: usize> Tile for Int8Tile<'_, SPANS> {
     type Input = Int8Block;
-    const MOST_ROWS: usize = R::MOST_ROWS;
 
     #[inline(always)]
     fn accumulate<S: Simd, const ROWS: usize>(
@@ -71,53 +74,70 @@ impl<R: Reader, const SPANS: usize> Tile for Int8Tile<'_, R, SPANS> {
         simd: S,
         x: [&[Self::Input]; ROWS],
         sums: &mut [[S::Floats; 2]; ROWS],
-        lookahead: &mut Lookahead,
+        lookahead: &mut Lookahead<STRIPES>,
     ) {
-        let (scales, quads) = (self.scales.as_chunks::<SPANS>().0, DEPTH / 4 / SPANS);
-        amplify(simd, sums, R::GAIN);
-        for (index, (block, scales)) in zip(self.codes.chunks_exact(R::BITS * VECTORS_PER_BIT), scales).enumerate() {
+        for (index, block) in self.codes.iter().enumerate() {
             lookahead.advance(simd);
-            for (span, scales) in scales.iter().enumerate() {
-                let mut dots = [[simd.splat_int(0); 2]; ROWS];
-                for row in 0..if S::OFFSETS_CODES { ROWS } else { 0 } {
-                    dots[row] = [simd.splat_int(x[row][index].corrections[SPANS - 1 + span]); 2];
-                }
-                for quad in span * quads..(span + 1) * quads {
-                    for half in 0..2 {
-                        let codes = simd.load_codes(&self.reader.read(simd, block, 2 * quad + half));
-                        for (dots, x) in zip(&mut dots, x) {
-                            dots[half] = simd.dot(dots[half], codes, x[index].codes[quad]);
-                        }
-                    }
-                }
-                for (half, scales) in scales.iter().enumerate() {
-                    for row in 0..ROWS {
-                        let scales = simd.mul(simd.load(scales), simd.splat(x[row][index].scale));
-                        sums[row][half] = simd.mul_add(simd.to_floats(dots[row][half]), scales, sums[row][half]);
-                    }
-                }
-            }
-        }
-        amplify(simd, sums, 1.0 / R::GAIN);
-        // A zero point takes itself times the span's sum of activations from the product.
-        for (span, (zeros, scales)) in zip(self.zeros, self.scales).enumerate() {
-            for (sums, x) in zip(&mut *sums, x) {
-                let x = &x[span / SPANS];
-                let minus_sum = simd.splat(x.corrections[SPANS - 1 + span % SPANS] as f32 / 128.0 * x.scale);
-                for half in 0..2 {
-                    let offsets = simd.mul(simd.load(&zeros[half]), simd.load(&scales[half]));
-                    sums[half] = simd.mul_add(offsets, minus_sum, sums[half]);
-                }
-            }
+            add_block::<_, _, SPANS, ROWS>(simd, block, &self.grid, x, index, sums);
         }
     }
 }
 
+/// Adds to `sums` the product of `reader`'s block with block `index` of `x` and of `grid`. Its integer sums
+/// are exact, so the result is the same whichever reader gives the codes.
 #[inline(always)]
-fn amplify<S: Simd, const ROWS: usize>(simd: S, sums: &mut [[S::Floats; 2]; ROWS], gain: f32) {
-    if gain != 1.0 {
-        for sum in sums.as_flattened_mut() {
-            *sum = simd.mul(*sum, simd.splat(gain));
+pub fn add_block<S: Simd, R: Reader, const SPANS: usize, const ROWS: usize>(
+    simd: S,
+    reader: &R,
+    grid: &impl Grid,
+    x: [&[Int8Block]; ROWS],
+    index: usize,
+    sums: &mut [[S::Floats; 2]; ROWS],
+) {
+    let quads = DEPTH / 4 / SPANS;
+    for span in 0..SPANS {
+        let mut dots = [[simd.splat_int(0); 2]; ROWS];
+        for (dots, x) in zip(&mut dots, x) {
+            *dots = [simd.splat_int(x[index].correction::<SPANS>(span, R::OFFSET.into())); 2];
+        }
+        for quad in span * quads..(span + 1) * quads {
+            for half in 0..2 {
+                let codes = reader.read(simd, 2 * quad + half);
+                for (dots, x) in zip(&mut dots, x) {
+                    dots[half] = simd.dot(dots[half], &codes, x[index].codes[quad]);
+                }
+            }
+        }
+        add_span::<_, SPANS, ROWS>(simd, dots, grid, x, (index, span), sums);
+    }
+}
+
+#[inline(always)]
+fn add_span<S: Simd, const SPANS: usize, const ROWS: usize>(
+    simd: S,
+    dots: [[S::Ints; 2]; ROWS],
+    grid: &impl Grid,
+    x: [&[Int8Block]; ROWS],
+    (index, span): (usize, usize),
+    sums: &mut [[S::Floats; 2]; ROWS],
+) {
+    let mut products = [[simd.splat(0.0); 2]; ROWS];
+    for (product, &dot) in zip(products.as_flattened_mut(), dots.as_flattened()) {
+        *product = simd.to_floats(dot);
+    }
+    if let Some(zeros) = grid.zeros(simd, index * SPANS + span) {
+        for (products, x) in zip(&mut products, x) {
+            let minus_sum = simd.to_floats(simd.splat_int(x[index].correction::<SPANS>(span, 1)));
+            for half in 0..2 {
+                products[half] = simd.mul_add(zeros[half], minus_sum, products[half]);
+            }
+        }
+    }
+    let scales = grid.scales(simd, index * SPANS + span);
+    for row in 0..ROWS {
+        for half in 0..2 {
+            let scales = simd.mul(scales[half], simd.splat(x[row][index].scale));
+            sums[row][half] = simd.mul_add(products[row][half], scales, sums[row][half]);
         }
     }
 }

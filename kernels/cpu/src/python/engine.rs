@@ -92,6 +92,7 @@ impl Engine {
         scales: Floats<Ix2>,
         factors: Option<Vec<f32>>,
         zeros: Option<Tensor<i8, Ix2>>,
+        is_embedding: bool,
         bias: Option<Vec<f32>>,
     ) -> PyResult<Matrix> {
         let weight = Quantized {
@@ -107,6 +108,7 @@ impl Engine {
             scales: scales.view(),
             factors: factors.as_deref(),
             zeros: zeros.as_ref().map(Tensor::view),
+            is_embedding,
         };
         run(py, || Matrix(self.kernels.pack(&Source::Quantized(weight), bias.as_deref())))
     }
@@ -357,6 +359,13 @@ impl Engine {
                 engine.sparse_attention(queries.view(), &sources, scale, sinks, out.view_mut())
             })
         })
+    }
+
+    #[classattr]
+    const STREAMINGS: usize = crate::Engine::STREAMINGS;
+
+    fn choose_streaming(&self, py: Python, index: usize) -> PyResult<()> {
+        run(py, || self.kernels.choose_streaming(index))
     }
 
     fn measure_peaks(&self, py: Python) -> (f64, f64, f64) {

@@ -1,7 +1,7 @@
 use fastrand::Rng;
 use half::{bf16, f16};
 use ndarray::{Array1, Array3, Array4, ArrayView3, s};
-use text_generation_kernels::{Element, Precision, Span};
+use text_generation_kernels::{Element, Engine, Precision, Span};
 
 use crate::{assert_close, engines, random};
 
@@ -21,6 +21,17 @@ fn naive(queries: ArrayView3<f32>, keys: ArrayView3<f32>, values: ArrayView3<f32
 }
 
 fn check<E: Element + Into<f32>>(heads: usize, key_heads: usize, width: usize, latent: Option<usize>) {
+    check_in::<E>(Precision::Exact, 1e-5, heads, key_heads, width, latent)
+}
+
+fn check_in<E: Element + Into<f32>>(
+    precision: Precision,
+    tolerance: f32,
+    heads: usize,
+    key_heads: usize,
+    width: usize,
+    latent: Option<usize>,
+) {
     let mut rng = Rng::with_seed(heads as u64);
     // A first token, a context in several pieces, a short chunk, and a chunk of several tasks.
     for (start, length) in [(0, 1), (530, 1), (31, 2), (5, 3), (20, 45)] {
@@ -35,7 +46,7 @@ fn check<E: Element + Into<f32>>(heads: usize, key_heads: usize, width: usize, l
             naive(queries.view(), keys.view(), latent.map_or(values.view(), |n| keys.slice(s![.., .., ..n])));
 
         let spans = [Span { start, length, blocks }];
-        for (isa, engine) in engines(Precision::Exact) {
+        for (isa, engine) in engines(precision) {
             let [keys, values] = [&keys, &values].map(|rows| {
                 let mut cache = Array4::from_elem((40, key_heads, BLOCK_SIZE, width), E::narrow(f32::NAN));
                 engine.write_cache(rows.view(), &slots, cache.view_mut());
@@ -44,7 +55,7 @@ fn check<E: Element + Into<f32>>(heads: usize, key_heads: usize, width: usize, l
             let values = latent.map_or(values.view(), |n| keys.slice(s![.., .., .., ..n]));
             let mut out = Array3::from_elem(expected.dim(), f32::NAN);
             engine.attention(queries.view(), (keys.view(), values), &spans, SCALE, None, out.view_mut());
-            assert_close(out.view(), expected.view(), 1e-5, &format!("{isa}: {length} after {start}"));
+            assert_close(out.view(), expected.view(), tolerance, &format!("{isa}: {length} after {start}"));
         }
     }
 }
@@ -52,17 +63,53 @@ fn check<E: Element + Into<f32>>(heads: usize, key_heads: usize, width: usize, l
 #[test]
 fn one_query_head_for_each_key_head() {
     check::<f32>(2, 2, 20, None);
+    check::<f32>(2, 2, 32, None);
 }
 
 #[test]
 fn grouped_queries() {
     check::<bf16>(6, 2, 80, None);
+    check::<f16>(7, 1, 112, None);
 }
 
 #[test]
 fn values_inside_the_keys() {
     check::<f16>(16, 1, 40, Some(27));
     check::<bf16>(2, 1, 40, Some(27));
+    check::<bf16>(2, 1, 48, Some(32));
+}
+
+#[test]
+fn latents_in_integers_lose_less_than_the_cache_does() {
+    check_in::<bf16>(Precision::Rounded, 1e-3, 16, 1, 96, Some(64));
+    check_in::<f16>(Precision::Rounded, 1e-3, 20, 1, 64, Some(27));
+}
+
+/// One token's 16 heads, all with the query `query`, over `latents` of 64 numbers.
+fn over_latents(engine: &Engine, query: f32, latents: &Array4<f32>) -> Array3<f32> {
+    let (queries, mut out) = (Array3::from_elem((1, 16, 64), query), Array3::zeros((1, 16, 64)));
+    let spans = [Span { start: latents.dim().2 - 1, length: 1, blocks: vec![0] }];
+    engine.attention(queries.view(), (latents.view(), latents.view()), &spans, SCALE, None, out.view_mut());
+    out
+}
+
+#[test]
+fn latents_in_integers_neither_overflow_nor_hide_a_nan() {
+    for (isa, engine) in engines(Precision::Rounded) {
+        // The sums are largest where all of them are parallel, or all in one column.
+        for columns in [64, 1] {
+            for value in [0.0, 1e-3, -1e4] {
+                let mut latents = Array4::zeros((1, 1, 40, 64));
+                latents.slice_mut(s![.., .., .., ..columns]).fill(value);
+                let out = over_latents(&engine, value, &latents);
+                assert_close(out.slice(s![0, 3, ..]), latents.slice(s![0, 0, 0, ..]), 1e-3, isa);
+            }
+        }
+        let mut latents = Array4::ones((1, 1, 40, 64));
+        assert!(over_latents(&engine, f32::NAN, &latents).iter().all(|value| value.is_nan()), "{isa}");
+        latents[[0, 0, 35, 7]] = f32::NAN;
+        assert!(over_latents(&engine, 1.0, &latents).iter().all(|value| value.is_nan()), "{isa}");
+    }
 }
 
 #[test]

@@ -70,6 +70,10 @@ impl Case {
     }
 
     fn pack(&self, engine: &Engine) -> Matrix {
+        self.pack_as(engine, false)
+    }
+
+    fn pack_as(&self, engine: &Engine, is_embedding: bool) -> Matrix {
         let weight = Quantized {
             encoding: self.encoding,
             codes: self.codes.view(),
@@ -77,6 +81,7 @@ impl Case {
             scales: self.scales.view(),
             factors: Some(&self.factors),
             zeros: self.zeros.as_ref().map(|zeros| zeros.view()),
+            is_embedding,
         };
         engine.pack(&Source::Quantized(weight), None)
     }
@@ -145,9 +150,17 @@ fn quantized_products_match_their_dequantized_weights() {
                         &label,
                     );
                 }
-                let mut rows = Array2::zeros((2, weights.ncols()));
-                engine.embed(&[32, 5], &matrix, rows.view_mut());
+                let (embedding, mut rows) = (case.pack_as(&engine, true), Array2::zeros((2, weights.ncols())));
+                engine.embed(&[32, 5], &embedding, rows.view_mut());
                 assert_eq!(rows, weights.select(Axis(0), &[32, 5]));
+                // As a tied head.
+                let x = random(&mut rng, (2, weights.ncols()));
+                assert_close(
+                    multiply(&engine, x.view(), &embedding).view(),
+                    x.dot(&weights.t()).view(),
+                    tolerance,
+                    isa,
+                );
             }
         }
     }
@@ -166,6 +179,7 @@ fn every_instruction_set_rounds_as_the_portable_one_does() {
             let all = multiply(&engine, x.view(), &matrix);
             assert_close(all.view(), portable.get_or_insert(all.clone()).view(), 1e-6, isa);
             for row in 0..13 {
+                engine.choose_streaming(row % Engine::STREAMINGS);
                 assert_eq!(multiply(&engine, x.slice(s![row..=row, ..]), &matrix).row(0), all.row(row), "{isa}");
             }
         }

@@ -1,0 +1,92 @@
+//! Weights that are read in order, but from several places at once.
+//!
+//! A core fetches only so far ahead in one run of memory, and that bounds its speed long before the
+//! memory's own does. It follows four runs each as far, which on Zen 3 reads up to a third faster.
+
+use std::ops::Range;
+
+use bytemuck::Pod;
+
+use crate::arena::Buffer;
+
+pub const STRIPES: usize = 4;
+
+/// Consecutive items of a [`Striped`]: item i is `[i % STRIPES][i / STRIPES]`.
+pub type Run<'a, T> = [&'a [T]; STRIPES];
+
+/// Items dealt in turn to [`STRIPES`] equal parts of a buffer.
+pub struct Striped<T>(Buffer<T>);
+
+/// Where some items lie, to prefetch them.
+#[derive(Clone, Copy)]
+pub struct Extent {
+    /// In the first stripe.
+    pub start: *const u8,
+    /// In each stripe.
+    pub bytes: usize,
+    /// From one stripe to the next.
+    pub stride: usize,
+}
+
+impl<T: Pod> Striped<T> {
+    pub fn zeroed(len: usize) -> Self {
+        Self(Buffer::zeroed(len.next_multiple_of(STRIPES)))
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.0.bytes()
+    }
+
+    /// Each stripe from the first of the items that follow `start`, to the buffer's end.
+    #[inline(always)]
+    pub fn from(&self, start: usize) -> Run<'_, T> {
+        let (all, mut run): (&[T], _) = (&self.0, [&[][..]; STRIPES]);
+        for (index, stripe) in (start..).zip(&mut run) {
+            *stripe = &all[index % STRIPES * (all.len() / STRIPES) + index / STRIPES..];
+        }
+        run
+    }
+
+    #[inline(always)]
+    pub fn extent(&self, items: Range<usize>) -> Extent {
+        let (first, end) = (items.start / STRIPES, items.end / STRIPES);
+        let start = self.0.as_ptr().wrapping_add(first).cast();
+        Extent { start, bytes: (end - first) * size_of::<T>(), stride: self.bytes() / STRIPES }
+    }
+
+    /// For threads to fill. `len` is a multiple of [`STRIPES`].
+    pub fn chunks_mut(&mut self, len: usize) -> impl Iterator<Item = Chunk<'_, T>> {
+        assert!(len.is_multiple_of(STRIPES));
+        let stripe = self.0.len() / STRIPES;
+        let mut stripes = self.0.chunks_mut(stripe).map(|stripe| stripe.chunks_mut(len / STRIPES));
+        let mut stripes: [_; STRIPES] = std::array::from_fn(|_| stripes.next().expect("the parts are equal"));
+        (0..stripe * STRIPES / len)
+            .map(move |_| Chunk(stripes.each_mut().map(|chunks| chunks.next().expect("counted"))))
+    }
+}
+
+pub struct Chunk<'a, T>([&'a mut [T]; STRIPES]);
+
+impl<T> Chunk<'_, T> {
+    #[inline(always)]
+    pub fn item(&mut self, index: usize) -> &mut T {
+        &mut self.0[index % STRIPES][index / STRIPES]
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_run_from_any_item_has_what_was_written() {
+        let mut striped = Striped::<usize>::zeroed(24);
+        for (first, mut chunk) in (0..).step_by(8).zip(striped.chunks_mut(8)) {
+            (0..8).for_each(|index| *chunk.item(index) = first + index);
+        }
+        for start in 0..20 {
+            let run = striped.from(start);
+            assert!((0..24 - start).all(|index| run[index % STRIPES][index / STRIPES] == start + index));
+        }
+    }
+}
