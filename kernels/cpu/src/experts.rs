@@ -128,11 +128,17 @@ impl Engine {
             self.multiply(products, |(index, is_up), sums| {
                 dispatch!(self.isa, |_| {
                     for (row, sums) in zip(hidden.rows_mut(), sums) {
-                        for (value, &sum) in zip(&mut slice_mut(row)[index * WIDTH..], sums) {
-                            // Unlike `min` and `max`, these keep a NaN.
-                            let sum = if sum > limit { limit } else { sum };
-                            let up = if sum < -limit { -limit } else { sum };
-                            *value = if is_up { up * *value } else { sum * sigmoid(sum) };
+                        // Unlike `min` and `max`, these keep a NaN.
+                        let capped = sums.iter().map(|&sum| if sum > limit { limit } else { sum });
+                        let values = zip(&mut slice_mut(row)[index * WIDTH..], capped);
+                        if is_up {
+                            for (value, up) in values {
+                                *value *= if up < -limit { -limit } else { up };
+                            }
+                        } else {
+                            for (value, gate) in values {
+                                *value = gate * sigmoid(gate);
+                            }
                         }
                     }
                 })

@@ -88,14 +88,14 @@ fn multiply_floats<S: Simd>(simd: S) -> usize {
 #[inline(always)]
 fn multiply_codes<S: Simd>(simd: S) -> usize {
     let mut sums = [[simd.splat_int(0); 2]; 6];
-    let (codes, x): ([Quads; 2], [[[i8; 4]; 6]; 16]) = black_box(([[1; 64]; 2], [[[1; 4]; 6]; 16]));
+    let (codes, x): ([[Quads; 2]; 2], _) = black_box(([[[1; 64]; 2]; 2], [[[[1; 4]; 2]; 6]; 16]));
     for round in 0..ROUNDS {
         for (sums, x) in sums[..S::TILE_ROWS].iter_mut().zip(x[round % 16]) {
             for (sum, codes) in sums.iter_mut().zip(&codes) {
-                *sum = simd.dot(*sum, codes, x);
+                *sum = simd.dot(*sum, codes, x, true);
             }
         }
     }
     black_box(sums.to_vec());
-    ROUNDS * 2 * S::TILE_ROWS * LANES * 4
+    ROUNDS * 2 * S::TILE_ROWS * LANES * 8
 }

@@ -37,6 +37,8 @@ pub type Pair = i32;
 pub trait Simd: Copy + Send + Sync {
     /// How many rows of two vectors a kernel can accumulate in registers.
     const TILE_ROWS: usize;
+    /// Whether [`Simd::dot`] starts its sums in 16 bits.
+    const SUMS_IN_16_BITS: bool = false;
     /// Whether [`Simd::dot_pairs`] takes no longer than one [`Simd::mul_add`].
     const HAS_FAST_PAIRS: bool = false;
 
@@ -65,9 +67,10 @@ pub trait Simd: Copy + Send + Sync {
     fn to_floats(self, a: Self::Ints) -> Self::Floats;
     /// `indices` must be below 16.
     fn look_up(self, indices: &Quads, table: &[u8; 16]) -> Quads;
-    /// Adds to each lane the dot product of its four codes with `x`. They are unsigned if there is a
-    /// [`BYTE_OFFSET`]. Neither half of `x` may sum to more than ±128, or AVX2 would saturate.
-    fn dot(self, sum: Self::Ints, codes: &Quads, x: [i8; 4]) -> Self::Ints;
+    /// Adds to each lane the dot product of its eight codes with `x`. They are unsigned if there is a
+    /// [`BYTE_OFFSET`]. With [`Simd::SUMS_IN_16_BITS`], the first two products of a quad are summed so, as
+    /// are the last two, and `in_fours` those of both quads together. Such sums must not overflow.
+    fn dot(self, sum: Self::Ints, codes: &[Quads; 2], x: [[i8; 4]; 2], in_fours: bool) -> Self::Ints;
     /// Adds to each lane the dot product of its pair with `x`. The sum must not overflow.
     #[inline(always)]
     fn dot_pairs(self, sum: Self::Ints, pairs: &[Pair; LANES], x: Pair) -> Self::Ints {

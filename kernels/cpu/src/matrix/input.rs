@@ -3,32 +3,13 @@
 use std::iter::zip;
 use std::ops::Range;
 
-use bytemuck::{Pod, Zeroable};
 use ndarray::ArrayView2;
 
+use super::rounding::{Int8Block, Rounding};
 use super::{DEPTH, Matrix, Weights};
 use crate::isa::dispatch;
-use crate::math::{ROUNDING_OFFSET, reciprocal_or_zero};
 use crate::views::{rows_per_task, slice};
 use crate::{Engine, Precision};
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub struct Int8Block {
-    pub codes: [[i8; 4]; DEPTH / 4],
-    pub scale: f32,
-    /// -128 times the sum of all the codes, of their first half, and of their second.
-    corrections: [i32; 3],
-}
-
-impl Int8Block {
-    /// What undoes a rise of `offset` in every weight's code, in one of the block's `SPANS` spans.
-    #[inline(always)]
-    pub fn correction<const SPANS: usize>(&self, span: usize, offset: i32) -> i32 {
-        let correction = self.corrections[SPANS - 1 + span];
-        if offset == 128 { correction } else { (correction >> 7) * offset }
-    }
-}
 
 /// Row after row of blocks.
 pub enum Input {
@@ -57,18 +38,20 @@ impl InputRequest<'_> {
 
 enum Destination<'a> {
     Float(&'a mut [[f32; DEPTH]]),
-    Int8(&'a mut [Int8Block]),
+    Int8(&'a mut [Int8Block], Rounding),
 }
 
 impl Engine {
-    fn multiplies_in_int8(&self, matrix: &Matrix) -> bool {
-        self.precision == Precision::Rounded
-            && matches!(&matrix.weights, Weights::Quantized(strips) if strips.encoding.fp8().is_none())
+    /// None if the matrix is multiplied in floats.
+    fn rounding(&self, matrix: &Matrix) -> Option<Rounding> {
+        let Weights::Quantized(strips) = &matrix.weights else { return None };
+        let is_rounded = self.precision == Precision::Rounded && strips.encoding.fp8().is_none();
+        is_rounded.then(|| dispatch!(self.isa, |simd| Rounding::of(simd, strips)))
     }
 
     /// Whether an [`Input`] prepared for one of the matrices suits the other.
     pub(crate) fn share_input(&self, a: &Matrix, b: &Matrix) -> bool {
-        self.multiplies_in_int8(a) == self.multiplies_in_int8(b)
+        self.rounding(a) == self.rounding(b)
             && (a.columns.inputs, &a.columns.order) == (b.columns.inputs, &b.columns.order)
     }
 
@@ -76,9 +59,9 @@ impl Engine {
         let allocate = |request: &InputRequest| {
             assert_eq!(request.x.ncols(), request.matrix.inputs(), "the input's width is not the matrix's");
             let blocks = request.len() * request.matrix.columns.blocks();
-            match self.multiplies_in_int8(request.matrix) {
-                true => Input::Int8(bytemuck::zeroed_vec(blocks)),
-                false => Input::Float(bytemuck::zeroed_vec(blocks)),
+            match self.rounding(request.matrix) {
+                Some(_) => Input::Int8(bytemuck::zeroed_vec(blocks)),
+                None => Input::Float(bytemuck::zeroed_vec(blocks)),
             }
         };
         let mut inputs: Vec<_> = requests.iter().map(allocate).collect();
@@ -94,7 +77,8 @@ impl Engine {
                     all.chunks_mut(blocks).enumerate().for_each(|(i, to)| add(i, Destination::Float(to)))
                 }
                 Input::Int8(all) => {
-                    all.chunks_mut(blocks).enumerate().for_each(|(i, to)| add(i, Destination::Int8(to)))
+                    let rounding = self.rounding(request.matrix).expect("it was allocated so");
+                    all.chunks_mut(blocks).enumerate().for_each(|(i, to)| add(i, Destination::Int8(to, rounding)))
                 }
             }
         }
@@ -111,35 +95,7 @@ fn fill(request: &InputRequest, rows: Range<usize>, mut destination: Destination
         let (blocks, first) = (columns.arrange(request.row(row), &mut buffer), index * columns.blocks());
         match &mut destination {
             Destination::Float(all) => all[first..][..blocks.len()].copy_from_slice(blocks),
-            Destination::Int8(all) => {
-                for (rounded, values) in zip(&mut all[first..], blocks) {
-                    *rounded = round(values);
-                }
-            }
+            Destination::Int8(all, rounding) => rounding.round(blocks, &mut all[first..]),
         }
     }
-}
-
-/// The scale keeps the sum of each two neighbours within a byte too, as [`crate::isa::Simd::dot`] needs.
-/// That costs a fraction of a bit, and saves AVX2 a third of its multiplier's work.
-#[inline(always)]
-fn round(values: &[f32; DEPTH]) -> Int8Block {
-    // Compared as integers NaN is the largest, so it reaches the scale and is not hidden.
-    let mut largest = 0;
-    for value in values {
-        largest = largest.max(value.abs().to_bits());
-    }
-    for [even, odd] in values.as_chunks().0 {
-        largest = largest.max((even + odd).abs().to_bits());
-    }
-    let scale = f32::from_bits(largest) / 127.0;
-    let inverse = reciprocal_or_zero(scale);
-    let (mut codes, mut sums) = ([[0; DEPTH / 2]; 2], [0; 2]);
-    for ((codes, sum), values) in zip(&mut codes, &mut sums).zip(values.as_chunks::<{ DEPTH / 2 }>().0) {
-        for (code, value) in zip(codes, values) {
-            *code = (value * inverse + ROUNDING_OFFSET).to_bits() as i8;
-            *sum -= 128 * i32::from(*code);
-        }
-    }
-    Int8Block { codes: bytemuck::must_cast(codes), scale, corrections: [sums[0] + sums[1], sums[0], sums[1]] }
 }

@@ -10,6 +10,7 @@ mod input;
 mod multiply;
 mod pack;
 mod quantized;
+mod rounding;
 mod scales;
 mod stream;
 mod tile;

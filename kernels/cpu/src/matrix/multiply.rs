@@ -5,11 +5,12 @@ use std::cell::RefCell;
 use std::iter::zip;
 use std::ops::Range;
 
+use super::rounding::Rounding;
 use super::stream::{self, Stream};
 use super::tile::{DenseTile, Int8Tile, Tile};
 use super::{Across, DenseBlock, Input, Matrix, WIDTH, Weights, load_across, store_across};
 use crate::Engine;
-use crate::isa::{Simd, dispatch};
+use crate::isa::{Cache, Simd, dispatch};
 use crate::lookahead::{Lookahead, Streaming};
 use crate::scratch::Scratch;
 use crate::stripes::{Extent, STRIPES};
@@ -18,10 +19,10 @@ use crate::stripes::{Extent, STRIPES};
 pub const CHUNK_ROWS: usize = 192;
 
 /// The blocks of a strip that are widened at once, and stay in the first-level cache for all rows.
-const SEGMENT: usize = 8;
+const SEGMENT: usize = 16;
 
 /// A thread gets about this many tasks, so that one that is interrupted holds up little.
-const TASKS_PER_THREAD: usize = 8;
+const TASKS_PER_THREAD: usize = 16;
 
 #[derive(Clone)]
 pub struct StripProduct<'a> {
@@ -157,9 +158,10 @@ impl<S: Simd> Walk<'_, S> {
                 self.lookahead.spread((self.sums.len().div_ceil(S::TILE_ROWS) + 1) * count);
                 let codes = weights.slice(count);
                 strips.to_int8(simd, strip, segment.start, codes, &mut self.lookahead);
-                match spans {
-                    1 => self.down(&Int8Tile::<1> { codes, grid }, x),
-                    _ => self.down(&Int8Tile::<2> { codes, grid }, x),
+                match (spans, Rounding::of(simd, strips) == Rounding::InFours) {
+                    (1, true) if S::SUMS_IN_16_BITS => self.down(&Int8Tile::<1, true> { codes, grid }, x),
+                    (1, _) => self.down(&Int8Tile::<1, false> { codes, grid }, x),
+                    _ => self.down(&Int8Tile::<2, false> { codes, grid }, x),
                 }
             }
             _ => panic!("the input was prepared for another matrix"),
@@ -191,6 +193,9 @@ impl<S: Simd> Walk<'_, S> {
         for row in 0..ROWS {
             let start = (self.product.rows.start + first + row) * blocks + self.segment.start;
             rows[row] = &x[start..][..self.segment.len()];
+            // The next tile's rows lie too far apart for the hardware to foresee.
+            let next = rows[row].as_ptr().wrapping_add(ROWS * blocks);
+            Lookahead::new(Cache::L1, next.cast(), size_of_val(rows[row])).advance(simd);
             registers[row] = load_across(simd, &sums[row]);
         }
         tile.accumulate(simd, rows, &mut registers, &mut self.lookahead);

@@ -4,8 +4,8 @@
 use std::sync::atomic::{Ordering, compiler_fence};
 
 use super::codes::{Reader, with_reader};
-use super::input::Int8Block;
 use super::multiply::Ahead;
+use super::rounding::Int8Block;
 use super::tile::add_block;
 use super::{Across, QuantizedStrips, StripProduct, load_across, store_across};
 use crate::isa::{Quads, Simd};
@@ -76,7 +76,9 @@ impl Stream<'_> {
                     ahead.of(strips.extent(strip, index..index + 1)).advance(simd);
                     let block = strips.block(strip, index);
                     with_reader!(encoding, block, |reader| {
-                        add_block::<_, _, SPANS, ROWS>(simd, &InOrder(reader), &scales, x, index, &mut registers)
+                        // Codes of fewer bits cannot overflow, and bytes wait for memory anyway.
+                        let codes = (&InOrder(reader), block.bits < 8);
+                        add_block::<_, _, SPANS, ROWS>(simd, codes, &scales, x, index, &mut registers)
                     })
                 }
                 for (sums, registers) in sums.iter_mut().zip(registers) {

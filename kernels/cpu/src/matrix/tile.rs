@@ -3,7 +3,7 @@
 use std::iter::zip;
 
 use super::codes::Reader;
-use super::input::Int8Block;
+use super::rounding::{Int8Block, paired_quads};
 use super::scales::{Grid, Widened};
 use super::{CodeBlock, DEPTH, DensePart, load_across};
 use crate::Element;
@@ -59,13 +59,13 @@ impl<E: Element> Tile for DenseTile<'_, E> {
     }
 }
 
-/// A block has `SPANS` scales.
-pub struct Int8Tile<'a, const SPANS: usize> {
+/// A block has `SPANS` scales. `IN_FOURS` is for [`Simd::dot`].
+pub struct Int8Tile<'a, const SPANS: usize, const IN_FOURS: bool> {
     pub codes: &'a [CodeBlock],
     pub grid: Widened<'a>,
 }
 
-impl<const SPANS: usize> Tile for Int8Tile<'_, SPANS> {
+impl<const SPANS: usize, const IN_FOURS: bool> Tile for Int8Tile<'_, SPANS, IN_FOURS> {
     type Input = Int8Block;
 
     #[inline(always)]
@@ -78,7 +78,7 @@ impl<const SPANS: usize> Tile for Int8Tile<'_, SPANS> {
     ) {
         for (index, block) in self.codes.iter().enumerate() {
             lookahead.advance(simd);
-            add_block::<_, _, SPANS, ROWS>(simd, block, &self.grid, x, index, sums);
+            add_block::<_, _, SPANS, ROWS>(simd, (block, IN_FOURS), &self.grid, x, index, sums);
         }
     }
 }
@@ -88,23 +88,25 @@ impl<const SPANS: usize> Tile for Int8Tile<'_, SPANS> {
 #[inline(always)]
 pub fn add_block<S: Simd, R: Reader, const SPANS: usize, const ROWS: usize>(
     simd: S,
-    reader: &R,
+    (reader, in_fours): (&R, bool),
     grid: &impl Grid,
     x: [&[Int8Block]; ROWS],
     index: usize,
     sums: &mut [[S::Floats; 2]; ROWS],
 ) {
-    let quads = DEPTH / 4 / SPANS;
+    let pairs = DEPTH / 8 / SPANS;
     for span in 0..SPANS {
         let mut dots = [[simd.splat_int(0); 2]; ROWS];
         for (dots, x) in zip(&mut dots, x) {
             *dots = [simd.splat_int(x[index].correction::<SPANS>(span, R::OFFSET.into())); 2];
         }
-        for quad in span * quads..(span + 1) * quads {
+        for pair in span * pairs..(span + 1) * pairs {
+            let [first, second] = paired_quads(pair);
             for half in 0..2 {
-                let codes = reader.read(simd, 2 * quad + half);
+                let codes = [reader.read(simd, 2 * first + half), reader.read(simd, 2 * second + half)];
                 for (dots, x) in zip(&mut dots, x) {
-                    dots[half] = simd.dot(dots[half], &codes, x[index].codes[quad]);
+                    let x = [x[index].codes[first], x[index].codes[second]];
+                    dots[half] = simd.dot(dots[half], &codes, x, in_fours);
                 }
             }
         }

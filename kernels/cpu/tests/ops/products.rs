@@ -1,3 +1,5 @@
+use std::iter::repeat;
+
 use fastrand::Rng;
 use half::{bf16, f16};
 use ndarray::{Array2, ArrayView2, Axis, array, s};
@@ -166,13 +168,39 @@ fn quantized_products_match_their_dequantized_weights() {
     }
 }
 
+/// Whole numbers that every instruction set rounds to themselves: each block has a lone 126, and no
+/// four of the others add up to more.
+fn activations_that_round_exactly(rng: &mut Rng, shape: (usize, usize)) -> Array2<f32> {
+    Array2::from_shape_fn(shape, |(_, k)| match k % 32 {
+        0 => 126.0,
+        1 | 8 | 9 => 0.0,
+        _ => f32::from(rng.i8(-31..=31)),
+    })
+}
+
 #[test]
-fn every_instruction_set_rounds_as_the_portable_one_does() {
+fn the_largest_codes_overflow_no_sum() {
+    let mut rng = Rng::with_seed(6);
+    // Runs of one sign, of values that round up.
+    let x = Array2::from_shape_fn((7, 64), |(row, k)| if k >> row & 1 == 0 { 1.0 } else { 1.0 - 0.3 * row as f32 });
+    let extremes = [(KINDS[0], 0x7e), (KINDS[2], 7), (KINDS[8], 31), (KINDS[10], 127), (KINDS[10], 128)];
+    for ((kind, code), sign) in extremes.into_iter().flat_map(|extreme| [(extreme, 1.0), (extreme, -1.0)]) {
+        let mut case = Case { zeros: None, ..Case::new(&mut rng, kind, 32, vec![0; 64]) };
+        case.codes.fill(code);
+        for ((isa, engine), rows) in [1, 7].into_iter().flat_map(|rows| engines(Precision::Rounded).zip(repeat(rows))) {
+            let x = &x.slice(s![..rows, ..]) * sign;
+            let actual = multiply(&engine, x.view(), &case.pack(&engine));
+            assert_close(actual.view(), x.dot(&case.weights().t()).view(), 0.03, &format!("{isa} {kind:?} {code}"));
+        }
+    }
+}
+
+#[test]
+fn every_instruction_set_multiplies_as_the_portable_one_does() {
     let mut rng = Rng::with_seed(3);
     for kind in KINDS {
         let case = Case::new(&mut rng, kind, 64, vec![0; 256]);
-        // The largest codes on both sides are where a 16-bit sum of products would saturate.
-        let x = random(&mut rng, (13, 256)).mapv(|value| if value.abs() > 0.3 { value.signum() } else { value });
+        let x = activations_that_round_exactly(&mut rng, (13, 256));
         let mut portable = None;
         for (isa, engine) in engines(Precision::Rounded) {
             let matrix = case.pack(&engine);
