@@ -61,6 +61,7 @@ def prompt(model, messages, **options):
         (HISTORY, {"reasoning_effort": "max"}, "<s>S[U]P[A]</think>A</s>[U]Q[A]<think>"),
         ([QUESTION], {"chat_template_kwargs": {"enable_thinking": True}}, "<s>[U]Q[A]<think>"),
         ([QUESTION], {"chat_template_kwargs": {"thinking_mode": "thinking"}}, "<s>[U]Q[A]<think>"),
+        ([QUESTION], {"reasoning_effort": "none", "chat_template_kwargs": {"thinking": True}}, "<s>[U]Q[A]<think>"),
         ([QUESTION], {"add_generation_prompt": False}, "<s>[U]Q"),
         (HISTORY[:3], THINK, "<s>S[U]P[A]<think>R</think>A"),
         ([say("developer", "D"), QUESTION], THINK, "<s>[U]\n\n# The user's message is: D[A]</think>[U]Q[A]<think>"),
@@ -130,7 +131,9 @@ def test_what_would_be_left_out_is_refused(v3_2):
         assert (reply.status_code, f"`messages[1].{field}`" in reply.text) == (400, True)
 
 
-@pytest.mark.parametrize("variable", [{"thinking": "false"}, {"thinking_mode": "on"}, {"drop_thinking": False}])
+@pytest.mark.parametrize(
+    "variable", [{"thinking": "false"}, {"thinking_mode": "on"}, {"drop_thinking": False}, {"reasoning_effort": 9}]
+)
 def test_a_variable_that_cannot_be_honoured_is_refused(v3_2, variable):
     reply = post(v3_2, [QUESTION], chat_template_kwargs=variable)
     assert (reply.status_code, f"`chat_template_kwargs.{next(iter(variable))}`" in reply.text) == (400, True)

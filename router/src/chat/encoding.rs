@@ -99,7 +99,8 @@ impl Chat {
         }
         let mut reasoning =
             if resumes_reasoning { Reasoning::Open } else { Reasoning::after(&text, &written.unwrap_or_default()) };
-        if conversation.thinking == Some(false) && conversation.ending == Ending::NewTurn {
+        let is_off = conversation.thinking == Some(false) && conversation.reasoning_switch() == Some(false);
+        if is_off && conversation.ending == Ending::NewTurn {
             // R1's templates have no switch. Some always open reasoning, and the rest leave it to the model.
             if reasoning == Reasoning::Possible && encoding.may_reason() && !encoding.has_reasoning_switch() {
                 text.push_str(reasoning::OPEN);
@@ -114,7 +115,7 @@ impl Chat {
             text,
             literal,
             reasoning,
-            may_reason: encoding.may_reason() && conversation.thinking != Some(false),
+            may_reason: encoding.may_reason() && !is_off,
             reasoning_budget: conversation.reasoning_budget,
             syntax: encoding.tool_syntax(),
             tools: conversation.tools,

@@ -23,7 +23,11 @@ impl Options {
             }
         }
         let is_v4 = version == Version::V4;
-        let effort = variable("reasoning_effort").and_then(Value::as_str);
+        let is_maximum = match variable("reasoning_effort").map(Value::as_str) {
+            None | Some(Some("none" | "minimal" | "low" | "medium" | "high")) => false,
+            Some(Some("xhigh" | "max")) => true,
+            Some(_) => return Err(invalid("reasoning_effort", "must be a level from `none` to `max`")),
+        };
         let thinks = match variable("thinking_mode").map(Value::as_str) {
             None => conversation.reasoning_switch().unwrap_or(false),
             Some(Some("thinking")) => true,
@@ -37,7 +41,7 @@ impl Options {
         Ok(Self {
             thinks,
             keeps_reasoning: asks_to_keep || (is_v4 && conversation.tools.is_some()),
-            has_maximum_effort: is_v4 && thinks && matches!(effort, Some("xhigh" | "max")),
+            has_maximum_effort: is_v4 && thinks && is_maximum,
         })
     }
 }

@@ -107,11 +107,7 @@ impl Parser {
                 *rest = rest.trim_start_matches('\n');
                 (!rest.is_empty()).then_some(State::Reasoning)
             }
-            State::Reasoning => {
-                self.emit_until(reasoning::CLOSE, Kind::Reasoning, rest, parts)?;
-                *rest = &rest.trim_start()[reasoning::CLOSE.len()..];
-                Some(State::Gap)
-            }
+            State::Reasoning => self.read_reasoning(rest, parts),
             State::Gap => {
                 *rest = rest.trim_start();
                 (!rest.is_empty()).then_some(State::Opening)
@@ -134,20 +130,36 @@ impl Parser {
         }
     }
 
+    /// The marker with which calls begin, if any may.
+    fn opener(&self) -> Option<&'static str> {
+        self.tools.as_ref().filter(|(syntax, _)| !syntax.is_bare()).map(|(syntax, _)| syntax.opener())
+    }
+
+    /// Models sometimes go straight from reasoning to calls, which count if the reasoning is never closed.
+    fn read_reasoning(&mut self, rest: &mut &str, parts: &mut Vec<Part>) -> Option<State> {
+        let comes_first = |opener: &&str| marker_start(rest, opener) < marker_start(rest, reasoning::CLOSE);
+        if let Some(opener) = self.opener().filter(|_| !rest.contains(reasoning::CLOSE)).filter(comes_first) {
+            self.emit_until(opener, Kind::Reasoning, rest, parts).filter(|()| self.has_ended)?;
+            return Some(self.open_call(rest, parts)?.unwrap_or_else(|| {
+                pass_over(opener, &Kind::Reasoning, rest, parts);
+                State::Reasoning
+            }));
+        }
+        self.emit_until(reasoning::CLOSE, Kind::Reasoning, rest, parts)?;
+        *rest = &rest.trim_start()[reasoning::CLOSE.len()..];
+        Some(State::Gap)
+    }
+
     fn read_text(&mut self, rest: &mut &str, parts: &mut Vec<Part>) -> Option<State> {
-        let Some((syntax, _)) = self.tools.as_ref().filter(|(syntax, _)| !syntax.is_bare()) else {
+        let Some(opener) = self.opener() else {
             emit(parts, &Kind::Text, mem::take(rest));
             return None;
         };
-        let opener = syntax.opener();
         self.emit_until(opener, Kind::Text, rest, parts)?;
-        self.open_call(rest, parts)?.or_else(|| {
-            // What is not a call after all is the client's to see.
-            let (text, after) = rest.split_at(rest.len() - rest.trim_start().len() + opener.len());
-            emit(parts, &Kind::Text, text);
-            *rest = after;
-            Some(State::Text)
-        })
+        Some(self.open_call(rest, parts)?.unwrap_or_else(|| {
+            pass_over(opener, &Kind::Text, rest, parts);
+            State::Text
+        }))
     }
 
     fn leave_call(&mut self, rest: &mut &str, parts: &mut Vec<Part>) -> Option<State> {
@@ -204,6 +216,13 @@ impl Parser {
         *rest = &rest[certain..];
         has_come.then_some(())
     }
+}
+
+/// What is not a call after all is the client's to see.
+fn pass_over(opener: &str, kind: &Kind, rest: &mut &str, parts: &mut Vec<Part>) {
+    let (text, after) = rest.split_at(rest.len() - rest.trim_start().len() + opener.len());
+    emit(parts, kind, text);
+    *rest = after;
 }
 
 fn emit(parts: &mut Vec<Part>, kind: &Kind, text: &str) {

@@ -48,6 +48,16 @@ fn reasoning_is_split_from_the_answer() {
 }
 
 #[test]
+fn a_call_counts_if_its_reasoning_is_never_closed() {
+    for syntax in SYNTAXES.into_iter().filter(|syntax| !syntax.is_bare()) {
+        let (opener, call) = (syntax.opener(), syntax.write(&[("dive", r#"{"m": 1}"#)]));
+        let read = |text: String| outline(Reasoning::Open, syntax, &text);
+        assert_eq!(read(format!("Use {opener}.\n\n{call}")), [&format!("(Use {opener}.)"), r#"dive:{"m": 1}"#]);
+        assert_eq!(read(format!("Try {call}</think>No")), [&format!("(Try {call})"), "No"]);
+    }
+}
+
+#[test]
 fn calls_are_read_as_models_write_them() {
     let cases: &[(&'static dyn ToolSyntax, &str, &[&str])] = &[
         (
