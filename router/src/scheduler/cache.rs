@@ -9,6 +9,9 @@ use super::blocks::{BlockId, BlockPool, PrefixHash, Worth};
 /// Listed for a recent block that a prefix hit has no need of.
 const NEVER_READ: BlockId = 0;
 
+/// Prompts often differ only in a question at their end. These allow for a short one and a long one.
+const QUESTION_REACHES: [usize; 2] = [1, 16];
+
 /// What the prefix cache has of a sequence.
 pub struct Hit {
     pub lasting: Vec<BlockId>,
@@ -24,7 +27,7 @@ pub struct Table {
     pub recent: Vec<BlockId>,
     left_behind: usize,
     /// The lengths, in blocks, at which other sequences are likely to go on from this one.
-    forks: [usize; 3],
+    forks: [usize; 5],
 }
 
 pub struct Cache {
@@ -75,7 +78,9 @@ impl Cache {
         hit.recent.iter().for_each(|&block| self.recent.share(block));
         let left_behind = if self.reach == 0 { 0 } else { hit.lasting.len() - hit.recent.len() };
         let recent = [vec![NEVER_READ; left_behind], hit.recent].concat();
-        Table { forks: [hit.lasting.len(), hit.matched, prompt_blocks], lasting: hit.lasting, recent, left_behind }
+        let [near, far] = QUESTION_REACHES.map(|reaches| prompt_blocks.saturating_sub(reaches * self.reach));
+        let forks = [hit.lasting.len(), hit.matched, far, near, prompt_blocks];
+        Table { forks, lasting: hit.lasting, recent, left_behind }
     }
 
     /// Adds a block, for which there must be `room`.

@@ -187,14 +187,15 @@ fn computing_a_prefix_again_leaves_it_cached() {
 
 #[test]
 fn a_long_sequence_touches_no_more_recent_blocks_than_a_shorter_one() {
-    let touched = [100, 200].map(|length| {
-        let mut simulation = Simulation::new(WITH_RECENT);
+    let touched = [200, 400].map(|length| {
+        let mut simulation = Simulation::new(Config { num_blocks: 128, ..WITH_RECENT });
         simulation.submit(request(1, length, length / 4));
         simulation.finish();
         simulation.shard.recent.keys().max().unwrap() / ROOMY.block_size + 1
     });
-    // Two steps of two blocks, and two blocks behind them.
-    assert_eq!(touched, [6, 6]);
+    // Two steps of two blocks, two blocks behind them, and two at each of three places to go on from.
+    assert_eq!(touched[0], touched[1]);
+    assert!(touched[0] <= 12, "{touched:?}");
 }
 
 #[test]
@@ -212,6 +213,20 @@ fn recent_blocks_are_kept_where_prompts_and_answers_end_and_where_they_have_part
     assert_eq!(run(&third).0, 40);
     assert_eq!(run(&first).0, 80);
     assert_eq!(run(&[first, answer].concat()).0, 100);
+}
+
+#[test]
+fn another_question_on_a_long_document_hits() {
+    for (question, hit) in [(6, 292), (100, 168)] {
+        let mut simulation = Simulation::new(Config { num_blocks: 256, ..WITH_RECENT });
+        let cached = [2, 3].map(|token| {
+            let prompt = [vec![1; 300 - question], vec![token; question]].concat();
+            let id = simulation.submit(Request { prompt, ..request(0, 0, 20) });
+            simulation.finish();
+            simulation.clients[&id].cached_tokens
+        });
+        assert_eq!(cached, [0, hit]);
+    }
 }
 
 #[test]
