@@ -14,9 +14,9 @@ from pydantic import BaseModel
 from transformers import AutoTokenizer
 
 from api_client import anthropic_client, events, http_client, openai_client
+from references import SMOLLM2
 from serving import serve
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 GREEDY = {"model": "tgi", "temperature": 0}
 
@@ -28,7 +28,7 @@ class Capital(BaseModel):
 @pytest.fixture(scope="module")
 def server():
     # In float32, rounding cannot make a cached or batched answer differ from a lone one.
-    with serve(MODEL, "--dtype", "float32") as server:
+    with serve(SMOLLM2, "--dtype", "float32") as server:
         yield server
 
 
@@ -40,12 +40,12 @@ def client(server):
 
 @pytest.fixture(scope="module")
 def tokenizer():
-    return AutoTokenizer.from_pretrained(MODEL)
+    return AutoTokenizer.from_pretrained(SMOLLM2)
 
 
 def test_the_model_is_listed(client):
-    assert [model.id for model in client.models.list()] == [MODEL]
-    assert client.models.retrieve(MODEL).id == MODEL
+    assert [model.id for model in client.models.list()] == [SMOLLM2]
+    assert client.models.retrieve(SMOLLM2).id == SMOLLM2
 
 
 def test_chat_whole_and_streamed(client, tokenizer):
@@ -53,7 +53,7 @@ def test_chat_whole_and_streamed(client, tokenizer):
     whole = client.chat.completions.create(**request)
     [choice] = whole.choices
     assert "Paris" in choice.message.content
-    assert (choice.finish_reason, whole.model) == ("stop", MODEL)
+    assert (choice.finish_reason, whole.model) == ("stop", SMOLLM2)
     prompt = tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True, return_dict=False)
     assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (len(prompt), len(choice.logprobs.content))
 

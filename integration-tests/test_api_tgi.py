@@ -2,17 +2,17 @@
 
 import json
 import statistics
-from pathlib import Path
 
 import jsonschema
 import pytest
 from transformers import AutoTokenizer
 
 from api_client import events, http_client
+from references import SHARED, needs_shared
 from serving import serve
 from tiny_models import write_deepseek
 
-TGI_SCHEMA = Path(__file__).parents[2] / "shared/reference/tgi-openapi.json"
+TGI_SCHEMA = SHARED / "reference/tgi-openapi.json"
 PROMPT = "The 海 is deep"
 CHAT = {"messages": [{"role": "user", "content": PROMPT}], "max_tokens": 5, "seed": 1}
 
@@ -175,7 +175,7 @@ def with_nullable(schema):
     return schema
 
 
-@pytest.mark.skipif(not TGI_SCHEMA.exists(), reason="TGI's schema is absent")
+@needs_shared
 def test_replies_fit_tgis_schema(http):
     document = json.loads(TGI_SCHEMA.read_text(), object_hook=with_nullable)
     best_of = http.post("/generate", json=body(best_of=2, do_sample=True, details=True)).json()

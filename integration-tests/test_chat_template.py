@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-from pathlib import Path
 
 import pytest
 from huggingface_hub import snapshot_download
@@ -10,9 +9,10 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 from transformers import AutoTokenizer
 
 from api_client import http_client
+from references import ABSENT, SHARED, SMOLLM2
 from scripted_shard import serve_scripted, write_tokenizer
 
-SHARED_MODEL = Path(__file__).parents[2] / "shared/reference/tiny-deepseek-v2"
+SHARED_MODEL = SHARED / "reference/tiny-deepseek-v2"
 
 # Turns as DeepSeek marks them, with the system prompt gathered first and earlier reasoning dropped.
 REASONING_TEMPLATE = """\
@@ -115,12 +115,12 @@ def ornate(folder):
 
 
 def smollm2(folder):
-    return snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json"])
+    return snapshot_download(SMOLLM2, allow_patterns=["*.json"])
 
 
 def tiny_deepseek(folder):
     if not SHARED_MODEL.is_dir():
-        pytest.skip(f"{SHARED_MODEL} is absent")
+        pytest.skip(ABSENT)
     return SHARED_MODEL
 
 

@@ -1,7 +1,6 @@
 """The reference checkpoints, written by the tools themselves, give the numbers that those tools' own weights give."""
 
 import json
-from pathlib import Path
 
 import pytest
 import torch
@@ -9,13 +8,14 @@ import torch
 from api_client import http_client, openai_client
 from local_ranks import logprobs_on_ranks
 from local_shard import LocalShard
+from references import SHARED, needs_shared
 from serving import serve
 
-CHECKPOINTS = Path(__file__).parents[2] / "shared" / "checkpoints"
+CHECKPOINTS = SHARED / "checkpoints"
 FOLDERS = sorted(file.parent for file in CHECKPOINTS.glob("*/expected.json"))
 BACKENDS = ["reference", "cpu"]
 
-pytestmark = pytest.mark.skipif(not FOLDERS, reason="needs the reference checkpoints in ../shared")
+pytestmark = needs_shared
 each_folder = pytest.mark.parametrize("folder", FOLDERS, ids=[folder.name for folder in FOLDERS])
 each_backend = pytest.mark.parametrize("backend", BACKENDS)
 

@@ -14,12 +14,11 @@ from tokenizers import Tokenizer
 
 from api_client import http_client, openai_client
 from oracle import Oracle, random_ids, write_fp8_twins
+from references import SHARED, SMOLLM2, needs_shared
 from serving import scrape, serve
 from stored_formats import write_published_v4_twins
 from tiny_models import V3_ROUTING, edit_config, write_deepseek, write_deepseek_v4, write_deepseek_v32, write_llama
 
-SHARED = Path(__file__).parents[2] / "shared"
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EXACT = ("--dtype", "float32")
 WHOLE_ON_ONE_SHARD = ("--num-shard", "1")
 CHUNKED_ON_TWO_SHARDS = ("--num-shard", "2", "--max-batch-prefill-tokens", "23")
@@ -136,7 +135,7 @@ def test_llama_quantized_while_loading_on_more_shards_than_key_heads(tmp_path):
         assert_exact(server, cases_from(dequantized))
 
 
-@pytest.mark.skipif(not SHARED.exists(), reason="needs the reference checkpoints in ../shared")
+@needs_shared
 @pytest.mark.parametrize("flags", [WHOLE_ON_ONE_SHARD, CHUNKED_ON_TWO_SHARDS], ids=["whole", "chunked on two shards"])
 @pytest.mark.parametrize(
     ("folder", "file", "settings"),
@@ -160,7 +159,7 @@ def test_the_reference_checkpoints(tmp_path, flags, folder, file, settings):
             assert [token["id"] for token in reply.json()["details"]["tokens"]] == expected["greedy"]
 
 
-@pytest.mark.skipif(not SHARED.exists(), reason="needs the reference checkpoints in ../shared")
+@needs_shared
 @pytest.mark.parametrize("flags", [WHOLE_ON_ONE_SHARD, CHUNKED_ON_TWO_SHARDS], ids=["whole", "chunked on two shards"])
 @pytest.mark.parametrize("name", ["tiny-deepseek-v32", "tiny-deepseek-v4"])
 def test_the_sparse_reference_checkpoints(name, flags):

@@ -8,10 +8,10 @@ from huggingface_hub import snapshot_download
 
 from api_client import events, http_client
 from oracle import random_ids
+from references import SMOLLM2
 from serving import scrape, serve
 from tiny_models import V32, write_deepseek, write_good_drafter
 
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PASSAGE = (
     "The lighthouse keeper climbed ninety-one steps each evening, trimmed the wick, polished the brass, "
     "and wrote the direction of the wind in a green ledger that nobody ever read."

@@ -2,19 +2,18 @@
 
 import json
 from itertools import cycle
-from pathlib import Path
 
 import pytest
 import torch
 
 from api_client import http_client, openai_client
 from oracle import Oracle, random_ids
+from references import SHARED, needs_shared
 from serving import refusal, serve
 from stored_formats import FORMATS, write_twins
 from tiny_models import write_deepseek, write_deepseek_v4, write_llama
 from triton_backends import INTERPRETED, needs_triton
 
-SHARED = Path(__file__).parents[2] / "shared"
 EXACT = ("--backend", "triton", "--dtype", "float32")
 # The interpreter takes seconds for a step of even these.
 SMALL = {"num_hidden_layers": 2, "hidden_size": 96, "intermediate_size": 160, "num_attention_heads": 2}
@@ -78,7 +77,7 @@ class TestServing:
         folder = write_llama(tmp_path, **SMALL, num_key_value_heads=1, attention_bias=True, mlp_bias=True)
         assert_serves(folder, folder, "--num-shard", "2")
 
-    @pytest.mark.skipif(not SHARED.exists(), reason="needs the reference checkpoints in ../shared")
+    @needs_shared
     @pytest.mark.parametrize(
         ("name", "tokens"),
         [

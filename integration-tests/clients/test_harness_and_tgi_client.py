@@ -6,11 +6,11 @@ import re
 
 import pytest
 
+from references import SMOLLM2
 from serving import serve
 
 pytestmark = pytest.mark.clients
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTIONS = [
     {"question": "The capital of France is", "choices": ["Paris", "a large fish", "海"], "answer": 0},
     {"question": "The capital of France is a city. " * 8 + "Ice is", "choices": ["hot", "cold"], "answer": 1},
@@ -20,7 +20,7 @@ QUESTIONS = [
 
 @pytest.fixture(scope="module")
 def server():
-    with serve(MODEL, "--dtype", "float32", "--enable-prefill-logprobs") as server:
+    with serve(SMOLLM2, "--dtype", "float32", "--enable-prefill-logprobs") as server:
         yield server
 
 
@@ -48,8 +48,10 @@ def test_the_harness_scores_as_it_does_through_transformers(server, tmp_path):
         scores = [score for sample in results["samples"]["questions"] for score in sample["filtered_resps"]]
         return results["results"]["questions"]["acc,none"], *zip(*scores, strict=True)
 
-    accuracy, logprobs, are_greedy = evaluate("local-completions", model=MODEL, base_url=f"{server.url}/v1/completions")
-    expected = evaluate("hf", pretrained=MODEL, dtype="float32")
+    accuracy, logprobs, are_greedy = evaluate(
+        "local-completions", model=SMOLLM2, base_url=f"{server.url}/v1/completions"
+    )
+    expected = evaluate("hf", pretrained=SMOLLM2, dtype="float32")
     assert (accuracy, logprobs, are_greedy) == (expected[0], pytest.approx(expected[1], abs=1e-3), expected[2])
     assert set(are_greedy) == {True, False}
 

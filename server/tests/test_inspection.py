@@ -1,13 +1,14 @@
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 
 from local_shard import LocalShard
 from oracle import write_fp8_twins
+from references import SHARED, needs_shared
 from text_generation_server import inspection
-from text_generation_server.inspection import inspect_model, print_report
+from text_generation_server.inspection import inspect_model
+from text_generation_server.inspection_text import print_report
 from tiny_models import (
     edit_config,
     read_tensors,
@@ -18,7 +19,7 @@ from tiny_models import (
     write_tensors,
 )
 
-CONFIGS = Path(__file__).parents[3] / "shared/reference/configs"
+CONFIGS = SHARED / "reference/configs"
 
 
 @pytest.fixture
@@ -103,7 +104,7 @@ def test_a_config_alone_is_not_guessed_at(tmp_path, inspect):
     assert "no .safetensors weights" in inspect(tmp_path)[1]["problem"]
 
 
-@pytest.mark.skipif(not CONFIGS.exists(), reason="needs the published configs in ../shared")
+@needs_shared
 @pytest.mark.parametrize(
     ("name", "billions", "bits", "values_per_token", "most_shards"),
     [

@@ -2,13 +2,13 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
 
 from local_shard import LocalShard
 from oracle import Oracle, random_ids, write_fp8_twins
+from references import SHARED, needs_shared
 from text_generation_kernels.backend import Backend
 from text_generation_server.layers import latent_attention
 from text_generation_server.layers.step import CacheShape
@@ -26,7 +26,6 @@ from tiny_models import (
     write_tensors,
 )
 
-SHARED = Path(__file__).parents[3] / "shared"
 YARN = DEEPSEEK["rope_scaling"]
 ORIGINAL = {"original_max_position_embeddings": 64}
 DEEPSEEKS = {
@@ -48,6 +47,7 @@ V4S = {
     "v4": {},
     "v4-no-yarn-long-window": {"rope_scaling": None, "sliding_window": 200, "index_topk": 50, "num_hash_layers": 4},
     "v4-small": {"hc_mult": 2, "hc_sinkhorn_iters": 1, "o_groups": 1, "sliding_window": 2, "scoring_func": "sigmoid"},
+    "v4-norm-topk-off": {"norm_topk_prob": False},
     "v4-windows-alone": {"compress_ratios": [0] * 5, "num_hash_layers": 0},
 }
 LLAMAS = {
@@ -195,7 +195,7 @@ def test_a_rounded_answer_does_not_depend_on_the_batch(tmp_path, write):
     assert (batched.prompt, batched.sampled) == (alone.prompt, alone.sampled)
 
 
-@pytest.mark.skipif(not SHARED.exists(), reason="needs the reference checkpoints in ../shared")
+@needs_shared
 @both_backends
 @pytest.mark.parametrize(
     ("folder", "file", "settings"),
@@ -218,7 +218,7 @@ def test_matches_the_reference_checkpoints(tmp_path, backend, folder, file, sett
     assert mean_difference(rounded.logprobs(ids), expected["logprobs"]) < 0.15
 
 
-@pytest.mark.skipif(not SHARED.exists(), reason="needs the reference checkpoints in ../shared")
+@needs_shared
 @both_backends
 @pytest.mark.parametrize("name", ["tiny-deepseek-v32", "tiny-deepseek-v4"])
 def test_matches_the_sparse_reference_checkpoints(backend, name):

@@ -95,7 +95,8 @@ def inspect(
     # stdout is the report's alone, since programs read it.
     with redirect_stdout(sys.stderr):
         configure_logging()
-        from text_generation_server.inspection import inspect_model, print_report
+        from text_generation_server.inspection import inspect_model
+        from text_generation_server.inspection_text import print_report
 
         report = inspect_model(model, revision)
     print_report(report, as_json)

@@ -1,6 +1,7 @@
 """Reading a checkpoint's JSON files, as editors and other tools save them."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,3 +21,8 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise StartupError(f"{path} must hold a JSON object")
     return content
+
+
+def stored_dtype(config: Mapping[str, Any]) -> str:
+    """transformers 5 renamed the setting. Empty if the config does not say."""
+    return str(config.get("dtype") or config.get("torch_dtype") or "")

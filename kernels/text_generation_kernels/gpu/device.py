@@ -65,7 +65,7 @@ def launch(kernel: Kernel, grid: tuple[int, ...], *arguments: object, warps: int
     kernel[grid](*arguments, num_warps=warps, num_stages=stages, enable_fp_fusion=True)
 
 
-class Rows(NamedTuple):
+class Strided(NamedTuple):
     """A [tokens, heads, width] tensor as a kernel takes it, which is with a pointer for `data`."""
 
     data: Any

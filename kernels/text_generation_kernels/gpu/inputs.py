@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from text_generation_kernels.gpu.decoding import PADDED_TO
-from text_generation_kernels.gpu.device import Rows, blocks_of, jit, launch
+from text_generation_kernels.gpu.device import Strided, blocks_of, jit, launch
 from text_generation_kernels.gpu.matrix import BLOCK, Matrix
 from text_generation_kernels.gpu.numbers import encode_fp8, narrow
 
@@ -26,7 +26,7 @@ class Input(NamedTuple):
 
 @jit("count")
 def _prepare(
-    x: Rows,
+    x: Strided,
     order: tl.tensor,
     matrices: tl.tensor,
     out: tl.tensor,
@@ -78,5 +78,5 @@ def prepare(
     out = x.new_empty(count, width, dtype=torch.uint8 if to_fp8 else x.dtype)
     scales = x.new_empty(grid[1], count, dtype=torch.float32) if to_fp8 else None
     sizes = matrix.inputs, width, count
-    launch(_prepare, grid, Rows.of(x), matrix.order, matrices, out, scales, limit, *sizes, copies, _ROWS)
+    launch(_prepare, grid, Strided.of(x), matrix.order, matrices, out, scales, limit, *sizes, copies, _ROWS)
     return Input(out.view(torch.float8_e4m3fn) if to_fp8 else out, scales, repeats // copies)

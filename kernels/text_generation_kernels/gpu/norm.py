@@ -3,7 +3,7 @@
 import triton.language as tl
 from torch import Tensor
 
-from text_generation_kernels.gpu.device import Rows, blocks_of, jit, launch, power_of_two
+from text_generation_kernels.gpu.device import Strided, blocks_of, jit, launch, power_of_two
 from text_generation_kernels.gpu.numbers import narrow
 
 # A program takes whole rows, and at least this many values.
@@ -12,8 +12,8 @@ _LEAST_VALUES = 2048
 
 @jit("count")
 def _norm(
-    x: Rows,
-    residual: Rows,
+    x: Strided,
+    residual: Strided,
     gain: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
@@ -45,7 +45,7 @@ def normalize(x: Tensor, gain: Tensor, bias: Tensor | None, eps: float, residual
     (count, width), out = x.shape, x.new_empty(x.shape)
     slots = power_of_two(width)
     height = blocks_of(_LEAST_VALUES, slots)
-    tensors = Rows.of(x), None if residual is None else Rows.of(residual), gain, bias, out
+    tensors = Strided.of(x), None if residual is None else Strided.of(residual), gain, bias, out
     warps = min(height * slots // 512, 16)
     launch(_norm, (blocks_of(count, height),), *tensors, float(eps), width, count, height, slots, warps=warps)
     return out

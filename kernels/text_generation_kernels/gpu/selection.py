@@ -13,7 +13,7 @@ from torch import Tensor
 from text_generation_kernels import paging
 from text_generation_kernels.gpu import ranking
 from text_generation_kernels.gpu.caches import decode, read
-from text_generation_kernels.gpu.device import Gpu, Rows, blocks_of, jit, launch, power_of_two
+from text_generation_kernels.gpu.device import Gpu, Strided, blocks_of, jit, launch, power_of_two
 from text_generation_kernels.gpu.numbers import dot
 from text_generation_kernels.gpu.sources import Form, Source, locate, most_seen, share
 
@@ -41,8 +41,8 @@ class _Tile(NamedTuple):
 
 @jit("first_token", "tokens")
 def _score_rows(
-    queries: Rows,
-    weights: Rows,
+    queries: Strided,
+    weights: Strided,
     keys: Source,
     ranks: tl.tensor,
     pitch: tl.tensor,
@@ -80,7 +80,7 @@ def _score_rows(
         tl.store(ranks + numbers[:, None], ranking.rank(tl.sum(terms, 2)), numbers[:, None] < counts[None, :])
 
 
-def select_rows(gpu: Gpu, queries: Tensor, weights: Tensor, keys: paging.Rows, count: int) -> Tensor:
+def select_rows(gpu: Gpu, queries: Tensor, weights: Tensor, keys: paging.Strided, count: int) -> Tensor:
     tokens, most, source, form = len(queries), most_seen(keys), Source.of(keys), Form.of(keys)
     tile = _choose_tile(gpu, queries, keys.cache)
     # Each token's scores are aligned, whatever the context.
@@ -90,7 +90,7 @@ def select_rows(gpu: Gpu, queries: Tensor, weights: Tensor, keys: paging.Rows, c
     for first in range(0, tokens, slab):
         own = min(slab, tokens - first)
         splits = min(blocks_of(most, _LEAST_KEYS.value), blocks_of(_PROGRAMS_FOR_A_PROCESSOR * gpu.processors, own))
-        arguments = Rows.of(queries), Rows.of(weights), source, ranks, pitch, first, own, count, form, tile
+        arguments = Strided.of(queries), Strided.of(weights), source, ranks, pitch, first, own, count, form, tile
         launch(_score_rows, (own, splits if most > count else 0), *arguments, warps=tile.warps, stages=tile.stages)
         ranking.keep_best(gpu, ranks[:own], keys, first, chosen)
     return chosen

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from text_generation_kernels.backend import StreamGates
-from text_generation_kernels.gpu.device import Rows, blocks_of, jit, launch, power_of_two
+from text_generation_kernels.gpu.device import Strided, blocks_of, jit, launch, power_of_two
 from text_generation_kernels.gpu.numbers import narrow
 
 # A program takes at least this many values, of several tokens if need be.
@@ -51,7 +51,7 @@ def _balance(logits: tl.tensor, exists: tl.tensor, gates: StreamGates) -> tl.ten
 @jit("tokens")
 def _read_streams(
     streams: tl.tensor,
-    logits: Rows,
+    logits: Strided,
     gates: StreamGates,
     out: tl.tensor,
     mixing: tl.tensor,
@@ -81,7 +81,7 @@ def _read_streams(
 
 
 @jit("tokens")
-def _write_streams(streams: tl.tensor, y: Rows, mixing: Rows, tokens: tl.tensor, shape: tl.constexpr) -> None:
+def _write_streams(streams: tl.tensor, y: Strided, mixing: Strided, tokens: tl.tensor, shape: tl.constexpr) -> None:
     token = (tl.program_id(0).to(tl.int64) * shape.tokens + tl.arange(0, shape.tokens))[:, None, None]
     target = tl.arange(0, shape.stream_slots)[None, :, None]
     columns = (tl.program_id(1) * shape.columns + tl.arange(0, shape.columns))[None, None, :]
@@ -100,7 +100,7 @@ def read_streams(streams: Tensor, logits: Tensor, gates: StreamGates) -> tuple[T
     tokens, shape = len(streams), _Shape.of(streams, whole_rows=True)
     out, mixing = streams.new_empty(tokens, shape.width), logits.new_empty(tokens, logits.shape[1] - shape.streams)
     gates = gates._replace(norm_eps=float(gates.norm_eps), eps=float(gates.eps))
-    tensors = streams, Rows.of(logits), gates, out, mixing if mixing.shape[1] else None
+    tensors = streams, Strided.of(logits), gates, out, mixing if mixing.shape[1] else None
     warps = min(max(shape.stream_slots * shape.columns // 2048, 4), 16)
     launch(_read_streams, (blocks_of(tokens, shape.tokens),), *tensors, tokens, shape, warps=warps)
     return out, mixing
@@ -109,4 +109,4 @@ def read_streams(streams: Tensor, logits: Tensor, gates: StreamGates) -> tuple[T
 def write_streams(streams: Tensor, y: Tensor, mixing: Tensor) -> None:
     tokens, shape = len(streams), _Shape.of(streams, whole_rows=False)
     grid = blocks_of(tokens, shape.tokens), blocks_of(shape.width, shape.columns)
-    launch(_write_streams, grid, streams, Rows.of(y), Rows.of(mixing), tokens, shape)
+    launch(_write_streams, grid, streams, Strided.of(y), Strided.of(mixing), tokens, shape)

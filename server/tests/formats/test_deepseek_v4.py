@@ -109,6 +109,14 @@ def test_a_hash_table_that_names_no_expert_is_refused(tmp_path, expert):
         LocalShard(tmp_path)
 
 
+def test_settings_that_are_left_out_are_as_in_transformers(tmp_path):
+    file = write_deepseek_v4(tmp_path, num_hash_layers=3) / "config.json"
+    left_out = ("n_shared_experts", "swiglu_limit", "num_hash_layers", "compress_rope_theta")
+    config = json.loads(file.read_text())
+    file.write_text(json.dumps({name: config[name] for name in config if name not in left_out}))
+    assert_gives(tmp_path, Oracle(tmp_path).logprobs(IDS))
+
+
 def test_a_hash_table_may_name_an_expert_twice(tmp_path):
     """As an untrained one does: transformers starts it at zero."""
     tensors = read_tensors(write_deepseek_v4(tmp_path))

@@ -1,13 +1,13 @@
 """Drafts from a checkpoint's MTP layer: that they are the layer's, and that they never change an answer."""
 
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
 
 from local_shard import BACKENDS, LocalShard
 from oracle import DraftOracle, random_ids, write_fp8_twins
+from references import ABSENT, SHARED
 from simulated_graphs import SimulatedGraphs
 from text_generation_server.convert.command import convert
 from text_generation_server.convert.options import Options, Scheme, Target
@@ -17,7 +17,7 @@ from text_generation_server.shard import shard_pb2 as pb
 from tiny_models import V32, edit_config, read_tensors, write_good_drafter, write_tensors
 from triton_backends import needs_triton, triton_backend
 
-REFERENCE = Path(__file__).parents[4] / "shared/reference/tiny-deepseek-v32"
+REFERENCE = SHARED / "reference/tiny-deepseek-v32"
 MTP = "model.layers.1."
 PROMPT = random_ids(60)
 # Such text does not repeat itself, so no draft comes from n-gram look-up.
@@ -36,7 +36,7 @@ def v32(tmp_path_factory):
 
 @pytest.fixture
 def reference():
-    return REFERENCE if REFERENCE.exists() else pytest.skip("needs the reference checkpoints in ../shared")
+    return REFERENCE if REFERENCE.exists() else pytest.skip(ABSENT)
 
 
 def edited(folder, tmp_path, changes):

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum
 
+from text_generation_server.config_file import stored_dtype
 from text_generation_server.convert.jobs import Copy, Decode, Job, Quantize
 from text_generation_server.convert.options import LayerPattern, Scheme, Target
 from text_generation_server.convert.recipes import recipe_for
@@ -61,7 +62,7 @@ def make_plan(source: Source, target: Target, ignore: Sequence[LayerPattern]) ->
     fused = defaultdict[str, list[Matrix]](list)
     for matrix in quantized:
         fused[_fused_name(matrix)].append(matrix)
-    recipe, dtype = recipe_for(target), source.config.values.get("dtype") or source.config.values.get("torch_dtype")
+    recipe, dtype = recipe_for(target), stored_dtype(source.config.values)
     jobs: dict[str, Job] = {
         name: Copy(name, Spec(header.dtype, header.shape)) for name, header in source.headers.items()
     }
@@ -71,7 +72,7 @@ def make_plan(source: Source, target: Target, ignore: Sequence[LayerPattern]) ->
         if prefix not in left_alone:
             jobs[prefix] = Quantize(matrix, recipe, tuple(fused[_fused_name(matrix)]))
         elif matrix.format.aliases:
-            jobs[prefix] = Decode(matrix, SAFETENSORS_FLOATS.get(str(dtype), "BF16"))
+            jobs[prefix] = Decode(matrix, SAFETENSORS_FLOATS.get(dtype, "BF16"))
         else:
             jobs[prefix] = copies[f"{prefix}.weight"]
     # Readers pass over these only beside GPTQ's codes.

@@ -9,6 +9,7 @@ from typing import Any
 
 from rich.filesize import decimal
 
+from text_generation_server.config_file import stored_dtype
 from text_generation_server.errors import StartupError
 from text_generation_server.host import available_memory
 from text_generation_server.launcher.choices import Quantize
@@ -33,7 +34,7 @@ class Footprint:
     @classmethod
     def of_unquantized(cls, config: Mapping[str, Any], stored: int, download: int) -> "Footprint":
         """Needs only the sizes of the files, so that it is the same before a download and after."""
-        width = 4 if (config.get("dtype") or config.get("torch_dtype")) == "float32" else 2
+        width = 4 if stored_dtype(config) == "float32" else 2
         match config:
             case {"vocab_size": int(rows), "hidden_size": int(columns)}:
                 embedding = min(rows * columns, stored // width)

@@ -21,7 +21,7 @@ from text_generation_server.layers.rotary import Rotary
 from text_generation_server.layers.step import CacheShape, LayerCache, Step
 from text_generation_server.layers.streams import HyperConnection, StreamsShape
 from text_generation_server.models.deepseek_v4_names import published_name
-from text_generation_server.models.model import Model
+from text_generation_server.models.model import Model, norm_eps
 from text_generation_server.weights.gptq import skip_zero_biases
 
 # transformers' layer types, and their usual runs.
@@ -82,7 +82,8 @@ class DeepseekV4(Model):
             top_k,
             scoring=cast(Scoring, config.choice("scoring_func", get_args(Scoring), "sqrtsoftplus")),
             bias=None if is_hashed else stored.get_vector(f"{prefix}.gate.bias", routed),
-            normalize=config.flag("norm_topk_prob", True),
+            # As in transformers, whatever `norm_topk_prob` says.
+            normalize=True,
             scale=config.number("routed_scaling_factor"),
         )
         table = None
@@ -92,9 +93,9 @@ class DeepseekV4(Model):
             if table.min() < 0 or table.max() >= routed:
                 raise StartupError(f"Tensor {name} names an expert that is not among the {routed} of config.json")
             table = table.to(self.build.backend.device)
-        limit = config.number("swiglu_limit", allow_zero=True) or math.inf
+        limit = config.number("swiglu_limit", 10, allow_zero=True) or math.inf
         expert = ExpertShape(self.hidden, config.integer("moe_intermediate_size"), ("w1", "w3", "w2"), limit)
-        return MoE(self.build, prefix, routing, expert, routed, config.integer("n_shared_experts", 0, minimum=0)), table
+        return MoE(self.build, prefix, routing, expert, routed, config.integer("n_shared_experts", 1, minimum=0)), table
 
     @property
     def cache_shapes(self) -> list[list[CacheShape]]:
@@ -127,7 +128,7 @@ def _attention_shape(config: Config) -> CompressedShape:
         window=config.integer("sliding_window"),
         groups=config.integer("o_groups"),
         group_rank=config.integer("o_lora_rank"),
-        eps=config.number("rms_norm_eps", 1e-6, allow_zero=True),
+        eps=norm_eps(config),
     )
     if config.integer("num_key_value_heads", 1) != 1:
         raise config.refusal("num_key_value_heads", "must be 1")
@@ -145,7 +146,7 @@ def _rotary_configs(config: Config) -> list[Config]:
         both = [rope.section("main").values, rope.section("compress").values]
     else:
         theta = rope.number("rope_theta", config.number("rope_theta", 10_000))
-        both = [{"rope_theta": theta}, rope.values | {"rope_theta": config.number("compress_rope_theta")}]
+        both = [{"rope_theta": theta}, rope.values | {"rope_theta": config.number("compress_rope_theta", 160_000)}]
     length = {"max_position_embeddings": config.integer("max_position_embeddings")}
     return [
         Config(length | {"rope_scaling": {"attention_factor": 1, **own, "partial_rotary_factor": 1}}) for own in both
@@ -169,7 +170,7 @@ def _layer_kinds(config: Config, shape: CompressedShape) -> list[tuple[Compressi
     if "mlp_layer_types" in config:
         hashed = [kind == "hash_moe" for kind in config.choices("mlp_layer_types", count, ["hash_moe", "moe"])]
     else:
-        hashed = [index < config.integer("num_hash_layers", minimum=0) for index in range(count)]
+        hashed = [index < config.integer("num_hash_layers", 3, minimum=0) for index in range(count)]
     return [
         (Compression(run, IndexShape.read(config, shape.rope) if is_indexed else None) if run else None, is_hashed)
         for run, is_indexed, is_hashed in zip(runs, indexed, hashed, strict=True)

@@ -1,6 +1,5 @@
 """The tensors that a config implies, for planning a model whose weights are not at hand."""
 
-import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from text_generation_kernels.layouts import Dense, Shape
 from text_generation_server.config import Config
-from text_generation_server.config_file import read_json
+from text_generation_server.config_file import read_json, stored_dtype
 from text_generation_server.layers.builder import Builder
 from text_generation_server.models.registry import architecture_of, model_class
 from text_generation_server.models.source import Source
@@ -18,7 +17,7 @@ from text_generation_server.models.survey import NoBackend
 from text_generation_server.ranks import Ranks
 from text_generation_server.weights.formats import StoredFormatLoader
 from text_generation_server.weights.loader import Format, Weights, WeightsLoader
-from text_generation_server.weights.scales import MX_BLOCK
+from text_generation_server.weights.scales import MX_BLOCK, Blocks
 from text_generation_server.weights.tensors import SAFETENSORS_FLOATS, Header, Tensors
 
 
@@ -26,7 +25,7 @@ def implied_source(file: Path) -> Source:
     """As DeepSeek would publish it: unquantised, or in FP8 blocks with or without MXFP4 experts."""
     config = Config(read_json(file))
     architecture_of(config.values)
-    plain = SAFETENSORS_FLOATS.get(str(config.values.get("dtype") or config.values.get("torch_dtype")), "BF16")
+    plain = SAFETENSORS_FLOATS.get(stored_dtype(config.values), "BF16")
     tensors, declared = _Invented(file), config.section("quantization_config")
     stored = linear = Weights(tensors, Ranks(), _Inventor(plain))
     if declared.values:
@@ -63,9 +62,9 @@ class _Inventor(WeightsLoader):
     def describe(self, tensors: Tensors, prefix: str, shape: Shape) -> Format:
         stored = {"weight": (self.plain, shape)}
         if self.has_fp4_experts and ".experts." in prefix:
-            stored = {"weight": ("I8", _grid(shape, (1, 2))), "scale": ("F8_E8M0", _grid(shape, MX_BLOCK))}
+            stored = {"weight": ("I8", Blocks(shape, (1, 2)).grid), "scale": ("F8_E8M0", Blocks(shape, MX_BLOCK).grid)}
         elif self.fp8_block:
-            stored = {"weight": ("F8_E4M3", shape), "weight_scale_inv": ("F32", _grid(shape, self.fp8_block))}
+            stored = {"weight": ("F8_E4M3", shape), "weight_scale_inv": ("F32", Blocks(shape, self.fp8_block).grid)}
         for suffix, (dtype, own_shape) in stored.items():
             tensors.check(f"{prefix}.{suffix}", [dtype], own_shape)
         return Format("implied", (), tuple(f"{prefix}.{suffix}" for suffix in stored))
@@ -73,7 +72,3 @@ class _Inventor(WeightsLoader):
     def read(self, tensors: Tensors, prefix: str, shape: Shape, rows: range, columns: range) -> Dense:
         self.describe(tensors, prefix, shape)
         return Dense(torch.empty(len(rows), len(columns), device="meta"))
-
-
-def _grid(shape: Shape, block: Shape) -> Shape:
-    return math.ceil(shape[0] / block[0]), math.ceil(shape[1] / block[1])

@@ -7,6 +7,7 @@ from text_generation_server.layers.builder import Builder
 from text_generation_server.layers.mlp import MLP, ExpertShape, MoE
 from text_generation_server.layers.rotary import Rotary
 from text_generation_server.models.decoder import Decoder, FeedForward
+from text_generation_server.models.model import norm_eps
 
 
 class Llama(Decoder):
@@ -21,7 +22,7 @@ class Llama(Decoder):
             width=config.integer("head_dim", 128 if kind == "qwen3" else hidden // heads),
             qkv_bias=bias or kind == "qwen2",
             output_bias=bias and kind != "qwen2",
-            head_norm_eps=config.number("rms_norm_eps", 1e-6) if kind in ("qwen3", "qwen3_moe") else None,
+            head_norm_eps=norm_eps(config) if kind in ("qwen3", "qwen3_moe") else None,
         )
         if heads % self.shape.key_heads:
             raise config.refusal("num_key_value_heads", f"must divide num_attention_heads ({heads})")

@@ -12,6 +12,10 @@ from text_generation_server.layers.step import CacheShape, LayerCache, Step
 from text_generation_server.layers.vocabulary import Vocabulary
 
 
+def norm_eps(config: Config) -> float:
+    return config.number("rms_norm_eps", 1e-6, allow_zero=True)
+
+
 class Predictor(Protocol):
     """Looks one token further ahead than its model, whose vocabulary it shares."""
 
@@ -28,7 +32,7 @@ class Model(ABC):
         """Loads the vocabulary's two matrices first, so that they are quantised while there is the most room."""
         self.config, self.build, self.max_positions = config, build, max_positions
         self.hidden = config.integer("hidden_size")
-        self.eps = config.number("rms_norm_eps", 1e-6, allow_zero=True)
+        self.eps = norm_eps(config)
         config.choice("hidden_act", ["silu", "swish"], "silu")
         size, tied = config.integer("vocab_size"), config.flag("tie_word_embeddings")
         self.vocabulary = Vocabulary(build, embedding, head, size, self.hidden, tied)

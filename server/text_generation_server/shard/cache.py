@@ -19,10 +19,14 @@ class ByKind(NamedTuple):
     recent: int
 
 
+def blocks_for(tokens: int) -> int:
+    return math.ceil(tokens / BLOCK_SIZE)
+
+
 def reach(model: Model) -> int:
     """How many recent blocks before its own a token may read, or 0 if the model has none."""
     reaches = [shape.reach for layer in _layers(model) for shape in layer if shape.reach]
-    return max(1, math.ceil((max(reaches) - 1) / BLOCK_SIZE)) if reaches else 0
+    return max(1, blocks_for(max(reaches) - 1)) if reaches else 0
 
 
 def block_bytes(model: Model, dtype: torch.dtype, cache_dtype: torch.dtype) -> ByKind:

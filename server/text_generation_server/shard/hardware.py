@@ -10,7 +10,7 @@ from loguru import logger
 from text_generation_kernels.backend import Backend
 from text_generation_kernels.cpu import CpuBackend
 from text_generation_kernels.reference import ReferenceBackend
-from text_generation_server.config_file import read_json
+from text_generation_server.config_file import read_json, stored_dtype
 from text_generation_server.errors import StartupError
 from text_generation_server.host import usable_cores
 from text_generation_server.launcher.gpus import may_have_gpu
@@ -65,8 +65,7 @@ def _triton(device: torch.device, dtype: torch.dtype, cache_dtype: str | None) -
 
 
 def _dtype(settings: Settings) -> torch.dtype:
-    config = read_json(settings.folder / "config.json")
-    stored = config.get("dtype") or config.get("torch_dtype")
+    stored = stored_dtype(read_json(settings.folder / "config.json"))
     dtype: torch.dtype = getattr(torch, settings.dtype or ("float16" if stored == "float16" else "bfloat16"))
     return dtype
 

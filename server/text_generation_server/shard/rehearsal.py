@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from text_generation_kernels.backend import Span
 from text_generation_kernels.sampling import Penalties, Question
-from text_generation_server.shard.cache import BLOCK_SIZE
+from text_generation_server.shard.cache import blocks_for
 from text_generation_server.shard.passes import Passes
 
 # Past this many rows, a product's tile no longer changes. A step of fewer tokens can still expand so long a context.
@@ -47,7 +47,7 @@ def _growing(first: int, last: int, factor: float) -> Iterator[int]:
 
 
 def _span(start: int, length: int) -> Span:
-    return Span(start, length, [0] * -(-(start + length) // BLOCK_SIZE))
+    return Span(start, length, [0] * blocks_for(start + length))
 
 
 def _run(passes: Passes, spans: Sequence[Span]) -> None:

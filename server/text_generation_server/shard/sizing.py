@@ -1,7 +1,5 @@
 """How many blocks the cache gets."""
 
-import math
-
 import torch
 from loguru import logger
 from rich.filesize import decimal
@@ -11,7 +9,7 @@ from text_generation_server.errors import StartupError
 from text_generation_server.host import available_memory
 from text_generation_server.models.model import Model
 from text_generation_server.ranks import Ranks
-from text_generation_server.shard.cache import BLOCK_SIZE, ByKind, block_bytes, reach
+from text_generation_server.shard.cache import BLOCK_SIZE, ByKind, block_bytes, blocks_for, reach
 from text_generation_server.shard.settings import Limits
 
 # Of the memory that is free once the model is loaded and a step has room.
@@ -47,7 +45,7 @@ def count_blocks(model: Model, backend: Backend, ranks: Ranks, limits: Limits, r
         recent = ranks.least(_count_recent(reach(model), limits, asked, int(room * _RECENT_SHARE) // recent_size))
     fitting = ranks.least(max(room - recent * recent_size, 0) // (size * BLOCK_SIZE))
     for flag, tokens in (("--max-batch-total-tokens", asked), ("--max-total-tokens", limits.max_total_tokens)):
-        if tokens and _blocks(tokens) > fitting:
+        if tokens and blocks_for(tokens) > fitting:
             raise StartupError(
                 f"{flag} {tokens} needs a cache of {decimal(tokens * size)}, "
                 f"but the free memory holds {fitting * BLOCK_SIZE} tokens: lower it to that or less"
@@ -55,7 +53,7 @@ def count_blocks(model: Model, backend: Backend, ranks: Ranks, limits: Limits, r
     if not fitting:
         raise StartupError(f"The model and a step leave {decimal(room)} of memory, which is too little for a cache")
     longest = longest_sequence(model, limits)
-    blocks = _blocks(asked) if asked else min(fitting, limits.max_concurrent_requests * _blocks(longest))
+    blocks = blocks_for(asked) if asked else min(fitting, limits.max_concurrent_requests * blocks_for(longest))
     logger.info("The cache holds {} tokens in up to {}", blocks * BLOCK_SIZE, decimal(blocks * BLOCK_SIZE * size))
     if recent:
         sequences = recent // (reach(model) + 1)
@@ -65,15 +63,11 @@ def count_blocks(model: Model, backend: Backend, ranks: Ranks, limits: Limits, r
 
 def _count_recent(reach: int, limits: Limits, lasting_tokens: int | None, affordable: int) -> int:
     """Enough for each request to run and to leave the end of its prompt cached, and for two full steps in flight."""
-    wanted = limits.max_concurrent_requests * (2 * reach + 1) + 2 * _blocks(limits.max_batch_prefill_tokens)
+    wanted = limits.max_concurrent_requests * (2 * reach + 1) + 2 * blocks_for(limits.max_batch_prefill_tokens)
     if lasting_tokens:
         # A recent block is of use only beside a lasting one. The rest is room for a second request to start.
-        wanted = min(wanted, _blocks(lasting_tokens) + reach + 1)
+        wanted = min(wanted, blocks_for(lasting_tokens) + reach + 1)
     return max(min(wanted, affordable), reach + 1)
-
-
-def _blocks(tokens: int) -> int:
-    return math.ceil(tokens / BLOCK_SIZE)
 
 
 def _estimate_room(model: Model, backend: Backend, ranks: Ranks, limits: Limits) -> int:
