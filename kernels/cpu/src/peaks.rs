@@ -92,7 +92,7 @@ fn multiply_codes<S: Simd>(simd: S) -> usize {
     for round in 0..ROUNDS {
         for (sums, x) in sums[..S::TILE_ROWS].iter_mut().zip(x[round % 16]) {
             for (sum, codes) in sums.iter_mut().zip(&codes) {
-                *sum = simd.dot(*sum, codes, x, true);
+                *sum = simd.dot(*sum, codes, x, false);
             }
         }
     }

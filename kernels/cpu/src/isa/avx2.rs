@@ -121,13 +121,13 @@ impl Simd for Avx2 {
             cast(halves!(|h| _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(cast(*table)), indices[h])))
         }
 
-        fn dot(self, sum: Self::Ints, codes: &[Quads; 2], x: [[i8; 4]; 2], in_fours: bool) -> Self::Ints {
+        fn dot(self, sum: Self::Ints, codes: &[Quads; 2], x: [[i8; 4]; 2], are_narrow: bool) -> Self::Ints {
             let codes: [[__m256i; 2]; 2] = cast(*codes);
             let x = [_mm256_set1_epi32(cast(x[0])), _mm256_set1_epi32(cast(x[1]))];
             let ones = _mm256_set1_epi16(1);
             halves!(|h| {
                 let pairs = [_mm256_maddubs_epi16(codes[0][h], x[0]), _mm256_maddubs_epi16(codes[1][h], x[1])];
-                let eights = if in_fours {
+                let eights = if are_narrow {
                     _mm256_madd_epi16(_mm256_add_epi16(pairs[0], pairs[1]), ones)
                 } else {
                     _mm256_add_epi32(_mm256_madd_epi16(pairs[0], ones), _mm256_madd_epi16(pairs[1], ones))

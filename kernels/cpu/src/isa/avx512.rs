@@ -100,7 +100,7 @@ impl Simd for Avx512 {
             cast(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(cast(*table)), cast(*indices)))
         }
 
-        fn dot(self, sum: __m512i, codes: &[Quads; 2], x: [[i8; 4]; 2], _in_fours: bool) -> __m512i {
+        fn dot(self, sum: __m512i, codes: &[Quads; 2], x: [[i8; 4]; 2], _are_narrow: bool) -> __m512i {
             let sum = _mm512_dpbusd_epi32(sum, cast(codes[0]), _mm512_set1_epi32(cast(x[0])));
             _mm512_dpbusd_epi32(sum, cast(codes[1]), _mm512_set1_epi32(cast(x[1])))
         }

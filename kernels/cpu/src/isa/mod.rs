@@ -68,9 +68,9 @@ pub trait Simd: Copy + Send + Sync {
     /// `indices` must be below 16.
     fn look_up(self, indices: &Quads, table: &[u8; 16]) -> Quads;
     /// Adds to each lane the dot product of its eight codes with `x`. They are unsigned if there is a
-    /// [`BYTE_OFFSET`]. With [`Simd::SUMS_IN_16_BITS`], the first two products of a quad are summed so, as
-    /// are the last two, and `in_fours` those of both quads together. Such sums must not overflow.
-    fn dot(self, sum: Self::Ints, codes: &[Quads; 2], x: [[i8; 4]; 2], in_fours: bool) -> Self::Ints;
+    /// [`BYTE_OFFSET`]. With [`Simd::SUMS_IN_16_BITS`], neither half of a quad of `x` may sum to more than ±128.
+    /// `are_narrow` says that the codes are below 128, which leaves room to add more in 16 bits.
+    fn dot(self, sum: Self::Ints, codes: &[Quads; 2], x: [[i8; 4]; 2], are_narrow: bool) -> Self::Ints;
     /// Adds to each lane the dot product of its pair with `x`. The sum must not overflow.
     #[inline(always)]
     fn dot_pairs(self, sum: Self::Ints, pairs: &[Pair; LANES], x: Pair) -> Self::Ints {

@@ -147,7 +147,7 @@ impl Simd for Neon {
             cast(quarters!(|q| vqtbl1q_u8(cast(*table), indices[q])))
         }
 
-        fn dot(self, sum: Self::Ints, codes: &[Quads; 2], x: [[i8; 4]; 2], _in_fours: bool) -> Self::Ints {
+        fn dot(self, sum: Self::Ints, codes: &[Quads; 2], x: [[i8; 4]; 2], _are_narrow: bool) -> Self::Ints {
             let codes: [[int8x16_t; 4]; 2] = cast(*codes);
             let x = [cast(vdupq_n_s32(cast(x[0]))), cast(vdupq_n_s32(cast(x[1])))];
             quarters!(|q| sdot(sdot(sum[q], codes[0][q], x[0]), codes[1][q], x[1]))

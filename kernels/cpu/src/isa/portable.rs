@@ -76,7 +76,7 @@ impl Simd for Portable {
         indices.map(|index| table[usize::from(index & 15)])
     }
 
-    fn dot(self, sum: Self::Ints, codes: &[Quads; 2], x: [[i8; 4]; 2], _in_fours: bool) -> Self::Ints {
+    fn dot(self, sum: Self::Ints, codes: &[Quads; 2], x: [[i8; 4]; 2], _are_narrow: bool) -> Self::Ints {
         let value = |code: u8| if BYTE_OFFSET == 0 { i32::from(code as i8) } else { i32::from(code) };
         let product = |i: usize, k: usize| value(codes[k / 4][4 * i + k % 4]) * i32::from(x[k / 4][k % 4]);
         array::from_fn(|i| sum[i] + (0..8).map(|k| product(i, k)).sum::<i32>())

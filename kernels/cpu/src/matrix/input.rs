@@ -5,9 +5,9 @@ use std::ops::Range;
 
 use ndarray::ArrayView2;
 
-use super::rounding::{Int8Block, Rounding};
+use super::rounding::{Int8Block, round_row};
 use super::{DEPTH, Matrix, Weights};
-use crate::isa::dispatch;
+use crate::isa::{Simd, dispatch};
 use crate::views::{rows_per_task, slice};
 use crate::{Engine, Precision};
 
@@ -38,20 +38,18 @@ impl InputRequest<'_> {
 
 enum Destination<'a> {
     Float(&'a mut [[f32; DEPTH]]),
-    Int8(&'a mut [Int8Block], Rounding),
+    Int8(&'a mut [Int8Block]),
 }
 
 impl Engine {
-    /// None if the matrix is multiplied in floats.
-    fn rounding(&self, matrix: &Matrix) -> Option<Rounding> {
-        let Weights::Quantized(strips) = &matrix.weights else { return None };
-        let is_rounded = self.precision == Precision::Rounded && strips.encoding.fp8().is_none();
-        is_rounded.then(|| dispatch!(self.isa, |simd| Rounding::of(simd, strips)))
+    fn multiplies_in_int8(&self, matrix: &Matrix) -> bool {
+        self.precision == Precision::Rounded
+            && matches!(&matrix.weights, Weights::Quantized(strips) if strips.encoding.fp8().is_none())
     }
 
     /// Whether an [`Input`] prepared for one of the matrices suits the other.
     pub(crate) fn share_input(&self, a: &Matrix, b: &Matrix) -> bool {
-        self.rounding(a) == self.rounding(b)
+        self.multiplies_in_int8(a) == self.multiplies_in_int8(b)
             && (a.columns.inputs, &a.columns.order) == (b.columns.inputs, &b.columns.order)
     }
 
@@ -59,9 +57,9 @@ impl Engine {
         let allocate = |request: &InputRequest| {
             assert_eq!(request.x.ncols(), request.matrix.inputs(), "the input's width is not the matrix's");
             let blocks = request.len() * request.matrix.columns.blocks();
-            match self.rounding(request.matrix) {
-                Some(_) => Input::Int8(bytemuck::zeroed_vec(blocks)),
-                None => Input::Float(bytemuck::zeroed_vec(blocks)),
+            match self.multiplies_in_int8(request.matrix) {
+                true => Input::Int8(bytemuck::zeroed_vec(blocks)),
+                false => Input::Float(bytemuck::zeroed_vec(blocks)),
             }
         };
         let mut inputs: Vec<_> = requests.iter().map(allocate).collect();
@@ -77,25 +75,25 @@ impl Engine {
                     all.chunks_mut(blocks).enumerate().for_each(|(i, to)| add(i, Destination::Float(to)))
                 }
                 Input::Int8(all) => {
-                    let rounding = self.rounding(request.matrix).expect("it was allocated so");
-                    all.chunks_mut(blocks).enumerate().for_each(|(i, to)| add(i, Destination::Int8(to, rounding)))
+                    all.chunks_mut(blocks).enumerate().for_each(|(i, to)| add(i, Destination::Int8(to)))
                 }
             }
         }
-        self.pool
-            .for_each(tasks, |(request, rows, destination)| dispatch!(self.isa, |_| fill(request, rows, destination)));
+        self.pool.for_each(tasks, |(request, rows, destination)| {
+            dispatch!(self.isa, |simd| fill(simd, request, rows, destination))
+        });
         inputs
     }
 }
 
 #[inline(always)]
-fn fill(request: &InputRequest, rows: Range<usize>, mut destination: Destination) {
+fn fill<S: Simd>(simd: S, request: &InputRequest, rows: Range<usize>, mut destination: Destination) {
     let (columns, mut buffer) = (&request.matrix.columns, Vec::new());
     for (index, row) in rows.enumerate() {
         let (blocks, first) = (columns.arrange(request.row(row), &mut buffer), index * columns.blocks());
         match &mut destination {
             Destination::Float(all) => all[first..][..blocks.len()].copy_from_slice(blocks),
-            Destination::Int8(all, rounding) => rounding.round(blocks, &mut all[first..]),
+            Destination::Int8(all) => round_row(simd, blocks, &mut all[first..]),
         }
     }
 }

@@ -5,7 +5,6 @@ use std::cell::RefCell;
 use std::iter::zip;
 use std::ops::Range;
 
-use super::rounding::Rounding;
 use super::stream::{self, Stream};
 use super::tile::{DenseTile, Int8Tile, Tile};
 use super::{Across, DenseBlock, Input, Matrix, WIDTH, Weights, load_across, store_across};
@@ -158,10 +157,9 @@ impl<S: Simd> Walk<'_, S> {
                 self.lookahead.spread((self.sums.len().div_ceil(S::TILE_ROWS) + 1) * count);
                 let codes = weights.slice(count);
                 strips.to_int8(simd, strip, segment.start, codes, &mut self.lookahead);
-                match (spans, Rounding::of(simd, strips) == Rounding::InFours) {
-                    (1, true) if S::SUMS_IN_16_BITS => self.down(&Int8Tile::<1, true> { codes, grid }, x),
-                    (1, _) => self.down(&Int8Tile::<1, false> { codes, grid }, x),
-                    _ => self.down(&Int8Tile::<2, false> { codes, grid }, x),
+                match spans {
+                    1 => self.down(&Int8Tile::<1> { codes, grid }, x),
+                    _ => self.down(&Int8Tile::<2> { codes, grid }, x),
                 }
             }
             _ => panic!("the input was prepared for another matrix"),

@@ -76,9 +76,7 @@ impl Stream<'_> {
                     ahead.of(strips.extent(strip, index..index + 1)).advance(simd);
                     let block = strips.block(strip, index);
                     with_reader!(encoding, block, |reader| {
-                        // Codes of fewer bits cannot overflow, and bytes wait for memory anyway.
-                        let codes = (&InOrder(reader), block.bits < 8);
-                        add_block::<_, _, SPANS, ROWS>(simd, codes, &scales, x, index, &mut registers)
+                        add_block::<_, _, SPANS, ROWS>(simd, &InOrder(reader), &scales, x, index, &mut registers)
                     })
                 }
                 for (sums, registers) in sums.iter_mut().zip(registers) {

@@ -3,11 +3,11 @@
 use std::iter::zip;
 
 use super::codes::Reader;
-use super::rounding::{Int8Block, paired_quads};
+use super::rounding::Int8Block;
 use super::scales::{Grid, Widened};
 use super::{CodeBlock, DEPTH, DensePart, load_across};
 use crate::Element;
-use crate::isa::Simd;
+use crate::isa::{BYTE_OFFSET, Simd};
 use crate::lookahead::Lookahead;
 use crate::stripes::{Run, STRIPES};
 
@@ -59,13 +59,13 @@ impl<E: Element> Tile for DenseTile<'_, E> {
     }
 }
 
-/// A block has `SPANS` scales. `IN_FOURS` is for [`Simd::dot`].
-pub struct Int8Tile<'a, const SPANS: usize, const IN_FOURS: bool> {
+/// A block has `SPANS` scales.
+pub struct Int8Tile<'a, const SPANS: usize> {
     pub codes: &'a [CodeBlock],
     pub grid: Widened<'a>,
 }
 
-impl<const SPANS: usize, const IN_FOURS: bool> Tile for Int8Tile<'_, SPANS, IN_FOURS> {
+impl<const SPANS: usize> Tile for Int8Tile<'_, SPANS> {
     type Input = Int8Block;
 
     #[inline(always)]
@@ -78,7 +78,7 @@ impl<const SPANS: usize, const IN_FOURS: bool> Tile for Int8Tile<'_, SPANS, IN_F
     ) {
         for (index, block) in self.codes.iter().enumerate() {
             lookahead.advance(simd);
-            add_block::<_, _, SPANS, ROWS>(simd, (block, IN_FOURS), &self.grid, x, index, sums);
+            add_block::<_, _, SPANS, ROWS>(simd, block, &self.grid, x, index, sums);
         }
     }
 }
@@ -88,7 +88,7 @@ impl<const SPANS: usize, const IN_FOURS: bool> Tile for Int8Tile<'_, SPANS, IN_F
 #[inline(always)]
 pub fn add_block<S: Simd, R: Reader, const SPANS: usize, const ROWS: usize>(
     simd: S,
-    (reader, in_fours): (&R, bool),
+    reader: &R,
     grid: &impl Grid,
     x: [&[Int8Block]; ROWS],
     index: usize,
@@ -101,12 +101,12 @@ pub fn add_block<S: Simd, R: Reader, const SPANS: usize, const ROWS: usize>(
             *dots = [simd.splat_int(x[index].correction::<SPANS>(span, R::OFFSET.into())); 2];
         }
         for pair in span * pairs..(span + 1) * pairs {
-            let [first, second] = paired_quads(pair);
+            let [first, second] = [2 * pair, 2 * pair + 1];
             for half in 0..2 {
                 let codes = [reader.read(simd, 2 * first + half), reader.read(simd, 2 * second + half)];
                 for (dots, x) in zip(&mut dots, x) {
                     let x = [x[index].codes[first], x[index].codes[second]];
-                    dots[half] = simd.dot(dots[half], &codes, x, in_fours);
+                    dots[half] = simd.dot(dots[half], &codes, x, R::OFFSET != BYTE_OFFSET);
                 }
             }
         }

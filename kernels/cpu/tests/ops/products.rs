@@ -168,13 +168,13 @@ fn quantized_products_match_their_dequantized_weights() {
     }
 }
 
-/// Whole numbers that every instruction set rounds to themselves: each block has a lone 126, and no
-/// four of the others add up to more.
+/// Whole numbers that every instruction set rounds to themselves: each block has a lone 127, and no
+/// two of the others add up to more.
 fn activations_that_round_exactly(rng: &mut Rng, shape: (usize, usize)) -> Array2<f32> {
     Array2::from_shape_fn(shape, |(_, k)| match k % 32 {
-        0 => 126.0,
-        1 | 8 | 9 => 0.0,
-        _ => f32::from(rng.i8(-31..=31)),
+        0 => 127.0,
+        1 => 0.0,
+        _ => f32::from(rng.i8(-63..=63)),
     })
 }
 
