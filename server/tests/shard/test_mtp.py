@@ -14,7 +14,7 @@ from text_generation_server.convert.options import Options, Scheme, Target
 from text_generation_server.errors import StartupError
 from text_generation_server.shard import forecast, passes
 from text_generation_server.shard import shard_pb2 as pb
-from tiny_models import V32, edit_config, read_tensors, write_good_drafter, write_tensors
+from tiny_models import SPECIAL_TOKENS, V32, edit_config, read_tensors, write_good_drafter, write_tensors
 from triton_backends import needs_triton, triton_backend
 
 REFERENCE = SHARED / "reference/tiny-deepseek-v32"
@@ -22,6 +22,8 @@ MTP = "model.layers.1."
 PROMPT = random_ids(60)
 # Such text does not repeat itself, so no draft comes from n-gram look-up.
 SAMPLED = {"temperature": 1, "seed": 3}
+# Drafts know nothing of a grammar, so this steers them to what it allows.
+PRINTABLE = range(len(SPECIAL_TOKENS), len(SPECIAL_TOKENS) + 94)
 
 
 @pytest.fixture(scope="module")
@@ -105,7 +107,8 @@ class TestOnTriton:
         {},
         SAMPLED,
         SAMPLED | {"top_p": 0.9, "frequency_penalty": 0.5, "repetition_penalty": 1.3, "logit_bias": {7: 3}},
-        SAMPLED | {"grammar": "start: /[ -~]{12}[0-9]{30}/", "end_token_ids": [1]},
+        SAMPLED
+        | {"grammar": "start: /[ -~]{12}[0-9]{30}/", "logit_bias": dict.fromkeys(PRINTABLE, 3), "end_token_ids": [1]},
     ],
     ids=["greedy", "sampled", "with penalties", "with a grammar"],
 )
