@@ -9,7 +9,7 @@ use super::stream::{self, Stream};
 use super::tile::{DenseTile, Int8Tile, Tile};
 use super::{Across, DenseBlock, Input, Matrix, WIDTH, Weights, load_across, store_across};
 use crate::Engine;
-use crate::isa::{Cache, Simd, dispatch};
+use crate::isa::{Simd, dispatch};
 use crate::lookahead::{Lookahead, Streaming};
 use crate::scratch::Scratch;
 use crate::stripes::{Extent, STRIPES};
@@ -21,7 +21,7 @@ pub const CHUNK_ROWS: usize = 192;
 const SEGMENT: usize = 16;
 
 /// A thread gets about this many tasks, so that one that is interrupted holds up little.
-const TASKS_PER_THREAD: usize = 16;
+const TASKS_PER_THREAD: usize = 8;
 
 #[derive(Clone)]
 pub struct StripProduct<'a> {
@@ -191,9 +191,6 @@ impl<S: Simd> Walk<'_, S> {
         for row in 0..ROWS {
             let start = (self.product.rows.start + first + row) * blocks + self.segment.start;
             rows[row] = &x[start..][..self.segment.len()];
-            // The next tile's rows lie too far apart for the hardware to foresee.
-            let next = rows[row].as_ptr().wrapping_add(ROWS * blocks);
-            Lookahead::new(Cache::L1, next.cast(), size_of_val(rows[row])).advance(simd);
             registers[row] = load_across(simd, &sums[row]);
         }
         tile.accumulate(simd, rows, &mut registers, &mut self.lookahead);
