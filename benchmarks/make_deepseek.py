@@ -9,7 +9,6 @@ vocabulary. The text it generates is noise: use it for speed and memory, never f
 
 import argparse
 import json
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -113,7 +112,10 @@ def write_weights(out: Path, files: list[Tensors]) -> None:
 
 def write_tokenizer(out: Path, vocab_size: int) -> None:
     """SmolLM2's, cut or padded to the size."""
-    shutil.copyfile(hf_hub_download(TOKENIZER, "tokenizer_config.json"), out / "tokenizer_config.json")
+    settings = json.loads(Path(hf_hub_download(TOKENIZER, "tokenizer_config.json")).read_text())
+    # It would cap requests at SmolLM2's length.
+    del settings["model_max_length"]
+    (out / "tokenizer_config.json").write_text(json.dumps(settings))
     tokenizer = json.loads(Path(hf_hub_download(TOKENIZER, "tokenizer.json")).read_text())
     vocab = {token: i for token, i in tokenizer["model"]["vocab"].items() if i < vocab_size}
     vocab.update({f"Ġpad{i}x": i for i in range(len(vocab), vocab_size)})
