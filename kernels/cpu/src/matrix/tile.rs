@@ -59,7 +59,7 @@ impl<E: Element> Tile for DenseTile<'_, E> {
     }
 }
 
-/// A block has `SPANS` scales.
+/// A block has `SPANS` scales: one or two.
 pub struct Int8Tile<'a, const SPANS: usize> {
     pub codes: &'a [CodeBlock],
     pub grid: Widened<'a>,
@@ -94,24 +94,38 @@ pub fn add_block<S: Simd, R: Reader, const SPANS: usize, const ROWS: usize>(
     index: usize,
     sums: &mut [[S::Floats; 2]; ROWS],
 ) {
+    // The compiler would not unroll a loop over the spans, and would then find each vector's place as it ran.
+    let dots = dot_span::<_, _, SPANS, ROWS>(simd, reader, x, (index, 0));
+    add_span::<_, SPANS, ROWS>(simd, dots, grid, x, (index, 0), sums);
+    if SPANS == 2 {
+        let dots = dot_span::<_, _, SPANS, ROWS>(simd, reader, x, (index, 1));
+        add_span::<_, SPANS, ROWS>(simd, dots, grid, x, (index, 1), sums);
+    }
+}
+
+#[inline(always)]
+fn dot_span<S: Simd, R: Reader, const SPANS: usize, const ROWS: usize>(
+    simd: S,
+    reader: &R,
+    x: [&[Int8Block]; ROWS],
+    (index, span): (usize, usize),
+) -> [[S::Ints; 2]; ROWS] {
     let pairs = DEPTH / 8 / SPANS;
-    for span in 0..SPANS {
-        let mut dots = [[simd.splat_int(0); 2]; ROWS];
-        for (dots, x) in zip(&mut dots, x) {
-            *dots = [simd.splat_int(x[index].correction::<SPANS>(span, R::OFFSET.into())); 2];
-        }
-        for pair in span * pairs..(span + 1) * pairs {
-            let [first, second] = [2 * pair, 2 * pair + 1];
-            for half in 0..2 {
-                let codes = [reader.read(simd, 2 * first + half), reader.read(simd, 2 * second + half)];
-                for (dots, x) in zip(&mut dots, x) {
-                    let x = [x[index].codes[first], x[index].codes[second]];
-                    dots[half] = simd.dot(dots[half], &codes, x, R::OFFSET != BYTE_OFFSET);
-                }
+    let mut dots = [[simd.splat_int(0); 2]; ROWS];
+    for (dots, x) in zip(&mut dots, x) {
+        *dots = [simd.splat_int(x[index].correction::<SPANS>(span, R::OFFSET.into())); 2];
+    }
+    for pair in span * pairs..(span + 1) * pairs {
+        let [first, second] = [2 * pair, 2 * pair + 1];
+        for half in 0..2 {
+            let codes = [reader.read(simd, 2 * first + half), reader.read(simd, 2 * second + half)];
+            for (dots, x) in zip(&mut dots, x) {
+                let x = [x[index].codes[first], x[index].codes[second]];
+                dots[half] = simd.dot(dots[half], &codes, x, R::OFFSET != BYTE_OFFSET);
             }
         }
-        add_span::<_, SPANS, ROWS>(simd, dots, grid, x, (index, span), sums);
     }
+    dots
 }
 
 #[inline(always)]
