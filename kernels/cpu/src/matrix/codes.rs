@@ -46,6 +46,16 @@ impl<'a> Packed<'a> {
         self
     }
 
+    /// The vectors that follow the block.
+    #[inline(always)]
+    pub fn rest(&self, bits: usize) -> Run<'a, Quads> {
+        let mut rest = self.run;
+        for (index, stripe) in (bits * VECTORS_PER_BIT..).zip(&mut rest) {
+            *stripe = &self.run[index % STRIPES][index / STRIPES..];
+        }
+        rest
+    }
+
     #[inline(always)]
     pub fn vector(&self, index: usize) -> &'a Quads {
         &self.run[index % STRIPES][index / STRIPES]
@@ -114,17 +124,17 @@ impl<const BITS: usize> Reader for Narrow<'_, BITS> {
     }
 }
 
-/// Evaluates `$body` with `$reader` bound to the [`Reader`] of a packed block.
+/// Evaluates `$body` with `$reader` bound to the [`Reader`] of a packed block, and `$width` to its bits as a constant.
 macro_rules! with_reader {
-    ($encoding:expr, $packed:expr, |$reader:ident| $body:expr) => {{
+    ($encoding:expr, $packed:expr, |$reader:ident, $width:pat_param| $body:expr) => {{
         use $crate::matrix::codes::{Bytes, Encoding::*, Fp4Codes, Narrow};
-        with_reader!($encoding, $packed, $reader, $body;
+        with_reader!($encoding, $packed, $reader, $width, $body;
             Integer, 8 => Bytes, Integer, 6 => Narrow::<6>, Integer, 5 => Narrow::<5>, Integer, 4 => Narrow::<4>,
             Integer, 3 => Narrow::<3>, Integer, 2 => Narrow::<2>, E2M1, 4 => Fp4Codes)
     }};
-    ($encoding:expr, $packed:expr, $reader:ident, $body:expr; $($kind:pat, $bits:literal => $new:expr),*) => {
+    ($encoding:expr, $packed:expr, $reader:ident, $width:pat, $body:expr; $($kind:pat, $bits:literal => $new:expr),*) => {
         match ($encoding, $packed.bits) {
-            $(($kind, $bits) => { let $reader = &$new($packed.with_bits($bits)); $body })*
+            $(($kind, $bits) => { let ($reader, $width) = (&$new($packed.with_bits($bits)), $bits); $body })*
             _ => unreachable!("no block of integers is packed so"),
         }
     };

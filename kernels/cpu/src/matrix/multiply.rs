@@ -69,7 +69,7 @@ impl Engine {
         let ahead = Ahead { streaming, end: end.start, upcoming: upcoming.unwrap_or(end) };
         dispatch!(self.isa, |simd| match (&product.matrix.weights, product.input) {
             (Weights::Quantized(strips), Input::Int8(x)) if stream::takes(simd, sums.len()) => {
-                Stream { product, strips, x, ahead }.run(simd, sums)
+                Stream { product, strips, x, streaming }.run(simd, sums)
             }
             _ => WIDENED.with_borrow_mut(|scratch| simd.vectorize(
                 #[inline(always)]
@@ -87,7 +87,7 @@ impl Engine {
 
 /// The weights to prefetch while a strip is read.
 #[derive(Clone, Copy)]
-pub struct Ahead {
+struct Ahead {
     streaming: Streaming,
     end: *const u8,
     /// Where the reading goes on after `end`.
@@ -96,7 +96,7 @@ pub struct Ahead {
 
 impl Ahead {
     #[inline(always)]
-    pub fn of(self, reading: Extent) -> Lookahead<STRIPES> {
+    fn of(self, reading: Extent) -> Lookahead<STRIPES> {
         let Streaming { into, distance } = self.streaming;
         if distance == 0 {
             return Lookahead::default();

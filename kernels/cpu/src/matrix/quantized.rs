@@ -101,6 +101,12 @@ impl QuantizedStrips {
         Packed { run: self.vectors.from(strip * self.per_strip + start), bits: (end - start) / VECTORS_PER_BIT }
     }
 
+    /// The bits of each of a strip's blocks.
+    #[inline(always)]
+    pub fn widths(&self) -> impl Iterator<Item = usize> {
+        self.starts.windows(2).map(|bounds| (bounds[1] - bounds[0]) as usize / VECTORS_PER_BIT)
+    }
+
     /// Widens blocks of a strip to bytes, from `first` on. Not for FP8.
     // Not inlined: it has a long body for every width, and several callers.
     #[inline(never)]
@@ -118,7 +124,7 @@ impl QuantizedStrips {
                 for (index, out) in zip(first.., out) {
                     lookahead.advance(simd);
                     let block = self.block(strip, index);
-                    with_reader!(self.encoding, block, |reader| to_int8(simd, reader, out));
+                    with_reader!(self.encoding, block, |reader, _| to_int8(simd, reader, out));
                 }
             },
         )

@@ -3,12 +3,13 @@
 
 use std::sync::atomic::{Ordering, compiler_fence};
 
-use super::codes::{Reader, with_reader};
-use super::multiply::Ahead;
+use super::codes::{Packed, Reader, VECTORS_PER_BIT, with_reader};
 use super::rounding::Int8Block;
 use super::tile::add_block;
 use super::{Across, QuantizedStrips, StripProduct, load_across, store_across};
 use crate::isa::{Quads, Simd};
+use crate::lookahead::{Lookahead, Streaming};
+use crate::stripes::{Run, STRIPES};
 
 /// With more, it pays to widen once for all of them.
 pub const MOST_ROWS: usize = 4;
@@ -37,7 +38,7 @@ pub struct Stream<'a> {
     pub product: &'a StripProduct<'a>,
     pub strips: &'a QuantizedStrips,
     pub x: &'a [Int8Block],
-    pub ahead: Ahead,
+    pub streaming: Streaming,
 }
 
 impl Stream<'_> {
@@ -60,23 +61,24 @@ impl Stream<'_> {
     }
 
     fn read<S: Simd, const SPANS: usize, const ROWS: usize>(&self, simd: S, sums: &mut [Across<f32>]) {
-        let Self { product: &StripProduct { matrix, strip, ref rows, .. }, strips, x, ahead } = *self;
+        let Self { product: &StripProduct { matrix, strip, ref rows, .. }, strips, x, streaming } = *self;
         let blocks = matrix.columns.blocks();
         let x: [_; ROWS] = std::array::from_fn(|row| &x[(rows.start + row) * blocks..][..blocks]);
         let (encoding, scales) = (strips.encoding, strips.scales.of_strip(&matrix.columns, strip));
         simd.vectorize(
             #[inline(always)]
             || {
-                let ahead = ahead;
+                let (streaming, mut run) = (streaming, strips.block(strip, 0).run);
                 let mut registers = [[simd.splat(0.0); 2]; ROWS];
                 for row in 0..ROWS {
                     registers[row] = load_across(simd, &sums[row]);
                 }
-                for index in 0..blocks {
-                    ahead.of(strips.extent(strip, index..index + 1)).advance(simd);
-                    let block = strips.block(strip, index);
-                    with_reader!(encoding, block, |reader| {
-                        add_block::<_, _, SPANS, ROWS>(simd, &InOrder(reader), &scales, x, index, &mut registers)
+                for (index, bits) in strips.widths().enumerate() {
+                    let block = Packed { run, bits };
+                    with_reader!(encoding, block, |reader, bits| {
+                        prefetch(simd, streaming, run, bits);
+                        add_block::<_, _, SPANS, ROWS>(simd, &InOrder(reader), &scales, x, index, &mut registers);
+                        run = block.rest(bits);
                     })
                 }
                 for (sums, registers) in sums.iter_mut().zip(registers) {
@@ -84,5 +86,16 @@ impl Stream<'_> {
                 }
             },
         )
+    }
+}
+
+/// Runs on past a strip's end, into the strip that this thread most likely reads next.
+#[inline(always)]
+fn prefetch<S: Simd>(simd: S, Streaming { into, distance }: Streaming, run: Run<Quads>, bits: usize) {
+    if distance > 0 {
+        let bytes = bits * VECTORS_PER_BIT * size_of::<Quads>() / STRIPES;
+        for stripe in run {
+            Lookahead::new(into, stripe.as_ptr().wrapping_byte_add(distance).cast(), bytes).advance(simd);
+        }
     }
 }
