@@ -4,7 +4,7 @@
     roofline.py [--instruction-set avx2]
 
 A kernel on one row is compared with streaming memory, and one on many with bare multiply-adds. The machine's peaks are
-measured anew before each kernel, since on a shared machine they drift.
+measured anew before each kernel, since on a shared machine they drift. A kernel on one row also takes turns with int4's.
 """
 
 import argparse
@@ -24,6 +24,7 @@ from text_generation_server.host import usable_cores
 HIDDEN, EXPERT_WIDTH, EXPERTS, TOP_K, PROMPT = 2048, 1408, 64, 6, 1024
 # Read in turn by a decoding kernel, so that none of it is still in cache.
 STREAMED_BYTES = 600e6
+ROUNDS = 21
 
 
 @dataclass(frozen=True)
@@ -125,10 +126,23 @@ def attention(ops: CpuBackend) -> Iterator[Kernel]:
     yield Kernel("SmolLM2's attention, 4096 keys", lambda: [layer() for layer in layers], "bytes", caches.nbytes)
 
 
-def seconds(run: Callable[[], object]) -> float:
+def rate(kernel: Kernel) -> float:
     start = time.perf_counter()
-    run()
-    return time.perf_counter() - start
+    kernel.run()
+    return kernel.work / (time.perf_counter() - start)
+
+
+def table_line(ops: CpuBackend, kernel: Kernel, int4: Kernel) -> str:
+    peak = getattr(ops.measure_peaks(), kernel.limit)
+    if kernel.limit == "bytes":
+        ops.tune(kernel.run)
+        pairs = [(rate(kernel), rate(int4)) for _ in range(ROUNDS)]
+        median, unit = statistics.median(own for own, _ in pairs), "GB/s"
+        beside = f"{statistics.median(own / other for own, other in pairs):.2f}"
+    else:
+        median = statistics.median(rate(kernel) for _ in range(ROUNDS))
+        unit, beside = f"G {kernel.limit.partition('_')[0]} multiply-adds/s", ""
+    return f"| {kernel.name} | {median / 1e9:.0f} {unit} | {median / peak:.0%} | {beside} |"
 
 
 def main() -> None:
@@ -141,12 +155,10 @@ def main() -> None:
     ops = CpuBackend(torch.bfloat16, usable_cores(), args.instruction_set)
     groups = {name: partial(products, name=name) for name in FORMATS} | {"experts": mixture, "attention": attention}
 
-    print(f"| Kernel ({ops.instruction_set}) | Rate | Share of the peak |\n| --- | --- | --- |")
+    int4 = next(products(ops, "int4"))
+    print(f"| Kernel ({ops.instruction_set}) | Rate | Share of the peak | Bytes/s ÷ int4's |\n|{' --- |' * 4}")
     for kernel in (kernel for name, group in groups.items() if args.only in name for kernel in group(ops)):
-        peak = getattr(ops.measure_peaks(), kernel.limit)
-        rate = kernel.work / statistics.median(seconds(kernel.run) for _ in range(15))
-        unit = "GB/s" if kernel.limit == "bytes" else f"G {kernel.limit.partition('_')[0]} multiply-adds/s"
-        print(f"| {kernel.name} | {rate / 1e9:.0f} {unit} | {rate / peak:.0%} |", flush=True)
+        print(table_line(ops, kernel, int4), flush=True)
 
 
 if __name__ == "__main__":
