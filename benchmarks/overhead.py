@@ -41,6 +41,7 @@ class Kernels:
         caches = [[tensor.normal_() for tensor in layer] for layer in cache.allocate(model, self._ops, len(BLOCKS))]
         step = Step(self._ops, cache.BLOCK_SIZE, [Span(0, 1, BLOCKS)], [0], [0])
         self._replay = self._ops.record(lambda: model.vocabulary.logits(model.forward(step, caches)))
+        self._ops.tune(lambda: self._replay(self._ops.pack_spans([Span(PROMPT, 1, BLOCKS)])))
 
     def seconds(self) -> float:
         steps = [self._ops.pack_spans([Span(PROMPT + index, 1, BLOCKS)]) for index in range(STEPS)]
