@@ -4,7 +4,7 @@
     roofline.py [--instruction-set avx2]
 
 A kernel on one row is compared with streaming memory, and one on many with bare multiply-adds. The machine's peaks are
-measured anew before each kernel, since on a shared machine they drift. A kernel on one row also takes turns with int4's.
+measured anew before each kernel, since on a shared machine they drift. One-row kernels also take turns with int4's.
 """
 
 import argparse
