@@ -146,7 +146,7 @@ def main() -> None:
     if args.layers < 1 or args.experts < V4_FLASH["num_experts_per_tok"]:
         parser.error(f"it takes at least 1 layer and {V4_FLASH['num_experts_per_tok']} experts")
 
-    config = V4_FLASH | {
+    config: dict[str, Any] = V4_FLASH | {
         "num_hidden_layers": args.layers,
         "num_hash_layers": 1,
         "compress_ratios": [128 if index % 2 else 4 for index in range(args.layers)],

@@ -188,7 +188,7 @@ class Backend(ABC):
 
     def join(self, parts: Sequence[Tensor]) -> Tensor:
         """Lays `parts`, each [tokens, heads, its own width], side by side."""
-        return torch.cat(parts, dim=2)
+        return torch.cat(tuple(parts), dim=2)
 
     @abstractmethod
     def linear(self, x: Tensor, matrix: PackedMatrix) -> Tensor:

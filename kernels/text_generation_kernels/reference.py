@@ -183,7 +183,7 @@ class ReferenceBackend(Backend):
 
 
 def _best_experts(scores: Tensor, routing: Routing) -> Tensor:
-    ranks = (scores if routing.bias is None else scores + routing.bias).unflatten(1, (routing.groups, -1))
+    ranks: Tensor = (scores if routing.bias is None else scores + routing.bias).unflatten(1, (routing.groups, -1))
     group_ranks = ranks.topk(routing.group_score_terms).values.sum(-1)
     dropped = torch.ones_like(group_ranks, dtype=torch.bool)
     dropped.scatter_(1, group_ranks.topk(routing.kept_groups).indices, False)

@@ -40,14 +40,14 @@ class Compression(NamedTuple):
     # The tokens for each entry.
     run: int
     # With an indexer, a token sees only the entries that it chooses, and each entry also pools the run before its own.
-    index: IndexShape | None
+    indexing: IndexShape | None
 
 
 class Compressor:
     def __init__(
         self, build: Builder, prefix: str, rotary: Rotary, shape: CompressedShape, compression: Compression, width: int
     ) -> None:
-        run, runs = compression.run, 2 if compression.index else 1
+        run, runs = compression.run, 2 if compression.indexing else 1
         self._backend, self._rotary, self._run = build.backend, rotary, run
         channels, device = runs * width, build.backend.device
         parts = [(f"{prefix}.{name}", (channels, shape.hidden), range(channels)) for name in ("wkv", "wgate")]
@@ -101,7 +101,7 @@ class CompressedAttention:
         if compression:
             self.compressor = Compressor(build, f"{prefix}.compressor", rotary, shape, compression, width)
             self.cache_shapes += self.compressor.cache_shapes
-        if compression and (index := compression.index):
+        if compression and (index := compression.indexing):
             keys = Compressor(build, f"{prefix}.indexer.compressor", rotary, shape, compression, index.width)
             self.indexer = Indexer(build, f"{prefix}.indexer", hidden, rank, index, self._turned), keys
             self.cache_shapes += keys.cache_shapes
