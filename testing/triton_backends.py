@@ -54,7 +54,7 @@ class FromHost:
         if not callable(op) or name.startswith("pack_"):
             return op
 
-        def call(*arguments):
+        def call(*arguments, **keywords):
             copies = {}
 
             def send(x):
@@ -65,7 +65,8 @@ class FromHost:
                     copies[storage] = storage.to(device=DEVICE)
                 return x.new_empty(0, device=DEVICE).set_(copies[storage], x.storage_offset(), x.shape, x.stride())
 
-            result = op(*tree_map_only(torch.Tensor, send, arguments))
+            arguments, keywords = tree_map_only(torch.Tensor, send, (arguments, keywords))
+            result = op(*arguments, **keywords)
             for storage, copy in copies.items():
                 storage.copy_(copy)
             return tree_map_only(torch.Tensor, torch.Tensor.cpu, result)
