@@ -52,7 +52,8 @@ class Network:
 def network(count):
     with contextlib.ExitStack() as stack:
         switch, *hosts = (stack.enter_context(_host(f"192.0.2.{number}")) for number in range(1, count + 2))
-        switch.ip("link add eth0 type bridge")
+        # Left to itself, a bridge borrows a port's MAC address, and cutting that port would cut the test off too.
+        switch.ip("link add eth0 address 02:00:00:00:00:01 type bridge")
         for index, host in enumerate(hosts):
             switch.ip(f"link add port{index} type veth peer name eth0 netns {host.namespace}")
             switch.ip(f"link set port{index} master eth0 up")
