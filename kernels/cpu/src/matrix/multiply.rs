@@ -65,8 +65,6 @@ impl Engine {
         sums.fill(product.matrix.bias.get(product.strip).copied().unwrap_or_default());
         let blocks = product.matrix.columns.blocks();
         let streaming = if sums.len() <= stream::MOST_ROWS { self.streaming() } else { Streaming::EAGER };
-        let end = product.extent(blocks..blocks);
-        let ahead = Ahead { streaming, end: end.start, upcoming: upcoming.unwrap_or(end) };
         dispatch!(self.isa, |simd| match (&product.matrix.weights, product.input) {
             (Weights::Quantized(strips), Input::Int8(x)) if stream::takes(simd, sums.len()) => {
                 Stream { product, strips, x, streaming }.run(simd, sums)
@@ -74,6 +72,8 @@ impl Engine {
             _ => WIDENED.with_borrow_mut(|scratch| simd.vectorize(
                 #[inline(always)]
                 || {
+                    let end = product.extent(blocks..blocks);
+                    let ahead = Ahead { streaming, end: end.start, upcoming: upcoming.unwrap_or(end) };
                     for first in (0..blocks).step_by(SEGMENT) {
                         let segment = first..blocks.min(first + SEGMENT);
                         let lookahead = ahead.of(product.extent(segment.clone()));

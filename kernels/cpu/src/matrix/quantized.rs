@@ -97,14 +97,14 @@ impl QuantizedStrips {
 
     #[inline(always)]
     pub fn block(&self, strip: usize, block: usize) -> Packed<'_> {
-        let (start, end) = (self.starts[block] as usize, self.starts[block + 1] as usize);
-        Packed { run: self.vectors.from(strip * self.per_strip + start), bits: (end - start) / VECTORS_PER_BIT }
+        let bounds = &self.starts[block..block + 2];
+        Packed { run: self.vectors.from(strip * self.per_strip + bounds[0] as usize), bits: width(bounds) }
     }
 
     /// The bits of each of a strip's blocks.
     #[inline(always)]
     pub fn widths(&self) -> impl Iterator<Item = usize> {
-        self.starts.windows(2).map(|bounds| (bounds[1] - bounds[0]) as usize / VECTORS_PER_BIT)
+        self.starts.windows(2).map(width)
     }
 
     /// Widens blocks of a strip to bytes, from `first` on. Not for FP8.
@@ -163,6 +163,12 @@ impl QuantizedStrips {
             }
         }
     }
+}
+
+/// The bits of the block between two neighbouring starts.
+#[inline(always)]
+fn width(bounds: &[u32]) -> usize {
+    (bounds[1] - bounds[0]) as usize / VECTORS_PER_BIT
 }
 
 /// Block `index` of a strip's `rows`. FP8 codes are normalised, which gives their `exponents`.
