@@ -3,53 +3,53 @@
 
     overhead.py FOLDER [--quantize fp8]
 
-Streams from a server of the model and runs the same steps' kernels in this process, turn by turn.
+Streams from a server of the model and runs the same steps' kernels alone, turn by turn. This process is the shard, so
+that both read the same memory: two copies of a model can differ in speed by as much as is to be measured.
 The client is a bare socket, since on a small machine its own work would be counted as the server's.
 """
 
 import argparse
 import json
+import multiprocessing
 import socket
 import statistics
+import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 from urllib.parse import urlsplit
 
-import torch
 from race import fresh_tokens
-from table import serving
+from table import listening
 
 from text_generation_kernels.backend import Span
-from text_generation_kernels.cpu import CpuBackend
-from text_generation_server.host import usable_cores
 from text_generation_server.layers.step import Step
-from text_generation_server.models.loading import load_model
-from text_generation_server.ranks import Ranks
 from text_generation_server.shard import cache
+from text_generation_server.shard.serve import Shard, start_shard
+from text_generation_server.shard.settings import Limits, Settings
 
-PROMPT, STEPS, ROUNDS = 32, 64, 31
-BLOCKS = range(4)
+PROMPT, STEPS, ROUNDS = 32, 32, 101
+BLOCKS = range(cache.blocks_for(PROMPT + STEPS))
+LIMITS = Limits(max_batch_prefill_tokens=1024, max_concurrent_requests=8)
 
 
-class Kernels:
-    """A recorded decoding step, which runs with no Python."""
+def kernels_alone(shard: Shard) -> Callable[[], float]:
+    """A timer of recorded decoding steps, which run with no Python."""
+    model, ops = shard.model, shard.backend
+    caches = [[tensor.normal_() for tensor in layer] for layer in cache.allocate(model, ops, len(BLOCKS))]
+    step = Step(ops, cache.BLOCK_SIZE, [Span(0, 1, BLOCKS)], [0], [0])
+    replay = ops.record(lambda: model.vocabulary.logits(model.forward(step, caches)))
+    assert replay, "the cpu back end records"
+    steps = [ops.pack_spans([Span(PROMPT + index, 1, BLOCKS)]) for index in range(STEPS)]
 
-    def __init__(self, folder: Path, quantize: str) -> None:
-        self._ops = CpuBackend(torch.bfloat16, usable_cores())
-        model = load_model(folder, self._ops, Ranks(), quantize).model
-        torch.set_num_threads(1)
-        caches = [[tensor.normal_() for tensor in layer] for layer in cache.allocate(model, self._ops, len(BLOCKS))]
-        step = Step(self._ops, cache.BLOCK_SIZE, [Span(0, 1, BLOCKS)], [0], [0])
-        self._replay = self._ops.record(lambda: model.vocabulary.logits(model.forward(step, caches)))
-        self._ops.tune(lambda: self._replay(self._ops.pack_spans([Span(PROMPT, 1, BLOCKS)])))
-
-    def seconds(self) -> float:
-        steps = [self._ops.pack_spans([Span(PROMPT + index, 1, BLOCKS)]) for index in range(STEPS)]
+    def seconds() -> float:
         times = []
         for spans in steps:
-            self._replay(spans)
+            replay(spans)
             times.append(time.perf_counter())
         return steady_interval(times)
+
+    return seconds
 
 
 def served_seconds(url: str) -> float:
@@ -66,14 +66,30 @@ def steady_interval(times: list[float]) -> float:
     return (steady[-1] - steady[0]) / (len(steady) - 1)
 
 
+def measure(folder: Path, quantize: str, shard_socket: Path) -> list[tuple[float, float]]:
+    """Each round's seconds for a step: its kernels alone, and served."""
+    shard = start_shard(Settings(folder, shard_socket, quantize, None, "cpu", None, LIMITS))
+    inside = kernels_alone(shard)
+    router = listening(
+        "text-generation-router",
+        f"--model-id={folder}",
+        f"--model-path={folder}",
+        f"--shard-address=unix:{shard_socket}",
+        f"--max-batch-prefill-tokens={LIMITS.max_batch_prefill_tokens}",
+        f"--max-concurrent-requests={LIMITS.max_concurrent_requests}",
+    )
+    # A process of its own, or the client would wait for the shard's GIL.
+    with router as url, multiprocessing.get_context("spawn").Pool(1) as client:
+        return [(inside(), client.apply(served_seconds, [url])) for _ in range(ROUNDS)]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--quantize", default="fp8")
     args = parser.parse_args()
-    kernels = Kernels(args.folder, args.quantize)
-    with serving(args.folder, args.quantize) as url:
-        rounds = [(kernels.seconds(), served_seconds(url)) for _ in range(ROUNDS)]
+    with tempfile.TemporaryDirectory() as scratch:
+        rounds = measure(args.folder, args.quantize, Path(scratch) / "shard")
     inside, whole = (round(1000 * statistics.median(times), 2) for times in zip(*rounds, strict=True))
     shares = [round(share, 3) for share in statistics.quantiles(1 - inside / whole for inside, whole in rounds)]
     print(json.dumps({"kernels, ms": inside, "served, ms": whole, "share outside, quartiles": shares}))

@@ -8,12 +8,13 @@ The models and their twins, about 9 GB, are made in FOLDER and kept for the next
 
 import argparse
 import json
+import shlex
 import socket
 import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -39,21 +40,25 @@ def make(target: Path, script: str, *before: str | Path, after: tuple[str, ...] 
     return target
 
 
+def serving(model: Path, quantize: str | None = None) -> AbstractContextManager[str]:
+    flags = [f"--quantize={quantize}"] if quantize else []
+    return listening("text-generation-launcher", f"--model-id={model}", *flags)
+
+
 @contextmanager
-def serving(model: Path, quantize: str | None = None) -> Iterator[str]:
+def listening(program: str, *flags: str) -> Iterator[str]:
+    """Runs one of the installed commands on a free port, and gives its URL."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = free.getsockname()
-    flags = [f"--model-id={model}", f"--hostname={address[0]}", f"--port={address[1]}"]
-    flags += [f"--quantize={quantize}"] if quantize else []
-    launcher = Path(sys.executable).parent / "text-generation-launcher"
-    with subprocess.Popen([launcher, *flags], stdout=subprocess.DEVNULL) as server:
+    command = [str(Path(sys.executable).parent / program), *flags, f"--hostname={address[0]}", f"--port={address[1]}"]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as server:
         try:
             while server.poll() is None:
                 with suppress(ConnectionRefusedError), socket.create_connection(address):
                     break
                 time.sleep(0.5)
             else:
-                raise SystemExit(f"This failed; run it to see why: {launcher} {' '.join(flags)}")
+                raise SystemExit(f"This failed; run it to see why: {shlex.join(command)}")
             yield f"http://{address[0]}:{address[1]}"
         finally:
             server.terminate()

@@ -4,14 +4,18 @@ import gc
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
+import grpc
 import torch
 from loguru import logger
 
+from text_generation_kernels.backend import Backend
 from text_generation_kernels.cpu import CpuBackend
 from text_generation_server.errors import StartupError
 from text_generation_server.logs import ThrottledLog
 from text_generation_server.models.loading import load_model
+from text_generation_server.models.model import Model
 from text_generation_server.shard import cache, hardware, rendezvous
 from text_generation_server.shard import shard_pb2 as pb
 from text_generation_server.shard.constraints import Constraints
@@ -23,7 +27,17 @@ from text_generation_server.shard.startup import start_passes
 _SECONDS_BETWEEN_PROGRESS = 3
 
 
+class Shard(NamedTuple):
+    model: Model
+    backend: Backend
+    server: grpc.Server
+
+
 def serve(settings: Settings) -> None:
+    start_shard(settings).server.wait_for_termination()
+
+
+def start_shard(settings: Settings) -> Shard:
     ranks = rendezvous.ranks_from_environment(settings.expert_parallel)
     threads = hardware.thread_count(ranks)
     torch.set_num_threads(threads)
@@ -66,8 +80,7 @@ def serve(settings: Settings) -> None:
     )
     # A full collection would walk all that torch and the model have built, and stall a step for 100 ms.
     gc.freeze()
-    server = start_server(ShardService(info, constraints, new_runner), settings)
-    server.wait_for_termination()
+    return Shard(model, backend, start_server(ShardService(info, constraints, new_runner), settings))
 
 
 def _progress_log() -> Callable[[float], None]:
