@@ -17,7 +17,7 @@ from torch.nn import functional
 
 from text_generation_kernels.layouts import Dense, Layout
 from text_generation_kernels.paging import Rows
-from text_generation_kernels.sampling import Answer, HostDraw, Question
+from text_generation_kernels.sampling import Answer, HostChoices, Question
 
 # What the `pack_*` methods return means something only to the back end that made it.
 PackedMatrix = Any
@@ -133,8 +133,8 @@ class Backend(ABC):
         self.cache_dtype = dtype
         # Without it, logits are sampled on the host.
         self.sample: Sample | None = None
-        # A faster twin of the host's own draw.
-        self.draw: HostDraw | None = None
+        # Faster twins of the host's own.
+        self.choices: HostChoices | None = None
 
     def upload(self, values: "array[Any]", dtype: torch.dtype) -> Tensor:
         """`values`, whose items are of `dtype`, on the device. On a CPU the two may share memory."""

@@ -23,6 +23,7 @@ from text_generation_kernels.backend import (
 )
 from text_generation_kernels.layouts import Dense, GroupedInteger, Layout, ScaledFloat, Stacked
 from text_generation_kernels.paging import Rows
+from text_generation_kernels.sampling import HostChoices
 
 # With a few dozen outputs, a slice is some microseconds of work.
 _SLICE_INPUTS = 1024
@@ -82,7 +83,7 @@ class CpuBackend(Backend):
         super().__init__(torch.device("cpu"), dtype, activation_dtype=torch.float32)
         self.instruction_set = instruction_set or instruction_sets()[-1]
         self._engine = _native.Engine(self.instruction_set, threads, exact=dtype == torch.float32)
-        self.draw = self._engine.draw
+        self.choices = HostChoices(self._engine.best, self._engine.draw)
 
     def measure_peaks(self) -> Peaks:
         return Peaks(*self._engine.measure_peaks())

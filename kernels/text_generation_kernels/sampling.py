@@ -9,9 +9,15 @@ DRAW_GROUP = 256
 # Scores are clipped to this, so that no difference of two overflows.
 LARGEST = 3.4028234663852886e38 / 4
 
-# Picks an index from softmax(scores / temperature), given a float32 array on the host, the temperature and 4 random
-# bytes for each clock of `Draw`.
-HostDraw = Callable[[Any, float, bytes], int]
+
+class HostChoices(NamedTuple):
+    """Each picks an index of some scores, which are a float32 array on the host."""
+
+    # The first NaN, or else the first of the largest.
+    best: Callable[[Any], int]
+    # From softmax(scores / temperature), given the temperature and a key. Each clock of `Draw` is made from 4 bytes of
+    # the key's SHAKE128.
+    draw: Callable[[Any, float, bytes], int]
 
 
 class Penalties(NamedTuple):

@@ -50,7 +50,7 @@ def span(start, length):
 def step(passes, spans, rows):
     """The model's logits, and then its predictor's."""
     token_ids = [0] * sum(span.length for span in spans)
-    states, logits = passes.run(spans, token_ids, rows)
+    states, logits, _ = passes.run(spans, token_ids, rows)
     yield from logits
     if passes.has_predictor:
         yield from passes.run(spans, token_ids, rows, states).logits

@@ -122,10 +122,23 @@ def test_raw_logprobs_ignore_the_settings_and_agree_with_their_own_top_list():
 
 
 @pytest.mark.parametrize("instruction_set", instruction_sets())
-@pytest.mark.parametrize("temperature", [1e-6, 0.7, 30])
+@pytest.mark.parametrize("temperature", [0, 1e-6, 0.7, 30])
 @pytest.mark.parametrize("allowed", [None, np.arange(VOCABULARY) % 331 == 6], ids=["all", "few"])
 def test_the_native_draw_picks_the_same_tokens(instruction_set, temperature, allowed):
-    settings, draw = pb.Sampling(temperature=temperature), CpuBackend(torch.float32, 1, instruction_set).draw
-    native, plain = (Sampler(settings, VOCABULARY, PROMPT, OUTPUT, own) for own in (draw, None))
+    settings, choices = pb.Sampling(temperature=temperature), CpuBackend(torch.float32, 1, instruction_set).choices
+    native, plain = (Sampler(settings, VOCABULARY, PROMPT, OUTPUT, own) for own in (choices, None))
     for position in range(200):
         assert native.sample(LOGITS, position, allowed) == plain.sample(LOGITS, position, allowed)
+
+
+@pytest.mark.parametrize("instruction_set", instruction_sets())
+def test_the_native_best_is_numpys_with_ties_infinities_and_nan(instruction_set):
+    best, random = CpuBackend(torch.float32, 1, instruction_set).choices.best, np.random.default_rng(0)
+    values = np.array([-np.inf, -2, -0.0, 0.0, 1e-45, 3, np.inf, -np.nan, np.nan], np.float32)
+    for _ in range(500):
+        scores = np.full(random.choice([1, 15, 256, 257, 1000]), random.choice(values[:2]))
+        scores[random.integers(len(scores), size=3)] = random.choice(values[: random.integers(1, 10)], 3)
+        assert best(scores) == scores.argmax(), scores
+    for refused in (values[:0], values[::2], values.reshape(3, 3)):
+        with pytest.raises(TypeError, match="contiguous row"):
+            best(refused)

@@ -12,7 +12,6 @@ from itertools import accumulate, islice
 from operator import mul
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -137,6 +136,6 @@ def _choose(passes: Passes, forecasts: dict[int, Forecast], logits: Tensor) -> l
     tokens, rows = list[int | None](), logits.float().numpy(force=True)
     for row, forecast in forecasts.items():
         assert isinstance(forecast.sampler, Sampler)
-        is_finite = np.isfinite(rows[row].max())
+        is_finite = forecast.sampler.can_use(rows[row])
         tokens.append(forecast.sampler.choose(rows[row], forecast.next_position)[0] if is_finite else None)
     return tokens

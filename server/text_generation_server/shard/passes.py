@@ -11,6 +11,7 @@ from text_generation_kernels.backend import Backend, PackedSpans, Span
 from text_generation_server.layers.step import LayerCache, Step
 from text_generation_server.models.model import Model
 from text_generation_server.shard.cache import BLOCK_SIZE
+from text_generation_server.shard.sampling import Floats
 
 # Scoring a prompt needs logits for every position, so they are computed this many numbers at a time.
 _MOST_LOGITS = 1 << 24
@@ -25,6 +26,11 @@ class Pass(NamedTuple):
     states: Tensor
     # Of the rows that were asked for, some rows at a time.
     logits: Iterable[Tensor]
+    # numpy's view of those rows, if it was made ahead. From cold caches that takes 2% of a small model's step.
+    viewed: Sequence[Floats] = ()
+
+    def rows_on_host(self) -> Iterable[Floats]:
+        return self.viewed or (row for logits in self.logits for row in logits.float().numpy(force=True))
 
 
 class _Recorded(NamedTuple):
@@ -34,10 +40,13 @@ class _Recorded(NamedTuple):
     earlier: Tensor | None
     states: Tensor
     logits: Tensor
+    viewed: Sequence[Floats] = ()
 
     def first(self, count: int) -> "_Recorded":
         earlier = None if self.earlier is None else self.earlier[:count]
-        return self._replace(earlier=earlier, states=self.states[:count], logits=self.logits[:count])
+        logits = self.logits[:count]
+        viewed = list(logits.numpy()) if logits.is_cpu and logits.dtype == torch.float32 else ()
+        return self._replace(earlier=earlier, states=self.states[:count], logits=logits, viewed=viewed)
 
 
 class Passes:
@@ -74,7 +83,7 @@ class Passes:
             outputs[:] = states, self._model.vocabulary.logits(states)
 
         replay = self.backend.record(run)
-        return replay and _Recorded(step, replay, earlier, *outputs)
+        return replay and _Recorded(step, replay, earlier, outputs[0], outputs[1])
 
     def logits(self, spans: Sequence[Span], token_ids: Sequence[int], rows: Sequence[int]) -> Iterator[Tensor]:
         yield from self.run(spans, token_ids, rows).logits
@@ -93,7 +102,7 @@ class Passes:
                 recorded.earlier.copy_(earlier)
             recorded.replay(recorded.step.pack_spans())
             if len(rows) == count:
-                return Pass(recorded.states, [recorded.logits])
+                return Pass(recorded.states, [recorded.logits], recorded.viewed)
             states = recorded.states if keeps_all else self.select(recorded.states, rows)
             return Pass(states, [self.select(recorded.logits, rows)])
         states = self._run(

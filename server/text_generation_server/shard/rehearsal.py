@@ -53,7 +53,7 @@ def _span(start: int, length: int) -> Span:
 def _run(passes: Passes, spans: Sequence[Span]) -> None:
     """With the logits of as many rows as are ever held at once, and the way of sampling that takes the most memory."""
     tokens = sum(span.length for span in spans)
-    states, slices = passes.run(spans, [0] * tokens, range(tokens))
+    states, slices, _ = passes.run(spans, [0] * tokens, range(tokens))
     logits = next(iter(slices))
     if passes.has_predictor:
         # A copy, as a step gathers the states of the rows that stand.

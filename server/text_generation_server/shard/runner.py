@@ -5,8 +5,6 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import NamedTuple
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from text_generation_kernels.backend import Sample, Span
@@ -166,24 +164,23 @@ class Runner:
 
     def _run(self, batch: _Batch) -> None:
         outputs, sample = iter(batch.outputs), self._passes.backend.sample
-        states, slices = self._passes.run(batch.spans, batch.token_ids, batch.rows)
-        for logits in slices:
-            if sample:
+        done = self._passes.run(batch.spans, batch.token_ids, batch.rows)
+        if sample:
+            for logits in done.logits:
                 _take_on_device(list(islice(outputs, len(logits))), logits, sample)
-            else:
-                for row in (logits if logits.dtype == torch.float32 else logits.float()).numpy(force=True):
-                    _take(next(outputs), row)
+        else:
+            for output, row in zip(outputs, done.rows_on_host(), strict=True):
+                _take(output, row)
         if self._passes.has_predictor:
-            follow(self._passes, batch.computed(), states)
+            follow(self._passes, batch.computed(), done.states)
 
     def _admit(self, admission: pb.Admission) -> None:
         tokens, length = list(admission.token_ids), admission.prompt_length
+        backend, vocab_size = self._passes.backend, self._passes.vocab_size
         sampler = (
-            Questions(admission.sampling, self._passes.vocab_size, length)
-            if self._passes.backend.sample
-            else Sampler(
-                admission.sampling, self._passes.vocab_size, tokens[:length], tokens[length:], self._passes.backend.draw
-            )
+            Questions(admission.sampling, vocab_size, length)
+            if backend.sample
+            else Sampler(admission.sampling, vocab_size, tokens[:length], tokens[length:], backend.choices)
         )
         constraint = self._constraints.start(admission.sampling, tokens[length:])
         sequence = _Sequence(tokens, length, admission.sampling.top_logprobs, sampler, constraint, Lookup(tokens))
@@ -196,7 +193,7 @@ def _take(output: _Output, logits: Floats) -> None:
     """Scores the prompt's token at the output's position, or samples one there."""
     sequence, position = output.sequence, output.position
     assert isinstance(sequence.sampler, Sampler)
-    if not output.counts(np.isfinite(logits.max())):
+    if not output.counts(sequence.sampler.can_use(logits)):
         return
     if position < sequence.prompt_length:
         output.give(report(logits, sequence.tokens[position], sequence.top_logprobs))

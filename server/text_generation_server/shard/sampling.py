@@ -1,13 +1,14 @@
 """From a row of logits to a token. Nothing here sorts the vocabulary, or depends on the rest of the batch."""
 
 import hashlib
+import math
 import struct
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from text_generation_kernels.sampling import DRAW_GROUP, LARGEST, HostDraw
+from text_generation_kernels.sampling import DRAW_GROUP, LARGEST, HostChoices
 from text_generation_server.shard import shard_pb2 as pb
 from text_generation_server.shard.matchers import Mask
 
@@ -26,9 +27,9 @@ class Sampler:
         vocab_size: int,
         prompt: Sequence[int],
         output: Sequence[int],
-        draw: HostDraw | None = None,
+        choices: HostChoices | None = None,
     ) -> None:
-        self._settings, self._draw = settings, draw or draw_in_numpy
+        self._settings, self._choices = settings, choices or HostChoices(best_in_numpy, draw_in_numpy)
         self._filters = _filters(settings)
         # Otherwise the draw divides by the temperature itself, in fewer passes.
         self._needs_scores = settings.logprobs == pb.LOGPROBS_PROCESSED or any(self._filters)
@@ -38,6 +39,10 @@ class Sampler:
             ids = (np.array(part, np.intp) for part in ([*prompt, *output], output))
             # How often each id occurs in the whole sequence, and in its output.
             self._counts = np.stack([np.bincount(part, minlength=vocab_size) for part in ids]).astype(np.int32)
+
+    def can_use(self, logits: Floats) -> bool:
+        """Not if one is NaN or +inf, or all are -inf."""
+        return math.isfinite(logits[self._choices.best(logits)])
 
     def sample(self, logits: Floats, position: int, allowed: Mask | None = None) -> pb.Token:
         """Chooses the token at `position`, and counts it as part of the output."""
@@ -58,10 +63,10 @@ class Sampler:
         if allowed is not None:
             scores = np.where(allowed, scores.clip(min=-LARGEST), -np.inf)
         if not (temperature := settings.temperature):
-            return int(scores.argmax()), scores
+            return self._choices.best(scores), scores
         if self._needs_scores:
             scores, temperature = self._filter((scores - scores.max()) / np.float32(temperature)), 1
-        return self._draw(scores, temperature, _noise(settings.seed, position, len(scores))), scores
+        return self._choices.draw(scores, temperature, _key(settings.seed, position)), scores
 
     def _penalize(self, logits: Floats, length: int) -> Floats:
         settings = self._settings
@@ -152,7 +157,11 @@ def _first_to_reach(share: float, keys: Floats, weights: Floats) -> Ids:
     return np.concatenate([np.flatnonzero(buckets < last), edge[: within.searchsorted(wanted) + 1]])
 
 
-def draw_in_numpy(scores: Floats, temperature: float, noise: bytes) -> int:
+def best_in_numpy(scores: Floats) -> int:
+    return int(scores.argmax())
+
+
+def draw_in_numpy(scores: Floats, temperature: float, key: bytes) -> int:
     """Picks an index from softmax(`scores` / `temperature`): a group of them, then one in the group.
 
     Each pick is a race between exponential clocks. Unlike a search of the cumulative sum, it is seldom changed by
@@ -160,7 +169,7 @@ def draw_in_numpy(scores: Floats, temperature: float, noise: bytes) -> int:
     """
     weights = np.exp((scores - scores.max()) / np.float32(temperature))
     totals = np.add.reduceat(weights, np.arange(0, len(weights), DRAW_GROUP))
-    times = _times(noise)
+    times = _times(key, len(scores))
     first = DRAW_GROUP * int((totals / times[DRAW_GROUP:]).argmax())
     group = weights[first : first + DRAW_GROUP]
     return first + int((group / times[: len(group)]).argmax())
@@ -168,14 +177,15 @@ def draw_in_numpy(scores: Floats, temperature: float, noise: bytes) -> int:
 
 def clocks(seed: int, position: int, vocab_size: int) -> NDArray[np.float64]:
     """Exponential variates: one for each place in a group, then one for each group."""
-    return _times(_noise(seed, position, vocab_size))
+    return _times(_key(seed, position), vocab_size)
 
 
-def _noise(seed: int, position: int, vocab_size: int) -> bytes:
+def _key(seed: int, position: int) -> bytes:
+    return struct.pack("<QQ", seed, position)
+
+
+def _times(key: bytes, vocab_size: int) -> NDArray[np.float64]:
     # A hash is a generator that takes no time to set up.
-    return hashlib.shake_128(struct.pack("<QQ", seed, position)).digest(4 * (DRAW_GROUP - vocab_size // -DRAW_GROUP))
-
-
-def _times(noise: bytes) -> NDArray[np.float64]:
+    noise = hashlib.shake_128(key).digest(4 * (DRAW_GROUP - vocab_size // -DRAW_GROUP))
     times: NDArray[np.float64] = -np.log((np.frombuffer(noise, "<u4") + 0.5) / 2**32)
     return times

@@ -6,13 +6,12 @@ use std::sync::Mutex;
 
 use half::{bf16, f16};
 use ndarray::{Axis, Ix1, Ix2, Ix3, Ix4};
-use pyo3::buffer::PyBuffer;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
 use super::arguments::{Pooling, Rotation, Rows, StreamGates};
 use super::packed::{Experts, Matrix, Routing, Spans, expert};
-use super::tensor::{Scalar, Tensor};
+use super::tensor::{Row, Scalar, Tensor};
 use crate::views::slice;
 use crate::{Encoding, Isa, Pairing, Precision, Product, Quantized, Source};
 
@@ -206,9 +205,12 @@ impl Engine {
         })
     }
 
-    fn draw(&self, py: Python, scores: PyBuffer<f32>, temperature: f32, noise: &[u8]) -> PyResult<usize> {
-        let (scores, noise) = (scores.to_vec(py)?, noise.as_chunks().0.iter().copied().map(u32::from_le_bytes));
-        run(py, || self.kernels.draw(&scores, temperature, &noise.collect::<Vec<_>>()))
+    fn best(&self, py: Python, scores: Row) -> PyResult<usize> {
+        run(py, || self.kernels.best(scores.values()))
+    }
+
+    fn draw(&self, py: Python, scores: Row, temperature: f32, key: &[u8]) -> PyResult<usize> {
+        run(py, || self.kernels.draw(scores.values(), temperature, key))
     }
 
     fn rms_norm(

@@ -4,6 +4,7 @@ use std::ptr::NonNull;
 
 use half::{bf16, f16};
 use ndarray::{ArrayView, ArrayViewMut, Dimension, ShapeBuilder};
+use pyo3::buffer::PyBuffer;
 use pyo3::exceptions::PyTypeError;
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -101,5 +102,28 @@ impl<T, D: Dimension> Tensor<T, D> {
         }
         // SAFETY: as in `view`. Nested axes name each element once, and nothing else overlaps it.
         unsafe { ArrayViewMut::from_shape_ptr(self.shape.clone().strides(self.strides.clone()), self.data.as_ptr()) }
+    }
+}
+
+/// A numpy array of floats, under the same contract as [`Tensor`].
+pub struct Row(PyBuffer<f32>);
+
+impl<'a, 'py> FromPyObject<'a, 'py> for Row {
+    type Error = PyErr;
+
+    fn extract(object: Borrowed<'a, 'py, PyAny>) -> PyResult<Self> {
+        let buffer = PyBuffer::get(&object)?;
+        if buffer.dimensions() != 1 || buffer.item_count() == 0 || !buffer.is_c_contiguous() {
+            return Err(PyTypeError::new_err("expected a contiguous row of floats"));
+        }
+        Ok(Self(buffer))
+    }
+}
+
+impl Row {
+    pub fn values(&self) -> &[f32] {
+        // SAFETY: `PyBuffer` checked the type and the alignment, and keeps the memory alive. It is
+        // contiguous and not empty, and nothing writes to it meanwhile.
+        unsafe { std::slice::from_raw_parts(self.0.buf_ptr().cast(), self.0.item_count()) }
     }
 }
