@@ -140,6 +140,10 @@ class Backend(ABC):
         """`values`, whose items are of `dtype`, on the device. On a CPU the two may share memory."""
         return (torch.frombuffer(values, dtype=dtype) if values else torch.empty(0, dtype=dtype)).to(self.device)
 
+    def allocate_cache(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """Left uninitialised, so that on a CPU it takes memory only as it is used."""
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
     @abstractmethod
     def pack_matrix(self, weight: Layout, bias: Tensor | None = None) -> PackedMatrix:
         """Moves a weight to the device, in the form that the kernels want. It stays compressed."""

@@ -1,9 +1,11 @@
 """The ops on the native kernels of kernels/cpu, which check every tensor that they are given."""
 
 import math
+import mmap
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import torch
@@ -87,6 +89,13 @@ class CpuBackend(Backend):
 
     def measure_peaks(self) -> Peaks:
         return Peaks(*self._engine.measure_peaks())
+
+    def allocate_cache(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """On huge pages where the system has them: attention reads all of a context for each token."""
+        memory = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, mmap.MAP_PRIVATE)
+        with suppress(AttributeError, OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        return torch.frombuffer(memory, dtype=dtype).view(shape)
 
     def pack_matrix(self, weight: Layout, bias: Tensor | None = None) -> _Matrix:
         return _Matrix(self._pack_parts(weight.to(self.device), bias), *weight.shape)

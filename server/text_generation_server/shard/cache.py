@@ -37,12 +37,10 @@ def block_bytes(model: Model, dtype: torch.dtype, cache_dtype: torch.dtype) -> B
 
 
 def allocate(model: Model, backend: Backend, blocks: int, recent_blocks: int | None = None) -> list[LayerCache]:
-    """Left uninitialised, so that on a CPU a block takes no memory until it is used."""
-
     def tensor(shape: CacheShape) -> torch.Tensor:
         count = recent_blocks or blocks if shape.reach else blocks
         dtype = backend.cache_dtype if shape.may_be_fp8 else backend.dtype
-        return torch.empty(count, *_block(shape), dtype=dtype, device=backend.device)
+        return backend.allocate_cache((count, *_block(shape)), dtype)
 
     return [[tensor(shape) for shape in layer] for layer in _layers(model)]
 
