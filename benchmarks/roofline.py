@@ -20,6 +20,7 @@ from text_generation_kernels.backend import Choice, Expert, Span
 from text_generation_kernels.cpu import CpuBackend, instruction_sets
 from text_generation_kernels.layouts import Dense, Grid, GroupedInteger, Layout, ScaledFloat, Shape
 from text_generation_server.host import usable_cores
+from text_generation_server.quantize.blocks import MXFP4, NVFP4, BlockQuantizer
 
 HIDDEN, EXPERT_WIDTH, EXPERTS, TOP_K, PROMPT = 2048, 1408, 64, 6, 1024
 # Read in turn by a decoding kernel, so that none of it is still in cache.
@@ -68,8 +69,8 @@ def exl2(shape: Shape) -> Layout:
     return GroupedInteger(codes(shape, 8) >> dropped, grid, factors=grid.with_factors(torch.tensor(0.5)))
 
 
-def fp4(group: int, shape: Shape) -> Layout:
-    return ScaledFloat(torch.randint(16, shape, dtype=torch.uint8), scales(shape, (1, group)), "e2m1")
+def fp4(quantizer: BlockQuantizer, shape: Shape) -> Layout:
+    return quantizer.quantize(torch.randn(shape))
 
 
 # With their bits for each weight, as stored.
@@ -81,8 +82,8 @@ FORMATS: dict[str, tuple[Callable[[Shape], Layout], float]] = {
     "AWQ": (partial(with_zeros, False), 4.16),
     "GPTQ act-order": (partial(with_zeros, True), 4.16),
     "exl2": (exl2, 4.06),
-    "MXFP4": (partial(fp4, 32), 4.25),
-    "NVFP4": (partial(fp4, 16), 4.5),
+    "MXFP4": (partial(fp4, MXFP4), 4.25),
+    "NVFP4": (partial(fp4, NVFP4), 4.5),
 }
 
 

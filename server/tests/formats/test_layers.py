@@ -134,5 +134,5 @@ def test_packed_weights_take_little_more_than_on_disk(store, random, name):
     tensors, _ = FORMATS[name].write((256, 768), random)
     matrix = CpuBackend(torch.bfloat16, threads=1).pack_matrix(store(tensors, FORMATS[name].config, (256, 768)).read())
     # Seven bits are widened to eight.
-    allowed = 1.4 if "int7" in name else 1.15
+    allowed = 1.4 if "int7" in name else 1.02 if "fp4" in name else 1.15
     assert matrix.whole.nbytes <= allowed * sum(tensor.nbytes for tensor in tensors.values())

@@ -14,6 +14,8 @@ use crate::isa::{Cache, Simd};
 use crate::lookahead::Lookahead;
 
 const GROUPS_AHEAD: usize = 32;
+/// An E4M3 byte, shifted into an `f16`, is this many times too small.
+const E4M3_IN_F16: f32 = 256.0;
 
 pub struct Scales {
     /// For each strip and each of [`Columns::groups`].
@@ -28,6 +30,10 @@ pub struct Scales {
 enum ByGroup {
     /// The same for all of a strip's outputs, as in 128×128 blocks.
     Shared(Buffer<f32>),
+    /// Powers of two, as in the MX formats.
+    E8M0(Buffer<Across<u8>>),
+    /// As in NVFP4. The factors make up for [`E4M3_IN_F16`].
+    E4M3(Buffer<Across<u8>>),
     Bf16(Buffer<Across<bf16>>),
     F16(Buffer<Across<f16>>),
     F32(Buffer<Across<f32>>),
@@ -38,6 +44,10 @@ impl Scales {
         let scales = by_strip_and_group(weight.scales, columns);
         let by_group = if scales.iter().all(|across| across.iter().all(|&scale| scale == across[0])) {
             ByGroup::Shared(Buffer::collect(scales.iter().map(|across| across[0])))
+        } else if let Some(bytes) = in_bytes(&scales, to_e8m0) {
+            ByGroup::E8M0(bytes)
+        } else if let Some(bytes) = in_bytes(&scales, to_e4m3) {
+            ByGroup::E4M3(bytes)
         } else if holds::<bf16>(&scales) {
             ByGroup::Bf16(narrowed(&scales))
         } else if holds::<f16>(&scales) {
@@ -45,7 +55,8 @@ impl Scales {
         } else {
             ByGroup::F32(narrowed(&scales))
         };
-        let factor = |&group: &usize| weight.factors.map_or(1.0, |factors| factors[group]) * weight.encoding.step();
+        let step = weight.encoding.step() * if matches!(by_group, ByGroup::E4M3(_)) { E4M3_IN_F16 } else { 1.0 };
+        let factor = |&group: &usize| weight.factors.map_or(1.0, |factors| factors[group]) * step;
         Self {
             by_group,
             zeros: weight.zeros.map(|zeros| Buffer::collect(by_strip_and_group(zeros, columns).into_iter().map(cast))),
@@ -57,6 +68,7 @@ impl Scales {
     pub fn bytes(&self) -> usize {
         let by_group = match &self.by_group {
             ByGroup::Shared(all) => all.bytes(),
+            ByGroup::E8M0(all) | ByGroup::E4M3(all) => all.bytes(),
             ByGroup::Bf16(all) => all.bytes(),
             ByGroup::F16(all) => all.bytes(),
             ByGroup::F32(all) => all.bytes(),
@@ -71,6 +83,8 @@ impl Scales {
         StripScales {
             by_group: match &self.by_group {
                 ByGroup::Shared(all) => StripGroups::Shared(&all[groups.clone()]),
+                ByGroup::E8M0(all) => StripGroups::E8M0(&all[groups.clone()]),
+                ByGroup::E4M3(all) => StripGroups::E4M3(&all[groups.clone()]),
                 ByGroup::Bf16(all) => StripGroups::Bf16(&all[groups.clone()]),
                 ByGroup::F16(all) => StripGroups::F16(&all[groups.clone()]),
                 ByGroup::F32(all) => StripGroups::F32(&all[groups.clone()]),
@@ -103,6 +117,8 @@ pub struct StripScales<'a> {
 
 enum StripGroups<'a> {
     Shared(&'a [f32]),
+    E8M0(&'a [Across<u8>]),
+    E4M3(&'a [Across<u8>]),
     Bf16(&'a [Across<bf16>]),
     F16(&'a [Across<f16>]),
     F32(&'a [Across<f32>]),
@@ -114,6 +130,8 @@ impl Grid for StripScales<'_> {
         let group = self.group_of_span[span] as usize;
         let mut scales = match self.by_group {
             StripGroups::Shared(all) => [simd.splat(*read_on(simd, all, group)); 2],
+            StripGroups::E8M0(all) => load_e8m0(simd, read_on(simd, all, group)),
+            StripGroups::E4M3(all) => load_e4m3(simd, read_on(simd, all, group)),
             StripGroups::Bf16(all) => load_across(simd, read_on(simd, all, group)),
             StripGroups::F16(all) => load_across(simd, read_on(simd, all, group)),
             StripGroups::F32(all) => load_across(simd, read_on(simd, all, group)),
@@ -122,8 +140,8 @@ impl Grid for StripScales<'_> {
             *scales = simd.mul(*scales, simd.splat(self.factors[group]));
         }
         if let Some(all) = self.exponents {
-            for (scales, exponents) in zip(&mut scales, read_on(simd, all, span >> self.span_shift)) {
-                *scales = simd.mul(*scales, simd.load_exponents(exponents));
+            for (scales, exponents) in zip(&mut scales, load_e8m0(simd, read_on(simd, all, span >> self.span_shift))) {
+                *scales = simd.mul(*scales, exponents);
             }
         }
         scales
@@ -178,6 +196,38 @@ fn by_strip_and_group<T: Pod>(values: ArrayView2<T>, columns: &Columns) -> Vec<[
     let across = |first: usize, group| std::array::from_fn(|i| values[[(first + i).min(values.nrows() - 1), group]]);
     let strips = (0..values.nrows()).step_by(WIDTH);
     strips.flat_map(|first| columns.groups.iter().map(move |&group| across(first, group))).collect()
+}
+
+/// None unless `encode` takes every scale.
+fn in_bytes(scales: &[[f32; WIDTH]], encode: impl Fn(f32) -> Option<u8>) -> Option<Buffer<Across<u8>>> {
+    let bytes: Vec<_> = scales.as_flattened().iter().copied().map(encode).collect::<Option<_>>()?;
+    Some(Buffer::collect(bytes.as_chunks::<WIDTH>().0.iter().copied().map(cast)))
+}
+
+fn to_e8m0(scale: f32) -> Option<u8> {
+    let byte = (scale.to_bits() >> 23) as u8;
+    (u32::from(byte) << 23 == scale.to_bits()).then_some(byte)
+}
+
+fn to_e4m3(scale: f32) -> Option<u8> {
+    // From the bias of an `f32`'s exponent to E4M3's. Its subnormals then line up too.
+    let rebias = 2_f32.powi(127 - 7);
+    let byte = ((scale / rebias).to_bits() >> 20) as u8 & 0x7f;
+    (f32::from_bits(u32::from(byte) << 20) * rebias == scale).then_some(byte)
+}
+
+#[inline(always)]
+fn load_e8m0<S: Simd>(simd: S, [left, right]: &Across<u8>) -> [S::Floats; 2] {
+    [simd.load_exponents(left), simd.load_exponents(right)]
+}
+
+#[inline(always)]
+fn load_e4m3<S: Simd>(simd: S, bytes: &Across<u8>) -> [S::Floats; 2] {
+    let mut halves = Across::default();
+    for (half, &byte) in zip(halves.as_flattened_mut(), bytes.as_flattened()) {
+        *half = f16::from_bits(u16::from(byte) << 7);
+    }
+    load_across(simd, &halves)
 }
 
 fn holds<E: Element + Into<f32>>(scales: &[[f32; WIDTH]]) -> bool {

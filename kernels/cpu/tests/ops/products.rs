@@ -60,7 +60,13 @@ impl Case {
         let codes = Array2::from_shape_fn((outputs, groups.len()), |(_, k)| code(groups[k]));
         let zeros = Array2::from_shape_fn((outputs, 32), |(_, group)| code(group as u32) as i8);
         // Each of the types that scales are kept in.
-        let round = [|x| x, |x| bf16::from_f32(x).to_f32(), |x| f16::from_f32(x).to_f32()][rng.usize(..3)];
+        let round = [
+            |x| x,
+            |x| bf16::from_f32(x).to_f32(),
+            |x| f16::from_f32(x).to_f32(),
+            |x: f32| x.abs().log2().floor().exp2(),
+            |x: f32| small_float(x.to_bits() as u8 % 0x38, 4, 3),
+        ][rng.usize(..5)];
         Self {
             encoding,
             codes,
@@ -100,6 +106,29 @@ impl Case {
             let zero = self.zeros.as_ref().map_or(0.0, |zeros| zeros[[n, group]].into());
             (value - zero) * (self.scales[[n, group]] * self.factors[group])
         })
+    }
+}
+
+#[test]
+fn scales_that_fit_in_a_byte_take_one_and_stay_exact() {
+    let e4m3: Vec<_> = (0..0x7f).map(|code| small_float(code, 4, 3)).collect();
+    let e8m0: Vec<_> = (-124..=124).map(|exponent| 2_f32.powi(exponent)).collect();
+    for (_, engine) in engines(Precision::Rounded) {
+        let bytes = |values: &[f32]| {
+            let mut case =
+                Case::new(&mut Rng::with_seed(0), (Encoding::E2M1, 4), 32, (0..1024).map(|k| k / 32).collect());
+            case.scales.iter_mut().zip(values.iter().cycle()).for_each(|(scale, value)| *scale = *value);
+            case.factors.fill(1.0);
+            let (matrix, mut rows) = (case.pack(&engine), Array2::zeros(case.codes.dim()));
+            engine.embed(&Vec::from_iter(0..32), &matrix, rows.view_mut());
+            assert_eq!(rows, case.weights());
+            matrix.bytes()
+        };
+        for fitting in [&e4m3, &e8m0] {
+            for odd in [-1.0, 1.0625, 768.0, 3.0 / 1024.0] {
+                assert_eq!(bytes(&[fitting, &[odd][..]].concat()) - bytes(fitting), 32 * 32, "{odd}");
+            }
+        }
     }
 }
 
