@@ -19,10 +19,11 @@ impl Streaming {
     /// Best where arithmetic is the limit, and pauses the reading.
     pub const EAGER: Self = Self { into: Cache::L1, distance: 3 << 10 };
 
-    /// Where memory is the limit, CPUs differ: the last suits Zen 5, and costs Zen 4 a sixth.
-    pub const CHOICES: [Self; 4] = [
+    /// Where memory is the limit, CPUs differ by up to a sixth in what suits them.
+    pub const CHOICES: [Self; 5] = [
         Self { into: Cache::L1, distance: 0 },
         Self { into: Cache::L1, distance: 512 },
+        Self { into: Cache::L1, distance: 1 << 10 },
         Self { into: Cache::L2, distance: 1 << 10 },
         Self::EAGER,
     ];

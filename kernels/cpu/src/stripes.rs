@@ -3,6 +3,7 @@
 //! A core fetches only so far ahead in one run of memory, and that bounds its speed long before the
 //! memory's own does. It follows four runs each as far, which on Zen 3 reads up to a third faster.
 
+use std::marker::PhantomData;
 use std::ops::Range;
 
 use bytemuck::Pod;
@@ -47,6 +48,18 @@ impl<T: Pod> Striped<T> {
         run
     }
 
+    /// All that follow `start`.
+    #[inline(always)]
+    pub fn items(&self, start: usize) -> Items<'_, T> {
+        let all: &[T] = &self.0;
+        let len = all.len().checked_sub(start).expect("the start is past the end");
+        let mut firsts = [all.as_ptr(); STRIPES];
+        for (index, first) in (start..).zip(&mut firsts) {
+            *first = first.wrapping_add(index % STRIPES * (all.len() / STRIPES) + index / STRIPES);
+        }
+        Items { firsts, len, owner: PhantomData }
+    }
+
     #[inline(always)]
     pub fn extent(&self, items: Range<usize>) -> Extent {
         let (first, end) = (items.start / STRIPES, items.end / STRIPES);
@@ -62,6 +75,41 @@ impl<T: Pod> Striped<T> {
         let mut stripes: [_; STRIPES] = std::array::from_fn(|_| stripes.next().expect("the parts are equal"));
         (0..stripe * STRIPES / len)
             .map(move |_| Chunk(stripes.each_mut().map(|chunks| chunks.next().expect("counted"))))
+    }
+}
+
+/// As a [`Run`], but with one bound to check in place of four.
+#[derive(Clone, Copy)]
+pub struct Items<'a, T> {
+    /// Item i, if it is below `len`, is `i / STRIPES` places after `firsts[i % STRIPES]`, in the owner's buffer.
+    firsts: [*const T; STRIPES],
+    len: usize,
+    owner: PhantomData<&'a Striped<T>>,
+}
+
+impl<'a, T> Items<'a, T> {
+    /// Where an item is, or would be if there were so many.
+    #[inline(always)]
+    pub fn address(&self, index: usize) -> *const T {
+        self.firsts[index % STRIPES].wrapping_add(index / STRIPES)
+    }
+
+    #[inline(always)]
+    pub fn get(&self, index: usize) -> &'a T {
+        assert!(index < self.len);
+        // SAFETY: `Striped::items` and `split_off` keep what `firsts` says, and the buffer is borrowed.
+        unsafe { &*self.address(index) }
+    }
+
+    /// Takes the first `len`.
+    #[inline(always)]
+    pub fn split_off(&mut self, len: usize) -> Self {
+        let whole = Self { ..*self };
+        self.len = whole.len.checked_sub(len).expect("there are too few items");
+        for (index, first) in (len..).zip(&mut self.firsts) {
+            *first = whole.address(index);
+        }
+        Self { len, ..whole }
     }
 }
 
@@ -87,6 +135,15 @@ mod tests {
         for start in 0..20 {
             let run = striped.from(start);
             assert!((0..24 - start).all(|index| run[index % STRIPES][index / STRIPES] == start + index));
+            for len in 1..8 {
+                let (mut rest, mut read) = (striped.items(start), Vec::new());
+                for _ in 0..(24 - start) / len {
+                    let items = rest.split_off(len);
+                    read.extend((0..len).map(|index| *items.get(index)));
+                }
+                assert_eq!(read, Vec::from_iter(start..24 - (24 - start) % len));
+                assert!(std::panic::catch_unwind(|| *rest.get((24 - start) % len)).is_err());
+            }
         }
     }
 }

@@ -10,7 +10,7 @@ use bytemuck::must_cast as cast;
 use super::{CodeBlock, DEPTH};
 use crate::fp8::{E4M3, E5M2, Fp8};
 use crate::isa::{BYTE_OFFSET, LANES, Quads, Simd};
-use crate::stripes::{Run, STRIPES};
+use crate::stripes::Items;
 
 /// What a code of a quantised matrix means, before its scale.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -30,37 +30,7 @@ pub const VECTORS_PER_BIT: usize = DEPTH / 4 * 2 / 8;
 const FP4_HALVES: [u8; 16] = [12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0];
 
 /// A block's vectors, as they lie in memory.
-#[derive(Clone, Copy)]
-pub struct Packed<'a> {
-    pub run: Run<'a, Quads>,
-    pub bits: usize,
-}
-
-impl<'a> Packed<'a> {
-    /// Checks the bounds once, for a constant `bits`.
-    #[inline(always)]
-    pub fn with_bits(mut self, bits: usize) -> Self {
-        for (index, stripe) in self.run.iter_mut().enumerate() {
-            *stripe = &stripe[..(bits * VECTORS_PER_BIT - index).div_ceil(STRIPES)];
-        }
-        self
-    }
-
-    /// The vectors that follow the block.
-    #[inline(always)]
-    pub fn rest(&self, bits: usize) -> Run<'a, Quads> {
-        let mut rest = self.run;
-        for (index, stripe) in (bits * VECTORS_PER_BIT..).zip(&mut rest) {
-            *stripe = &self.run[index % STRIPES][index / STRIPES..];
-        }
-        rest
-    }
-
-    #[inline(always)]
-    pub fn vector(&self, index: usize) -> &'a Quads {
-        &self.run[index % STRIPES][index / STRIPES]
-    }
-}
+pub type Packed<'a> = Items<'a, Quads>;
 
 /// Widens one way of packing a block, in registers.
 pub trait Reader {
@@ -87,7 +57,7 @@ impl Reader for Bytes<'_> {
 
     #[inline(always)]
     fn read<S: Simd>(&self, _: S, vector: usize) -> Quads {
-        *self.0.vector(vector)
+        *self.0.get(vector)
     }
 }
 
@@ -114,7 +84,7 @@ impl<const BITS: usize> Reader for Narrow<'_, BITS> {
         let mut codes = [0_u32; LANES];
         for width in PLANES {
             if let Some(plane) = Plane::of(BITS, width, vector) {
-                let words: [u32; LANES] = cast(*self.0.vector(plane.vector));
+                let words: [u32; LANES] = cast(*self.0.get(plane.vector));
                 for (codes, word) in zip(&mut codes, words) {
                     *codes |= (word >> plane.in_byte & u32::from_ne_bytes([plane.mask; 4])) << plane.in_code;
                 }
@@ -124,17 +94,18 @@ impl<const BITS: usize> Reader for Narrow<'_, BITS> {
     }
 }
 
-/// Evaluates `$body` with `$reader` bound to the [`Reader`] of a packed block, and `$width` to its bits as a constant.
+/// Evaluates `$body` with `$reader` bound to what makes a [`Reader`] of a [`Packed`] block, and `$vectors` to such a
+/// block's length as a constant.
 macro_rules! with_reader {
-    ($encoding:expr, $packed:expr, |$reader:ident, $width:pat_param| $body:expr) => {{
-        use $crate::matrix::codes::{Bytes, Encoding::*, Fp4Codes, Narrow};
-        with_reader!($encoding, $packed, $reader, $width, $body;
+    ($encoding:expr, $bits:expr, |$reader:ident, $vectors:ident| $body:expr) => {{
+        use $crate::matrix::codes::{Bytes, Encoding::*, Fp4Codes, Narrow, VECTORS_PER_BIT};
+        with_reader!(($encoding, $bits), $reader, $vectors, $body;
             Integer, 8 => Bytes, Integer, 6 => Narrow::<6>, Integer, 5 => Narrow::<5>, Integer, 4 => Narrow::<4>,
             Integer, 3 => Narrow::<3>, Integer, 2 => Narrow::<2>, E2M1, 4 => Fp4Codes)
     }};
-    ($encoding:expr, $packed:expr, $reader:ident, $width:pat, $body:expr; $($kind:pat, $bits:literal => $new:expr),*) => {
-        match ($encoding, $packed.bits) {
-            $(($kind, $bits) => { let ($reader, $width) = (&$new($packed.with_bits($bits)), $bits); $body })*
+    ($packing:expr, $reader:ident, $vectors:ident, $body:expr; $($kind:pat, $bits:literal => $new:expr),*) => {
+        match $packing {
+            $(($kind, $bits) => { let ($reader, $vectors) = ($new, $bits * VECTORS_PER_BIT); $body })*
             _ => unreachable!("no block of integers is packed so"),
         }
     };

@@ -36,6 +36,8 @@ pub struct QuantizedStrips {
     per_strip: usize,
     /// Where each block starts among a strip's vectors, and then where the strip ends.
     starts: Box<[u32]>,
+    /// The neighbouring blocks of a strip that have equal bits, as their bits and their number.
+    pub stretches: Box<[(usize, usize)]>,
     pub scales: Scales,
 }
 
@@ -82,11 +84,13 @@ impl QuantizedStrips {
                 }
             })
         });
-        Self { encoding: held, vectors, per_strip, starts: starts.into(), scales }
+        let widths: Vec<_> = starts.windows(2).map(width).collect();
+        let stretches = widths.chunk_by(usize::eq).map(|equal| (equal[0], equal.len())).collect();
+        Self { encoding: held, vectors, per_strip, starts: starts.into(), stretches, scales }
     }
 
     pub fn bytes(&self) -> usize {
-        self.vectors.bytes() + size_of_val(&*self.starts) + self.scales.bytes()
+        self.vectors.bytes() + size_of_val(&*self.starts) + size_of_val(&*self.stretches) + self.scales.bytes()
     }
 
     #[inline(always)]
@@ -95,16 +99,10 @@ impl QuantizedStrips {
         self.vectors.extent(first + self.starts[blocks.start] as usize..first + self.starts[blocks.end] as usize)
     }
 
+    /// The vectors from those of a block on.
     #[inline(always)]
-    pub fn block(&self, strip: usize, block: usize) -> Packed<'_> {
-        let bounds = &self.starts[block..block + 2];
-        Packed { run: self.vectors.from(strip * self.per_strip + bounds[0] as usize), bits: width(bounds) }
-    }
-
-    /// The bits of each of a strip's blocks.
-    #[inline(always)]
-    pub fn widths(&self) -> impl Iterator<Item = usize> {
-        self.starts.windows(2).map(width)
+    pub fn vectors(&self, strip: usize, block: usize) -> Packed<'_> {
+        self.vectors.items(strip * self.per_strip + self.starts[block] as usize)
     }
 
     /// Widens blocks of a strip to bytes, from `first` on. Not for FP8.
@@ -121,10 +119,12 @@ impl QuantizedStrips {
         simd.vectorize(
             #[inline(always)]
             || {
+                let mut rest = self.vectors(strip, first);
                 for (index, out) in zip(first.., out) {
                     lookahead.advance(simd);
-                    let block = self.block(strip, index);
-                    with_reader!(self.encoding, block, |reader, _| to_int8(simd, reader, out));
+                    with_reader!(self.encoding, width(&self.starts[index..]), |reader, vectors| {
+                        to_int8(simd, &reader(rest.split_off(vectors)), out)
+                    });
                 }
             },
         )
@@ -145,7 +145,7 @@ impl QuantizedStrips {
         self.scales.of_strip(columns, strip).widen(simd, block * spans, &mut scales[..spans], &mut zeros[..spans]);
         let mut codes = [CodeBlock::zeroed()];
         if self.encoding.fp8().is_some() {
-            to_int8(simd, &Bytes(self.block(strip, block).with_bits(8)), &mut codes[0]);
+            to_int8(simd, &Bytes(self.vectors(strip, block)), &mut codes[0]);
         } else {
             self.to_int8(simd, strip, block, &mut codes, &mut Lookahead::default());
         }
@@ -165,7 +165,7 @@ impl QuantizedStrips {
     }
 }
 
-/// The bits of the block between two neighbouring starts.
+/// The bits of the block between the first two of `bounds`.
 #[inline(always)]
 fn width(bounds: &[u32]) -> usize {
     (bounds[1] - bounds[0]) as usize / VECTORS_PER_BIT

@@ -21,8 +21,8 @@ pub struct Scales {
     /// For each strip and each of [`Columns::groups`].
     by_group: ByGroup,
     zeros: Option<Buffer<Across<i8>>>,
-    /// For each group.
-    factors: Box<[f32]>,
+    /// For each span, the index of its group, and the factor.
+    spans: Box<[(u32, f32)]>,
     /// For each block of FP8 codes, the exponent field of a power of two that multiplies its scale.
     pub exponents: Option<Buffer<Across<u8>>>,
 }
@@ -56,11 +56,11 @@ impl Scales {
             ByGroup::F32(narrowed(&scales))
         };
         let step = weight.encoding.step() * if matches!(by_group, ByGroup::E4M3(_)) { E4M3_IN_F16 } else { 1.0 };
-        let factor = |&group: &usize| weight.factors.map_or(1.0, |factors| factors[group]) * step;
+        let factor = |group: u32| weight.factors.map_or(1.0, |all| all[columns.groups[group as usize]]) * step;
         Self {
             by_group,
             zeros: weight.zeros.map(|zeros| Buffer::collect(by_strip_and_group(zeros, columns).into_iter().map(cast))),
-            factors: columns.groups.iter().map(factor).collect(),
+            spans: columns.group_of_span.iter().map(|&group| (group, factor(group))).collect(),
             exponents: None,
         }
     }
@@ -74,12 +74,12 @@ impl Scales {
             ByGroup::F32(all) => all.bytes(),
         };
         let optional = self.zeros.as_ref().map_or(0, Buffer::bytes) + self.exponents.as_ref().map_or(0, Buffer::bytes);
-        by_group + optional + size_of_val(&*self.factors)
+        by_group + optional + size_of_val(&*self.spans)
     }
 
     #[inline(always)]
     pub fn of_strip<'a>(&'a self, columns: &'a Columns, strip: usize) -> StripScales<'a> {
-        let groups = strip * self.factors.len()..(strip + 1) * self.factors.len();
+        let groups = strip * columns.groups.len()..(strip + 1) * columns.groups.len();
         StripScales {
             by_group: match &self.by_group {
                 ByGroup::Shared(all) => StripGroups::Shared(&all[groups.clone()]),
@@ -90,9 +90,8 @@ impl Scales {
                 ByGroup::F32(all) => StripGroups::F32(&all[groups.clone()]),
             },
             zeros: self.zeros.as_ref().map(|all| &all[groups]),
-            factors: &self.factors,
+            spans: &self.spans,
             exponents: self.exponents.as_ref().map(|all| &all[strip * columns.blocks()..]),
-            group_of_span: &columns.group_of_span,
             span_shift: columns.spans_per_block.ilog2(),
         }
     }
@@ -108,9 +107,8 @@ pub trait Grid {
 pub struct StripScales<'a> {
     by_group: StripGroups<'a>,
     zeros: Option<&'a [Across<i8>]>,
-    factors: &'a [f32],
+    spans: &'a [(u32, f32)],
     exponents: Option<&'a [Across<u8>]>,
-    group_of_span: &'a [u32],
     /// From a span to its block.
     span_shift: u32,
 }
@@ -127,7 +125,7 @@ enum StripGroups<'a> {
 impl Grid for StripScales<'_> {
     #[inline(always)]
     fn scales<S: Simd>(&self, simd: S, span: usize) -> [S::Floats; 2] {
-        let group = self.group_of_span[span] as usize;
+        let (group, factor) = (self.spans[span].0 as usize, self.spans[span].1);
         let mut scales = match self.by_group {
             StripGroups::Shared(all) => [simd.splat(*read_on(simd, all, group)); 2],
             StripGroups::E8M0(all) => load_e8m0(simd, read_on(simd, all, group)),
@@ -137,7 +135,7 @@ impl Grid for StripScales<'_> {
             StripGroups::F32(all) => load_across(simd, read_on(simd, all, group)),
         };
         for scales in &mut scales {
-            *scales = simd.mul(*scales, simd.splat(self.factors[group]));
+            *scales = simd.mul(*scales, simd.splat(factor));
         }
         if let Some(all) = self.exponents {
             for (scales, exponents) in zip(&mut scales, load_e8m0(simd, read_on(simd, all, span >> self.span_shift))) {
@@ -149,7 +147,7 @@ impl Grid for StripScales<'_> {
 
     #[inline(always)]
     fn zeros<S: Simd>(&self, simd: S, span: usize) -> Option<[S::Floats; 2]> {
-        let [left, right] = read_on(simd, self.zeros?, self.group_of_span[span] as usize);
+        let [left, right] = read_on(simd, self.zeros?, self.spans[span].0 as usize);
         Some([simd.load_i8(left), simd.load_i8(right)])
     }
 }

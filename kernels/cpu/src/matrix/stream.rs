@@ -1,15 +1,15 @@
 //! A quantised strip times so few rows that memory is the limit, as in decoding. It is one loop,
 //! which widens codes and scales in registers as it reads them, so that the reading never pauses.
+//! A core reads ahead by only so many instructions, so each one in that loop costs speed.
 
 use std::sync::atomic::{Ordering, compiler_fence};
 
-use super::codes::{Packed, Reader, VECTORS_PER_BIT, with_reader};
+use super::codes::{Packed, Reader, with_reader};
 use super::rounding::Int8Block;
 use super::tile::add_block;
 use super::{Across, QuantizedStrips, StripProduct, load_across, store_across};
-use crate::isa::{Quads, Simd};
-use crate::lookahead::{Lookahead, Streaming};
-use crate::stripes::{Run, STRIPES};
+use crate::isa::{Cache, Quads, Simd};
+use crate::lookahead::Streaming;
 
 /// With more, it pays to widen once for all of them.
 pub const MOST_ROWS: usize = 4;
@@ -64,22 +64,30 @@ impl Stream<'_> {
         let Self { product: &StripProduct { matrix, strip, ref rows, .. }, strips, x, streaming } = *self;
         let blocks = matrix.columns.blocks();
         let x: [_; ROWS] = std::array::from_fn(|row| &x[(rows.start + row) * blocks..][..blocks]);
-        let (encoding, scales) = (strips.encoding, strips.scales.of_strip(&matrix.columns, strip));
+        // With one distance for both caches, the compiler would work out every address before choosing between them.
+        let distances = [Cache::L1, Cache::L2].map(|into| if streaming.into == into { streaming.distance } else { 0 });
         simd.vectorize(
             #[inline(always)]
             || {
-                let (streaming, mut run) = (streaming, strips.block(strip, 0).run);
+                let (x, scales) = (x.map(|row| &row[..blocks]), strips.scales.of_strip(&matrix.columns, strip));
+                let [near, far] = distances;
+                let (mut rest, mut first) = (strips.vectors(strip, 0), 0);
                 let mut registers = [[simd.splat(0.0); 2]; ROWS];
                 for row in 0..ROWS {
                     registers[row] = load_across(simd, &sums[row]);
                 }
-                for (index, bits) in strips.widths().enumerate() {
-                    let block = Packed { run, bits };
-                    with_reader!(encoding, block, |reader, bits| {
-                        prefetch(simd, streaming, run, bits);
-                        add_block::<_, _, SPANS, ROWS>(simd, &InOrder(reader), &scales, x, index, &mut registers);
-                        run = block.rest(bits);
-                    })
+                for &(bits, count) in &strips.stretches {
+                    assert!(first + count <= blocks);
+                    with_reader!(strips.encoding, bits, |reader, vectors| {
+                        for index in first..first + count {
+                            let block = rest.split_off(vectors);
+                            prefetch(simd, block, vectors, Cache::L1, near);
+                            prefetch(simd, block, vectors, Cache::L2, far);
+                            let reader = InOrder(&reader(block));
+                            add_block::<_, _, SPANS, ROWS>(simd, &reader, &scales, x, index, &mut registers);
+                        }
+                    });
+                    first += count;
                 }
                 for (sums, registers) in sums.iter_mut().zip(registers) {
                     *sums = store_across(simd, registers);
@@ -91,11 +99,10 @@ impl Stream<'_> {
 
 /// Runs on past a strip's end, into the strip that this thread most likely reads next.
 #[inline(always)]
-fn prefetch<S: Simd>(simd: S, Streaming { into, distance }: Streaming, run: Run<Quads>, bits: usize) {
+fn prefetch<S: Simd>(simd: S, block: Packed, vectors: usize, into: Cache, distance: usize) {
     if distance > 0 {
-        let bytes = bits * VECTORS_PER_BIT * size_of::<Quads>() / STRIPES;
-        for stripe in run {
-            Lookahead::new(into, stripe.as_ptr().wrapping_byte_add(distance).cast(), bytes).advance(simd);
+        for index in 0..vectors {
+            simd.prefetch(block.address(index).wrapping_byte_add(distance).cast(), into);
         }
     }
 }
