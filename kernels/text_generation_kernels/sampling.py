@@ -11,7 +11,7 @@ LARGEST = 3.4028234663852886e38 / 4
 
 
 class HostChoices(NamedTuple):
-    """Each picks an index of some scores, which are a float32 array on the host."""
+    """Each picks an index of some scores, a contiguous float32 array that no other thread is writing to."""
 
     # The first NaN, or else the first of the largest.
     best: Callable[[Any], int]

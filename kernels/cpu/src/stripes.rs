@@ -48,7 +48,7 @@ impl<T: Pod> Striped<T> {
         run
     }
 
-    /// All that follow `start`.
+    /// From `start` to the end.
     #[inline(always)]
     pub fn items(&self, start: usize) -> Items<'_, T> {
         let all: &[T] = &self.0;
@@ -97,13 +97,12 @@ impl<'a, T> Items<'a, T> {
     #[inline(always)]
     pub fn get(&self, index: usize) -> &'a T {
         assert!(index < self.len);
-        // SAFETY: `Striped::items` and `split_off` keep what `firsts` says, and the buffer is borrowed.
+        // SAFETY: `Striped::items` and `take_first` keep what `firsts` says, and the buffer is borrowed.
         unsafe { &*self.address(index) }
     }
 
-    /// Takes the first `len`.
     #[inline(always)]
-    pub fn split_off(&mut self, len: usize) -> Self {
+    pub fn take_first(&mut self, len: usize) -> Self {
         let whole = Self { ..*self };
         self.len = whole.len.checked_sub(len).expect("there are too few items");
         for (index, first) in (len..).zip(&mut self.firsts) {
@@ -138,7 +137,7 @@ mod tests {
             for len in 1..8 {
                 let (mut rest, mut read) = (striped.items(start), Vec::new());
                 for _ in 0..(24 - start) / len {
-                    let items = rest.split_off(len);
+                    let items = rest.take_first(len);
                     read.extend((0..len).map(|index| *items.get(index)));
                 }
                 assert_eq!(read, Vec::from_iter(start..24 - (24 - start) % len));

@@ -29,7 +29,7 @@ pub const VECTORS_PER_BIT: usize = DEPTH / 4 * 2 / 8;
 /// The FP4 values, in halves, raised by the largest.
 const FP4_HALVES: [u8; 16] = [12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0];
 
-/// A block's vectors, as they lie in memory.
+/// Vectors as they lie in memory, from a block's first on.
 pub type Packed<'a> = Items<'a, Quads>;
 
 /// Widens one way of packing a block, in registers.

@@ -123,7 +123,7 @@ impl QuantizedStrips {
                 for (index, out) in zip(first.., out) {
                     lookahead.advance(simd);
                     with_reader!(self.encoding, width(&self.starts[index..]), |reader, vectors| {
-                        to_int8(simd, &reader(rest.split_off(vectors)), out)
+                        to_int8(simd, &reader(rest.take_first(vectors)), out)
                     });
                 }
             },

@@ -70,7 +70,7 @@ impl Stream<'_> {
             #[inline(always)]
             || {
                 let (x, scales) = (x.map(|row| &row[..blocks]), strips.scales.of_strip(&matrix.columns, strip));
-                let [near, far] = distances;
+                let [into_l1, into_l2] = distances;
                 let (mut rest, mut first) = (strips.vectors(strip, 0), 0);
                 let mut registers = [[simd.splat(0.0); 2]; ROWS];
                 for row in 0..ROWS {
@@ -80,9 +80,9 @@ impl Stream<'_> {
                     assert!(first + count <= blocks);
                     with_reader!(strips.encoding, bits, |reader, vectors| {
                         for index in first..first + count {
-                            let block = rest.split_off(vectors);
-                            prefetch(simd, block, vectors, Cache::L1, near);
-                            prefetch(simd, block, vectors, Cache::L2, far);
+                            let block = rest.take_first(vectors);
+                            prefetch(simd, block, vectors, Cache::L1, into_l1);
+                            prefetch(simd, block, vectors, Cache::L2, into_l2);
                             let reader = InOrder(&reader(block));
                             add_block::<_, _, SPANS, ROWS>(simd, &reader, &scales, x, index, &mut registers);
                         }

@@ -105,7 +105,7 @@ impl<T, D: Dimension> Tensor<T, D> {
     }
 }
 
-/// A numpy array of floats, under the same contract as [`Tensor`].
+/// A numpy array of floats. No other thread may write to it while an op runs, as `HostChoices` tells its callers.
 pub struct Row(PyBuffer<f32>);
 
 impl<'a, 'py> FromPyObject<'a, 'py> for Row {
