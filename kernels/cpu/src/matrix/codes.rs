@@ -1,7 +1,7 @@
 //! The codes of a quantised matrix: how a block is squeezed into few bits, and widened back to bytes.
 //!
-//! A block of b-bit codes takes 2b vectors. The bits are split into planes of four, two and one, so
-//! that no code straddles a byte and any width unpacks with shifts and masks alone.
+//! A block of b-bit codes takes 2b vectors. Each byte holds as many whole codes as fit, which
+//! takes one shift and one mask to undo. The block's last codes are cut into the bits that are left over.
 
 use std::iter::zip;
 
@@ -31,6 +31,14 @@ const FP4_HALVES: [u8; 16] = [12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 
 
 /// Vectors as they lie in memory, from a block's first on.
 pub type Packed<'a> = Items<'a, Quads>;
+
+/// A loop that the compiler might not unroll, in which each vector's shifts and places must be constants.
+macro_rules! written_out {
+    (|$index:ident| in [$($value:literal)*] $body:block) => {
+        $({ let $index: usize = $value; $body })*
+    };
+}
+pub(super) use written_out;
 
 /// Widens one way of packing a block, in registers.
 pub trait Reader {
@@ -72,7 +80,7 @@ impl Reader for Fp4Codes<'_> {
     }
 }
 
-/// Integers in bit planes.
+/// Integers of fewer than eight bits.
 pub struct Narrow<'a, const BITS: usize>(pub Packed<'a>);
 
 impl<const BITS: usize> Reader for Narrow<'_, BITS> {
@@ -82,11 +90,11 @@ impl<const BITS: usize> Reader for Narrow<'_, BITS> {
     fn read<S: Simd>(&self, _: S, vector: usize) -> Quads {
         // Four bytes at a time, since x86 cannot shift single ones.
         let mut codes = [0_u32; LANES];
-        for width in PLANES {
-            if let Some(plane) = Plane::of(BITS, width, vector) {
-                let words: [u32; LANES] = cast(*self.0.get(plane.vector));
+        for index in 0..MOST_PIECES {
+            if let Some(piece) = Piece::of(BITS, vector, index) {
+                let words: [u32; LANES] = cast(*self.0.get(piece.vector));
                 for (codes, word) in zip(&mut codes, words) {
-                    *codes |= (word >> plane.in_byte & u32::from_ne_bytes([plane.mask; 4])) << plane.in_code;
+                    *codes |= (word >> piece.in_byte & u32::from_ne_bytes([piece.mask; 4])) << piece.in_code;
                 }
             }
         }
@@ -111,16 +119,6 @@ macro_rules! with_reader {
     };
 }
 pub(super) use with_reader;
-
-/// A loop over a block's vectors, written out so that each one's shifts and places are constants.
-macro_rules! each_vector {
-    (|$vector:ident| $body:expr) => {
-        each_vector!($vector, $body, 0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15)
-    };
-    ($vector:ident, $body:expr, $($index:literal)*) => {
-        { $({ let $vector = $index; $body; })* }
-    };
-}
 
 impl Encoding {
     #[inline(always)]
@@ -157,10 +155,10 @@ impl Encoding {
         }
         let offset = if self == Self::Integer { 1 << (bits - 1) } else { 0 };
         for (vector, codes) in block.as_flattened().iter().enumerate() {
-            for width in PLANES {
-                if let Some(plane) = Plane::of(bits, width, vector) {
-                    for (byte, code) in zip(&mut packed[plane.vector], codes) {
-                        *byte |= (code.wrapping_add(offset) >> plane.in_code & plane.mask) << plane.in_byte;
+            for index in 0..MOST_PIECES {
+                if let Some(piece) = Piece::of(bits, vector, index) {
+                    for (byte, code) in zip(&mut packed[piece.vector], codes) {
+                        *byte |= (code.wrapping_add(offset) >> piece.in_code & piece.mask) << piece.in_byte;
                     }
                 }
             }
@@ -171,7 +169,7 @@ impl Encoding {
 /// A packed block as bytes that are raised by [`BYTE_OFFSET`].
 #[inline(always)]
 pub fn to_int8<S: Simd, R: Reader>(simd: S, reader: &R, block: &mut CodeBlock) {
-    each_vector!(|vector| {
+    written_out!(|vector| in [0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15] {
         for (code, raised) in zip(&mut block.as_flattened_mut()[vector], reader.read(simd, vector)) {
             *code = raised.wrapping_add(BYTE_OFFSET.wrapping_sub(R::OFFSET));
         }
@@ -184,26 +182,31 @@ pub fn magnitude_bits(code: u8) -> u8 {
     code ^ (code as i8 >> 7) as u8
 }
 
-const PLANES: [usize; 3] = [4, 2, 1];
+/// A code of seven bits would take seven.
+const MOST_PIECES: usize = 3;
 
 /// Where some bits of the codes in one of a block's vectors are kept.
-struct Plane {
+struct Piece {
     vector: usize,
     in_byte: usize,
     in_code: usize,
     mask: u8,
 }
 
-impl Plane {
+impl Piece {
     #[inline(always)]
-    fn of(bits: usize, width: usize, vector: usize) -> Option<Self> {
-        let (in_code, per_byte) = (bits & !(2 * width - 1), 8 / width);
-        let plane = Self {
-            vector: in_code * VECTORS_PER_BIT + vector / per_byte,
-            in_byte: vector % per_byte * width,
-            in_code,
-            mask: (1 << width) - 1,
+    fn of(bits: usize, vector: usize, index: usize) -> Option<Self> {
+        let (per_byte, spare) = (8 / bits, 8 % bits);
+        let Some(cut) = vector.checked_sub(bits * VECTORS_PER_BIT * per_byte) else {
+            let (in_byte, mask) = (vector % per_byte * bits, (1 << bits) - 1);
+            return (index == 0).then_some(Self { vector: vector / per_byte, in_byte, in_code: 0, mask });
         };
-        if bits & width == 0 { None } else { Some(plane) }
+        // Counted along the spare bits of the stored vectors, end to end.
+        let code = cut * bits..(cut + 1) * bits;
+        let home = code.start / spare + index;
+        let (start, end) = (code.start.max(home * spare), code.end.min((home + 1) * spare));
+        let mask = (1 << end.saturating_sub(start)) - 1;
+        let (in_byte, in_code) = (8 - spare + start % spare, start - code.start);
+        (start < end).then_some(Self { vector: home, in_byte, in_code, mask })
     }
 }

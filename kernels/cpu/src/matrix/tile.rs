@@ -2,7 +2,7 @@
 
 use std::iter::zip;
 
-use super::codes::Reader;
+use super::codes::{Reader, written_out};
 use super::rounding::Int8Block;
 use super::scales::{Grid, Widened};
 use super::{CodeBlock, DEPTH, DensePart, load_across};
@@ -115,16 +115,17 @@ fn dot_span<S: Simd, R: Reader, const SPANS: usize, const ROWS: usize>(
     for (dots, x) in zip(&mut dots, x) {
         *dots = [simd.splat_int(x[index].correction::<SPANS>(span, R::OFFSET.into())); 2];
     }
-    for pair in span * pairs..(span + 1) * pairs {
-        let [first, second] = [2 * pair, 2 * pair + 1];
-        for half in 0..2 {
+    written_out!(|step| in [0 1 2 3 4 5 6 7] {
+        let (pair, half) = (step / 2, step % 2);
+        if pair / pairs == span {
+            let [first, second] = [2 * pair, 2 * pair + 1];
             let codes = [reader.read(simd, 2 * first + half), reader.read(simd, 2 * second + half)];
             for (dots, x) in zip(&mut dots, x) {
                 let x = [x[index].codes[first], x[index].codes[second]];
                 dots[half] = simd.dot(dots[half], &codes, x, R::OFFSET != BYTE_OFFSET);
             }
         }
-    }
+    });
     dots
 }
 
