@@ -31,7 +31,7 @@ from text_generation_kernels.sampling import HostChoices
 _SLICE_INPUTS = 1024
 # A quicker step has its weights in cache, however they are streamed.
 _SHORTEST_TUNED_SECONDS = 0.002
-_TUNING_SECONDS = 1.5
+_TUNING_SECONDS = 0.75
 # Less of a gain over the first way to stream may be noise.
 _LEAST_GAIN = 1.03
 
