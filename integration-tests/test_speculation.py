@@ -80,9 +80,12 @@ def test_an_mtp_layer_saves_steps_and_changes_no_answer(tmp_path, settings, shar
         # This text does not repeat itself, so n-gram look-up would find nothing.
         complete(server, bodies[0])
         assert scrape(server)["tgi_request_skipped_tokens_sum"] > common["max_tokens"] / 3
-        answers = list(pool.map(lambda body: complete(server, body)["logprobs"], bodies))
-        assert scrape(server)["benthic_preemptions_total"] > 0
-    assert_same(answers, expected)
+        # In a few orders of arrival, the requests take turns and none is preempted.
+        for _ in range(10):
+            assert_same(pool.map(lambda body: complete(server, body)["logprobs"], bodies), expected)
+            if preemptions := scrape(server)["benthic_preemptions_total"]:
+                break
+        assert preemptions > 0
 
 
 def test_smollm2_gives_the_same_bits_and_stops_in_the_same_places():
