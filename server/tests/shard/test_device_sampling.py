@@ -9,6 +9,7 @@ from text_generation_kernels.reference import ReferenceBackend
 from text_generation_server.shard import runner
 from text_generation_server.shard import shard_pb2 as pb
 from text_generation_server.shard.constraints import Constraints
+from text_generation_server.shard.passes import Pass
 from text_generation_server.shard.questions import Questions, as_token
 from text_generation_server.shard.sampling import Sampler, report
 from tiny_models import write_llama
@@ -113,7 +114,7 @@ class ScriptedPasses:
         logits = [np.random.default_rng([token_ids[row], positions[row]]).standard_normal(301) * 3 for row in rows]
         logits = torch.tensor(np.stack(logits), dtype=torch.float32)
         logits[[token_ids[row] == 4 for row in rows]] = torch.nan
-        return None, logits.to(self.backend.device).split(3)
+        return Pass(None, logits.to(self.backend.device).split(3))
 
 
 def test_the_runner_replies_the_same_with_drafts_grammars_and_penalties(tmp_path, monkeypatch):

@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,7 +11,10 @@ from text_generation_kernels.backend import Backend, PackedSpans, Span
 from text_generation_server.layers.step import LayerCache, Step
 from text_generation_server.models.model import Model
 from text_generation_server.shard.cache import BLOCK_SIZE
-from text_generation_server.shard.sampling import Floats
+
+if TYPE_CHECKING:
+    # The GPU's tests run where there is only torch and Triton.
+    from text_generation_server.shard.sampling import Floats
 
 # Scoring a prompt needs logits for every position, so they are computed this many numbers at a time.
 _MOST_LOGITS = 1 << 24
@@ -27,9 +30,9 @@ class Pass(NamedTuple):
     # Of the rows that were asked for, some rows at a time.
     logits: Iterable[Tensor]
     # numpy's view of those rows, if it was made ahead. From cold caches that takes 2% of a small model's step.
-    viewed: Sequence[Floats] = ()
+    viewed: Sequence["Floats"] = ()
 
-    def rows_on_host(self) -> Iterable[Floats]:
+    def rows_on_host(self) -> Iterable["Floats"]:
         return self.viewed or (row for logits in self.logits for row in logits.float().numpy(force=True))
 
 
@@ -40,7 +43,7 @@ class _Recorded(NamedTuple):
     earlier: Tensor | None
     states: Tensor
     logits: Tensor
-    viewed: Sequence[Floats] = ()
+    viewed: Sequence["Floats"] = ()
 
     def first(self, count: int) -> "_Recorded":
         earlier = None if self.earlier is None else self.earlier[:count]
