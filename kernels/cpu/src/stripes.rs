@@ -38,12 +38,18 @@ impl<T: Pod> Striped<T> {
         self.0.bytes()
     }
 
+    /// Where an item lies in the buffer.
+    #[inline(always)]
+    fn place(&self, index: usize) -> usize {
+        index % STRIPES * (self.0.len() / STRIPES) + index / STRIPES
+    }
+
     /// Each stripe from the first of the items that follow `start`, to the buffer's end.
     #[inline(always)]
     pub fn from(&self, start: usize) -> Run<'_, T> {
         let (all, mut run): (&[T], _) = (&self.0, [&[][..]; STRIPES]);
         for (index, stripe) in (start..).zip(&mut run) {
-            *stripe = &all[index % STRIPES * (all.len() / STRIPES) + index / STRIPES..];
+            *stripe = &all[self.place(index)..];
         }
         run
     }
@@ -55,7 +61,7 @@ impl<T: Pod> Striped<T> {
         let len = all.len().checked_sub(start).expect("the start is past the end");
         let mut firsts = [all.as_ptr(); STRIPES];
         for (index, first) in (start..).zip(&mut firsts) {
-            *first = first.wrapping_add(index % STRIPES * (all.len() / STRIPES) + index / STRIPES);
+            *first = first.wrapping_add(self.place(index));
         }
         Items { firsts, len, owner: PhantomData }
     }
