@@ -68,7 +68,7 @@ class Peaks(NamedTuple):
 
 
 def instruction_sets() -> list[str]:
-    """Those that this CPU can run, slowest first."""
+    """Those that this CPU can run and BENTHIC_MAX_ISA allows, slowest first."""
     return _native.instruction_sets()
 
 

@@ -85,6 +85,10 @@ pub trait Simd: Copy + Send + Sync {
     fn prefetch(self, address: *const u8, into: Cache);
 }
 
+const CAP_VARIABLE: &str = "BENTHIC_MAX_ISA";
+/// The sets of every architecture, in order of vector width, so that one cap suits a mixed fleet.
+const NAMES: [&str; 4] = ["portable", "neon", "avx2", "avx512"];
+
 /// An instruction set that this CPU has.
 #[derive(Clone, Copy, Debug)]
 pub enum Isa {
@@ -98,8 +102,18 @@ pub enum Isa {
 }
 
 impl Isa {
-    /// Slowest first; the portable one is always there.
-    pub fn available() -> Vec<Self> {
+    /// Those that the CPU has and `BENTHIC_MAX_ISA` allows, slowest first. The portable one is always there.
+    pub fn available() -> Result<Vec<Self>, String> {
+        Self::up_to(&std::env::var_os(CAP_VARIABLE).unwrap_or_default().to_string_lossy())
+    }
+
+    /// An empty `cap` allows them all.
+    fn up_to(cap: &str) -> Result<Vec<Self>, String> {
+        let allowed = match NAMES.iter().position(|&name| name == cap) {
+            Some(last) => &NAMES[..=last],
+            None if cap.is_empty() => &NAMES,
+            None => return Err(format!("{CAP_VARIABLE} must be one of {}, not {cap:?}", NAMES.join(", "))),
+        };
         let detected = [
             Some(Self::Portable(portable::Portable)),
             #[cfg(target_arch = "x86_64")]
@@ -109,7 +123,7 @@ impl Isa {
             #[cfg(target_arch = "aarch64")]
             neon::Neon::detect().map(Self::Neon),
         ];
-        detected.into_iter().flatten().collect()
+        Ok(detected.into_iter().flatten().filter(|isa| allowed.contains(&isa.name())).collect())
     }
 
     pub fn name(self) -> &'static str {
@@ -159,3 +173,27 @@ macro_rules! intrinsics {
     )*};
 }
 use intrinsics;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn names(cap: &str) -> Vec<&'static str> {
+        Isa::up_to(cap).unwrap().into_iter().map(Isa::name).collect()
+    }
+
+    #[test]
+    fn a_cap_leaves_out_the_wider_sets_and_adds_none() {
+        let without = |wider: &[&str]| Vec::from_iter(names("").into_iter().filter(|name| !wider.contains(name)));
+        assert_eq!(names("avx512"), without(&[]));
+        assert_eq!(names("avx2"), without(&["avx512"]));
+        assert_eq!(names("neon"), without(&["avx512", "avx2"]));
+        assert_eq!(names("portable"), ["portable"]);
+    }
+
+    #[test]
+    fn an_unknown_cap_is_an_error_that_lists_the_choices() {
+        let expected = r#"BENTHIC_MAX_ISA must be one of portable, neon, avx2, avx512, not "sse2""#;
+        assert_eq!(Isa::up_to("sse2").unwrap_err(), expected);
+    }
+}

@@ -16,8 +16,8 @@ use crate::views::slice;
 use crate::{Encoding, Isa, Pairing, Precision, Product, Quantized, Source};
 
 #[pyfunction]
-pub fn instruction_sets() -> Vec<&'static str> {
-    Isa::available().into_iter().map(Isa::name).collect()
+pub fn instruction_sets() -> PyResult<Vec<&'static str>> {
+    Ok(Isa::available().map_err(PyValueError::new_err)?.into_iter().map(Isa::name).collect())
 }
 
 /// Evaluates `$body` with `$element` as the float type of `$tensor`.
@@ -67,8 +67,10 @@ pub struct Engine {
 impl Engine {
     #[new]
     fn new(instruction_set: &str, threads: usize, exact: bool) -> PyResult<Self> {
-        let isa = Isa::available().into_iter().find(|isa| isa.name() == instruction_set);
-        let isa = isa.ok_or_else(|| PyValueError::new_err(format!("this CPU lacks {instruction_set}")))?;
+        let available = Isa::available().map_err(PyValueError::new_err)?;
+        let isa = available.into_iter().find(|isa| isa.name() == instruction_set).ok_or_else(|| {
+            PyValueError::new_err(format!("this CPU lacks {instruction_set}, or BENTHIC_MAX_ISA rules it out"))
+        })?;
         let precision = if exact { Precision::Exact } else { Precision::Rounded };
         Ok(Self { kernels: crate::Engine::new(isa, threads, precision), recorded: Mutex::default() })
     }

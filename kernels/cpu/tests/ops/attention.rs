@@ -1,9 +1,8 @@
-use fastrand::Rng;
 use half::{bf16, f16};
 use ndarray::{Array1, Array3, Array4, ArrayView3, s};
 use text_generation_kernels::{Element, Engine, Precision, Span};
 
-use crate::{assert_close, engines, random};
+use crate::{assert_close, engines, random, seeded};
 
 const BLOCK_SIZE: usize = 16;
 const SCALE: f32 = 0.7;
@@ -32,9 +31,9 @@ fn check_in<E: Element + Into<f32>>(
     width: usize,
     latent: Option<usize>,
 ) {
-    let mut rng = Rng::with_seed(heads as u64);
     // A first token, a context in several pieces, a short chunk, and a chunk of several tasks.
     for (start, length) in [(0, 1), (530, 1), (31, 2), (5, 3), (20, 45)] {
+        let mut rng = seeded((heads, key_heads, width, latent, start, length));
         let end = start + length;
         let mut blocks: Vec<_> = (0..40).collect();
         rng.shuffle(&mut blocks);

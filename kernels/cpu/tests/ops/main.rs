@@ -2,16 +2,27 @@
 //! can run under emulation; kernels/tests compares every op with the reference back end.
 
 mod attention;
+mod matrices;
 mod products;
+mod rounding;
 mod sparse;
 mod streams;
+
+use std::fmt::Debug;
 
 use fastrand::Rng;
 use ndarray::{Array, ArrayView, Dimension, ShapeBuilder};
 use text_generation_kernels::{Engine, Isa, Precision};
 
 fn engines(precision: Precision) -> impl Iterator<Item = (&'static str, Engine)> {
-    Isa::available().into_iter().map(move |isa| (isa.name(), Engine::new(isa, 2, precision)))
+    Isa::available().unwrap().into_iter().map(move |isa| (isa.name(), Engine::new(isa, 2, precision)))
+}
+
+/// A generator for one case, so that its numbers depend neither on the other cases nor on the CPU.
+/// Each value of `BENTHIC_TEST_SEED` gives all cases other numbers.
+fn seeded(case: impl Debug) -> Rng {
+    let name = format!("{}{case:?}", std::env::var("BENTHIC_TEST_SEED").unwrap_or_default());
+    Rng::with_seed(name.bytes().fold(0, |seed, byte| Rng::with_seed(seed ^ u64::from(byte)).u64(..)))
 }
 
 fn random<D: Dimension>(rng: &mut Rng, shape: impl ShapeBuilder<Dim = D>) -> Array<f32, D> {

@@ -3,7 +3,7 @@ use half::{bf16, f16};
 use ndarray::{Array1, Array2, Array3, Array4, ArrayView1, ArrayView2, Axis, concatenate, s};
 use text_generation_kernels::{Element, Engine, Isa, Pairing, Places, Pooling, Precision, Rows, RowsView};
 
-use crate::{assert_close, engines, random};
+use crate::{assert_close, engines, random, seeded};
 
 const BLOCK_SIZE: usize = 16;
 /// A spare row, first tokens, the ends of runs, and a context in several pieces, all of one sequence.
@@ -54,8 +54,8 @@ fn numbers(chosen: ArrayView1<i32>) -> Vec<usize> {
 
 #[test]
 fn the_best_rows_are_selected() {
-    let mut rng = Rng::with_seed(0);
     for (heads, width, stride) in [(64, 32, 1), (5, 20, 3)] {
+        let mut rng = seeded((heads, width, stride));
         let keys = Paged::<bf16>::new(&mut rng, width, stride);
         let (queries, weights) = (random(&mut rng, (6, heads, width)), random(&mut rng, (6, heads)));
         let mut expected = Array2::from_elem((6, 10), -1);
@@ -78,13 +78,14 @@ fn the_best_rows_are_selected() {
 
 #[test]
 fn attention_over_a_window_and_chosen_rows() {
-    let mut rng = Rng::with_seed(0);
+    let mut rng = seeded("window and entries");
     let (window, entries) = (Paged::<f16>::new(&mut rng, 40, 1), Paged::<f16>::new(&mut rng, 40, 4));
     let chosen =
         Array2::from_shape_fn((6, 9), |(token, i)| if 2 * i < entries.seen(token).nrows() { 2 * i as i32 } else { -1 });
     let sources =
         [Rows { window: Some(600), ..window.rows(0) }, Rows { chosen: Some(chosen.view()), ..entries.rows(0) }];
     for heads in [3, 40] {
+        let mut rng = seeded(heads);
         let (queries, sinks) = (random(&mut rng, (6, heads, 40)), random(&mut rng, heads));
         let mut expected = Array3::zeros((6, heads, 27));
         for (token, mut expected) in expected.outer_iter_mut().enumerate() {
@@ -104,9 +105,9 @@ fn attention_over_a_window_and_chosen_rows() {
 
 #[test]
 fn neither_other_tokens_nor_threads_change_a_bit() {
-    let mut rng = Rng::with_seed(0);
-    let keys = Paged::<bf16>::new(&mut rng, 32, 1);
     for heads in [24, 48] {
+        let mut rng = seeded(heads);
+        let keys = Paged::<bf16>::new(&mut rng, 32, 1);
         let (queries, weights) = (random(&mut rng, (6, heads, 32)), random(&mut rng, (6, heads)));
         let last_token = |engine: Engine, first: usize| {
             let (queries, weights) = (queries.slice(s![first.., .., ..]), weights.slice(s![first.., ..]));
@@ -117,7 +118,7 @@ fn neither_other_tokens_nor_threads_change_a_bit() {
             out.slice_move(s![-1, .., ..])
         };
         for (isa, precision) in
-            Isa::available().into_iter().flat_map(|isa| [(isa, Precision::Exact), (isa, Precision::Rounded)])
+            Isa::available().unwrap().into_iter().flat_map(|isa| [(isa, Precision::Exact), (isa, Precision::Rounded)])
         {
             let (together, alone) = (Engine::new(isa, 1, precision), Engine::new(isa, 7, precision));
             assert_eq!(last_token(together, 0), last_token(alone, 5), "{isa:?}, {precision:?}: {heads} heads");
@@ -127,8 +128,8 @@ fn neither_other_tokens_nor_threads_change_a_bit() {
 
 #[test]
 fn runs_are_pooled_into_entries() {
-    let mut rng = Rng::with_seed(0);
     for (run, runs) in [(4, 2), (20, 1)] {
+        let mut rng = seeded((run, runs));
         let (projections, entries) =
             (Paged::<bf16>::new(&mut rng, 2 * runs * 20, 1), Paged::<f32>::new(&mut rng, 20, run));
         let (bias, gain) = (random(&mut rng, (run, runs * 20)), random(&mut rng, 20));

@@ -1,12 +1,11 @@
-use fastrand::Rng;
 use ndarray::{Array2, Axis, s};
 use text_generation_kernels::{Precision, StreamGates};
 
-use crate::{assert_close, engines, random};
+use crate::{assert_close, engines, random, seeded};
 
 #[test]
 fn streams_are_read_and_written() {
-    let (mut rng, tokens, hidden) = (Rng::with_seed(0), 25, 530);
+    let (mut rng, tokens, hidden) = (seeded("streams"), 25, 530);
     let (streams, y) = (random(&mut rng, (tokens, 3, hidden)), random(&mut rng, (tokens, hidden)));
     let (logits, scale, base) = (random(&mut rng, (tokens, 15)), random(&mut rng, 15), random(&mut rng, 15));
     let (mut read, mut written) = (y.clone(), streams.clone());

@@ -1,0 +1,100 @@
+//! What `Precision::Rounded` may do to a quantised product: round its activations, and FP8 weights, to int8.
+//!
+//! No share of the largest output bounds the error, since the outputs can cancel while the errors add up. So each
+//! rounded factor is read back and held to half a step, and their product is held to float32's own rounding.
+
+use ndarray::{Array2, ArrayView2, Axis, Zip};
+use text_generation_kernels::{Engine, Matrix, Precision};
+
+use crate::matrices::{Case, KINDS, multiply};
+use crate::{engines, random, seeded};
+
+const BLOCK: usize = 32;
+/// The relative error of one float32 operation.
+const UNIT_ROUNDOFF: f32 = f32::EPSILON / 2.0;
+/// At most this many operations find and apply the scales of one product.
+const SCALING_OPS: f32 = 8.0;
+
+/// The furthest that rounding may move an activation, where `values` include all of its block.
+fn half_step(isa: &str, values: &[f32]) -> f32 {
+    let largest = values.iter().fold(0.0_f32, |largest, value| largest.max(value.abs()));
+    // AVX2 adds products in pairs, in 16 bits, so the code 127 may have to stand for the sum of two values.
+    let range = if isa == "avx2" { 2.0 * largest } else { largest };
+    range / 127.0 / 2.0 + SCALING_OPS * UNIT_ROUNDOFF * largest
+}
+
+pub struct Rounding<'a> {
+    isa: &'a str,
+    engine: &'a Engine,
+    identity: Matrix,
+    /// As the kernel multiplies by them, `[inputs, outputs]`.
+    weights: Array2<f64>,
+    /// How many partial sums an output adds up in float32.
+    partial_sums: usize,
+    label: &'a str,
+}
+
+impl<'a> Rounding<'a> {
+    /// Checks the weights of `matrix`, which is `case` as `engine` packed it.
+    pub fn new(isa: &'a str, engine: &'a Engine, case: &Case, matrix: &Matrix, label: &'a str) -> Self {
+        // A lone 1 gets the largest code, so these activations are exact.
+        let rounded = multiply(engine, Array2::eye(matrix.inputs()).view(), matrix);
+        let largest = case.codes.fold_axis(Axis(1), 0.0_f32, |largest, &code| largest.max(case.value(code).abs()));
+        for ((output, input), weight) in case.weights().indexed_iter() {
+            // A block's largest FP8 code becomes at least 64 steps. Other codes fit in int8 as they are.
+            let half_step = if case.is_fp8() { largest[output] / 64.0 / 2.0 * case.scale(output, input) } else { 0.0 };
+            let actual = rounded[[input, output]];
+            let bound = half_step.abs() + SCALING_OPS * UNIT_ROUNDOFF * weight.abs().max(actual.abs());
+            assert!((actual - weight).abs() <= bound, "{label}: the weight {weight} became {actual}");
+        }
+        // Each covers at most half a block, and none covers two groups.
+        let groups = case.groups.iter().max().map_or(0, |&last| last as usize + 1);
+        let partial_sums = matrix.inputs().div_ceil(BLOCK / 2) + groups;
+        Self {
+            isa,
+            engine,
+            identity: case.identity().pack(engine),
+            weights: rounded.mapv(f64::from),
+            partial_sums,
+            label,
+        }
+    }
+
+    /// Asserts that `actual` is the product of `x` and the matrix, but for the rounding.
+    pub fn assert_explains(&self, x: ArrayView2<f32>, actual: ArrayView2<f32>) {
+        let (label, rows) = (self.label, x.nrows());
+        let rounded = multiply(self.engine, x.view(), &self.identity);
+        Zip::from(x.rows()).and(rounded.rows()).for_each(|x, rounded| {
+            let bound = half_step(self.isa, &x.to_vec());
+            for (x, rounded) in x.iter().zip(rounded) {
+                assert!((rounded - x).abs() <= bound, "{label}, {rows} rows: the activation {x} became {rounded}");
+            }
+        });
+
+        let rounded = rounded.mapv(f64::from);
+        let (expected, magnitudes) = (rounded.dot(&self.weights), rounded.abs().dot(&self.weights.abs()));
+        // Scales are applied in the product, and again where each of its factors was read back.
+        let share = f64::from((self.partial_sums as f32 + 3.0 * SCALING_OPS) * UNIT_ROUNDOFF);
+        Zip::from(actual).and(&expected).and(&magnitudes).for_each(|&actual, expected, magnitude| {
+            let error = (f64::from(actual) - expected).abs();
+            assert!(error <= share * magnitude, "{label}, {rows} rows: {actual} is not {expected}");
+        });
+    }
+}
+
+#[test]
+fn an_activation_is_rounded_by_the_size_of_its_own_block() {
+    let mut rng = seeded("blocks");
+    let identity = Case::new(&mut rng, KINDS[10], 1, vec![0; 4 * BLOCK]).identity();
+    let sizes = Array2::from_shape_fn((9, 4 * BLOCK), |(row, k)| 100_f32.powi((row + k / BLOCK) as i32 % 4 - 2));
+    let x = random(&mut rng, sizes.dim()) * sizes;
+    for (isa, engine) in engines(Precision::Rounded) {
+        let rounded = multiply(&engine, x.view(), &identity.pack(&engine));
+        let [blocks, rounded] = [&x, &rounded].map(|all| all.as_slice().unwrap().chunks(BLOCK));
+        for (block, rounded) in blocks.zip(rounded) {
+            for (x, rounded) in block.iter().zip(rounded) {
+                assert!((rounded - x).abs() <= half_step(isa, block), "{isa}: {x} became {rounded}");
+            }
+        }
+    }
+}
