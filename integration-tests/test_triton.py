@@ -102,3 +102,11 @@ class TestServing:
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
 def test_with_no_gpu_it_is_refused_by_name(tmp_path):
     assert "--backend triton" in refusal(write_llama(tmp_path), "--backend", "triton", env={"TRITON_INTERPRET": None})
+
+
+def test_an_old_triton_is_named_before_the_weights_are_loaded(tmp_path):
+    (tmp_path / "triton.py").write_text('__version__ = "3.5.1"')
+    log = refusal(write_llama(tmp_path / "model"), "--backend", "triton", env={"PYTHONPATH": tmp_path})
+    assert "Triton 3.5.1 is installed, but the kernels need 3.6.0 or newer" in log
+    assert "Loaded the weights" not in log
+    assert "Traceback" not in log

@@ -6,6 +6,7 @@ makes a shape out of one, raises an error. Triton's own launcher specialises eac
 
 import weakref
 from contextlib import contextmanager
+from functools import partial
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -33,31 +34,35 @@ GPUS = {
 
 
 @contextmanager
-def launches(gpu, build=False):
-    """Yields a list that gets each launch: its `name`, `grid` and `arguments`, and what it is specialised for.
+def launches(gpu):
+    """Yields a list that gets each launch: its `name`, `grid` and `arguments`, and the `key` of its variant.
 
-    That is the compiled `kernel` with `build`, and otherwise only the `key` that Triton would keep it under.
+    Nothing is compiled until a launch's `compile` is called, which returns the kernel.
     """
     seen, keys, run = [], [], triton.JITFunction.run
     target = GPUTarget(gpu.platform, gpu.architecture, 32 if gpu.platform == "cuda" else 64)
-    # Triton keeps its kernels by device, so each made-up GPU is one.
-    driver = SimpleNamespace(
-        get_current_target=lambda: target, get_current_device=lambda: (gpu, build), get_current_stream=lambda _: 0
-    )
+
+    def driver(purpose):
+        # Triton keeps its kernels by device, and does not call the hook for one that it has compiled there.
+        made_up = SimpleNamespace(
+            get_current_target=lambda: target, get_current_device=lambda: (gpu, purpose), get_current_stream=lambda _: 0
+        )
+        return patch.object(triton.runtime.driver, "_active", made_up)
+
+    def build(warm_up):
+        with driver("compiling"), triton.knobs.runtime.scope():
+            triton.knobs.runtime.jit_cache_hook = None
+            return warm_up()
 
     def note(function, *arguments, grid, warmup, **options):
-        kernel = run(function, *arguments, grid=grid, warmup=True, **options)
-        named = dict(zip(function.arg_names, arguments, strict=True))
-        key = None if build else (function.__name__, keys.pop())
-        seen.append(SimpleNamespace(name=function.__name__, grid=grid, arguments=named, kernel=kernel, key=key))
+        warm_up = partial(run, function, *arguments, grid=grid, warmup=True, **options)
+        warm_up()
+        name, named = function.__name__, dict(zip(function.arg_names, arguments, strict=True))
+        key = name, keys.pop()
+        seen.append(SimpleNamespace(name=name, grid=grid, arguments=named, key=key, compile=partial(build, warm_up)))
 
-    with (
-        patch.object(triton.runtime.driver, "_active", driver),
-        patch.object(triton.JITFunction, "run", note),
-        triton.knobs.runtime.scope(),
-    ):
-        if not build:
-            triton.knobs.runtime.jit_cache_hook = lambda key, **_: keys.append(key) or True
+    with driver("noting"), patch.object(triton.JITFunction, "run", note), triton.knobs.runtime.scope():
+        triton.knobs.runtime.jit_cache_hook = lambda key, **_: keys.append(key) or True
         yield seen
 
 
@@ -77,9 +82,9 @@ class Memory(TorchDispatchMode):
         return result
 
 
-def dry_passes(config, gpu, quantize=None, cache_dtype=None, shards=1):
-    """The first rank's, in bfloat16."""
-    backend = _PackingOnce(torch.device("meta"), torch.bfloat16, cache_dtype, gpu)
+def dry_passes(config, gpu, quantize=None, cache_dtype=None, shards=1, dtype=torch.bfloat16):
+    """The first rank's."""
+    backend = _PackingOnce(torch.device("meta"), dtype, cache_dtype, gpu)
     model = random_model(config, backend, quantize, _Unconnected(0, shards))
     return Passes(model, backend, cache.allocate(model, backend, blocks=1 << 16))
 

@@ -1,8 +1,9 @@
-"""Compiles every kernel that real models launch in bfloat16, for GPUs that need not be here.
+"""Compiles the kernels that real models launch, for GPUs that need not be here.
 
-    compile.py [--verbose] [--model NAME]... [TARGET ...]
+    compile.py [--verbose] [--floor] [--all | --case NAME...] [TARGET ...]
 
-Fails on too much shared memory, and on a matrix kernel with no tensor-core instruction. Reports register spills.
+Fails on a compiler's error, on too much shared memory, and on a 16-bit matrix kernel with no tensor-core instruction.
+Reports register spills.
 """
 
 import argparse
@@ -13,31 +14,17 @@ import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from itertools import product
 from multiprocessing import get_context
 from typing import NamedTuple
 
 import torch
 import triton
+from compile_cases import CASES, MAIN_MODELS
 
-from dry_run import GPUS, dry_passes, launches
-from op_cases import fp4, mixed_widths
-from random_models import MISTRAL_7B, V2_LITE, V3, V4_FLASH, V32, shortened
-from text_generation_server.shard import rehearsal
+from dry_run import GPUS, launches
+from text_generation_server.host import usable_cores
+from text_generation_server.shard.triton_check import OLDEST_TRITON
 
-FP8_CACHE = {"cache_dtype": torch.float8_e4m3fn}
-MODELS = {
-    "v2-lite": (V2_LITE, {}),
-    "v2-lite-fp8": (V2_LITE, {"quantize": "fp8"} | FP8_CACHE),
-    "v2-lite-int4": (V2_LITE, {"quantize": "int4"}),
-    "v2-lite-mxfp4": (V2_LITE, {"quantize": "mxfp4"}),
-    "v3": (V3, {"quantize": "fp8", "shards": 8}),
-    "v3.2": (V32, {"quantize": "fp8", "shards": 8}),
-    "v4": (V4_FLASH, {"quantize": "v4"}),
-    "v4-sharded": (V4_FLASH, {"quantize": "v4", "shards": 4} | FP8_CACHE),
-    "mistral": (MISTRAL_7B, {}),
-}
-STEP_TOKENS = 4096
 MATRIX_KERNELS = ("_multiply", "_attend", "_attend_sparsely", "_score_rows")
 TENSOR_CORES = r"\b(mma\.sync|wgmma\.mma_async|tcgen05\.mma|v_mfma)\S*"
 # Blackwell's tensor memory, in columns.
@@ -56,32 +43,43 @@ class Binary(NamedTuple):
         return f"{self.shared_bytes >> 10:4} KB shared {self.registers:4} registers {spills:14} {self.description}"
 
 
-def compile_for(models, target):
+def compile_case(target, owners, case):
+    """Cases share most of their variants. Each is compiled by the first case that enters it in `owners`."""
     gpu = GPUS[target]
-    with launches(gpu, build=True) as seen:
-        for config, options in map(MODELS.get, models):
-            passes = dry_passes(shortened(config), gpu, **options)
-            rehearsal.compile_kernels(passes, STEP_TOKENS, config["max_position_embeddings"])
-        # What only stored formats have: zero points, inputs out of order, mixed and odd widths, and factors.
-        ops = passes.backend
-        for layout, rows in product((mixed_widths, fp4), (1, STEP_TOKENS)):
-            ops.linear(torch.empty(rows, 1024, dtype=ops.dtype, device=ops.device), ops.pack_matrix(layout(256, 1024)))
-    return [inspect(launch, gpu) for launch in {launch.kernel.hash: launch for launch in seen}.values()]
+    with launches(gpu) as seen:
+        CASES[case](gpu)
+    variants = {launch.key: launch for launch in seen}
+    return [inspect(launch, gpu, case) for key, launch in variants.items() if owners.setdefault(key, case) == case]
 
 
-def inspect(launch, gpu):
-    kernel, tile, faults = launch.kernel, launch.arguments.get("tile"), []
+def inspect(launch, gpu, case):
+    description, tile, faults = f"{describe(launch)} ({case})", launch.arguments.get("tile"), []
+    try:
+        kernel = launch.compile()
+    except Exception as error:
+        # The first error has the line that Triton refused. The others only have the calls that led to it.
+        while isinstance(error.__cause__, triton.CompilationError):
+            error = error.__cause__
+        return Binary(description, 0, 0, 0, [f"it does not compile: {error}"])
     code = kernel.asm["ptx" if gpu.platform == "cuda" else "amdgcn"]
     instructions = [match[0] for match in re.finditer(TENSOR_CORES, code)]
     if kernel.metadata.shared > gpu.shared_bytes:
         faults.append(f"it needs more than the {gpu.shared_bytes >> 10} KB of shared memory")
     if (getattr(kernel.metadata, "tmem_size", 0) or 0) > MOST_TENSOR_MEMORY:
         faults.append("it needs too much tensor memory")
-    if launch.name in MATRIX_KERNELS and not instructions:
+    if launch.name in MATRIX_KERNELS and not instructions and not is_exact(launch):
         faults.append("it has no tensor-core instruction")
     if getattr(tile, "in_fp8", False) and not any(re.search("e4m3|f8f6f4", name) for name in instructions):
         faults.append("it has no FP8 tensor-core instruction")
-    return Binary(describe(launch), kernel.metadata.shared, *registers_and_spills(kernel, gpu), faults)
+    return Binary(description, kernel.metadata.shared, *registers_and_spills(kernel, gpu), faults)
+
+
+def is_exact(launch):
+    """Whether a matrix kernel multiplies whole float32 numbers, which tensor cores cannot."""
+    given = launch.arguments
+    if launch.name == "_multiply":
+        return given["x"].data.dtype == torch.float32 and given["tile"].precision == "ieee"
+    return given["queries"].data.dtype == torch.float32
 
 
 def describe(launch):
@@ -93,7 +91,7 @@ def describe(launch):
         return f"{kind} {given['x'].data.dtype} × {weights}, tile {tile.rows}×{tile.outputs}×{tile.inputs}"
     if launch.name in ("_attend", "_attend_sparsely"):
         shape, tile = given["shape"], given["tile"]
-        heads = f"{shape.front + shape.back}/{shape.value} {shape.encoding or 'bf16'}"
+        heads = f"{shape.front + shape.back}/{shape.value_width} {shape.encoding or given['queries'].data.dtype}"
         kind = "attention" if launch.name == "_attend" else "sparse attention"
         return f"{kind} {heads}, tile {tile.tokens}×{tile.heads} heads×{tile.keys} keys, {tile.stages} stages"
     return launch.name.lstrip("_")
@@ -112,26 +110,41 @@ def registers_and_spills(kernel, gpu):
     return [int(re.search(pattern, report)[1]) for pattern in patterns]
 
 
-def main():
+def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("targets", nargs="*", metavar="TARGET", help=f"any of {', '.join(GPUS)}; all by default")
     parser.add_argument("--verbose", action="store_true", help="list every kernel")
-    parser.add_argument("--model", action="append", choices=MODELS, help="only this one; may be repeated")
+    parser.add_argument("--floor", action="store_true", help=f"refuse any Triton but {OLDEST_TRITON}")
+    cases = parser.add_mutually_exclusive_group()
+    cases.add_argument("--all", action="store_true", help="every model, dtype and stored format")
+    cases.add_argument("--case", action="append", choices=CASES, help="only this one; may be repeated")
     arguments = parser.parse_args()
-    compile_models = partial(compile_for, arguments.model or list(MODELS))
-    targets, failed = arguments.targets or list(GPUS), False
-    if unknown := set(targets) - set(GPUS):
+    if unknown := set(arguments.targets) - set(GPUS):
         parser.error(f"unknown target {unknown.pop()}")
     if triton.knobs.runtime.interpret:
         parser.error("nothing is compiled while TRITON_INTERPRET is set")
-    with ProcessPoolExecutor(min(len(targets), len(os.sched_getaffinity(0))), get_context("spawn")) as pool:
-        for target, binaries in zip(targets, pool.map(compile_models, targets), strict=True):
-            spilling = sum(binary.spilled_bytes > 0 for binary in binaries)
-            print(f"{target}: {len(binaries)} kernels, of which {spilling} spill registers", flush=True)
-            for binary in sorted(binaries):
+    if arguments.floor and triton.__version__ != OLDEST_TRITON:
+        parser.error(f"--floor needs Triton {OLDEST_TRITON}, but {triton.__file__} is {triton.__version__}")
+    return arguments
+
+
+def main():
+    arguments, context, failed = parse_arguments(), get_context("spawn"), False
+    cases = list(dict.fromkeys(arguments.case or (CASES if arguments.all else MAIN_MODELS)))
+    # The workers already take a core each.
+    os.environ["OMP_NUM_THREADS"] = "1"
+    with context.Manager() as manager, ProcessPoolExecutor(usable_cores(), context) as pool:
+        targets = arguments.targets or GPUS
+        results = {target: pool.map(partial(compile_case, target, manager.dict()), cases) for target in targets}
+        for target, by_case in results.items():
+            binaries = sorted(binary for own in by_case for binary in own)
+            for binary in binaries:
                 if arguments.verbose or binary.spilled_bytes or binary.faults:
                     print(binary, *(f"\n     FAILED: {fault}" for fault in binary.faults))
-                failed |= bool(binary.faults)
+            faulty, spilling = sum(bool(b.faults) for b in binaries), sum(b.spilled_bytes > 0 for b in binaries)
+            counts = f"{len(binaries)} kernels, of which {faulty} fail and {spilling} spill registers"
+            print(f"{target}, Triton {triton.__version__}: {counts}", flush=True)
+            failed |= faulty > 0
     return int(failed)
 
 

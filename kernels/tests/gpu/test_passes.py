@@ -1,5 +1,6 @@
 """Whole models on the triton back end: against the reference back end, and replayed against not."""
 
+import functools
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 
@@ -33,6 +34,8 @@ MODELS = {
     "mistral": MISTRAL_7B | {"sliding_window": 20} | (SMALL | {"num_key_value_heads": 1} if INTERPRETED else {}),
 }
 BLOCKS = 16
+# The precision budget with FP8 activations.
+BUDGET = 0.17
 
 
 def make_passes(name, backend, quantize=None):
@@ -74,20 +77,32 @@ CASES = [
 ]
 
 
+@functools.cache
+def reference_logprobs(name, quantize):
+    return logprobs(make_passes(name, ReferenceBackend(DEVICE, torch.float32), quantize)[0], STEPS)
+
+
+def errors(name, quantize, *dtypes):
+    """Each set of dtypes has kernels of its own to compile, and so a test of its own that can run beside the others."""
+    expected = reference_logprobs(name, quantize)
+    passes, caches = make_passes(name, triton_backend(*dtypes), quantize)
+    poison(caches)
+    return (logprobs(passes, STEPS) - expected).abs()
+
+
 @pytest.mark.parametrize(("name", "quantize"), CASES)
-def test_matches_the_reference(name, quantize):
-    expected = logprobs(make_passes(name, ReferenceBackend(DEVICE, torch.float32), quantize)[0], STEPS)
+def test_float32_matches_the_reference(name, quantize):
+    assert errors(name, quantize, torch.float32).max() < 1e-3
 
-    def errors(*dtypes):
-        passes, caches = make_passes(name, triton_backend(*dtypes), quantize)
-        poison(caches)
-        return (logprobs(passes, STEPS) - expected).abs()
 
-    assert errors(torch.float32).max() < 1e-3
-    # The precision budget with FP8 activations.
-    assert errors(torch.bfloat16).mean() < 0.17
-    if not quantize:
-        assert errors(torch.bfloat16, torch.float8_e4m3fn).mean() < 0.17
+@pytest.mark.parametrize(("name", "quantize"), CASES)
+def test_bfloat16_is_near_the_reference(name, quantize):
+    assert errors(name, quantize, torch.bfloat16).mean() < BUDGET
+
+
+@pytest.mark.parametrize("name", [name for name, quantize in CASES if not quantize])
+def test_an_fp8_cache_is_near_the_reference(name):
+    assert errors(name, None, torch.bfloat16, torch.float8_e4m3fn).mean() < BUDGET
 
 
 def recording_passes(name, dtype, sizes):

@@ -1,9 +1,14 @@
 """Times each kernel and decoding steps at DeepSeek's shapes, beside torch and the card's copy bandwidth."""
 
+import argparse
+import gc
 import statistics
 import time
 from array import array
-from functools import partial
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import redirect_stdout
+from functools import cached_property, partial
+from multiprocessing import get_context
 
 import torch
 import triton
@@ -23,6 +28,8 @@ FP8_OVER_BF16, SHARE_OF_BANDWIDTH = 1.4, 0.7
 HIDDEN, WIDTH, EXPERTS, TOP_K, HEADS, VOCABULARY = 2048, 1408, 64, 6, 16, 102400
 # With scales.
 WEIGHT_BYTES = {None: 2, "fp8": 1, "int8": 1.0625, "int4": 0.5625, "mxfp4": 0.5625}
+# About the mean of the memory that the parts take.
+PART_BYTES = 5 << 30
 
 
 def gpu_seconds(run):
@@ -53,13 +60,15 @@ def wall_seconds(run):
 
 
 class Timing:
-    def __init__(self, ops, seconds=gpu_seconds):
-        self.ops, self.seconds = ops, seconds
+    def __init__(self, ops, seconds=gpu_seconds, host_seconds=wall_seconds):
+        self.ops, self.seconds, self.host_seconds = ops, seconds, host_seconds
         self.random = partial(torch.randn, device=ops.device, dtype=ops.dtype)
-        source = torch.empty(1 << 30, dtype=torch.uint8, device=ops.device)
+
+    @cached_property
+    def bandwidth(self):
+        source = torch.empty(1 << 30, dtype=torch.uint8, device=self.ops.device)
         # A copy reads each byte and writes it.
-        self.bandwidth = 2 * source.nbytes / seconds(partial(torch.empty_like(source).copy_, source))
-        print(f"Copy bandwidth: {self.bandwidth / 1e9:.0f} GB/s")
+        return 2 * source.nbytes / self.seconds(partial(torch.empty_like(source).copy_, source))
 
     def show(self, name, run, moved=None, beside=None, aim=None):
         """`moved` is the bytes that must be read and written, and `beside` is torch's way to do the same."""
@@ -77,36 +86,33 @@ class Timing:
     def matrix(self, shape, layout):
         return self.ops.pack_matrix(random_matrix(shape, self.ops.device, QUANTIZERS.get(layout)))
 
-    def products(self):
+    def products(self, layout):
         for shape in (3072, HIDDEN), (HIDDEN, 10944), (7168, 7168):
-            plain = self.random(shape)
-            for layout, size in WEIGHT_BYTES.items():
-                matrix = self.matrix(shape, layout)
-                for rows in 1, 32, 4096:
-                    x = self.random(rows, shape[1])
-                    self.show(
-                        f"product, {rows} × {shape[1]} → {shape[0]}, {layout or 'bf16'}",
-                        partial(self.ops.linear, x, matrix),
-                        moved=rows < 4096 and plain.numel() * size,
-                        beside=partial(functional.linear, x, plain),
-                        aim=(layout, rows) == ("fp8", 4096) and FP8_OVER_BF16,
-                    )
+            plain, matrix = self.random(shape), self.matrix(shape, layout)
+            for rows in 1, 32, 4096:
+                x = self.random(rows, shape[1])
+                self.show(
+                    f"product, {rows} × {shape[1]} → {shape[0]}, {layout or 'bf16'}",
+                    partial(self.ops.linear, x, matrix),
+                    moved=rows < 4096 and plain.numel() * WEIGHT_BYTES[layout],
+                    beside=partial(functional.linear, x, plain),
+                    aim=(layout, rows) == ("fp8", 4096) and FP8_OVER_BF16,
+                )
 
-    def experts(self):
-        def expert(width, layout):
+    def experts(self, layout):
+        def expert(width):
             return Expert(*(self.matrix(shape, layout) for shape in [(width, HIDDEN)] * 2 + [(HIDDEN, width)]))
 
-        for layout, size in WEIGHT_BYTES.items():
-            experts = self.ops.pack_experts([expert(WIDTH, layout)] * EXPERTS, expert(2 * WIDTH, layout))
-            for tokens in 1, 8, 32, 4096:
-                choice = self.ops.route(self.random(tokens, EXPERTS).float(), Routing(TOP_K))
-                read = 2 + (len(choice.ids.unique()) if not choice.ids.is_meta else TOP_K)
-                self.show(
-                    f"experts, {tokens} tokens, {layout or 'bf16'}",
-                    partial(self.ops.experts, self.random(tokens, HIDDEN), experts, choice),
-                    moved=read * 3 * HIDDEN * WIDTH * size,
-                    aim=layout == "fp8" and tokens < 4096 and SHARE_OF_BANDWIDTH,
-                )
+        experts = self.ops.pack_experts([expert(WIDTH)] * EXPERTS, expert(2 * WIDTH))
+        for tokens in 1, 8, 32, 4096:
+            choice = self.ops.route(self.random(tokens, EXPERTS).float(), Routing(TOP_K))
+            read = 2 + (len(choice.ids.unique()) if not choice.ids.is_meta else TOP_K)
+            self.show(
+                f"experts, {tokens} tokens, {layout or 'bf16'}",
+                partial(self.ops.experts, self.random(tokens, HIDDEN), experts, choice),
+                moved=read * 3 * HIDDEN * WIDTH * WEIGHT_BYTES[layout],
+                aim=layout == "fp8" and tokens < 4096 and SHARE_OF_BANDWIDTH,
+            )
 
     def latent_attention(self):
         for dtype in self.ops.dtype, torch.float8_e4m3fn:
@@ -192,29 +198,26 @@ class Timing:
             run = partial(ops.rotate_and_cache, *parts, rotation, slots, (rows[..., 512:], rows[..., :512]))
             self.show(f"rotary and cache, {tokens} tokens", run, 2 * sum(part.nbytes for part in parts))
 
-    def steps(self, gpu_bytes, seconds=wall_seconds, wait=lambda answers: answers()):
-        """From Python to Python, as a request sees them."""
+    def sample(self, logits, draw=None):
+        wait = self.ops.sample(logits, [Question(row, draw=draw) for row in range(len(logits))])
+        if not logits.is_meta:
+            wait()
 
-        def sample(logits, draw=None):
-            wait(self.ops.sample(logits, [Question(row, draw=draw) for row in range(len(logits))]))
-
-        def decode(name, config, quantize, cases):
-            passes = self.passes(config, quantize, max(batch * context for batch, context in cases))
-            for batch, context in cases:
-                tables, ids = torch.arange(batch * context // 32).view(batch, -1).tolist(), range(batch)
-                spans = [Span(context - 1, 1, table) for table in tables]
-                step = seconds(lambda spans=spans, ids=ids: sample(next(passes.logits(spans, ids, ids))))
-                case = f"{name}, {config['num_hidden_layers']} layers, decoding {batch} × {context}"
-                print(f"{case:52} {step * 1e6:9.1f} µs  {batch / step:.0f} tokens/s", flush=True)
-
+    def sampling(self):
         logits, clocks = 3 * self.random(32, VOCABULARY), array("f", [1] * (DRAW_GROUP + VOCABULARY // DRAW_GROUP))
         for name, draw in ("greedy", None), ("top_p", Draw(1, 0, 0.9, 0, 0, clocks.tobytes())):
-            print(f"{f'sampling, 32 rows, {name}':52} {seconds(partial(sample, logits, draw)) * 1e6:9.1f} µs")
-        # The whole model takes 17 GB.
-        v2_lite = V2_LITE if gpu_bytes > 22 << 30 else shortened(V2_LITE)
-        decode("V2-Lite in fp8", v2_lite, "fp8", [(1, 1024), (8, 1024), (32, 1024)])
-        for name, config, quantize in ("V3.2", V32, "fp8"), ("V4-Flash", V4_FLASH, "v4"):
-            decode(name, shortened(config) | FEWER_EXPERTS, quantize, [(1, 4096), (1, 131072), (32, 4096)])
+            seconds = self.host_seconds(partial(self.sample, logits, draw))
+            print(f"{f'sampling, 32 rows, {name}':52} {seconds * 1e6:9.1f} µs", flush=True)
+
+    def decoding(self, name, config, quantize, cases):
+        """From Python to Python, as a request sees it."""
+        passes = self.passes(config, quantize, max(batch * context for batch, context in cases))
+        for batch, context in cases:
+            tables, ids = torch.arange(batch * context // 32).view(batch, -1).tolist(), range(batch)
+            spans = [Span(context - 1, 1, table) for table in tables]
+            step = self.host_seconds(lambda spans=spans, ids=ids: self.sample(next(passes.logits(spans, ids, ids))))
+            case = f"{name}, {config['num_hidden_layers']} layers, decoding {batch} × {context}"
+            print(f"{case:52} {step * 1e6:9.1f} µs  {batch / step:.0f} tokens/s", flush=True)
 
     def passes(self, config, quantize, tokens):
         model = random_model(config, self.ops, quantize)
@@ -226,18 +229,58 @@ class Timing:
         passes.record_decoding([1, 8, 32])
         return passes
 
-    def kernels(self):
-        self.products()
-        self.experts()
-        self.latent_attention()
-        self.attention()
-        self.sparse_attention()
-        self.compression_and_streams()
-        self.small_ops()
+    def parts(self, v2_lite):
+        """All the timings, in parts that can run apart."""
+        sparse_cases = [(1, 4096), (1, 131072), (32, 4096)]
+        return [
+            *(partial(kernel, layout) for kernel in (self.products, self.experts) for layout in WEIGHT_BYTES),
+            self.latent_attention,
+            self.attention,
+            self.sparse_attention,
+            self.compression_and_streams,
+            self.small_ops,
+            self.sampling,
+            partial(self.decoding, "V2-Lite in fp8", v2_lite, "fp8", [(1, 1024), (8, 1024), (32, 1024)]),
+            partial(self.decoding, "V3.2", shortened(V32) | FEWER_EXPERTS, "fp8", sparse_cases),
+            partial(self.decoding, "V4-Flash", shortened(V4_FLASH) | FEWER_EXPERTS, "v4", sparse_cases),
+        ]
 
 
-def report():
-    print(f"\n{torch.cuda.get_device_name()}, torch {torch.__version__}, Triton {triton.__version__}")
+def once(run):
+    run()
+    return 1
+
+
+def untimed_parts():
+    """They launch the same kernels as the timed ones."""
+    return Timing(TritonBackend(torch.device("cuda"), torch.bfloat16), once, once).parts(shortened(V2_LITE))
+
+
+def compile_part(index):
+    with redirect_stdout(None):
+        untimed_parts()[index]()
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--compile", type=int, metavar="CORES", help="only fill Triton's cache, on so many cores")
+    arguments, gpu_bytes = parser.parse_args(), torch.cuda.mem_get_info()[1]
+    if arguments.compile:
+        workers = max(1, min(arguments.compile, gpu_bytes // PART_BYTES))
+        with ProcessPoolExecutor(workers, get_context("spawn")) as pool:
+            # The last parts compile the most, so they start first.
+            for future in [pool.submit(compile_part, index) for index in reversed(range(len(untimed_parts())))]:
+                future.result()
+        return
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Triton {triton.__version__}", flush=True)
     timing = Timing(TritonBackend(torch.device("cuda"), torch.bfloat16))
-    timing.kernels()
-    timing.steps(torch.cuda.mem_get_info()[1])
+    print(f"Copy bandwidth: {timing.bandwidth / 1e9:.0f} GB/s", flush=True)
+    # The whole of V2-Lite takes 17 GB.
+    for part in timing.parts(V2_LITE if gpu_bytes > 22 << 30 else shortened(V2_LITE)):
+        part()
+
+
+if __name__ == "__main__":
+    main()

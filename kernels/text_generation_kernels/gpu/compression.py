@@ -80,6 +80,7 @@ def _compress(
     shape: tl.constexpr,
 ) -> None:
     """A program for each token."""
+    encoding: tl.constexpr = form.encoding
     token = tl.program_id(0).to(tl.int64)
     end = tl.load(entries.ends + token).to(tl.int32)
     if (end == 0) | (end % form.stride != 0):
@@ -90,7 +91,7 @@ def _compress(
     entry *= tl.load(pooling.gain + columns, columns < shape.width, other=0.0)
     entry = _turn(entry, cos + token * shape.pairs, sin + token * shape.pairs, shape)
     row = entries.cache.data + locate(entries, tl.load(entries.firsts + token), end // form.stride - 1, True, form)
-    store(row + columns, entry, columns < shape.width, form.encoding)
+    store(row + columns, entry, columns < shape.width, encoding)
 
 
 def compress(projections: Rows, pooling: Pooling, rotation: Rotation, entries: Rows) -> None:

@@ -56,6 +56,10 @@ def jit(*varying: str) -> Callable[[Callable[..., Any]], Kernel]:
 
     Triton compiles anew for an integer that is 1 or a multiple of 16. That is wanted for a model's sizes and strides,
     as it proves loads aligned, but for a count of tokens it would compile while a request waits.
+
+    Triton 3.6 gives a field of a constexpr tuple as a plain value. So a kernel copies a field to a constexpr local
+    before it passes it on as a string, or to `static_range`. No field may be named `value` or `type`.
+    Nor can it compare a tuple of tensors with None, if one of its fields is None.
     """
     decorator: Callable[[Callable[..., Any]], Kernel] = triton.jit(do_not_specialize=varying)
     return decorator

@@ -53,6 +53,7 @@ def _score_rows(
     tile: tl.constexpr,
 ) -> None:
     """The grid is a slab's tokens × splits. In each tile of tokens, the first of a sequence works for all of it."""
+    encoding: tl.constexpr = form.encoding
     own = tl.program_id(0)
     members = own // tile.tokens * tile.tokens + tl.arange(0, tile.tokens)
     table = tl.load(keys.firsts + first_token + own)
@@ -73,7 +74,7 @@ def _score_rows(
     for first in range(begin, end, tile.keys):
         numbers = first + tl.arange(0, tile.keys)
         rows = keys.cache.data + locate(keys, table, numbers, numbers < end, form)
-        k = decode(read(rows, numbers < end, 0, tile.width, tile.slots), q.dtype, form.encoding, tile.has_fp8)
+        k = decode(read(rows, numbers < end, 0, tile.width, tile.slots), q.dtype, encoding, tile.has_fp8)
         # With the keys on the left, most of the sum over heads is within a thread.
         products = dot(k, q.T, tl.full([tile.keys, columns.shape[0]], 0, tl.float32), False, "ieee")
         terms = (tl.maximum(products, 0.0) * factors[None, :]).reshape(tile.keys, tile.tokens, tile.head_slots)

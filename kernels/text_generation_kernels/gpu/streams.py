@@ -82,15 +82,16 @@ def _read_streams(
 
 @jit("tokens")
 def _write_streams(streams: tl.tensor, y: Strided, mixing: Strided, tokens: tl.tensor, shape: tl.constexpr) -> None:
+    count: tl.constexpr = shape.streams
     token = (tl.program_id(0).to(tl.int64) * shape.tokens + tl.arange(0, shape.tokens))[:, None, None]
     target = tl.arange(0, shape.stream_slots)[None, :, None]
     columns = (tl.program_id(1) * shape.columns + tl.arange(0, shape.columns))[None, None, :]
-    live, exists = (token < tokens) & (columns < shape.width), (token < tokens) & (target < shape.streams)
-    rows, weights = streams + token * shape.streams * shape.width + columns, mixing.data + token * mixing.token_stride
+    live, exists = (token < tokens) & (columns < shape.width), (token < tokens) & (target < count)
+    rows, weights = streams + token * count * shape.width + columns, mixing.data + token * mixing.token_stride
     total = tl.load(weights + target, exists) * tl.load(y.data + token * y.token_stride + columns, live).to(tl.float32)
-    for stream in tl.static_range(shape.streams):
+    for stream in tl.static_range(count):
         values = tl.load(rows + stream * shape.width, live).to(tl.float32)
-        total += tl.load(weights + (stream + 1) * shape.streams + target, exists) * values
+        total += tl.load(weights + (stream + 1) * count + target, exists) * values
     # In place, a value may be read by several threads and written by another.
     tl.debug_barrier()
     tl.store(rows + target * shape.width, narrow(total, streams.dtype.element_ty), live & exists)

@@ -198,18 +198,15 @@ import sys
 
 for name in "numpy safetensors loguru rich psutil grpc google llguidance text_generation_kernels._native".split():
     sys.modules[name] = None
-import run, conftest, test_kernels, test_ops, test_passes, test_sampling, test_sparse_kernels, test_sparse_ops, timing
+import run, conftest, gpu_workers, timing, text_generation_server.shard.triton_check
+import test_kernels, test_ops, test_passes, test_sampling, test_sparse_kernels, test_sparse_ops, test_start_up
 from dry_run import GPUS, dry_passes, launches
-from random_models import V2_LITE
-
-def once(run):
-    run()
-    return 1
+from random_models import V2_LITE, shortened
 
 with launches(GPUS["sm_90"]):
-    timer = timing.Timing(dry_passes(V2_LITE | {"num_hidden_layers": 1}, GPUS["sm_90"]).backend, once)
-    timer.kernels()
-    timer.steps(0, once, wait=lambda _: None)
+    backend = dry_passes(V2_LITE | {"num_hidden_layers": 1}, GPUS["sm_90"]).backend
+    for part in timing.Timing(backend, timing.once, timing.once).parts(shortened(V2_LITE)):
+        part()
 """
 
 

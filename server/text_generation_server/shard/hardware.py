@@ -1,20 +1,19 @@
 """Choosing the device, the back end and the precision."""
 
 import os
-import subprocess
-from importlib.util import find_spec
 
 import torch
 from loguru import logger
 
 from text_generation_kernels.backend import Backend
-from text_generation_kernels.cpu import CpuBackend
 from text_generation_kernels.reference import ReferenceBackend
 from text_generation_server.config_file import read_json, stored_dtype
 from text_generation_server.errors import StartupError
 from text_generation_server.host import usable_cores
 from text_generation_server.launcher.gpus import may_have_gpu
+from text_generation_server.models.registry import architecture_of
 from text_generation_server.ranks import Ranks
+from text_generation_server.shard import triton_check
 from text_generation_server.shard.settings import Settings
 
 _CACHE_DTYPES = {"fp8_e4m3fn": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
@@ -27,47 +26,38 @@ def thread_count(ranks: Ranks) -> int:
 
 
 def choose_backend(settings: Settings, ranks: Ranks) -> Backend:
-    device, dtype = _device(settings, ranks), _dtype(settings)
+    device = _device(settings, ranks)
+    uses_cpu_kernels = device.type == "cpu" and settings.backend not in ("reference", "triton")
+    dtype = _dtype(settings, has_float32_activations=uses_cpu_kernels)
     if settings.backend == "triton" or (settings.backend == "auto" and device.type == "cuda"):
-        if not (obstacle := _obstacle_to_triton(device)):
-            return _triton(device, dtype, settings.kv_cache_dtype)
+        if not (obstacle := triton_check.obstacle(device)):
+            cache_dtype = _CACHE_DTYPES[settings.kv_cache_dtype] if settings.kv_cache_dtype else None
+            return triton_check.start_backend(device, dtype, cache_dtype)
         if settings.backend == "triton":
             raise StartupError(f"--backend triton cannot run: {obstacle}")
         logger.warning("Using the reference back end, which is slow, as triton cannot run: {}", obstacle)
     if settings.kv_cache_dtype:
         logger.warning("--kv-cache-dtype has no effect: only the triton back end has an FP8 cache")
-    if device.type == "cpu" and settings.backend != "reference":
+    if uses_cpu_kernels:
+        # The checks for a GPU run from a clone in which the native kernels are not built.
+        from text_generation_kernels.cpu import CpuBackend
+
         return CpuBackend(dtype, thread_count(ranks))
     return ReferenceBackend(device, dtype)
 
 
-def _obstacle_to_triton(device: torch.device) -> str | None:
-    if not find_spec("triton"):
-        return "Triton is not installed"
-    from text_generation_kernels.gpu.device import INTERPRETED
-
-    if INTERPRETED:
-        return None if device.type == "cpu" else "TRITON_INTERPRET is for the CPU: unset it, or add --device cpu"
-    if device.type != "cuda":
-        return "it needs an NVIDIA or AMD GPU that torch can see, or TRITON_INTERPRET=1 to try it slowly on the CPU"
-    if not torch.version.hip and torch.cuda.get_device_capability(device) < (8, 0):
-        return f"{torch.cuda.get_device_name(device)} is older than compute capability 8.0"
-    return None
-
-
-def _triton(device: torch.device, dtype: torch.dtype, cache_dtype: str | None) -> Backend:
-    from text_generation_kernels.gpu.backend import TritonBackend
-
-    try:
-        return TritonBackend(device, dtype, _CACHE_DTYPES[cache_dtype] if cache_dtype else None)
-    except (RuntimeError, subprocess.CalledProcessError) as error:
-        raise StartupError(f"Triton cannot start. It needs a C compiler and Python's headers: {error}") from None
-
-
-def _dtype(settings: Settings) -> torch.dtype:
-    stored = stored_dtype(read_json(settings.folder / "config.json"))
-    dtype: torch.dtype = getattr(torch, settings.dtype or ("float16" if stored == "float16" else "bfloat16"))
-    return dtype
+def _dtype(settings: Settings, has_float32_activations: bool) -> torch.dtype:
+    if settings.dtype:
+        asked: torch.dtype = getattr(torch, settings.dtype)
+        return asked
+    config = read_json(settings.folder / "config.json")
+    if stored_dtype(config) != "float16":
+        return torch.bfloat16
+    # DeepSeek's models were trained in bfloat16, and V2's residual and its experts' sum overflow float16.
+    if not has_float32_activations and architecture_of(config).startswith("deepseek"):
+        logger.info("The checkpoint is in float16, which this model can overflow, so it runs in bfloat16")
+        return torch.bfloat16
+    return torch.float16
 
 
 def _device(settings: Settings, ranks: Ranks) -> torch.device:

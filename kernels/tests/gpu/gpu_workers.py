@@ -1,0 +1,23 @@
+"""A pytest plugin for xdist's workers, when they share a GPU."""
+
+import gc
+import os
+
+import pytest
+import torch
+
+_MOST_IDLE_BYTES = 256 << 20
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_teardown() -> None:
+    if not torch.cuda.is_initialized():
+        return
+    try:
+        torch.cuda.synchronize()
+    except RuntimeError:
+        # After an illegal access, every later test in this process would fail. xdist replaces a worker that exits.
+        os._exit(1)
+    if torch.cuda.memory_reserved() > _MOST_IDLE_BYTES:
+        gc.collect()
+        torch.cuda.empty_cache()

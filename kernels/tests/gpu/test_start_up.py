@@ -1,0 +1,79 @@
+"""A shard's start on a random checkpoint: choosing the back end, loading, warming up and sizing the cache."""
+
+import json
+import sys
+from importlib.util import find_spec
+from unittest.mock import Mock
+
+import torch
+
+from random_models import V2_LITE, shortened
+from text_generation_kernels.backend import Span
+from text_generation_kernels.reference import ReferenceBackend
+from text_generation_server.ranks import Ranks
+from text_generation_server.shard import cache
+from text_generation_server.shard.passes import Passes
+from text_generation_server.shard.settings import Limits, Settings
+from triton_backends import DEVICE, INTERPRETED, needs_triton
+
+pytestmark = needs_triton
+
+SMALL = {"vocab_size": 200, "hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 2, "kv_lora_rank": 48}
+SMALL |= {"moe_intermediate_size": 32, "n_routed_experts": 8}
+CONFIG = shortened(V2_LITE) | {"dtype": "float16"} | (SMALL if INTERPRETED else {})
+# On a GPU, so many requests leave only memory to limit the cache.
+LIMITS = Limits(1024, 4 if INTERPRETED else 1 << 20, max_total_tokens=4096)
+PROMPT, DECODED = 34, 2
+
+
+def write_checkpoint(folder):
+    from safetensors.torch import save_file
+
+    from text_generation_server.models.implied import implied_source
+
+    def random(shape):
+        values = torch.randn(shape, device=DEVICE)
+        return (values / shape[1] ** 0.5 if len(shape) == 2 else 1 + 0.2 * values).half().cpu()
+
+    (folder / "config.json").write_text(json.dumps(CONFIG))
+    headers = implied_source(folder / "config.json").headers
+    save_file({name: random(header.shape) for name, header in headers.items()}, folder / "model.safetensors")
+
+
+def logprobs(passes, blocks):
+    """Of a prompt, and of decoding steps after it."""
+    results = []
+    for span in Span(0, PROMPT, blocks), *(Span(PROMPT + index, 1, blocks) for index in range(DECODED)):
+        ids = [7 * at % 200 for at in range(span.start, span.end)]
+        results += [logits.float().log_softmax(-1).cpu() for logits in passes.logits([span], ids, range(len(ids)))]
+    return torch.cat(results)
+
+
+def test_a_float16_checkpoint_starts_in_fp8_and_matches_the_reference(tmp_path, monkeypatch):
+    # An image that is made for GPU work may lack the logger, and have no way to fetch it.
+    if not find_spec("loguru"):
+        monkeypatch.setitem(sys.modules, "loguru", Mock())
+    from text_generation_server.models.loading import load_model
+    from text_generation_server.shard.hardware import choose_backend
+    from text_generation_server.shard.startup import start_passes
+
+    write_checkpoint(tmp_path)
+    ranks, settings = Ranks(), Settings(tmp_path, tmp_path, "fp8", None, "triton", DEVICE.type, LIMITS)
+    reference = ReferenceBackend(DEVICE, torch.float32)
+    exact = load_model(tmp_path, reference, ranks, "fp8").model
+    expected = logprobs(Passes(exact, reference, cache.allocate(exact, reference, 2)), [0, 1])
+    del exact
+
+    backend = choose_backend(settings, ranks)
+    assert (backend.name, backend.dtype) == ("triton", torch.bfloat16)
+    model = load_model(tmp_path, backend, ranks, "fp8").model
+    passes, blocks = start_passes(model, backend, ranks, settings)
+    errors = (logprobs(passes, [blocks.lasting - 1, 0]) - expected).abs()
+    # The precision budget with FP8 activations, for the prompt and for the replayed steps.
+    assert errors[:PROMPT].mean() < 0.17
+    assert errors[PROMPT:].mean() < 0.17
+    if not INTERPRETED:
+        free, total = torch.cuda.mem_get_info()
+        print(f"The cache holds {blocks.lasting * cache.BLOCK_SIZE} tokens, and leaves {free / total:.1%} free")
+        # TGI_WIGGLE_ROOM keeps a tenth free. The rest, but for the spare memory and a step's, is in use.
+        assert total / 10 <= free < total / 10 + (4 << 30)
