@@ -15,6 +15,7 @@ from serving import LAUNCHER, TIMEOUT, serve
 from tiny_models import write_deepseek
 
 SERVER = LAUNCHER.with_name("text-generation-server")
+EARLIER_CONFIG = '{"model_type": "llama"}'
 
 
 @pytest.fixture(scope="module")
@@ -27,7 +28,7 @@ def source(tmp_path_factory):
 def out(tmp_path):
     """An earlier output, alone in its parent."""
     (tmp_path / "out").mkdir()
-    (tmp_path / "out/config.json").write_text("earlier")
+    (tmp_path / "out/config.json").write_text(EARLIER_CONFIG)
     return tmp_path / "out"
 
 
@@ -44,7 +45,7 @@ def finish(process):
 
 def assert_untouched(out):
     assert [path.name for path in out.parent.rglob("*")] == ["out", "config.json"]
-    assert (out / "config.json").read_text() == "earlier"
+    assert (out / "config.json").read_text() == EARLIER_CONFIG
 
 
 def stop_half_way(process, out, number):
@@ -98,6 +99,14 @@ def test_an_existing_folder_and_the_source_are_refused(source, out):
         assert status == 1
         assert message in output
     assert_untouched(out)
+
+
+def test_overwrite_is_refused_before_any_work_if_it_would_lose_a_file(source, out):
+    (out / "sub").mkdir()
+    (out / "sub/thesis.tex").write_text("Chapter 1")
+    status, output = finish(start(source, out, "--scheme=int8", "--overwrite"))
+    assert (status, "sub/thesis.tex" in output, "Quantising" in output) == (1, True, False)
+    assert (out / "sub/thesis.tex").read_text() == "Chapter 1"
 
 
 @pytest.mark.parametrize(

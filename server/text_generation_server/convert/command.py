@@ -5,8 +5,9 @@ from loguru import logger
 from text_generation_server.checkpoint import Checkpoint
 from text_generation_server.config_file import read_json
 from text_generation_server.convert.destination import Destination
-from text_generation_server.convert.metadata import COMPANIONS, copy_companions, write_config
+from text_generation_server.convert.metadata import copy_companions, write_config
 from text_generation_server.convert.options import Options
+from text_generation_server.convert.own_files import COMPANIONS
 from text_generation_server.convert.plan import make_plan
 from text_generation_server.convert.report import report
 from text_generation_server.convert.writer import write_weights, written_bytes
@@ -33,7 +34,7 @@ def _convert(options: Options, destination: Destination, file_bytes: int) -> str
     source = Source.open(checkpoint.folder)
     plan = make_plan(source, options.target, options.ignore)
     size = written_bytes(*plan.jobs)
-    with destination.draft(size) as draft:
+    with destination.draft(size, checkpoint.folder) as draft:
         logger.info("Quantising {} to {}", checkpoint.name, options.target)
         copy_companions(checkpoint.folder, draft)
         losses = write_weights(source, plan.jobs, draft, file_bytes)
@@ -46,9 +47,11 @@ def _convert(options: Options, destination: Destination, file_bytes: int) -> str
 def _fetch(options: Options, destination: Destination) -> Checkpoint:
     checkpoint, download = resolve(options.source, options.revision)
     destination.check_apart_from([checkpoint.folder, *(checkpoint.folder / file for file in checkpoint.weights)])
-    destination.check_vacant()
     architecture_of(read_json(checkpoint.folder / "config.json"))
     if download:
+        # An earlier output's copies of these are known by comparison.
         download.fetch_matching(COMPANIONS)
+    destination.check_vacant(checkpoint.folder)
+    if download:
         download.finish()
     return checkpoint

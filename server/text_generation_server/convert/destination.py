@@ -4,12 +4,17 @@ import fcntl
 import os
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import islice
 from pathlib import Path
 
+from loguru import logger
 from rich.filesize import decimal
 
+from text_generation_server.convert import own_files
 from text_generation_server.errors import StartupError
+
+_STRANGERS_NAMED = 3
 
 
 class Destination:
@@ -27,13 +32,28 @@ class Destination:
             self.path.with_name(f".{self.path.name}.{end}") for end in ("partial", "replaced")
         )
 
-    def check_vacant(self) -> None:
-        if self.path.exists() and not self.path.is_dir():
-            raise StartupError(f"{self.path} exists, and is not a folder")
-        if self.path.exists() and any(self.path.iterdir()) and not self._overwrite:
-            raise StartupError(f"{self.path} already exists: give another folder, or --overwrite to replace it")
-        if not (self.path / "config.json").exists() and (inner := next(self.path.rglob("config.json"), None)):
-            raise StartupError(f"{self.path} holds other models, such as {inner.parent}: give a folder inside it")
+    def check_vacant(self, source: Path | None = None) -> None:
+        """Refuses unless all that a run from `source` would delete is a checkpoint's own."""
+        for folder in (self.path, self._draft, self._replaced):
+            if folder.is_symlink() or (folder.exists() and not folder.is_dir()):
+                raise StartupError(f"{folder} exists, and is not a folder")
+        if self.path.exists() and any(self.path.iterdir()):
+            if not self._overwrite:
+                raise StartupError(f"{self.path} already exists: give another folder, or --overwrite to replace it")
+            self._refuse_strangers(self.path, own_files.of_checkpoint(self.path, source))
+            if not own_files.is_checkpoint(self.path):
+                # A tokenizer, some weights or a config by itself may be someone's only copy.
+                self._refuse_strangers(self.path, lambda _: False)
+        self._refuse_strangers(self._draft, own_files.of_draft)
+        self._refuse_strangers(self._replaced, own_files.of_checkpoint(self._replaced, source))
+
+    def _refuse_strangers(self, folder: Path, is_own: own_files.IsOwn) -> None:
+        found = own_files.strangers(folder, is_own) if folder.exists() else ()
+        if names := [str(path.relative_to(folder)) for path in islice(found, _STRANGERS_NAMED)]:
+            raise StartupError(
+                f"Writing {self.path} would delete what is not part of a checkpoint, such as {', '.join(names)} "
+                f"in {folder}: move that away, or give another folder"
+            )
 
     def check_apart_from(self, source: Iterable[Path]) -> None:
         for path in (path.resolve() for path in source):
@@ -41,12 +61,13 @@ class Destination:
                 raise StartupError(f"Writing {self.path} would overwrite the source, {path}: give another folder")
 
     @contextmanager
-    def draft(self, size: int) -> Iterator[Path]:
+    def draft(self, size: int, source: Path | None = None) -> Iterator[Path]:
         """An empty folder with room for `size` bytes. If the block raises, nothing has changed."""
+        self.check_vacant(source)
         with self._locked_draft():
             try:
-                self._clear_killed_run()
-                self.check_vacant()
+                self._clear_killed_run(source)
+                self.check_vacant(source)
                 disk = shutil.disk_usage(self._draft)
                 # Some network and object-store mounts report no size at all.
                 if disk.total and disk.free < size:
@@ -54,10 +75,10 @@ class Destination:
                         f"{self.path} needs {decimal(size)} of disk space, with {decimal(disk.free)} free"
                     )
                 yield self._draft
-                self._publish()
+                self._publish(source)
             except BaseException:
                 self._restore()
-                _remove(self._draft)
+                _remove(self._draft, own_files.of_draft)
                 raise
 
     @contextmanager
@@ -74,22 +95,23 @@ class Destination:
                 pass
             yield
 
-    def _clear_killed_run(self) -> None:
+    def _clear_killed_run(self, source: Path | None) -> None:
         self._restore()
-        _remove(self._replaced)
-        for leftover in self._draft.iterdir():
-            shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
+        _remove(self._replaced, own_files.of_checkpoint(self._replaced, source))
+        own_files.delete(self._draft, own_files.of_draft)
 
-    def _publish(self) -> None:
+    def _publish(self, source: Path | None) -> None:
         # Otherwise a power cut could keep the new name and lose the contents.
         for path in (*self._draft.rglob("*"), self._draft):
             with _opened(path) as descriptor:
                 os.fsync(descriptor)
+        # The run may have taken hours, in which files can have been added.
+        self.check_vacant(source)
         if self._overwrite and self.path.exists():
             self.path.rename(self._replaced)
         # This replaces an empty folder, and fails on one that has filled meanwhile.
         self._draft.rename(self.path)
-        _remove(self._replaced)
+        _remove(self._replaced, own_files.of_checkpoint(self._replaced, source))
 
     def _restore(self) -> None:
         """Undoes a replacement that stopped between its two renames."""
@@ -106,7 +128,10 @@ def _opened(path: Path) -> Iterator[int]:
         os.close(descriptor)
 
 
-def _remove(folder: Path) -> None:
-    # First, so that a removal which is cut short leaves nothing that looks like a model.
-    (folder / "config.json").unlink(missing_ok=True)
-    shutil.rmtree(folder, ignore_errors=True)
+def _remove(folder: Path, is_own: own_files.IsOwn) -> None:
+    """File by file, so that one which has arrived since the last check survives."""
+    with suppress(OSError):
+        own_files.delete(folder, is_own)
+        folder.rmdir()
+    if folder.exists():
+        logger.warning("{} is kept, as not all of its files could be removed or are a checkpoint's", folder)

@@ -10,26 +10,10 @@ import torch
 
 from text_generation_server.config_file import read_json
 from text_generation_server.convert.options import Activations, Dialect, Target
+from text_generation_server.convert.own_files import COMPANIONS
 from text_generation_server.convert.recipes import Recipe, recipe_for
 from text_generation_server.quantize.blocks import WHOLE_ROW
 
-# A list of what to take, since what to leave includes every tool's notes on how the source was quantised.
-COMPANIONS = (
-    "generation_config.json",
-    "tokenizer*",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.*",
-    "merges.txt",
-    "*.model",
-    "*.tiktoken",
-    "chat_template.*",
-    "additional_chat_templates/*",
-    "LICENSE*",
-    "NOTICE*",
-    # Never run here, but other engines follow the configs' `auto_map` to it.
-    "*.py",
-)
 _STALE_SETTINGS = ("quantization_config", "compression_config", "expert_dtype")
 
 
