@@ -35,6 +35,14 @@ def test_one_set_of_weights_is_chosen(tmp_path, files, indexed, chosen):
     assert download is None
 
 
+def test_an_adapter_is_refused_by_name_beside_a_model_or_alone(tmp_path):
+    folder = write(tmp_path, ["model.safetensors", "adapter_config.json", "adapter_model.safetensors"])
+    for _ in range(2):
+        with pytest.raises(StartupError, match=r"has adapter_config\.json, and LoRA adapters are not supported"):
+            resolve(folder, None)
+        (tmp_path / "config.json").unlink(missing_ok=True)
+
+
 @pytest.mark.parametrize(
     ("files", "indexed", "message"),
     [(["pytorch_model.bin"], None, "no .safetensors"), (PARTS[:1], PARTS, f"missing {PARTS[1]}")],

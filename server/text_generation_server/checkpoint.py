@@ -8,6 +8,9 @@ from text_generation_server.config_file import read_json
 from text_generation_server.errors import StartupError
 
 _INDEX = "model.safetensors.index.json"
+# For the index and the tokenizer, of which the largest published have about 35 MB.
+MOST_METADATA_BYTES = 200_000_000
+_ADAPTER_CONFIG = "adapter_config.json"
 # The router writes these models' prompts itself if they have no template.
 _BUILT_IN_CHAT = ("deepseek_v32", "deepseek_v4")
 # Some tools keep their settings beside config.json. Each file's name tells the method, which old ones do not state.
@@ -48,9 +51,19 @@ def local_checkpoint(name: str, folder: Path, commit: str | None = None) -> Chec
         sizes = {file.name: file.stat().st_size for file in folder.iterdir() if file.is_file()}
     except OSError as error:
         raise StartupError(f"{folder} cannot be read: {error.strerror}") from None
-    if "config.json" not in sizes:
-        raise StartupError(f"{folder} has no config.json")
+    check_is_model(str(folder), sizes)
     return Checkpoint(name, folder, {file: sizes[file] for file in weight_files(name, folder, sizes)}, commit)
+
+
+def check_is_model(name: str, files: Collection[str]) -> None:
+    # transformers applies an adapter that lies beside the weights, so the base model's answers would be wrong ones.
+    if _ADAPTER_CONFIG in files:
+        raise StartupError(
+            f"{name} has {_ADAPTER_CONFIG}, and LoRA adapters are not supported: merge the adapter into its model "
+            "(PEFT's merge_and_unload), or remove that file to use the base model alone"
+        )
+    if "config.json" not in files:
+        raise StartupError(f"{name} has no config.json")
 
 
 def weight_files(name: str, folder: Path, files: Collection[str]) -> list[str]:
@@ -72,7 +85,7 @@ def weight_files(name: str, folder: Path, files: Collection[str]) -> list[str]:
 
 
 def _indexed_files(index: Path) -> set[str]:
-    weight_map = read_json(index).get("weight_map")
+    weight_map = read_json(index, MOST_METADATA_BYTES).get("weight_map")
     if not isinstance(weight_map, dict):
         raise StartupError(f"{index} has no weight_map")
     return {str(file) for file in weight_map.values()}

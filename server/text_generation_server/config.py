@@ -1,10 +1,34 @@
 """Typed access to config.json, with errors that name the setting."""
 
 import math
+import sys
 from collections.abc import Collection, Mapping
 from typing import Any, Self
 
 from text_generation_server.errors import StartupError
+
+# Memory and time are spent by these settings before any tensor's shape can contradict them, and some have no tensor.
+# Each limit is well above the largest published value.
+_MOST = {
+    "num_hidden_layers": 1024,
+    "num_nextn_predict_layers": 64,
+    "hidden_size": 1 << 17,
+    "vocab_size": 1 << 22,
+    **dict.fromkeys(["num_attention_heads", "num_key_value_heads", "index_n_heads", "o_groups"], 2048),
+    **dict.fromkeys(["head_dim", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim", "index_head_dim"], 8192),
+    **dict.fromkeys(["n_routed_experts", "num_experts", "num_local_experts"], 8192),
+    **dict.fromkeys(["num_experts_per_tok", "n_shared_experts"], 256),
+    "index_topk": 1 << 16,
+    "hc_mult": 32,
+    "hc_sinkhorn_iters": 1000,
+    **dict.fromkeys(["max_position_embeddings", "original_max_position_embeddings"], 1 << 24),
+    # It only narrows attention, and "no window" may be written as a huge one.
+    "sliding_window": math.inf,
+}
+_MOST_OF_ANY_OTHER = 1 << 20
+# Within these, a number is not zero in float32, and its square is finite.
+_SMALLEST_NUMBER, _LARGEST_NUMBER = 1e-30, 1e15
+_LONGEST_QUOTE = 100
 
 
 class Config:
@@ -17,10 +41,12 @@ class Config:
     def __contains__(self, name: str) -> bool:
         return name in self.values
 
-    def integer(self, name: str, default: int | None = None, minimum: int = 1) -> int:
+    def integer(self, name: str, default: int | None = None, minimum: int = 1, maximum: int | None = None) -> int:
         value = self._get(name, default)
         if not _is_number(value) or value != int(value) or value < minimum:
             raise self.refusal(name, f"must be an integer of at least {minimum}")
+        if value > (most := maximum or _MOST.get(name, _MOST_OF_ANY_OTHER)):
+            raise self.refusal(name, f"must be at most {most}")
         return int(value)
 
     def integers(self, name: str, count: int | None, default: list[int] | None = None, minimum: int = 1) -> list[int]:
@@ -31,6 +57,8 @@ class Config:
         value = self._get(name, default)
         if not _is_number(value) or value < 0 or (value == 0 and not allow_zero):
             raise self.refusal(name, f"must be a number {'of at least' if allow_zero else 'above'} 0")
+        if value and not _SMALLEST_NUMBER <= value <= _LARGEST_NUMBER:
+            raise self.refusal(name, f"must be between {_SMALLEST_NUMBER:g} and {_LARGEST_NUMBER:g}")
         return float(value)
 
     def numbers(self, name: str, count: int) -> list[float]:
@@ -63,7 +91,7 @@ class Config:
         return type(self)({**defaults, **self.values}, self._path)
 
     def refusal(self, name: str, reason: str) -> StartupError:
-        value = f" ({self.values[name]!r})" if name in self else ""
+        value = f" ({self.values[name]!r:.{_LONGEST_QUOTE}})" if name in self else ""
         return StartupError(f"config.json: {self._path}{name}{value} {reason}")
 
     def _get(self, name: str, default: object) -> Any:
@@ -79,4 +107,5 @@ class Config:
 
 
 def _is_number(value: object) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+    # JSON's integers can be too large for a float.
+    return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) <= sys.float_info.max

@@ -27,6 +27,8 @@ from text_generation_server.weights.gptq import skip_zero_biases
 # transformers' layer types, and their usual runs.
 _WINDOWED, _INDEXED, _POOLED = "sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"
 _RUNS = {_WINDOWED: 0, _INDEXED: 4, _POOLED: 128}
+# Every running sequence is assured of a window's worth of cache. The published models' is 128.
+_LONGEST_WINDOW = 1 << 16
 
 
 class Layer(NamedTuple):
@@ -124,8 +126,8 @@ def _attention_shape(config: Config) -> CompressedShape:
         heads=config.integer("num_attention_heads"),
         query_rank=config.integer("q_lora_rank"),
         width=width,
-        rope=config.integer("qk_rope_head_dim", int(width * config.number("partial_rotary_factor", 1 / 8))),
-        window=config.integer("sliding_window"),
+        rope=config.integer("qk_rope_head_dim", int(width * min(config.number("partial_rotary_factor", 1 / 8), 2))),
+        window=config.integer("sliding_window", maximum=_LONGEST_WINDOW),
         groups=config.integer("o_groups"),
         group_rank=config.integer("o_lora_rank"),
         eps=norm_eps(config),

@@ -1,5 +1,6 @@
 """The tensors that a config implies, for planning a model whose weights are not at hand."""
 
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,7 @@ from torch import Tensor
 from text_generation_kernels.layouts import Dense, Shape
 from text_generation_server.config import Config
 from text_generation_server.config_file import read_json, stored_dtype
+from text_generation_server.errors import StartupError
 from text_generation_server.layers.builder import Builder
 from text_generation_server.models.registry import architecture_of, model_class
 from text_generation_server.models.source import Source
@@ -19,6 +21,9 @@ from text_generation_server.weights.formats import StoredFormatLoader
 from text_generation_server.weights.loader import Format, Weights, WeightsLoader
 from text_generation_server.weights.scales import MX_BLOCK, Blocks
 from text_generation_server.weights.tensors import SAFETENSORS_FLOATS, Header, Tensors
+
+# With no weights files, nothing else bounds what a config can imply. DeepSeek-V3 has about 92,000 tensors.
+_MOST_TENSORS, _MOST_TABLE_VALUES = 500_000, 1 << 27
 
 
 def implied_source(file: Path) -> Source:
@@ -47,9 +52,13 @@ class _Invented(Tensors):
         self._file, self.invented = file, dict[str, Header]()
 
     def check(self, name: str, dtypes: Collection[str], *shapes: Sequence[int]) -> Header:
+        if len(self.invented) > _MOST_TENSORS:
+            raise StartupError(f"{self._file}: num_hidden_layers and the experts imply over {_MOST_TENSORS} tensors")
         return self.invented.setdefault(name, Header(self._file, next(iter(dtypes)), tuple(shapes[0])))
 
     def read(self, name: str, *ranges: range) -> Tensor:
+        if math.prod(map(len, ranges)) > _MOST_TABLE_VALUES:
+            raise StartupError(f"{self._file} implies over {_MOST_TABLE_VALUES} values for tensor {name}")
         return torch.zeros([len(indices) for indices in ranges])
 
 

@@ -9,6 +9,9 @@ from text_generation_server.layers.rotary import Rotary
 from text_generation_server.models.decoder import Decoder, FeedForward
 from text_generation_server.models.model import norm_eps
 
+# No sequence is longer, and the kernels count positions in 32 bits.
+_LONGEST_WINDOW = 1 << 30
+
 
 class Llama(Decoder):
     def __init__(self, config: Config, build: Builder) -> None:
@@ -29,7 +32,7 @@ class Llama(Decoder):
         super().__init__(config, build, Rotary(build.backend, config, self.shape.width, "halves"))
 
     def load_attention(self, prefix: str, index: int) -> Attention:
-        window = self.config.integer("sliding_window") if self._is_windowed(index) else None
+        window = min(self.config.integer("sliding_window"), _LONGEST_WINDOW) if self._is_windowed(index) else None
         return Attention(self.build, prefix, self.rotary, self.shape, window)
 
     def _is_windowed(self, index: int) -> bool:

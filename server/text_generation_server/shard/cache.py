@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from text_generation_kernels.backend import Backend
+from text_generation_server.errors import StartupError
 from text_generation_server.layers.step import CacheShape, LayerCache
 from text_generation_server.models.model import Model
 
@@ -42,7 +43,13 @@ def allocate(model: Model, backend: Backend, blocks: int, recent_blocks: int | N
         dtype = backend.cache_dtype if shape.may_be_fp8 else backend.dtype
         return backend.allocate_cache((count, *_block(shape)), dtype)
 
-    return [[tensor(shape) for shape in layer] for layer in _layers(model)]
+    try:
+        return [[tensor(shape) for shape in layer] for layer in _layers(model)]
+    except OSError as error:
+        raise StartupError(
+            f"A KV cache of {blocks * BLOCK_SIZE} tokens cannot be allocated ({error.strerror}): "
+            "lower --max-batch-total-tokens, or raise the process's limit on memory"
+        ) from None
 
 
 def _layers(model: Model) -> list[list[CacheShape]]:
