@@ -4,6 +4,7 @@ from itertools import count
 
 import torch
 
+from serving import TIMEOUT
 from text_generation_kernels.cpu import CpuBackend
 from text_generation_kernels.reference import ReferenceBackend
 from text_generation_server.models.loading import load_model
@@ -28,14 +29,15 @@ class LocalShard:
         ops = BACKENDS[backend](dtype)
         self.model, self.quantization = load_model(folder, ops, ranks, quantize, speculates=speculate > 0)
         self.caches = cache.allocate(self.model, ops, blocks)
-        passes = Passes(self.model, ops, self.caches)
+        self.passes = passes = Passes(self.model, ops, self.caches)
         if ranks.size == 1:
             passes.record_decoding()
         for layer in self.caches:
             for tensor in layer:
                 # Reading a position that was never written must show.
                 tensor.fill_(torch.nan)
-        self.constraints = Constraints(folder, self.model.vocabulary.size)
+        # So patient that no mask is ever late.
+        self.constraints = Constraints(folder, self.model.vocabulary.size, ranks, patience=TIMEOUT)
         self.runner = Runner(passes, self.constraints)
         self._blocks, self._ids, self._speculate = blocks, count(), speculate
         self.accepted_drafts = 0

@@ -16,7 +16,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from api_client import anthropic_client, http_client, openai_client
 from serving import LAUNCHER, Server, free_port
 from text_generation_server.shard import shard_pb2 as pb
-from text_generation_server.shard.matchers import GrammarError, compile_grammar, load_tokenizer
+from text_generation_server.shard.grammar.matchers import compile_grammar, load_tokenizer, next_tokens
+from text_generation_server.shard.grammar.messages import GrammarError
 
 ROUTER = LAUNCHER.with_name("text-generation-router")
 # In a script, makes the sequence fail in place of a token.
@@ -73,16 +74,17 @@ class ScriptedShard:
 
     @functools.cached_property
     def grammar_tokenizer(self):
-        return load_tokenizer(self._tokenizer_file)
+        return load_tokenizer(self._tokenizer_file.read_bytes())
 
     def matcher(self):
         """For the grammar of the latest request, which scripts are not held to."""
-        return compile_grammar(self.grammar_tokenizer, self.admitted[-1].sampling.grammar)
+        first = next(admission for admission in reversed(self.admitted) if not admission.HasField("grammar_of"))
+        return compile_grammar(self.grammar_tokenizer, first.sampling.grammar)
 
     def _compile(self, request, context):
         self.may_compile.wait()
         try:
-            compile_grammar(self.grammar_tokenizer, request.grammar)
+            next_tokens(self.grammar_tokenizer, compile_grammar(self.grammar_tokenizer, request.grammar))
         except GrammarError as error:
             return pb.CompileReply(error=str(error))
         return pb.CompileReply()
@@ -116,7 +118,7 @@ class ScriptedShard:
 
 
 @contextlib.contextmanager
-def launch_router(folder, *flags, max_concurrent_requests=128, env=None):
+def launch_router(folder, *flags, max_concurrent_requests=128, env=None, output=None):
     """A router that has just been started, and its shard."""
     with tempfile.TemporaryDirectory(prefix="benthic-") as scratch:
         socket, port = Path(scratch) / "shard", free_port()
@@ -126,7 +128,7 @@ def launch_router(folder, *flags, max_concurrent_requests=128, env=None):
             *("--hostname", "127.0.0.1", "--port", port, "--max-batch-prefill-tokens", 4096),
             *("--max-concurrent-requests", max_concurrent_requests, *flags),
         ]
-        router = Server(command, os.environ | (env or {}), port, Path(scratch), cwd=None)
+        router = Server(command, os.environ | (env or {}), port, Path(scratch), cwd=None, output=output)
         try:
             yield router, shard
         finally:

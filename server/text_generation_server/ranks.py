@@ -48,10 +48,17 @@ class Ranks:
         if self.size == 1:
             return value
         # A tensor, since the collectives for objects unpickle what comes over the network.
-        device = "cpu" if torch.distributed.get_backend() == "gloo" else torch.accelerator.current_accelerator()
-        least = torch.tensor([value], device=device)
+        least = torch.tensor([value], device=_collective_device())
         torch.distributed.all_reduce(least, torch.distributed.ReduceOp.MIN)
         return int(least)
+
+    def broadcast(self, x: Tensor) -> Tensor:
+        """Rank 0's `x`. Every rank gives a tensor of its shape."""
+        if self.size == 1:
+            return x
+        shared = x.to(_collective_device())
+        torch.distributed.broadcast(shared, 0)
+        return shared.to(x.device)
 
     def join_columns(self, x: Tensor, total: int) -> Tensor:
         """[rows, `total`], from each rank's [rows, `share(total)`]."""
@@ -62,3 +69,7 @@ class Ranks:
         parts = [torch.empty_like(padded) for _ in widths]
         torch.distributed.all_gather(parts, padded)
         return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], dim=1)
+
+
+def _collective_device() -> torch.device | None:
+    return torch.device("cpu") if torch.distributed.get_backend() == "gloo" else torch.accelerator.current_accelerator()

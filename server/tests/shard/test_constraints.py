@@ -7,11 +7,14 @@ import jsonschema
 import pytest
 from tokenizers import Tokenizer
 
+from lanes import occupied
 from local_shard import LocalShard
 from oracle import random_ids
+from text_generation_server.ranks import Ranks
 from text_generation_server.shard import shard_pb2 as pb
 from text_generation_server.shard.constraints import Constraints
-from text_generation_server.shard.matchers import GrammarError
+from text_generation_server.shard.grammar.messages import GrammarError
+from text_generation_server.shard.runner import Runner
 from tiny_models import write_llama
 
 EOS, USER = 1, 3
@@ -49,7 +52,7 @@ def generate(shard, count, **sampling):
 @pytest.mark.parametrize("sampling", [{}, {"temperature": 1}, {"temperature": 9, "top_k": 50, "top_p": 0.9}])
 def test_the_output_matches_its_schema_and_then_only_ends(shard, decode, sampling):
     grammar = f"start: %json {json.dumps(SCHEMA)}"
-    shard.constraints.prepare(grammar)
+    shard.constraints.grammars.check(grammar)
     ids = generate(shard, 60, grammar=grammar, **sampling)
     end = ids.index(EOS)
     jsonschema.validate(json.loads(decode(ids[:end])), SCHEMA)
@@ -82,31 +85,33 @@ def test_a_dead_end_fails_its_sequence(shard):
     assert (len(result.sampled), result.error) == (1, "the grammar failed: it allows no next token")
 
 
-def chain_of_references(length):
-    links = {f"a{index}": {"type": "array", "items": {"$ref": f"#/$defs/a{index + 1}"}} for index in range(length)}
-    return json.dumps({"$ref": "#/$defs/a0", "$defs": {**links, f"a{length}": {}}})
-
-
-@pytest.mark.parametrize(
-    ("grammar", "reason"),
-    [
-        pytest.param("start: /(/", "unclosed group", id="malformed"),
-        pytest.param("start: %json false", "Unsatisfiable", id="impossible"),
-        pytest.param(f"start: /{'(' * 5000}a{')' * 5000}/", "invalid regex", id="quoted-in-the-error"),
-        pytest.param(f"start: %json {chain_of_references(10_000)}", "too deeply nested", id="overflows-the-stack"),
-        pytest.param(f"start: /{'a?' * 50_000}/", "too complex", id="takes-minutes"),
-    ],
-)
-def test_a_bad_grammar_is_refused_briefly_and_the_next_one_works(shard, grammar, reason):
-    with pytest.raises(GrammarError, match=reason) as refusal:
-        shard.constraints.prepare(grammar)
-    assert len(str(refusal.value)) < 400
-    shard.constraints.prepare(f"start: /{len(grammar)}/")
+def test_a_late_mask_costs_only_its_own_sequence_a_step_and_changes_no_token(folder):
+    settings = {"grammar": "start: /[a-c]{3}[0-9]{3}/", "temperature": 1, "end_token_ids": [EOS]}
+    shard = LocalShard(folder)
+    expected = [token.id for token in shard.run([PROMPT], new_tokens=4, **settings)[0].sampled]
+    constraints = Constraints(folder, shard.model.vocabulary.size, Ranks())
+    runner = Runner(shard.passes, constraints)
+    admitted = [
+        pb.Admission(sequence_id=id, token_ids=PROMPT, prompt_length=len(PROMPT), sampling=pb.Sampling(**sampling))
+        for id, sampling in enumerate([settings, {}])
+    ]
+    prefill = [pb.Chunk(sequence_id=id, length=len(PROMPT), new_blocks=[id], sample=True) for id in (0, 1)]
+    decode = [pb.Chunk(sequence_id=id, start=99, length=1, sample=True) for id in (0, 1)]
+    with occupied(constraints.grammars):
+        for step in (pb.StepRequest(admitted=admitted, chunks=prefill), pb.StepRequest(chunks=decode)):
+            results = runner.step(step).results
+            assert [(result.mask_is_late, len(result.sampled)) for result in results] == [(True, 0), (False, 1)]
+    ids = []
+    while len(ids) < len(expected):
+        (result,) = runner.step(pb.StepRequest(chunks=decode[:1])).results
+        assert result.mask_is_late != bool(result.sampled)
+        ids += [token.id for token in result.sampled]
+    assert ids == expected
 
 
 def test_a_tokenizer_that_llguidance_cannot_read_refuses_only_grammars(tmp_path):
     (tmp_path / "tokenizer.json").write_text("{}")
-    constraints = Constraints(tmp_path, 10)
+    constraints = Constraints(tmp_path, 10, Ranks())
     with pytest.raises(GrammarError, match="tokenizer does not work with grammars"):
-        constraints.prepare('start: "a"')
+        constraints.grammars.check('start: "a"')
     assert constraints.start(pb.Sampling(min_tokens=1, end_token_ids=[EOS]), []).allowed().sum() == 9

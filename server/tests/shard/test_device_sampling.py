@@ -5,7 +5,9 @@ import pytest
 import torch
 
 from scripted_drafter import Foresight
+from serving import TIMEOUT
 from text_generation_kernels.reference import ReferenceBackend
+from text_generation_server.ranks import Ranks
 from text_generation_server.shard import runner
 from text_generation_server.shard import shard_pb2 as pb
 from text_generation_server.shard.constraints import Constraints
@@ -118,7 +120,7 @@ class ScriptedPasses:
 
 
 def test_the_runner_replies_the_same_with_drafts_grammars_and_penalties(tmp_path, monkeypatch):
-    constraints = Constraints(write_llama(tmp_path), 301)
+    constraints = Constraints(write_llama(tmp_path), 301, Ranks(), patience=TIMEOUT)
     common = {"temperature": 1, "logprobs": pb.LOGPROBS_PROCESSED, "end_token_ids": [1], "logit_bias": {4: -99}}
     kinds = (
         {},

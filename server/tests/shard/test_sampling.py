@@ -103,7 +103,8 @@ def test_ties_go_to_the_lowest_id(settings):
     assert list(distribution(np.zeros(VOCABULARY, np.float32), temperature=1, **settings)) == [0]
 
 
-@pytest.mark.filterwarnings("error")
+# NumPy reports an overflow as a RuntimeWarning. Other kinds can come from collecting an earlier test's garbage.
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 @pytest.mark.parametrize("temperature", [0, 1e-45, 1e-20, 1, 3e38])
 @pytest.mark.parametrize("penalty", [1e-45, 3e38])
 @pytest.mark.parametrize("filters", [{}, {"top_k": 2**32 - 1, "top_p": 0.999999, "typical_p": 1e-30, "min_p": 1e-45}])

@@ -10,14 +10,14 @@ from torch import Tensor
 from text_generation_kernels.backend import Sample, Span
 from text_generation_kernels.sampling import Question
 from text_generation_server.shard import shard_pb2 as pb
-from text_generation_server.shard.constraints import Constraint, Constraints
+from text_generation_server.shard.constraints import Constraint, Constraints, MaskCollector
 from text_generation_server.shard.drafts import Drafter, worth_verifying
 from text_generation_server.shard.forecast import Computed, Forecast, follow, look_further
+from text_generation_server.shard.grammar.messages import GrammarError
 from text_generation_server.shard.lookup import Lookup
-from text_generation_server.shard.matchers import GrammarError, Mask
 from text_generation_server.shard.passes import Passes
 from text_generation_server.shard.questions import Questions, as_token
-from text_generation_server.shard.sampling import Floats, Sampler, report
+from text_generation_server.shard.sampling import Floats, Mask, Sampler, report
 
 
 @dataclass
@@ -67,6 +67,16 @@ class _Output(NamedTuple):
             self.fail(self.sequence.error or "the model's logits are not finite")
             return False
         return self.is_wanted
+
+    def samples_first(self) -> bool:
+        """Whether this is the row that samples its chunk's first token, which depends on no draft."""
+        return self.is_wanted and self.draft is None and self.position >= self.sequence.prompt_length
+
+    def has_mask(self, masks: MaskCollector) -> bool:
+        """For a row that stands. A draft whose mask is late is dropped, as if it had been wrong."""
+        if constraint := self.sequence.constraint:
+            masks.collect([constraint])
+        return constraint is None or constraint.is_ready
 
     def allowed(self) -> Mask | None:
         """Fails the sequence if its grammar does."""
@@ -138,7 +148,7 @@ class Runner:
 
     def step(self, request: pb.StepRequest) -> pb.StepReply:
         for sequence_id in request.released:
-            self._sequences.pop(sequence_id, None)
+            self._release(sequence_id)
         for admission in request.admitted:
             self._admit(admission)
 
@@ -154,6 +164,14 @@ class Runner:
             self._run(batch)
         return reply
 
+    def close(self) -> None:
+        for sequence_id in list(self._sequences):
+            self._release(sequence_id)
+
+    def _release(self, sequence_id: int) -> None:
+        if (sequence := self._sequences.pop(sequence_id, None)) and sequence.constraint:
+            sequence.constraint.close()
+
     def _draft(self, chunks: Sequence[tuple[pb.Chunk, _Sequence]]) -> list[list[int]]:
         limits = [0 if sequence.error else chunk.max_drafts for chunk, sequence in chunks]
         if not any(limits):
@@ -163,14 +181,15 @@ class Runner:
         return [drafter.drafts(length) for drafter, length in orders]
 
     def _run(self, batch: _Batch) -> None:
-        outputs, sample = iter(batch.outputs), self._passes.backend.sample
+        sample, masks = self._passes.backend.sample, self._constraints.collector()
         done = self._passes.run(batch.spans, batch.token_ids, batch.rows)
+        outputs = iter(_without_late_masks(batch.outputs, masks))
         if sample:
             for logits in done.logits:
-                _take_on_device(list(islice(outputs, len(logits))), logits, sample)
+                _take_on_device(list(islice(outputs, len(logits))), logits, sample, masks)
         else:
             for output, row in zip(outputs, done.rows_on_host(), strict=True):
-                _take(output, row)
+                _take(output, row, masks)
         if self._passes.has_predictor:
             follow(self._passes, batch.computed(), done.states)
 
@@ -182,14 +201,34 @@ class Runner:
             if backend.sample
             else Sampler(admission.sampling, vocab_size, tokens[:length], tokens[length:], backend.choices)
         )
-        constraint = self._constraints.start(admission.sampling, tokens[length:])
+        sibling = self._sequences[admission.grammar_of].constraint if admission.HasField("grammar_of") else None
+        constraint = self._constraints.start(admission.sampling, tokens[length:], sibling)
         sequence = _Sequence(tokens, length, admission.sampling.top_logprobs, sampler, constraint, Lookup(tokens))
         if self._passes.has_predictor:
             sequence.forecast = Forecast(tokens, sequence.blocks, sampler)
         self._sequences[admission.sequence_id] = sequence
 
 
-def _take(output: _Output, logits: Floats) -> None:
+def _without_late_masks(outputs: list[_Output], masks: MaskCollector) -> list[_Output]:
+    """The outputs, with none wanted that would have to wait for its grammar."""
+    constrained = [
+        (row, constraint)
+        for row, output in enumerate(outputs)
+        if (constraint := output.sequence.constraint) and output.samples_first()
+    ]
+    if not constrained:
+        return outputs
+    is_idle = len(constrained) == sum(output.draft is None for output in outputs)
+    masks.collect([constraint for _, constraint in constrained], is_idle)
+    outputs = outputs.copy()
+    for row, constraint in constrained:
+        if not constraint.is_ready:
+            outputs[row].result.mask_is_late = True
+            outputs[row] = outputs[row]._replace(is_wanted=False)
+    return outputs
+
+
+def _take(output: _Output, logits: Floats, masks: MaskCollector) -> None:
     """Scores the prompt's token at the output's position, or samples one there."""
     sequence, position = output.sequence, output.position
     assert isinstance(sequence.sampler, Sampler)
@@ -198,31 +237,33 @@ def _take(output: _Output, logits: Floats) -> None:
     if position < sequence.prompt_length:
         output.give(report(logits, sequence.tokens[position], sequence.top_logprobs))
         return
+    if not output.has_mask(masks):
+        return
     allowed = output.allowed()
     if not sequence.error:
         output.give(sequence.sampler.sample(logits, position, allowed))
 
 
-def _take_on_device(outputs: Sequence[_Output], logits: Tensor, sample: Sample) -> None:
+def _take_on_device(outputs: Sequence[_Output], logits: Tensor, sample: Sample, masks: MaskCollector) -> None:
     """As `_take`, for all rows at once. Only a draft under penalties or a grammar waits for the token before it.
 
-    The first questions, with their grammars' masks, are worked out while the device is still computing the logits.
+    The first questions are worked out while the device is still computing the logits.
     """
     waiting = dict(enumerate(outputs))
-    while questions := [question for row, output in waiting.items() if (question := _question(row, output))]:
+    while questions := [question for row, output in waiting.items() if (question := _question(row, output, masks))]:
         for question, answer in zip(questions, sample(logits, questions)(), strict=True):
             output = waiting.pop(question.row)
             if output.counts(answer is not None) and answer:
                 output.give(as_token(answer))
 
 
-def _question(row: int, output: _Output) -> Question | None:
+def _question(row: int, output: _Output, masks: MaskCollector) -> Question | None:
     sequence, position = output.sequence, output.position
     assert isinstance(sequence.sampler, Questions)
     if not output.is_wanted:
         return Question(row)
     if position < sequence.prompt_length:
         return sequence.sampler.score(row, sequence.tokens[position])
-    if (sequence.constraint or sequence.sampler.depends_on_tokens) and not output.stands():
+    if (sequence.constraint or sequence.sampler.depends_on_tokens) and not (output.stands() and output.has_mask(masks)):
         return None
     return sequence.sampler.sample(row, position, sequence.tokens, output.allowed())

@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 
 from text_generation_kernels.sampling import DRAW_GROUP, LARGEST, HostChoices
 from text_generation_server.shard import shard_pb2 as pb
-from text_generation_server.shard.matchers import Mask
 
 Floats = NDArray[np.float32]
 Ids = NDArray[np.intp]
+Mask = NDArray[np.bool_]
 
 _BUCKETS = 1024
 

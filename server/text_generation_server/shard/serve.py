@@ -61,7 +61,7 @@ def start_shard(settings: Settings) -> Shard:
         torch.set_num_threads(1)
 
     passes, blocks = start_passes(model, backend, ranks, settings)
-    constraints = Constraints(settings.folder, model.vocabulary.size)
+    constraints = Constraints(settings.folder, model.vocabulary.size, ranks)
     new_runner = partial(Runner, passes, constraints)
     _warm_up(new_runner())
     info = pb.InfoReply(
@@ -80,7 +80,7 @@ def start_shard(settings: Settings) -> Shard:
     )
     # A full collection would walk all that torch and the model have built, and stall a step for 100 ms.
     gc.freeze()
-    return Shard(model, backend, start_server(ShardService(info, constraints, new_runner), settings))
+    return Shard(model, backend, start_server(ShardService(info, constraints.grammars, new_runner), settings))
 
 
 def _progress_log() -> Callable[[float], None]:

@@ -6,7 +6,7 @@ import threading
 import time
 import urllib.parse
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from functools import partial
 from typing import Any, NoReturn
 
@@ -15,16 +15,19 @@ from loguru import logger
 
 from text_generation_server.errors import StartupError
 from text_generation_server.shard import shard_pb2 as pb
-from text_generation_server.shard.constraints import Constraints
-from text_generation_server.shard.matchers import GrammarError
+from text_generation_server.shard.grammar.messages import GrammarError
+from text_generation_server.shard.grammar.processes import WorkerLostError
+from text_generation_server.shard.grammar.session import Grammars
 from text_generation_server.shard.pipeline import overlapped
 from text_generation_server.shard.runner import Runner
 from text_generation_server.shard.settings import Settings
 
+_SPARE_THREADS = 16
+
 
 class ShardService:
-    def __init__(self, info: pb.InfoReply, constraints: Constraints, new_runner: Callable[[], Runner]) -> None:
-        self._info, self._constraints, self._new_runner = info, constraints, new_runner
+    def __init__(self, info: pb.InfoReply, grammars: Grammars, new_runner: Callable[[], Runner]) -> None:
+        self._info, self._grammars, self._new_runner = info, grammars, new_runner
         # The cache belongs to one router at a time.
         self._in_use = threading.Lock()
 
@@ -33,9 +36,9 @@ class ShardService:
 
     def compile(self, request: pb.CompileRequest, context: grpc.ServicerContext) -> pb.CompileReply:
         try:
-            # It may have waited for a thread until its sender left.
-            if context.is_active():
-                self._constraints.prepare(request.grammar)
+            self._grammars.check(request.grammar, context.add_callback)
+        except (WorkerLostError, CancelledError) as error:
+            context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
         except GrammarError as error:
             return pb.CompileReply(error=str(error))
         return pb.CompileReply()
@@ -43,11 +46,13 @@ class ShardService:
     def step(self, requests: Iterator[pb.StepRequest], context: grpc.ServicerContext) -> Iterator[pb.StepReply]:
         if not self._in_use.acquire(blocking=False):
             context.abort(grpc.StatusCode.FAILED_PRECONDITION, "another router is using this shard")
+        runner = self._new_runner()
         try:
             # The router's call completes on these, which would otherwise wait for the first reply.
             context.send_initial_metadata(())
-            yield from overlapped(partial(_run_or_exit, self._new_runner()), requests)
+            yield from overlapped(partial(_run_or_exit, runner), requests)
         finally:
+            runner.close()
             self._in_use.release()
 
 
@@ -86,7 +91,9 @@ def start_server(service: ShardService, settings: Settings) -> grpc.Server:
     # By default gRPC would share a port with any other process of this user.
     options.append(("grpc.so_reuseport", 0))
     checks: list[grpc.ServerInterceptor] = [_TokenCheck(settings.token)] if settings.token else []
-    server = grpc.server(ThreadPoolExecutor(max_workers=16), interceptors=checks, options=options)
+    # Every request may be waiting for its grammar, and the steps and the router's probes must not wait behind them.
+    threads = ThreadPoolExecutor(settings.limits.max_concurrent_requests + _SPARE_THREADS)
+    server = grpc.server(threads, interceptors=checks, options=options)
     methods: dict[str, grpc.RpcMethodHandler] = {  # type: ignore[type-arg]
         "Info": grpc.unary_unary_rpc_method_handler(
             service.info, pb.InfoRequest.FromString, pb.InfoReply.SerializeToString

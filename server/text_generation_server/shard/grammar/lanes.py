@@ -1,0 +1,43 @@
+"""Queues for grammar jobs, by the processor time that they need, so that no job waits behind much longer ones.
+
+Each lane runs few jobs at once, which bounds the cores and the memory that grammars take from the model.
+"""
+
+from concurrent.futures import ThreadPoolExecutor
+from enum import IntEnum
+
+from text_generation_server.host import usable_cores
+
+_CORES_PER_QUICK_JOB, _CORES_PER_SLOW_JOB, _MOST_SLOW_JOBS = 4, 16, 4
+
+
+class Lane(IntEnum):
+    # Only for jobs that are known to be short, such as the next mask of a running answer.
+    QUICK = 0
+    # Where a grammar is first tried.
+    TRIAL = 1
+    SLOW = 2
+    SLOWEST = 3
+
+    @classmethod
+    def for_job(cls, expected_seconds: float | None) -> "Lane":
+        if expected_seconds is None:
+            return cls.TRIAL
+        if expected_seconds <= 0.02:
+            return cls.QUICK
+        return next((lane for lane in (cls.TRIAL, cls.SLOW) if 2 * expected_seconds <= lane.most_seconds), cls.SLOWEST)
+
+    @property
+    def most_seconds(self) -> float:
+        return {Lane.SLOW: 0.5, Lane.SLOWEST: 2.0}.get(self, 0.1)
+
+    @property
+    def slower(self) -> "Lane":
+        """The next lane that allows more time, if there is one."""
+        return Lane.SLOW if self < Lane.SLOW else Lane.SLOWEST
+
+
+def start_lanes() -> dict[Lane, ThreadPoolExecutor]:
+    cores = usable_cores()
+    quick, slow = max(2, cores // _CORES_PER_QUICK_JOB), min(_MOST_SLOW_JOBS, max(1, cores // _CORES_PER_SLOW_JOB))
+    return {lane: ThreadPoolExecutor(quick if lane < Lane.SLOW else slow, f"grammars-{lane.name}") for lane in Lane}
