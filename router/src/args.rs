@@ -4,6 +4,7 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 
 use axum::http::HeaderValue;
+use axum::http::header::InvalidHeaderValue;
 use clap::builder::RangedU64ValueParser;
 
 /// Serves HTTP for shards that are already running. Use text-generation-launcher to start both.
@@ -19,10 +20,22 @@ pub struct Args {
     /// A file to read in place of tokenizer_config.json. Its chat template beats any other.
     #[arg(long)]
     pub tokenizer_config_path: Option<PathBuf>,
+    /// A JSON object whose sampling settings replace those of generation_config.json. A null removes one.
+    #[arg(long)]
+    pub override_generation_config: Option<String>,
+    /// A file with more keys, one on each line.
+    #[arg(long)]
+    pub api_key_file: Option<PathBuf>,
+    /// A PEM certificate chain, with which to serve HTTPS.
+    #[arg(long, requires = "tls_key")]
+    pub tls_cert: Option<PathBuf>,
+    /// The certificate's PEM private key.
+    #[arg(long, requires = "tls_cert")]
+    pub tls_key: Option<PathBuf>,
     /// Log one JSON object on each line.
     #[arg(long)]
     pub json_output: bool,
-    /// Only check that the tokenizer, the configuration and the chat template load.
+    /// Only check that the model's files, the keys and the certificate load.
     #[arg(long, conflicts_with = "ServeArgs")]
     pub check: bool,
     #[command(flatten)]
@@ -51,9 +64,18 @@ pub struct ServeArgs {
     /// The port to listen on.
     #[arg(long)]
     pub port: u16,
-    /// An origin whose pages may call the API. Repeat it for more [default: any].
-    #[arg(long)]
+    /// An origin whose pages may call the API. Repeat it for more; * is any [default: none].
+    #[arg(long, value_parser = origin)]
     pub cors_allow_origin: Vec<HeaderValue>,
+    /// A name that the Host header may have. Repeat it for more; * is any.
+    #[arg(long)]
+    pub allowed_host: Vec<String>,
+    /// Seconds that a new connection has for its headers, and that a body may pause.
+    #[arg(long, default_value_t = 30, value_parser = at_least(1))]
+    pub read_timeout: usize,
+    /// Seconds that a connection is kept between requests.
+    #[arg(long, default_value_t = 75, value_parser = at_least(1))]
+    pub idle_timeout: usize,
     /// The longest prompt [default: one less than --max-total-tokens].
     #[arg(long)]
     pub max_input_tokens: Option<usize>,
@@ -119,6 +141,14 @@ pub struct Caps {
     /// Refuse every request that needs a grammar.
     #[arg(long)]
     pub disable_grammar_support: bool,
+    /// Let a chat request's text spell out control tokens, and so forge turns. For trusted callers only.
+    #[arg(long)]
+    pub allow_control_tokens: bool,
+}
+
+/// As a browser sends it. One that is copied from the address bar ends in a slash.
+fn origin(given: &str) -> Result<HeaderValue, InvalidHeaderValue> {
+    given.trim_end_matches('/').to_ascii_lowercase().parse()
 }
 
 fn at_least(least: u64) -> RangedU64ValueParser<usize> {

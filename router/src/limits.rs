@@ -14,6 +14,12 @@ pub const MAX_TOOLS: usize = 1024;
 pub const MAX_TOOL_NAME_BYTES: usize = 256;
 /// All of a request's schemas together, or its regex.
 pub const MAX_GRAMMAR_BYTES: usize = 500_000;
+/// The text of a route that only tokenises, unless the model takes more. A full body of prose has fewer.
+pub const MAX_LISTED_TOKENS: usize = 500_000;
+/// The prompts' tokens that an answer may repeat, over all its choices.
+pub const MAX_ECHOED_TOKENS: usize = 1_000_000;
+/// The log-probabilities that a request's scored prompts may put in its answer, over all its choices.
+pub const MAX_PROMPT_SCORES: usize = 5_000_000;
 /// How far a generation may run ahead of its reader, beyond what the connection holds.
 pub const MAX_UNREAD_TOKENS: usize = 4096;
 

@@ -2,10 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::path::Path;
-use std::{fs, io};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Map, Value};
+
+use crate::files::{MAX_CONFIG_BYTES, read_text};
+use crate::limits::MAX_STOP_TOKEN_IDS;
 
 /// The name of the usual template, among several.
 const DEFAULT: &str = "default";
@@ -13,12 +15,16 @@ const DEFAULT: &str = "default";
 #[derive(Debug, Default)]
 pub struct ModelConfig {
     pub model_type: Option<String>,
+    /// The rows of the embedding.
+    pub vocab_size: Option<u64>,
     /// The text of each named special token, by a name such as `bos_token`.
     pub special_tokens: BTreeMap<String, String>,
     pub add_bos_token: Option<bool>,
     /// Ids that end an answer, besides the tokenizer's `eos_token`.
     pub eos_token_ids: Vec<u32>,
     pub model_max_length: Option<usize>,
+    /// All of `generation_config.json`.
+    pub generation: Object,
     pub chat_template: Option<TemplateSource>,
     /// Some models have another for conversations with tools.
     pub tool_template: Option<TemplateSource>,
@@ -46,13 +52,21 @@ impl ModelConfig {
         };
         let (generation, model) = (read("generation_config.json")?, read("config.json")?);
         let eos_token_ids = [&generation, &model].into_iter().map(end_ids).find(|ids| !ids.is_empty());
+        let eos_token_ids = eos_token_ids.unwrap_or_default();
+        ensure!(
+            eos_token_ids.len() <= MAX_STOP_TOKEN_IDS,
+            "eos_token_id lists over {MAX_STOP_TOKEN_IDS} ids, in generation_config.json or config.json of {}",
+            folder.display()
+        );
         // "No limit" is written as 1e30, which the cast saturates.
         let max_length = tokenizer.get("model_max_length").and_then(Value::as_f64);
         Ok(Self {
             model_type: model.get("model_type").and_then(Value::as_str).map(String::from),
+            vocab_size: model.get("vocab_size").and_then(Value::as_u64),
             special_tokens: special_tokens(&tokenizer, &read("special_tokens_map.json")?),
             add_bos_token: tokenizer.get("add_bos_token").and_then(Value::as_bool),
-            eos_token_ids: eos_token_ids.unwrap_or_default(),
+            eos_token_ids,
+            generation,
             model_max_length: max_length.filter(|&max| max > 1.0).map(|max| max as usize),
             chat_template: template(DEFAULT)?,
             tool_template: template("tool_use")?,
@@ -60,7 +74,7 @@ impl ModelConfig {
     }
 }
 
-type Object = Map<String, Value>;
+pub type Object = Map<String, Value>;
 
 fn end_ids(config: &Object) -> Vec<u32> {
     let ids = match config.get("eos_token_id") {
@@ -91,7 +105,8 @@ fn find_template(folder: &Path, name: &str) -> Result<Option<TemplateSource>> {
     if default_file.exists() {
         let path =
             if name == DEFAULT { default_file } else { folder.join(format!("additional_chat_templates/{name}.jinja")) };
-        return Ok(read_text(&path)?.map(|text| TemplateSource { file: path.display().to_string(), text }));
+        let text = read_text(&path, MAX_CONFIG_BYTES)?;
+        return Ok(text.map(|text| TemplateSource { file: path.display().to_string(), text }));
     }
     for file in ["tokenizer_config.json", "chat_template.json"] {
         let path = folder.join(file);
@@ -112,32 +127,9 @@ fn listed_template(path: &Path, config: &Object, name: &str) -> Option<TemplateS
     Some(TemplateSource { file: path.display().to_string(), text: template.as_str()?.into() })
 }
 
-/// A file's text without its byte-order mark, or `None` if there is no such file.
-pub fn read_text(path: &Path) -> Result<Option<String>> {
-    let bytes = match fs::read(path) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
-        bytes => bytes.with_context(|| format!("cannot read {}", path.display()))?,
-    };
-    let text = decode(bytes).with_context(|| format!("{} is not UTF-8 or UTF-16 text", path.display()))?;
-    Ok(Some(text.trim_start_matches('\u{feff}').to_owned()))
-}
-
-/// UTF-8, or UTF-16 with a byte-order mark, which is what Windows PowerShell saves.
-fn decode(bytes: Vec<u8>) -> Option<String> {
-    let unit = match bytes[..] {
-        [0xFF, 0xFE, ..] => u16::from_le_bytes,
-        [0xFE, 0xFF, ..] => u16::from_be_bytes,
-        _ => return String::from_utf8(bytes).ok(),
-    };
-    let (pairs, []) = bytes.as_chunks() else {
-        return None;
-    };
-    char::decode_utf16(pairs.iter().copied().map(unit)).collect::<Result<_, _>>().ok()
-}
-
 /// A file's JSON object, which is empty if there is no such file.
 fn read_json(path: &Path) -> Result<Object> {
-    let Some(text) = read_text(path)? else {
+    let Some(text) = read_text(path, MAX_CONFIG_BYTES)? else {
         return Ok(Object::new());
     };
     serde_json::from_str(&null_non_finite(&text))
@@ -166,6 +158,8 @@ fn null_non_finite(json: &str) -> String {
 
 #[cfg(test)]
 mod tests {
+    use std::fs;
+
     use super::*;
 
     fn load(files: &[(&str, &str)]) -> Result<ModelConfig> {
@@ -235,6 +229,14 @@ mod tests {
         assert_eq!(load(&files[..1]).unwrap().chat_template.unwrap().text, "listed");
         assert_eq!(load(&files[..1]).unwrap().tool_template.unwrap().text, "tools");
         assert_eq!(load(&files).unwrap().chat_template.unwrap().text, "own file");
+    }
+
+    #[test]
+    fn a_file_or_a_list_of_absurd_size_is_named() {
+        let error = load(&[("config.json", &" ".repeat(MAX_CONFIG_BYTES as usize + 1))]).unwrap_err();
+        assert!(error.to_string().contains("config.json is over 16 MB"), "{error}");
+        let ids = serde_json::json!({"eos_token_id": vec![1; 2000]}).to_string();
+        assert!(load(&[("config.json", &ids)]).unwrap_err().to_string().starts_with("eos_token_id lists over"));
     }
 
     #[test]

@@ -53,6 +53,8 @@ series! {
     OUTPUT_TOKENS = "benthic_generated_tokens_total", Kind::Counter, "Tokens generated";
     PREEMPTIONS = "benthic_preemptions_total", Kind::Counter, "Sequences sent back to the queue for want of cache";
     CACHE_BLOCKS = "benthic_cache_blocks" [STATE], Kind::Gauge, "Blocks of the cache";
+    REFUSALS = "benthic_refused_requests_total" [STATUS], Kind::Counter, "Requests that were refused";
+    DROPPED_LOG_LINES = "benthic_dropped_log_lines_total", Kind::Counter, "The router's log lines that nobody read";
 }
 
 /// Always 1: its labels say what is served.
@@ -67,6 +69,9 @@ const DECODE: Label = ("method", &["decode"]);
 /// Only the last happens here.
 const REASON: Label = ("reason", &["backpressure", "wait_exceeded", "chunking"]);
 const STATE: Label = ("state", &["held", "cached", "free"]);
+const STATUS: Label = ("status", &REFUSAL_STATUSES);
+
+pub const REFUSAL_STATUSES: [&str; 10] = ["400", "401", "403", "404", "405", "408", "413", "415", "422", "429"];
 
 enum Kind {
     Counter,

@@ -1,68 +1,119 @@
-//! Who may call: the API key, and the origins that browsers are told to allow.
+//! Keeps other sites' pages from calling the server through their visitors' browsers.
+//!
+//! A page has two ways in. It can send a cross-origin request, which needs CORS headers. Or it can point its own
+//! name at this server's address (DNS rebinding), which shows in the `Host` header.
 
-use std::ffi::OsString;
+use std::net::IpAddr;
+use std::sync::Arc;
 
 use axum::Router;
 use axum::extract::{Request, State};
-use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, header};
+use axum::http::uri::Authority;
+use axum::http::{HeaderValue, Method, StatusCode, header};
 use axum::middleware::{self, Next};
-use axum::response::{IntoResponse, Response};
-use sha2::{Digest, Sha256};
+use axum::response::Response;
 use tower_http::cors::{AllowHeaders, AllowOrigin, Any, CorsLayer};
 
 use super::error::{ApiError, Dialect};
 
-/// Keys are compared by their hashes, so the time that it takes says nothing of the key.
-type KeyHash = [u8; 32];
-
 pub struct Access {
-    key: Option<KeyHash>,
-    origins: AllowOrigin,
+    /// Unset if any will do.
+    hosts: Option<Hosts>,
+    origins: Vec<HeaderValue>,
+}
+
+struct Hosts {
+    names: Vec<String>,
+    is_on_loopback: bool,
 }
 
 impl Access {
-    /// An empty key is none. No origins, or `*` among them, allows any.
-    pub fn new(key: Option<OsString>, origins: &[HeaderValue]) -> Self {
-        let key = key.filter(|key| !key.is_empty()).map(|key| hash(key.as_encoded_bytes()));
-        let allows_any = origins.is_empty() || origins.iter().any(|origin| origin == "*");
-        Self { key, origins: if allows_any { AllowOrigin::any() } else { AllowOrigin::list(origins.to_vec()) } }
+    /// `*` among `hosts` or `origins` allows any.
+    pub fn new(address: IpAddr, needs_key: bool, hosts: &[String], origins: &[HeaderValue]) -> Self {
+        let is_on_loopback = address.is_loopback();
+        // A page has no key. Beyond loopback, only the operator knows the server's names.
+        let is_checked = if hosts.is_empty() { is_on_loopback && !needs_key } else { !hosts.contains(&"*".into()) };
+        let names = hosts.iter().map(|host| name_in(host)).collect();
+        Self { hosts: is_checked.then_some(Hosts { names, is_on_loopback }), origins: origins.to_vec() }
     }
 
-    pub(super) fn guard<S: Clone + Send + Sync + 'static>(&self, routes: Router<S>) -> Router<S> {
-        match self.key {
-            Some(key) => routes.route_layer(middleware::from_fn_with_state(key, require_key)),
-            None => routes,
+    pub(super) fn guard<S: Clone + Send + Sync + 'static>(self, mut routes: Router<S>) -> Router<S> {
+        if !self.origins.is_empty() {
+            routes = routes.layer(cors(self.origins));
+        }
+        if let Some(hosts) = self.hosts {
+            routes = routes.layer(middleware::from_fn_with_state(Arc::new(hosts), check_host));
+        }
+        routes
+    }
+}
+
+fn cors(origins: Vec<HeaderValue>) -> CorsLayer {
+    let allows_any = origins.iter().any(|origin| origin == "*");
+    CorsLayer::new()
+        .allow_origin(if allows_any { AllowOrigin::any() } else { AllowOrigin::list(origins) })
+        .allow_methods([Method::GET, Method::POST])
+        // Any header, as the official clients send several of their own.
+        .allow_headers(AllowHeaders::mirror_request())
+        .expose_headers(Any)
+}
+
+impl Hosts {
+    fn allow(&self, host: &str) -> bool {
+        let name = name_in(host);
+        let is_own = match name.parse::<IpAddr>() {
+            // Probes and scrapes call a pod by its address.
+            Ok(address) => address.is_loopback() || address.is_unspecified() || !self.is_on_loopback,
+            Err(_) => name == "localhost" || name.ends_with(".localhost"),
+        };
+        is_own || self.names.contains(&name)
+    }
+}
+
+/// Without the port, and with only one spelling for each name.
+fn name_in(host: &str) -> String {
+    let authority = host.parse::<Authority>();
+    let name = authority.as_ref().map_or(host, Authority::host);
+    name.trim_matches(['[', ']']).trim_end_matches('.').to_ascii_lowercase()
+}
+
+async fn check_host(State(hosts): State<Arc<Hosts>>, request: Request, next: Next) -> Response {
+    // Every browser sends the header, and some health checks do not.
+    let host = request.headers().get(header::HOST).map(|host| String::from_utf8_lossy(host.as_bytes()).into_owned());
+    let Some(host) = host.filter(|host| !hosts.allow(host)) else {
+        return next.run(request).await;
+    };
+    let message = format!(
+        "The Host header is `{host:.100}`, which is not this server's. \
+         If a proxy in front of it has that name, give the name to --allowed-host"
+    );
+    Dialect::of(request.uri()).refuse(ApiError::http(StatusCode::FORBIDDEN, message))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn allows(address: &str, needs_key: bool, listed: &[&str], host: &str) -> bool {
+        let listed = Vec::from_iter(listed.iter().map(|&host| host.into()));
+        Access::new(address.parse().unwrap(), needs_key, &listed, &[]).hosts.is_none_or(|hosts| hosts.allow(host))
+    }
+
+    #[test]
+    fn an_open_server_on_loopback_answers_only_to_this_machines_names() {
+        for own in ["localhost", "LocalHost.:3000", "app.localhost", "127.0.0.1:3000", "[::1]:3000", "0.0.0.0:80"] {
+            assert!(allows("127.0.0.1", false, &[], own), "{own}");
+        }
+        for foreign in ["site.example", "localhost.site.example", "127.0.0.1.site.example", "192.0.2.1", ""] {
+            assert!(!allows("127.0.0.1", false, &[], foreign), "{foreign}");
+            assert!(allows("127.0.0.1", true, &[], foreign) && allows("0.0.0.0", false, &[], foreign));
+            assert!(allows("127.0.0.1", false, &["*"], foreign));
         }
     }
 
-    pub(super) fn cors(self) -> CorsLayer {
-        // Any header, as the official clients send several of their own.
-        CorsLayer::new()
-            .allow_origin(self.origins)
-            .allow_methods([Method::GET, Method::POST])
-            .allow_headers(AllowHeaders::mirror_request())
-            .expose_headers(Any)
+    #[test]
+    fn listed_names_are_enforced_on_any_server() {
+        let allows = |host| allows("0.0.0.0", true, &["LLM.example:443"], host);
+        assert_eq!(["llm.example", "192.0.2.1:80", "site.example"].map(allows), [true, true, false]);
     }
-}
-
-/// A header cannot carry white space at its ends, and a key from a file often ends in a newline.
-fn hash(key: &[u8]) -> KeyHash {
-    Sha256::digest(key.trim_ascii()).into()
-}
-
-fn offered_keys(headers: &HeaderMap) -> impl Iterator<Item = &[u8]> {
-    let authorization = headers.get(header::AUTHORIZATION).and_then(|value| value.as_bytes().split_at_checked(7));
-    let bearer = authorization.and_then(|(scheme, key)| scheme.eq_ignore_ascii_case(b"bearer ").then_some(key));
-    bearer.into_iter().chain(headers.get("x-api-key").map(HeaderValue::as_bytes))
-}
-
-async fn require_key(State(key): State<KeyHash>, request: Request, next: Next) -> Response {
-    if offered_keys(request.headers()).any(|offered| hash(offered) == key) {
-        return next.run(request).await;
-    }
-    let refusal = match Dialect::of(request.uri()) {
-        Dialect::Tgi => StatusCode::UNAUTHORIZED.into_response(),
-        dialect => dialect.refuse(ApiError::http(StatusCode::UNAUTHORIZED, "The API key is missing or wrong")),
-    };
-    ([(header::WWW_AUTHENTICATE, "Bearer")], refusal).into_response()
 }

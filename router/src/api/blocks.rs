@@ -12,7 +12,7 @@ use serde_json::Value;
 use super::body::Body;
 use super::error::ApiError;
 use super::turn::{self, Turn};
-use super::{Server, sse};
+use super::{Call, Server, sse};
 use crate::chat::{Kind, Parser, Part};
 use crate::generation::{Generation, Output, Plan, Summary};
 
@@ -44,26 +44,32 @@ pub trait BlockWriter: Send + 'static {
 
     fn fail(&self, error: ApiError) -> Value;
 
-    /// The last touch to each event, in order.
-    fn stamp(&mut self, _event: &mut Value) {}
+    /// Writes out each event, in order.
+    fn send(&mut self, event: Value) -> Event {
+        sse::named_event(event["type"].as_str().unwrap_or_default(), &event)
+    }
 }
 
 pub type Prepared<W> = Result<(Plan, (Turn, W)), ApiError>;
 
 pub async fn respond<W: BlockWriter>(
     server: Arc<Server>,
-    body: Body,
+    call: Call,
     prepare: fn(&Server, &Body) -> Prepared<W>,
 ) -> Result<Response, ApiError> {
-    let (mut generations, (Turn { parser, headers, .. }, writer)) = server.admit(body, prepare).await?;
+    let (mut generations, (Turn { parser, headers, .. }, writer)) = server.start(call, prepare).await?;
     let (generation, mut answer) = (generations.remove(0), Answer { writer, parser, blocks: Vec::new() });
     if answer.writer.streams() {
         return Ok(sse::respond(headers, answer.stream(generation)));
     }
     let (output, summary) = generation.collect().await?;
-    answer.blocks = answer.pieces(&output);
-    let body = answer.writer.whole(&answer.finished(&summary));
-    Ok((headers.for_whole(summary.prompt_tokens, &[summary]), Json(body)).into_response())
+    // A long answer takes long enough to parse and write to stall other streams.
+    let response = tokio::task::spawn_blocking(move || {
+        answer.blocks = answer.pieces(&output);
+        let body = answer.writer.whole(&answer.finished(&summary));
+        (headers.for_whole(summary.prompt_tokens, &[summary]), Json(body)).into_response()
+    });
+    Ok(response.await?)
 }
 
 struct Answer<W> {
@@ -121,10 +127,6 @@ impl<W: BlockWriter> Answer<W> {
     }
 
     fn send(&mut self, events: Vec<Value>) -> Vec<Event> {
-        let named = |mut event| {
-            self.writer.stamp(&mut event);
-            sse::named_event(&event)
-        };
-        events.into_iter().map(named).collect()
+        events.into_iter().map(|event| self.writer.send(event)).collect()
     }
 }

@@ -1,81 +1,75 @@
 //! A request's JSON body, read so that every complaint names its field.
+//!
+//! A field is parsed only when a route asks for it, and then within a budget. An ignored one costs no memory.
 
-use axum::Json;
-use axum::body::{self, HttpBody};
-use axum::extract::{FromRequest, Request, State};
-use axum::http::{HeaderValue, StatusCode, header};
-use axum::middleware::Next;
-use axum::response::Response;
-use futures_util::{TryStreamExt, stream};
-use serde::Deserialize;
-use serde_json::{Map, Value};
+use std::cell::{Cell, OnceCell, RefCell};
+use std::collections::BTreeMap;
+use std::fmt;
+
+use axum::http::StatusCode;
+use serde::de::value::{Error as ValueError, MapDeserializer};
+use serde::de::{self, MapAccess, Visitor};
+use serde::{Deserialize, Deserializer};
+use serde_json::Value;
+use serde_json::value::RawValue;
 
 use super::error::ApiError;
+use super::json_size::JsonSize;
 
 /// serde's messages quote the offending value, which may be as long as the body.
 const MAX_REASON_CHARACTERS: usize = 200;
 
-const LARGE_BYTES: u64 = 64 * 1024;
+const MAX_FIELDS: usize = 1024;
 
-/// How much more than the limit is read and thrown away, to keep an oversized body's connection usable.
-const MAX_DRAINED_BYTES: usize = 64_000_000;
+/// The budget is that of a body which fills the payload limit, or this many bytes, with values as short as these.
+/// Token ids have about six bytes each, and the shortest messages and schemas have more than twenty.
+const LEAST_BUDGETED_BYTES: usize = 2_000_000;
+const BYTES_PER_VALUE: usize = 4;
+const BYTES_PER_CONTAINER: usize = 20;
 
 /// Fields that change the answer elsewhere and are not built here, so that ignoring one would
 /// mislead. With each goes a test of whether its value asks for nothing.
 pub type Unsupported = &'static [(&'static str, fn(&Value) -> bool)];
 
-/// Reads each body to its end before any route can refuse it. A connection with unread bytes is
-/// closed unannounced, and its client would see a broken pipe, or lose its next request.
-pub async fn read_first(State(limit): State<usize>, request: Request, next: Next) -> Response {
-    let (parts, body) = request.into_parts();
-    let mut chunks = body.into_data_stream();
-    let (mut kept, mut seen) = (Vec::new(), 0);
-    let (body, has_ended) = loop {
-        match chunks.try_next().await {
-            Ok(Some(chunk)) if seen <= limit + MAX_DRAINED_BYTES => {
-                seen += chunk.len();
-                // One byte too many is enough for the route to refuse it.
-                kept.extend_from_slice(&chunk[..chunk.len().min(limit + 1 - kept.len())]);
-            }
-            Ok(rest) => break (kept.into(), rest.is_none()),
-            Err(error) => break (body::Body::from_stream(stream::iter([Err::<Vec<u8>, _>(error)])), false),
-        }
-    };
-    let mut response = next.run(Request::from_parts(parts, body)).await;
-    if !has_ended {
-        response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
-    }
-    response
-}
-
 /// A JSON object. Several types can each read their own fields from it.
-pub struct Body {
-    json: Value,
-    /// Whether it may take long to tokenise.
-    pub is_large: bool,
+pub struct Body<'a> {
+    fields: BTreeMap<String, Field<'a>>,
+    budget: JsonSize,
+    spent: Cell<JsonSize>,
+    /// The paths of the fields that the route reads, whether or not the body has them.
+    known: RefCell<Vec<String>>,
 }
 
-impl Body {
-    pub async fn read(request: Request, limit: usize) -> Result<Self, ApiError> {
-        let is_large = request.body().size_hint().upper().is_none_or(|length| length > LARGE_BYTES);
-        Err(match Json::<Value>::from_request(request, &()).await {
-            Ok(Json(json)) if json.is_object() => return Ok(Self { json, is_large }),
-            Ok(_) => ApiError::invalid("body", "must be a JSON object"),
-            Err(rejection) if rejection.status() == StatusCode::PAYLOAD_TOO_LARGE => {
-                ApiError::http(rejection.status(), format!("The request body is over {limit} bytes"))
-            }
-            Err(rejection) => ApiError::http(rejection.status(), rejection.body_text()),
+struct Field<'a> {
+    raw: &'a RawValue,
+    value: OnceCell<Value>,
+}
+
+impl<'a> Body<'a> {
+    pub fn new(json: &'a [u8], payload_limit: usize) -> Result<Self, ApiError> {
+        // Windows' editors put one at the start of a file, which `curl -d @file` then sends.
+        let json = json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json);
+        serde_json::from_slice::<JsonSize>(json).map_err(malformed)?;
+        let fields = serde_json::Deserializer::from_slice(json).deserialize_map(TopLevel);
+        let not_an_object =
+            |_| ApiError::invalid("body", format_args!("must be a JSON object of up to {MAX_FIELDS} fields"));
+        let bytes = payload_limit.max(LEAST_BUDGETED_BYTES);
+        Ok(Self {
+            fields: fields.map_err(not_an_object)?,
+            budget: JsonSize { values: bytes / BYTES_PER_VALUE, containers: bytes / BYTES_PER_CONTAINER },
+            spent: Cell::default(),
+            known: RefCell::default(),
         })
     }
 
-    /// A body that came inside this one.
-    pub fn part(&self, fields: Map<String, Value>) -> Self {
-        Self { json: fields.into(), is_large: self.is_large }
-    }
-
-    /// Reads the fields that `T` has, and ignores the rest.
-    pub fn parse<'a, T: Deserialize<'a>>(&'a self) -> Result<T, ApiError> {
-        serde_path_to_error::deserialize(&self.json).map_err(|error| {
+    /// Reads the fields that the struct `T` has, and ignores the rest.
+    pub fn parse<'b, T: Deserialize<'b>>(&'b self) -> Result<T, ApiError> {
+        let mut fields = Vec::new();
+        for &name in field_names::<T>() {
+            self.known.borrow_mut().push(name.into());
+            fields.extend(self.field(name)?.map(|value| (name, value)));
+        }
+        serde_path_to_error::deserialize(MapDeserializer::new(fields.into_iter())).map_err(|error| {
             let path = error.path().to_string();
             let reason: String = error.inner().to_string().chars().take(MAX_REASON_CHARACTERS).collect();
             let parameter = if path == "." { "body" } else { &path };
@@ -84,13 +78,112 @@ impl Body {
     }
 
     /// The value at a path such as `text.format`, unless it is absent or null.
-    pub fn get(&self, path: &str) -> Option<&Value> {
-        path.split('.').try_fold(&self.json, |value, field| value.get(field)).filter(|value| !value.is_null())
+    pub fn get(&self, path: &str) -> Result<Option<&Value>, ApiError> {
+        let mut names = path.split('.');
+        let outermost = self.field(names.next().unwrap_or(path))?;
+        let value = outermost.and_then(|outermost| names.try_fold(outermost, |value, name| value.get(name)));
+        Ok(value.filter(|value| !value.is_null()))
+    }
+
+    /// A field's JSON text, unless it is absent or null.
+    pub fn raw(&self, name: &str) -> Option<&'a RawValue> {
+        self.fields.get(name).map(|field| field.raw).filter(|raw| raw.get() != "null")
+    }
+
+    /// Records that the route reads the fields of `T` inside the object `nest`.
+    pub fn note_nested<'b, T: Deserialize<'b>>(&self, nest: &str) {
+        self.known.borrow_mut().extend(field_names::<T>().iter().map(|name| format!("{nest}.{name}")));
+    }
+
+    /// Those that `parse` has looked for so far, and those of `note_nested`.
+    pub fn known_paths(&self) -> Vec<String> {
+        self.known.borrow().clone()
     }
 
     pub fn refuse(&self, unsupported: Unsupported) -> Result<(), ApiError> {
-        let asked =
-            unsupported.iter().find(|(path, is_neutral)| self.get(path).is_some_and(|value| !is_neutral(value)));
-        asked.map_or(Ok(()), |(path, _)| Err(ApiError::invalid(path, "is not supported")))
+        for (path, asks_nothing) in unsupported {
+            if self.get(path)?.is_some_and(|value| !asks_nothing(value)) {
+                return Err(ApiError::invalid(path, "is not supported"));
+            }
+        }
+        Ok(())
     }
+
+    fn field(&self, name: &str) -> Result<Option<&Value>, ApiError> {
+        let Some(Field { raw, value }) = self.fields.get(name) else {
+            return Ok(None);
+        };
+        if value.get().is_none() {
+            self.spend(name, serde_json::from_str(raw.get()).map_err(malformed)?)?;
+            let _ = value.set(serde_json::from_str(raw.get()).map_err(malformed)?);
+        }
+        Ok(value.get())
+    }
+
+    fn spend(&self, name: &str, size: JsonSize) -> Result<(), ApiError> {
+        let (spent, JsonSize { values, containers }) = (self.spent.get() + size, self.budget);
+        self.spent.set(spent);
+        if spent.values > values || spent.containers > containers {
+            let rule = format!("takes the request past {values} JSON values, or past {containers} lists and objects");
+            return Err(ApiError::invalid(name, rule));
+        }
+        Ok(())
+    }
+}
+
+fn malformed(error: serde_json::Error) -> ApiError {
+    ApiError::http(StatusCode::BAD_REQUEST, format_args!("Failed to parse the request body as JSON: {error}"))
+}
+
+struct TopLevel;
+
+impl<'de> Visitor<'de> for TopLevel {
+    type Value = BTreeMap<String, Field<'de>>;
+
+    fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str("an object")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<Self::Value, A::Error> {
+        let mut fields = BTreeMap::new();
+        while let Some((name, raw)) = entries.next_entry()? {
+            fields.insert(name, Field { raw, value: OnceCell::new() });
+            if fields.len() > MAX_FIELDS {
+                return Err(de::Error::custom("too many fields"));
+            }
+        }
+        Ok(fields)
+    }
+}
+
+/// The names, with their aliases, that a struct's derived `Deserialize` asks for.
+fn field_names<'de, T: Deserialize<'de>>() -> &'static [&'static str] {
+    struct Listener<'a>(&'a mut Option<&'static [&'static str]>);
+
+    impl<'de> Deserializer<'de> for Listener<'_> {
+        type Error = ValueError;
+
+        fn deserialize_any<V: Visitor<'de>>(self, _: V) -> Result<V::Value, ValueError> {
+            Err(de::Error::custom("there is no data"))
+        }
+
+        fn deserialize_struct<V: Visitor<'de>>(
+            self,
+            _: &'static str,
+            names: &'static [&'static str],
+            visitor: V,
+        ) -> Result<V::Value, ValueError> {
+            *self.0 = Some(names);
+            self.deserialize_any(visitor)
+        }
+
+        serde::forward_to_deserialize_any! {
+            bool i8 i16 i32 i64 u8 u16 u32 u64 f32 f64 char str string bytes byte_buf option unit unit_struct
+            newtype_struct seq tuple tuple_struct map enum identifier ignored_any
+        }
+    }
+
+    let mut names = None;
+    let _ = T::deserialize(Listener(&mut names));
+    names.expect("the type is a struct with no flattened field")
 }

@@ -3,9 +3,9 @@
 use std::fmt::Display;
 use std::ops::RangeInclusive;
 
-use axum::Json;
-use axum::http::{StatusCode, Uri};
-use axum::response::{IntoResponse, Response};
+use axum::http::{StatusCode, Uri, header};
+use axum::response::{AppendHeaders, IntoResponse, Response};
+use axum::{Extension, Json};
 use tokio::task::JoinError;
 
 use super::anthropic::AnthropicError;
@@ -14,6 +14,7 @@ use super::tgi::TgiError;
 use crate::args::Caps;
 use crate::chat::TemplateError;
 use crate::generation;
+use crate::http::UploadError;
 use crate::monitoring::Failure;
 use crate::text::EncodeError;
 
@@ -34,12 +35,27 @@ impl Dialect {
     }
 
     pub fn refuse(self, error: ApiError) -> Response {
-        match self {
+        let refusal = Extension(Refusal { error_type: error.error_type, parameter: error.parameter.clone() });
+        let advice = AppendHeaders(match error.kind.v1_status() {
+            StatusCode::UNAUTHORIZED => Some((header::WWW_AUTHENTICATE, "Bearer")),
+            StatusCode::TOO_MANY_REQUESTS => Some((header::RETRY_AFTER, "1")),
+            _ => None,
+        });
+        let response = match self {
+            Self::Tgi if error.kind == Kind::Http(StatusCode::UNAUTHORIZED) => StatusCode::UNAUTHORIZED.into_response(),
             Self::Tgi => (error.kind.tgi_status(), Json(TgiError::from(error))).into_response(),
             Self::OpenAi => (error.kind.v1_status(), Json(OpenAiError::from(error))).into_response(),
             Self::Anthropic => (error.kind.v1_status(), Json(AnthropicError::from(error))).into_response(),
-        }
+        };
+        (refusal, advice, response).into_response()
     }
+}
+
+/// An extension of an error's response, for the log.
+#[derive(Clone)]
+pub struct Refusal {
+    pub error_type: &'static str,
+    pub parameter: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -86,6 +102,7 @@ impl Kind {
         match self {
             Self::Http(StatusCode::NOT_FOUND | StatusCode::METHOD_NOT_ALLOWED) => "not_found",
             Self::Http(StatusCode::UNAUTHORIZED) => "unauthorized",
+            Self::Http(StatusCode::FORBIDDEN) => "forbidden",
             Self::Http(_) | Self::Validation | Self::TooLong => "validation",
             Self::Template => "template_error",
             Self::Overloaded => "overloaded",
@@ -170,10 +187,22 @@ impl From<generation::Error> for ApiError {
         use generation::Error::*;
         let kind = match &error {
             Invalid { parameter, rule } => return Self::invalid(parameter, rule),
-            InputTooLong { .. } | TotalTooLong { .. } => Kind::TooLong,
+            InputTooLong { .. } | InputFarTooLong { .. } | TotalTooLong { .. } => Kind::TooLong,
             Overloaded => Kind::Overloaded,
             Failed(_) => Kind::Generation,
             Interrupted | Unread => Kind::Incomplete,
+        };
+        Self::new(kind, error)
+    }
+}
+
+impl From<UploadError> for ApiError {
+    fn from(error: UploadError) -> Self {
+        let kind = match error {
+            UploadError::TooLarge(_) => Kind::Http(StatusCode::PAYLOAD_TOO_LARGE),
+            UploadError::TooSlow(_) => Kind::Http(StatusCode::REQUEST_TIMEOUT),
+            UploadError::Evicted => Kind::Overloaded,
+            UploadError::Broken(_) => Kind::Http(StatusCode::BAD_REQUEST),
         };
         Self::new(kind, error)
     }

@@ -4,43 +4,51 @@ mod access;
 mod anthropic;
 mod blocks;
 mod body;
+mod cache_salt;
 mod content;
 mod error;
 mod format;
 mod headers;
+mod json_size;
+mod keys;
 mod openai;
 mod openapi;
 mod playground;
+mod request_log;
 mod server;
 mod sse;
 mod status;
 mod tgi;
 mod tools;
 mod turn;
+mod unread;
+mod workers;
 
 use std::sync::Arc;
 
-use axum::extract::{DefaultBodyLimit, Request, State};
+use axum::extract::{Request, State};
 use axum::http::{Method, StatusCode, Uri};
 use axum::response::Response;
 use axum::routing::{MethodRouter, get, post};
-use axum::{Router, middleware};
+use axum::{Extension, Router, middleware};
 
 pub use self::access::Access;
-use self::body::Body;
 use self::error::{ApiError, Dialect};
+pub use self::keys::Keys;
+use self::server::Call;
 pub use self::server::Server;
 pub use self::status::Info;
+pub use self::workers::Workers;
 use crate::traces;
 
 impl Server {
     pub fn into_routes(self, access: Access) -> Router {
-        let payload_limit = self.caps.payload_limit;
-        let guarded = Router::new()
+        let working = Router::new()
             .route("/", post_json(tgi::root))
             .route("/generate", post_json(tgi::generate))
             .route("/generate_stream", post_json(tgi::generate_stream))
             .route("/tokenize", post_json(tgi::tokenize))
+            .route("/chat_tokenize", post_json(tgi::chat_tokenize))
             .route("/invocations", post_json(tgi::invocations))
             .route("/vertex", post_json(tgi::vertex))
             .route("/v1/chat/completions", post_json(openai::chat::respond))
@@ -57,34 +65,32 @@ impl Server {
             .route("/ping", get(status::ready))
             .route("/info", get(status::info))
             .route("/metrics", get(status::metrics))
-            .route("/chat_tokenize", post_json(tgi::chat_tokenize))
             .route("/v1/models", get(openai::models::list))
             .route("/v1/models/{*name}", get(openai::models::retrieve))
             .route("/playground", get(playground::page))
             .merge(openapi::routes());
-        open.merge(access.guard(guarded))
+        let routes = open
+            .merge(working)
             .fallback(async |method, uri| no_route(StatusCode::NOT_FOUND, &method, &uri))
             .method_not_allowed_fallback(async |method, uri| no_route(StatusCode::METHOD_NOT_ALLOWED, &method, &uri))
-            .layer(DefaultBodyLimit::max(payload_limit))
-            .layer(middleware::from_fn_with_state(payload_limit, body::read_first))
-            .layer(middleware::from_fn(traces::span_for_request))
-            .layer(access.cors())
-            .with_state(Arc::new(self))
+            .layer(middleware::from_fn(traces::span_for_request));
+        let label_request = middleware::from_fn_with_state(Arc::default(), request_log::label_request);
+        access.guard(routes).layer(label_request).with_state(Arc::new(self))
     }
 }
 
-/// A route that takes a JSON object, and gives errors in the shape of its path's dialect.
+/// A route that needs the key and a slot, takes a JSON object, and gives errors in the shape of its path's dialect.
 fn post_json<Reply>(
-    respond: impl Fn(Arc<Server>, Body) -> Reply + Copy + Send + Sync + 'static,
+    respond: impl Fn(Arc<Server>, Call) -> Reply + Copy + Send + Sync + 'static,
 ) -> MethodRouter<Arc<Server>>
 where
     Reply: Future<Output = Result<Response, ApiError>> + Send,
 {
-    post(move |State(server): State<Arc<Server>>, request: Request| async move {
-        let dialect = Dialect::of(request.uri());
+    post(move |State(server): State<Arc<Server>>, Extension(label), Extension(client), head: Request| async move {
+        let dialect = Dialect::of(head.uri());
         let reply = async {
-            let body = Body::read(request, server.caps.payload_limit).await?;
-            respond(server, body).await
+            let call = server.accept(label, client, head).await?;
+            respond(server, call).await
         };
         reply.await.unwrap_or_else(|error| dialect.refuse(error))
     })

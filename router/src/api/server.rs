@@ -1,75 +1,113 @@
-//! What the routes share, and the way from a body to running generations.
+//! What the routes share, and the way from a request to running generations.
 
 use std::sync::Arc;
 
+use axum::Json;
+use axum::body::Bytes;
+use axum::extract::rejection::JsonRejection;
+use axum::extract::{FromRequest, Request};
+use axum::response::{IntoResponse, Response};
 use metrics::counter;
 use metrics_exporter_prometheus::PrometheusHandle;
-use tokio::sync::Semaphore;
+use serde::Serialize;
 
-use super::Info;
 use super::body::Body;
+use super::cache_salt::CacheScope;
 use super::error::ApiError;
+use super::unread::refuse_unread;
+use super::{Info, Keys, Workers};
 use crate::args::Caps;
 use crate::chat::Chat;
-use crate::generation::{Generation, Generator, Plan};
+use crate::generation::{self, Generation, Generator, Plan, RequestLabel, SamplingDefaults, Slot};
 use crate::health::Health;
-use crate::monitoring;
+use crate::http::Client;
+use crate::monitoring::{self, Failure};
 
 pub struct Server {
-    pub(super) generator: Generator,
-    pub(super) chat: Chat,
-    pub(super) caps: Caps,
-    pub(super) info: Info,
-    pub(super) metrics: PrometheusHandle,
-    pub(super) health: Arc<Health>,
-    workers: Arc<Semaphore>,
-    /// Large bodies leave a worker free if there are several, so that small ones never queue behind them.
-    large_workers: Arc<Semaphore>,
+    pub generator: Generator,
+    pub chat: Chat,
+    pub defaults: SamplingDefaults,
+    pub keys: Keys,
+    pub workers: Workers,
+    pub caps: Caps,
+    pub info: Info,
+    pub metrics: PrometheusHandle,
+    pub health: Arc<Health>,
+}
+
+/// A request that has been authenticated and admitted. Its body has been read, but not parsed.
+pub struct Call {
+    pub json: Bytes,
+    pub slot: Slot,
+    pub scope: CacheScope,
 }
 
 impl Server {
-    pub fn new(
-        generator: Generator,
-        chat: Chat,
-        caps: Caps,
-        info: Info,
-        metrics: PrometheusHandle,
-        health: Arc<Health>,
-    ) -> Self {
-        let workers = Arc::new(Semaphore::new(caps.validation_workers));
-        let large_workers = Arc::new(Semaphore::new((caps.validation_workers - 1).max(1)));
-        Self { generator, chat, caps, info, metrics, health, workers, large_workers }
+    /// Buffers the body only once the request has passed every check that can be made without it.
+    pub(super) async fn accept(&self, label: RequestLabel, client: Client, head: Request) -> Result<Call, ApiError> {
+        let scope = CacheScope::of(self.keys.authenticate(head.headers())?);
+        // A page can send other content types to any site, without its browser asking that site first.
+        if let Err(JsonRejection::MissingJsonContentType(wrong)) = Json::<()>::from_request(head, &()).await {
+            return Err(ApiError::http(wrong.status(), wrong.body_text()));
+        }
+        // The slot is taken only after the upload, or slow uploads could hold them all. `http` bounds those.
+        self.generator.check_room().inspect_err(count_overload)?;
+        let json = client.read_body().await?;
+        Ok(Call { json, slot: self.reserve(label)?, scope })
     }
 
-    /// Runs `job` where it cannot stall running streams.
+    pub(super) fn reserve(&self, label: RequestLabel) -> Result<Slot, ApiError> {
+        Ok(self.generator.reserve(label).inspect_err(count_overload)?)
+    }
+
+    /// Runs `job` on the parsed body, on a worker.
     pub(super) async fn work<T: Send + 'static>(
         self: &Arc<Self>,
-        body: Body,
+        call: &Call,
         job: impl FnOnce(&Self, &Body) -> Result<T, ApiError> + Send + 'static,
     ) -> Result<T, ApiError> {
-        let large_worker = if body.is_large { Some(self.large_workers.clone().acquire_owned().await) } else { None };
-        let worker = self.workers.clone().acquire_owned().await;
-        let server = self.clone();
-        tokio::task::spawn_blocking(move || {
-            // Held here, as the work goes on even if the client leaves.
-            let _permits = (large_worker, worker);
-            job(&server, &body)
-        })
-        .await?
+        let (server, json) = (self.clone(), call.json.clone());
+        self.workers.run(json.len(), move || job(&server, &Body::new(&json, server.caps.payload_limit)?)).await?
     }
 
-    /// Takes a slot for a request, and starts what `prepare` plans. `T` is for presenting the answer.
-    pub(super) async fn admit<T: Send + 'static>(
+    /// Answers a request that needs no model.
+    pub(super) async fn compute<T: Serialize + 'static>(
         self: &Arc<Self>,
-        body: Body,
+        call: Call,
+        job: fn(&Self, &Body) -> Result<T, ApiError>,
+    ) -> Result<Response, ApiError> {
+        let response = self.work(&call, move |server, body| Ok(Json(job(server, body)?).into_response())).await?;
+        let (label, total_time) = (&call.slot.label, call.slot.arrived.elapsed().as_secs_f64());
+        tracing::info!(request_id = &*label.id, route = &*label.route, total_time, "Success");
+        Ok(response)
+    }
+
+    /// Starts what `prepare` plans. `T` is for presenting the answer.
+    pub(super) async fn start<T: Send + 'static>(
+        self: &Arc<Self>,
+        call: Call,
         prepare: impl FnOnce(&Self, &Body) -> Result<(Plan, T), ApiError> + Send + 'static,
     ) -> Result<(Vec<Generation>, T), ApiError> {
         counter!(monitoring::REQUESTS).increment(1);
+        let scope = call.scope;
+        let prepare = move |server: &Self, body: &Body| {
+            let CacheScope(salt) = scope.salted_by(body)?;
+            let (plan, presenter) = prepare(server, body)?;
+            // TGI's own routes take nothing from generation_config.json.
+            let is_tgi = body.known_paths().iter().any(|path| path == "inputs");
+            refuse_unread(body, &if is_tgi { SamplingDefaults::default() } else { server.defaults })?;
+            Ok((plan.with_cache_salt(salt), presenter))
+        };
         let started = async {
-            let slot = self.generator.reserve()?;
-            let (plan, presenter) = self.work(body, prepare).await?;
-            Ok((self.generator.start(slot, plan).await?, presenter))
+            let (plan, presenter) = self.work(&call, prepare).await?;
+            drop(call.json);
+            Ok((self.generator.start(call.slot, plan).await?, presenter))
         };
         started.await.inspect_err(|error: &ApiError| error.kind.failure().count())
     }
+}
+
+fn count_overload(_: &generation::Error) {
+    counter!(monitoring::REQUESTS).increment(1);
+    Failure::Overloaded.count();
 }

@@ -6,7 +6,6 @@ use axum::response::sse::{Event, KeepAlive};
 use axum::response::{IntoResponse, Response, Sse};
 use futures_util::{Stream, StreamExt};
 use serde::Serialize;
-use serde_json::Value;
 
 use super::headers::Headers;
 
@@ -14,13 +13,26 @@ use super::headers::Headers;
 pub const DONE: &str = "[DONE]";
 
 pub fn event(data: &impl Serialize) -> Event {
-    // In one piece: `Event::json_data` would scan each of the serialiser's many small writes.
-    Event::default().data(serde_json::to_string(data).expect("wire types always serialise"))
+    with_data(Event::default(), data)
 }
 
-/// An event that is named by its data's `type`.
-pub fn named_event(data: &Value) -> Event {
-    Event::default().event(data["type"].as_str().unwrap_or_default()).data(data.to_string())
+pub fn named_event(name: &str, data: &impl Serialize) -> Event {
+    with_data(Event::default().event(name), data)
+}
+
+fn with_data(event: Event, data: &impl Serialize) -> Event {
+    // In one piece: `Event::json_data` would scan each of the serialiser's many small writes.
+    event.data(on_one_line(serde_json::to_string(data).expect("wire types always serialise")))
+}
+
+/// JSON allows these line breaks in a string, but httpx, and so Hugging Face's client, would end the event at them.
+fn on_one_line(mut json: String) -> String {
+    for (line_break, escape) in [('\u{85}', r"\u0085"), ('\u{2028}', r"\u2028"), ('\u{2029}', r"\u2029")] {
+        if json.contains(line_break) {
+            json = json.replace(line_break, escape);
+        }
+    }
+    json
 }
 
 pub fn respond(headers: Headers, events: impl Stream<Item = Event> + Send + 'static) -> Response {

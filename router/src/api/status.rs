@@ -81,13 +81,12 @@ impl Info {
         }
     }
 
-    /// Any name is accepted and echoed, but for `tgi`, the customary placeholder.
+    /// Any name is accepted, but the reply names the model that gave it.
     pub(super) fn name_in_reply(&self, asked: Option<String>) -> Result<String, ApiError> {
-        // It is repeated in every chunk.
-        if asked.as_ref().is_some_and(|name| name.len() > MAX_MODEL_BYTES) {
+        if asked.is_some_and(|name| name.len() > MAX_MODEL_BYTES) {
             return Err(ApiError::invalid("model", format_args!("must be at most {MAX_MODEL_BYTES} bytes long")));
         }
-        Ok(asked.filter(|name| name != "tgi").unwrap_or_else(|| self.served_model_name.clone()))
+        Ok(self.served_model_name.clone())
     }
 }
 

@@ -4,7 +4,11 @@ use super::Server;
 use super::error::ApiError;
 use super::headers::Headers;
 use crate::chat::{Conversation, Parser, Part};
-use crate::generation::{Options, Output, Plan};
+use crate::generation::{Error, Options, Output, Plan};
+use crate::limits::MAX_LISTED_TOKENS;
+
+/// A prompt with no more bytes for each token of the limit than prose has is cheap, compared to serving it.
+const USUAL_BYTES_PER_TOKEN: usize = 4;
 
 pub struct Turn {
     pub parser: Parser,
@@ -13,8 +17,26 @@ pub struct Turn {
 }
 
 impl Server {
+    /// Refuses a prompt that is far too long, without tokenising all of it.
+    pub(super) fn check_length(&self, text: &str) -> Result<(), ApiError> {
+        let cap = self.info.max_input_tokens;
+        if text.len() <= cap.saturating_mul(USUAL_BYTES_PER_TOKEN) { Ok(()) } else { self.check_count(text, cap) }
+    }
+
+    /// The same for a route that only tokenises. Clients use those to learn by how much a text is too long.
+    pub(super) fn check_listable(&self, text: &str) -> Result<(), ApiError> {
+        self.check_count(text, MAX_LISTED_TOKENS.max(self.info.max_input_tokens))
+    }
+
+    fn check_count(&self, text: &str, cap: usize) -> Result<(), ApiError> {
+        let least = self.generator.tokenizer().count_beyond(text, cap)?;
+        least.map_or(Ok(()), |least| Err(Error::InputFarTooLong { cap, least }.into()))
+    }
+
     pub(super) fn plan_turn(&self, conversation: Conversation, mut options: Options) -> Result<(Plan, Turn), ApiError> {
-        let (prompt, tokenizer) = (self.chat.prompt(conversation)?, self.generator.tokenizer());
+        let tokenizer = self.generator.tokenizer();
+        let prompt = self.chat.prompt(conversation, tokenizer)?;
+        self.check_length(&prompt.text)?;
         options.grammar = prompt.grammar(tokenizer)?;
         options.markers = prompt.markers(tokenizer);
         let ids = prompt.ids(tokenizer)?;

@@ -10,7 +10,7 @@ use crate::grammar::{Format, Schema};
 /// Templates read the switch for reasoning under one of these names.
 pub const THINKING_SWITCHES: [&str; 2] = ["thinking", "enable_thinking"];
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Conversation {
     /// Not empty.
     pub messages: Vec<Message>,
@@ -85,7 +85,7 @@ impl ToolCall {
     }
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Tools {
     /// Not empty.
     pub offered: Vec<Tool>,
@@ -103,7 +103,7 @@ pub enum ToolChoice {
     Named(String),
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Tool {
     pub name: String,
     /// OpenAI's `function` object, in the client's order, which the prompt keeps.

@@ -1,7 +1,9 @@
 //! How a model wants a conversation written.
 
-use std::ops::Range;
+use std::sync::Arc;
 
+use super::bounded::MAX_GROWTH;
+use super::control::{ControlTokens, Rendered};
 use super::conversation::{Conversation, Ending, Message};
 use super::deepseek::DeepSeek;
 use super::prompt::Prompt;
@@ -18,7 +20,10 @@ const END_MARK: &str = "BENTHIC_END_OF_MESSAGE ";
 /// A Jinja template, or code for a model that ships none.
 pub trait Encoding: Send + Sync {
     /// Writes every message whole, and opens an answer if the ending is `NewTurn`.
-    fn render(&self, conversation: &Conversation) -> Result<Rendered, TemplateError>;
+    fn render(&self, conversation: &Conversation) -> Result<String, TemplateError>;
+
+    /// Text in which every token that it writes by itself occurs.
+    fn markup(&self) -> String;
 
     fn tool_syntax(&self) -> &'static dyn ToolSyntax;
 
@@ -34,12 +39,6 @@ pub trait Encoding: Send + Sync {
     }
 }
 
-pub struct Rendered {
-    pub text: String,
-    /// The bytes, in order, in which a control token's name is only text.
-    pub literal: Vec<Range<usize>>,
-}
-
 #[derive(Debug, thiserror::Error)]
 pub enum TemplateError {
     #[error("this model has no chat template: use /v1/completions or /generate")]
@@ -52,33 +51,47 @@ pub enum TemplateError {
     UnwrittenField { index: usize, field: &'static str },
     #[error("`chat_template_kwargs.{name}` {rule}")]
     InvalidVariable { name: &'static str, rule: &'static str },
+    #[error("the chat template makes a prompt over {MAX_GROWTH} times as long as the request")]
+    OutOfProportion,
     #[error(transparent)]
     Render(#[from] minijinja::Error),
+}
+
+/// What becomes of a control token that a request spells out.
+#[derive(Clone, Copy, PartialEq)]
+pub enum SpelledTokens {
+    /// It stays text, so that no caller can forge a turn.
+    Text,
+    /// It is read as the token, as transformers does.
+    Control,
 }
 
 pub struct Chat {
     usual: Option<Box<dyn Encoding>>,
     /// Takes the usual one's place when tools are offered.
     for_tools: Option<Box<dyn Encoding>>,
+    /// Unset if a request may spell them out.
+    control: Option<Arc<ControlTokens>>,
 }
 
 impl Chat {
-    pub fn load(config: &ModelConfig, tokenizer: &Tokenizer) -> anyhow::Result<Self> {
+    pub fn load(config: &ModelConfig, tokenizer: &Tokenizer, spelled: SpelledTokens) -> anyhow::Result<Self> {
         let compile = |source: &TemplateSource| -> anyhow::Result<Box<dyn Encoding>> {
             Ok(Box::new(ChatTemplate::compile(source, &config.special_tokens, tokenizer)?))
         };
         let built_in = || Some(Box::new(DeepSeek::of(config)?) as Box<dyn Encoding>);
-        Ok(Self {
-            usual: config.chat_template.as_ref().map(compile).transpose()?.or_else(built_in),
-            for_tools: config.tool_template.as_ref().map(compile).transpose()?,
-        })
+        let usual = config.chat_template.as_ref().map(compile).transpose()?.or_else(built_in);
+        let for_tools = config.tool_template.as_ref().map(compile).transpose()?;
+        let encodings = usual.iter().chain(&for_tools).map(Box::as_ref);
+        let control = (spelled == SpelledTokens::Text).then(|| ControlTokens::find(tokenizer, encodings).into());
+        Ok(Self { usual, for_tools, control })
     }
 
     pub fn has_encoding(&self) -> bool {
         self.usual.is_some()
     }
 
-    pub fn prompt(&self, mut conversation: Conversation) -> Result<Prompt, TemplateError> {
+    pub fn prompt(&self, mut conversation: Conversation, tokenizer: &Tokenizer) -> Result<Prompt, TemplateError> {
         let for_tools = self.for_tools.as_ref().filter(|_| conversation.tools.is_some());
         let encoding = for_tools.or(self.usual.as_ref()).ok_or(TemplateError::Missing)?;
         let is_continued = conversation.ending == Ending::Continue;
@@ -93,7 +106,10 @@ impl Chat {
             open.push_str(END_MARK);
             written
         });
-        let Rendered { mut text, literal } = encoding.render(&conversation)?;
+        let Rendered { mut text, quoted } = match &self.control {
+            Some(control) => control.render(encoding.as_ref(), &conversation, tokenizer)?,
+            None => Rendered { text: encoding.render(&conversation)?, quoted: Vec::new() },
+        };
         if is_continued {
             cut_at_end_mark(&mut text)?;
         }
@@ -113,7 +129,8 @@ impl Chat {
         }
         Ok(Prompt {
             text,
-            literal,
+            quoted,
+            control: self.control.clone(),
             reasoning,
             may_reason: encoding.may_reason() && !is_off,
             reasoning_budget: conversation.reasoning_budget,

@@ -2,6 +2,8 @@
 //!
 //! Nothing here knows a dialect. A model family brings an `Encoding` and a `ToolSyntax`.
 
+mod bounded;
+mod control;
 mod conversation;
 mod deepseek;
 mod encoding;
@@ -13,5 +15,5 @@ mod tojson;
 mod tools;
 
 pub use conversation::{Conversation, Ending, Message, Tool, ToolCall, ToolChoice, Tools};
-pub use encoding::{Chat, TemplateError};
+pub use encoding::{Chat, SpelledTokens, TemplateError};
 pub use parser::{Kind, Parser, Part};

@@ -1,14 +1,15 @@
 //! A conversation once it is written, and what that says about the answer to come.
 
 use std::num::NonZeroU32;
-use std::ops::Range;
+use std::sync::Arc;
 
+use super::control::ControlTokens;
 use super::conversation::{ToolChoice, Tools};
 use super::parser::Parser;
 use super::reasoning::{self, Reasoning};
 use super::tools::{Signature, ToolSyntax};
 use crate::generation::Error;
-use crate::grammar::{Format, Grammar, Lark};
+use crate::grammar::{Format, Grammar, Lark, MAX_DEFINED_BYTES};
 use crate::text::{EncodeError, Span, Tokenizer};
 
 /// Between the parts of an answer. Bounded, as all white space in a grammar must be.
@@ -18,7 +19,9 @@ const BUDGET: &str = "thinking.budget_tokens";
 
 pub struct Prompt {
     pub text: String,
-    pub(super) literal: Vec<Range<usize>>,
+    /// As in `Rendered`.
+    pub(super) quoted: Vec<usize>,
+    pub(super) control: Option<Arc<ControlTokens>>,
     pub(super) reasoning: Reasoning,
     /// Whether a grammar should leave room for reasoning that the prompt has not opened.
     pub(super) may_reason: bool,
@@ -30,24 +33,18 @@ pub struct Prompt {
 
 impl Prompt {
     pub fn ids(&self, tokenizer: &Tokenizer) -> Result<Vec<u32>, EncodeError> {
-        // Offsets take time.
-        if self.literal.is_empty() {
-            return tokenizer.encode(&self.text);
+        match self.spans_if_spelled(tokenizer)? {
+            Some(spans) => Ok(spans.into_iter().map(|(id, _)| id).collect()),
+            None => tokenizer.encode(&self.text),
         }
-        Ok(self.spans(tokenizer)?.into_iter().map(|(id, _)| id).collect())
     }
 
     pub fn spans(&self, tokenizer: &Tokenizer) -> Result<Vec<Span>, EncodeError> {
-        let mut spans = Vec::new();
-        for (id, bytes) in tokenizer.spans(&self.text, false)? {
-            let nearest = self.literal.get(self.literal.partition_point(|literal| literal.end <= bytes.start));
-            if nearest.is_some_and(|literal| literal.start < bytes.end) && tokenizer.is_added(id) {
-                spans.extend(tokenizer.spell_out(&self.text, bytes)?);
-            } else {
-                spans.push((id, bytes));
-            }
-        }
-        Ok(spans)
+        self.spans_if_spelled(tokenizer)?.map_or_else(|| tokenizer.spans(&self.text, false), Ok)
+    }
+
+    fn spans_if_spelled(&self, tokenizer: &Tokenizer) -> Result<Option<Vec<Span>>, EncodeError> {
+        self.control.as_ref().map_or(Ok(None), |control| control.spans(&self.text, &self.quoted, tokenizer))
     }
 
     pub fn parser(&self) -> Parser {
@@ -59,7 +56,7 @@ impl Prompt {
     pub fn markers(&self, tokenizer: &Tokenizer) -> Vec<u32> {
         let mut markup = [reasoning::OPEN, reasoning::CLOSE].concat();
         if self.tools.is_some() {
-            markup += &self.syntax.write(&[("", r#"{"": ""}"#); 2]);
+            markup += &self.syntax.sample();
         }
         tokenizer.markers_in(&markup)
     }
@@ -78,6 +75,11 @@ impl Prompt {
             None if budget.is_some() => (BUDGET, lark.tokens_not_opened_by(reasoning::OPEN), Lark::ANY_TOKENS.into()),
             None => return Ok(None),
         };
+        if lark.is_too_repetitive() {
+            let rule =
+                format!("may have up to {MAX_DEFINED_BYTES} bytes of schemas, with each use of a `$ref` written out");
+            return Err(Error::invalid(parameter, rule));
+        }
         if !reasons {
             return Ok(Some(Grammar { parameter, lark: lark.finish(&alone) }));
         }

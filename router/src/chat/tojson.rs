@@ -1,8 +1,12 @@
 //! Python's `json.dumps`, byte for byte, which is also the `tojson` filter of transformers.
 
+use std::io::{self, Write};
+
 use minijinja::value::Kwargs;
 use minijinja::{Error, ErrorKind, Value};
 use serde_json::Value as Json;
+
+use super::bounded::{BoundedText, MAX_GROWTH};
 
 pub fn tojson(value: &Value, options: Kwargs) -> Result<String, Error> {
     let flag = |name| options.get(name).map(|flag: Option<bool>| flag.unwrap_or(false));
@@ -21,12 +25,19 @@ pub fn tojson(value: &Value, options: Kwargs) -> Result<String, Error> {
         json.sort_all_objects();
     }
     options.assert_all_used()?;
-    Ok(style.value(&json, 0))
+    let mut text = BoundedText::for_input(json.to_string().len());
+    let written = style.write(&mut text, &json, 0).ok().and_then(|()| text.finish());
+    written.ok_or_else(|| {
+        invalid(format!("the JSON is nested so deeply that indenting makes it {MAX_GROWTH} times as long"))
+    })
 }
 
 /// With Python's default separators, and text left as it is.
 pub fn dumps(json: &Json) -> String {
-    Style { indent: None, comma: ", ".into(), colon: ": ".into(), ensure_ascii: false }.value(json, 0)
+    let (style, mut text) =
+        (Style { indent: None, comma: ", ".into(), colon: ": ".into(), ensure_ascii: false }, vec![]);
+    style.write(&mut text, json, 0).expect("a vector takes any amount");
+    String::from_utf8(text).expect("only whole strings are written")
 }
 
 fn invalid(reason: impl ToString) -> Error {
@@ -41,27 +52,37 @@ struct Style {
 }
 
 impl Style {
-    fn value(&self, json: &Json, depth: usize) -> String {
+    fn write(&self, out: &mut impl Write, json: &Json, depth: usize) -> io::Result<()> {
         match json {
-            Json::String(text) => self.string(text),
-            Json::Number(number) if number.is_f64() => float(number.as_f64().unwrap_or_default()),
+            Json::String(text) => write!(out, "{}", self.string(text)),
+            Json::Number(number) if number.is_f64() => write!(out, "{}", float(number.as_f64().unwrap_or_default())),
             Json::Array(items) if !items.is_empty() => {
-                let items = items.iter().map(|item| self.value(item, depth + 1));
-                format!("[{}]", self.lay_out(items.collect(), depth))
+                self.write_items(out, ["[", "]"], items.iter().map(|item| (None, item)), depth)
             }
             Json::Object(fields) if !fields.is_empty() => {
-                let fields =
-                    fields.iter().map(|(key, item)| self.string(key) + &self.colon + &self.value(item, depth + 1));
-                format!("{{{}}}", self.lay_out(fields.collect(), depth))
+                self.write_items(out, ["{", "}"], fields.iter().map(|(key, item)| (Some(key), item)), depth)
             }
-            plain => plain.to_string(),
+            plain => write!(out, "{plain}"),
         }
     }
 
-    fn lay_out(&self, items: Vec<String>, depth: usize) -> String {
-        let line = |depth| self.indent.as_ref().map(|indent| format!("\n{}", indent.repeat(depth)));
-        let (inner, outer) = (line(depth + 1).unwrap_or_default(), line(depth).unwrap_or_default());
-        format!("{inner}{}{outer}", items.join(&format!("{}{inner}", self.comma)))
+    fn write_items<'a>(
+        &self,
+        out: &mut impl Write,
+        [open, close]: [&str; 2],
+        items: impl Iterator<Item = (Option<&'a String>, &'a Json)>,
+        depth: usize,
+    ) -> io::Result<()> {
+        let line = |depth| self.indent.as_ref().map(|indent| format!("\n{}", indent.repeat(depth))).unwrap_or_default();
+        let inner = line(depth + 1);
+        for (index, (key, item)) in items.enumerate() {
+            write!(out, "{}{inner}", if index == 0 { open } else { &self.comma })?;
+            if let Some(key) = key {
+                write!(out, "{}{}", self.string(key), self.colon)?;
+            }
+            self.write(out, item, depth + 1)?;
+        }
+        write!(out, "{}{close}", line(depth))
     }
 
     fn string(&self, text: &str) -> String {

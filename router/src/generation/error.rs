@@ -9,6 +9,8 @@ pub enum Error {
     Invalid { parameter: &'static str, rule: String },
     #[error("`inputs` must have less than {cap} tokens. Given: {given}")]
     InputTooLong { cap: usize, given: usize },
+    #[error("`inputs` must have less than {cap} tokens. Given: {least} or more")]
+    InputFarTooLong { cap: usize, least: usize },
     #[error(
         "`inputs` tokens + `max_new_tokens` must be <= {cap}. \
          Given: {given} `inputs` tokens and {new} `max_new_tokens`"

@@ -1,5 +1,6 @@
 //! The one path from a prompt to a stream of tokens and text, which every route shares.
 
+mod defaults;
 mod error;
 mod options;
 mod output;
@@ -13,6 +14,7 @@ use std::time::Instant;
 use opentelemetry::Context;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+pub use self::defaults::SamplingDefaults;
 pub use self::error::Error;
 pub use self::options::{Options, SamplingOptions};
 pub use self::output::{FinishReason, GeneratedToken, Output, Summary, sort_likeliest_first};
@@ -24,10 +26,18 @@ use crate::shards::{Compiler, Queue};
 use crate::text::Tokenizer;
 use crate::traces::{self, Service};
 
+/// What the log calls a request.
+#[derive(Clone)]
+pub struct RequestLabel {
+    pub id: Arc<str>,
+    pub route: Arc<str>,
+}
+
 /// A request's place among the concurrent ones, held until its last generation ends.
 pub struct Slot {
     permit: OwnedSemaphorePermit,
-    arrived: Instant,
+    pub label: RequestLabel,
+    pub arrived: Instant,
     /// The request's span, which this keeps open.
     trace: Context,
 }
@@ -72,8 +82,13 @@ impl Generator {
         }
     }
 
-    pub fn reserve(&self) -> Result<Slot, Error> {
-        Ok(Slot { permit: self.take_slots(1)?, arrived: Instant::now(), trace: Context::current() })
+    /// Whether `reserve` would succeed now.
+    pub fn check_room(&self) -> Result<(), Error> {
+        self.take_slots(1).map(drop)
+    }
+
+    pub fn reserve(&self, label: RequestLabel) -> Result<Slot, Error> {
+        Ok(Slot { permit: self.take_slots(1)?, label, arrived: Instant::now(), trace: Context::current() })
     }
 
     fn take_slots(&self, count: u32) -> Result<OwnedSemaphorePermit, Error> {
@@ -82,7 +97,7 @@ impl Generator {
 
     /// Queues all of a plan's generations, or none if the shards refuse its grammar.
     pub async fn start(&self, mut slot: Slot, plan: Plan) -> Result<Vec<Generation>, Error> {
-        let Plan { requests, options } = plan;
+        let Plan { request, options } = plan;
         if options.slot_for_each_choice {
             slot.permit.merge(self.take_slots(options.choices as u32 - 1)?);
         }
@@ -92,12 +107,12 @@ impl Generator {
                 // A frozen shard would never say.
                 () = self.queue.no_longer_served() => return Err(Error::Interrupted),
             };
-            if let Some(reason) = verdict.map_err(|error| Error::Failed(error.to_string()))? {
+            let verdict = verdict.map_err(|error| Error::Failed(error.to_string()));
+            if let Some(reason) = verdict.inspect_err(|error| record::log_error(error, &slot.label))? {
                 return Err(Error::invalid(grammar.parameter, format!("cannot be enforced: {reason}")));
             }
         }
         traces::add(Service::Router, &slot.trace, "validation", [slot.arrived, Instant::now()], []);
-        let slot = Arc::new(slot);
-        Ok(requests.into_iter().map(|request| Generation::start(self, slot.clone(), request, &options)).collect())
+        Ok(Generation::start_all(self, slot, request, &options))
     }
 }

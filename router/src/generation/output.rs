@@ -53,6 +53,16 @@ pub enum FinishReason {
     Stop(Option<usize>),
 }
 
+impl FinishReason {
+    /// In OpenAI's words.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Length => "length",
+            Self::EndOfSequence | Self::Stop(_) => "stop",
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct Summary {
     pub reason: FinishReason,

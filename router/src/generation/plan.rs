@@ -2,9 +2,9 @@
 
 use super::options::check_ids;
 use super::{Error, Generator, Options};
-use crate::limits::TokenLimits;
+use crate::limits::{MAX_PROMPT_SCORES, TokenLimits};
 use crate::protocol::Sampling;
-use crate::scheduler::Request;
+use crate::scheduler::{Prompt, Request};
 
 /// TGI lets an oversized `max_new_tokens` pass while this many still fit, and callers rely on it.
 const CLAMPABLE_NEW_TOKENS: usize = 1024;
@@ -13,9 +13,16 @@ const CLAMPABLE_NEW_TOKENS: usize = 1024;
 const SEED_STRIDE: u64 = 0x9E37_79B9_7F4A_7C15;
 
 pub struct Plan {
-    /// `options.choices` for each prompt, in order.
-    pub(super) requests: Vec<Request>,
+    pub(super) request: Request,
     pub(super) options: Options,
+}
+
+impl Plan {
+    /// The request then shares cached prefixes only with requests that have the same salt. The default is all zeros.
+    pub fn with_cache_salt(mut self, salt: [u8; 32]) -> Self {
+        self.request.cache_salt = salt;
+        self
+    }
 }
 
 impl Generator {
@@ -23,7 +30,6 @@ impl Generator {
         options.check(self.vocab_size, &self.caps)?;
         let stop_token_ids = self.stop_token_ids(&options);
         let mut sampling = Sampling {
-            grammar: options.grammar.as_ref().map(|grammar| grammar.lark.clone()).unwrap_or_default(),
             min_tokens: options.min_tokens,
             end_token_ids: match (options.min_tokens, &options.grammar) {
                 (0, None) => Vec::new(),
@@ -35,32 +41,28 @@ impl Generator {
         };
         // The tokenizer may have special tokens that the model lacks, and a shard cannot mask those.
         sampling.end_token_ids.retain(|&id| id < self.vocab_size);
-        let mut requests = Vec::new();
-        for prompt in prompts {
-            if prompt.is_empty() {
-                return Err(Error::invalid("prompt", "has no tokens"));
-            }
-            check_ids("prompt", prompt, self.vocab_size)?;
-            let max_new_tokens = fit_new_tokens(self.limits, prompt.len(), options.max_new_tokens)?;
-            if options.min_tokens as usize > max_new_tokens {
-                let rule = format!("must be <= {max_new_tokens}, the most that the answer may have");
-                return Err(Error::invalid("min_tokens", rule));
-            }
-            for choice in 0..options.choices as u64 {
-                let seed = options.sampling.seed.unwrap_or_else(|| fastrand::u64(..));
-                requests.push(Request {
-                    prompt: prompt.clone(),
-                    max_new_tokens,
-                    stop_token_ids: stop_token_ids.clone(),
-                    score_prompt: options.score_prompt,
-                    sampling: Sampling {
-                        seed: seed.wrapping_add(choice.wrapping_mul(SEED_STRIDE)),
-                        ..sampling.clone()
-                    },
-                });
-            }
+        let prompts: Vec<_> = prompts.iter().map(|tokens| self.prompt(tokens, &options)).collect::<Result<_, _>>()?;
+        check_scores(&prompts, &options)?;
+        let (score_prompt, grammar) = (options.score_prompt, options.grammar.as_ref().map(|given| given.lark.clone()));
+        let request = Request { prompts, stop_token_ids, score_prompt, sampling, grammar, cache_salt: [0; 32] };
+        Ok(Plan { request, options })
+    }
+
+    fn prompt(&self, tokens: &[u32], options: &Options) -> Result<Prompt, Error> {
+        if tokens.is_empty() {
+            return Err(Error::invalid("prompt", "has no tokens"));
         }
-        Ok(Plan { requests, options })
+        check_ids("prompt", tokens, self.vocab_size)?;
+        let max_new_tokens = fit_new_tokens(self.limits, tokens.len(), options.max_new_tokens)?;
+        if options.min_tokens as usize > max_new_tokens {
+            let rule = format!("must be <= {max_new_tokens}, the most that the answer may have");
+            return Err(Error::invalid("min_tokens", rule));
+        }
+        let seed = |choice: u64| {
+            let seed = options.sampling.seed.unwrap_or_else(|| fastrand::u64(..));
+            seed.wrapping_add(choice.wrapping_mul(SEED_STRIDE))
+        };
+        Ok(Prompt { tokens: tokens.to_vec(), max_new_tokens, seeds: (0..options.choices as u64).map(seed).collect() })
     }
 
     fn stop_token_ids(&self, options: &Options) -> Vec<u32> {
@@ -70,6 +72,20 @@ impl Generator {
             options.stop.iter().filter_map(|stop| self.tokenizer.special_id(stop)).filter(|_| !options.keep_special);
         eos.iter().chain(&options.stop_token_ids).copied().chain(special).collect()
     }
+}
+
+/// A scored prompt is written out for each choice, which takes the router's memory and none of the model's time.
+fn check_scores(prompts: &[Prompt], options: &Options) -> Result<(), Error> {
+    let tokens: usize = prompts.iter().map(|prompt| prompt.tokens.len()).sum();
+    let scores = tokens * options.choices * (options.sampling.top_logprobs as usize + 1);
+    if options.score_prompt && scores > MAX_PROMPT_SCORES {
+        let rule = format!(
+            "may get up to {MAX_PROMPT_SCORES} log-probabilities: its tokens × the choices × (the alternatives + 1). \
+             Given: {scores}"
+        );
+        return Err(Error::invalid("prompt", rule));
+    }
+    Ok(())
 }
 
 /// How many tokens may be generated after a prompt.

@@ -6,7 +6,7 @@ use metrics::{counter, histogram};
 use opentelemetry::trace::{Status, TraceContextExt};
 use opentelemetry::{Context, KeyValue};
 
-use super::{Error, Summary};
+use super::{Error, RequestLabel, Summary};
 use crate::monitoring::{self, Failure};
 use crate::traces::{self, Service};
 
@@ -32,7 +32,7 @@ pub fn token(summary: &Summary, previous: Option<Instant>) -> Instant {
     now
 }
 
-pub fn finished(summary: &Summary, trace: &Context) {
+pub fn finished(summary: &Summary, label: &RequestLabel, trace: &Context) {
     trace.span().set_attributes([
         KeyValue::new("gen_ai.usage.input_tokens", summary.prompt_tokens as i64),
         KeyValue::new("gen_ai.usage.cache_read.input_tokens", summary.cached_tokens as i64),
@@ -51,22 +51,45 @@ pub fn finished(summary: &Summary, trace: &Context) {
     histogram!(monitoring::TIME_PER_TOKEN).record(time_per_token);
     histogram!(monitoring::GENERATED_TOKENS).record(summary.generated_tokens as f64);
     tracing::info!(
+        request_id = &*label.id,
+        route = &*label.route,
+        finish_reason = summary.reason.name(),
         prompt_tokens = summary.prompt_tokens,
         cached_tokens = summary.cached_tokens,
         generated_tokens = summary.generated_tokens,
         accepted_drafts = summary.accepted_drafts,
-        ?total_time,
-        ?validation_time,
-        ?queue_time,
-        ?inference_time,
-        ?time_per_token,
+        total_time = total_time.as_secs_f64(),
+        validation_time = validation_time.as_secs_f64(),
+        queue_time = queue_time.as_secs_f64(),
+        inference_time = inference_time.as_secs_f64(),
+        time_per_token = time_per_token.as_secs_f64(),
         "Success"
     );
 }
 
-pub fn failed(error: &Error, trace: &Context) {
+/// The client has left, or another choice of its request has failed.
+pub fn cancelled(summary: &Summary, label: &RequestLabel) {
+    Failure::Dropped.count();
+    tracing::info!(
+        request_id = &*label.id,
+        route = &*label.route,
+        finish_reason = "cancelled",
+        prompt_tokens = summary.prompt_tokens,
+        generated_tokens = summary.generated_tokens,
+        total_time = summary.arrived.elapsed().as_secs_f64(),
+        "Cancelled"
+    );
+}
+
+pub fn log_error(error: &Error, label: &RequestLabel) {
+    // A field is escaped, and a grammar's error may quote the request.
+    let error = error.to_string();
+    tracing::error!(request_id = &*label.id, route = &*label.route, finish_reason = "error", error, "Failed");
+}
+
+pub fn failed(error: &Error, label: &RequestLabel, trace: &Context) {
     trace.span().set_status(Status::error(error.to_string()));
-    tracing::error!("{error}");
+    log_error(error, label);
     let cause = match error {
         Error::Failed(_) => Failure::Generation,
         Error::Unread => Failure::Dropped,

@@ -1,5 +1,6 @@
 //! Turns the scheduler's events for one sequence into text.
 
+use std::iter::zip;
 use std::mem;
 use std::ops::ControlFlow;
 use std::sync::Arc;
@@ -10,9 +11,8 @@ use opentelemetry::Context;
 use tokio::sync::mpsc::Receiver;
 
 use super::{Error, FinishReason, GeneratedToken, Generator, Options, Output, Slot, Summary, record};
-use crate::monitoring::Failure;
 use crate::protocol::Token;
-use crate::scheduler::{End, Event, Request};
+use crate::scheduler::{End, Event, Prompt, Request};
 use crate::shards::Queue;
 use crate::text::{Detokenizer, StopStrings, Vocabulary};
 use crate::traces;
@@ -34,53 +34,60 @@ pub struct Generation {
     has_ended: bool,
     /// Its span ends when this is dropped.
     trace: Context,
-    _slot: Arc<Slot>,
+    slot: Arc<Slot>,
 }
 
 impl Drop for Generation {
     fn drop(&mut self) {
         if !self.has_ended {
-            Failure::Dropped.count();
+            record::cancelled(&self.summary, &self.slot.label);
         }
     }
 }
 
 impl Generation {
-    pub(super) fn start(generator: &Generator, slot: Arc<Slot>, request: Request, options: &Options) -> Self {
-        let vocabulary = generator.tokenizer.vocabulary().clone();
-        let trace = traces::begin(&slot.trace, "generation");
-        let now = Instant::now();
-        let generation = Self {
-            detokenizer: Detokenizer::new(vocabulary.clone(), &request.prompt, options.keep_special)
-                .keeping(&options.markers),
-            vocabulary,
+    /// Queues a request, and returns a generation for each of its choices.
+    pub(super) fn start_all(generator: &Generator, slot: Slot, request: Request, options: &Options) -> Vec<Self> {
+        let (slot, now) = (Arc::new(slot), Instant::now());
+        let vocabulary = generator.tokenizer.vocabulary();
+        let begin = |(prompt, seed): (&Prompt, u64)| {
+            let detokenizer = Detokenizer::new(vocabulary.clone(), &prompt.tokens, options.keep_special);
+            let summary = Summary {
+                reason: FinishReason::Length,
+                prompt_tokens: prompt.tokens.len(),
+                cached_tokens: 0,
+                generated_tokens: 0,
+                accepted_drafts: 0,
+                max_new_tokens: prompt.max_new_tokens,
+                seed: (request.sampling.temperature > 0.0).then_some(seed),
+                arrived: slot.arrived,
+                queued: now,
+                started: now,
+                finished: now,
+            };
+            record::queued(&summary);
+            (detokenizer.keeping(&options.markers), summary)
+        };
+        let choices: Vec<_> = request.choices().map(begin).collect();
+        let traces: Vec<_> = choices.iter().map(|_| traces::begin(&slot.trace, "generation")).collect();
+        let receivers = generator.queue.submit(request, &traces);
+        let generation = |((detokenizer, summary), (events, trace))| Self {
+            events,
+            queue: generator.queue.clone(),
+            vocabulary: vocabulary.clone(),
+            detokenizer,
             stop_strings: StopStrings::new(options.stop.clone(), options.keep_stop),
             keep_stop: options.keep_stop,
             min_tokens: options.min_tokens as usize,
             eos_ids: generator.tokenizer.eos_ids().to_vec(),
             decoded_characters: 0,
-            summary: Summary {
-                reason: FinishReason::Length,
-                prompt_tokens: request.prompt.len(),
-                cached_tokens: 0,
-                generated_tokens: 0,
-                accepted_drafts: 0,
-                max_new_tokens: request.max_new_tokens,
-                seed: (request.sampling.temperature > 0.0).then_some(request.sampling.seed),
-                arrived: slot.arrived,
-                queued: now,
-                started: now,
-                finished: now,
-            },
+            summary,
             last_token: None,
             has_ended: false,
-            _slot: slot,
-            queue: generator.queue.clone(),
-            events: generator.queue.submit(request, &trace),
             trace,
+            slot: slot.clone(),
         };
-        record::queued(&generation.summary);
-        generation
+        zip(choices, zip(receivers, traces)).map(generation).collect()
     }
 
     /// One output for each token, or a single one if no token was asked for. The stream ends after
@@ -90,7 +97,8 @@ impl Generation {
             let Some(mut generation) = generation else {
                 return Ok(None);
             };
-            let output = generation.next().await.inspect_err(|error| record::failed(error, &generation.trace));
+            let output = generation.next().await;
+            let output = output.inspect_err(|error| record::failed(error, &generation.slot.label, &generation.trace));
             generation.has_ended = !matches!(output, Ok(Output { summary: None, .. }));
             // Dropped before the last output is sent, so that the client's next request finds room.
             Ok(Some((output?, (!generation.has_ended).then_some(generation))))
@@ -163,7 +171,7 @@ impl Generation {
 
     fn finish(&self, reason: FinishReason) -> Summary {
         let summary = Summary { reason, finished: Instant::now(), ..self.summary };
-        record::finished(&summary, &self.trace);
+        record::finished(&summary, &self.slot.label, &self.trace);
         summary
     }
 }

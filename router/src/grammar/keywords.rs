@@ -16,7 +16,7 @@ const LARGEST_BOUND: i64 = 9_200_000_000_000_000_000;
 
 /// Whatever fits the result fits the original, unless a pattern is dropped, which `is_strict` forbids.
 pub fn respell(node: &mut Schema, is_strict: bool) {
-    node.retain(|keyword, _| !ANNOTATIONS.contains(&keyword.as_str()));
+    drop_annotations(node);
     require_tag(node);
     respell_format(node);
     narrow_bounds(node);
@@ -27,6 +27,10 @@ pub fn respell(node: &mut Schema, is_strict: bool) {
     if !is_strict && looks_around(node.get("pattern")) {
         node.shift_remove("pattern");
     }
+}
+
+pub fn drop_annotations(node: &mut Schema) {
+    node.retain(|keyword, _| !ANNOTATIONS.contains(&keyword.as_str()));
 }
 
 pub fn is_idle(keyword: &str, value: &Value) -> bool {

@@ -12,11 +12,15 @@ use crate::text::Tokenizer;
 
 const ANY_TEXT: &str = "/(?s:.*)/";
 
+/// Definitions that repeat add nothing to a grammar's length, but each takes time to make.
+pub const MAX_DEFINED_BYTES: usize = 20 * MAX_GRAMMAR_BYTES;
+
 pub struct Lark<'a> {
     tokenizer: &'a Tokenizer,
     rules: String,
     /// By definition, so that each is written once.
     names: HashMap<String, String>,
+    defined_bytes: usize,
 }
 
 impl<'a> Lark<'a> {
@@ -24,7 +28,7 @@ impl<'a> Lark<'a> {
     pub const ANY_TOKENS: &'static str = "<[*]>*";
 
     pub fn new(tokenizer: &'a Tokenizer) -> Self {
-        Self { tokenizer, rules: String::new(), names: HashMap::new() }
+        Self { tokenizer, rules: String::new(), names: HashMap::new(), defined_bytes: 0 }
     }
 
     pub fn finish(self, start: &str) -> String {
@@ -33,7 +37,11 @@ impl<'a> Lark<'a> {
 
     /// Whether it will be refused, whatever is added.
     pub fn is_too_long(&self) -> bool {
-        self.rules.len() > MAX_GRAMMAR_BYTES
+        self.rules.len() > MAX_GRAMMAR_BYTES || self.is_too_repetitive()
+    }
+
+    pub fn is_too_repetitive(&self) -> bool {
+        self.defined_bytes > MAX_DEFINED_BYTES
     }
 
     /// Names an expression, so that it can be used twice or be repeated.
@@ -43,6 +51,7 @@ impl<'a> Lark<'a> {
 
     /// A name in capitals makes a terminal, which is matched as one regex.
     fn define(&mut self, stem: &str, options: &str, body: &str) -> String {
+        self.defined_bytes += body.len();
         let number = self.names.len() + 1;
         let name = self.names.entry(format!("{stem}{options}: {body}")).or_insert_with(|| {
             let _ = writeln!(self.rules, "{stem}_{number}{options}: {body}");

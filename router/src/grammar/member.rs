@@ -50,8 +50,9 @@ impl<'a> Member<'a> {
     pub fn schema(&self) -> Schema {
         let (mut numbers, mut targets) = (HashMap::new(), Vec::new());
         let mut relocate = |original: &Schema, targets: &mut Vec<&'a Schema>| {
-            let mut copy = original.clone();
-            copy.retain(|keyword, _| !matches!(keyword.as_str(), "$defs" | "definitions" | "$id"));
+            let own =
+                original.iter().filter(|(keyword, _)| !matches!(keyword.as_str(), "$defs" | "definitions" | "$id"));
+            let mut copy: Schema = own.map(|(keyword, value)| (keyword.clone(), value.clone())).collect();
             schema::visit(&mut copy, &mut |node| {
                 if let Some(target) = self.target(node) {
                     let number = *numbers.entry(ptr::from_ref(target)).or_insert_with(|| {

@@ -7,8 +7,9 @@ mod schema;
 
 use serde_json::{Map, Value};
 
-pub use self::lark::Lark;
+pub use self::lark::{Lark, MAX_DEFINED_BYTES};
 pub use self::member::{Member, Strings};
+pub use self::schema::without_annotations;
 use crate::text::Tokenizer;
 
 pub type Schema = Map<String, Value>;
@@ -21,13 +22,13 @@ pub struct Grammar {
 }
 
 /// A form that a client wants the answer's text to have.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Format {
     pub parameter: &'static str,
     pub pattern: Pattern,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub enum Pattern {
     Json(Schema),
     Regex(String),

@@ -34,6 +34,12 @@ pub fn prepare(schema: &Schema, is_strict: bool) -> Value {
     schema.into()
 }
 
+pub fn without_annotations(schema: &Schema) -> Schema {
+    let mut schema = schema.clone();
+    visit(&mut schema, &mut keywords::drop_annotations);
+    schema
+}
+
 fn assume_object(node: &mut Schema) {
     if node.contains_key("properties") {
         node.entry("type").or_insert(json!("object"));

@@ -7,16 +7,21 @@ use sha2::{Digest, Sha256};
 
 pub type BlockId = u32;
 
-/// Names the contents of a full block: its tokens and every token before them.
+/// Names the contents of a full block: its tokens, every token before them, and the request's salt.
 ///
 /// The hash is cryptographic, so nobody can craft a prompt that is given another's cache.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct PrefixHash([u8; 32]);
 
 impl PrefixHash {
-    pub fn new(parent: Option<&Self>, tokens: &[u32]) -> Self {
+    /// The parent of a first block. The salt is hashed, so that no salt can stand for the hash of a prefix.
+    pub fn root(salt: &[u8]) -> Self {
+        Self(Sha256::digest(salt).into())
+    }
+
+    pub fn followed_by(self, tokens: &[u32]) -> Self {
         let mut hasher = Sha256::new();
-        hasher.update(parent.map_or([0; 32], |parent| parent.0));
+        hasher.update(self.0);
         for token in tokens {
             hasher.update(token.to_le_bytes());
         }
@@ -54,7 +59,6 @@ pub struct Usage {
 /// Every block is in exactly one state: untouched, free, evictable or held.
 pub struct BlockPool {
     capacity: usize,
-    caches_prefixes: bool,
     /// The blocks handed out so far. Higher ids are untouched, and cost nothing here or in a shard.
     blocks: Vec<Block>,
     /// Unheld blocks with nothing worth keeping.
@@ -66,10 +70,9 @@ pub struct BlockPool {
 }
 
 impl BlockPool {
-    pub fn new(capacity: usize, caches_prefixes: bool) -> Self {
+    pub fn new(capacity: usize) -> Self {
         Self {
             capacity,
-            caches_prefixes,
             blocks: Vec::new(),
             free: Vec::new(),
             evictable: BTreeMap::new(),
@@ -114,8 +117,14 @@ impl BlockPool {
         hashes.iter().map_while(|hash| self.by_hash.get(hash).copied()).collect()
     }
 
-    pub fn is_held(&self, id: BlockId) -> bool {
-        self.blocks[id as usize].holders > 0
+    /// About how many blocks `find_prefix` would give that have `least_holders`, at a cost that hardly grows with them.
+    /// It bisects, since a prefix is held from its start and evicted from its end.
+    pub fn estimate_prefix(&self, hashes: &[PrefixHash], least_holders: u32) -> usize {
+        hashes.partition_point(|hash| self.by_hash.get(hash).is_some_and(|&id| self.holders(id) >= least_holders))
+    }
+
+    pub fn holders(&self, id: BlockId) -> u32 {
+        self.blocks[id as usize].holders
     }
 
     /// Takes a hold, for reading only, on a block that `find_prefix` gave.
@@ -134,9 +143,7 @@ impl BlockPool {
         if twin.is_some_and(|twin| twin.holders == 0 && twin.eviction_order.0 <= worth) {
             self.forget(&hash);
         }
-        if self.caches_prefixes
-            && let Entry::Vacant(entry) = self.by_hash.entry(hash)
-        {
+        if let Entry::Vacant(entry) = self.by_hash.entry(hash) {
             entry.insert(id);
             self.blocks[id as usize].hash = Some(hash);
         }
@@ -209,7 +216,8 @@ mod tests {
     fn cache(pool: &mut BlockPool, tokens: &[u32]) -> Vec<PrefixHash> {
         let (mut table, mut hashes) = (Vec::new(), Vec::new());
         for &token in tokens {
-            let (block, hash) = (pool.allocate(), PrefixHash::new(hashes.last(), &[token]));
+            let parent = hashes.last().copied().unwrap_or(PrefixHash::root(&[]));
+            let (block, hash) = (pool.allocate(), parent.followed_by(&[token]));
             pool.publish(block, hash, Worth::Keeping);
             table.push(block);
             hashes.push(hash);
@@ -220,7 +228,7 @@ mod tests {
 
     #[test]
     fn a_freed_block_is_reused_before_an_untouched_one() {
-        let mut pool = BlockPool::new(u32::MAX as usize, true);
+        let mut pool = BlockPool::new(u32::MAX as usize);
         let (first, second) = (pool.allocate(), pool.allocate());
         pool.release(&[first], Worth::Keeping);
         assert_eq!([pool.allocate(), pool.allocate()], [first, second + 1]);
@@ -228,7 +236,7 @@ mod tests {
 
     #[test]
     fn eviction_takes_the_tail_of_the_least_recently_used_prefix() {
-        let mut pool = BlockPool::new(4, true);
+        let mut pool = BlockPool::new(4);
         let reused = cache(&mut pool, &[1, 2]);
         let stale = cache(&mut pool, &[3, 4]);
         let table = pool.find_prefix(&reused);
@@ -238,11 +246,12 @@ mod tests {
         pool.allocate();
         assert_eq!(pool.find_prefix(&reused).len(), 2);
         assert_eq!(pool.find_prefix(&stale).len(), 1);
+        assert_eq!([0, 1].map(|holders| pool.estimate_prefix(&stale, holders)), [1, 0]);
     }
 
     #[test]
     fn equal_tokens_after_different_prefixes_are_different_contents() {
-        let mut pool = BlockPool::new(4, true);
+        let mut pool = BlockPool::new(4);
         assert_ne!(cache(&mut pool, &[1, 9])[1], cache(&mut pool, &[2, 9])[1]);
     }
 }

@@ -39,8 +39,8 @@ pub struct Cache {
 
 impl Cache {
     pub fn new(config: &Config) -> Self {
-        let pool = |capacity| BlockPool::new(capacity, config.caches_prefixes);
-        Self { lasting: pool(config.num_blocks), recent: pool(config.num_recent_blocks), reach: config.recent_reach }
+        let [lasting, recent] = [config.num_blocks, config.num_recent_blocks].map(BlockPool::new);
+        Self { lasting, recent, reach: config.recent_reach }
     }
 
     /// With no more sequences than this, each can grow once the steps in flight are committed.
@@ -100,13 +100,17 @@ impl Cache {
         }
     }
 
-    /// Offers a block that has been filled to the prefix cache, and lets go of the recent one that is now out of reach.
-    pub fn complete(&mut self, table: &mut Table, index: usize, hash: PrefixHash) {
-        self.lasting.publish(table.lasting[index], hash, Worth::Keeping);
+    /// Offers a full block to the prefix cache if it has a `hash`, and lets go of the recent one that is out of reach.
+    pub fn complete(&mut self, table: &mut Table, index: usize, hash: Option<PrefixHash>) {
+        if let Some(hash) = hash {
+            self.lasting.publish(table.lasting[index], hash, Worth::Keeping);
+        }
         if self.reach == 0 {
             return;
         }
-        self.recent.publish(table.recent[index], hash, self.recent_worth(table, index));
+        if let Some(hash) = hash {
+            self.recent.publish(table.recent[index], hash, self.recent_worth(table, index));
+        }
         if let Some(behind) = index.checked_sub(self.reach) {
             self.recent.release(&[table.recent[behind]], self.recent_worth(table, behind));
             table.left_behind = behind + 1;
@@ -123,6 +127,14 @@ impl Cache {
     pub fn unpublish(&mut self, table: &Table, hashes: &[PrefixHash]) {
         table.lasting.iter().for_each(|&block| self.lasting.unpublish(block));
         hashes.iter().take(table.recent.len()).for_each(|hash| self.recent.forget(hash));
+    }
+
+    /// Takes the blocks with these contents out of the prefix cache.
+    pub fn forget(&mut self, hashes: &[PrefixHash]) {
+        for hash in hashes {
+            self.lasting.forget(hash);
+            self.recent.forget(hash);
+        }
     }
 
     #[cfg(test)]

@@ -4,10 +4,10 @@
 //! scheduler only sets aside room, and takes back what was not filled.
 
 use super::cache::Cache;
-use super::sequence::Running;
+use super::running::Running;
 use crate::protocol::Chunk;
 
-/// Lets each decoding chunk have up to `max_drafts`. The chunks are in the order of `running`.
+/// Lets each decoding chunk have up to `max_drafts`. They are in the order of `running`.
 pub fn allow(max_drafts: usize, mut budget: usize, chunks: &mut [Chunk], running: &mut [Running], cache: &mut Cache) {
     let decoding: Vec<_> = chunks.iter_mut().filter(|chunk| chunk.sample && chunk.length == 1).collect();
     let share = max_drafts.min(budget.div_ceil(decoding.len().max(1)));

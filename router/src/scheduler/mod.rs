@@ -4,25 +4,33 @@
 //! budget closing the gap. Chunked prefill, prefix hits and preemption all follow from that.
 //! There is no I/O, clock or lock here. `docs/scheduler.md` gives the rules and their reasons.
 
+mod admission;
 mod blocks;
+mod budget;
 mod cache;
 mod drafts;
+mod group;
+mod request;
+mod running;
 mod sequence;
 #[cfg(test)]
 mod tests;
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::mem;
+use std::ops::Range;
 
 use self::blocks::Usage;
-use self::cache::{Cache, Hit};
-use self::sequence::{Running, Sequence};
-use crate::protocol::{Chunk, ChunkResult, Sampling, StepReply, StepRequest, Token};
-
-/// How many later arrivals may start before a sequence that is waiting for blocks.
-const MAX_OVERTAKES: usize = 16;
+use self::cache::Cache;
+use self::group::Group;
+pub use self::request::{Prompt, Request};
+use self::running::Running;
+use self::sequence::Sequence;
+use crate::protocol::{Admission, Chunk, ChunkResult, StepReply, StepRequest, Token};
 
 pub type SequenceId = u64;
+/// The id of a request's first sequence.
+type GroupId = SequenceId;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Config {
@@ -40,17 +48,6 @@ pub struct Config {
     /// The most sequences that run at once.
     pub max_running: usize,
     pub caches_prefixes: bool,
-}
-
-#[derive(Clone, Debug)]
-pub struct Request {
-    /// Not empty. With `max_new_tokens`, it must fit in the cache.
-    pub prompt: Vec<u32>,
-    pub max_new_tokens: usize,
-    pub stop_token_ids: Vec<u32>,
-    /// Report the log-probability of every prompt token but the first.
-    pub score_prompt: bool,
-    pub sampling: Sampling,
 }
 
 #[derive(Debug)]
@@ -80,6 +77,12 @@ pub struct Progress {
     pub end: Option<End>,
 }
 
+impl Progress {
+    fn of_scores(scored: Vec<Token>) -> Option<Self> {
+        (!scored.is_empty()).then_some(Self { scored, sampled: None, was_drafted: false, end: None })
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum End {
     Length,
@@ -102,10 +105,9 @@ pub struct MismatchedReply(u64);
 pub struct Scheduler {
     config: Config,
     cache: Cache,
-    /// Preempted sequences, then new ones in order of arrival.
-    waiting: VecDeque<Sequence>,
-    /// In order of admission. Only the last can be part-way through its prompt, since nothing is
-    /// admitted while a gap is left open: so serving these in order serves decodes first.
+    /// The requests, in order of arrival.
+    groups: BTreeMap<GroupId, Group>,
+    /// In order of admission.
     running: Vec<Running>,
     /// Sequences that the shards have yet to be told to forget.
     released: Vec<SequenceId>,
@@ -122,7 +124,7 @@ impl Scheduler {
         Self {
             config,
             cache: Cache::new(&config),
-            waiting: VecDeque::new(),
+            groups: BTreeMap::new(),
             running: Vec::new(),
             released: Vec::new(),
             in_flight: VecDeque::new(),
@@ -133,23 +135,32 @@ impl Scheduler {
         }
     }
 
-    pub fn submit(&mut self, request: Request) -> SequenceId {
-        let id = self.next_sequence;
-        self.next_sequence += 1;
-        self.waiting.push_back(Sequence::new(id, request, self.config.block_size));
-        id
+    /// Returns the ids of the request's sequences, in the order of `Request::choices`.
+    pub fn submit(&mut self, request: Request) -> Range<SequenceId> {
+        let first = self.next_sequence;
+        let group = Group::new(first, request, &self.config);
+        self.next_sequence += group.waiting.len() as u64;
+        self.groups.insert(first, group);
+        first..self.next_sequence
     }
 
     /// Forgets a sequence, wherever it is. One that has already ended is ignored.
     pub fn cancel(&mut self, id: SequenceId) {
-        match self.position(id) {
-            Some(index) => drop(self.retire(index)),
-            None => self.waiting.retain(|sequence| sequence.id != id),
+        if let Some(index) = self.position(id) {
+            self.retire(index);
+        }
+        let Some((&first, group)) = self.groups.range_mut(..=id).next_back() else { return };
+        group.waiting.retain(|sequence| sequence.id != id);
+        if group.has_ended() {
+            if !self.config.caches_prefixes {
+                group.prompt_hashes().for_each(|hashes| self.cache.forget(hashes));
+            }
+            self.groups.remove(&first);
         }
     }
 
     pub fn load(&self) -> Load {
-        let (waiting, running) = (self.waiting.len(), self.running.len());
+        let (waiting, running) = (self.groups.values().map(|group| group.waiting.len()).sum(), self.running.len());
         Load { waiting, running, blocks: self.cache.lasting.usage(), preemptions: self.preemptions }
     }
 
@@ -163,90 +174,66 @@ impl Scheduler {
         if self.in_flight.len() == self.config.steps_in_flight {
             return None;
         }
-        let mut step = StepRequest { step_id: self.next_step, ..Default::default() };
-        let mut budget = self.config.step_budget;
-        let mut index = 0;
-        while budget > 0 && (index < self.running.len() || self.admit(&mut step)) {
-            let wanted = self.running[index].gap().min(budget);
-            if wanted > 0 {
-                // Recent blocks come back as steps are committed, so a lack of them shortens or delays a chunk.
-                let room = self.cache.recent_room().map_or(wanted, |blocks| self.running[index].room(blocks));
-                let length = wanted.min(room);
-                if length == 0 || !self.make_room(index, length) {
-                    // With no room for what is needed, there is none for drafts.
-                    budget = 0;
-                    break;
-                }
-                step.chunks.push(self.running[index].plan(length, &mut self.cache));
-                budget = if length < wanted { 0 } else { budget - length };
-            }
-            index += 1;
-        }
-        drafts::allow(self.config.max_drafts, budget, &mut step.chunks, &mut self.running, &mut self.cache);
-        step.released = mem::take(&mut self.released);
-        if step.chunks.is_empty() && step.admitted.is_empty() && step.released.is_empty() {
+        let spare = self.divide_budget();
+        let (mut chunks, had_room) = self.plan_chunks();
+        // With no room for what is needed, there is none for drafts.
+        let spare = if had_room { spare } else { 0 };
+        drafts::allow(self.config.max_drafts, spare, &mut chunks, &mut self.running, &mut self.cache);
+        let (released, admitted) = (mem::take(&mut self.released), self.admissions());
+        if chunks.is_empty() && admitted.is_empty() && released.is_empty() {
             return None;
         }
+        self.in_flight.push_back(chunks.clone());
         self.next_step += 1;
-        self.in_flight.push_back(step.chunks.clone());
-        Some(step)
+        Some(StepRequest { step_id: self.next_step - 1, released, admitted, chunks })
     }
 
-    /// Preempts from the youngest until `running[index]` can grow. False if it had to go itself,
-    /// or must wait to see which blocks the drafts in flight give back.
-    fn make_room(&mut self, index: usize, length: usize) -> bool {
-        while let Some(running) = self.running.get(index) {
-            if running.blocks_short(length) <= self.cache.lasting.available() {
-                return true;
+    /// Takes the blocks for what has been granted. Also says whether there were enough.
+    fn plan_chunks(&mut self) -> (Vec<Chunk>, bool) {
+        let granted = self.running.iter().filter(|running| running.granted > 0);
+        let mut grants: Vec<_> = granted.map(|running| (running.sequence.id, running.granted)).collect();
+        // The shortest first, so that a long prompt cannot take the block that an answer needs.
+        grants.sort_by_key(|&(_, granted)| granted);
+        let (mut chunks, mut had_room) = (Vec::new(), true);
+        for (id, granted) in grants {
+            let Some(index) = self.position(id) else { continue };
+            // Recent blocks come back as steps are committed, so a lack of them shortens or delays a chunk.
+            let length =
+                self.cache.recent_room().map_or(granted, |blocks| self.running[index].room(blocks).min(granted));
+            had_room &= length == granted;
+            match (length > 0).then(|| self.make_room(id, length, &mut chunks)).flatten() {
+                Some(index) => chunks.push(self.running[index].plan(length, &mut self.cache)),
+                None => had_room = false,
+            }
+        }
+        (chunks, had_room)
+    }
+
+    /// Preempts until a sequence can grow by `length`, and returns its index. `None` if it had to go itself, or must
+    /// wait to see which blocks the drafts in flight give back.
+    fn make_room(&mut self, id: SequenceId, length: usize, chunks: &mut Vec<Chunk>) -> Option<usize> {
+        loop {
+            let index = self.position(id)?;
+            if self.running[index].blocks_short(length) <= self.cache.lasting.available() {
+                return Some(index);
             }
             if self.in_flight.iter().flatten().any(|chunk| chunk.max_drafts > 0) {
-                return false;
+                return None;
             }
-            let mut preempted = self.retire(self.running.len() - 1);
-            // Letting others past while the cache is this full would only preempt more.
-            preempted.patience = 0;
-            self.waiting.push_front(preempted);
-            self.preemptions += 1;
+            let preempted = self.preemption_order().first()?.1.sequence.id;
+            self.preempt(preempted);
+            chunks.retain(|chunk| chunk.sequence_id != preempted);
         }
-        false
     }
 
-    /// Moves the first waiting sequence that fits, and may go next, to the end of `running`.
-    fn admit(&mut self, step: &mut StepRequest) -> bool {
-        if self.running.len() >= self.config.max_running.min(self.cache.most_sequences()) {
-            return false;
-        }
-        // Whoever passes anyone passes the head too, so nobody has less patience than the head.
-        let candidates = self.waiting.front().map_or(0, |head| 1 + head.patience);
-        let fitting = self
-            .waiting
-            .iter()
-            .enumerate()
-            .take(candidates)
-            .find_map(|(place, sequence)| self.cached_prefix_if_fits(sequence).map(|cached| (place, cached)));
-        let Some((place, cached)) = fitting else {
-            return false;
+    /// Of the sequences that start in the step being planned.
+    fn admissions(&self) -> Vec<Admission> {
+        let admission = |(index, Running { sequence, .. }): (usize, &Running)| {
+            let sibling = self.running[..index].iter().find(|other| other.sequence.group == sequence.group);
+            sequence.admission(sibling.map(|sibling| sibling.sequence.id))
         };
-        for overtaken in self.waiting.range_mut(..place) {
-            overtaken.patience -= 1;
-        }
-        let mut sequence = self.waiting.remove(place).expect("it was just found");
-        if !mem::replace(&mut sequence.has_started, true) {
-            let cached_tokens = cached.lasting.len() * self.config.block_size;
-            self.events.push((sequence.id, Event::Started { cached_tokens }));
-        }
-        step.admitted.push(sequence.admission());
-        self.running.push(Running::new(sequence, step.step_id, cached, &mut self.cache));
-        true
-    }
-
-    /// A sequence fits if all its known tokens do, with a block to spare for each running
-    /// sequence: one admitted into less would soon be preempted.
-    fn cached_prefix_if_fits(&self, sequence: &Sequence) -> Option<Hit> {
-        let cached = self.cache.find_prefix(sequence.reusable_prefix());
-        let shared = cached.lasting.iter().filter(|&&block| self.cache.lasting.is_held(block)).count();
-        let needed = sequence.blocks_needed() - shared + self.running.len();
-        (needed <= self.cache.lasting.available()).then_some(cached)
+        let admitted = self.running.iter().enumerate().filter(|(_, running)| running.first_step == self.next_step);
+        admitted.map(admission).collect()
     }
 
     /// Takes in the reply to the oldest step in flight.
@@ -272,7 +259,13 @@ impl Scheduler {
         let running = &mut self.running[index];
         let mut events = Vec::new();
         if result.error.is_none() || !result.sampled.is_empty() {
-            let progress = running.commit(chunk, result.prompt, result.sampled, &mut self.cache);
+            let progress = if result.mask_is_late {
+                running.commit_late(chunk, result.prompt, &mut self.cache)
+            } else {
+                running.commit(chunk, result.prompt, result.sampled, &mut self.cache)
+            };
+            let group = self.groups.get_mut(&running.sequence.group).expect("a running sequence has a group");
+            group.progressed(running, &progress);
             events.extend(progress.into_iter().map(Event::Progress));
         }
         // A failure after the answer's end is at a position that only a draft would have reached.
@@ -281,7 +274,7 @@ impl Scheduler {
             events.push(Event::Failed(message));
         }
         if events.iter().any(Event::is_last) {
-            self.retire(index);
+            self.cancel(chunk.sequence_id);
         }
         self.events.extend(events.into_iter().map(|event| (chunk.sequence_id, event)));
     }
@@ -295,7 +288,14 @@ impl Scheduler {
     fn retire(&mut self, index: usize) -> Sequence {
         let mut running = self.running.remove(index);
         self.cache.truncate(&mut running.table, 0);
-        self.released.push(running.sequence.id);
+        // The shards never hear of one that is preempted in the step that admits it.
+        if running.first_step < self.next_step {
+            self.released.push(running.sequence.id);
+        }
+        self.groups
+            .get_mut(&running.sequence.group)
+            .expect("a running sequence has a group")
+            .stopped(&running.sequence);
         running.sequence
     }
 }
@@ -303,7 +303,9 @@ impl Scheduler {
 fn answers(results: &[ChunkResult], chunks: &[Chunk]) -> bool {
     results.len() == chunks.len()
         && results.iter().zip(chunks).all(|(result, chunk)| {
-            let least = usize::from(chunk.sample && result.error.is_none());
-            result.sequence_id == chunk.sequence_id && (least..=chunk.most_sampled()).contains(&result.sampled.len())
+            let least = usize::from(chunk.sample && result.error.is_none() && !result.mask_is_late);
+            let most = if result.mask_is_late { 0 } else { chunk.most_sampled() };
+            let is_possible = chunk.sample || !result.mask_is_late;
+            result.sequence_id == chunk.sequence_id && is_possible && (least..=most).contains(&result.sampled.len())
         })
 }

@@ -1,69 +1,89 @@
-//! One request's tokens, and how far the shards have got with them.
+//! One choice's tokens: all that outlives a preemption.
 
-use std::mem;
+use std::ops::Range;
+use std::sync::Arc;
 
 use super::blocks::PrefixHash;
-use super::cache::{Cache, Hit, Table};
-use super::{End, MAX_OVERTAKES, Progress, Request, SequenceId};
-use crate::protocol::{Admission, Chunk, Sampling, Token};
+use super::{Config, End, GroupId, Request, SequenceId};
+use crate::protocol::{Admission, Sampling, Token};
 
-/// What outlives a preemption.
+#[derive(Clone)]
 pub struct Sequence {
     pub id: SequenceId,
-    /// How many more later arrivals may start before this one.
-    pub patience: usize,
+    pub group: GroupId,
+    /// Its index among the request's prompts.
+    pub prompt: usize,
     pub has_started: bool,
-    /// The prompt, then the tokens reported so far.
-    tokens: Vec<u32>,
-    prompt_length: usize,
-    max_length: usize,
-    stop_token_ids: Vec<u32>,
-    sampling: Sampling,
+    /// The prompt, then the tokens reported so far. A prompt's choices share them until they sample.
+    pub tokens: Arc<Vec<u32>>,
+    pub prompt_length: usize,
+    pub max_length: usize,
     /// The prompt positions whose log-probabilities are wanted and not yet reported.
-    unscored: std::ops::Range<usize>,
-    block_size: usize,
-    /// One for each full block of `tokens`.
-    hashes: Vec<PrefixHash>,
+    pub unscored: Range<usize>,
+    pub block_size: usize,
+    /// One for each full block of `tokens` that may be listed in the prefix cache.
+    pub hashes: Arc<Vec<PrefixHash>>,
+    root: PrefixHash,
+    cacheable_blocks: usize,
+    request: Arc<Request>,
+    seed: u64,
 }
 
 impl Sequence {
-    pub fn new(id: SequenceId, request: Request, block_size: usize) -> Self {
-        let prompt_length = request.prompt.len();
+    /// A prompt's first choice.
+    pub fn new(id: SequenceId, group: GroupId, request: &Arc<Request>, prompt: usize, config: &Config) -> Self {
+        let given = &request.prompts[prompt];
+        let prompt_length = given.tokens.len();
+        // With prefix caching off, choices still share their prompt's blocks, under a root that no other request has.
+        let (root, cacheable_blocks) = match (config.caches_prefixes, given.seeds.len()) {
+            (true, _) => (PrefixHash::root(&request.cache_salt), usize::MAX),
+            (false, 1) => (PrefixHash::root(&id.to_le_bytes()), 0),
+            (false, _) => (PrefixHash::root(&id.to_le_bytes()), prompt_length / config.block_size),
+        };
         let mut sequence = Self {
             id,
-            patience: MAX_OVERTAKES,
+            group,
+            prompt,
             has_started: false,
-            tokens: request.prompt,
+            tokens: given.tokens.clone().into(),
             prompt_length,
-            max_length: prompt_length + request.max_new_tokens,
-            stop_token_ids: request.stop_token_ids,
-            sampling: request.sampling,
+            max_length: prompt_length + given.max_new_tokens,
             unscored: 0..if request.score_prompt { prompt_length - 1 } else { 0 },
-            block_size,
-            hashes: Vec::new(),
+            block_size: config.block_size,
+            hashes: Arc::default(),
+            root,
+            cacheable_blocks,
+            request: request.clone(),
+            seed: given.seeds[0],
         };
         sequence.hash_full_blocks();
         sequence
     }
 
+    /// Another choice for the same prompt.
+    pub fn sibling(&self, id: SequenceId, seed: u64) -> Self {
+        Self { id, seed, ..self.clone() }
+    }
+
     fn hash_full_blocks(&mut self) {
-        for block in self.tokens.chunks_exact(self.block_size).skip(self.hashes.len()) {
-            self.hashes.push(PrefixHash::new(self.hashes.last(), block));
+        for block in self.tokens.chunks_exact(self.block_size).take(self.cacheable_blocks).skip(self.hashes.len()) {
+            let parent = self.hashes.last().copied().unwrap_or(self.root);
+            Arc::make_mut(&mut self.hashes).push(parent.followed_by(block));
         }
     }
 
     /// Adds a sampled token, and says whether it ends the answer.
-    fn push(&mut self, token: u32) -> Option<End> {
-        self.tokens.push(token);
+    pub fn push(&mut self, token: u32) -> Option<End> {
+        Arc::make_mut(&mut self.tokens).push(token);
         self.hash_full_blocks();
-        if self.stop_token_ids.contains(&token) {
+        if self.request.stop_token_ids.contains(&token) {
             return Some(End::StopToken);
         }
         (self.tokens.len() == self.max_length).then_some(End::Length)
     }
 
     /// The most positions that are ever computed. The last token of an answer is never fed back.
-    fn last_needed(&self) -> usize {
+    pub fn last_needed(&self) -> usize {
         self.prompt_length.max(self.max_length - 1)
     }
 
@@ -72,168 +92,36 @@ impl Sequence {
         self.tokens.len().div_ceil(self.block_size)
     }
 
+    /// The blocks that another sequence with this prompt can share. It needs the logits of the last token.
+    pub fn shareable_prompt_blocks(&self) -> usize {
+        (self.prompt_length - 1) / self.block_size
+    }
+
     /// The blocks that may come from the prefix cache: those before any logits that are needed.
     pub fn reusable_prefix(&self) -> &[PrefixHash] {
         let first_needed = if self.unscored.is_empty() { self.tokens.len() - 1 } else { self.unscored.start };
-        &self.hashes[..first_needed / self.block_size]
+        &self.hashes[..self.hashes.len().min(first_needed / self.block_size)]
     }
 
-    pub fn admission(&self) -> Admission {
+    /// `sibling` is another of the request's sequences that the shards know.
+    pub fn admission(&self, sibling: Option<SequenceId>) -> Admission {
+        let Request { sampling, grammar, .. } = &*self.request;
+        let grammar_of = sibling.filter(|_| grammar.is_some());
+        let grammar = grammar.as_deref().filter(|_| grammar_of.is_none()).unwrap_or_default().into();
         Admission {
             sequence_id: self.id,
-            token_ids: self.tokens.clone(),
+            token_ids: self.tokens.to_vec(),
             prompt_length: self.prompt_length as u32,
-            sampling: Some(self.sampling.clone()),
+            sampling: Some(Sampling { seed: self.seed, grammar, ..sampling.clone() }),
+            grammar_of,
         }
     }
 
-    /// Keeps those of a chunk's scores that were not reported before a preemption.
-    fn take_new_scores(&mut self, start: usize, mut scores: Vec<Token>) -> Vec<Token> {
+    /// Keeps those of a chunk's scores that have not been reported yet.
+    pub fn take_new_scores(&mut self, start: usize, mut scores: Vec<Token>) -> Vec<Token> {
         let repeated = self.unscored.start.saturating_sub(start).min(scores.len());
         scores.drain(..repeated);
         self.unscored.start += scores.len();
         scores
-    }
-}
-
-/// A sequence that the shards know, with its share of the cache.
-///
-/// `planned` and `awaited` count every draft in flight as accepted, until its step is committed.
-pub struct Running {
-    pub sequence: Sequence,
-    /// Results of earlier steps belong to a run that was preempted.
-    pub first_step: u64,
-    /// Just enough for `planned`.
-    pub table: Table,
-    /// How much of `table` the shards have been told of.
-    blocks_sent: usize,
-    /// How many more the shards' table has, which have since gone back to the pool.
-    blocks_dropped: usize,
-    /// Positions that are in the cache, by the replies so far.
-    computed: usize,
-    /// Positions that are in the cache, or will be once the steps in flight have run.
-    planned: usize,
-    /// Tokens that the steps in flight will sample. The shards know them before we do.
-    awaited: usize,
-}
-
-impl Running {
-    pub fn new(sequence: Sequence, first_step: u64, hit: Hit, cache: &mut Cache) -> Self {
-        let computed = hit.lasting.len() * sequence.block_size;
-        let table = cache.open(hit, (sequence.prompt_length - 1) / sequence.block_size);
-        Self { sequence, first_step, table, blocks_sent: 0, blocks_dropped: 0, computed, planned: computed, awaited: 0 }
-    }
-
-    fn known(&self) -> usize {
-        self.sequence.tokens.len() + self.awaited
-    }
-
-    /// How many positions could be computed now.
-    pub fn gap(&self) -> usize {
-        self.known().min(self.sequence.last_needed()) - self.planned
-    }
-
-    /// How many more positions fit, given `spare_blocks` more.
-    pub fn room(&self, spare_blocks: usize) -> usize {
-        (self.table.lasting.len() + spare_blocks) * self.sequence.block_size - self.planned
-    }
-
-    /// How many more blocks it takes to compute `length` more positions.
-    pub fn blocks_short(&self, length: usize) -> usize {
-        (self.planned + length).div_ceil(self.sequence.block_size) - self.table.lasting.len()
-    }
-
-    /// Plans the next `length` positions. The cache must have the blocks for them.
-    pub fn plan(&mut self, length: usize, cache: &mut Cache) -> Chunk {
-        let (start, end) = (self.planned, self.planned + length);
-        let unscored = &self.sequence.unscored;
-        let mut chunk = Chunk {
-            sequence_id: self.sequence.id,
-            start: start as u32,
-            length: length as u32,
-            sample: end == self.known() && end < self.sequence.max_length,
-            score_prompt: start.max(unscored.start) < end.min(unscored.end),
-            dropped_blocks: mem::take(&mut self.blocks_dropped) as u32,
-            ..Default::default()
-        };
-        self.grow(&mut chunk, length, cache);
-        self.awaited += usize::from(chunk.sample);
-        chunk
-    }
-
-    /// How many drafts could follow the chunk just planned, given up to `spare_blocks` more.
-    pub fn room_for_drafts(&self, spare_blocks: usize) -> usize {
-        // One position is left, so that the next step can be planned before this one is answered.
-        self.room(spare_blocks).min((self.sequence.last_needed() - 1).saturating_sub(self.planned))
-    }
-
-    /// Adds room for `count` drafts to the chunk just planned.
-    pub fn plan_drafts(&mut self, chunk: &mut Chunk, count: usize, cache: &mut Cache) {
-        self.grow(chunk, count, cache);
-        chunk.max_drafts = count as u32;
-        self.awaited += count;
-    }
-
-    /// Takes blocks for `length` more positions, and lists in `chunk` those that the shards have yet to hear of.
-    fn grow(&mut self, chunk: &mut Chunk, length: usize, cache: &mut Cache) {
-        for _ in 0..self.blocks_short(length) {
-            cache.grow(&mut self.table);
-        }
-        self.planned += length;
-        let sent = mem::replace(&mut self.blocks_sent, self.table.lasting.len());
-        chunk.new_blocks.extend(&self.table.lasting[sent..]);
-        chunk.new_recent_blocks.extend(self.table.recent.iter().skip(sent));
-    }
-
-    /// Gives back `length` positions that were planned for drafts, and hold no token of the answer.
-    fn shrink(&mut self, length: usize, cache: &mut Cache) {
-        self.planned -= length;
-        let kept = self.planned.div_ceil(self.sequence.block_size);
-        cache.truncate(&mut self.table, kept);
-        self.blocks_dropped += mem::replace(&mut self.blocks_sent, kept) - kept;
-    }
-
-    /// Takes in the results of a chunk, as far as the end of the answer.
-    pub fn commit(
-        &mut self,
-        chunk: &Chunk,
-        scores: Vec<Token>,
-        sampled: Vec<Token>,
-        cache: &mut Cache,
-    ) -> Vec<Progress> {
-        let mut scored = self.sequence.take_new_scores(self.computed, scores);
-        self.advance(self.computed + chunk.length as usize, cache);
-        let Some(accepted) = sampled.len().checked_sub(1) else {
-            let end = (self.computed == self.sequence.max_length).then_some(End::Length);
-            return vec![Progress { scored, sampled: None, was_drafted: false, end }];
-        };
-        self.awaited -= chunk.most_sampled();
-        self.shrink(chunk.max_drafts as usize - accepted, cache);
-
-        let mut progress = Vec::new();
-        for (index, token) in sampled.into_iter().enumerate() {
-            // This token came from the row of the one before it, which is therefore in the cache.
-            self.advance(self.sequence.tokens.len(), cache);
-            let (end, was_drafted) = (self.sequence.push(token.id), index < accepted);
-            progress.push(Progress { scored: mem::take(&mut scored), sampled: Some(token), was_drafted, end });
-            if end.is_some() {
-                break;
-            }
-        }
-        progress
-    }
-
-    /// Blocks that it only read go too: one of them may be why it failed.
-    pub fn fail(&self, cache: &mut Cache) {
-        cache.unpublish(&self.table, &self.sequence.hashes);
-    }
-
-    /// Moves `computed` on, and offers the blocks that this fills to the prefix cache.
-    fn advance(&mut self, computed: usize, cache: &mut Cache) {
-        let size = self.sequence.block_size;
-        for index in self.computed / size..computed / size {
-            cache.complete(&mut self.table, index, self.sequence.hashes[index]);
-        }
-        self.computed = computed;
     }
 }

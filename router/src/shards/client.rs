@@ -54,7 +54,7 @@ impl Shards {
     }
 
     pub fn compiler(&self) -> Compiler {
-        Compiler::new(self.clients.clone())
+        Compiler(self.clients[0].clone())
     }
 
     /// It is kept up to date while `receive` is awaited.

@@ -14,7 +14,8 @@ use crate::limits::MAX_UNREAD_TOKENS;
 use crate::protocol::StepReply;
 use crate::scheduler::{Config, Event, Request, Scheduler, SequenceId};
 
-type Submission = (Request, Listener);
+/// A request, and a listener for each of its choices.
+type Submission = (Request, Vec<Listener>);
 
 struct Listener {
     events: Sender<Event>,
@@ -26,12 +27,18 @@ struct Listener {
 pub struct Queue(UnboundedSender<Submission>);
 
 impl Queue {
-    /// Dropping the receiver cancels the request. The channel closes without a last event if the
+    /// Takes a trace for each of `Request::choices`, and returns a receiver for each.
+    ///
+    /// Dropping a receiver cancels its choice. A channel closes without a last event if the
     /// shards are lost, or if it fills: a reader that stalls holds up nobody and holds little.
-    pub fn submit(&self, request: Request, trace: &Context) -> Receiver<Event> {
-        let (sender, receiver) = channel(MAX_UNREAD_TOKENS);
-        let _ = self.0.send((request, Listener { events: sender, spans: ShardSpans::under(trace) }));
-        receiver
+    pub fn submit(&self, request: Request, traces: &[Context]) -> Vec<Receiver<Event>> {
+        let listen = |trace| {
+            let (sender, receiver) = channel(MAX_UNREAD_TOKENS);
+            (Listener { events: sender, spans: ShardSpans::under(trace) }, receiver)
+        };
+        let (listeners, receivers) = traces.iter().map(listen).unzip();
+        let _ = self.0.send((request, listeners));
+        receivers
     }
 
     pub fn is_served(&self) -> bool {
@@ -106,8 +113,8 @@ impl StepLoop {
         }
     }
 
-    fn accept(&mut self, (request, listener): Submission) {
-        self.listeners.insert(self.scheduler.submit(request), listener);
+    fn accept(&mut self, (request, listeners): Submission) {
+        self.listeners.extend(self.scheduler.submit(request).zip(listeners));
     }
 
     /// No wake-up is needed for this: while any sequence lives, a reply is on its way.

@@ -2,6 +2,8 @@
 
 mod detokenizer;
 mod infill;
+mod length;
+mod literal;
 mod stop;
 #[cfg(test)]
 pub mod test_tokenizers;

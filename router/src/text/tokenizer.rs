@@ -5,20 +5,28 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
-use tokenizers::{AddedToken, Model, OffsetType, PreTokenizedString, PreTokenizer};
+use tokenizers::AddedToken;
 
 use super::Vocabulary;
-use crate::model_config::{ModelConfig, read_text};
+use crate::files::read_text;
+use crate::model_config::ModelConfig;
+
+/// The largest published ones have about 35 MB.
+const MAX_FILE_BYTES: u64 = 200_000_000;
+/// The largest published ones have about 262,000 tokens.
+const MAX_TOKEN_IDS: u32 = 1 << 22;
+/// Many fine-tunes have added tokens that the model lacks. Only a request that uses one is refused.
+const MAX_UNKNOWN_IDS: usize = 4096;
 
 #[derive(Debug, thiserror::Error)]
 #[error("the text cannot be tokenised: {0}")]
-pub struct EncodeError(tokenizers::Error);
+pub struct EncodeError(pub(super) tokenizers::Error);
 
 /// A token's id, and the bytes of the text that it covers.
 pub type Span = (u32, Range<usize>);
 
 pub struct Tokenizer {
-    inner: tokenizers::Tokenizer,
+    pub(super) inner: tokenizers::Tokenizer,
     /// What a raw prompt starts with: BOS, or nothing.
     prefix: Vec<u32>,
     eos_ids: Vec<u32>,
@@ -30,12 +38,13 @@ pub struct Tokenizer {
 impl Tokenizer {
     pub fn load(folder: &Path, config: &ModelConfig) -> Result<Self> {
         let path = folder.join("tokenizer.json");
-        let json = read_text(&path)?.with_context(|| format!("{} is missing", path.display()))?;
+        let json = read_text(&path, MAX_FILE_BYTES)?.with_context(|| format!("{} is missing", path.display()))?;
         Self::from_json(&json, config).map_err(|error| anyhow!("{} is not a valid tokenizer: {error}", path.display()))
     }
 
     pub(super) fn from_json(json: &str, config: &ModelConfig) -> tokenizers::Result<Self> {
         let mut inner: tokenizers::Tokenizer = json.parse()?;
+        check_ids(&inner, config.vocab_size)?;
         // Left over from training, these would silently cut or pad prompts.
         inner.with_truncation(None)?.with_padding(None);
 
@@ -75,7 +84,7 @@ impl Tokenizer {
     /// Encodes a raw prompt, with BOS once if the model wants it. With a `limit`, only the last
     /// tokens are kept, and BOS counts among them.
     pub fn encode_prompt(&self, text: &str, limit: Option<usize>) -> Result<Vec<u32>, EncodeError> {
-        let ids = self.encode(text)?;
+        let ids = self.encode(limit.map_or(Ok(text), |limit| self.enough_for_last(text, limit))?)?;
         let body = ids.strip_prefix(self.prefix.as_slice()).unwrap_or(&ids);
         let room = limit.map_or(usize::MAX, |limit| limit.saturating_sub(self.prefix.len()));
         Ok([&self.prefix, &body[body.len().saturating_sub(room)..]].concat())
@@ -90,20 +99,9 @@ impl Tokenizer {
         Ok(added.iter().map(|&id| (id, 0..0)).chain(written).collect())
     }
 
-    pub fn is_added(&self, id: u32) -> bool {
-        self.inner.get_added_vocabulary().get_added_tokens_decoder().contains_key(&id)
-    }
-
-    /// Part of a text in ordinary tokens, even if it is an added token's name.
-    pub fn spell_out(&self, text: &str, bytes: Range<usize>) -> Result<Vec<Span>, EncodeError> {
-        let mut words = PreTokenizedString::from(&text[bytes.clone()]);
-        if let Some(splitter) = self.inner.get_pre_tokenizer() {
-            splitter.pre_tokenize(&mut words).map_err(EncodeError)?;
-        }
-        words.tokenize(|word| self.inner.get_model().tokenize(word.get())).map_err(EncodeError)?;
-        let encoding = words.into_encoding(None, 0, OffsetType::Byte).map_err(EncodeError)?;
-        let places = encoding.get_offsets().iter().map(|&(start, stop)| bytes.start + start..bytes.start + stop);
-        Ok(encoding.get_ids().iter().copied().zip(places).collect())
+    /// Each one's id and text.
+    pub fn added_tokens(&self) -> impl Iterator<Item = (u32, &str)> {
+        self.inner.get_added_vocabulary().get_added_tokens_decoder().iter().map(|(&id, token)| (id, &*token.content))
     }
 
     /// The first marker token in a text, and where it is.
@@ -138,6 +136,22 @@ impl Tokenizer {
     pub fn vocabulary(&self) -> &Arc<Vocabulary> {
         &self.vocabulary
     }
+}
+
+fn check_ids(tokenizer: &tokenizers::Tokenizer, vocab_size: Option<u64>) -> Result<(), String> {
+    let ids = Vec::from_iter(tokenizer.get_vocab(true).into_values());
+    // Tables are indexed by id, so one absurd id would take gigabytes.
+    if let Some(id) = ids.iter().find(|&&id| id >= MAX_TOKEN_IDS) {
+        return Err(format!("its vocab has the id {id}, and ids must be below {MAX_TOKEN_IDS}"));
+    }
+    let Some(vocab_size) = vocab_size else { return Ok(()) };
+    let added = tokenizer.get_added_vocabulary().get_added_tokens_decoder();
+    let beyond = Vec::from_iter(ids.iter().filter(|&&id| u64::from(id) >= vocab_size));
+    let ordinary = beyond.iter().filter(|&&id| !added.contains_key(id)).count() as u64;
+    if ordinary > (vocab_size / 100).max(16) || beyond.len() > MAX_UNKNOWN_IDS {
+        return Err(format!("{} ids of its vocab are beyond vocab_size in config.json ({vocab_size})", beyond.len()));
+    }
+    Ok(())
 }
 
 /// The tokens that `tokenizer.json` itself puts before any text.

@@ -22,6 +22,7 @@ impl From<ApiError> for AnthropicError {
     fn from(error: ApiError) -> Self {
         let r#type = match error.kind.v1_status() {
             StatusCode::UNAUTHORIZED => "authentication_error",
+            StatusCode::FORBIDDEN => "permission_error",
             StatusCode::NOT_FOUND => "not_found_error",
             StatusCode::PAYLOAD_TOO_LARGE => "request_too_large",
             StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",

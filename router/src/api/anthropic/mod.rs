@@ -6,8 +6,7 @@ mod response;
 
 use std::sync::Arc;
 
-use axum::Json;
-use axum::response::{IntoResponse, Response};
+use axum::response::Response;
 use serde::Serialize;
 use serde_json::{Value, json};
 use utoipa::ToSchema;
@@ -17,18 +16,19 @@ use self::request::{MessagesInput, MessagesParameters};
 use self::response::{MessageReply, Writer};
 use super::blocks::Prepared;
 use super::body::Body;
+use super::cache_salt::Salted;
 use super::error::ApiError;
 use super::openapi::Document;
 use super::turn::unique_id;
-use super::{Server, blocks};
+use super::{Call, Server, blocks};
 
-pub async fn respond(server: Arc<Server>, body: Body) -> Result<Response, ApiError> {
-    blocks::respond(server, body, prepare).await
+pub async fn respond(server: Arc<Server>, call: Call) -> Result<Response, ApiError> {
+    blocks::respond(server, call, prepare).await
 }
 
 fn prepare(server: &Server, body: &Body) -> Prepared<Writer> {
     let parameters: MessagesParameters = body.parse()?;
-    let options = parameters.options()?;
+    let options = parameters.options(&server.defaults)?;
     let stops = options.stop.clone();
     let (plan, turn) = server.plan_turn(MessagesInput::conversation(body)?, options)?;
     let writer = Writer {
@@ -46,12 +46,14 @@ struct TokenCount {
     input_tokens: usize,
 }
 
-pub async fn count_tokens(server: Arc<Server>, body: Body) -> Result<Response, ApiError> {
-    let count = server.work(body, |server, body| {
-        let prompt = server.chat.prompt(MessagesInput::conversation(body)?)?;
-        Ok(TokenCount { input_tokens: prompt.ids(server.generator.tokenizer())?.len() })
-    });
-    Ok(Json(count.await?).into_response())
+pub async fn count_tokens(server: Arc<Server>, call: Call) -> Result<Response, ApiError> {
+    let job = |server: &Server, body: &Body| {
+        let tokenizer = server.generator.tokenizer();
+        let prompt = server.chat.prompt(MessagesInput::conversation(body)?, tokenizer)?;
+        server.check_listable(&prompt.text)?;
+        Ok(TokenCount { input_tokens: prompt.ids(tokenizer)?.len() })
+    };
+    server.compute(call, job).await
 }
 
 pub fn describe(document: &mut Document) {
@@ -60,6 +62,7 @@ pub fn describe(document: &mut Document) {
         .post::<AnthropicError>("/v1/messages", "Answer a conversation", example.clone())
         .takes::<MessagesInput>()
         .takes::<MessagesParameters>()
+        .takes::<Salted>()
         .gives::<MessageReply>()
         .streams::<Value>(None);
     document

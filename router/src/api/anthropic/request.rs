@@ -11,7 +11,7 @@ use crate::api::format::OutputFormat;
 use crate::api::openai::{Effort, Thinking};
 use crate::api::tools::{Offer, check_type};
 use crate::chat::{Conversation, Ending, Message, ToolCall, ToolChoice};
-use crate::generation::{Options, SamplingOptions};
+use crate::generation::{Options, SamplingDefaults};
 
 const UNSUPPORTED: Unsupported = &[
     ("container", |_| false),
@@ -35,13 +35,14 @@ pub struct MessagesParameters {
 }
 
 impl MessagesParameters {
-    pub fn options(&self) -> Result<Options, ApiError> {
+    pub fn options(&self, defaults: &SamplingDefaults) -> Result<Options, ApiError> {
         check_positive("max_tokens", Some(self.max_tokens))?;
-        let temperature = self.temperature.unwrap_or(1.0);
+        let top_k = self.top_k.map(|k| k.try_into().unwrap_or(i64::MAX));
+        let given = SamplingDefaults { temperature: self.temperature, top_k, top_p: self.top_p, ..Default::default() };
         Ok(Options {
             max_new_tokens: Some(self.max_tokens),
             stop: self.stop_sequences.as_deref().unwrap_or_default().into(),
-            sampling: SamplingOptions { temperature, top_k: self.top_k, top_p: self.top_p, ..Default::default() },
+            sampling: defaults.fill(given),
             ..Default::default()
         })
     }

@@ -9,6 +9,7 @@ use futures_util::future::try_join_all;
 use futures_util::stream::{self, BoxStream, SelectAll};
 use futures_util::{Stream, StreamExt, TryStreamExt};
 use serde::Serialize;
+use tokio::task;
 use utoipa::ToSchema;
 
 use super::OpenAiError;
@@ -17,7 +18,7 @@ use crate::api::error::ApiError;
 use crate::api::headers::Headers;
 use crate::api::turn::unique_id;
 use crate::api::{Server, sse};
-use crate::generation::{self, FinishReason, Generation, Output, Summary, sort_likeliest_first};
+use crate::generation::{self, Generation, Output, Summary, sort_likeliest_first};
 
 /// Writes one choice in a route's shape.
 pub trait ChoiceWriter: Send + 'static {
@@ -39,10 +40,7 @@ pub trait ChoiceWriter: Send + 'static {
 }
 
 pub fn finish_reason(output: &Output) -> Option<&'static str> {
-    output.summary.map(|summary| match summary.reason {
-        FinishReason::Length => "length",
-        FinishReason::EndOfSequence | FinishReason::Stop(_) => "stop",
-    })
+    output.summary.map(|summary| summary.reason.name())
 }
 
 /// The fields that are the same in every chunk.
@@ -149,7 +147,7 @@ impl<W: ChoiceWriter> Answer<W> {
         }
         let outputs = try_join_all(generations.into_iter().map(Generation::collect)).await?;
         // A long answer's log-probabilities take long enough to write to stall other streams.
-        Ok(tokio::task::spawn_blocking(move || self.presenter.whole(outputs, self.headers)).await?)
+        Ok(task::spawn_blocking(move || self.presenter.whole(outputs, self.headers)).await?)
     }
 }
 
@@ -182,7 +180,12 @@ impl<W: ChoiceWriter> Presenter<W> {
         let batches = stream::unfold(Some((self, outputs)), |state| async {
             let (mut presenter, mut outputs) = state?;
             Some(match outputs.try_next().await {
-                Ok(Some((index, output))) => (presenter.chunk_events(index, &output), Some((presenter, outputs))),
+                Ok(Some((index, output))) => {
+                    let mut write = || presenter.chunk_events(index, &output);
+                    // A scored prompt comes in one chunk, which takes long enough to write to stall other streams.
+                    let events = if output.prompt_scores.is_empty() { write() } else { task::block_in_place(write) };
+                    (events, Some((presenter, outputs)))
+                }
                 Ok(None) => (Vec::from_iter(presenter.usage_event()), None),
                 Err(error) => (vec![sse::event(&OpenAiError::from(ApiError::from(error)))], None),
             })

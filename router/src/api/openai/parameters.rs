@@ -9,34 +9,16 @@ use utoipa::ToSchema;
 use crate::api::body::{Body, Unsupported};
 use crate::api::content::TextOr;
 use crate::api::error::{ApiError, check_range};
-use crate::generation::{Options, SamplingOptions};
+use crate::generation::{Options, SamplingDefaults, SamplingOptions};
 use crate::limits::MAX_CHOICES;
 use crate::protocol::Logprobs;
 
 const UNSUPPORTED: Unsupported = &[
-    ("functions", |functions| *functions == json!([])),
-    ("function_call", |choice| choice == "none" || choice == "auto"),
     ("modalities", |modalities| *modalities == json!(["text"])),
     ("verbosity", |verbosity| verbosity == "medium"),
     ("audio", |_| false),
     ("moderation", |_| false),
     ("web_search_options", |_| false),
-    ("chat_template", |_| false),
-    ("structured_outputs", |_| false),
-    ("guided_json", |_| false),
-    ("guided_regex", |_| false),
-    ("guided_choice", |_| false),
-    ("guided_grammar", |_| false),
-    ("json_schema", |_| false),
-    ("regex", |_| false),
-    ("ebnf", |_| false),
-    ("grammar", |grammar| grammar == ""),
-    ("bad_words", |words| *words == json!([])),
-    ("allowed_token_ids", |_| false),
-    ("prompt_logprobs", |_| false),
-    ("truncate_prompt_tokens", |_| false),
-    ("use_beam_search", |is_used| is_used == false),
-    ("thinking_token_budget", |_| false),
 ];
 
 /// How tokens are chosen, and when an answer stops.
@@ -59,7 +41,7 @@ pub struct Decoding {
     frequency_penalty: Option<f64>,
     #[schema(minimum = -2, maximum = 2)]
     presence_penalty: Option<f64>,
-    /// 0 is greedy. The default is 1.
+    /// 0 is greedy. The default is that of the model's generation_config.json, or 1.
     #[schema(minimum = 0)]
     temperature: Option<f64>,
     /// 0 and -1 are off.
@@ -88,8 +70,8 @@ enum Stop {
 enum LogitBias {
     /// From token id to a bias of -100 to 100.
     ById(HashMap<String, f64>),
-    /// TGI's schema has a list here, which TGI accepts and ignores.
-    List(#[expect(dead_code)] Vec<f64>),
+    /// As in TGI's schema: a bias for each token id, from 0.
+    List(Vec<f64>),
 }
 
 impl Decoding {
@@ -103,10 +85,27 @@ impl Decoding {
     }
 
     /// `top_logprobs` is set if log-probabilities are wanted, even with no alternatives.
-    pub fn options(&self, max_new_tokens: Option<usize>, top_logprobs: Option<u32>) -> Result<Options, ApiError> {
+    pub fn options(
+        &self,
+        defaults: &SamplingDefaults,
+        max_new_tokens: Option<usize>,
+        top_logprobs: Option<u32>,
+    ) -> Result<Options, ApiError> {
         if self.top_k.is_some_and(|k| k < -1) {
             return Err(ApiError::invalid("top_k", "must be positive, or 0 or -1 for no limit"));
         }
+        let Self { temperature, top_k, top_p, typical_p, min_p, .. } = *self;
+        let Self { repetition_penalty, frequency_penalty, presence_penalty, .. } = *self;
+        let given = SamplingDefaults {
+            temperature,
+            top_k,
+            top_p,
+            typical_p,
+            min_p,
+            repetition_penalty,
+            frequency_penalty,
+            presence_penalty,
+        };
         Ok(Options {
             max_new_tokens,
             min_tokens: self.min_tokens.unwrap_or(0),
@@ -121,26 +120,20 @@ impl Decoding {
             keep_special: !self.skip_special_tokens.unwrap_or(true),
             sampling: SamplingOptions {
                 logit_bias: self.logit_bias()?,
-                repetition_penalty: self.repetition_penalty,
-                relative_frequency_penalty: None,
-                frequency_penalty: self.frequency_penalty,
-                presence_penalty: self.presence_penalty,
-                temperature: self.temperature.unwrap_or(1.0),
-                top_k: self.top_k.and_then(|k| k.try_into().ok()),
-                top_p: self.top_p,
-                typical_p: self.typical_p,
-                min_p: self.min_p,
                 seed: self.seed.map(|seed| seed as u64),
                 logprobs: if top_logprobs.is_some() { Logprobs::Raw } else { Logprobs::None },
                 top_logprobs: top_logprobs.unwrap_or(0),
+                ..defaults.fill(given)
             },
             ..Default::default()
         })
     }
 
     fn logit_bias(&self) -> Result<HashMap<u32, f64>, ApiError> {
-        let Some(LogitBias::ById(biases)) = &self.logit_bias else {
-            return Ok(HashMap::new());
+        let biases = match &self.logit_bias {
+            None => return Ok(HashMap::new()),
+            Some(LogitBias::List(all)) => return Ok((0..).zip(all.clone()).filter(|&(_, bias)| bias != 0.0).collect()),
+            Some(LogitBias::ById(biases)) => biases,
         };
         let parsed: Option<_> = biases.iter().map(|(id, &bias)| Some((id.parse().ok()?, bias))).collect();
         parsed.ok_or_else(|| ApiError::invalid("logit_bias", "must have token ids as its keys"))

@@ -30,6 +30,17 @@ impl Thinking {
     }
 }
 
+/// OpenRouter's switch.
+#[derive(Default, Deserialize, ToSchema)]
+#[serde(expecting = "an object")]
+pub struct ReasoningRequest {
+    pub enabled: Option<bool>,
+    pub effort: Option<Effort>,
+    /// As `thinking.budget_tokens`.
+    #[schema(value_type = Option<u32>, minimum = 1)]
+    pub max_tokens: Option<NonZeroU32>,
+}
+
 /// `none` turns reasoning off, and the rest turn it on.
 #[derive(Clone, Copy, Deserialize, PartialEq, Serialize, ToSchema)]
 #[serde(rename_all = "lowercase")]

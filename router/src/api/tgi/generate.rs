@@ -14,11 +14,12 @@ use super::TgiError;
 use super::request::{GenerateParameters, GenerateRequest};
 use super::response::{GenerateResponse, StreamEvent, Writer};
 use crate::api::body::Body;
+use crate::api::cache_salt::Salted;
 use crate::api::error::{ApiError, check_range};
 use crate::api::format::OutputFormat;
 use crate::api::headers::Headers;
 use crate::api::openapi::Document;
-use crate::api::{Server, sse};
+use crate::api::{Call, Server, sse};
 use crate::generation::{Generation, Plan, sort_likeliest_first};
 
 #[derive(Deserialize, ToSchema)]
@@ -31,39 +32,57 @@ pub(super) struct Route {
     streams: bool,
     /// `/` returns the full text by default, and a whole answer in a list.
     is_root: bool,
+    /// TGI samples for Vertex AI even if `parameters` does not ask it to.
+    samples_by_default: bool,
 }
 
-pub async fn generate(server: Arc<Server>, body: Body) -> Result<Response, ApiError> {
-    respond(server, body, Route::default()).await
+impl Route {
+    pub const VERTEX: Self = Self { streams: false, is_root: false, samples_by_default: true };
 }
 
-pub async fn generate_stream(server: Arc<Server>, body: Body) -> Result<Response, ApiError> {
-    respond(server, body, Route { streams: true, is_root: false }).await
+pub async fn generate(server: Arc<Server>, call: Call) -> Result<Response, ApiError> {
+    respond(server, call, |_| Ok(Route::default())).await
+}
+
+pub async fn generate_stream(server: Arc<Server>, call: Call) -> Result<Response, ApiError> {
+    respond(server, call, |_| Ok(Route { streams: true, ..Route::default() })).await
 }
 
 /// `POST /`, which Hugging Face's clients use for both.
-pub async fn root(server: Arc<Server>, body: Body) -> Result<Response, ApiError> {
-    let streams = body.parse::<StreamSwitch>()?.stream.unwrap_or(false);
-    respond(server, body, Route { streams, is_root: true }).await
+pub async fn root(server: Arc<Server>, call: Call) -> Result<Response, ApiError> {
+    let route = |body: &Body| {
+        let streams = body.parse::<StreamSwitch>()?.stream.unwrap_or(false);
+        Ok(Route { streams, is_root: true, ..Route::default() })
+    };
+    respond(server, call, route).await
 }
 
 pub(super) struct Answer {
     writer: Writer,
     headers: Headers,
+    route: Route,
 }
 
-async fn respond(server: Arc<Server>, body: Body, route: Route) -> Result<Response, ApiError> {
-    let (mut generations, answer) =
-        server.admit(body, move |server, body| prepare(server, body.parse()?, route)).await?;
-    if route.streams { Ok(answer.stream(generations.remove(0))) } else { answer.whole(generations, route).await }
+async fn respond(
+    server: Arc<Server>,
+    call: Call,
+    route: fn(&Body) -> Result<Route, ApiError>,
+) -> Result<Response, ApiError> {
+    let (mut generations, answer) = server.start(call, move |server, body| prepare(server, body, route(body)?)).await?;
+    if answer.route.streams { Ok(answer.stream(generations.remove(0))) } else { answer.whole(generations).await }
 }
 
-pub(super) fn prepare(server: &Server, request: GenerateRequest, route: Route) -> Result<(Plan, Answer), ApiError> {
-    let GenerateRequest { inputs, parameters } = request;
+pub(super) fn prepare(server: &Server, body: &Body, route: Route) -> Result<(Plan, Answer), ApiError> {
+    let GenerateRequest { inputs, parameters } = body.parse()?;
+    body.note_nested::<GenerateParameters>("parameters");
+    body.note_nested::<Salted>("parameters");
     if inputs.is_empty() {
         return Err(ApiError::invalid("inputs", "cannot be empty"));
     }
-    let mut parameters = parameters.unwrap_or_else(GenerateParameters::absent);
+    // TGI samples when `parameters` is left out, though not when it is empty.
+    let samples_by_default = route.samples_by_default || parameters.is_none();
+    let mut parameters = parameters.unwrap_or_default();
+    parameters.do_sample.get_or_insert(samples_by_default);
     let tokenizer = server.generator.tokenizer();
     let mut options = parameters.options(route.streams, &server.caps)?;
     let format = OutputFormat::resolve(parameters.grammar.take(), "grammar")?;
@@ -75,6 +94,9 @@ pub(super) fn prepare(server: &Server, request: GenerateRequest, route: Route) -
             .call_once(|| tracing::warn!("A request asked for details.prefill, which needs --enable-prefill-logprobs"));
     }
     check_range("truncate", parameters.truncate, 1..=server.info.max_input_tokens)?;
+    if parameters.truncate.is_none() {
+        server.check_length(&inputs)?;
+    }
     let prompts = [tokenizer.encode_prompt(&inputs, parameters.truncate)?];
 
     let headers = Headers::new(&server.info, inputs.chars().count());
@@ -86,11 +108,18 @@ pub(super) fn prepare(server: &Server, request: GenerateRequest, route: Route) -
         generated_text: if full_text { inputs } else { String::new() },
         index: 0,
     };
-    Ok((server.generator.plan(&prompts, options)?, Answer { writer, headers }))
+    Ok((server.generator.plan(&prompts, options)?, Answer { writer, headers, route }))
 }
 
 impl Answer {
-    async fn whole(self, generations: Vec<Generation>, route: Route) -> Result<Response, ApiError> {
+    /// The `generated_text` of the whole answer.
+    pub(super) async fn text(self, generations: Vec<Generation>) -> Result<String, ApiError> {
+        let mut answers = try_join_all(generations.into_iter().map(Generation::collect)).await?;
+        sort_likeliest_first(&mut answers);
+        Ok(self.writer.generated_text + &answers[0].0.text())
+    }
+
+    async fn whole(self, generations: Vec<Generation>) -> Result<Response, ApiError> {
         let mut answers = try_join_all(generations.into_iter().map(Generation::collect)).await?;
         // The details of a long answer take long enough to write to stall other streams.
         let response = tokio::task::spawn_blocking(move || {
@@ -98,7 +127,11 @@ impl Answer {
             let (_, summary) = answers[0];
             let (headers, body) =
                 (self.headers.for_whole(summary.prompt_tokens, &[summary]), self.writer.whole(&answers));
-            if route.is_root { (headers, Json([body])).into_response() } else { (headers, Json(body)).into_response() }
+            if self.route.is_root {
+                (headers, Json([body])).into_response()
+            } else {
+                (headers, Json(body)).into_response()
+            }
         });
         Ok(response.await?)
     }
@@ -117,14 +150,17 @@ pub fn describe(document: &mut Document) {
     document
         .post::<TgiError>("/generate", "Continue text", example())
         .takes::<GenerateRequest>()
+        .takes::<Salted>()
         .gives::<GenerateResponse>();
     document
         .post::<TgiError>("/generate_stream", "Continue text, a token at a time", example())
         .takes::<GenerateRequest>()
+        .takes::<Salted>()
         .streams::<StreamEvent>(None);
     document
         .post::<TgiError>("/", "Either of those, chosen by `stream`", example())
         .takes::<GenerateRequest>()
+        .takes::<Salted>()
         .takes::<StreamSwitch>()
         .gives_list::<GenerateResponse>()
         .streams::<StreamEvent>(None);

@@ -3,39 +3,45 @@
 use std::sync::Arc;
 
 use axum::Json;
+use axum::body::Bytes;
 use axum::response::{IntoResponse, Response};
 use futures_util::future::try_join_all;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
+use serde_json::value::RawValue;
 use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 
 use super::generate::{self, Route};
-use super::request::GenerateRequest;
 use super::{TgiError, root};
 use crate::api::body::Body;
+use crate::api::cache_salt::Salted;
 use crate::api::error::ApiError;
 use crate::api::openai::{chat, completions};
 use crate::api::openapi::Document;
-use crate::api::{Server, sse};
+use crate::api::unread::refuse_unread;
+use crate::api::{Call, Server, sse};
 
 /// The first of these that is present decides which route's body it is.
-#[derive(Deserialize, ToSchema)]
+#[derive(ToSchema)]
+#[expect(dead_code, reason = "it only describes the body, which the chosen route parses")]
 struct InvocationRequest {
     inputs: Option<Value>,
     messages: Option<Value>,
     prompt: Option<Value>,
 }
 
-pub async fn invocations(server: Arc<Server>, body: Body) -> Result<Response, ApiError> {
-    match body.parse()? {
-        InvocationRequest { inputs: Some(_), .. } => root(server, body).await,
-        InvocationRequest { messages: Some(_), .. } => chat::respond(server, body).await,
-        InvocationRequest { prompt: Some(_), .. } => completions::respond(server, body).await,
+pub async fn invocations(server: Arc<Server>, call: Call) -> Result<Response, ApiError> {
+    let find = |_: &Server, body: &Body| Ok(["inputs", "messages", "prompt"].map(|name| body.raw(name).is_some()));
+    match server.work(&call, find).await? {
+        [true, _, _] => root(server, call).await,
+        [_, true, _] => chat::respond(server, call).await,
+        [_, _, true] => completions::respond(server, call).await,
         _ => Err(ApiError::invalid("body", "must have `inputs`, `messages` or `prompt`")),
     }
 }
 
-#[derive(Deserialize, ToSchema)]
+#[derive(ToSchema)]
+#[expect(dead_code, reason = "it only describes the body, each instance of which is parsed by itself")]
 struct VertexRequest {
     /// Bodies of `/generate` or of `/v1/chat/completions`.
     instances: Vec<Map<String, Value>>,
@@ -46,28 +52,48 @@ struct VertexResponse {
     predictions: Vec<String>,
 }
 
-pub async fn vertex(server: Arc<Server>, body: Body) -> Result<Response, ApiError> {
-    let VertexRequest { instances } = body.parse()?;
-    if instances.is_empty() {
-        return Err(ApiError::invalid("instances", "cannot be empty"));
-    }
-    server.caps.check_batch("instances", instances.len())?;
-    let predictions = try_join_all(instances.into_iter().map(|instance| predict(&server, body.part(instance)))).await?;
+pub async fn vertex(server: Arc<Server>, call: Call) -> Result<Response, ApiError> {
+    let scope = call.scope;
+    let split = move |server: &Server, body: &Body| {
+        let found = (scope.salted_by(body)?, instances(server, body)?);
+        refuse_unread(body, &server.defaults).map(|()| found)
+    };
+    let (scope, instances) = server.work(&call, split).await?;
+    // Each instance counts as a request.
+    let mut slots: Vec<_> =
+        instances[1..].iter().map(|_| server.reserve(call.slot.label.clone())).collect::<Result<_, _>>()?;
+    slots.push(call.slot);
+    let calls = instances.into_iter().zip(slots).map(|(json, slot)| Call { json, slot, scope });
+    let predictions = try_join_all(calls.map(|call| predict(&server, call))).await?;
     Ok(Json(VertexResponse { predictions }).into_response())
 }
 
+/// The JSON text of each. There is at least one.
+fn instances(server: &Server, body: &Body) -> Result<Vec<Bytes>, ApiError> {
+    let listed = body.raw("instances").and_then(|list| serde_json::from_str::<Vec<&RawValue>>(list.get()).ok());
+    let Some(listed) = listed.filter(|listed| listed.iter().all(|instance| instance.get().starts_with('{'))) else {
+        return Err(ApiError::invalid("instances", "must be a list of objects"));
+    };
+    if listed.is_empty() {
+        return Err(ApiError::invalid("instances", "cannot be empty"));
+    }
+    server.caps.check_batch("instances", listed.len())?;
+    Ok(listed.iter().map(|instance| Bytes::from(instance.get().to_owned())).collect())
+}
+
 /// The model's text as it is, with any reasoning and calls left in it.
-async fn predict(server: &Arc<Server>, instance: Body) -> Result<String, ApiError> {
+async fn predict(server: &Arc<Server>, instance: Call) -> Result<String, ApiError> {
     let plan = |server: &Server, body: &Body| {
-        if body.get("inputs").is_some() {
-            let request = body.parse::<GenerateRequest>()?.for_vertex();
-            return Ok((generate::prepare(server, request, Route::default())?.0, ()));
+        if body.raw("inputs").is_some() {
+            return generate::prepare(server, body, Route::VERTEX).map(|(plan, answer)| (plan, Some(answer)));
         }
         body.refuse(&[("n", |count| count == 1)])?;
-        Ok((chat::prepare(server, body)?.0, ()))
+        Ok((chat::prepare(server, body)?.0, None))
     };
-    let (mut generations, ()) = server.admit(instance, plan).await?;
-    Ok(generations.remove(0).collect().await?.0.text())
+    match server.start(instance, plan).await? {
+        (generations, Some(answer)) => answer.text(generations).await,
+        (mut generations, None) => Ok(generations.remove(0).collect().await?.0.text()),
+    }
 }
 
 pub fn describe(document: &mut Document) {
@@ -81,5 +107,6 @@ pub fn describe(document: &mut Document) {
     document
         .post::<TgiError>("/vertex", "Vertex AI: answer several instances", json!({"instances": [example]}))
         .takes::<VertexRequest>()
+        .takes::<Salted>()
         .gives::<VertexResponse>();
 }

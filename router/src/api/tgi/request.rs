@@ -15,19 +15,11 @@ pub struct GenerateRequest {
     pub parameters: Option<GenerateParameters>,
 }
 
-impl GenerateRequest {
-    /// On that route TGI always samples, and keeps only two parameters.
-    pub fn for_vertex(self) -> Self {
-        let GenerateParameters { max_new_tokens, seed, .. } = self.parameters.unwrap_or_default();
-        Self { parameters: Some(GenerateParameters { max_new_tokens, seed, ..GenerateParameters::absent() }), ..self }
-    }
-}
-
 #[derive(Default, Deserialize, ToSchema)]
 #[serde(expecting = "an object")]
 pub struct GenerateParameters {
     /// Any setting that reshapes the distribution turns sampling on too.
-    do_sample: Option<bool>,
+    pub do_sample: Option<bool>,
     #[schema(minimum = 0)]
     temperature: Option<f64>,
     #[schema(minimum = 1)]
@@ -56,18 +48,9 @@ pub struct GenerateParameters {
     #[schema(minimum = 1)]
     best_of: Option<usize>,
     pub grammar: Option<OutputFormat>,
-    /// Refused if true.
-    watermark: Option<bool>,
-    /// Refused if set.
-    adapter_id: Option<String>,
 }
 
 impl GenerateParameters {
-    /// TGI samples when `parameters` is left out, though not when it is empty.
-    pub fn absent() -> Self {
-        Self { do_sample: Some(true), ..Self::default() }
-    }
-
     pub fn wants_details(&self) -> bool {
         self.details == Some(true) || self.decoder_input_details == Some(true)
     }
@@ -115,8 +98,6 @@ impl GenerateParameters {
         check_range("best_of", self.best_of, 1..=caps.max_best_of.max(1))?;
         let (has_rivals, is_greedy) = (self.best_of > Some(1), !self.samples() || self.temperature == Some(0.0));
         let rules = [
-            (self.watermark == Some(true), "watermark", "is not supported"),
-            (self.adapter_id.is_some(), "adapter_id", "is not supported"),
             (
                 streams && self.decoder_input_details == Some(true),
                 "decoder_input_details",

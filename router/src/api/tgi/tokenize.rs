@@ -2,18 +2,17 @@
 
 use std::sync::Arc;
 
-use axum::Json;
-use axum::response::{IntoResponse, Response};
+use axum::response::Response;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use utoipa::ToSchema;
 
 use super::TgiError;
-use crate::api::Server;
 use crate::api::body::Body;
 use crate::api::error::ApiError;
 use crate::api::openai::chat::ChatInput;
 use crate::api::openapi::Document;
+use crate::api::{Call, Server};
 use crate::text::Span;
 
 #[derive(Deserialize, ToSchema)]
@@ -36,21 +35,24 @@ struct ChatTokens {
     templated_text: String,
 }
 
-pub async fn tokenize(server: Arc<Server>, body: Body) -> Result<Response, ApiError> {
+pub async fn tokenize(server: Arc<Server>, call: Call) -> Result<Response, ApiError> {
     let job = |server: &Server, body: &Body| {
         let TokenizeRequest { inputs } = body.parse()?;
-        Ok(Json(with_text(server.generator.tokenizer().spans(&inputs, true)?, &inputs)).into_response())
+        server.check_listable(&inputs)?;
+        Ok(with_text(server.generator.tokenizer().spans(&inputs, true)?, &inputs))
     };
-    server.work(body, job).await
+    server.compute(call, job).await
 }
 
-pub async fn chat_tokenize(server: Arc<Server>, body: Body) -> Result<Response, ApiError> {
+pub async fn chat_tokenize(server: Arc<Server>, call: Call) -> Result<Response, ApiError> {
     let job = |server: &Server, body: &Body| {
-        let prompt = server.chat.prompt(body.parse::<ChatInput>()?.into_conversation()?)?;
-        let tokenize_response = with_text(prompt.spans(server.generator.tokenizer())?, &prompt.text);
-        Ok(Json(ChatTokens { tokenize_response, templated_text: prompt.text }).into_response())
+        let tokenizer = server.generator.tokenizer();
+        let prompt = server.chat.prompt(body.parse::<ChatInput>()?.into_conversation()?, tokenizer)?;
+        server.check_listable(&prompt.text)?;
+        let tokenize_response = with_text(prompt.spans(tokenizer)?, &prompt.text);
+        Ok(ChatTokens { tokenize_response, templated_text: prompt.text })
     };
-    server.work(body, job).await
+    server.compute(call, job).await
 }
 
 fn with_text(spans: Vec<Span>, text: &str) -> Vec<TokenSpan> {

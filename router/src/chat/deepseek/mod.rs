@@ -7,7 +7,7 @@ mod wording;
 use self::options::Options;
 use self::turns::Turns;
 use super::conversation::{Conversation, Ending};
-use super::encoding::{Encoding, Rendered, TemplateError};
+use super::encoding::{Encoding, TemplateError};
 use super::tojson::dumps;
 use super::tools::{DSML_V3_2, DSML_V4, ToolSyntax};
 use crate::grammar::Pattern;
@@ -80,7 +80,7 @@ impl DeepSeek {
 }
 
 impl Encoding for DeepSeek {
-    fn render(&self, conversation: &Conversation) -> Result<Rendered, TemplateError> {
+    fn render(&self, conversation: &Conversation) -> Result<String, TemplateError> {
         self.check(conversation)?;
         let Options { thinks, keeps_reasoning, has_maximum_effort } = Options::of(conversation, self.version)?;
         let mut text = self.bos.clone();
@@ -102,6 +102,10 @@ impl Encoding for DeepSeek {
             turns.open_answer(thinks);
         }
         Ok(turns.finish())
+    }
+
+    fn markup(&self) -> String {
+        [&self.bos, &self.eos, wording::USER, wording::ASSISTANT, wording::REMINDER, wording::RESULT_TAGS].concat()
     }
 
     fn tool_syntax(&self) -> &'static dyn ToolSyntax {

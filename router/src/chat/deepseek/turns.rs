@@ -1,12 +1,11 @@
 //! Writes what follows the system prompt, a turn at a time.
 
 use std::collections::HashMap;
-use std::ops::Range;
 
 use super::wording::{ASSISTANT, REMINDER, USER, V3_2_DEVELOPER};
 use super::{DeepSeek, Version};
 use crate::chat::conversation::Message;
-use crate::chat::encoding::{Encoding, Rendered};
+use crate::chat::encoding::Encoding;
 use crate::chat::reasoning;
 
 impl Version {
@@ -19,7 +18,6 @@ impl Version {
 pub struct Turns<'a> {
     encoding: &'a DeepSeek,
     text: String,
-    literal: Vec<Range<usize>>,
     /// If an answer is due, what comes before its `<think>` or `</think>`.
     lead: Option<&'static str>,
     /// The place of each of the latest calls, by its id.
@@ -28,11 +26,11 @@ pub struct Turns<'a> {
 
 impl<'a> Turns<'a> {
     pub fn new(encoding: &'a DeepSeek, text: String) -> Self {
-        Self { encoding, text, literal: Vec::new(), lead: None, places: HashMap::new() }
+        Self { encoding, text, lead: None, places: HashMap::new() }
     }
 
-    pub fn finish(self) -> Rendered {
-        Rendered { text: self.text, literal: self.literal }
+    pub fn finish(self) -> String {
+        self.text
     }
 
     pub fn write(&mut self, turn: &'a [Message], with_reasoning: bool) {
@@ -43,7 +41,7 @@ impl<'a> Turns<'a> {
             ("latest_reminder", _) => self.text.extend([REMINDER, &first.content]),
             ("tool", Version::V3_2) => {
                 self.text += "\n\n<function_results>";
-                turn.iter().for_each(|result| self.quote("\n<result>", result, "</result>"));
+                self.in_order_of_calls(turn).iter().for_each(|result| self.quote("\n<result>", result, "</result>"));
                 self.text += "\n</function_results>";
                 self.lead = Some("\n\n");
             }
@@ -74,10 +72,7 @@ impl<'a> Turns<'a> {
         self.text += if with_reasoning { reasoning::OPEN } else { reasoning::CLOSE };
     }
 
-    /// Writes text that may come from anyone, and so must not be able to pass for markup.
     fn quote(&mut self, before: &str, message: &Message, after: &str) {
-        let start = self.text.len() + before.len();
-        self.literal.push(start..start + message.content.len());
         self.text.extend([before, &message.content, after]);
     }
 

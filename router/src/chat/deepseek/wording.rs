@@ -6,6 +6,9 @@ pub const USER: &str = "<｜User｜>";
 pub const ASSISTANT: &str = "<｜Assistant｜>";
 pub const REMINDER: &str = "<｜latest_reminder｜>";
 
+/// What surrounds the results of calls.
+pub const RESULT_TAGS: &str = "<function_results><result></result></function_results><tool_result></tool_result>";
+
 pub const V3_2_DEVELOPER: &str = "\n\n# The user's message is: ";
 
 pub const RESPONSE_FORMAT: &str = "## Response Format:\n\nYou MUST strictly adhere to the following schema to reply:\n";

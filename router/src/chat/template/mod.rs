@@ -5,6 +5,7 @@ mod call_ids;
 mod jinja;
 mod present;
 
+use std::cell::RefCell;
 use std::collections::{BTreeMap, HashSet};
 
 use anyhow::anyhow;
@@ -13,8 +14,9 @@ use minijinja::value::Serde;
 use serde_json::{Map, Value, json};
 
 use self::abilities::Abilities;
+use super::bounded::BoundedText;
 use super::conversation::{Conversation, Ending, THINKING_SWITCHES};
-use super::encoding::{Encoding, Rendered, TemplateError};
+use super::encoding::{Encoding, TemplateError};
 use super::reasoning;
 use super::tools::ToolSyntax;
 use crate::model_config::TemplateSource;
@@ -37,6 +39,8 @@ const COMMON_ROLES: [&str; 5] = ["system", "user", "assistant", "tool", "develop
 pub struct ChatTemplate {
     environment: Environment<'static>,
     abilities: Abilities,
+    /// The source, and what it made of the samples: a template may put a token together from parts.
+    markup: String,
     may_reason: bool,
     has_switch: bool,
 }
@@ -55,14 +59,18 @@ impl ChatTemplate {
             .add_template_owned(NAME, jinja::adapt_source(&source.text))
             .map_err(|error| anyhow!("the chat template in {} is invalid: {error}", source.file))?;
         environment.set_fuel(Some(SAMPLE_FUEL));
+        let markup = RefCell::new(source.text.clone());
         let abilities = Abilities::probe(&source.text, tokenizer, |messages, tools| {
-            run(&environment, messages, Map::from_iter([("tools".into(), tools)]), Ending::NewTurn).unwrap_or_default()
+            let variables = Map::from_iter([("tools".into(), tools)]);
+            let prompt = run(&environment, messages, variables, Ending::NewTurn).unwrap_or_default();
+            markup.borrow_mut().push_str(&prompt);
+            prompt
         });
         environment.set_fuel(Some(FUEL));
         let may_reason = source.text.contains(reasoning::CLOSE) && tokenizer.marker_id(reasoning::OPEN).is_some();
         let variables = environment.get_template(NAME)?.undeclared_variables(false);
         let has_switch = THINKING_SWITCHES.iter().any(|&name| variables.contains(name));
-        Ok(Self { environment, abilities, may_reason, has_switch })
+        Ok(Self { environment, abilities, markup: markup.into_inner(), may_reason, has_switch })
     }
 
     /// Refuses a role that the template skips: the model would answer without having seen it.
@@ -97,7 +105,7 @@ impl ChatTemplate {
 }
 
 impl Encoding for ChatTemplate {
-    fn render(&self, conversation: &Conversation) -> Result<Rendered, TemplateError> {
+    fn render(&self, conversation: &Conversation) -> Result<String, TemplateError> {
         let (messages, tools) = present::present(conversation, &self.abilities);
         let mut variables = conversation.variables.clone();
         variables.extend(tools.map(|tools| ("tools".into(), tools.into())));
@@ -107,8 +115,11 @@ impl Encoding for ChatTemplate {
             }
         }
         self.check_roles(conversation, &messages, &variables)?;
-        let text = run(&self.environment, messages.into(), variables, conversation.ending)?;
-        Ok(Rendered { text, literal: Vec::new() })
+        run(&self.environment, messages.into(), variables, conversation.ending)
+    }
+
+    fn markup(&self) -> String {
+        self.markup.clone()
     }
 
     fn tool_syntax(&self) -> &'static dyn ToolSyntax {
@@ -135,27 +146,33 @@ fn run(
     for always_defined in ["tools", "documents"] {
         variables.entry(always_defined).or_insert(Value::Null);
     }
-    Ok(environment.get_template(NAME)?.render(Serde(&variables))?)
+    let (template, variables) = (environment.get_template(NAME)?, Value::Object(variables));
+    let mut text = BoundedText::for_input(template.source().len() + variables.to_string().len());
+    let outcome = template.render_captured_to(Serde(&variables), &mut text).map(drop);
+    let text = text.finish().ok_or(TemplateError::OutOfProportion)?;
+    Ok(outcome.map(|()| text)?)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::chat::{Chat, Message};
+    use crate::chat::{Chat, Message, SpelledTokens};
     use crate::model_config::ModelConfig;
     use crate::text::test_tokenizers::{build, byte_level};
 
     fn compile(text: &str) -> anyhow::Result<Chat> {
         let chat_template = Some(TemplateSource { file: "chat_template.jinja".into(), text: text.into() });
         let special_tokens = [("eos_token".into(), "</s>".into())].into();
-        Chat::load(&ModelConfig { chat_template, special_tokens, ..Default::default() }, &build(&byte_level(), None))
+        let config = ModelConfig { chat_template, special_tokens, ..Default::default() };
+        Chat::load(&config, &build(&byte_level(), None), SpelledTokens::Text)
     }
 
     fn render(text: &str, content: &str, ending: Ending) -> Result<String, TemplateError> {
         let data = json!({"z": ["海<'🌊", 1.0, 1e-7, 2], "a": {}, "n": null});
         let variables = Map::from_iter([("data".into(), data)]);
         let messages = vec![Message::new("user", content)];
-        Ok(compile(text).unwrap().prompt(Conversation { messages, ending, variables, ..Default::default() })?.text)
+        let conversation = Conversation { messages, ending, variables, ..Default::default() };
+        Ok(compile(text).unwrap().prompt(conversation, &build(&byte_level(), None))?.text)
     }
 
     #[test]
@@ -186,6 +203,18 @@ mod tests {
         assert_eq!(render(trimming, "a ", Ending::Continue).unwrap(), "[a");
         let dropped = render("nothing", "a", Ending::Continue);
         assert!(matches!(dropped, Err(TemplateError::NotContinuable)));
+    }
+
+    #[test]
+    fn a_prompt_stays_in_proportion_to_its_request() {
+        let repeating = |times| format!("{{% for _ in range({times}) %}}{{{{ messages[0].content }}}}{{% endfor %}}");
+        let content = "a".repeat(100_000);
+        assert_eq!(render(&repeating(8), &content, Ending::NewTurn).unwrap().len(), 800_000);
+        assert!(matches!(render(&repeating(9000), &content, Ending::NewTurn), Err(TemplateError::OutOfProportion)));
+
+        let nested =
+            format!("{{{{ {}range(9000) | list{} | tojson(indent=4) | length }}}}", "[".repeat(20), "]".repeat(20));
+        assert!(render(&nested, "", Ending::NewTurn).unwrap_err().to_string().contains("nested so deeply"));
     }
 
     #[test]

@@ -49,6 +49,11 @@ pub trait ToolSyntax: Sync {
     /// Each call is a name, and its arguments in JSON.
     fn write(&self, calls: &[(&str, &str)]) -> String;
 
+    /// Calls that have all of the syntax's markup in them.
+    fn sample(&self) -> String {
+        self.write(&[("", r#"{"": ""}"#); 2])
+    }
+
     fn write_past(&self, calls: &[ToolCall]) -> String {
         let arguments: Vec<_> = calls.iter().map(ToolCall::arguments_text).collect();
         self.write(&Vec::from_iter(calls.iter().zip(&arguments).map(|(call, json)| (&*call.name, &**json))))

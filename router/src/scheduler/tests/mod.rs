@@ -1,3 +1,4 @@
+mod fairness;
 mod shard;
 mod simulation;
 
@@ -6,6 +7,7 @@ use proptest::prelude::*;
 
 use self::shard::{FAULTY_SEED, LUCKY_SEED, UNLUCKY_SEED, VOCABULARY};
 use self::simulation::{Simulation, State};
+use super::admission::MAX_OVERTAKES;
 use super::*;
 
 const ROOMY: Config = Config {
@@ -22,19 +24,18 @@ const ROOMY: Config = Config {
 
 const WITH_RECENT: Config = Config { recent_reach: 2, num_recent_blocks: 64, step_budget: 8, ..ROOMY };
 
-/// A request whose prompt is one token repeated.
-fn request(token: u32, prompt_length: usize, max_new_tokens: usize) -> Request {
-    Request {
-        prompt: vec![token; prompt_length],
-        max_new_tokens,
-        stop_token_ids: Vec::new(),
-        score_prompt: false,
-        sampling: Sampling::default(),
-    }
+fn request_for(tokens: Vec<u32>, max_new_tokens: usize) -> Request {
+    Request { prompts: vec![Prompt { tokens, max_new_tokens, seeds: vec![0] }], ..Default::default() }
 }
 
-fn seeded(seed: u64, request: Request) -> Request {
-    Request { sampling: Sampling { seed, ..Default::default() }, ..request }
+/// A request whose prompt is one token repeated.
+fn request(token: u32, prompt_length: usize, max_new_tokens: usize) -> Request {
+    request_for(vec![token; prompt_length], max_new_tokens)
+}
+
+fn seeded(seed: u64, mut request: Request) -> Request {
+    request.prompts[0].seeds = vec![seed];
+    request
 }
 
 #[derive(Clone, Debug)]
@@ -69,36 +70,39 @@ fn any_config() -> impl Strategy<Value = Config> {
 
 prop_compose! {
     /// At most 32 tokens, after one of a few common openings.
-    fn any_request()(
+    fn any_prompt()(
         opening in 0..VOCABULARY,
         opening_length in 0..12_usize,
         rest in vec(0..VOCABULARY, 1..6),
         max_new_tokens in 0..=16_usize,
+        seeds in prop_oneof![vec(0..=FAULTY_SEED, 1), vec(0..=FAULTY_SEED, 2..5)],
+    ) -> Prompt {
+        Prompt { tokens: [vec![opening; opening_length], rest].concat(), max_new_tokens, seeds }
+    }
+}
+
+prop_compose! {
+    fn any_request()(
+        prompts in prop_oneof![3 => vec(any_prompt(), 1), 1 => vec(any_prompt(), 2..4)],
         stop in prop::option::weighted(0.3, 0..VOCABULARY),
         score_prompt in prop::bool::weighted(0.3),
-        seed in 0..=FAULTY_SEED,
+        grammar in prop::option::of(Just(String::from("start: /.*/"))),
     ) -> Request {
-        Request {
-            prompt: [vec![opening; opening_length], rest].concat(),
-            max_new_tokens,
-            stop_token_ids: Vec::from_iter(stop),
-            score_prompt,
-            sampling: Sampling { seed, ..Default::default() },
-        }
+        Request { prompts, stop_token_ids: Vec::from_iter(stop), score_prompt, grammar, ..Default::default() }
     }
 }
 
 fn any_action() -> impl Strategy<Value = Action> {
     prop_oneof![
         3 => any_request().prop_map(Box::new).prop_map(Action::Submit),
-        1 => (0..24_u64).prop_map(Action::Cancel),
+        1 => (0..60_u64).prop_map(Action::Cancel),
         6 => Just(Action::Plan),
         5 => Just(Action::Commit),
     ]
 }
 
 proptest! {
-    #![proptest_config(crate::fixed_seed(1200))]
+    #![proptest_config(crate::fixed_seed(600))]
 
     #[test]
     fn any_traffic_gives_each_request_its_solo_answer(
@@ -115,7 +119,6 @@ proptest! {
             }
         }
         simulation.finish();
-        prop_assert!(simulation.clients.values().all(|client| client.overtaken <= MAX_OVERTAKES));
     }
 }
 
@@ -164,11 +167,24 @@ fn a_cached_prefix_is_skipped_unless_its_logits_are_needed() {
     let mut simulation = Simulation::new(ROOMY);
     let scored = Request { score_prompt: true, ..request(1, 13, 1) };
     for (request, cached) in [(request(1, 13, 1), 0), (request(1, 13, 1), 12), (request(1, 12, 1), 8), (scored, 0)] {
-        let (before, length) = (simulation.shard.positions_computed, request.prompt.len());
+        let (before, length) = (simulation.shard.positions_computed, request.prompts[0].tokens.len());
         let id = simulation.submit(request);
         simulation.finish();
         assert_eq!(simulation.clients[&id].cached_tokens, cached);
         assert_eq!(simulation.shard.positions_computed - before, length - cached);
+    }
+}
+
+#[test]
+fn only_requests_with_the_same_salt_share_a_prefix() {
+    for config in [ROOMY, WITH_RECENT] {
+        let mut simulation = Simulation::new(config);
+        let cached = [0, 1, 2, 1, 0].map(|salt| {
+            let id = simulation.submit(Request { cache_salt: [salt; 32], ..request(1, 13, 1) });
+            simulation.finish();
+            simulation.clients[&id].cached_tokens
+        });
+        assert_eq!(cached, [0, 0, 0, 12, 12]);
     }
 }
 
@@ -202,7 +218,7 @@ fn a_long_sequence_touches_no_more_recent_blocks_than_a_shorter_one() {
 fn recent_blocks_are_kept_where_prompts_and_answers_end_and_where_they_have_parted() {
     let mut simulation = Simulation::new(WITH_RECENT);
     let mut run = |prompt: &[u32]| {
-        let id = simulation.submit(Request { prompt: prompt.to_vec(), ..request(0, 0, 20) });
+        let id = simulation.submit(request_for(prompt.to_vec(), 20));
         simulation.finish();
         let client = &simulation.clients[&id];
         (client.cached_tokens, client.answer.iter().map(|token| token.id).collect::<Vec<_>>())
@@ -221,7 +237,7 @@ fn another_question_on_a_long_document_hits() {
         let mut simulation = Simulation::new(Config { num_blocks: 256, ..WITH_RECENT });
         let cached = [2, 3].map(|token| {
             let prompt = [vec![1; 300 - question], vec![token; question]].concat();
-            let id = simulation.submit(Request { prompt, ..request(0, 0, 20) });
+            let id = simulation.submit(request_for(prompt, 20));
             simulation.finish();
             simulation.clients[&id].cached_tokens
         });

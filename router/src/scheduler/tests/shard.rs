@@ -6,7 +6,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::iter::zip;
 
 use crate::protocol::{Admission, Chunk, ChunkResult, StepReply, StepRequest, Token};
-use crate::scheduler::{Config, Request};
+use crate::scheduler::{Config, Prompt, Request};
 
 /// So few that prompts often share a prefix, and answers often meet a stop token.
 pub const VOCABULARY: u32 = 3;
@@ -16,6 +16,8 @@ pub const FAULTY_SEED: u64 = 13;
 pub const UNLUCKY_SEED: u64 = 12;
 /// A sequence with this seed drafts all that it may, with no mistake.
 pub const LUCKY_SEED: u64 = 11;
+/// A sequence with this seed has a grammar whose masks are often late.
+pub const SLOW_SEED: u64 = 10;
 const SPOILED: u64 = 0;
 
 fn hash(value: impl Hash) -> u64 {
@@ -51,17 +53,17 @@ fn draft(entries: &[u64], most: u32, seed: u64) -> Vec<u32> {
 }
 
 /// The prompt's scores and the answer, worked out with no scheduler and no blocks.
-pub fn solo(request: &Request) -> (Vec<Token>, Vec<Token>) {
+pub fn solo(request: &Request, prompt: &Prompt, seed: u64) -> (Vec<Token>, Vec<Token>) {
     let (mut entries, mut scores, mut answer) = (Vec::new(), Vec::new(), Vec::<Token>::new());
-    for &token in &request.prompt {
+    for &token in &prompt.tokens {
         if request.score_prompt && !entries.is_empty() {
             scores.push(predict(&entries, Some(token), 0));
         }
         entries.push(entry(&entries, token));
     }
     let stops = |token: &Token| request.stop_token_ids.contains(&token.id);
-    while answer.len() < request.max_new_tokens && !answer.last().is_some_and(stops) {
-        let token = predict(&entries, None, request.sampling.seed);
+    while answer.len() < prompt.max_new_tokens && !answer.last().is_some_and(stops) {
+        let token = predict(&entries, None, seed);
         entries.push(entry(&entries, token.id));
         answer.push(token);
     }
@@ -93,6 +95,7 @@ pub struct Shard {
     sequences: HashMap<u64, Sequence>,
     pub steps: usize,
     pub admissions: usize,
+    pub grammars_sent: usize,
     pub positions_computed: usize,
 }
 
@@ -100,7 +103,7 @@ impl Shard {
     pub fn new(config: Config) -> Self {
         let cache = vec![SPOILED; config.num_blocks * config.block_size];
         let (recent, sequences) = Default::default();
-        Self { config, cache, recent, sequences, steps: 0, admissions: 0, positions_computed: 0 }
+        Self { config, cache, recent, sequences, steps: 0, admissions: 0, grammars_sent: 0, positions_computed: 0 }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -109,11 +112,13 @@ impl Shard {
 
     pub fn step(&mut self, step: StepRequest) -> StepReply {
         for id in &step.released {
-            self.sequences.remove(id);
+            self.sequences.remove(id).expect("it was admitted");
         }
         for admission in step.admitted {
             self.admissions += 1;
             let id = admission.sequence_id;
+            assert!(admission.grammar_of.is_none_or(|sibling| self.sequences.contains_key(&sibling)));
+            self.grammars_sent += usize::from(!admission.sampling.as_ref().unwrap().grammar.is_empty());
             let sequence =
                 Sequence { admission, slots: Vec::new(), recent_slots: Vec::new(), computed: None, failed: false };
             assert!(self.sequences.insert(id, sequence).is_none(), "{id} was admitted twice");
@@ -181,7 +186,10 @@ impl Shard {
                 result.prompt.push(predict(&entries, Some(tokens[position + 1]), 0));
             }
         }
-        if chunk.sample {
+        if chunk.sample && seed == SLOW_SEED && !hash(self.steps).is_multiple_of(3) {
+            result.mask_is_late = true;
+            sequence.computed = Some(end - 1);
+        } else if chunk.sample {
             assert_eq!(end, tokens.len(), "only a sequence's last position is sampled");
             let drafts = draft(&entries, chunk.max_drafts, seed);
             // Every draft is written to the cache, right or wrong.

@@ -1,10 +1,11 @@
 //! The scheduler and the simulated shard, joined as the step loop joins the real ones.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::rc::Rc;
 
 use super::shard::{FAULTY_SEED, Shard, solo};
 use crate::protocol::{StepReply, Token};
-use crate::scheduler::{Config, Event, Request, Scheduler, SequenceId};
+use crate::scheduler::{Config, Event, Prompt, Request, Scheduler, SequenceId};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum State {
@@ -17,7 +18,9 @@ pub enum State {
 
 /// What a request's client has seen.
 pub struct Client {
-    request: Request,
+    request: Rc<Request>,
+    prompt: Prompt,
+    seed: u64,
     pub state: State,
     pub cached_tokens: usize,
     /// How many later arrivals started while it waited.
@@ -45,12 +48,24 @@ impl Simulation {
         Self { scheduler, shard, replies: VecDeque::new(), clients: BTreeMap::new() }
     }
 
+    /// Returns the id of the first choice.
     pub fn submit(&mut self, request: Request) -> SequenceId {
-        let id = self.scheduler.submit(request.clone());
-        let (scores, answer) = (Vec::new(), Vec::new());
-        let client = Client { request, state: State::Waiting, cached_tokens: 0, overtaken: 0, scores, answer };
-        self.clients.insert(id, client);
-        id
+        let ids = self.scheduler.submit(request.clone());
+        let request = Rc::new(request);
+        for (id, (prompt, seed)) in ids.clone().zip(request.choices()) {
+            let client = Client {
+                request: request.clone(),
+                prompt: prompt.clone(),
+                seed,
+                state: State::Waiting,
+                cached_tokens: 0,
+                overtaken: 0,
+                scores: Vec::new(),
+                answer: Vec::new(),
+            };
+            self.clients.insert(id, client);
+        }
+        ids.start
     }
 
     pub fn cancel(&mut self, id: SequenceId) {
@@ -64,9 +79,9 @@ impl Simulation {
     pub fn plan(&mut self) -> bool {
         let step = self.scheduler.plan();
         for chunk in step.iter().flat_map(|step| &step.chunks) {
-            let request = &self.clients[&chunk.sequence_id].request;
+            let prompt = &self.clients[&chunk.sequence_id].prompt;
             let length = (chunk.start + chunk.length) as usize + chunk.most_sampled();
-            assert!(length <= request.prompt.len() + request.max_new_tokens, "planned past the end");
+            assert!(length <= prompt.tokens.len() + prompt.max_new_tokens, "planned past the end");
         }
         let planned = step.is_some();
         self.replies.extend(step.map(|step| self.shard.step(step)));
@@ -92,15 +107,16 @@ impl Simulation {
     /// Runs until idle, then checks that all clients got what they would alone, and nothing leaked.
     pub fn finish(&mut self) {
         assert!((0..100_000).any(|_| !self.turn()), "the scheduler makes no progress");
-        assert!(self.shard.is_empty());
+        assert!(self.shard.is_empty() && self.scheduler.groups.is_empty());
         let Scheduler { cache, config, .. } = &self.scheduler;
         assert_eq!(
             (cache.lasting.available(), cache.recent.available()),
             (config.num_blocks, config.num_recent_blocks)
         );
+        assert!(config.caches_prefixes || cache.lasting.usage().cached + cache.recent.usage().cached == 0);
         for (id, client) in &self.clients {
-            let (scores, answer) = solo(&client.request);
-            let is_faulty = client.request.sampling.seed == FAULTY_SEED && !answer.is_empty();
+            let (scores, answer) = solo(&client.request, &client.prompt, client.seed);
+            let is_faulty = client.seed == FAULTY_SEED && !answer.is_empty();
             assert!(scores.starts_with(&client.scores), "the scores of {id}");
             assert!(answer.starts_with(&client.answer), "the answer of {id}");
             match client.state {

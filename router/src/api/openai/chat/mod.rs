@@ -16,17 +16,13 @@ use super::OpenAiError;
 use super::answer::{Answer, Envelope};
 use super::parameters::{Choices, Decoding};
 use crate::api::body::{Body, Unsupported};
+use crate::api::cache_salt::Salted;
 use crate::api::error::{ApiError, check_positive, check_range};
 use crate::api::openapi::Document;
-use crate::api::{Server, sse};
+use crate::api::{Call, Server, sse};
 use crate::generation::{Options, Plan};
 
-const UNSUPPORTED: Unsupported = &[
-    ("best_of", |count| count == 1),
-    ("echo", |echoes| echoes == false),
-    ("documents", |documents| *documents == json!([])),
-    ("add_special_tokens", |adds| adds == false),
-];
+const UNSUPPORTED: Unsupported = &[("add_special_tokens", |adds| adds == false)];
 
 #[derive(Deserialize, ToSchema)]
 struct ChatLogprobsRequest {
@@ -47,8 +43,8 @@ impl ChatLogprobsRequest {
     }
 }
 
-pub async fn respond(server: Arc<Server>, body: Body) -> Result<Response, ApiError> {
-    let (generations, answer) = server.admit(body, prepare).await?;
+pub async fn respond(server: Arc<Server>, call: Call) -> Result<Response, ApiError> {
+    let (generations, answer) = server.start(call, prepare).await?;
     answer.respond(generations).await
 }
 
@@ -59,7 +55,7 @@ pub fn prepare(server: &Server, body: &Body) -> Result<(Plan, Answer<Writer>), A
     let (parameter, max_tokens) = choices.max_tokens();
     check_positive(parameter, max_tokens)?;
     let count = choices.for_each_of(1)?;
-    let options = Options { choices: count, ..decoding.options(max_tokens, alternatives)? };
+    let options = Options { choices: count, ..decoding.options(&server.defaults, max_tokens, alternatives)? };
     let (plan, turn) = server.plan_turn(body.parse::<ChatInput>()?.into_conversation()?, options)?;
 
     let vocabulary = alternatives.map(|_| server.generator.tokenizer().vocabulary());
@@ -74,6 +70,7 @@ pub fn describe(document: &mut Document) {
         .takes::<ChatInput>()
         .takes::<Choices>()
         .takes::<Decoding>()
+        .takes::<Salted>()
         .takes::<ChatLogprobsRequest>()
         .gives::<Envelope<ChatChoice>>()
         .streams::<Envelope<ChatChunkChoice>>(Some(sse::DONE));

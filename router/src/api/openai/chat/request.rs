@@ -7,7 +7,7 @@ use utoipa::ToSchema;
 use crate::api::content::{TextOr, TextPart};
 use crate::api::error::{ApiError, required};
 use crate::api::format::OutputFormat;
-use crate::api::openai::thinking::{Effort, Thinking};
+use crate::api::openai::thinking::{Effort, ReasoningRequest, Thinking};
 use crate::api::openai::tool_choice::WireToolChoice;
 use crate::api::tools::{Offer, check_type};
 use crate::chat::{Conversation, Ending, Message, ToolCall};
@@ -23,6 +23,9 @@ pub struct ChatInput {
     response_format: Option<OutputFormat>,
     thinking: Option<Thinking>,
     reasoning_effort: Option<Effort>,
+    reasoning: Option<ReasoningRequest>,
+    /// Qwen's switch for reasoning.
+    enable_thinking: Option<bool>,
     add_generation_prompt: Option<bool>,
     continue_final_message: Option<bool>,
     /// More variables for the chat template.
@@ -96,15 +99,18 @@ impl ChatInput {
             parallel: self.parallel_tool_calls.unwrap_or(true),
             preamble: self.tool_prompt,
         };
-        let mut variables = Effort::variables(self.reasoning_effort);
+        let reasoning = self.reasoning.unwrap_or_default();
+        let effort = self.reasoning_effort.or(reasoning.effort);
+        let switch = self.thinking.as_ref().map(Thinking::is_on).or(self.enable_thinking).or(reasoning.enabled);
+        let mut variables = Effort::variables(effort);
         variables.extend(self.chat_template_kwargs.unwrap_or_default());
         Ok(Conversation {
             messages,
             ending,
             tools: offer.resolve()?,
             format: OutputFormat::resolve(self.response_format, "response_format")?,
-            thinking: self.thinking.as_ref().map(Thinking::is_on).or(self.reasoning_effort.map(Effort::is_on)),
-            reasoning_budget: self.thinking.and_then(|thinking| thinking.budget_tokens),
+            thinking: switch.or(effort.map(Effort::is_on)).or(reasoning.max_tokens.map(|_| true)),
+            reasoning_budget: self.thinking.and_then(|thinking| thinking.budget_tokens).or(reasoning.max_tokens),
             variables,
         })
     }

@@ -16,16 +16,18 @@ use super::OpenAiError;
 use super::answer::{Answer, Envelope};
 use super::parameters::{Choices, Decoding};
 use crate::api::body::Body;
+use crate::api::cache_salt::Salted;
 use crate::api::error::ApiError;
 use crate::api::format::OutputFormat;
 use crate::api::headers::Headers;
 use crate::api::openapi::Document;
-use crate::api::{Server, sse};
+use crate::api::{Call, Server, sse};
 use crate::generation::{Options, Plan};
+use crate::limits::MAX_ECHOED_TOKENS;
 use crate::protocol::Logprobs;
 
-pub async fn respond(server: Arc<Server>, body: Body) -> Result<Response, ApiError> {
-    let (generations, answer) = server.admit(body, prepare).await?;
+pub async fn respond(server: Arc<Server>, call: Call) -> Result<Response, ApiError> {
+    let (generations, answer) = server.start(call, prepare).await?;
     answer.respond(generations).await
 }
 
@@ -40,14 +42,19 @@ fn prepare(server: &Server, body: &Body) -> Result<(Plan, Answer<Writer>), ApiEr
         choices: input.candidates(count, decoding.streams(), &server.caps)?,
         score_prompt: input.echoes() && with_logprobs,
         grammar: format.map(|format| format.grammar(tokenizer)),
-        ..decoding.options(choices.max_tokens().1, input.logprobs)?
+        ..decoding.options(&server.defaults, choices.max_tokens().1, input.logprobs)?
     };
     if options.choices > count {
         options.sampling.logprobs = Logprobs::Raw;
     }
     let keep_special = options.keep_special;
-    let ids = input.encode(tokenizer)?;
+    let ids = input.encode(server)?;
     let plan = server.generator.plan(&ids, options)?;
+    let echoed = ids.iter().map(Vec::len).sum::<usize>() * count;
+    if input.echoes() && count > 1 && echoed > MAX_ECHOED_TOKENS {
+        let rule = format!("may repeat up to {MAX_ECHOED_TOKENS} tokens: those of the prompts × `n`. Given: {echoed}");
+        return Err(ApiError::invalid("echo", rule));
+    }
 
     let vocabulary = tokenizer.vocabulary();
     let writers = prompts.iter().zip(&ids).map(|(prompt, ids)| {
@@ -65,6 +72,7 @@ pub fn describe(document: &mut Document) {
         .takes::<CompletionInput>()
         .takes::<Choices>()
         .takes::<Decoding>()
+        .takes::<Salted>()
         .gives::<Envelope<CompletionChoice>>()
         .streams::<Envelope<CompletionChoice>>(Some(sse::DONE));
 }

@@ -3,24 +3,17 @@
 use std::slice;
 
 use serde::Deserialize;
-use serde_json::json;
 use utoipa::ToSchema;
 
+use crate::api::Server;
 use crate::api::body::{Body, Unsupported};
 use crate::api::error::{ApiError, check_range};
 use crate::api::format::OutputFormat;
 use crate::api::openai::parameters::most_choices;
 use crate::args::Caps;
-use crate::text::{Tokenizer, infill_prompt};
+use crate::text::infill_prompt;
 
-const UNSUPPORTED: Unsupported = &[
-    ("add_special_tokens", |adds| adds == true),
-    // These need a chat template.
-    ("tools", |tools| *tools == json!([])),
-    ("tool_choice", |choice| choice == "none" || choice == "auto"),
-    ("reasoning_effort", |_| false),
-    ("thinking", |_| false),
-];
+const UNSUPPORTED: Unsupported = &[("add_special_tokens", |adds| adds == true)];
 
 #[derive(Deserialize, ToSchema)]
 pub struct CompletionInput {
@@ -94,8 +87,13 @@ impl CompletionInput {
         Ok(best_of)
     }
 
-    /// Ids are taken as they are, with no BOS added.
-    pub fn encode(&self, tokenizer: &Tokenizer) -> Result<Vec<Vec<u32>>, ApiError> {
+    /// Ids are taken as they are, with no BOS added. The list ends at the first prompt that will be refused as too long.
+    pub fn encode(&self, server: &Server) -> Result<Vec<Vec<u32>>, ApiError> {
+        let tokenizer = server.generator.tokenizer();
+        let encode_text = |text: &str| {
+            server.check_length(text)?;
+            Ok(tokenizer.encode_prompt(text, None)?)
+        };
         let refusal = |rule| ApiError::invalid("suffix", rule).with_type("suffix not supported");
         let suffix = self.suffix.as_deref().filter(|suffix| !suffix.is_empty());
         let encode = |prompt: &Prompt| match (prompt, suffix) {
@@ -103,13 +101,20 @@ impl CompletionInput {
                 let text = infill_prompt(tokenizer, text, suffix);
                 let text =
                     text.ok_or_else(|| refusal("is not supported: this model has no fill-in-the-middle tokens"))?;
-                Ok(tokenizer.encode_prompt(&text, None)?)
+                encode_text(&text)
             }
             (_, Some(_)) => Err(refusal("is not supported with `echo` or token ids")),
-            (Prompt::Text(text), None) if !text.is_empty() => Ok(tokenizer.encode_prompt(text, None)?),
+            (Prompt::Text(text), None) if !text.is_empty() => encode_text(text),
             (Prompt::Ids(ids), None) if !ids.is_empty() => Ok(ids.clone()),
             _ => Err(ApiError::invalid("prompt", "cannot be empty")),
         };
-        self.prompts().iter().map(encode).collect()
+        let mut encoded: Vec<Vec<u32>> = Vec::new();
+        for prompt in self.prompts() {
+            if encoded.last().is_some_and(|last| last.len() > server.info.max_input_tokens) {
+                break;
+            }
+            encoded.push(encode(prompt)?);
+        }
+        Ok(encoded)
     }
 }

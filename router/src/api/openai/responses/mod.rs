@@ -14,21 +14,23 @@ use super::OpenAiError;
 use super::parameters::Decoding;
 use crate::api::blocks::Prepared;
 use crate::api::body::Body;
+use crate::api::cache_salt::Salted;
 use crate::api::error::{ApiError, check_positive};
 use crate::api::openapi::Document;
-use crate::api::{Server, blocks};
+use crate::api::{Call, Server, blocks};
 
-pub async fn respond(server: Arc<Server>, body: Body) -> Result<Response, ApiError> {
-    blocks::respond(server, body, prepare).await
+pub async fn respond(server: Arc<Server>, call: Call) -> Result<Response, ApiError> {
+    blocks::respond(server, call, prepare).await
 }
 
 fn prepare(server: &Server, body: &Body) -> Prepared<Writer> {
     let (decoding, input) = (Decoding::parse(body)?, ResponsesInput::parse(body)?);
     check_positive("max_output_tokens", input.max_output_tokens)?;
-    let options = decoding.options(input.max_output_tokens, None)?;
+    let options = decoding.options(&server.defaults, input.max_output_tokens, None)?;
     let (plan, turn) = server.plan_turn(input.into_conversation()?, options)?;
     let streams = decoding.streams();
-    Ok((plan, (turn, Writer::new(server.info.name_in_reply(decoding.model)?, streams, body))))
+    let model = server.info.name_in_reply(decoding.model)?;
+    Ok((plan, (turn, Writer::new(model, streams, body, &server.defaults)?)))
 }
 
 pub fn describe(document: &mut Document) {
@@ -37,6 +39,7 @@ pub fn describe(document: &mut Document) {
         .post::<OpenAiError>("/v1/responses", "Answer a list of items. Nothing is stored", example)
         .takes::<ResponsesInput>()
         .takes::<Decoding>()
+        .takes::<Salted>()
         .gives::<ResponseObject>()
         .streams::<Value>(None);
 }

@@ -23,13 +23,6 @@ const UNSUPPORTED: Unsupported = &[
     ("top_logprobs", |count| count == 0),
     ("include", |names| names.as_array().is_some_and(|names| !names.contains(&"message.output_text.logprobs".into()))),
     ("text.verbosity", |verbosity| verbosity == "medium"),
-    // Chat's, which have other names here or none.
-    ("response_format", |_| false),
-    ("max_tokens", |_| false),
-    ("max_completion_tokens", |_| false),
-    ("reasoning_effort", |_| false),
-    ("thinking", |_| false),
-    ("n", |count| count == 1),
 ];
 
 #[derive(Deserialize, ToSchema)]

@@ -1,16 +1,21 @@
 //! A response, and the events that build it.
 
+use std::collections::BTreeMap;
+
+use axum::response::sse::Event;
 use serde::Serialize;
-use serde_json::{Map, Value, json};
+use serde_json::value::{RawValue, to_raw_value};
+use serde_json::{Value, json};
 use utoipa::ToSchema;
 
 use crate::api::blocks::{BlockWriter, Finished};
 use crate::api::body::Body;
 use crate::api::error::ApiError;
 use crate::api::openai::answer::ReasoningDetails;
+use crate::api::sse;
 use crate::api::turn::unique_id;
 use crate::chat::{Kind, Part};
-use crate::generation::{FinishReason, Summary};
+use crate::generation::{FinishReason, SamplingDefaults, Summary};
 
 #[derive(Clone, Serialize, ToSchema)]
 pub struct ResponseObject {
@@ -28,7 +33,20 @@ pub struct ResponseObject {
     store: bool,
     /// The request's settings.
     #[serde(flatten)]
-    settings: Map<String, Value>,
+    #[schema(value_type = HashMap<String, Value>)]
+    settings: Settings,
+}
+
+/// Kept as text, since a large list of tools would be slow to copy and write in the midst of a stream.
+type Settings = BTreeMap<&'static str, Box<RawValue>>;
+
+/// An event's or a response's fields, and then more.
+#[derive(Serialize)]
+struct Extended<'a, More> {
+    #[serde(flatten)]
+    fields: &'a Value,
+    #[serde(flatten)]
+    more: More,
 }
 
 #[derive(Clone, Serialize, ToSchema)]
@@ -50,26 +68,31 @@ struct InputTokensDetails {
 pub struct Writer {
     /// What all the ids in the response share.
     stem: String,
+    /// With no settings: they are added as the response is written out.
     empty: ResponseObject,
+    settings: Settings,
     streams: bool,
     events_sent: usize,
 }
 
 impl Writer {
-    pub fn new(model: String, streams: bool, request: &Body) -> Self {
+    pub fn new(model: String, streams: bool, request: &Body, sampling: &SamplingDefaults) -> Result<Self, ApiError> {
         let defaults = [
             ("instructions", Value::Null),
             ("max_output_tokens", Value::Null),
             ("metadata", json!({})),
             ("parallel_tool_calls", json!(true)),
             ("reasoning", Value::Null),
-            ("temperature", json!(1.0)),
+            ("temperature", json!(sampling.temperature.unwrap_or(1.0))),
             ("text", json!({"format": {"type": "text"}})),
             ("tool_choice", json!("auto")),
             ("tools", json!([])),
-            ("top_p", json!(1.0)),
+            ("top_p", json!(sampling.top_p.unwrap_or(1.0))),
         ];
-        let settings = defaults.map(|(name, default)| (name.into(), request.get(name).cloned().unwrap_or(default)));
+        let mut settings = Settings::new();
+        for (name, default) in defaults {
+            settings.insert(name, to_raw_value(request.get(name)?.unwrap_or(&default)).expect("it is JSON already"));
+        }
         let stem = unique_id("");
         let empty = ResponseObject {
             id: format!("resp_{stem}"),
@@ -82,9 +105,32 @@ impl Writer {
             incomplete_details: None,
             error: None,
             store: false,
-            settings: settings.into_iter().collect(),
+            settings: Settings::new(),
         };
-        Self { stem, empty, streams, events_sent: 0 }
+        Ok(Self { stem, empty, settings, streams, events_sent: 0 })
+    }
+
+    fn finished(&self, &Finished { blocks, summary, reasoning_tokens }: &Finished) -> ResponseObject {
+        let items = blocks.iter().enumerate().map(|(index, block)| {
+            self.item(index, &block.kind, Some(&block.text), status((index + 1 == blocks.len()).then_some(summary)))
+        });
+        ResponseObject {
+            status: status(Some(summary)),
+            incomplete_details: (summary.reason == FinishReason::Length)
+                .then(|| json!({"reason": "max_output_tokens"})),
+            output: items.collect(),
+            usage: Some(ResponseUsage {
+                input_tokens: summary.prompt_tokens,
+                output_tokens: summary.generated_tokens,
+                total_tokens: summary.prompt_tokens + summary.generated_tokens,
+                input_tokens_details: InputTokensDetails {
+                    cached_tokens: summary.cached_tokens,
+                    cache_write_tokens: 0,
+                },
+                output_tokens_details: ReasoningDetails { reasoning_tokens },
+            }),
+            ..self.empty.clone()
+        }
     }
 
     fn item_id(&self, index: usize, kind: &Kind) -> String {
@@ -170,27 +216,8 @@ impl BlockWriter for Writer {
         self.streams
     }
 
-    fn whole(&self, &Finished { blocks, summary, reasoning_tokens }: &Finished) -> ResponseObject {
-        let items = blocks.iter().enumerate().map(|(index, block)| {
-            self.item(index, &block.kind, Some(&block.text), status((index + 1 == blocks.len()).then_some(summary)))
-        });
-        ResponseObject {
-            status: status(Some(summary)),
-            incomplete_details: (summary.reason == FinishReason::Length)
-                .then(|| json!({"reason": "max_output_tokens"})),
-            output: items.collect(),
-            usage: Some(ResponseUsage {
-                input_tokens: summary.prompt_tokens,
-                output_tokens: summary.generated_tokens,
-                total_tokens: summary.prompt_tokens + summary.generated_tokens,
-                input_tokens_details: InputTokensDetails {
-                    cached_tokens: summary.cached_tokens,
-                    cache_write_tokens: 0,
-                },
-                output_tokens_details: ReasoningDetails { reasoning_tokens },
-            }),
-            ..self.empty.clone()
-        }
+    fn whole(&self, answer: &Finished) -> ResponseObject {
+        ResponseObject { settings: self.settings.clone(), ..self.finished(answer) }
     }
 
     fn begin(&self) -> Vec<Value> {
@@ -216,7 +243,7 @@ impl BlockWriter for Writer {
     }
 
     fn end(&self, answer: &Finished) -> Vec<Value> {
-        let response = self.whole(answer);
+        let response = self.finished(answer);
         vec![response_event(response.status, &response)]
     }
 
@@ -225,8 +252,12 @@ impl BlockWriter for Writer {
         response_event("failed", &ResponseObject { status: "failed", error, ..self.empty.clone() })
     }
 
-    fn stamp(&mut self, event: &mut Value) {
+    fn send(&mut self, mut event: Value) -> Event {
         event["sequence_number"] = json!(self.events_sent);
         self.events_sent += 1;
+        let response = event.as_object_mut().and_then(|fields| fields.shift_remove("response"));
+        let response = response.as_ref().map(|fields| ("response", Extended { fields, more: &self.settings }));
+        let data = Extended { fields: &event, more: BTreeMap::from_iter(response) };
+        sse::named_event(event["type"].as_str().unwrap_or_default(), &data)
     }
 }

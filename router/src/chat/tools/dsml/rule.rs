@@ -2,13 +2,15 @@
 
 use super::{AS_JSON, AS_STRING, CLOSING, MAX_KEY_BYTES, PARAMETER, PARAMETER_END, TAG_END};
 use crate::chat::tools::Signature;
-use crate::grammar::{Lark, Member, Strings};
+use crate::grammar::{Lark, Member, Strings, without_annotations};
 
 /// From the tool's name to the end of its last argument's line.
 pub fn call(lark: &mut Lark, tool: &Signature) -> String {
     let (name, newline) = (Lark::text(&format!("{}{TAG_END}\n", tool.name)), Lark::text("\n"));
     let is_writable = |member: &Member| member.name.len() <= MAX_KEY_BYTES && !member.name.contains('"');
-    let Some(members) = Member::all_of(&tool.parameters).filter(|members| members.iter().all(is_writable)) else {
+    // Dropped once here, or each member would copy them.
+    let schema = without_annotations(&tool.parameters);
+    let Some(members) = Member::all_of(&schema).filter(|members| members.iter().all(is_writable)) else {
         // Elements cannot be held to a rule for the object as a whole.
         return format!("{name} {} {newline}", lark.json(&tool.parameters, tool.is_strict));
     };

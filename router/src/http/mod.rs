@@ -1,0 +1,105 @@
+//! The HTTP port, and closing it without losing a request that a proxy has already sent.
+
+mod connection;
+pub mod tls;
+mod upload;
+mod waitlist;
+
+use std::io::ErrorKind;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use axum::Router;
+use socket2::SockRef;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::watch;
+use tokio::{task, time};
+use tokio_rustls::TlsAcceptor;
+
+pub use self::connection::Client;
+use self::connection::Connections;
+pub use self::upload::UploadError;
+use crate::health::Health;
+
+/// How long open connections are still served after the port closes. A proxy tries another replica
+/// when its connection is refused, but not when a POST that it has sent goes unanswered.
+const LINGER: Duration = Duration::from_millis(250);
+/// How long connections get to close once no request is running. Without a limit, a client that
+/// never finished sending one would keep the process alive.
+const GRACE: Duration = Duration::from_secs(5);
+/// The wait before accepting again, when no file descriptor is left and none can be freed.
+const ACCEPT_RETRY: Duration = Duration::from_millis(50);
+
+pub struct Settings {
+    pub address: SocketAddr,
+    pub tls: Option<TlsAcceptor>,
+    pub read_timeout: Duration,
+    pub idle_timeout: Duration,
+    pub max_concurrent_requests: usize,
+    pub payload_limit: usize,
+}
+
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+enum Phase {
+    Open,
+    PortClosed,
+    /// Each connection closes once it has no request under way.
+    Closing,
+}
+
+pub struct Http {
+    /// The port and each open connection hold a receiver.
+    phase: watch::Sender<Phase>,
+    health: Arc<Health>,
+}
+
+impl Http {
+    pub async fn listen(settings: Settings, routes: Router, health: Arc<Health>) -> Result<Self> {
+        // The usual soft limit of 1,024 files is only there for programs that call `select`.
+        let _ = rlimit::increase_nofile_limit(u64::MAX);
+        let address = settings.address;
+        let listener = TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))?;
+        let scheme = if settings.tls.is_some() { "https" } else { "http" };
+        tracing::info!("Connected: listening on {scheme}://{}", listener.local_addr()?);
+        let (phase, watcher) = watch::channel(Phase::Open);
+        tokio::spawn(accept(listener, Connections::new(settings, routes), watcher));
+        Ok(Self { phase, health })
+    }
+
+    /// Ends when no more requests can arrive.
+    pub async fn stop_accepting(&self) {
+        self.health.begin_drain();
+        self.phase.send_replace(Phase::PortClosed);
+        time::sleep(LINGER).await;
+        self.phase.send_replace(Phase::Closing);
+    }
+
+    pub async fn close(self) {
+        self.phase.send_replace(Phase::Closing);
+        let _ = time::timeout(GRACE, self.phase.closed()).await;
+    }
+}
+
+async fn accept(listener: TcpListener, connections: Arc<Connections>, mut phase: watch::Receiver<Phase>) {
+    loop {
+        let accepted = tokio::select! {
+            accepted = listener.accept() => accepted,
+            _ = phase.wait_for(|&phase| phase > Phase::Open) => break,
+        };
+        match accepted {
+            Ok((socket, _)) => connections.serve(socket, phase.clone()),
+            Err(error) if matches!(error.kind(), ErrorKind::ConnectionAborted | ErrorKind::ConnectionReset) => {}
+            // What is left is a lack of file descriptors or of memory.
+            Err(_) if connections.close_longest_idle() => task::yield_now().await,
+            Err(_) => time::sleep(ACCEPT_RETRY).await,
+        }
+    }
+    // Closing the port would reset what the kernel has accepted. The runtime may not have heard of those yet.
+    while let Ok((socket, _)) = SockRef::from(&listener).accept() {
+        if let Ok(socket) = socket.set_nonblocking(true).and_then(|()| TcpStream::from_std(socket.into())) {
+            connections.serve(socket, phase.clone());
+        }
+    }
+}

@@ -1,0 +1,135 @@
+//! A bound on what slow clients hold.
+//!
+//! Refusing newcomers at the bound would let a few stalled clients shut everyone out. Evicting the
+//! client that has taken longest costs a prompt one nothing.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use tokio::sync::Notify;
+
+pub struct Waitlist {
+    /// The most that the entries' weights may add up to.
+    capacity: usize,
+    /// No entry is evicted sooner, so a burst may exceed the capacity for this long.
+    grace: Duration,
+    entries: Mutex<Entries>,
+}
+
+#[derive(Default)]
+struct Entries {
+    /// Keys rise, so the first entry is the oldest.
+    by_age: BTreeMap<u64, Entry>,
+    next_key: u64,
+    weight: usize,
+}
+
+struct Entry {
+    weight: usize,
+    since: Instant,
+    evicted: Arc<Notify>,
+}
+
+/// An entry in a waitlist, which is removed when this is dropped.
+pub struct Place {
+    list: Arc<Waitlist>,
+    key: u64,
+}
+
+impl Waitlist {
+    pub fn new(capacity: usize, grace: Duration) -> Arc<Self> {
+        Arc::new(Self { capacity, grace, entries: Mutex::default() })
+    }
+
+    /// Evicts older entries to make room. `evicted` is notified if this one is evicted in its turn.
+    pub fn join(self: &Arc<Self>, weight: usize, evicted: &Arc<Notify>) -> Place {
+        let mut entries = self.lock();
+        while entries.weight + weight > self.capacity && entries.evict_oldest(self.grace) {}
+        let key = entries.next_key;
+        entries.next_key += 1;
+        entries.weight += weight;
+        entries.by_age.insert(key, Entry { weight, since: Instant::now(), evicted: evicted.clone() });
+        Place { list: self.clone(), key }
+    }
+
+    /// Returns whether there was an entry old enough to evict.
+    pub fn evict_oldest(&self) -> bool {
+        self.lock().evict_oldest(self.grace)
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Entries> {
+        self.entries.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Entries {
+    fn evict_oldest(&mut self, grace: Duration) -> bool {
+        let Some(oldest) = self.by_age.first_entry().filter(|oldest| oldest.get().since.elapsed() >= grace) else {
+            return false;
+        };
+        let Entry { weight, evicted, .. } = oldest.remove();
+        self.weight -= weight;
+        evicted.notify_one();
+        true
+    }
+}
+
+impl Place {
+    /// Adds to the entry's weight, and evicts the oldest to make room. That may be this one.
+    pub fn grow(&self, weight: usize) {
+        let mut entries = self.list.lock();
+        let Some(entry) = entries.by_age.get_mut(&self.key) else { return };
+        entry.weight += weight;
+        entries.weight += weight;
+        while entries.weight > self.list.capacity && entries.evict_oldest(self.list.grace) {}
+    }
+}
+
+impl Drop for Place {
+    fn drop(&mut self) {
+        let mut entries = self.list.lock();
+        if let Some(entry) = entries.by_age.remove(&self.key) {
+            entries.weight -= entry.weight;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+
+    use super::*;
+
+    fn evictions<const N: usize>(signals: &[Arc<Notify>; N]) -> [bool; N] {
+        signals.each_ref().map(|signal| signal.notified().now_or_never().is_some())
+    }
+
+    #[test]
+    fn the_oldest_make_room_and_one_that_left_counts_for_nothing() {
+        let (list, signals) = (Waitlist::new(10, Duration::ZERO), [(); 5].map(|()| Arc::default()));
+        let _first = list.join(3, &signals[0]);
+        drop(list.join(7, &signals[1]));
+        let _others = [list.join(3, &signals[2]), list.join(4, &signals[3])];
+        assert_eq!(evictions(&signals), [false; 5]);
+        let _last = list.join(5, &signals[4]);
+        assert_eq!(evictions(&signals), [true, false, true, false, false]);
+    }
+
+    #[test]
+    fn growing_does_not_make_an_entry_younger() {
+        let (list, signals) = (Waitlist::new(10, Duration::ZERO), [(); 2].map(|()| Arc::default()));
+        let [old, young] = signals.each_ref().map(|signal| list.join(5, signal));
+        old.grow(1);
+        young.grow(5);
+        assert_eq!(evictions(&signals), [true, false]);
+    }
+
+    #[test]
+    fn none_is_evicted_within_its_grace() {
+        let (list, signals) = (Waitlist::new(1, Duration::MAX), [(); 2].map(|()| Arc::default()));
+        let _places = signals.each_ref().map(|signal| list.join(1, signal));
+        assert!(!list.evict_oldest());
+        assert_eq!(evictions(&signals), [false; 2]);
+    }
+}
