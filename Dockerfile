@@ -42,7 +42,8 @@ RUN apt-get update && apt-get install --yes --no-install-recommends curl && rm -
 # Any user may fill the cache, if no volume is mounted over it.
 RUN mkdir --mode=1777 /data
 COPY deploy/tgi-entrypoint.sh /tgi-entrypoint.sh
-ENV HF_HOME=/data PORT=80 PATH=/opt/benthic/bin:$PATH
+# A container's loopback cannot be reached through a published port.
+ENV HF_HOME=/data PORT=80 BENTHIC_DEFAULT_HOSTNAME=0.0.0.0 PATH=/opt/benthic/bin:$PATH
 EXPOSE 80
 ENTRYPOINT ["/tgi-entrypoint.sh"]
 

@@ -66,7 +66,9 @@ def quantize(
         ),
     ] = None,
     revision: Revision = None,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace OUT, once the new one is whole.")] = False,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace OUT, if it holds a checkpoint and nothing else.")
+    ] = False,
 ) -> None:
     """Write a quantised copy of a checkpoint, with no GPU or calibration data."""
     configure_logging()
@@ -152,8 +154,8 @@ def serve(
     json_output: bool = False,
 ) -> None:
     """Run one rank. Internal: only the launcher of the same version knows these options."""
-    # A shard holds nothing worth saving, and an orderly exit would wait for a step or a collective to end.
-    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+    # systemd signals every process of a service, and the router needs the shards to drain. The launcher kills them.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     configure_logging(f"shard {os.environ.get('RANK', '0')}", json_output=json_output)
     from text_generation_server.shard.serve import serve
 

@@ -7,10 +7,9 @@ import os
 import sys
 import time
 import traceback
-from collections.abc import Iterable
 from datetime import UTC, datetime
 from threading import RLock
-from typing import TYPE_CHECKING
+from typing import IO, TYPE_CHECKING
 
 from loguru import logger
 
@@ -20,6 +19,8 @@ if TYPE_CHECKING:
 _LEVELS = {"trace": "TRACE", "debug": "DEBUG", "info": "INFO", "warn": "WARNING", "error": "ERROR", "off": "CRITICAL"}
 # TGI's shards log through its launcher, so this one target names all the Python processes.
 _TARGET = "text_generation_launcher"
+# A child's longer lines are split, so that one with no end cannot fill the memory.
+_MAX_LINE_BYTES = 1 << 18
 
 _stdout = RLock()
 
@@ -32,8 +33,7 @@ def configure_logging(label: str | None = None, *, json_output: bool = False, le
         (lambda line: _write(_record_as_json(line, label))) if json_output else _write,
         level=log_level(level or os.environ.get("LOG_LEVEL", "")),
         format="<dim>{time:YYYY-MM-DDTHH:mm:ss.SSSSSS!UTC}Z</> <level>{level:>5}</> <dim>{extra[label]}</>{message}",
-        # LOG_COLORIZE=1 turns colour off, as it does in TGI.
-        colorize=sys.stdout.isatty() and os.environ.get("LOG_COLORIZE") != "1" and not os.environ.get("NO_COLOR"),
+        colorize=wants_colour(),
         # The values of local variables may be tokens or prompts.
         diagnose=False,
         backtrace=False,
@@ -43,6 +43,13 @@ def configure_logging(label: str | None = None, *, json_output: bool = False, le
         sys.stderr = _Warnings(label)
 
 
+def wants_colour() -> bool:
+    # LOG_COLORIZE=1 turns colour off, as it does in TGI.
+    if os.environ.get("LOG_COLORIZE") == "1" or os.environ.get("NO_COLOR"):
+        return False
+    return sys.stdout.isatty() or os.environ.get("FORCE_COLOR") == "1"
+
+
 class ThrottledLog:
     """Logs its first line, and then at most one in so many seconds."""
 
@@ -50,16 +57,22 @@ class ThrottledLog:
         self._seconds, self._last = seconds, -math.inf
 
     def info(self, message: str) -> None:
+        self._log("INFO", message)
+
+    def warning(self, message: str) -> None:
+        self._log("WARNING", message)
+
+    def _log(self, level: str, message: str) -> None:
         if time.monotonic() - self._last >= self._seconds:
             self._last = time.monotonic()
-            logger.info("{}", message)
+            logger.log(level, "{}", message)
 
 
-def relay_as_json(process: str, output: Iterable[bytes]) -> None:
-    """Copies a child's log to ours. Native libraries and crashes write plain text, which is wrapped."""
-    for line in output:
+def relay(process: str, output: IO[bytes], json_output: bool) -> None:
+    """Copies a child's log to ours. Native libraries and crashes write plain text, which is wrapped in a JSON log."""
+    while line := output.readline(_MAX_LINE_BYTES):
         text = line.decode(errors="replace").rstrip()
-        if text.startswith('{"') and text.endswith("}"):
+        if not json_output or (text.startswith('{"') and text.endswith("}")):
             _write(f"{text}\n")
         elif text:
             _write(_as_json(datetime.now(UTC), "WARN", text, process.lower().removeprefix("the ")))
@@ -86,14 +99,16 @@ def _record_as_json(line: "Message", process: str | None) -> str:
     message = record["message"]
     if error := record["exception"]:
         message += "\n" + "".join(traceback.format_exception(*error))
-    return _as_json(record["time"], record["level"].name.replace("WARNING", "WARN"), message, process)
+    # A number that a call passes by name, such as `duration_seconds`, is also a field, which needs no parsing.
+    numbers = {name: value for name, value in record["extra"].items() if isinstance(value, int | float)}
+    return _as_json(record["time"], record["level"].name.replace("WARNING", "WARN"), message, process, **numbers)
 
 
-def _as_json(moment: datetime, level: str, message: str, process: str | None) -> str:
+def _as_json(moment: datetime, level: str, message: str, process: str | None, **numbers: float) -> str:
     """With the router's names for the fields and the levels."""
     timestamp = f"{moment.astimezone(UTC):%Y-%m-%dT%H:%M:%S.%fZ}"
     fields = {"timestamp": timestamp, "level": level, "message": message, "target": _TARGET, "process": process}
-    return json.dumps(fields) + "\n"
+    return json.dumps(numbers | fields) + "\n"
 
 
 def _write(line: str) -> None:

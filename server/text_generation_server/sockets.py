@@ -10,6 +10,8 @@ from text_generation_server.errors import StartupError
 # Which flags an error should name.
 HTTP_FLAGS = "--hostname", "--port"
 MASTER_FLAGS = "--master-addr", "--master-port"
+# The variable that tells a shard by which address its host reaches the other hosts.
+OWN_ADDRESS = "BENTHIC_OWN_ADDRESS"
 
 
 def first_address(host: str, port: int | None) -> tuple[socket.AddressFamily, tuple[Any, ...]]:

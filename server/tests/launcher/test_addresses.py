@@ -1,3 +1,4 @@
+import os
 import socket
 import tempfile
 from pathlib import Path
@@ -5,28 +6,74 @@ from pathlib import Path
 import pytest
 
 from text_generation_server.errors import StartupError
-from text_generation_server.launcher.addresses import bind_address, client_address, free_port, http_url
+from text_generation_server.launcher import hostname
+from text_generation_server.launcher.addresses import authority, client_address, free_port
 from text_generation_server.launcher.shard_sockets import is_listening, reserve_sockets
 from text_generation_server.sockets import HTTP_FLAGS
 
+NAMES = {"laptop": "127.0.1.1", "login": "192.0.2.1", "container": "192.0.2.2"}
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    """It is called laptop, and its DNS knows only `NAMES`."""
+
+    def first_address(name, port):
+        if name not in NAMES:
+            raise socket.gaierror("Name or service not known")
+        return socket.AF_INET, (NAMES[name], 0)
+
+    monkeypatch.setattr(hostname, "first_address", first_address)
+    monkeypatch.setattr(socket, "gethostname", lambda: "laptop")
+    monkeypatch.setattr(os, "environ", {})
+
 
 @pytest.mark.parametrize(
-    ("hostname", "bound", "url"),
+    ("flag", "bound", "called_at"),
     [
-        ("0.0.0.0", "0.0.0.0", "http://127.0.0.1:80"),
-        ("tgi-7d9f8b6c5-x2x4z", "0.0.0.0", "http://127.0.0.1:80"),
-        # Docker's default, when the container's id happens to have only digits.
-        ("123456789012", "0.0.0.0", "http://127.0.0.1:80"),
-        ("localhost", "127.0.0.1", "http://127.0.0.1:80"),
-        ("127.0.0.2", "127.0.0.2", "http://127.0.0.2:80"),
-        ("::", "::", "http://[::1]:80"),
-        ("[::1]", "::1", "http://[::1]:80"),
+        ("0.0.0.0", "0.0.0.0", "127.0.0.1:80"),
+        ("localhost", "127.0.0.1", "127.0.0.1:80"),
+        ("127.0.0.2", "127.0.0.2", "127.0.0.2:80"),
+        ("::", "::", "[::1]:80"),
+        ("[::1]", "::1", "[::1]:80"),
+        ("login", "192.0.2.1", "192.0.2.1:80"),
     ],
 )
-def test_hostnames(hostname, bound, url):
-    host = bind_address(hostname)
-    assert str(host) == bound
-    assert http_url(client_address(host), 80) == url
+def test_hostnames(machine, flag, bound, called_at):
+    host = hostname.bind_address(flag)
+    assert (str(host), authority(client_address(host), 80)) == (bound, called_at)
+
+
+@pytest.mark.parametrize("flag", ["locahost", "127.0.0.l", " "])
+def test_a_mistyped_hostname_opens_nothing(machine, flag):
+    with pytest.raises(StartupError, match="--hostname"):
+        hostname.bind_address(flag)
+
+
+@pytest.mark.parametrize(
+    ("variables", "marks", "expected"),
+    [
+        ({}, [], "127.0.0.1"),
+        # A shell exports the machine's name, and a batch job inherits that of another machine.
+        ({"HOSTNAME": "laptop.local"}, [], "127.0.0.1"),
+        ({"HOSTNAME": "login"}, [], "127.0.0.1"),
+        ({"HOSTNAME": "unknown-login-2"}, [], "127.0.0.1"),
+        ({"HOSTNAME": "benthic-0"}, [".dockerenv"], "0.0.0.0"),
+        ({"HOSTNAME": "laptop"}, [".dockerenv"], "127.0.0.1"),
+        ({"HOSTNAME": "container"}, ["run/.containerenv", "run/.toolboxenv"], "127.0.0.1"),
+        ({"HOSTNAME": "container"}, [".dockerenv"], "0.0.0.0"),
+        ({"HOSTNAME": "laptop", "KUBERNETES_SERVICE_HOST": "192.0.2.3"}, [], "0.0.0.0"),
+        ({"HOSTNAME": "tgi-7d9f8b6c5-x2x4z"}, [], "0.0.0.0"),
+        ({"HOSTNAME": "laptop", "BENTHIC_DEFAULT_HOSTNAME": "0.0.0.0"}, [], "0.0.0.0"),
+        ({"HOSTNAME": "127.0.0.2", "BENTHIC_DEFAULT_HOSTNAME": "0.0.0.0"}, [".dockerenv"], "127.0.0.2"),
+    ],
+)
+def test_with_no_flag_only_a_container_listens_beyond_loopback(machine, tmp_path, variables, marks, expected):
+    os.environ.update(variables)
+    (tmp_path / "run").mkdir()
+    for mark in marks:
+        (tmp_path / mark).touch()
+    assert hostname.default_hostname(tmp_path) == expected
 
 
 def test_a_port_is_busy_only_while_something_listens():

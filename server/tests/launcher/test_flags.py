@@ -18,6 +18,7 @@ from text_generation_server.launcher.commands import (
     tokenizer_check_command,
 )
 from text_generation_server.launcher.options import flag_name
+from text_generation_server.launcher.secret_flags import split_secrets
 from text_generation_server.launcher.settings import Settings
 
 FLAGS = {
@@ -42,6 +43,7 @@ FLAGS = {
     "huggingface-hub-cache": "/cache",
     "weights-cache-override": "/weights",
     "nnodes": "2",
+    "master-secret": "hunter3",
     "node-rank": "1",
 }
 FOR_THE_SHARDS = {
@@ -50,7 +52,14 @@ FOR_THE_SHARDS = {
     "cuda-memory-fraction": "0.5",
     "expert-parallel": "true",
 }
-FOR_THE_ROUTER = {
+FOR_THE_CHECK = {
+    "tokenizer-config-path": "/config.json",
+    "api-key-file": "/keys",
+    "tls-cert": "/tls.crt",
+    "tls-key": "/tls.key",
+    "override-generation-config": '{"temperature": 1, "top_p": null}',
+}
+FOR_THE_ROUTER = FOR_THE_CHECK | {
     "validation-workers": "3",
     "max-best-of": "4",
     "max-stop-sequences": "0",
@@ -59,12 +68,14 @@ FOR_THE_ROUTER = {
     "max-batch-size": "5",
     "payload-limit": "1000",
     "cors-allow-origin": "https://a.example",
-    "tokenizer-config-path": "/config.json",
+    "allowed-host": "proxy.example",
+    "read-timeout": "5",
+    "idle-timeout": "6",
     "served-model-name": "ours",
     "otlp-endpoint": "http://collector:4317",
     "otlp-service-name": "our-router",
 }
-SWITCHES = ["enable-prefill-logprobs", "disable-grammar-support", "json-output"]
+SWITCHES = ["enable-prefill-logprobs", "disable-grammar-support", "allow-control-tokens", "json-output"]
 IGNORED = {
     "waiting-served-ratio": "0.3",
     "max-waiting-tokens": "20",
@@ -112,7 +123,7 @@ def invoke(monkeypatch):
 
 def test_defaults(invoke):
     settings, _ = invoke("--model-id", "m")
-    assert (settings.host, settings.port) == (ip_address("0.0.0.0"), 3000)
+    assert (settings.host, settings.port) == (ip_address("127.0.0.1"), 3000)
     assert (settings.world_size, settings.max_batch_prefill_tokens, settings.max_concurrent_requests) == (1, 1024, 128)
     assert (settings.quantize, settings.dtype, settings.backend) == (None, None, "auto")
 
@@ -129,6 +140,20 @@ def test_a_flag_wins_over_its_variable_and_an_empty_variable_is_unset(invoke):
     assert (settings.port, settings.quantize, settings.max_input_tokens) == (81, None, None)
 
 
+@pytest.mark.parametrize("name", ["API_KEY", "API_KEY_FILE", "TLS_CERT", "TLS_KEY", "MASTER_SECRET"])
+@pytest.mark.parametrize("value", ["", "\n"])
+def test_but_an_empty_credential_is_refused(invoke, name, value):
+    settings, output = invoke(MODEL_ID="m", **{name: value})
+    assert settings is None
+    assert name in output
+
+
+def test_secrets_are_moved_from_the_command_line_to_variables():
+    arguments = ["--api-key", "a=b", "--port", "80", "--master-secret=c", "--api-key-file", "keys"]
+    others, variables = split_secrets(arguments)
+    assert (others, variables) == (["--port", "80", "--api-key-file", "keys"], {"API_KEY": "a=b", "MASTER_SECRET": "c"})
+
+
 def test_flags_reach_the_children(invoke):
     settings, _ = invoke(*as_flags(EVERY_FLAG), "--backend", "triton", "--device", "cuda:1", PREFIX_CACHING="0")
     shared = {"--max-total-tokens=200", "--max-batch-prefill-tokens=50", "--max-concurrent-requests=7", "--json-output"}
@@ -142,7 +167,7 @@ def test_flags_reach_the_children(invoke):
         "--graceful-termination-timeout=90",
         *(*as_flags(FOR_THE_ROUTER), *(f"--{name}" for name in SWITCHES), "--no-prefix-caching"),
     }
-    assert "--tokenizer-config-path=/config.json" in tokenizer_check_command(settings, CHECKPOINT)
+    assert set(tokenizer_check_command(settings, CHECKPOINT)) >= set(as_flags(FOR_THE_CHECK))
 
 
 def test_the_router_keeps_its_own_defaults(invoke):
@@ -178,8 +203,8 @@ def test_older_and_other_spellings(invoke):
         ("--backend cpu", {}, 1),
         ("--device cpu", {}, 1),
         ("--device cuda:1", {}, 1),
-        ("--nnodes 2 --master-addr a", {}, 8),
-        ("--nnodes 2 --master-addr a --device cpu", {}, 2),
+        ("--nnodes 2 --master-addr a", {"MASTER_SECRET": "s"}, 8),
+        ("--nnodes 2 --master-addr a --device cpu", {"MASTER_SECRET": "s"}, 2),
     ],
 )
 def test_shards_on_a_machine_with_four_gpus(invoke, monkeypatch, arguments, env, shards):
@@ -205,11 +230,17 @@ def test_shards_on_a_machine_with_four_gpus(invoke, monkeypatch, arguments, env,
         ("--sharded true", "at least 2 visible GPUs"),
         ("--max-input-tokens 8 --max-input-length 8", "give only one"),
         ("--nnodes 2", "needs --master-addr"),
+        ("--nnodes 2 --master-addr a", "needs MASTER_SECRET"),
+        ("--api-key --json-output", "what follows it is another flag"),
         ("--node-rank 1", "must be below --nnodes"),
         ("--nnodes 2 --num-shard 3", "must be a multiple of --nnodes"),
         ("--nnodes 2 --master-addr a --port 29500", "both 29500"),
         ("--otlp-endpoint https://collector", "TLS is not built"),
         ("--api-key=", "--api-key (API_KEY) is empty"),
+        ("--api-key-file=", "'--api-key-file'"),
+        ("--tls-cert /tls.crt", "give both or neither"),
+        ("--tls-key /tls.key", "give both or neither"),
+        ("--read-timeout 0", "--read-timeout"),
         ("--dtype int8", "--dtype"),
         ("--backend cpu --device cuda:0", "use --backend reference"),
         ("--port 0", "--port"),
@@ -268,6 +299,14 @@ def test_the_key_reaches_the_router_in_a_variable_alone(invoke):
     commands = router_command(settings, CHECKPOINT, []), shard_command(settings, CHECKPOINT, Path("/s"), None)
     assert "hunter2" not in f"{output} {settings} {commands}"
     assert "hunter" not in invoke(MODEL_ID="m", API_KEY="hunter\n2")[1]
+
+
+def test_the_router_has_one_malloc_arena_unless_the_operator_chose(invoke, monkeypatch):
+    settings, _ = invoke(MODEL_ID="m")
+    monkeypatch.delenv("MALLOC_ARENA_MAX", raising=False)
+    assert router_variables(settings)["MALLOC_ARENA_MAX"] == "1"
+    monkeypatch.setenv("MALLOC_ARENA_MAX", "8")
+    assert router_variables(settings)["MALLOC_ARENA_MAX"] == "8"
 
 
 def test_each_option_without_effect_is_named_once(invoke):

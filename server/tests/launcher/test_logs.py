@@ -1,12 +1,16 @@
+import io
 import json
+import os
 import sys
 from datetime import UTC, datetime
 
 import pytest
 from loguru import logger
 
+from serving import wait_for
 from text_generation_server.launcher import progress
-from text_generation_server.logs import ThrottledLog, configure_logging, log_level, relay_as_json
+from text_generation_server.launcher.output import BackgroundWriter
+from text_generation_server.logs import ThrottledLog, configure_logging, log_level, relay
 
 
 @pytest.mark.parametrize(
@@ -39,7 +43,7 @@ def test_json_holds_any_message_traceback_or_stray_output_on_one_line(monkeypatc
     configure_logging("shard 1", json_output=True)
     logger.warning("{}", 'two\n"lines"')
     logger.opt(exception=ValueError("why")).error("Failed")
-    relay_as_json("The router", [b'{"message": "its own"}\n', b"\n", b"panicked \xff\n"])
+    relay("The router", io.BytesIO(b'{"message": "its own"}\n\npanicked \xff\n'), json_output=True)
     print("A library's warning", file=sys.stderr)
     warning, error, own, stray, library = map(json.loads, capsys.readouterr().out.splitlines())
     assert (warning["level"], warning["message"], warning["process"]) == ("WARN", 'two\n"lines"', "shard 1")
@@ -70,3 +74,19 @@ def test_a_throttled_log_drops_lines_that_come_too_soon(seconds, expected):
     log.info("b")
     logger.remove(sink)
     assert lines == expected
+
+
+def test_a_writer_that_nobody_reads_keeps_the_newest_lines_and_counts_the_rest():
+    (reading, writing), reports = os.pipe(), []
+    writer, count = BackgroundWriter(writing, reports.append), 5000
+    for number in range(count):
+        writer.write(f"{number:999}\n")
+    with os.fdopen(reading) as lines:
+        numbers = [*iter(lambda: int(lines.readline()), count - 1), count - 1]
+    assert numbers == sorted(numbers)
+    wait_for(lambda: reports and reports[-1] == count - len(numbers) > 0, "the dropped lines to be reported")
+
+    # The reader has gone too.
+    writer.write("lost\n")
+    writer.finish()
+    os.close(writing)

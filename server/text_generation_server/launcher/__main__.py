@@ -3,10 +3,12 @@
 import contextlib
 import signal
 
+from text_generation_server.launcher.secret_flags import hide_from_command_line
 from text_generation_server.launcher.signals import stop_signals
 
 
 def main() -> None:
+    hide_from_command_line()
     # Until the supervisor takes the signals over, each unwinds as Ctrl-C does. Set before the slow imports,
     # because process 1 of a container never sees a signal that it has no handler for.
     for number in stop_signals():

@@ -3,23 +3,10 @@
 import socket
 from ipaddress import IPv4Address, IPv6Address, ip_address
 
-from loguru import logger
-
 from text_generation_server.sockets import bound_socket
 
 IpAddress = IPv4Address | IPv6Address
-
-
-def bind_address(hostname: str) -> IpAddress:
-    name = hostname.strip()
-    if name.lower() == "localhost":
-        return ip_address("127.0.0.1")
-    try:
-        return ip_address(name.removeprefix("[").removesuffix("]"))
-    except ValueError:
-        # Containers set HOSTNAME to their own name. Resolving it would shut out port-forwards and sidecars.
-        logger.warning("Hostname {!r} is not an IP address: listening on 0.0.0.0", hostname)
-        return ip_address("0.0.0.0")
+LOOPBACK = IPv4Address("127.0.0.1")
 
 
 def client_address(host: IpAddress) -> IpAddress:
@@ -29,10 +16,6 @@ def client_address(host: IpAddress) -> IpAddress:
 
 def authority(host: IpAddress, port: int) -> str:
     return f"{host}:{port}" if host.version == 4 else f"[{host}]:{port}"
-
-
-def http_url(host: IpAddress, port: int) -> str:
-    return f"http://{authority(host, port)}"
 
 
 def free_port(host: str, port: int | None, flags: tuple[str, str]) -> int:

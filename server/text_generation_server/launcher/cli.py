@@ -6,13 +6,17 @@ import typer
 from loguru import logger
 
 from text_generation_server.errors import StartupError
+from text_generation_server.launcher.hostname import default_hostname
 from text_generation_server.launcher.options import command_with
+from text_generation_server.launcher.output import write_in_background
+from text_generation_server.launcher.secret_flags import drop_secret_variables
 from text_generation_server.launcher.settings import Settings
 from text_generation_server.launcher.variables import drop_service_links
 from text_generation_server.logs import configure_logging
 
 
 def run() -> None:
+    write_in_background()
     build_app()()
 
 
@@ -23,13 +27,17 @@ def build_app() -> typer.Typer:
     def launcher(**flags: Any) -> None:
         """Serve a model over TGI's and OpenAI's HTTP APIs.
 
-        A flag wins over its variable, and an empty variable counts as unset. A switch's variable is true or false.
+        A flag wins over its variable. An empty variable counts as unset, but is refused for a key, a secret or a TLS
+        file. A switch's variable is true or false.
         """
         configure_logging("launcher", json_output=flags["json_output"])
         for name, link in service_links.items():
             logger.warning("Ignoring {}={}: it is a service link, not a port", name, link)
+        if flags["hostname"] is None:
+            flags["hostname"] = default_hostname()
         try:
             settings = Settings(**flags)
+            drop_secret_variables()
             settings.give_notices()
             # Imported late, so that --help and a wrong flag do not wait for the Hub client.
             from text_generation_server.launcher.launch import launch

@@ -1,5 +1,6 @@
 """The command lines of the router and the shards. Secrets go in variables, since anyone can read a command line."""
 
+import os
 import shutil
 import sys
 import sysconfig
@@ -15,6 +16,9 @@ from text_generation_server.launcher.settings import Settings
 from text_generation_server.launcher.variables import prefix_caching
 
 _ROUTER = "text-generation-router"
+# Left alone, glibc keeps each thread's peak in an arena of its own, and keeps freed bodies and grammars in its heap.
+# The router's memory then grows to the sum of those peaks, which is far above what admission lets it use at once.
+_ROUTER_MALLOC = {"MALLOC_ARENA_MAX": "1", "MALLOC_MMAP_THRESHOLD_": str(2**20)}
 
 
 def shard_command(settings: Settings, checkpoint: Checkpoint, socket: Path, tcp_address: str | None) -> list[str]:
@@ -52,7 +56,10 @@ def router_command(settings: Settings, checkpoint: Checkpoint, shards: Sequence[
         max_concurrent_requests=settings.max_concurrent_requests,
         speculate=settings.speculate,
         no_prefix_caching=not prefix_caching(),
-        **_section(settings, Requests) | {"cors_allow_origin": settings.origins},
+        **_section(settings, Requests),
+        **_credential_files(settings),
+        allowed_host=settings.allowed_hosts,
+        cors_allow_origin=settings.origins,
         json_output=settings.json_output,
         otlp_endpoint=settings.otlp_endpoint,
         otlp_service_name=settings.otlp_service_name,
@@ -64,12 +71,22 @@ def router_command(settings: Settings, checkpoint: Checkpoint, shards: Sequence[
 
 
 def router_variables(settings: Settings) -> dict[str, str]:
-    return {"API_KEY": settings.key} if settings.key else {}
+    malloc = {name: os.environ.get(name, value) for name, value in _ROUTER_MALLOC.items()}
+    return malloc | ({"API_KEY": settings.key} if settings.key else {})
 
 
 def tokenizer_check_command(settings: Settings, checkpoint: Checkpoint) -> list[str]:
-    flags = _flags(model_path=checkpoint.folder, tokenizer_config_path=settings.tokenizer_config_path)
+    flags = _flags(
+        model_path=checkpoint.folder,
+        tokenizer_config_path=settings.tokenizer_config_path,
+        override_generation_config=settings.override_generation_config,
+        **_credential_files(settings),
+    )
     return [_router(), "--check", *flags]
+
+
+def _credential_files(settings: Settings) -> dict[str, object]:
+    return {"api_key_file": settings.api_key_file, "tls_cert": settings.tls_cert, "tls_key": settings.tls_key}
 
 
 def _section(settings: Settings, section: type) -> dict[str, object]:

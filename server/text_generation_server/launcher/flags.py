@@ -20,7 +20,7 @@ from text_generation_server.launcher.choices import (
     parse_fraction,
     parse_quantize,
 )
-from text_generation_server.launcher.options import count, flag, port_number
+from text_generation_server.launcher.options import count, file_path, flag, port_number
 
 _MAX_DRAFTS = 32
 
@@ -47,10 +47,31 @@ class Main:
         "Processes to split the model over, on all hosts.",
         show_default="one for each visible GPU or host",
     )
-    hostname: str = flag("0.0.0.0", "IP address to listen on, or localhost.")
+    # The command fills in the default, and reads the variable, in which a name means something else than in the flag.
+    hostname: str = flag(
+        None,
+        "IP address or name to listen on. 0.0.0.0 is all interfaces. An address may also be given in HOSTNAME.",
+        envvar=None,
+        show_default="127.0.0.1, or 0.0.0.0 in a container",
+    )
     port: int = port_number(3000, "Port to listen on.", short="-p")
-    api_key: str | None = flag(
-        None, "The bearer token that requests need. Prefer the variable, which `ps` does not show.", secret=True
+
+
+@dataclass(frozen=True, kw_only=True)
+class Access:
+    """Who may call."""
+
+    api_key: str | None = flag(None, "The bearer token that requests need. Prefer the variable.", secret=True)
+    api_key_file: Path | None = file_path("More keys, one on each line. Blank lines and # comments are skipped.")
+    tls_cert: Path | None = file_path("A PEM certificate chain, with which to serve HTTPS.")
+    tls_key: Path | None = file_path("The certificate's PEM private key.")
+    allowed_host: list[str] | None = flag(
+        None,
+        "A Host header to accept on loopback with no key, such as a proxy's, or * for any. Repeatable.",
+        metavar="NAME",
+    )
+    cors_allow_origin: list[str] | None = flag(
+        None, "An origin that browsers may call from, or * for any. Repeatable.", metavar="ORIGIN", show_default="none"
     )
 
 
@@ -106,9 +127,18 @@ class Requests:
         False, "Score the prompt for decoder_input_details.", envvar=["ENABLE_PREFILL_LOGPROBS", "REQUEST_LOGPROBS"]
     )
     disable_grammar_support: bool = flag(False, "Refuse requests for structured output.")
-    cors_allow_origin: list[str] | None = flag(
-        None, "An origin that browsers may call from. Repeatable.", metavar="ORIGIN", show_default="any"
+    allow_control_tokens: bool = flag(
+        False, "Read control tokens in chat messages as such, and not as text. For trusted callers only."
     )
+    override_generation_config: str | None = flag(
+        None,
+        'Sampling defaults for /v1 in place of generation_config.json\'s, such as {"temperature": 1}. null unsets one.',
+        metavar="JSON",
+    )
+    read_timeout: int | None = count(
+        None, "Seconds allowed for a request's headers, and for any pause in its body.", show_default="30"
+    )
+    idle_timeout: int | None = count(None, "Seconds that a connection stays open with no request.", show_default="75")
     validation_workers: int | None = count(None, "Threads that tokenise.", show_default="2")
 
 
@@ -140,9 +170,12 @@ class Sharding:
     expert_parallel: bool = flag(False, "Place whole experts on the shards, in place of a slice of every expert.")
     nnodes: int = count(1, "Hosts that share the model. Each runs this command, with its own --node-rank.")
     node_rank: int = count(0, "This host's number. Host 0 serves the API.", min=0)
-    master_addr: str | None = flag(None, "Host 0's address, at which the shards meet.", show_default="localhost")
+    master_addr: str | None = flag(None, "Host 0's address, at which several hosts meet.")
     master_port: int | None = port_number(
         None, "Port at which they meet.", show_default="29500 for several hosts, else a free one"
+    )
+    master_secret: str | None = flag(
+        None, "A secret that all hosts share, and prove to each other. Prefer the variable.", secret=True
     )
     shard_uds_path: Path | None = flag(
         None, "Prefix of the shards' sockets; -RANK is appended.", show_default="in a private temporary folder"

@@ -18,7 +18,13 @@ from huggingface_hub.utils import TensorInfo  # type: ignore[attr-defined]
 from loguru import logger
 from rich.filesize import decimal
 
-from text_generation_server.checkpoint import METADATA_FILES, Checkpoint, weight_files
+from text_generation_server.checkpoint import (
+    METADATA_FILES,
+    MOST_METADATA_BYTES,
+    Checkpoint,
+    check_is_model,
+    weight_files,
+)
 from text_generation_server.errors import StartupError
 from text_generation_server.launcher.progress import LoggedProgress
 
@@ -64,11 +70,13 @@ class Repository:
                 raise HubError(f"The Hub names no commit for {self}")
             listing = api.list_repo_tree(self.id, revision=commit)
             files = {file.path: file for file in listing if isinstance(file, RepoFile)}
-        if "config.json" not in files:
-            raise StartupError(f"{self.id} has no config.json")
-        for name in METADATA_FILES:
-            if name in files:
-                self.fetch(name, commit)
+        check_is_model(self.id, files)
+        for name in filter(files.__contains__, METADATA_FILES):
+            if files[name].size > MOST_METADATA_BYTES:
+                raise StartupError(
+                    f"{name} of {self.id} is over {decimal(MOST_METADATA_BYTES)}, the limit for such a file"
+                )
+            self.fetch(name, commit)
 
         folder = self._snapshot(commit)
         weights = {name: files[name].size for name in weight_files(self.id, folder, files)}

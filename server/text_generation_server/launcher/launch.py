@@ -3,6 +3,7 @@
 import os
 
 from text_generation_server.launcher.addresses import free_port
+from text_generation_server.launcher.instruction_set import instruction_set
 from text_generation_server.launcher.node import Node
 from text_generation_server.launcher.prepare import prepare
 from text_generation_server.launcher.report import log_environment
@@ -17,6 +18,8 @@ def launch(settings: Settings) -> None:
     """Serves until a signal raises KeyboardInterrupt, or a failure StartupError."""
     if settings.env:
         log_environment()
+    # A shard would find a wrong BENTHIC_MAX_ISA only after the download.
+    instruction_set()
     free_port(str(settings.host), settings.port, HTTP_FLAGS)
     if settings.world_size > 1 and settings.node_rank == 0:
         free_port(*settings.master, MASTER_FLAGS)
@@ -26,7 +29,5 @@ def launch(settings: Settings) -> None:
         reserve_sockets(prefix or scratch / "shard", settings.local_ranks) as sockets,
     ):
         checkpoint = prepare(settings, scratch)
-        # Only the router is given the key.
-        inherited = {name: value for name, value in os.environ.items() if name != "API_KEY"}
-        with Supervisor(inherited | stand_ins(scratch), json_output=settings.json_output) as supervisor:
+        with Supervisor(os.environ | stand_ins(scratch), json_output=settings.json_output) as supervisor:
             Node(settings, checkpoint, sockets, supervisor).run()

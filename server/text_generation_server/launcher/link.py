@@ -1,6 +1,6 @@
 """The connection between two hosts' launchers, through which they live and die as one.
 
-Each message is a line of JSON. The kernel's keep-alive probes, and not the launcher, notice a cut link.
+Each message is a JSON object. The kernel's keep-alive probes, and not the launcher, notice a cut link.
 """
 
 import json
@@ -14,10 +14,10 @@ from typing import Any
 
 from text_generation_server.errors import StartupError
 from text_generation_server.launcher.addresses import IpAddress
+from text_generation_server.launcher.channel import Channel
 from text_generation_server.launcher.supervisor import Supervisor
 
 _SILENT_SECONDS = 10
-_MAX_MESSAGE_BYTES = 1 << 16
 # Linux has them all.
 _KEEP_ALIVE = {
     "TCP_KEEPIDLE": 1,
@@ -28,12 +28,13 @@ _KEEP_ALIVE = {
 
 
 class Link:
-    def __init__(self, connection: socket.socket) -> None:
+    def __init__(self, channel: Channel) -> None:
+        connection = channel.connection
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for name, value in _KEEP_ALIVE.items():
             if hasattr(socket, name):
                 connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
-        self._connection, self._lines = connection, connection.makefile("rb")
+        self._channel = channel
         self.own_address: IpAddress = ip_address(connection.getsockname()[0])
         self.peer_address: IpAddress = ip_address(connection.getpeername()[0])
         # All that has come since `watch`.
@@ -42,30 +43,19 @@ class Link:
     def send(self, **message: object) -> None:
         # If the link is lost, whoever reads from it will say so.
         with suppress(OSError):
-            self._connection.sendall(json.dumps(message).encode() + b"\n")
-
-    def receive(self, timeout: float | None = None) -> dict[str, Any]:
-        """Raises OSError if nothing like a message comes."""
-        self._connection.settimeout(timeout)
-        line = self._lines.readline(_MAX_MESSAGE_BYTES)
-        with suppress(ValueError, RecursionError):
-            if isinstance(message := json.loads(line), dict):
-                return message
-        raise ConnectionError("what came is not from a launcher" if line else "the connection was closed")
+            self._channel.send(json.dumps(message).encode())
 
     def watch(self, peer: str, supervisor: Supervisor) -> None:
         """From now on, what happens to the peer happens to `supervisor`."""
         Thread(target=self._listen, args=(peer, supervisor), daemon=True).start()
 
     def close(self) -> None:
-        with suppress(OSError):
-            self._connection.shutdown(socket.SHUT_RDWR)
-        self._connection.close()
+        self._channel.close()
 
     def _listen(self, peer: str, supervisor: Supervisor) -> None:
         try:
             while "ended" not in self.heard:
-                self.heard |= self.receive()
+                self.heard |= json.loads(self._channel.receive())
                 if "drain" in self.heard:
                     supervisor.request_stop(signal.SIGTERM)
         except OSError as error:

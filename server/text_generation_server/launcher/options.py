@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import MISSING, Field, field, fields
 from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 import typer
@@ -31,6 +32,10 @@ def port_number(default: int | None, meaning: str, **option: Any) -> Any:
     return count(default, meaning, max=_MAX_PORT, **option)
 
 
+def file_path(meaning: str) -> Any:
+    return flag(None, meaning, parser=_parse_path, metavar="PATH")
+
+
 def flag_name(field_name: str) -> str:
     return "--" + field_name.replace("_", "-")
 
@@ -43,6 +48,13 @@ def command_with(sections: Sequence[type], run: Callable[..., None]) -> typer.Ty
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
     app.command(cls=_Sectioned, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})(run)
     return app
+
+
+def _parse_path(text: str) -> Path:
+    # Path("") is the working directory, which would give a misleading error later.
+    if not text.strip():
+        raise typer.BadParameter("it is empty.")
+    return Path(text)
 
 
 def _parameter(declared: Field[Any], section: type) -> inspect.Parameter:

@@ -72,4 +72,4 @@ def _check_tokenizer(settings: Settings, checkpoint: Checkpoint) -> None:
     done = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
     if done.returncode:
         logger.error("{}", done.stdout.decode(errors="replace").strip())
-        raise StartupError(describe_exit("The check of the tokenizer and chat template", done.returncode))
+        raise StartupError(describe_exit("The check of the tokenizer, chat template and keys", done.returncode))

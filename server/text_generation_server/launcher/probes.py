@@ -1,51 +1,53 @@
 """The health routes of a host that has no router, so that one pod template suits every host."""
 
 import socket
-from collections.abc import Iterator
-from contextlib import contextmanager
+import ssl
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from http import HTTPStatus
-from http.server import BaseHTTPRequestHandler
-from socketserver import ThreadingTCPServer
-from threading import Thread
+from pathlib import Path
 
+from text_generation_server.errors import StartupError
+from text_generation_server.launcher.acceptor import accepting
 from text_generation_server.launcher.addresses import IpAddress
 from text_generation_server.sockets import HTTP_FLAGS, bound_socket
 
-_ROUTES = ("/health", "/health/live", "/health/ready", "/ping")
-_POLL_SECONDS = 0.1
+_ROUTES = (b"/health", b"/health/live", b"/health/ready", b"/ping")
+_MAX_LINE_BYTES = 8192
 
 
-@contextmanager
-def answering_probes(host: IpAddress, port: int) -> Iterator[None]:
+def tls_context(certificate: Path | None, key: Path | None) -> ssl.SSLContext | None:
+    if certificate is None:
+        return None
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        # With no password given, OpenSSL would ask the terminal for an encrypted key's.
+        context.load_cert_chain(certificate, key, password="")
+    except OSError as error:
+        raise StartupError(f"Cannot serve HTTPS with --tls-cert {certificate} and --tls-key {key}: {error}") from None
+    return context
+
+
+def answering_probes(host: IpAddress, port: int, tls: ssl.SSLContext | None) -> AbstractContextManager[None]:
     """Always healthy: node 0's router watches the shards here, and its verdict ends this launcher too."""
-    with _Server(bound_socket(str(host), port, HTTP_FLAGS)) as server:
-        Thread(target=server.serve_forever, args=[_POLL_SECONDS], daemon=True).start()
-        try:
-            yield
-        finally:
-            server.shutdown()
+
+    def handle(connection: socket.socket, _keep: Callable[[], None]) -> None:
+        if tls is None:
+            _answer(connection)
+            return
+        # Wrapping takes a socket's descriptor away, and the acceptor needs one to enforce its deadline.
+        with tls.wrap_socket(connection.dup(), server_side=True) as secured:
+            _answer(secured)
+
+    return accepting(bound_socket(str(host), port, HTTP_FLAGS), handle)
 
 
-class _Server(ThreadingTCPServer):
-    daemon_threads = True
-
-    def __init__(self, bound: socket.socket) -> None:
-        super().__init__(bound.getsockname(), _Handler, bind_and_activate=False)
-        self.socket.close()
-        self.socket = bound
-        self.server_activate()
-
-    def handle_error(self, *_: object) -> None:
-        """A prober that hangs up is no news."""
-
-
-class _Handler(BaseHTTPRequestHandler):
-    timeout = 10
-
-    def do_GET(self) -> None:
-        self.send_response(HTTPStatus.OK if self.path.partition("?")[0] in _ROUTES else HTTPStatus.NOT_FOUND)
-        self.send_header("Content-Length", "0")
-        self.end_headers()
-
-    def log_message(self, *_: object) -> None:
-        """Nor is each probe."""
+def _answer(connection: socket.socket) -> None:
+    # Not http.server, which would hold megabytes of headers for each connection.
+    with connection.makefile("rb") as request:
+        _, _, target = request.readline(_MAX_LINE_BYTES).partition(b" ")
+        while request.readline(_MAX_LINE_BYTES).strip():
+            pass
+    path = target.partition(b" ")[0].partition(b"?")[0]
+    status = HTTPStatus.OK if path in _ROUTES else HTTPStatus.NOT_FOUND
+    connection.sendall(f"HTTP/1.1 {status} {status.phrase}\r\nContent-Length: 0\r\nConnection: close\r\n\r\n".encode())

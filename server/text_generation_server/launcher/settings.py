@@ -1,29 +1,33 @@
 """What the flags ask for, checked against each other."""
 
+import os
+import re
 from dataclasses import dataclass
 from functools import cached_property
 
 from text_generation_server.errors import StartupError
-from text_generation_server.launcher.addresses import IpAddress, bind_address
+from text_generation_server.launcher.addresses import LOOPBACK, IpAddress
 from text_generation_server.launcher.choices import Backend, Truth
-from text_generation_server.launcher.flags import Batching, Hardware, Main, Model, Operation, Requests, Sharding
+from text_generation_server.launcher.flags import Access, Batching, Hardware, Main, Model, Operation, Requests, Sharding
 from text_generation_server.launcher.gpus import may_have_gpu, visible_gpus
+from text_generation_server.launcher.hostname import bind_address, literal_address
 from text_generation_server.launcher.legacy import Ignored, Refused
+from text_generation_server.launcher.options import flag_name
 
 _TGI_MASTER_PORT = 29500
+_CREDENTIALS = ("api_key", "api_key_file", "tls_cert", "tls_key", "master_secret")
+_FLAG = re.compile(r"--[a-z]+(-[a-z]+)*(=.*)?")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings(Main, Model, Batching, Requests, Hardware, Sharding, Operation, Ignored, Refused):
+class Settings(Main, Access, Model, Batching, Requests, Hardware, Sharding, Operation, Ignored, Refused):
     def __post_init__(self) -> None:
         self.refuse_any()
+        self._check_credentials()
         self._check_lengths()
         self._check_shards()
         if self.backend is Backend.CPU and self.device_type not in (None, "cpu"):
             raise StartupError(f"--backend cpu cannot run on --device {self.device}: use --backend reference")
-        # An empty flag is most likely a variable that the shell found unset, and must not leave the server open.
-        if self.key is not None and not (self.key and self.key.isascii() and self.key.isprintable()):
-            raise StartupError("--api-key (API_KEY) is empty, or holds characters that no HTTP header can carry")
 
     @cached_property
     def host(self) -> IpAddress:
@@ -31,13 +35,33 @@ class Settings(Main, Model, Batching, Requests, Hardware, Sharding, Operation, I
 
     @property
     def key(self) -> str | None:
-        """A Secret that was made from a file ends in a line break, which no client can send."""
-        return self.api_key and self.api_key.strip()
+        return self.api_key and _trimmed(self.api_key)
+
+    @property
+    def needs_key(self) -> bool:
+        return bool(self.key or self.api_key_file)
+
+    @property
+    def secret(self) -> bytes:
+        """What several hosts share."""
+        return os.fsencode(_trimmed(self.master_secret or ""))
+
+    @property
+    def host_name(self) -> str | None:
+        """--hostname, if it had to be looked up."""
+        return self.hostname.strip() if literal_address(self.hostname) is None else None
 
     @property
     def origins(self) -> list[str]:
-        listed = (origin.strip() for value in self.cors_allow_origin or () for origin in value.split(","))
-        return [origin for origin in listed if origin]
+        return _split_commas(self.cors_allow_origin)
+
+    @property
+    def allowed_hosts(self) -> list[str]:
+        """Wherever the router checks the Host header, clients may call it as --hostname does."""
+        listed = _split_commas(self.allowed_host)
+        is_checked = listed or (self.host.is_loopback and not self.needs_key)
+        own = self.host_name or (None if self.host.is_loopback or self.host.is_unspecified else str(self.host))
+        return [*listed, own] if is_checked and own else listed
 
     @property
     def longest_prompt(self) -> int | None:
@@ -68,8 +92,25 @@ class Settings(Main, Model, Batching, Requests, Hardware, Sharding, Operation, I
 
     @property
     def master(self) -> tuple[str, int | None]:
-        """With no port, any free one will do."""
-        return self.master_addr or "localhost", self.master_port or (_TGI_MASTER_PORT if self.nnodes > 1 else None)
+        """With no port, any free one will do. The shards of one host meet on loopback, whatever MASTER_ADDR says."""
+        if self.nnodes > 1 and self.master_addr:
+            return self.master_addr, self.master_port or _TGI_MASTER_PORT
+        return str(LOOPBACK), self.master_port
+
+    def _check_credentials(self) -> None:
+        # An empty one most likely comes from an unset variable or an empty Secret, and must not leave the server open.
+        for name in _CREDENTIALS:
+            # The parser reads an empty variable as None.
+            value = os.environ.get(name.upper()) if getattr(self, name) is None else str(getattr(self, name))
+            if value is not None and not _trimmed(value):
+                raise StartupError(f"{flag_name(name)} ({name.upper()}) is empty: give it a value, or leave it unset")
+            # As from `--api-key $UNSET --json-output`.
+            if value is not None and _FLAG.fullmatch(value):
+                raise StartupError(f"{flag_name(name)} ({name.upper()}) has no value: what follows it is another flag")
+        if self.key and not (self.key.isascii() and self.key.isprintable()):
+            raise StartupError("--api-key (API_KEY) holds characters that no HTTP header can carry")
+        if (self.tls_cert is None) != (self.tls_key is None):
+            raise StartupError("--tls-cert (TLS_CERT) and --tls-key (TLS_KEY) go together: give both or neither")
 
     def _check_lengths(self) -> None:
         if self.max_input_tokens and self.max_input_length:
@@ -104,3 +145,18 @@ class Settings(Main, Model, Batching, Requests, Hardware, Sharding, Operation, I
             raise StartupError("--nnodes needs --master-addr: the address at which the other hosts can reach host 0")
         if self.world_size > 1 and self.master[1] == self.port:
             raise StartupError(f"--port and --master-port are both {self.port}")
+        if self.nnodes > 1 and not self.secret:
+            raise StartupError(
+                "--nnodes needs MASTER_SECRET (or --master-secret), so that no stranger can join: "
+                "give every host the same one, made with `openssl rand -hex 32`"
+            )
+
+
+def _trimmed(secret: str) -> str:
+    """A Secret that was made from a file ends in a line break, and may begin with a byte order mark."""
+    return secret.removeprefix("\ufeff").strip()
+
+
+def _split_commas(values: list[str] | None) -> list[str]:
+    items = (item.strip() for value in values or () for item in value.split(","))
+    return [item for item in items if item]

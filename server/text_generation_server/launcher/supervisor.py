@@ -14,7 +14,7 @@ from loguru import logger
 
 from text_generation_server.errors import StartupError
 from text_generation_server.launcher.signals import stop_signals
-from text_generation_server.logs import relay_as_json
+from text_generation_server.logs import relay
 
 # For a process that has no requests to finish, or has only to tell their clients.
 EXIT_SECONDS = 3
@@ -61,35 +61,36 @@ class Supervisor:
         return self
 
     def __exit__(self, *_: object) -> None:
-        # The Ctrl-C that led here must not cut the children's exit short. Another one may.
-        self._stop_requests.discard(signal.SIGINT)
         try:
-            self._stop(self._children, EXIT_SECONDS)
+            # A shard holds nothing worth saving, and an orderly exit would wait for a step or a collective to end.
+            self._stop(self._children, 0)
         finally:
             # Closes the pipe, which ends whatever the children started themselves.
             self._watchdog.process.communicate()
-            for relay in self._relays:
-                relay.join(EXIT_SECONDS)
+            for thread in self._relays:
+                thread.join(EXIT_SECONDS)
 
-    def start(self, name: str, command: Sequence[str], env: Mapping[str, str]) -> None:
+    def start(self, name: str, command: Sequence[str], env: Mapping[str, str], *, relayed: bool = True) -> None:
+        """A `relayed` child prints into a pipe that is always read, so not even its native libraries can block."""
         logger.debug("Starting {}: {}", name, command)
         process = subprocess.Popen(
             command,
             env={**self._environment, **env},
             stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE if self._json_output else None,
-            stderr=subprocess.STDOUT if self._json_output else None,
+            stdout=subprocess.PIPE if relayed else None,
+            stderr=subprocess.STDOUT if relayed else None,
             process_group=self._watchdog.process.pid,
         )
         self._children.append(_Child(name, process))
         if process.stdout:
-            self._relays.append(Thread(target=relay_as_json, args=(name, process.stdout), daemon=True))
+            self._relays.append(Thread(target=relay, args=(name, process.stdout, self._json_output), daemon=True))
             self._relays[-1].start()
 
     @contextmanager
     def in_front(self, name: str, command: Sequence[str], env: Mapping[str, str], drain: float) -> Iterator[None]:
         """Runs the child that has clients. After SIGTERM it has `drain` seconds to finish with them."""
-        self.start(name, command, env)
+        # It logs each request and never blocks on that, so it is relayed only to have stray text wrapped as JSON.
+        self.start(name, command, env, relayed=self._json_output)
         *behind, front = self._children
         try:
             yield
@@ -104,8 +105,7 @@ class Supervisor:
                 raise
             logger.info("Stopping once running requests have finished; Ctrl-C stops at once")
             self._stop([front], drain + EXIT_SECONDS)
-            # A service manager may send SIGTERM to the children too. Then they exit with 0, and the front misses them.
-            if front.process.returncode > 0 and all(child.process.poll() != 0 for child in behind):
+            if front.process.returncode > 0:
                 raise ChildError(" ".join(self._exits())) from None
             raise
 

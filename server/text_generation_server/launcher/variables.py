@@ -2,7 +2,7 @@
 
 import os
 
-# Drawn by node 0's launcher for each run. The shards answer only a router that presents it.
+# New for each run. The shards answer only a router that presents it.
 SHARD_TOKEN = "BENTHIC_SHARD_TOKEN"
 
 

@@ -1,18 +1,15 @@
 """Meeting the other ranks."""
 
 import os
-import socket
 import sys
 from datetime import timedelta
-from ipaddress import ip_address
 
 import psutil
 import torch
 import torch.distributed
 
-from text_generation_server.errors import StartupError
 from text_generation_server.ranks import Ranks
-from text_generation_server.sockets import MASTER_FLAGS, bound_socket, first_address
+from text_generation_server.sockets import MASTER_FLAGS, OWN_ADDRESS, bound_socket
 
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 # One rank may load for far longer than another. The launchers notice a dead rank, and the router a stuck one.
@@ -28,19 +25,16 @@ def ranks_from_environment(expert_parallel: bool) -> Ranks:
 def connect(ranks: Ranks, device: torch.device) -> None:
     if ranks.size == 1:
         return
+    # Always on loopback. The launchers carry the store between hosts, which have proved their secret.
     host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-    try:
-        family, address = first_address(host, port)
-        interface = _interface_towards(family, str(address[0]), port) if ranks.hosts > 1 else _LOOPBACK
-    except OSError as error:
-        raise StartupError(f"--master-addr {host} --master-port {port} cannot be used: {error.strerror}") from None
+    interface = _interface_with(os.environ[OWN_ADDRESS]) if ranks.hosts > 1 else _LOOPBACK
     # Left to themselves, the store listens on every interface, and gloo and NCCL on one of their own choosing.
     listener = _listening_descriptor(host, port) if ranks.rank == 0 else None
     os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     # Without the "=", NCCL takes the name for a prefix.
     os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
     store = torch.distributed.TCPStore(  # type: ignore[attr-defined]
-        str(address[0]), port, ranks.size, is_master=ranks.rank == 0, master_listen_fd=listener
+        host, port, ranks.size, is_master=ranks.rank == 0, master_listen_fd=listener
     )
     library = torch.distributed.get_default_backend_for_device(device)
     torch.distributed.init_process_group(
@@ -59,12 +53,9 @@ def _listening_descriptor(host: str, port: int) -> int:
     return listener.detach()
 
 
-def _interface_towards(family: socket.AddressFamily, host: str, port: int) -> str:
-    with socket.socket(family, socket.SOCK_DGRAM) as probe:
-        # This only picks a route, and sends nothing.
-        probe.connect((host, port))
-        own = ip_address(probe.getsockname()[0])
+def _interface_with(own_address: str) -> str:
     for name, addresses in psutil.net_if_addrs().items():
-        if any(address.family == family and ip_address(address.address) == own for address in addresses):
+        # An IPv6 address may end in its scope.
+        if any(address.address.partition("%")[0] == own_address.partition("%")[0] for address in addresses):
             return name
     return _LOOPBACK
