@@ -4,9 +4,11 @@ import contextlib
 import json
 import re
 
+import httpx
 import pytest
 
 from api_client import http_client
+from certificates import write_certificate
 from deployment.cluster import CHART, control_plane, render
 from deployment.containers import process_one
 from deployment.images import from_checkout
@@ -157,3 +159,23 @@ def test_the_pods_of_a_replica_find_each_other_and_admit_nobody_else(cluster, st
         for server in servers:
             process_one(server).terminate()
         assert [server.wait() for server in servers] == [0, 0]
+
+
+def test_a_replica_serves_https_to_each_of_several_keys_and_an_upgrade_keeps_its_secret(cluster, start, tmp_path):
+    namespace, (certificate, key) = cluster.namespace(), write_certificate(tmp_path)
+    contents = {"keys": "one\ntwo\n", "tls.crt": certificate.read_text(), "tls.key": key.read_text()}
+    secret = {"metadata": {"name": "ours"}, "stringData": contents}
+    cluster.api.post(f"/api/v1/namespaces/{namespace}/secrets", json=secret).raise_for_status()
+    values = (
+        OFFLINE_POD | {"multiHost": {"nodes": 2}} | {name: {"secretName": "ours"} for name in ("apiKeyFile", "tls")}
+    )
+
+    def hosts_secret():
+        cluster.install(namespace, values=values)
+        return cluster.api.get(f"/api/v1/namespaces/{namespace}/secrets/test-benthic-nodes").json()["data"]
+
+    assert hosts_secret() == hosts_secret()
+    with start(cluster.pods(namespace, 2)) as [leader, _], httpx.Client(verify=False, trust_env=False) as http:
+        url, request = f"https://{leader.address}:{leader.port}/tokenize", {"inputs": "x"}
+        replies = [http.post(url, json=request, headers={"x-api-key": key}) for key in ("one", "two", "three")]
+        assert [reply.status_code for reply in replies] == [200, 200, 401]

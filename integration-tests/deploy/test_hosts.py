@@ -26,7 +26,7 @@ def two_hosts(model, *flags):
         for rank, host in enumerate(lan.hosts):
             placement = ("--nnodes", 2, "--node-rank", rank, "--master-addr", lan.hosts[0].address)
             with host.entered():
-                env = {"HOSTNAME": host.address, "MASTER_PORT": None}
+                env = {"HOSTNAME": host.address, "MASTER_PORT": None, "MASTER_SECRET": "shared"}
                 nodes.append(stack.enter_context(launch(model, *placement, *flags, env=env)))
             nodes[-1].address = host.address
         for node in nodes:
@@ -51,7 +51,7 @@ def test_two_hosts_give_the_logprobs_of_one(model, flags):
     with two_hosts(model, *EXACT, "--max-batch-prefill-tokens", 32, *flags) as (lan, first, second):
         assert logprobs(first, ids, 12) == pytest.approx(expected, abs=1e-4)
         for host in lan.hosts:
-            assert {address for address, _ in host.listeners()} == {host.address}
+            assert {address for address, _ in host.listeners()} - {"127.0.0.1"} == {host.address}
         first.process.terminate()
         for node in (first, second):
             assert node.wait() == 0

@@ -8,6 +8,7 @@ import subprocess
 import httpx
 import yaml
 
+from certificates import write_certificate
 from deployment.programs import ROOT, daemon, program, run
 from serving import TIMEOUT, free_port
 
@@ -55,9 +56,7 @@ def render(*arguments, release="test", values=None):
 @contextlib.contextmanager
 def control_plane(folder):
     store, peer, port, token = free_port(), free_port(), free_port(), secrets.token_hex()
-    key, certificate, tokens, config = (folder / name for name in ("key", "certificate", "tokens", "kubeconfig"))
-    subject = ["-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1"]
-    run("openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-keyout", key, "-out", certificate, *subject)
+    (certificate, key), tokens, config = write_certificate(folder), folder / "tokens", folder / "kubeconfig"
     tokens.write_text(f"{token},admin,admin,system:masters\n")
     url, store_url, peer_url = f"https://127.0.0.1:{port}", f"http://127.0.0.1:{store}", f"http://127.0.0.1:{peer}"
     settings = {
@@ -109,10 +108,10 @@ class Cluster:
         return created.raise_for_status().json()["metadata"]["name"]
 
     def install(self, namespace, *arguments, values=None):
-        """Returns what Helm printed to stderr, which has the API server's warnings."""
-        command = [program("helm"), "install", "test", CHART, f"--namespace={namespace}", *arguments, "--values=-"]
+        """Or upgrades. Returns what Helm printed to stderr, which has the API server's warnings."""
+        command = [program("helm"), "upgrade", "--install", "test", CHART, f"--namespace={namespace}", *arguments]
         done = subprocess.run(
-            [*command, f"--kubeconfig={self._config}"],
+            [*command, "--values=-", f"--kubeconfig={self._config}"],
             input=yaml.safe_dump(values or {}),
             capture_output=True,
             text=True,

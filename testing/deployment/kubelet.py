@@ -28,6 +28,9 @@ def run_pod(pod, image, host, folder, *, claims, secrets, names):
             source = folder / mount["name"]
             source.mkdir(parents=True)
             source.chmod(0o777)
+            if secret := volumes[mount["name"]].get("secret"):
+                for name, content in _secret(secret["secretName"], secrets).items():
+                    (source / name).write_text(content)
         mounts[mount["mountPath"]] = source, not mount.get("readOnly")
     (folder / "hosts").write_text("".join(f"{address} {name}\n" for name, address in names.items()))
     mounts["/etc/hosts"] = folder / "hosts", False
@@ -45,8 +48,10 @@ def passes(server, pod, probe):
     [main] = pod["spec"]["containers"]
     check = main[probe]["httpGet"]
     assert check["port"] == "http"
+    url = f"{check['scheme'].lower()}://{server.address}:{server.port}{check['path']}"
     try:
-        return httpx.get(server.url + check["path"], timeout=main[probe]["timeoutSeconds"], trust_env=False).is_success
+        # The kubelet checks no certificate.
+        return httpx.get(url, timeout=main[probe]["timeoutSeconds"], trust_env=False, verify=False).is_success
     except httpx.TransportError:
         return False
 
@@ -58,9 +63,13 @@ def _value(entry, metadata, secrets):
         case {"valueFrom": {"fieldRef": {"fieldPath": path}}}:
             return metadata["labels"][re.fullmatch(r"metadata\.labels\['(.+)'\]", path)[1]]
         case {"valueFrom": {"secretKeyRef": {"name": name, "key": key}}}:
-            [secret] = [secret for secret in secrets if secret["metadata"]["name"] == name]
-            return base64.b64decode(secret["data"][key]).decode()
+            return _secret(name, secrets)[key]
     raise NotImplementedError(entry)
+
+
+def _secret(name, secrets):
+    [secret] = [secret for secret in secrets if secret["metadata"]["name"] == name]
+    return {key: base64.b64decode(value).decode() for key, value in secret["data"].items()}
 
 
 def _cgroup_files(folder, limits):

@@ -26,6 +26,13 @@ hubToken:
 apiKey:
   secretName: ""
   key: key
+# Several keys, one on each line. Each has a prefix cache of its own.
+apiKeyFile:
+  secretName: ""
+  key: keys
+# A Secret of type kubernetes.io/tls, with which the pods serve HTTPS. They read it, and the keys, when they start.
+tls:
+  secretName: ""
 
 # Copies of the model. Autoscaling overrides it.
 replicas: 1
@@ -42,8 +49,13 @@ multiHost:
   # Pods that share one copy of the model. Above 1, each replica is a StatefulSet.
   nodes: 1
   clusterDomain: cluster.local
+  # What the pods prove to each other. With no name, the chart makes a Secret, and keeps it on upgrades.
+  # Name one of your own if the chart is only rendered, as by Argo CD: each rendering would draw another.
+  secret:
+    secretName: ""
+    key: secret
   networkPolicy:
-    # The pods of a replica trust each other. Turn this off only if something else keeps others away from them.
+    # The collectives between a replica's pods authenticate nobody. Turn this off only if something else guards them.
     enabled: true
     # Who may reach the HTTP port, as a NetworkPolicy's `from`. Empty means everyone.
     clients: []

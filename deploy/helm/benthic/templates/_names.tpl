@@ -19,6 +19,14 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 helm.sh/chart: {{ printf "%s-%s" .Chart.Name .Chart.Version | replace "+" "_" }}
 {{- end }}
 
+{{- define "benthic.hostsSecret" -}}
+{{ .Values.multiHost.secret.secretName | default (printf "%s-nodes" (include "benthic.name" .)) }}
+{{- end }}
+
+{{- define "benthic.scheme" -}}
+{{ ternary "http" "https" (empty .Values.tls.secretName) }}
+{{- end }}
+
 {{/* Each of these is "true" or empty. */}}
 {{- define "benthic.multiHost" -}}
 {{ if gt (int .Values.multiHost.nodes) 1 }}true{{ end }}

@@ -44,6 +44,12 @@ spec:
       emptyDir: {}
     - name: shared-memory
       emptyDir: {medium: Memory, sizeLimit: {{ $values.sharedMemory | quote }}}
+    {{- range $name, $secret := dict "api-keys" $values.apiKeyFile "tls" $values.tls }}
+    {{- with $secret.secretName }}
+    - name: {{ $name }}
+      secret: {secretName: {{ quote . }}}
+    {{- end }}
+    {{- end }}
     {{- with $values.volumes }}
     {{- toYaml . | nindent 4 }}
     {{- end }}
@@ -52,6 +58,7 @@ spec:
 {{- define "benthic.container" -}}
 {{- $values := .root.Values -}}
 {{- $tag := $values.image.tag | default (printf "%s-%s" .root.Chart.AppVersion (ternary "cuda" "cpu" (gt (int $values.gpus) 0))) -}}
+{{- $scheme := include "benthic.scheme" .root | upper -}}
 {{- $resources := deepCopy $values.resources -}}
 {{- if $values.gpus }}
 {{- $resources = merge $resources (dict "limits" (dict $values.gpuResource $values.gpus)) }}
@@ -78,6 +85,13 @@ args:
   {{- end }}
   - --hostname=0.0.0.0
   - --port=8080
+  {{- if $values.apiKeyFile.secretName }}
+  - {{ printf "--api-key-file=/run/benthic/api-keys/%s" $values.apiKeyFile.key | quote }}
+  {{- end }}
+  {{- if $values.tls.secretName }}
+  - --tls-cert=/run/benthic/tls/tls.crt
+  - --tls-key=/run/benthic/tls/tls.key
+  {{- end }}
   - --graceful-termination-timeout={{ int $values.shutdown.drainSeconds }}
   {{- range $values.args }}
   - {{ quote . }}
@@ -92,6 +106,9 @@ env:
     valueFrom:
       fieldRef:
         fieldPath: metadata.labels['apps.kubernetes.io/pod-index']
+  - name: MASTER_SECRET
+    valueFrom:
+      secretKeyRef: {name: {{ include "benthic.hostsSecret" .root | quote }}, key: {{ quote $values.multiHost.secret.key }}}
   {{- end }}
   {{- range $name, $secret := dict "HF_TOKEN" $values.hubToken "API_KEY" $values.apiKey }}
   {{- if $secret.secretName }}
@@ -106,17 +123,17 @@ env:
 ports:
   - {name: http, containerPort: 8080}
 startupProbe:
-  httpGet: {path: /health/live, port: http}
+  httpGet: {path: /health/live, port: http, scheme: {{ $scheme }}}
   periodSeconds: 5
   timeoutSeconds: 2
   failureThreshold: {{ div (add $values.startupSeconds 4) 5 }}
 readinessProbe:
-  httpGet: {path: /health/ready, port: http}
+  httpGet: {path: /health/ready, port: http, scheme: {{ $scheme }}}
   periodSeconds: 2
   timeoutSeconds: 2
   failureThreshold: 2
 livenessProbe:
-  httpGet: {path: /health/live, port: http}
+  httpGet: {path: /health/live, port: http, scheme: {{ $scheme }}}
   periodSeconds: 10
   timeoutSeconds: 5
   {{- /* A node that another asks to stop closes its port while it drains, and must be left to finish. */}}
@@ -134,6 +151,11 @@ volumeMounts:
   - {name: cache, mountPath: /data, readOnly: {{ $values.cache.readOnly }}}
   - {name: scratch, mountPath: /tmp}
   - {name: shared-memory, mountPath: /dev/shm}
+  {{- range $name, $secret := dict "api-keys" $values.apiKeyFile "tls" $values.tls }}
+  {{- if $secret.secretName }}
+  - {name: {{ $name }}, mountPath: /run/benthic/{{ $name }}, readOnly: true}
+  {{- end }}
+  {{- end }}
   {{- with $values.volumeMounts }}
   {{- toYaml . | nindent 2 }}
   {{- end }}

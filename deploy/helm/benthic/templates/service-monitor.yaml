@@ -14,5 +14,12 @@ spec:
       {{- include "benthic.selector" . | nindent 6 }}
       app.kubernetes.io/component: api
   endpoints:
-    - {port: http, path: /metrics, interval: {{ .Values.serviceMonitor.interval }}}
+    - port: http
+      path: /metrics
+      interval: {{ .Values.serviceMonitor.interval }}
+      {{- if .Values.tls.secretName }}
+      scheme: https
+      # A pod is scraped at its address, which no certificate names. The scrape sends no secret.
+      tlsConfig: {insecureSkipVerify: true}
+      {{- end }}
 {{- end }}

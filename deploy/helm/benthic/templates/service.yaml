@@ -11,7 +11,7 @@ metadata:
 spec:
   type: {{ .Values.service.type }}
   ports:
-    - {name: http, port: {{ .Values.service.port }}, targetPort: http, appProtocol: http}
+    - {name: http, port: {{ .Values.service.port }}, targetPort: http, appProtocol: {{ include "benthic.scheme" . }}}
   selector:
     {{- include "benthic.selector" . | nindent 4 }}
     {{- if include "benthic.multiHost" . }}
