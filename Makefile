@@ -20,12 +20,17 @@ MESSAGES := server/text_generation_server/shard/shard_pb2.py
 BUILD_INPUTS := pyproject.toml setup.py Cargo.toml Cargo.lock $(shell find proto router kernels/cpu \
 	-name tests -prune -o \( -name '*.rs' -o -name '*.proto' -o -name 'page.*' -o -name Cargo.toml \) -print)
 
+# The Triton that the oldest torch in pyproject.toml requires. It is kept apart from the one that is installed.
+OLDEST_TRITON := 3.6.0
+OLDEST_TRITON_DIR := $(VENV)/triton-$(OLDEST_TRITON)
+
 # Release mode reuses the installed build's dependencies and optimises the kernels. Our own crates keep their checks.
 CARGO_TEST_FLAGS := --release $(foreach crate,text-generation-router text-generation-kernels, \
 	--config profile.release.package.$(crate).debug-assertions=true \
 	--config profile.release.package.$(crate).overflow-checks=true)
 
-.PHONY: help install run test test-clients test-deploy soak test-install test-neon check-gpu-kernels bench lint format toolchain
+.PHONY: help install run test test-clients test-deploy soak test-install test-avx2 test-neon check-gpu-kernels \
+	check-gpu-floor bench lint format toolchain
 .NOTPARALLEL:
 
 help:
@@ -35,9 +40,11 @@ help:
 	@echo 'make test-clients       check against lm-eval, schemathesis, Chromium and the published chat templates'
 	@echo 'make test-deploy        check the image, the chart, the dashboard and several hosts; needs root'
 	@echo 'make test-install       install from a wheel and from a git URL, and serve with each'
+	@echo 'make test-avx2          run the kernels with no instruction set above AVX2'
 	@echo 'make test-neon          run the kernels on an emulated Arm CPU'
 	@echo 'make check-gpu-kernels  compile the GPU kernels for five GPUs, and test them in the interpreter'
-	@echo 'make soak               send 10,000 mixed requests to a server with a tiny cache'
+	@echo 'make check-gpu-floor    compile every model and format for an H100 with Triton $(OLDEST_TRITON), the oldest supported'
+	@echo 'make soak               send 10,000 mixed requests to a tiny cache, and set hostile callers beside a good one'
 	@echo 'make bench              race llama.cpp, and time the kernels and DeepSeek-V4, in about 40 minutes'
 	@echo 'make lint               check formatting, lints and types'
 	@echo 'make format             format all code'
@@ -61,10 +68,15 @@ test-deploy: install $(VENV)/.test-tools
 	$(BIN)/pytest -m deploy integration-tests/deploy
 
 soak: install $(VENV)/.test-tools
-	$(BIN)/pytest -m soak integration-tests/test_soak.py
+	$(BIN)/pytest -m soak integration-tests/test_soak*.py
 
 test-install: install $(VENV)/.test-tools
 	$(BIN)/pytest -m install integration-tests/test_install.py
+
+# `ops` has the kernels' Rust tests for each instruction set. With --package, features would differ and be rebuilt.
+test-avx2: install $(VENV)/.test-tools
+	BENTHIC_MAX_ISA=avx2 cargo test --workspace --test ops $(CARGO_TEST_FLAGS)
+	BENTHIC_MAX_ISA=avx2 $(PYTEST_IN_PARALLEL) kernels/tests
 
 # Needs Rust's standard library for the target, and Debian's gcc-aarch64-linux-gnu and qemu-user.
 test-neon: export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER := aarch64-linux-gnu-gcc
@@ -76,6 +88,9 @@ check-gpu-kernels: install $(VENV)/.test-tools
 	PYTHONPATH=testing $(BIN)/python kernels/tests/gpu/compile.py
 	$(BIN)/pytest -m triton server/tests/shard/test_dry_runs.py
 	TRITON_INTERPRET=1 $(PYTEST_IN_PARALLEL) -m triton
+
+check-gpu-floor: install $(VENV)/.test-tools $(OLDEST_TRITON_DIR)/.installed
+	PYTHONPATH=$(OLDEST_TRITON_DIR):testing $(BIN)/python kernels/tests/gpu/compile.py --floor --all sm_90
 
 bench: install $(VENV)/.bench-tools
 	$(BIN)/python benchmarks/table.py target/bench
@@ -112,6 +127,10 @@ $(VENV)/.created: | toolchain
 $(VENV)/.installed: $(VENV)/.created $(BUILD_INPUTS) $(MESSAGES) | toolchain
 	@echo 'Building. The first time, compiling Rust and downloading torch take several minutes.'
 	$(PIP) install --editable .
+	@touch $@
+
+$(OLDEST_TRITON_DIR)/.installed: $(VENV)/.created
+	$(PIP) install --quiet --no-deps --upgrade --target $(@D) triton==$(OLDEST_TRITON)
 	@touch $@
 
 # Written by the build, so its absence calls for one.

@@ -70,7 +70,7 @@ def prompt(model, messages, **options):
             LOOP,
             THINK,
             f"<s>[U]Q[A]<think>R</think>A\n\n{FAMILIES['deepseek-v3.2'].write(CALLS)}</s>"
-            "\n\n<function_results>\n<result>2</result>\n<result>1</result>\n</function_results>\n\n<think>",
+            "\n\n<function_results>\n<result>1</result>\n<result>2</result>\n</function_results>\n\n<think>",
         ),
     ],
 )

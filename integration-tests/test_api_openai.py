@@ -207,3 +207,14 @@ def test_the_hugging_face_client(server):
     tool = {"type": "function", "function": {"name": "visit", "parameters": Capital.model_json_schema()}}
     [choice] = client.chat_completion(QUESTION, temperature=0, tools=[tool], tool_choice="visit").choices
     assert Capital.model_validate_json(choice.message.tool_calls[0].function.arguments)
+
+
+@pytest.mark.parametrize("line_break", ["\x0b", "\x1c", "\x85", "\u2028", "\u2029"], ids=ascii)
+def test_a_unicode_line_break_does_not_cut_an_event_in_two(server, line_break):
+    client = InferenceClient(server.url, api_key="unused")
+    text = f"one{line_break}two"
+    grammar = {"type": "regex", "value": text}
+    outputs = client.text_generation("Count:", grammar=grammar, stream=True, details=True)
+    assert "".join(output.token.text for output in outputs if not output.token.special) == text
+    chunks = client.chat_completion(QUESTION, response_format=grammar, stream=True)
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == text

@@ -1,4 +1,4 @@
-"""What an operator sets and sees: the router's flags, the key, CORS, metrics and the API's own description."""
+"""What an operator sets and sees: the router's flags, its log, its metrics and the API's own description."""
 
 import json
 import subprocess
@@ -8,13 +8,12 @@ import jsonschema
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from api_client import events, send_without_reading
+from api_client import events, example, operations, send_without_reading
 from chat_families import CALLS, FAMILIES, TOOLS
 from scripted_shard import FAILURE, ROUTER, scripted_model, write_tokenizer
 from serving import wait_for
 
 CHAT = {"messages": [{"role": "user", "content": "x"}], "max_tokens": 3}
-ORIGIN = {"Origin": "https://app.example"}
 
 
 @pytest.fixture(scope="module")
@@ -24,49 +23,6 @@ def folder(tmp_path_factory):
 
 def generate(model, route="/generate", inputs="x", **parameters):
     return model.http.post(route, json={"inputs": inputs, "parameters": {"max_new_tokens": 3} | parameters})
-
-
-def operations(model):
-    paths = model.http.get("/api-doc/openapi.json").json()["paths"]
-    return [(method, path, operation) for path, methods in paths.items() for method, operation in methods.items()]
-
-
-def example(operation):
-    return operation.get("requestBody", {}).get("content", {}).get("application/json", {}).get("example")
-
-
-def test_the_key_guards_every_route_that_generates(folder):
-    with scripted_model(folder, env={"API_KEY": "Secret-1\n", "LOG_LEVEL": "debug"}) as model:
-        for method, path, operation in operations(model):
-            is_open = method == "get" or path == "/chat_tokenize"
-            for headers, is_right in [
-                ({}, False),
-                ({"Authorization": "Bearer secret-1"}, False),
-                ({"Authorization": "Secret-1"}, False),
-                ({"Authorization": "bearer Secret-1"}, True),
-                ({"x-api-key": "Secret-1"}, True),
-            ]:
-                reply = model.http.request(method, path, json=example(operation), headers=headers)
-                assert reply.status_code == (200 if is_open or is_right else 401), (path, headers)
-        assert generate(model).content == b""
-        refused = model.http.post("/v1/completions", json={}, headers=ORIGIN)
-        assert (refused.json()["error"]["code"], refused.headers["access-control-allow-origin"]) == (
-            "invalid_api_key",
-            "*",
-        )
-        asking = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization"}
-        preflight = model.http.options("/generate", headers=ORIGIN | asking)
-        assert (preflight.status_code, preflight.headers["access-control-allow-headers"]) == (200, "authorization")
-        assert "ecret-1" not in model.router.log
-
-
-def test_cors_can_be_narrowed(folder):
-    with scripted_model(
-        folder, "--cors-allow-origin=https://a.example", "--cors-allow-origin", ORIGIN["Origin"]
-    ) as model:
-        for origin, allowed in [(ORIGIN["Origin"],) * 2, ("https://other.example", None)]:
-            reply = model.http.get("/info", headers={"Origin": origin})
-            assert reply.headers.get("access-control-allow-origin") == allowed
 
 
 def test_flags_cap_a_request(folder):
@@ -96,16 +52,56 @@ def test_best_of_takes_a_slot_for_each_answer(folder):
 def test_prefill_is_empty_without_its_flag_and_the_log_says_why(folder):
     with scripted_model(folder) as model:
         assert generate(model, decoder_input_details=True).json()["details"]["prefill"] == []
-        assert "--enable-prefill-logprobs" in model.router.log
+        model.router.wait_for_log("--enable-prefill-logprobs")
 
 
-def test_names_and_logs(folder):
-    with scripted_model(folder, "--served-model-name=eel", "--json-output", env={"COMPUTE_TYPE": "2-abacus"}) as model:
-        reply = model.http.post("/v1/chat/completions", json=CHAT)
-        assert (reply.json()["model"], reply.headers["x-compute-type"]) == ("eel", "2-abacus")
+def test_a_reply_names_the_model_that_gave_it(folder):
+    with scripted_model(folder, "--served-model-name=eel", env={"COMPUTE_TYPE": "2-abacus"}) as model:
+        for route, body in [
+            ("chat/completions", CHAT),
+            ("completions", {"prompt": "x", "max_tokens": 1}),
+            ("responses", {"input": "x", "max_output_tokens": 1}),
+            ("messages", CHAT),
+        ]:
+            reply = model.http.post(f"/v1/{route}", json=body | {"model": "my-sql-lora"})
+            assert (reply.json()["model"], reply.headers["x-compute-type"]) == ("eel", "2-abacus")
         assert [listed.id for listed in model.openai.models.list()] == ["eel"]
-        last = list(map(json.loads, model.router.log.splitlines()))[-1]
-        assert (last["level"], last["message"], last["generated_tokens"]) == ("INFO", "Success", 3)
+
+
+def logged(model, request_id):
+    model.router.wait_for_log(json.dumps(request_id))
+    [line] = [line for line in map(json.loads, model.router.log.splitlines()) if line.get("request_id") == request_id]
+    return line
+
+
+def test_every_request_has_an_id_and_a_line_in_the_log(folder):
+    with scripted_model(folder, "--json-output") as model:
+        given = 'its own "id"'
+        reply = model.http.post("/v1/chat/completions", json=CHAT, headers={"x-request-id": given})
+        line = logged(model, reply.headers["x-request-id"])
+        expected = {"request_id": given, "route": "/v1/chat/completions", "finish_reason": "length"}
+        assert line.items() >= (expected | {"level": "INFO", "message": "Success", "generated_tokens": 3}).items()
+        assert 0 < line["inference_time"] <= line["total_time"]
+
+        reply = model.http.post("/generate", json={"inputs": "private words", "parameters": {"top_p": 7}})
+        expected = {"message": "Refused", "route": "/generate", "status": 422, "parameter": "top_p"}
+        assert logged(model, reply.headers["x-request-id"]).items() >= expected.items()
+
+        with send_without_reading(model.router, "/generate", {"inputs": "x"}, {"x-request-id": "leaves"}):
+            wait_for(lambda: model.shard.admitted[1:], "the request to start")
+        assert logged(model, "leaves")["finish_reason"] == "cancelled"
+        model.shard.script = [FAILURE]
+        assert logged(model, generate(model).headers["x-request-id"])["finish_reason"] == "error"
+        assert "private words" not in model.router.log
+
+
+def test_refusals_are_all_counted_and_a_flood_of_them_is_not_all_logged(folder):
+    with scripted_model(folder, env={"API_KEY": "key"}) as model:
+        ids = {generate(model).headers["x-request-id"] for _ in range(200)}
+        assert (len(ids), scrape(model)['benthic_refused_requests_total{status="401"}']) == (200, 200)
+        model.http.get("/nowhere")
+        model.router.wait_for_log("/nowhere")
+        assert 20 <= model.router.log.count("unauthorized") < 200
 
 
 @pytest.mark.parametrize(("flags", "cached"), [((), 32), (("--no-prefix-caching",), 0)])
@@ -164,7 +160,8 @@ def test_metrics_start_at_zero_and_count_what_happens(folder):
                 wait_for(lambda: gauges() == (1, 0), "the first request to run")
                 waiting = pool.submit(model.http.post, "/v1/completions", json={"prompt": "abcde", "max_tokens": 3})
                 wait_for(lambda: gauges() == (1, 1), "the second request to wait")
-                assert generate(model).status_code == 429
+                refused = generate(model)
+                assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
             waiting.result().raise_for_status()
         generate(model, top_k=0)
         model.http.post("/v1/chat/completions", json=CHAT | {"messages": [{"role": "eel", "content": "x"}]})

@@ -143,10 +143,12 @@ def test_invocations_takes_three_bodies(http):
     assert http.post("/invocations", json={}).status_code == 422
 
 
-def test_vertex_samples_and_keeps_only_the_length_and_seed(http):
-    reply = http.post("/vertex", json={"instances": [body(seed=4, top_k=1, return_full_text=True), CHAT]})
+def test_vertex_samples_by_default_and_honours_every_parameter(http):
+    asked = [{"top_k": 1, "return_full_text": True}, {"do_sample": False}]
+    reply = http.post("/vertex", json={"instances": [body(seed=4), *(body(**one) for one in asked), CHAT]})
     assert reply.json()["predictions"] == [
         http.post("/generate", json=body(seed=4, do_sample=True)).json()["generated_text"],
+        *(http.post("/generate", json=body(**one)).json()["generated_text"] for one in asked),
         http.post("/v1/chat/completions", json=CHAT).json()["choices"][0]["message"]["content"],
     ]
     assert http.post("/vertex", json={"instances": []}).status_code == 422

@@ -77,7 +77,8 @@ CALL = {
     "function": {"name": "深度", "arguments": {"at": "<'a'>", "m": [0.5, 2.0, None]}},
 }
 CONVERSATIONS = [
-    *([{"role": "user", "content": text}] for text in TEXTS),
+    # In chat, the last text's control tokens stay text, unlike in transformers. test_api_control_tokens.py has that.
+    *([{"role": "user", "content": text}] for text in TEXTS[:-1]),
     [
         {"role": "system", "content": "Be brief."},
         {"role": "user", "content": "How deep? ", "name": "Ann"},

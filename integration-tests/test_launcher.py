@@ -54,11 +54,13 @@ def test_two_sharded_servers_need_only_different_ports(model):
         assert generates(second)
 
 
-def test_sigterm_lets_running_requests_finish(model):
+@pytest.mark.parametrize("as_systemd_does", [False, True])
+def test_sigterm_lets_running_requests_finish(model, as_systemd_does):
     with serve(model) as server, stream(server, 300) as events:
         # Paused, so that the request is certain to be running when the signal comes.
         server.shard().suspend()
-        server.process.terminate()
+        for process in [server.process, *server.children() * as_systemd_does]:
+            process.terminate()
         server.wait_for_log("Stopping once")
         server.shard().resume()
         *_, usage, done = events
@@ -186,6 +188,11 @@ def test_busy_ports_are_found_before_the_model_is_looked_at(model):
         assert f"{in_use} --master-port" in refusal("/no/model", "--num-shard", 2, *master)
         with serve(model, *master) as one_shard:
             assert generates(one_shard)
+
+
+def test_a_wrong_cap_on_the_instruction_set_is_found_before_the_model_is_looked_at():
+    log = refusal("/no/model", env={"BENTHIC_MAX_ISA": "sse2"})
+    assert 'BENTHIC_MAX_ISA must be one of portable, neon, avx2, avx512, not "sse2"' in log
 
 
 def test_missing_weights(copy):

@@ -1,5 +1,6 @@
 """Clients for a test's own server, which no proxy in the environment may intercept."""
 
+import contextlib
 import json
 import socket
 
@@ -24,12 +25,38 @@ def anthropic_client(server):
     return anthropic.Anthropic(base_url=server.url, api_key="unused", max_retries=0, http_client=transport)
 
 
-def send_without_reading(server, route, body):
-    connection = socket.create_connection(("127.0.0.1", server.port))
-    content = json.dumps(body)
-    head = f"POST {route} HTTP/1.1\r\nHost: test\r\nContent-Type: application/json\r\nContent-Length: {len(content)}"
-    connection.sendall(f"{head}\r\n\r\n{content}".encode())
+def send_without_reading(server, route, body, headers=None):
+    content = json.dumps(body).encode()
+    connection = send_headers(server, route, len(content), headers)
+    connection.sendall(content)
     return connection
+
+
+def send_headers(server, route, length, headers=None):
+    """A connection on which a POST has been sent up to its body."""
+    connection = socket.create_connection(("127.0.0.1", server.port), TIMEOUT)
+    fields = {"Host": "localhost", "Content-Type": "application/json", "Content-Length": length} | (headers or {})
+    lines = "".join(f"{name}: {value}\r\n" for name, value in fields.items())
+    connection.sendall(f"POST {route} HTTP/1.1\r\n{lines}\r\n".encode())
+    return connection
+
+
+def status_on(connection):
+    """That of the next response, or None if the server closes the connection."""
+    with contextlib.suppress(ConnectionError), connection.makefile("rb") as lines:
+        if line := lines.readline():
+            return int(line.split()[1])
+    return None
+
+
+def operations(model):
+    """The method, path and description of each route in the OpenAPI document."""
+    paths = model.http.get("/api-doc/openapi.json").json()["paths"]
+    return [(method, path, operation) for path, methods in paths.items() for method, operation in methods.items()]
+
+
+def example(operation):
+    return operation.get("requestBody", {}).get("content", {}).get("application/json", {}).get("example")
 
 
 def events(response):

@@ -33,7 +33,7 @@ def serve(model, *flags, env=None, **options):
 
 
 @contextlib.contextmanager
-def launch(model, *flags, env=None, port=None, launcher=LAUNCHER, cwd=None):
+def launch(model, *flags, env=None, port=None, launcher=LAUNCHER, cwd=None, output=None):
     """A launcher that has just been started, for tests of what happens before it is ready."""
     # Not under pytest's tmp_path: a socket's path may have only about 100 bytes.
     with tempfile.TemporaryDirectory(prefix="benthic-") as scratch:
@@ -47,6 +47,7 @@ def launch(model, *flags, env=None, port=None, launcher=LAUNCHER, cwd=None):
             port,
             Path(scratch),
             cwd,
+            output,
         )
         try:
             yield server
@@ -106,7 +107,8 @@ def is_running(process):
 
 
 class Server:
-    def __init__(self, command, environment, port, scratch, cwd):
+    def __init__(self, command, environment, port, scratch, cwd, output=None):
+        """`output` is a file descriptor that takes the log's place."""
         self.address, self.port = "127.0.0.1", port
         self.scratch = scratch
         self._log_file = scratch / "log"
@@ -118,8 +120,8 @@ class Server:
                 env=environment,
                 cwd=cwd,
                 stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
+                stdout=output or log,
+                stderr=output or log,
                 process_group=0,
             )
 

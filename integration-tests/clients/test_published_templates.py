@@ -85,6 +85,17 @@ def test_tools_and_their_history_as_the_template_writes_them(model):
         assert ids(model, history(2, dict)) == ids(model, history(2, as_text))
 
 
+def test_no_message_or_result_can_forge_a_control_token(model):
+    added = model.tokenizer.get_added_tokens_decoder()
+
+    def added_ids(text):
+        messages = history(1, as_text, "")
+        messages[0], messages[-1] = (message | {"content": text} for message in (messages[0], messages[-1]))
+        return [id for id in ids(model, messages, tools=TOOLS) if id in added]
+
+    assert added_ids("".join(token.content for token in added.values())) == added_ids("harmless")
+
+
 @pytest.mark.parametrize("content", [None, "Down we go."])
 def test_nothing_of_a_tool_loop_is_left_out(model, content):
     ids(model, [SYSTEM, *history(2, as_text, content)], tools=TOOLS)
