@@ -1,4 +1,4 @@
-"""Resolving and binding a host and a port, in the same way for the launcher and the shards."""
+"""Resolving, binding and reading sockets, in the same way for the launcher and the shards."""
 
 import errno
 import socket
@@ -35,3 +35,13 @@ def bound_socket(host: str, port: int | None, flags: tuple[str, str]) -> socket.
         if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
             raise StartupError(f"Port {port} is already in use on {host}: choose another with {port_flag}") from None
         raise StartupError(f"Cannot listen at this {host_flag} ({host}) and {port_flag}: {error}") from None
+
+
+def read_exactly(connection: socket.socket, count: int) -> bytes:
+    """Raises OSError if the connection ends first."""
+    data = bytearray()
+    while len(data) < count:
+        if not (more := connection.recv(count - len(data))):
+            raise ConnectionError("the connection was closed")
+        data += more
+    return bytes(data)

@@ -13,6 +13,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from threading import Lock
 
+from text_generation_server.sockets import read_exactly
+
 MAX_MESSAGE_BYTES = 1 << 16
 _CLIENT_HELLO = b"benthic client 1"
 _SERVER_HELLO = b"benthic server 1"
@@ -43,9 +45,9 @@ class Channel:
 
     def receive(self) -> bytes:
         """Raises OSError if the connection ends, or if what comes is not the peer's next message."""
-        length = int.from_bytes(_read(self.connection, _LENGTH_BYTES))
+        length = int.from_bytes(read_exactly(self.connection, _LENGTH_BYTES))
         if length <= MAX_MESSAGE_BYTES:
-            message, signature = _read(self.connection, length), _read(self.connection, _HMAC_BYTES)
+            message, signature = read_exactly(self.connection, length), read_exactly(self.connection, _HMAC_BYTES)
             if hmac.compare_digest(signature, sign(self._receiving_key, next(self._received).to_bytes(8) + message)):
                 return message
         raise ConnectionError("a message was altered on its way")
@@ -64,7 +66,7 @@ def connect(address: tuple[str, int], secret: bytes, timeout: float) -> Channel:
         connection.sendall(_CLIENT_HELLO + ours)
         session = sign(secret, ours + _read_challenge(connection, _SERVER_HELLO))
         connection.sendall(sign(session, b"client proof"))
-        proof = _read(connection, _HMAC_BYTES)
+        proof = read_exactly(connection, _HMAC_BYTES)
         if proof == _REFUSAL:
             raise WrongSecretError
         if not hmac.compare_digest(proof, sign(session, b"server proof")):
@@ -81,7 +83,7 @@ def answer(connection: socket.socket, secret: bytes, on_proof: Callable[[], None
     theirs, ours = _read_challenge(connection, _CLIENT_HELLO), secrets.token_bytes(_CHALLENGE_BYTES)
     connection.sendall(_SERVER_HELLO + ours)
     session = sign(secret, theirs + ours)
-    if not hmac.compare_digest(_read(connection, _HMAC_BYTES), sign(session, b"client proof")):
+    if not hmac.compare_digest(read_exactly(connection, _HMAC_BYTES), sign(session, b"client proof")):
         connection.sendall(_REFUSAL)
         raise WrongSecretError("it has another --master-secret")
     on_proof()
@@ -94,15 +96,6 @@ def sign(key: bytes, message: bytes) -> bytes:
 
 
 def _read_challenge(connection: socket.socket, hello: bytes) -> bytes:
-    if _read(connection, len(hello)) != hello:
+    if read_exactly(connection, len(hello)) != hello:
         raise ConnectionError("the other end is not a launcher of this version")
-    return _read(connection, _CHALLENGE_BYTES)
-
-
-def _read(connection: socket.socket, count: int) -> bytes:
-    data = b""
-    while len(data) < count:
-        if not (more := connection.recv(count - len(data))):
-            raise ConnectionError("the connection was closed")
-        data += more
-    return data
+    return read_exactly(connection, _CHALLENGE_BYTES)

@@ -4,6 +4,8 @@ import pickle
 import socket
 from typing import Any, NamedTuple
 
+from text_generation_server.sockets import read_exactly
+
 _LENGTH_BYTES = 4
 
 
@@ -50,13 +52,4 @@ def send(connection: socket.socket, message: object) -> None:
 
 def receive(connection: socket.socket) -> Any:
     """Raises OSError if the other end has gone, or the socket's time-out passes."""
-    return pickle.loads(_read(connection, int.from_bytes(_read(connection, _LENGTH_BYTES))))
-
-
-def _read(connection: socket.socket, count: int) -> bytearray:
-    data = bytearray()
-    while len(data) < count:
-        if not (more := connection.recv(count - len(data))):
-            raise ConnectionError("the connection was closed")
-        data += more
-    return data
+    return pickle.loads(read_exactly(connection, int.from_bytes(read_exactly(connection, _LENGTH_BYTES))))
