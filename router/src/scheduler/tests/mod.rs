@@ -102,7 +102,7 @@ fn any_action() -> impl Strategy<Value = Action> {
 }
 
 proptest! {
-    #![proptest_config(crate::fixed_seed(600))]
+    #![proptest_config(crate::fixed_seed(1200))]
 
     #[test]
     fn any_traffic_gives_each_request_its_solo_answer(
