@@ -99,7 +99,7 @@ def _record_as_json(line: "Message", process: str | None) -> str:
     message = record["message"]
     if error := record["exception"]:
         message += "\n" + "".join(traceback.format_exception(*error))
-    # A number that a call passes by name, such as `duration_seconds`, is also a field, which needs no parsing.
+    # A number that a call passes by name, such as `dropped_lines`, is also a field, which needs no parsing.
     numbers = {name: value for name, value in record["extra"].items() if isinstance(value, int | float)}
     return _as_json(record["time"], record["level"].name.replace("WARNING", "WARN"), message, process, **numbers)
 

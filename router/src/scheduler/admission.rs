@@ -39,6 +39,7 @@ impl Scheduler {
 
         let group = self.groups.get_mut(&id)?;
         let (mut sequence, scores) = group.take_next()?;
+        // Looked up again, since with the scores that it has just copied it can reuse more of its prompt.
         let hit = self.cache.find_prefix(sequence.reusable_prefix());
         if !mem::replace(&mut sequence.has_started, true) {
             let cached_tokens = hit.lasting.len() * self.config.block_size;
