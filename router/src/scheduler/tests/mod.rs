@@ -122,6 +122,26 @@ proptest! {
     }
 }
 
+proptest! {
+    #![proptest_config(crate::fixed_seed(200))]
+
+    #[test]
+    fn a_request_that_waits_only_for_blocks_is_passed_only_so_often(
+        arrivals in vec((0..3u32, prop_oneof![9 => 1..6usize, 1 => 30..56usize], 1..8usize, any::<bool>()), 0..120),
+    ) {
+        // The budget covers the whole cache twice, so no request waits for either half of it.
+        let mut simulation = Simulation::new(Config { num_blocks: 16, step_budget: 256, ..ROOMY });
+        for (token, prompt_length, max_new_tokens, takes_a_turn) in arrivals {
+            simulation.submit(request(token, prompt_length, max_new_tokens));
+            if takes_a_turn {
+                simulation.turn();
+            }
+        }
+        simulation.finish();
+        prop_assert!(simulation.clients.values().all(|client| client.overtaken <= MAX_OVERTAKES));
+    }
+}
+
 #[test]
 fn small_requests_pass_a_large_one_only_so_often() {
     let mut simulation = Simulation::new(Config { num_blocks: 16, ..ROOMY });
