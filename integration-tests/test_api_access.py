@@ -46,6 +46,7 @@ def test_the_key_guards_every_route_that_does_work(folder):
                 assert reply.status_code == (200 if method == "get" or is_right else 401), (path, headers)
         assert model.http.post("/generate", json={}).content == b""
         assert model.http.post("/v1/completions", json={}).json()["error"]["code"] == "invalid_api_key"
+        model.router.drain()
         assert "Requests need the API key" in model.router.log
         assert "ecret-1" not in model.router.log
 

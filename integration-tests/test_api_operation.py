@@ -69,9 +69,7 @@ def test_a_reply_names_the_model_that_gave_it(folder):
 
 
 def logged(model, request_id):
-    model.router.wait_for_log(json.dumps(request_id))
-    [line] = [line for line in map(json.loads, model.router.log.splitlines()) if line.get("request_id") == request_id]
-    return line
+    return json.loads(model.router.wait_for_log(f'"request_id":{json.dumps(request_id)}'))
 
 
 def test_every_request_has_an_id_and_a_line_in_the_log(folder):
@@ -92,6 +90,8 @@ def test_every_request_has_an_id_and_a_line_in_the_log(folder):
         assert logged(model, "leaves")["finish_reason"] == "cancelled"
         model.shard.script = [FAILURE]
         assert logged(model, generate(model).headers["x-request-id"])["finish_reason"] == "error"
+        model.router.drain()
+        assert model.router.log.count('"request_id":') == 4
         assert "private words" not in model.router.log
 
 
@@ -100,7 +100,8 @@ def test_refusals_are_all_counted_and_a_flood_of_them_is_not_all_logged(folder):
         ids = {generate(model).headers["x-request-id"] for _ in range(200)}
         assert (len(ids), scrape(model)['benthic_refused_requests_total{status="401"}']) == (200, 200)
         model.http.get("/nowhere")
-        model.router.wait_for_log("/nowhere")
+        model.router.drain()
+        assert "/nowhere" in model.router.log
         assert 20 <= model.router.log.count("unauthorized") < 200
 
 

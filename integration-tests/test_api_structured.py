@@ -51,8 +51,8 @@ def token_id(http, text):
     return token["id"]
 
 
-def generate(http, grammar, prompt="Hi", **parameters):
-    reply = http.post("/generate", json={"inputs": prompt, "parameters": {"grammar": grammar} | parameters})
+def generate(http, grammar, **parameters):
+    reply = http.post("/generate", json={"inputs": "Hi", "parameters": {"grammar": grammar} | parameters})
     assert reply.status_code == 200, reply.text
     return reply.json()["generated_text"]
 
@@ -89,8 +89,10 @@ def test_a_regex_is_enforced(http, regex):
 
 def test_drafts_are_accepted_under_a_grammar(http, server):
     text = "the deep blue sea, " * 6
-    assert generate(http, {"type": "regex", "value": text}, prompt=text) == text
-    assert int(re.findall(r"accepted_drafts=(\d+)", server.log)[-1]) > 0
+    reply = http.post("/generate", json={"inputs": text, "parameters": {"grammar": {"type": "regex", "value": text}}})
+    assert reply.json()["generated_text"] == text
+    line = server.wait_for_log(reply.headers["x-request-id"])
+    assert int(re.search(r"accepted_drafts=(\d+)", line)[1]) > 0
 
 
 def test_a_grammar_starts_after_reasoning(http):

@@ -37,12 +37,11 @@ def test_the_printed_curl_line_works_and_no_code_of_the_model_runs(copy):
     for module in ["typer", "torch", "text_generation_server"]:
         (copy / f"{module}.py").write_text("raise SystemExit('code from the model folder ran')")
     with serve(".", cwd=copy) as server:
-        server.wait_for_log("\ncurl ")
-        [line] = [line for line in server.log.splitlines() if line.startswith("curl ")]
+        server.wait_for_log("Connected")
+        line = server.wait_for_log("curl ")
         reply = json.loads(subprocess.run(line, shell=True, check=True, capture_output=True).stdout)
     assert reply["choices"][0]["message"]["role"] == "assistant"
     assert f"at {server.url}" in server.log
-    assert "Connected" in server.log
 
 
 def test_two_sharded_servers_need_only_different_ports(model):
@@ -142,8 +141,7 @@ def test_json_logs_hold_no_secret_and_no_prompt(model):
         command_lines = str([child.cmdline() for child in server.children()])
         secrets["shards"] = server.shard().environ()["BENTHIC_SHARD_TOKEN"]
         assert "API_KEY" not in server.shard().environ()
-        server.process.terminate()
-        assert server.wait() == 0
+        server.drain()
     lines = [json.loads(line) for line in server.log.splitlines()]
     assert all(line.keys() >= {"timestamp", "level", "message", "target"} for line in lines)
     assert {"Success", "Stopped"} <= {line["message"] for line in lines}

@@ -28,15 +28,20 @@ SAMPLINGS = [
 CROWDED = ("--max-batch-prefill-tokens", 23, "--max-batch-total-tokens", 256)
 
 
-def complete(server, body):
-    reply = http_client(server).post("/v1/completions", json={"model": "tgi", **body})
+def choices(server, body):
+    with http_client(server) as http:
+        reply = http.post("/v1/completions", json={"model": "tgi", **body})
     assert reply.status_code == 200, reply.text
-    (choice,) = reply.json()["choices"]
+    return reply.json()["choices"]
+
+
+def complete(server, body):
+    (choice,) = choices(server, body)
     return choice
 
 
 def accepted_share(server):
-    """Of all the tokens generated so far."""
+    """Of all the tokens that a drained server generated."""
     generated, accepted = (
         sum(map(int, re.findall(rf"{field}=(\d+)", server.log))) for field in ("generated_tokens", "accepted_drafts")
     )
@@ -55,10 +60,12 @@ def test_crowded_sharded_and_chunked_answers_are_those_of_a_plain_server(tmp_pat
     bodies = [{"prompt": prompt, **FEW_TOKENS, **sampling} for prompt in prompts for sampling in SAMPLINGS]
     with serve(model, "--dtype", "float32") as server:
         expected = [complete(server, body)["logprobs"] for body in bodies]
+        server.drain()
         assert accepted_share(server) == 0
     flags = ("--dtype", "float32", "--speculate", 4, "--num-shard", 2, *CROWDED)
     with serve(model, *flags) as server, ThreadPoolExecutor(12) as pool:
         answers = list(pool.map(lambda body: complete(server, body)["logprobs"], bodies))
+        server.drain()
         assert accepted_share(server) > 0.1
         assert "Drafting by n-gram look-up" in server.log
     assert_same(answers, expected)
@@ -71,21 +78,22 @@ def test_an_mtp_layer_saves_steps_and_changes_no_answer(tmp_path, settings, shar
     prompts = [random_ids(70), random_ids(64) + random_ids(9, seed=2), random_ids(1, seed=1)]
     common = {"max_tokens": 60, "ignore_eos": True, "logprobs": 2}
     samplings = [{"temperature": 1, "seed": 4}, {"temperature": 0}]
-    bodies = [{"prompt": prompt, **common, **sampling} for prompt in prompts for sampling in samplings]
+    # A request's prompts are queued together, so they crowd the cache however requests arrive.
+    bodies = [{"prompt": prompts, "n": 2, **common, **sampling} for sampling in samplings]
+
+    def answers(server):
+        return [choice["logprobs"] for body in bodies for choice in choices(server, body)]
+
     with serve(model, "--dtype", "float32") as server:
-        expected = [complete(server, body)["logprobs"] for body in bodies]
+        expected = answers(server)
     flags = ("--dtype", "float32", "--speculate", 3, "--num-shard", shards, *CROWDED)
-    with serve(model, *flags) as server, ThreadPoolExecutor(6) as pool:
-        assert "Drafting with the checkpoint's MTP layer" in server.log
+    with serve(model, *flags) as server:
+        assert "with the checkpoint's MTP layer" in server.wait_for_log("Drafting ")
         # This text does not repeat itself, so n-gram look-up would find nothing.
-        complete(server, bodies[0])
+        complete(server, {"prompt": prompts[0], **common, **samplings[0]})
         assert scrape(server)["tgi_request_skipped_tokens_sum"] > common["max_tokens"] / 3
-        # In a few orders of arrival, the requests take turns and none is preempted.
-        for _ in range(10):
-            assert_same(pool.map(lambda body: complete(server, body)["logprobs"], bodies), expected)
-            if preemptions := scrape(server)["benthic_preemptions_total"]:
-                break
-        assert preemptions > 0
+        assert_same(answers(server), expected)
+        assert scrape(server)["benthic_preemptions_total"] > 0
 
 
 def test_smollm2_gives_the_same_bits_and_stops_in_the_same_places():
@@ -110,5 +118,6 @@ def test_smollm2_gives_the_same_bits_and_stops_in_the_same_places():
     assert [choice["finish_reason"] for choice in expected[0][2:]] == ["stop", "stop", "length"]
     with serve(folder, "--quantize", "fp8", env={"SPECULATE": 7}) as server:
         assert answers(server) == expected
-        assert accepted_share(server) > 0.5
         assert http_client(server).get("/info").json()["speculate"] == 7
+        server.drain()
+        assert accepted_share(server) > 0.5

@@ -131,7 +131,9 @@ class Server:
 
     @property
     def log(self):
-        """All that the launcher, the router and the shards have printed."""
+        """All that the launcher, the router and the shards printed, once they have exited."""
+        # Threads of their own write the log, so a line can come after the reply or the open port that it tells of.
+        assert self.process.poll() is not None, "A running server's log lags: use wait_for_log or drain"
         return self._log_file.read_text(errors="replace") if self._final_log is None else self._final_log
 
     def children(self):
@@ -176,7 +178,19 @@ class Server:
         self.wait_until(port_is_open, "the port opened")
 
     def wait_for_log(self, text):
-        self.wait_until(lambda: text in self.log, f"{text!r} was logged")
+        """The first whole line that has the text, once there is one."""
+
+        def matches():
+            *lines, _unfinished = self._log_file.read_text(errors="replace").split("\n")
+            return [line for line in lines if text in line]
+
+        self.wait_until(matches, f"{text!r} was logged")
+        return matches()[0]
+
+    def drain(self):
+        """Stops the server in good order, which writes out the whole log."""
+        self.process.terminate()
+        assert self.wait() == 0
 
     def wait(self):
         """The launcher's exit status."""

@@ -28,4 +28,5 @@ def test_generated_requests_harm_nothing(tmp_path):
         assert http.post("/generate", json=question).json() == expected
         # TGI's routes give 424 for a failure in the model, which is not a 5xx.
         assert 'tgi_request_failure{err="generation"} 0' in http.get("/metrics").text
+        server.drain()
         assert "panicked" not in server.log
