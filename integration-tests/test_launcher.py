@@ -41,6 +41,7 @@ def test_the_printed_curl_line_works_and_no_code_of_the_model_runs(copy):
         line = server.wait_for_log("curl ")
         reply = json.loads(subprocess.run(line, shell=True, check=True, capture_output=True).stdout)
     assert reply["choices"][0]["message"]["role"] == "assistant"
+    assert [printed for printed in server.log.splitlines() if printed.startswith("curl ")] == [line]
     assert f"at {server.url}" in server.log
 
 

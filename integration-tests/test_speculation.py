@@ -88,7 +88,7 @@ def test_an_mtp_layer_saves_steps_and_changes_no_answer(tmp_path, settings, shar
         expected = answers(server)
     flags = ("--dtype", "float32", "--speculate", 3, "--num-shard", shards, *CROWDED)
     with serve(model, *flags) as server:
-        assert "with the checkpoint's MTP layer" in server.wait_for_log("Drafting ")
+        assert "Drafting with the checkpoint's MTP layer" in server.wait_for_log("Drafting ")
         # This text does not repeat itself, so n-gram look-up would find nothing.
         complete(server, {"prompt": prompts[0], **common, **samplings[0]})
         assert scrape(server)["tgi_request_skipped_tokens_sum"] > common["max_tokens"] / 3

@@ -116,7 +116,8 @@ def test_the_pod_serves_as_an_unknown_user_within_its_limits_and_drains(cluster,
         assert {child.uids().effective for child in server.children()} == {65532}
         assert process_one(server).environ()["HF_TOKEN"] == "hf_secret"
         assert "on 1 threads" in server.wait_for_log(" threads with ")
-        assert float(re.search(r"tokens in up to ([\d.]+) GB", server.wait_for_log("The cache holds"))[1]) < 2
+        cache_line = server.wait_for_log("The cache holds")
+        assert float(re.search(r"The cache holds \d+ tokens in up to ([\d.]+) GB", cache_line)[1]) < 2
         assert http.get("/v1/models").json()["data"][0]["id"] == "tiny: the 'model'"
 
         request = {"inputs": "x", "parameters": {"grammar": {"type": "regex", "value": "[0-9]{3}"}}}
