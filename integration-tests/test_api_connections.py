@@ -178,5 +178,4 @@ def test_a_log_that_nobody_reads_holds_up_no_request_and_no_exit(folder, reader_
         assert http.get("/health").is_success
         if not reader_has_gone:
             wait_for(lambda: scrape(router)["benthic_dropped_log_lines_total"], "the dropped lines to be counted")
-        router.process.terminate()
-        assert router.wait() == 0
+        router.drain()

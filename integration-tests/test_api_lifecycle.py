@@ -118,8 +118,7 @@ def test_a_half_sent_request_cannot_keep_the_router_alive(folder):
         stalled.sendall(b"POST /generate HTTP/1.1\r\n")
         with http_client(router) as http:
             http.get("/health").raise_for_status()
-        router.process.terminate()
-        assert router.wait() == 0
+        router.drain()
 
 
 def test_losing_the_shard_fails_every_client_and_the_router(folder):

@@ -99,8 +99,7 @@ def test_stopping_during_the_load(model, stop):
 def test_a_frozen_shard_cannot_hold_up_the_exit(model):
     with launch(model) as server:
         server.shard().suspend()
-        server.process.terminate()
-        assert server.wait() == 0
+        server.drain()
         server.assert_left_nothing()
 
 

@@ -108,8 +108,7 @@ def test_a_callers_trace_continues_through_the_router_and_the_shard(folder):
         shard.script = [FAILURE]
         assert http.post("/generate", json=REQUEST, headers={"traceparent": "nonsense"}).status_code == 424
         # What has not been exported yet is, on the way out.
-        router.process.terminate()
-        assert router.wait() == 0
+        router.drain()
 
     continued = [(service, span) for service, span in spans if span.trace_id.hex() == TRACE]
     names = {span.span_id.hex(): span.name for _, span in continued} | {PARENT: "caller"}
@@ -137,6 +136,5 @@ def test_a_collector_that_is_down_harms_nothing_and_its_key_is_not_logged(folder
     env = {"LOG_LEVEL": "trace", "OTEL_EXPORTER_OTLP_HEADERS": "key=hunter2", "BENTHIC_SHARD_TOKEN": "hunter2"}
     with serve_scripted(folder, *flags, env=env) as (router, _), http_client(router) as http:
         assert http.post("/generate", json=REQUEST).json() == {"generated_text": "!!!!"}
-        router.process.terminate()
-        assert router.wait() == 0
+        router.drain()
     assert "hunter2" not in router.log

@@ -41,8 +41,7 @@ def server(tmp_path_factory):
             process.rlimit(psutil.RLIMIT_DATA, (process.memory_info().data + SPARE_BYTES[name],) * 2)
         server.router().rlimit(psutil.RLIMIT_NOFILE, (OPEN_FILES, OPEN_FILES))
         yield server
-        server.process.terminate()
-        assert server.wait() == 0
+        server.drain()
 
 
 def answers(http):

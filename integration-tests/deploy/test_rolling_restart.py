@@ -69,8 +69,7 @@ def test_no_request_is_lost(model, tmp_path):
         try:
             for old in replicas:
                 wait_until_busy(old)
-                old.process.terminate()
-                assert old.wait() == 0
+                old.drain()
                 wait_until_busy(replica(old.port))
         finally:
             finished.set()

@@ -15,6 +15,7 @@ import pytest
 from huggingface_hub import hf_hub_download
 
 from lanes import occupied
+from references import SMOLLM2
 from serving import TIMEOUT, is_running, wait_for
 from text_generation_server.shard.grammar import pool, processes
 from text_generation_server.shard.grammar.lanes import Lane
@@ -29,7 +30,7 @@ TAKES_MINUTES = f"start: /{'a?' * 50_000}/"
 @pytest.fixture(scope="module")
 def tokenizer_bytes():
     """A real one, since a mask's cost grows with the vocabulary."""
-    return Path(hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer.json")).read_bytes()
+    return Path(hf_hub_download(SMOLLM2, "tokenizer.json")).read_bytes()
 
 
 @pytest.fixture(scope="module")
