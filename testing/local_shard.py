@@ -45,7 +45,7 @@ class LocalShard:
     def run(self, prompts, new_tokens=0, chunks=None, **sampling):
         """Runs the prompts together, each `chunks[i]` tokens a step. Returns each one's scored and sampled tokens."""
         ids = [next(self._ids) for _ in prompts]
-        settings = pb.Sampling(logprobs=pb.LOGPROBS_RAW, **sampling)
+        settings = pb.SamplingParams(logprobs=pb.LOGPROBS_RAW, **sampling)
         admitted = [
             pb.Admission(sequence_id=id, token_ids=prompt, prompt_length=len(prompt), sampling=settings)
             for id, prompt in zip(ids, prompts, strict=True)
@@ -69,7 +69,7 @@ class LocalShard:
                         start=start,
                         length=end - start,
                         new_blocks=blocks,
-                        new_recent_blocks=[self._blocks - 1 - block for block in blocks],
+                        new_sliding_window_blocks=[self._blocks - 1 - block for block in blocks],
                         sample=sample,
                         score_prompt=True,
                         max_drafts=drafts,

@@ -5,7 +5,8 @@ use std::path::PathBuf;
 
 use axum::http::HeaderValue;
 use axum::http::header::InvalidHeaderValue;
-use clap::builder::RangedU64ValueParser;
+
+use crate::limits::{RequestLimits, at_least};
 
 /// Serves HTTP for shards that are already running. Use text-generation-launcher to start both.
 ///
@@ -41,7 +42,7 @@ pub struct Args {
     #[command(flatten)]
     pub serve: Option<ServeArgs>,
     #[command(flatten)]
-    pub caps: Caps,
+    pub caps: RequestLimits,
 }
 
 #[derive(clap::Args)]
@@ -114,43 +115,7 @@ pub struct ServeArgs {
     pub no_overlap: bool,
 }
 
-// What the operator lets one request ask for.
-#[derive(Clone, Copy, clap::Args)]
-pub struct Caps {
-    /// The most bytes in a request's body.
-    #[arg(long, default_value_t = 2_000_000, value_parser = at_least(1))]
-    pub payload_limit: usize,
-    /// The largest best_of.
-    #[arg(long, default_value_t = 2, value_parser = at_least(0))]
-    pub max_best_of: usize,
-    /// The most stop strings.
-    #[arg(long, default_value_t = 32, value_parser = at_least(0))]
-    pub max_stop_sequences: usize,
-    /// The most alternatives to list for a token.
-    #[arg(long, default_value_t = 20)]
-    pub max_top_n_tokens: u32,
-    /// The most prompts in one request.
-    #[arg(long, default_value_t = 64, value_parser = at_least(1))]
-    pub max_client_batch_size: usize,
-    /// How many requests are rendered and tokenised at once.
-    #[arg(long, default_value_t = 2, value_parser = at_least(1))]
-    pub validation_workers: usize,
-    /// Fill details.prefill when decoder_input_details asks for it.
-    #[arg(long)]
-    pub enable_prefill_logprobs: bool,
-    /// Refuse every request that needs a grammar.
-    #[arg(long)]
-    pub disable_grammar_support: bool,
-    /// Let a chat request's text spell out control tokens, and so forge turns. For trusted callers only.
-    #[arg(long)]
-    pub allow_control_tokens: bool,
-}
-
 /// As a browser sends it. One that is copied from the address bar ends in a slash.
 fn origin(given: &str) -> Result<HeaderValue, InvalidHeaderValue> {
     given.trim_end_matches('/').to_ascii_lowercase().parse()
-}
-
-fn at_least(least: u64) -> RangedU64ValueParser<usize> {
-    (least..=u64::from(u32::MAX)).into()
 }

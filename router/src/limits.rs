@@ -1,6 +1,7 @@
-//! What one request may ask for. `args::Caps` has the limits that an operator can change.
+//! What one request may ask for. `RequestLimits` has the limits that an operator can change.
 
 use anyhow::{Result, ensure};
+use clap::builder::RangedU64ValueParser;
 
 use crate::protocol::InfoReply;
 
@@ -22,6 +23,42 @@ pub const MAX_ECHOED_TOKENS: usize = 1_000_000;
 pub const MAX_PROMPT_SCORES: usize = 5_000_000;
 /// How far a generation may run ahead of its reader, beyond what the connection holds.
 pub const MAX_UNREAD_TOKENS: usize = 4096;
+
+// What the operator lets one request ask for.
+#[derive(Clone, Copy, clap::Args)]
+pub struct RequestLimits {
+    /// The most bytes in a request's body.
+    #[arg(long, default_value_t = 2_000_000, value_parser = at_least(1))]
+    pub payload_limit: usize,
+    /// The largest best_of.
+    #[arg(long, default_value_t = 2, value_parser = at_least(0))]
+    pub max_best_of: usize,
+    /// The most stop strings.
+    #[arg(long, default_value_t = 32, value_parser = at_least(0))]
+    pub max_stop_sequences: usize,
+    /// The most alternatives to list for a token.
+    #[arg(long, default_value_t = 20)]
+    pub max_top_n_tokens: u32,
+    /// The most prompts in one request.
+    #[arg(long, default_value_t = 64, value_parser = at_least(1))]
+    pub max_client_batch_size: usize,
+    /// How many requests are rendered and tokenised at once.
+    #[arg(long, default_value_t = 2, value_parser = at_least(1))]
+    pub validation_workers: usize,
+    /// Fill details.prefill when decoder_input_details asks for it.
+    #[arg(long)]
+    pub enable_prefill_logprobs: bool,
+    /// Refuse every request that needs a grammar.
+    #[arg(long)]
+    pub disable_grammar_support: bool,
+    /// Let a chat request's text spell out control tokens, and so forge turns. For trusted callers only.
+    #[arg(long)]
+    pub allow_control_tokens: bool,
+}
+
+pub fn at_least(least: u64) -> RangedU64ValueParser<usize> {
+    (least..=u64::from(u32::MAX)).into()
+}
 
 /// Lengths that the model and the cache can serve.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -12,10 +12,11 @@ use tokio::time;
 use tokio_rustls::TlsAcceptor;
 
 use crate::api::{Access, Info, Keys, Server, Workers};
-use crate::args::{Args, Caps, ServeArgs};
+use crate::args::{Args, ServeArgs};
 use crate::chat::{Chat, SpelledTokens};
 use crate::generation::{Generator, SamplingDefaults};
 use crate::http::{self, Http};
+use crate::limits::RequestLimits;
 use crate::limits::TokenLimits;
 use crate::model_config::ModelConfig;
 use crate::shards::{Shards, step_loop};
@@ -46,7 +47,7 @@ impl Loaded {
     }
 }
 
-pub async fn serve(loaded: Loaded, args: ServeArgs, caps: Caps) -> Result<()> {
+pub async fn serve(loaded: Loaded, args: ServeArgs, caps: RequestLimits) -> Result<()> {
     let Loaded { tokenizer, chat, max_length, defaults, keys, tls } = loaded;
     let mut stop_signal = pin!(stop_signal()?);
     let (shards, shard) = tokio::select! {
@@ -64,8 +65,8 @@ pub async fn serve(loaded: Loaded, args: ServeArgs, caps: Caps) -> Result<()> {
     let config = scheduler::Config {
         block_size: shard.block_size as usize,
         num_blocks: shard.num_blocks as usize,
-        recent_reach: shard.recent_reach as usize,
-        num_recent_blocks: shard.num_recent_blocks as usize,
+        window_blocks: shard.window_blocks as usize,
+        num_sliding_window_blocks: shard.num_sliding_window_blocks as usize,
         step_budget: args.max_batch_prefill_tokens,
         steps_in_flight: if args.no_overlap { 1 } else { 2 },
         max_drafts: args.speculate,

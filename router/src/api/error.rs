@@ -11,10 +11,10 @@ use tokio::task::JoinError;
 use super::anthropic::AnthropicError;
 use super::openai::OpenAiError;
 use super::tgi::TgiError;
-use crate::args::Caps;
 use crate::chat::TemplateError;
 use crate::generation;
 use crate::http::UploadError;
+use crate::limits::RequestLimits;
 use crate::monitoring::Failure;
 use crate::text::EncodeError;
 
@@ -172,7 +172,7 @@ pub fn check_range<T: Display + PartialOrd>(
     Err(ApiError::invalid(parameter, format_args!("must be >= {least} and <= {most}. Given: {given}")))
 }
 
-impl Caps {
+impl RequestLimits {
     pub(super) fn check_batch(&self, parameter: &str, count: usize) -> Result<(), ApiError> {
         if count > self.max_client_batch_size {
             let rule = format!("may list up to {} prompts. Given: {count}", self.max_client_batch_size);

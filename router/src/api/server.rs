@@ -16,11 +16,11 @@ use super::cache_salt::CacheScope;
 use super::error::ApiError;
 use super::unread::refuse_unread;
 use super::{Info, Keys, Workers};
-use crate::args::Caps;
 use crate::chat::Chat;
 use crate::generation::{self, Generation, Generator, Plan, RequestLabel, SamplingDefaults, Slot};
 use crate::health::Health;
 use crate::http::Client;
+use crate::limits::RequestLimits;
 use crate::monitoring::{self, Failure};
 
 pub struct Server {
@@ -29,7 +29,7 @@ pub struct Server {
     pub defaults: SamplingDefaults,
     pub keys: Keys,
     pub workers: Workers,
-    pub caps: Caps,
+    pub caps: RequestLimits,
     pub info: Info,
     pub metrics: PrometheusHandle,
     pub health: Arc<Health>,

@@ -14,7 +14,8 @@ use utoipa::ToSchema;
 use super::Server;
 use super::error::ApiError;
 use super::openapi::Document;
-use crate::args::{Caps, ServeArgs};
+use crate::args::ServeArgs;
+use crate::limits::RequestLimits;
 use crate::limits::{self, MAX_MODEL_BYTES, TokenLimits};
 use crate::protocol::InfoReply;
 
@@ -51,7 +52,7 @@ pub struct Info {
 }
 
 impl Info {
-    pub fn new(args: &ServeArgs, caps: &Caps, shard: InfoReply, limits: TokenLimits) -> Self {
+    pub fn new(args: &ServeArgs, caps: &RequestLimits, shard: InfoReply, limits: TokenLimits) -> Self {
         Self {
             model_id: args.model_id.clone(),
             model_sha: args.model_sha.clone(),

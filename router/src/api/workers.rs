@@ -5,7 +5,7 @@ use std::sync::Arc;
 use tokio::sync::Semaphore;
 use tokio::task::{self, JoinError};
 
-use crate::args::Caps;
+use crate::limits::RequestLimits;
 
 /// A body of more bytes may take long to parse and tokenise.
 const LARGE_BYTES: usize = 32 * 1024;
@@ -17,7 +17,7 @@ pub struct Workers {
 }
 
 impl Workers {
-    pub fn new(caps: &Caps) -> Self {
+    pub fn new(caps: &RequestLimits) -> Self {
         let [all, for_large] = [caps.validation_workers, (caps.validation_workers - 1).max(1)];
         Self { all: Arc::new(Semaphore::new(all)), for_large: Arc::new(Semaphore::new(for_large)) }
     }

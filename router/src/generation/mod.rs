@@ -20,7 +20,7 @@ pub use self::options::{Options, SamplingOptions};
 pub use self::output::{FinishReason, GeneratedToken, Output, Summary, sort_likeliest_first};
 pub use self::plan::Plan;
 pub use self::stream::Generation;
-use crate::args::Caps;
+use crate::limits::RequestLimits;
 use crate::limits::TokenLimits;
 use crate::shards::{Compiler, Queue};
 use crate::text::Tokenizer;
@@ -45,7 +45,7 @@ pub struct Slot {
 pub struct Generator {
     tokenizer: Tokenizer,
     limits: TokenLimits,
-    caps: Caps,
+    caps: RequestLimits,
     /// The model's, which may differ from the tokenizer's.
     vocab_size: u32,
     slots: Arc<Semaphore>,
@@ -58,7 +58,7 @@ impl Generator {
     pub fn new(
         tokenizer: Tokenizer,
         limits: TokenLimits,
-        caps: Caps,
+        caps: RequestLimits,
         vocab_size: u32,
         max_concurrent_requests: usize,
         queue: Queue,

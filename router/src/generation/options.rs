@@ -5,10 +5,10 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use super::Error;
-use crate::args::Caps;
 use crate::grammar::Grammar;
+use crate::limits::RequestLimits;
 use crate::limits::{MAX_GRAMMAR_BYTES, MAX_LOGIT_BIASES, MAX_STOP_BYTES, MAX_STOP_TOKEN_IDS};
-use crate::protocol::{Logprobs, Sampling};
+use crate::protocol::{Logprobs, SamplingParams};
 
 /// Logits are never scaled by more than this or less than its inverse, so they stay finite.
 const MAX_SCALE: f64 = 1e6;
@@ -60,7 +60,7 @@ impl Default for Options {
 }
 
 impl Options {
-    pub(super) fn check(&self, vocab_size: u32, caps: &Caps) -> Result<(), Error> {
+    pub(super) fn check(&self, vocab_size: u32, caps: &RequestLimits) -> Result<(), Error> {
         self.check_grammar(caps)?;
         check_count("stop", self.stop.len(), caps.max_stop_sequences)?;
         if self.stop.iter().any(|stop| stop.is_empty() || stop.len() > MAX_STOP_BYTES) {
@@ -71,7 +71,7 @@ impl Options {
         check_ids("stop_token_ids", &self.stop_token_ids, vocab_size)
     }
 
-    fn check_grammar(&self, caps: &Caps) -> Result<(), Error> {
+    fn check_grammar(&self, caps: &RequestLimits) -> Result<(), Error> {
         let Some(Grammar { parameter, lark }) = &self.grammar else {
             return Ok(());
         };
@@ -89,7 +89,7 @@ impl Options {
     }
 }
 
-/// `Sampling` in `proto/shard.proto` says what each does. Those left unset are off.
+/// `SamplingParams` in `proto/shard.proto` says what each does. Those left unset are off.
 #[derive(Debug, Default)]
 pub struct SamplingOptions {
     pub logit_bias: HashMap<u32, f64>,
@@ -111,7 +111,7 @@ pub struct SamplingOptions {
 
 impl SamplingOptions {
     /// The checked settings, but for the seed, which differs between a request's generations.
-    pub(super) fn resolve(&self, vocab_size: u32) -> Result<Sampling, Error> {
+    pub(super) fn resolve(&self, vocab_size: u32) -> Result<SamplingParams, Error> {
         let penalty = |name, value| within(name, value, -2.0..=2.0).map(or_off);
         let share = |name, value| within(name, value, 0.0..=1.0);
         // On the wire, zero means off: a tiny mass must not round to it.
@@ -129,7 +129,7 @@ impl SamplingOptions {
             .iter()
             .map(|(&id, &bias)| Ok((id, or_off(within("logit_bias", Some(bias), -100.0..=100.0)?))));
 
-        Ok(Sampling {
+        Ok(SamplingParams {
             logit_bias: logit_bias.collect::<Result<_, _>>()?,
             repetition_penalty: or_off(repetition.filter(|&penalty| penalty != 1.0)),
             relative_frequency_penalty: penalty("frequency_penalty", self.relative_frequency_penalty)?,
@@ -143,7 +143,7 @@ impl SamplingOptions {
             seed: 0,
             logprobs: self.logprobs.into(),
             top_logprobs: self.top_logprobs.min(vocab_size),
-            ..Sampling::default()
+            ..SamplingParams::default()
         })
     }
 }
@@ -201,6 +201,6 @@ mod tests {
             typical_p: Some(1.0),
             ..Default::default()
         };
-        assert_eq!(options.resolve(100), Ok(Sampling::default()));
+        assert_eq!(options.resolve(100), Ok(SamplingParams::default()));
     }
 }

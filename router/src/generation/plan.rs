@@ -3,7 +3,7 @@
 use super::options::check_ids;
 use super::{Error, Generator, Options};
 use crate::limits::{MAX_PROMPT_SCORES, TokenLimits};
-use crate::protocol::Sampling;
+use crate::protocol::SamplingParams;
 use crate::scheduler::{Prompt, Request};
 
 /// TGI lets an oversized `max_new_tokens` pass while this many still fit, and callers rely on it.
@@ -29,7 +29,7 @@ impl Generator {
     pub fn plan(&self, prompts: &[Vec<u32>], options: Options) -> Result<Plan, Error> {
         options.check(self.vocab_size, &self.caps)?;
         let stop_token_ids = self.stop_token_ids(&options);
-        let mut sampling = Sampling {
+        let mut sampling = SamplingParams {
             min_tokens: options.min_tokens,
             end_token_ids: match (options.min_tokens, &options.grammar) {
                 (0, None) => Vec::new(),

@@ -39,8 +39,8 @@ pub struct Cache {
 
 impl Cache {
     pub fn new(config: &Config) -> Self {
-        let [lasting, recent] = [config.num_blocks, config.num_recent_blocks].map(BlockPool::new);
-        Self { lasting, recent, reach: config.recent_reach }
+        let [lasting, recent] = [config.num_blocks, config.num_sliding_window_blocks].map(BlockPool::new);
+        Self { lasting, recent, reach: config.window_blocks }
     }
 
     /// With no more sequences than this, each can grow once the steps in flight are committed.

@@ -37,8 +37,8 @@ pub struct Config {
     pub block_size: usize,
     pub num_blocks: usize,
     /// How many blocks back a position reads recent blocks, if there are any. There must be more of them than that.
-    pub recent_reach: usize,
-    pub num_recent_blocks: usize,
+    pub window_blocks: usize,
+    pub num_sliding_window_blocks: usize,
     /// The most positions that one step computes.
     pub step_budget: usize,
     /// How many steps may be planned and not yet committed.

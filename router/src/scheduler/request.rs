@@ -1,6 +1,6 @@
 //! What the scheduler is asked to do.
 
-use crate::protocol::Sampling;
+use crate::protocol::SamplingParams;
 
 /// All that one caller asked for at once. Each choice of each prompt becomes a sequence.
 #[derive(Clone, Debug, Default)]
@@ -10,7 +10,7 @@ pub struct Request {
     /// Report the log-probability of every prompt token but the first.
     pub score_prompt: bool,
     /// Shared by all the choices, each of which replaces the seed with its own.
-    pub sampling: Sampling,
+    pub sampling: SamplingParams,
     /// Apart from `sampling`, since it may be large and is sent once for all the choices.
     pub grammar: Option<String>,
     /// The root of the prefix cache's hash chain. Requests with different salts share no block.

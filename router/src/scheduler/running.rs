@@ -123,7 +123,7 @@ impl Running {
         self.planned += length;
         let sent = mem::replace(&mut self.blocks_sent, self.table.lasting.len());
         chunk.new_blocks.extend(&self.table.lasting[sent..]);
-        chunk.new_recent_blocks.extend(self.table.recent.iter().skip(sent));
+        chunk.new_sliding_window_blocks.extend(self.table.recent.iter().skip(sent));
     }
 
     /// Gives back `length` positions that were planned, and hold no token of the answer.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::blocks::PrefixHash;
 use super::{Config, End, GroupId, Request, SequenceId};
-use crate::protocol::{Admission, Sampling, Token};
+use crate::protocol::{Admission, SamplingParams, Token};
 
 #[derive(Clone)]
 pub struct Sequence {
@@ -112,7 +112,7 @@ impl Sequence {
             sequence_id: self.id,
             token_ids: self.tokens.to_vec(),
             prompt_length: self.prompt_length as u32,
-            sampling: Some(Sampling { seed: self.seed, grammar, ..sampling.clone() }),
+            sampling: Some(SamplingParams { seed: self.seed, grammar, ..sampling.clone() }),
             grammar_of,
         }
     }

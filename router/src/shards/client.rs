@@ -115,13 +115,13 @@ async fn meet(addresses: &[String]) -> Result<(Vec<Client>, InfoReply)> {
         );
         ensure!(info.block_size > 0, "the shard at {address} reports blocks of no tokens");
         ensure!(
-            info.recent_reach == 0 || info.num_recent_blocks > info.recent_reach,
+            info.window_blocks == 0 || info.num_sliding_window_blocks > info.window_blocks,
             "the shard at {address} has too few recent blocks for one sequence",
         );
         match &mut common {
             Some(common) => {
                 common.num_blocks = common.num_blocks.min(info.num_blocks);
-                common.num_recent_blocks = common.num_recent_blocks.min(info.num_recent_blocks);
+                common.num_sliding_window_blocks = common.num_sliding_window_blocks.min(info.num_sliding_window_blocks);
             }
             None => common = Some(info),
         }

@@ -74,7 +74,7 @@ def test_a_preempted_sequence_goes_on_where_its_grammar_was(shard):
     settings = {"grammar": "start: /[a-c]{3}[0-9]{3}/", "temperature": 1, "end_token_ids": [EOS]}
     whole = [token.id for token in shard.run([PROMPT], new_tokens=5, **settings)[0].sampled]
     tokens = [*PROMPT, *whole[:4]]
-    admission = pb.Admission(token_ids=tokens, prompt_length=len(PROMPT), sampling=pb.Sampling(**settings))
+    admission = pb.Admission(token_ids=tokens, prompt_length=len(PROMPT), sampling=pb.SamplingParams(**settings))
     chunk = pb.Chunk(length=len(tokens), new_blocks=[0], sample=True)
     (result,) = shard.runner.step(pb.StepRequest(admitted=[admission], chunks=[chunk])).results
     assert [token.id for token in result.sampled] == whole[4:]
@@ -92,7 +92,9 @@ def test_a_late_mask_costs_only_its_own_sequence_a_step_and_changes_no_token(fol
     constraints = Constraints(folder, shard.model.vocabulary.size, Ranks())
     runner = Runner(shard.passes, constraints)
     admitted = [
-        pb.Admission(sequence_id=id, token_ids=PROMPT, prompt_length=len(PROMPT), sampling=pb.Sampling(**sampling))
+        pb.Admission(
+            sequence_id=id, token_ids=PROMPT, prompt_length=len(PROMPT), sampling=pb.SamplingParams(**sampling)
+        )
         for id, sampling in enumerate([settings, {}])
     ]
     prefill = [pb.Chunk(sequence_id=id, length=len(PROMPT), new_blocks=[id], sample=True) for id in (0, 1)]
@@ -114,4 +116,4 @@ def test_a_tokenizer_that_llguidance_cannot_read_refuses_only_grammars(tmp_path)
     constraints = Constraints(tmp_path, 10, Ranks())
     with pytest.raises(GrammarError, match="tokenizer does not work with grammars"):
         constraints.grammars.check('start: "a"')
-    assert constraints.start(pb.Sampling(min_tokens=1, end_token_ids=[EOS]), []).allowed().sum() == 9
+    assert constraints.start(pb.SamplingParams(min_tokens=1, end_token_ids=[EOS]), []).allowed().sum() == 9

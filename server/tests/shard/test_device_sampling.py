@@ -66,14 +66,16 @@ SETTINGS = [
 @pytest.mark.parametrize("settings", SETTINGS, ids=str)
 def test_the_host_and_the_device_agree(settings, allowed):
     kinds = pb.LOGPROBS_NONE, pb.LOGPROBS_RAW, pb.LOGPROBS_PROCESSED
-    cases = [pb.Sampling(**settings, seed=2**64 - 1 - kind, logprobs=kind, top_logprobs=2 * kind) for kind in kinds]
+    cases = [
+        pb.SamplingParams(**settings, seed=2**64 - 1 - kind, logprobs=kind, top_logprobs=2 * kind) for kind in kinds
+    ]
     for case, token in zip(cases, on_device(cases, allowed=allowed), strict=True):
         assert_same(token, Sampler(case, VOCABULARY, PROMPT, OUTPUT).sample(LOGITS, 8, allowed))
 
 
 def test_ties_go_to_the_lowest_ids():
     filters = {"top_k": 4100}, {"top_p": 0.9001}
-    cases = [pb.Sampling(temperature=1, logprobs=pb.LOGPROBS_PROCESSED, top_logprobs=2, **one) for one in filters]
+    cases = [pb.SamplingParams(temperature=1, logprobs=pb.LOGPROBS_PROCESSED, top_logprobs=2, **one) for one in filters]
     for token, kept in zip(on_device(cases, np.zeros(VOCABULARY, np.float32)), (4100, 4501), strict=True):
         assert ([candidate.id for candidate in token.top], round(np.exp(-token.logprob))) == ([0, 1], kept)
 
@@ -83,7 +85,9 @@ def test_ties_go_to_the_lowest_ids():
 def test_extreme_settings_give_a_token_and_finite_logprobs(temperature, penalty):
     filters = {"top_k": 2**32 - 1, "top_p": 0.999999, "typical_p": 1e-30, "min_p": 1e-45}
     common = {"temperature": temperature, "repetition_penalty": penalty, "frequency_penalty": penalty}
-    cases = [pb.Sampling(**common, **some, logprobs=pb.LOGPROBS_PROCESSED, top_logprobs=2) for some in ({}, filters)]
+    cases = [
+        pb.SamplingParams(**common, **some, logprobs=pb.LOGPROBS_PROCESSED, top_logprobs=2) for some in ({}, filters)
+    ]
     for token in on_device(cases):
         assert all(-np.inf < candidate.logprob <= 0 for candidate in (token, *token.top))
         assert token.top
@@ -93,12 +97,12 @@ def test_extreme_settings_give_a_token_and_finite_logprobs(temperature, penalty)
 def test_logits_that_are_not_finite_get_no_answer(value):
     logits = LOGITS.copy()
     logits[4200] = value
-    assert on_device([pb.Sampling(), pb.Sampling(temperature=1, top_p=0.5)], logits) == [None, None]
+    assert on_device([pb.SamplingParams(), pb.SamplingParams(temperature=1, top_p=0.5)], logits) == [None, None]
 
 
 def test_a_prompt_token_is_scored_on_its_own_row():
     logits = torch.tensor(np.stack([-LOGITS, LOGITS]), device=DEVICE).bfloat16()
-    question = Questions(pb.Sampling(top_logprobs=3, logit_bias={5: 9}), VOCABULARY, 4).score(1, 4321)
+    question = Questions(pb.SamplingParams(top_logprobs=3, logit_bias={5: 9}), VOCABULARY, 4).score(1, 4321)
     (answer,) = triton_backend(torch.bfloat16).sample(logits, [question])()
     assert_same(as_token(answer), report(LOGITS, 4321, 3))
 
@@ -130,7 +134,7 @@ def test_the_runner_replies_the_same_with_drafts_grammars_and_penalties(tmp_path
     )
     prompts = {first: [first, 20, 30] for first in (10, 11, 12, 13)} | {14: [14, 20, 4]}
     admitted = [
-        pb.Admission(sequence_id=id, token_ids=prompt, prompt_length=3, sampling=pb.Sampling(**common | kind))
+        pb.Admission(sequence_id=id, token_ids=prompt, prompt_length=3, sampling=pb.SamplingParams(**common | kind))
         for (id, prompt), kind in zip(prompts.items(), (*kinds, {}), strict=True)
     ]
 

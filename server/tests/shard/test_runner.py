@@ -69,7 +69,9 @@ def test_a_preempted_sequence_resumes_with_its_penalties_and_its_draws(folder):
     settings = {"temperature": 1, "seed": 5, "frequency_penalty": -2, "repetition_penalty": 1.5}
     expected = [token.id for token in shard.run([PROMPT], new_tokens=12, **settings)[0].sampled]
     for done in range(12):
-        admission = pb.Admission(token_ids=PROMPT + expected[:done], prompt_length=40, sampling=pb.Sampling(**settings))
+        admission = pb.Admission(
+            token_ids=PROMPT + expected[:done], prompt_length=40, sampling=pb.SamplingParams(**settings)
+        )
         chunk = pb.Chunk(length=40 + done, new_blocks=[7, 2], sample=True)
         (result,) = shard.runner.step(pb.StepRequest(released=[0], admitted=[admission], chunks=[chunk])).results
         assert result.sampled[0].id == expected[done]
@@ -108,6 +110,6 @@ def test_drafts_change_no_bit_of_the_answer_even_if_a_rejected_one_gives_nan(fol
     expected = list(shard.run([PROMPT], new_tokens=36, **settings)[0].sampled)
     guesses = [token.id for token in expected]
     guesses[3], guesses[10], guesses[11] = guesses[3] + 1, POISON, POISON
-    steps = run_with_drafts(shard, monkeypatch, guesses, pb.Sampling(logprobs=pb.LOGPROBS_RAW, **settings))
+    steps = run_with_drafts(shard, monkeypatch, guesses, pb.SamplingParams(logprobs=pb.LOGPROBS_RAW, **settings))
     assert [token for step in steps for token in step] == expected
     assert [len(step) for step in steps] == [1, 3, 6, 1, 1, 6, 6, 6, 6]

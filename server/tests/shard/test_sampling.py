@@ -15,7 +15,7 @@ LOGITS = (np.random.default_rng(0).standard_normal(VOCABULARY) * 3).astype(np.fl
 
 
 def sample(logits=LOGITS, position=8, **settings):
-    return Sampler(pb.Sampling(**settings), len(logits), PROMPT, OUTPUT).sample(logits, position)
+    return Sampler(pb.SamplingParams(**settings), len(logits), PROMPT, OUTPUT).sample(logits, position)
 
 
 def distribution(logits=LOGITS, **settings):
@@ -69,7 +69,7 @@ def test_openai_penalties_count_the_output_and_tgi_penalty_the_whole_sequence():
 
 
 def test_penalties_follow_the_tokens_that_are_sampled():
-    sampler = Sampler(pb.Sampling(presence_penalty=2), 3, [0], [])
+    sampler = Sampler(pb.SamplingParams(presence_penalty=2), 3, [0], [])
     logits = np.array([1, 0.5, 0], np.float32)
     assert [sampler.sample(logits, position).id for position in range(1, 5)] == [0, 1, 2, 0]
 
@@ -126,7 +126,10 @@ def test_raw_logprobs_ignore_the_settings_and_agree_with_their_own_top_list():
 @pytest.mark.parametrize("temperature", [0, 1e-6, 0.7, 30])
 @pytest.mark.parametrize("allowed", [None, np.arange(VOCABULARY) % 331 == 6], ids=["all", "few"])
 def test_the_native_draw_picks_the_same_tokens(instruction_set, temperature, allowed):
-    settings, choices = pb.Sampling(temperature=temperature), CpuBackend(torch.float32, 1, instruction_set).choices
+    settings, choices = (
+        pb.SamplingParams(temperature=temperature),
+        CpuBackend(torch.float32, 1, instruction_set).choices,
+    )
     native, plain = (Sampler(settings, VOCABULARY, PROMPT, OUTPUT, own) for own in (choices, None))
     for position in range(200):
         assert native.sample(LOGITS, position, allowed) == plain.sample(LOGITS, position, allowed)

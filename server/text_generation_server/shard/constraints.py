@@ -37,7 +37,12 @@ class Constraint:
     """Follows one sequence's output. Only rank 0 has a `session`, and the other ranks are given its masks."""
 
     def __init__(
-        self, settings: pb.Sampling, vocab_size: int, output: Sequence[int], has_grammar: bool, session: Session | None
+        self,
+        settings: pb.SamplingParams,
+        vocab_size: int,
+        output: Sequence[int],
+        has_grammar: bool,
+        session: Session | None,
     ) -> None:
         self._vocab_size, self._ends, self._min_tokens = vocab_size, list(settings.end_token_ids), settings.min_tokens
         self._has_grammar, self.session = has_grammar, session
@@ -144,7 +149,7 @@ class Constraints:
         self._vocab_size, self._ranks, self._patience = vocab_size, ranks, patience
 
     def start(
-        self, settings: pb.Sampling, output: Sequence[int], sibling: Constraint | None = None
+        self, settings: pb.SamplingParams, output: Sequence[int], sibling: Constraint | None = None
     ) -> Constraint | None:
         """`output` is what a sequence had generated before it was preempted. It has its `sibling`'s grammar."""
         has_grammar = bool(settings.grammar or sibling)

@@ -11,7 +11,7 @@ from text_generation_server.shard.sampling import Mask, clocks, has_penalties
 
 
 class Questions:
-    def __init__(self, settings: pb.Sampling, vocab_size: int, prompt_length: int) -> None:
+    def __init__(self, settings: pb.SamplingParams, vocab_size: int, prompt_length: int) -> None:
         self._settings, self._vocab_size, self._prompt_length = settings, vocab_size, prompt_length
         bias = settings.logit_bias
         self._bias = array("i", bias).tobytes() + array("f", bias.values()).tobytes()

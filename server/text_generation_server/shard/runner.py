@@ -39,7 +39,7 @@ class _Sequence:
 
     def update_blocks(self, chunk: pb.Chunk) -> None:
         kept = len(self.blocks) - chunk.dropped_blocks
-        self.blocks[kept:], self.recent_blocks[kept:] = chunk.new_blocks, chunk.new_recent_blocks
+        self.blocks[kept:], self.recent_blocks[kept:] = chunk.new_blocks, chunk.new_sliding_window_blocks
 
     def drafters(self) -> list[Drafter]:
         return [self.forecast, self.lookup] if self.forecast else [self.lookup]

@@ -23,7 +23,7 @@ class Sampler:
 
     def __init__(
         self,
-        settings: pb.Sampling,
+        settings: pb.SamplingParams,
         vocab_size: int,
         prompt: Sequence[int],
         output: Sequence[int],
@@ -104,13 +104,13 @@ class Sampler:
         return filtered
 
 
-def _filters(settings: pb.Sampling) -> tuple[int, float, float, float]:
+def _filters(settings: pb.SamplingParams) -> tuple[int, float, float, float]:
     """Each is zero if it is off."""
     top_p, typical_p = (value if value < 1 else 0 for value in (settings.top_p, settings.typical_p))
     return settings.top_k, top_p, typical_p, settings.min_p
 
 
-def has_penalties(settings: pb.Sampling) -> bool:
+def has_penalties(settings: pb.SamplingParams) -> bool:
     subtracted = settings.relative_frequency_penalty, settings.frequency_penalty, settings.presence_penalty
     return settings.repetition_penalty not in (0, 1) or any(subtracted)
 

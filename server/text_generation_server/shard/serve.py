@@ -75,8 +75,8 @@ def start_shard(settings: Settings) -> Shard:
         max_positions=min(model.max_positions, 2**32 - 1),
         block_size=cache.BLOCK_SIZE,
         num_blocks=blocks.lasting,
-        recent_reach=cache.reach(model),
-        num_recent_blocks=blocks.recent,
+        window_blocks=cache.reach(model),
+        num_sliding_window_blocks=blocks.recent,
     )
     # A full collection would walk all that torch and the model have built, and stall a step for 100 ms.
     gc.freeze()
@@ -90,7 +90,7 @@ def _progress_log() -> Callable[[float], None]:
 
 def _warm_up(runner: Runner) -> None:
     """Runs a prompt and a decoding step, so that what cannot work fails now and not on a request."""
-    admission = pb.Admission(token_ids=[0, 0], prompt_length=2, sampling=pb.Sampling(temperature=1))
+    admission = pb.Admission(token_ids=[0, 0], prompt_length=2, sampling=pb.SamplingParams(temperature=1))
     runner.step(pb.StepRequest(admitted=[admission], chunks=[pb.Chunk(length=2, new_blocks=[0], sample=True)]))
     (result,) = runner.step(pb.StepRequest(chunks=[pb.Chunk(start=2, length=1, sample=True)])).results
     if result.error:

@@ -5,8 +5,8 @@ use utoipa::ToSchema;
 
 use crate::api::error::{ApiError, check_positive, check_range};
 use crate::api::format::OutputFormat;
-use crate::args::Caps;
 use crate::generation::{Options, SamplingOptions};
+use crate::limits::RequestLimits;
 use crate::protocol::Logprobs;
 
 #[derive(Deserialize, ToSchema)]
@@ -55,7 +55,7 @@ impl GenerateParameters {
         self.details == Some(true) || self.decoder_input_details == Some(true)
     }
 
-    pub fn options(&self, streams: bool, caps: &Caps) -> Result<Options, ApiError> {
+    pub fn options(&self, streams: bool, caps: &RequestLimits) -> Result<Options, ApiError> {
         self.check(streams, caps)?;
         let (choices, reports_tokens) = (self.best_of.unwrap_or(1), streams || self.wants_details());
         Ok(Options {
@@ -89,7 +89,7 @@ impl GenerateParameters {
     }
 
     /// The rules of this dialect alone. The generator checks those that all dialects share.
-    fn check(&self, streams: bool, caps: &Caps) -> Result<(), ApiError> {
+    fn check(&self, streams: bool, caps: &RequestLimits) -> Result<(), ApiError> {
         check_positive("max_new_tokens", self.max_new_tokens)?;
         check_positive("top_k", self.top_k)?;
         check_positive("top_p", self.top_p)?;

@@ -30,7 +30,7 @@ fn a_small_request_runs_at_once_beside_requests_with_many_choices() {
         plenty,
         Config { max_running: 8, ..plenty },
         Config { num_blocks: 48, ..plenty },
-        Config { recent_reach: 2, num_recent_blocks: 36, ..plenty },
+        Config { window_blocks: 2, num_sliding_window_blocks: 36, ..plenty },
     ] {
         let mut simulation = Simulation::new(config);
         (0..3).for_each(|token| _ = simulation.submit(with_choices(40, request(token, 3, 30))));

@@ -13,8 +13,8 @@ use super::*;
 const ROOMY: Config = Config {
     block_size: 4,
     num_blocks: 64,
-    recent_reach: 0,
-    num_recent_blocks: 0,
+    window_blocks: 0,
+    num_sliding_window_blocks: 0,
     step_budget: 64,
     steps_in_flight: 2,
     max_drafts: 0,
@@ -22,7 +22,7 @@ const ROOMY: Config = Config {
     caches_prefixes: true,
 };
 
-const WITH_RECENT: Config = Config { recent_reach: 2, num_recent_blocks: 64, step_budget: 8, ..ROOMY };
+const WITH_RECENT: Config = Config { window_blocks: 2, num_sliding_window_blocks: 64, step_budget: 8, ..ROOMY };
 
 fn request_for(tokens: Vec<u32>, max_new_tokens: usize) -> Request {
     Request { prompts: vec![Prompt { tokens, max_new_tokens, seeds: vec![0] }], ..Default::default() }
@@ -51,13 +51,13 @@ fn any_config() -> impl Strategy<Value = Config> {
     let options = (prop_oneof![Just(0), 1..8_usize], 1..12_usize, prop::bool::weighted(0.9));
     let recent = prop_oneof![Just((0, 0)), (1..=3_usize, 1..16_usize)];
     (1..=5_usize, 32..80_usize, 1..24_usize, 1..=2_usize, options, recent).prop_map(
-        |(block_size, tokens, step_budget, steps_in_flight, options, (recent_reach, more))| {
+        |(block_size, tokens, step_budget, steps_in_flight, options, (window_blocks, more))| {
             let (max_drafts, max_running, caches_prefixes) = options;
             Config {
                 block_size,
                 num_blocks: tokens.div_ceil(block_size),
-                recent_reach,
-                num_recent_blocks: recent_reach + more,
+                window_blocks,
+                num_sliding_window_blocks: window_blocks + more,
                 step_budget,
                 steps_in_flight,
                 max_drafts,

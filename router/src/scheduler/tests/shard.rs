@@ -132,11 +132,13 @@ impl Shard {
             let size = self.config.block_size;
             let Sequence { slots, recent_slots, .. } = self.sequences.get_mut(&chunk.sequence_id).unwrap();
             let kept = slots.len() - chunk.dropped_blocks as usize * size;
-            for (table, blocks) in [(&mut *slots, &chunk.new_blocks), (&mut *recent_slots, &chunk.new_recent_blocks)] {
+            for (table, blocks) in
+                [(&mut *slots, &chunk.new_blocks), (&mut *recent_slots, &chunk.new_sliding_window_blocks)]
+            {
                 table.truncate(kept);
                 table.extend(blocks.iter().flat_map(|&block| (block as usize * size..).take(size)));
             }
-            assert_eq!(recent_slots.len(), if self.config.recent_reach > 0 { slots.len() } else { 0 });
+            assert_eq!(recent_slots.len(), if self.config.window_blocks > 0 { slots.len() } else { 0 });
         }
         step.chunks.iter().for_each(|chunk| self.assert_sole_writer(chunk));
         let results = step.chunks.iter().map(|chunk| self.run(chunk)).collect();
@@ -175,7 +177,7 @@ impl Shard {
 
         let tokens = &mut sequence.admission.token_ids;
         let mut entries: Vec<_> = sequence.slots[..start].iter().map(|&slot| self.cache[slot]).collect();
-        let (size, reach) = (self.config.block_size, self.config.recent_reach);
+        let (size, reach) = (self.config.block_size, self.config.window_blocks);
         for (slot, entry) in zip(&sequence.recent_slots, &entries).skip((start / size).saturating_sub(reach) * size) {
             assert_eq!(self.recent[slot], *entry, "a recent block within reach was lost");
         }

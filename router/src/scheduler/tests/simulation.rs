@@ -111,7 +111,7 @@ impl Simulation {
         let Scheduler { cache, config, .. } = &self.scheduler;
         assert_eq!(
             (cache.lasting.available(), cache.recent.available()),
-            (config.num_blocks, config.num_recent_blocks)
+            (config.num_blocks, config.num_sliding_window_blocks)
         );
         assert!(config.caches_prefixes || cache.lasting.usage().cached + cache.recent.usage().cached == 0);
         for (id, client) in &self.clients {

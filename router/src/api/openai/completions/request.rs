@@ -10,7 +10,7 @@ use crate::api::body::{Body, Unsupported};
 use crate::api::error::{ApiError, check_range};
 use crate::api::format::OutputFormat;
 use crate::api::openai::parameters::most_choices;
-use crate::args::Caps;
+use crate::limits::RequestLimits;
 use crate::text::infill_prompt;
 
 const UNSUPPORTED: Unsupported = &[("add_special_tokens", |adds| adds == true)];
@@ -53,7 +53,7 @@ impl Prompt {
 }
 
 impl CompletionInput {
-    pub fn parse(body: &Body, caps: &Caps) -> Result<Self, ApiError> {
+    pub fn parse(body: &Body, caps: &RequestLimits) -> Result<Self, ApiError> {
         body.refuse(UNSUPPORTED)?;
         let input: Self = body.parse()?;
         caps.check_batch("prompt", input.prompts().len())?;
@@ -74,7 +74,7 @@ impl CompletionInput {
     }
 
     /// How many generations each prompt needs for its choices.
-    pub fn candidates(&self, choices: usize, streams: bool, caps: &Caps) -> Result<usize, ApiError> {
+    pub fn candidates(&self, choices: usize, streams: bool, caps: &RequestLimits) -> Result<usize, ApiError> {
         // Clients send 1, the default, whatever `n` is.
         let Some(best_of) = self.best_of.filter(|&best_of| best_of != 1 && best_of != choices) else {
             return Ok(choices);
