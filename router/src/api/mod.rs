@@ -1,28 +1,15 @@
 //! The HTTP routes, with a module for each dialect. Wire types go no further than here.
 
-mod access;
 mod anthropic;
-mod blocks;
-mod body;
-mod cache_salt;
-mod content;
-mod error;
-mod format;
-mod headers;
-mod json_size;
-mod keys;
+mod common;
 mod openai;
 mod openapi;
+mod platforms;
 mod playground;
 mod request_log;
-mod server;
-mod sse;
 mod status;
 mod tgi;
-mod tools;
-mod turn;
-mod unread;
-mod workers;
+mod tokenize;
 
 use std::sync::Arc;
 
@@ -32,13 +19,13 @@ use axum::response::Response;
 use axum::routing::{MethodRouter, get, post};
 use axum::{Extension, Router, middleware};
 
-pub use self::access::Access;
-use self::error::{ApiError, Dialect};
-pub use self::keys::Keys;
-use self::server::Call;
-pub use self::server::Server;
+use self::common::error::{ApiError, Dialect};
+pub use self::common::security::api_keys::Keys;
+pub use self::common::security::browser_access::Access;
+use self::common::server::Call;
+pub use self::common::server::Server;
+pub use self::common::validation_workers::Workers;
 pub use self::status::Info;
-pub use self::workers::Workers;
 use crate::traces;
 
 impl Server {
@@ -47,10 +34,10 @@ impl Server {
             .route("/", post_json(tgi::root))
             .route("/generate", post_json(tgi::generate))
             .route("/generate_stream", post_json(tgi::generate_stream))
-            .route("/tokenize", post_json(tgi::tokenize))
-            .route("/chat_tokenize", post_json(tgi::chat_tokenize))
-            .route("/invocations", post_json(tgi::invocations))
-            .route("/vertex", post_json(tgi::vertex))
+            .route("/tokenize", post_json(tokenize::tokenize))
+            .route("/chat_tokenize", post_json(tokenize::chat_tokenize))
+            .route("/invocations", post_json(platforms::invocations))
+            .route("/vertex", post_json(platforms::vertex))
             .route("/v1/chat/completions", post_json(openai::chat::respond))
             .route("/v1/completions", post_json(openai::completions::respond))
             .route("/v1/responses", post_json(openai::responses::respond))

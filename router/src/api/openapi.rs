@@ -5,7 +5,7 @@ use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 use utoipa_swagger_ui::{Config, SwaggerUi};
 
-use super::{anthropic, openai, status, tgi};
+use super::{anthropic, openai, platforms, status, tgi, tokenize};
 
 const JSON: &str = "application/json";
 
@@ -21,6 +21,8 @@ fn document() -> Value {
         ("OpenAI", openai::describe as fn(&mut Document)),
         ("Anthropic", anthropic::describe),
         ("TGI", tgi::describe),
+        ("TGI", tokenize::describe),
+        ("TGI", platforms::describe),
         ("Status", status::describe),
     ] {
         document.tag = tag;

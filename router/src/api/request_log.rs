@@ -11,8 +11,8 @@ use axum::middleware::Next;
 use axum::response::Response;
 use metrics::counter;
 
-use super::error::Refusal;
-use super::turn::unique_id;
+use super::common::chat_plan::unique_id;
+use super::common::error::Refusal;
 use crate::generation::RequestLabel;
 use crate::monitoring::{self, REFUSAL_STATUSES};
 

@@ -11,12 +11,11 @@ use serde::Serialize;
 use serde_json::json;
 use utoipa::ToSchema;
 
-use super::Server;
-use super::error::ApiError;
+use super::common::error::ApiError;
+use super::common::server::Server;
 use super::openapi::Document;
 use crate::args::ServeArgs;
-use crate::limits::RequestLimits;
-use crate::limits::{self, MAX_MODEL_BYTES, TokenLimits};
+use crate::limits::{self, MAX_MODEL_BYTES, RequestLimits, TokenLimits};
 use crate::protocol::InfoReply;
 
 #[derive(Serialize, ToSchema)]
@@ -27,19 +26,19 @@ pub struct Info {
     max_concurrent_requests: usize,
     max_best_of: usize,
     max_stop_sequences: usize,
-    pub(super) max_input_tokens: usize,
+    pub max_input_tokens: usize,
     max_total_tokens: usize,
     validation_workers: usize,
     max_client_batch_size: usize,
     /// Clients recognise TGI by this.
     router: &'static str,
-    pub(super) version: &'static str,
+    pub version: &'static str,
     sha: Option<&'static str>,
     docker_label: Option<&'static str>,
 
     // The rest are not in TGI's.
-    pub(super) served_model_name: String,
-    pub(super) backend: String,
+    pub served_model_name: String,
+    pub backend: String,
     device_type: String,
     dtype: String,
     quantize: Option<String>,
@@ -48,7 +47,7 @@ pub struct Info {
     max_batch_total_tokens: usize,
     speculate: usize,
     #[serde(skip)]
-    pub(super) compute_type: String,
+    pub compute_type: String,
 }
 
 impl Info {
@@ -83,7 +82,7 @@ impl Info {
     }
 
     /// Any name is accepted, but the reply names the model that gave it.
-    pub(super) fn name_in_reply(&self, asked: Option<String>) -> Result<String, ApiError> {
+    pub fn name_in_reply(&self, asked: Option<String>) -> Result<String, ApiError> {
         if asked.is_some_and(|name| name.len() > MAX_MODEL_BYTES) {
             return Err(ApiError::invalid("model", format_args!("must be at most {MAX_MODEL_BYTES} bytes long")));
         }

@@ -2,18 +2,18 @@
 //!
 //! Nothing here knows a dialect. A model family brings an `Encoding` and a `ToolSyntax`.
 
-mod bounded;
 mod control;
 mod conversation;
 mod deepseek;
-mod encoding;
+mod output_limit;
 mod parser;
 mod prompt;
 mod reasoning;
+mod renderer;
 mod template;
 mod tojson;
 mod tools;
 
-pub use conversation::{Conversation, Ending, Message, Tool, ToolCall, ToolChoice, Tools};
-pub use encoding::{Chat, SpelledTokens, TemplateError};
-pub use parser::{Kind, Parser, Part};
+pub use self::conversation::{Conversation, Ending, Message, Tool, ToolCall, ToolChoice, Tools};
+pub use self::parser::{Kind, Parser, Part};
+pub use self::renderer::{Chat, SpelledTokens, TemplateError};

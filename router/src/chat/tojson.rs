@@ -6,7 +6,7 @@ use minijinja::value::Kwargs;
 use minijinja::{Error, ErrorKind, Value};
 use serde_json::Value as Json;
 
-use super::bounded::{BoundedText, MAX_GROWTH};
+use super::output_limit::{BoundedText, MAX_GROWTH};
 
 pub fn tojson(value: &Value, options: Kwargs) -> Result<String, Error> {
     let flag = |name| options.get(name).map(|flag: Option<bool>| flag.unwrap_or(false));

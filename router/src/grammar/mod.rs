@@ -2,13 +2,13 @@
 
 mod keywords;
 mod lark;
-mod member;
+mod property;
 mod schema;
 
 use serde_json::{Map, Value};
 
 pub use self::lark::{Lark, MAX_DEFINED_BYTES};
-pub use self::member::{Member, Strings};
+pub use self::property::{Member, Strings};
 pub use self::schema::without_annotations;
 use crate::text::Tokenizer;
 

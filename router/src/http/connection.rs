@@ -23,8 +23,8 @@ use tokio::net::TcpStream;
 use tokio::sync::{Notify, watch};
 use tokio::time;
 
+use super::eviction_queue::{Place, Waitlist};
 use super::upload::{Upload, UploadError};
-use super::waitlist::{Place, Waitlist};
 use super::{Phase, Settings};
 
 const MAX_HEADER_BYTES: usize = 64 * 1024;

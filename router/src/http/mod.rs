@@ -1,9 +1,9 @@
 //! The HTTP port, and closing it without losing a request that a proxy has already sent.
 
 mod connection;
+mod eviction_queue;
 pub mod tls;
 mod upload;
-mod waitlist;
 
 use std::io::ErrorKind;
 use std::net::SocketAddr;

@@ -3,7 +3,7 @@
 use std::mem;
 use std::sync::Arc;
 
-use super::Vocabulary;
+use super::vocabulary::Vocabulary;
 
 pub struct Detokenizer {
     vocabulary: Arc<Vocabulary>,

@@ -1,6 +1,6 @@
 //! Prompts that ask for the text between a prefix and a suffix.
 
-use super::Tokenizer;
+use super::tokenizer::Tokenizer;
 
 /// The tokens before the prefix, between the two and after the suffix: DeepSeek's, Qwen's and StarCoder's.
 const FAMILIES: [[&str; 3]; 3] = [

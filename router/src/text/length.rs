@@ -5,7 +5,7 @@
 
 use std::iter;
 
-use super::{EncodeError, Tokenizer};
+use super::tokenizer::{EncodeError, Tokenizer};
 
 const PIECE_BYTES: usize = 16 * 1024;
 /// A cut between pieces splits a word, which never adds this many tokens.

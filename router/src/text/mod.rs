@@ -1,17 +1,17 @@
 //! From text to token ids, and back a token at a time.
 
+mod added_tokens;
 mod detokenizer;
 mod infill;
 mod length;
-mod literal;
 mod stop;
 #[cfg(test)]
 pub mod test_tokenizers;
 mod tokenizer;
 mod vocabulary;
 
-pub use detokenizer::Detokenizer;
-pub use infill::infill_prompt;
-pub use stop::StopStrings;
-pub use tokenizer::{EncodeError, Span, Tokenizer};
-pub use vocabulary::Vocabulary;
+pub use self::detokenizer::Detokenizer;
+pub use self::infill::infill_prompt;
+pub use self::stop::StopStrings;
+pub use self::tokenizer::{EncodeError, Span, Tokenizer};
+pub use self::vocabulary::Vocabulary;

@@ -3,7 +3,7 @@
 use serde_json::{Map, Value, json};
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 
-use super::Tokenizer;
+use super::tokenizer::Tokenizer;
 use crate::model_config::ModelConfig;
 
 pub const BOS: u32 = 0;

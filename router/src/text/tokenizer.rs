@@ -7,7 +7,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, anyhow};
 use tokenizers::AddedToken;
 
-use super::Vocabulary;
+use super::vocabulary::Vocabulary;
 use crate::files::read_text;
 use crate::model_config::ModelConfig;
 

@@ -4,7 +4,7 @@ use axum::http::StatusCode;
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use crate::api::error::ApiError;
+use crate::api::common::error::ApiError;
 
 #[derive(Serialize, ToSchema)]
 pub struct AnthropicError {

@@ -14,16 +14,16 @@ use utoipa::ToSchema;
 pub use self::error::AnthropicError;
 use self::request::{MessagesInput, MessagesParameters};
 use self::response::{MessageReply, Writer};
-use super::blocks::Prepared;
-use super::body::Body;
-use super::cache_salt::Salted;
-use super::error::ApiError;
+use super::common::chat_plan::unique_id;
+use super::common::content_blocks::{self, Prepared};
+use super::common::error::ApiError;
+use super::common::request::body::Body;
+use super::common::security::cache_salt::Salted;
+use super::common::server::{Call, Server};
 use super::openapi::Document;
-use super::turn::unique_id;
-use super::{Call, Server, blocks};
 
 pub async fn respond(server: Arc<Server>, call: Call) -> Result<Response, ApiError> {
-    blocks::respond(server, call, prepare).await
+    content_blocks::respond(server, call, prepare).await
 }
 
 fn prepare(server: &Server, body: &Body) -> Prepared<Writer> {

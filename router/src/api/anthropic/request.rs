@@ -4,12 +4,12 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 
-use crate::api::body::{Body, Unsupported};
-use crate::api::content::{TextOr, TextPart, unsupported_part};
-use crate::api::error::{ApiError, check_positive, required};
-use crate::api::format::OutputFormat;
-use crate::api::openai::{Effort, Thinking};
-use crate::api::tools::{Offer, check_type};
+use crate::api::common::error::{ApiError, check_positive, required};
+use crate::api::common::request::body::{Body, Unsupported};
+use crate::api::common::request::content::{TextOr, TextPart, unsupported_part};
+use crate::api::common::request::output_format::OutputFormat;
+use crate::api::common::request::thinking::{Effort, Thinking};
+use crate::api::common::request::tools::{Offer, check_type};
 use crate::chat::{Conversation, Ending, Message, ToolCall, ToolChoice};
 use crate::generation::{Options, SamplingDefaults};
 

@@ -6,9 +6,9 @@ use serde::Serialize;
 use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 
-use super::AnthropicError;
-use crate::api::blocks::{BlockWriter, Finished};
-use crate::api::error::ApiError;
+use super::error::AnthropicError;
+use crate::api::common::content_blocks::{BlockWriter, Finished};
+use crate::api::common::error::ApiError;
 use crate::chat::{Kind, Part};
 use crate::generation::{FinishReason, Summary};
 

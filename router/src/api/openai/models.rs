@@ -7,7 +7,7 @@ use axum::extract::State;
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use crate::api::Server;
+use crate::api::common::server::Server;
 use crate::api::openapi::Document;
 
 #[derive(Serialize, ToSchema)]

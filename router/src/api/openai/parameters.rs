@@ -6,9 +6,9 @@ use serde::Deserialize;
 use serde_json::json;
 use utoipa::ToSchema;
 
-use crate::api::body::{Body, Unsupported};
-use crate::api::content::TextOr;
-use crate::api::error::{ApiError, check_range};
+use crate::api::common::error::{ApiError, check_range};
+use crate::api::common::request::body::{Body, Unsupported};
+use crate::api::common::request::content::TextOr;
 use crate::generation::{Options, SamplingDefaults, SamplingOptions};
 use crate::limits::MAX_CHOICES;
 use crate::protocol::Logprobs;

@@ -3,7 +3,7 @@
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use crate::api::error::ApiError;
+use crate::api::common::error::ApiError;
 
 #[derive(Serialize, ToSchema)]
 pub struct TgiError {

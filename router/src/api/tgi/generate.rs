@@ -10,16 +10,17 @@ use serde::Deserialize;
 use serde_json::json;
 use utoipa::ToSchema;
 
-use super::TgiError;
+use super::error::TgiError;
 use super::request::{GenerateParameters, GenerateRequest};
 use super::response::{GenerateResponse, StreamEvent, Writer};
-use crate::api::body::Body;
-use crate::api::cache_salt::Salted;
-use crate::api::error::{ApiError, check_range};
-use crate::api::format::OutputFormat;
-use crate::api::headers::Headers;
+use crate::api::common::error::{ApiError, check_range};
+use crate::api::common::request::body::Body;
+use crate::api::common::request::output_format::OutputFormat;
+use crate::api::common::response::headers::Headers;
+use crate::api::common::response::sse;
+use crate::api::common::security::cache_salt::Salted;
+use crate::api::common::server::{Call, Server};
 use crate::api::openapi::Document;
-use crate::api::{Call, Server, sse};
 use crate::generation::{Generation, Plan, sort_likeliest_first};
 
 #[derive(Deserialize, ToSchema)]
@@ -28,7 +29,7 @@ struct StreamSwitch {
 }
 
 #[derive(Clone, Copy, Default)]
-pub(super) struct Route {
+pub struct Route {
     streams: bool,
     /// `/` returns the full text by default, and a whole answer in a list.
     is_root: bool,
@@ -57,7 +58,7 @@ pub async fn root(server: Arc<Server>, call: Call) -> Result<Response, ApiError>
     respond(server, call, route).await
 }
 
-pub(super) struct Answer {
+pub struct Answer {
     writer: Writer,
     headers: Headers,
     route: Route,
@@ -72,7 +73,7 @@ async fn respond(
     if answer.route.streams { Ok(answer.stream(generations.remove(0))) } else { answer.whole(generations).await }
 }
 
-pub(super) fn prepare(server: &Server, body: &Body, route: Route) -> Result<(Plan, Answer), ApiError> {
+pub fn prepare(server: &Server, body: &Body, route: Route) -> Result<(Plan, Answer), ApiError> {
     let GenerateRequest { inputs, parameters } = body.parse()?;
     body.note_nested::<GenerateParameters>("parameters");
     body.note_nested::<Salted>("parameters");
@@ -113,7 +114,7 @@ pub(super) fn prepare(server: &Server, body: &Body, route: Route) -> Result<(Pla
 
 impl Answer {
     /// The `generated_text` of the whole answer.
-    pub(super) async fn text(self, generations: Vec<Generation>) -> Result<String, ApiError> {
+    pub async fn text(self, generations: Vec<Generation>) -> Result<String, ApiError> {
         let mut answers = try_join_all(generations.into_iter().map(Generation::collect)).await?;
         sort_likeliest_first(&mut answers);
         Ok(self.writer.generated_text + &answers[0].0.text())

@@ -3,8 +3,8 @@
 use serde::Deserialize;
 use utoipa::ToSchema;
 
-use crate::api::error::{ApiError, check_positive, check_range};
-use crate::api::format::OutputFormat;
+use crate::api::common::error::{ApiError, check_positive, check_range};
+use crate::api::common::request::output_format::OutputFormat;
 use crate::generation::{Options, SamplingOptions};
 use crate::limits::RequestLimits;
 use crate::protocol::Logprobs;

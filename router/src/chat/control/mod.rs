@@ -7,16 +7,16 @@
 //! A template may also write the brackets itself, as in `<{{ key }}>`. So a token's bare name is marked too, where it
 //! begins a string of a schema or a call.
 
-mod marker;
+mod sentinel;
 #[cfg(test)]
 mod tests;
 
 use std::collections::HashSet;
 
-use self::marker::Marker;
+use self::sentinel::Marker;
 use super::conversation::Conversation;
-use super::encoding::{Encoding, TemplateError};
 use super::reasoning;
+use super::renderer::{Encoding, TemplateError};
 use super::tools::SYNTAXES;
 use crate::text::{EncodeError, Span, Tokenizer};
 

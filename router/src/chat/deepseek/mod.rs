@@ -1,13 +1,13 @@
 //! The prompts of DeepSeek-V3.2 and V4, which ship Python encoders in place of templates.
 
 mod options;
+mod prompt_text;
 mod turns;
-mod wording;
 
 use self::options::Options;
 use self::turns::Turns;
 use super::conversation::{Conversation, Ending};
-use super::encoding::{Encoding, TemplateError};
+use super::renderer::{Encoding, TemplateError};
 use super::tojson::dumps;
 use super::tools::{DSML_V3_2, DSML_V4, ToolSyntax};
 use crate::grammar::Pattern;
@@ -37,7 +37,7 @@ impl DeepSeek {
             _ => return None,
         };
         let token = |name: &str, usual: &str| config.special_tokens.get(name).cloned().unwrap_or_else(|| usual.into());
-        Some(Self { version, bos: token("bos_token", wording::BOS), eos: token("eos_token", wording::EOS) })
+        Some(Self { version, bos: token("bos_token", prompt_text::BOS), eos: token("eos_token", prompt_text::EOS) })
     }
 
     /// What follows the system prompt.
@@ -45,14 +45,15 @@ impl DeepSeek {
         let mut sections = Vec::new();
         if let Some(tools) = &conversation.tools {
             let schemas: Vec<_> = tools.offered.iter().map(|tool| dumps(&tool.function.clone().into())).collect();
-            let [before, after] = if self.version == Version::V4 { wording::V4_TOOLS } else { wording::V3_2_TOOLS };
+            let [before, after] =
+                if self.version == Version::V4 { prompt_text::V4_TOOLS } else { prompt_text::V3_2_TOOLS };
             sections.extend(tools.preamble.clone());
             sections.push([before, &schemas.join("\n"), after].concat());
         }
         if let Some(Pattern::Json(schema)) = conversation.format.as_ref().map(|format| &format.pattern)
             && !schema.is_empty()
         {
-            sections.push([wording::RESPONSE_FORMAT, &dumps(&schema.clone().into())].concat());
+            sections.push([prompt_text::RESPONSE_FORMAT, &dumps(&schema.clone().into())].concat());
         }
         sections
     }
@@ -85,7 +86,7 @@ impl Encoding for DeepSeek {
         let Options { thinks, keeps_reasoning, has_maximum_effort } = Options::of(conversation, self.version)?;
         let mut text = self.bos.clone();
         if has_maximum_effort {
-            text += wording::MAXIMUM_EFFORT;
+            text += prompt_text::MAXIMUM_EFFORT;
         }
 
         let system = conversation.messages.first().filter(|first| first.role == "system");
@@ -105,7 +106,15 @@ impl Encoding for DeepSeek {
     }
 
     fn markup(&self) -> String {
-        [&self.bos, &self.eos, wording::USER, wording::ASSISTANT, wording::REMINDER, wording::RESULT_TAGS].concat()
+        [
+            &self.bos,
+            &self.eos,
+            prompt_text::USER,
+            prompt_text::ASSISTANT,
+            prompt_text::REMINDER,
+            prompt_text::RESULT_TAGS,
+        ]
+        .concat()
     }
 
     fn tool_syntax(&self) -> &'static dyn ToolSyntax {

@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use super::Version;
 use crate::chat::conversation::{Conversation, THINKING_SWITCHES};
-use crate::chat::encoding::TemplateError;
+use crate::chat::renderer::TemplateError;
 
 pub struct Options {
     pub thinks: bool,

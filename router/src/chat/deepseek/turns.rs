@@ -2,11 +2,11 @@
 
 use std::collections::HashMap;
 
-use super::wording::{ASSISTANT, REMINDER, USER, V3_2_DEVELOPER};
+use super::prompt_text::{ASSISTANT, REMINDER, USER, V3_2_DEVELOPER};
 use super::{DeepSeek, Version};
 use crate::chat::conversation::Message;
-use crate::chat::encoding::Encoding;
 use crate::chat::reasoning;
+use crate::chat::renderer::Encoding;
 
 impl Version {
     /// Whether two neighbours are in one turn.

@@ -3,14 +3,14 @@
 //! Text is held back only while its meaning depends on what follows, so the result is the same
 //! however it falls into tokens.
 
-mod part;
+mod segment;
 #[cfg(test)]
 mod tests;
 
 use std::mem;
 use std::sync::Arc;
 
-pub use self::part::{Kind, Part};
+pub use self::segment::{Kind, Part};
 use super::reasoning::{self, Reasoning};
 use super::tools::{ArgumentReader, Cursor, Miss, ToolSyntax, marker_start};
 

@@ -1,9 +1,9 @@
 //! A model's Jinja template, which renders as transformers' `apply_chat_template` does.
 
-mod abilities;
 mod call_ids;
+mod capabilities;
+mod inputs;
 mod jinja;
-mod present;
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, HashSet};
@@ -13,11 +13,11 @@ use minijinja::Environment;
 use minijinja::value::Serde;
 use serde_json::{Map, Value, json};
 
-use self::abilities::Abilities;
-use super::bounded::BoundedText;
+use self::capabilities::Abilities;
 use super::conversation::{Conversation, Ending, THINKING_SWITCHES};
-use super::encoding::{Encoding, TemplateError};
+use super::output_limit::BoundedText;
 use super::reasoning;
+use super::renderer::{Encoding, TemplateError};
 use super::tools::ToolSyntax;
 use crate::model_config::TemplateSource;
 use crate::text::Tokenizer;
@@ -106,7 +106,7 @@ impl ChatTemplate {
 
 impl Encoding for ChatTemplate {
     fn render(&self, conversation: &Conversation) -> Result<String, TemplateError> {
-        let (messages, tools) = present::present(conversation, &self.abilities);
+        let (messages, tools) = inputs::present(conversation, &self.abilities);
         let mut variables = conversation.variables.clone();
         variables.extend(tools.map(|tools| ("tools".into(), tools.into())));
         if let Some(thinking) = conversation.reasoning_switch() {

@@ -1,7 +1,7 @@
 //! DeepSeek's syntaxes from V2.5 to V3.1.
 
 use super::arguments::bare_arguments;
-use super::layout::Layout;
+use super::delimited::Layout;
 use super::{Cursor, Head, Miss};
 
 const CALL_BEGIN: &str = "<｜tool▁call▁begin｜>";

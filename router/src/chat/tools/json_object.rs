@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::arguments::JsonArguments;
-use super::layout::Layout;
+use super::delimited::Layout;
 use super::{Cursor, Head, Miss, ToolSyntax};
 
 /// Also Qwen's.

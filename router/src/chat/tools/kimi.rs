@@ -1,7 +1,7 @@
 //! Kimi-K2's syntax, in which a call is headed by its id: `functions.NAME:NUMBER`.
 
 use super::arguments::bare_arguments;
-use super::layout::Layout;
+use super::delimited::Layout;
 use super::{Cursor, Head, Miss};
 
 const CALL_BEGIN: &str = "<|tool_call_begin|>";

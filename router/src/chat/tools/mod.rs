@@ -3,10 +3,10 @@
 mod arguments;
 mod cursor;
 mod deepseek;
+mod delimited;
 mod dsml;
 mod json_object;
 mod kimi;
-mod layout;
 
 use std::borrow::Cow;
 

@@ -12,14 +12,15 @@ use utoipa::ToSchema;
 
 pub use self::request::ChatInput;
 use self::response::{ChatChoice, ChatChunkChoice, Writer};
-use super::OpenAiError;
-use super::answer::{Answer, Envelope};
+use super::error::OpenAiError;
 use super::parameters::{Choices, Decoding};
-use crate::api::body::{Body, Unsupported};
-use crate::api::cache_salt::Salted;
-use crate::api::error::{ApiError, check_positive, check_range};
+use super::responder::{Answer, Envelope};
+use crate::api::common::error::{ApiError, check_positive, check_range};
+use crate::api::common::request::body::{Body, Unsupported};
+use crate::api::common::response::sse;
+use crate::api::common::security::cache_salt::Salted;
+use crate::api::common::server::{Call, Server};
 use crate::api::openapi::Document;
-use crate::api::{Call, Server, sse};
 use crate::generation::{Options, Plan};
 
 const UNSUPPORTED: Unsupported = &[("add_special_tokens", |adds| adds == false)];

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use crate::api::openai::answer::{ChoiceWriter, finish_reason};
-use crate::api::turn::{self, unique_id};
+use crate::api::common::chat_plan::{self, unique_id};
+use crate::api::openai::responder::{ChoiceWriter, finish_reason};
 use crate::chat::{Kind, Parser, Part};
 use crate::generation::Output;
 use crate::text::Vocabulary;
@@ -150,7 +150,7 @@ impl ChoiceWriter for Writer {
     type Chunk = ChatChunkChoice;
 
     fn whole(&mut self, index: usize, output: &Output) -> ChatChoice {
-        let parts = turn::parts(&mut self.parser, output);
+        let parts = chat_plan::parts(&mut self.parser, output);
         let message = ChatReply { role: Some("assistant"), ..self.reply(parts, false) };
         ChatChoice { index, message, logprobs: self.logprobs(output), finish_reason: self.finish_reason(output) }
     }
@@ -163,7 +163,7 @@ impl ChoiceWriter for Writer {
             let delta = ChatReply { role: Some("assistant"), ..self.reply(Vec::new(), true) };
             chunks.push(ChatChunkChoice { index, delta, logprobs: None, finish_reason: None });
         }
-        let parts = turn::parts(&mut self.parser, output);
+        let parts = chat_plan::parts(&mut self.parser, output);
         let (logprobs, finish_reason) = (self.logprobs(output), self.finish_reason(output));
         if !parts.is_empty() || logprobs.is_some() || finish_reason.is_some() {
             chunks.push(ChatChunkChoice { index, delta: self.reply(parts, true), logprobs, finish_reason });

@@ -5,10 +5,10 @@ use std::slice;
 use serde::Deserialize;
 use utoipa::ToSchema;
 
-use crate::api::Server;
-use crate::api::body::{Body, Unsupported};
-use crate::api::error::{ApiError, check_range};
-use crate::api::format::OutputFormat;
+use crate::api::common::error::{ApiError, check_range};
+use crate::api::common::request::body::{Body, Unsupported};
+use crate::api::common::request::output_format::OutputFormat;
+use crate::api::common::server::Server;
 use crate::api::openai::parameters::most_choices;
 use crate::limits::RequestLimits;
 use crate::text::infill_prompt;

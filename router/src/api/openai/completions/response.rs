@@ -6,7 +6,7 @@ use serde::{Serialize, Serializer};
 use utoipa::ToSchema;
 
 use super::echo::Echo;
-use crate::api::openai::answer::{ChoiceWriter, finish_reason};
+use crate::api::openai::responder::{ChoiceWriter, finish_reason};
 use crate::generation::Output;
 use crate::protocol::Token;
 use crate::text::Vocabulary;

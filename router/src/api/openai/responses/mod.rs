@@ -10,17 +10,17 @@ use serde_json::{Value, json};
 
 use self::request::ResponsesInput;
 use self::response::{ResponseObject, Writer};
-use super::OpenAiError;
+use super::error::OpenAiError;
 use super::parameters::Decoding;
-use crate::api::blocks::Prepared;
-use crate::api::body::Body;
-use crate::api::cache_salt::Salted;
-use crate::api::error::{ApiError, check_positive};
+use crate::api::common::content_blocks::{self, Prepared};
+use crate::api::common::error::{ApiError, check_positive};
+use crate::api::common::request::body::Body;
+use crate::api::common::security::cache_salt::Salted;
+use crate::api::common::server::{Call, Server};
 use crate::api::openapi::Document;
-use crate::api::{Call, Server, blocks};
 
 pub async fn respond(server: Arc<Server>, call: Call) -> Result<Response, ApiError> {
-    blocks::respond(server, call, prepare).await
+    content_blocks::respond(server, call, prepare).await
 }
 
 fn prepare(server: &Server, body: &Body) -> Prepared<Writer> {

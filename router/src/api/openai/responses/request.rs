@@ -4,13 +4,13 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
-use crate::api::body::{Body, Unsupported};
-use crate::api::content::{TextOr, TextPart};
-use crate::api::error::{ApiError, required};
-use crate::api::format::OutputFormat;
-use crate::api::openai::thinking::Effort;
+use crate::api::common::error::{ApiError, required};
+use crate::api::common::request::body::{Body, Unsupported};
+use crate::api::common::request::content::{TextOr, TextPart};
+use crate::api::common::request::output_format::OutputFormat;
+use crate::api::common::request::thinking::Effort;
+use crate::api::common::request::tools::{Offer, check_type};
 use crate::api::openai::tool_choice::WireToolChoice;
-use crate::api::tools::{Offer, check_type};
 use crate::chat::{Conversation, Ending, Message, ToolCall};
 
 const UNSUPPORTED: Unsupported = &[

@@ -8,12 +8,12 @@ use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Value, json};
 use utoipa::ToSchema;
 
-use crate::api::blocks::{BlockWriter, Finished};
-use crate::api::body::Body;
-use crate::api::error::ApiError;
-use crate::api::openai::answer::ReasoningDetails;
-use crate::api::sse;
-use crate::api::turn::unique_id;
+use crate::api::common::chat_plan::unique_id;
+use crate::api::common::content_blocks::{BlockWriter, Finished};
+use crate::api::common::error::ApiError;
+use crate::api::common::request::body::Body;
+use crate::api::common::response::sse;
+use crate::api::openai::responder::ReasoningDetails;
 use crate::chat::{Kind, Part};
 use crate::generation::{FinishReason, SamplingDefaults, Summary};
 

@@ -1,7 +1,7 @@
 //! The syntax of DeepSeek V3.2 and V4. Each argument is an element, which holds a string as it is and all else as JSON.
 
+mod grammar;
 mod reader;
-mod rule;
 
 use serde_json::{Map, Value};
 
@@ -65,7 +65,7 @@ impl ToolSyntax for Dsml {
     }
 
     fn rule(&self, lark: &mut Lark, tools: &[Signature], allows_several: bool) -> String {
-        let calls: Vec<_> = tools.iter().map(|tool| rule::call(lark, tool)).collect();
+        let calls: Vec<_> = tools.iter().map(|tool| grammar::call(lark, tool)).collect();
         let (call, repeat) = (lark.rule(&calls.join(" | ")), if allows_several { "+" } else { "" });
         let [open, close] = [INVOKE, &format!("{INVOKE_END}\n")].map(|tag| lark.markup(tag));
         format!("{} ({open} {call} {close}){repeat} {}", Lark::text("\n"), lark.markup(self.closers[1]))

@@ -4,7 +4,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 
-use super::error::ApiError;
+use crate::api::common::error::ApiError;
 use crate::grammar::{Format, Pattern};
 
 /// A form that the answer must have.

@@ -12,12 +12,13 @@ use serde::Serialize;
 use tokio::task;
 use utoipa::ToSchema;
 
-use super::OpenAiError;
+use super::error::OpenAiError;
 use super::parameters::{Choices, Decoding};
-use crate::api::error::ApiError;
-use crate::api::headers::Headers;
-use crate::api::turn::unique_id;
-use crate::api::{Server, sse};
+use crate::api::common::chat_plan::unique_id;
+use crate::api::common::error::ApiError;
+use crate::api::common::response::headers::Headers;
+use crate::api::common::response::sse;
+use crate::api::common::server::Server;
 use crate::generation::{self, Generation, Output, Summary, sort_likeliest_first};
 
 /// Writes one choice in a route's shape.

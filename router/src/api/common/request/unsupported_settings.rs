@@ -7,7 +7,7 @@ use std::iter;
 use serde_json::{Value, json};
 
 use super::body::Body;
-use super::error::ApiError;
+use crate::api::common::error::ApiError;
 use crate::generation::SamplingDefaults;
 
 /// The names that one setting has in OpenAI's, Anthropic's and Google's APIs, TGI, vLLM, SGLang, llama.cpp, Ollama

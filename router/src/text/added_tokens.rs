@@ -7,7 +7,7 @@ use tokenizers::{
     Model, NormalizedString, Normalizer, OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer, Split, Token,
 };
 
-use super::{EncodeError, Span, Tokenizer};
+use super::tokenizer::{EncodeError, Span, Tokenizer};
 
 impl Tokenizer {
     /// The added tokens that encoding would find in a text.

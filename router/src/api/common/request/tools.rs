@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value};
 
-use super::error::ApiError;
+use crate::api::common::error::ApiError;
 use crate::chat::{Tool, ToolChoice, Tools};
 use crate::limits::{MAX_TOOL_NAME_BYTES, MAX_TOOLS};
 

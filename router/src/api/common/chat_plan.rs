@@ -1,8 +1,8 @@
 //! From a conversation to a plan, and from tokens to parts: the path that all chat dialects share.
 
-use super::Server;
 use super::error::ApiError;
-use super::headers::Headers;
+use super::response::headers::Headers;
+use super::server::Server;
 use crate::chat::{Conversation, Parser, Part};
 use crate::generation::{Error, Options, Output, Plan};
 use crate::limits::MAX_LISTED_TOKENS;
@@ -18,13 +18,13 @@ pub struct Turn {
 
 impl Server {
     /// Refuses a prompt that is far too long, without tokenising all of it.
-    pub(super) fn check_length(&self, text: &str) -> Result<(), ApiError> {
+    pub fn check_length(&self, text: &str) -> Result<(), ApiError> {
         let cap = self.info.max_input_tokens;
         if text.len() <= cap.saturating_mul(USUAL_BYTES_PER_TOKEN) { Ok(()) } else { self.check_count(text, cap) }
     }
 
     /// The same for a route that only tokenises. Clients use those to learn by how much a text is too long.
-    pub(super) fn check_listable(&self, text: &str) -> Result<(), ApiError> {
+    pub fn check_listable(&self, text: &str) -> Result<(), ApiError> {
         self.check_count(text, MAX_LISTED_TOKENS.max(self.info.max_input_tokens))
     }
 
@@ -33,7 +33,7 @@ impl Server {
         least.map_or(Ok(()), |least| Err(Error::InputFarTooLong { cap, least }.into()))
     }
 
-    pub(super) fn plan_turn(&self, conversation: Conversation, mut options: Options) -> Result<(Plan, Turn), ApiError> {
+    pub fn plan_turn(&self, conversation: Conversation, mut options: Options) -> Result<(Plan, Turn), ApiError> {
         let tokenizer = self.generator.tokenizer();
         let prompt = self.chat.prompt(conversation, tokenizer)?;
         self.check_length(&prompt.text)?;

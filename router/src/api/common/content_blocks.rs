@@ -9,10 +9,11 @@ use futures_util::{Stream, StreamExt, stream};
 use serde::Serialize;
 use serde_json::Value;
 
-use super::body::Body;
+use super::chat_plan::{self, Turn};
 use super::error::ApiError;
-use super::turn::{self, Turn};
-use super::{Call, Server, sse};
+use super::request::body::Body;
+use super::response::sse;
+use super::server::{Call, Server};
 use crate::chat::{Kind, Parser, Part};
 use crate::generation::{Generation, Output, Plan, Summary};
 
@@ -93,7 +94,7 @@ impl<W: BlockWriter> Answer<W> {
 
     /// Clients expect at least one block, so an answer with nothing in it has an empty text.
     fn pieces(&mut self, output: &Output) -> Vec<Part> {
-        let mut pieces = turn::parts(&mut self.parser, output);
+        let mut pieces = chat_plan::parts(&mut self.parser, output);
         if output.summary.is_some() && self.blocks.is_empty() && pieces.is_empty() {
             pieces.push(Part { kind: Kind::Text, text: String::new() });
         }

@@ -4,9 +4,9 @@ use serde::Deserialize;
 use sha2::{Digest, Sha256};
 use utoipa::ToSchema;
 
-use super::body::Body;
-use super::error::ApiError;
-use super::keys::KeyHash;
+use super::api_keys::KeyHash;
+use crate::api::common::error::ApiError;
+use crate::api::common::request::body::Body;
 
 #[derive(Deserialize, ToSchema)]
 pub struct Salted {

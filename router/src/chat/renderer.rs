@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use super::bounded::MAX_GROWTH;
 use super::control::{ControlTokens, Rendered};
 use super::conversation::{Conversation, Ending, Message};
 use super::deepseek::DeepSeek;
+use super::output_limit::MAX_GROWTH;
 use super::prompt::Prompt;
 use super::reasoning::{self, Reasoning};
 use super::template::ChatTemplate;

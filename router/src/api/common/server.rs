@@ -11,11 +11,13 @@ use metrics::counter;
 use metrics_exporter_prometheus::PrometheusHandle;
 use serde::Serialize;
 
-use super::body::Body;
-use super::cache_salt::CacheScope;
 use super::error::ApiError;
-use super::unread::refuse_unread;
-use super::{Info, Keys, Workers};
+use super::request::body::Body;
+use super::request::unsupported_settings::refuse_unread;
+use super::security::api_keys::Keys;
+use super::security::cache_salt::CacheScope;
+use super::validation_workers::Workers;
+use crate::api::status::Info;
 use crate::chat::Chat;
 use crate::generation::{self, Generation, Generator, Plan, RequestLabel, SamplingDefaults, Slot};
 use crate::health::Health;
@@ -44,7 +46,7 @@ pub struct Call {
 
 impl Server {
     /// Buffers the body only once the request has passed every check that can be made without it.
-    pub(super) async fn accept(&self, label: RequestLabel, client: Client, head: Request) -> Result<Call, ApiError> {
+    pub async fn accept(&self, label: RequestLabel, client: Client, head: Request) -> Result<Call, ApiError> {
         let scope = CacheScope::of(self.keys.authenticate(head.headers())?);
         // A page can send other content types to any site, without its browser asking that site first.
         if let Err(JsonRejection::MissingJsonContentType(wrong)) = Json::<()>::from_request(head, &()).await {
@@ -56,12 +58,12 @@ impl Server {
         Ok(Call { json, slot: self.reserve(label)?, scope })
     }
 
-    pub(super) fn reserve(&self, label: RequestLabel) -> Result<Slot, ApiError> {
+    pub fn reserve(&self, label: RequestLabel) -> Result<Slot, ApiError> {
         Ok(self.generator.reserve(label).inspect_err(count_overload)?)
     }
 
     /// Runs `job` on the parsed body, on a worker.
-    pub(super) async fn work<T: Send + 'static>(
+    pub async fn work<T: Send + 'static>(
         self: &Arc<Self>,
         call: &Call,
         job: impl FnOnce(&Self, &Body) -> Result<T, ApiError> + Send + 'static,
@@ -71,7 +73,7 @@ impl Server {
     }
 
     /// Answers a request that needs no model.
-    pub(super) async fn compute<T: Serialize + 'static>(
+    pub async fn compute<T: Serialize + 'static>(
         self: &Arc<Self>,
         call: Call,
         job: fn(&Self, &Body) -> Result<T, ApiError>,
@@ -83,7 +85,7 @@ impl Server {
     }
 
     /// Starts what `prepare` plans. `T` is for presenting the answer.
-    pub(super) async fn start<T: Send + 'static>(
+    pub async fn start<T: Send + 'static>(
         self: &Arc<Self>,
         call: Call,
         prepare: impl FnOnce(&Self, &Body) -> Result<(Plan, T), ApiError> + Send + 'static,

@@ -8,7 +8,7 @@ use serde::de::{SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
 use utoipa::ToSchema;
 
-use super::error::ApiError;
+use crate::api::common::error::ApiError;
 
 #[derive(Serialize, ToSchema)]
 #[serde(untagged)]

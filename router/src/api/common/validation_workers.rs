@@ -22,7 +22,7 @@ impl Workers {
         Self { all: Arc::new(Semaphore::new(all)), for_large: Arc::new(Semaphore::new(for_large)) }
     }
 
-    pub(super) async fn run<T: Send + 'static>(
+    pub async fn run<T: Send + 'static>(
         &self,
         body_bytes: usize,
         job: impl FnOnce() -> T + Send + 'static,

@@ -14,7 +14,7 @@ use axum::middleware::{self, Next};
 use axum::response::Response;
 use tower_http::cors::{AllowHeaders, AllowOrigin, Any, CorsLayer};
 
-use super::error::{ApiError, Dialect};
+use crate::api::common::error::{ApiError, Dialect};
 
 pub struct Access {
     /// Unset if any will do.
@@ -37,7 +37,7 @@ impl Access {
         Self { hosts: is_checked.then_some(Hosts { names, is_on_loopback }), origins: origins.to_vec() }
     }
 
-    pub(super) fn guard<S: Clone + Send + Sync + 'static>(self, mut routes: Router<S>) -> Router<S> {
+    pub fn guard<S: Clone + Send + Sync + 'static>(self, mut routes: Router<S>) -> Router<S> {
         if !self.origins.is_empty() {
             routes = routes.layer(cors(self.origins));
         }

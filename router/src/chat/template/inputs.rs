@@ -3,7 +3,7 @@
 
 use serde_json::{Map, Value, json};
 
-use super::abilities::{Abilities, CallForm};
+use super::capabilities::{Abilities, CallForm};
 use crate::chat::conversation::{Conversation, Message, Tool, ToolCall, Tools};
 use crate::chat::tojson::dumps;
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use axum::http::{HeaderMap, HeaderName, HeaderValue};
 
-use super::Info;
+use crate::api::status::Info;
 use crate::generation::Summary;
 
 pub struct Headers(HeaderMap);

@@ -8,9 +8,9 @@ use axum::response::{AppendHeaders, IntoResponse, Response};
 use axum::{Extension, Json};
 use tokio::task::JoinError;
 
-use super::anthropic::AnthropicError;
-use super::openai::OpenAiError;
-use super::tgi::TgiError;
+use crate::api::anthropic::AnthropicError;
+use crate::api::openai::OpenAiError;
+use crate::api::tgi::TgiError;
 use crate::chat::TemplateError;
 use crate::generation;
 use crate::http::UploadError;
@@ -173,7 +173,7 @@ pub fn check_range<T: Display + PartialOrd>(
 }
 
 impl RequestLimits {
-    pub(super) fn check_batch(&self, parameter: &str, count: usize) -> Result<(), ApiError> {
+    pub fn check_batch(&self, parameter: &str, count: usize) -> Result<(), ApiError> {
         if count > self.max_client_batch_size {
             let rule = format!("may list up to {} prompts. Given: {count}", self.max_client_batch_size);
             return Err(ApiError::invalid(parameter, rule).with_type("batch size exceeded"));

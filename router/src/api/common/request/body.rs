@@ -13,8 +13,8 @@ use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-use super::error::ApiError;
 use super::json_size::JsonSize;
+use crate::api::common::error::ApiError;
 
 /// serde's messages quote the offending value, which may be as long as the body.
 const MAX_REASON_CHARACTERS: usize = 200;

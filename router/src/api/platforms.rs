@@ -11,15 +11,16 @@ use serde_json::value::RawValue;
 use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 
-use super::generate::{self, Route};
-use super::{TgiError, root};
-use crate::api::body::Body;
-use crate::api::cache_salt::Salted;
-use crate::api::error::ApiError;
-use crate::api::openai::{chat, completions};
-use crate::api::openapi::Document;
-use crate::api::unread::refuse_unread;
-use crate::api::{Call, Server, sse};
+use super::common::error::ApiError;
+use super::common::request::body::Body;
+use super::common::request::unsupported_settings::refuse_unread;
+use super::common::response::sse;
+use super::common::security::cache_salt::Salted;
+use super::common::server::{Call, Server};
+use super::openai::{chat, completions};
+use super::openapi::Document;
+use super::tgi::generate::{self, Route};
+use super::tgi::{TgiError, root};
 
 /// The first of these that is present decides which route's body it is.
 #[derive(ToSchema)]

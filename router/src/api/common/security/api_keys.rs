@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
 use sha2::{Digest, Sha256};
 
-use super::error::ApiError;
+use crate::api::common::error::ApiError;
 use crate::files::read_given;
 
 /// Keys are compared by their hashes, so the time that it takes says nothing of a key.
@@ -36,7 +36,7 @@ impl Keys {
     }
 
     /// The key that the request carries, or `None` on a server that has no keys.
-    pub(super) fn authenticate(&self, headers: &HeaderMap) -> Result<Option<KeyHash>, ApiError> {
+    pub fn authenticate(&self, headers: &HeaderMap) -> Result<Option<KeyHash>, ApiError> {
         let key = offered_keys(headers).map(hash).find(|offered| self.0.contains(offered));
         if key.is_none() && !self.is_empty() {
             return Err(ApiError::http(StatusCode::UNAUTHORIZED, "The API key is missing or wrong"));

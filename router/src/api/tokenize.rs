@@ -7,12 +7,12 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 use utoipa::ToSchema;
 
-use super::TgiError;
-use crate::api::body::Body;
-use crate::api::error::ApiError;
-use crate::api::openai::chat::ChatInput;
-use crate::api::openapi::Document;
-use crate::api::{Call, Server};
+use super::common::error::ApiError;
+use super::common::request::body::Body;
+use super::common::server::{Call, Server};
+use super::openai::chat::ChatInput;
+use super::openapi::Document;
+use super::tgi::TgiError;
 use crate::text::Span;
 
 #[derive(Deserialize, ToSchema)]

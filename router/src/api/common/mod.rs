@@ -1,0 +1,10 @@
+//! What the dialects share. Nothing here imports a dialect.
+
+pub mod chat_plan;
+pub mod content_blocks;
+pub mod error;
+pub mod request;
+pub mod response;
+pub mod security;
+pub mod server;
+pub mod validation_workers;

@@ -1,0 +1,4 @@
+//! The parts of a response that are the same in every dialect.
+
+pub mod headers;
+pub mod sse;
