@@ -22,7 +22,7 @@ use axum::{Extension, Router, middleware};
 use self::common::error::{ApiError, Dialect};
 pub use self::common::security::api_keys::Keys;
 pub use self::common::security::browser_access::Access;
-use self::common::server::Call;
+use self::common::server::AdmittedRequest;
 pub use self::common::server::Server;
 pub use self::common::validation_workers::Workers;
 pub use self::status::Info;
@@ -30,7 +30,7 @@ use crate::traces;
 
 impl Server {
     pub fn into_routes(self, access: Access) -> Router {
-        let working = Router::new()
+        let authenticated = Router::new()
             .route("/", post_json(tgi::root))
             .route("/generate", post_json(tgi::generate))
             .route("/generate_stream", post_json(tgi::generate_stream))
@@ -44,7 +44,7 @@ impl Server {
             .route("/v1/messages", post_json(anthropic::respond))
             .route("/v1/messages/count_tokens", post_json(anthropic::count_tokens));
         // TGI asks for no key on these.
-        let open = Router::new()
+        let public = Router::new()
             .route("/", get(status::ready))
             .route("/health", get(status::ready))
             .route("/health/live", get(status::live))
@@ -56,33 +56,33 @@ impl Server {
             .route("/v1/models/{*name}", get(openai::models::retrieve))
             .route("/playground", get(playground::page))
             .merge(openapi::routes());
-        let routes = open
-            .merge(working)
+        let routes = public
+            .merge(authenticated)
             .fallback(async |method, uri| no_route(StatusCode::NOT_FOUND, &method, &uri))
             .method_not_allowed_fallback(async |method, uri| no_route(StatusCode::METHOD_NOT_ALLOWED, &method, &uri))
             .layer(middleware::from_fn(traces::span_for_request));
         let label_request = middleware::from_fn_with_state(Arc::default(), request_log::label_request);
-        access.guard(routes).layer(label_request).with_state(Arc::new(self))
+        access.add_layers(routes).layer(label_request).with_state(Arc::new(self))
     }
 }
 
 /// A route that needs the key and a slot, takes a JSON object, and gives errors in the shape of its path's dialect.
 fn post_json<Reply>(
-    respond: impl Fn(Arc<Server>, Call) -> Reply + Copy + Send + Sync + 'static,
+    respond: impl Fn(Arc<Server>, AdmittedRequest) -> Reply + Copy + Send + Sync + 'static,
 ) -> MethodRouter<Arc<Server>>
 where
     Reply: Future<Output = Result<Response, ApiError>> + Send,
 {
     post(move |State(server): State<Arc<Server>>, Extension(label), Extension(client), head: Request| async move {
-        let dialect = Dialect::of(head.uri());
+        let dialect = Dialect::from_uri(head.uri());
         let reply = async {
-            let call = server.accept(label, client, head).await?;
-            respond(server, call).await
+            let request = server.accept(label, client, head).await?;
+            respond(server, request).await
         };
         reply.await.unwrap_or_else(|error| dialect.refuse(error))
     })
 }
 
 fn no_route(status: StatusCode, method: &Method, uri: &Uri) -> Response {
-    Dialect::of(uri).refuse(ApiError::http(status, format!("there is no route {method} {}", uri.path())))
+    Dialect::from_uri(uri).refuse(ApiError::http(status, format!("there is no route {method} {}", uri.path())))
 }

@@ -81,7 +81,7 @@ impl Document {
 
 impl Operation<'_> {
     /// Adds a type's fields to those of the body.
-    pub fn takes<T: ToSchema>(mut self) -> Self {
+    pub fn request_fields<T: ToSchema>(mut self) -> Self {
         let schema = self.schema::<T>();
         if let Value::Array(parts) = &mut self.fields["requestBody"]["content"][JSON]["schema"]["allOf"] {
             parts.push(schema);
@@ -89,33 +89,33 @@ impl Operation<'_> {
         self
     }
 
-    pub fn takes_path_parameter(self, name: &str) -> Self {
+    pub fn path_parameter(self, name: &str) -> Self {
         self.fields["parameters"] =
             json!([{"name": name, "in": "path", "required": true, "schema": {"type": "string"}}]);
         self
     }
 
-    pub fn gives<T: ToSchema>(mut self) -> Self {
+    pub fn response<T: ToSchema>(mut self) -> Self {
         let schema = self.schema::<T>();
-        self.gives_media(JSON, schema)
+        self.media_response(JSON, schema)
     }
 
-    pub fn gives_list<T: ToSchema>(mut self) -> Self {
+    pub fn list_response<T: ToSchema>(mut self) -> Self {
         let schema = json!({"type": "array", "items": self.schema::<T>()});
-        self.gives_media(JSON, schema)
+        self.media_response(JSON, schema)
     }
 
     /// Server-sent events, each with a `T` in JSON as its data, but for the `last` if there is one.
-    pub fn streams<T: ToSchema>(mut self, last: Option<&str>) -> Self {
+    pub fn event_stream<T: ToSchema>(mut self, last: Option<&str>) -> Self {
         let data = json!({"type": "string", "contentMediaType": JSON, "contentSchema": self.schema::<T>()});
         let data = if last.is_some() { json!({"anyOf": [data, {"const": last}]}) } else { data };
-        self.gives_media(
+        self.media_response(
             "text/event-stream",
             json!({"type": "object", "required": ["data"], "properties": {"data": data}}),
         )
     }
 
-    pub fn gives_media(self, media_type: &str, schema: Value) -> Self {
+    pub fn media_response(self, media_type: &str, schema: Value) -> Self {
         self.fields["responses"]["200"]["content"][media_type] = json!({"schema": schema});
         self
     }

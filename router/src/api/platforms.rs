@@ -13,13 +13,13 @@ use utoipa::ToSchema;
 
 use super::common::error::ApiError;
 use super::common::request::body::Body;
-use super::common::request::unsupported_settings::refuse_unread;
+use super::common::request::unsupported_settings::refuse_unsupported_settings;
 use super::common::response::sse;
-use super::common::security::cache_salt::Salted;
-use super::common::server::{Call, Server};
+use super::common::security::cache_salt::CacheSaltField;
+use super::common::server::{AdmittedRequest, Server};
 use super::openai::{chat, completions};
 use super::openapi::Document;
-use super::tgi::generate::{self, Route};
+use super::tgi::generate::{self, RouteOptions};
 use super::tgi::{TgiError, root};
 
 /// The first of these that is present decides which route's body it is.
@@ -31,12 +31,12 @@ struct InvocationRequest {
     prompt: Option<Value>,
 }
 
-pub async fn invocations(server: Arc<Server>, call: Call) -> Result<Response, ApiError> {
+pub async fn invocations(server: Arc<Server>, request: AdmittedRequest) -> Result<Response, ApiError> {
     let find = |_: &Server, body: &Body| Ok(["inputs", "messages", "prompt"].map(|name| body.raw(name).is_some()));
-    match server.work(&call, find).await? {
-        [true, _, _] => root(server, call).await,
-        [_, true, _] => chat::respond(server, call).await,
-        [_, _, true] => completions::respond(server, call).await,
+    match server.with_parsed_body(&request, find).await? {
+        [true, _, _] => root(server, request).await,
+        [_, true, _] => chat::respond(server, request).await,
+        [_, _, true] => completions::respond(server, request).await,
         _ => Err(ApiError::invalid("body", "must have `inputs`, `messages` or `prompt`")),
     }
 }
@@ -53,19 +53,19 @@ struct VertexResponse {
     predictions: Vec<String>,
 }
 
-pub async fn vertex(server: Arc<Server>, call: Call) -> Result<Response, ApiError> {
-    let scope = call.scope;
+pub async fn vertex(server: Arc<Server>, request: AdmittedRequest) -> Result<Response, ApiError> {
+    let scope = request.scope;
     let split = move |server: &Server, body: &Body| {
-        let found = (scope.salted_by(body)?, instances(server, body)?);
-        refuse_unread(body, &server.defaults).map(|()| found)
+        let found = (scope.with_salts_from(body)?, instances(server, body)?);
+        refuse_unsupported_settings(body, &server.defaults).map(|()| found)
     };
-    let (scope, instances) = server.work(&call, split).await?;
+    let (scope, instances) = server.with_parsed_body(&request, split).await?;
     // Each instance counts as a request.
     let mut slots: Vec<_> =
-        instances[1..].iter().map(|_| server.reserve(call.slot.label.clone())).collect::<Result<_, _>>()?;
-    slots.push(call.slot);
-    let calls = instances.into_iter().zip(slots).map(|(json, slot)| Call { json, slot, scope });
-    let predictions = try_join_all(calls.map(|call| predict(&server, call))).await?;
+        instances[1..].iter().map(|_| server.reserve(request.slot.label.clone())).collect::<Result<_, _>>()?;
+    slots.push(request.slot);
+    let calls = instances.into_iter().zip(slots).map(|(json, slot)| AdmittedRequest { json, slot, scope });
+    let predictions = try_join_all(calls.map(|request| predict(&server, request))).await?;
     Ok(Json(VertexResponse { predictions }).into_response())
 }
 
@@ -78,17 +78,17 @@ fn instances(server: &Server, body: &Body) -> Result<Vec<Bytes>, ApiError> {
     if listed.is_empty() {
         return Err(ApiError::invalid("instances", "cannot be empty"));
     }
-    server.caps.check_batch("instances", listed.len())?;
+    server.caps.check_batch_size("instances", listed.len())?;
     Ok(listed.iter().map(|instance| Bytes::from(instance.get().to_owned())).collect())
 }
 
 /// The model's text as it is, with any reasoning and calls left in it.
-async fn predict(server: &Arc<Server>, instance: Call) -> Result<String, ApiError> {
+async fn predict(server: &Arc<Server>, instance: AdmittedRequest) -> Result<String, ApiError> {
     let plan = |server: &Server, body: &Body| {
         if body.raw("inputs").is_some() {
-            return generate::prepare(server, body, Route::VERTEX).map(|(plan, answer)| (plan, Some(answer)));
+            return generate::prepare(server, body, RouteOptions::VERTEX).map(|(plan, answer)| (plan, Some(answer)));
         }
-        body.refuse(&[("n", |count| count == 1)])?;
+        body.refuse_unsupported(&[("n", |count| count == 1)])?;
         Ok((chat::prepare(server, body)?.0, None))
     };
     match server.start(instance, plan).await? {
@@ -102,12 +102,12 @@ pub fn describe(document: &mut Document) {
     let summary = "SageMaker: the body and reply of `/`, chat or completions";
     document
         .post::<TgiError>("/invocations", summary, example.clone())
-        .takes::<InvocationRequest>()
-        .gives::<Value>()
-        .streams::<Value>(Some(sse::DONE));
+        .request_fields::<InvocationRequest>()
+        .response::<Value>()
+        .event_stream::<Value>(Some(sse::DONE));
     document
         .post::<TgiError>("/vertex", "Vertex AI: answer several instances", json!({"instances": [example]}))
-        .takes::<VertexRequest>()
-        .takes::<Salted>()
-        .gives::<VertexResponse>();
+        .request_fields::<VertexRequest>()
+        .request_fields::<CacheSaltField>()
+        .response::<VertexResponse>();
 }

@@ -21,7 +21,7 @@ const MAX_ID_BYTES: usize = 128;
 /// For the parts of a line that the caller chooses.
 const MAX_LOGGED_CHARACTERS: usize = 100;
 
-const LINES_PER_WINDOW: u32 = 20;
+const MAX_LINES_PER_WINDOW: u32 = 20;
 const WINDOW: Duration = Duration::from_secs(10);
 
 /// A rate limit for each status, so that a flood of one kind hides no other.
@@ -29,24 +29,24 @@ const WINDOW: Duration = Duration::from_secs(10);
 pub struct RefusalLog(Mutex<HashMap<&'static str, Window>>);
 
 struct Window {
-    opened: Instant,
-    lines: u32,
+    started: Instant,
+    num_lines: u32,
     suppressed: u64,
 }
 
 impl RefusalLog {
     /// If a line may be written now, how many were left out since the last one.
-    fn take_turn(&self, status: &'static str, now: Instant) -> Option<u64> {
+    fn try_log(&self, status: &'static str, now: Instant) -> Option<u64> {
         let mut windows = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let window = windows.entry(status).or_insert(Window { opened: now, lines: 0, suppressed: 0 });
-        if now - window.opened >= WINDOW {
-            (window.opened, window.lines) = (now, 0);
+        let window = windows.entry(status).or_insert(Window { started: now, num_lines: 0, suppressed: 0 });
+        if now - window.started >= WINDOW {
+            (window.started, window.num_lines) = (now, 0);
         }
-        if window.lines == LINES_PER_WINDOW {
+        if window.num_lines == MAX_LINES_PER_WINDOW {
             window.suppressed += 1;
             return None;
         }
-        window.lines += 1;
+        window.num_lines += 1;
         Some(mem::take(&mut window.suppressed))
     }
 
@@ -56,7 +56,7 @@ impl RefusalLog {
             return;
         };
         counter!(monitoring::REFUSALS, "status" => status).increment(1);
-        let Some(suppressed) = self.take_turn(status, Instant::now()) else { return };
+        let Some(suppressed) = self.try_log(status, Instant::now()) else { return };
         let refusal = response.extensions().get::<Refusal>();
         let parameter = refusal.and_then(|refusal| refusal.parameter.as_ref());
         tracing::warn!(
@@ -93,9 +93,9 @@ mod tests {
     #[test]
     fn a_flood_is_cut_off_and_then_counted_and_hides_no_other_status() {
         let (log, start) = (RefusalLog::default(), Instant::now());
-        let written = (0..100).filter_map(|_| log.take_turn("401", start)).count();
-        assert_eq!(written, LINES_PER_WINDOW as usize);
-        assert_eq!(log.take_turn("429", start), Some(0));
-        assert_eq!([(); 2].map(|()| log.take_turn("401", start + WINDOW)), [Some(80), Some(0)]);
+        let written = (0..100).filter_map(|_| log.try_log("401", start)).count();
+        assert_eq!(written, MAX_LINES_PER_WINDOW as usize);
+        assert_eq!(log.try_log("429", start), Some(0));
+        assert_eq!([(); 2].map(|()| log.try_log("401", start + WINDOW)), [Some(80), Some(0)]);
     }
 }

@@ -82,8 +82,8 @@ impl Info {
     }
 
     /// Any name is accepted, but the reply names the model that gave it.
-    pub fn name_in_reply(&self, asked: Option<String>) -> Result<String, ApiError> {
-        if asked.is_some_and(|name| name.len() > MAX_MODEL_BYTES) {
+    pub fn response_model_name(&self, requested: Option<String>) -> Result<String, ApiError> {
+        if requested.is_some_and(|name| name.len() > MAX_MODEL_BYTES) {
             return Err(ApiError::invalid("model", format_args!("must be at most {MAX_MODEL_BYTES} bytes long")));
         }
         Ok(self.served_model_name.clone())
@@ -95,14 +95,14 @@ pub async fn info(State(server): State<Arc<Server>>) -> Response {
 }
 
 pub async fn live(State(server): State<Arc<Server>>) -> Response {
-    verdict(server.health.is_live())
+    health_response(server.health.is_live())
 }
 
 pub async fn ready(State(server): State<Arc<Server>>) -> Response {
-    verdict(server.health.is_ready())
+    health_response(server.health.is_ready())
 }
 
-fn verdict(is_healthy: bool) -> Response {
+fn health_response(is_healthy: bool) -> Response {
     if is_healthy {
         return StatusCode::OK.into_response();
     }
@@ -119,6 +119,6 @@ pub fn describe(document: &mut Document) {
         document.get(path, "Readiness: 200 while requests should be sent here, and otherwise 503");
     }
     document.get("/health/live", "Liveness: 503 once only a restart can help");
-    document.get("/info", "Describe the model, the back end and the limits").gives::<Info>();
-    document.get("/metrics", "Prometheus metrics").gives_media("text/plain", json!({"type": "string"}));
+    document.get("/info", "Describe the model, the back end and the limits").response::<Info>();
+    document.get("/metrics", "Prometheus metrics").media_response("text/plain", json!({"type": "string"}));
 }

@@ -5,7 +5,7 @@ use std::num::NonZeroU32;
 use serde_json::{Map, Value};
 
 use super::tojson::dumps;
-use crate::grammar::{Format, Schema};
+use crate::grammar::{Schema, StructuredOutput};
 
 /// Templates read the switch for reasoning under one of these names.
 pub const THINKING_SWITCHES: [&str; 2] = ["thinking", "enable_thinking"];
@@ -14,10 +14,10 @@ pub const THINKING_SWITCHES: [&str; 2] = ["thinking", "enable_thinking"];
 pub struct Conversation {
     /// Not empty.
     pub messages: Vec<Message>,
-    pub ending: Ending,
+    pub ending: PromptEnding,
     /// Unset if the model may call none.
     pub tools: Option<Tools>,
-    pub format: Option<Format>,
+    pub format: Option<StructuredOutput>,
     /// Whether the model is to reason first. Unset leaves it to the model.
     pub thinking: Option<bool>,
     /// The most tokens that reasoning may take.
@@ -57,7 +57,7 @@ impl Message {
 
 /// Where the prompt leaves off.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub enum Ending {
+pub enum PromptEnding {
     /// At the start of the assistant's answer.
     #[default]
     NewTurn,

@@ -1,6 +1,6 @@
 //! From a conversation to a prompt, and from the model's text to reasoning, text and tool calls.
 //!
-//! Nothing here knows a dialect. A model family brings an `Encoding` and a `ToolSyntax`.
+//! Nothing here knows a dialect. A model family brings an `ChatRenderer` and a `ToolSyntax`.
 
 mod control;
 mod conversation;
@@ -14,6 +14,6 @@ mod template;
 mod tojson;
 mod tools;
 
-pub use self::conversation::{Conversation, Ending, Message, Tool, ToolCall, ToolChoice, Tools};
-pub use self::parser::{Kind, Parser, Part};
+pub use self::conversation::{Conversation, Message, PromptEnding, Tool, ToolCall, ToolChoice, Tools};
+pub use self::parser::{OutputParser, Segment, SegmentKind};
 pub use self::renderer::{Chat, SpelledTokens, TemplateError};

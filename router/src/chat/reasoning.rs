@@ -6,27 +6,27 @@ pub const CLOSE: &str = "</think>";
 pub const SKIP: &str = "\n</think>\n\n";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Reasoning {
+pub enum ReasoningState {
     /// The answer may open it.
     Possible,
     /// The answer starts inside it, and so has only the closing tag.
     Open,
-    Over,
+    Closed,
 }
 
-impl Reasoning {
-    /// `written` is the part of the answer that the prompt ends with. Tags in earlier turns do not count.
-    pub fn after(prompt: &str, written: &str) -> Self {
-        let (prompt, written) = (prompt.trim_end(), written.trim());
-        let lead = prompt.strip_suffix(written).unwrap_or(prompt).trim_end();
-        if written.contains(CLOSE) || lead.ends_with(CLOSE) {
-            Self::Over
-        } else if written.starts_with(OPEN) || lead.ends_with(OPEN) {
+impl ReasoningState {
+    /// `prefill` is the part of the answer that the prompt ends with. Tags in earlier turns do not count.
+    pub fn after(prompt: &str, prefill: &str) -> Self {
+        let (prompt, prefill) = (prompt.trim_end(), prefill.trim());
+        let before_prefill = prompt.strip_suffix(prefill).unwrap_or(prompt).trim_end();
+        if prefill.contains(CLOSE) || before_prefill.ends_with(CLOSE) {
+            Self::Closed
+        } else if prefill.starts_with(OPEN) || before_prefill.ends_with(OPEN) {
             Self::Open
-        } else if written.is_empty() {
+        } else if prefill.is_empty() {
             Self::Possible
         } else {
-            Self::Over
+            Self::Closed
         }
     }
 }
@@ -37,16 +37,20 @@ mod tests {
 
     #[test]
     fn only_the_open_turn_counts() {
-        for (lead, written, expected) in [
-            ("User: what is <think>? Assistant:", "", Reasoning::Possible),
-            ("Assistant:<think>\n", "", Reasoning::Open),
-            ("Assistant:<think>\n\n</think>\n\n", "", Reasoning::Over),
-            ("Assistant:<think>", "So far", Reasoning::Open),
-            ("Assistant:", "<think>So far ", Reasoning::Open),
-            ("Assistant:", "<think>So</think>Far", Reasoning::Over),
-            ("Assistant:", "So far", Reasoning::Over),
+        for (before_prefill, prefill, expected) in [
+            ("User: what is <think>? Assistant:", "", ReasoningState::Possible),
+            ("Assistant:<think>\n", "", ReasoningState::Open),
+            ("Assistant:<think>\n\n</think>\n\n", "", ReasoningState::Closed),
+            ("Assistant:<think>", "So far", ReasoningState::Open),
+            ("Assistant:", "<think>So far ", ReasoningState::Open),
+            ("Assistant:", "<think>So</think>Far", ReasoningState::Closed),
+            ("Assistant:", "So far", ReasoningState::Closed),
         ] {
-            assert_eq!(Reasoning::after(&format!("{lead}{written}"), written), expected, "{lead}{written}");
+            assert_eq!(
+                ReasoningState::after(&format!("{before_prefill}{prefill}"), prefill),
+                expected,
+                "{before_prefill}{prefill}"
+            );
         }
     }
 }

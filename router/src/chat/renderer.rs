@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use super::control::{ControlTokens, Rendered};
-use super::conversation::{Conversation, Ending, Message};
-use super::deepseek::DeepSeek;
+use super::control::{ControlTokens, RenderedPrompt};
+use super::conversation::{Conversation, Message, PromptEnding};
+use super::deepseek::DeepSeekRenderer;
 use super::output_limit::MAX_GROWTH;
 use super::prompt::Prompt;
-use super::reasoning::{self, Reasoning};
+use super::reasoning::{self, ReasoningState};
 use super::template::ChatTemplate;
 use super::tools::ToolSyntax;
 use crate::model_config::{ModelConfig, TemplateSource};
@@ -15,10 +15,10 @@ use crate::text::Tokenizer;
 
 /// Put at the end of a message to find that place in the prompt. The space shows whether the
 /// encoding trims messages.
-const END_MARK: &str = "BENTHIC_END_OF_MESSAGE ";
+const END_SENTINEL: &str = "BENTHIC_END_OF_MESSAGE ";
 
 /// A Jinja template, or code for a model that ships none.
-pub trait Encoding: Send + Sync {
+pub trait ChatRenderer: Send + Sync {
     /// Writes every message whole, and opens an answer if the ending is `NewTurn`.
     fn render(&self, conversation: &Conversation) -> Result<String, TemplateError>;
 
@@ -46,13 +46,13 @@ pub enum TemplateError {
     #[error("the last message cannot be continued, as the chat template leaves it out")]
     NotContinuable,
     #[error("`messages[{index}].role` is `{role:.40}`, which this model's chat template would leave out")]
-    UnwrittenRole { index: usize, role: String },
+    UnsupportedRole { index: usize, role: String },
     #[error("`messages[{index}].{field}` is not supported")]
-    UnwrittenField { index: usize, field: &'static str },
+    UnsupportedField { index: usize, field: &'static str },
     #[error("`chat_template_kwargs.{name}` {rule}")]
     InvalidVariable { name: &'static str, rule: &'static str },
     #[error("the chat template makes a prompt over {MAX_GROWTH} times as long as the request")]
-    OutOfProportion,
+    PromptTooLarge,
     #[error(transparent)]
     Render(#[from] minijinja::Error),
 }
@@ -67,23 +67,23 @@ pub enum SpelledTokens {
 }
 
 pub struct Chat {
-    usual: Option<Box<dyn Encoding>>,
+    usual: Option<Box<dyn ChatRenderer>>,
     /// Takes the usual one's place when tools are offered.
-    for_tools: Option<Box<dyn Encoding>>,
+    for_tools: Option<Box<dyn ChatRenderer>>,
     /// Unset if a request may spell them out.
     control: Option<Arc<ControlTokens>>,
 }
 
 impl Chat {
     pub fn load(config: &ModelConfig, tokenizer: &Tokenizer, spelled: SpelledTokens) -> anyhow::Result<Self> {
-        let compile = |source: &TemplateSource| -> anyhow::Result<Box<dyn Encoding>> {
+        let compile = |source: &TemplateSource| -> anyhow::Result<Box<dyn ChatRenderer>> {
             Ok(Box::new(ChatTemplate::compile(source, &config.special_tokens, tokenizer)?))
         };
-        let built_in = || Some(Box::new(DeepSeek::of(config)?) as Box<dyn Encoding>);
+        let built_in = || Some(Box::new(DeepSeekRenderer::of(config)?) as Box<dyn ChatRenderer>);
         let usual = config.chat_template.as_ref().map(compile).transpose()?.or_else(built_in);
         let for_tools = config.tool_template.as_ref().map(compile).transpose()?;
-        let encodings = usual.iter().chain(&for_tools).map(Box::as_ref);
-        let control = (spelled == SpelledTokens::Text).then(|| ControlTokens::find(tokenizer, encodings).into());
+        let renderers = usual.iter().chain(&for_tools).map(Box::as_ref);
+        let control = (spelled == SpelledTokens::Text).then(|| ControlTokens::find(tokenizer, renderers).into());
         Ok(Self { usual, for_tools, control })
     }
 
@@ -93,48 +93,51 @@ impl Chat {
 
     pub fn prompt(&self, mut conversation: Conversation, tokenizer: &Tokenizer) -> Result<Prompt, TemplateError> {
         let for_tools = self.for_tools.as_ref().filter(|_| conversation.tools.is_some());
-        let encoding = for_tools.or(self.usual.as_ref()).ok_or(TemplateError::Missing)?;
-        let is_continued = conversation.ending == Ending::Continue;
+        let renderer = for_tools.or(self.usual.as_ref()).ok_or(TemplateError::Missing)?;
+        let is_continued = conversation.ending == PromptEnding::Continue;
         let is_unanswered =
             |last: &Message| last.role == "assistant" && last.content.is_empty() && last.calls.is_empty();
         let resumes_reasoning = is_continued
             && conversation.messages.last().is_some_and(is_unanswered)
-            && encoding.can_resume_reasoning(&conversation);
+            && renderer.can_resume_reasoning(&conversation);
         let written = conversation.messages.last_mut().filter(|_| is_continued).map(|last| {
             let written = last.content.clone();
             let open = if resumes_reasoning { last.reasoning.get_or_insert_default() } else { &mut last.content };
-            open.push_str(END_MARK);
+            open.push_str(END_SENTINEL);
             written
         });
-        let Rendered { mut text, quoted } = match &self.control {
-            Some(control) => control.render(encoding.as_ref(), &conversation, tokenizer)?,
-            None => Rendered { text: encoding.render(&conversation)?, quoted: Vec::new() },
+        let RenderedPrompt { mut text, untrusted_offsets } = match &self.control {
+            Some(control) => control.render(renderer.as_ref(), &conversation, tokenizer)?,
+            None => RenderedPrompt { text: renderer.render(&conversation)?, untrusted_offsets: Vec::new() },
         };
         if is_continued {
             cut_at_end_mark(&mut text)?;
         }
-        let mut reasoning =
-            if resumes_reasoning { Reasoning::Open } else { Reasoning::after(&text, &written.unwrap_or_default()) };
+        let mut reasoning = if resumes_reasoning {
+            ReasoningState::Open
+        } else {
+            ReasoningState::after(&text, &written.unwrap_or_default())
+        };
         let is_off = conversation.thinking == Some(false) && conversation.reasoning_switch() == Some(false);
-        if is_off && conversation.ending == Ending::NewTurn {
+        if is_off && conversation.ending == PromptEnding::NewTurn {
             // R1's templates have no switch. Some always open reasoning, and the rest leave it to the model.
-            if reasoning == Reasoning::Possible && encoding.may_reason() && !encoding.has_reasoning_switch() {
+            if reasoning == ReasoningState::Possible && renderer.may_reason() && !renderer.has_reasoning_switch() {
                 text.push_str(reasoning::OPEN);
-                reasoning = Reasoning::Open;
+                reasoning = ReasoningState::Open;
             }
-            if reasoning == Reasoning::Open {
+            if reasoning == ReasoningState::Open {
                 text.push_str(reasoning::SKIP);
-                reasoning = Reasoning::Over;
+                reasoning = ReasoningState::Closed;
             }
         }
         Ok(Prompt {
             text,
-            quoted,
+            untrusted_offsets,
             control: self.control.clone(),
             reasoning,
-            may_reason: encoding.may_reason() && !is_off,
+            may_reason: renderer.may_reason() && !is_off,
             reasoning_budget: conversation.reasoning_budget,
-            syntax: encoding.tool_syntax(),
+            syntax: renderer.tool_syntax(),
             tools: conversation.tools,
             format: conversation.format,
         })
@@ -142,8 +145,8 @@ impl Chat {
 }
 
 fn cut_at_end_mark(text: &mut String) -> Result<(), TemplateError> {
-    let mark = text.rfind(END_MARK.trim_end()).ok_or(TemplateError::NotContinuable)?;
+    let mark = text.rfind(END_SENTINEL.trim_end()).ok_or(TemplateError::NotContinuable)?;
     let (kept, cut) = text.split_at(mark);
-    text.truncate(if cut.starts_with(END_MARK) { mark } else { kept.trim_end().len() });
+    text.truncate(if cut.starts_with(END_SENTINEL) { mark } else { kept.trim_end().len() });
     Ok(())
 }

@@ -6,7 +6,7 @@ use std::num::NonZeroU32;
 
 use serde_json::Value;
 
-use super::{Pattern, Schema, schema};
+use super::{Constraint, Schema, schema};
 use crate::limits::MAX_GRAMMAR_BYTES;
 use crate::text::Tokenizer;
 
@@ -50,12 +50,12 @@ impl<'a> Lark<'a> {
     }
 
     /// A name in capitals makes a terminal, which is matched as one regex.
-    fn define(&mut self, stem: &str, options: &str, body: &str) -> String {
+    fn define(&mut self, prefix: &str, options: &str, body: &str) -> String {
         self.defined_bytes += body.len();
         let number = self.names.len() + 1;
-        let name = self.names.entry(format!("{stem}{options}: {body}")).or_insert_with(|| {
-            let _ = writeln!(self.rules, "{stem}_{number}{options}: {body}");
-            format!("{stem}_{number}")
+        let name = self.names.entry(format!("{prefix}{options}: {body}")).or_insert_with(|| {
+            let _ = writeln!(self.rules, "{prefix}_{number}{options}: {body}");
+            format!("{prefix}_{number}")
         });
         name.clone()
     }
@@ -84,9 +84,9 @@ impl<'a> Lark<'a> {
 
     /// Text of a bounded number of characters, none of which is `letter`. With a longer marker to keep out,
     /// llguidance would run out of fuel at a bound of a few hundred.
-    pub fn sized_text_without(letter: char, least: u64, most: Option<u64>) -> String {
-        let most = most.map(|most| most.to_string()).unwrap_or_default();
-        format!("/[^{letter}]{{{least},{most}}}/")
+    pub fn sized_text_without(letter: char, min: u64, max: Option<u64>) -> String {
+        let max = max.map(|max| max.to_string()).unwrap_or_default();
+        format!("/[^{letter}]{{{min},{max}}}/")
     }
 
     /// An expression of terminals, then markup. They make one terminal as far as the first marker token,
@@ -107,22 +107,22 @@ impl<'a> Lark<'a> {
         self.text_then(&text, marker)
     }
 
-    /// The same, with the marker forced after `most` tokens. `None` unless the marker is one token.
-    pub fn few_tokens_through(&mut self, marker: &str, most: NonZeroU32) -> Option<String> {
+    /// The same, with the marker forced after `max` tokens. `None` unless the marker is one token.
+    pub fn max_tokens_through(&mut self, marker: &str, max: NonZeroU32) -> Option<String> {
         let (id, text) = (self.tokenizer.marker_id(marker)?, self.text_without(marker));
-        Some(format!("{} <[{id}]>", self.define("rule", &format!("[max_tokens={most}]"), &text)))
+        Some(format!("{} <[{id}]>", self.define("rule", &format!("[max_tokens={max}]"), &text)))
     }
 
     /// Any tokens, of which the first is not the marker's.
-    pub fn tokens_not_opened_by(&self, marker: &str) -> String {
+    pub fn tokens_not_starting_with(&self, marker: &str) -> String {
         let any = Self::ANY_TOKENS;
         self.tokenizer.marker_id(marker).map_or_else(|| any.into(), |id| format!("(<[^{id}]> {any})?"))
     }
 
-    pub fn pattern(&mut self, pattern: &Pattern) -> String {
-        match pattern {
-            Pattern::Json(schema) => self.json(schema, true),
-            Pattern::Regex(regex) => self.rule(&regex_literal(regex)),
+    pub fn constraint(&mut self, constraint: &Constraint) -> String {
+        match constraint {
+            Constraint::JsonSchema(schema) => self.json(schema, true),
+            Constraint::Regex(regex) => self.rule(&regex_literal(regex)),
         }
     }
 

@@ -8,7 +8,7 @@ mod schema;
 use serde_json::{Map, Value};
 
 pub use self::lark::{Lark, MAX_DEFINED_BYTES};
-pub use self::property::{Member, Strings};
+pub use self::property::{Property, StringConstraint};
 pub use self::schema::without_annotations;
 use crate::text::Tokenizer;
 
@@ -23,22 +23,22 @@ pub struct Grammar {
 
 /// A form that a client wants the answer's text to have.
 #[derive(Clone, Debug)]
-pub struct Format {
+pub struct StructuredOutput {
     pub parameter: &'static str,
-    pub pattern: Pattern,
+    pub constraint: Constraint,
 }
 
 #[derive(Clone, Debug)]
-pub enum Pattern {
-    Json(Schema),
+pub enum Constraint {
+    JsonSchema(Schema),
     Regex(String),
 }
 
-impl Format {
+impl StructuredOutput {
     /// For an answer that is nothing else.
     pub fn grammar(&self, tokenizer: &Tokenizer) -> Grammar {
         let mut lark = Lark::new(tokenizer);
-        let answer = lark.pattern(&self.pattern);
+        let answer = lark.constraint(&self.constraint);
         Grammar { parameter: self.parameter, lark: lark.finish(&answer) }
     }
 }

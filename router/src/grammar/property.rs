@@ -9,24 +9,24 @@ use serde_json::{Value, json};
 use super::{Schema, keywords, schema};
 
 /// Each member may need a copy of the whole schema.
-const MAX_MEMBERS: usize = 100;
+const MAX_PROPERTIES: usize = 100;
 
-pub struct Member<'a> {
+pub struct Property<'a> {
     pub name: &'a str,
     pub is_required: bool,
     schema: &'a Schema,
     root: &'a Schema,
 }
 
-pub enum Strings<'a> {
+pub enum StringConstraint<'a> {
     Exactly(&'a str),
     /// The fewest characters, and the most.
     OfLength(u64, Option<u64>),
 }
 
-impl<'a> Member<'a> {
+impl<'a> Property<'a> {
     /// `None` unless the schema only lists the members, not too many, and says which are required.
-    pub fn all_of(root: &'a Schema) -> Option<Vec<Self>> {
+    pub fn list_in(root: &'a Schema) -> Option<Vec<Self>> {
         let (properties, required) = (root.get("properties"), root.get("required"));
         let required = required.map_or(Some(&[][..]), |names| names.as_array().map(Vec::as_slice))?;
         let is_closed = root.get("additionalProperties").map_or(properties.is_some(), |others| others == false);
@@ -37,7 +37,7 @@ impl<'a> Member<'a> {
             return (is_plain && required.is_empty()).then(Vec::new);
         };
         let mut members = Vec::new();
-        for (name, schema) in properties.as_object().filter(|listed| is_plain && listed.len() <= MAX_MEMBERS)? {
+        for (name, schema) in properties.as_object().filter(|listed| is_plain && listed.len() <= MAX_PROPERTIES)? {
             members.push(Self { name, is_required: false, schema: schema.as_object()?, root });
         }
         for name in required {
@@ -75,7 +75,7 @@ impl<'a> Member<'a> {
     }
 
     /// Strings that surely fit, but for listed ones that hold `forbidden`. Then whether any other value may.
-    pub fn strings(&self, forbidden: &str) -> (Vec<Strings<'a>>, bool) {
+    pub fn string_constraints(&self, forbidden: &str) -> (Vec<StringConstraint<'a>>, bool) {
         let (mut strings, mut has_others, mut branches) = (Vec::new(), false, vec![self.schema]);
         let mut seen = HashSet::new();
         while let Some(node) = branches.pop() {
@@ -94,13 +94,13 @@ impl<'a> Member<'a> {
             } else if let Some(values) = listed_values(node).filter(|_| may_be_string) {
                 for value in values {
                     match value.as_str().filter(|text| !text.contains(forbidden)) {
-                        Some(text) => strings.push(Strings::Exactly(text)),
+                        Some(text) => strings.push(StringConstraint::Exactly(text)),
                         None => has_others = true,
                     }
                 }
             } else if may_be_string && has_only(node, &["type", "minLength", "maxLength"]) {
                 let bound = |keyword: &str| node.get(keyword).and_then(Value::as_f64).map(|bound| bound as u64);
-                strings.push(Strings::OfLength(bound("minLength").unwrap_or(0), bound("maxLength")));
+                strings.push(StringConstraint::OfLength(bound("minLength").unwrap_or(0), bound("maxLength")));
                 has_others |= !is_string;
             } else {
                 has_others = true;
@@ -133,5 +133,6 @@ fn listed_values(node: &Schema) -> Option<&[Value]> {
 
 /// Whether no other keyword constrains the value.
 fn has_only(node: &Schema, known: &[&str]) -> bool {
-    node.iter().all(|(keyword, value)| known.contains(&keyword.as_str()) || keywords::is_idle(keyword, value))
+    node.iter()
+        .all(|(keyword, value)| known.contains(&keyword.as_str()) || keywords::is_non_constraining(keyword, value))
 }

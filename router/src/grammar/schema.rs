@@ -17,7 +17,7 @@ pub fn prepare(schema: &Schema, is_strict: bool) -> Value {
     });
     assume_object(&mut schema);
     visit(&mut schema, &mut |node| {
-        keywords::respell(node, is_strict);
+        keywords::rewrite(node, is_strict);
         // To narrow one side of a `oneOf` would let in what fits both.
         if !is_exclusive {
             assume_object(node);

@@ -23,7 +23,7 @@ use tokio::net::TcpStream;
 use tokio::sync::{Notify, watch};
 use tokio::time;
 
-use super::eviction_queue::{Place, Waitlist};
+use super::eviction_queue::{EntryGuard, EvictionQueue};
 use super::upload::{Upload, UploadError};
 use super::{Phase, Settings};
 
@@ -34,34 +34,34 @@ const GROWTH_FACTOR: usize = 8;
 /// Connections with no request being served, beyond two for each slot.
 const SPARE_CONNECTIONS: usize = 2048;
 /// The time that a new connection has to send its request, however many others arrive.
-const CONNECTION_GRACE: Duration = Duration::from_millis(250);
+const MIN_IDLE_AGE: Duration = Duration::from_millis(250);
 
 /// Whole answers that their clients have not yet read. Their slots are already free.
 const MAX_UNSENT_BYTES: usize = 256_000_000;
-const UNSENT_GRACE: Duration = Duration::from_secs(10);
+const MIN_UNSENT_AGE: Duration = Duration::from_secs(10);
 /// A smaller answer goes into the kernel's buffer at once.
-const LARGE_ANSWER_BYTES: u64 = 64 * 1024;
+const LARGE_RESPONSE_BYTES: u64 = 64 * 1024;
 
 /// What all connections share.
 pub struct Connections {
     settings: Settings,
     routes: TowerToHyperService<Router>,
-    idle: Arc<Waitlist>,
+    idle: Arc<EvictionQueue>,
     /// By the sizes of their buffers. A trickle weighs little, and so evicts nobody.
-    uploads: Arc<Waitlist>,
-    unsent: Arc<Waitlist>,
+    uploads: Arc<EvictionQueue>,
+    unsent: Arc<EvictionQueue>,
 }
 
 impl Connections {
     pub fn new(settings: Settings, routes: Router) -> Arc<Self> {
         Arc::new(Self {
             routes: TowerToHyperService::new(routes),
-            idle: Waitlist::new(SPARE_CONNECTIONS + 2 * settings.max_concurrent_requests, CONNECTION_GRACE),
-            uploads: Waitlist::new(
+            idle: EvictionQueue::new(SPARE_CONNECTIONS + 2 * settings.max_concurrent_requests, MIN_IDLE_AGE),
+            uploads: EvictionQueue::new(
                 settings.max_concurrent_requests.saturating_mul(settings.payload_limit),
                 Duration::ZERO,
             ),
-            unsent: Waitlist::new(MAX_UNSENT_BYTES, UNSENT_GRACE),
+            unsent: EvictionQueue::new(MAX_UNSENT_BYTES, MIN_UNSENT_AGE),
             settings,
         })
     }
@@ -85,7 +85,7 @@ impl Connections {
     }
 
     /// Frees a file descriptor, and returns whether it could.
-    pub fn close_longest_idle(&self) -> bool {
+    pub fn close_oldest_idle(&self) -> bool {
         self.idle.evict_oldest()
     }
 }
@@ -95,7 +95,7 @@ struct Connection {
     phase: watch::Receiver<Phase>,
     close: Arc<Notify>,
     /// Unset while an admitted request is being answered.
-    idle: Mutex<Option<Place>>,
+    idle: Mutex<Option<EntryGuard>>,
     has_had_request: AtomicBool,
 }
 
@@ -132,7 +132,7 @@ impl Connection {
             .max_buf_size(2 * MAX_HEADER_BYTES)
             // Otherwise hyper may copy an answer into its own buffer, where it would not count as unsent.
             .writev(true)
-            .serve_connection(TokioIo::new(stream), service_fn(|request| self.clone().answer(request)));
+            .serve_connection(TokioIo::new(stream), service_fn(|request| self.clone().handle_request(request)));
         let (mut http, mut phase) = (pin!(http), self.phase.clone());
         tokio::select! {
             _ = &mut http => return,
@@ -141,7 +141,7 @@ impl Connection {
         let _ = http.await;
     }
 
-    async fn answer(self: Arc<Self>, request: Request<Incoming>) -> Result<Response, Infallible> {
+    async fn handle_request(self: Arc<Self>, request: Request<Incoming>) -> Result<Response, Infallible> {
         self.has_had_request.store(true, Ordering::Relaxed);
         self.set_idle(true);
         let (mut parts, body) = request.into_parts();
@@ -156,31 +156,31 @@ impl Connection {
             response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
         }
         let (parts, body) = response.into_parts();
-        Ok(Response::from_parts(parts, self.track(body).await))
+        Ok(Response::from_parts(parts, self.track_response(body).await))
     }
 
     /// Makes the connection idle once a stream ends, and counts a large answer until it has been sent.
-    async fn track(self: Arc<Self>, body: Body) -> Body {
+    async fn track_response(self: Arc<Self>, body: Body) -> Body {
         let idle_on_drop = IdleOnDrop(self.clone());
         match body.size_hint().exact() {
             None => Body::new(body.map_frame(move |frame| {
                 let _ = &idle_on_drop;
                 frame
             })),
-            Some(length) if length < LARGE_ANSWER_BYTES => body,
+            Some(length) if length < LARGE_RESPONSE_BYTES => body,
             Some(_) => {
                 let bytes = body::to_bytes(body, usize::MAX).await.expect("a body of known length is in memory");
-                let place = self.shared.unsent.join(bytes.len(), &self.close);
-                Bytes::from_owner(Unsent { bytes, _place: place }).into()
+                let entry = self.shared.unsent.insert(bytes.len(), &self.close);
+                Bytes::from_owner(UnsentBody { bytes, _entry: entry }).into()
             }
         }
     }
 
     /// An idle connection goes to the young end of the waitlist, even if it was idle before.
     fn set_idle(&self, is_idle: bool) {
-        let mut place = self.idle.lock().unwrap_or_else(PoisonError::into_inner);
-        *place = None;
-        *place = is_idle.then(|| self.shared.idle.join(1, &self.close));
+        let mut entry = self.idle.lock().unwrap_or_else(PoisonError::into_inner);
+        *entry = None;
+        *entry = is_idle.then(|| self.shared.idle.insert(1, &self.close));
     }
 }
 
@@ -192,12 +192,12 @@ impl Drop for IdleOnDrop {
     }
 }
 
-struct Unsent {
+struct UnsentBody {
     bytes: Bytes,
-    _place: Place,
+    _entry: EntryGuard,
 }
 
-impl AsRef<[u8]> for Unsent {
+impl AsRef<[u8]> for UnsentBody {
     fn as_ref(&self) -> &[u8] {
         &self.bytes
     }
@@ -219,9 +219,9 @@ impl Client {
         if upload.declared_length() > limit as u64 {
             return Err(UploadError::TooLarge(limit));
         }
-        let most_bytes = NonZeroUsize::new(upload.declared_length() as usize).map_or(limit, NonZeroUsize::get);
+        let max_capacity = NonZeroUsize::new(upload.declared_length() as usize).map_or(limit, NonZeroUsize::get);
         let (mut bytes, evicted) = (Vec::new(), Arc::default());
-        let place = uploads.join(0, &evicted);
+        let entry = uploads.insert(0, &evicted);
         loop {
             let chunk = tokio::select! {
                 chunk = upload.next_chunk() => chunk?,
@@ -235,8 +235,8 @@ impl Client {
             }
             // Reserving the declared length at once would let a caller take memory without sending anything.
             if length > bytes.capacity() {
-                let capacity = length.saturating_mul(GROWTH_FACTOR).min(most_bytes);
-                place.grow(capacity - bytes.capacity());
+                let capacity = length.saturating_mul(GROWTH_FACTOR).min(max_capacity);
+                entry.grow(capacity - bytes.capacity());
                 bytes.reserve_exact(capacity - bytes.len());
             }
             bytes.extend_from_slice(&chunk);

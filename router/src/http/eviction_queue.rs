@@ -9,11 +9,11 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::Notify;
 
-pub struct Waitlist {
+pub struct EvictionQueue {
     /// The most that the entries' weights may add up to.
     capacity: usize,
     /// No entry is evicted sooner, so a burst may exceed the capacity for this long.
-    grace: Duration,
+    min_age: Duration,
     entries: Mutex<Entries>,
 }
 
@@ -32,30 +32,30 @@ struct Entry {
 }
 
 /// An entry in a waitlist, which is removed when this is dropped.
-pub struct Place {
-    list: Arc<Waitlist>,
+pub struct EntryGuard {
+    queue: Arc<EvictionQueue>,
     key: u64,
 }
 
-impl Waitlist {
-    pub fn new(capacity: usize, grace: Duration) -> Arc<Self> {
-        Arc::new(Self { capacity, grace, entries: Mutex::default() })
+impl EvictionQueue {
+    pub fn new(capacity: usize, min_age: Duration) -> Arc<Self> {
+        Arc::new(Self { capacity, min_age, entries: Mutex::default() })
     }
 
     /// Evicts older entries to make room. `evicted` is notified if this one is evicted in its turn.
-    pub fn join(self: &Arc<Self>, weight: usize, evicted: &Arc<Notify>) -> Place {
+    pub fn insert(self: &Arc<Self>, weight: usize, evicted: &Arc<Notify>) -> EntryGuard {
         let mut entries = self.lock();
-        while entries.weight + weight > self.capacity && entries.evict_oldest(self.grace) {}
+        while entries.weight + weight > self.capacity && entries.evict_oldest(self.min_age) {}
         let key = entries.next_key;
         entries.next_key += 1;
         entries.weight += weight;
         entries.by_age.insert(key, Entry { weight, since: Instant::now(), evicted: evicted.clone() });
-        Place { list: self.clone(), key }
+        EntryGuard { queue: self.clone(), key }
     }
 
     /// Returns whether there was an entry old enough to evict.
     pub fn evict_oldest(&self) -> bool {
-        self.lock().evict_oldest(self.grace)
+        self.lock().evict_oldest(self.min_age)
     }
 
     fn lock(&self) -> MutexGuard<'_, Entries> {
@@ -64,8 +64,8 @@ impl Waitlist {
 }
 
 impl Entries {
-    fn evict_oldest(&mut self, grace: Duration) -> bool {
-        let Some(oldest) = self.by_age.first_entry().filter(|oldest| oldest.get().since.elapsed() >= grace) else {
+    fn evict_oldest(&mut self, min_age: Duration) -> bool {
+        let Some(oldest) = self.by_age.first_entry().filter(|oldest| oldest.get().since.elapsed() >= min_age) else {
             return false;
         };
         let Entry { weight, evicted, .. } = oldest.remove();
@@ -75,20 +75,20 @@ impl Entries {
     }
 }
 
-impl Place {
+impl EntryGuard {
     /// Adds to the entry's weight, and evicts the oldest to make room. That may be this one.
     pub fn grow(&self, weight: usize) {
-        let mut entries = self.list.lock();
+        let mut entries = self.queue.lock();
         let Some(entry) = entries.by_age.get_mut(&self.key) else { return };
         entry.weight += weight;
         entries.weight += weight;
-        while entries.weight > self.list.capacity && entries.evict_oldest(self.list.grace) {}
+        while entries.weight > self.queue.capacity && entries.evict_oldest(self.queue.min_age) {}
     }
 }
 
-impl Drop for Place {
+impl Drop for EntryGuard {
     fn drop(&mut self) {
-        let mut entries = self.list.lock();
+        let mut entries = self.queue.lock();
         if let Some(entry) = entries.by_age.remove(&self.key) {
             entries.weight -= entry.weight;
         }
@@ -107,19 +107,19 @@ mod tests {
 
     #[test]
     fn the_oldest_make_room_and_one_that_left_counts_for_nothing() {
-        let (list, signals) = (Waitlist::new(10, Duration::ZERO), [(); 5].map(|()| Arc::default()));
-        let _first = list.join(3, &signals[0]);
-        drop(list.join(7, &signals[1]));
-        let _others = [list.join(3, &signals[2]), list.join(4, &signals[3])];
+        let (queue, signals) = (EvictionQueue::new(10, Duration::ZERO), [(); 5].map(|()| Arc::default()));
+        let _first = queue.insert(3, &signals[0]);
+        drop(queue.insert(7, &signals[1]));
+        let _others = [queue.insert(3, &signals[2]), queue.insert(4, &signals[3])];
         assert_eq!(evictions(&signals), [false; 5]);
-        let _last = list.join(5, &signals[4]);
+        let _last = queue.insert(5, &signals[4]);
         assert_eq!(evictions(&signals), [true, false, true, false, false]);
     }
 
     #[test]
     fn growing_does_not_make_an_entry_younger() {
-        let (list, signals) = (Waitlist::new(10, Duration::ZERO), [(); 2].map(|()| Arc::default()));
-        let [old, young] = signals.each_ref().map(|signal| list.join(5, signal));
+        let (queue, signals) = (EvictionQueue::new(10, Duration::ZERO), [(); 2].map(|()| Arc::default()));
+        let [old, young] = signals.each_ref().map(|signal| queue.insert(5, signal));
         old.grow(1);
         young.grow(5);
         assert_eq!(evictions(&signals), [true, false]);
@@ -127,9 +127,9 @@ mod tests {
 
     #[test]
     fn none_is_evicted_within_its_grace() {
-        let (list, signals) = (Waitlist::new(1, Duration::MAX), [(); 2].map(|()| Arc::default()));
-        let _places = signals.each_ref().map(|signal| list.join(1, signal));
-        assert!(!list.evict_oldest());
+        let (queue, signals) = (EvictionQueue::new(1, Duration::MAX), [(); 2].map(|()| Arc::default()));
+        let _places = signals.each_ref().map(|signal| queue.insert(1, signal));
+        assert!(!queue.evict_oldest());
         assert_eq!(evictions(&signals), [false; 2]);
     }
 }

@@ -28,7 +28,7 @@ use crate::health::Health;
 const LINGER: Duration = Duration::from_millis(250);
 /// How long connections get to close once no request is running. Without a limit, a client that
 /// never finished sending one would keep the process alive.
-const GRACE: Duration = Duration::from_secs(5);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
 /// The wait before accepting again, when no file descriptor is left and none can be freed.
 const ACCEPT_RETRY: Duration = Duration::from_millis(50);
 
@@ -78,7 +78,7 @@ impl Http {
 
     pub async fn close(self) {
         self.phase.send_replace(Phase::Closing);
-        let _ = time::timeout(GRACE, self.phase.closed()).await;
+        let _ = time::timeout(CLOSE_TIMEOUT, self.phase.closed()).await;
     }
 }
 
@@ -92,7 +92,7 @@ async fn accept(listener: TcpListener, connections: Arc<Connections>, mut phase:
             Ok((socket, _)) => connections.serve(socket, phase.clone()),
             Err(error) if matches!(error.kind(), ErrorKind::ConnectionAborted | ErrorKind::ConnectionReset) => {}
             // What is left is a lack of file descriptors or of memory.
-            Err(_) if connections.close_longest_idle() => task::yield_now().await,
+            Err(_) if connections.close_oldest_idle() => task::yield_now().await,
             Err(_) => time::sleep(ACCEPT_RETRY).await,
         }
     }

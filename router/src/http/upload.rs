@@ -10,7 +10,7 @@ use tokio::time::{self, Instant};
 
 /// The least average speed of a body, in bytes a second, once the read time-out has passed.
 /// Without one, a byte now and then would keep an upload open for ever.
-const MIN_RATE: f64 = 4000.0;
+const MIN_BYTES_PER_SECOND: f64 = 4000.0;
 
 /// How much of a refused body is read and thrown away to keep its connection usable.
 const MAX_DISCARDED_BYTES: u64 = 64_000_000;
@@ -19,7 +19,7 @@ const MAX_DISCARDED_BYTES: u64 = 64_000_000;
 pub enum UploadError {
     #[error("The request body is over {0} bytes")]
     TooLarge(usize),
-    #[error("The request body paused for {0} s, or came at under {MIN_RATE} bytes a second")]
+    #[error("The request body paused for {0} s, or came at under {MIN_BYTES_PER_SECOND} bytes a second")]
     TooSlow(u64),
     #[error("Too many request bodies are arriving at once, and this one had taken the longest")]
     Evicted,
@@ -38,7 +38,7 @@ pub struct Upload {
 #[derive(Clone, Copy, PartialEq)]
 enum State {
     /// The client waits for `100 Continue`, which the first read sends.
-    Unasked,
+    AwaitingContinue,
     Arriving,
     Ended,
     Abandoned,
@@ -49,7 +49,7 @@ impl Upload {
         let state = if body.is_end_stream() {
             State::Ended
         } else if headers.contains_key(header::EXPECT) {
-            State::Unasked
+            State::AwaitingContinue
         } else {
             State::Arriving
         };
@@ -64,7 +64,7 @@ impl Upload {
     pub async fn next_chunk(&mut self) -> Result<Option<Bytes>, UploadError> {
         // It stays so if the read fails or is cancelled.
         self.state = State::Abandoned;
-        let earned = self.started + Duration::from_secs_f64(self.received as f64 / MIN_RATE);
+        let earned = self.started + Duration::from_secs_f64(self.received as f64 / MIN_BYTES_PER_SECOND);
         let deadline = earned.min(Instant::now()) + self.read_timeout;
         let frame = time::timeout_at(deadline, self.body.frame()).await;
         let frame = frame.map_err(|_| UploadError::TooSlow(self.read_timeout.as_secs()))?.transpose()?;
@@ -83,8 +83,10 @@ impl Upload {
             return self.state == State::Ended;
         }
         let fits = self.declared_length() <= MAX_DISCARDED_BYTES;
-        let most = self.received + MAX_DISCARDED_BYTES;
-        tokio::spawn(async move { while self.received <= most && matches!(self.next_chunk().await, Ok(Some(_))) {} });
+        let max_received = self.received + MAX_DISCARDED_BYTES;
+        tokio::spawn(async move {
+            while self.received <= max_received && matches!(self.next_chunk().await, Ok(Some(_))) {}
+        });
         fits
     }
 }

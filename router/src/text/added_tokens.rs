@@ -7,24 +7,24 @@ use tokenizers::{
     Model, NormalizedString, Normalizer, OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer, Split, Token,
 };
 
-use super::tokenizer::{EncodeError, Span, Tokenizer};
+use super::tokenizer::{EncodeError, LocatedToken, Tokenizer};
 
 impl Tokenizer {
     /// The added tokens that encoding would find in a text.
-    pub fn added_spans(&self, text: &str) -> Vec<Span> {
+    pub fn find_added_tokens(&self, text: &str) -> Vec<LocatedToken> {
         let found = self.inner.get_added_vocabulary().extract_and_normalize(self.inner.get_normalizer(), text);
         let splits = found.get_splits(OffsetReferential::Original, OffsetType::Byte).into_iter();
         splits.filter_map(|(_, (start, end), tokens)| Some((tokens.as_ref()?.first()?.id, start..end))).collect()
     }
 
-    /// As `spans`, with no added token but `kept`, which are some of `added_spans`. The text between them is tokenised
+    /// As `spans`, with no added token but `kept`, which are some of `find_added_tokens`. The text between them is tokenised
     /// as a whole, and gives no id that `is_reserved`.
-    pub fn spans_keeping(
+    pub fn encode_keeping_added(
         &self,
         text: &str,
-        kept: &[Span],
+        kept: &[LocatedToken],
         is_reserved: impl Fn(u32) -> bool,
-    ) -> Result<Vec<Span>, EncodeError> {
+    ) -> Result<Vec<LocatedToken>, EncodeError> {
         let encode = || {
             let mut pieces = PreTokenizedString::from(text);
             pieces.split(|_, whole| self.split_at(&whole, kept))?;
@@ -39,7 +39,7 @@ impl Tokenizer {
         Ok(encoding.get_ids().iter().copied().zip(places).collect())
     }
 
-    fn split_at(&self, whole: &NormalizedString, kept: &[Span]) -> tokenizers::Result<Vec<Split>> {
+    fn split_at(&self, whole: &NormalizedString, kept: &[LocatedToken]) -> tokenizers::Result<Vec<Split>> {
         let slice = |bytes: Range<usize>| whole.slice(Bytes::Normalized(bytes)).ok_or("a token splits a character");
         let ordinary = |bytes: Range<usize>| -> tokenizers::Result<Split> {
             let mut text = slice(bytes)?;
@@ -76,7 +76,7 @@ impl Tokenizer {
     }
 
     /// The characters, beside these, that the normaliser turns into one of them, as NFKC turns `＜` into `<`.
-    pub fn other_spellings(&self, letters: &[char]) -> Vec<char> {
+    pub fn chars_normalized_to(&self, letters: &[char]) -> Vec<char> {
         let is_matched_after = |token: &tokenizers::AddedToken| token.normalized;
         let added = self.inner.get_added_vocabulary().get_added_tokens_decoder();
         let Some(normalizer) = self.inner.get_normalizer().filter(|_| added.values().any(is_matched_after)) else {

@@ -13,5 +13,5 @@ mod vocabulary;
 pub use self::detokenizer::Detokenizer;
 pub use self::infill::infill_prompt;
 pub use self::stop::StopStrings;
-pub use self::tokenizer::{EncodeError, Span, Tokenizer};
+pub use self::tokenizer::{EncodeError, LocatedToken, Tokenizer};
 pub use self::vocabulary::Vocabulary;

@@ -23,7 +23,7 @@ const MAX_UNKNOWN_IDS: usize = 4096;
 pub struct EncodeError(pub(super) tokenizers::Error);
 
 /// A token's id, and the bytes of the text that it covers.
-pub type Span = (u32, Range<usize>);
+pub type LocatedToken = (u32, Range<usize>);
 
 pub struct Tokenizer {
     pub(super) inner: tokenizers::Tokenizer,
@@ -84,14 +84,14 @@ impl Tokenizer {
     /// Encodes a raw prompt, with BOS once if the model wants it. With a `limit`, only the last
     /// tokens are kept, and BOS counts among them.
     pub fn encode_prompt(&self, text: &str, limit: Option<usize>) -> Result<Vec<u32>, EncodeError> {
-        let ids = self.encode(limit.map_or(Ok(text), |limit| self.enough_for_last(text, limit))?)?;
+        let ids = self.encode(limit.map_or(Ok(text), |limit| self.tail_with_last_tokens(text, limit))?)?;
         let body = ids.strip_prefix(self.prefix.as_slice()).unwrap_or(&ids);
         let room = limit.map_or(usize::MAX, |limit| limit.saturating_sub(self.prefix.len()));
         Ok([&self.prefix, &body[body.len().saturating_sub(room)..]].concat())
     }
 
     /// The ids of `encode`, or of `encode_prompt`, each with its place.
-    pub fn spans(&self, text: &str, is_raw_prompt: bool) -> Result<Vec<Span>, EncodeError> {
+    pub fn encode_with_offsets(&self, text: &str, is_raw_prompt: bool) -> Result<Vec<LocatedToken>, EncodeError> {
         let encoding = self.inner.encode(text, false).map_err(EncodeError)?;
         let ids = encoding.get_ids();
         let added = if is_raw_prompt && !ids.starts_with(&self.prefix) { self.prefix.as_slice() } else { &[] };

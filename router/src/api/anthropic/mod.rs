@@ -13,28 +13,28 @@ use utoipa::ToSchema;
 
 pub use self::error::AnthropicError;
 use self::request::{MessagesInput, MessagesParameters};
-use self::response::{MessageReply, Writer};
+use self::response::{MessageReply, MessageWriter};
 use super::common::chat_plan::unique_id;
 use super::common::content_blocks::{self, Prepared};
 use super::common::error::ApiError;
 use super::common::request::body::Body;
-use super::common::security::cache_salt::Salted;
-use super::common::server::{Call, Server};
+use super::common::security::cache_salt::CacheSaltField;
+use super::common::server::{AdmittedRequest, Server};
 use super::openapi::Document;
 
-pub async fn respond(server: Arc<Server>, call: Call) -> Result<Response, ApiError> {
-    content_blocks::respond(server, call, prepare).await
+pub async fn respond(server: Arc<Server>, request: AdmittedRequest) -> Result<Response, ApiError> {
+    content_blocks::respond(server, request, prepare).await
 }
 
-fn prepare(server: &Server, body: &Body) -> Prepared<Writer> {
+fn prepare(server: &Server, body: &Body) -> Prepared<MessageWriter> {
     let parameters: MessagesParameters = body.parse()?;
     let options = parameters.options(&server.defaults)?;
     let stops = options.stop.clone();
-    let (plan, turn) = server.plan_turn(MessagesInput::conversation(body)?, options)?;
-    let writer = Writer {
-        stem: unique_id(""),
-        model: server.info.name_in_reply(parameters.model)?,
-        streams: parameters.stream.unwrap_or(false),
+    let (plan, turn) = server.plan_chat(MessagesInput::conversation(body)?, options)?;
+    let writer = MessageWriter {
+        id_stem: unique_id(""),
+        model: server.info.response_model_name(parameters.model)?,
+        is_streaming: parameters.stream.unwrap_or(false),
         input_tokens: turn.prompt_tokens,
         stops,
     };
@@ -46,27 +46,27 @@ struct TokenCount {
     input_tokens: usize,
 }
 
-pub async fn count_tokens(server: Arc<Server>, call: Call) -> Result<Response, ApiError> {
+pub async fn count_tokens(server: Arc<Server>, request: AdmittedRequest) -> Result<Response, ApiError> {
     let job = |server: &Server, body: &Body| {
         let tokenizer = server.generator.tokenizer();
         let prompt = server.chat.prompt(MessagesInput::conversation(body)?, tokenizer)?;
-        server.check_listable(&prompt.text)?;
+        server.check_tokenize_length(&prompt.text)?;
         Ok(TokenCount { input_tokens: prompt.ids(tokenizer)?.len() })
     };
-    server.compute(call, job).await
+    server.respond_without_model(request, job).await
 }
 
 pub fn describe(document: &mut Document) {
     let example = json!({"messages": [{"role": "user", "content": "How deep is the sea?"}], "max_tokens": 100});
     document
         .post::<AnthropicError>("/v1/messages", "Answer a conversation", example.clone())
-        .takes::<MessagesInput>()
-        .takes::<MessagesParameters>()
-        .takes::<Salted>()
-        .gives::<MessageReply>()
-        .streams::<Value>(None);
+        .request_fields::<MessagesInput>()
+        .request_fields::<MessagesParameters>()
+        .request_fields::<CacheSaltField>()
+        .response::<MessageReply>()
+        .event_stream::<Value>(None);
     document
         .post::<AnthropicError>("/v1/messages/count_tokens", "Count the tokens of a conversation's prompt", example)
-        .takes::<MessagesInput>()
-        .gives::<TokenCount>();
+        .request_fields::<MessagesInput>()
+        .response::<TokenCount>();
 }

@@ -5,15 +5,15 @@ use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 
 use crate::api::common::error::{ApiError, check_positive, required};
-use crate::api::common::request::body::{Body, Unsupported};
+use crate::api::common::request::body::{Body, UnsupportedFields};
 use crate::api::common::request::content::{TextOr, TextPart, unsupported_part};
 use crate::api::common::request::output_format::OutputFormat;
 use crate::api::common::request::thinking::{Effort, Thinking};
-use crate::api::common::request::tools::{Offer, check_type};
-use crate::chat::{Conversation, Ending, Message, ToolCall, ToolChoice};
+use crate::api::common::request::tools::{RequestedTools, check_tool_type};
+use crate::chat::{Conversation, Message, PromptEnding, ToolCall, ToolChoice};
 use crate::generation::{Options, SamplingDefaults};
 
-const UNSUPPORTED: Unsupported = &[
+const UNSUPPORTED: UnsupportedFields = &[
     ("container", |_| false),
     ("mcp_servers", |servers| *servers == json!([])),
     ("context_management.edits", |edits| {
@@ -124,7 +124,7 @@ struct OutputConfig {
 
 impl MessagesInput {
     pub fn conversation(body: &Body) -> Result<Conversation, ApiError> {
-        body.refuse(UNSUPPORTED)?;
+        body.refuse_unsupported(UNSUPPORTED)?;
         let input: Self = body.parse()?;
         if input.messages.is_empty() {
             return Err(ApiError::invalid("messages", "cannot be empty"));
@@ -135,8 +135,8 @@ impl MessagesInput {
             message.add_to(&mut messages, &format!("messages[{index}].content"))?;
         }
         let ending = match messages.last().filter(|last| last.role == "assistant") {
-            None => Ending::NewTurn,
-            Some(last) if last.calls.is_empty() => Ending::Continue,
+            None => PromptEnding::NewTurn,
+            Some(last) if last.calls.is_empty() => PromptEnding::Continue,
             Some(_) => return Err(ApiError::invalid("messages", "cannot end with a `tool_use` that has no result")),
         };
         let config = input.output_config.unwrap_or_default();
@@ -192,13 +192,13 @@ impl InputMessage {
     }
 }
 
-fn offer(tools: Vec<InputTool>, choice: InputToolChoice) -> Result<Offer, ApiError> {
+fn offer(tools: Vec<InputTool>, choice: InputToolChoice) -> Result<RequestedTools, ApiError> {
     let function = |(index, tool): (usize, InputTool)| {
-        check_type(index, tool.r#type.as_deref(), "custom")?;
+        check_tool_type(index, tool.r#type.as_deref(), "custom")?;
         let values = [json!(tool.name), json!(tool.description), json!(tool.input_schema), json!(tool.strict)];
         Ok(["name", "description", "parameters", "strict"].map(String::from).into_iter().zip(values).collect())
     };
-    Ok(Offer {
+    Ok(RequestedTools {
         functions: tools.into_iter().enumerate().map(function).collect::<Result<_, ApiError>>()?,
         choice: match choice.r#type {
             InputToolMode::Auto => Some(ToolChoice::Auto),

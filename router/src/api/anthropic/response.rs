@@ -7,9 +7,9 @@ use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 
 use super::error::AnthropicError;
-use crate::api::common::content_blocks::{BlockWriter, Finished};
+use crate::api::common::content_blocks::{ContentBlockWriter, FinishedAnswer};
 use crate::api::common::error::ApiError;
-use crate::chat::{Kind, Part};
+use crate::chat::{Segment, SegmentKind};
 use crate::generation::{FinishReason, Summary};
 
 #[derive(Serialize, ToSchema)]
@@ -40,19 +40,19 @@ struct MessageUsage {
     output_tokens: usize,
 }
 
-pub struct Writer {
+pub struct MessageWriter {
     /// What all the ids in the reply share.
-    pub stem: String,
+    pub id_stem: String,
     pub model: String,
-    pub streams: bool,
+    pub is_streaming: bool,
     pub input_tokens: usize,
     pub stops: Arc<[String]>,
 }
 
-impl Writer {
+impl MessageWriter {
     fn empty_message(&self) -> MessageReply {
         MessageReply {
-            id: format!("msg_{}", self.stem),
+            id: format!("msg_{}", self.id_stem),
             r#type: "message",
             role: "assistant",
             model: self.model.clone(),
@@ -63,29 +63,29 @@ impl Writer {
         }
     }
 
-    fn block(&self, kind: &Kind, text: &str) -> ReplyBlock {
+    fn block(&self, kind: &SegmentKind, text: &str) -> ReplyBlock {
         match kind {
-            Kind::Reasoning => ReplyBlock::Thinking { thinking: text.into(), signature: "" },
-            Kind::Text => ReplyBlock::Text { text: text.into() },
-            Kind::Call { index, name } => {
+            SegmentKind::Reasoning => ReplyBlock::Thinking { thinking: text.into(), signature: "" },
+            SegmentKind::Text => ReplyBlock::Text { text: text.into() },
+            SegmentKind::Call { index, name } => {
                 // The input must be an object, even if the model was cut off or wrote no valid one.
                 let wrapped = |_| Map::from_iter((!text.is_empty()).then(|| ("INVALID_JSON".into(), text.into())));
                 let input = serde_json::from_str(text).unwrap_or_else(wrapped);
-                ReplyBlock::ToolUse { id: format!("toolu_{}{index}", self.stem), name: name.to_string(), input }
+                ReplyBlock::ToolUse { id: format!("toolu_{}{index}", self.id_stem), name: name.to_string(), input }
             }
         }
     }
 }
 
-impl BlockWriter for Writer {
-    type Whole = MessageReply;
+impl ContentBlockWriter for MessageWriter {
+    type FullResponse = MessageReply;
 
-    fn streams(&self) -> bool {
-        self.streams
+    fn is_streaming(&self) -> bool {
+        self.is_streaming
     }
 
-    fn whole(&self, answer: &Finished) -> MessageReply {
-        let has_calls = answer.blocks.iter().any(|block| matches!(block.kind, Kind::Call { .. }));
+    fn full_response(&self, answer: &FinishedAnswer) -> MessageReply {
+        let has_calls = answer.blocks.iter().any(|block| matches!(block.kind, SegmentKind::Call { .. }));
         let (stop_reason, stop_sequence) = match answer.summary.reason {
             FinishReason::Length => ("max_tokens", None),
             FinishReason::Stop(Some(index)) => ("stop_sequence", Some(self.stops[index].clone())),
@@ -101,34 +101,34 @@ impl BlockWriter for Writer {
         }
     }
 
-    fn begin(&self) -> Vec<Value> {
+    fn start_events(&self) -> Vec<Value> {
         vec![json!({"type": "message_start", "message": self.empty_message()})]
     }
 
-    fn open(&self, index: usize, kind: &Kind) -> Vec<Value> {
+    fn block_start_events(&self, index: usize, kind: &SegmentKind) -> Vec<Value> {
         vec![json!({"type": "content_block_start", "index": index, "content_block": self.block(kind, "")})]
     }
 
-    fn grow(&self, index: usize, piece: &Part) -> Value {
-        let (r#type, field) = match piece.kind {
-            Kind::Reasoning => ("thinking_delta", "thinking"),
-            Kind::Text => ("text_delta", "text"),
-            Kind::Call { .. } => ("input_json_delta", "partial_json"),
+    fn block_delta_event(&self, index: usize, delta: &Segment) -> Value {
+        let (r#type, field) = match delta.kind {
+            SegmentKind::Reasoning => ("thinking_delta", "thinking"),
+            SegmentKind::Text => ("text_delta", "text"),
+            SegmentKind::Call { .. } => ("input_json_delta", "partial_json"),
         };
-        json!({"type": "content_block_delta", "index": index, "delta": {"type": r#type, field: piece.text}})
+        json!({"type": "content_block_delta", "index": index, "delta": {"type": r#type, field: delta.text}})
     }
 
-    fn close(&self, index: usize, _: &Part, _: Option<&Summary>) -> Vec<Value> {
+    fn block_stop_events(&self, index: usize, _: &Segment, _: Option<&Summary>) -> Vec<Value> {
         vec![json!({"type": "content_block_stop", "index": index})]
     }
 
-    fn end(&self, answer: &Finished) -> Vec<Value> {
-        let MessageReply { stop_reason, stop_sequence, usage, .. } = self.whole(answer);
+    fn end_events(&self, answer: &FinishedAnswer) -> Vec<Value> {
+        let MessageReply { stop_reason, stop_sequence, usage, .. } = self.full_response(answer);
         let delta = json!({"stop_reason": stop_reason, "stop_sequence": stop_sequence});
         vec![json!({"type": "message_delta", "delta": delta, "usage": usage}), json!({"type": "message_stop"})]
     }
 
-    fn fail(&self, error: ApiError) -> Value {
+    fn error_event(&self, error: ApiError) -> Value {
         json!(AnthropicError::from(error))
     }
 }

@@ -9,125 +9,128 @@ use futures_util::{Stream, StreamExt, stream};
 use serde::Serialize;
 use serde_json::Value;
 
-use super::chat_plan::{self, Turn};
+use super::chat_plan::{self, PreparedChat};
 use super::error::ApiError;
 use super::request::body::Body;
 use super::response::sse;
-use super::server::{Call, Server};
-use crate::chat::{Kind, Parser, Part};
+use super::server::{AdmittedRequest, Server};
+use crate::chat::{OutputParser, Segment, SegmentKind};
 use crate::generation::{Generation, Output, Plan, Summary};
 
 /// An answer that has ended.
-pub struct Finished<'a> {
-    pub blocks: &'a [Part],
+pub struct FinishedAnswer<'a> {
+    pub blocks: &'a [Segment],
     pub summary: &'a Summary,
     pub reasoning_tokens: usize,
 }
 
 /// Writes blocks in a dialect's shapes. Events are JSON objects, each named by its `type`.
-pub trait BlockWriter: Send + 'static {
-    type Whole: Serialize;
+pub trait ContentBlockWriter: Send + 'static {
+    type FullResponse: Serialize;
 
-    fn streams(&self) -> bool;
+    fn is_streaming(&self) -> bool;
 
-    fn whole(&self, answer: &Finished) -> Self::Whole;
+    fn full_response(&self, answer: &FinishedAnswer) -> Self::FullResponse;
 
-    fn begin(&self) -> Vec<Value>;
+    fn start_events(&self) -> Vec<Value>;
 
-    fn open(&self, index: usize, kind: &Kind) -> Vec<Value>;
+    fn block_start_events(&self, index: usize, kind: &SegmentKind) -> Vec<Value>;
 
-    fn grow(&self, index: usize, piece: &Part) -> Value;
+    fn block_delta_event(&self, index: usize, delta: &Segment) -> Value;
 
     /// `summary` is set for the answer's last block.
-    fn close(&self, index: usize, block: &Part, summary: Option<&Summary>) -> Vec<Value>;
+    fn block_stop_events(&self, index: usize, block: &Segment, summary: Option<&Summary>) -> Vec<Value>;
 
-    fn end(&self, answer: &Finished) -> Vec<Value>;
+    fn end_events(&self, answer: &FinishedAnswer) -> Vec<Value>;
 
-    fn fail(&self, error: ApiError) -> Value;
+    fn error_event(&self, error: ApiError) -> Value;
 
     /// Writes out each event, in order.
-    fn send(&mut self, event: Value) -> Event {
+    fn encode_event(&mut self, event: Value) -> Event {
         sse::named_event(event["type"].as_str().unwrap_or_default(), &event)
     }
 }
 
-pub type Prepared<W> = Result<(Plan, (Turn, W)), ApiError>;
+pub type Prepared<W> = Result<(Plan, (PreparedChat, W)), ApiError>;
 
-pub async fn respond<W: BlockWriter>(
+pub async fn respond<W: ContentBlockWriter>(
     server: Arc<Server>,
-    call: Call,
+    request: AdmittedRequest,
     prepare: fn(&Server, &Body) -> Prepared<W>,
 ) -> Result<Response, ApiError> {
-    let (mut generations, (Turn { parser, headers, .. }, writer)) = server.start(call, prepare).await?;
+    let (mut generations, (PreparedChat { parser, headers, .. }, writer)) = server.start(request, prepare).await?;
     let (generation, mut answer) = (generations.remove(0), Answer { writer, parser, blocks: Vec::new() });
-    if answer.writer.streams() {
+    if answer.writer.is_streaming() {
         return Ok(sse::respond(headers, answer.stream(generation)));
     }
     let (output, summary) = generation.collect().await?;
     // A long answer takes long enough to parse and write to stall other streams.
     let response = tokio::task::spawn_blocking(move || {
         answer.blocks = answer.pieces(&output);
-        let body = answer.writer.whole(&answer.finished(&summary));
-        (headers.for_whole(summary.prompt_tokens, &[summary]), Json(body)).into_response()
+        let body = answer.writer.full_response(&answer.finished(&summary));
+        (headers.for_full_response(summary.prompt_tokens, &[summary]), Json(body)).into_response()
     });
     Ok(response.await?)
 }
 
 struct Answer<W> {
     writer: W,
-    parser: Parser,
-    blocks: Vec<Part>,
+    parser: OutputParser,
+    blocks: Vec<Segment>,
 }
 
-impl<W: BlockWriter> Answer<W> {
+impl<W: ContentBlockWriter> Answer<W> {
     fn stream(mut self, generation: Generation) -> impl Stream<Item = Event> {
-        let opening = self.send(self.writer.begin());
+        let opening = self.encode_event(self.writer.start_events());
         let rest = generation.into_stream().flat_map(move |output| {
             let events = match output {
                 Ok(output) => self.events(&output),
-                Err(error) => vec![self.writer.fail(error.into())],
+                Err(error) => vec![self.writer.error_event(error.into())],
             };
-            stream::iter(self.send(events))
+            stream::iter(self.encode_event(events))
         });
         stream::iter(opening).chain(rest)
     }
 
     /// Clients expect at least one block, so an answer with nothing in it has an empty text.
-    fn pieces(&mut self, output: &Output) -> Vec<Part> {
-        let mut pieces = chat_plan::parts(&mut self.parser, output);
+    fn pieces(&mut self, output: &Output) -> Vec<Segment> {
+        let mut pieces = chat_plan::parse_output(&mut self.parser, output);
         if output.summary.is_some() && self.blocks.is_empty() && pieces.is_empty() {
-            pieces.push(Part { kind: Kind::Text, text: String::new() });
+            pieces.push(Segment { kind: SegmentKind::Text, text: String::new() });
         }
         pieces
     }
 
     fn events(&mut self, output: &Output) -> Vec<Value> {
         let mut events = Vec::new();
-        for piece in self.pieces(output) {
-            if self.blocks.last().is_none_or(|block| block.kind != piece.kind) {
-                events.extend(self.close(None));
-                events.extend(self.writer.open(self.blocks.len(), &piece.kind));
-                self.blocks.push(Part { kind: piece.kind.clone(), text: String::new() });
+        for delta in self.pieces(output) {
+            if self.blocks.last().is_none_or(|block| block.kind != delta.kind) {
+                events.extend(self.block_stop_events(None));
+                events.extend(self.writer.block_start_events(self.blocks.len(), &delta.kind));
+                self.blocks.push(Segment { kind: delta.kind.clone(), text: String::new() });
             }
-            events.extend((!piece.text.is_empty()).then(|| self.writer.grow(self.blocks.len() - 1, &piece)));
-            piece.add_to(&mut self.blocks);
+            events
+                .extend((!delta.text.is_empty()).then(|| self.writer.block_delta_event(self.blocks.len() - 1, &delta)));
+            delta.append_to(&mut self.blocks);
         }
         if let Some(summary) = &output.summary {
-            events.extend(self.close(Some(summary)));
-            events.extend(self.writer.end(&self.finished(summary)));
+            events.extend(self.block_stop_events(Some(summary)));
+            events.extend(self.writer.end_events(&self.finished(summary)));
         }
         events
     }
 
-    fn close(&self, summary: Option<&Summary>) -> Vec<Value> {
-        self.blocks.last().map_or_else(Vec::new, |block| self.writer.close(self.blocks.len() - 1, block, summary))
+    fn block_stop_events(&self, summary: Option<&Summary>) -> Vec<Value> {
+        self.blocks
+            .last()
+            .map_or_else(Vec::new, |block| self.writer.block_stop_events(self.blocks.len() - 1, block, summary))
     }
 
-    fn finished<'a>(&'a self, summary: &'a Summary) -> Finished<'a> {
-        Finished { blocks: &self.blocks, summary, reasoning_tokens: self.parser.reasoning_tokens() }
+    fn finished<'a>(&'a self, summary: &'a Summary) -> FinishedAnswer<'a> {
+        FinishedAnswer { blocks: &self.blocks, summary, reasoning_tokens: self.parser.reasoning_tokens() }
     }
 
-    fn send(&mut self, events: Vec<Value>) -> Vec<Event> {
-        events.into_iter().map(|event| self.writer.send(event)).collect()
+    fn encode_event(&mut self, events: Vec<Value>) -> Vec<Event> {
+        events.into_iter().map(|event| self.writer.encode_event(event)).collect()
     }
 }

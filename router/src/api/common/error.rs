@@ -26,7 +26,7 @@ pub enum Dialect {
 }
 
 impl Dialect {
-    pub fn of(uri: &Uri) -> Self {
+    pub fn from_uri(uri: &Uri) -> Self {
         match uri.path() {
             path if path.starts_with("/v1/messages") => Self::Anthropic,
             path if path.starts_with("/v1/") => Self::OpenAi,
@@ -42,7 +42,9 @@ impl Dialect {
             _ => None,
         });
         let response = match self {
-            Self::Tgi if error.kind == Kind::Http(StatusCode::UNAUTHORIZED) => StatusCode::UNAUTHORIZED.into_response(),
+            Self::Tgi if error.kind == ErrorKind::Http(StatusCode::UNAUTHORIZED) => {
+                StatusCode::UNAUTHORIZED.into_response()
+            }
             Self::Tgi => (error.kind.tgi_status(), Json(TgiError::from(error))).into_response(),
             Self::OpenAi => (error.kind.v1_status(), Json(OpenAiError::from(error))).into_response(),
             Self::Anthropic => (error.kind.v1_status(), Json(AnthropicError::from(error))).into_response(),
@@ -59,7 +61,7 @@ pub struct Refusal {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Kind {
+pub enum ErrorKind {
     /// The request could not be read or routed. Every dialect gives this status.
     Http(StatusCode),
     Validation,
@@ -70,7 +72,7 @@ pub enum Kind {
     Incomplete,
 }
 
-impl Kind {
+impl ErrorKind {
     fn tgi_status(self) -> StatusCode {
         match self {
             Self::Validation | Self::TooLong | Self::Template => StatusCode::UNPROCESSABLE_ENTITY,
@@ -114,7 +116,7 @@ impl Kind {
 
 #[derive(Debug)]
 pub struct ApiError {
-    pub kind: Kind,
+    pub kind: ErrorKind,
     /// TGI's name for it, by which Hugging Face's clients choose an exception.
     pub error_type: &'static str,
     pub message: String,
@@ -123,22 +125,22 @@ pub struct ApiError {
 }
 
 impl ApiError {
-    fn new(kind: Kind, message: impl Display) -> Self {
+    fn new(kind: ErrorKind, message: impl Display) -> Self {
         let message = match kind {
-            Kind::Validation | Kind::TooLong => format!("Input validation error: {message}"),
-            Kind::Template => format!("Template error: {message}"),
+            ErrorKind::Validation | ErrorKind::TooLong => format!("Input validation error: {message}"),
+            ErrorKind::Template => format!("Template error: {message}"),
             _ => message.to_string(),
         };
         Self { kind, error_type: kind.error_type(), message, parameter: None }
     }
 
     pub fn http(status: StatusCode, message: impl Display) -> Self {
-        Self::new(Kind::Http(status), message)
+        Self::new(ErrorKind::Http(status), message)
     }
 
     /// `rule` completes a sentence that starts with the parameter's name.
     pub fn invalid(parameter: &str, rule: impl Display) -> Self {
-        let error = Self::new(Kind::Validation, format_args!("`{parameter}` {rule}"));
+        let error = Self::new(ErrorKind::Validation, format_args!("`{parameter}` {rule}"));
         Self { parameter: Some(parameter.to_owned()), ..error }
     }
 
@@ -173,7 +175,7 @@ pub fn check_range<T: Display + PartialOrd>(
 }
 
 impl RequestLimits {
-    pub fn check_batch(&self, parameter: &str, count: usize) -> Result<(), ApiError> {
+    pub fn check_batch_size(&self, parameter: &str, count: usize) -> Result<(), ApiError> {
         if count > self.max_client_batch_size {
             let rule = format!("may list up to {} prompts. Given: {count}", self.max_client_batch_size);
             return Err(ApiError::invalid(parameter, rule).with_type("batch size exceeded"));
@@ -187,10 +189,10 @@ impl From<generation::Error> for ApiError {
         use generation::Error::*;
         let kind = match &error {
             Invalid { parameter, rule } => return Self::invalid(parameter, rule),
-            InputTooLong { .. } | InputFarTooLong { .. } | TotalTooLong { .. } => Kind::TooLong,
-            Overloaded => Kind::Overloaded,
-            Failed(_) => Kind::Generation,
-            Interrupted | Unread => Kind::Incomplete,
+            InputTooLong { .. } | InputFarTooLong { .. } | TotalTooLong { .. } => ErrorKind::TooLong,
+            Overloaded => ErrorKind::Overloaded,
+            Failed(_) => ErrorKind::Generation,
+            Interrupted | Unread => ErrorKind::Incomplete,
         };
         Self::new(kind, error)
     }
@@ -199,10 +201,10 @@ impl From<generation::Error> for ApiError {
 impl From<UploadError> for ApiError {
     fn from(error: UploadError) -> Self {
         let kind = match error {
-            UploadError::TooLarge(_) => Kind::Http(StatusCode::PAYLOAD_TOO_LARGE),
-            UploadError::TooSlow(_) => Kind::Http(StatusCode::REQUEST_TIMEOUT),
-            UploadError::Evicted => Kind::Overloaded,
-            UploadError::Broken(_) => Kind::Http(StatusCode::BAD_REQUEST),
+            UploadError::TooLarge(_) => ErrorKind::Http(StatusCode::PAYLOAD_TOO_LARGE),
+            UploadError::TooSlow(_) => ErrorKind::Http(StatusCode::REQUEST_TIMEOUT),
+            UploadError::Evicted => ErrorKind::Overloaded,
+            UploadError::Broken(_) => ErrorKind::Http(StatusCode::BAD_REQUEST),
         };
         Self::new(kind, error)
     }
@@ -210,19 +212,19 @@ impl From<UploadError> for ApiError {
 
 impl From<EncodeError> for ApiError {
     fn from(error: EncodeError) -> Self {
-        Self::new(Kind::Validation, error)
+        Self::new(ErrorKind::Validation, error)
     }
 }
 
 impl From<TemplateError> for ApiError {
     fn from(error: TemplateError) -> Self {
-        Self::new(Kind::Template, error)
+        Self::new(ErrorKind::Template, error)
     }
 }
 
 /// A panic on a worker thread, which fails only its own request.
 impl From<JoinError> for ApiError {
     fn from(error: JoinError) -> Self {
-        Self::new(Kind::Incomplete, format_args!("Internal error: {error}"))
+        Self::new(ErrorKind::Incomplete, format_args!("Internal error: {error}"))
     }
 }

@@ -13,7 +13,7 @@ use serde::Serialize;
 
 use super::error::ApiError;
 use super::request::body::Body;
-use super::request::unsupported_settings::refuse_unread;
+use super::request::unsupported_settings::refuse_unsupported_settings;
 use super::security::api_keys::Keys;
 use super::security::cache_salt::CacheScope;
 use super::validation_workers::Workers;
@@ -38,7 +38,7 @@ pub struct Server {
 }
 
 /// A request that has been authenticated and admitted. Its body has been read, but not parsed.
-pub struct Call {
+pub struct AdmittedRequest {
     pub json: Bytes,
     pub slot: Slot,
     pub scope: CacheScope,
@@ -46,8 +46,13 @@ pub struct Call {
 
 impl Server {
     /// Buffers the body only once the request has passed every check that can be made without it.
-    pub async fn accept(&self, label: RequestLabel, client: Client, head: Request) -> Result<Call, ApiError> {
-        let scope = CacheScope::of(self.keys.authenticate(head.headers())?);
+    pub async fn accept(
+        &self,
+        label: RequestLabel,
+        client: Client,
+        head: Request,
+    ) -> Result<AdmittedRequest, ApiError> {
+        let scope = CacheScope::for_key(self.keys.authenticate(head.headers())?);
         // A page can send other content types to any site, without its browser asking that site first.
         if let Err(JsonRejection::MissingJsonContentType(wrong)) = Json::<()>::from_request(head, &()).await {
             return Err(ApiError::http(wrong.status(), wrong.body_text()));
@@ -55,7 +60,7 @@ impl Server {
         // The slot is taken only after the upload, or slow uploads could hold them all. `http` bounds those.
         self.generator.check_room().inspect_err(count_overload)?;
         let json = client.read_body().await?;
-        Ok(Call { json, slot: self.reserve(label)?, scope })
+        Ok(AdmittedRequest { json, slot: self.reserve(label)?, scope })
     }
 
     pub fn reserve(&self, label: RequestLabel) -> Result<Slot, ApiError> {
@@ -63,23 +68,24 @@ impl Server {
     }
 
     /// Runs `job` on the parsed body, on a worker.
-    pub async fn work<T: Send + 'static>(
+    pub async fn with_parsed_body<T: Send + 'static>(
         self: &Arc<Self>,
-        call: &Call,
+        request: &AdmittedRequest,
         job: impl FnOnce(&Self, &Body) -> Result<T, ApiError> + Send + 'static,
     ) -> Result<T, ApiError> {
-        let (server, json) = (self.clone(), call.json.clone());
+        let (server, json) = (self.clone(), request.json.clone());
         self.workers.run(json.len(), move || job(&server, &Body::new(&json, server.caps.payload_limit)?)).await?
     }
 
     /// Answers a request that needs no model.
-    pub async fn compute<T: Serialize + 'static>(
+    pub async fn respond_without_model<T: Serialize + 'static>(
         self: &Arc<Self>,
-        call: Call,
+        request: AdmittedRequest,
         job: fn(&Self, &Body) -> Result<T, ApiError>,
     ) -> Result<Response, ApiError> {
-        let response = self.work(&call, move |server, body| Ok(Json(job(server, body)?).into_response())).await?;
-        let (label, total_time) = (&call.slot.label, call.slot.arrived.elapsed().as_secs_f64());
+        let response =
+            self.with_parsed_body(&request, move |server, body| Ok(Json(job(server, body)?).into_response())).await?;
+        let (label, total_time) = (&request.slot.label, request.slot.arrived.elapsed().as_secs_f64());
         tracing::info!(request_id = &*label.id, route = &*label.route, total_time, "Success");
         Ok(response)
     }
@@ -87,23 +93,23 @@ impl Server {
     /// Starts what `prepare` plans. `T` is for presenting the answer.
     pub async fn start<T: Send + 'static>(
         self: &Arc<Self>,
-        call: Call,
+        request: AdmittedRequest,
         prepare: impl FnOnce(&Self, &Body) -> Result<(Plan, T), ApiError> + Send + 'static,
     ) -> Result<(Vec<Generation>, T), ApiError> {
         counter!(monitoring::REQUESTS).increment(1);
-        let scope = call.scope;
+        let scope = request.scope;
         let prepare = move |server: &Self, body: &Body| {
-            let CacheScope(salt) = scope.salted_by(body)?;
+            let CacheScope(salt) = scope.with_salts_from(body)?;
             let (plan, presenter) = prepare(server, body)?;
             // TGI's own routes take nothing from generation_config.json.
-            let is_tgi = body.known_paths().iter().any(|path| path == "inputs");
-            refuse_unread(body, &if is_tgi { SamplingDefaults::default() } else { server.defaults })?;
+            let is_tgi = body.read_paths().iter().any(|path| path == "inputs");
+            refuse_unsupported_settings(body, &if is_tgi { SamplingDefaults::default() } else { server.defaults })?;
             Ok((plan.with_cache_salt(salt), presenter))
         };
         let started = async {
-            let (plan, presenter) = self.work(&call, prepare).await?;
-            drop(call.json);
-            Ok((self.generator.start(call.slot, plan).await?, presenter))
+            let (plan, presenter) = self.with_parsed_body(&request, prepare).await?;
+            drop(request.json);
+            Ok((self.generator.start(request.slot, plan).await?, presenter))
         };
         started.await.inspect_err(|error: &ApiError| error.kind.failure().count())
     }

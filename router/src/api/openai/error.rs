@@ -4,7 +4,7 @@ use axum::http::StatusCode;
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use crate::api::common::error::{ApiError, Kind};
+use crate::api::common::error::{ApiError, ErrorKind};
 
 #[derive(Serialize, ToSchema)]
 pub struct OpenAiError {
@@ -25,11 +25,11 @@ impl From<ApiError> for OpenAiError {
     fn from(error: ApiError) -> Self {
         let bad_request = "invalid_request_error";
         let (r#type, code) = match error.kind {
-            Kind::Http(StatusCode::UNAUTHORIZED) => (bad_request, Some("invalid_api_key")),
-            Kind::Http(_) | Kind::Validation | Kind::Template => (bad_request, None),
-            Kind::TooLong => (bad_request, Some("context_length_exceeded")),
-            Kind::Overloaded => ("rate_limit_error", Some("rate_limit_exceeded")),
-            Kind::Generation | Kind::Incomplete => ("server_error", None),
+            ErrorKind::Http(StatusCode::UNAUTHORIZED) => (bad_request, Some("invalid_api_key")),
+            ErrorKind::Http(_) | ErrorKind::Validation | ErrorKind::Template => (bad_request, None),
+            ErrorKind::TooLong => (bad_request, Some("context_length_exceeded")),
+            ErrorKind::Overloaded => ("rate_limit_error", Some("rate_limit_exceeded")),
+            ErrorKind::Generation | ErrorKind::Incomplete => ("server_error", None),
         };
         let detail = OpenAiErrorDetail { message: error.message, r#type, param: error.parameter, code };
         Self { error: detail, error_type: error.error_type }

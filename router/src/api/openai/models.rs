@@ -35,6 +35,6 @@ pub async fn retrieve(State(server): State<Arc<Server>>) -> Json<Model> {
 }
 
 pub fn describe(document: &mut Document) {
-    document.get("/v1/models", "List the served model").gives::<ModelList>();
-    document.get("/v1/models/{name}", "Describe it, under any name").takes_path_parameter("name").gives::<Model>();
+    document.get("/v1/models", "List the served model").response::<ModelList>();
+    document.get("/v1/models/{name}", "Describe it, under any name").path_parameter("name").response::<Model>();
 }

@@ -7,13 +7,13 @@ use serde_json::json;
 use utoipa::ToSchema;
 
 use crate::api::common::error::{ApiError, check_range};
-use crate::api::common::request::body::{Body, Unsupported};
+use crate::api::common::request::body::{Body, UnsupportedFields};
 use crate::api::common::request::content::TextOr;
 use crate::generation::{Options, SamplingDefaults, SamplingOptions};
 use crate::limits::MAX_CHOICES;
 use crate::protocol::Logprobs;
 
-const UNSUPPORTED: Unsupported = &[
+const UNSUPPORTED: UnsupportedFields = &[
     ("modalities", |modalities| *modalities == json!(["text"])),
     ("verbosity", |verbosity| verbosity == "medium"),
     ("audio", |_| false),
@@ -23,7 +23,7 @@ const UNSUPPORTED: Unsupported = &[
 
 /// How tokens are chosen, and when an answer stops.
 #[derive(Deserialize, ToSchema)]
-pub struct Decoding {
+pub struct DecodingParameters {
     /// Any name.
     pub model: Option<String>,
     stream: Option<bool>,
@@ -74,13 +74,13 @@ enum LogitBias {
     List(Vec<f64>),
 }
 
-impl Decoding {
+impl DecodingParameters {
     pub fn parse(body: &Body) -> Result<Self, ApiError> {
-        body.refuse(UNSUPPORTED)?;
+        body.refuse_unsupported(UNSUPPORTED)?;
         body.parse()
     }
 
-    pub fn streams(&self) -> bool {
+    pub fn is_streaming(&self) -> bool {
         self.stream.unwrap_or(false)
     }
 
@@ -142,7 +142,7 @@ impl Decoding {
 
 /// How many choices chat and completions make, and how long.
 #[derive(Deserialize, ToSchema)]
-pub struct Choices {
+pub struct ChoiceParameters {
     /// Answers for each prompt.
     #[schema(minimum = 1, maximum = 128)]
     n: Option<usize>,
@@ -160,9 +160,9 @@ struct StreamOptions {
     include_usage: Option<bool>,
 }
 
-impl Choices {
-    pub fn for_each_of(&self, prompts: usize) -> Result<usize, ApiError> {
-        check_range("n", self.n, 1..=most_choices(prompts))?;
+impl ChoiceParameters {
+    pub fn num_choices(&self, prompts: usize) -> Result<usize, ApiError> {
+        check_range("n", self.n, 1..=max_choices_per_prompt(prompts))?;
         Ok(self.n.unwrap_or(1))
     }
 
@@ -174,12 +174,12 @@ impl Choices {
         }
     }
 
-    pub fn streams_usage(&self) -> bool {
+    pub fn include_usage(&self) -> bool {
         self.stream_options.as_ref().is_some_and(|options| options.include_usage == Some(true))
     }
 }
 
 /// For each prompt.
-pub fn most_choices(prompts: usize) -> usize {
+pub fn max_choices_per_prompt(prompts: usize) -> usize {
     (MAX_CHOICES / prompts).max(1)
 }

@@ -13,10 +13,10 @@ use tokio::task;
 use utoipa::ToSchema;
 
 use super::error::OpenAiError;
-use super::parameters::{Choices, Decoding};
+use super::parameters::{ChoiceParameters, DecodingParameters};
 use crate::api::common::chat_plan::unique_id;
 use crate::api::common::error::ApiError;
-use crate::api::common::response::headers::Headers;
+use crate::api::common::response::headers::StatsHeaders;
 use crate::api::common::response::sse;
 use crate::api::common::server::Server;
 use crate::generation::{self, Generation, Output, Summary, sort_likeliest_first};
@@ -26,10 +26,10 @@ pub trait ChoiceWriter: Send + 'static {
     const ID_PREFIX: &str;
     const OBJECT: &str;
     const CHUNK_OBJECT: &str;
-    type Whole: Serialize;
+    type FullChoice: Serialize;
     type Chunk: Serialize;
 
-    fn whole(&mut self, index: usize, output: &Output) -> Self::Whole;
+    fn full_choice(&mut self, index: usize, output: &Output) -> Self::FullChoice;
 
     /// The chunks for the next stretch of a stream: none if it has nothing to show.
     fn chunks(&mut self, index: usize, output: &Output) -> Vec<Self::Chunk>;
@@ -100,62 +100,62 @@ impl Usage {
 }
 
 /// How to present a request's generations.
-pub struct Answer<W> {
-    presenter: Presenter<W>,
-    headers: Headers,
-    streams: bool,
+pub struct Responder<W> {
+    writer: EnvelopeWriter<W>,
+    headers: StatsHeaders,
+    is_streaming: bool,
 }
 
-struct Presenter<W> {
+struct EnvelopeWriter<W> {
     identity: Identity,
     /// One for each choice, in order.
     writers: Vec<W>,
     choices_per_prompt: usize,
     usage: Usage,
-    streams_usage: bool,
+    include_usage: bool,
 }
 
-impl<W: ChoiceWriter> Answer<W> {
+impl<W: ChoiceWriter> Responder<W> {
     /// `writers` has a list for each prompt, with a writer for each of its choices.
     pub fn new(
         server: &Server,
-        decoding: Decoding,
-        choices: &Choices,
-        headers: Headers,
+        decoding: DecodingParameters,
+        choices: &ChoiceParameters,
+        headers: StatsHeaders,
         writers: Vec<Vec<W>>,
     ) -> Result<Self, ApiError> {
-        let (info, streams) = (&server.info, decoding.streams());
-        let presenter = Presenter {
+        let (info, is_streaming) = (&server.info, decoding.is_streaming());
+        let writer = EnvelopeWriter {
             choices_per_prompt: writers[0].len(),
             writers: writers.into_iter().flatten().collect(),
             usage: Usage::default(),
-            streams_usage: choices.streams_usage(),
+            include_usage: choices.include_usage(),
             identity: Identity {
                 id: unique_id(W::ID_PREFIX),
-                object: if streams { W::CHUNK_OBJECT } else { W::OBJECT },
+                object: if is_streaming { W::CHUNK_OBJECT } else { W::OBJECT },
                 created: chrono::Utc::now().timestamp(),
-                model: info.name_in_reply(decoding.model)?,
+                model: info.response_model_name(decoding.model)?,
                 system_fingerprint: format!("{}-{}", info.version, info.backend),
             },
         };
-        Ok(Self { presenter, headers, streams })
+        Ok(Self { writer, headers, is_streaming })
     }
 
     /// A whole answer may have more generations than choices, and then the likeliest are chosen.
     pub async fn respond(self, generations: Vec<Generation>) -> Result<Response, ApiError> {
-        if self.streams {
-            return Ok(sse::respond(self.headers, self.presenter.stream(generations)));
+        if self.is_streaming {
+            return Ok(sse::respond(self.headers, self.writer.stream(generations)));
         }
         let outputs = try_join_all(generations.into_iter().map(Generation::collect)).await?;
         // A long answer's log-probabilities take long enough to write to stall other streams.
-        Ok(task::spawn_blocking(move || self.presenter.whole(outputs, self.headers)).await?)
+        Ok(task::spawn_blocking(move || self.writer.full_response(outputs, self.headers)).await?)
     }
 }
 
 type Outputs = SelectAll<BoxStream<'static, Result<(usize, Output), generation::Error>>>;
 
-impl<W: ChoiceWriter> Presenter<W> {
-    fn whole(mut self, mut outputs: Vec<(Output, Summary)>, headers: Headers) -> Response {
+impl<W: ChoiceWriter> EnvelopeWriter<W> {
+    fn full_response(mut self, mut outputs: Vec<(Output, Summary)>, headers: StatsHeaders) -> Response {
         let summaries: Vec<_> = outputs.iter().map(|&(_, summary)| summary).collect();
         let per_prompt = outputs.len() / (self.writers.len() / self.choices_per_prompt);
         for (index, summary) in summaries.iter().enumerate() {
@@ -166,9 +166,9 @@ impl<W: ChoiceWriter> Presenter<W> {
         }
         let chosen = outputs.chunks(per_prompt).flat_map(|candidates| &candidates[..self.choices_per_prompt]);
         let choices = iter::zip(&mut self.writers, chosen).enumerate();
-        let choices = choices.map(|(index, (writer, (output, _)))| writer.whole(index, output)).collect();
+        let choices = choices.map(|(index, (writer, (output, _)))| writer.full_choice(index, output)).collect();
         let body = self.envelope(choices, Some(self.final_usage()));
-        (headers.for_whole(self.usage.prompt_tokens, &summaries), Json(body)).into_response()
+        (headers.for_full_response(self.usage.prompt_tokens, &summaries), Json(body)).into_response()
     }
 
     /// The choices' chunks as they come, then the usage or an error, then `[DONE]`.
@@ -179,15 +179,15 @@ impl<W: ChoiceWriter> Presenter<W> {
             .map(|(index, one)| one.into_stream().map_ok(move |output| (index, output)).boxed())
             .collect();
         let batches = stream::unfold(Some((self, outputs)), |state| async {
-            let (mut presenter, mut outputs) = state?;
+            let (mut writer, mut outputs) = state?;
             Some(match outputs.try_next().await {
                 Ok(Some((index, output))) => {
-                    let mut write = || presenter.chunk_events(index, &output);
+                    let mut write = || writer.chunk_events(index, &output);
                     // A scored prompt comes in one chunk, which takes long enough to write to stall other streams.
                     let events = if output.prompt_scores.is_empty() { write() } else { task::block_in_place(write) };
-                    (events, Some((presenter, outputs)))
+                    (events, Some((writer, outputs)))
                 }
-                Ok(None) => (Vec::from_iter(presenter.usage_event()), None),
+                Ok(None) => (Vec::from_iter(writer.usage_event()), None),
                 Err(error) => (vec![sse::event(&OpenAiError::from(ApiError::from(error)))], None),
             })
         });
@@ -203,7 +203,7 @@ impl<W: ChoiceWriter> Presenter<W> {
     }
 
     fn usage_event(&self) -> Option<Event> {
-        self.streams_usage.then(|| sse::event(&self.envelope::<W::Chunk>(Vec::new(), Some(self.final_usage()))))
+        self.include_usage.then(|| sse::event(&self.envelope::<W::Chunk>(Vec::new(), Some(self.final_usage()))))
     }
 
     fn final_usage(&self) -> Usage {

@@ -12,14 +12,14 @@ use utoipa::ToSchema;
 
 use super::error::TgiError;
 use super::request::{GenerateParameters, GenerateRequest};
-use super::response::{GenerateResponse, StreamEvent, Writer};
+use super::response::{GenerateResponse, GenerateWriter, StreamEvent};
 use crate::api::common::error::{ApiError, check_range};
 use crate::api::common::request::body::Body;
 use crate::api::common::request::output_format::OutputFormat;
-use crate::api::common::response::headers::Headers;
+use crate::api::common::response::headers::StatsHeaders;
 use crate::api::common::response::sse;
-use crate::api::common::security::cache_salt::Salted;
-use crate::api::common::server::{Call, Server};
+use crate::api::common::security::cache_salt::CacheSaltField;
+use crate::api::common::server::{AdmittedRequest, Server};
 use crate::api::openapi::Document;
 use crate::generation::{Generation, Plan, sort_likeliest_first};
 
@@ -29,54 +29,59 @@ struct StreamSwitch {
 }
 
 #[derive(Clone, Copy, Default)]
-pub struct Route {
-    streams: bool,
+pub struct RouteOptions {
+    is_streaming: bool,
     /// `/` returns the full text by default, and a whole answer in a list.
     is_root: bool,
     /// TGI samples for Vertex AI even if `parameters` does not ask it to.
     samples_by_default: bool,
 }
 
-impl Route {
-    pub const VERTEX: Self = Self { streams: false, is_root: false, samples_by_default: true };
+impl RouteOptions {
+    pub const VERTEX: Self = Self { is_streaming: false, is_root: false, samples_by_default: true };
 }
 
-pub async fn generate(server: Arc<Server>, call: Call) -> Result<Response, ApiError> {
-    respond(server, call, |_| Ok(Route::default())).await
+pub async fn generate(server: Arc<Server>, request: AdmittedRequest) -> Result<Response, ApiError> {
+    respond(server, request, |_| Ok(RouteOptions::default())).await
 }
 
-pub async fn generate_stream(server: Arc<Server>, call: Call) -> Result<Response, ApiError> {
-    respond(server, call, |_| Ok(Route { streams: true, ..Route::default() })).await
+pub async fn generate_stream(server: Arc<Server>, request: AdmittedRequest) -> Result<Response, ApiError> {
+    respond(server, request, |_| Ok(RouteOptions { is_streaming: true, ..RouteOptions::default() })).await
 }
 
 /// `POST /`, which Hugging Face's clients use for both.
-pub async fn root(server: Arc<Server>, call: Call) -> Result<Response, ApiError> {
+pub async fn root(server: Arc<Server>, request: AdmittedRequest) -> Result<Response, ApiError> {
     let route = |body: &Body| {
-        let streams = body.parse::<StreamSwitch>()?.stream.unwrap_or(false);
-        Ok(Route { streams, is_root: true, ..Route::default() })
+        let is_streaming = body.parse::<StreamSwitch>()?.stream.unwrap_or(false);
+        Ok(RouteOptions { is_streaming, is_root: true, ..RouteOptions::default() })
     };
-    respond(server, call, route).await
+    respond(server, request, route).await
 }
 
-pub struct Answer {
-    writer: Writer,
-    headers: Headers,
-    route: Route,
+pub struct GenerateResponder {
+    writer: GenerateWriter,
+    headers: StatsHeaders,
+    route: RouteOptions,
 }
 
 async fn respond(
     server: Arc<Server>,
-    call: Call,
-    route: fn(&Body) -> Result<Route, ApiError>,
+    request: AdmittedRequest,
+    route: fn(&Body) -> Result<RouteOptions, ApiError>,
 ) -> Result<Response, ApiError> {
-    let (mut generations, answer) = server.start(call, move |server, body| prepare(server, body, route(body)?)).await?;
-    if answer.route.streams { Ok(answer.stream(generations.remove(0))) } else { answer.whole(generations).await }
+    let (mut generations, answer) =
+        server.start(request, move |server, body| prepare(server, body, route(body)?)).await?;
+    if answer.route.is_streaming {
+        Ok(answer.stream(generations.remove(0)))
+    } else {
+        answer.full_response(generations).await
+    }
 }
 
-pub fn prepare(server: &Server, body: &Body, route: Route) -> Result<(Plan, Answer), ApiError> {
+pub fn prepare(server: &Server, body: &Body, route: RouteOptions) -> Result<(Plan, GenerateResponder), ApiError> {
     let GenerateRequest { inputs, parameters } = body.parse()?;
-    body.note_nested::<GenerateParameters>("parameters");
-    body.note_nested::<Salted>("parameters");
+    body.mark_nested_as_read::<GenerateParameters>("parameters");
+    body.mark_nested_as_read::<CacheSaltField>("parameters");
     if inputs.is_empty() {
         return Err(ApiError::invalid("inputs", "cannot be empty"));
     }
@@ -85,7 +90,7 @@ pub fn prepare(server: &Server, body: &Body, route: Route) -> Result<(Plan, Answ
     let mut parameters = parameters.unwrap_or_default();
     parameters.do_sample.get_or_insert(samples_by_default);
     let tokenizer = server.generator.tokenizer();
-    let mut options = parameters.options(route.streams, &server.caps)?;
+    let mut options = parameters.options(route.is_streaming, &server.caps)?;
     let format = OutputFormat::resolve(parameters.grammar.take(), "grammar")?;
     options.grammar = format.map(|format| format.grammar(tokenizer));
     if options.score_prompt && !server.caps.enable_prefill_logprobs {
@@ -96,23 +101,23 @@ pub fn prepare(server: &Server, body: &Body, route: Route) -> Result<(Plan, Answ
     }
     check_range("truncate", parameters.truncate, 1..=server.info.max_input_tokens)?;
     if parameters.truncate.is_none() {
-        server.check_length(&inputs)?;
+        server.check_prompt_length(&inputs)?;
     }
     let prompts = [tokenizer.encode_prompt(&inputs, parameters.truncate)?];
 
-    let headers = Headers::new(&server.info, inputs.chars().count());
+    let headers = StatsHeaders::new(&server.info, inputs.chars().count());
     let full_text = parameters.return_full_text.unwrap_or(route.is_root);
-    let writer = Writer {
+    let writer = GenerateWriter {
         vocabulary: tokenizer.vocabulary().clone(),
         details: parameters.wants_details(),
         first_prompt_token: prompts[0].first().copied().filter(|_| options.score_prompt),
         generated_text: if full_text { inputs } else { String::new() },
         index: 0,
     };
-    Ok((server.generator.plan(&prompts, options)?, Answer { writer, headers, route }))
+    Ok((server.generator.plan(&prompts, options)?, GenerateResponder { writer, headers, route }))
 }
 
-impl Answer {
+impl GenerateResponder {
     /// The `generated_text` of the whole answer.
     pub async fn text(self, generations: Vec<Generation>) -> Result<String, ApiError> {
         let mut answers = try_join_all(generations.into_iter().map(Generation::collect)).await?;
@@ -120,14 +125,16 @@ impl Answer {
         Ok(self.writer.generated_text + &answers[0].0.text())
     }
 
-    async fn whole(self, generations: Vec<Generation>) -> Result<Response, ApiError> {
+    async fn full_response(self, generations: Vec<Generation>) -> Result<Response, ApiError> {
         let mut answers = try_join_all(generations.into_iter().map(Generation::collect)).await?;
         // The details of a long answer take long enough to write to stall other streams.
         let response = tokio::task::spawn_blocking(move || {
             sort_likeliest_first(&mut answers);
             let (_, summary) = answers[0];
-            let (headers, body) =
-                (self.headers.for_whole(summary.prompt_tokens, &[summary]), self.writer.whole(&answers));
+            let (headers, body) = (
+                self.headers.for_full_response(summary.prompt_tokens, &[summary]),
+                self.writer.full_response(&answers),
+            );
             if self.route.is_root {
                 (headers, Json([body])).into_response()
             } else {
@@ -150,19 +157,19 @@ pub fn describe(document: &mut Document) {
     let example = || json!({"inputs": "The sea is", "parameters": {"max_new_tokens": 20}});
     document
         .post::<TgiError>("/generate", "Continue text", example())
-        .takes::<GenerateRequest>()
-        .takes::<Salted>()
-        .gives::<GenerateResponse>();
+        .request_fields::<GenerateRequest>()
+        .request_fields::<CacheSaltField>()
+        .response::<GenerateResponse>();
     document
         .post::<TgiError>("/generate_stream", "Continue text, a token at a time", example())
-        .takes::<GenerateRequest>()
-        .takes::<Salted>()
-        .streams::<StreamEvent>(None);
+        .request_fields::<GenerateRequest>()
+        .request_fields::<CacheSaltField>()
+        .event_stream::<StreamEvent>(None);
     document
         .post::<TgiError>("/", "Either of those, chosen by `stream`", example())
-        .takes::<GenerateRequest>()
-        .takes::<Salted>()
-        .takes::<StreamSwitch>()
-        .gives_list::<GenerateResponse>()
-        .streams::<StreamEvent>(None);
+        .request_fields::<GenerateRequest>()
+        .request_fields::<CacheSaltField>()
+        .request_fields::<StreamSwitch>()
+        .list_response::<GenerateResponse>()
+        .event_stream::<StreamEvent>(None);
 }

@@ -55,9 +55,9 @@ impl GenerateParameters {
         self.details == Some(true) || self.decoder_input_details == Some(true)
     }
 
-    pub fn options(&self, streams: bool, caps: &RequestLimits) -> Result<Options, ApiError> {
-        self.check(streams, caps)?;
-        let (choices, reports_tokens) = (self.best_of.unwrap_or(1), streams || self.wants_details());
+    pub fn options(&self, is_streaming: bool, caps: &RequestLimits) -> Result<Options, ApiError> {
+        self.check(is_streaming, caps)?;
+        let (choices, reports_tokens) = (self.best_of.unwrap_or(1), is_streaming || self.wants_details());
         Ok(Options {
             choices,
             slot_for_each_choice: true,
@@ -89,7 +89,7 @@ impl GenerateParameters {
     }
 
     /// The rules of this dialect alone. The generator checks those that all dialects share.
-    fn check(&self, streams: bool, caps: &RequestLimits) -> Result<(), ApiError> {
+    fn check(&self, is_streaming: bool, caps: &RequestLimits) -> Result<(), ApiError> {
         check_positive("max_new_tokens", self.max_new_tokens)?;
         check_positive("top_k", self.top_k)?;
         check_positive("top_p", self.top_p)?;
@@ -99,11 +99,11 @@ impl GenerateParameters {
         let (has_rivals, is_greedy) = (self.best_of > Some(1), !self.samples() || self.temperature == Some(0.0));
         let rules = [
             (
-                streams && self.decoder_input_details == Some(true),
+                is_streaming && self.decoder_input_details == Some(true),
                 "decoder_input_details",
                 "is not supported when streaming",
             ),
-            (has_rivals && streams, "best_of", "!= 1 is not supported when streaming tokens"),
+            (has_rivals && is_streaming, "best_of", "!= 1 is not supported when streaming tokens"),
             (has_rivals && is_greedy, "best_of", "> 1 needs sampling"),
             (has_rivals && self.seed.is_some(), "seed", "must not be set when `best_of` > 1"),
         ];

@@ -78,7 +78,7 @@ struct PrefillToken {
 }
 
 #[derive(Clone)]
-pub struct Writer {
+pub struct GenerateWriter {
     pub vocabulary: Arc<Vocabulary>,
     pub details: bool,
     /// Set if the prompt's tokens are to be listed. Nothing predicts the first, so it has no score.
@@ -89,9 +89,9 @@ pub struct Writer {
     pub index: usize,
 }
 
-impl Writer {
+impl GenerateWriter {
     /// `answers` has the best first.
-    pub fn whole(self, answers: &[(Output, Summary)]) -> GenerateResponse {
+    pub fn full_response(self, answers: &[(Output, Summary)]) -> GenerateResponse {
         let BestOfSequence { generated_text, details: best } = self.clone().sequence(&answers[0]);
         let others = answers[1..].iter().map(|answer| self.clone().sequence(answer));
         GenerateResponse {

@@ -7,28 +7,28 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::{Deserializer, Map, Value};
 
-use super::{Rendered, bare_name};
+use super::{RenderedPrompt, bare_name};
 use crate::chat::conversation::{Conversation, Message};
-use crate::grammar::Pattern;
+use crate::grammar::Constraint;
 
 /// Templates look these up in a tool, so they stay unmarked even if a token has such a name.
 const STRUCTURE: [&str; 7] = ["name", "description", "parameters", "properties", "required", "type", "function"];
 
-pub struct Marker<'a> {
+pub struct Sentinel<'a> {
     /// Digits, which no escaping or change of case alters. They are random, so that no caller can send them.
     digits: String,
-    openers: &'a [char],
+    start_chars: &'a [char],
     names: &'a HashSet<String>,
     /// Left unmarked in what the assistant has said, and in the instructions to it.
     answer_markup: Vec<String>,
     has_marked: bool,
 }
 
-impl<'a> Marker<'a> {
-    pub fn new(openers: &'a [char], names: &'a HashSet<String>, answer_markup: Vec<String>) -> Self {
+impl<'a> Sentinel<'a> {
+    pub fn new(start_chars: &'a [char], names: &'a HashSet<String>, answer_markup: Vec<String>) -> Self {
         Self {
             digits: fastrand::u64(10_u64.pow(11)..10_u64.pow(12)).to_string(),
-            openers,
+            start_chars,
             names,
             answer_markup,
             has_marked: false,
@@ -45,7 +45,7 @@ impl<'a> Marker<'a> {
             tools.offered.iter_mut().for_each(|tool| self.object(&mut tool.function, Self::data));
             tools.preamble.iter_mut().for_each(|preamble| self.text(preamble, true));
         }
-        if let Some(Pattern::Json(schema)) = format.as_mut().map(|format| &mut format.pattern) {
+        if let Some(Constraint::JsonSchema(schema)) = format.as_mut().map(|format| &mut format.constraint) {
             self.object(schema, Self::data);
         }
         // A variable may be meant to choose a token by its name.
@@ -53,14 +53,14 @@ impl<'a> Marker<'a> {
         self.has_marked.then_some(copy)
     }
 
-    pub fn remove_from(&self, marked: &str) -> Rendered {
-        let (mut text, mut quoted) = (String::with_capacity(marked.len()), Vec::new());
+    pub fn remove_from(&self, marked: &str) -> RenderedPrompt {
+        let (mut text, mut untrusted_offsets) = (String::with_capacity(marked.len()), Vec::new());
         for piece in marked.split(&self.digits) {
             text += piece;
-            quoted.push(text.len());
+            untrusted_offsets.push(text.len());
         }
-        quoted.pop();
-        Rendered { text, quoted }
+        untrusted_offsets.pop();
+        RenderedPrompt { text, untrusted_offsets }
     }
 
     fn message(&mut self, message: &mut Message) {
@@ -116,8 +116,9 @@ impl<'a> Marker<'a> {
         for (start, markup) in spared.iter().flat_map(|markup| text.match_indices(markup.as_str())) {
             is_spared[start..start + markup.len()].fill(true);
         }
-        let openers = text.match_indices(self.openers).filter(|&(start, _)| is_spared.get(start) != Some(&true));
-        let offsets: Vec<_> = openers.map(|(start, opener)| start + opener.len()).collect();
+        let start_chars =
+            text.match_indices(self.start_chars).filter(|&(start, _)| is_spared.get(start) != Some(&true));
+        let offsets: Vec<_> = start_chars.map(|(start, start_char)| start + start_char.len()).collect();
         self.insert_at(text, &offsets);
     }
 
@@ -133,7 +134,7 @@ impl<'a> Marker<'a> {
                 _ => (Some(written), written.len_utf8()),
             };
             in_string ^= written == '"';
-            if in_string && meant.is_some_and(|meant| is_at_name || self.openers.contains(&meant)) {
+            if in_string && meant.is_some_and(|meant| is_at_name || self.start_chars.contains(&meant)) {
                 offsets.push(end + length);
             }
             let opened = (in_string && written == '"').then(|| &json[end..]);

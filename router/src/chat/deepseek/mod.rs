@@ -4,13 +4,13 @@ mod options;
 mod prompt_text;
 mod turns;
 
-use self::options::Options;
-use self::turns::Turns;
-use super::conversation::{Conversation, Ending};
-use super::renderer::{Encoding, TemplateError};
+use self::options::ReasoningOptions;
+use self::turns::TurnWriter;
+use super::conversation::{Conversation, PromptEnding};
+use super::renderer::{ChatRenderer, TemplateError};
 use super::tojson::dumps;
 use super::tools::{DSML_V3_2, DSML_V4, ToolSyntax};
-use crate::grammar::Pattern;
+use crate::grammar::Constraint;
 use crate::model_config::ModelConfig;
 
 /// What DeepSeek's encoders read from a message, and a client could expect to have an effect.
@@ -22,13 +22,13 @@ enum Version {
     V4,
 }
 
-pub struct DeepSeek {
+pub struct DeepSeekRenderer {
     version: Version,
     bos: String,
     eos: String,
 }
 
-impl DeepSeek {
+impl DeepSeekRenderer {
     /// `None` for any other model.
     pub fn of(config: &ModelConfig) -> Option<Self> {
         let version = match config.model_type.as_deref()? {
@@ -50,7 +50,7 @@ impl DeepSeek {
             sections.extend(tools.preamble.clone());
             sections.push([before, &schemas.join("\n"), after].concat());
         }
-        if let Some(Pattern::Json(schema)) = conversation.format.as_ref().map(|format| &format.pattern)
+        if let Some(Constraint::JsonSchema(schema)) = conversation.format.as_ref().map(|format| &format.constraint)
             && !schema.is_empty()
         {
             sections.push([prompt_text::RESPONSE_FORMAT, &dumps(&schema.clone().into())].concat());
@@ -70,20 +70,21 @@ impl DeepSeek {
             match message.role.as_str() {
                 "system" | "developer" | "user" | "assistant" | "tool" => {}
                 "latest_reminder" if self.version == Version::V4 => {}
-                role => return Err(TemplateError::UnwrittenRole { index, role: role.into() }),
+                role => return Err(TemplateError::UnsupportedRole { index, role: role.into() }),
             }
             if let Some(field) = UNSUPPORTED_FIELDS.into_iter().find(|&field| message.other.contains_key(field)) {
-                return Err(TemplateError::UnwrittenField { index, field });
+                return Err(TemplateError::UnsupportedField { index, field });
             }
         }
         Ok(())
     }
 }
 
-impl Encoding for DeepSeek {
+impl ChatRenderer for DeepSeekRenderer {
     fn render(&self, conversation: &Conversation) -> Result<String, TemplateError> {
         self.check(conversation)?;
-        let Options { thinks, keeps_reasoning, has_maximum_effort } = Options::of(conversation, self.version)?;
+        let ReasoningOptions { is_thinking, keeps_reasoning, has_maximum_effort } =
+            ReasoningOptions::resolve(conversation, self.version)?;
         let mut text = self.bos.clone();
         if has_maximum_effort {
             text += prompt_text::MAXIMUM_EFFORT;
@@ -94,13 +95,13 @@ impl Encoding for DeepSeek {
         text.extend(self.instructions(conversation).iter().flat_map(|section| ["\n\n", section.as_str()]));
 
         let reasoning_start = if keeps_reasoning { 0 } else { self.start_of_last_answer(conversation) };
-        let (mut turns, mut index) = (Turns::new(self, text), usize::from(system.is_some()));
-        for turn in conversation.messages[index..].chunk_by(|one, next| self.version.joins(one, next)) {
-            turns.write(turn, thinks && index >= reasoning_start);
+        let (mut turns, mut index) = (TurnWriter::new(self, text), usize::from(system.is_some()));
+        for turn in conversation.messages[index..].chunk_by(|one, next| self.version.share_turn(one, next)) {
+            turns.write(turn, is_thinking && index >= reasoning_start);
             index += turn.len();
         }
-        if conversation.ending == Ending::NewTurn {
-            turns.open_answer(thinks);
+        if conversation.ending == PromptEnding::NewTurn {
+            turns.open_answer(is_thinking);
         }
         Ok(turns.finish())
     }
@@ -134,6 +135,6 @@ impl Encoding for DeepSeek {
     }
 
     fn can_resume_reasoning(&self, conversation: &Conversation) -> bool {
-        Options::of(conversation, self.version).is_ok_and(|options| options.thinks)
+        ReasoningOptions::resolve(conversation, self.version).is_ok_and(|options| options.is_thinking)
     }
 }

@@ -6,15 +6,15 @@ use super::Version;
 use crate::chat::conversation::{Conversation, THINKING_SWITCHES};
 use crate::chat::renderer::TemplateError;
 
-pub struct Options {
-    pub thinks: bool,
+pub struct ReasoningOptions {
+    pub is_thinking: bool,
     /// Whether the model sees the reasoning of earlier turns.
     pub keeps_reasoning: bool,
     pub has_maximum_effort: bool,
 }
 
-impl Options {
-    pub fn of(conversation: &Conversation, version: Version) -> Result<Self, TemplateError> {
+impl ReasoningOptions {
+    pub fn resolve(conversation: &Conversation, version: Version) -> Result<Self, TemplateError> {
         let variable = |name: &str| conversation.variables.get(name).filter(|value| !value.is_null());
         let invalid = |name, rule| TemplateError::InvalidVariable { name, rule };
         for name in THINKING_SWITCHES.into_iter().chain(["drop_thinking"]) {
@@ -28,7 +28,7 @@ impl Options {
             Some(Some("xhigh" | "max")) => true,
             Some(_) => return Err(invalid("reasoning_effort", "must be a level from `none` to `max`")),
         };
-        let thinks = match variable("thinking_mode").map(Value::as_str) {
+        let is_thinking = match variable("thinking_mode").map(Value::as_str) {
             None => conversation.reasoning_switch().unwrap_or(false),
             Some(Some("thinking")) => true,
             Some(Some("chat")) => false,
@@ -39,9 +39,9 @@ impl Options {
             return Err(invalid("drop_thinking", "cannot be false: DeepSeek-V3.2 never sees earlier turns' reasoning"));
         }
         Ok(Self {
-            thinks,
+            is_thinking,
             keeps_reasoning: asks_to_keep || (is_v4 && conversation.tools.is_some()),
-            has_maximum_effort: is_v4 && thinks && is_maximum,
+            has_maximum_effort: is_v4 && is_thinking && is_maximum,
         })
     }
 }

@@ -4,13 +4,13 @@ use std::sync::Arc;
 
 /// A stream is a run of parts. A whole answer is the same run, with neighbours of one kind joined.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Part {
-    pub kind: Kind,
+pub struct Segment {
+    pub kind: SegmentKind,
     pub text: String,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Kind {
+pub enum SegmentKind {
     Reasoning,
     Text,
     /// The text is the arguments' JSON. A call's first part may have none yet.
@@ -20,11 +20,11 @@ pub enum Kind {
     },
 }
 
-impl Part {
-    pub fn add_to(self, parts: &mut Vec<Self>) {
-        match parts.last_mut() {
+impl Segment {
+    pub fn append_to(self, segments: &mut Vec<Self>) {
+        match segments.last_mut() {
             Some(last) if last.kind == self.kind => last.text += &self.text,
-            _ => parts.push(self),
+            _ => segments.push(self),
         }
     }
 }

@@ -6,11 +6,11 @@ use super::*;
 use crate::chat::tojson::dumps;
 use crate::chat::tools::{DEEPSEEK_V3, DEEPSEEK_V3_1, DSML_V4, HERMES, KIMI_K2, LLAMA, MISTRAL, SYNTAXES};
 
-fn parse(start: Reasoning, syntax: &'static dyn ToolSyntax, tokens: &[&str]) -> Vec<Part> {
-    let mut parser = Parser::new(start, Some((syntax, ["dive".into(), "深".into()].into())));
+fn parse(start: ReasoningState, syntax: &'static dyn ToolSyntax, tokens: &[&str]) -> Vec<Segment> {
+    let mut parser = OutputParser::new(start, Some((syntax, ["dive".into(), "深".into()].into())));
     let mut whole = Vec::new();
     for (index, &token) in tokens.iter().enumerate() {
-        parser.read([token], index + 1 == tokens.len()).into_iter().for_each(|part| part.add_to(&mut whole));
+        parser.read([token], index + 1 == tokens.len()).into_iter().for_each(|segment| segment.append_to(&mut whole));
     }
     whole
 }
@@ -20,13 +20,13 @@ fn characters(text: &str) -> Vec<&str> {
 }
 
 /// The parts in short, once they are seen to be the same for the whole text and a character at a time.
-fn outline(start: Reasoning, syntax: &'static dyn ToolSyntax, text: &str) -> Vec<String> {
+fn outline(start: ReasoningState, syntax: &'static dyn ToolSyntax, text: &str) -> Vec<String> {
     let whole = parse(start, syntax, &[text]);
     assert_eq!(parse(start, syntax, &characters(text)), whole);
-    let short = |Part { kind, text }| match kind {
-        Kind::Reasoning => format!("({text})"),
-        Kind::Text => text,
-        Kind::Call { name, .. } => format!("{name}:{text}"),
+    let short = |Segment { kind, text }| match kind {
+        SegmentKind::Reasoning => format!("({text})"),
+        SegmentKind::Text => text,
+        SegmentKind::Call { name, .. } => format!("{name}:{text}"),
     };
     whole.into_iter().map(short).collect()
 }
@@ -34,14 +34,14 @@ fn outline(start: Reasoning, syntax: &'static dyn ToolSyntax, text: &str) -> Vec
 #[test]
 fn reasoning_is_split_from_the_answer() {
     for (start, text, expected) in [
-        (Reasoning::Possible, "\n<think>\nHm <b>.\n</think>\n\nYes </think>", &["(Hm <b>.)", "Yes </think>"][..]),
-        (Reasoning::Open, " so</think>Yes", &["( so)", "Yes"]),
-        (Reasoning::Open, "<think>\nAgain</think>Yes", &["(Again)", "Yes"]),
-        (Reasoning::Open, "cut off </thi", &["(cut off </thi)"]),
-        (Reasoning::Open, "<tool_call>{\"name\": \"dive\"}</think>", &["(<tool_call>{\"name\": \"dive\"})"]),
-        (Reasoning::Possible, "<think>\n\n</think>\n\nYes", &["Yes"]),
-        (Reasoning::Possible, " <thin ice> <think>", &[" <thin ice> <think>"]),
-        (Reasoning::Over, "<think>Yes ", &["<think>Yes "]),
+        (ReasoningState::Possible, "\n<think>\nHm <b>.\n</think>\n\nYes </think>", &["(Hm <b>.)", "Yes </think>"][..]),
+        (ReasoningState::Open, " so</think>Yes", &["( so)", "Yes"]),
+        (ReasoningState::Open, "<think>\nAgain</think>Yes", &["(Again)", "Yes"]),
+        (ReasoningState::Open, "cut off </thi", &["(cut off </thi)"]),
+        (ReasoningState::Open, "<tool_call>{\"name\": \"dive\"}</think>", &["(<tool_call>{\"name\": \"dive\"})"]),
+        (ReasoningState::Possible, "<think>\n\n</think>\n\nYes", &["Yes"]),
+        (ReasoningState::Possible, " <thin ice> <think>", &[" <thin ice> <think>"]),
+        (ReasoningState::Closed, "<think>Yes ", &["<think>Yes "]),
     ] {
         assert_eq!(outline(start, &HERMES, text), expected);
     }
@@ -49,10 +49,13 @@ fn reasoning_is_split_from_the_answer() {
 
 #[test]
 fn a_call_counts_if_its_reasoning_is_never_closed() {
-    for syntax in SYNTAXES.into_iter().filter(|syntax| !syntax.is_bare()) {
-        let (opener, call) = (syntax.opener(), syntax.write(&[("dive", r#"{"m": 1}"#)]));
-        let read = |text: String| outline(Reasoning::Open, syntax, &text);
-        assert_eq!(read(format!("Use {opener}.\n\n{call}")), [&format!("(Use {opener}.)"), r#"dive:{"m": 1}"#]);
+    for syntax in SYNTAXES.into_iter().filter(|syntax| !syntax.is_plain_json()) {
+        let (start_marker, call) = (syntax.start_marker(), syntax.write(&[("dive", r#"{"m": 1}"#)]));
+        let read = |text: String| outline(ReasoningState::Open, syntax, &text);
+        assert_eq!(
+            read(format!("Use {start_marker}.\n\n{call}")),
+            [&format!("(Use {start_marker}.)"), r#"dive:{"m": 1}"#]
+        );
         assert_eq!(read(format!("Try {call}</think>No")), [&format!("(Try {call})"), "No"]);
     }
 }
@@ -96,7 +99,7 @@ fn calls_are_read_as_models_write_them() {
         ),
     ];
     for (syntax, text, expected) in cases {
-        assert_eq!(outline(Reasoning::Possible, *syntax, text), *expected);
+        assert_eq!(outline(ReasoningState::Possible, *syntax, text), *expected);
     }
 }
 
@@ -123,23 +126,26 @@ fn dsml_loses_nothing_however_it_is_broken() {
     ] {
         let spell = |text: &str| text.replace('¦', "｜DSML｜");
         let text = spell(&format!(r#"<¦tool_calls><¦invoke name="dive">{text}"#));
-        assert_eq!(outline(Reasoning::Over, &DSML_V4, &text), Vec::from_iter(expected.iter().map(|part| spell(part))));
+        assert_eq!(
+            outline(ReasoningState::Closed, &DSML_V4, &text),
+            Vec::from_iter(expected.iter().map(|segment| spell(segment)))
+        );
     }
 }
 
 #[test]
 fn arguments_flow_before_their_call_ends() {
-    let mut parser = Parser::new(Reasoning::Open, Some((&HERMES, [].into())));
-    let parts = parser.read(["a", "</think>", "<tool_call>", r#"{"name": "dive", "arguments": {"m": "de"#], false);
-    assert_eq!(parts[1].text, r#"{"m": "de"#);
+    let mut parser = OutputParser::new(ReasoningState::Open, Some((&HERMES, [].into())));
+    let segments = parser.read(["a", "</think>", "<tool_call>", r#"{"name": "dive", "arguments": {"m": "de"#], false);
+    assert_eq!(segments[1].text, r#"{"m": "de"#);
     assert_eq!(parser.reasoning_tokens(), 2);
 }
 
 #[test]
 fn an_answer_in_json_flows_where_calls_are_json_too() {
     let text = r#"{"story": "Once"#;
-    let parts = Parser::new(Reasoning::Over, Some((&LLAMA, [].into()))).read([text], false);
-    assert_eq!(parts, [Part { kind: Kind::Text, text: text.into() }]);
+    let segments = OutputParser::new(ReasoningState::Closed, Some((&LLAMA, [].into()))).read([text], false);
+    assert_eq!(segments, [Segment { kind: SegmentKind::Text, text: text.into() }]);
 }
 
 fn any_syntax() -> impl Strategy<Value = usize> {
@@ -162,7 +168,7 @@ proptest! {
     #[test]
     fn the_parts_do_not_depend_on_the_tokens(
         syntax in any_syntax(),
-        start in select(vec![Reasoning::Possible, Reasoning::Open, Reasoning::Over]),
+        start in select(vec![ReasoningState::Possible, ReasoningState::Open, ReasoningState::Closed]),
         text in vec(select(fragments()), 0..12).prop_map(|pieces| pieces.concat()),
         lengths in vec(1..24_usize, 1..8),
     ) {
@@ -186,6 +192,6 @@ proptest! {
         let calls: Vec<_> = calls.iter().map(|(name, text)| (*name, dumps(&serde_json::json!({"m": text})))).collect();
         let text = SYNTAXES[syntax].write(&Vec::from_iter(calls.iter().map(|(name, json)| (*name, json.as_str()))));
         let expected: Vec<_> = calls.iter().map(|(name, json)| format!("{name}:{json}")).collect();
-        prop_assert_eq!(outline(Reasoning::Possible, SYNTAXES[syntax], &text), expected);
+        prop_assert_eq!(outline(ReasoningState::Possible, SYNTAXES[syntax], &text), expected);
     }
 }

@@ -8,7 +8,7 @@ use crate::chat::tools::{name_in_id, numbered_id};
 const SHORT_LENGTH: usize = 9;
 
 #[derive(Clone, Copy, Default)]
-pub enum IdForm {
+pub enum CallIdStyle {
     #[default]
     Any,
     /// Nine letters or digits, as Mistral's templates demand.
@@ -17,7 +17,7 @@ pub enum IdForm {
     Numbered,
 }
 
-impl IdForm {
+impl CallIdStyle {
     /// `number` counts the conversation's earlier calls. An id that has the form is kept.
     pub fn adapt(self, id: Option<&str>, name: &str, number: usize) -> Option<String> {
         match (self, id) {

@@ -13,11 +13,11 @@ use minijinja::Environment;
 use minijinja::value::Serde;
 use serde_json::{Map, Value, json};
 
-use self::capabilities::Abilities;
-use super::conversation::{Conversation, Ending, THINKING_SWITCHES};
+use self::capabilities::Capabilities;
+use super::conversation::{Conversation, PromptEnding, THINKING_SWITCHES};
 use super::output_limit::BoundedText;
 use super::reasoning;
-use super::renderer::{Encoding, TemplateError};
+use super::renderer::{ChatRenderer, TemplateError};
 use super::tools::ToolSyntax;
 use crate::model_config::TemplateSource;
 use crate::text::Tokenizer;
@@ -30,15 +30,15 @@ const FUEL: u64 = 20_000_000;
 const SAMPLE_FUEL: u64 = 200_000;
 
 /// Put around a role's number, to find out whether its messages reach the prompt.
-const ROLE_MARK: &str = "BENTHIC_ROLE";
+const ROLE_SENTINEL: &str = "BENTHIC_ROLE";
 
-/// Every template writes these roles, or raises an error, and `present` sees to the last two. Many skip
+/// Every template writes these roles, or raises an error, and `template_inputs` sees to the last two. Many skip
 /// any other without a word.
 const COMMON_ROLES: [&str; 5] = ["system", "user", "assistant", "tool", "developer"];
 
 pub struct ChatTemplate {
     environment: Environment<'static>,
-    abilities: Abilities,
+    capabilities: Capabilities,
     /// The source, and what it made of the samples: a template may put a token together from parts.
     markup: String,
     may_reason: bool,
@@ -60,9 +60,9 @@ impl ChatTemplate {
             .map_err(|error| anyhow!("the chat template in {} is invalid: {error}", source.file))?;
         environment.set_fuel(Some(SAMPLE_FUEL));
         let markup = RefCell::new(source.text.clone());
-        let abilities = Abilities::probe(&source.text, tokenizer, |messages, tools| {
+        let capabilities = Capabilities::probe(&source.text, tokenizer, |messages, tools| {
             let variables = Map::from_iter([("tools".into(), tools)]);
-            let prompt = run(&environment, messages, variables, Ending::NewTurn).unwrap_or_default();
+            let prompt = render_template(&environment, messages, variables, PromptEnding::NewTurn).unwrap_or_default();
             markup.borrow_mut().push_str(&prompt);
             prompt
         });
@@ -70,7 +70,7 @@ impl ChatTemplate {
         let may_reason = source.text.contains(reasoning::CLOSE) && tokenizer.marker_id(reasoning::OPEN).is_some();
         let variables = environment.get_template(NAME)?.undeclared_variables(false);
         let has_switch = THINKING_SWITCHES.iter().any(|&name| variables.contains(name));
-        Ok(Self { environment, abilities, markup: markup.into_inner(), may_reason, has_switch })
+        Ok(Self { environment, capabilities, markup: markup.into_inner(), may_reason, has_switch })
     }
 
     /// Refuses a role that the template skips: the model would answer without having seen it.
@@ -89,24 +89,25 @@ impl ChatTemplate {
         let mut marked = messages.to_vec();
         for message in &mut marked {
             if let Some(number) = message["role"].as_str().and_then(|role| numbers.get(role)) {
-                message["content"] = json!(format!("{ROLE_MARK}{number}{ROLE_MARK}"));
+                message["content"] = json!(format!("{ROLE_SENTINEL}{number}{ROLE_SENTINEL}"));
             }
         }
         // If it is not the marks that the template objects to, the real rendering will say so.
-        let Ok(prompt) = run(&self.environment, marked.into(), variables.clone(), Ending::Closed) else {
+        let Ok(prompt) = render_template(&self.environment, marked.into(), variables.clone(), PromptEnding::Closed)
+        else {
             return Ok(());
         };
-        let written: HashSet<_> = prompt.split(ROLE_MARK).collect();
+        let written: HashSet<_> = prompt.split(ROLE_SENTINEL).collect();
         match uncommon.iter().find(|(_, role)| !written.contains(numbers[role].as_str())) {
-            Some(&(index, role)) => Err(TemplateError::UnwrittenRole { index, role: role.into() }),
+            Some(&(index, role)) => Err(TemplateError::UnsupportedRole { index, role: role.into() }),
             None => Ok(()),
         }
     }
 }
 
-impl Encoding for ChatTemplate {
+impl ChatRenderer for ChatTemplate {
     fn render(&self, conversation: &Conversation) -> Result<String, TemplateError> {
-        let (messages, tools) = inputs::present(conversation, &self.abilities);
+        let (messages, tools) = inputs::template_inputs(conversation, &self.capabilities);
         let mut variables = conversation.variables.clone();
         variables.extend(tools.map(|tools| ("tools".into(), tools.into())));
         if let Some(thinking) = conversation.reasoning_switch() {
@@ -115,7 +116,7 @@ impl Encoding for ChatTemplate {
             }
         }
         self.check_roles(conversation, &messages, &variables)?;
-        run(&self.environment, messages.into(), variables, conversation.ending)
+        render_template(&self.environment, messages.into(), variables, conversation.ending)
     }
 
     fn markup(&self) -> String {
@@ -123,7 +124,7 @@ impl Encoding for ChatTemplate {
     }
 
     fn tool_syntax(&self) -> &'static dyn ToolSyntax {
-        self.abilities.syntax
+        self.capabilities.syntax
     }
 
     fn may_reason(&self) -> bool {
@@ -135,21 +136,21 @@ impl Encoding for ChatTemplate {
     }
 }
 
-fn run(
+fn render_template(
     environment: &Environment,
     messages: Value,
     mut variables: Map<String, Value>,
-    ending: Ending,
+    ending: PromptEnding,
 ) -> Result<String, TemplateError> {
     variables.insert("messages".into(), messages);
-    variables.insert("add_generation_prompt".into(), json!(ending == Ending::NewTurn));
+    variables.insert("add_generation_prompt".into(), json!(ending == PromptEnding::NewTurn));
     for always_defined in ["tools", "documents"] {
         variables.entry(always_defined).or_insert(Value::Null);
     }
     let (template, variables) = (environment.get_template(NAME)?, Value::Object(variables));
     let mut text = BoundedText::for_input(template.source().len() + variables.to_string().len());
     let outcome = template.render_captured_to(Serde(&variables), &mut text).map(drop);
-    let text = text.finish().ok_or(TemplateError::OutOfProportion)?;
+    let text = text.finish().ok_or(TemplateError::PromptTooLarge)?;
     Ok(outcome.map(|()| text)?)
 }
 
@@ -167,7 +168,7 @@ mod tests {
         Chat::load(&config, &build(&byte_level(), None), SpelledTokens::Text)
     }
 
-    fn render(text: &str, content: &str, ending: Ending) -> Result<String, TemplateError> {
+    fn render(text: &str, content: &str, ending: PromptEnding) -> Result<String, TemplateError> {
         let data = json!({"z": ["海<'🌊", 1.0, 1e-7, 2], "a": {}, "n": null});
         let variables = Map::from_iter([("data".into(), data)]);
         let messages = vec![Message::new("user", content)];
@@ -189,19 +190,19 @@ mod tests {
             ("{{ {'b': 1, 'a': 2} | tojson(sort_keys=true, separators=(',', ':')) }}", r#"{"a":2,"b":1}"#),
             ("{{ {'a': [1, []]} | tojson(indent=1) }}", "{\n \"a\": [\n  1,\n  []\n ]\n}"),
         ] {
-            assert_eq!(render(template, "", Ending::NewTurn).unwrap(), expected, "{template}");
+            assert_eq!(render(template, "", PromptEnding::NewTurn).unwrap(), expected, "{template}");
         }
     }
 
     #[test]
     fn a_continued_message_is_left_open() {
         let plain = "[{{ messages[0].content }}]{% if add_generation_prompt %}>{% endif %}";
-        assert_eq!(render(plain, "a ", Ending::NewTurn).unwrap(), "[a ]>");
-        assert_eq!(render(plain, "a ", Ending::Closed).unwrap(), "[a ]");
-        assert_eq!(render(plain, "a ", Ending::Continue).unwrap(), "[a ");
+        assert_eq!(render(plain, "a ", PromptEnding::NewTurn).unwrap(), "[a ]>");
+        assert_eq!(render(plain, "a ", PromptEnding::Closed).unwrap(), "[a ]");
+        assert_eq!(render(plain, "a ", PromptEnding::Continue).unwrap(), "[a ");
         let trimming = "[{{ messages[0].content | trim }}]";
-        assert_eq!(render(trimming, "a ", Ending::Continue).unwrap(), "[a");
-        let dropped = render("nothing", "a", Ending::Continue);
+        assert_eq!(render(trimming, "a ", PromptEnding::Continue).unwrap(), "[a");
+        let dropped = render("nothing", "a", PromptEnding::Continue);
         assert!(matches!(dropped, Err(TemplateError::NotContinuable)));
     }
 
@@ -209,17 +210,20 @@ mod tests {
     fn a_prompt_stays_in_proportion_to_its_request() {
         let repeating = |times| format!("{{% for _ in range({times}) %}}{{{{ messages[0].content }}}}{{% endfor %}}");
         let content = "a".repeat(100_000);
-        assert_eq!(render(&repeating(8), &content, Ending::NewTurn).unwrap().len(), 800_000);
-        assert!(matches!(render(&repeating(9000), &content, Ending::NewTurn), Err(TemplateError::OutOfProportion)));
+        assert_eq!(render(&repeating(8), &content, PromptEnding::NewTurn).unwrap().len(), 800_000);
+        assert!(matches!(
+            render(&repeating(9000), &content, PromptEnding::NewTurn),
+            Err(TemplateError::PromptTooLarge)
+        ));
 
         let nested =
             format!("{{{{ {}range(9000) | list{} | tojson(indent=4) | length }}}}", "[".repeat(20), "]".repeat(20));
-        assert!(render(&nested, "", Ending::NewTurn).unwrap_err().to_string().contains("nested so deeply"));
+        assert!(render(&nested, "", PromptEnding::NewTurn).unwrap_err().to_string().contains("nested so deeply"));
     }
 
     #[test]
     fn a_raised_exception_reaches_the_caller() {
-        let error = render("{{ raise_exception('no such role') }}", "", Ending::NewTurn);
+        let error = render("{{ raise_exception('no such role') }}", "", PromptEnding::NewTurn);
         assert!(error.unwrap_err().to_string().contains("no such role"));
     }
 

@@ -2,14 +2,14 @@
 
 use std::mem;
 
-use super::{Cursor, Miss};
+use super::{Cursor, ScanError};
 
 pub trait ArgumentReader: Send {
     /// Consumes what it can of `text`, and adds to `json`. True once the arguments are complete.
     fn read(&mut self, text: &mut &str, json: &mut String) -> bool;
 
     /// Adds what `read` was holding back, when the answer ends first.
-    fn cut_off(&mut self, _text: &mut &str, _json: &mut String) {}
+    fn finish_truncated(&mut self, _text: &mut &str, _json: &mut String) {}
 }
 
 /// Arguments that were known by the time the name was.
@@ -21,11 +21,11 @@ impl ArgumentReader for String {
 }
 
 /// For a syntax in which the JSON stands between markers, or is left out.
-pub fn bare_arguments(cursor: &mut Cursor) -> Result<Box<dyn ArgumentReader>, Miss> {
+pub fn delimited_arguments(cursor: &mut Cursor) -> Result<Box<dyn ArgumentReader>, ScanError> {
     match cursor.peek()? {
-        '{' => Ok(JsonArguments::within(0)),
+        '{' => Ok(JsonArguments::at_depth(0)),
         '<' | '`' => Ok(Box::new("{}".to_owned())),
-        _ => Err(Miss::Mismatch),
+        _ => Err(ScanError::Mismatch),
     }
 }
 
@@ -34,15 +34,21 @@ pub struct JsonArguments {
     /// How many brackets are open, those around the arguments included.
     depth: usize,
     /// How many are open outside the arguments. What follows the arguments in those is skipped.
-    enclosing: usize,
-    is_past: bool,
+    enclosing_depth: usize,
+    is_past_arguments: bool,
     in_string: bool,
     is_escaped: bool,
 }
 
 impl JsonArguments {
-    pub fn within(enclosing: usize) -> Box<Self> {
-        Box::new(Self { depth: enclosing, enclosing, is_past: false, in_string: false, is_escaped: false })
+    pub fn at_depth(enclosing_depth: usize) -> Box<Self> {
+        Box::new(Self {
+            depth: enclosing_depth,
+            enclosing_depth,
+            is_past_arguments: false,
+            in_string: false,
+            is_escaped: false,
+        })
     }
 }
 
@@ -60,10 +66,10 @@ impl ArgumentReader for JsonArguments {
                 _ => {}
             }
             *text = &text[next.len_utf8()..];
-            if !self.is_past {
+            if !self.is_past_arguments {
                 json.push(next);
             }
-            self.is_past |= self.depth == self.enclosing;
+            self.is_past_arguments |= self.depth == self.enclosing_depth;
             if self.depth == 0 {
                 return true;
             }

@@ -1,37 +1,37 @@
 //! DeepSeek's syntaxes from V2.5 to V3.1.
 
-use super::arguments::bare_arguments;
-use super::delimited::Layout;
-use super::{Cursor, Head, Miss};
+use super::arguments::delimited_arguments;
+use super::delimited::DelimitedSyntax;
+use super::{CallHeader, Cursor, ScanError};
 
 const CALL_BEGIN: &str = "<｜tool▁call▁begin｜>";
 const CALL_END: &str = "<｜tool▁call▁end｜>";
 const FENCE: &str = "```";
 
 /// Also V2.5's and R1's.
-pub static DEEPSEEK_V3: Layout = Layout {
-    first: &[CALL_BEGIN, "function<｜tool▁sep｜>"],
-    middle: &["\n```json\n"],
-    between: "\n```<｜tool▁call▁end｜>\n<｜tool▁call▁begin｜>function<｜tool▁sep｜>",
-    last: "\n```<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
+pub static DEEPSEEK_V3: DelimitedSyntax = DelimitedSyntax {
+    before_first_name: &[CALL_BEGIN, "function<｜tool▁sep｜>"],
+    before_arguments: &["\n```json\n"],
+    between_calls: "\n```<｜tool▁call▁end｜>\n<｜tool▁call▁begin｜>function<｜tool▁sep｜>",
+    after_last_call: "\n```<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
     ..DEEPSEEK_V3_1
 };
 
-pub static DEEPSEEK_V3_1: Layout = Layout {
-    opener: "<｜tool▁calls▁begin｜>",
-    first: &[CALL_BEGIN],
-    middle: &["<｜tool▁sep｜>"],
-    between: "<｜tool▁call▁end｜><｜tool▁call▁begin｜>",
-    last: "<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
+pub static DEEPSEEK_V3_1: DelimitedSyntax = DelimitedSyntax {
+    start_marker: "<｜tool▁calls▁begin｜>",
+    before_first_name: &[CALL_BEGIN],
+    before_arguments: &["<｜tool▁sep｜>"],
+    between_calls: "<｜tool▁call▁end｜><｜tool▁call▁begin｜>",
+    after_last_call: "<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
     quote: "",
     is_numbered: false,
-    head,
-    closers: &[FENCE, CALL_END, "<｜tool▁calls▁end｜>"],
+    read_header,
+    end_markers: &[FENCE, CALL_END, "<｜tool▁calls▁end｜>"],
 };
 
 /// Reads both, since V3.1 sometimes falls back into the older one.
-fn head(layout: &Layout, cursor: &mut Cursor) -> Result<Head, Miss> {
-    cursor.accept(layout.opener)?;
+fn read_header(syntax: &DelimitedSyntax, cursor: &mut Cursor) -> Result<CallHeader, ScanError> {
+    cursor.accept(syntax.start_marker)?;
     cursor.expect(CALL_BEGIN)?;
     let mut name = cursor.name()?;
     cursor.expect("<｜tool▁sep｜>")?;
@@ -41,5 +41,5 @@ fn head(layout: &Layout, cursor: &mut Cursor) -> Result<Head, Miss> {
     if cursor.accept(FENCE)? {
         cursor.accept("json")?;
     }
-    Ok(Head { name: name.into(), is_marked: true, arguments: bare_arguments(cursor)? })
+    Ok(CallHeader { name: name.into(), has_marker: true, arguments: delimited_arguments(cursor)? })
 }

@@ -1,70 +1,77 @@
 //! A syntax in which fixed text surrounds each call's name and JSON arguments.
 
-use super::{Cursor, Head, Miss, Signature, ToolSyntax};
+use super::{CallHeader, Cursor, ScanError, ToolSignature, ToolSyntax};
 use crate::grammar::Lark;
 
-/// Calls run `opener first NAME middle JSON`, then any `between NAME middle JSON`, then `last`.
+/// Calls run `start_marker before_first_name NAME before_arguments JSON`, then any `between_calls NAME before_arguments JSON`, then `after_last_call`.
 ///
 /// Text is listed in pieces where it must be cut as JSON's own is: llguidance takes the longest
 /// piece that fits, and would commit an answer in JSON to being a call.
-pub struct Layout {
-    pub opener: &'static str,
-    pub first: &'static [&'static str],
-    pub middle: &'static [&'static str],
-    pub between: &'static str,
-    pub last: &'static str,
+pub struct DelimitedSyntax {
+    pub start_marker: &'static str,
+    pub before_first_name: &'static [&'static str],
+    pub before_arguments: &'static [&'static str],
+    pub between_calls: &'static str,
+    pub after_last_call: &'static str,
     /// What stands on each side of a name.
     pub quote: &'static str,
     /// Whether a colon and the call's number follow its name.
     pub is_numbered: bool,
     /// Reading is more lenient than writing.
-    pub head: fn(&Self, &mut Cursor) -> Result<Head, Miss>,
-    pub closers: &'static [&'static str],
+    pub read_header: fn(&Self, &mut Cursor) -> Result<CallHeader, ScanError>,
+    pub end_markers: &'static [&'static str],
 }
 
-impl Layout {
+impl DelimitedSyntax {
     fn quoted(&self, name: &str) -> String {
         format!("{0}{name}{0}", self.quote)
     }
 }
 
-impl ToolSyntax for Layout {
-    fn opener(&self) -> &'static str {
-        self.opener
+impl ToolSyntax for DelimitedSyntax {
+    fn start_marker(&self) -> &'static str {
+        self.start_marker
     }
 
-    fn is_bare(&self) -> bool {
-        self.opener == "{"
+    fn is_plain_json(&self) -> bool {
+        self.start_marker == "{"
     }
 
-    fn head(&self, cursor: &mut Cursor) -> Result<Head, Miss> {
-        (self.head)(self, cursor)
+    fn read_header(&self, cursor: &mut Cursor) -> Result<CallHeader, ScanError> {
+        (self.read_header)(self, cursor)
     }
 
-    fn closers(&self) -> &[&'static str] {
-        self.closers
+    fn end_markers(&self) -> &[&'static str] {
+        self.end_markers
     }
 
     fn write(&self, calls: &[(&str, &str)]) -> String {
         let call = |(index, (name, json)): (usize, &(&str, &str))| {
             let number = if self.is_numbered { format!(":{index}") } else { String::new() };
-            self.quoted(name) + &number + &self.middle.concat() + json
+            self.quoted(name) + &number + &self.before_arguments.concat() + json
         };
         let calls: Vec<_> = calls.iter().enumerate().map(call).collect();
-        format!("{}{}{}{}", self.opener, self.first.concat(), calls.join(self.between), self.last)
+        format!(
+            "{}{}{}{}",
+            self.start_marker,
+            self.before_first_name.concat(),
+            calls.join(self.between_calls),
+            self.after_last_call
+        )
     }
 
-    fn rule(&self, lark: &mut Lark, tools: &[Signature], allows_several: bool) -> String {
+    fn rule(&self, lark: &mut Lark, tools: &[ToolSignature], allows_parallel: bool) -> String {
         let join = |pieces: &[&str]| Vec::from_iter(pieces.iter().map(|piece| lark.markup(piece))).join(" ");
-        let [first, middle, between, last] = [self.first, self.middle, &[self.between], &[self.last]].map(join);
+        let [before_first_name, before_arguments, between_calls, after_last_call] =
+            [self.before_first_name, self.before_arguments, &[self.between_calls], &[self.after_last_call]].map(join);
         let number = if self.is_numbered { "/:[0-9]{1,5}/" } else { "" };
         let calls = tools.iter().map(|tool| {
             let arguments = lark.json(&tool.parameters, tool.is_strict);
-            format!("{} {number} {middle} {arguments}", Lark::text(&self.quoted(tool.name)))
+            format!("{} {number} {before_arguments} {arguments}", Lark::text(&self.quoted(tool.name)))
         });
         let any_call = Vec::from_iter(calls).join(" | ");
         let call = lark.rule(&any_call);
-        let more = if allows_several { format!("({between} {call})*") } else { String::new() };
-        format!("{first} {call} {more} {last}")
+        let more = if allows_parallel { format!("({between_calls} {call})*") } else { String::new() };
+        format!("{before_first_name} {call} {more} {after_last_call}")
     }
 }

@@ -3,45 +3,45 @@
 use serde_json::Value;
 
 use super::arguments::JsonArguments;
-use super::delimited::Layout;
-use super::{Cursor, Head, Miss, ToolSyntax};
+use super::delimited::DelimitedSyntax;
+use super::{CallHeader, Cursor, ScanError, ToolSyntax};
 
 /// Also Qwen's.
-pub static HERMES: Layout = Layout {
-    opener: "<tool_call>",
-    first: &["\n{\"name\": "],
-    middle: &[", \"arguments\": "],
-    between: "}\n</tool_call>\n<tool_call>\n{\"name\": ",
-    last: "}\n</tool_call>",
+pub static HERMES: DelimitedSyntax = DelimitedSyntax {
+    start_marker: "<tool_call>",
+    before_first_name: &["\n{\"name\": "],
+    before_arguments: &[", \"arguments\": "],
+    between_calls: "}\n</tool_call>\n<tool_call>\n{\"name\": ",
+    after_last_call: "}\n</tool_call>",
     quote: "\"",
     is_numbered: false,
-    head,
-    closers: &["</tool_call>"],
+    read_header,
+    end_markers: &["</tool_call>"],
 };
 
-pub static LLAMA: Layout = Layout {
-    opener: "{",
-    first: &["\"name\"", ": "],
-    middle: &[", ", "\"parameters\"", ": "],
-    between: "}; {\"name\": ",
-    last: "}",
-    closers: &[";", ","],
+pub static LLAMA: DelimitedSyntax = DelimitedSyntax {
+    start_marker: "{",
+    before_first_name: &["\"name\"", ": "],
+    before_arguments: &[", ", "\"parameters\"", ": "],
+    between_calls: "}; {\"name\": ",
+    after_last_call: "}",
+    end_markers: &[";", ","],
     ..HERMES
 };
 
-pub static MISTRAL: Layout = Layout {
-    opener: "[TOOL_CALLS]",
-    first: &["[{\"name\": "],
-    between: "}, {\"name\": ",
-    last: "}]",
-    closers: &[",", "]"],
+pub static MISTRAL: DelimitedSyntax = DelimitedSyntax {
+    start_marker: "[TOOL_CALLS]",
+    before_first_name: &["[{\"name\": "],
+    between_calls: "}, {\"name\": ",
+    after_last_call: "}]",
+    end_markers: &[",", "]"],
     ..HERMES
 };
 
 /// Arguments are streamed if they follow the name, and otherwise sent when the object ends.
-fn head(layout: &Layout, cursor: &mut Cursor) -> Result<Head, Miss> {
-    let is_marked = cursor.accept(if layout.is_bare() { "<|python_tag|>" } else { layout.opener })?;
-    if is_marked {
+fn read_header(syntax: &DelimitedSyntax, cursor: &mut Cursor) -> Result<CallHeader, ScanError> {
+    let has_marker = cursor.accept(if syntax.is_plain_json() { "<|python_tag|>" } else { syntax.start_marker })?;
+    if has_marker {
         cursor.accept("[")?;
     }
     cursor.expect("{")?;
@@ -51,14 +51,14 @@ fn head(layout: &Layout, cursor: &mut Cursor) -> Result<Head, Miss> {
         cursor.expect(":")?;
         let is_arguments = key == "arguments" || key == "parameters";
         // An answer in JSON is not held back once it has a member that no call has.
-        if !is_marked && !is_arguments && !matches!(key.as_str(), Some("name" | "type" | "id")) {
-            return Err(Miss::Mismatch);
+        if !has_marker && !is_arguments && !matches!(key.as_str(), Some("name" | "type" | "id")) {
+            return Err(ScanError::Mismatch);
         }
         if is_arguments
             && cursor.peek()? == '{'
             && let Some(name) = name
         {
-            return Ok(Head { name, is_marked, arguments: JsonArguments::within(1) });
+            return Ok(CallHeader { name, has_marker, arguments: JsonArguments::at_depth(1) });
         }
         match cursor.json()? {
             Value::String(text) if key == "name" => name = Some(text),
@@ -68,7 +68,11 @@ fn head(layout: &Layout, cursor: &mut Cursor) -> Result<Head, Miss> {
         }
         if !cursor.accept(",")? {
             cursor.expect("}")?;
-            return Ok(Head { name: name.ok_or(Miss::Mismatch)?, is_marked, arguments: Box::new(arguments) });
+            return Ok(CallHeader {
+                name: name.ok_or(ScanError::Mismatch)?,
+                has_marker,
+                arguments: Box::new(arguments),
+            });
         }
     }
 }

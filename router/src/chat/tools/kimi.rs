@@ -1,23 +1,23 @@
 //! Kimi-K2's syntax, in which a call is headed by its id: `functions.NAME:NUMBER`.
 
-use super::arguments::bare_arguments;
-use super::delimited::Layout;
-use super::{Cursor, Head, Miss};
+use super::arguments::delimited_arguments;
+use super::delimited::DelimitedSyntax;
+use super::{CallHeader, Cursor, ScanError};
 
 const CALL_BEGIN: &str = "<|tool_call_begin|>";
 const ARGUMENTS_BEGIN: &str = "<|tool_call_argument_begin|>";
 const NAMESPACE: &str = "functions.";
 
-pub static KIMI_K2: Layout = Layout {
-    opener: "<|tool_calls_section_begin|>",
-    first: &[CALL_BEGIN, NAMESPACE],
-    middle: &[ARGUMENTS_BEGIN],
-    between: "<|tool_call_end|><|tool_call_begin|>functions.",
-    last: "<|tool_call_end|><|tool_calls_section_end|>",
+pub static KIMI_K2: DelimitedSyntax = DelimitedSyntax {
+    start_marker: "<|tool_calls_section_begin|>",
+    before_first_name: &[CALL_BEGIN, NAMESPACE],
+    before_arguments: &[ARGUMENTS_BEGIN],
+    between_calls: "<|tool_call_end|><|tool_call_begin|>functions.",
+    after_last_call: "<|tool_call_end|><|tool_calls_section_end|>",
     quote: "",
     is_numbered: true,
-    head,
-    closers: &["<|tool_call_end|>", "<|tool_calls_section_end|>"],
+    read_header,
+    end_markers: &["<|tool_call_end|>", "<|tool_calls_section_end|>"],
 };
 
 pub fn numbered_id(name: &str, number: usize) -> String {
@@ -31,10 +31,10 @@ pub fn name_in_id(id: &str) -> &str {
     numbered.map_or(id, |(name, _)| name)
 }
 
-fn head(layout: &Layout, cursor: &mut Cursor) -> Result<Head, Miss> {
-    cursor.accept(layout.opener)?;
+fn read_header(syntax: &DelimitedSyntax, cursor: &mut Cursor) -> Result<CallHeader, ScanError> {
+    cursor.accept(syntax.start_marker)?;
     cursor.expect(CALL_BEGIN)?;
     let name = name_in_id(cursor.name()?).into();
     cursor.expect(ARGUMENTS_BEGIN)?;
-    Ok(Head { name, is_marked: true, arguments: bare_arguments(cursor)? })
+    Ok(CallHeader { name, has_marker: true, arguments: delimited_arguments(cursor)? })
 }

@@ -13,7 +13,7 @@ use std::borrow::Cow;
 use serde_json::json;
 
 pub use self::arguments::ArgumentReader;
-pub use self::cursor::{Cursor, Miss, marker_start};
+pub use self::cursor::{Cursor, ScanError, find_marker_or_prefix};
 pub use self::deepseek::{DEEPSEEK_V3, DEEPSEEK_V3_1};
 pub use self::dsml::{DSML_V3_2, DSML_V4};
 pub use self::json_object::{HERMES, LLAMA, MISTRAL};
@@ -27,24 +27,24 @@ pub static SYNTAXES: [&dyn ToolSyntax; 8] =
 
 pub trait ToolSyntax: Sync {
     /// The text with which a run of calls begins.
-    fn opener(&self) -> &'static str;
+    fn start_marker(&self) -> &'static str;
 
     /// Whether calls are plain JSON, which counts only at the start of an answer.
-    fn is_bare(&self) -> bool {
+    fn is_plain_json(&self) -> bool {
         false
     }
 
     /// Whether the model was trained to write a blank line before the opener, even with no text before it.
-    fn starts_a_paragraph(&self) -> bool {
+    fn follows_blank_line(&self) -> bool {
         false
     }
 
     /// Reads up to a call's arguments: from the opener, or from after the last call's closers.
-    /// More text must never change a result other than `Miss::Incomplete`.
-    fn head(&self, cursor: &mut Cursor) -> Result<Head, Miss>;
+    /// More text must never change a result other than `ScanError::Incomplete`.
+    fn read_header(&self, cursor: &mut Cursor) -> Result<CallHeader, ScanError>;
 
     /// What may follow a call's arguments, and means nothing.
-    fn closers(&self) -> &[&'static str];
+    fn end_markers(&self) -> &[&'static str];
 
     /// Each call is a name, and its arguments in JSON.
     fn write(&self, calls: &[(&str, &str)]) -> String;
@@ -54,32 +54,32 @@ pub trait ToolSyntax: Sync {
         self.write(&[("", r#"{"": ""}"#); 2])
     }
 
-    fn write_past(&self, calls: &[ToolCall]) -> String {
+    fn write_history(&self, calls: &[ToolCall]) -> String {
         let arguments: Vec<_> = calls.iter().map(ToolCall::arguments_text).collect();
         self.write(&Vec::from_iter(calls.iter().zip(&arguments).map(|(call, json)| (&*call.name, &**json))))
     }
 
     /// A Lark expression for all that follows the opener.
-    fn rule(&self, lark: &mut Lark, tools: &[Signature], allows_several: bool) -> String;
+    fn rule(&self, lark: &mut Lark, tools: &[ToolSignature], allows_parallel: bool) -> String;
 }
 
-pub struct Head {
+pub struct CallHeader {
     pub name: String,
     /// Whether a marker says that this is a call, whatever its name.
-    pub is_marked: bool,
+    pub has_marker: bool,
     pub arguments: Box<dyn ArgumentReader>,
 }
 
 /// A tool as a grammar sees it.
-pub struct Signature<'a> {
+pub struct ToolSignature<'a> {
     pub name: &'a str,
     /// Always that of an object.
     pub parameters: Cow<'a, Schema>,
     pub is_strict: bool,
 }
 
-impl<'a> Signature<'a> {
-    pub fn of(tool: &'a Tool) -> Self {
+impl<'a> ToolSignature<'a> {
+    pub fn new(tool: &'a Tool) -> Self {
         let mut parameters = tool.parameters().map(Cow::Borrowed).unwrap_or_default();
         if !parameters.contains_key("type") {
             parameters.to_mut().insert("type".into(), json!("object"));

@@ -23,13 +23,13 @@ const MAX_FIELDS: usize = 1024;
 
 /// The budget is that of a body which fills the payload limit, or this many bytes, with values as short as these.
 /// Token ids have about six bytes each, and the shortest messages and schemas have more than twenty.
-const LEAST_BUDGETED_BYTES: usize = 2_000_000;
+const MIN_BUDGETED_BYTES: usize = 2_000_000;
 const BYTES_PER_VALUE: usize = 4;
 const BYTES_PER_CONTAINER: usize = 20;
 
 /// Fields that change the answer elsewhere and are not built here, so that ignoring one would
 /// mislead. With each goes a test of whether its value asks for nothing.
-pub type Unsupported = &'static [(&'static str, fn(&Value) -> bool)];
+pub type UnsupportedFields = &'static [(&'static str, fn(&Value) -> bool)];
 
 /// A JSON object. Several types can each read their own fields from it.
 pub struct Body<'a> {
@@ -37,7 +37,7 @@ pub struct Body<'a> {
     budget: JsonSize,
     spent: Cell<JsonSize>,
     /// The paths of the fields that the route reads, whether or not the body has them.
-    known: RefCell<Vec<String>>,
+    read_paths: RefCell<Vec<String>>,
 }
 
 struct Field<'a> {
@@ -50,15 +50,15 @@ impl<'a> Body<'a> {
         // Windows' editors put one at the start of a file, which `curl -d @file` then sends.
         let json = json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json);
         serde_json::from_slice::<JsonSize>(json).map_err(malformed)?;
-        let fields = serde_json::Deserializer::from_slice(json).deserialize_map(TopLevel);
+        let fields = serde_json::Deserializer::from_slice(json).deserialize_map(TopLevelVisitor);
         let not_an_object =
             |_| ApiError::invalid("body", format_args!("must be a JSON object of up to {MAX_FIELDS} fields"));
-        let bytes = payload_limit.max(LEAST_BUDGETED_BYTES);
+        let bytes = payload_limit.max(MIN_BUDGETED_BYTES);
         Ok(Self {
             fields: fields.map_err(not_an_object)?,
             budget: JsonSize { values: bytes / BYTES_PER_VALUE, containers: bytes / BYTES_PER_CONTAINER },
             spent: Cell::default(),
-            known: RefCell::default(),
+            read_paths: RefCell::default(),
         })
     }
 
@@ -66,7 +66,7 @@ impl<'a> Body<'a> {
     pub fn parse<'b, T: Deserialize<'b>>(&'b self) -> Result<T, ApiError> {
         let mut fields = Vec::new();
         for &name in field_names::<T>() {
-            self.known.borrow_mut().push(name.into());
+            self.read_paths.borrow_mut().push(name.into());
             fields.extend(self.field(name)?.map(|value| (name, value)));
         }
         serde_path_to_error::deserialize(MapDeserializer::new(fields.into_iter())).map_err(|error| {
@@ -90,19 +90,19 @@ impl<'a> Body<'a> {
         self.fields.get(name).map(|field| field.raw).filter(|raw| raw.get() != "null")
     }
 
-    /// Records that the route reads the fields of `T` inside the object `nest`.
-    pub fn note_nested<'b, T: Deserialize<'b>>(&self, nest: &str) {
-        self.known.borrow_mut().extend(field_names::<T>().iter().map(|name| format!("{nest}.{name}")));
+    /// Records that the route reads the fields of `T` inside the object `parent`.
+    pub fn mark_nested_as_read<'b, T: Deserialize<'b>>(&self, parent: &str) {
+        self.read_paths.borrow_mut().extend(field_names::<T>().iter().map(|name| format!("{parent}.{name}")));
     }
 
-    /// Those that `parse` has looked for so far, and those of `note_nested`.
-    pub fn known_paths(&self) -> Vec<String> {
-        self.known.borrow().clone()
+    /// Those that `parse` has looked for so far, and those of `mark_nested_as_read`.
+    pub fn read_paths(&self) -> Vec<String> {
+        self.read_paths.borrow().clone()
     }
 
-    pub fn refuse(&self, unsupported: Unsupported) -> Result<(), ApiError> {
-        for (path, asks_nothing) in unsupported {
-            if self.get(path)?.is_some_and(|value| !asks_nothing(value)) {
+    pub fn refuse_unsupported(&self, unsupported: UnsupportedFields) -> Result<(), ApiError> {
+        for (path, is_neutral) in unsupported {
+            if self.get(path)?.is_some_and(|value| !is_neutral(value)) {
                 return Err(ApiError::invalid(path, "is not supported"));
             }
         }
@@ -135,9 +135,9 @@ fn malformed(error: serde_json::Error) -> ApiError {
     ApiError::http(StatusCode::BAD_REQUEST, format_args!("Failed to parse the request body as JSON: {error}"))
 }
 
-struct TopLevel;
+struct TopLevelVisitor;
 
-impl<'de> Visitor<'de> for TopLevel {
+impl<'de> Visitor<'de> for TopLevelVisitor {
     type Value = BTreeMap<String, Field<'de>>;
 
     fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
@@ -158,9 +158,9 @@ impl<'de> Visitor<'de> for TopLevel {
 
 /// The names, with their aliases, that a struct's derived `Deserialize` asks for.
 fn field_names<'de, T: Deserialize<'de>>() -> &'static [&'static str] {
-    struct Listener<'a>(&'a mut Option<&'static [&'static str]>);
+    struct FieldNameRecorder<'a>(&'a mut Option<&'static [&'static str]>);
 
-    impl<'de> Deserializer<'de> for Listener<'_> {
+    impl<'de> Deserializer<'de> for FieldNameRecorder<'_> {
         type Error = ValueError;
 
         fn deserialize_any<V: Visitor<'de>>(self, _: V) -> Result<V::Value, ValueError> {
@@ -184,6 +184,6 @@ fn field_names<'de, T: Deserialize<'de>>() -> &'static [&'static str] {
     }
 
     let mut names = None;
-    let _ = T::deserialize(Listener(&mut names));
+    let _ = T::deserialize(FieldNameRecorder(&mut names));
     names.expect("the type is a struct with no flattened field")
 }

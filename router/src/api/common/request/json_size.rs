@@ -30,11 +30,11 @@ impl Add for JsonSize {
 
 impl<'de> Deserialize<'de> for JsonSize {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_any(Counter)
+        deserializer.deserialize_any(SizeVisitor)
     }
 }
 
-struct Counter;
+struct SizeVisitor;
 
 macro_rules! scalars {
     ($($method:ident($($type:ty)?)),*) => {$(
@@ -44,7 +44,7 @@ macro_rules! scalars {
     )*};
 }
 
-impl<'de> Visitor<'de> for Counter {
+impl<'de> Visitor<'de> for SizeVisitor {
     type Value = JsonSize;
 
     fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {

@@ -5,7 +5,7 @@ use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 
 use crate::api::common::error::ApiError;
-use crate::grammar::{Format, Pattern};
+use crate::grammar::{Constraint, StructuredOutput};
 
 /// A form that the answer must have.
 #[derive(Deserialize, ToSchema)]
@@ -41,15 +41,15 @@ struct NamedSchema {
 }
 
 impl OutputFormat {
-    pub fn resolve(given: Option<Self>, parameter: &'static str) -> Result<Option<Format>, ApiError> {
+    pub fn resolve(given: Option<Self>, parameter: &'static str) -> Result<Option<StructuredOutput>, ApiError> {
         let Some(given) = given.filter(|given| given.r#type != FormatType::Text) else {
             return Ok(None);
         };
-        let pattern = given.pattern().map_err(|rule| ApiError::invalid(parameter, rule))?;
-        Ok(Some(Format { parameter, pattern }))
+        let constraint = given.constraint().map_err(|rule| ApiError::invalid(parameter, rule))?;
+        Ok(Some(StructuredOutput { parameter, constraint }))
     }
 
-    fn pattern(self) -> Result<Pattern, String> {
+    fn constraint(self) -> Result<Constraint, String> {
         let is_schema =
             |fields: &Map<_, _>| ["properties", "items", "$ref"].iter().any(|&key| fields.contains_key(key));
         if self.json_schema.as_ref().is_some_and(|named| named.schema.is_none() && is_schema(&named.other)) {
@@ -59,7 +59,9 @@ impl OutputFormat {
         let openai = self.schema.map(Value::from);
         let openai = openai.or(self.json_schema.map(|named| named.schema.map_or_else(any_object, Value::from)));
         let schema = match (self.r#type, self.value) {
-            (FormatType::Regex, Some(Value::String(regex))) if !regex.is_empty() => return Ok(Pattern::Regex(regex)),
+            (FormatType::Regex, Some(Value::String(regex))) if !regex.is_empty() => {
+                return Ok(Constraint::Regex(regex));
+            }
             (FormatType::Regex, _) => return Err("needs a regex as its `value`".into()),
             (FormatType::JsonSchema, Some(mut named)) => named.get_mut("schema").map(Value::take),
             // huggingface_hub sends a schema as the `value` of a `json_object`.
@@ -75,6 +77,6 @@ impl OutputFormat {
         let Value::Object(schema) = schema else {
             return Err("has a schema that is not a JSON object".into());
         };
-        Ok(Pattern::Json(schema))
+        Ok(Constraint::JsonSchema(schema))
     }
 }

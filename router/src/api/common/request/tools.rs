@@ -7,7 +7,7 @@ use crate::chat::{Tool, ToolChoice, Tools};
 use crate::limits::{MAX_TOOL_NAME_BYTES, MAX_TOOLS};
 
 /// A request's tools, once its dialect has put them in OpenAI's form.
-pub struct Offer {
+pub struct RequestedTools {
     /// Each has a `name`, and perhaps a `description`, `parameters` and `strict`.
     pub functions: Vec<Map<String, Value>>,
     /// Unset forbids calls.
@@ -16,7 +16,7 @@ pub struct Offer {
     pub preamble: Option<String>,
 }
 
-impl Offer {
+impl RequestedTools {
     pub fn resolve(self) -> Result<Option<Tools>, ApiError> {
         let Self { functions, choice, parallel, preamble } = self;
         if functions.len() > MAX_TOOLS {
@@ -59,7 +59,7 @@ fn is_writable(name: &str) -> bool {
 }
 
 /// Refuses the tools that a provider runs itself, such as web search.
-pub fn check_type(index: usize, given: Option<&str>, expected: &str) -> Result<(), ApiError> {
+pub fn check_tool_type(index: usize, given: Option<&str>, expected: &str) -> Result<(), ApiError> {
     let Some(given) = given.filter(|&given| given != expected) else {
         return Ok(());
     };

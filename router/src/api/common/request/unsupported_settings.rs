@@ -29,7 +29,7 @@ const TOKEN_LIMITS: &[&str] = &[
 const SETTINGS: &[Setting] = &[
     // Lengths and stops.
     (TOKEN_LIMITS, is_negative),
-    (&["max_length"], never),
+    (&["max_length"], never_neutral),
     (&["min_tokens", "min_new_tokens", "min_length"], is_zero),
     (&["stop", "stop_sequences", "stop_strings", "stopping_strings", "stopSequences"], is_empty),
     (&["stop_token_ids", "eos_token_id"], is_empty),
@@ -37,10 +37,10 @@ const SETTINGS: &[Setting] = &[
     (&["ignore_eos", "ban_eos_token"], is_false),
     (&["include_stop_str_in_output", "no_stop_trim"], is_false),
     (&["skip_special_tokens"], is_true),
-    (&["max_time", "t_max_predict_ms"], is_off),
+    (&["max_time", "t_max_predict_ms"], is_zero_or_negative),
     // Sampling.
     (&["temperature", "temp"], is_one),
-    (&["top_k", "topK"], is_off),
+    (&["top_k", "topK"], is_zero_or_negative),
     (&["top_p", "topP"], is_one),
     (&["typical_p", "typical", "typ_p"], is_one),
     (&["min_p"], is_zero),
@@ -50,10 +50,10 @@ const SETTINGS: &[Setting] = &[
     (&["presence_penalty"], is_zero),
     (&["logit_bias", "sequence_bias"], is_empty),
     (&["bad_words", "bad_words_ids", "banned_strings", "suppress_tokens", "logits_processors"], is_empty),
-    (&["allowed_token_ids", "custom_logit_processor"], never),
+    (&["allowed_token_ids", "custom_logit_processor"], never_neutral),
     (&["top_a", "epsilon_cutoff", "eta_cutoff", "smoothing_factor", "penalty_alpha"], is_zero),
     (&["mirostat", "mirostat_mode", "dynatemp_range", "xtc_probability", "dry_multiplier"], is_zero),
-    (&["no_repeat_ngram_size", "top_n_sigma"], is_off),
+    (&["no_repeat_ngram_size", "top_n_sigma"], is_zero_or_negative),
     (&["tfs", "tfs_z", "length_penalty", "guidance_scale", "num_beams"], is_one),
     (&["use_beam_search", "watermark"], is_false),
     // What is returned.
@@ -62,16 +62,16 @@ const SETTINGS: &[Setting] = &[
     (&["echo", "return_full_text"], is_false),
     (&["logprobs", "return_logprob"], is_false),
     (&["top_logprobs", "top_n_tokens", "n_probs"], is_zero),
-    (&["prompt_logprobs"], never),
+    (&["prompt_logprobs"], never_neutral),
     // Structured output.
     (&["response_format", "grammar", "output_format", "format"], is_plain_text),
-    (&["structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar"], never),
-    (&["json_schema", "regex", "ebnf", "structural_tag"], never),
+    (&["structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar"], never_neutral),
+    (&["json_schema", "regex", "ebnf", "structural_tag"], never_neutral),
     // The prompt.
     (&["system", "instructions", "system_prompt"], is_empty),
     (&["suffix", "input_suffix"], is_empty),
-    (&["truncate", "truncate_prompt_tokens"], never),
-    (&["chat_template"], never),
+    (&["truncate", "truncate_prompt_tokens"], never_neutral),
+    (&["chat_template"], never_neutral),
     (&["chat_template_kwargs", "chat_template_args", "documents"], is_empty),
     (&["continue_final_message"], is_false),
     (&["add_generation_prompt"], is_true),
@@ -82,18 +82,18 @@ const SETTINGS: &[Setting] = &[
     (&["thinking_token_budget", "thinking_budget", "reasoning_budget"], is_negative),
     // The model, and who shares its cache.
     (&["adapter_id", "lora", "lora_path", "lora_request", "lora_name", "adapters"], is_empty),
-    (&["cache_salt"], never),
+    (&["cache_salt"], never_neutral),
 ];
 
 /// Objects in which other servers take their settings. `extra_body` is sent by clients that fail to unpack it.
-const NESTS: [&str; 7] =
+const NESTED_OBJECTS: [&str; 7] =
     ["parameters", "options", "sampling_params", "generation_config", "generationConfig", "extra_body", "nvext"];
 
 /// Call it once the route has parsed all that it reads. `defaults` fill what the request leaves out.
-pub fn refuse_unread(body: &Body, defaults: &SamplingDefaults) -> Result<(), ApiError> {
-    let nests = NESTS.into_iter().filter(|nest| body.raw(nest).is_some()).map(|nest| format!("{nest}."));
+pub fn refuse_unsupported_settings(body: &Body, defaults: &SamplingDefaults) -> Result<(), ApiError> {
+    let nests = NESTED_OBJECTS.into_iter().filter(|nest| body.raw(nest).is_some()).map(|nest| format!("{nest}."));
     let prefixes = iter::once(String::new()).chain(nests).collect();
-    let (check, defaults) = (Check { body, prefixes, known: body.known_paths() }, json!(defaults));
+    let (check, defaults) = (Check { body, prefixes, known: body.read_paths() }, json!(defaults));
     for &(names, asks_nothing) in SETTINGS {
         let (own_name, own_value) = check.own(names)?;
         // A neutral value does ask for something if the model's default is another.
@@ -154,7 +154,7 @@ fn is_same(one: &Value, other: &Value) -> bool {
     one == other || one.as_f64().is_some_and(|number| other == number)
 }
 
-fn never(_: &Value) -> bool {
+fn never_neutral(_: &Value) -> bool {
     false
 }
 
@@ -178,7 +178,7 @@ fn is_negative(value: &Value) -> bool {
     value.as_f64().is_some_and(|number| number < 0.0)
 }
 
-fn is_off(value: &Value) -> bool {
+fn is_zero_or_negative(value: &Value) -> bool {
     is_zero(value) || is_negative(value)
 }
 

@@ -7,9 +7,9 @@ use axum::http::{HeaderMap, HeaderName, HeaderValue};
 use crate::api::status::Info;
 use crate::generation::Summary;
 
-pub struct Headers(HeaderMap);
+pub struct StatsHeaders(HeaderMap);
 
-impl Headers {
+impl StatsHeaders {
     pub fn new(info: &Info, prompt_characters: usize) -> Self {
         let mut headers = Self(HeaderMap::new());
         headers.set("x-compute-type", &info.compute_type);
@@ -24,7 +24,7 @@ impl Headers {
     }
 
     /// Sums over a request's generations.
-    pub fn for_whole(mut self, prompt_tokens: usize, summaries: &[Summary]) -> HeaderMap {
+    pub fn for_full_response(mut self, prompt_tokens: usize, summaries: &[Summary]) -> HeaderMap {
         let sum = |span: fn(&Summary) -> Duration| -> Duration { summaries.iter().map(span).sum() };
         let generated: usize = summaries.iter().map(|summary| summary.generated_tokens).sum();
         let total = sum(|summary| summary.finished - summary.arrived);

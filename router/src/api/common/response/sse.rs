@@ -7,7 +7,7 @@ use axum::response::{IntoResponse, Response, Sse};
 use futures_util::{Stream, StreamExt};
 use serde::Serialize;
 
-use super::headers::Headers;
+use super::headers::StatsHeaders;
 
 /// The data of the last event in chat and completions.
 pub const DONE: &str = "[DONE]";
@@ -35,7 +35,7 @@ fn on_one_line(mut json: String) -> String {
     json
 }
 
-pub fn respond(headers: Headers, events: impl Stream<Item = Event> + Send + 'static) -> Response {
+pub fn respond(headers: StatsHeaders, events: impl Stream<Item = Event> + Send + 'static) -> Response {
     let events = Sse::new(events.map(Ok::<_, Infallible>)).keep_alive(KeepAlive::new());
     (headers.for_stream(), events).into_response()
 }

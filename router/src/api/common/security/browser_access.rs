@@ -18,11 +18,11 @@ use crate::api::common::error::{ApiError, Dialect};
 
 pub struct Access {
     /// Unset if any will do.
-    hosts: Option<Hosts>,
+    hosts: Option<AllowedHosts>,
     origins: Vec<HeaderValue>,
 }
 
-struct Hosts {
+struct AllowedHosts {
     names: Vec<String>,
     is_on_loopback: bool,
 }
@@ -33,11 +33,11 @@ impl Access {
         let is_on_loopback = address.is_loopback();
         // A page has no key. Beyond loopback, only the operator knows the server's names.
         let is_checked = if hosts.is_empty() { is_on_loopback && !needs_key } else { !hosts.contains(&"*".into()) };
-        let names = hosts.iter().map(|host| name_in(host)).collect();
-        Self { hosts: is_checked.then_some(Hosts { names, is_on_loopback }), origins: origins.to_vec() }
+        let names = hosts.iter().map(|host| host_name(host)).collect();
+        Self { hosts: is_checked.then_some(AllowedHosts { names, is_on_loopback }), origins: origins.to_vec() }
     }
 
-    pub fn guard<S: Clone + Send + Sync + 'static>(self, mut routes: Router<S>) -> Router<S> {
+    pub fn add_layers<S: Clone + Send + Sync + 'static>(self, mut routes: Router<S>) -> Router<S> {
         if !self.origins.is_empty() {
             routes = routes.layer(cors(self.origins));
         }
@@ -58,9 +58,9 @@ fn cors(origins: Vec<HeaderValue>) -> CorsLayer {
         .expose_headers(Any)
 }
 
-impl Hosts {
+impl AllowedHosts {
     fn allow(&self, host: &str) -> bool {
-        let name = name_in(host);
+        let name = host_name(host);
         let is_own = match name.parse::<IpAddr>() {
             // Probes and scrapes call a pod by its address.
             Ok(address) => address.is_loopback() || address.is_unspecified() || !self.is_on_loopback,
@@ -71,13 +71,13 @@ impl Hosts {
 }
 
 /// Without the port, and with only one spelling for each name.
-fn name_in(host: &str) -> String {
+fn host_name(host: &str) -> String {
     let authority = host.parse::<Authority>();
     let name = authority.as_ref().map_or(host, Authority::host);
     name.trim_matches(['[', ']']).trim_end_matches('.').to_ascii_lowercase()
 }
 
-async fn check_host(State(hosts): State<Arc<Hosts>>, request: Request, next: Next) -> Response {
+async fn check_host(State(hosts): State<Arc<AllowedHosts>>, request: Request, next: Next) -> Response {
     // Every browser sends the header, and some health checks do not.
     let host = request.headers().get(header::HOST).map(|host| String::from_utf8_lossy(host.as_bytes()).into_owned());
     let Some(host) = host.filter(|host| !hosts.allow(host)) else {
@@ -87,7 +87,7 @@ async fn check_host(State(hosts): State<Arc<Hosts>>, request: Request, next: Nex
         "The Host header is `{host:.100}`, which is not this server's. \
          If a proxy in front of it has that name, give the name to --allowed-host"
     );
-    Dialect::of(request.uri()).refuse(ApiError::http(StatusCode::FORBIDDEN, message))
+    Dialect::from_uri(request.uri()).refuse(ApiError::http(StatusCode::FORBIDDEN, message))
 }
 
 #[cfg(test)]

@@ -9,7 +9,7 @@ use crate::api::common::error::ApiError;
 use crate::api::common::request::body::Body;
 
 #[derive(Deserialize, ToSchema)]
-pub struct Salted {
+pub struct CacheSaltField {
     /// Requests share cached prefixes only if they have the same salt, or none, and the same API key.
     #[schema(min_length = 1)]
     pub cache_salt: Option<String>,
@@ -20,13 +20,13 @@ pub struct Salted {
 pub struct CacheScope(pub [u8; 32]);
 
 impl CacheScope {
-    pub fn of(key: Option<KeyHash>) -> Self {
+    pub fn for_key(key: Option<KeyHash>) -> Self {
         Self(key.unwrap_or_default())
     }
 
     /// Adds the body's salt, which TGI's routes also take among their `parameters`.
-    pub fn salted_by(self, body: &Body) -> Result<Self, ApiError> {
-        let Salted { cache_salt } = body.parse()?;
+    pub fn with_salts_from(self, body: &Body) -> Result<Self, ApiError> {
+        let CacheSaltField { cache_salt } = body.parse()?;
         let nested = body.get("parameters.cache_salt")?.map(|salt| salt.as_str().unwrap_or_default());
         self.with("cache_salt", cache_salt.as_deref())?.with("parameters.cache_salt", nested)
     }

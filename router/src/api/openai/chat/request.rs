@@ -8,9 +8,9 @@ use crate::api::common::error::{ApiError, required};
 use crate::api::common::request::content::{TextOr, TextPart};
 use crate::api::common::request::output_format::OutputFormat;
 use crate::api::common::request::thinking::{Effort, ReasoningRequest, Thinking};
-use crate::api::common::request::tools::{Offer, check_type};
+use crate::api::common::request::tools::{RequestedTools, check_tool_type};
 use crate::api::openai::tool_choice::WireToolChoice;
-use crate::chat::{Conversation, Ending, Message, ToolCall};
+use crate::chat::{Conversation, Message, PromptEnding, ToolCall};
 
 #[derive(Deserialize, ToSchema)]
 pub struct ChatInput {
@@ -83,17 +83,17 @@ impl ChatInput {
                 let rule = "cannot be set when the last message is continued";
                 return Err(ApiError::invalid("add_generation_prompt", rule));
             }
-            (Some(true), _) => Ending::Continue,
-            (None, None) if last.role == "assistant" && !has_calls => Ending::Continue,
-            (_, Some(false)) => Ending::Closed,
-            _ => Ending::NewTurn,
+            (Some(true), _) => PromptEnding::Continue,
+            (None, None) if last.role == "assistant" && !has_calls => PromptEnding::Continue,
+            (_, Some(false)) => PromptEnding::Closed,
+            _ => PromptEnding::NewTurn,
         };
         let mut messages = self.messages.into_iter().enumerate().map(message).collect::<Result<Vec<_>, _>>()?;
         // TGI's rule: it continues unasked, and trims since a token carries the space before it.
-        if let (Ending::Continue, None, Some(last)) = (ending, asked_to_continue, messages.last_mut()) {
+        if let (PromptEnding::Continue, None, Some(last)) = (ending, asked_to_continue, messages.last_mut()) {
             last.content.truncate(last.content.trim_end().len());
         }
-        let offer = Offer {
+        let offer = RequestedTools {
             functions: self.tools.into_iter().flatten().enumerate().map(function).collect::<Result<_, _>>()?,
             choice: WireToolChoice::resolve(self.tool_choice),
             parallel: self.parallel_tool_calls.unwrap_or(true),
@@ -141,7 +141,7 @@ fn message((index, given): (usize, ChatMessage)) -> Result<Message, ApiError> {
 }
 
 fn function((index, tool): (usize, ChatTool)) -> Result<Map<String, Value>, ApiError> {
-    check_type(index, tool.r#type.as_deref(), "function")?;
+    check_tool_type(index, tool.r#type.as_deref(), "function")?;
     let mut function = required(&format!("tools[{index}].function"), tool.function)?;
     // TGI's name for them.
     if let Some(arguments) = function.shift_remove("arguments")

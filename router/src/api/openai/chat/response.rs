@@ -8,7 +8,7 @@ use utoipa::ToSchema;
 
 use crate::api::common::chat_plan::{self, unique_id};
 use crate::api::openai::responder::{ChoiceWriter, finish_reason};
-use crate::chat::{Kind, Parser, Part};
+use crate::chat::{OutputParser, Segment, SegmentKind};
 use crate::generation::Output;
 use crate::text::Vocabulary;
 
@@ -84,29 +84,29 @@ struct Logprob {
     bytes: Vec<u8>,
 }
 
-pub struct Writer {
-    parser: Parser,
+pub struct ChatChoiceWriter {
+    parser: OutputParser,
     /// Set if log-probabilities are wanted.
     vocabulary: Option<Arc<Vocabulary>>,
-    has_opened: bool,
-    calls_opened: usize,
+    has_sent_role: bool,
+    num_calls_started: usize,
 }
 
-impl Writer {
-    pub fn new(parser: Parser, vocabulary: Option<Arc<Vocabulary>>) -> Self {
-        Self { parser, vocabulary, has_opened: false, calls_opened: 0 }
+impl ChatChoiceWriter {
+    pub fn new(parser: OutputParser, vocabulary: Option<Arc<Vocabulary>>) -> Self {
+        Self { parser, vocabulary, has_sent_role: false, num_calls_started: 0 }
     }
 
-    fn reply(&mut self, parts: Vec<Part>, streams: bool) -> ChatReply {
+    fn reply(&mut self, segments: Vec<Segment>, is_streaming: bool) -> ChatReply {
         let mut reply = ChatReply::default();
-        for Part { kind, text } in parts {
+        for Segment { kind, text } in segments {
             match kind {
-                Kind::Reasoning => *reply.reasoning.get_or_insert_default() += &text,
-                Kind::Text => *reply.content.get_or_insert_default() += &text,
-                Kind::Call { index, name } => {
-                    let opens = index == mem::replace(&mut self.calls_opened, index + 1);
+                SegmentKind::Reasoning => *reply.reasoning.get_or_insert_default() += &text,
+                SegmentKind::Text => *reply.content.get_or_insert_default() += &text,
+                SegmentKind::Call { index, name } => {
+                    let opens = index == mem::replace(&mut self.num_calls_started, index + 1);
                     reply.tool_calls.get_or_insert_default().push(ChatCall {
-                        index: streams.then_some(index),
+                        index: is_streaming.then_some(index),
                         id: opens.then(|| unique_id("call_")),
                         r#type: opens.then_some("function"),
                         function: ChatFunction { name: opens.then(|| name.to_string()), arguments: text },
@@ -115,7 +115,7 @@ impl Writer {
             }
         }
         // Null only where the answer is calls, or may yet turn out to be.
-        let may_be_null = if streams { self.parser.expects_calls() } else { self.parser.has_calls() };
+        let may_be_null = if is_streaming { self.parser.expects_calls() } else { self.parser.has_calls() };
         if !may_be_null {
             reply.content.get_or_insert_default();
         }
@@ -142,16 +142,16 @@ impl Writer {
     }
 }
 
-impl ChoiceWriter for Writer {
+impl ChoiceWriter for ChatChoiceWriter {
     const ID_PREFIX: &str = "chatcmpl-";
     const OBJECT: &str = "chat.completion";
     const CHUNK_OBJECT: &str = "chat.completion.chunk";
-    type Whole = ChatChoice;
+    type FullChoice = ChatChoice;
     type Chunk = ChatChunkChoice;
 
-    fn whole(&mut self, index: usize, output: &Output) -> ChatChoice {
-        let parts = chat_plan::parts(&mut self.parser, output);
-        let message = ChatReply { role: Some("assistant"), ..self.reply(parts, false) };
+    fn full_choice(&mut self, index: usize, output: &Output) -> ChatChoice {
+        let segments = chat_plan::parse_output(&mut self.parser, output);
+        let message = ChatReply { role: Some("assistant"), ..self.reply(segments, false) };
         ChatChoice { index, message, logprobs: self.logprobs(output), finish_reason: self.finish_reason(output) }
     }
 
@@ -159,14 +159,14 @@ impl ChoiceWriter for Writer {
         let mut chunks = Vec::new();
         // The role has a chunk of its own, as at OpenAI, whose client would count a first chunk's
         // log-probabilities twice.
-        if !mem::replace(&mut self.has_opened, true) {
+        if !mem::replace(&mut self.has_sent_role, true) {
             let delta = ChatReply { role: Some("assistant"), ..self.reply(Vec::new(), true) };
             chunks.push(ChatChunkChoice { index, delta, logprobs: None, finish_reason: None });
         }
-        let parts = chat_plan::parts(&mut self.parser, output);
+        let segments = chat_plan::parse_output(&mut self.parser, output);
         let (logprobs, finish_reason) = (self.logprobs(output), self.finish_reason(output));
-        if !parts.is_empty() || logprobs.is_some() || finish_reason.is_some() {
-            chunks.push(ChatChunkChoice { index, delta: self.reply(parts, true), logprobs, finish_reason });
+        if !segments.is_empty() || logprobs.is_some() || finish_reason.is_some() {
+            chunks.push(ChatChunkChoice { index, delta: self.reply(segments, true), logprobs, finish_reason });
         }
         chunks
     }

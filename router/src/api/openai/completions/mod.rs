@@ -11,36 +11,36 @@ use serde_json::json;
 
 use self::echo::Echo;
 use self::request::{CompletionInput, Prompt};
-use self::response::{CompletionChoice, Writer};
+use self::response::{CompletionChoice, CompletionChoiceWriter};
 use super::error::OpenAiError;
-use super::parameters::{Choices, Decoding};
-use super::responder::{Answer, Envelope};
+use super::parameters::{ChoiceParameters, DecodingParameters};
+use super::responder::{Envelope, Responder};
 use crate::api::common::error::ApiError;
 use crate::api::common::request::body::Body;
 use crate::api::common::request::output_format::OutputFormat;
-use crate::api::common::response::headers::Headers;
+use crate::api::common::response::headers::StatsHeaders;
 use crate::api::common::response::sse;
-use crate::api::common::security::cache_salt::Salted;
-use crate::api::common::server::{Call, Server};
+use crate::api::common::security::cache_salt::CacheSaltField;
+use crate::api::common::server::{AdmittedRequest, Server};
 use crate::api::openapi::Document;
 use crate::generation::{Options, Plan};
 use crate::limits::MAX_ECHOED_TOKENS;
 use crate::protocol::Logprobs;
 
-pub async fn respond(server: Arc<Server>, call: Call) -> Result<Response, ApiError> {
-    let (generations, answer) = server.start(call, prepare).await?;
-    answer.respond(generations).await
+pub async fn respond(server: Arc<Server>, request: AdmittedRequest) -> Result<Response, ApiError> {
+    let (generations, responder) = server.start(request, prepare).await?;
+    responder.respond(generations).await
 }
 
-fn prepare(server: &Server, body: &Body) -> Result<(Plan, Answer<Writer>), ApiError> {
-    let (decoding, choices) = (Decoding::parse(body)?, body.parse::<Choices>()?);
+fn prepare(server: &Server, body: &Body) -> Result<(Plan, Responder<CompletionChoiceWriter>), ApiError> {
+    let (decoding, choices) = (DecodingParameters::parse(body)?, body.parse::<ChoiceParameters>()?);
     let mut input = CompletionInput::parse(body, &server.caps)?;
     let format = OutputFormat::resolve(input.response_format.take(), "response_format")?;
     let (tokenizer, prompts) = (server.generator.tokenizer(), input.prompts());
-    let count = choices.for_each_of(prompts.len())?;
+    let count = choices.num_choices(prompts.len())?;
     let with_logprobs = input.logprobs.is_some();
     let mut options = Options {
-        choices: input.candidates(count, decoding.streams(), &server.caps)?,
+        choices: input.num_candidates(count, decoding.is_streaming(), &server.caps)?,
         score_prompt: input.echoes() && with_logprobs,
         grammar: format.map(|format| format.grammar(tokenizer)),
         ..decoding.options(&server.defaults, choices.max_tokens().1, input.logprobs)?
@@ -60,20 +60,26 @@ fn prepare(server: &Server, body: &Body) -> Result<(Plan, Answer<Writer>), ApiEr
     let vocabulary = tokenizer.vocabulary();
     let writers = prompts.iter().zip(&ids).map(|(prompt, ids)| {
         let echo = input.echoes().then(|| Arc::new(Echo::new(vocabulary, prompt.text(), ids, keep_special)));
-        vec![Writer { vocabulary: vocabulary.clone(), with_logprobs, echo, echoed_characters: 0 }; count]
+        vec![
+            CompletionChoiceWriter { vocabulary: vocabulary.clone(), with_logprobs, echo, echoed_characters: 0 };
+            count
+        ]
     });
     let characters = prompts.iter().filter_map(Prompt::text).map(|text| text.chars().count()).sum();
-    Ok((plan, Answer::new(server, decoding, &choices, Headers::new(&server.info, characters), writers.collect())?))
+    Ok((
+        plan,
+        Responder::new(server, decoding, &choices, StatsHeaders::new(&server.info, characters), writers.collect())?,
+    ))
 }
 
 pub fn describe(document: &mut Document) {
     let example = json!({"prompt": "The sea is", "max_tokens": 20});
     document
         .post::<OpenAiError>("/v1/completions", "Continue or score text or token ids", example)
-        .takes::<CompletionInput>()
-        .takes::<Choices>()
-        .takes::<Decoding>()
-        .takes::<Salted>()
-        .gives::<Envelope<CompletionChoice>>()
-        .streams::<Envelope<CompletionChoice>>(Some(sse::DONE));
+        .request_fields::<CompletionInput>()
+        .request_fields::<ChoiceParameters>()
+        .request_fields::<DecodingParameters>()
+        .request_fields::<CacheSaltField>()
+        .response::<Envelope<CompletionChoice>>()
+        .event_stream::<Envelope<CompletionChoice>>(Some(sse::DONE));
 }

@@ -6,14 +6,14 @@ use serde::Deserialize;
 use utoipa::ToSchema;
 
 use crate::api::common::error::{ApiError, check_range};
-use crate::api::common::request::body::{Body, Unsupported};
+use crate::api::common::request::body::{Body, UnsupportedFields};
 use crate::api::common::request::output_format::OutputFormat;
 use crate::api::common::server::Server;
-use crate::api::openai::parameters::most_choices;
+use crate::api::openai::parameters::max_choices_per_prompt;
 use crate::limits::RequestLimits;
 use crate::text::infill_prompt;
 
-const UNSUPPORTED: Unsupported = &[("add_special_tokens", |adds| adds == true)];
+const UNSUPPORTED: UnsupportedFields = &[("add_special_tokens", |adds| adds == true)];
 
 #[derive(Deserialize, ToSchema)]
 pub struct CompletionInput {
@@ -54,9 +54,9 @@ impl Prompt {
 
 impl CompletionInput {
     pub fn parse(body: &Body, caps: &RequestLimits) -> Result<Self, ApiError> {
-        body.refuse(UNSUPPORTED)?;
+        body.refuse_unsupported(UNSUPPORTED)?;
         let input: Self = body.parse()?;
-        caps.check_batch("prompt", input.prompts().len())?;
+        caps.check_batch_size("prompt", input.prompts().len())?;
         check_range("logprobs", input.logprobs, 0..=caps.max_top_n_tokens)?;
         Ok(input)
     }
@@ -74,15 +74,15 @@ impl CompletionInput {
     }
 
     /// How many generations each prompt needs for its choices.
-    pub fn candidates(&self, choices: usize, streams: bool, caps: &RequestLimits) -> Result<usize, ApiError> {
+    pub fn num_candidates(&self, choices: usize, is_streaming: bool, caps: &RequestLimits) -> Result<usize, ApiError> {
         // Clients send 1, the default, whatever `n` is.
         let Some(best_of) = self.best_of.filter(|&best_of| best_of != 1 && best_of != choices) else {
             return Ok(choices);
         };
-        if streams {
+        if is_streaming {
             return Err(ApiError::invalid("best_of", "is not supported when streaming"));
         }
-        let most = caps.max_best_of.min(most_choices(self.prompts().len()));
+        let most = caps.max_best_of.min(max_choices_per_prompt(self.prompts().len()));
         check_range("best_of", Some(best_of), choices..=most.max(choices))?;
         Ok(best_of)
     }
@@ -91,7 +91,7 @@ impl CompletionInput {
     pub fn encode(&self, server: &Server) -> Result<Vec<Vec<u32>>, ApiError> {
         let tokenizer = server.generator.tokenizer();
         let encode_text = |text: &str| {
-            server.check_length(text)?;
+            server.check_prompt_length(text)?;
             Ok(tokenizer.encode_prompt(text, None)?)
         };
         let refusal = |rule| ApiError::invalid("suffix", rule).with_type("suffix not supported");

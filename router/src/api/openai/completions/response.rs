@@ -39,7 +39,7 @@ impl Serialize for TopLogprobs {
 }
 
 #[derive(Clone)]
-pub struct Writer {
+pub struct CompletionChoiceWriter {
     pub vocabulary: Arc<Vocabulary>,
     pub with_logprobs: bool,
     /// The prompt, until it has been written.
@@ -47,7 +47,7 @@ pub struct Writer {
     pub echoed_characters: usize,
 }
 
-impl Writer {
+impl CompletionChoiceWriter {
     fn write(&mut self, index: usize, output: &Output) -> CompletionChoice {
         let echo = self.echo.take();
         let mut text = echo.as_ref().map_or_else(String::new, |echo| echo.text.clone());
@@ -98,14 +98,14 @@ impl Writer {
     }
 }
 
-impl ChoiceWriter for Writer {
+impl ChoiceWriter for CompletionChoiceWriter {
     const ID_PREFIX: &str = "cmpl-";
     const OBJECT: &str = "text_completion";
     const CHUNK_OBJECT: &str = "text_completion";
-    type Whole = CompletionChoice;
+    type FullChoice = CompletionChoice;
     type Chunk = CompletionChoice;
 
-    fn whole(&mut self, index: usize, output: &Output) -> CompletionChoice {
+    fn full_choice(&mut self, index: usize, output: &Output) -> CompletionChoice {
         self.write(index, output)
     }
 

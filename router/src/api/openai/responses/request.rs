@@ -5,15 +5,15 @@ use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
 use crate::api::common::error::{ApiError, required};
-use crate::api::common::request::body::{Body, Unsupported};
+use crate::api::common::request::body::{Body, UnsupportedFields};
 use crate::api::common::request::content::{TextOr, TextPart};
 use crate::api::common::request::output_format::OutputFormat;
 use crate::api::common::request::thinking::Effort;
-use crate::api::common::request::tools::{Offer, check_type};
+use crate::api::common::request::tools::{RequestedTools, check_tool_type};
 use crate::api::openai::tool_choice::WireToolChoice;
-use crate::chat::{Conversation, Ending, Message, ToolCall};
+use crate::chat::{Conversation, Message, PromptEnding, ToolCall};
 
-const UNSUPPORTED: Unsupported = &[
+const UNSUPPORTED: UnsupportedFields = &[
     ("previous_response_id", |_| false),
     ("conversation", |_| false),
     ("prompt", |_| false),
@@ -71,7 +71,7 @@ struct ReasoningSettings {
 
 impl ResponsesInput {
     pub fn parse(body: &Body) -> Result<Self, ApiError> {
-        body.refuse(UNSUPPORTED)?;
+        body.refuse_unsupported(UNSUPPORTED)?;
         body.parse()
     }
 
@@ -85,9 +85,10 @@ impl ResponsesInput {
             }
         }
         let function = |(index, mut tool): (usize, Map<String, Value>)| {
-            check_type(index, tool.shift_remove("type").as_ref().and_then(Value::as_str), "function").map(|()| tool)
+            check_tool_type(index, tool.shift_remove("type").as_ref().and_then(Value::as_str), "function")
+                .map(|()| tool)
         };
-        let offer = Offer {
+        let offer = RequestedTools {
             functions: self.tools.into_iter().flatten().enumerate().map(function).collect::<Result<_, _>>()?,
             choice: WireToolChoice::resolve(self.tool_choice),
             parallel: self.parallel_tool_calls.unwrap_or(true),
@@ -98,7 +99,7 @@ impl ResponsesInput {
         variables.extend(self.chat_template_kwargs.unwrap_or_default());
         Ok(Conversation {
             messages,
-            ending: Ending::NewTurn,
+            ending: PromptEnding::NewTurn,
             tools: offer.resolve()?,
             format: OutputFormat::resolve(self.text.and_then(|text| text.format), "text.format")?,
             thinking: effort.map(Effort::is_on),

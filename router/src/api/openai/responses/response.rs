@@ -9,12 +9,12 @@ use serde_json::{Value, json};
 use utoipa::ToSchema;
 
 use crate::api::common::chat_plan::unique_id;
-use crate::api::common::content_blocks::{BlockWriter, Finished};
+use crate::api::common::content_blocks::{ContentBlockWriter, FinishedAnswer};
 use crate::api::common::error::ApiError;
 use crate::api::common::request::body::Body;
 use crate::api::common::response::sse;
 use crate::api::openai::responder::ReasoningDetails;
-use crate::chat::{Kind, Part};
+use crate::chat::{Segment, SegmentKind};
 use crate::generation::{FinishReason, SamplingDefaults, Summary};
 
 #[derive(Clone, Serialize, ToSchema)]
@@ -42,11 +42,11 @@ type Settings = BTreeMap<&'static str, Box<RawValue>>;
 
 /// An event's or a response's fields, and then more.
 #[derive(Serialize)]
-struct Extended<'a, More> {
+struct Merged<'a, Extra> {
     #[serde(flatten)]
     fields: &'a Value,
     #[serde(flatten)]
-    more: More,
+    extra: Extra,
 }
 
 #[derive(Clone, Serialize, ToSchema)]
@@ -65,18 +65,23 @@ struct InputTokensDetails {
     cache_write_tokens: usize,
 }
 
-pub struct Writer {
+pub struct ResponseWriter {
     /// What all the ids in the response share.
-    stem: String,
+    id_stem: String,
     /// With no settings: they are added as the response is written out.
     empty: ResponseObject,
     settings: Settings,
-    streams: bool,
-    events_sent: usize,
+    is_streaming: bool,
+    num_events_sent: usize,
 }
 
-impl Writer {
-    pub fn new(model: String, streams: bool, request: &Body, sampling: &SamplingDefaults) -> Result<Self, ApiError> {
+impl ResponseWriter {
+    pub fn new(
+        model: String,
+        is_streaming: bool,
+        request: &Body,
+        sampling: &SamplingDefaults,
+    ) -> Result<Self, ApiError> {
         let defaults = [
             ("instructions", Value::Null),
             ("max_output_tokens", Value::Null),
@@ -93,9 +98,9 @@ impl Writer {
         for (name, default) in defaults {
             settings.insert(name, to_raw_value(request.get(name)?.unwrap_or(&default)).expect("it is JSON already"));
         }
-        let stem = unique_id("");
+        let id_stem = unique_id("");
         let empty = ResponseObject {
-            id: format!("resp_{stem}"),
+            id: format!("resp_{id_stem}"),
             object: "response",
             created_at: chrono::Utc::now().timestamp(),
             model,
@@ -107,10 +112,10 @@ impl Writer {
             store: false,
             settings: Settings::new(),
         };
-        Ok(Self { stem, empty, settings, streams, events_sent: 0 })
+        Ok(Self { id_stem, empty, settings, is_streaming, num_events_sent: 0 })
     }
 
-    fn finished(&self, &Finished { blocks, summary, reasoning_tokens }: &Finished) -> ResponseObject {
+    fn finished(&self, &FinishedAnswer { blocks, summary, reasoning_tokens }: &FinishedAnswer) -> ResponseObject {
         let items = blocks.iter().enumerate().map(|(index, block)| {
             self.item(index, &block.kind, Some(&block.text), status((index + 1 == blocks.len()).then_some(summary)))
         });
@@ -133,37 +138,37 @@ impl Writer {
         }
     }
 
-    fn item_id(&self, index: usize, kind: &Kind) -> String {
+    fn item_id(&self, index: usize, kind: &SegmentKind) -> String {
         let prefix = match kind {
-            Kind::Reasoning => "rs",
-            Kind::Text => "msg",
-            Kind::Call { .. } => "fc",
+            SegmentKind::Reasoning => "rs",
+            SegmentKind::Text => "msg",
+            SegmentKind::Call { .. } => "fc",
         };
-        format!("{prefix}_{}{index}", self.stem)
+        format!("{prefix}_{}{index}", self.id_stem)
     }
 
     /// `text` is unset for an item that has only just been added.
-    fn item(&self, index: usize, kind: &Kind, text: Option<&str>, status: &str) -> Value {
+    fn item(&self, index: usize, kind: &SegmentKind, text: Option<&str>, status: &str) -> Value {
         let (id, content) = (self.item_id(index, kind), Vec::from_iter(text.and_then(|text| content_part(kind, text))));
         match kind {
-            Kind::Reasoning => {
+            SegmentKind::Reasoning => {
                 json!({"type": "reasoning", "id": id, "status": status, "summary": [], "content": content})
             }
-            Kind::Text => {
+            SegmentKind::Text => {
                 json!({"type": "message", "id": id, "status": status, "role": "assistant", "content": content})
             }
-            Kind::Call { index, name } => json!({
-                "type": "function_call", "id": id, "status": status, "call_id": format!("call_{}{index}", self.stem),
+            SegmentKind::Call { index, name } => json!({
+                "type": "function_call", "id": id, "status": status, "call_id": format!("call_{}{index}", self.id_stem),
                 "name": &**name, "arguments": text.unwrap_or_default(),
             }),
         }
     }
 
     /// An event about the inside of an item.
-    fn item_event(&self, name: &str, index: usize, kind: &Kind, field: &str, value: Value) -> Value {
+    fn item_event(&self, name: &str, index: usize, kind: &SegmentKind, field: &str, value: Value) -> Value {
         let mut event =
             json!({"type": format!("response.{name}"), "item_id": self.item_id(index, kind), "output_index": index});
-        if !matches!(kind, Kind::Call { .. }) {
+        if !matches!(kind, SegmentKind::Call { .. }) {
             event["content_index"] = json!(0);
         }
         event[field] = value;
@@ -171,32 +176,32 @@ impl Writer {
     }
 
     /// `stage` is `delta` or `done`.
-    fn text_event(&self, stage: &str, index: usize, part: &Part) -> Value {
+    fn text_event(&self, stage: &str, index: usize, part: &Segment) -> Value {
         let (subject, whole) = match part.kind {
-            Kind::Reasoning => ("reasoning_text", "text"),
-            Kind::Text => ("output_text", "text"),
-            Kind::Call { .. } => ("function_call_arguments", "arguments"),
+            SegmentKind::Reasoning => ("reasoning_text", "text"),
+            SegmentKind::Text => ("output_text", "text"),
+            SegmentKind::Call { .. } => ("function_call_arguments", "arguments"),
         };
         let field = if stage == "done" { whole } else { stage };
         let mut event = self.item_event(&format!("{subject}.{stage}"), index, &part.kind, field, json!(part.text));
         match &part.kind {
-            Kind::Text => event["logprobs"] = json!([]),
-            Kind::Call { name, .. } if stage == "done" => event["name"] = json!(&**name),
+            SegmentKind::Text => event["logprobs"] = json!([]),
+            SegmentKind::Call { name, .. } if stage == "done" => event["name"] = json!(&**name),
             _ => {}
         }
         event
     }
 
-    fn part_event(&self, name: &str, index: usize, kind: &Kind, text: &str) -> Option<Value> {
+    fn part_event(&self, name: &str, index: usize, kind: &SegmentKind, text: &str) -> Option<Value> {
         content_part(kind, text).map(|part| self.item_event(name, index, kind, "part", part))
     }
 }
 
-fn content_part(kind: &Kind, text: &str) -> Option<Value> {
+fn content_part(kind: &SegmentKind, text: &str) -> Option<Value> {
     match kind {
-        Kind::Reasoning => Some(json!({"type": "reasoning_text", "text": text})),
-        Kind::Text => Some(json!({"type": "output_text", "text": text, "annotations": [], "logprobs": []})),
-        Kind::Call { .. } => None,
+        SegmentKind::Reasoning => Some(json!({"type": "reasoning_text", "text": text})),
+        SegmentKind::Text => Some(json!({"type": "output_text", "text": text, "annotations": [], "logprobs": []})),
+        SegmentKind::Call { .. } => None,
     }
 }
 
@@ -209,32 +214,32 @@ fn response_event(name: &str, response: &ResponseObject) -> Value {
     json!({"type": format!("response.{name}"), "response": response})
 }
 
-impl BlockWriter for Writer {
-    type Whole = ResponseObject;
+impl ContentBlockWriter for ResponseWriter {
+    type FullResponse = ResponseObject;
 
-    fn streams(&self) -> bool {
-        self.streams
+    fn is_streaming(&self) -> bool {
+        self.is_streaming
     }
 
-    fn whole(&self, answer: &Finished) -> ResponseObject {
+    fn full_response(&self, answer: &FinishedAnswer) -> ResponseObject {
         ResponseObject { settings: self.settings.clone(), ..self.finished(answer) }
     }
 
-    fn begin(&self) -> Vec<Value> {
+    fn start_events(&self) -> Vec<Value> {
         ["created", "in_progress"].map(|name| response_event(name, &self.empty)).into()
     }
 
-    fn open(&self, index: usize, kind: &Kind) -> Vec<Value> {
+    fn block_start_events(&self, index: usize, kind: &SegmentKind) -> Vec<Value> {
         let item = self.item(index, kind, None, "in_progress");
         let added = json!({"type": "response.output_item.added", "output_index": index, "item": item});
         [added].into_iter().chain(self.part_event("content_part.added", index, kind, "")).collect()
     }
 
-    fn grow(&self, index: usize, piece: &Part) -> Value {
-        self.text_event("delta", index, piece)
+    fn block_delta_event(&self, index: usize, delta: &Segment) -> Value {
+        self.text_event("delta", index, delta)
     }
 
-    fn close(&self, index: usize, block: &Part, summary: Option<&Summary>) -> Vec<Value> {
+    fn block_stop_events(&self, index: usize, block: &Segment, summary: Option<&Summary>) -> Vec<Value> {
         let item = self.item(index, &block.kind, Some(&block.text), status(summary));
         let mut events = vec![self.text_event("done", index, block)];
         events.extend(self.part_event("content_part.done", index, &block.kind, &block.text));
@@ -242,22 +247,22 @@ impl BlockWriter for Writer {
         events
     }
 
-    fn end(&self, answer: &Finished) -> Vec<Value> {
+    fn end_events(&self, answer: &FinishedAnswer) -> Vec<Value> {
         let response = self.finished(answer);
         vec![response_event(response.status, &response)]
     }
 
-    fn fail(&self, error: ApiError) -> Value {
+    fn error_event(&self, error: ApiError) -> Value {
         let error = Some(json!({"code": "server_error", "message": error.message}));
         response_event("failed", &ResponseObject { status: "failed", error, ..self.empty.clone() })
     }
 
-    fn send(&mut self, mut event: Value) -> Event {
-        event["sequence_number"] = json!(self.events_sent);
-        self.events_sent += 1;
+    fn encode_event(&mut self, mut event: Value) -> Event {
+        event["sequence_number"] = json!(self.num_events_sent);
+        self.num_events_sent += 1;
         let response = event.as_object_mut().and_then(|fields| fields.shift_remove("response"));
-        let response = response.as_ref().map(|fields| ("response", Extended { fields, more: &self.settings }));
-        let data = Extended { fields: &event, more: BTreeMap::from_iter(response) };
+        let response = response.as_ref().map(|fields| ("response", Merged { fields, extra: &self.settings }));
+        let data = Merged { fields: &event, extra: BTreeMap::from_iter(response) };
         sse::named_event(event["type"].as_str().unwrap_or_default(), &data)
     }
 }

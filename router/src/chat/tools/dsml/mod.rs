@@ -5,14 +5,14 @@ mod reader;
 
 use serde_json::{Map, Value};
 
-use self::reader::Parameters;
+use self::reader::ParameterReader;
 use super::arguments::JsonArguments;
-use super::{Cursor, Head, Miss, Signature, ToolSyntax};
+use super::{CallHeader, Cursor, ScanError, ToolSignature, ToolSyntax};
 use crate::chat::tojson::dumps;
 use crate::grammar::Lark;
 
 /// How every closing tag begins, and so where a string ends.
-const CLOSING: &str = "</｜DSML｜";
+const CLOSING_TAG_START: &str = "</｜DSML｜";
 const INVOKE: &str = "<｜DSML｜invoke name=\"";
 const INVOKE_END: &str = "</｜DSML｜invoke>";
 const PARAMETER: &str = "<｜DSML｜parameter name=\"";
@@ -24,51 +24,52 @@ const TAG_END: &str = "\">";
 /// After so much of a parameter's name, the text is taken for something else.
 const MAX_KEY_BYTES: usize = 1024;
 
-pub static DSML_V3_2: Dsml =
-    Dsml { opener: "<｜DSML｜function_calls>", closers: [INVOKE_END, "</｜DSML｜function_calls>"] };
-pub static DSML_V4: Dsml = Dsml { opener: "<｜DSML｜tool_calls>", closers: [INVOKE_END, "</｜DSML｜tool_calls>"] };
+pub static DSML_V3_2: DsmlSyntax =
+    DsmlSyntax { start_marker: "<｜DSML｜function_calls>", end_markers: [INVOKE_END, "</｜DSML｜function_calls>"] };
+pub static DSML_V4: DsmlSyntax =
+    DsmlSyntax { start_marker: "<｜DSML｜tool_calls>", end_markers: [INVOKE_END, "</｜DSML｜tool_calls>"] };
 
-pub struct Dsml {
-    opener: &'static str,
+pub struct DsmlSyntax {
+    start_marker: &'static str,
     /// A call's, and that of them all.
-    closers: [&'static str; 2],
+    end_markers: [&'static str; 2],
 }
 
-impl ToolSyntax for Dsml {
-    fn opener(&self) -> &'static str {
-        self.opener
+impl ToolSyntax for DsmlSyntax {
+    fn start_marker(&self) -> &'static str {
+        self.start_marker
     }
 
-    fn starts_a_paragraph(&self) -> bool {
+    fn follows_blank_line(&self) -> bool {
         true
     }
 
-    fn head(&self, cursor: &mut Cursor) -> Result<Head, Miss> {
-        cursor.accept(self.opener)?;
+    fn read_header(&self, cursor: &mut Cursor) -> Result<CallHeader, ScanError> {
+        cursor.accept(self.start_marker)?;
         cursor.expect(INVOKE)?;
         let name = cursor.name()?.into();
         cursor.expect(TAG_END)?;
         match cursor.peek()? {
-            '{' => Ok(Head { name, is_marked: true, arguments: JsonArguments::within(0) }),
-            '<' => Ok(Head { name, is_marked: true, arguments: Box::<Parameters>::default() }),
-            _ => Err(Miss::Mismatch),
+            '{' => Ok(CallHeader { name, has_marker: true, arguments: JsonArguments::at_depth(0) }),
+            '<' => Ok(CallHeader { name, has_marker: true, arguments: Box::<ParameterReader>::default() }),
+            _ => Err(ScanError::Mismatch),
         }
     }
 
-    fn closers(&self) -> &[&'static str] {
-        &self.closers
+    fn end_markers(&self) -> &[&'static str] {
+        &self.end_markers
     }
 
     fn write(&self, calls: &[(&str, &str)]) -> String {
         let calls: String = calls.iter().map(|(name, json)| invoke(name, json)).collect();
-        format!("{}\n{calls}{}", self.opener, self.closers[1])
+        format!("{}\n{calls}{}", self.start_marker, self.end_markers[1])
     }
 
-    fn rule(&self, lark: &mut Lark, tools: &[Signature], allows_several: bool) -> String {
+    fn rule(&self, lark: &mut Lark, tools: &[ToolSignature], allows_parallel: bool) -> String {
         let calls: Vec<_> = tools.iter().map(|tool| grammar::call(lark, tool)).collect();
-        let (call, repeat) = (lark.rule(&calls.join(" | ")), if allows_several { "+" } else { "" });
+        let (call, repeat) = (lark.rule(&calls.join(" | ")), if allows_parallel { "+" } else { "" });
         let [open, close] = [INVOKE, &format!("{INVOKE_END}\n")].map(|tag| lark.markup(tag));
-        format!("{} ({open} {call} {close}){repeat} {}", Lark::text("\n"), lark.markup(self.closers[1]))
+        format!("{} ({open} {call} {close}){repeat} {}", Lark::text("\n"), lark.markup(self.end_markers[1]))
     }
 }
 
