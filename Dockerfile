@@ -7,21 +7,22 @@ FROM rust:1-slim-bookworm AS rust
 
 FROM python:3.11-slim-bookworm AS python
 
-# uv picks torch's build by name, and stays out of the final images.
+# uv can select torch's CPU build with a flag. It lives in its own environment, which the final images do not copy.
 FROM python AS installer
 RUN python -m venv /opt/uv && /opt/uv/bin/pip install --no-cache-dir 'uv>=0.9'
 ENV UV_COMPILE_BYTECODE=1 UV_NO_CACHE=1 UV_PYTHON=/opt/benthic/bin/python
 RUN python -m venv --without-pip /opt/benthic
 WORKDIR /src
-COPY pyproject.toml ./
+COPY pyproject.toml requirements.lock ./
 
 # The dependencies have stages of their own, so that a change of code leaves their gigabytes cached.
+# The lock file is applied as constraints: it fixes every version, but the CPU build of torch pulls in no CUDA package.
 FROM installer AS cpu-dependencies
-RUN /opt/uv/bin/uv pip install --torch-backend cpu --requirements pyproject.toml
+RUN /opt/uv/bin/uv pip install --torch-backend cpu --requirements pyproject.toml --constraints requirements.lock
 
 # torch's default build for Linux brings CUDA, NCCL and Triton with it.
 FROM installer AS cuda-dependencies
-RUN /opt/uv/bin/uv pip install --requirements pyproject.toml
+RUN /opt/uv/bin/uv pip install --requirements pyproject.toml --constraints requirements.lock
 
 FROM installer AS package
 RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev
@@ -39,16 +40,16 @@ RUN --mount=type=cache,target=/usr/local/cargo/registry --mount=type=cache,targe
 FROM python AS runtime
 # Health checks written for TGI's image call curl.
 RUN apt-get update && apt-get install --yes --no-install-recommends curl && rm -rf /var/lib/apt/lists/*
-# Any user may fill the cache, if no volume is mounted over it.
+# /data is writable by all, so that any user id can download a model when no volume is mounted there.
 RUN mkdir --mode=1777 /data
 COPY deploy/tgi-entrypoint.sh /tgi-entrypoint.sh
-# A container's loopback cannot be reached through a published port.
+# The server listens on all interfaces, because a published port cannot reach a container's loopback.
 ENV HF_HOME=/data PORT=80 BENTHIC_DEFAULT_HOSTNAME=0.0.0.0 PATH=/opt/benthic/bin:$PATH
 EXPOSE 80
 ENTRYPOINT ["/tgi-entrypoint.sh"]
 
 FROM runtime AS cpu
-# A GPU node's runtime may show its GPUs to every container, and this torch cannot use them.
+# A GPU node's runtime may show its GPUs to every container, but the CPU build of torch cannot use them.
 ENV BENTHIC_DEVICE=cpu
 COPY --from=cpu-dependencies /opt/benthic /opt/benthic
 COPY --from=package /opt/benthic /opt/benthic

@@ -1,26 +1,39 @@
-"""The Dockerfile's steps, from a clean copy of the sources, and then the result used as TGI's image is."""
+"""Builds the Dockerfile's steps from a clean copy of the sources, and uses the result as TGI's image is used."""
 
+import re
 import shutil
+from importlib import metadata
 
 import pytest
+from packaging.utils import canonicalize_name
 
 from api_client import http_client
 from deployment.containers import container, process_one
 from deployment.images import build
 from deployment.network import network
+from deployment.programs import ROOT
 from fake_hub import fake_hub
 
 pytestmark = pytest.mark.deploy
 
 
-@pytest.fixture
-def image(tmp_path):
+@pytest.fixture(scope="module")
+def image(tmp_path_factory):
+    stages = tmp_path_factory.mktemp("stages")
     try:
-        # The cpu target differs in its build of torch, which comes from another index than PyPI.
-        yield build("cuda", tmp_path / "stages")
+        # The cpu target is not built, because its torch comes from another index than PyPI.
+        yield build("cuda", stages)
     finally:
-        # Gigabytes, which pytest would keep.
-        shutil.rmtree(tmp_path / "stages")
+        # The stages take gigabytes, and pytest would keep them.
+        shutil.rmtree(stages)
+
+
+def test_every_installed_package_has_its_locked_version(image):
+    locked = set(re.findall(r"^(\S+)==(\S+)", (ROOT / "requirements.lock").read_text(), re.MULTILINE))
+    [site_packages] = image.path("/opt/benthic").glob("lib/python*/site-packages")
+    distributions = metadata.distributions(path=[str(site_packages)])
+    installed = {(canonicalize_name(package.name), package.version) for package in distributions}
+    assert [name for name, _ in installed - locked] == ["benthic"]
 
 
 def test_an_init_container_downloads_and_the_entry_point_serves_on_port_80(image, files, tmp_path):
