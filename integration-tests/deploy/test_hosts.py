@@ -1,8 +1,8 @@
-"""One model on two hosts that are network namespaces."""
+"""Multi-node serving: one model on two hosts, each of which is a network namespace."""
 
 import contextlib
 import json
-import time
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -15,8 +15,8 @@ from serving import launch, scrape, serve, stream, wait_for
 pytestmark = pytest.mark.deploy
 
 EXACT = ("--dtype", "float32")
-# docs/deploy.md promises it.
-SECONDS_TO_NOTICE_A_CUT = 15
+# The kernel ends a connection with one of these errors when its keep-alive probes go unanswered.
+KEEP_ALIVE_ERROR = "(Connection timed out|No route to host)"
 
 
 @contextlib.contextmanager
@@ -73,11 +73,14 @@ def test_a_cut_link_gives_every_client_an_error_and_stops_both_hosts(model):
         with stream(first, 30_000) as events:
             wait_for(lambda: scrape(first)["tgi_batch_current_size"] == 2, "both requests to run")
             lan.cut_off(lan.hosts[1])
-            cut = time.monotonic()
             assert "error" in json.loads(list(events)[-2])
         assert whole.result().status_code == 500
-        assert time.monotonic() - cut < SECONDS_TO_NOTICE_A_CUT
         assert (first.wait(), second.wait()) == (1, 1)
         assert not first.children() + second.children()
         assert "Node 1 is lost" in first.log
         assert "Node 0 is lost" in second.log
+        # docs/deploy.md's bound for a cut link rests on TCP keep-alive between the launchers. The clients must not have
+        # been left to wait for the router's slower timeouts, for a silent shard and for a step.
+        assert re.search(f"Node 1 is lost: {KEEP_ALIVE_ERROR}", first.log)
+        assert "has not answered for" not in first.log
+        assert "a step has not ended" not in first.log
