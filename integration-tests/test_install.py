@@ -1,4 +1,4 @@
-"""Each way of installing gives all three commands, which serve with no checkout and no PATH."""
+"""Installing from a wheel or a git URL gives all three commands, and they serve with no checkout and no PATH."""
 
 import os
 import re
@@ -32,7 +32,7 @@ def run(*command, cwd=None):
 
 @pytest.fixture
 def source(tmp_path):
-    """A repository with what a commit of the working tree would hold."""
+    """A fresh git repository that holds a snapshot of the working tree."""
     source = tmp_path / "source"
     for name in run("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=ROOT).split("\0"):
         if (ROOT / name).is_file():
@@ -42,7 +42,7 @@ def source(tmp_path):
     run("git", "add", ".", cwd=source)
     run("git", "-c", "user.name=Test", "-c", "user.email=test@example.com", "commit", "-m", "Snapshot", cwd=source)
     yield source
-    # Cargo goes by file times, and would take the snapshot's build for that of a checkout edited meanwhile.
+    # Cargo compares file times, so it could mistake the snapshot's build for a build of later edits to the checkout.
     run("cargo", "clean", "--release", "-p", "text-generation-router", "-p", "text-generation-kernels", cwd=ROOT)
 
 
@@ -58,7 +58,7 @@ def as_git_url(source):
 
 
 def link_dependencies(requirements, site_packages, extras=frozenset()):
-    """Links what is declared and no more, so that torch is not downloaded again and an undeclared import fails."""
+    """Symlinks the declared dependencies only, so that torch is not downloaded and an undeclared import fails."""
     for requirement in requirements:
         if requirement.marker and not any(requirement.marker.evaluate({"extra": extra}) for extra in {"", *extras}):
             continue

@@ -1,4 +1,4 @@
-"""`make run`, in a skeleton of the checkout whose tools only report how they were called."""
+"""Tests `make run` in a skeleton of the checkout, whose tools are stubs that print their arguments."""
 
 import os
 import shutil

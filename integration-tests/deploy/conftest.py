@@ -1,3 +1,5 @@
+"""The tiny model that the deployment tests serve."""
+
 import pytest
 
 from tiny_models import write_deepseek

@@ -1,4 +1,4 @@
-"""The Helm chart against a real API server, and its pods against the real server."""
+"""Installs the Helm chart on a real Kubernetes API server, and runs the pods that it creates."""
 
 import contextlib
 import json
@@ -82,7 +82,7 @@ def test_each_example_is_admitted_as_restricted(cluster, example, pods):
     assert len(selected(cluster, namespace, budget["spec"]["selector"]["matchLabels"])) == pods
 
 
-def test_the_same_check_objects_to_root(cluster):
+def test_the_restricted_standard_warns_of_a_pod_that_runs_as_root(cluster):
     warnings = cluster.install(cluster.namespace(), values={"podSecurityContext": {"runAsUser": 0}})
     assert "would violate PodSecurity" in warnings
 

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.deploy
 
 DASHBOARD = json.loads((ROOT / "deploy/grafana/benthic.json").read_text())
 VARIABLES = {"$__rate_interval": "1m", "$job": "benthic", "$instance": ".*"}
-MOST_ROUNDS = 120
+MAX_ROUNDS = 120
 
 
 def test_every_query_returns_data(model, tmp_path):
@@ -33,7 +33,7 @@ def test_every_query_returns_data(model, tmp_path):
     lists = [variable["query"] for variable in DASHBOARD["templating"]["list"] if variable["type"] == "query"]
     queries |= {query.removeprefix("label_values(").rpartition(",")[0] for query in lists}
 
-    # With a key, since scrapes must not need one.
+    # The server has an API key, to show that a scrape needs none.
     with serve(model, "--speculate", 3, env={"API_KEY": "key"}) as server, http_client(server) as http:
         job = {"job_name": "benthic", "metrics_path": endpoint["path"], "scrape_interval": endpoint["interval"]}
         job["static_configs"] = [{"targets": [f"127.0.0.1:{server.port}"]}]
@@ -42,7 +42,7 @@ def test_every_query_returns_data(model, tmp_path):
         flags = f"--config.file={tmp_path}/config.yaml", f"--web.listen-address=127.0.0.1:{port}"
         with daemon("prometheus", *flags, port=port) as prometheus, http_client(prometheus) as database:
             prometheus.wait_until(lambda: database.get("/-/ready").is_success, "Prometheus was ready")
-            for _ in range(MOST_ROUNDS):
+            for _ in range(MAX_ROUNDS):
                 request = {"prompt": "again " * 20, "max_tokens": 8, "ignore_eos": True}
                 http.post("/v1/completions", json=request, headers={"Authorization": "Bearer key"}).raise_for_status()
                 if not (queries := {query for query in queries if not has_data(database, query)}):

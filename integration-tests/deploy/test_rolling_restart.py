@@ -14,7 +14,7 @@ from serving import free_port, scrape, serve, wait_for
 pytestmark = pytest.mark.deploy
 
 CLIENTS = 8
-MOST_REQUESTS_EACH = 5000
+MAX_REQUESTS_PER_CLIENT = 5000
 
 
 def nginx_config(port, replicas):
@@ -45,7 +45,7 @@ def test_no_request_is_lost(model, tmp_path):
 
         def load(client):
             with http_client(proxy) as http:
-                for _ in range(MOST_REQUESTS_EACH):
+                for _ in range(MAX_REQUESTS_PER_CLIENT):
                     assert ask(http, client) == expected[client]
                     if finished.is_set():
                         return

@@ -1,1 +1,1 @@
-"""Stand-ins for a data centre: namespaces for hosts, folders for images, and a control plane with no nodes."""
+"""Deployment test helpers: network namespaces as hosts, folders as images, and Kubernetes with no nodes."""

@@ -1,4 +1,4 @@
-"""As much of a kubelet as the chart's pods need. Everything comes from the Pod that the API server admitted."""
+"""A minimal kubelet for the chart's pods. It takes every setting from the Pod that the API server admitted."""
 
 import base64
 import contextlib
@@ -13,8 +13,9 @@ _UNITS = {"Mi": 1 << 20, "Gi": 1 << 30}
 
 @contextlib.contextmanager
 def run_pod(pod, image, host, folder, *, claims, secrets, names):
-    """`claims` has a folder for each PersistentVolumeClaim, and `names` an address for each DNS name."""
-    metadata, spec = pod["metadata"], pod["spec"]
+    """Runs a Pod's container. `claims` maps PersistentVolumeClaims to folders, and `names` DNS names to addresses."""
+    metadata = pod["metadata"]
+    spec = pod["spec"]
     [main] = spec["containers"]
     assert main["securityContext"]["readOnlyRootFilesystem"]
     folder = folder / metadata["name"]
@@ -45,6 +46,7 @@ def run_pod(pod, image, host, folder, *, claims, secrets, names):
 
 
 def passes(server, pod, probe):
+    """Sends one of the Pod's HTTP probes, such as "readinessProbe", and returns whether it succeeded."""
     [main] = pod["spec"]["containers"]
     check = main[probe]["httpGet"]
     assert check["port"] == "http"
@@ -73,9 +75,10 @@ def _secret(name, secrets):
 
 
 def _cgroup_files(folder, limits):
-    """The limits are shown as cgroup v2 shows them, and not enforced."""
+    """Writes the files through which cgroup v2 shows a container its limits. Nothing enforces them."""
     folder.mkdir()
-    (folder / "memory.max").write_text(str(int(limits["memory"][:-2]) * _UNITS[limits["memory"][-2:]]))
+    amount, unit = re.fullmatch(r"(\d+)(\w+)", limits["memory"]).groups()
+    (folder / "memory.max").write_text(str(int(amount) * _UNITS[unit]))
     (folder / "memory.current").write_text("0")
     (folder / "cpu.max").write_text(f"{int(limits['cpu']) * 100_000} 100000")
     return folder

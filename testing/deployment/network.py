@@ -1,4 +1,4 @@
-"""Hosts that are network namespaces, on a switch of their own. No packet can reach or leave the machine's network."""
+"""A test network whose hosts are network namespaces on a private bridge, isolated from the machine's own network."""
 
 import contextlib
 import ctypes
@@ -14,12 +14,14 @@ _CLONE_NEWNET = 0x40000000
 
 @dataclass(frozen=True)
 class Host:
+    """A simulated host: a network namespace with one address."""
+
     namespace: str
     address: str
 
     @contextlib.contextmanager
     def entered(self):
-        """Moves this thread here. The sockets, threads and processes that it makes meanwhile stay."""
+        """Moves the calling thread into the namespace. Sockets, threads and processes made in the block stay there."""
         with Path("/proc/thread-self/ns/net").open() as home, Path("/run/netns", self.namespace).open() as away:
             _enter(away)
             try:
@@ -28,10 +30,14 @@ class Host:
                 _enter(home)
 
     def listeners(self):
-        """The address and port of each listening TCP socket."""
+        """Returns the address and port of each listening TCP socket."""
         rows = run("ss", "--net", self.namespace, "--listening", "--tcp", "--numeric", "--no-header").splitlines()
-        ends = (row.split()[3].rpartition(":") for row in rows)
-        return {(address.strip("[]").removeprefix("::ffff:"), int(port)) for address, _, port in ends}
+        listeners = set()
+        for row in rows:
+            _state, _receive_queue, _send_queue, local_end, *_ = row.split()
+            address, _, port = local_end.rpartition(":")
+            listeners.add((address.strip("[]").removeprefix("::ffff:"), int(port)))
+        return listeners
 
     def ip(self, command):
         return run("ip", "-netns", self.namespace, *command.split())
@@ -39,17 +45,20 @@ class Host:
 
 @dataclass(frozen=True)
 class Network:
-    # It has an address too, and is where the test itself runs.
+    """Simulated hosts, and the bridge that joins them."""
+
+    # The bridge's namespace has an address too. The test itself runs there.
     switch: Host
     hosts: list[Host]
 
     def cut_off(self, host):
-        """Its packets vanish, as in a failed switch: nobody is told."""
+        """Drops all packets to and from the host, as a failed switch would. Neither end is notified."""
         self.switch.ip(f"link set port{self.hosts.index(host)} nomaster")
 
 
 @contextlib.contextmanager
 def network(count):
+    """Creates `count` hosts, and runs the block on their network."""
     with contextlib.ExitStack() as stack:
         switch, *hosts = (stack.enter_context(_host(f"192.0.2.{number}")) for number in range(1, count + 2))
         # Left to itself, a bridge borrows a port's MAC address, and cutting that port would cut the test off too.

@@ -1,4 +1,4 @@
-"""The programs that the deployment tests need. They run as root, on Linux."""
+"""Finds and runs the external programs of the deployment tests, which need root on Linux."""
 
 import contextlib
 import os
@@ -13,9 +13,9 @@ ROOT = Path(__file__).parents[2]
 
 
 def program(name):
-    """A missing one fails the test, which would prove nothing by being skipped."""
+    """Returns a program's path. A missing program fails the test, because a skip would hide that nothing ran."""
     found = shutil.which(name, path=os.pathsep.join([str(ROOT / "target/deploy-tools/bin"), os.environ["PATH"]]))
-    assert found, f"{name} is not installed: docs/deploy.md lists what `make test-deploy` needs"
+    assert found, f"{name} is not installed: CONTRIBUTING.md lists what `make test-deploy` needs"
     return found
 
 
@@ -28,7 +28,7 @@ def run(name, *arguments, timeout=TIMEOUT, **options):
 
 @contextlib.contextmanager
 def daemon(name, *arguments, port=None, env=None):
-    """If it has a `port`, it is listening there."""
+    """Runs a program in the background. Given a `port`, it first waits until the program listens there."""
     with tempfile.TemporaryDirectory() as scratch:
         server = Server([program(name), *arguments], env, port, Path(scratch), cwd=scratch)
         try:

@@ -1,7 +1,7 @@
 image:
   # No image is published: build the Dockerfile, and push it to a registry of yours.
   repository: benthic
-  # By default the chart's appVersion, with -cuda if there are `gpus` and -cpu if not.
+  # The default is the chart's appVersion, followed by -cuda if `gpus` is set and by -cpu if not.
   tag: ""
   pullPolicy: IfNotPresent
   pullSecrets: []
@@ -15,49 +15,51 @@ model:
   # The name that the API reports, in place of the id.
   servedName: ""
 
-# More flags for the launcher, such as --max-total-tokens=8192, and more variables, as in a container.
+# Extra launcher flags, such as --max-total-tokens=8192, and extra environment variables in a container's syntax.
 args: []
 env: []
 
-# Each names a Secret that exists already. An empty name means no token, or no key.
+# Each `secretName` below names an existing Secret. Leave it empty to use no Hub token, API key or certificate.
 hubToken:
   secretName: ""
   key: token
 apiKey:
   secretName: ""
   key: key
-# Several keys, one on each line. Each has a prefix cache of its own.
+# A file of API keys, one on each line. Each key has a prefix cache of its own.
 apiKeyFile:
   secretName: ""
   key: keys
-# A Secret of type kubernetes.io/tls, with which the pods serve HTTPS. They read it, and the keys, when they start.
+# A Secret of type kubernetes.io/tls, with which the pods serve HTTPS. Pods read it, and the API keys, only at start-up.
 tls:
   secretName: ""
 
-# Copies of the model. Autoscaling overrides it.
+# The number of copies of the model. Autoscaling overrides it.
 replicas: 1
 
-# For each pod. The model is split over all of them. AMD's need an image of your own, with torch's ROCm build.
+# The number of GPUs in each pod. The model is sharded over all of them.
+# AMD GPUs need an image of your own, with torch's ROCm build.
 gpus: 0
 gpuResource: nvidia.com/gpu
-# The server sizes its threads and its cache from the limits, and from the whole node if there are none.
+# The server sizes its thread pool and its KV cache from the limits, and from the whole node if there are none.
 resources:
   requests: {cpu: "2", memory: 4Gi}
   limits: {memory: 4Gi}
 
 multiHost:
-  # Pods that share one copy of the model. Above 1, each replica is a StatefulSet.
+  # The number of pods that share one copy of the model. Above 1, each replica is a StatefulSet.
   nodes: 1
   clusterDomain: cluster.local
-  # What the pods prove to each other. With no name, the chart makes a Secret, and keeps it on upgrades.
-  # Name one of your own if the chart is only rendered, as by Argo CD: each rendering would draw another.
+  # The shared secret with which a replica's pods authenticate each other.
+  # With no name, the chart creates a Secret, and keeps it on upgrades.
+  # Name one of your own if the chart is only rendered, as by Argo CD: each rendering would generate a new secret.
   secret:
     secretName: ""
     key: secret
   networkPolicy:
-    # The collectives between a replica's pods authenticate nobody. Turn this off only if something else guards them.
+    # NCCL and gloo have no authentication. Turn this off only if something else guards the pods' ports.
     enabled: true
-    # Who may reach the HTTP port, as a NetworkPolicy's `from`. Empty means everyone.
+    # The peers that may reach the HTTP port, in the syntax of a NetworkPolicy's `from`. Empty means everyone.
     clients: []
 
 # The model cache, at /data. With neither a claim nor a size it is an emptyDir, and each new pod downloads again.
@@ -65,24 +67,25 @@ cache:
   # A claim that all pods share.
   existingClaim: ""
   readOnly: false
-  # Creates one claim for a Deployment, or one for each pod of a StatefulSet. Uninstalling keeps them.
+  # A size creates one claim for a Deployment, or one for each pod of a StatefulSet. Uninstalling keeps the claims.
   size: ""
   storageClass: ""
   accessMode: ReadWriteOnce
 
-# /dev/shm, which NCCL needs. What is used of it counts towards the memory limit.
+# The size of /dev/shm, which NCCL needs. The part in use counts towards the memory limit.
 sharedMemory: 1Gi
 
 # How long the download and the load may take.
 startupSeconds: 3600
 shutdown:
-  # Before SIGTERM, for proxies to learn that the pod is going.
+  # The wait before SIGTERM, in which proxies learn that the pod is going.
   delaySeconds: 5
-  # After it, for running requests to finish.
+  # The time after SIGTERM in which running requests may finish.
   drainSeconds: 90
 
-# The Deployment's. By default a new pod is ready before an old one goes, which needs room for one more.
-# With a ReadWriteOnce claim of the chart's own, the default is Recreate. With an existing one, set that here.
+# The Deployment's update strategy. By default a new pod is ready before an old one goes, so the cluster needs room for
+# one more pod. If the chart creates a ReadWriteOnce claim, the default is Recreate. For an existing ReadWriteOnce claim,
+# set Recreate here.
 strategy: {}
 
 service:
@@ -94,17 +97,17 @@ podDisruptionBudget:
   enabled: true
   maxUnavailable: 1
 
-# Needs an adapter that serves tgi_queue_size on the custom metrics API, such as prometheus-adapter.
+# Autoscaling needs an adapter that serves tgi_queue_size on the custom metrics API, such as prometheus-adapter.
 autoscaling:
   enabled: false
   minReplicas: 1
   maxReplicas: 4
-  # Requests waiting, for each pod.
+  # The target number of waiting sequences for each pod.
   targetQueueSize: 4
-  # A pod is slow to come back.
+  # Scaling down waits this long, because a new pod takes minutes to load the model.
   scaleDownSeconds: 600
 
-# Needs the Prometheus Operator.
+# A ServiceMonitor needs the Prometheus Operator.
 serviceMonitor:
   enabled: false
   interval: 15s
@@ -123,7 +126,7 @@ securityContext:
   readOnlyRootFilesystem: true
   capabilities: {drop: [ALL]}
 
-# Passed to the pods as they are.
+# These are passed to the pods unchanged.
 podAnnotations: {}
 podLabels: {}
 serviceAccountName: ""

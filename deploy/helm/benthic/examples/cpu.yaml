@@ -1,4 +1,4 @@
-# DeepSeek-V2-Lite in FP8 on CPUs: a 31 GB download, and 17 GB of memory before the cache.
+# DeepSeek-V2-Lite in FP8 on CPUs. docs/launcher.md has its download size, and docs/performance.md its memory.
 model:
   id: deepseek-v2-lite
   quantize: fp8

@@ -1,4 +1,4 @@
-{{/* Short enough for a StatefulSet's name, to which Kubernetes adds a hash within a label's 63 characters. */}}
+{{/* The name is kept short, because a StatefulSet's name plus Kubernetes' hash must fit a label's 63 characters. */}}
 {{- define "benthic.name" -}}
 {{- $name := ternary .Release.Name (printf "%s-benthic" .Release.Name) (contains "benthic" .Release.Name) -}}
 {{- if gt (len $name) 46 -}}
@@ -27,7 +27,7 @@ helm.sh/chart: {{ printf "%s-%s" .Chart.Name .Chart.Version | replace "+" "_" }}
 {{ ternary "http" "https" (empty .Values.tls.secretName) }}
 {{- end }}
 
-{{/* Each of these is "true" or empty. */}}
+{{/* The next two templates are conditions: each gives "true" or nothing. */}}
 {{- define "benthic.multiHost" -}}
 {{ if gt (int .Values.multiHost.nodes) 1 }}true{{ end }}
 {{- end }}

@@ -1,4 +1,4 @@
-{{/* The pod of both kinds of workload. Takes `root`, and for several hosts `replica`: the StatefulSet's name. */}}
+{{/* The pod template of the Deployment and the StatefulSets. It takes `root`, and a StatefulSet's name as `replica`. */}}
 {{- define "benthic.pod" -}}
 {{- $values := .root.Values -}}
 metadata:
@@ -16,7 +16,7 @@ metadata:
 spec:
   automountServiceAccountToken: false
   enableServiceLinks: false
-  {{- /* The last part is for the launcher to stop the shards. */}}
+  {{- /* The extra 15 seconds let the launcher stop the shards. */}}
   terminationGracePeriodSeconds: {{ add $values.shutdown.delaySeconds $values.shutdown.drainSeconds 15 }}
   securityContext: {{- toYaml $values.podSecurityContext | nindent 4 }}
   {{- with $values.image.pullSecrets }}
@@ -34,7 +34,7 @@ spec:
     - name: cache
       persistentVolumeClaim:
         claimName: {{ $values.cache.existingClaim | default (include "benthic.name" .root) | quote }}
-        {{- /* Or the kubelet would attach it for writing, and give all its files to the fsGroup. */}}
+        {{- /* Without this, the kubelet would attach the claim for writing, and give all its files to the fsGroup. */}}
         readOnly: {{ $values.cache.readOnly }}
     {{- else if not $values.cache.size }}
     - name: cache
@@ -74,13 +74,13 @@ args:
   {{- end }}
   {{- end }}
   {{- if $values.gpus }}
-  {{- /* So that a pod whose torch cannot use the GPUs fails, and does not serve from the CPU. */}}
+  {{- /* With this flag, a pod whose torch cannot use the GPUs fails, and does not fall back to the CPU. */}}
   - --device=cuda
   - --num-shard={{ mul $values.gpus $values.multiHost.nodes }}
   {{- end }}
   {{- with .replica }}
   - --nnodes={{ $values.multiHost.nodes }}
-  {{- /* In full, since a pod finds its own full name in /etc/hosts before DNS has it. */}}
+  {{- /* The name is fully qualified, because a pod finds its own full name in /etc/hosts before DNS has it. */}}
   - --master-addr={{ . }}-0.{{ include "benthic.name" $.root }}-nodes.{{ $.root.Release.Namespace }}.svc.{{ $values.multiHost.clusterDomain }}
   {{- end }}
   - --hostname=0.0.0.0
@@ -136,7 +136,7 @@ livenessProbe:
   httpGet: {path: /health/live, port: http, scheme: {{ $scheme }}}
   periodSeconds: 10
   timeoutSeconds: 5
-  {{- /* A node that another asks to stop closes its port while it drains, and must be left to finish. */}}
+  {{- /* When one node stops, the others close their ports and drain too. The probe must let them finish. */}}
   failureThreshold: {{ if .replica }}{{ add 3 (div (add $values.shutdown.drainSeconds 9) 10) }}{{ else }}3{{ end }}
 {{- with $values.shutdown.delaySeconds }}
 lifecycle:

@@ -1,7 +1,7 @@
 {{- if and (include "benthic.multiHost" .) (not .Values.multiHost.secret.secretName) }}
 {{- $name := include "benthic.hostsSecret" . }}
 {{- $key := .Values.multiHost.secret.key }}
-{{- /* A pod that restarts after an upgrade must still be known to those that did not. */}}
+{{- /* An upgrade keeps the secret, so that a pod that restarts can still join the pods that did not. */}}
 {{- $kept := dig "data" $key "" (lookup "v1" "Secret" .Release.Namespace $name) }}
 apiVersion: v1
 kind: Secret

@@ -46,7 +46,7 @@ spec:
     matchLabels: {benthic/replica: {{ $replica }}}
   policyTypes: [Ingress]
   ingress:
-    # Every port, since gloo and NCCL choose their own.
+    # A replica's own pods may reach every port, because gloo and NCCL choose their own.
     - from:
         - podSelector:
             matchLabels: {benthic/replica: {{ $replica }}}
