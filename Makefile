@@ -1,26 +1,26 @@
-# Each target sets up what it needs in .venv, given Python and Rust.
+# Each target installs what it needs into .venv. Only Python, Rust and a C compiler must be there already.
 
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PORT ?= 3000
 
-# These reach the launcher through the environment and unexpanded, so that neither make nor the shell reads them.
+# MODEL and PORT reach the launcher unexpanded, through the environment, so that no character in them is interpreted.
 override MODEL := $(value MODEL)
 override PORT := $(value PORT)
 export MODEL PORT
-# Where rustup puts cargo, for a shell that was opened before it did.
+# A shell that was opened before rustup was installed lacks cargo on its PATH.
 export PATH := $(PATH):$(HOME)/.cargo/bin
 
 VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
-# A test mostly waits for one process to start, so two run at once, on a thread each.
+# A test spends most of its time waiting for a process to start, so two tests run at once, with one thread each.
 PYTEST_IN_PARALLEL := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
-MESSAGES := server/text_generation_server/shard/shard_pb2.py
+GENERATED_PROTO := server/text_generation_server/shard/shard_pb2.py
 BUILD_INPUTS := pyproject.toml setup.py Cargo.toml Cargo.lock $(shell find proto router kernels/cpu \
 	-name tests -prune -o \( -name '*.rs' -o -name '*.proto' -o -name 'page.*' -o -name Cargo.toml \) -print)
 
-# The Triton that the oldest torch in pyproject.toml requires. It is kept apart from the one that is installed.
+# The oldest torch that pyproject.toml allows requires this Triton. It is installed beside the current one.
 OLDEST_TRITON := 3.6.0
 OLDEST_TRITON_DIR := $(VENV)/triton-$(OLDEST_TRITON)
 
@@ -29,13 +29,17 @@ CARGO_TEST_FLAGS := --release $(foreach crate,text-generation-router text-genera
 	--config profile.release.package.$(crate).debug-assertions=true \
 	--config profile.release.package.$(crate).overflow-checks=true)
 
-.PHONY: help install run test test-clients test-deploy soak test-install test-avx2 test-neon check-gpu-kernels \
-	check-gpu-floor bench lint format toolchain
+# The quick tier downloads nothing, and leaves out the tests that start servers or sweep formats and models.
+QUICK_TESTS := server/tests/launcher server/tests/test_docs.py server/tests/test_lock_file.py kernels/tests/test_ops.py
+
+.PHONY: help install run test-quick test test-clients test-deploy soak test-install test-avx2 test-neon \
+	check-gpu-kernels check-gpu-floor bench lint format lock toolchain
 .NOTPARALLEL:
 
 help:
 	@echo 'make run                serve a small model on 127.0.0.1; MODEL=... and PORT=... choose others'
 	@echo 'make install            only build, and install the commands in $(BIN)'
+	@echo 'make test-quick         run the fast unit tests, with no download'
 	@echo 'make test               run the Rust and Python tests'
 	@echo 'make test-clients       check against lm-eval, schemathesis, Chromium and the published chat templates'
 	@echo 'make test-deploy        check the image, the chart, the dashboard and several hosts; needs root'
@@ -44,26 +48,32 @@ help:
 	@echo 'make test-neon          run the kernels on an emulated Arm CPU'
 	@echo 'make check-gpu-kernels  compile the GPU kernels for five GPUs, and test them in the interpreter'
 	@echo 'make check-gpu-floor    compile every model and format for an H100 with Triton $(OLDEST_TRITON), the oldest supported'
-	@echo 'make soak               send 10,000 mixed requests to a tiny cache, and set hostile callers beside a good one'
+	@echo 'make soak               send 10,000 mixed requests to a tiny cache, then run abusive clients beside a normal one'
 	@echo 'make bench              race llama.cpp, and time the kernels and DeepSeek-V4, in about 40 minutes'
-	@echo 'make lint               check formatting, lints and types'
+	@echo 'make lint               check formatting, lints, types and the import order'
 	@echo 'make format             format all code'
+	@echo 'make lock               update requirements.lock from pyproject.toml; LOCK_FLAGS=--upgrade takes new releases'
 
 install: $(VENV)/.installed
 
 run: install
 	@exec $(BIN)/text-generation-launcher --model-id="$$MODEL" --quantize fp8 --hostname 127.0.0.1 --port="$$PORT"
 
+test-quick: install $(VENV)/.test-tools
+	cargo test --workspace --lib $(CARGO_TEST_FLAGS)
+	$(PYTEST_IN_PARALLEL) $(QUICK_TESTS)
+
 test: install $(VENV)/.test-tools
 	cargo test --workspace $(CARGO_TEST_FLAGS)
 	$(PYTEST_IN_PARALLEL)
 
-# Needs Debian's chromium and chromium-driver. text-generation pins an old huggingface_hub, which it works without.
+# This needs Debian's chromium and chromium-driver. TGI's client, text-generation, is installed without its
+# dependencies: it pins an old huggingface_hub, but works with ours.
 test-clients: install $(VENV)/.test-tools $(VENV)/.clients-tools
 	$(PIP) install --quiet --no-deps text-generation
 	$(BIN)/pytest -m clients integration-tests/clients
 
-# .ci/run shows how to install the programs that it needs.
+# CONTRIBUTING.md lists the programs that this needs, and .ci/run installs them.
 test-deploy: install $(VENV)/.test-tools
 	$(BIN)/pytest -m deploy integration-tests/deploy
 
@@ -73,12 +83,12 @@ soak: install $(VENV)/.test-tools
 test-install: install $(VENV)/.test-tools
 	$(BIN)/pytest -m install integration-tests/test_install.py
 
-# `ops` has the kernels' Rust tests for each instruction set. With --package, features would differ and be rebuilt.
+# `ops` holds the kernels' Rust tests. --package would select other features than `make test`, and force a rebuild.
 test-avx2: install $(VENV)/.test-tools
 	BENTHIC_MAX_ISA=avx2 cargo test --workspace --test ops $(CARGO_TEST_FLAGS)
 	BENTHIC_MAX_ISA=avx2 $(PYTEST_IN_PARALLEL) kernels/tests
 
-# Needs Rust's standard library for the target, and Debian's gcc-aarch64-linux-gnu and qemu-user.
+# This needs Rust's standard library for the target, and Debian's gcc-aarch64-linux-gnu and qemu-user.
 test-neon: export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER := aarch64-linux-gnu-gcc
 test-neon: export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER := qemu-aarch64 -cpu max -L /usr/aarch64-linux-gnu
 test-neon:
@@ -101,6 +111,7 @@ lint: install $(VENV)/.test-tools $(VENV)/.lint-tools
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 	cargo fmt --all --check
 	PYO3_PYTHON="$$PWD/$(BIN)/python" cargo clippy --locked --workspace --all-targets --all-features -- -D warnings
 
@@ -108,6 +119,13 @@ format: $(VENV)/.lint-tools
 	$(BIN)/ruff check --select I --fix
 	$(BIN)/ruff format
 	cargo fmt --all
+
+# A universal lock holds markers for every platform, so one file serves the x86-64 and Arm images.
+# It has no hashes, because torch's CPU and CUDA builds are different files with the same version.
+lock: $(VENV)/.created
+	$(PIP) install --quiet 'uv>=0.9'
+	$(BIN)/uv pip compile pyproject.toml --quiet --universal --python-version 3.11 \
+		--custom-compile-command 'make lock' --output-file requirements.lock $(LOCK_FLAGS)
 
 toolchain:
 	@need=$$(sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml); \
@@ -124,7 +142,7 @@ $(VENV)/.created: | toolchain
 	$(PIP) install --quiet 'pip>=25.1'
 	@touch $@
 
-$(VENV)/.installed: $(VENV)/.created $(BUILD_INPUTS) $(MESSAGES) | toolchain
+$(VENV)/.installed: $(VENV)/.created $(BUILD_INPUTS) $(GENERATED_PROTO) | toolchain
 	@echo 'Building. The first time, compiling Rust and downloading torch take several minutes.'
 	$(PIP) install --editable .
 	@touch $@
@@ -133,8 +151,8 @@ $(OLDEST_TRITON_DIR)/.installed: $(VENV)/.created
 	$(PIP) install --quiet --no-deps --upgrade --target $(@D) triton==$(OLDEST_TRITON)
 	@touch $@
 
-# Written by the build, so its absence calls for one.
-$(MESSAGES):
+# The build writes this file. The empty rule makes its absence trigger a build.
+$(GENERATED_PROTO):
 
 $(VENV)/.%-tools: $(VENV)/.created pyproject.toml
 	$(PIP) install --quiet --group $*
