@@ -20,7 +20,7 @@ from safetensors.torch import load_file
 from table import make, serving
 
 from text_generation_kernels.cpu import CpuBackend
-from text_generation_server.host import usable_cores
+from text_generation_server.system.resources import usable_cores
 
 NEW = 64
 

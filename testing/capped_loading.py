@@ -7,8 +7,8 @@ import signal
 import psutil
 
 from local_shard import LocalShard
-from text_generation_server.config_file import read_json
-from text_generation_server.errors import StartupError
+from text_generation_server.checkpoint.config import read_json
+from text_generation_server.system.errors import StartupError
 
 SPARE_BYTES, PROCESSOR_SECONDS = 1 << 30, 20
 

@@ -19,7 +19,7 @@ from triton.backends.compiler import GPUTarget
 from random_models import random_model
 from text_generation_kernels.gpu.backend import TritonBackend
 from text_generation_kernels.gpu.device import Gpu
-from text_generation_server.ranks import Ranks
+from text_generation_server.distributed.parallel_state import Ranks
 from text_generation_server.shard import cache
 from text_generation_server.shard.passes import Passes
 

@@ -12,7 +12,7 @@ import torch.distributed
 
 from local_shard import LocalShard
 from serving import TIMEOUT
-from text_generation_server.ranks import Ranks
+from text_generation_server.distributed.parallel_state import Ranks
 
 
 def logprobs_on_ranks(count, cases, expert_parallel=False):

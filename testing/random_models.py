@@ -5,12 +5,12 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from text_generation_kernels.layouts import Dense, GroupedInteger
-from text_generation_server.config import Config
+from text_generation_server.checkpoint.config import Config
+from text_generation_server.distributed.parallel_state import Ranks
 from text_generation_server.layers.builder import Builder
 from text_generation_server.models.registry import model_class
 from text_generation_server.quantize import blocks
 from text_generation_server.quantize.rounding import power_of_two_below
-from text_generation_server.ranks import Ranks
 from text_generation_server.weights.loader import Format, Weights, WeightsLoader
 from text_generation_server.weights.tensors import Tensors
 

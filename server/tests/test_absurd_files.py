@@ -9,9 +9,9 @@ import pytest
 
 from capped_loading import outcomes
 from scripted_shard import ROUTER
-from text_generation_server.config_file import MOST_CONFIG_BYTES, read_json
-from text_generation_server.errors import StartupError
+from text_generation_server.checkpoint.config import MOST_CONFIG_BYTES, read_json
 from text_generation_server.models.implied import implied_source
+from text_generation_server.system.errors import StartupError
 from tiny_models import edit_config, write_deepseek, write_deepseek_v4, write_deepseek_v32, write_llama
 
 

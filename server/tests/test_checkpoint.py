@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from text_generation_server.errors import StartupError
-from text_generation_server.launcher.resolve import resolve
+from text_generation_server.checkpoint.resolve import resolve
+from text_generation_server.system.errors import StartupError
 
 PARTS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
 

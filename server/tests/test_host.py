@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from text_generation_server.host import available_memory, usable_cores
+from text_generation_server.system.resources import available_memory, usable_cores
 
 V2 = {
     "proc/self/cgroup": "0::/pod/app\n",

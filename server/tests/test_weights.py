@@ -10,10 +10,10 @@ from safetensors.torch import save_file
 
 from local_shard import LocalShard
 from oracle import fp8_blocks, write_fp8_twins
-from text_generation_server.errors import StartupError
+from text_generation_server.distributed.parallel_state import Ranks
 from text_generation_server.layers.attention import share_heads
 from text_generation_server.quantize.blocks import FP8_BLOCKS, INT8_GROUPS
-from text_generation_server.ranks import Ranks
+from text_generation_server.system.errors import StartupError
 from text_generation_server.weights.declared.scheme import Scheme
 from text_generation_server.weights.fp8 import Fp8Loader
 from text_generation_server.weights.loader import Weights

@@ -12,12 +12,12 @@ import typer
 from loguru import logger
 
 from text_generation_server.convert.options import Activations, Dialect, LayerPattern, Options, Scheme, Target
-from text_generation_server.errors import StartupError
 from text_generation_server.launcher.choices import batch_sizes
-from text_generation_server.launcher.signals import stop_signals
 from text_generation_server.launcher.variables import SHARD_TOKEN
-from text_generation_server.logs import configure_logging
 from text_generation_server.shard.settings import Limits, Settings
+from text_generation_server.system.errors import StartupError
+from text_generation_server.system.logs import configure_logging
+from text_generation_server.system.signals import stop_signals
 
 app = typer.Typer(
     add_completion=False,

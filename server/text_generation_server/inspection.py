@@ -12,13 +12,13 @@ from pathlib import Path
 
 import torch
 
-from text_generation_server.errors import StartupError
-from text_generation_server.launcher.resolve import resolve
+from text_generation_server.checkpoint.resolve import resolve
+from text_generation_server.distributed.parallel_state import Ranks
 from text_generation_server.models.implied import implied_source
 from text_generation_server.models.source import Source
 from text_generation_server.models.survey import Matrix, Survey, survey
-from text_generation_server.ranks import Ranks
 from text_generation_server.shard import cache
+from text_generation_server.system.errors import StartupError
 from text_generation_server.weights.tensors import Header, read_headers
 
 _LISTED_SHARD_COUNTS = (1, 2, 4, 8, 16)

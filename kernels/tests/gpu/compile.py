@@ -22,8 +22,8 @@ import triton
 from compile_cases import CASES, MAIN_MODELS
 
 from dry_run import GPUS, launches
-from text_generation_server.host import usable_cores
 from text_generation_server.shard.triton_check import OLDEST_TRITON
+from text_generation_server.system.resources import usable_cores
 
 MATRIX_KERNELS = ("_multiply", "_attend", "_attend_sparsely", "_score_rows")
 TENSOR_CORES = r"\b(mma\.sync|wgmma\.mma_async|tcgen05\.mma|v_mfma)\S*"

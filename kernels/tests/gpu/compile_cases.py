@@ -17,7 +17,7 @@ from text_generation_kernels.backend import Choice, Expert
 from text_generation_kernels.gpu.backend import TritonBackend
 from text_generation_kernels.gpu.device import Gpu
 from text_generation_kernels.layouts import Dense, Layout
-from text_generation_server.config import Config
+from text_generation_server.checkpoint.config import Config
 from text_generation_server.shard import rehearsal
 from text_generation_server.weights.formats import StoredFormatLoader
 from text_generation_server.weights.tensors import Tensors, read_headers

@@ -84,8 +84,8 @@ def main() -> int:
 
     import torch
 
-    from text_generation_server.errors import StartupError
     from text_generation_server.shard import triton_check
+    from text_generation_server.system.errors import StartupError
 
     if not torch.cuda.is_available():
         parser.error("this needs a GPU that torch can see")

@@ -10,7 +10,7 @@ import torch
 from random_models import V2_LITE, shortened
 from text_generation_kernels.backend import Span
 from text_generation_kernels.reference import ReferenceBackend
-from text_generation_server.ranks import Ranks
+from text_generation_server.distributed.parallel_state import Ranks
 from text_generation_server.shard import cache
 from text_generation_server.shard.passes import Passes
 from text_generation_server.shard.settings import Limits, Settings

@@ -5,7 +5,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from text_generation_server.config import Config
+from text_generation_server.checkpoint.config import Config
 from text_generation_server.weights.formats import StoredFormatLoader
 from text_generation_server.weights.tensors import Tensors, read_headers
 

@@ -12,7 +12,7 @@ from local_ranks import logprobs_on_ranks
 from local_shard import LocalShard
 from oracle import Oracle, random_ids
 from stored_formats import FORMATS, gptq, method, projections, write_twins
-from text_generation_server.errors import StartupError
+from text_generation_server.system.errors import StartupError
 from tiny_models import QWEN3_MOE, V3_ROUTING, read_tensors, write_deepseek, write_llama, write_tensors
 
 IDS = random_ids(24)

@@ -17,8 +17,8 @@ from stored_formats import (
     plain_integers,
     unquantized,
 )
-from text_generation_server.config import Config
-from text_generation_server.errors import StartupError
+from text_generation_server.checkpoint.config import Config
+from text_generation_server.system.errors import StartupError
 from text_generation_server.weights.declared.methods import read_declared
 
 # 288 inputs make three groups of 96 or of 128, so only the config can tell.

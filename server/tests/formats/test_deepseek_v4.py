@@ -11,10 +11,10 @@ from local_ranks import logprobs_on_ranks
 from local_shard import LocalShard
 from oracle import Oracle, random_ids
 from stored_formats import FORMATS, is_projection, method, projections, write_published_v4_twins, write_twins
-from text_generation_server.errors import StartupError
+from text_generation_server.distributed.parallel_state import Ranks
 from text_generation_server.models.source import Source
 from text_generation_server.models.survey import survey
-from text_generation_server.ranks import Ranks
+from text_generation_server.system.errors import StartupError
 from tiny_models import edit_config, read_tensors, write_deepseek_v4, write_deepseek_v32, write_tensors
 
 # Past the longest run, so that every kind of entry is read.

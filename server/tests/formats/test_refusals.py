@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from stored_formats import FORMATS, compressed, method
-from text_generation_server.errors import StartupError
+from text_generation_server.system.errors import StartupError
 from text_generation_server.weights.gptq import skip_zero_biases
 
 SHAPE = 160, 288

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pytest
 
-from text_generation_server.errors import StartupError
 from text_generation_server.launcher import hostname
 from text_generation_server.launcher.addresses import authority, client_address, free_port
 from text_generation_server.launcher.shard_sockets import is_listening, reserve_sockets
-from text_generation_server.sockets import HTTP_FLAGS
+from text_generation_server.system.errors import StartupError
+from text_generation_server.system.sockets import HTTP_FLAGS
 
 NAMES = {"laptop": "127.0.1.1", "login": "192.0.2.1", "container": "192.0.2.2"}
 

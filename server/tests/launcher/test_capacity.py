@@ -1,8 +1,8 @@
 import pytest
 
-from text_generation_server.errors import StartupError
 from text_generation_server.launcher.capacity import Capacity, Footprint
 from text_generation_server.launcher.choices import Quantize
+from text_generation_server.system.errors import StartupError
 
 GB = 10**9
 V2_LITE = Footprint(31 * GB, 31 * GB, {Quantize.FP8: 16 * GB, Quantize.INT8: 17 * GB, Quantize.INT4: 9 * GB})

@@ -9,7 +9,7 @@ import pytest
 from serving import TIMEOUT
 from text_generation_server.launcher.acceptor import MAX_PENDING, accepting
 from text_generation_server.launcher.channel import WrongSecretError, answer, connect
-from text_generation_server.sockets import MASTER_FLAGS, bound_socket
+from text_generation_server.system.sockets import MASTER_FLAGS, bound_socket
 
 
 @pytest.fixture

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from text_generation_server.checkpoint import Checkpoint
-from text_generation_server.launcher import cli, gpus, launch
+from text_generation_server.checkpoint.files import Checkpoint
+from text_generation_server.launcher import cli, launch
 from text_generation_server.launcher.commands import (
     router_command,
     router_variables,
@@ -20,6 +20,7 @@ from text_generation_server.launcher.commands import (
 from text_generation_server.launcher.options import flag_name
 from text_generation_server.launcher.secret_flags import split_secrets
 from text_generation_server.launcher.settings import Settings
+from text_generation_server.system import gpus
 
 FLAGS = {
     "model-id": "owner/name",

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from text_generation_server.launcher import gpus
+from text_generation_server.system import gpus
 
 MI300, RADEON, INTEGRATED = 90402, 110000, 100306
 

@@ -8,9 +8,9 @@ import pytest
 from loguru import logger
 
 from serving import wait_for
-from text_generation_server.launcher import progress
 from text_generation_server.launcher.output import BackgroundWriter
-from text_generation_server.logs import ThrottledLog, configure_logging, log_level, relay
+from text_generation_server.system import logs
+from text_generation_server.system.logs import ThrottledLog, configure_logging, log_level, relay
 
 
 @pytest.mark.parametrize(
@@ -56,9 +56,9 @@ def test_json_holds_any_message_traceback_or_stray_output_on_one_line(monkeypatc
 
 def test_download_progress_is_whole_lines(monkeypatch, capsys):
     monkeypatch.delenv("LOG_LEVEL", raising=False)
-    monkeypatch.setattr(progress, "_SECONDS_BETWEEN_LINES", 0)
+    monkeypatch.setattr(logs, "_SECONDS_BETWEEN_LINES", 0)
     configure_logging()
-    with progress.LoggedProgress(desc="model.safetensors", total=4000, unit="B", unit_scale=True) as bar:
+    with logs.LoggedProgress(desc="model.safetensors", total=4000, unit="B", unit_scale=True) as bar:
         bar.update(1000)
     output, errors = capsys.readouterr()
     assert "model.safetensors: 25% of 4.00kB" in output

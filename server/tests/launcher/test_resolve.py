@@ -4,8 +4,8 @@ import pytest
 from huggingface_hub import constants
 
 from fake_hub import write_cache
-from text_generation_server.checkpoint import Checkpoint
-from text_generation_server.launcher.resolve import resolve
+from text_generation_server.checkpoint.files import Checkpoint
+from text_generation_server.checkpoint.resolve import resolve
 
 
 @pytest.mark.parametrize(

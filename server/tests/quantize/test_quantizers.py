@@ -3,9 +3,9 @@ import torch
 
 from local_shard import LocalShard
 from text_generation_kernels.layouts import FLOAT_VALUES
-from text_generation_server.errors import StartupError
 from text_generation_server.quantize import blocks
 from text_generation_server.quantize.rounding import power_of_two_below, to_fp4
+from text_generation_server.system.errors import StartupError
 from text_generation_server.weights.quantizing import QuantizingLoader
 from text_generation_server.weights.tensors import Tensors, read_headers
 from text_generation_server.weights.unquantized import UnquantizedLoader

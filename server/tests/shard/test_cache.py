@@ -4,10 +4,10 @@ import torch
 
 from local_shard import LocalShard
 from text_generation_kernels.cpu import CpuBackend
-from text_generation_server.errors import StartupError
-from text_generation_server.ranks import Ranks
+from text_generation_server.distributed.parallel_state import Ranks
 from text_generation_server.shard import cache, sizing
 from text_generation_server.shard.settings import Limits
+from text_generation_server.system.errors import StartupError
 from tiny_models import write_deepseek, write_deepseek_v4
 
 BACKEND = CpuBackend(torch.bfloat16, threads=1)

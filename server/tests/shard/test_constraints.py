@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 from lanes import occupied
 from local_shard import LocalShard
 from oracle import random_ids
-from text_generation_server.ranks import Ranks
+from text_generation_server.distributed.parallel_state import Ranks
 from text_generation_server.shard import shard_pb2 as pb
 from text_generation_server.shard.constraints import Constraints
 from text_generation_server.shard.grammar.messages import GrammarError

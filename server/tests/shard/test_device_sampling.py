@@ -7,7 +7,7 @@ import torch
 from scripted_drafter import Foresight
 from serving import TIMEOUT
 from text_generation_kernels.reference import ReferenceBackend
-from text_generation_server.ranks import Ranks
+from text_generation_server.distributed.parallel_state import Ranks
 from text_generation_server.shard import runner
 from text_generation_server.shard import shard_pb2 as pb
 from text_generation_server.shard.constraints import Constraints

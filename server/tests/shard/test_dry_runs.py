@@ -16,9 +16,9 @@ from random_models import MISTRAL_7B, V2_LITE, V3, V4_FLASH, V32, shortened
 from text_generation_kernels.backend import Span
 from text_generation_kernels.gpu.graphs import Graphs
 from text_generation_kernels.sampling import Question
-from text_generation_server.errors import StartupError
 from text_generation_server.shard import cache, rehearsal, startup
 from text_generation_server.shard.settings import Limits, Settings
+from text_generation_server.system.errors import StartupError
 from triton_backends import INTERPRETED
 
 pytest.importorskip("triton")

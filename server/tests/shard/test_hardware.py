@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from text_generation_kernels.reference import ReferenceBackend
-from text_generation_server.errors import StartupError
-from text_generation_server.ranks import Ranks
+from text_generation_server.distributed.parallel_state import Ranks
 from text_generation_server.shard import hardware, triton_check
 from text_generation_server.shard.settings import Limits, Settings
+from text_generation_server.system.errors import StartupError
 
 
 @pytest.mark.parametrize(

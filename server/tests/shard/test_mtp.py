@@ -11,9 +11,9 @@ from references import ABSENT, SHARED
 from simulated_graphs import SimulatedGraphs
 from text_generation_server.convert.command import convert
 from text_generation_server.convert.options import Options, Scheme, Target
-from text_generation_server.errors import StartupError
 from text_generation_server.shard import forecast, passes
 from text_generation_server.shard import shard_pb2 as pb
+from text_generation_server.system.errors import StartupError
 from tiny_models import SPECIAL_TOKENS, V32, edit_config, read_tensors, write_good_drafter, write_tensors
 from triton_backends import needs_triton, triton_backend
 

@@ -2,8 +2,9 @@
 
 from loguru import logger
 
-from text_generation_server.checkpoint import Checkpoint
-from text_generation_server.config_file import read_json
+from text_generation_server.checkpoint.config import read_json
+from text_generation_server.checkpoint.files import Checkpoint
+from text_generation_server.checkpoint.resolve import resolve
 from text_generation_server.convert.destination import Destination
 from text_generation_server.convert.metadata import copy_companions, write_config
 from text_generation_server.convert.options import Options
@@ -11,10 +12,9 @@ from text_generation_server.convert.own_files import COMPANIONS
 from text_generation_server.convert.plan import make_plan
 from text_generation_server.convert.report import report
 from text_generation_server.convert.writer import write_weights, written_bytes
-from text_generation_server.errors import StartupError
-from text_generation_server.launcher.resolve import resolve
 from text_generation_server.models.registry import architecture_of
 from text_generation_server.models.source import Source
+from text_generation_server.system.errors import StartupError
 
 _FILE_BYTES = 2 * 10**9
 

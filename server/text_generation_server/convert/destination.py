@@ -12,7 +12,7 @@ from loguru import logger
 from rich.filesize import decimal
 
 from text_generation_server.convert import own_files
-from text_generation_server.errors import StartupError
+from text_generation_server.system.errors import StartupError
 
 _STRANGERS_NAMED = 3
 

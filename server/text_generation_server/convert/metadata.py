@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from text_generation_server.config_file import read_json
+from text_generation_server.checkpoint.config import read_json
 from text_generation_server.convert.options import Activations, Dialect, Target
 from text_generation_server.convert.own_files import COMPANIONS
 from text_generation_server.convert.recipes import Recipe, recipe_for

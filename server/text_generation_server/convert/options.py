@@ -7,7 +7,7 @@ from enum import StrEnum
 from fnmatch import fnmatchcase
 from typing import Self
 
-from text_generation_server.errors import StartupError
+from text_generation_server.system.errors import StartupError
 
 
 class Scheme(StrEnum):

@@ -9,9 +9,9 @@ from fnmatch import fnmatchcase
 from pathlib import Path, PurePath
 from typing import Any
 
-from text_generation_server.checkpoint import METADATA_FILES
-from text_generation_server.config_file import read_json
-from text_generation_server.errors import StartupError
+from text_generation_server.checkpoint.config import read_json
+from text_generation_server.checkpoint.files import METADATA_FILES
+from text_generation_server.system.errors import StartupError
 
 # What is copied from the source. It lists what to take, since what to leave includes every tool's own notes.
 COMPANIONS = (

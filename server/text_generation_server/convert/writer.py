@@ -14,9 +14,9 @@ from tqdm import tqdm
 
 from text_generation_server.convert.jobs import Job, Loss, Reader
 from text_generation_server.convert.tensor_files import TensorFile, file_names, total_bytes, write_index
-from text_generation_server.host import usable_cores
-from text_generation_server.launcher.progress import LoggedProgress
 from text_generation_server.models.source import Source
+from text_generation_server.system.logs import LoggedProgress
+from text_generation_server.system.resources import usable_cores
 from text_generation_server.weights.tensors import Tensors
 
 # Each takes up to about 200 MB, in slabs and in mapped pages of the source.

@@ -4,7 +4,7 @@ import contextlib
 import signal
 
 from text_generation_server.launcher.secret_flags import hide_from_command_line
-from text_generation_server.launcher.signals import stop_signals
+from text_generation_server.system.signals import stop_signals
 
 
 def main() -> None:

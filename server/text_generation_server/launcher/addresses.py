@@ -3,7 +3,7 @@
 import socket
 from ipaddress import IPv4Address, IPv6Address, ip_address
 
-from text_generation_server.sockets import bound_socket
+from text_generation_server.system.sockets import bound_socket
 
 IpAddress = IPv4Address | IPv6Address
 LOOPBACK = IPv4Address("127.0.0.1")

@@ -9,11 +9,11 @@ from typing import Any
 
 from rich.filesize import decimal
 
-from text_generation_server.config_file import stored_dtype
-from text_generation_server.errors import StartupError
-from text_generation_server.host import available_memory
+from text_generation_server.checkpoint.config import stored_dtype
 from text_generation_server.launcher.choices import Quantize
 from text_generation_server.launcher.settings import Settings
+from text_generation_server.system.errors import StartupError
+from text_generation_server.system.resources import available_memory
 
 # Python, torch, activations and a small cache.
 _OVERHEAD_PER_SHARD = 10**9

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from threading import Lock
 
-from text_generation_server.sockets import read_exactly
+from text_generation_server.system.sockets import read_exactly
 
 MAX_MESSAGE_BYTES = 1 << 16
 _CLIENT_HELLO = b"benthic client 1"

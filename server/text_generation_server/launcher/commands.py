@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from dataclasses import fields
 from pathlib import Path
 
-from text_generation_server.checkpoint import Checkpoint
-from text_generation_server.errors import StartupError
+from text_generation_server.checkpoint.files import Checkpoint
 from text_generation_server.launcher.flags import Hardware, Requests
 from text_generation_server.launcher.options import flag_name
 from text_generation_server.launcher.settings import Settings
 from text_generation_server.launcher.variables import prefix_caching
+from text_generation_server.system.errors import StartupError
 
 _ROUTER = "text-generation-router"
 # Left alone, glibc keeps each thread's peak in an arena of its own, and keeps freed bodies and grammars in its heap.

@@ -7,9 +7,9 @@ from contextlib import suppress
 from ipaddress import ip_address
 from pathlib import Path
 
-from text_generation_server.errors import StartupError
 from text_generation_server.launcher.addresses import LOOPBACK, IpAddress
-from text_generation_server.sockets import first_address
+from text_generation_server.system.errors import StartupError
+from text_generation_server.system.sockets import first_address
 
 _ALL_INTERFACES = "0.0.0.0"
 # Docker's short id, or a pod's name, which ends in two generated parts.

@@ -1,7 +1,7 @@
 """Which of the CPU kernels the shards will run."""
 
 from text_generation_kernels import _native
-from text_generation_server.errors import StartupError
+from text_generation_server.system.errors import StartupError
 
 
 def instruction_set() -> str:

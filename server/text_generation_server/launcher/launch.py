@@ -11,7 +11,7 @@ from text_generation_server.launcher.scratch import scratch_folder, stand_ins
 from text_generation_server.launcher.settings import Settings
 from text_generation_server.launcher.shard_sockets import reserve_sockets
 from text_generation_server.launcher.supervisor import Supervisor
-from text_generation_server.sockets import HTTP_FLAGS, MASTER_FLAGS
+from text_generation_server.system.sockets import HTTP_FLAGS, MASTER_FLAGS
 
 
 def launch(settings: Settings) -> None:

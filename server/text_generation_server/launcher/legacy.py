@@ -5,8 +5,8 @@ from dataclasses import dataclass, fields
 
 from loguru import logger
 
-from text_generation_server.errors import StartupError
 from text_generation_server.launcher.options import flag, flag_name
+from text_generation_server.system.errors import StartupError
 
 _CHUNKED = "Prompts always run in chunks, beside decoding."
 _NO_WATERMARK = "Requests for a watermark are refused."

@@ -12,10 +12,10 @@ from ipaddress import ip_address
 from threading import Thread
 from typing import Any
 
-from text_generation_server.errors import StartupError
 from text_generation_server.launcher.addresses import IpAddress
 from text_generation_server.launcher.channel import Channel
 from text_generation_server.launcher.supervisor import Supervisor
+from text_generation_server.system.errors import StartupError
 
 _SILENT_SECONDS = 10
 # Linux has them all.

@@ -12,8 +12,7 @@ from typing import Any
 
 from loguru import logger
 
-from text_generation_server.checkpoint import Checkpoint
-from text_generation_server.errors import StartupError
+from text_generation_server.checkpoint.files import Checkpoint
 from text_generation_server.launcher.acceptor import accepting
 from text_generation_server.launcher.channel import WrongSecretError, answer, connect
 from text_generation_server.launcher.instruction_set import instruction_set
@@ -22,8 +21,9 @@ from text_generation_server.launcher.options import flag_name
 from text_generation_server.launcher.settings import Settings
 from text_generation_server.launcher.store_tunnel import STORE_REQUEST, serve_store
 from text_generation_server.launcher.supervisor import Supervisor
-from text_generation_server.logs import ThrottledLog
-from text_generation_server.sockets import MASTER_FLAGS, bound_socket
+from text_generation_server.system.errors import StartupError
+from text_generation_server.system.logs import ThrottledLog
+from text_generation_server.system.sockets import MASTER_FLAGS, bound_socket
 
 _CONNECT_SECONDS = 2
 _SECONDS_BETWEEN_TRIES = 0.5

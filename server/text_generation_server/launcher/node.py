@@ -8,7 +8,7 @@ from pathlib import Path
 
 from loguru import logger
 
-from text_generation_server.checkpoint import Checkpoint
+from text_generation_server.checkpoint.files import Checkpoint
 from text_generation_server.launcher.addresses import (
     LOOPBACK,
     accepts_connections,
@@ -27,8 +27,8 @@ from text_generation_server.launcher.store_tunnel import tunnel_to_store
 from text_generation_server.launcher.supervisor import EXIT_SECONDS, Supervisor
 from text_generation_server.launcher.variables import SHARD_TOKEN
 from text_generation_server.launcher.welcome import log_welcome
-from text_generation_server.logs import wants_colour
-from text_generation_server.sockets import MASTER_FLAGS, OWN_ADDRESS, bound_socket
+from text_generation_server.system.logs import wants_colour
+from text_generation_server.system.sockets import MASTER_FLAGS, OWN_ADDRESS, bound_socket
 
 
 @dataclass(frozen=True)

@@ -8,19 +8,18 @@ from huggingface_hub import constants
 from loguru import logger
 from rich.filesize import decimal
 
-from text_generation_server.checkpoint import Checkpoint
-from text_generation_server.config_file import read_json
-from text_generation_server.errors import StartupError
+from text_generation_server.checkpoint.config import read_json
+from text_generation_server.checkpoint.files import Checkpoint
+from text_generation_server.checkpoint.hub import Download
+from text_generation_server.checkpoint.quant_config import declared_method, refuse_contradiction
+from text_generation_server.checkpoint.resolve import WeightsOverride, resolve
 from text_generation_server.launcher.capacity import Capacity, Footprint, free_disk
 from text_generation_server.launcher.commands import tokenizer_check_command
-from text_generation_server.launcher.hub import Download
-from text_generation_server.launcher.resolve import resolve
 from text_generation_server.launcher.scratch import scratch_folder
 from text_generation_server.launcher.settings import Settings
-from text_generation_server.launcher.stored_format import declared_method, refuse_contradiction
 from text_generation_server.launcher.supervisor import describe_exit
-from text_generation_server.launcher.weights_override import WeightsOverride
 from text_generation_server.models.registry import architecture_of
+from text_generation_server.system.errors import StartupError
 
 
 def prepare(settings: Settings, scratch: Path) -> Checkpoint:

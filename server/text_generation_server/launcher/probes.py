@@ -7,10 +7,10 @@ from contextlib import AbstractContextManager
 from http import HTTPStatus
 from pathlib import Path
 
-from text_generation_server.errors import StartupError
 from text_generation_server.launcher.acceptor import accepting
 from text_generation_server.launcher.addresses import IpAddress
-from text_generation_server.sockets import HTTP_FLAGS, bound_socket
+from text_generation_server.system.errors import StartupError
+from text_generation_server.system.sockets import HTTP_FLAGS, bound_socket
 
 _ROUTES = (b"/health", b"/health/live", b"/health/ready", b"/ping")
 _MAX_LINE_BYTES = 8192

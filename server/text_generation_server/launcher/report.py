@@ -6,8 +6,8 @@ from importlib import metadata
 from loguru import logger
 from rich.filesize import decimal
 
-from text_generation_server.host import available_memory, usable_cores
-from text_generation_server.launcher.gpus import ask_driver
+from text_generation_server.system.gpus import ask_driver
+from text_generation_server.system.resources import available_memory, usable_cores
 
 
 def log_environment() -> None:

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from text_generation_server.errors import StartupError
 from text_generation_server.launcher.shard_sockets import MAX_PATH_BYTES
+from text_generation_server.system.errors import StartupError
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from text_generation_server.errors import StartupError
+from text_generation_server.system.errors import StartupError
 
 # The size of `sun_path` on macOS, less the terminator. Linux allows four more.
 MAX_PATH_BYTES = 103

@@ -13,7 +13,7 @@ from threading import Thread
 from text_generation_server.launcher.acceptor import PENDING_SECONDS, accepting
 from text_generation_server.launcher.addresses import LOOPBACK
 from text_generation_server.launcher.channel import MAX_MESSAGE_BYTES, Channel, connect
-from text_generation_server.sockets import MASTER_FLAGS, bound_socket
+from text_generation_server.system.sockets import MASTER_FLAGS, bound_socket
 
 # The first message of a channel that is for the store.
 STORE_REQUEST = b"store"

@@ -12,9 +12,9 @@ from typing import Self
 
 from loguru import logger
 
-from text_generation_server.errors import StartupError
-from text_generation_server.launcher.signals import stop_signals
-from text_generation_server.logs import relay
+from text_generation_server.system.errors import StartupError
+from text_generation_server.system.logs import relay
+from text_generation_server.system.signals import stop_signals
 
 # For a process that has no requests to finish, or has only to tell their clients.
 EXIT_SECONDS = 3

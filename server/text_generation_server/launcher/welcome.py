@@ -5,7 +5,7 @@ import shlex
 
 from loguru import logger
 
-from text_generation_server.checkpoint import Checkpoint
+from text_generation_server.checkpoint.files import Checkpoint
 from text_generation_server.launcher.addresses import authority, client_address
 from text_generation_server.launcher.settings import Settings
 

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from text_generation_server.errors import StartupError
+from text_generation_server.distributed.parallel_state import Ranks
 from text_generation_server.layers.builder import Builder
 from text_generation_server.layers.norm import RMSNorm
 from text_generation_server.layers.rotary import Rotary
 from text_generation_server.layers.step import CacheShape, LayerCache, Step
-from text_generation_server.ranks import Ranks
+from text_generation_server.system.errors import StartupError
 
 
 def scaled(indices: range, width: int) -> range:

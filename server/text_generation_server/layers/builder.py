@@ -8,7 +8,7 @@ import torch
 
 from text_generation_kernels.backend import Backend, PackedMatrix
 from text_generation_kernels.layouts import Shape
-from text_generation_server.ranks import Ranks
+from text_generation_server.distributed.parallel_state import Ranks
 from text_generation_server.weights.loader import Weights
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from text_generation_kernels.backend import Rotation
 from text_generation_kernels.paging import Rows
-from text_generation_server.config import Config
+from text_generation_server.checkpoint.config import Config
 from text_generation_server.layers.builder import Builder
 
 

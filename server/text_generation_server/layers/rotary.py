@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from text_generation_kernels.backend import Backend, Pairing, Rotation
-from text_generation_server.config import Config
+from text_generation_server.checkpoint.config import Config
 from text_generation_server.layers.step import LayerCache, Step
 
 

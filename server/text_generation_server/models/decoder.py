@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from text_generation_server.config import Config
+from text_generation_server.checkpoint.config import Config
 from text_generation_server.layers.builder import Builder
 from text_generation_server.layers.norm import RMSNorm
 from text_generation_server.layers.rotary import Rotary

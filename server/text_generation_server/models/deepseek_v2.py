@@ -4,7 +4,7 @@ V3.2 is V3 with an indexer in each layer, which chooses the positions that a tok
 """
 
 from text_generation_kernels.backend import Pairing, Routing
-from text_generation_server.config import Config
+from text_generation_server.checkpoint.config import Config
 from text_generation_server.layers.builder import Builder
 from text_generation_server.layers.indexer import IndexShape
 from text_generation_server.layers.latent_attention import LatentAttention, LatentShape

@@ -10,8 +10,7 @@ from typing import NamedTuple, cast, get_args
 from torch import Tensor
 
 from text_generation_kernels.backend import Routing, Scoring
-from text_generation_server.config import Config
-from text_generation_server.errors import StartupError
+from text_generation_server.checkpoint.config import Config
 from text_generation_server.layers.builder import Builder
 from text_generation_server.layers.compressed_attention import CompressedAttention, CompressedShape, Compression
 from text_generation_server.layers.indexer import IndexShape
@@ -22,6 +21,7 @@ from text_generation_server.layers.step import CacheShape, LayerCache, Step
 from text_generation_server.layers.streams import HyperConnection, StreamsShape
 from text_generation_server.models.deepseek_v4_names import published_name
 from text_generation_server.models.model import Model, norm_eps
+from text_generation_server.system.errors import StartupError
 from text_generation_server.weights.gptq import skip_zero_biases
 
 # transformers' layer types, and their usual runs.

@@ -1,7 +1,7 @@
 """Llama, and the models that differ from it by a few settings: Mistral, Qwen2, Qwen3 and Qwen3-MoE."""
 
 from text_generation_kernels.backend import Routing
-from text_generation_server.config import Config
+from text_generation_server.checkpoint.config import Config
 from text_generation_server.layers.attention import Attention, AttentionShape
 from text_generation_server.layers.builder import Builder
 from text_generation_server.layers.mlp import MLP, ExpertShape, MoE

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from text_generation_server.config import Config
+from text_generation_server.checkpoint.config import Config
 from text_generation_server.layers.builder import Builder
 from text_generation_server.layers.step import CacheShape, LayerCache, Step
 from text_generation_server.layers.vocabulary import Vocabulary

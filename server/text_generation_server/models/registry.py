@@ -4,10 +4,10 @@ import pkgutil
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from text_generation_server.errors import StartupError
+from text_generation_server.system.errors import StartupError
 
 if TYPE_CHECKING:
-    from text_generation_server.config import Config
+    from text_generation_server.checkpoint.config import Config
     from text_generation_server.layers.builder import Builder
     from text_generation_server.models.model import Model
 

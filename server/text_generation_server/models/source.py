@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from text_generation_server.checkpoint import local_checkpoint
-from text_generation_server.config import Config
-from text_generation_server.config_file import read_json
+from text_generation_server.checkpoint.config import Config, read_json
+from text_generation_server.checkpoint.files import local_checkpoint
 from text_generation_server.models.registry import architecture_of
 from text_generation_server.weights.formats import StoredFormatLoader
 from text_generation_server.weights.fused_experts import split_experts

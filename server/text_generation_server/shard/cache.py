@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 
 from text_generation_kernels.backend import Backend
-from text_generation_server.errors import StartupError
 from text_generation_server.layers.step import CacheShape, LayerCache
 from text_generation_server.models.model import Model
+from text_generation_server.system.errors import StartupError
 
 BLOCK_SIZE = 32
 

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from text_generation_server.ranks import Ranks
+from text_generation_server.distributed.parallel_state import Ranks
 from text_generation_server.shard import shard_pb2 as pb
 from text_generation_server.shard.grammar.lanes import Lane
 from text_generation_server.shard.grammar.messages import GrammarError, NextTokens

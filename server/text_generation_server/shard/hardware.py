@@ -7,14 +7,14 @@ from loguru import logger
 
 from text_generation_kernels.backend import Backend
 from text_generation_kernels.reference import ReferenceBackend
-from text_generation_server.config_file import read_json, stored_dtype
-from text_generation_server.errors import StartupError
-from text_generation_server.host import usable_cores
-from text_generation_server.launcher.gpus import may_have_gpu
+from text_generation_server.checkpoint.config import read_json, stored_dtype
+from text_generation_server.distributed.parallel_state import Ranks
 from text_generation_server.models.registry import architecture_of
-from text_generation_server.ranks import Ranks
 from text_generation_server.shard import triton_check
 from text_generation_server.shard.settings import Settings
+from text_generation_server.system.errors import StartupError
+from text_generation_server.system.gpus import may_have_gpu
+from text_generation_server.system.resources import usable_cores
 
 _CACHE_DTYPES = {"fp8_e4m3fn": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 

@@ -12,17 +12,18 @@ from loguru import logger
 
 from text_generation_kernels.backend import Backend
 from text_generation_kernels.cpu import CpuBackend
-from text_generation_server.errors import StartupError
-from text_generation_server.logs import ThrottledLog
+from text_generation_server.distributed import rendezvous
 from text_generation_server.models.loading import load_model
 from text_generation_server.models.model import Model
-from text_generation_server.shard import cache, hardware, rendezvous
+from text_generation_server.shard import cache, hardware
 from text_generation_server.shard import shard_pb2 as pb
 from text_generation_server.shard.constraints import Constraints
 from text_generation_server.shard.runner import Runner
 from text_generation_server.shard.service import ShardService, start_server
 from text_generation_server.shard.settings import Settings
 from text_generation_server.shard.startup import start_passes
+from text_generation_server.system.errors import StartupError
+from text_generation_server.system.logs import ThrottledLog
 
 _SECONDS_BETWEEN_PROGRESS = 3
 

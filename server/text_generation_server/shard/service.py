@@ -13,7 +13,6 @@ from typing import Any, NoReturn
 import grpc
 from loguru import logger
 
-from text_generation_server.errors import StartupError
 from text_generation_server.shard import shard_pb2 as pb
 from text_generation_server.shard.grammar.messages import GrammarError
 from text_generation_server.shard.grammar.processes import WorkerLostError
@@ -21,6 +20,7 @@ from text_generation_server.shard.grammar.session import Grammars
 from text_generation_server.shard.pipeline import overlapped
 from text_generation_server.shard.runner import Runner
 from text_generation_server.shard.settings import Settings
+from text_generation_server.system.errors import StartupError
 
 _SPARE_THREADS = 16
 

@@ -9,13 +9,13 @@ import torch
 from loguru import logger
 
 from text_generation_kernels.backend import Backend, Span
-from text_generation_server.errors import StartupError
+from text_generation_server.distributed.parallel_state import Ranks
 from text_generation_server.models.model import Model
-from text_generation_server.ranks import Ranks
 from text_generation_server.shard import cache, rehearsal, sizing
 from text_generation_server.shard.cache import ByKind
 from text_generation_server.shard.passes import Passes
 from text_generation_server.shard.settings import Settings
+from text_generation_server.system.errors import StartupError
 
 # TGI's defaults.
 _CUDA_GRAPHS = (1, 2, 4, 8, 16, 32)

@@ -12,7 +12,7 @@ import torch
 
 from text_generation_kernels.backend import Backend
 from text_generation_kernels.layouts import Dense
-from text_generation_server.errors import StartupError
+from text_generation_server.system.errors import StartupError
 
 # The version that the oldest torch in pyproject.toml requires. `make check-gpu-floor` compiles the kernels with it.
 OLDEST_TRITON = "3.6.0"

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from text_generation_kernels.layouts import GroupedInteger, Shape, as_slice
-from text_generation_server.errors import StartupError
+from text_generation_server.system.errors import StartupError
 from text_generation_server.weights.loader import Format, WeightsLoader
 from text_generation_server.weights.packing import Packing, in_bands
 from text_generation_server.weights.scales import Window, finite

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from text_generation_kernels.layouts import Layout, Shape
-from text_generation_server.config import Config
-from text_generation_server.errors import StartupError
+from text_generation_server.checkpoint.config import Config
+from text_generation_server.system.errors import StartupError
 from text_generation_server.weights.awq import AwqLoader
 from text_generation_server.weights.declared.methods import read_declared
 from text_generation_server.weights.exl2 import Exl2Loader

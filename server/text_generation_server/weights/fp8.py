@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from text_generation_kernels.layouts import FloatEncoding, ScaledFloat, Shape
-from text_generation_server.errors import StartupError
+from text_generation_server.system.errors import StartupError
 from text_generation_server.weights.declared.scheme import Scheme
 from text_generation_server.weights.loader import Format, WeightsLoader
 from text_generation_server.weights.scales import E8M0, MX_BLOCK, Blocks, scale_name

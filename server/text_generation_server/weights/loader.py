@@ -9,7 +9,7 @@ from typing import Self
 from torch import Tensor
 
 from text_generation_kernels.layouts import Layout, Shape, Stacked
-from text_generation_server.ranks import Ranks
+from text_generation_server.distributed.parallel_state import Ranks
 from text_generation_server.weights.tensors import FLOATS, Tensors
 
 # Kernels work in blocks of this many inputs and outputs, so cuts between blocks cost no padding.

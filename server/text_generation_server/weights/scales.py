@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from text_generation_kernels.layouts import Grid, Shape, as_slice
-from text_generation_server.errors import StartupError
+from text_generation_server.system.errors import StartupError
 from text_generation_server.weights.tensors import Tensors
 
 # A byte e stands for 2^(e-127), under either dtype.

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from text_generation_kernels.layouts import as_slice
-from text_generation_server.errors import StartupError
+from text_generation_server.system.errors import StartupError
 
 if TYPE_CHECKING:
     from safetensors import safe_open

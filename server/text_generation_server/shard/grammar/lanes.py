@@ -6,7 +6,7 @@ Each lane runs few jobs at once, which bounds the cores and the memory that gram
 from concurrent.futures import ThreadPoolExecutor
 from enum import IntEnum
 
-from text_generation_server.host import usable_cores
+from text_generation_server.system.resources import usable_cores
 
 _CORES_PER_QUICK_JOB, _CORES_PER_SLOW_JOB, _MOST_SLOW_JOBS = 4, 16, 4
 

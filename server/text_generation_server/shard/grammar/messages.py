@@ -4,7 +4,7 @@ import pickle
 import socket
 from typing import Any, NamedTuple
 
-from text_generation_server.sockets import read_exactly
+from text_generation_server.system.sockets import read_exactly
 
 _LENGTH_BYTES = 4
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from text_generation_kernels.layouts import Shape
-from text_generation_server.config import Config
+from text_generation_server.checkpoint.config import Config
 from text_generation_server.weights.declared.scheme import Scheme, group_block, pattern, word
 
 _FORMATS = (

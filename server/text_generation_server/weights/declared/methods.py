@@ -4,10 +4,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from text_generation_server.checkpoint import QUANTIZATION_FILES
-from text_generation_server.config import Config
-from text_generation_server.config_file import read_json
-from text_generation_server.errors import StartupError
+from text_generation_server.checkpoint.config import Config, read_json
+from text_generation_server.checkpoint.files import QUANTIZATION_FILES
+from text_generation_server.system.errors import StartupError
 from text_generation_server.weights.declared.compressed_tensors import CompressedTensors
 from text_generation_server.weights.declared.scheme import Scheme, Schemes, group_block, pattern, word
 

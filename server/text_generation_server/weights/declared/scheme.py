@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from text_generation_kernels.layouts import Shape
-from text_generation_server.config import Config
+from text_generation_server.checkpoint.config import Config
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ import psutil
 import torch
 import torch.distributed
 
-from text_generation_server.ranks import Ranks
-from text_generation_server.sockets import MASTER_FLAGS, OWN_ADDRESS, bound_socket
+from text_generation_server.distributed.parallel_state import Ranks
+from text_generation_server.system.sockets import MASTER_FLAGS, OWN_ADDRESS, bound_socket
 
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 # One rank may load for far longer than another. The launchers notice a dead rank, and the router a stuck one.

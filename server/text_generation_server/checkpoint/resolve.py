@@ -1,6 +1,7 @@
 """From `--model-id` to a checkpoint: a folder, else a short name, else a Hub id."""
 
 import os
+from dataclasses import dataclass
 from pathlib import Path
 
 from huggingface_hub import is_offline_mode
@@ -8,10 +9,9 @@ from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 from loguru import logger
 
-from text_generation_server.checkpoint import Checkpoint, local_checkpoint
-from text_generation_server.errors import StartupError
-from text_generation_server.launcher.hub import Download, HubError, Repository
-from text_generation_server.launcher.weights_override import WeightsOverride
+from text_generation_server.checkpoint.files import METADATA_FILES, Checkpoint, local_checkpoint
+from text_generation_server.checkpoint.hub import Download, HubError, Repository
+from text_generation_server.system.errors import StartupError
 
 SHORT_NAMES = {
     # The size that fits one machine.
@@ -87,3 +87,22 @@ def _from_hub(repository: Repository, override: WeightsOverride | None) -> tuple
         raise StartupError(f"{reason}, and the copy in {repository.cache} is incomplete: {error}") from None
     logger.log("INFO" if is_offline_mode() else "WARNING", "{}: using the cached copy in {}", reason, folder)
     return checkpoint, None
+
+
+@dataclass(frozen=True)
+class WeightsOverride:
+    weights: Path
+    # A folder to create, of links to the files of both places, since the shards read a model from one.
+    links: Path
+
+    def join(self, name: str, snapshot: Path) -> Checkpoint:
+        """`snapshot` is the cache's folder for a commit, and has the small files."""
+        try:
+            weights = [file for file in self.weights.absolute().iterdir() if file.suffix == ".safetensors"]
+            self.links.mkdir()
+            for file in (*weights, *(snapshot / small for small in METADATA_FILES)):
+                if file.exists():
+                    (self.links / file.name).symlink_to(file)
+            return local_checkpoint(name, self.links, snapshot.name)
+        except (OSError, StartupError) as error:
+            raise StartupError(f"--weights-cache-override {self.weights} cannot be used: {error}") from None

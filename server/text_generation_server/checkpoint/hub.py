@@ -18,15 +18,15 @@ from huggingface_hub.utils import TensorInfo  # type: ignore[attr-defined]
 from loguru import logger
 from rich.filesize import decimal
 
-from text_generation_server.checkpoint import (
+from text_generation_server.checkpoint.files import (
     METADATA_FILES,
     MOST_METADATA_BYTES,
     Checkpoint,
     check_is_model,
     weight_files,
 )
-from text_generation_server.errors import StartupError
-from text_generation_server.launcher.progress import LoggedProgress
+from text_generation_server.system.errors import StartupError
+from text_generation_server.system.logs import LoggedProgress
 
 # How long a silent Hub may delay the start of a model that is already cached.
 _FIRST_ANSWER_SECONDS = 10

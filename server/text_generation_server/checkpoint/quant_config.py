@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from text_generation_server.checkpoint import QUANTIZATION_FILES
-from text_generation_server.errors import StartupError
+from text_generation_server.checkpoint.files import QUANTIZATION_FILES
 from text_generation_server.launcher.choices import Quantize
+from text_generation_server.system.errors import StartupError
 
 _FLOATS = {Quantize.FP8, Quantize.MXFP8, Quantize.MXFP4, Quantize.NVFP4}
 _INTEGERS = {Quantize.INT8, Quantize.INT4}

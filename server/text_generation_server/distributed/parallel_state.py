@@ -7,7 +7,7 @@ import torch.distributed
 from torch import Tensor
 from torch.nn import functional
 
-from text_generation_server.errors import StartupError
+from text_generation_server.system.errors import StartupError
 
 
 @dataclass(frozen=True)

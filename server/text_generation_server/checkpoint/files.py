@@ -4,8 +4,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from text_generation_server.config_file import read_json
-from text_generation_server.errors import StartupError
+from text_generation_server.checkpoint.config import read_json
+from text_generation_server.system.errors import StartupError
 
 _INDEX = "model.safetensors.index.json"
 # For the index and the tokenizer, of which the largest published have about 35 MB.

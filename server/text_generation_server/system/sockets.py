@@ -5,7 +5,7 @@ import socket
 from contextlib import ExitStack
 from typing import Any
 
-from text_generation_server.errors import StartupError
+from text_generation_server.system.errors import StartupError
 
 # Which flags an error should name.
 HTTP_FLAGS = "--hostname", "--port"

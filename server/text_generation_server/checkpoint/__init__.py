@@ -1,0 +1,1 @@
+"""A checkpoint's files and config: finding, downloading and reading them. Nothing here imports torch."""

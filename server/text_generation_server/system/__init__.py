@@ -1,0 +1,1 @@
+"""The operating system: resources, GPUs, sockets, signals and logs. Nothing here imports torch."""
