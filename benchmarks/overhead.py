@@ -23,7 +23,7 @@ from race import fresh_tokens
 from table import listening
 
 from text_generation_kernels.backend import Span
-from text_generation_server.layers.step import Step
+from text_generation_server.layers.forward_batch import Step
 from text_generation_server.shard import cache
 from text_generation_server.shard.serve import Shard, start_shard
 from text_generation_server.shard.settings import Limits, Settings

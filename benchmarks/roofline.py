@@ -19,8 +19,8 @@ import torch
 from text_generation_kernels.backend import Choice, Expert, Span
 from text_generation_kernels.cpu import CpuBackend, instruction_sets
 from text_generation_kernels.layouts import Dense, Grid, GroupedInteger, Layout, ScaledFloat, Shape
-from text_generation_server.quantize.blocks import MXFP4, NVFP4, BlockQuantizer
 from text_generation_server.system.resources import usable_cores
+from text_generation_server.weights.quantize.blocks import MXFP4, NVFP4, BlockQuantizer
 
 HIDDEN, EXPERT_WIDTH, EXPERTS, TOP_K, PROMPT = 2048, 1408, 64, 6, 1024
 # Read in turn by a decoding kernel, so that none of it is still in cache.

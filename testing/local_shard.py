@@ -8,7 +8,7 @@ from serving import TIMEOUT
 from text_generation_kernels.cpu import CpuBackend
 from text_generation_kernels.reference import ReferenceBackend
 from text_generation_server.distributed.parallel_state import Ranks
-from text_generation_server.models.loading import load_model
+from text_generation_server.model_loader.load import load_model
 from text_generation_server.shard import cache
 from text_generation_server.shard import shard_pb2 as pb
 from text_generation_server.shard.constraints import Constraints

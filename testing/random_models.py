@@ -9,9 +9,9 @@ from text_generation_server.checkpoint.config import Config
 from text_generation_server.distributed.parallel_state import Ranks
 from text_generation_server.layers.builder import Builder
 from text_generation_server.models.registry import model_class
-from text_generation_server.quantize import blocks
-from text_generation_server.quantize.rounding import power_of_two_below
 from text_generation_server.weights.loader import Format, Weights, WeightsLoader
+from text_generation_server.weights.quantize import blocks
+from text_generation_server.weights.quantize.rounding import power_of_two_below
 from text_generation_server.weights.tensors import Tensors
 
 _LATENT = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}

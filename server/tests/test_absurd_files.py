@@ -10,7 +10,7 @@ import pytest
 from capped_loading import outcomes
 from scripted_shard import ROUTER
 from text_generation_server.checkpoint.config import MOST_CONFIG_BYTES, read_json
-from text_generation_server.models.implied import implied_source
+from text_generation_server.model_loader.from_config import implied_source
 from text_generation_server.system.errors import StartupError
 from tiny_models import edit_config, write_deepseek, write_deepseek_v4, write_deepseek_v32, write_llama
 
@@ -31,7 +31,7 @@ def test_each_absurd_setting_is_refused_by_name_or_has_no_effect(tmp_path, write
 
 
 def test_a_config_with_no_weights_cannot_imply_millions_of_tensors(tmp_path, monkeypatch):
-    monkeypatch.setattr("text_generation_server.models.implied._MOST_TENSORS", 5000)
+    monkeypatch.setattr("text_generation_server.model_loader.from_config._MOST_TENSORS", 5000)
     edit_config(write_deepseek(tmp_path), num_hidden_layers=1024, n_routed_experts=8192)
     with pytest.raises(StartupError, match="num_hidden_layers and the experts imply over 5000 tensors"):
         implied_source(tmp_path / "config.json")

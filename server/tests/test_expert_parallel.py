@@ -5,8 +5,8 @@ import pytest
 from local_ranks import logprobs_on_ranks
 from oracle import Oracle, random_ids
 from text_generation_server.distributed.parallel_state import Ranks
-from text_generation_server.models.source import Source
-from text_generation_server.models.survey import survey
+from text_generation_server.model_loader.dry_run import survey
+from text_generation_server.model_loader.source import Source
 from text_generation_server.system.errors import StartupError
 from tiny_models import QWEN3_MOE, V3_ROUTING, write_deepseek, write_deepseek_v4, write_llama
 

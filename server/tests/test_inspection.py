@@ -6,9 +6,9 @@ import pytest
 from local_shard import LocalShard
 from oracle import write_fp8_twins
 from references import SHARED, needs_shared
-from text_generation_server import inspection
-from text_generation_server.inspection import inspect_model
-from text_generation_server.inspection_text import print_report
+from text_generation_server.commands.inspect import report as inspection
+from text_generation_server.commands.inspect.render import print_report
+from text_generation_server.commands.inspect.report import inspect_model
 from tiny_models import (
     edit_config,
     read_tensors,

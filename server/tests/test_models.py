@@ -10,8 +10,8 @@ from local_shard import LocalShard
 from oracle import Oracle, random_ids, write_fp8_twins
 from references import SHARED, needs_shared
 from text_generation_kernels.backend import Backend
-from text_generation_server.layers import latent_attention
-from text_generation_server.layers.step import CacheShape
+from text_generation_server.layers import mla
+from text_generation_server.layers.forward_batch import CacheShape
 from tiny_models import (
     DEEPSEEK,
     QWEN3_MOE,
@@ -125,7 +125,7 @@ def test_one_token_at_a_time(tmp_path, backend):
 def test_a_context_too_long_to_expand_is_absorbed(tmp_path, monkeypatch):
     folder = write_deepseek(tmp_path)
     monkeypatch.setattr(Backend, "most_expanded", 0)
-    monkeypatch.delattr(latent_attention.LatentAttention, "_expanded")
+    monkeypatch.delattr(mla.LatentAttention, "_expanded")
     assert LocalShard(folder).logprobs(PROMPT) == exact(Oracle(folder).logprobs(PROMPT))
 
 

@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 from loguru import logger
 
-from text_generation_server.convert.options import Activations, Dialect, LayerPattern, Options, Scheme, Target
+from text_generation_server.commands.quantize.options import Activations, Dialect, LayerPattern, Options, Scheme, Target
 from text_generation_server.launcher.choices import batch_sizes
 from text_generation_server.launcher.variables import SHARD_TOKEN
 from text_generation_server.shard.settings import Limits, Settings
@@ -82,7 +82,7 @@ def quantize(
             ignore=[LayerPattern(text) for text in ignore or ()],
             overwrite=overwrite,
         )
-        from text_generation_server.convert.command import convert
+        from text_generation_server.commands.quantize.command import convert
 
         print(convert(options))
 
@@ -97,8 +97,8 @@ def inspect(
     # stdout is the report's alone, since programs read it.
     with redirect_stdout(sys.stderr):
         configure_logging()
-        from text_generation_server.inspection import inspect_model
-        from text_generation_server.inspection_text import print_report
+        from text_generation_server.commands.inspect.render import print_report
+        from text_generation_server.commands.inspect.report import inspect_model
 
         report = inspect_model(model, revision)
     print_report(report, as_json)

@@ -11,7 +11,7 @@ from op_cases import LAYOUTS, activations, assert_close, dense, e5m2, expert_out
 from text_generation_kernels.backend import Choice, Expert, Routing, Span
 from text_generation_kernels.layouts import FLOAT_VALUES, Dense, Grid, GroupedInteger, ScaledFloat, Stacked
 from text_generation_kernels.reference import ReferenceBackend
-from text_generation_server.quantize.blocks import FP8_BLOCKS, FP8_ROWS, INT4_GROUPS, INT8_ROWS
+from text_generation_server.weights.quantize.blocks import FP8_BLOCKS, FP8_ROWS, INT4_GROUPS, INT8_ROWS
 from triton_backends import DEVICE, FromHost, needs_triton, triton_backend
 
 pytestmark = needs_triton

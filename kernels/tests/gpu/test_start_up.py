@@ -29,7 +29,7 @@ PROMPT, DECODED = 34, 2
 def write_checkpoint(folder):
     from safetensors.torch import save_file
 
-    from text_generation_server.models.implied import implied_source
+    from text_generation_server.model_loader.from_config import implied_source
 
     def random(shape):
         values = torch.randn(shape, device=DEVICE)
@@ -53,7 +53,7 @@ def test_a_float16_checkpoint_starts_in_fp8_and_matches_the_reference(tmp_path, 
     # An image that is made for GPU work may lack the logger, and have no way to fetch it.
     if not find_spec("loguru"):
         monkeypatch.setitem(sys.modules, "loguru", Mock())
-    from text_generation_server.models.loading import load_model
+    from text_generation_server.model_loader.load import load_model
     from text_generation_server.shard.hardware import choose_backend
     from text_generation_server.shard.startup import start_passes
 

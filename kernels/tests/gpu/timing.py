@@ -19,7 +19,7 @@ from text_generation_kernels.backend import Expert, Pooling, Rotation, Routing, 
 from text_generation_kernels.gpu.backend import TritonBackend
 from text_generation_kernels.paging import Rows
 from text_generation_kernels.sampling import DRAW_GROUP, Draw, Question
-from text_generation_server.layers.step import Step
+from text_generation_server.layers.forward_batch import Step
 from text_generation_server.shard import cache
 from text_generation_server.shard.passes import Passes
 

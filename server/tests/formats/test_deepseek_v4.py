@@ -12,8 +12,8 @@ from local_shard import LocalShard
 from oracle import Oracle, random_ids
 from stored_formats import FORMATS, is_projection, method, projections, write_published_v4_twins, write_twins
 from text_generation_server.distributed.parallel_state import Ranks
-from text_generation_server.models.source import Source
-from text_generation_server.models.survey import survey
+from text_generation_server.model_loader.dry_run import survey
+from text_generation_server.model_loader.source import Source
 from text_generation_server.system.errors import StartupError
 from tiny_models import edit_config, read_tensors, write_deepseek_v4, write_deepseek_v32, write_tensors
 

@@ -2,8 +2,8 @@ import pytest
 
 from text_generation_server.checkpoint.quant_config import declared_method, refuse_contradiction
 from text_generation_server.launcher.choices import Quantize
-from text_generation_server.quantize.blocks import AT_LOAD
 from text_generation_server.system.errors import StartupError
+from text_generation_server.weights.quantize.blocks import AT_LOAD
 
 FP8 = {"quantization_config": {"quant_method": "fp8"}}
 

@@ -2,8 +2,8 @@ from itertools import count
 
 import pytest
 
-from text_generation_server.convert.command import convert
-from text_generation_server.convert.options import Activations, Dialect, LayerPattern, Options, Scheme, Target
+from text_generation_server.commands.quantize.command import convert
+from text_generation_server.commands.quantize.options import Activations, Dialect, LayerPattern, Options, Scheme, Target
 from tiny_models import V3_ROUTING, write_deepseek
 
 

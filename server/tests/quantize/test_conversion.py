@@ -12,10 +12,10 @@ from compressed_tensors.quantization import QuantizationConfig
 from local_shard import LocalShard
 from oracle import fp8_blocks, random_ids, write_fp8_twins
 from stored_formats import FORMATS, compressed, is_projection, projections, write_published_v4_twins, write_twins
-from text_generation_server.convert import jobs
+from text_generation_server.commands.quantize import jobs
 from text_generation_server.distributed.parallel_state import Ranks
-from text_generation_server.models.source import Source
-from text_generation_server.models.survey import survey
+from text_generation_server.model_loader.dry_run import survey
+from text_generation_server.model_loader.source import Source
 from text_generation_server.system.errors import StartupError
 from text_generation_server.weights.tensors import Tensors
 from tiny_models import edit_config, read_tensors, write_deepseek, write_deepseek_v4, write_llama, write_tensors

@@ -3,10 +3,10 @@ import torch
 
 from local_shard import LocalShard
 from text_generation_kernels.layouts import FLOAT_VALUES
-from text_generation_server.quantize import blocks
-from text_generation_server.quantize.rounding import power_of_two_below, to_fp4
 from text_generation_server.system.errors import StartupError
-from text_generation_server.weights.quantizing import QuantizingLoader
+from text_generation_server.weights.quantize import blocks
+from text_generation_server.weights.quantize.loader import QuantizingLoader
+from text_generation_server.weights.quantize.rounding import power_of_two_below, to_fp4
 from text_generation_server.weights.tensors import Tensors, read_headers
 from text_generation_server.weights.unquantized import UnquantizedLoader
 from tiny_models import read_tensors, write_llama, write_tensors

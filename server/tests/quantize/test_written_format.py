@@ -9,7 +9,7 @@ import struct
 import pytest
 import torch
 
-from text_generation_server.models.source import Source
+from text_generation_server.model_loader.source import Source
 from text_generation_server.weights.tensors import Tensors
 from tiny_models import read_tensors, write_llama, write_tensors
 

@@ -9,8 +9,8 @@ from local_shard import BACKENDS, LocalShard
 from oracle import DraftOracle, random_ids, write_fp8_twins
 from references import ABSENT, SHARED
 from simulated_graphs import SimulatedGraphs
-from text_generation_server.convert.command import convert
-from text_generation_server.convert.options import Options, Scheme, Target
+from text_generation_server.commands.quantize.command import convert
+from text_generation_server.commands.quantize.options import Options, Scheme, Target
 from text_generation_server.shard import forecast, passes
 from text_generation_server.shard import shard_pb2 as pb
 from text_generation_server.system.errors import StartupError

@@ -5,7 +5,7 @@ from torch.overrides import TorchFunctionMode
 from text_generation_kernels.backend import Span
 from text_generation_kernels.cpu import CpuBackend
 from text_generation_server.distributed.parallel_state import Ranks
-from text_generation_server.models.loading import load_model
+from text_generation_server.model_loader.load import load_model
 from text_generation_server.shard import cache
 from text_generation_server.shard.passes import Passes
 from tiny_models import write_deepseek, write_deepseek_v4, write_deepseek_v32

@@ -6,9 +6,9 @@ from torch import Tensor
 
 from text_generation_server.distributed.parallel_state import Ranks
 from text_generation_server.layers.builder import Builder
+from text_generation_server.layers.forward_batch import CacheShape, LayerCache, Step
 from text_generation_server.layers.norm import RMSNorm
 from text_generation_server.layers.rotary import Rotary
-from text_generation_server.layers.step import CacheShape, LayerCache, Step
 from text_generation_server.system.errors import StartupError
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from text_generation_kernels.backend import Backend, Pairing, Rotation
 from text_generation_server.checkpoint.config import Config
-from text_generation_server.layers.step import LayerCache, Step
+from text_generation_server.layers.forward_batch import LayerCache, Step
 
 
 class Scaled(NamedTuple):

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from text_generation_server.checkpoint.config import Config
 from text_generation_server.layers.builder import Builder
+from text_generation_server.layers.forward_batch import CacheShape, LayerCache, Step
 from text_generation_server.layers.norm import RMSNorm
 from text_generation_server.layers.rotary import Rotary
-from text_generation_server.layers.step import CacheShape, LayerCache, Step
 from text_generation_server.models.model import Model, Predictor
 from text_generation_server.weights.gptq import skip_zero_biases
 

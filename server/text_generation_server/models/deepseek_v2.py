@@ -7,7 +7,7 @@ from text_generation_kernels.backend import Pairing, Routing
 from text_generation_server.checkpoint.config import Config
 from text_generation_server.layers.builder import Builder
 from text_generation_server.layers.indexer import IndexShape
-from text_generation_server.layers.latent_attention import LatentAttention, LatentShape
+from text_generation_server.layers.mla import LatentAttention, LatentShape
 from text_generation_server.layers.mlp import MLP, ExpertShape, MoE
 from text_generation_server.layers.rotary import Rotary, yarn_mscale
 from text_generation_server.models.decoder import Decoder, FeedForward

@@ -13,12 +13,12 @@ from text_generation_kernels.backend import Routing, Scoring
 from text_generation_server.checkpoint.config import Config
 from text_generation_server.layers.builder import Builder
 from text_generation_server.layers.compressed_attention import CompressedAttention, CompressedShape, Compression
+from text_generation_server.layers.forward_batch import CacheShape, LayerCache, Step
+from text_generation_server.layers.hyper_connections import HyperConnection, StreamsShape
 from text_generation_server.layers.indexer import IndexShape
 from text_generation_server.layers.mlp import ExpertShape, MoE
 from text_generation_server.layers.norm import RMSNorm
 from text_generation_server.layers.rotary import Rotary
-from text_generation_server.layers.step import CacheShape, LayerCache, Step
-from text_generation_server.layers.streams import HyperConnection, StreamsShape
 from text_generation_server.models.deepseek_v4_names import published_name
 from text_generation_server.models.model import Model, norm_eps
 from text_generation_server.system.errors import StartupError

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from text_generation_server.checkpoint.config import Config
 from text_generation_server.layers.builder import Builder
-from text_generation_server.layers.step import CacheShape, LayerCache, Step
+from text_generation_server.layers.forward_batch import CacheShape, LayerCache, Step
 from text_generation_server.layers.vocabulary import Vocabulary
 
 

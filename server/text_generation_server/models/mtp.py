@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from text_generation_server.layers.forward_batch import LayerCache, Step
 from text_generation_server.layers.norm import RMSNorm
-from text_generation_server.layers.step import LayerCache, Step
 from text_generation_server.models.decoder import Decoder, Stack
 from text_generation_server.weights.loader import CUT
 

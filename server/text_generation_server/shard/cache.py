@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from text_generation_kernels.backend import Backend
-from text_generation_server.layers.step import CacheShape, LayerCache
+from text_generation_server.layers.forward_batch import CacheShape, LayerCache
 from text_generation_server.models.model import Model
 from text_generation_server.system.errors import StartupError
 

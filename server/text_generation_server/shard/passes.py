@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from text_generation_kernels.backend import Backend, PackedSpans, Span
-from text_generation_server.layers.step import LayerCache, Step
+from text_generation_server.layers.forward_batch import LayerCache, Step
 from text_generation_server.models.model import Model
 from text_generation_server.shard.cache import BLOCK_SIZE
 

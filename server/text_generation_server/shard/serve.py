@@ -13,7 +13,7 @@ from loguru import logger
 from text_generation_kernels.backend import Backend
 from text_generation_kernels.cpu import CpuBackend
 from text_generation_server.distributed import rendezvous
-from text_generation_server.models.loading import load_model
+from text_generation_server.model_loader.load import load_model
 from text_generation_server.models.model import Model
 from text_generation_server.shard import cache, hardware
 from text_generation_server.shard import shard_pb2 as pb

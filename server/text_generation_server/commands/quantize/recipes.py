@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from text_generation_kernels.layouts import Quantized, Shape
-from text_generation_server.convert.options import Activations, Dialect, Scheme, Target
-from text_generation_server.convert.tensor_files import Spec
-from text_generation_server.quantize import blocks
+from text_generation_server.commands.quantize.options import Activations, Dialect, Scheme, Target
+from text_generation_server.commands.quantize.tensor_files import Spec
+from text_generation_server.weights.quantize import blocks
 
 # compressed-tensors' own names.
 Storage = Literal[

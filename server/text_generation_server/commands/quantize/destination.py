@@ -11,7 +11,7 @@ from pathlib import Path
 from loguru import logger
 from rich.filesize import decimal
 
-from text_generation_server.convert import own_files
+from text_generation_server.commands.quantize import own_files
 from text_generation_server.system.errors import StartupError
 
 _STRANGERS_NAMED = 3

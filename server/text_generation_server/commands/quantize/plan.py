@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from enum import Enum
 
 from text_generation_server.checkpoint.config import stored_dtype
-from text_generation_server.convert.jobs import Copy, Decode, Job, Quantize
-from text_generation_server.convert.options import LayerPattern, Scheme, Target
-from text_generation_server.convert.recipes import recipe_for
-from text_generation_server.convert.tensor_files import Spec
+from text_generation_server.commands.quantize.jobs import Copy, Decode, Job, Quantize
+from text_generation_server.commands.quantize.options import LayerPattern, Scheme, Target
+from text_generation_server.commands.quantize.recipes import recipe_for
+from text_generation_server.commands.quantize.tensor_files import Spec
 from text_generation_server.distributed.parallel_state import Ranks
-from text_generation_server.models.source import Source
-from text_generation_server.models.survey import Matrix, survey
+from text_generation_server.model_loader.dry_run import Matrix, survey
+from text_generation_server.model_loader.source import Source
 from text_generation_server.system.errors import StartupError
 from text_generation_server.weights.gptq import zero_biases
 from text_generation_server.weights.tensors import FLOATS, SAFETENSORS_FLOATS, Tensors

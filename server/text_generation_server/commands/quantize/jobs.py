@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from text_generation_kernels.layouts import Layout, Quantized
-from text_generation_server.convert.recipes import Recipe
-from text_generation_server.convert.tensor_files import Spec, TensorFile
-from text_generation_server.models.survey import Matrix
-from text_generation_server.quantize.blocks import BlockQuantizer, finite_peak
+from text_generation_server.commands.quantize.recipes import Recipe
+from text_generation_server.commands.quantize.tensor_files import Spec, TensorFile
+from text_generation_server.model_loader.dry_run import Matrix
 from text_generation_server.weights.loader import WeightsLoader
+from text_generation_server.weights.quantize.blocks import BlockQuantizer, finite_peak
 from text_generation_server.weights.tensors import FLOATS, Tensors
 
 # Weights in a slab. This bounds the memory, whatever the size of a matrix.

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 
 from text_generation_kernels.layouts import Layout, Shape
-from text_generation_server.quantize.blocks import BlockQuantizer, finite_peak
 from text_generation_server.weights.loader import Format, WeightsLoader
+from text_generation_server.weights.quantize.blocks import BlockQuantizer, finite_peak
 from text_generation_server.weights.tensors import Tensors
 
 

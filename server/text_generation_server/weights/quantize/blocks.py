@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from text_generation_kernels.layouts import Grid, GroupedInteger, Quantized, ScaledFloat, Shape
-from text_generation_server.quantize.rounding import (
+from text_generation_server.system.errors import StartupError
+from text_generation_server.weights.quantize.rounding import (
     ScaleRule,
     away_from_zero,
     fitted_to_int4,
@@ -21,7 +22,6 @@ from text_generation_server.quantize.rounding import (
     to_int4,
     to_int8,
 )
-from text_generation_server.system.errors import StartupError
 
 # Rows are taken about this many weights at a time, so that the float32 copies stay in cache.
 _SLAB = 1 << 19

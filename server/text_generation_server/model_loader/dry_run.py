@@ -11,9 +11,9 @@ from text_generation_kernels.layouts import Dense, Layout, Shape
 from text_generation_kernels.reference import ReferenceBackend
 from text_generation_server.distributed.parallel_state import Ranks
 from text_generation_server.layers.builder import Builder
+from text_generation_server.model_loader.source import Source
 from text_generation_server.models.model import Model
 from text_generation_server.models.registry import model_class
-from text_generation_server.models.source import Source
 from text_generation_server.system.errors import StartupError
 from text_generation_server.weights.loader import Format, Weights, WeightsLoader
 from text_generation_server.weights.tensors import Tensors

@@ -12,9 +12,9 @@ from text_generation_kernels.layouts import Dense, Shape
 from text_generation_server.checkpoint.config import Config, read_json, stored_dtype
 from text_generation_server.distributed.parallel_state import Ranks
 from text_generation_server.layers.builder import Builder
+from text_generation_server.model_loader.dry_run import NoBackend
+from text_generation_server.model_loader.source import Source
 from text_generation_server.models.registry import architecture_of, model_class
-from text_generation_server.models.source import Source
-from text_generation_server.models.survey import NoBackend
 from text_generation_server.system.errors import StartupError
 from text_generation_server.weights.formats import StoredFormatLoader
 from text_generation_server.weights.loader import Format, Weights, WeightsLoader

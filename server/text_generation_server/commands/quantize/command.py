@@ -5,15 +5,15 @@ from loguru import logger
 from text_generation_server.checkpoint.config import read_json
 from text_generation_server.checkpoint.files import Checkpoint
 from text_generation_server.checkpoint.resolve import resolve
-from text_generation_server.convert.destination import Destination
-from text_generation_server.convert.metadata import copy_companions, write_config
-from text_generation_server.convert.options import Options
-from text_generation_server.convert.own_files import COMPANIONS
-from text_generation_server.convert.plan import make_plan
-from text_generation_server.convert.report import report
-from text_generation_server.convert.writer import write_weights, written_bytes
+from text_generation_server.commands.quantize.destination import Destination
+from text_generation_server.commands.quantize.metadata import copy_companions, write_config
+from text_generation_server.commands.quantize.options import Options
+from text_generation_server.commands.quantize.own_files import COMPANIONS
+from text_generation_server.commands.quantize.plan import make_plan
+from text_generation_server.commands.quantize.report import report
+from text_generation_server.commands.quantize.writer import write_weights, written_bytes
+from text_generation_server.model_loader.source import Source
 from text_generation_server.models.registry import architecture_of
-from text_generation_server.models.source import Source
 from text_generation_server.system.errors import StartupError
 
 _FILE_BYTES = 2 * 10**9

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 
 from rich.filesize import decimal
 
-from text_generation_server.convert.jobs import Loss
-from text_generation_server.convert.options import Target
-from text_generation_server.convert.plan import Plan, Reason
-from text_generation_server.convert.recipes import recipe_for
-from text_generation_server.convert.tensor_files import total_bytes
+from text_generation_server.commands.quantize.jobs import Loss
+from text_generation_server.commands.quantize.options import Target
+from text_generation_server.commands.quantize.plan import Plan, Reason
+from text_generation_server.commands.quantize.recipes import recipe_for
+from text_generation_server.commands.quantize.tensor_files import total_bytes
 
 _WORST_SHOWN = 5
 _NAMES_SHOWN = 3

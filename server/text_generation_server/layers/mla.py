@@ -19,10 +19,10 @@ from text_generation_kernels.layouts import Dense, Layout
 from text_generation_kernels.paging import Rows
 from text_generation_server.layers.attention import scaled, share_heads
 from text_generation_server.layers.builder import Builder
+from text_generation_server.layers.forward_batch import CacheShape, LayerCache, Step
 from text_generation_server.layers.indexer import Indexer, IndexShape
 from text_generation_server.layers.norm import RMSNorm
 from text_generation_server.layers.rotary import Rotary
-from text_generation_server.layers.step import CacheShape, LayerCache, Step
 
 # The inner norms have this whatever `rms_norm_eps` says.
 _INNER_EPS = 1e-6

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.table import Column, Table
 
-from text_generation_server.inspection import Report
+from text_generation_server.commands.inspect.report import Report
 
 
 def print_report(report: Report, as_json: bool) -> None:

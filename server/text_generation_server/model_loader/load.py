@@ -9,14 +9,14 @@ import torch
 from text_generation_kernels.backend import Backend
 from text_generation_server.distributed.parallel_state import Ranks
 from text_generation_server.layers.builder import Builder
+from text_generation_server.model_loader.dry_run import survey
+from text_generation_server.model_loader.source import Source
 from text_generation_server.models.model import Model
 from text_generation_server.models.registry import model_class
-from text_generation_server.models.source import Source
-from text_generation_server.models.survey import survey
-from text_generation_server.quantize.blocks import AT_LOAD, INT8_GROUPS
 from text_generation_server.system.errors import StartupError
 from text_generation_server.weights.loader import Weights
-from text_generation_server.weights.quantizing import QuantizingLoader
+from text_generation_server.weights.quantize.blocks import AT_LOAD, INT8_GROUPS
+from text_generation_server.weights.quantize.loader import QuantizingLoader
 from text_generation_server.weights.tensors import Tensors
 
 

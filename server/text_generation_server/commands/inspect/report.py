@@ -14,9 +14,9 @@ import torch
 
 from text_generation_server.checkpoint.resolve import resolve
 from text_generation_server.distributed.parallel_state import Ranks
-from text_generation_server.models.implied import implied_source
-from text_generation_server.models.source import Source
-from text_generation_server.models.survey import Matrix, Survey, survey
+from text_generation_server.model_loader.dry_run import Matrix, Survey, survey
+from text_generation_server.model_loader.from_config import implied_source
+from text_generation_server.model_loader.source import Source
 from text_generation_server.shard import cache
 from text_generation_server.system.errors import StartupError
 from text_generation_server.weights.tensors import Header, read_headers

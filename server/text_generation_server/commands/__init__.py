@@ -1,0 +1,1 @@
+"""The checkpoint tools of the `text-generation-server` command."""

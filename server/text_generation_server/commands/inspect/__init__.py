@@ -1,0 +1,1 @@
+"""The `inspect` command: what a checkpoint holds and needs, from its headers alone."""

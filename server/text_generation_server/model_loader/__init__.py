@@ -1,0 +1,1 @@
+"""The model loader, which builds a model from a checkpoint."""
