@@ -12,7 +12,7 @@ import typer
 from loguru import logger
 
 from text_generation_server.commands.quantize.options import Activations, Dialect, LayerPattern, Options, Scheme, Target
-from text_generation_server.launcher.choices import batch_sizes
+from text_generation_server.launcher.args.choices import batch_sizes
 from text_generation_server.launcher.variables import SHARD_TOKEN
 from text_generation_server.shard.settings import Limits, Settings
 from text_generation_server.system.errors import StartupError
@@ -128,7 +128,7 @@ def download_weights(
         for name, given in {"--auto-convert": auto_convert, "--trust-remote-code": trust_remote_code}.items():
             if given:
                 logger.warning("{} has no effect", name)
-        from text_generation_server.launcher.prepare import download_only
+        from text_generation_server.launcher.preflight import download_only
 
         download_only(model, revision, weights_cache_override)
 

@@ -7,7 +7,7 @@ import pytest
 
 from text_generation_server.launcher import hostname
 from text_generation_server.launcher.addresses import authority, client_address, free_port
-from text_generation_server.launcher.shard_sockets import is_listening, reserve_sockets
+from text_generation_server.launcher.scratch import is_listening, reserve_sockets
 from text_generation_server.system.errors import StartupError
 from text_generation_server.system.sockets import HTTP_FLAGS
 

@@ -1,7 +1,7 @@
 import pytest
 
+from text_generation_server.launcher.args.choices import Quantize
 from text_generation_server.launcher.capacity import Capacity, Footprint
-from text_generation_server.launcher.choices import Quantize
 from text_generation_server.system.errors import StartupError
 
 GB = 10**9

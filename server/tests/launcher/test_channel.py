@@ -7,8 +7,8 @@ from queue import SimpleQueue
 import pytest
 
 from serving import TIMEOUT
-from text_generation_server.launcher.acceptor import MAX_PENDING, accepting
-from text_generation_server.launcher.channel import WrongSecretError, answer, connect
+from text_generation_server.launcher.multinode.acceptor import MAX_PENDING, accepting
+from text_generation_server.launcher.multinode.channel import WrongSecretError, answer, connect
 from text_generation_server.system.sockets import MASTER_FLAGS, bound_socket
 
 

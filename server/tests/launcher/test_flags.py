@@ -11,15 +11,15 @@ from typer.testing import CliRunner
 
 from text_generation_server.checkpoint.files import Checkpoint
 from text_generation_server.launcher import cli, launch
+from text_generation_server.launcher.args.declare import flag_name
+from text_generation_server.launcher.args.secrets import split_secrets
+from text_generation_server.launcher.args.settings import Settings
 from text_generation_server.launcher.commands import (
     router_command,
     router_variables,
     shard_command,
     tokenizer_check_command,
 )
-from text_generation_server.launcher.options import flag_name
-from text_generation_server.launcher.secret_flags import split_secrets
-from text_generation_server.launcher.settings import Settings
 from text_generation_server.system import gpus
 
 FLAGS = {

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from text_generation_server.checkpoint.files import QUANTIZATION_FILES
-from text_generation_server.launcher.choices import Quantize
+from text_generation_server.launcher.args.choices import Quantize
 from text_generation_server.system.errors import StartupError
 
 _FLOATS = {Quantize.FP8, Quantize.MXFP8, Quantize.MXFP4, Quantize.NVFP4}

@@ -3,7 +3,7 @@
 import contextlib
 import signal
 
-from text_generation_server.launcher.secret_flags import hide_from_command_line
+from text_generation_server.launcher.args.secrets import hide_from_command_line
 from text_generation_server.system.signals import stop_signals
 
 

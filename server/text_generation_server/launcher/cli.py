@@ -5,11 +5,11 @@ from typing import Any
 import typer
 from loguru import logger
 
+from text_generation_server.launcher.args.declare import command_with
+from text_generation_server.launcher.args.secrets import drop_secret_variables
+from text_generation_server.launcher.args.settings import Settings
 from text_generation_server.launcher.hostname import default_hostname
-from text_generation_server.launcher.options import command_with
 from text_generation_server.launcher.output import write_in_background
-from text_generation_server.launcher.secret_flags import drop_secret_variables
-from text_generation_server.launcher.settings import Settings
 from text_generation_server.launcher.variables import drop_service_links
 from text_generation_server.system.errors import StartupError
 from text_generation_server.system.logs import configure_logging

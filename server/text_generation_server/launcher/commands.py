@@ -9,9 +9,9 @@ from dataclasses import fields
 from pathlib import Path
 
 from text_generation_server.checkpoint.files import Checkpoint
-from text_generation_server.launcher.flags import Hardware, Requests
-from text_generation_server.launcher.options import flag_name
-from text_generation_server.launcher.settings import Settings
+from text_generation_server.launcher.args.declare import flag_name
+from text_generation_server.launcher.args.flags import Hardware, Requests
+from text_generation_server.launcher.args.settings import Settings
 from text_generation_server.launcher.variables import prefix_caching
 from text_generation_server.system.errors import StartupError
 

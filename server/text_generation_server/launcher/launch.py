@@ -1,16 +1,21 @@
 """The life of a server. Whatever can refuse to start comes before whatever is slow."""
 
 import os
+import platform
+from importlib import metadata
+
+from loguru import logger
+from rich.filesize import decimal
 
 from text_generation_server.launcher.addresses import free_port
+from text_generation_server.launcher.args.settings import Settings
 from text_generation_server.launcher.instruction_set import instruction_set
 from text_generation_server.launcher.node import Node
-from text_generation_server.launcher.prepare import prepare
-from text_generation_server.launcher.report import log_environment
-from text_generation_server.launcher.scratch import scratch_folder, stand_ins
-from text_generation_server.launcher.settings import Settings
-from text_generation_server.launcher.shard_sockets import reserve_sockets
+from text_generation_server.launcher.preflight import prepare
+from text_generation_server.launcher.scratch import reserve_sockets, scratch_folder, stand_ins
 from text_generation_server.launcher.supervisor import Supervisor
+from text_generation_server.system.gpus import ask_driver
+from text_generation_server.system.resources import available_memory, usable_cores
 from text_generation_server.system.sockets import HTTP_FLAGS, MASTER_FLAGS
 
 
@@ -31,3 +36,18 @@ def launch(settings: Settings) -> None:
         checkpoint = prepare(settings, scratch)
         with Supervisor(os.environ | stand_ins(scratch), json_output=settings.json_output) as supervisor:
             Node(settings, checkpoint, sockets, supervisor).run()
+
+
+def log_environment() -> None:
+    packages = ", ".join(f"{name} {_version(name)}" for name in ("benthic", "torch", "triton", "huggingface_hub"))
+    logger.info("Versions: {}, Python {}", packages, platform.python_version())
+    logger.info("Host: {}, {} cores, {} free", platform.platform(), usable_cores(), decimal(available_memory()))
+    for gpu in ask_driver("index,name,memory.total,compute_cap,driver_version") or ["none that nvidia-smi lists"]:
+        logger.info("GPU: {}", gpu)
+
+
+def _version(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return "absent"

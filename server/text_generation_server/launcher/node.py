@@ -16,14 +16,14 @@ from text_generation_server.launcher.addresses import (
     client_address,
     free_port,
 )
-from text_generation_server.launcher.channel import sign
+from text_generation_server.launcher.args.settings import Settings
 from text_generation_server.launcher.commands import router_command, router_variables, shard_command
-from text_generation_server.launcher.link import Link, saying_goodbye
-from text_generation_server.launcher.meeting import common_ground, gather, join
-from text_generation_server.launcher.probes import answering_probes, tls_context
-from text_generation_server.launcher.settings import Settings
-from text_generation_server.launcher.shard_sockets import is_listening
-from text_generation_server.launcher.store_tunnel import tunnel_to_store
+from text_generation_server.launcher.multinode.channel import sign
+from text_generation_server.launcher.multinode.handshake import common_ground, gather, join
+from text_generation_server.launcher.multinode.health import answering_probes, tls_context
+from text_generation_server.launcher.multinode.peer import Link, saying_goodbye
+from text_generation_server.launcher.multinode.store_tunnel import tunnel_to_store
+from text_generation_server.launcher.scratch import is_listening
 from text_generation_server.launcher.supervisor import EXIT_SECONDS, Supervisor
 from text_generation_server.launcher.variables import SHARD_TOKEN
 from text_generation_server.launcher.welcome import log_welcome

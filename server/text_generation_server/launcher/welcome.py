@@ -7,7 +7,7 @@ from loguru import logger
 
 from text_generation_server.checkpoint.files import Checkpoint
 from text_generation_server.launcher.addresses import authority, client_address
-from text_generation_server.launcher.settings import Settings
+from text_generation_server.launcher.args.settings import Settings
 
 
 def log_welcome(settings: Settings, checkpoint: Checkpoint) -> None:

@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from threading import Thread
 
-from text_generation_server.launcher.acceptor import PENDING_SECONDS, accepting
 from text_generation_server.launcher.addresses import LOOPBACK
-from text_generation_server.launcher.channel import MAX_MESSAGE_BYTES, Channel, connect
+from text_generation_server.launcher.multinode.acceptor import PENDING_SECONDS, accepting
+from text_generation_server.launcher.multinode.channel import MAX_MESSAGE_BYTES, Channel, connect
 from text_generation_server.system.sockets import MASTER_FLAGS, bound_socket
 
 # The first message of a channel that is for the store.

@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 
 from loguru import logger
 
-from text_generation_server.launcher.options import flag, flag_name
+from text_generation_server.launcher.args.declare import flag, flag_name
 from text_generation_server.system.errors import StartupError
 
 _CHUNKED = "Prompts always run in chunks, beside decoding."

@@ -13,13 +13,13 @@ from typing import Any
 from loguru import logger
 
 from text_generation_server.checkpoint.files import Checkpoint
-from text_generation_server.launcher.acceptor import accepting
-from text_generation_server.launcher.channel import WrongSecretError, answer, connect
+from text_generation_server.launcher.args.declare import flag_name
+from text_generation_server.launcher.args.settings import Settings
 from text_generation_server.launcher.instruction_set import instruction_set
-from text_generation_server.launcher.link import Link
-from text_generation_server.launcher.options import flag_name
-from text_generation_server.launcher.settings import Settings
-from text_generation_server.launcher.store_tunnel import STORE_REQUEST, serve_store
+from text_generation_server.launcher.multinode.acceptor import accepting
+from text_generation_server.launcher.multinode.channel import WrongSecretError, answer, connect
+from text_generation_server.launcher.multinode.peer import Link
+from text_generation_server.launcher.multinode.store_tunnel import STORE_REQUEST, serve_store
 from text_generation_server.launcher.supervisor import Supervisor
 from text_generation_server.system.errors import StartupError
 from text_generation_server.system.logs import ThrottledLog

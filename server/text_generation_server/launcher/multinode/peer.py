@@ -13,7 +13,7 @@ from threading import Thread
 from typing import Any
 
 from text_generation_server.launcher.addresses import IpAddress
-from text_generation_server.launcher.channel import Channel
+from text_generation_server.launcher.multinode.channel import Channel
 from text_generation_server.launcher.supervisor import Supervisor
 from text_generation_server.system.errors import StartupError
 

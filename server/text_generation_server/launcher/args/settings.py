@@ -6,11 +6,20 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from text_generation_server.launcher.addresses import LOOPBACK, IpAddress
-from text_generation_server.launcher.choices import Backend, Truth
-from text_generation_server.launcher.flags import Access, Batching, Hardware, Main, Model, Operation, Requests, Sharding
+from text_generation_server.launcher.args.choices import Backend, Truth
+from text_generation_server.launcher.args.declare import flag_name
+from text_generation_server.launcher.args.flags import (
+    Access,
+    Batching,
+    Hardware,
+    Main,
+    Model,
+    Operation,
+    Requests,
+    Sharding,
+)
+from text_generation_server.launcher.args.tgi_compat import Ignored, Refused
 from text_generation_server.launcher.hostname import bind_address, literal_address
-from text_generation_server.launcher.legacy import Ignored, Refused
-from text_generation_server.launcher.options import flag_name
 from text_generation_server.system.errors import StartupError
 from text_generation_server.system.gpus import may_have_gpu, visible_gpus
 

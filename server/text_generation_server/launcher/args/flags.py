@@ -9,7 +9,7 @@ A default of None leaves the choice to the router or the shard.
 from dataclasses import MISSING, dataclass
 from pathlib import Path
 
-from text_generation_server.launcher.choices import (
+from text_generation_server.launcher.args.choices import (
     Backend,
     CacheDtype,
     Dtype,
@@ -20,7 +20,7 @@ from text_generation_server.launcher.choices import (
     parse_fraction,
     parse_quantize,
 )
-from text_generation_server.launcher.options import count, file_path, flag, port_number
+from text_generation_server.launcher.args.declare import count, file_path, flag, port_number
 
 _MAX_DRAFTS = 32
 

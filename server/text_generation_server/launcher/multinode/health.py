@@ -7,8 +7,8 @@ from contextlib import AbstractContextManager
 from http import HTTPStatus
 from pathlib import Path
 
-from text_generation_server.launcher.acceptor import accepting
 from text_generation_server.launcher.addresses import IpAddress
+from text_generation_server.launcher.multinode.acceptor import accepting
 from text_generation_server.system.errors import StartupError
 from text_generation_server.system.sockets import HTTP_FLAGS, bound_socket
 

@@ -13,10 +13,10 @@ from text_generation_server.checkpoint.files import Checkpoint
 from text_generation_server.checkpoint.hub import Download
 from text_generation_server.checkpoint.quant_config import declared_method, refuse_contradiction
 from text_generation_server.checkpoint.resolve import WeightsOverride, resolve
+from text_generation_server.launcher.args.settings import Settings
 from text_generation_server.launcher.capacity import Capacity, Footprint, free_disk
 from text_generation_server.launcher.commands import tokenizer_check_command
 from text_generation_server.launcher.scratch import scratch_folder
-from text_generation_server.launcher.settings import Settings
 from text_generation_server.launcher.supervisor import describe_exit
 from text_generation_server.models.registry import architecture_of
 from text_generation_server.system.errors import StartupError

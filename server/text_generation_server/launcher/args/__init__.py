@@ -1,0 +1,1 @@
+"""The launcher's flags: their declarations, values and checks."""
