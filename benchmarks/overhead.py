@@ -24,20 +24,20 @@ from table import listening
 
 from text_generation_kernels.backend import Span
 from text_generation_server.layers.forward_batch import Step
-from text_generation_server.shard import cache
+from text_generation_server.shard import kv_cache
 from text_generation_server.shard.serve import Shard, start_shard
 from text_generation_server.shard.settings import Limits, Settings
 
 PROMPT, STEPS, ROUNDS = 32, 32, 101
-BLOCKS = range(cache.blocks_for(PROMPT + STEPS))
+BLOCKS = range(kv_cache.blocks_for(PROMPT + STEPS))
 LIMITS = Limits(max_batch_prefill_tokens=1024, max_concurrent_requests=8)
 
 
 def kernels_alone(shard: Shard) -> Callable[[], float]:
     """A timer of recorded decoding steps, which run with no Python."""
     model, ops = shard.model, shard.backend
-    caches = [[tensor.normal_() for tensor in layer] for layer in cache.allocate(model, ops, len(BLOCKS))]
-    step = Step(ops, cache.BLOCK_SIZE, [Span(0, 1, BLOCKS)], [0], [0])
+    caches = [[tensor.normal_() for tensor in layer] for layer in kv_cache.allocate(model, ops, len(BLOCKS))]
+    step = Step(ops, kv_cache.BLOCK_SIZE, [Span(0, 1, BLOCKS)], [0], [0])
     replay = ops.record(lambda: model.vocabulary.logits(model.forward(step, caches)))
     assert replay, "the cpu back end records"
     steps = [ops.pack_spans([Span(PROMPT + index, 1, BLOCKS)]) for index in range(STEPS)]

@@ -20,8 +20,8 @@ from random_models import random_model
 from text_generation_kernels.gpu.backend import TritonBackend
 from text_generation_kernels.gpu.device import Gpu
 from text_generation_server.distributed.parallel_state import Ranks
-from text_generation_server.shard import cache
-from text_generation_server.shard.passes import Passes
+from text_generation_server.shard import kv_cache
+from text_generation_server.shard.model_runner import Passes
 
 # An A100, an L40S, an H100, a B200 and an MI300X.
 GPUS = {
@@ -86,7 +86,7 @@ def dry_passes(config, gpu, quantize=None, cache_dtype=None, shards=1, dtype=tor
     """The first rank's."""
     backend = _PackingOnce(torch.device("meta"), dtype, cache_dtype, gpu)
     model = random_model(config, backend, quantize, _Unconnected(0, shards))
-    return Passes(model, backend, cache.allocate(model, backend, blocks=1 << 16))
+    return Passes(model, backend, kv_cache.allocate(model, backend, blocks=1 << 16))
 
 
 class _PackingOnce(TritonBackend):

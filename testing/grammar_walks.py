@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from text_generation_server.shard.grammar.matchers import next_tokens
+from text_generation_server.shard.structured_output.compile import next_tokens
 
 
 def random_walk(shard, generator, favourites=()):

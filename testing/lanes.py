@@ -3,7 +3,7 @@
 import contextlib
 import threading
 
-from text_generation_server.shard.grammar.lanes import Lane
+from text_generation_server.shard.structured_output.sandbox.lanes import Lane
 
 
 @contextlib.contextmanager

@@ -9,11 +9,11 @@ from text_generation_kernels.cpu import CpuBackend
 from text_generation_kernels.reference import ReferenceBackend
 from text_generation_server.distributed.parallel_state import Ranks
 from text_generation_server.model_loader.load import load_model
-from text_generation_server.shard import cache
+from text_generation_server.shard import kv_cache
 from text_generation_server.shard import shard_pb2 as pb
-from text_generation_server.shard.constraints import Constraints
-from text_generation_server.shard.passes import Passes
-from text_generation_server.shard.runner import Runner
+from text_generation_server.shard.model_runner import Passes
+from text_generation_server.shard.structured_output.masks import Constraints
+from text_generation_server.shard.worker import Runner
 from triton_backends import triton_backend
 
 BACKENDS = {
@@ -28,7 +28,7 @@ class LocalShard:
         ranks = ranks or Ranks()
         ops = BACKENDS[backend](dtype)
         self.model, self.quantization = load_model(folder, ops, ranks, quantize, speculates=speculate > 0)
-        self.caches = cache.allocate(self.model, ops, blocks)
+        self.caches = kv_cache.allocate(self.model, ops, blocks)
         self.passes = passes = Passes(self.model, ops, self.caches)
         if ranks.size == 1:
             passes.record_decoding()
@@ -62,7 +62,7 @@ class LocalShard:
                 if end > start and not results[id].error:
                     sample = end == known and new_tokens > 0
                     drafts = min(self._speculate, len(prompt) + new_tokens - end - 1) * (sample and end == start + 1)
-                    blocks = [free.pop() for _ in range(held[id], -(-(end + drafts) // cache.BLOCK_SIZE))]
+                    blocks = [free.pop() for _ in range(held[id], -(-(end + drafts) // kv_cache.BLOCK_SIZE))]
                     held[id] += len(blocks)
                     step.chunks.add(
                         sequence_id=id,

@@ -16,8 +16,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from api_client import anthropic_client, http_client, openai_client
 from serving import LAUNCHER, Server, free_port
 from text_generation_server.shard import shard_pb2 as pb
-from text_generation_server.shard.grammar.matchers import compile_grammar, load_tokenizer, next_tokens
-from text_generation_server.shard.grammar.messages import GrammarError
+from text_generation_server.shard.structured_output.compile import compile_grammar, load_tokenizer, next_tokens
+from text_generation_server.shard.structured_output.sandbox.messages import GrammarError
 
 ROUTER = LAUNCHER.with_name("text-generation-router")
 # In a script, makes the sequence fail in place of a token.

@@ -2,7 +2,7 @@ import threading
 
 import pytest
 
-from text_generation_server.shard.pipeline import overlapped
+from text_generation_server.shard.service import overlapped
 
 
 def test_the_next_request_runs_before_the_last_reply_is_taken():

@@ -22,7 +22,7 @@ import triton
 from compile_cases import CASES, MAIN_MODELS
 
 from dry_run import GPUS, launches
-from text_generation_server.shard.triton_check import OLDEST_TRITON
+from text_generation_server.shard.startup.triton_check import OLDEST_TRITON
 from text_generation_server.system.resources import usable_cores
 
 MATRIX_KERNELS = ("_multiply", "_attend", "_attend_sparsely", "_score_rows")

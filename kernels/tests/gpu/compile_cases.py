@@ -18,7 +18,7 @@ from text_generation_kernels.gpu.backend import TritonBackend
 from text_generation_kernels.gpu.device import Gpu
 from text_generation_kernels.layouts import Dense, Layout
 from text_generation_server.checkpoint.config import Config
-from text_generation_server.shard import rehearsal
+from text_generation_server.shard.startup import warmup
 from text_generation_server.weights.formats import StoredFormatLoader
 from text_generation_server.weights.tensors import Tensors, read_headers
 
@@ -119,7 +119,7 @@ ROWS = 1, 64, STEP_TOKENS
 
 def run_model(config: dict[str, Any], options: dict[str, Any], gpu: Gpu) -> None:
     passes = dry_passes(shortened(config), gpu, **options)
-    rehearsal.compile_kernels(passes, STEP_TOKENS, config["max_position_embeddings"])
+    warmup.compile_kernels(passes, STEP_TOKENS, config["max_position_embeddings"])
 
 
 def run_layout(make: Callable[[], Layout], gpu: Gpu, dtype: torch.dtype = torch.bfloat16) -> None:

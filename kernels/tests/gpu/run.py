@@ -84,7 +84,7 @@ def main() -> int:
 
     import torch
 
-    from text_generation_server.shard import triton_check
+    from text_generation_server.shard.startup import triton_check
     from text_generation_server.system.errors import StartupError
 
     if not torch.cuda.is_available():

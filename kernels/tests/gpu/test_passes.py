@@ -11,8 +11,8 @@ from random_models import FEWER_EXPERTS, MISTRAL_7B, V2_LITE, V3, V4_FLASH, V32,
 from simulated_graphs import SimulatedGraphs
 from text_generation_kernels.backend import Span
 from text_generation_kernels.reference import ReferenceBackend
-from text_generation_server.shard import cache
-from text_generation_server.shard.passes import Passes
+from text_generation_server.shard import kv_cache
+from text_generation_server.shard.model_runner import Passes
 from triton_backends import DEVICE, INTERPRETED, needs_triton, triton_backend
 
 pytestmark = needs_triton
@@ -40,7 +40,7 @@ BUDGET = 0.17
 
 def make_passes(name, backend, quantize=None):
     model = random_model(shortened(MODELS[name]), backend, quantize)
-    caches = cache.allocate(model, backend, BLOCKS)
+    caches = kv_cache.allocate(model, backend, BLOCKS)
     return Passes(model, backend, caches), [tensor for layer in caches for tensor in layer]
 
 
@@ -56,7 +56,7 @@ def logprobs(passes, steps):
     for lengths in steps:
         spans = [Span(*fields) for fields in zip(done, lengths, tables, strict=False)]
         for index, span in enumerate(spans):
-            span.blocks.extend(next(blocks) for at in range(span.start, span.end) if at % cache.BLOCK_SIZE == 0)
+            span.blocks.extend(next(blocks) for at in range(span.start, span.end) if at % kv_cache.BLOCK_SIZE == 0)
             done[index] = span.end
         spans = [span._replace(recent=[-block % BLOCKS for block in span.blocks]) for span in spans]
         ids = [(7 * at + 31 * index) % 200 for index, span in enumerate(spans) for at in range(span.start, span.end)]

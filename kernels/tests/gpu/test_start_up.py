@@ -11,8 +11,8 @@ from random_models import V2_LITE, shortened
 from text_generation_kernels.backend import Span
 from text_generation_kernels.reference import ReferenceBackend
 from text_generation_server.distributed.parallel_state import Ranks
-from text_generation_server.shard import cache
-from text_generation_server.shard.passes import Passes
+from text_generation_server.shard import kv_cache
+from text_generation_server.shard.model_runner import Passes
 from text_generation_server.shard.settings import Limits, Settings
 from triton_backends import DEVICE, INTERPRETED, needs_triton
 
@@ -54,14 +54,14 @@ def test_a_float16_checkpoint_starts_in_fp8_and_matches_the_reference(tmp_path, 
     if not find_spec("loguru"):
         monkeypatch.setitem(sys.modules, "loguru", Mock())
     from text_generation_server.model_loader.load import load_model
-    from text_generation_server.shard.hardware import choose_backend
-    from text_generation_server.shard.startup import start_passes
+    from text_generation_server.shard.startup.device import choose_backend
+    from text_generation_server.shard.startup.initialize import start_passes
 
     write_checkpoint(tmp_path)
     ranks, settings = Ranks(), Settings(tmp_path, tmp_path, "fp8", None, "triton", DEVICE.type, LIMITS)
     reference = ReferenceBackend(DEVICE, torch.float32)
     exact = load_model(tmp_path, reference, ranks, "fp8").model
-    expected = logprobs(Passes(exact, reference, cache.allocate(exact, reference, 2)), [0, 1])
+    expected = logprobs(Passes(exact, reference, kv_cache.allocate(exact, reference, 2)), [0, 1])
     del exact
 
     backend = choose_backend(settings, ranks)

@@ -20,8 +20,8 @@ from text_generation_kernels.gpu.backend import TritonBackend
 from text_generation_kernels.paging import Rows
 from text_generation_kernels.sampling import DRAW_GROUP, Draw, Question
 from text_generation_server.layers.forward_batch import Step
-from text_generation_server.shard import cache
-from text_generation_server.shard.passes import Passes
+from text_generation_server.shard import kv_cache
+from text_generation_server.shard.model_runner import Passes
 
 # The aims on an H100.
 FP8_OVER_BF16, SHARE_OF_BANDWIDTH = 1.4, 0.7
@@ -221,7 +221,7 @@ class Timing:
 
     def passes(self, config, quantize, tokens):
         model = random_model(config, self.ops, quantize)
-        caches = cache.allocate(model, self.ops, tokens // 32)
+        caches = kv_cache.allocate(model, self.ops, tokens // 32)
         for layer in caches:
             for tensor in layer:
                 tensor.normal_()

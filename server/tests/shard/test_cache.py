@@ -5,8 +5,9 @@ import torch
 from local_shard import LocalShard
 from text_generation_kernels.cpu import CpuBackend
 from text_generation_server.distributed.parallel_state import Ranks
-from text_generation_server.shard import cache, sizing
+from text_generation_server.shard import kv_cache
 from text_generation_server.shard.settings import Limits
+from text_generation_server.shard.startup import cache_size
 from text_generation_server.system.errors import StartupError
 from tiny_models import write_deepseek, write_deepseek_v4
 
@@ -22,8 +23,11 @@ def model(tmp_path_factory):
 @pytest.fixture
 def tokens(model, monkeypatch):
     def tokens(free, requests=10**6, **limits):
-        monkeypatch.setattr(sizing, "available_memory", lambda: free)
-        return sizing.count_blocks(model, BACKEND, Ranks(), Limits(1024, requests, **limits)).lasting * cache.BLOCK_SIZE
+        monkeypatch.setattr(cache_size, "available_memory", lambda: free)
+        return (
+            cache_size.count_blocks(model, BACKEND, Ranks(), Limits(1024, requests, **limits)).lasting
+            * kv_cache.BLOCK_SIZE
+        )
 
     return tokens
 
@@ -45,19 +49,19 @@ def test_a_limit_beyond_the_memory_is_refused_with_one_that_works(tokens, limit)
 
 def test_allocating_touches_no_memory(model):
     before = psutil.Process().memory_info().rss
-    caches = cache.allocate(model, BACKEND, blocks=10**9 // (TOKEN_BYTES * cache.BLOCK_SIZE))
+    caches = kv_cache.allocate(model, BACKEND, blocks=10**9 // (TOKEN_BYTES * kv_cache.BLOCK_SIZE))
     assert psutil.Process().memory_info().rss - before < sum(layer[0].nbytes for layer in caches) / 20
 
 
 def test_windows_take_memory_by_the_request_and_never_all_of_it(tmp_path, monkeypatch):
     model = LocalShard(write_deepseek_v4(tmp_path)).model
-    sizes, reach = cache.block_bytes(model, torch.bfloat16, torch.bfloat16), cache.reach(model)
+    sizes, reach = kv_cache.block_bytes(model, torch.bfloat16, torch.bfloat16), kv_cache.reach(model)
     # A run of 128 tokens is pooled when its last one arrives.
     assert reach == 4
 
     def blocks(free, requests, **limits):
-        monkeypatch.setattr(sizing, "available_memory", lambda: free)
-        return sizing.count_blocks(model, BACKEND, Ranks(), Limits(64, requests, **limits))
+        monkeypatch.setattr(cache_size, "available_memory", lambda: free)
+        return cache_size.count_blocks(model, BACKEND, Ranks(), Limits(64, requests, **limits))
 
     assert blocks(10**10, 10).recent - blocks(10**10, 9).recent == 2 * reach + 1
     assert blocks(10**10, 100, max_batch_total_tokens=320) == (10, 10 + reach + 1)

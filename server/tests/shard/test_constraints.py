@@ -12,9 +12,9 @@ from local_shard import LocalShard
 from oracle import random_ids
 from text_generation_server.distributed.parallel_state import Ranks
 from text_generation_server.shard import shard_pb2 as pb
-from text_generation_server.shard.constraints import Constraints
-from text_generation_server.shard.grammar.messages import GrammarError
-from text_generation_server.shard.runner import Runner
+from text_generation_server.shard.structured_output.masks import Constraints
+from text_generation_server.shard.structured_output.sandbox.messages import GrammarError
+from text_generation_server.shard.worker import Runner
 from tiny_models import write_llama
 
 EOS, USER = 1, 3

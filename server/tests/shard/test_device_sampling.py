@@ -8,12 +8,12 @@ from scripted_drafter import Foresight
 from serving import TIMEOUT
 from text_generation_kernels.reference import ReferenceBackend
 from text_generation_server.distributed.parallel_state import Ranks
-from text_generation_server.shard import runner
 from text_generation_server.shard import shard_pb2 as pb
-from text_generation_server.shard.constraints import Constraints
-from text_generation_server.shard.passes import Pass
-from text_generation_server.shard.questions import Questions, as_token
-from text_generation_server.shard.sampling import Sampler, report
+from text_generation_server.shard import worker
+from text_generation_server.shard.model_runner import Pass
+from text_generation_server.shard.sampling.device import Questions, as_token
+from text_generation_server.shard.sampling.host import Sampler, report
+from text_generation_server.shard.structured_output.masks import Constraints
 from tiny_models import write_llama
 from triton_backends import DEVICE, needs_triton, triton_backend
 
@@ -139,8 +139,8 @@ def test_the_runner_replies_the_same_with_drafts_grammars_and_penalties(tmp_path
     ]
 
     def run(backend, guesses, steps):
-        monkeypatch.setattr(runner, "Lookup", lambda tokens: Foresight(guesses.get(tokens[0], []), tokens))
-        shard = runner.Runner(ScriptedPasses(backend), constraints)
+        monkeypatch.setattr(worker, "Lookup", lambda tokens: Foresight(guesses.get(tokens[0], []), tokens))
+        shard = worker.Runner(ScriptedPasses(backend), constraints)
         chunks = [pb.Chunk(sequence_id=id, length=3, sample=True, score_prompt=True) for id in prompts]
         results = list(shard.step(pb.StepRequest(admitted=admitted, chunks=chunks)).results)
         chunks = [pb.Chunk(sequence_id=id, start=99, length=1, sample=True, max_drafts=3) for id in prompts]

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from text_generation_server.shard.drafts import worth_verifying
-from text_generation_server.shard.forecast import Forecast
-from text_generation_server.shard.lookup import Lookup
+from text_generation_server.shard.spec_decode.mtp import Forecast
+from text_generation_server.shard.spec_decode.ngram import Lookup
+from text_generation_server.shard.spec_decode.proposer import worth_verifying
 
 
 def proposed(tokens, most):

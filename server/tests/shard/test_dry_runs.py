@@ -16,8 +16,9 @@ from random_models import MISTRAL_7B, V2_LITE, V3, V4_FLASH, V32, shortened
 from text_generation_kernels.backend import Span
 from text_generation_kernels.gpu.graphs import Graphs
 from text_generation_kernels.sampling import Question
-from text_generation_server.shard import cache, rehearsal, startup
+from text_generation_server.shard import kv_cache
 from text_generation_server.shard.settings import Limits, Settings
+from text_generation_server.shard.startup import initialize, warmup
 from text_generation_server.system.errors import StartupError
 from triton_backends import INTERPRETED
 
@@ -44,7 +45,7 @@ def passes(request):
 
 
 def span(start, length):
-    return Span(start, length, list(range(-(-(start + length) // cache.BLOCK_SIZE))))
+    return Span(start, length, list(range(-(-(start + length) // kv_cache.BLOCK_SIZE))))
 
 
 def step(passes, spans, rows):
@@ -58,7 +59,7 @@ def step(passes, spans, rows):
 
 def test_no_step_compiles_after_the_rehearsal(passes):
     with launches(H100) as rehearsed:
-        rehearsal.compile_kernels(passes, most_tokens=1500, longest=30_000)
+        warmup.compile_kernels(passes, most_tokens=1500, longest=30_000)
     chance = random.Random(0)
     with launches(H100) as served:
         for _ in range(40):
@@ -85,11 +86,11 @@ def step_bytes(passes, spans):
 
 @pytest.mark.parametrize("longest", [4096, 32_768])
 def test_the_rehearsal_meets_the_most_memory_that_a_step_takes(passes, longest):
-    rehearsed = peak_bytes(rehearsal.reach_peak_memory, passes, 4096, longest, 32)
+    rehearsed = peak_bytes(warmup.reach_peak_memory, passes, 4096, longest, 32)
     for length, end in (4096, 4096), (4096, longest), (2048, 2048), (180, 2048), (180, longest), (1, 40):
         spans = [span(end - length, length)] * (4096 // length) + [span(longest - 1, 1)]
         # The rest of the spare memory is for fragments.
-        assert step_bytes(passes, spans) < rehearsed + startup._SPARE_BYTES / 2, (length, end)
+        assert step_bytes(passes, spans) < rehearsed + initialize._SPARE_BYTES / 2, (length, end)
 
 
 def test_the_longest_context_takes_a_step_little_more_memory_than_the_shortest(passes):
@@ -173,8 +174,10 @@ class TestSizingTheCache:
             """The cache's gigabytes, and how many graphs were captured."""
             with launches(H100) as seen:
                 backend.graphs = Captures(seen)
-                _, blocks = startup.start_passes(model, backend, model.build.ranks, replace(self.SETTINGS, **settings))
-            return blocks.lasting * cache.BLOCK_SIZE * 576 * 2 / 1e9, len(backend.graphs.parts) // 2
+                _, blocks = initialize.start_passes(
+                    model, backend, model.build.ranks, replace(self.SETTINGS, **settings)
+                )
+            return blocks.lasting * kv_cache.BLOCK_SIZE * 576 * 2 / 1e9, len(backend.graphs.parts) // 2
 
         return start
 
@@ -198,7 +201,7 @@ import sys
 
 for name in "numpy safetensors loguru rich psutil grpc google llguidance text_generation_kernels._native".split():
     sys.modules[name] = None
-import run, conftest, gpu_workers, timing, text_generation_server.shard.triton_check
+import run, conftest, gpu_workers, timing, text_generation_server.shard.startup.triton_check
 import test_kernels, test_ops, test_passes, test_sampling, test_sparse_kernels, test_sparse_ops, test_start_up
 from dry_run import GPUS, dry_passes, launches
 from random_models import V2_LITE, shortened

@@ -17,11 +17,11 @@ from huggingface_hub import hf_hub_download
 from lanes import occupied
 from references import SMOLLM2
 from serving import TIMEOUT, is_running, wait_for
-from text_generation_server.shard.grammar import pool, processes
-from text_generation_server.shard.grammar.lanes import Lane
-from text_generation_server.shard.grammar.matchers import compile_grammar, load_tokenizer, next_tokens
-from text_generation_server.shard.grammar.messages import GrammarError
-from text_generation_server.shard.grammar.session import Grammars, Session
+from text_generation_server.shard.structured_output.compile import compile_grammar, load_tokenizer, next_tokens
+from text_generation_server.shard.structured_output.sandbox import pool, processes
+from text_generation_server.shard.structured_output.sandbox.lanes import Lane
+from text_generation_server.shard.structured_output.sandbox.messages import GrammarError
+from text_generation_server.shard.structured_output.sandbox.session import Grammars, Session
 from tiny_models import write_llama
 
 TAKES_MINUTES = f"start: /{'a?' * 50_000}/"

@@ -8,8 +8,9 @@ import torch
 
 from text_generation_kernels.reference import ReferenceBackend
 from text_generation_server.distributed.parallel_state import Ranks
-from text_generation_server.shard import hardware, triton_check
 from text_generation_server.shard.settings import Limits, Settings
+from text_generation_server.shard.startup import device as hardware
+from text_generation_server.shard.startup import triton_check
 from text_generation_server.system.errors import StartupError
 
 

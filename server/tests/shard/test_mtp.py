@@ -11,8 +11,9 @@ from references import ABSENT, SHARED
 from simulated_graphs import SimulatedGraphs
 from text_generation_server.commands.quantize.command import convert
 from text_generation_server.commands.quantize.options import Options, Scheme, Target
-from text_generation_server.shard import forecast, passes
+from text_generation_server.shard import model_runner as passes
 from text_generation_server.shard import shard_pb2 as pb
+from text_generation_server.shard.spec_decode import mtp
 from text_generation_server.system.errors import StartupError
 from tiny_models import SPECIAL_TOKENS, V32, edit_config, read_tensors, write_good_drafter, write_tensors
 from triton_backends import needs_triton, triton_backend
@@ -54,14 +55,14 @@ def answers(shard, **sampling):
 
 
 def assert_drafts_match_the_oracle(folder, backend, monkeypatch, prompts, chunks, new_tokens):
-    seen, choose = [], forecast._choose
+    seen, choose = [], mtp._choose
 
     def note(passes, forecasts, logits):
         seen.extend((list(one.tokens), list(one.guesses), logits[row].cpu().clone()) for row, one in forecasts.items())
         return choose(passes, forecasts, logits)
 
-    monkeypatch.setattr(forecast, "_choose", note)
-    monkeypatch.setattr(forecast, "_FIRST_RATE", 1)
+    monkeypatch.setattr(mtp, "_choose", note)
+    monkeypatch.setattr(mtp, "_FIRST_RATE", 1)
     shard, oracle = LocalShard(folder, backend, speculate=3), DraftOracle(folder)
     shard.run(prompts, new_tokens, chunks, **SAMPLED)
     assert {len(guesses) for _, guesses, _ in seen} == {0, 1, 2}

@@ -6,8 +6,8 @@ from text_generation_kernels.backend import Span
 from text_generation_kernels.cpu import CpuBackend
 from text_generation_server.distributed.parallel_state import Ranks
 from text_generation_server.model_loader.load import load_model
-from text_generation_server.shard import cache
-from text_generation_server.shard.passes import Passes
+from text_generation_server.shard import kv_cache
+from text_generation_server.shard.model_runner import Passes
 from tiny_models import write_deepseek, write_deepseek_v4, write_deepseek_v32
 
 
@@ -20,7 +20,7 @@ class WithoutTorch(TorchFunctionMode):
 def test_a_decoding_step_on_a_cpu_is_native_throughout(tmp_path, write):
     ops = CpuBackend(torch.bfloat16, threads=1)
     model = load_model(write(tmp_path), ops, Ranks(), None).model
-    passes = Passes(model, ops, cache.allocate(model, ops, 2))
+    passes = Passes(model, ops, kv_cache.allocate(model, ops, 2))
     passes.record_decoding([2])
     with WithoutTorch():
         (logits,) = passes.logits([Span(0, 1, [0]), Span(0, 1, [1])], [5, 6], [0, 1])

@@ -8,7 +8,7 @@ import torch
 from local_shard import LocalShard
 from oracle import random_ids
 from scripted_drafter import Foresight
-from text_generation_server.shard import passes, runner
+from text_generation_server.shard import model_runner, worker
 from text_generation_server.shard import shard_pb2 as pb
 from tiny_models import read_tensors, write_deepseek, write_tensors
 
@@ -52,7 +52,7 @@ def test_replayed_steps_equal_those_that_python_drives(folder, monkeypatch):
         return [(result.prompt, result.sampled) for result in results]
 
     replayed = answers()
-    monkeypatch.setattr(passes, "_MOST_REPLAYED", 0)
+    monkeypatch.setattr(model_runner, "_MOST_REPLAYED", 0)
     assert answers() == replayed
 
 
@@ -80,13 +80,13 @@ def test_a_preempted_sequence_resumes_with_its_penalties_and_its_draws(folder):
 def test_scoring_in_slices_changes_nothing(folder, monkeypatch):
     shard = LocalShard(folder)
     whole = shard.logprobs(PROMPT)
-    monkeypatch.setattr(passes, "_MOST_LOGITS", 1000)
+    monkeypatch.setattr(model_runner, "_MOST_LOGITS", 1000)
     assert shard.logprobs(PROMPT) == whole
 
 
 def run_with_drafts(shard, monkeypatch, guesses, sampling):
     """Each step's tokens, with up to five of `guesses` as drafts, and a start that assumes they were all accepted."""
-    monkeypatch.setattr(runner, "Lookup", partial(Foresight, PROMPT + guesses))
+    monkeypatch.setattr(worker, "Lookup", partial(Foresight, PROMPT + guesses))
     admission = pb.Admission(token_ids=PROMPT, prompt_length=40, sampling=sampling)
     chunk = pb.Chunk(length=40, new_blocks=[7, 2, 9], sample=True)
     results = list(shard.runner.step(pb.StepRequest(released=[0], admitted=[admission], chunks=[chunk])).results)

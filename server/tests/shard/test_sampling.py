@@ -7,7 +7,7 @@ import transformers
 
 from text_generation_kernels.cpu import CpuBackend, instruction_sets
 from text_generation_server.shard import shard_pb2 as pb
-from text_generation_server.shard.sampling import Sampler, report
+from text_generation_server.shard.sampling.host import Sampler, report
 
 VOCABULARY = 1000
 PROMPT, OUTPUT = [3, 3, 7, 500], [7, 9, 9, 9]

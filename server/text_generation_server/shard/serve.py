@@ -15,13 +15,14 @@ from text_generation_kernels.cpu import CpuBackend
 from text_generation_server.distributed import rendezvous
 from text_generation_server.model_loader.load import load_model
 from text_generation_server.models.model import Model
-from text_generation_server.shard import cache, hardware
+from text_generation_server.shard import kv_cache
 from text_generation_server.shard import shard_pb2 as pb
-from text_generation_server.shard.constraints import Constraints
-from text_generation_server.shard.runner import Runner
 from text_generation_server.shard.service import ShardService, start_server
 from text_generation_server.shard.settings import Settings
-from text_generation_server.shard.startup import start_passes
+from text_generation_server.shard.startup import device
+from text_generation_server.shard.startup.initialize import start_passes
+from text_generation_server.shard.structured_output.masks import Constraints
+from text_generation_server.shard.worker import Runner
 from text_generation_server.system.errors import StartupError
 from text_generation_server.system.logs import ThrottledLog
 
@@ -40,9 +41,9 @@ def serve(settings: Settings) -> None:
 
 def start_shard(settings: Settings) -> Shard:
     ranks = rendezvous.ranks_from_environment(settings.expert_parallel)
-    threads = hardware.thread_count(ranks)
+    threads = device.thread_count(ranks)
     torch.set_num_threads(threads)
-    backend = hardware.choose_backend(settings, ranks)
+    backend = device.choose_backend(settings, ranks)
     dtype = str(backend.dtype).removeprefix("torch.")
     runs_on = f"{threads} threads with {backend.instruction_set}" if isinstance(backend, CpuBackend) else backend.device
     logger.info("Using the {} back end on {}, in {}", backend.name, runs_on, dtype)
@@ -74,9 +75,9 @@ def start_shard(settings: Settings) -> Shard:
         quantization=quantization,
         vocab_size=model.vocabulary.size,
         max_positions=min(model.max_positions, 2**32 - 1),
-        block_size=cache.BLOCK_SIZE,
+        block_size=kv_cache.BLOCK_SIZE,
         num_blocks=blocks.lasting,
-        window_blocks=cache.reach(model),
+        window_blocks=kv_cache.reach(model),
         num_sliding_window_blocks=blocks.recent,
     )
     # A full collection would walk all that torch and the model have built, and stall a step for 100 ms.

@@ -8,18 +8,18 @@ import urllib.parse
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from functools import partial
-from typing import Any, NoReturn
+from queue import SimpleQueue
+from typing import Any, NoReturn, TypeVar
 
 import grpc
 from loguru import logger
 
 from text_generation_server.shard import shard_pb2 as pb
-from text_generation_server.shard.grammar.messages import GrammarError
-from text_generation_server.shard.grammar.processes import WorkerLostError
-from text_generation_server.shard.grammar.session import Grammars
-from text_generation_server.shard.pipeline import overlapped
-from text_generation_server.shard.runner import Runner
 from text_generation_server.shard.settings import Settings
+from text_generation_server.shard.structured_output.sandbox.messages import GrammarError
+from text_generation_server.shard.structured_output.sandbox.processes import WorkerLostError
+from text_generation_server.shard.structured_output.sandbox.session import Grammars
+from text_generation_server.shard.worker import Runner
 from text_generation_server.system.errors import StartupError
 
 _SPARE_THREADS = 16
@@ -122,3 +122,32 @@ def _listen(server: grpc.Server, address: str, advice: str) -> None:
         server.add_insecure_port(address)
     except RuntimeError:
         raise StartupError(f"Cannot listen on {address}: {advice}") from None
+
+
+Request = TypeVar("Request")
+Reply = TypeVar("Reply")
+
+
+def overlapped(run: Callable[[Request], Reply], requests: Iterator[Request]) -> Iterator[Reply]:
+    """As `map`, but requests are read and replies are taken while `run` works on another thread.
+
+    It ends or closes only once `requests` has ended and `run` is done with them all.
+    """
+    waiting: SimpleQueue[Request | None] = SimpleQueue()
+    replies: SimpleQueue[Reply | None] = SimpleQueue()
+    with ThreadPoolExecutor(2, thread_name_prefix="steps") as threads:
+        stages = [
+            threads.submit(_pour, map(run, iter(waiting.get, None)), replies),
+            threads.submit(_pour, requests, waiting),
+        ]
+        yield from iter(replies.get, None)
+        for stage in stages:
+            stage.result()
+
+
+def _pour(items: Iterator[Reply], queue: SimpleQueue[Reply | None]) -> None:
+    try:
+        for item in items:
+            queue.put(item)
+    finally:
+        queue.put(None)

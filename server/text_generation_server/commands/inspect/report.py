@@ -17,7 +17,7 @@ from text_generation_server.distributed.parallel_state import Ranks
 from text_generation_server.model_loader.dry_run import Matrix, Survey, survey
 from text_generation_server.model_loader.from_config import implied_source
 from text_generation_server.model_loader.source import Source
-from text_generation_server.shard import cache
+from text_generation_server.shard import kv_cache
 from text_generation_server.system.errors import StartupError
 from text_generation_server.weights.tensors import Header, read_headers
 
@@ -150,6 +150,6 @@ def _most_shards(source: Source) -> int:
 
 def _plan(count: int, surveyed: Survey) -> ShardPlan:
     held = sum(matrix.stored_bytes * matrix.held // math.prod(matrix.shape) for matrix in _distinct(surveyed))
-    lasting, recent = cache.block_bytes(surveyed.model, torch.bfloat16, torch.bfloat16)
-    per_request = recent * (cache.reach(surveyed.model) + 1)
-    return ShardPlan(count, held + surveyed.other_bytes, lasting // cache.BLOCK_SIZE, per_request)
+    lasting, recent = kv_cache.block_bytes(surveyed.model, torch.bfloat16, torch.bfloat16)
+    per_request = recent * (kv_cache.reach(surveyed.model) + 1)
+    return ShardPlan(count, held + surveyed.other_bytes, lasting // kv_cache.BLOCK_SIZE, per_request)

@@ -10,7 +10,7 @@ from contextlib import suppress
 
 import psutil
 
-from text_generation_server.shard.grammar.messages import GrammarError, Job, Reply, receive, send
+from text_generation_server.shard.structured_output.sandbox.messages import GrammarError, Job, Reply, receive, send
 
 # What one worker may allocate.
 MOST_WORKER_BYTES = 256_000_000

@@ -16,10 +16,10 @@ from numpy.typing import NDArray
 
 from text_generation_server.distributed.parallel_state import Ranks
 from text_generation_server.shard import shard_pb2 as pb
-from text_generation_server.shard.grammar.lanes import Lane
-from text_generation_server.shard.grammar.messages import GrammarError, NextTokens
-from text_generation_server.shard.grammar.session import Grammars, Session
-from text_generation_server.shard.sampling import Mask
+from text_generation_server.shard.sampling.host import Mask
+from text_generation_server.shard.structured_output.sandbox.lanes import Lane
+from text_generation_server.shard.structured_output.sandbox.messages import GrammarError, NextTokens
+from text_generation_server.shard.structured_output.sandbox.session import Grammars, Session
 
 # How long a step waits for masks in all, and how much longer if no sequence of it could sample meanwhile.
 PATIENCE_SECONDS = 0.01

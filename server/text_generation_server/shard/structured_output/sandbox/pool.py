@@ -4,8 +4,8 @@ import threading
 from collections import OrderedDict
 from collections.abc import Hashable
 
-from text_generation_server.shard.grammar.messages import GrammarError
-from text_generation_server.shard.grammar.processes import Worker
+from text_generation_server.shard.structured_output.sandbox.messages import GrammarError
+from text_generation_server.shard.structured_output.sandbox.processes import Worker
 
 # What all resting workers together may have allocated.
 MOST_BYTES = 512_000_000

@@ -7,7 +7,7 @@ from rich.filesize import decimal
 from text_generation_kernels.backend import Backend
 from text_generation_server.distributed.parallel_state import Ranks
 from text_generation_server.models.model import Model
-from text_generation_server.shard.cache import BLOCK_SIZE, ByKind, block_bytes, blocks_for, reach
+from text_generation_server.shard.kv_cache import BLOCK_SIZE, ByKind, block_bytes, blocks_for, reach
 from text_generation_server.shard.settings import Limits
 from text_generation_server.system.errors import StartupError
 from text_generation_server.system.resources import available_memory

@@ -11,10 +11,11 @@ from loguru import logger
 from text_generation_kernels.backend import Backend, Span
 from text_generation_server.distributed.parallel_state import Ranks
 from text_generation_server.models.model import Model
-from text_generation_server.shard import cache, rehearsal, sizing
-from text_generation_server.shard.cache import ByKind
-from text_generation_server.shard.passes import Passes
+from text_generation_server.shard import kv_cache
+from text_generation_server.shard.kv_cache import ByKind
+from text_generation_server.shard.model_runner import Passes
 from text_generation_server.shard.settings import Settings
+from text_generation_server.shard.startup import cache_size, warmup
 from text_generation_server.system.errors import StartupError
 
 # TGI's defaults.
@@ -40,8 +41,8 @@ def start_passes(model: Model, backend: Backend, ranks: Ranks, settings: Setting
     ):
         if value:
             logger.warning("{} has no effect with the {} back end on {}", flag, backend.name, backend.device)
-    blocks = sizing.count_blocks(model, backend, ranks, settings.limits)
-    passes = Passes(model, backend, cache.allocate(model, backend, *blocks))
+    blocks = cache_size.count_blocks(model, backend, ranks, settings.limits)
+    passes = Passes(model, backend, kv_cache.allocate(model, backend, *blocks))
     if ranks.size == 1:
         passes.record_decoding()
         backend.tune(lambda: list(passes.logits([Span(0, 1, [0])], [0], [0])))
@@ -53,23 +54,25 @@ def _start_on_gpu(model: Model, backend: Backend, ranks: Ranks, settings: Settin
     tokens, fraction = limits.max_batch_prefill_tokens, (settings.cuda_memory_fraction or 1) * _wiggle_room()
     sizes = _CUDA_GRAPHS if settings.cuda_graphs is None else settings.cuda_graphs
     _, total = torch.accelerator.get_memory_info(backend.device)
-    longest = ranks.least(min(sizing.longest_sequence(model, limits), total // sizing.token_bytes(model, backend)))
+    longest = ranks.least(
+        min(cache_size.longest_sequence(model, limits), total // cache_size.token_bytes(model, backend))
+    )
 
     def rehearse(blocks: ByKind) -> Passes:
-        passes = Passes(model, backend, cache.allocate(model, backend, *blocks))
-        rehearsal.compile_kernels(passes, tokens, longest)
+        passes = Passes(model, backend, kv_cache.allocate(model, backend, *blocks))
+        warmup.compile_kernels(passes, tokens, longest)
         passes.record_decoding(sizes)
         return passes
 
     logger.info("Compiling kernels and measuring memory. Triton keeps what it compiles, so the next start is quicker")
     torch.accelerator.empty_cache()
     trial = rehearse(ByKind(1, 1))
-    rehearsal.reach_peak_memory(trial, tokens, longest, max(sizes, default=1))
+    warmup.reach_peak_memory(trial, tokens, longest, max(sizes, default=1))
     # torch still holds all that the steps took. The driver also counts the graphs, the kernels' code and NCCL.
     torch.accelerator.synchronize()
     free, _ = torch.accelerator.get_memory_info(backend.device)
     room = free - int(total * (1 - fraction)) - _SPARE_BYTES
-    blocks = sizing.count_blocks(model, backend, ranks, limits, room)
+    blocks = cache_size.count_blocks(model, backend, ranks, limits, room)
     del trial
     # Its graphs' memory must be free before the cache is allocated, even if a cycle still refers to them.
     gc.collect()

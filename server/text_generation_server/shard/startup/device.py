@@ -10,8 +10,8 @@ from text_generation_kernels.reference import ReferenceBackend
 from text_generation_server.checkpoint.config import read_json, stored_dtype
 from text_generation_server.distributed.parallel_state import Ranks
 from text_generation_server.models.registry import architecture_of
-from text_generation_server.shard import triton_check
 from text_generation_server.shard.settings import Settings
+from text_generation_server.shard.startup import triton_check
 from text_generation_server.system.errors import StartupError
 from text_generation_server.system.gpus import may_have_gpu
 from text_generation_server.system.resources import usable_cores

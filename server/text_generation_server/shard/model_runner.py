@@ -10,11 +10,11 @@ from torch import Tensor
 from text_generation_kernels.backend import Backend, PackedSpans, Span
 from text_generation_server.layers.forward_batch import LayerCache, Step
 from text_generation_server.models.model import Model
-from text_generation_server.shard.cache import BLOCK_SIZE
+from text_generation_server.shard.kv_cache import BLOCK_SIZE
 
 if TYPE_CHECKING:
     # The GPU's tests run where there is only torch and Triton.
-    from text_generation_server.shard.sampling import Floats
+    from text_generation_server.shard.sampling.host import Floats
 
 # Scoring a prompt needs logits for every position, so they are computed this many numbers at a time.
 _MOST_LOGITS = 1 << 24

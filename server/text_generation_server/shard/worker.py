@@ -10,14 +10,14 @@ from torch import Tensor
 from text_generation_kernels.backend import Sample, Span
 from text_generation_kernels.sampling import Question
 from text_generation_server.shard import shard_pb2 as pb
-from text_generation_server.shard.constraints import Constraint, Constraints, MaskCollector
-from text_generation_server.shard.drafts import Drafter, worth_verifying
-from text_generation_server.shard.forecast import Computed, Forecast, follow, look_further
-from text_generation_server.shard.grammar.messages import GrammarError
-from text_generation_server.shard.lookup import Lookup
-from text_generation_server.shard.passes import Passes
-from text_generation_server.shard.questions import Questions, as_token
-from text_generation_server.shard.sampling import Floats, Mask, Sampler, report
+from text_generation_server.shard.model_runner import Passes
+from text_generation_server.shard.sampling.device import Questions, as_token
+from text_generation_server.shard.sampling.host import Floats, Mask, Sampler, report
+from text_generation_server.shard.spec_decode.mtp import Computed, Forecast, follow, look_further
+from text_generation_server.shard.spec_decode.ngram import Lookup
+from text_generation_server.shard.spec_decode.proposer import Drafter, worth_verifying
+from text_generation_server.shard.structured_output.masks import Constraint, Constraints, MaskCollector
+from text_generation_server.shard.structured_output.sandbox.messages import GrammarError
 
 
 @dataclass

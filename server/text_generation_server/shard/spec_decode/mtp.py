@@ -16,10 +16,10 @@ import torch
 from torch import Tensor
 
 from text_generation_kernels.backend import Span
-from text_generation_server.shard.drafts import Order
-from text_generation_server.shard.passes import Passes
-from text_generation_server.shard.questions import Questions
-from text_generation_server.shard.sampling import Sampler
+from text_generation_server.shard.model_runner import Passes
+from text_generation_server.shard.sampling.device import Questions
+from text_generation_server.shard.sampling.host import Sampler
+from text_generation_server.shard.spec_decode.proposer import Order
 
 _FIRST_RATE = 0.8
 _LEARNING_RATE = 0.1

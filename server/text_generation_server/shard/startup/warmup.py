@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 
 from text_generation_kernels.backend import Span
 from text_generation_kernels.sampling import Penalties, Question
-from text_generation_server.shard.cache import blocks_for
-from text_generation_server.shard.passes import Passes
+from text_generation_server.shard.kv_cache import blocks_for
+from text_generation_server.shard.model_runner import Passes
 
 # Past this many rows, a product's tile no longer changes. A step of fewer tokens can still expand so long a context.
 _LARGEST_TILE_ROWS = 512

@@ -13,10 +13,10 @@ from contextlib import suppress
 from itertools import count
 from typing import NamedTuple
 
-from text_generation_server.shard.grammar.lanes import Lane, start_lanes
-from text_generation_server.shard.grammar.messages import GrammarError, NextTokens
-from text_generation_server.shard.grammar.pool import Verdicts, WorkerPool
-from text_generation_server.shard.grammar.processes import ForkServer, Worker, WorkerLostError
+from text_generation_server.shard.structured_output.sandbox.lanes import Lane, start_lanes
+from text_generation_server.shard.structured_output.sandbox.messages import GrammarError, NextTokens
+from text_generation_server.shard.structured_output.sandbox.pool import Verdicts, WorkerPool
+from text_generation_server.shard.structured_output.sandbox.processes import ForkServer, Worker, WorkerLostError
 
 
 class Grammars:

@@ -5,7 +5,7 @@ import time
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from text_generation_server.shard.grammar.messages import GrammarError, NextTokens
+from text_generation_server.shard.structured_output.sandbox.messages import GrammarError, NextTokens
 
 # The default fuel for a mask lasts 15 ms, and fails ordinary regexes. This lasts about as long as a worker may take.
 _LIMITS = LLParserLimits(step_lexer_fuel=20_000_000, verbose_errors=False)

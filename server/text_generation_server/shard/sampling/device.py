@@ -7,7 +7,7 @@ import numpy as np
 
 from text_generation_kernels.sampling import Answer, Draw, Penalties, Question
 from text_generation_server.shard import shard_pb2 as pb
-from text_generation_server.shard.sampling import Mask, clocks, has_penalties
+from text_generation_server.shard.sampling.host import Mask, clocks, has_penalties
 
 
 class Questions:

@@ -13,8 +13,20 @@ from typing import NoReturn
 import psutil
 from llguidance import LLMatcher, LLTokenizer
 
-from text_generation_server.shard.grammar.matchers import catch_up, compile_grammar, load_tokenizer, next_tokens
-from text_generation_server.shard.grammar.messages import GrammarError, Job, NextTokens, Reply, receive, send
+from text_generation_server.shard.structured_output.compile import (
+    catch_up,
+    compile_grammar,
+    load_tokenizer,
+    next_tokens,
+)
+from text_generation_server.shard.structured_output.sandbox.messages import (
+    GrammarError,
+    Job,
+    NextTokens,
+    Reply,
+    receive,
+    send,
+)
 
 
 def _serve_forks(control: socket.socket) -> None:

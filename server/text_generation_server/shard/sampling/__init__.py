@@ -1,0 +1,1 @@
+"""Sampling: from logits to tokens, on the host or on the device."""

@@ -1,0 +1,1 @@
+"""Speculative decoding: proposers of draft tokens, which the model then verifies."""

@@ -1,0 +1,1 @@
+"""Structured output: grammar masks for the sampler, computed by llguidance."""
