@@ -19,7 +19,7 @@ from race import Server, Work, fresh_tokens
 from safetensors.torch import load_file
 from table import make, serving
 
-from text_generation_kernels.cpu import CpuBackend
+from text_generation_kernels.cpu.backend import CpuBackend
 from text_generation_server.system.resources import usable_cores
 
 NEW = 64

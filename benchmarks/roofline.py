@@ -17,7 +17,7 @@ from functools import partial
 import torch
 
 from text_generation_kernels.backend import Choice, Expert, Span
-from text_generation_kernels.cpu import CpuBackend, instruction_sets
+from text_generation_kernels.cpu.backend import CpuBackend, instruction_sets
 from text_generation_kernels.layouts import Dense, Grid, GroupedInteger, Layout, ScaledFloat, Shape
 from text_generation_server.system.resources import usable_cores
 from text_generation_server.weights.quantize.blocks import MXFP4, NVFP4, BlockQuantizer

@@ -9,7 +9,7 @@ from triton_backends import FromHost, needs_triton, triton_backend
 BACKENDS = {"reference": lambda dtype: ReferenceBackend(torch.device("cpu"), dtype)}
 # A machine that is only there for its GPU need not build the Rust kernels.
 if find_spec("text_generation_kernels._native"):
-    from text_generation_kernels.cpu import CpuBackend, instruction_sets
+    from text_generation_kernels.cpu.backend import CpuBackend, instruction_sets
 
     BACKENDS |= {f"cpu-{name}": lambda dtype, name=name: CpuBackend(dtype, 2, name) for name in instruction_sets()}
 

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from text_generation_kernels import cpu
 from text_generation_kernels.backend import Choice, Expert, Pooling, Rotation, Routing, Span, StreamGates
-from text_generation_kernels.cpu import CpuBackend
+from text_generation_kernels.cpu import backend
+from text_generation_kernels.cpu.backend import CpuBackend
 from text_generation_kernels.layouts import Dense
 from text_generation_kernels.paging import Places, Rows
 
@@ -129,7 +129,7 @@ def test_a_float16_cache_saturates():
 def test_tuning_keeps_the_fastest_way_to_stream(monkeypatch, seconds, expected):
     ops, chosen, taken = CpuBackend(torch.bfloat16, threads=1), [], []
     monkeypatch.setattr(ops, "_engine", SimpleNamespace(choose_streaming=chosen.append))
-    monkeypatch.setattr(cpu, "time", SimpleNamespace(perf_counter=lambda: sum(taken)))
+    monkeypatch.setattr(backend, "time", SimpleNamespace(perf_counter=lambda: sum(taken)))
     ops.tune(lambda: taken.append(seconds[chosen[-1]]))
     assert chosen[-1] == expected
     assert sum(taken) < 1

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from text_generation_kernels.cpu import CpuBackend
+from text_generation_kernels.cpu.backend import CpuBackend
 from text_generation_kernels.layouts import Dense
 
 OPS = CpuBackend(torch.float32, threads=1)

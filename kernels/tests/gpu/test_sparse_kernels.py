@@ -60,7 +60,7 @@ def test_the_published_indexers_at_their_longest_contexts(longest, stride, count
 
 
 def test_a_prompts_tokens_share_keys_across_slabs_and_not_across_sequences(monkeypatch):
-    monkeypatch.setattr("text_generation_kernels.gpu.selection._MOST_SCORES", 31 * 48)
+    monkeypatch.setattr("text_generation_kernels.gpu.attention.indexer._MOST_SCORES", 31 * 48)
     assert_selects(backend(), places_of(range(10, 45), [90], range(60, 90), [70], [71]), 7, stride=2)
 
 

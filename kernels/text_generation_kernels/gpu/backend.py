@@ -22,17 +22,22 @@ from text_generation_kernels.backend import (
     Span,
     StreamGates,
 )
-from text_generation_kernels.gpu import attention, compression, decoding, matrix, norm, sampling, selection
-from text_generation_kernels.gpu.caches import Move, move
+from text_generation_kernels.gpu import norm
+from text_generation_kernels.gpu.attention import compressor, indexer
+from text_generation_kernels.gpu.attention import paged as attention
+from text_generation_kernels.gpu.attention.kv_cache import Move, move
+from text_generation_kernels.gpu.attention.metadata import RecordedSpans, Spans, pinned
+from text_generation_kernels.gpu.attention.sparse import sparse_attention
 from text_generation_kernels.gpu.device import Gpu
-from text_generation_kernels.gpu.experts import Experts
+from text_generation_kernels.gpu.gemm import dequant
+from text_generation_kernels.gpu.gemm import pack as matrix
+from text_generation_kernels.gpu.gemm.kernel import Products
+from text_generation_kernels.gpu.gemm.pack import Matrix
 from text_generation_kernels.gpu.graphs import Graphs
-from text_generation_kernels.gpu.matrix import Matrix
-from text_generation_kernels.gpu.products import Products
-from text_generation_kernels.gpu.routing import route
-from text_generation_kernels.gpu.spans import RecordedSpans, Spans, pinned
-from text_generation_kernels.gpu.sparse_attention import sparse_attention
-from text_generation_kernels.gpu.streams import read_streams, write_streams
+from text_generation_kernels.gpu.hyper_connections import read_streams, write_streams
+from text_generation_kernels.gpu.moe.experts import Experts
+from text_generation_kernels.gpu.moe.routing import route
+from text_generation_kernels.gpu.sampling import kernel
 from text_generation_kernels.layouts import Layout, Stacked
 from text_generation_kernels.paging import Rows
 
@@ -51,7 +56,7 @@ class TritonBackend(Backend):
     ) -> None:
         super().__init__(device, dtype, activation_dtype=dtype)
         self.cache_dtype = cache_dtype or dtype
-        self.sample = partial(sampling.sample, upload=self.upload)
+        self.sample = partial(kernel.sample, upload=self.upload)
         self.gpu = gpu or Gpu.current()
         self.graphs = Graphs() if device.type == "cuda" else None
         self._products = Products(self.gpu, device, exact=dtype == torch.float32)
@@ -109,7 +114,7 @@ class TritonBackend(Backend):
 
     def embed(self, ids: Tensor, matrix: Sequence[Matrix]) -> Tensor:
         (whole,) = matrix
-        return decoding.embed(self.gpu, ids, whole, self.dtype)
+        return dequant.embed(self.gpu, ids, whole, self.dtype)
 
     def linear(self, x: Tensor, matrix: Sequence[Matrix]) -> Tensor:
         return self._products.linear(x, matrix)
@@ -157,10 +162,10 @@ class TritonBackend(Backend):
         return attention.attention(self.gpu, queries, keys, values, spans, scale, window)
 
     def compress(self, projections: Rows, pooling: Pooling, rotation: Rotation, entries: Rows) -> None:
-        compression.compress(projections, pooling, rotation, entries)
+        compressor.compress(projections, pooling, rotation, entries)
 
     def select_rows(self, queries: Tensor, weights: Tensor, keys: Rows, count: int) -> Tensor:
-        return selection.select_rows(self.gpu, queries, weights, keys, count)
+        return indexer.select_rows(self.gpu, queries, weights, keys, count)
 
     def sparse_attention(
         self, queries: Tensor, sources: Sequence[Rows], value_width: int, scale: float, sinks: Tensor | None = None

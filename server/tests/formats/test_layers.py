@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from stored_formats import FORMATS, exl2, gptq, method, pack
-from text_generation_kernels.cpu import CpuBackend
+from text_generation_kernels.cpu.backend import CpuBackend
 from text_generation_server.distributed.parallel_state import Ranks
 from text_generation_server.weights import packing
 from text_generation_server.weights.loader import Weights

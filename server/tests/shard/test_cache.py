@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from local_shard import LocalShard
-from text_generation_kernels.cpu import CpuBackend
+from text_generation_kernels.cpu.backend import CpuBackend
 from text_generation_server.distributed.parallel_state import Ranks
 from text_generation_server.shard import kv_cache
 from text_generation_server.shard.settings import Limits

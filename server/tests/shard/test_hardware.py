@@ -138,7 +138,7 @@ class TestUnusableTriton:
 
         def start(launch):
             monkeypatch.setattr("text_generation_kernels.gpu.device.Gpu.current", lambda: GPUS["sm_90"])
-            monkeypatch.setattr("text_generation_kernels.gpu.products.launch", launch)
+            monkeypatch.setattr("text_generation_kernels.gpu.gemm.kernel.launch", launch)
             with pytest.raises(StartupError, match=f"Triton {triton.__version__[:3]}") as refusal:
                 triton_check.start_backend(torch.device("cpu"), torch.bfloat16, None)
             return str(refusal.value)

@@ -3,7 +3,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from text_generation_kernels.backend import Span
-from text_generation_kernels.cpu import CpuBackend
+from text_generation_kernels.cpu.backend import CpuBackend
 from text_generation_server.distributed.parallel_state import Ranks
 from text_generation_server.model_loader.load import load_model
 from text_generation_server.shard import kv_cache

@@ -5,7 +5,7 @@ import pytest
 import torch
 import transformers
 
-from text_generation_kernels.cpu import CpuBackend, instruction_sets
+from text_generation_kernels.cpu.backend import CpuBackend, instruction_sets
 from text_generation_server.shard import shard_pb2 as pb
 from text_generation_server.shard.sampling.host import Sampler, report
 

@@ -11,7 +11,7 @@ import torch
 from loguru import logger
 
 from text_generation_kernels.backend import Backend
-from text_generation_kernels.cpu import CpuBackend
+from text_generation_kernels.cpu.backend import CpuBackend
 from text_generation_server.distributed import rendezvous
 from text_generation_server.model_loader.load import load_model
 from text_generation_server.models.model import Model

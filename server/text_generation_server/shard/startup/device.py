@@ -40,7 +40,7 @@ def choose_backend(settings: Settings, ranks: Ranks) -> Backend:
         logger.warning("--kv-cache-dtype has no effect: only the triton back end has an FP8 cache")
     if uses_cpu_kernels:
         # The checks for a GPU run from a clone in which the native kernels are not built.
-        from text_generation_kernels.cpu import CpuBackend
+        from text_generation_kernels.cpu.backend import CpuBackend
 
         return CpuBackend(dtype, thread_count(ranks))
     return ReferenceBackend(device, dtype)

@@ -10,7 +10,16 @@ import triton.language as tl
 from torch import Tensor
 
 from text_generation_kernels.gpu.device import jit, launch
-from text_generation_kernels.gpu.scores import INFINITY, LARGEST, STEP, keep_nearest, next_best, race, read, weigh
+from text_generation_kernels.gpu.sampling.scores import (
+    INFINITY,
+    LARGEST,
+    STEP,
+    keep_nearest,
+    next_best,
+    race,
+    read,
+    weigh,
+)
 from text_generation_kernels.sampling import Answer, Draw, Penalties, Question
 
 # A question's words, in the order that `_encode` writes and `_sample` reads them. Its lists follow all the questions.

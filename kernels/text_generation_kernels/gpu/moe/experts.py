@@ -13,11 +13,11 @@ import triton.language as tl
 from torch import Tensor
 
 from text_generation_kernels.backend import Choice, Expert
-from text_generation_kernels.gpu import tiles
 from text_generation_kernels.gpu.device import blocks_of, jit, launch
-from text_generation_kernels.gpu.matrix import Matrix, join_outputs, stack
+from text_generation_kernels.gpu.gemm import tiles
+from text_generation_kernels.gpu.gemm.kernel import Products, Schedule
+from text_generation_kernels.gpu.gemm.pack import Matrix, join_outputs, stack
 from text_generation_kernels.gpu.numbers import narrow
-from text_generation_kernels.gpu.products import Products, Schedule
 
 _SORTED_AT_ONCE = tl.constexpr(1024)
 _SUMMED_TOKENS = tl.constexpr(4)

@@ -7,8 +7,10 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from text_generation_kernels.gpu import tiles
-from text_generation_kernels.gpu.decoding import (
+from text_generation_kernels.gpu.device import Gpu, Strided, blocks_of, jit, launch
+from text_generation_kernels.gpu.gemm import tiles
+from text_generation_kernels.gpu.gemm.activations import Input, prepare
+from text_generation_kernels.gpu.gemm.dequant import (
     PADDED_TO,
     Sizes,
     code_values,
@@ -17,11 +19,9 @@ from text_generation_kernels.gpu.decoding import (
     read_scales,
     run_bytes,
 )
-from text_generation_kernels.gpu.device import Gpu, Strided, blocks_of, jit, launch
-from text_generation_kernels.gpu.inputs import Input, prepare
-from text_generation_kernels.gpu.matrix import Matrix, Weights
+from text_generation_kernels.gpu.gemm.pack import Matrix, Weights
+from text_generation_kernels.gpu.gemm.tiles import Tile
 from text_generation_kernels.gpu.numbers import dot, narrow
-from text_generation_kernels.gpu.tiles import Tile
 
 _MOST_SPLITS = tl.constexpr(tiles.MOST_SPLITS)
 # Programs go through this many tiles of rows before the next outputs, so that both factors stay in the L2 cache.

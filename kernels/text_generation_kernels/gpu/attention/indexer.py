@@ -11,11 +11,11 @@ import triton.language as tl
 from torch import Tensor
 
 from text_generation_kernels import paging
-from text_generation_kernels.gpu import ranking
-from text_generation_kernels.gpu.caches import decode, read
+from text_generation_kernels.gpu.attention import topk
+from text_generation_kernels.gpu.attention.kv_cache import decode, read
+from text_generation_kernels.gpu.attention.paged_cache import Form, Source, locate, most_seen, share
 from text_generation_kernels.gpu.device import Gpu, Strided, blocks_of, jit, launch, power_of_two
 from text_generation_kernels.gpu.numbers import dot
-from text_generation_kernels.gpu.sources import Form, Source, locate, most_seen, share
 
 # Tokens are taken in slabs with at most this many scores, which is 256 MB.
 _MOST_SCORES = 1 << 26
@@ -78,7 +78,7 @@ def _score_rows(
         # With the keys on the left, most of the sum over heads is within a thread.
         products = dot(k, q.T, tl.full([tile.keys, columns.shape[0]], 0, tl.float32), False, "ieee")
         terms = (tl.maximum(products, 0.0) * factors[None, :]).reshape(tile.keys, tile.tokens, tile.head_slots)
-        tl.store(ranks + numbers[:, None], ranking.rank(tl.sum(terms, 2)), numbers[:, None] < counts[None, :])
+        tl.store(ranks + numbers[:, None], topk.rank(tl.sum(terms, 2)), numbers[:, None] < counts[None, :])
 
 
 def select_rows(gpu: Gpu, queries: Tensor, weights: Tensor, keys: paging.Rows, count: int) -> Tensor:
@@ -93,7 +93,7 @@ def select_rows(gpu: Gpu, queries: Tensor, weights: Tensor, keys: paging.Rows, c
         splits = min(blocks_of(most, _LEAST_KEYS.value), blocks_of(_PROGRAMS_FOR_A_PROCESSOR * gpu.processors, own))
         arguments = Strided.of(queries), Strided.of(weights), source, ranks, pitch, first, own, count, form, tile
         launch(_score_rows, (own, splits if most > count else 0), *arguments, warps=tile.warps, stages=tile.stages)
-        ranking.keep_best(gpu, ranks[:own], keys, first, chosen)
+        topk.keep_best(gpu, ranks[:own], keys, first, chosen)
     return chosen
 
 

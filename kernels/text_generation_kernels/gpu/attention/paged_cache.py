@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Self
 
 import triton.language as tl
 
-from text_generation_kernels.gpu.caches import Cache
+from text_generation_kernels.gpu.attention.kv_cache import Cache
 from text_generation_kernels.gpu.device import jit
 from text_generation_kernels.gpu.numbers import FP8_ENCODINGS
 from text_generation_kernels.paging import Rows

@@ -10,8 +10,8 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from text_generation_kernels.gpu import plans
-from text_generation_kernels.gpu.caches import decode, read
+from text_generation_kernels.gpu.attention import split_kv
+from text_generation_kernels.gpu.attention.kv_cache import decode, read
 from text_generation_kernels.gpu.device import Gpu, jit, launch, power_of_two
 from text_generation_kernels.gpu.numbers import FP8_ENCODINGS, dot, narrow
 
@@ -20,7 +20,7 @@ NO_PEAK = tl.constexpr(-1e30)
 # Wider values are latents, whose tiles leave room for fewer rows and fewer programs.
 WIDEST_HEAD = 256
 
-_MERGE_FIELDS = tl.constexpr(plans.MERGE_FIELDS)
+_MERGE_FIELDS = tl.constexpr(split_kv.MERGE_FIELDS)
 _MERGED_AT_ONCE = tl.constexpr(16)
 
 

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import triton.language as tl
 
 from text_generation_kernels.backend import Pooling, Rotation
-from text_generation_kernels.gpu.caches import read, store
+from text_generation_kernels.gpu.attention.kv_cache import read, store
+from text_generation_kernels.gpu.attention.online_softmax import NO_PEAK
+from text_generation_kernels.gpu.attention.paged_cache import Form, Source, locate
 from text_generation_kernels.gpu.device import blocks_of, jit, launch, power_of_two
-from text_generation_kernels.gpu.softmax import NO_PEAK
-from text_generation_kernels.gpu.sources import Form, Source, locate
 from text_generation_kernels.paging import Rows
 
 # A turn takes whole rows, and up to about this many values.

@@ -12,13 +12,13 @@ import triton.language as tl
 from torch import Tensor
 
 from text_generation_kernels import paging
-from text_generation_kernels.gpu import plans, softmax
-from text_generation_kernels.gpu.caches import decode, read
+from text_generation_kernels.gpu.attention import online_softmax, split_kv
+from text_generation_kernels.gpu.attention.kv_cache import decode, read
+from text_generation_kernels.gpu.attention.online_softmax import NO_PEAK, Partials, Shape
+from text_generation_kernels.gpu.attention.paged_cache import Form, Source, locate, most_seen, seen, share
 from text_generation_kernels.gpu.device import Gpu, Strided, blocks_of, jit, launch
-from text_generation_kernels.gpu.softmax import NO_PEAK, Partials, Shape
-from text_generation_kernels.gpu.sources import Form, Source, locate, most_seen, seen, share
 
-_MERGE_FIELDS = tl.constexpr(plans.MERGE_FIELDS)
+_MERGE_FIELDS = tl.constexpr(split_kv.MERGE_FIELDS)
 _LOG2_E = tl.constexpr(math.log2(math.e))
 
 
@@ -78,8 +78,10 @@ def _attend_sparsely(
         tl.store(merge + 3, splits)
 
     live = head < shape.heads
-    q = softmax.read_queries(queries.data + token * queries.token_stride + head * queries.head_stride, live, shape)
-    state = softmax.start(shape, tile)
+    q = online_softmax.read_queries(
+        queries.data + token * queries.token_stride + head * queries.head_stride, live, shape
+    )
+    state = online_softmax.start(shape, tile)
     if sinks is not None:
         sink = tl.load(sinks + head, head < tl.where(split == 0, shape.heads, 0), other=-float("inf")) * _LOG2_E
         peak = tl.maximum(sink, NO_PEAK)
@@ -94,14 +96,14 @@ def _attend_sparsely(
             rows, exists = tl.where(is_second, second.cache.data + offsets, rows), at < count
             # The compiler loses this in the choice, and without it would neither widen nor pipeline the loads.
             rows = tl.multiple_of(rows, min(first_form.alignment, second_form.alignment))
-        scores, values = softmax.score(q, rows, exists, shape, tile)
+        scores, values = online_softmax.score(q, rows, exists, shape, tile)
         if encoding is not None:
             # One read of FP8 codes for two products would not be pipelined. A modifier keeps the two apart.
             codes = read(rows, exists, 0, shape.value_width, shape.value_slots, ".cg")
             values = decode(codes, values.dtype, encoding, shape.has_fp8)
-        state = softmax.add(state, scores, exists[None, :], scale, values, tile)
+        state = online_softmax.add(state, scores, exists[None, :], scale, values, tile)
     partial_rows = (first_partial + split) * shape.heads + head
-    softmax.finish(state, out, token * shape.heads + head, partials, partial_rows, splits > 1, live, shape)
+    online_softmax.finish(state, out, token * shape.heads + head, partials, partial_rows, splits > 1, live, shape)
 
 
 def sparse_attention(
@@ -109,8 +111,10 @@ def sparse_attention(
 ) -> Tensor:
     (tokens, heads, _), cache = queries.shape, sources[0].cache
     shape = Shape.of(gpu, queries, cache, value, value)
-    tile = softmax.choose_tile(gpu, shape, True, shape.encoding is None, queries.element_size(), cache.element_size())
-    if value > softmax.WIDEST_HEAD:
+    tile = online_softmax.choose_tile(
+        gpu, shape, True, shape.encoding is None, queries.element_size(), cache.element_size()
+    )
+    if value > online_softmax.WIDEST_HEAD:
         # Four warps lack the registers to hold such rows beside finding the next.
         tile = tile._replace(warps=8)
     # With fewer rows than these, a split would mostly read its queries and write its result.
@@ -119,7 +123,7 @@ def sparse_attention(
     splits = max(1, min(blocks_of(most, least), 2 * gpu.processors // programs))
     out, merged = queries.new_empty(tokens, heads, value), tokens if splits > 1 else 0
     partials = Partials.allocate(out, merged * splits)
-    merges = out.new_empty(tokens, plans.MERGE_FIELDS, dtype=torch.int32)
+    merges = out.new_empty(tokens, split_kv.MERGE_FIELDS, dtype=torch.int32)
     first, second, *_ = *map(Source.of, sources), None
     tensors = Strided.of(queries), first, second, sinks, out, partials, merges
     first_form, second_form, *_ = *map(Form.of, sources), None
@@ -134,5 +138,5 @@ def sparse_attention(
         warps=tile.warps,
         stages=stages,
     )
-    softmax.merge(out, partials, merges, 0, merged, 1)
+    online_softmax.merge(out, partials, merges, 0, merged, 1)
     return out

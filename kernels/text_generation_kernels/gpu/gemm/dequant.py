@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from text_generation_kernels.gpu.device import Gpu, blocks_of, jit, launch
-from text_generation_kernels.gpu.matrix import BLOCK, Matrix, Weights
+from text_generation_kernels.gpu.gemm.pack import BLOCK, Matrix, Weights
 from text_generation_kernels.gpu.numbers import decode_float, narrow
 
 PADDED_TO = tl.constexpr(BLOCK)

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from text_generation_kernels.backend import Span
-from text_generation_kernels.gpu import plans
-from text_generation_kernels.gpu.plans import Division, Room
+from text_generation_kernels.gpu.attention import split_kv
+from text_generation_kernels.gpu.attention.split_kv import Division, Room
 
 _PADDING = Span(0, 1, ())
 
@@ -41,7 +41,7 @@ class Spans:
         return self._plans[division]
 
     def _make_plan(self, division: Division) -> tuple[Tensor, Room]:
-        fields, room = plans.plan(self.spans, division)
+        fields, room = split_kv.plan(self.spans, division)
         return pinned(fields, torch.int32, self._device).to(self._device, non_blocking=True), room
 
 
@@ -64,5 +64,5 @@ class RecordedSpans(Spans):
         return plan, room
 
     def _fill(self, plan: Tensor, spans: Sequence[Span], division: Division, room: Room) -> None:
-        fields, _ = plans.plan(spans, division, room)
+        fields, _ = split_kv.plan(spans, division, room)
         plan[: len(fields)].copy_(pinned(fields, torch.int32, self._device), non_blocking=True)

@@ -9,15 +9,15 @@ from typing import NamedTuple
 import triton.language as tl
 from torch import Tensor
 
-from text_generation_kernels.gpu import plans, softmax
-from text_generation_kernels.gpu.caches import Cache, decode, read
+from text_generation_kernels.gpu.attention import online_softmax, split_kv
+from text_generation_kernels.gpu.attention.kv_cache import Cache, decode, read
+from text_generation_kernels.gpu.attention.metadata import Spans
+from text_generation_kernels.gpu.attention.online_softmax import Partials, Shape
+from text_generation_kernels.gpu.attention.split_kv import Division
 from text_generation_kernels.gpu.device import Gpu, Strided, blocks_of, jit, launch, power_of_two
 from text_generation_kernels.gpu.numbers import FP8_ENCODINGS
-from text_generation_kernels.gpu.plans import Division
-from text_generation_kernels.gpu.softmax import Partials, Shape
-from text_generation_kernels.gpu.spans import Spans
 
-_TASK_FIELDS = tl.constexpr(plans.TASK_FIELDS)
+_TASK_FIELDS = tl.constexpr(split_kv.TASK_FIELDS)
 
 
 class _Paging(NamedTuple):
@@ -79,7 +79,7 @@ def _attend(
     member = program % shares * tile.heads + tl.arange(0, tile.rows) % tile.heads
     live, head, row = (token < tokens) & (member < shape.group), key_head * shape.group + member, first_row + token
     query_rows = queries.data + row.to(tl.int64) * queries.token_stride + head * queries.head_stride
-    q, state = softmax.read_queries(query_rows, live, shape), softmax.start(shape, tile)
+    q, state = online_softmax.read_queries(query_rows, live, shape), online_softmax.start(shape, tile)
 
     # The first and last key that each row sees.
     oldest, newest = tl.maximum(position + token - window + 1, begin), tl.minimum(position + token, end - 1)
@@ -90,7 +90,7 @@ def _attend(
         # Past the end may lie NaN, which a weight of zero would not hide.
         exists = steps < end - first
         key_rows = _locate(keys, blocks, key_head, first, paging, tile.keys)
-        scores, v = softmax.score(q, key_rows, exists, shape, tile)
+        scores, v = online_softmax.score(q, key_rows, exists, shape, tile)
         if values is not None:
             value_rows = _locate(values, blocks, key_head, first, paging, tile.keys)
             cached = read(value_rows, exists, 0, shape.value_width, shape.value_slots)
@@ -100,10 +100,12 @@ def _attend(
         is_seen = steps[None, :] <= (newest - first)[:, None]
         if paging.windowed:
             is_seen &= steps[None, :] >= (oldest - first)[:, None]
-        state = softmax.add(state, scores, is_seen, scale, v, tile)
+        state = online_softmax.add(state, scores, is_seen, scale, v, tile)
 
     partial_rows = (partial * tile.tokens + token) * shape.heads + head
-    softmax.finish(state, out, row.to(tl.int64) * shape.heads + head, partials, partial_rows, partial >= 0, live, shape)
+    online_softmax.finish(
+        state, out, row.to(tl.int64) * shape.heads + head, partials, partial_rows, partial >= 0, live, shape
+    )
 
 
 def attention(
@@ -118,15 +120,15 @@ def attention(
     out = queries.new_empty(tokens, heads, value)
     tensors = Strided.of(queries), Cache.of(keys), None if is_latent else Cache.of(values), out
     for lone in spans.kinds:
-        tile = softmax.choose_tile(gpu, shape, lone, is_latent, queries.element_size(), keys.element_size())
+        tile = online_softmax.choose_tile(gpu, shape, lone, is_latent, queries.element_size(), keys.element_size())
         programs = key_heads * blocks_of(shape.group, tile.heads)
-        tasks = blocks_of(gpu.processors * (4 if lone and value <= softmax.WIDEST_HEAD else 2), programs)
+        tasks = blocks_of(gpu.processors * (4 if lone and value <= online_softmax.WIDEST_HEAD else 2), programs)
         plan, room = spans.plan(Division(lone, tile.tokens, tasks, window, block_size, paged))
         partials = Partials.allocate(out, room.partials * tile.tokens)
         numbers = room.first_block, scale * math.log2(math.e), min(window or 2**30, 2**30)
         arguments = *tensors, partials, plan, *numbers, paging, shape, tile
         launch(_attend, (room.tasks * programs,), *arguments, warps=tile.warps, stages=tile.stages)
-        softmax.merge(out, partials, plan, room.first_merge, room.merges, tile.tokens)
+        online_softmax.merge(out, partials, plan, room.first_merge, room.merges, tile.tokens)
     return out
 
 

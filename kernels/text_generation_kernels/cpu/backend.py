@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from text_generation_kernels import _native, recording
+from text_generation_kernels import _native
 from text_generation_kernels.backend import (
     Backend,
     Choice,
@@ -23,6 +23,7 @@ from text_generation_kernels.backend import (
     Span,
     StreamGates,
 )
+from text_generation_kernels.cpu import recording
 from text_generation_kernels.layouts import Dense, GroupedInteger, Layout, ScaledFloat, Stacked
 from text_generation_kernels.paging import Rows
 from text_generation_kernels.sampling import HostChoices

@@ -9,8 +9,8 @@ import math
 import triton.language as tl
 from torch import Tensor
 
+from text_generation_kernels.gpu.attention.paged_cache import share
 from text_generation_kernels.gpu.device import Gpu, blocks_of, jit, launch
-from text_generation_kernels.gpu.sources import share
 from text_generation_kernels.paging import Rows
 
 _STEP = tl.constexpr(4096)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from text_generation_kernels.gpu.device import Gpu
-from text_generation_kernels.gpu.matrix import BLOCK, Matrix
+from text_generation_kernels.gpu.gemm.pack import BLOCK, Matrix
 
 FEW_ROWS, SOME_ROWS, MANY_ROWS = 16, 64, 128
 MOST_SPLITS = 8

@@ -1,0 +1,1 @@
+"""The cpu back end, over the Rust kernels in kernels/cpu."""

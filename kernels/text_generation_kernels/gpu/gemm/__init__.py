@@ -1,0 +1,1 @@
+"""GEMM kernels for every weight layout."""
