@@ -74,6 +74,6 @@ def test_a_float16_checkpoint_starts_in_fp8_and_matches_the_reference(tmp_path, 
     assert errors[PROMPT:].mean() < 0.17
     if not INTERPRETED:
         free, total = torch.cuda.mem_get_info()
-        print(f"The cache holds {blocks.lasting * cache.BLOCK_SIZE} tokens, and leaves {free / total:.1%} free")
+        print(f"The cache holds {blocks.lasting * kv_cache.BLOCK_SIZE} tokens, and leaves {free / total:.1%} free")
         # TGI_WIGGLE_ROOM keeps a tenth free. The rest, but for the spare memory and a step's, is in use.
         assert total / 10 <= free < total / 10 + (4 << 30)

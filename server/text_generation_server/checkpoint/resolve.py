@@ -25,6 +25,25 @@ SHORT_NAMES = {
 }
 
 
+@dataclass(frozen=True)
+class WeightsOverride:
+    weights: Path
+    # A folder to create, of links to the files of both places, since the shards read a model from one.
+    links: Path
+
+    def join(self, name: str, snapshot: Path) -> Checkpoint:
+        """`snapshot` is the cache's folder for a commit, and has the small files."""
+        try:
+            weights = [file for file in self.weights.absolute().iterdir() if file.suffix == ".safetensors"]
+            self.links.mkdir()
+            for file in (*weights, *(snapshot / small for small in METADATA_FILES)):
+                if file.exists():
+                    (self.links / file.name).symlink_to(file)
+            return local_checkpoint(name, self.links, snapshot.name)
+        except (OSError, StartupError) as error:
+            raise StartupError(f"--weights-cache-override {self.weights} cannot be used: {error}") from None
+
+
 def resolve(
     model_id: str, revision: str | None, cache: Path | None = None, override: WeightsOverride | None = None
 ) -> tuple[Checkpoint, Download | None]:
@@ -87,22 +106,3 @@ def _from_hub(repository: Repository, override: WeightsOverride | None) -> tuple
         raise StartupError(f"{reason}, and the copy in {repository.cache} is incomplete: {error}") from None
     logger.log("INFO" if is_offline_mode() else "WARNING", "{}: using the cached copy in {}", reason, folder)
     return checkpoint, None
-
-
-@dataclass(frozen=True)
-class WeightsOverride:
-    weights: Path
-    # A folder to create, of links to the files of both places, since the shards read a model from one.
-    links: Path
-
-    def join(self, name: str, snapshot: Path) -> Checkpoint:
-        """`snapshot` is the cache's folder for a commit, and has the small files."""
-        try:
-            weights = [file for file in self.weights.absolute().iterdir() if file.suffix == ".safetensors"]
-            self.links.mkdir()
-            for file in (*weights, *(snapshot / small for small in METADATA_FILES)):
-                if file.exists():
-                    (self.links / file.name).symlink_to(file)
-            return local_checkpoint(name, self.links, snapshot.name)
-        except (OSError, StartupError) as error:
-            raise StartupError(f"--weights-cache-override {self.weights} cannot be used: {error}") from None
