@@ -16,31 +16,32 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from race import fresh_tokens
 from table import listening
 
-from text_generation_kernels.backend import Span
-from text_generation_server.layers.forward_batch import Step
+from text_generation_kernels.backend import Chunk
+from text_generation_server.layers.forward_batch import ForwardBatch
 from text_generation_server.shard import kv_cache
 from text_generation_server.shard.serve import Shard, start_shard
-from text_generation_server.shard.settings import Limits, Settings
+from text_generation_server.shard.settings import ShardConfig, ShardEndpoint
 
 PROMPT, STEPS, ROUNDS = 32, 32, 101
 BLOCKS = range(kv_cache.blocks_for(PROMPT + STEPS))
-LIMITS = Limits(max_batch_prefill_tokens=1024, max_concurrent_requests=8)
+CONFIG = ShardConfig(backend="cpu", max_batch_prefill_tokens=1024, max_concurrent_requests=8)
 
 
 def kernels_alone(shard: Shard) -> Callable[[], float]:
     """A timer of recorded decoding steps, which run with no Python."""
     model, ops = shard.model, shard.backend
     caches = [[tensor.normal_() for tensor in layer] for layer in kv_cache.allocate(model, ops, len(BLOCKS))]
-    step = Step(ops, kv_cache.BLOCK_SIZE, [Span(0, 1, BLOCKS)], [0], [0])
-    replay = ops.record(lambda: model.vocabulary.logits(model.forward(step, caches)))
+    step = ForwardBatch(ops, kv_cache.BLOCK_SIZE, [Chunk(0, 1, BLOCKS)], [0], [0])
+    replay = ops.capture(lambda: model.vocabulary.logits(model.forward(step, caches)))
     assert replay, "the cpu back end records"
-    steps = [ops.pack_spans([Span(PROMPT + index, 1, BLOCKS)]) for index in range(STEPS)]
+    steps = [ops.build_attention_metadata([Chunk(PROMPT + index, 1, BLOCKS)]) for index in range(STEPS)]
 
     def seconds() -> float:
         times = []
@@ -68,15 +69,15 @@ def steady_interval(times: list[float]) -> float:
 
 def measure(folder: Path, quantize: str, shard_socket: Path) -> list[tuple[float, float]]:
     """Each round's seconds for a step: its kernels alone, and served."""
-    shard = start_shard(Settings(folder, shard_socket, quantize, None, "cpu", None, LIMITS))
+    shard = start_shard(folder, replace(CONFIG, quantize=quantize), ShardEndpoint(shard_socket))
     inside = kernels_alone(shard)
     router = listening(
         "text-generation-router",
         f"--model-id={folder}",
         f"--model-path={folder}",
         f"--shard-address=unix:{shard_socket}",
-        f"--max-batch-prefill-tokens={LIMITS.max_batch_prefill_tokens}",
-        f"--max-concurrent-requests={LIMITS.max_concurrent_requests}",
+        f"--max-batch-prefill-tokens={CONFIG.max_batch_prefill_tokens}",
+        f"--max-concurrent-requests={CONFIG.max_concurrent_requests}",
     )
     # A process of its own, or the client would wait for the shard's GIL.
     with router as url, multiprocessing.get_context("spawn").Pool(1) as client:

@@ -16,9 +16,10 @@ from functools import partial
 
 import torch
 
-from text_generation_kernels.backend import Choice, Expert, Span
+from text_generation_kernels.backend import Chunk
 from text_generation_kernels.cpu.backend import CpuBackend, instruction_sets
 from text_generation_kernels.layouts import Dense, Grid, GroupedInteger, Layout, ScaledFloat, Shape
+from text_generation_kernels.moe import Expert, TopK
 from text_generation_server.system.resources import usable_cores
 from text_generation_server.weights.quantize.blocks import MXFP4, NVFP4, BlockQuantizer
 
@@ -101,18 +102,20 @@ def products(ops: CpuBackend, name: str) -> Iterator[Kernel]:
 
 def mixture(ops: CpuBackend) -> Iterator[Kernel]:
     up, down, size = fp8((EXPERT_WIDTH, HIDDEN)), fp8((HIDDEN, EXPERT_WIDTH)), 3 * HIDDEN * EXPERT_WIDTH
-    experts = ops.pack_experts([Expert(*map(ops.pack_matrix, (up, up, down))) for _ in range(EXPERTS)], None)
+    experts = ops.moe.pack_experts([Expert(*map(ops.pack_matrix, (up, up, down))) for _ in range(EXPERTS)], None)
     row, rows = torch.randn(1, HIDDEN), torch.randn(PROMPT, HIDDEN)
-    turns = [Choice(ids[None], torch.ones(1, TOP_K)) for ids in torch.arange(60).view(-1, TOP_K)]
-    yield Kernel("fp8 experts, 1 row", lambda: [ops.experts(row, experts, turn) for turn in turns], "bytes", 60 * size)
-    choice = Choice(torch.rand(PROMPT, EXPERTS).topk(TOP_K).indices, torch.ones(PROMPT, TOP_K))
-    run = partial(ops.experts, rows, experts, choice)
+    turns = [TopK(ids[None], torch.ones(1, TOP_K)) for ids in torch.arange(60).view(-1, TOP_K)]
+    yield Kernel(
+        "fp8 experts, 1 row", lambda: [ops.moe.experts(row, experts, turn) for turn in turns], "bytes", 60 * size
+    )
+    choice = TopK(torch.rand(PROMPT, EXPERTS).topk(TOP_K).indices, torch.ones(PROMPT, TOP_K))
+    run = partial(ops.moe.experts, rows, experts, choice)
     yield Kernel(f"fp8 experts, {PROMPT} rows", run, "int8_multiply_adds", PROMPT * TOP_K * size)
 
 
 def attention(ops: CpuBackend) -> Iterator[Kernel]:
     latents = torch.randn(128, 1, 32, 576).bfloat16()
-    last = ops.pack_spans([Span(4095, 1, range(128))])
+    last = ops.build_attention_metadata([Chunk(4095, 1, range(128))])
     run = partial(ops.attention, torch.randn(1, 16, 576), latents, latents[..., :512], last, 0.1)
     yield Kernel("absorbed attention, 4096 keys", run, "float_multiply_adds", 4096 * 16 * (576 + 512))
     queries, keys, values = (
@@ -120,7 +123,9 @@ def attention(ops: CpuBackend) -> Iterator[Kernel]:
         torch.randn(PROMPT, 16, 1, 192),
         torch.randn(PROMPT, 16, 1, 128),
     )
-    run = partial(ops.attention, queries, keys, values, ops.pack_spans([Span(0, PROMPT, range(PROMPT))]), 0.1)
+    run = partial(
+        ops.attention, queries, keys, values, ops.build_attention_metadata([Chunk(0, PROMPT, range(PROMPT))]), 0.1
+    )
     yield Kernel(f"expanded attention, {PROMPT} rows", run, "float_multiply_adds", PROMPT**2 / 2 * 16 * (192 + 128))
     caches = torch.randn(60, 128, 3, 32, 64).bfloat16()
     layers = [partial(ops.attention, torch.randn(1, 9, 64), k, v, last, 0.1) for k, v in caches.split(2)]

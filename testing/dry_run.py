@@ -21,7 +21,7 @@ from text_generation_kernels.gpu.backend import TritonBackend
 from text_generation_kernels.gpu.device import Gpu
 from text_generation_server.distributed.parallel_state import Ranks
 from text_generation_server.shard import kv_cache
-from text_generation_server.shard.model_runner import Passes
+from text_generation_server.shard.model_runner import ModelRunner
 
 # An A100, an L40S, an H100, a B200 and an MI300X.
 GPUS = {
@@ -82,11 +82,11 @@ class Memory(TorchDispatchMode):
         return result
 
 
-def dry_passes(config, gpu, quantize=None, cache_dtype=None, shards=1, dtype=torch.bfloat16):
+def dry_model_runner(config, gpu, quantize=None, cache_dtype=None, shards=1, dtype=torch.bfloat16):
     """The first rank's."""
     backend = _PackingOnce(torch.device("meta"), dtype, cache_dtype, gpu)
     model = random_model(config, backend, quantize, _Unconnected(0, shards))
-    return Passes(model, backend, kv_cache.allocate(model, backend, blocks=1 << 16))
+    return ModelRunner(model, backend, kv_cache.allocate(model, backend, blocks=1 << 16))
 
 
 class _PackingOnce(TritonBackend):
@@ -103,8 +103,8 @@ class _PackingOnce(TritonBackend):
 
 
 class _Unconnected(Ranks):
-    def sum(self, x):
+    def all_reduce(self, x):
         return x
 
-    def join_columns(self, x, total):
+    def all_gather(self, x, total):
         return x.new_empty(len(x), total)

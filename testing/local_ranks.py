@@ -28,7 +28,7 @@ def _score(ranks, store, cases):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     torch.set_num_threads(1)
     torch.distributed.init_process_group(
-        "gloo", f"file://{store}", timedelta(seconds=TIMEOUT), world_size=ranks.size, rank=ranks.rank
+        "gloo", f"file://{store}", timedelta(seconds=TIMEOUT), world_size=ranks.world_size, rank=ranks.rank
     )
     try:
         return [LocalShard(folder, backend, ranks=ranks).logprobs(ids) for folder, backend, ids in cases]

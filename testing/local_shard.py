@@ -11,9 +11,9 @@ from text_generation_server.distributed.parallel_state import Ranks
 from text_generation_server.model_loader.load import load_model
 from text_generation_server.shard import kv_cache
 from text_generation_server.shard import shard_pb2 as pb
-from text_generation_server.shard.model_runner import Passes
+from text_generation_server.shard.model_runner import ModelRunner
 from text_generation_server.shard.structured_output.masks import Constraints
-from text_generation_server.shard.worker import Runner
+from text_generation_server.shard.worker import Worker
 from triton_backends import triton_backend
 
 BACKENDS = {
@@ -27,18 +27,18 @@ class LocalShard:
     def __init__(self, folder, backend="cpu", dtype=torch.float32, quantize=None, blocks=128, ranks=None, speculate=0):
         ranks = ranks or Ranks()
         ops = BACKENDS[backend](dtype)
-        self.model, self.quantization = load_model(folder, ops, ranks, quantize, speculates=speculate > 0)
+        self.model, self.quantization = load_model(folder, ops, ranks, quantize, speculative=speculate > 0)
         self.caches = kv_cache.allocate(self.model, ops, blocks)
-        self.passes = passes = Passes(self.model, ops, self.caches)
-        if ranks.size == 1:
-            passes.record_decoding()
+        self.passes = passes = ModelRunner(self.model, ops, self.caches)
+        if ranks.world_size == 1:
+            passes.capture_graphs()
         for layer in self.caches:
             for tensor in layer:
                 # Reading a position that was never written must show.
                 tensor.fill_(torch.nan)
         # So patient that no mask is ever late.
         self.constraints = Constraints(folder, self.model.vocabulary.size, ranks, patience=TIMEOUT)
-        self.runner = Runner(passes, self.constraints)
+        self.runner = Worker(passes, self.constraints)
         self._blocks, self._ids, self._speculate = blocks, count(), speculate
         self.accepted_drafts = 0
 

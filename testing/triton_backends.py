@@ -51,6 +51,8 @@ class FromHost:
 
     def __getattr__(self, name):
         op = getattr(self._backend, name)
+        if name == "moe":
+            return FromHost(op)
         if not callable(op) or name.startswith("pack_"):
             return op
 

@@ -5,15 +5,16 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from text_generation_kernels.backend import Choice, Expert, Pooling, Rotation, Routing, Span, StreamGates
+from text_generation_kernels.backend import Chunk, CompressorWeights, HyperConnectionGates, Rotation
 from text_generation_kernels.cpu import backend
 from text_generation_kernels.cpu.backend import CpuBackend
 from text_generation_kernels.layouts import Dense
-from text_generation_kernels.paging import Places, Rows
+from text_generation_kernels.moe import Expert, Routing, TopK
+from text_generation_kernels.paging import BlockTables, PagedCache
 
 OPS = CpuBackend(torch.float32, threads=2)
 MATRIX = OPS.pack_matrix(Dense(torch.ones(8, 8)))
-EXPERTS = OPS.pack_experts([Expert(MATRIX, MATRIX, MATRIX)], None)
+EXPERTS = OPS.moe.pack_experts([Expert(MATRIX, MATRIX, MATRIX)], None)
 CACHE = torch.zeros(2, 1, 4, 8)
 X = torch.ones(2, 8)
 ANGLES = torch.ones(2, 4)
@@ -25,11 +26,17 @@ MISTAKES = {
     "width": (ValueError, lambda: OPS.linear(X[:, :7], MATRIX)),
     "strided": (ValueError, lambda: OPS.linear(torch.ones(2, 16)[:, ::2], MATRIX)),
     "token id": (ValueError, lambda: OPS.embed(torch.tensor([8]), MATRIX)),
-    "expert id": (ValueError, lambda: OPS.experts(X, EXPERTS, Choice(torch.tensor([[0], [1]]), X[:, :1]))),
+    "expert id": (ValueError, lambda: OPS.moe.experts(X, EXPERTS, TopK(torch.tensor([[0], [1]]), X[:, :1]))),
     "slot": (ValueError, lambda: OPS.write_cache(X[:, None], torch.tensor([0, 8]), CACHE)),
-    "block": (ValueError, lambda: OPS.attention(X[:, None], CACHE, CACHE, OPS.pack_spans([Span(0, 2, [2])]), 1)),
-    "table": (ValueError, lambda: OPS.attention(X[:, None], CACHE, CACHE, OPS.pack_spans([Span(3, 2, [0])]), 1)),
-    "overlap": (ValueError, lambda: OPS.rotate(X[:, None].expand(2, 3, 8), ANGLES, ANGLES, "halves")),
+    "block": (
+        ValueError,
+        lambda: OPS.attention(X[:, None], CACHE, CACHE, OPS.build_attention_metadata([Chunk(0, 2, [2])]), 1),
+    ),
+    "table": (
+        ValueError,
+        lambda: OPS.attention(X[:, None], CACHE, CACHE, OPS.build_attention_metadata([Chunk(3, 2, [0])]), 1),
+    ),
+    "overlap": (ValueError, lambda: OPS.apply_rope(X[:, None].expand(2, 3, 8), ANGLES, ANGLES, "halves")),
 }
 
 
@@ -41,7 +48,7 @@ def test_a_mistake_is_an_exception_and_the_engine_survives(error, call):
 
 
 def rows(ends=(3, 8), firsts=(0, 0), blocks=(1, 0), cache=CACHE, **fields):
-    return Rows(cache, Places(*map(torch.tensor, (ends, firsts, blocks)), 4, 8), **fields)
+    return PagedCache(cache, BlockTables(*map(torch.tensor, (ends, firsts, blocks)), 4, 8), **fields)
 
 
 def attend(source, value_width=8, sinks=None):
@@ -49,13 +56,13 @@ def attend(source, value_width=8, sinks=None):
 
 
 def compress(projections, stride=2, bias=ANGLES, angles=ANGLES[:, :1]):
-    entries = rows(cache=torch.zeros(2, 1, 2, 4), stride=stride)
-    OPS.compress(projections, Pooling(bias, ANGLES[0], 1), Rotation(angles, angles, "adjacent"), entries)
+    entries = rows(cache=torch.zeros(2, 1, 2, 4), compress_ratio=stride)
+    OPS.compress(projections, CompressorWeights(bias, ANGLES[0], 1), Rotation(angles, angles, "interleaved"), entries)
 
 
 ROW_READERS = {
     "attention": attend,
-    "selection": lambda keys: OPS.select_rows(X[:, None], X[:, :1], keys, 1),
+    "selection": lambda keys: OPS.indexer_topk(X[:, None], X[:, :1], keys, 1),
     "compression": compress,
 }
 BAD_ROWS = {
@@ -79,13 +86,13 @@ def test_rows_are_checked(read, bad, cause):
 
 
 STREAMS = torch.ones(2, 2, 8)
-GATES = StreamGates(X[0], X[0], 1, 1, 1)
-ROUTING = OPS.pack_routing(Routing(1))
+GATES = HyperConnectionGates(X[0], X[0], 1, 1, 1)
+ROUTING = OPS.moe.pack_routing(Routing(1))
 CAUSES = {
-    "cannot see a row": lambda: attend(rows(chosen=torch.tensor([[3], [3]]).int())),
-    "needs its chosen rows": lambda: attend(rows(chosen=torch.tensor([[0]]).int())),
-    "both a window and a choice": lambda: attend(rows(window=2, chosen=torch.tensor([[0], [0]]).int())),
-    "stride must be positive": lambda: attend(rows(stride=0)),
+    "cannot see a row": lambda: attend(rows(topk_indices=torch.tensor([[3], [3]]).int())),
+    "needs its chosen rows": lambda: attend(rows(topk_indices=torch.tensor([[0]]).int())),
+    "both a window and a choice": lambda: attend(rows(window=2, topk_indices=torch.tensor([[0], [0]]).int())),
+    "stride must be positive": lambda: attend(rows(compress_ratio=0)),
     "a part of its row": lambda: attend(rows(), value_width=9),
     "needs a sink": lambda: attend(rows(), sinks=X[0]),
     "needs a source": lambda: OPS.sparse_attention(X[:, None], [], 8, 1),
@@ -93,14 +100,16 @@ CAUSES = {
     "one run or two": lambda: compress(rows(), bias=X[:, :5]),
     "angles do not fit": lambda: compress(rows(), angles=ANGLES),
     "the same tokens": lambda: compress(rows(ends=(3, 7))),
-    "do not fit the streams": lambda: OPS.read_streams(STREAMS, X[:, :7], GATES),
-    "a scale and a base": lambda: OPS.read_streams(STREAMS, X[:, :2], GATES),
-    "streams must be contiguous": lambda: OPS.write_streams(STREAMS[..., :4], X[:, :4], X[:, :6]),
-    "past the table": lambda: OPS.look_up(torch.tensor([-1]), X.long()),
-    "the same rows": lambda: OPS.join([STREAMS, STREAMS[:1]]),
-    "slices must cover": lambda: OPS.linear(X[:, :7], OPS.pack_narrow(Dense(X))),
-    "expert does not exist": lambda: OPS.route(X, ROUTING, torch.tensor([[0], [8]])),
-    "limit must be positive": lambda: OPS.experts(X, OPS.pack_experts([], Expert(MATRIX, MATRIX, MATRIX), 0), None),
+    "do not fit the streams": lambda: OPS.hc_pre(STREAMS, X[:, :7], GATES),
+    "a scale and a base": lambda: OPS.hc_pre(STREAMS, X[:, :2], GATES),
+    "streams must be contiguous": lambda: OPS.hc_post(STREAMS[..., :4], X[:, :4], X[:, :6]),
+    "past the table": lambda: OPS.gather_rows(torch.tensor([-1]), X.long()),
+    "the same rows": lambda: OPS.concat([STREAMS, STREAMS[:1]]),
+    "slices must cover": lambda: OPS.linear(X[:, :7], OPS.pack_split_k(Dense(X))),
+    "expert does not exist": lambda: OPS.moe.route(X, ROUTING, torch.tensor([[0], [8]])),
+    "limit must be positive": lambda: OPS.moe.experts(
+        X, OPS.moe.pack_experts([], Expert(MATRIX, MATRIX, MATRIX), 0), None
+    ),
 }
 
 

@@ -17,7 +17,8 @@ from op_cases import (
     product,
     stacked,
 )
-from text_generation_kernels.backend import Choice, Expert, Rotation, Routing, Span, StreamGates
+from text_generation_kernels.backend import Chunk, HyperConnectionGates, Rotation
+from text_generation_kernels.moe import Expert, Routing, TopK
 
 
 @pytest.mark.parametrize("layout", [*LAYOUTS, stacked])
@@ -37,7 +38,7 @@ def test_a_float32_input_gets_a_float32_product(ops):
 @pytest.mark.parametrize(("rows", "inputs"), [(0, 40), (1, 2048), (200, 2100)])
 def test_a_narrow_matrix(ops, rows, inputs):
     weight, x = dense(24, inputs), torch.randn(rows, inputs)
-    torch.testing.assert_close(ops.linear(x, ops.pack_narrow(weight)), product(x, weight).float())
+    torch.testing.assert_close(ops.linear(x, ops.pack_split_k(weight)), product(x, weight).float())
 
 
 def test_linear_by_head(ops):
@@ -54,12 +55,12 @@ def test_embed(ops, layout):
 
 def test_look_up(ops):
     table, ids = torch.randint(256, (70, 6)), torch.tensor([69, 0, 33, 33])
-    assert ops.look_up(ids, table).tolist() == [table[id].tolist() for id in ids]
+    assert ops.gather_rows(ids, table).tolist() == [table[id].tolist() for id in ids]
 
 
 def test_join(ops):
     whole = activations(ops, 300, 3, 50)
-    assert torch.equal(ops.join(whole.split([30, 1, 19], dim=2)), whole)
+    assert torch.equal(ops.concat(whole.split([30, 1, 19], dim=2)), whole)
 
 
 def test_rms_norm(ops):
@@ -91,37 +92,37 @@ def test_streams(ops, tokens, count, hidden):
         matrix = matrix / (matrix.sum(1, keepdim=True) + 0.01)
     expected = ((pre.sigmoid() + 0.01)[..., None] * wide).sum(1)
 
-    x, _ = ops.read_streams(streams, logits[:, :count], StreamGates(scale[:count], base[:count], 0.2, 0.01, 3))
+    x, _ = ops.hc_pre(streams, logits[:, :count], HyperConnectionGates(scale[:count], base[:count], 0.2, 0.01, 3))
     assert_close(ops, x, expected)
-    x, mixing = ops.read_streams(streams, logits, StreamGates(scale, base, 0.2, 0.01, 3))
+    x, mixing = ops.hc_pre(streams, logits, HyperConnectionGates(scale, base, 0.2, 0.01, 3))
     assert_close(ops, x, expected)
     mixed = 2 * post.sigmoid()[..., None] * y[:, None] + matrix.mT @ wide
-    ops.write_streams(streams, y, mixing)
+    ops.hc_post(streams, y, mixing)
     assert_close(ops, streams, mixed)
 
 
 @pytest.mark.parametrize(
-    ("pairing", "real", "imaginary"),
-    [("adjacent", slice(4, 24, 2), slice(5, 24, 2)), ("halves", slice(4, 14), slice(14, 24))],
+    ("style", "real", "imaginary"),
+    [("interleaved", slice(4, 24, 2), slice(5, 24, 2)), ("halves", slice(4, 14), slice(14, 24))],
 )
-def test_rotate(ops, pairing, real, imaginary):
+def test_rotate(ops, style, real, imaginary):
     x, angles = activations(ops, 700, 3, 24), torch.randn(700, 10)
     expected = x.double()
     turned = torch.complex(expected[..., real], expected[..., imaginary]) * (1j * angles.double()[:, None]).exp()
     expected[..., real], expected[..., imaginary] = turned.real, turned.imag
-    ops.rotate(x[..., 4:], angles.cos(), angles.sin(), pairing)
+    ops.apply_rope(x[..., 4:], angles.cos(), angles.sin(), style)
     assert_close(ops, x, expected)
 
 
-@pytest.mark.parametrize("pairing", ["adjacent", "halves"])
-def test_rotate_and_cache_does_what_its_parts_do(ops, pairing):
+@pytest.mark.parametrize("style", ["interleaved", "halves"])
+def test_rotate_and_cache_does_what_its_parts_do(ops, style):
     x, angles, slots = activations(ops, 9, 7, 24), torch.randn(9, 12), torch.randperm(3 * 32)[:9]
-    rotation, turned = Rotation(angles.cos(), angles.sin(), pairing), x.clone()
+    rotation, turned = Rotation(angles.cos(), angles.sin(), style), x.clone()
     caches, expected = (torch.zeros(2, 3, 2, 32, 24, dtype=ops.dtype) for _ in range(2))
-    ops.rotate(turned[:, :5], *rotation)
+    ops.apply_rope(turned[:, :5], *rotation)
     ops.write_cache(turned[:, 3:5], slots, expected[0])
     ops.write_cache(turned[:, 5:], slots, expected[1])
-    ops.rotate_and_cache(*x.split([3, 2, 2], 1), rotation, slots, list(caches))
+    ops.apply_rope_and_cache(*x.split([3, 2, 2], 1), rotation, slots, list(caches))
     assert torch.equal(x[:, :3], turned[:, :3])
     assert torch.equal(caches, expected)
 
@@ -130,13 +131,13 @@ def test_angles_are_accurate_at_far_positions(exact_ops):
     positions, frequencies = torch.tensor([0, 7, 163_839]), torch.tensor([1, 0.3, 1e-4])
     # Models are trained with the angle itself rounded to float32.
     expected = 1.5 * (1j * (positions[:, None] * frequencies).double()).exp()
-    cos, sin = exact_ops.angles(positions + 3, frequencies, 1.5, back=3)
+    cos, sin = exact_ops.rope_cos_sin(positions + 3, frequencies, 1.5, back=3)
     assert_close(exact_ops, torch.stack([cos, sin]), torch.stack([expected.real, expected.imag]))
 
 
 def chosen(ops, scores, **routing):
     logits = torch.tensor([scores]).logit() if routing.get("scoring") == "sigmoid" else torch.tensor([scores]).log()
-    choice = ops.route(logits, ops.pack_routing(Routing(**routing)))
+    choice = ops.moe.route(logits, ops.moe.pack_routing(Routing(**routing)))
     return dict(zip(choice.ids[0].tolist(), choice.weights[0].tolist(), strict=True))
 
 
@@ -159,16 +160,16 @@ def test_the_bias_chooses_but_does_not_weigh_and_never_lets_in_a_dropped_group(e
 
 def test_the_root_of_softplus_scores_experts_that_are_chosen_or_given(exact_ops):
     logits, bias = torch.randn(40, 12) * 12, torch.randn(12)
-    routing = exact_ops.pack_routing(Routing(3, "sqrtsoftplus", bias, normalize=True, scale=1.5))
+    routing = exact_ops.moe.pack_routing(Routing(3, "sqrtsoftplus", bias, normalize=True, scale=1.5))
     scores, given = logits.double().exp().log1p().sqrt(), torch.randint(12, (40, 3))
     for ids, expected in [(None, (scores + bias).topk(3).indices), (given, given)]:
-        choice, weights = exact_ops.route(logits, routing, ids), scores.gather(1, expected)
+        choice, weights = exact_ops.moe.route(logits, routing, ids), scores.gather(1, expected)
         assert choice.ids.tolist() == expected.tolist()
         assert_close(exact_ops, choice.weights, 1.5 * weights / weights.sum(1, keepdim=True))
 
 
 def test_nan_logits_still_choose_real_experts(exact_ops):
-    choice = exact_ops.route(torch.full((1, 8), torch.nan), exact_ops.pack_routing(Routing(3, groups=2)))
+    choice = exact_ops.moe.route(torch.full((1, 8), torch.nan), exact_ops.moe.pack_routing(Routing(3, groups=2)))
     assert set(choice.ids[0].tolist()) < set(range(8))
 
 
@@ -179,34 +180,34 @@ def test_experts_of_mixed_layouts(ops, tokens):
     weights = [(gate(width, 50), up(width, 50), down(50, width)) for gate, up, down, width in kinds]
     packed = [Expert(*map(ops.pack_matrix, three)) for three in weights]
     x = activations(ops, tokens, 50)
-    choice = Choice(torch.rand(tokens, 3).topk(2).indices, torch.rand(tokens, 2))
+    choice = TopK(torch.rand(tokens, 3).topk(2).indices, torch.rand(tokens, 2))
     outputs = torch.stack([expert_output(x, three) for three in weights], dim=1)
     routed = (outputs.take_along_dim(choice.ids[..., None], 1) * choice.weights[..., None]).sum(1)
-    assert_close(ops, ops.experts(x, ops.pack_experts(packed[:3], None), choice), routed)
-    assert_close(ops, ops.experts(x, ops.pack_experts(packed[:3], packed[3]), choice), routed + outputs[:, 3])
-    assert_close(ops, ops.experts(x, ops.pack_experts([], packed[3]), None), outputs[:, 3])
+    assert_close(ops, ops.moe.experts(x, ops.moe.pack_experts(packed[:3], None), choice), routed)
+    assert_close(ops, ops.moe.experts(x, ops.moe.pack_experts(packed[:3], packed[3]), choice), routed + outputs[:, 3])
+    assert_close(ops, ops.moe.experts(x, ops.moe.pack_experts([], packed[3]), None), outputs[:, 3])
 
 
 @pytest.mark.parametrize("tokens", [1, 70])
 def test_a_limit_bounds_every_expert_and_one_may_be_chosen_twice(ops, tokens):
     weights = [(dense(40, 50), dense(40, 50), dense(50, 40)) for _ in range(3)]
     *routed, shared = (Expert(*map(ops.pack_matrix, three)) for three in weights)
-    x, choice = activations(ops, tokens, 50), Choice(torch.randint(2, (tokens, 3)), torch.rand(tokens, 3))
+    x, choice = activations(ops, tokens, 50), TopK(torch.randint(2, (tokens, 3)), torch.rand(tokens, 3))
     hidden = [functional.silu(product(x, g).clamp(max=0.7)) * product(x, u).clamp(-0.7, 0.7) for g, u, _ in weights]
     outputs = torch.stack([product(own, down) for own, (*_, down) in zip(hidden, weights, strict=True)], dim=1)
     expected = (outputs.take_along_dim(choice.ids[..., None], 1) * choice.weights[..., None]).sum(1) + outputs[:, 2]
-    assert_close(ops, ops.experts(x, ops.pack_experts(routed, shared, 0.7), choice), expected)
+    assert_close(ops, ops.moe.experts(x, ops.moe.pack_experts(routed, shared, 0.7), choice), expected)
 
 
 def test_a_negative_id_is_skipped(ops):
     weights = [(dense(40, 50), dense(40, 50), dense(50, 40)) for _ in range(2)]
     experts, x = (
-        ops.pack_experts([Expert(*map(ops.pack_matrix, three)) for three in weights], None),
+        ops.moe.pack_experts([Expert(*map(ops.pack_matrix, three)) for three in weights], None),
         activations(ops, 3, 50),
     )
-    choice = Choice(torch.tensor([[-1, 1], [-1, -1], [0, -1]]), torch.full((3, 2), 2.0))
+    choice = TopK(torch.tensor([[-1, 1], [-1, -1], [0, -1]]), torch.full((3, 2), 2.0))
     expected = torch.stack([expert_output(x[0], weights[1]), torch.zeros(50), expert_output(x[2], weights[0])])
-    assert_close(ops, ops.experts(x, experts, choice), 2 * expected)
+    assert_close(ops, ops.moe.experts(x, experts, choice), 2 * expected)
 
 
 @pytest.mark.parametrize(
@@ -221,8 +222,8 @@ def test_attention(ops, window, heads, key_heads, key_width, value_width, values
     values = keys[..., :value_width] if values_in_keys else values
     free, spans, queries, expected = torch.randperm(40).tolist(), [], [], []
     for start, length in [(0, 1), (600, 1), (0, 70), (63, 2), (33, 31)]:
-        span = Span(start, length, [free.pop() for _ in range(0, start + length, 32)])
-        slots = torch.tensor([span.blocks[at // 32] * 32 + at % 32 for at in range(span.end)])
+        span = Chunk(start, length, [free.pop() for _ in range(0, start + length, 32)])
+        slots = torch.tensor([span.block_table[at // 32] * 32 + at % 32 for at in range(span.end)])
         k = activations(ops, span.end, key_heads, key_width)
         v = k[..., :value_width] if values_in_keys else activations(ops, span.end, key_heads, value_width)
         ops.write_cache(k, slots, keys)
@@ -236,5 +237,7 @@ def test_attention(ops, window, heads, key_heads, key_width, value_width, values
         queries.append(q)
         expected.append(out.transpose(0, 1))
     assert_close(
-        ops, ops.attention(torch.cat(queries), keys, values, ops.pack_spans(spans), 0.05, window), torch.cat(expected)
+        ops,
+        ops.attention(torch.cat(queries), keys, values, ops.build_attention_metadata(spans), 0.05, window),
+        torch.cat(expected),
     )

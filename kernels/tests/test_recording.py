@@ -19,14 +19,14 @@ def test_a_replay_repeats_native_and_torch_ops_on_new_values():
         copied, viewed = total[:, :4].reshape(2, 6), total.reshape(1, 3, 6)
         outputs.append(OPS.linear(torch.cat([copied, viewed[0]]), matrix))
 
-    replay = OPS.record(run)
+    replay = OPS.capture(run)
     for _ in range(2):
         x.normal_()
-        replay(OPS.pack_spans([]))
+        replay(OPS.build_attention_metadata([]))
         run()
         assert torch.equal(outputs[0], outputs[-1])
 
 
 def test_a_pass_that_branches_on_values_is_refused():
     with pytest.raises(RuntimeError, match="__bool__ cannot be recorded"):
-        OPS.record(lambda: bool(torch.ones(1).sum()))
+        OPS.capture(lambda: bool(torch.ones(1).sum()))

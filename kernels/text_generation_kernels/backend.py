@@ -4,11 +4,9 @@ Ops are coarse, because a call from Python costs microseconds. Activations have 
 hold the tokens of all of a step's sequences end to end, and may be strided views whose last axis is contiguous.
 """
 
-import math
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
@@ -16,65 +14,30 @@ from torch import Tensor
 from torch.nn import functional
 
 from text_generation_kernels.layouts import Dense, Layout
-from text_generation_kernels.paging import Rows
-from text_generation_kernels.sampling import Answer, HostChoices, Question
+from text_generation_kernels.moe import MoEOps
+from text_generation_kernels.paging import PagedCache
+from text_generation_kernels.sampling import HostSamplingOps, SampleRequest, SampleResult
 
 # What the `pack_*` methods return means something only to the back end that made it.
 PackedMatrix = Any
 PackedHeads = Any
-PackedExperts = Any
-PackedRouting = Any
-PackedSpans = Any
+AttentionMetadata = Any
 
 # Starts on questions about some logits. What it returns waits for the answers: None for a row that is not finite.
-Sample = Callable[[Tensor, Sequence[Question]], Callable[[], list[Answer | None]]]
+Sample = Callable[[Tensor, Sequence[SampleRequest]], Callable[[], list[SampleResult | None]]]
 
 # Which two of a head's 2n values angle i turns: 2i and 2i + 1, or i and i + n.
-Pairing = Literal["adjacent", "halves"]
-Scoring = Literal["softmax", "sigmoid", "sqrtsoftplus"]
+RopeStyle = Literal["interleaved", "halves"]
 
 
-class Expert(NamedTuple):
-    """down(silu(gate x) ⊙ up x). None of the three is `Stacked`."""
-
-    gate: PackedMatrix
-    up: PackedMatrix
-    down: PackedMatrix
-
-
-class Choice(NamedTuple):
-    """Each token's experts and their float32 weights, both [tokens, top_k]. A negative id is skipped."""
-
-    ids: Tensor
-    weights: Tensor
-
-
-@dataclass(frozen=True)
-class Routing:
-    """Experts are ranked by score plus `bias`, and weighted by score alone.
-
-    They form `groups` equal runs, ranked by the sum of their best `group_score_terms`, and only the best
-    `kept_groups` runs are chosen from. The weights are normalised to sum to one if asked, then scaled.
-    """
-
-    top_k: int
-    scoring: Scoring = "softmax"
-    bias: Tensor | None = None
-    groups: int = 1
-    kept_groups: int = 1
-    group_score_terms: int = 1
-    normalize: bool = False
-    scale: float = 1.0
-
-
-class Span(NamedTuple):
+class Chunk(NamedTuple):
     """Consecutive tokens of one sequence. Position p is cached in block `blocks[p // block size]`."""
 
     start: int
     length: int
-    blocks: Sequence[int]
+    block_table: Sequence[int]
     # Likewise for the tensors that are made of recent blocks, if those are numbered apart. Ops get them as `Places`.
-    recent: Sequence[int] = ()
+    sliding_window_block_table: Sequence[int] = ()
 
     @property
     def end(self) -> int:
@@ -86,20 +49,20 @@ class Rotation(NamedTuple):
 
     cos: Tensor
     sin: Tensor
-    pairing: Pairing
+    style: RopeStyle
 
 
-class Pooling(NamedTuple):
+class CompressorWeights(NamedTuple):
     """How a run of tokens becomes one row. Both tensors are float32."""
 
     # Added to the gates: [tokens in a run, width or 2 × width].
     bias: Tensor
     # Of the RMS norm: [width].
-    gain: Tensor
+    weight: Tensor
     eps: float
 
 
-class StreamGates(NamedTuple):
+class HyperConnectionGates(NamedTuple):
     """How logits z become the weights of S residual streams. Both tensors are float32, with an item for each logit.
 
     With g = z ÷ RMS(a token's streams) × `scale` + `base`, the first S give pre = sigmoid(g) + `eps`. There may be no
@@ -119,12 +82,13 @@ class Backend(ABC):
     """With a `dtype` of float32 every op is exact. With any other, ops may round."""
 
     name: ClassVar[str]
+    moe: MoEOps
     # Whether a recording can be replayed for fewer tokens than it was made with. The spare rows get the slot -1.
-    pads_replays: ClassVar[bool] = False
+    pads_graphs: ClassVar[bool] = False
     # Whether its kernels are compiled as they are first met, so that start-up should meet them all.
     compiles_kernels: ClassVar[bool] = False
     # The most numbers of keys and values that are worth expanding from latents in a step.
-    most_expanded: ClassVar[int] = 1 << 27
+    max_expanded_kv_elements: ClassVar[int] = 1 << 27
 
     def __init__(self, device: torch.device, dtype: torch.dtype, activation_dtype: torch.dtype) -> None:
         self.device = device
@@ -134,7 +98,7 @@ class Backend(ABC):
         # Without it, logits are sampled on the host.
         self.sample: Sample | None = None
         # Faster twins of the host's own.
-        self.choices: HostChoices | None = None
+        self.host_sampling_ops: HostSamplingOps | None = None
 
     def upload(self, values: "array[Any]", dtype: torch.dtype) -> Tensor:
         """`values`, whose items are of `dtype`, on the device. On a CPU the two may share memory."""
@@ -152,7 +116,7 @@ class Backend(ABC):
         """As `pack_matrix`, but `embed` can read its exact rows. It is not `Stacked`."""
         return self.pack_matrix(weight)
 
-    def pack_narrow(self, weight: Dense) -> PackedMatrix:
+    def pack_split_k(self, weight: Dense) -> PackedMatrix:
         """A matrix with many inputs and too few outputs to share the work by. Only `linear` takes it."""
         return self.pack_matrix(weight)
 
@@ -161,16 +125,9 @@ class Backend(ABC):
         return [self.pack_matrix(weight) for weight in weights]
 
     @abstractmethod
-    def pack_experts(self, routed: Sequence[Expert], shared: Expert | None, limit: float = math.inf) -> PackedExperts:
-        """In every expert, `limit` caps gate x before its activation, and clamps up x on both sides."""
+    def build_attention_metadata(self, spans: Sequence[Chunk]) -> AttentionMetadata: ...
 
-    @abstractmethod
-    def pack_routing(self, routing: Routing) -> PackedRouting: ...
-
-    @abstractmethod
-    def pack_spans(self, spans: Sequence[Span]) -> PackedSpans: ...
-
-    def record(self, run: Callable[[], object]) -> Callable[[PackedSpans], None] | None:
+    def capture(self, run: Callable[[], object]) -> Callable[[AttentionMetadata], None] | None:
         """Calls `run`, once or more, and returns a faster way to do it again. Or does neither, if there is none.
 
         A replay reads and writes the very tensors that the last call did, but attends over the spans that it is
@@ -186,11 +143,11 @@ class Backend(ABC):
     def embed(self, ids: Tensor, matrix: PackedMatrix) -> Tensor:
         """Rows `ids` of a matrix from `pack_embedding`."""
 
-    def look_up(self, ids: Tensor, table: Tensor) -> Tensor:
+    def gather_rows(self, ids: Tensor, table: Tensor) -> Tensor:
         """Rows `ids` of an int64 `table`."""
         return table[ids]
 
-    def join(self, parts: Sequence[Tensor]) -> Tensor:
+    def concat(self, parts: Sequence[Tensor]) -> Tensor:
         """Lays `parts`, each [tokens, heads, its own width], side by side."""
         return torch.cat(tuple(parts), dim=2)
 
@@ -203,42 +160,33 @@ class Backend(ABC):
         """[tokens, heads, inputs] → [tokens, heads, outputs], with a matrix for each head."""
 
     @abstractmethod
-    def route(self, logits: Tensor, routing: PackedRouting, ids: Tensor | None = None) -> Choice:
-        """`logits` is float32 [tokens, experts]. The best expert comes first.
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None) -> Tensor:
+        """With a `residual`, adds `x` to it in place and normalises the sum. `weight` is float32."""
 
-        Given `ids`, int64 [tokens, top_k], it only weighs those experts. A token may name one twice.
-        """
-
-    @abstractmethod
-    def experts(self, x: Tensor, experts: PackedExperts, choice: Choice | None) -> Tensor:
-        """The weighted sum of each token's chosen experts, plus the shared one. A dense MLP has only that."""
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        """`weight` and `bias` are float32."""
+        return functional.layer_norm(x.float(), weight.shape, weight, bias, eps).to(x.dtype)
 
     @abstractmethod
-    def rms_norm(self, x: Tensor, gain: Tensor, eps: float, residual: Tensor | None = None) -> Tensor:
-        """With a `residual`, adds `x` to it in place and normalises the sum. `gain` is float32."""
-
-    def layer_norm(self, x: Tensor, gain: Tensor, bias: Tensor, eps: float) -> Tensor:
-        """`gain` and `bias` are float32."""
-        return functional.layer_norm(x.float(), gain.shape, gain, bias, eps).to(x.dtype)
-
-    @abstractmethod
-    def read_streams(self, streams: Tensor, logits: Tensor, gates: StreamGates) -> tuple[Tensor, Tensor]:
-        """Σ_j pre_j × stream j, and the float32 `mixing` for `write_streams`: post, then M by rows, if there are any.
+    def hc_pre(self, streams: Tensor, logits: Tensor, gates: HyperConnectionGates) -> tuple[Tensor, Tensor]:
+        """Σ_j pre_j × stream j, and the float32 `mixing` for `hc_post`: post, then M by rows, if there are any.
 
         `streams` is contiguous [tokens, S, hidden], and `logits` is float32.
         """
 
     @abstractmethod
-    def write_streams(self, streams: Tensor, y: Tensor, mixing: Tensor) -> None:
+    def hc_post(self, streams: Tensor, y: Tensor, mixing: Tensor) -> None:
         """In place, stream k becomes post_k × `y` + Σ_j M_jk × stream j."""
 
-    def angles(self, positions: Tensor, frequencies: Tensor, amplitude: float, back: int = 0) -> tuple[Tensor, Tensor]:
-        """`amplitude` × the cos and the sin of each position, less `back`, × each frequency, for `rotate`."""
+    def rope_cos_sin(
+        self, positions: Tensor, frequencies: Tensor, amplitude: float, back: int = 0
+    ) -> tuple[Tensor, Tensor]:
+        """`amplitude` × the cos and the sin of each position, less `back`, × each frequency, for `apply_rope`."""
         angles = (positions - back if back else positions)[:, None] * frequencies
         return angles.cos() * amplitude, angles.sin() * amplitude
 
     @abstractmethod
-    def rotate(self, x: Tensor, cos: Tensor, sin: Tensor, pairing: Pairing) -> None:
+    def apply_rope(self, x: Tensor, cos: Tensor, sin: Tensor, style: RopeStyle) -> None:
         """Turns `x`, [tokens, heads, 2n], in place. `cos` and `sin` are float32 [tokens, n]."""
 
     @abstractmethod
@@ -248,21 +196,27 @@ class Backend(ABC):
         A token's slot is its block × the block size + its offset in the block.
         """
 
-    def rotate_and_cache(
+    def apply_rope_and_cache(
         self, queries: Tensor, keys: Tensor, values: Tensor, rotation: Rotation, slots: Tensor, caches: Sequence[Tensor]
     ) -> None:
         """Turns `queries` in place, and stores turned `keys` and plain `values` in the two caches.
 
         `keys` may be overwritten.
         """
-        self.rotate(queries, *rotation)
-        self.rotate(keys, *rotation)
+        self.apply_rope(queries, *rotation)
+        self.apply_rope(keys, *rotation)
         for x, cache in zip((keys, values), caches, strict=True):
             self.write_cache(x, slots, cache)
 
     @abstractmethod
     def attention(
-        self, queries: Tensor, keys: Tensor, values: Tensor, spans: PackedSpans, scale: float, window: int | None = None
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        spans: AttentionMetadata,
+        scale: float,
+        window: int | None = None,
     ) -> Tensor:
         """Causal attention of [tokens, heads, key width] over caches, giving [tokens, heads, value width].
 
@@ -271,7 +225,9 @@ class Backend(ABC):
         """
 
     @abstractmethod
-    def compress(self, projections: Rows, pooling: Pooling, rotation: Rotation, entries: Rows) -> None:
+    def compress(
+        self, projections: PagedCache, pooling: CompressorWeights, rotation: Rotation, entries: PagedCache
+    ) -> None:
         """For each token that ends a run of `entries.stride`, stores that run's row of `entries`.
 
         A position's row of `projections` is its values, then as many gates. Each channel's values are averaged over the
@@ -281,7 +237,7 @@ class Backend(ABC):
         """
 
     @abstractmethod
-    def select_rows(self, queries: Tensor, weights: Tensor, keys: Rows, count: int) -> Tensor:
+    def indexer_topk(self, queries: Tensor, weights: Tensor, keys: PagedCache, count: int) -> Tensor:
         """For each token, the `count` rows that it sees with the highest Σ_h weights_h × ReLU(queries_h · key).
 
         `queries` is [tokens, heads, width] and `weights` is [tokens, heads]. The result is int32 [tokens, count], in
@@ -291,7 +247,12 @@ class Backend(ABC):
 
     @abstractmethod
     def sparse_attention(
-        self, queries: Tensor, sources: Sequence[Rows], value_width: int, scale: float, sinks: Tensor | None = None
+        self,
+        queries: Tensor,
+        sources: Sequence[PagedCache],
+        value_width: int,
+        scale: float,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         """Attention of [tokens, heads, width], in one softmax over the rows that a token sees of one or two sources.
 

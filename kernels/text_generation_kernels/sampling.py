@@ -5,19 +5,19 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 # A draw picks a group of this many tokens, then one in the group.
-DRAW_GROUP = 256
+SAMPLE_GROUP_SIZE = 256
 # Scores are clipped to this, so that no difference of two overflows.
-LARGEST = 3.4028234663852886e38 / 4
+MAX_SCORE = 3.4028234663852886e38 / 4
 
 
-class HostChoices(NamedTuple):
+class HostSamplingOps(NamedTuple):
     """Each picks an index of some scores, a contiguous float32 array that no other thread is writing to."""
 
     # The first NaN, or else the first of the largest.
-    best: Callable[[Any], int]
+    argmax: Callable[[Any], int]
     # From softmax(scores / temperature), given the temperature and a key. Each clock of `Draw` is made from 4 bytes of
     # the key's SHAKE128.
-    draw: Callable[[Any, float, bytes], int]
+    sample: Callable[[Any, float, bytes], int]
 
 
 class Penalties(NamedTuple):
@@ -33,7 +33,7 @@ class Penalties(NamedTuple):
     presence: float
 
 
-class Draw(NamedTuple):
+class RandomSampling(NamedTuple):
     """The filters apply in this order. Zero is off."""
 
     temperature: float
@@ -43,10 +43,10 @@ class Draw(NamedTuple):
     min_p: float
     # float32 exponential variates: one for each place in a group, then one for each group. The greatest ratio of
     # weight to clock wins.
-    clocks: bytes
+    exponential_noise: bytes
 
 
-class Question(NamedTuple):
+class SampleRequest(NamedTuple):
     """For one row of logits: the log-probability of `token`, or else a choice, in the order of these fields."""
 
     row: int
@@ -55,16 +55,16 @@ class Question(NamedTuple):
     bias: bytes = b""
     penalties: Penalties | None = None
     # A bit for each token, from each byte's low end up. Empty allows all.
-    allowed: bytes = b""
+    allowed_bits: bytes = b""
     # None is greedy. Of equal scores the lowest id wins, here and in the filters.
-    draw: Draw | None = None
+    random: RandomSampling | None = None
     # Whether log-probabilities are wanted, and if so whether of the scores that were chosen from or of the logits.
-    reports: bool = False
-    processed: bool = False
-    top: int = 0
+    return_logprobs: bool = False
+    processed_logprobs: bool = False
+    num_top_logprobs: int = 0
 
 
-class Answer(NamedTuple):
+class SampleResult(NamedTuple):
     token: int
     logprob: float
     # The likeliest tokens that no filter removed, best first, with their log-probabilities.

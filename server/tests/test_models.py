@@ -11,7 +11,7 @@ from oracle import Oracle, random_ids, write_fp8_twins
 from references import SHARED, needs_shared
 from text_generation_kernels.backend import Backend
 from text_generation_server.layers import mla
-from text_generation_server.layers.forward_batch import CacheShape
+from text_generation_server.layers.kv_cache_spec import KVCacheSpec
 from tiny_models import (
     DEEPSEEK,
     QWEN3_MOE,
@@ -124,13 +124,13 @@ def test_one_token_at_a_time(tmp_path, backend):
 
 def test_a_context_too_long_to_expand_is_absorbed(tmp_path, monkeypatch):
     folder = write_deepseek(tmp_path)
-    monkeypatch.setattr(Backend, "most_expanded", 0)
-    monkeypatch.delattr(mla.LatentAttention, "_expanded")
+    monkeypatch.setattr(Backend, "max_expanded_kv_elements", 0)
+    monkeypatch.delattr(mla.MLAAttention, "_expanded")
     assert LocalShard(folder).logprobs(PROMPT) == exact(Oracle(folder).logprobs(PROMPT))
 
 
 def test_the_cache_holds_only_the_latent(tmp_path):
-    assert LocalShard(write_deepseek(tmp_path)).model.cache_shapes == [[CacheShape(1, 160 + 64)]] * 3
+    assert LocalShard(write_deepseek(tmp_path)).model.kv_cache_specs == [[KVCacheSpec(1, 160 + 64)]] * 3
 
 
 @pytest.mark.parametrize("original", [True, False], ids=["original format", "its own format"])

@@ -14,7 +14,7 @@ from loguru import logger
 from text_generation_server.commands.quantize.options import Activations, Dialect, LayerPattern, Options, Scheme, Target
 from text_generation_server.launcher.args.choices import batch_sizes
 from text_generation_server.launcher.variables import SHARD_TOKEN
-from text_generation_server.shard.settings import Limits, Settings
+from text_generation_server.shard.settings import ShardConfig, ShardEndpoint
 from text_generation_server.system.errors import StartupError
 from text_generation_server.system.logs import configure_logging
 from text_generation_server.system.signals import stop_signals
@@ -159,24 +159,23 @@ def serve(
     configure_logging(f"shard {os.environ.get('RANK', '0')}", json_output=json_output)
     from text_generation_server.shard.serve import serve
 
-    settings = Settings(
-        folder=folder,
-        uds_path=uds_path,
+    config = ShardConfig(
+        max_batch_prefill_tokens=max_batch_prefill_tokens,
+        max_concurrent_requests=max_concurrent_requests,
+        max_batch_total_tokens=max_batch_total_tokens,
+        max_total_tokens=max_total_tokens,
+        speculate=speculate,
         quantize=quantize,
         dtype=dtype,
         backend=backend,
         device=device,
-        limits=Limits(max_batch_prefill_tokens, max_concurrent_requests, max_batch_total_tokens, max_total_tokens),
         kv_cache_dtype=kv_cache_dtype,
         cuda_graphs=None if cuda_graphs is None else batch_sizes(cuda_graphs),
         cuda_memory_fraction=cuda_memory_fraction,
         expert_parallel=expert_parallel,
-        speculates=speculate > 0,
-        tcp_address=tcp_address,
-        token=os.environ.get(SHARD_TOKEN),
     )
     with _errors_as_messages():
-        serve(settings)
+        serve(folder, config, ShardEndpoint(uds_path, tcp_address, os.environ.get(SHARD_TOKEN)))
 
 
 def _unwind_on_signals() -> None:

@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from dry_run import dry_passes
+from dry_run import dry_model_runner
 from random_models import MISTRAL_7B, V2_LITE, V3, V4_FLASH, V32, shortened
 from stored_formats import FORMATS
-from text_generation_kernels.backend import Choice, Expert
 from text_generation_kernels.gpu.backend import TritonBackend
 from text_generation_kernels.gpu.device import Gpu
 from text_generation_kernels.layouts import Dense, Layout
+from text_generation_kernels.moe import Expert, TopK
 from text_generation_server.checkpoint.config import Config
 from text_generation_server.shard.startup import warmup
 from text_generation_server.weights.formats import StoredFormatLoader
@@ -118,7 +118,7 @@ ROWS = 1, 64, STEP_TOKENS
 
 
 def run_model(config: dict[str, Any], options: dict[str, Any], gpu: Gpu) -> None:
-    passes = dry_passes(shortened(config), gpu, **options)
+    passes = dry_model_runner(shortened(config), gpu, **options)
     warmup.compile_kernels(passes, STEP_TOKENS, config["max_position_embeddings"])
 
 
@@ -127,11 +127,11 @@ def run_layout(make: Callable[[], Layout], gpu: Gpu, dtype: torch.dtype = torch.
     torch.manual_seed(0)
     ops = TritonBackend(torch.device("cpu"), dtype, None, gpu)
     matrix = ops.pack_matrix(make())
-    experts = ops.pack_experts([Expert(matrix, matrix, matrix)], None)
+    experts = ops.moe.pack_experts([Expert(matrix, matrix, matrix)], None)
     for rows in ROWS:
         x = torch.empty(rows, SHAPE[1], dtype=dtype)
         ops.linear(x, matrix)
-        ops.experts(x, experts, Choice(torch.zeros(rows, 1, dtype=torch.int64), torch.ones(rows, 1)))
+        ops.moe.experts(x, experts, TopK(torch.zeros(rows, 1, dtype=torch.int64), torch.ones(rows, 1)))
     ops.embed(torch.zeros(1, dtype=torch.int64), matrix)
 
 

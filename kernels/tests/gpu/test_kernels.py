@@ -8,8 +8,9 @@ import torch
 from torch.nn import functional
 
 from op_cases import LAYOUTS, activations, assert_close, dense, e5m2, expert_output, fp4, fp8, grid, int8, product
-from text_generation_kernels.backend import Choice, Expert, Routing, Span
+from text_generation_kernels.backend import Chunk
 from text_generation_kernels.layouts import FLOAT_VALUES, Dense, Grid, GroupedInteger, ScaledFloat, Stacked
+from text_generation_kernels.moe import Expert, Routing, TopK
 from text_generation_kernels.reference import ReferenceBackend
 from text_generation_server.weights.quantize.blocks import FP8_BLOCKS, FP8_ROWS, INT4_GROUPS, INT8_ROWS
 from triton_backends import DEVICE, FromHost, needs_triton, triton_backend
@@ -84,14 +85,16 @@ def attention_case(spans, heads, width, value_width, dtype, block_size=32):
         queries,
         keys,
         keys[..., :value_width],
-        [Span(*span, t.tolist()) for span, t in zip(spans, tables, strict=True)],
+        [Chunk(*span, t.tolist()) for span, t in zip(spans, tables, strict=True)],
     )
 
 
 def assert_attends(ops, queries, keys, values, spans, window=None):
     queries = queries.to(ops.dtype)
     expected = REFERENCE.attention(queries.float(), keys.float(), values.float(), spans, 0.1, window)
-    assert_close(ops, ops.attention(queries, keys, values, ops.pack_spans(spans), 0.1, window), expected.double())
+    assert_close(
+        ops, ops.attention(queries, keys, values, ops.build_attention_metadata(spans), 0.1, window), expected.double()
+    )
 
 
 @each_architecture
@@ -103,7 +106,7 @@ def test_attention_over_an_fp8_cache(gpu, dtype):
 def test_nan_in_an_fp8_cache_shows_without_fp8_hardware():
     ops = backend(has_fp8=False)
     queries, keys, values, (span,) = attention_case([(5, 1)], 1, 16, 16, torch.float8_e4m3fn)
-    assert ops.attention(queries, keys, values, ops.pack_spans([span._replace(start=6)]), 1).isnan().all()
+    assert ops.attention(queries, keys, values, ops.build_attention_metadata([span._replace(start=6)]), 1).isnan().all()
 
 
 @pytest.mark.parametrize("window", [None, 1030])
@@ -190,12 +193,12 @@ def assert_mixes(ops, layout, tokens, slices, tolerance=None):
     """Four routed experts, and a shared one that is as wide as `slices` of them."""
     weights = [(layout(width, 64), layout(width, 64), layout(64, width)) for width in [128] * 4 + [128 * slices]]
     *routed, shared = (Expert(*map(ops.pack_matrix, three)) for three in weights)
-    experts, x = ops.pack_experts(routed, shared), activations(ops, tokens, 64)
+    experts, x = ops.moe.pack_experts(routed, shared), activations(ops, tokens, 64)
     # One expert is never chosen.
-    choice = Choice(torch.rand(tokens, 3).topk(2).indices, torch.rand(tokens, 2))
+    choice = TopK(torch.rand(tokens, 3).topk(2).indices, torch.rand(tokens, 2))
     outputs = torch.stack([expert_output(x, three) for three in weights], dim=1)
     mixed = (outputs.take_along_dim(choice.ids[..., None], 1) * choice.weights[..., None]).sum(1)
-    assert_close(ops, ops.experts(x, experts, choice), mixed + outputs[:, 4], tolerance)
+    assert_close(ops, ops.moe.experts(x, experts, choice), mixed + outputs[:, 4], tolerance)
     return experts, x, outputs[:, 4]
 
 
@@ -207,7 +210,7 @@ def assert_mixes(ops, layout, tokens, slices, tolerance=None):
 def test_experts_of_one_layout_with_a_wider_shared_one(layout):
     ops = backend()
     experts, x, shared = assert_mixes(ops, layout, tokens=3, slices=2)
-    assert_close(ops, ops.experts(x, experts, None), shared)
+    assert_close(ops, ops.moe.experts(x, experts, None), shared)
 
 
 @pytest.mark.parametrize("tokens", [20, 400])
@@ -228,7 +231,9 @@ def test_experts_on_fp8_tensor_cores(tokens):
 )
 def test_routing_matches_the_reference(experts, routing):
     ops, logits = backend(), torch.randn(11, experts)
-    torch.testing.assert_close(ops.route(logits, ops.pack_routing(routing)), REFERENCE.route(logits, routing))
+    torch.testing.assert_close(
+        ops.moe.route(logits, ops.moe.pack_routing(routing)), REFERENCE.moe.route(logits, routing)
+    )
 
 
 def far(*shape, dtype=torch.float16):
@@ -252,7 +257,11 @@ def test_a_cache_past_two_billion_elements():
     for block in 1, blocks - 1:
         ops.write_cache(x, block * 32 + torch.arange(5, device=DEVICE), cache)
         assert torch.equal(cache[block, 0, :5], x[:, 0])
-        results.append(ops.attention(x, cache, cache, ops.pack_spans([Span(0, 4, [block]), Span(4, 1, [block])]), 1))
+        results.append(
+            ops.attention(
+                x, cache, cache, ops.build_attention_metadata([Chunk(0, 4, [block]), Chunk(4, 1, [block])]), 1
+            )
+        )
         cache[block] = torch.nan
     assert torch.equal(*results)
 
@@ -265,8 +274,8 @@ def test_weights_past_two_billion_elements():
 
     # The same memory as a bank of experts, of which the last is chosen.
     small = ops.pack_matrix(Dense(last))
-    experts = ops.pack_experts([Expert(small, small, small)], None)
-    x, choice = last[:2], Choice(torch.zeros(2, 1, dtype=torch.int64, device=DEVICE), last[:2, :1].float())
+    experts = ops.moe.pack_experts([Expert(small, small, small)], None)
+    x, choice = last[:2], TopK(torch.zeros(2, 1, dtype=torch.int64, device=DEVICE), last[:2, :1].float())
     ((mlp, _),) = experts._banks
     schedule = experts._schedule(choice.ids, experts._banks[0], 2)
     schedule.tiles[:, 0] = outputs // 64 - 1

@@ -9,10 +9,10 @@ import torch
 
 from random_models import FEWER_EXPERTS, MISTRAL_7B, V2_LITE, V3, V4_FLASH, V32, random_model, shortened
 from simulated_graphs import SimulatedGraphs
-from text_generation_kernels.backend import Span
+from text_generation_kernels.backend import Chunk
 from text_generation_kernels.reference import ReferenceBackend
 from text_generation_server.shard import kv_cache
-from text_generation_server.shard.model_runner import Passes
+from text_generation_server.shard.model_runner import ModelRunner
 from triton_backends import DEVICE, INTERPRETED, needs_triton, triton_backend
 
 pytestmark = needs_triton
@@ -41,7 +41,7 @@ BUDGET = 0.17
 def make_passes(name, backend, quantize=None):
     model = random_model(shortened(MODELS[name]), backend, quantize)
     caches = kv_cache.allocate(model, backend, BLOCKS)
-    return Passes(model, backend, caches), [tensor for layer in caches for tensor in layer]
+    return ModelRunner(model, backend, caches), [tensor for layer in caches for tensor in layer]
 
 
 def poison(tensors):
@@ -54,11 +54,13 @@ def logprobs(passes, steps):
     """Each step gives each of the first few sequences so many more tokens. Block 0 is the first one's."""
     done, tables, blocks, results = [0] * 5, [[] for _ in range(5)], count(), []
     for lengths in steps:
-        spans = [Span(*fields) for fields in zip(done, lengths, tables, strict=False)]
+        spans = [Chunk(*fields) for fields in zip(done, lengths, tables, strict=False)]
         for index, span in enumerate(spans):
-            span.blocks.extend(next(blocks) for at in range(span.start, span.end) if at % kv_cache.BLOCK_SIZE == 0)
+            span.block_table.extend(next(blocks) for at in range(span.start, span.end) if at % kv_cache.BLOCK_SIZE == 0)
             done[index] = span.end
-        spans = [span._replace(recent=[-block % BLOCKS for block in span.blocks]) for span in spans]
+        spans = [
+            span._replace(sliding_window_block_table=[-block % BLOCKS for block in span.block_table]) for span in spans
+        ]
         ids = [(7 * at + 31 * index) % 200 for index, span in enumerate(spans) for at in range(span.start, span.end)]
         results += [logits.float().log_softmax(-1) for logits in passes.logits(spans, ids, range(len(ids)))]
     return torch.cat(results).cpu()
@@ -109,7 +111,7 @@ def recording_passes(name, dtype, sizes):
     backend = triton_backend(dtype)
     backend.graphs = backend.graphs or SimulatedGraphs()
     passes, caches = make_passes(name, backend, "fp8")
-    passes.record_decoding(sizes)
+    passes.capture_graphs(sizes)
     poison(caches)
     return passes, caches
 
@@ -150,7 +152,7 @@ def test_on_a_gpu_a_replay_gives_the_same_bits_and_no_step_waits(name):
     try:
         for passes in eager, replayed:
             for length in 1, 3:
-                spans = [Span(42, 1, [0, 1]), Span(5, length, [2])]
+                spans = [Chunk(42, 1, [0, 1]), Chunk(5, length, [2])]
                 assert len(next(passes.logits(spans, [0] * (1 + length), [0, length]))) == 2
     finally:
         torch.cuda.set_sync_debug_mode("default")

@@ -10,13 +10,13 @@ import pytest
 import torch
 from torch.nn import functional
 
-from text_generation_kernels.sampling import DRAW_GROUP, Draw, Penalties, Question
+from text_generation_kernels.sampling import SAMPLE_GROUP_SIZE, Penalties, RandomSampling, SampleRequest
 from triton_backends import DEVICE, INTERPRETED, needs_triton, triton_backend
 
 pytestmark = needs_triton
 
 VOCABULARY, ROWS = (5000, 1) if INTERPRETED else (129280, 8)
-GROUPS = -(-VOCABULARY // DRAW_GROUP)
+GROUPS = -(-VOCABULARY // SAMPLE_GROUP_SIZE)
 TOP = 3
 # Temperature, top_k, top_p, typical_p and min_p.
 DRAWS = [None, (0.7, 0, 0, 0, 0), (1, 40, 0, 0, 0), (1, 0, 0.6, 0, 0), (1, 0, 0, 0.3, 0), (1.2, 900, 0.8, 0.9, 0.02)]
@@ -37,7 +37,7 @@ def adjusted(logits):
 
     mask = torch.rand(VOCABULARY) < 0.5
     allowed = bytes((mask.view(-1, 8) << torch.arange(8)).sum(1).tolist())
-    return {"bias": bias, "penalties": penalties, "allowed": allowed}, scores.where(mask, -torch.inf)
+    return {"bias": bias, "penalties": penalties, "allowed_bits": allowed}, scores.where(mask, -torch.inf)
 
 
 def keep_first(scores, keys, weights, wanted):
@@ -59,9 +59,9 @@ def filtered(scores, temperature, top_k, top_p, typical_p, min_p):
 
 
 def winner(scores, clocks):
-    weights = functional.pad(scores.softmax(0), (0, -VOCABULARY % DRAW_GROUP)).view(GROUPS, DRAW_GROUP)
-    group = int((weights.sum(1) / clocks[DRAW_GROUP:]).argmax())
-    return group * DRAW_GROUP + int((weights[group] / clocks[:DRAW_GROUP]).argmax())
+    weights = functional.pad(scores.softmax(0), (0, -VOCABULARY % SAMPLE_GROUP_SIZE)).view(GROUPS, SAMPLE_GROUP_SIZE)
+    group = int((weights.sum(1) / clocks[SAMPLE_GROUP_SIZE:]).argmax())
+    return group * SAMPLE_GROUP_SIZE + int((weights[group] / clocks[:SAMPLE_GROUP_SIZE]).argmax())
 
 
 @pytest.mark.parametrize("draw", DRAWS, ids=str)
@@ -71,9 +71,14 @@ def test_sampling_matches_sorting(draw):
         fields, scores = adjusted(own) if row % 2 else ({}, own.double())
         token = int(scores.argmax())
         if draw:
-            clocks, scores = torch.empty(DRAW_GROUP + GROUPS).exponential_(), filtered(scores, *draw)
-            fields["draw"], token = Draw(*draw, array("f", clocks.tolist()).tobytes()), winner(scores, clocks)
-        questions.append(Question(row, **fields, reports=True, processed=True, top=TOP))
+            clocks, scores = torch.empty(SAMPLE_GROUP_SIZE + GROUPS).exponential_(), filtered(scores, *draw)
+            fields["random"], token = (
+                RandomSampling(*draw, array("f", clocks.tolist()).tobytes()),
+                winner(scores, clocks),
+            )
+        questions.append(
+            SampleRequest(row, **fields, return_logprobs=True, processed_logprobs=True, num_top_logprobs=TOP)
+        )
         expected.append((token, scores.log_softmax(0)))
 
     ops, logits = triton_backend(torch.bfloat16), logits.to(DEVICE)

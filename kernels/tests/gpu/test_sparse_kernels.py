@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from op_cases import activations, assert_close
-from text_generation_kernels.backend import Pooling, Rotation
-from text_generation_kernels.paging import Places, Rows
+from text_generation_kernels.backend import CompressorWeights, Rotation
+from text_generation_kernels.paging import BlockTables, PagedCache
 from text_generation_kernels.reference import ReferenceBackend
 from triton_backends import DEVICE, INTERPRETED, FromHost, needs_triton, triton_backend
 
@@ -25,21 +25,23 @@ def places_of(*sequences, longest=None):
     counts = [-(-max(ends) // BLOCK) for ends in sequences]
     tokens = [(end, sum(counts[:index])) for index, ends in enumerate(sequences) for end in ends]
     ends, firsts = torch.tensor(tokens).T.contiguous()
-    return Places(ends, firsts, torch.randperm(sum(counts)), BLOCK, longest or int(ends.max()))
+    return BlockTables(ends, firsts, torch.randperm(sum(counts)), BLOCK, longest or int(ends.max()))
 
 
 def random_rows(places, width, stride=1, dtype=torch.float32, **narrowed):
-    return Rows(torch.randn(len(places.blocks), 1, -(-BLOCK // stride), width).to(dtype), places, stride, **narrowed)
+    return PagedCache(
+        torch.randn(len(places.blocks), 1, -(-BLOCK // stride), width).to(dtype), places, stride, **narrowed
+    )
 
 
 def assert_selects(ops, places, count, stride=1, dtype=torch.float32, spread=300, heads=3, width=16):
     """On small integers, whose scores are exact in any order. A low `spread` makes many of them equal."""
-    keys, tokens = random_rows(places, width, stride), len(places.ends)
+    keys, tokens = random_rows(places, width, stride), len(places.seq_lens)
     keys = keys._replace(cache=keys.cache.round().to(dtype))
     queries = torch.randint(-2, 3, (tokens, heads, width)).to(ops.dtype)
     weights = torch.randint(-spread, spread + 1, (tokens, heads)).to(ops.dtype)
-    expected = REFERENCE.select_rows(queries, weights, keys, count)
-    assert torch.equal(ops.select_rows(queries, weights, keys, count), expected)
+    expected = REFERENCE.indexer_topk(queries, weights, keys, count)
+    assert torch.equal(ops.indexer_topk(queries, weights, keys, count), expected)
 
 
 @pytest.mark.parametrize("spread", [1, 300])
@@ -79,7 +81,7 @@ def test_entries_are_rounded_to_an_fp8_cache(dtype):
     places, angles = places_of([7, 8], [4]), torch.randn(3, 4)
     projections, entries = random_rows(places, 96), random_rows(places, 24, 4, dtype)
     expected = entries._replace(cache=entries.cache.clone())
-    how = Pooling(torch.randn(4, 48), torch.randn(24), 0.1), Rotation(angles.cos(), angles.sin(), "halves")
+    how = CompressorWeights(torch.randn(4, 48), torch.randn(24), 0.1), Rotation(angles.cos(), angles.sin(), "halves")
     REFERENCE.compress(projections, *how, expected)
     backend().compress(projections, *how, entries)
     assert torch.equal(entries.cache.float(), expected.cache.float())
@@ -97,16 +99,16 @@ def test_rows_that_are_split_among_programs_count_the_sink_once(heads):
 
 
 def test_spare_rows_read_and_write_nothing_under_the_grids_of_a_million_positions():
-    ops, places = backend(), places_of([0, 0], longest=1 << 20)._replace(blocks=torch.tensor([0]))
-    projections, entries = (Rows(torch.full((1, 1, BLOCK // n, 32 // n), torch.nan), places, n) for n in (1, 2))
-    rotation = Rotation(*torch.ones(2, 2, 4), "adjacent")
+    ops, places = backend(), places_of([0, 0], longest=1 << 20)._replace(block_ids=torch.tensor([0]))
+    projections, entries = (PagedCache(torch.full((1, 1, BLOCK // n, 32 // n), torch.nan), places, n) for n in (1, 2))
+    rotation = Rotation(*torch.ones(2, 2, 4), "interleaved")
     projections.cache.fill_(1)
-    ops.compress(projections, Pooling(torch.ones(2, 16), torch.ones(16), 0.1), rotation, entries)
+    ops.compress(projections, CompressorWeights(torch.ones(2, 16), torch.ones(16), 0.1), rotation, entries)
     assert entries.cache.isnan().all()
     queries = torch.randn(2, 3, 16)
-    chosen = ops.select_rows(queries, torch.ones(2, 3), entries, 5)
+    chosen = ops.indexer_topk(queries, torch.ones(2, 3), entries, 5)
     assert (chosen == -1).all()
-    for source, sinks in (entries, torch.ones(3)), (entries._replace(chosen=chosen), None):
+    for source, sinks in (entries, torch.ones(3)), (entries._replace(topk_indices=chosen), None):
         assert torch.equal(ops.sparse_attention(queries, [source], 16, 1, sinks), torch.zeros(2, 3, 16))
 
 
@@ -117,12 +119,16 @@ def test_caches_past_two_billion_elements():
     ones = torch.ones(4, 32, device=DEVICE)
     for block in 1, blocks - 1:
         cache[block] = rows
-        source = Rows(cache, Places(*(torch.tensor([n], device=DEVICE) for n in (BLOCK, 0, block)), BLOCK, BLOCK))
+        source = PagedCache(
+            cache, BlockTables(*(torch.tensor([n], device=DEVICE) for n in (BLOCK, 0, block)), BLOCK, BLOCK)
+        )
         # The entry lands in the block's eighth row.
-        entries = Rows(cache[:, :, : BLOCK // 4, :32], source.places, 4)
-        ops.compress(source, Pooling(ones, ones[0], 0.1), Rotation(ones[:1, :4], ones[:1, :4], "halves"), entries)
-        chosen = ops.select_rows(queries, queries[:, :, 0].contiguous(), source, 20)
-        attended = ops.sparse_attention(queries, [source._replace(chosen=chosen)], 64, 0.1)
+        entries = PagedCache(cache[:, :, : BLOCK // 4, :32], source.block_tables, 4)
+        ops.compress(
+            source, CompressorWeights(ones, ones[0], 0.1), Rotation(ones[:1, :4], ones[:1, :4], "halves"), entries
+        )
+        chosen = ops.indexer_topk(queries, queries[:, :, 0].contiguous(), source, 20)
+        attended = ops.sparse_attention(queries, [source._replace(topk_indices=chosen)], 64, 0.1)
         results.append((cache[block].clone(), chosen, attended))
         cache[block] = torch.nan
     assert not torch.equal(results[0][0][0], rows)

@@ -8,12 +8,12 @@ from unittest.mock import Mock
 import torch
 
 from random_models import V2_LITE, shortened
-from text_generation_kernels.backend import Span
+from text_generation_kernels.backend import Chunk
 from text_generation_kernels.reference import ReferenceBackend
 from text_generation_server.distributed.parallel_state import Ranks
 from text_generation_server.shard import kv_cache
-from text_generation_server.shard.model_runner import Passes
-from text_generation_server.shard.settings import Limits, Settings
+from text_generation_server.shard.model_runner import ModelRunner
+from text_generation_server.shard.settings import ShardConfig
 from triton_backends import DEVICE, INTERPRETED, needs_triton
 
 pytestmark = needs_triton
@@ -22,7 +22,13 @@ SMALL = {"vocab_size": 200, "hidden_size": 64, "intermediate_size": 96, "num_att
 SMALL |= {"moe_intermediate_size": 32, "n_routed_experts": 8}
 CONFIG = shortened(V2_LITE) | {"dtype": "float16"} | (SMALL if INTERPRETED else {})
 # On a GPU, so many requests leave only memory to limit the cache.
-LIMITS = Limits(1024, 4 if INTERPRETED else 1 << 20, max_total_tokens=4096)
+CONFIG = ShardConfig(
+    quantize="fp8",
+    backend="triton",
+    device=DEVICE.type,
+    max_concurrent_requests=4 if INTERPRETED else 1 << 20,
+    max_total_tokens=4096,
+)
 PROMPT, DECODED = 34, 2
 
 
@@ -43,7 +49,7 @@ def write_checkpoint(folder):
 def logprobs(passes, blocks):
     """Of a prompt, and of decoding steps after it."""
     results = []
-    for span in Span(0, PROMPT, blocks), *(Span(PROMPT + index, 1, blocks) for index in range(DECODED)):
+    for span in Chunk(0, PROMPT, blocks), *(Chunk(PROMPT + index, 1, blocks) for index in range(DECODED)):
         ids = [7 * at % 200 for at in range(span.start, span.end)]
         results += [logits.float().log_softmax(-1).cpu() for logits in passes.logits([span], ids, range(len(ids)))]
     return torch.cat(results)
@@ -58,13 +64,13 @@ def test_a_float16_checkpoint_starts_in_fp8_and_matches_the_reference(tmp_path, 
     from text_generation_server.shard.startup.initialize import start_passes
 
     write_checkpoint(tmp_path)
-    ranks, settings = Ranks(), Settings(tmp_path, tmp_path, "fp8", None, "triton", DEVICE.type, LIMITS)
+    ranks, settings = Ranks(), CONFIG
     reference = ReferenceBackend(DEVICE, torch.float32)
     exact = load_model(tmp_path, reference, ranks, "fp8").model
-    expected = logprobs(Passes(exact, reference, kv_cache.allocate(exact, reference, 2)), [0, 1])
+    expected = logprobs(ModelRunner(exact, reference, kv_cache.allocate(exact, reference, 2)), [0, 1])
     del exact
 
-    backend = choose_backend(settings, ranks)
+    backend = choose_backend(tmp_path, settings, ranks)
     assert (backend.name, backend.dtype) == ("triton", torch.bfloat16)
     model = load_model(tmp_path, backend, ranks, "fp8").model
     passes, blocks = start_passes(model, backend, ranks, settings)

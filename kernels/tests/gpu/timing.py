@@ -15,13 +15,14 @@ import triton
 from torch.nn import functional
 
 from random_models import FEWER_EXPERTS, QUANTIZERS, V2_LITE, V4_FLASH, V32, random_matrix, random_model, shortened
-from text_generation_kernels.backend import Expert, Pooling, Rotation, Routing, Span, StreamGates
+from text_generation_kernels.backend import Chunk, CompressorWeights, HyperConnectionGates, Rotation
 from text_generation_kernels.gpu.backend import TritonBackend
-from text_generation_kernels.paging import Rows
-from text_generation_kernels.sampling import DRAW_GROUP, Draw, Question
-from text_generation_server.layers.forward_batch import Step
+from text_generation_kernels.moe import Expert, Routing
+from text_generation_kernels.paging import PagedCache
+from text_generation_kernels.sampling import SAMPLE_GROUP_SIZE, RandomSampling, SampleRequest
+from text_generation_server.layers.forward_batch import ForwardBatch
 from text_generation_server.shard import kv_cache
-from text_generation_server.shard.model_runner import Passes
+from text_generation_server.shard.model_runner import ModelRunner
 
 # The aims on an H100.
 FP8_OVER_BF16, SHARE_OF_BANDWIDTH = 1.4, 0.7
@@ -103,13 +104,13 @@ class Timing:
         def expert(width):
             return Expert(*(self.matrix(shape, layout) for shape in [(width, HIDDEN)] * 2 + [(HIDDEN, width)]))
 
-        experts = self.ops.pack_experts([expert(WIDTH)] * EXPERTS, expert(2 * WIDTH))
+        experts = self.ops.moe.pack_experts([expert(WIDTH)] * EXPERTS, expert(2 * WIDTH))
         for tokens in 1, 8, 32, 4096:
-            choice = self.ops.route(self.random(tokens, EXPERTS).float(), Routing(TOP_K))
+            choice = self.ops.moe.route(self.random(tokens, EXPERTS).float(), Routing(TOP_K))
             read = 2 + (len(choice.ids.unique()) if not choice.ids.is_meta else TOP_K)
             self.show(
                 f"experts, {tokens} tokens, {layout or 'bf16'}",
-                partial(self.ops.experts, self.random(tokens, HIDDEN), experts, choice),
+                partial(self.ops.moe.experts, self.random(tokens, HIDDEN), experts, choice),
                 moved=read * 3 * HIDDEN * WIDTH * WEIGHT_BYTES[layout],
                 aim=layout == "fp8" and tokens < 4096 and SHARE_OF_BANDWIDTH,
             )
@@ -119,7 +120,7 @@ class Timing:
             for heads, batch, context in (HEADS, 1, 4096), (HEADS, 1, 131072), (HEADS, 32, 4096), (128, 32, 4096):
                 tables = torch.randperm(batch * context // 32).view(batch, -1).tolist()
                 keys = self.random(batch * context // 32, 1, 32, 576).to(dtype)
-                spans = self.ops.pack_spans([Span(context - 1, 1, table) for table in tables])
+                spans = self.ops.build_attention_metadata([Chunk(context - 1, 1, table) for table in tables])
                 self.show(
                     f"latent decoding, {heads} heads, {batch} × {context}, {str(dtype)[6:]}",
                     partial(self.ops.attention, self.random(batch, heads, 576), keys, keys[..., :512], spans, 0.05),
@@ -131,7 +132,7 @@ class Timing:
     def attention(self):
         sdpa, tokens = partial(functional.scaled_dot_product_attention, enable_gqa=True), 4096
         q, k, v = (self.random(tokens, HEADS, width) for width in (192, 192, 128))
-        spans = self.ops.pack_spans([Span(0, tokens, range(tokens))])
+        spans = self.ops.build_attention_metadata([Chunk(0, tokens, range(tokens))])
         self.show(
             f"expanded prefill, 192/128, {tokens} tokens",
             partial(self.ops.attention, q, k[:, :, None], v[:, :, None], spans, 0.07),
@@ -141,7 +142,7 @@ class Timing:
             q, (k, v) = self.random(batch, 32, length, 128), self.random(2, batch, 8, tokens, 128)
             paged = [x.unflatten(2, (-1, 32)).transpose(1, 2).flatten(0, 1).contiguous() for x in (k, v)]
             tables = torch.arange(len(paged[0])).view(batch, -1).tolist()
-            spans = self.ops.pack_spans([Span(tokens - length, length, table) for table in tables])
+            spans = self.ops.build_attention_metadata([Chunk(tokens - length, length, table) for table in tables])
             self.show(
                 f"grouped queries, {batch} × {length} on {tokens} keys",
                 partial(self.ops.attention, q.transpose(1, 2).flatten(0, 1).contiguous(), *paged, spans, 0.09),
@@ -152,9 +153,9 @@ class Timing:
     def rows(self, batch, length, context, width, stride=1):
         """As the last `length` tokens of each of `batch` sequences see them."""
         tables = torch.randperm(batch * context // 32).view(batch, -1).tolist()
-        spans, ids = [Span(context - length, length, table) for table in tables], range(batch * length)
-        places = Step(self.ops, 32, spans, ids, ids).table(recent=False).places
-        return Rows(self.random(batch * context // 32, 1, -(-32 // stride), width), places, stride)
+        spans, ids = [Chunk(context - length, length, table) for table in tables], range(batch * length)
+        places = ForwardBatch(self.ops, 32, spans, ids, ids).table(recent=False).block_tables
+        return PagedCache(self.random(batch * context // 32, 1, -(-32 // stride), width), places, stride)
 
     def sparse_attention(self):
         ops = self.ops
@@ -162,9 +163,9 @@ class Timing:
             for batch, length, context in (1, 1, 131072), (32, 1, 32768), (1, 4096, 32768):
                 tokens, case = batch * length, f"{name}, {batch} × {length} at {context}"
                 keys, rows = (self.rows(batch, length, context, own, stride) for own in (128, width))
-                select = partial(ops.select_rows, self.random(tokens, 64, 128), self.random(tokens, 64), keys, count)
+                select = partial(ops.indexer_topk, self.random(tokens, 64, 128), self.random(tokens, 64), keys, count)
                 self.show(f"indexer, {case}", select, moved=length == 1 and keys.cache.nbytes)
-                sources, seen = [rows._replace(chosen=select())], count
+                sources, seen = [rows._replace(topk_indices=select())], count
                 if name == "V4":
                     sources.insert(0, self.rows(batch, length, context, width)._replace(window=128))
                     seen += 128
@@ -176,12 +177,15 @@ class Timing:
         for tokens in 1, 4096:
             for run, channels in (4, 1024), (128, 512):
                 projections, entries = self.rows(1, tokens, 4096, 2 * channels), self.rows(1, tokens, 4096, 512, run)
-                how = Pooling(wide(run, channels), wide(512), 1e-6), Rotation(*wide(2, tokens, 32), "adjacent")
+                how = (
+                    CompressorWeights(wide(run, channels), wide(512), 1e-6),
+                    Rotation(*wide(2, tokens, 32), "interleaved"),
+                )
                 self.show(f"compression by {run}, {tokens} tokens", partial(ops.compress, projections, *how, entries))
-            streams, gates = self.random(tokens, 4, 4096), StreamGates(wide(24), wide(24), 1e-6, 1e-6, 20)
-            read = partial(ops.read_streams, streams, wide(tokens, 24), gates)
+            streams, gates = self.random(tokens, 4, 4096), HyperConnectionGates(wide(24), wide(24), 1e-6, 1e-6, 20)
+            read = partial(ops.hc_pre, streams, wide(tokens, 24), gates)
             self.show(f"reading streams, {tokens} tokens", read, 1.25 * streams.nbytes)
-            write = partial(ops.write_streams, streams, *read())
+            write = partial(ops.hc_post, streams, *read())
             self.show(f"writing streams, {tokens} tokens", write, 2.25 * streams.nbytes)
 
     def small_ops(self):
@@ -192,20 +196,23 @@ class Timing:
             self.show(f"embedding, {tokens} tokens", partial(ops.embed, slots, table), 2 * x.nbytes)
             self.show(f"norm, {tokens} tokens", partial(ops.rms_norm, x, gain, 1e-6, residual), 4 * x.nbytes)
             logits = self.random(tokens, EXPERTS).float()
-            self.show(f"routing, {tokens} tokens", partial(ops.route, logits, Routing(TOP_K)))
+            self.show(f"routing, {tokens} tokens", partial(ops.moe.route, logits, Routing(TOP_K)))
             parts = [self.random(tokens, *shape) for shape in ((HEADS, 64), (1, 64), (1, 512))]
-            rows, rotation = self.random(128, 1, 32, 576), Rotation(*self.random(2, tokens, 32).float(), "adjacent")
-            run = partial(ops.rotate_and_cache, *parts, rotation, slots, (rows[..., 512:], rows[..., :512]))
+            rows, rotation = self.random(128, 1, 32, 576), Rotation(*self.random(2, tokens, 32).float(), "interleaved")
+            run = partial(ops.apply_rope_and_cache, *parts, rotation, slots, (rows[..., 512:], rows[..., :512]))
             self.show(f"rotary and cache, {tokens} tokens", run, 2 * sum(part.nbytes for part in parts))
 
     def sample(self, logits, draw=None):
-        wait = self.ops.sample(logits, [Question(row, draw=draw) for row in range(len(logits))])
+        wait = self.ops.sample(logits, [SampleRequest(row, random=draw) for row in range(len(logits))])
         if not logits.is_meta:
             wait()
 
     def sampling(self):
-        logits, clocks = 3 * self.random(32, VOCABULARY), array("f", [1] * (DRAW_GROUP + VOCABULARY // DRAW_GROUP))
-        for name, draw in ("greedy", None), ("top_p", Draw(1, 0, 0.9, 0, 0, clocks.tobytes())):
+        logits, clocks = (
+            3 * self.random(32, VOCABULARY),
+            array("f", [1] * (SAMPLE_GROUP_SIZE + VOCABULARY // SAMPLE_GROUP_SIZE)),
+        )
+        for name, draw in ("greedy", None), ("top_p", RandomSampling(1, 0, 0.9, 0, 0, clocks.tobytes())):
             seconds = self.host_seconds(partial(self.sample, logits, draw))
             print(f"{f'sampling, 32 rows, {name}':52} {seconds * 1e6:9.1f} µs", flush=True)
 
@@ -214,7 +221,7 @@ class Timing:
         passes = self.passes(config, quantize, max(batch * context for batch, context in cases))
         for batch, context in cases:
             tables, ids = torch.arange(batch * context // 32).view(batch, -1).tolist(), range(batch)
-            spans = [Span(context - 1, 1, table) for table in tables]
+            spans = [Chunk(context - 1, 1, table) for table in tables]
             step = self.host_seconds(lambda spans=spans, ids=ids: self.sample(next(passes.logits(spans, ids, ids))))
             case = f"{name}, {config['num_hidden_layers']} layers, decoding {batch} × {context}"
             print(f"{case:52} {step * 1e6:9.1f} µs  {batch / step:.0f} tokens/s", flush=True)
@@ -225,8 +232,8 @@ class Timing:
         for layer in caches:
             for tensor in layer:
                 tensor.normal_()
-        passes = Passes(model, self.ops, caches)
-        passes.record_decoding([1, 8, 32])
+        passes = ModelRunner(model, self.ops, caches)
+        passes.capture_graphs([1, 8, 32])
         return passes
 
     def parts(self, v2_lite):

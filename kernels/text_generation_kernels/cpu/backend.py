@@ -12,28 +12,19 @@ import torch
 from torch import Tensor
 
 from text_generation_kernels import _native
-from text_generation_kernels.backend import (
-    Backend,
-    Choice,
-    Expert,
-    Pairing,
-    Pooling,
-    Rotation,
-    Routing,
-    Span,
-    StreamGates,
-)
+from text_generation_kernels.backend import Backend, Chunk, CompressorWeights, HyperConnectionGates, RopeStyle, Rotation
 from text_generation_kernels.cpu import recording
 from text_generation_kernels.layouts import Dense, GroupedInteger, Layout, ScaledFloat, Stacked
-from text_generation_kernels.paging import Rows
-from text_generation_kernels.sampling import HostChoices
+from text_generation_kernels.moe import Expert, MoEOps, Routing, TopK
+from text_generation_kernels.paging import PagedCache
+from text_generation_kernels.sampling import HostSamplingOps
 
 # With a few dozen outputs, a slice is some microseconds of work.
 _SLICE_INPUTS = 1024
 # A quicker step has its weights in cache, however they are streamed.
 _SHORTEST_TUNED_SECONDS = 0.002
 _TUNING_SECONDS = 0.75
-# Less of a gain over the first way to stream may be noise.
+# Less of a weight over the first way to stream may be noise.
 _LEAST_GAIN = 1.03
 
 
@@ -86,7 +77,8 @@ class CpuBackend(Backend):
         super().__init__(torch.device("cpu"), dtype, activation_dtype=torch.float32)
         self.instruction_set = instruction_set or instruction_sets()[-1]
         self._engine = _native.Engine(self.instruction_set, threads, exact=dtype == torch.float32)
-        self.choices = HostChoices(self._engine.best, self._engine.draw)
+        self.host_sampling_ops = HostSamplingOps(self._engine.best, self._engine.draw)
+        self.moe = CpuMoE(self, self._engine)
 
     def measure_peaks(self) -> Peaks:
         return Peaks(*self._engine.measure_peaks())
@@ -104,7 +96,7 @@ class CpuBackend(Backend):
     def pack_embedding(self, weight: Layout) -> _Matrix:
         return _Matrix(self._pack_parts(weight.to(self.device), None, is_embedding=True), *weight.shape)
 
-    def pack_narrow(self, weight: Dense) -> _Sliced:
+    def pack_split_k(self, weight: Dense) -> _Sliced:
         slices = weight.values.split(_SLICE_INPUTS, dim=1)
         return _Sliced([self.pack_matrix(Dense(values)).whole for values in slices], weight.shape[0])
 
@@ -130,28 +122,10 @@ class CpuBackend(Backend):
         )
         return [packed]
 
-    def pack_experts(self, routed: Sequence[Expert], shared: Expert | None, limit: float = math.inf) -> _native.Experts:
-        def matrices(expert: Expert) -> list[_native.Matrix]:
-            return [matrix.whole for matrix in expert]
+    def build_attention_metadata(self, spans: Sequence[Chunk]) -> _native.Spans:
+        return _native.Spans([(span.start, span.length, span.block_table) for span in spans])
 
-        return _native.Experts([matrices(expert) for expert in routed], shared and matrices(shared), limit)
-
-    def pack_routing(self, routing: Routing) -> _Routing:
-        native = _native.Routing(
-            scoring=routing.scoring,
-            bias=None if routing.bias is None else routing.bias.tolist(),
-            groups=routing.groups,
-            kept_groups=routing.kept_groups,
-            group_score_terms=routing.group_score_terms,
-            normalize=routing.normalize,
-            scale=routing.scale,
-        )
-        return _Routing(native, routing.top_k)
-
-    def pack_spans(self, spans: Sequence[Span]) -> _native.Spans:
-        return _native.Spans([(span.start, span.length, span.blocks) for span in spans])
-
-    def record(self, run: Callable[[], object]) -> Callable[[_native.Spans], None]:
+    def capture(self, run: Callable[[], object]) -> Callable[[_native.Spans], None]:
         return recording.record(self._engine, run)
 
     def tune(self, decode: Callable[[], object]) -> None:
@@ -177,12 +151,12 @@ class CpuBackend(Backend):
         self._engine.embed(ids, matrix.whole, out)
         return out
 
-    def look_up(self, ids: Tensor, table: Tensor) -> Tensor:
+    def gather_rows(self, ids: Tensor, table: Tensor) -> Tensor:
         out = table.new_empty(ids.shape[0], table.shape[1])
         self._engine.look_up(ids, table, out)
         return out
 
-    def join(self, parts: Sequence[Tensor]) -> Tensor:
+    def concat(self, parts: Sequence[Tensor]) -> Tensor:
         out = _floats(*parts[0].shape[:2], sum(part.shape[2] for part in parts))
         self._engine.join(parts, out)
         return out
@@ -200,43 +174,34 @@ class CpuBackend(Backend):
         self._engine.linear_by_head(x, [matrix.whole for matrix in matrices], out)
         return out
 
-    def route(self, logits: Tensor, routing: _Routing, ids: Tensor | None = None) -> Choice:
-        shape = logits.shape[0], routing.top_k
-        choice = Choice(torch.empty(shape, dtype=torch.int64), _floats(*shape))
-        self._engine.route(logits, routing.native, ids, choice)
-        return choice
-
-    def experts(self, x: Tensor, experts: _native.Experts, choice: Choice | None) -> Tensor:
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None) -> Tensor:
         out = _floats(*x.shape)
-        self._engine.experts(x, experts, choice, out)
+        self._engine.rms_norm(x, residual, weight, eps, out)
         return out
 
-    def rms_norm(self, x: Tensor, gain: Tensor, eps: float, residual: Tensor | None = None) -> Tensor:
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
         out = _floats(*x.shape)
-        self._engine.rms_norm(x, residual, gain, eps, out)
+        self._engine.layer_norm(x, weight, bias, eps, out)
         return out
 
-    def layer_norm(self, x: Tensor, gain: Tensor, bias: Tensor, eps: float) -> Tensor:
-        out = _floats(*x.shape)
-        self._engine.layer_norm(x, gain, bias, eps, out)
-        return out
-
-    def read_streams(self, streams: Tensor, logits: Tensor, gates: StreamGates) -> tuple[Tensor, Tensor]:
+    def hc_pre(self, streams: Tensor, logits: Tensor, gates: HyperConnectionGates) -> tuple[Tensor, Tensor]:
         tokens, count, hidden = streams.shape
         out, mixing = _floats(tokens, hidden), _floats(tokens, max(logits.shape[1] - count, 0))
         self._engine.read_streams(streams, logits, gates, out, mixing)
         return out, mixing
 
-    def write_streams(self, streams: Tensor, y: Tensor, mixing: Tensor) -> None:
+    def hc_post(self, streams: Tensor, y: Tensor, mixing: Tensor) -> None:
         self._engine.write_streams(streams, y, mixing)
 
-    def angles(self, positions: Tensor, frequencies: Tensor, amplitude: float, back: int = 0) -> tuple[Tensor, Tensor]:
+    def rope_cos_sin(
+        self, positions: Tensor, frequencies: Tensor, amplitude: float, back: int = 0
+    ) -> tuple[Tensor, Tensor]:
         cos, sin = (_floats(len(positions), len(frequencies)) for _ in range(2))
         self._engine.angles(positions, back, frequencies, amplitude, (cos, sin))
         return cos, sin
 
-    def rotate(self, x: Tensor, cos: Tensor, sin: Tensor, pairing: Pairing) -> None:
-        self._engine.rotate(x, cos, sin, pairing == "adjacent")
+    def apply_rope(self, x: Tensor, cos: Tensor, sin: Tensor, style: RopeStyle) -> None:
+        self._engine.rotate(x, cos, sin, style == "interleaved")
 
     def write_cache(self, x: Tensor, slots: Tensor, cache: Tensor) -> None:
         self._engine.write_cache(x, slots, cache)
@@ -254,17 +219,65 @@ class CpuBackend(Backend):
         self._engine.attention(queries, (keys, values), spans, scale, window, out)
         return out
 
-    def compress(self, projections: Rows, pooling: Pooling, rotation: Rotation, entries: Rows) -> None:
+    def compress(
+        self, projections: PagedCache, pooling: CompressorWeights, rotation: Rotation, entries: PagedCache
+    ) -> None:
         self._engine.compress(projections, pooling, rotation, entries)
 
-    def select_rows(self, queries: Tensor, weights: Tensor, keys: Rows, count: int) -> Tensor:
+    def indexer_topk(self, queries: Tensor, weights: Tensor, keys: PagedCache, count: int) -> Tensor:
         chosen = torch.empty((queries.shape[0], count), dtype=torch.int32)
         self._engine.select_rows(queries, weights, keys, chosen)
         return chosen
 
     def sparse_attention(
-        self, queries: Tensor, sources: Sequence[Rows], value_width: int, scale: float, sinks: Tensor | None = None
+        self,
+        queries: Tensor,
+        sources: Sequence[PagedCache],
+        value_width: int,
+        scale: float,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         out = _floats(queries.shape[0], queries.shape[1], value_width)
         self._engine.sparse_attention(queries, sources, scale, sinks, out)
+        return out
+
+
+class CpuMoE(MoEOps):
+    """The cpu back end's fused MoE."""
+
+    def __init__(self, backend: CpuBackend, engine: _native.Engine) -> None:
+        self._backend, self._engine = backend, engine
+
+    def pack_projection(self, weight: Layout, bias: Tensor | None = None) -> _Matrix:
+        return self._backend.pack_matrix(weight, bias)
+
+    def pack_experts(
+        self, routed: Sequence[Expert], shared: Expert | None, swiglu_limit: float = math.inf
+    ) -> _native.Experts:
+        def matrices(expert: Expert) -> list[_native.Matrix]:
+            return [matrix.whole for matrix in expert]
+
+        return _native.Experts([matrices(expert) for expert in routed], shared and matrices(shared), swiglu_limit)
+
+    def pack_routing(self, routing: Routing) -> _Routing:
+        native = _native.Routing(
+            scoring=routing.scoring,
+            bias=None if routing.bias is None else routing.bias.tolist(),
+            groups=routing.groups,
+            kept_groups=routing.kept_groups,
+            group_score_terms=routing.group_score_terms,
+            normalize=routing.normalize,
+            scale=routing.scale,
+        )
+        return _Routing(native, routing.top_k)
+
+    def route(self, logits: Tensor, routing: _Routing, ids: Tensor | None = None) -> TopK:
+        shape = logits.shape[0], routing.top_k
+        topk = TopK(torch.empty(shape, dtype=torch.int64), _floats(*shape))
+        self._engine.route(logits, routing.native, ids, topk)
+        return topk
+
+    def experts(self, x: Tensor, experts: _native.Experts, topk: TopK | None) -> Tensor:
+        out = _floats(*x.shape)
+        self._engine.experts(x, experts, topk, out)
         return out

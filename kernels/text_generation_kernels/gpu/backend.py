@@ -11,17 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from text_generation_kernels.backend import (
-    Backend,
-    Choice,
-    Expert,
-    Pairing,
-    Pooling,
-    Rotation,
-    Routing,
-    Span,
-    StreamGates,
-)
+from text_generation_kernels.backend import Backend, Chunk, CompressorWeights, HyperConnectionGates, RopeStyle, Rotation
 from text_generation_kernels.gpu import norm
 from text_generation_kernels.gpu.attention import compressor, indexer
 from text_generation_kernels.gpu.attention import paged as attention
@@ -39,17 +29,18 @@ from text_generation_kernels.gpu.moe.experts import Experts
 from text_generation_kernels.gpu.moe.routing import route
 from text_generation_kernels.gpu.sampling import kernel
 from text_generation_kernels.layouts import Layout, Stacked
-from text_generation_kernels.paging import Rows
+from text_generation_kernels.moe import Expert, MoEOps, Routing, TopK
+from text_generation_kernels.paging import PagedCache
 
 
 class TritonBackend(Backend):
     """`device` must be the current one in each thread that calls an op. Under the interpreter it is the CPU."""
 
     name = "triton"
-    pads_replays = True
+    pads_graphs = True
     compiles_kernels = True
     # A GPU holds them in half the bytes that a CPU does, and loses more by absorbing.
-    most_expanded = 1 << 29
+    max_expanded_kv_elements = 1 << 29
 
     def __init__(
         self, device: torch.device, dtype: torch.dtype, cache_dtype: torch.dtype | None = None, gpu: Gpu | None = None
@@ -60,6 +51,7 @@ class TritonBackend(Backend):
         self.gpu = gpu or Gpu.current()
         self.graphs = Graphs() if device.type == "cuda" else None
         self._products = Products(self.gpu, device, exact=dtype == torch.float32)
+        self.moe = TritonMoE(self, self._products)
         # While recording: the pass's spans, once it has packed them.
         self._recorded: list[RecordedSpans] | None = None
 
@@ -79,13 +71,7 @@ class TritonBackend(Backend):
         runs = groupby(heads, lambda head: head.kind if head.order is None else id(head))
         return [matrix.stack(list(run)) for _, run in runs]
 
-    def pack_experts(self, routed: Sequence[Expert], shared: Expert | None, limit: float = math.inf) -> Experts:
-        return Experts(routed, shared, limit, self.device)
-
-    def pack_routing(self, routing: Routing) -> Routing:
-        return routing if routing.bias is None else replace(routing, bias=routing.bias.to(self.device))
-
-    def pack_spans(self, spans: Sequence[Span]) -> Spans:
+    def build_attention_metadata(self, spans: Sequence[Chunk]) -> Spans:
         if self._recorded is None:
             return Spans(spans, self.device)
         if not self._recorded:
@@ -94,7 +80,7 @@ class TritonBackend(Backend):
             raise RuntimeError("A pass that attends over other spans than its step's cannot be recorded")
         return self._recorded[0]
 
-    def record(self, run: Callable[[], object]) -> Callable[[Spans], None] | None:
+    def capture(self, run: Callable[[], object]) -> Callable[[Spans], None] | None:
         if self.graphs is None:
             return None
         self._recorded = recorded = list[RecordedSpans]()
@@ -126,31 +112,25 @@ class TritonBackend(Backend):
             first += run.count
         return out
 
-    def route(self, logits: Tensor, routing: Routing, ids: Tensor | None = None) -> Choice:
-        return route(logits, routing, ids)
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None) -> Tensor:
+        return norm.normalize(x, weight, None, eps, residual)
 
-    def experts(self, x: Tensor, experts: Experts, choice: Choice | None) -> Tensor:
-        return experts(self._products, x, choice)
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        return norm.normalize(x, weight, bias, eps, None)
 
-    def rms_norm(self, x: Tensor, gain: Tensor, eps: float, residual: Tensor | None = None) -> Tensor:
-        return norm.normalize(x, gain, None, eps, residual)
-
-    def layer_norm(self, x: Tensor, gain: Tensor, bias: Tensor, eps: float) -> Tensor:
-        return norm.normalize(x, gain, bias, eps, None)
-
-    def read_streams(self, streams: Tensor, logits: Tensor, gates: StreamGates) -> tuple[Tensor, Tensor]:
+    def hc_pre(self, streams: Tensor, logits: Tensor, gates: HyperConnectionGates) -> tuple[Tensor, Tensor]:
         return read_streams(streams, logits, gates)
 
-    def write_streams(self, streams: Tensor, y: Tensor, mixing: Tensor) -> None:
+    def hc_post(self, streams: Tensor, y: Tensor, mixing: Tensor) -> None:
         write_streams(streams, y, mixing)
 
-    def rotate(self, x: Tensor, cos: Tensor, sin: Tensor, pairing: Pairing) -> None:
-        move(Rotation(cos, sin, pairing), None, Move(x, True, None))
+    def apply_rope(self, x: Tensor, cos: Tensor, sin: Tensor, style: RopeStyle) -> None:
+        move(Rotation(cos, sin, style), None, Move(x, True, None))
 
     def write_cache(self, x: Tensor, slots: Tensor, cache: Tensor) -> None:
         move(None, slots, Move(x, False, cache))
 
-    def rotate_and_cache(
+    def apply_rope_and_cache(
         self, queries: Tensor, keys: Tensor, values: Tensor, rotation: Rotation, slots: Tensor, caches: Sequence[Tensor]
     ) -> None:
         moves = Move(queries, True, None), Move(keys, True, caches[0]), Move(values, False, caches[1])
@@ -161,13 +141,42 @@ class TritonBackend(Backend):
     ) -> Tensor:
         return attention.attention(self.gpu, queries, keys, values, spans, scale, window)
 
-    def compress(self, projections: Rows, pooling: Pooling, rotation: Rotation, entries: Rows) -> None:
+    def compress(
+        self, projections: PagedCache, pooling: CompressorWeights, rotation: Rotation, entries: PagedCache
+    ) -> None:
         compressor.compress(projections, pooling, rotation, entries)
 
-    def select_rows(self, queries: Tensor, weights: Tensor, keys: Rows, count: int) -> Tensor:
+    def indexer_topk(self, queries: Tensor, weights: Tensor, keys: PagedCache, count: int) -> Tensor:
         return indexer.select_rows(self.gpu, queries, weights, keys, count)
 
     def sparse_attention(
-        self, queries: Tensor, sources: Sequence[Rows], value_width: int, scale: float, sinks: Tensor | None = None
+        self,
+        queries: Tensor,
+        sources: Sequence[PagedCache],
+        value_width: int,
+        scale: float,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         return sparse_attention(self.gpu, queries, sources, value_width, scale, sinks)
+
+
+class TritonMoE(MoEOps):
+    """The triton back end's fused MoE."""
+
+    def __init__(self, backend: TritonBackend, products: Products) -> None:
+        self._backend, self._products = backend, products
+
+    def pack_projection(self, weight: Layout, bias: Tensor | None = None) -> list[Matrix]:
+        return self._backend.pack_matrix(weight, bias)
+
+    def pack_experts(self, routed: Sequence[Expert], shared: Expert | None, swiglu_limit: float = math.inf) -> Experts:
+        return Experts(routed, shared, swiglu_limit, self._backend.device)
+
+    def pack_routing(self, routing: Routing) -> Routing:
+        return routing if routing.bias is None else replace(routing, bias=routing.bias.to(self._backend.device))
+
+    def route(self, logits: Tensor, routing: Routing, ids: Tensor | None = None) -> TopK:
+        return route(logits, routing, ids)
+
+    def experts(self, x: Tensor, experts: Experts, topk: TopK | None) -> Tensor:
+        return experts(self._products, x, topk)

@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 import triton.language as tl
 from torch import Tensor
 
-from text_generation_kernels.backend import StreamGates
+from text_generation_kernels.backend import HyperConnectionGates
 from text_generation_kernels.gpu.device import Strided, blocks_of, jit, launch, power_of_two
 from text_generation_kernels.gpu.numbers import narrow
 
@@ -30,13 +30,15 @@ class _Shape(NamedTuple):
 
 
 @jit()
-def _gates(logits: tl.tensor, gates: StreamGates, factor: tl.tensor, at: tl.tensor, exists: tl.tensor) -> tl.tensor:
+def _gates(
+    logits: tl.tensor, gates: HyperConnectionGates, factor: tl.tensor, at: tl.tensor, exists: tl.tensor
+) -> tl.tensor:
     scale, base = tl.load(gates.scale + at, exists, other=0.0), tl.load(gates.base + at, exists, other=0.0)
     return tl.load(logits + at, exists, other=0.0) * factor * scale + base
 
 
 @jit()
-def _balance(logits: tl.tensor, exists: tl.tensor, gates: StreamGates) -> tl.tensor:
+def _balance(logits: tl.tensor, exists: tl.tensor, gates: HyperConnectionGates) -> tl.tensor:
     """Sinkhorn's iterations, on [tokens, rows, columns]."""
     logits = tl.where(exists, logits, -float("inf"))
     matrix = tl.exp(logits - tl.max(logits, 2, keep_dims=True))
@@ -52,7 +54,7 @@ def _balance(logits: tl.tensor, exists: tl.tensor, gates: StreamGates) -> tl.ten
 def _read_streams(
     streams: tl.tensor,
     logits: Strided,
-    gates: StreamGates,
+    gates: HyperConnectionGates,
     out: tl.tensor,
     mixing: tl.tensor,
     tokens: tl.tensor,
@@ -97,7 +99,7 @@ def _write_streams(streams: tl.tensor, y: Strided, mixing: Strided, tokens: tl.t
     tl.store(rows + target * shape.width, narrow(total, streams.dtype.element_ty), live & exists)
 
 
-def read_streams(streams: Tensor, logits: Tensor, gates: StreamGates) -> tuple[Tensor, Tensor]:
+def read_streams(streams: Tensor, logits: Tensor, gates: HyperConnectionGates) -> tuple[Tensor, Tensor]:
     tokens, shape = len(streams), _Shape.of(streams, whole_rows=True)
     out, mixing = streams.new_empty(tokens, shape.width), logits.new_empty(tokens, logits.shape[1] - shape.streams)
     gates = gates._replace(norm_eps=float(gates.norm_eps), eps=float(gates.eps))

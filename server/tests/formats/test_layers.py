@@ -47,7 +47,7 @@ def test_the_products_of_the_shards_add_up_to_the_whole(store, random, name):
         layer, x = store(tensors, FORMATS[name].config, shape), torch.randn(3, shape[1], generator=random)
         by_column, by_row = [], []
         for ranks in (Ranks(rank, count) for rank in range(count)):
-            view, share = Weights(layer.tensors, ranks, layer.loader), ranks.share(shape[1])
+            view, share = Weights(layer.tensors, ranks, layer.loader), ranks.shard_range(shape[1])
             by_column.append(ops.linear(x, ops.pack_matrix(view.get_weights_col("layer", shape))))
             own_inputs = x[:, share.start : share.stop].contiguous()
             by_row.append(ops.linear(own_inputs, ops.pack_matrix(view.get_weights_row("layer", shape, share))))

@@ -1,6 +1,6 @@
 import pytest
 
-from text_generation_server.launcher.args.choices import Quantize
+from text_generation_server.checkpoint.quant_config import Quantize
 from text_generation_server.launcher.capacity import Capacity, Footprint
 from text_generation_server.system.errors import StartupError
 

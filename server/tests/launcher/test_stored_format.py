@@ -1,7 +1,6 @@
 import pytest
 
-from text_generation_server.checkpoint.quant_config import declared_method, refuse_contradiction
-from text_generation_server.launcher.args.choices import Quantize
+from text_generation_server.checkpoint.quant_config import Quantize, declared_method, refuse_contradiction
 from text_generation_server.system.errors import StartupError
 from text_generation_server.weights.quantize.blocks import AT_LOAD
 

@@ -6,7 +6,7 @@ from local_shard import LocalShard
 from text_generation_kernels.cpu.backend import CpuBackend
 from text_generation_server.distributed.parallel_state import Ranks
 from text_generation_server.shard import kv_cache
-from text_generation_server.shard.settings import Limits
+from text_generation_server.shard.settings import ShardConfig
 from text_generation_server.shard.startup import cache_size
 from text_generation_server.system.errors import StartupError
 from tiny_models import write_deepseek, write_deepseek_v4
@@ -25,7 +25,9 @@ def tokens(model, monkeypatch):
     def tokens(free, requests=10**6, **limits):
         monkeypatch.setattr(cache_size, "available_memory", lambda: free)
         return (
-            cache_size.count_blocks(model, BACKEND, Ranks(), Limits(1024, requests, **limits)).lasting
+            cache_size.count_blocks(
+                model, BACKEND, Ranks(), ShardConfig(max_concurrent_requests=requests, **limits)
+            ).full
             * kv_cache.BLOCK_SIZE
         )
 
@@ -55,16 +57,21 @@ def test_allocating_touches_no_memory(model):
 
 def test_windows_take_memory_by_the_request_and_never_all_of_it(tmp_path, monkeypatch):
     model = LocalShard(write_deepseek_v4(tmp_path)).model
-    sizes, reach = kv_cache.block_bytes(model, torch.bfloat16, torch.bfloat16), kv_cache.reach(model)
+    sizes, reach = kv_cache.block_bytes(model, torch.bfloat16, torch.bfloat16), kv_cache.window_blocks(model)
     # A run of 128 tokens is pooled when its last one arrives.
     assert reach == 4
 
     def blocks(free, requests, **limits):
         monkeypatch.setattr(cache_size, "available_memory", lambda: free)
-        return cache_size.count_blocks(model, BACKEND, Ranks(), Limits(64, requests, **limits))
+        return cache_size.count_blocks(
+            model,
+            BACKEND,
+            Ranks(),
+            ShardConfig(max_batch_prefill_tokens=64, max_concurrent_requests=requests, **limits),
+        )
 
-    assert blocks(10**10, 10).recent - blocks(10**10, 9).recent == 2 * reach + 1
+    assert blocks(10**10, 10).sliding_window - blocks(10**10, 9).sliding_window == 2 * reach + 1
     assert blocks(10**10, 100, max_batch_total_tokens=320) == (10, 10 + reach + 1)
     crowded = blocks(10**8, 10**6)
-    assert crowded.recent * sizes.recent == pytest.approx(crowded.lasting * sizes.lasting, rel=0.02)
-    assert crowded.recent * sizes.recent + crowded.lasting * sizes.lasting < 10**8
+    assert crowded.sliding_window * sizes.sliding_window == pytest.approx(crowded.full * sizes.full, rel=0.02)
+    assert crowded.sliding_window * sizes.sliding_window + crowded.full * sizes.full < 10**8

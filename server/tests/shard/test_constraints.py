@@ -14,7 +14,7 @@ from text_generation_server.distributed.parallel_state import Ranks
 from text_generation_server.shard import shard_pb2 as pb
 from text_generation_server.shard.structured_output.masks import Constraints
 from text_generation_server.shard.structured_output.sandbox.messages import GrammarError
-from text_generation_server.shard.worker import Runner
+from text_generation_server.shard.worker import Worker
 from tiny_models import write_llama
 
 EOS, USER = 1, 3
@@ -90,7 +90,7 @@ def test_a_late_mask_costs_only_its_own_sequence_a_step_and_changes_no_token(fol
     shard = LocalShard(folder)
     expected = [token.id for token in shard.run([PROMPT], new_tokens=4, **settings)[0].sampled]
     constraints = Constraints(folder, shard.model.vocabulary.size, Ranks())
-    runner = Runner(shard.passes, constraints)
+    runner = Worker(shard.passes, constraints)
     admitted = [
         pb.Admission(
             sequence_id=id, token_ids=PROMPT, prompt_length=len(PROMPT), sampling=pb.SamplingParams(**sampling)

@@ -139,7 +139,7 @@ def test_the_runner_replies_the_same_with_drafts_grammars_and_penalties(tmp_path
     ]
 
     def run(backend, guesses, steps):
-        monkeypatch.setattr(worker, "Lookup", lambda tokens: Foresight(guesses.get(tokens[0], []), tokens))
+        monkeypatch.setattr(worker, "NgramProposer", lambda tokens: Foresight(guesses.get(tokens[0], []), tokens))
         shard = worker.Runner(ScriptedPasses(backend), constraints)
         chunks = [pb.Chunk(sequence_id=id, length=3, sample=True, score_prompt=True) for id in prompts]
         results = list(shard.step(pb.StepRequest(admitted=admitted, chunks=chunks)).results)

@@ -5,13 +5,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from text_generation_server.shard.spec_decode.mtp import Forecast
-from text_generation_server.shard.spec_decode.ngram import Lookup
+from text_generation_server.shard.spec_decode.mtp import MtpProposer
+from text_generation_server.shard.spec_decode.ngram import NgramProposer
 from text_generation_server.shard.spec_decode.proposer import worth_verifying
 
 
 def proposed(tokens, most):
-    lookup = Lookup(tokens)
+    lookup = NgramProposer(tokens)
     return lookup.drafts(len(lookup.chances(most)))
 
 
@@ -49,7 +49,7 @@ def test_drafts_stop_while_they_fail_and_resume_when_they_would_not():
     generator = random.Random(0)
     # So few different tokens that something always matches.
     tokens = generator.choices(range(12), k=500)
-    lookup, passage = Lookup(tokens), tokens[100:300]
+    lookup, passage = NgramProposer(tokens), tokens[100:300]
     _, rejected = follow(lookup, tokens, generator.choices(range(12), k=1000))
     assert rejected < 30
     steps, _ = follow(lookup, tokens, passage)
@@ -59,13 +59,13 @@ def test_drafts_stop_while_they_fail_and_resume_when_they_would_not():
 def test_a_passage_is_found_again_after_each_edit():
     tokens = list(range(300))
     edited = [-token if token % 30 == 0 else token for token in tokens]
-    steps, _ = follow(Lookup(tokens), tokens, edited)
+    steps, _ = follow(NgramProposer(tokens), tokens, edited)
     assert steps < len(edited) / 2.5
 
 
 def test_drafts_learn_to_stop_where_matches_keep_breaking():
     tokens, table = [0], [token for row in range(100, 200) for token in (1, 2, 3, 4, row)]
-    steps, rejected = follow(Lookup(tokens), tokens, table)
+    steps, rejected = follow(NgramProposer(tokens), tokens, table)
     assert steps < 350
     assert rejected < 10
 
@@ -88,7 +88,7 @@ def test_drafts_come_from_the_drafter_that_promises_most():
 
 def test_a_forecast_is_verified_as_deep_as_it_has_been_right():
     tokens = [0]
-    forecast = Forecast(tokens, [], None)
+    forecast = MtpProposer(tokens, [], None)
 
     def mean_drafts(right):
         """In the second half of 200 steps, if so many of a step's guesses are right."""

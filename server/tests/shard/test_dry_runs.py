@@ -13,17 +13,17 @@ import pytest
 import torch
 
 from random_models import MISTRAL_7B, V2_LITE, V3, V4_FLASH, V32, shortened
-from text_generation_kernels.backend import Span
+from text_generation_kernels.backend import Chunk
 from text_generation_kernels.gpu.graphs import Graphs
-from text_generation_kernels.sampling import Question
+from text_generation_kernels.sampling import SampleRequest
 from text_generation_server.shard import kv_cache
-from text_generation_server.shard.settings import Limits, Settings
+from text_generation_server.shard.settings import ShardConfig
 from text_generation_server.shard.startup import initialize, warmup
 from text_generation_server.system.errors import StartupError
 from triton_backends import INTERPRETED
 
 pytest.importorskip("triton")
-from dry_run import GPUS, Memory, dry_passes, launches
+from dry_run import GPUS, Memory, dry_model_runner, launches
 
 pytestmark = [pytest.mark.triton, pytest.mark.skipif(INTERPRETED, reason="needs Triton's own launcher")]
 
@@ -41,11 +41,11 @@ MODELS = {
 @pytest.fixture(scope="module", params=MODELS)
 def passes(request):
     config, options = MODELS[request.param]
-    return dry_passes(shortened(config), H100, **options)
+    return dry_model_runner(shortened(config), H100, **options)
 
 
 def span(start, length):
-    return Span(start, length, list(range(-(-(start + length) // kv_cache.BLOCK_SIZE))))
+    return Chunk(start, length, list(range(-(-(start + length) // kv_cache.BLOCK_SIZE))))
 
 
 def step(passes, spans, rows):
@@ -68,7 +68,9 @@ def test_no_step_compiles_after_the_rehearsal(passes):
             spans = [span(chance.choice([0, 0, 1, 31, 500, 9000, 29_000]), length) for length in lengths]
             rows = sorted(chance.sample(range(sum(lengths)), chance.choice([1, len(spans), sum(lengths)])))
             for logits in step(passes, spans, rows):
-                passes.backend.sample(logits, [Question(0, reports=True, top=chance.randrange(9))])
+                passes.backend.sample(
+                    logits, [SampleRequest(0, return_logprobs=True, num_top_logprobs=chance.randrange(9))]
+                )
     assert {launch.key for launch in served} - {launch.key for launch in rehearsed} == set()
 
 
@@ -117,7 +119,7 @@ def test_a_decoding_step_never_waits_and_has_one_shape_at_any_context(passes, mo
     monkeypatch.setattr(passes, "_recorded", {})
     with launches(H100) as seen:
         monkeypatch.setattr(passes.backend, "graphs", Captures(seen))
-        passes.record_decoding([4])
+        passes.capture_graphs([4])
         captures, rehearsed_from = passes.backend.graphs.parts, 0
         assert len(captures) == 1 + passes.has_predictor
         for captured in captures:
@@ -143,7 +145,7 @@ def test_no_garbage_is_collected_during_a_capture(monkeypatch):
 
 
 def test_a_layer_of_experts_takes_five_launches_with_its_shared_one():
-    passes = dry_passes(V2_LITE | {"num_hidden_layers": 1, "first_k_dense_replace": 0}, H100, "fp8")
+    passes = dry_model_runner(V2_LITE | {"num_hidden_layers": 1, "first_k_dense_replace": 0}, H100, "fp8")
     with launches(H100) as seen:
         next(passes.logits([span(9, 1)], [0], [0]))
     names = [launch.name for launch in seen]
@@ -160,11 +162,13 @@ def test_a_layer_of_experts_takes_five_launches_with_its_shared_one():
 class TestSizingTheCache:
     """The GPU has 80 GB, of which 30 are free once the steps have run."""
 
-    SETTINGS = Settings(Path(), Path(), None, None, "triton", None, Limits(4, 10**6, max_total_tokens=64))
+    SETTINGS = ShardConfig(
+        backend="triton", max_batch_prefill_tokens=4, max_concurrent_requests=10**6, max_total_tokens=64
+    )
 
     @pytest.fixture
     def start(self, monkeypatch):
-        trial = dry_passes(V2_LITE | {"num_hidden_layers": 1}, H100)
+        trial = dry_model_runner(V2_LITE | {"num_hidden_layers": 1}, H100)
         model, backend = trial._model, trial.backend
         monkeypatch.setattr(torch.accelerator, "get_memory_info", lambda _: (30 * 10**9, 80 * 10**9))
         for name in ("empty_cache", "synchronize"):
@@ -203,11 +207,11 @@ for name in "numpy safetensors loguru rich psutil grpc google llguidance text_ge
     sys.modules[name] = None
 import run, conftest, gpu_workers, timing, text_generation_server.shard.startup.triton_check
 import test_kernels, test_ops, test_passes, test_sampling, test_sparse_kernels, test_sparse_ops, test_start_up
-from dry_run import GPUS, dry_passes, launches
+from dry_run import GPUS, dry_model_runner, launches
 from random_models import V2_LITE, shortened
 
 with launches(GPUS["sm_90"]):
-    backend = dry_passes(V2_LITE | {"num_hidden_layers": 1}, GPUS["sm_90"]).backend
+    backend = dry_model_runner(V2_LITE | {"num_hidden_layers": 1}, GPUS["sm_90"]).backend
     for part in timing.Timing(backend, timing.once, timing.once).parts(shortened(V2_LITE)):
         part()
 """

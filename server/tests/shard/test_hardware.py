@@ -8,7 +8,7 @@ import torch
 
 from text_generation_kernels.reference import ReferenceBackend
 from text_generation_server.distributed.parallel_state import Ranks
-from text_generation_server.shard.settings import Limits, Settings
+from text_generation_server.shard.settings import ShardConfig
 from text_generation_server.shard.startup import device as hardware
 from text_generation_server.shard.startup import triton_check
 from text_generation_server.system.errors import StartupError
@@ -18,11 +18,11 @@ from text_generation_server.system.errors import StartupError
     ("ranks", "asked", "threads"),
     [
         (Ranks(), "", 12),
-        (Ranks(size=5), "", 2),
-        (Ranks(size=8, hosts=2), "", 3),
-        (Ranks(size=16), "", 1),
-        (Ranks(size=2), "20", 20),
-        (Ranks(size=2), "4,2", 4),
+        (Ranks(world_size=5), "", 2),
+        (Ranks(world_size=8, num_hosts=2), "", 3),
+        (Ranks(world_size=16), "", 1),
+        (Ranks(world_size=2), "20", 20),
+        (Ranks(world_size=2), "4,2", 4),
     ],
 )
 def test_a_hosts_cores_are_divided_among_its_shards_unless_a_number_is_asked_for(monkeypatch, ranks, asked, threads):
@@ -41,8 +41,8 @@ def choose(tmp_path, monkeypatch):
 
     def choose(backend="auto", device="cuda", asked=None, **config):
         (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama"} | config))
-        settings = Settings(tmp_path, tmp_path, None, asked, backend, device, Limits(1, 1))
-        return hardware.choose_backend(settings, Ranks())
+        settings = ShardConfig(dtype=asked, backend=backend, device=device)
+        return hardware.choose_backend(tmp_path, settings, Ranks())
 
     return choose
 

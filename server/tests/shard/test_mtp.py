@@ -157,14 +157,18 @@ def test_a_block_that_ends_a_scored_prompt_can_be_drafted_from(v3):
 def test_the_layer_takes_memory_only_when_it_is_asked_for_and_stored(v32, tmp_path):
     stripped = edited(v32, tmp_path, {name: None for name in read_tensors(v32) if MTP in name})
     shards = LocalShard(v32), LocalShard(stripped, speculate=3), LocalShard(v32, speculate=3)
-    assert [(bool(shard.model.predictor), len(shard.caches)) for shard in shards] == [(False, 1), (False, 1), (True, 2)]
+    assert [(bool(shard.model.draft_model), len(shard.caches)) for shard in shards] == [
+        (False, 1),
+        (False, 1),
+        (True, 2),
+    ]
 
 
 def test_the_copies_of_the_vocabulary_and_any_further_layers_are_not_needed(v3, tmp_path):
     changes = {f"{MTP}embed_tokens.weight": None, f"{MTP}shared_head.head.weight": None}
     folder = edited(v3, tmp_path, changes | {"model.layers.2.enorm.weight": torch.ones(1)})
     edit_config(folder, num_nextn_predict_layers=2)
-    assert LocalShard(folder, speculate=1).model.predictor
+    assert LocalShard(folder, speculate=1).model.draft_model
 
 
 @pytest.mark.parametrize(

@@ -2,12 +2,12 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
-from text_generation_kernels.backend import Span
+from text_generation_kernels.backend import Chunk
 from text_generation_kernels.cpu.backend import CpuBackend
 from text_generation_server.distributed.parallel_state import Ranks
 from text_generation_server.model_loader.load import load_model
 from text_generation_server.shard import kv_cache
-from text_generation_server.shard.model_runner import Passes
+from text_generation_server.shard.model_runner import ModelRunner
 from tiny_models import write_deepseek, write_deepseek_v4, write_deepseek_v32
 
 
@@ -20,8 +20,8 @@ class WithoutTorch(TorchFunctionMode):
 def test_a_decoding_step_on_a_cpu_is_native_throughout(tmp_path, write):
     ops = CpuBackend(torch.bfloat16, threads=1)
     model = load_model(write(tmp_path), ops, Ranks(), None).model
-    passes = Passes(model, ops, kv_cache.allocate(model, ops, 2))
-    passes.record_decoding([2])
+    passes = ModelRunner(model, ops, kv_cache.allocate(model, ops, 2))
+    passes.capture_graphs([2])
     with WithoutTorch():
-        (logits,) = passes.logits([Span(0, 1, [0]), Span(0, 1, [1])], [5, 6], [0, 1])
+        (logits,) = passes.logits([Chunk(0, 1, [0]), Chunk(0, 1, [1])], [5, 6], [0, 1])
     assert logits.isfinite().all()

@@ -86,7 +86,7 @@ def test_scoring_in_slices_changes_nothing(folder, monkeypatch):
 
 def run_with_drafts(shard, monkeypatch, guesses, sampling):
     """Each step's tokens, with up to five of `guesses` as drafts, and a start that assumes they were all accepted."""
-    monkeypatch.setattr(worker, "Lookup", partial(Foresight, PROMPT + guesses))
+    monkeypatch.setattr(worker, "NgramProposer", partial(Foresight, PROMPT + guesses))
     admission = pb.Admission(token_ids=PROMPT, prompt_length=40, sampling=sampling)
     chunk = pb.Chunk(length=40, new_blocks=[7, 2, 9], sample=True)
     results = list(shard.runner.step(pb.StepRequest(released=[0], admitted=[admission], chunks=[chunk])).results)

@@ -128,7 +128,7 @@ def test_raw_logprobs_ignore_the_settings_and_agree_with_their_own_top_list():
 def test_the_native_draw_picks_the_same_tokens(instruction_set, temperature, allowed):
     settings, choices = (
         pb.SamplingParams(temperature=temperature),
-        CpuBackend(torch.float32, 1, instruction_set).choices,
+        CpuBackend(torch.float32, 1, instruction_set).host_sampling_ops,
     )
     native, plain = (Sampler(settings, VOCABULARY, PROMPT, OUTPUT, own) for own in (choices, None))
     for position in range(200):
@@ -137,7 +137,7 @@ def test_the_native_draw_picks_the_same_tokens(instruction_set, temperature, all
 
 @pytest.mark.parametrize("instruction_set", instruction_sets())
 def test_the_native_best_is_numpys_with_ties_infinities_and_nan(instruction_set):
-    best, random = CpuBackend(torch.float32, 1, instruction_set).choices.best, np.random.default_rng(0)
+    best, random = CpuBackend(torch.float32, 1, instruction_set).host_sampling_ops.argmax, np.random.default_rng(0)
     values = np.array([-np.inf, -2, -0.0, 0.0, 1e-45, 3, np.inf, -np.nan, np.nan], np.float32)
     for _ in range(500):
         scores = np.full(random.choice([1, 15, 256, 257, 1000]), random.choice(values[:2]))

@@ -1,12 +1,32 @@
 """What a checkpoint's config says of its quantisation. Only the shard sees the tensors, which have the last word."""
 
 from collections.abc import Mapping
+from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
 from text_generation_server.checkpoint.files import QUANTIZATION_FILES
-from text_generation_server.launcher.args.choices import Quantize
 from text_generation_server.system.errors import StartupError
+
+
+class Quantize(StrEnum):
+    FP8 = "fp8"
+    INT8 = "int8"
+    INT4 = "int4"
+    GPTQ = "gptq"
+    AWQ = "awq"
+    EXL2 = "exl2"
+    MARLIN = "marlin"
+    COMPRESSED_TENSORS = "compressed-tensors"
+    MXFP8 = "mxfp8"
+    MXFP4 = "mxfp4"
+    NVFP4 = "nvfp4"
+
+    @property
+    def works_at_load(self) -> bool:
+        """The others only name the format of a checkpoint that is quantised already."""
+        return self in (Quantize.FP8, Quantize.INT8, Quantize.INT4)
+
 
 _FLOATS = {Quantize.FP8, Quantize.MXFP8, Quantize.MXFP4, Quantize.NVFP4}
 _INTEGERS = {Quantize.INT8, Quantize.INT4}

@@ -15,37 +15,37 @@ class Ranks:
     """The collectives use torch.distributed's default group, and do nothing when there is one rank."""
 
     rank: int = 0
-    size: int = 1
+    world_size: int = 1
     # Each host runs an equal number of consecutive ranks.
-    hosts: int = 1
+    num_hosts: int = 1
     # Each rank holds some of the routed experts whole, and not a share of every one's width.
     expert_parallel: bool = False
 
     @property
-    def local_size(self) -> int:
+    def local_world_size(self) -> int:
         """The ranks that share this one's memory and cores."""
-        return self.size // self.hosts
+        return self.world_size // self.num_hosts
 
     @property
     def local_rank(self) -> int:
-        return self.rank % self.local_size
+        return self.rank % self.local_world_size
 
-    def share(self, total: int, unit: int = 1) -> range:
+    def shard_range(self, total: int, unit: int = 1) -> range:
         """This rank's part of `total`, cut at multiples of `unit` if every rank can then have some."""
-        if total < self.size:
-            raise StartupError(f"A dimension of {total} cannot be cut for {self.size} shards: lower --num-shard")
-        unit = unit if total >= unit * self.size else 1
-        start, stop = (total // unit * rank // self.size * unit for rank in (self.rank, self.rank + 1))
-        return range(start, total if self.rank == self.size - 1 else stop)
+        if total < self.world_size:
+            raise StartupError(f"A dimension of {total} cannot be cut for {self.world_size} shards: lower --num-shard")
+        unit = unit if total >= unit * self.world_size else 1
+        start, stop = (total // unit * rank // self.world_size * unit for rank in (self.rank, self.rank + 1))
+        return range(start, total if self.rank == self.world_size - 1 else stop)
 
-    def sum(self, x: Tensor) -> Tensor:
+    def all_reduce(self, x: Tensor) -> Tensor:
         """Sums `x` over the ranks, in place."""
-        if self.size > 1:
+        if self.world_size > 1:
             torch.distributed.all_reduce(x)
         return x
 
-    def least(self, value: int) -> int:
-        if self.size == 1:
+    def all_reduce_min(self, value: int) -> int:
+        if self.world_size == 1:
             return value
         # A tensor, since the collectives for objects unpickle what comes over the network.
         least = torch.tensor([value], device=_collective_device())
@@ -54,17 +54,17 @@ class Ranks:
 
     def broadcast(self, x: Tensor) -> Tensor:
         """Rank 0's `x`. Every rank gives a tensor of its shape."""
-        if self.size == 1:
+        if self.world_size == 1:
             return x
         shared = x.to(_collective_device())
         torch.distributed.broadcast(shared, 0)
         return shared.to(x.device)
 
-    def join_columns(self, x: Tensor, total: int) -> Tensor:
+    def all_gather(self, x: Tensor, total: int) -> Tensor:
         """[rows, `total`], from each rank's [rows, `share(total)`]."""
-        if self.size == 1:
+        if self.world_size == 1:
             return x
-        widths = [len(Ranks(rank, self.size).share(total)) for rank in range(self.size)]
+        widths = [len(Ranks(rank, self.world_size).shard_range(total)) for rank in range(self.world_size)]
         padded = functional.pad(x, (0, max(widths) - x.shape[1]))
         parts = [torch.empty_like(padded) for _ in widths]
         torch.distributed.all_gather(parts, padded)

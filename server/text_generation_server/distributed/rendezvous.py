@@ -23,25 +23,25 @@ def ranks_from_environment(expert_parallel: bool) -> Ranks:
 
 
 def connect(ranks: Ranks, device: torch.device) -> None:
-    if ranks.size == 1:
+    if ranks.world_size == 1:
         return
     # Always on loopback. The launchers carry the store between hosts, which have proved their secret.
     host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-    interface = _interface_with(os.environ[OWN_ADDRESS]) if ranks.hosts > 1 else _LOOPBACK
+    interface = _interface_with(os.environ[OWN_ADDRESS]) if ranks.num_hosts > 1 else _LOOPBACK
     # Left to themselves, the store listens on every interface, and gloo and NCCL on one of their own choosing.
     listener = _listening_descriptor(host, port) if ranks.rank == 0 else None
     os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     # Without the "=", NCCL takes the name for a prefix.
     os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
     store = torch.distributed.TCPStore(  # type: ignore[attr-defined]
-        host, port, ranks.size, is_master=ranks.rank == 0, master_listen_fd=listener
+        host, port, ranks.world_size, is_master=ranks.rank == 0, master_listen_fd=listener
     )
     library = torch.distributed.get_default_backend_for_device(device)
     torch.distributed.init_process_group(
         library,
         store=store,
         rank=ranks.rank,
-        world_size=ranks.size,
+        world_size=ranks.world_size,
         timeout=_PATIENCE,
         device_id=device if device.type == "cuda" else None,
     )

@@ -10,7 +10,7 @@ from typing import Any
 from rich.filesize import decimal
 
 from text_generation_server.checkpoint.config import stored_dtype
-from text_generation_server.launcher.args.choices import Quantize
+from text_generation_server.checkpoint.quant_config import Quantize
 from text_generation_server.launcher.args.settings import Settings
 from text_generation_server.system.errors import StartupError
 from text_generation_server.system.resources import available_memory

@@ -22,7 +22,7 @@ class Builder:
     stored: Weights
     head: Weights
     # Whether to load the layers that only make drafts.
-    speculates: bool = False
+    speculative: bool = False
 
     @property
     def ranks(self) -> Ranks:

@@ -11,12 +11,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from text_generation_kernels.backend import Pooling
-from text_generation_kernels.paging import Rows
+from text_generation_kernels.backend import CompressorWeights
+from text_generation_kernels.paging import PagedCache
 from text_generation_server.layers.attention import scaled
 from text_generation_server.layers.builder import Builder
-from text_generation_server.layers.forward_batch import CacheShape, LayerCache, Step
+from text_generation_server.layers.forward_batch import ForwardBatch
 from text_generation_server.layers.indexer import Indexer, IndexShape
+from text_generation_server.layers.kv_cache_spec import KVCacheSpec, LayerKVCache
 from text_generation_server.layers.norm import RMSNorm
 from text_generation_server.layers.rotary import Rotary
 from text_generation_server.system.errors import StartupError
@@ -52,18 +53,24 @@ class Compressor:
         channels, device = runs * width, build.backend.device
         parts = [(f"{prefix}.{name}", (channels, shape.hidden), range(channels)) for name in ("wkv", "wgate")]
         self.projection = build.as_stored.columns(parts)
-        self.pooling = Pooling(
+        self.pooling = CompressorWeights(
             build.stored.get_table(f"{prefix}.ape", (run, channels)).float().to(device),
             build.stored.get_vector(f"{prefix}.norm.weight", width).to(device),
             shape.eps,
         )
-        self.cache_shapes = [CacheShape(1, 2 * channels, reach=runs * run, may_be_fp8=False), CacheShape(1, width, run)]
+        self.kv_cache_specs = [
+            KVCacheSpec(1, 2 * channels, sliding_window=runs * run, may_be_fp8=False),
+            KVCacheSpec(1, width, run),
+        ]
 
-    def __call__(self, x: Tensor, cache: LayerCache, step: Step) -> Rows:
+    def __call__(self, x: Tensor, cache: LayerKVCache, step: ForwardBatch) -> PagedCache:
         """The entries, with those that the step's tokens finish."""
         ops, recent = self._backend, step.table(recent=True)
-        projections, entries = Rows(cache[0], recent.places), Rows(cache[1], step.table(recent=False).places, self._run)
-        ops.write_cache(ops.linear(x, self.projection)[:, None], recent.slots, projections.cache)
+        projections, entries = (
+            PagedCache(cache[0], recent.block_tables),
+            PagedCache(cache[1], step.table(recent=False).block_tables, self._run),
+        )
+        ops.write_cache(ops.linear(x, self.projection)[:, None], recent.slot_mapping, projections.cache)
         ops.compress(projections, self.pooling, self._rotary.rotation(step, back=self._run - 1), entries)
         return entries
 
@@ -74,9 +81,9 @@ class CompressedAttention:
     ) -> None:
         self._backend, self._ranks, self._rotary, self._shape = build.backend, build.ranks, rotary, shape
         hidden, heads, rank, width = shape.hidden, shape.heads, shape.query_rank, shape.width
-        if build.ranks.size > shape.groups:
-            raise StartupError(f"--num-shard {build.ranks.size} is more than the model's {shape.groups} o_groups")
-        groups = build.ranks.share(shape.groups)
+        if build.ranks.world_size > shape.groups:
+            raise StartupError(f"--num-shard {build.ranks.world_size} is more than the model's {shape.groups} o_groups")
+        groups = build.ranks.shard_range(shape.groups)
         own = scaled(groups, heads // shape.groups)
         self._groups, self._turned = len(groups), slice(-shape.rope, None)
 
@@ -96,36 +103,36 @@ class CompressedAttention:
         self.wo_a = build.backend.pack_heads([wo_a.cut(own_rows, range(inputs)) for own_rows in rows])
         self.wo_b = build.row(f"{prefix}.wo_b", (hidden, outputs), scaled(groups, shape.group_rank))
 
-        self.cache_shapes = [CacheShape(1, width, reach=shape.window)]
+        self.kv_cache_specs = [KVCacheSpec(1, width, sliding_window=shape.window)]
         self.compressor = self.indexer = None
         if compression:
             self.compressor = Compressor(build, f"{prefix}.compressor", rotary, shape, compression, width)
-            self.cache_shapes += self.compressor.cache_shapes
+            self.kv_cache_specs += self.compressor.kv_cache_specs
         if compression and (index := compression.indexing):
             keys = Compressor(build, f"{prefix}.indexer.compressor", rotary, shape, compression, index.width)
             self.indexer = Indexer(build, f"{prefix}.indexer", hidden, rank, index, self._turned), keys
-            self.cache_shapes += keys.cache_shapes
+            self.kv_cache_specs += keys.kv_cache_specs
 
-    def __call__(self, x: Tensor, cache: LayerCache, step: Step) -> Tensor:
+    def __call__(self, x: Tensor, cache: LayerKVCache, step: ForwardBatch) -> Tensor:
         ops, shape, tokens = self._backend, self._shape, x.shape[0]
         recent, rotation = step.table(recent=True), self._rotary.rotation(step)
         latent, kv = ops.linear(x, self.wq_a_and_wkv).split_with_sizes([shape.query_rank, shape.width], 1)
         latent, kv = self.q_norm(latent), self.kv_norm(kv)[:, None]
         q = ops.rms_norm(ops.linear(latent, self.wq_b).view(-1, shape.width), self._no_gain, shape.eps)
         q = q.view(tokens, -1, shape.width)
-        ops.rotate(q[..., self._turned], *rotation)
-        ops.rotate(kv[..., self._turned], *rotation)
-        ops.write_cache(kv, recent.slots, cache[0])
+        ops.apply_rope(q[..., self._turned], *rotation)
+        ops.apply_rope(kv[..., self._turned], *rotation)
+        ops.write_cache(kv, recent.slot_mapping, cache[0])
 
-        sources = [Rows(cache[0], recent.places, window=shape.window)]
+        sources = [PagedCache(cache[0], recent.block_tables, window=shape.window)]
         if self.compressor:
             sources.append(self.compressor(x, cache[1:3], step))
         if self.indexer:
             choose, keys = self.indexer
-            sources[1] = sources[1]._replace(chosen=choose(x, latent, rotation, keys(x, cache[3:], step)))
+            sources[1] = sources[1]._replace(topk_indices=choose(x, latent, rotation, keys(x, cache[3:], step)))
         heads = ops.sparse_attention(q, sources, shape.width, shape.width**-0.5, self.sinks)
 
         # The values were turned with the keys. Turning back leaves only their distance from the query.
-        ops.rotate(heads[..., self._turned], *self._rotary.inverse(step))
+        ops.apply_rope(heads[..., self._turned], *self._rotary.inverse(step))
         groups = ops.linear_by_head(heads.view(tokens, self._groups, -1), self.wo_a)
-        return self._ranks.sum(ops.linear(groups.flatten(1), self.wo_b))
+        return self._ranks.all_reduce(ops.linear(groups.flatten(1), self.wo_b))

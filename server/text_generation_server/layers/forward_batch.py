@@ -8,34 +8,18 @@ from typing import Any, NamedTuple, TypeVar, TypeVarTuple
 import torch
 from torch import Tensor
 
-from text_generation_kernels.backend import Backend, PackedSpans, Span
-from text_generation_kernels.paging import Places
+from text_generation_kernels.backend import AttentionMetadata, Backend, Chunk
+from text_generation_kernels.paging import BlockTables
 
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
 
 
-class CacheShape(NamedTuple):
-    """One paged tensor of a layer, which is [blocks, heads, ⌈block size / stride⌉, width]."""
-
-    heads: int
-    width: int
-    # It has a row for each run of this many positions.
-    stride: int = 1
-    # If a token reads only this many positions, its own included, the tensor is made of recent blocks.
-    reach: int | None = None
-    # Otherwise it is in the back end's `dtype`, whatever `--kv-cache-dtype` says.
-    may_be_fp8: bool = True
-
-
-LayerCache = Sequence[Tensor]
-
-
 class Table(NamedTuple):
     """Where a step's sequences are in one kind of block, and where its own tokens go."""
 
-    places: Places
-    slots: Tensor
+    block_tables: BlockTables
+    slot_mapping: Tensor
 
 
 class _Integers:
@@ -53,14 +37,14 @@ class _Integers:
             self.tensor[: len(values)].copy_(self._backend.upload(values, torch.int64))
 
 
-class Step:
+class ForwardBatch:
     """A chunk of each of several sequences. Their tokens are the rows of every activation, end to end."""
 
     def __init__(
         self,
         backend: Backend,
         block_size: int,
-        spans: Sequence[Span],
+        spans: Sequence[Chunk],
         token_ids: Sequence[int],
         output_rows: Sequence[int],
         longest: int | None = None,
@@ -71,13 +55,13 @@ class Step:
         # Kernels are compiled for their pointers' alignment, and an even length keeps that the same for all columns.
         self._length = self._tokens + self._tokens % 2
         self._inputs = _Integers(backend, self._gather_inputs(token_ids))
-        self.token_ids, self.positions, self.slots = self._columns(self._inputs)
+        self.token_ids, self.positions, self.slot_mapping = self._columns(self._inputs)
         # The rows whose logits are needed, in order, if that is not all of them.
         self.output_rows = self.tensor(output_rows) if len(output_rows) < len(token_ids) else None
         self._tables: dict[bool, _Integers] = {}
         self._shared: dict[Hashable, Any] = {}
 
-    def refill(self, spans: Sequence[Span], token_ids: Sequence[int]) -> None:
+    def refill(self, spans: Sequence[Chunk], token_ids: Sequence[int]) -> None:
         """Puts new tokens into the same tensors, which a recorded pass reads. Spare rows get the slot -1."""
         self.spans = spans
         self._inputs.refill(self._gather_inputs(token_ids))
@@ -90,7 +74,7 @@ class Step:
 
     def table(self, recent: bool) -> Table:
         """Of the recent blocks or the lasting ones. It is gathered only for a model that asks."""
-        return self.shared(Step._table, recent)
+        return self.shared(ForwardBatch._table, recent)
 
     def _table(self, recent: bool) -> Table:
         if recent not in self._tables:
@@ -99,11 +83,15 @@ class Step:
         ends, firsts, slots = self._columns(self._tables[recent])
         blocks = self._tables[recent].tensor[3 * self._length :]
         longest = self._longest or max(span.end for span in self.spans)
-        return Table(Places(ends, firsts, blocks, self.block_size, longest), slots)
+        return Table(BlockTables(ends, firsts, blocks, self.block_size, longest), slots)
 
     def _gather_table(self, recent: bool) -> "array[int]":
-        spans = [span._replace(blocks=span.recent or span.blocks) for span in self.spans] if recent else self.spans
-        tables = [span.blocks[: -(-span.end // self.block_size)] for span in spans]
+        spans = (
+            [span._replace(block_table=span.sliding_window_block_table or span.block_table) for span in self.spans]
+            if recent
+            else self.spans
+        )
+        tables = [span.block_table[: -(-span.end // self.block_size)] for span in spans]
         starts = accumulate(map(len, tables), initial=0)
         values = self._side_by_side(
             [end for span in spans for end in range(span.start + 1, span.end + 1)],
@@ -124,12 +112,14 @@ class Step:
         """A replay would not repeat this, so a step of lone tokens must not need it."""
         return self.backend.upload(array("q", integers), torch.int64)
 
-    def slots_of(self, spans: Sequence[tuple[Span, int]]) -> list[int]:
+    def slots_of(self, spans: Sequence[tuple[Chunk, int]]) -> list[int]:
         """Where each span's sequence is cached, from the position paired with it to the span's end."""
         size = self.block_size
-        return [span.blocks[at // size] * size + at % size for span, first in spans for at in range(first, span.end)]
+        return [
+            span.block_table[at // size] * size + at % size for span, first in spans for at in range(first, span.end)
+        ]
 
-    def shared(self, compute: Callable[["Step", *Arguments], T], *arguments: *Arguments) -> T:
+    def shared(self, compute: Callable[["ForwardBatch", *Arguments], T], *arguments: *Arguments) -> T:
         """`compute(self, *arguments)`, worked out for the first layer that asks and kept for the others."""
         key = compute, arguments
         if key not in self._shared:
@@ -137,8 +127,8 @@ class Step:
         result: T = self._shared[key]
         return result
 
-    def forget_shared(self) -> None:
+    def clear_shared(self) -> None:
         self._shared.clear()
 
-    def pack_spans(self) -> PackedSpans:
-        return self.backend.pack_spans(self.spans)
+    def build_attention_metadata(self) -> AttentionMetadata:
+        return self.backend.build_attention_metadata(self.spans)

@@ -9,7 +9,7 @@ from typing import Self
 from torch import Tensor
 
 from text_generation_kernels.backend import Rotation
-from text_generation_kernels.paging import Rows
+from text_generation_kernels.paging import PagedCache
 from text_generation_server.checkpoint.config import Config
 from text_generation_server.layers.builder import Builder
 
@@ -38,9 +38,9 @@ class Indexer:
         self.wq_b = build.replicated(f"{prefix}.wq_b", (shape.heads * shape.width, query_rank))
         self.weights_proj = build.as_stored.replicated(f"{prefix}.weights_proj", (shape.heads, hidden))
 
-    def __call__(self, x: Tensor, query_latent: Tensor, rotation: Rotation, keys: Rows) -> Tensor:
+    def __call__(self, x: Tensor, query_latent: Tensor, rotation: Rotation, keys: PagedCache) -> Tensor:
         """DeepSeek also scales the scores, and turns queries and keys by a Hadamard matrix. Neither changes a rank."""
         ops = self._backend
         queries = ops.linear(query_latent, self.wq_b).view(x.shape[0], self.shape.heads, -1)
-        ops.rotate(queries[..., self._turned], *rotation)
-        return ops.select_rows(queries, ops.linear(x, self.weights_proj), keys, self.shape.count)
+        ops.apply_rope(queries[..., self._turned], *rotation)
+        return ops.indexer_topk(queries, ops.linear(x, self.weights_proj), keys, self.shape.count)

@@ -14,13 +14,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from text_generation_kernels.backend import PackedSpans, Rotation, Span
+from text_generation_kernels.backend import AttentionMetadata, Chunk, Rotation
 from text_generation_kernels.layouts import Dense, Layout
-from text_generation_kernels.paging import Rows
+from text_generation_kernels.paging import PagedCache
 from text_generation_server.layers.attention import scaled, share_heads
 from text_generation_server.layers.builder import Builder
-from text_generation_server.layers.forward_batch import CacheShape, LayerCache, Step
+from text_generation_server.layers.forward_batch import ForwardBatch
 from text_generation_server.layers.indexer import Indexer, IndexShape
+from text_generation_server.layers.kv_cache_spec import KVCacheSpec, LayerKVCache
 from text_generation_server.layers.norm import RMSNorm
 from text_generation_server.layers.rotary import Rotary
 
@@ -33,7 +34,7 @@ class _Form(NamedTuple):
 
     # None if they are the whole step.
     rows: Tensor | None
-    spans: PackedSpans
+    spans: AttentionMetadata
     # For the expanded form: where the chunks' whole contexts are cached.
     slots: Tensor | None
 
@@ -50,17 +51,17 @@ class LatentShape:
     value: int
     index: IndexShape | None
 
-    def is_cheaper_expanded(self, span: Span) -> bool:
+    def is_cheaper_expanded(self, span: Chunk) -> bool:
         pairs = span.length * span.start + span.length * (span.length + 1) // 2
         saved = (2 * self.latent - self.nope - self.value) * pairs
         return span.length > 1 and saved >= self.latent * (self.nope + self.value) * span.start
 
-    def plan(self, step: Step) -> tuple[_Form | None, _Form | None]:
+    def plan(self, step: ForwardBatch) -> tuple[_Form | None, _Form | None]:
         """The absorbed chunks and the expanded ones."""
         # Longer contexts are absorbed, which takes no memory.
-        room = step.backend.most_expanded // (self.heads * (2 * self.nope + self.rope + self.value))
-        absorbed: list[tuple[int, Span]] = []
-        expanded: list[tuple[int, Span]] = []
+        room = step.backend.max_expanded_kv_elements // (self.heads * (2 * self.nope + self.rope + self.value))
+        absorbed: list[tuple[int, Chunk]] = []
+        expanded: list[tuple[int, Chunk]] = []
         row = 0
         for span in step.spans:
             sees_all = self.index is None or span.end <= self.index.count
@@ -71,7 +72,7 @@ class LatentShape:
         return _form(step, absorbed, expand=False), _form(step, expanded, expand=True)
 
 
-def _form(step: Step, chunks: Sequence[tuple[int, Span]], expand: bool) -> _Form | None:
+def _form(step: ForwardBatch, chunks: Sequence[tuple[int, Chunk]], expand: bool) -> _Form | None:
     if not chunks:
         return None
     rows = None
@@ -80,10 +81,10 @@ def _form(step: Step, chunks: Sequence[tuple[int, Span]], expand: bool) -> _Form
     spans, first = [], 0
     for _, span in chunks:
         # Expanded contexts lie end to end, in blocks of one token.
-        spans.append(span._replace(blocks=range(first, first + span.end)) if expand else span)
+        spans.append(span._replace(block_table=range(first, first + span.end)) if expand else span)
         first += span.end
     slots = step.tensor(step.slots_of([(span, 0) for _, span in chunks])) if expand else None
-    return _Form(rows, step.backend.pack_spans(spans), slots)
+    return _Form(rows, step.backend.build_attention_metadata(spans), slots)
 
 
 class _TokenIndexer:
@@ -98,20 +99,22 @@ class _TokenIndexer:
             for name in ("weight", "bias")
         )
 
-    def cache_keys(self, x: Tensor, cache: Tensor, step: Step) -> None:
+    def cache_keys(self, x: Tensor, cache: Tensor, step: ForwardBatch) -> None:
         ops = self._backend
         keys = ops.layer_norm(ops.linear(x, self.wk), self.k_gain, self.k_bias, _INNER_EPS)[:, None]
-        ops.rotate(keys[..., self._turned], *self._rotation(step))
-        ops.write_cache(keys, step.slots, cache)
+        ops.apply_rope(keys[..., self._turned], *self._rotation(step))
+        ops.write_cache(keys, step.slot_mapping, cache)
 
-    def choose(self, x: Tensor, query_latent: Tensor, cache: Tensor, step: Step) -> Tensor:
-        return self._choose(x, query_latent, self._rotation(step), Rows(cache, step.table(recent=False).places))
+    def choose(self, x: Tensor, query_latent: Tensor, cache: Tensor, step: ForwardBatch) -> Tensor:
+        return self._choose(
+            x, query_latent, self._rotation(step), PagedCache(cache, step.table(recent=False).block_tables)
+        )
 
-    def _rotation(self, step: Step) -> Rotation:
-        return self._rotary.rotation(step)._replace(pairing="halves")
+    def _rotation(self, step: ForwardBatch) -> Rotation:
+        return self._rotary.rotation(step)._replace(style="halves")
 
 
-class LatentAttention:
+class MLAAttention:
     def __init__(
         self, build: Builder, prefix: str, rotary: Rotary, shape: LatentShape, scale: float, bias: bool
     ) -> None:
@@ -136,11 +139,11 @@ class LatentAttention:
         self.uk = build.backend.pack_heads([Dense(head.T) for head in uk])
         self.uv = build.backend.pack_heads([Dense(head) for head in uv])
         self.o_proj = build.row(f"{prefix}.o_proj", (hidden, heads * shape.value), scaled(own, shape.value), bias)
-        self.cache_shapes = [CacheShape(1, latent + shape.rope)]
+        self.kv_cache_specs = [KVCacheSpec(1, latent + shape.rope)]
         self.indexer = None
         if shape.index:
             self.indexer = _TokenIndexer(build, f"{prefix}.indexer", rotary, shape, shape.index)
-            self.cache_shapes.append(CacheShape(1, shape.index.width))
+            self.kv_cache_specs.append(KVCacheSpec(1, shape.index.width))
 
     def _by_head(self, kv_b: Layout) -> Tensor:
         # UK is applied transposed, across its groups of scales, so this one small matrix is also kept dequantised.
@@ -148,7 +151,7 @@ class LatentAttention:
         weight = weight if isinstance(kv_b, Dense) else weight.to(self._backend.dtype)
         return weight.view(self._heads, -1, self._shape.latent)
 
-    def __call__(self, x: Tensor, cache: LayerCache, step: Step) -> Tensor:
+    def __call__(self, x: Tensor, cache: LayerKVCache, step: ForwardBatch) -> Tensor:
         ops, shape, rows = self._backend, self._shape, cache[0]
         query_latent = x if self.q_a is None else self.q_a[1](ops.linear(x, self.q_a[0]))
         q = ops.linear(query_latent, self.q_proj).view(x.shape[0], self._heads, -1)
@@ -170,19 +173,21 @@ class LatentAttention:
         else:
             assert expanded
             heads = self._expanded(q, rows, expanded)
-        return self._ranks.sum(ops.linear(heads.flatten(1), self.o_proj))
+        return self._ranks.all_reduce(ops.linear(heads.flatten(1), self.o_proj))
 
-    def _absorbed(self, q: Tensor, cache: Tensor, form: _Form, chosen: Tensor | None, step: Step) -> Tensor:
+    def _absorbed(self, q: Tensor, cache: Tensor, form: _Form, chosen: Tensor | None, step: ForwardBatch) -> Tensor:
         ops, shape = self._backend, self._shape
         q_nope, q_rope = q.split_with_sizes([shape.nope, shape.rope], 2)
-        q = ops.join([ops.linear_by_head(q_nope, self.uk), q_rope])  # [tokens, heads, latent + rope]
+        q = ops.concat([ops.linear_by_head(q_nope, self.uk), q_rope])  # [tokens, heads, latent + rope]
         if chosen is None:
             latents = ops.attention(q, cache, cache[..., : shape.latent], form.spans, self._scale)
         else:
-            places = step.table(recent=False).places
+            places = step.table(recent=False).block_tables
             if form.rows is not None:
                 places, chosen = places.of(form.rows), chosen[form.rows]
-            latents = ops.sparse_attention(q, [Rows(cache, places, chosen=chosen)], shape.latent, self._scale)
+            latents = ops.sparse_attention(
+                q, [PagedCache(cache, places, topk_indices=chosen)], shape.latent, self._scale
+            )
         return ops.linear_by_head(latents, self.uv)
 
     def _expanded(self, q: Tensor, cache: Tensor, form: _Form) -> Tensor:

@@ -11,9 +11,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from text_generation_kernels.backend import Choice, Expert, Routing
+from text_generation_kernels.moe import Expert, Routing, TopK
 from text_generation_server.layers.builder import Builder
-from text_generation_server.weights.loader import CUT
+from text_generation_server.weights.loader import SHARD_ALIGNMENT
 
 
 class ExpertShape(NamedTuple):
@@ -27,7 +27,7 @@ class ExpertShape(NamedTuple):
 
 def load_expert(build: Builder, prefix: str, shape: ExpertShape, bias: bool = False, whole: bool = False) -> Expert:
     hidden, width, (gate, up, down), _ = shape
-    share = range(width) if whole else build.ranks.share(width, CUT)
+    share = range(width) if whole else build.ranks.shard_range(width, SHARD_ALIGNMENT)
     return Expert(
         gate=build.column(f"{prefix}.{gate}", (width, hidden), share, bias),
         up=build.column(f"{prefix}.{up}", (width, hidden), share, bias),
@@ -38,10 +38,10 @@ def load_expert(build: Builder, prefix: str, shape: ExpertShape, bias: bool = Fa
 class MLP:
     def __init__(self, build: Builder, prefix: str, hidden: int, width: int, bias: bool) -> None:
         self._backend, self._ranks = build.backend, build.ranks
-        self.expert = build.backend.pack_experts([], load_expert(build, prefix, ExpertShape(hidden, width), bias))
+        self.expert = build.backend.moe.pack_experts([], load_expert(build, prefix, ExpertShape(hidden, width), bias))
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self._ranks.sum(self._backend.experts(x, self.expert, None))
+        return self._ranks.all_reduce(self._backend.moe.experts(x, self.expert, None))
 
 
 class MoE:
@@ -51,12 +51,12 @@ class MoE:
         """`shared` experts are stored as one, that many times as wide."""
         self._backend, self._ranks = build.backend, build.ranks
         self.gate = build.as_stored.replicated(f"{prefix}.gate", (routed, shape.hidden))
-        self.routing = build.backend.pack_routing(routing)
-        whole = build.ranks.expert_parallel and build.ranks.size > 1
-        own = build.ranks.share(routed) if whole else range(routed)
+        self.routing = build.backend.moe.pack_routing(routing)
+        whole = build.ranks.expert_parallel and build.ranks.world_size > 1
+        own = build.ranks.shard_range(routed) if whole else range(routed)
         self._places = _leave_to_others(build, prefix, routed, own) if whole else None
         wide = shape._replace(width=shape.width * shared)
-        self.experts = build.backend.pack_experts(
+        self.experts = build.backend.moe.pack_experts(
             [load_expert(build, f"{prefix}.experts.{index}", shape, whole=whole) for index in own],
             load_expert(build, f"{prefix}.shared_experts", wide) if shared else None,
             shape.limit,
@@ -66,10 +66,10 @@ class MoE:
         """Given each token's experts as `ids`, the router only weighs them."""
         ops = self._backend
         # In float32, since a rounded score can choose another expert.
-        choice = ops.route(ops.linear(x.float(), self.gate), self.routing, ids)
+        choice = ops.moe.route(ops.linear(x.float(), self.gate), self.routing, ids)
         if self._places is not None:
-            choice = Choice(self._places[choice.ids].to(choice.ids.dtype), choice.weights)
-        return self._ranks.sum(ops.experts(x, self.experts, choice))
+            choice = TopK(self._places[choice.ids].to(choice.ids.dtype), choice.weights)
+        return self._ranks.all_reduce(ops.moe.experts(x, self.experts, choice))
 
 
 def _leave_to_others(build: Builder, prefix: str, routed: int, own: range) -> Tensor:

@@ -7,9 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from text_generation_kernels.backend import Backend, Pairing, Rotation
+from text_generation_kernels.backend import Backend, RopeStyle, Rotation
 from text_generation_server.checkpoint.config import Config
-from text_generation_server.layers.forward_batch import LayerCache, Step
+from text_generation_server.layers.forward_batch import ForwardBatch
+from text_generation_server.layers.kv_cache_spec import LayerKVCache
 
 
 class Scaled(NamedTuple):
@@ -19,7 +20,7 @@ class Scaled(NamedTuple):
 
 
 class Rotary:
-    def __init__(self, backend: Backend, config: Config, width: int, pairing: Pairing) -> None:
+    def __init__(self, backend: Backend, config: Config, width: int, style: RopeStyle) -> None:
         if width % 2:
             raise config.refusal("head_dim", f"must be even for rotary embedding, not {width}")
         self.max_positions = config.integer("max_position_embeddings", 2048)
@@ -36,22 +37,22 @@ class Rotary:
         frequencies, self._amplitude = _SCALINGS[kind](frequencies, rope)
         self._frequencies = frequencies.to(backend.device)
         self._reversed = -self._frequencies
-        self._backend, self._pairing = backend, pairing
+        self._backend, self._pairing = backend, style
 
-    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, caches: LayerCache, step: Step) -> None:
+    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, caches: LayerKVCache, step: ForwardBatch) -> None:
         """Turns `queries` in place, and caches the turned `keys` and the `values`. Each is [tokens, heads, width]."""
-        self._backend.rotate_and_cache(queries, keys, values, self.rotation(step), step.slots, caches)
+        self._backend.apply_rope_and_cache(queries, keys, values, self.rotation(step), step.slot_mapping, caches)
 
-    def rotation(self, step: Step, back: int = 0) -> Rotation:
+    def rotation(self, step: ForwardBatch, back: int = 0) -> Rotation:
         """By each token's position, less `back`."""
         return step.shared(self._rotation, back, False)
 
-    def inverse(self, step: Step) -> Rotation:
+    def inverse(self, step: ForwardBatch) -> Rotation:
         return step.shared(self._rotation, 0, True)
 
-    def _rotation(self, step: Step, back: int, inverse: bool) -> Rotation:
+    def _rotation(self, step: ForwardBatch, back: int, inverse: bool) -> Rotation:
         frequencies = self._reversed if inverse else self._frequencies
-        return Rotation(*self._backend.angles(step.positions, frequencies, self._amplitude, back), self._pairing)
+        return Rotation(*self._backend.rope_cos_sin(step.positions, frequencies, self._amplitude, back), self._pairing)
 
 
 def _parameters(config: Config, max_positions: int) -> Config:

@@ -52,12 +52,12 @@ class Survey:
         return [alias for alias, _ in covered.most_common()]
 
 
-def survey(source: Source, ranks: Ranks, speculates: bool = False) -> Survey:
+def survey(source: Source, ranks: Ranks, speculative: bool = False) -> Survey:
     tensors, matrices = _HeadersOnly(source.headers), list[Matrix]()
     roles: tuple[Role, ...] = "linear", "stored", "head"
     linear, stored, head = (Weights(tensors, ranks, _Recorder(source.loader, role, matrices)) for role in roles)
     backend = NoBackend()
-    model = model_class(source.config.values)(source.config, Builder(backend, linear, stored, head, speculates))
+    model = model_class(source.config.values)(source.config, Builder(backend, linear, stored, head, speculative))
     if unused := sorted(tensors.unused):
         others = f" and {len(unused) - 1} more" if len(unused) > 1 else ""
         raise StartupError(f"The model that config.json describes has no use for tensor {unused[0]}{others}")

@@ -32,15 +32,15 @@ def load_model(
     ranks: Ranks,
     quantize: str | None = None,
     on_progress: Callable[[float], None] = lambda _: None,
-    speculates: bool = False,
+    speculative: bool = False,
 ) -> LoadedModel:
     source = Source.open(folder)
     # Finds in a moment what would otherwise stop the load minutes in.
     own_formats = survey(source, ranks).aliases
-    if speculates:
+    if speculative:
         # Apart, since how a predictor is stored must have no say in how the model is held.
         try:
-            survey(source, ranks, speculates)
+            survey(source, ranks, speculative)
         except StartupError as error:
             raise StartupError(f"--speculate cannot use the checkpoint's MTP layer. {error}") from None
     tensors = Tensors(source.headers, on_progress)
@@ -56,7 +56,7 @@ def load_model(
         if backend.dtype != torch.float32:
             head = stored.with_loader(QuantizingLoader(stored.loader, INT8_GROUPS, device))
     try:
-        model = model_class(source.config.values)(source.config, Builder(backend, linear, stored, head, speculates))
+        model = model_class(source.config.values)(source.config, Builder(backend, linear, stored, head, speculative))
     except torch.OutOfMemoryError:
         raise StartupError(
             f"The weights do not fit in {backend.device}: raise --num-shard, or use --quantize"

@@ -8,17 +8,18 @@ from torch import Tensor
 
 from text_generation_server.checkpoint.config import Config
 from text_generation_server.layers.builder import Builder
-from text_generation_server.layers.forward_batch import CacheShape, LayerCache, Step
+from text_generation_server.layers.forward_batch import ForwardBatch
+from text_generation_server.layers.kv_cache_spec import KVCacheSpec, LayerKVCache
 from text_generation_server.layers.norm import RMSNorm
 from text_generation_server.layers.rotary import Rotary
-from text_generation_server.models.model import Model, Predictor
+from text_generation_server.models.model import DraftModel, Model
 from text_generation_server.weights.gptq import skip_zero_biases
 
 
 class SelfAttention(Protocol):
-    cache_shapes: list[CacheShape]
+    kv_cache_specs: list[KVCacheSpec]
 
-    def __call__(self, x: Tensor, cache: LayerCache, step: Step) -> Tensor: ...
+    def __call__(self, x: Tensor, cache: LayerKVCache, step: ForwardBatch) -> Tensor: ...
 
 
 FeedForward = Callable[[Tensor], Tensor]
@@ -36,9 +37,9 @@ class Stack:
 
     def __init__(self, layers: Sequence[Layer], norm: RMSNorm) -> None:
         self.layers, self.norm = layers, norm
-        self.cache_shapes = [layer.self_attn.cache_shapes for layer in layers]
+        self.kv_cache_specs = [layer.self_attn.kv_cache_specs for layer in layers]
 
-    def __call__(self, x: Tensor, step: Step, caches: Sequence[LayerCache]) -> Tensor:
+    def __call__(self, x: Tensor, step: ForwardBatch, caches: Sequence[LayerKVCache]) -> Tensor:
         residual = x
         for layer, cache in zip(self.layers, caches, strict=True):
             x = layer.self_attn(layer.input_layernorm(x, None if x is residual else residual), cache, step)
@@ -56,16 +57,16 @@ class Decoder(Model):
         super().__init__(config, build, rotary.max_positions, "model.embed_tokens", "lm_head")
         self.rotary = rotary
         layers = [self.load_layer(index) for index in range(config.integer("num_hidden_layers"))]
-        self.stack = Stack(layers, RMSNorm(build, "model.norm", self.hidden, self.eps))
-        self.predictor = self.load_predictor()
+        self.stack = Stack(layers, RMSNorm(build, "model.norm", self.hidden_size, self.eps))
+        self.draft_model = self.load_draft_model()
         skip_zero_biases(build.stored.tensors)
 
     def load_layer(self, index: int) -> Layer:
         prefix = f"model.layers.{index}"
         return Layer(
-            RMSNorm(self.build, f"{prefix}.input_layernorm", self.hidden, self.eps),
+            RMSNorm(self.build, f"{prefix}.input_layernorm", self.hidden_size, self.eps),
             self.load_attention(f"{prefix}.self_attn", index),
-            RMSNorm(self.build, f"{prefix}.post_attention_layernorm", self.hidden, self.eps),
+            RMSNorm(self.build, f"{prefix}.post_attention_layernorm", self.hidden_size, self.eps),
             self.load_mlp(f"{prefix}.mlp", index),
         )
 
@@ -75,12 +76,12 @@ class Decoder(Model):
     @abstractmethod
     def load_mlp(self, prefix: str, index: int) -> FeedForward: ...
 
-    def load_predictor(self) -> Predictor | None:
+    def load_draft_model(self) -> DraftModel | None:
         return None
 
     @property
-    def cache_shapes(self) -> list[list[CacheShape]]:
-        return self.stack.cache_shapes
+    def kv_cache_specs(self) -> list[list[KVCacheSpec]]:
+        return self.stack.kv_cache_specs
 
-    def forward(self, step: Step, caches: Sequence[LayerCache]) -> Tensor:
+    def forward(self, step: ForwardBatch, caches: Sequence[LayerKVCache]) -> Tensor:
         return self.stack(self.vocabulary.embed(step.token_ids), step, caches)

@@ -3,15 +3,16 @@
 V3.2 is V3 with an indexer in each layer, which chooses the positions that a token attends to.
 """
 
-from text_generation_kernels.backend import Pairing, Routing
+from text_generation_kernels.backend import RopeStyle
+from text_generation_kernels.moe import Routing
 from text_generation_server.checkpoint.config import Config
 from text_generation_server.layers.builder import Builder
 from text_generation_server.layers.indexer import IndexShape
-from text_generation_server.layers.mla import LatentAttention, LatentShape
+from text_generation_server.layers.mla import LatentShape, MLAAttention
 from text_generation_server.layers.mlp import MLP, ExpertShape, MoE
 from text_generation_server.layers.rotary import Rotary, yarn_mscale
 from text_generation_server.models.decoder import Decoder, FeedForward
-from text_generation_server.models.mtp import MultiTokenPredictor
+from text_generation_server.models.mtp import MtpLayer
 
 # transformers leaves out of config.json what a model type always does.
 _V2 = {"scoring_func": "softmax", "topk_method": "greedy", "norm_topk_prob": False, "routed_scaling_factor": 1}
@@ -36,30 +37,32 @@ class DeepseekV2(Decoder):
             value=config.integer("v_head_dim"),
             index=IndexShape.read(config, rope) if is_sparse else None,
         )
-        pairing: Pairing = "adjacent" if config.flag("rope_interleave", True) else "halves"
-        super().__init__(config, build, Rotary(build.backend, config, self.shape.rope, pairing))
+        style: RopeStyle = "interleaved" if config.flag("rope_interleave", True) else "halves"
+        super().__init__(config, build, Rotary(build.backend, config, self.shape.rope, style))
 
-    def load_attention(self, prefix: str, index: int) -> LatentAttention:
+    def load_attention(self, prefix: str, index: int) -> MLAAttention:
         scale = yarn_mscale(self.rotary.rope, "mscale_all_dim", 0) ** 2 / (self.shape.nope + self.shape.rope) ** 0.5
-        return LatentAttention(self.build, prefix, self.rotary, self.shape, scale, self.config.flag("attention_bias"))
+        return MLAAttention(self.build, prefix, self.rotary, self.shape, scale, self.config.flag("attention_bias"))
 
     def load_mlp(self, prefix: str, index: int) -> FeedForward:
         config = self.config
         routed = config.integer("n_routed_experts", 0, minimum=0)
         if not routed or self._is_dense(index):
-            return MLP(self.build, prefix, self.hidden, config.integer("intermediate_size"), config.flag("mlp_bias"))
-        expert = ExpertShape(self.hidden, config.integer("moe_intermediate_size"))
+            return MLP(
+                self.build, prefix, self.hidden_size, config.integer("intermediate_size"), config.flag("mlp_bias")
+            )
+        expert = ExpertShape(self.hidden_size, config.integer("moe_intermediate_size"))
         shared = config.integer("n_shared_experts", 0, minimum=0)
         return MoE(self.build, prefix, self._routing(prefix, routed), expert, routed, shared)
 
-    def load_predictor(self) -> MultiTokenPredictor | None:
+    def load_draft_model(self) -> MtpLayer | None:
         """Such layers follow the model's own, and only the first is used. Many exports declare one and drop it."""
         tensors, first = self.build.stored.tensors, self.config.integer("num_hidden_layers")
         declared = self.config.integer("num_nextn_predict_layers", 0, minimum=0)
-        is_used = self.build.speculates and declared > 0 and tensors.has_layer(f"model.layers.{first}")
+        is_used = self.build.speculative and declared > 0 and tensors.has_layer(f"model.layers.{first}")
         for index in range(first + is_used, first + declared):
             tensors.skip(rf"model\.layers\.{index}\..*")
-        return MultiTokenPredictor(self, first) if is_used else None
+        return MtpLayer(self, first) if is_used else None
 
     def _is_dense(self, index: int) -> bool:
         config, layers = self.config, self.config.integer("num_hidden_layers")

@@ -9,13 +9,14 @@ from typing import NamedTuple, cast, get_args
 
 from torch import Tensor
 
-from text_generation_kernels.backend import Routing, Scoring
+from text_generation_kernels.moe import Routing, Scoring
 from text_generation_server.checkpoint.config import Config
 from text_generation_server.layers.builder import Builder
 from text_generation_server.layers.compressed_attention import CompressedAttention, CompressedShape, Compression
-from text_generation_server.layers.forward_batch import CacheShape, LayerCache, Step
+from text_generation_server.layers.forward_batch import ForwardBatch
 from text_generation_server.layers.hyper_connections import HyperConnection, StreamsShape
 from text_generation_server.layers.indexer import IndexShape
+from text_generation_server.layers.kv_cache_spec import KVCacheSpec, LayerKVCache
 from text_generation_server.layers.mlp import ExpertShape, MoE
 from text_generation_server.layers.norm import RMSNorm
 from text_generation_server.layers.rotary import Rotary
@@ -50,11 +51,11 @@ class DeepseekV4(Model):
             if config.flag(name):
                 raise config.refusal(name, "is not supported")
         shape = _attention_shape(config)
-        plain, stretched = (Rotary(build.backend, own, shape.rope, "adjacent") for own in _rotary_configs(config))
+        plain, stretched = (Rotary(build.backend, own, shape.rope, "interleaved") for own in _rotary_configs(config))
         super().__init__(config, build, min(plain.max_positions, stretched.max_positions), "embed", "head")
         self.streams = streams = StreamsShape(
             count=config.integer("hc_mult"),
-            hidden=self.hidden,
+            hidden=self.hidden_size,
             norm_eps=self.eps,
             eps=config.number("hc_eps", 1e-6, allow_zero=True),
             iterations=config.integer("hc_sinkhorn_iters", 20),
@@ -64,15 +65,15 @@ class DeepseekV4(Model):
             prefix = f"layers.{index}"
             layer = Layer(
                 HyperConnection(build, f"{prefix}.hc_attn", streams),
-                RMSNorm(build, f"{prefix}.attn_norm", self.hidden, self.eps),
+                RMSNorm(build, f"{prefix}.attn_norm", self.hidden_size, self.eps),
                 CompressedAttention(build, f"{prefix}.attn", stretched if compression else plain, shape, compression),
                 HyperConnection(build, f"{prefix}.hc_ffn", streams),
-                RMSNorm(build, f"{prefix}.ffn_norm", self.hidden, self.eps),
+                RMSNorm(build, f"{prefix}.ffn_norm", self.hidden_size, self.eps),
                 *self._load_ffn(f"{prefix}.ffn", is_hashed),
             )
             self.layers.append(layer)
         self.hc_head = HyperConnection(build, "hc_head", streams, reads_only=True)
-        self.norm = RMSNorm(build, "norm", self.hidden, self.eps)
+        self.norm = RMSNorm(build, "norm", self.hidden_size, self.eps)
         skip_zero_biases(build.stored.tensors)
 
     def _load_ffn(self, prefix: str, is_hashed: bool) -> tuple[MoE, Tensor | None]:
@@ -96,26 +97,26 @@ class DeepseekV4(Model):
                 raise StartupError(f"Tensor {name} names an expert that is not among the {routed} of config.json")
             table = table.to(self.build.backend.device)
         limit = config.number("swiglu_limit", 10, allow_zero=True) or math.inf
-        expert = ExpertShape(self.hidden, config.integer("moe_intermediate_size"), ("w1", "w3", "w2"), limit)
+        expert = ExpertShape(self.hidden_size, config.integer("moe_intermediate_size"), ("w1", "w3", "w2"), limit)
         return MoE(self.build, prefix, routing, expert, routed, config.integer("n_shared_experts", 1, minimum=0)), table
 
     @property
-    def cache_shapes(self) -> list[list[CacheShape]]:
-        return [layer.attn.cache_shapes for layer in self.layers]
+    def kv_cache_specs(self) -> list[list[KVCacheSpec]]:
+        return [layer.attn.kv_cache_specs for layer in self.layers]
 
-    def forward(self, step: Step, caches: Sequence[LayerCache]) -> Tensor:
+    def forward(self, step: ForwardBatch, caches: Sequence[LayerKVCache]) -> Tensor:
         ops, ids = self.build.backend, step.token_ids
-        streams = ops.join([self.vocabulary.embed(ids)[:, None]] * self.streams.count)
-        streams = streams.view(-1, self.streams.count, self.hidden)
+        streams = ops.concat([self.vocabulary.embed(ids)[:, None]] * self.streams.count)
+        streams = streams.view(-1, self.streams.count, self.hidden_size)
         for layer, cache in zip(self.layers, caches, strict=True):
             x, mixing = layer.hc_attn(streams)
-            ops.write_streams(streams, layer.attn(layer.attn_norm(x), cache, step), mixing)
+            ops.hc_post(streams, layer.attn(layer.attn_norm(x), cache, step), mixing)
             if layer is self.layers[-1] and step.output_rows is not None:
                 # All is cached now, so the other rows have no further use.
                 streams, ids = streams[step.output_rows], ids[step.output_rows]
             x, mixing = layer.hc_ffn(streams)
-            experts = None if layer.tid2eid is None else ops.look_up(ids, layer.tid2eid)
-            ops.write_streams(streams, layer.ffn(layer.ffn_norm(x), experts), mixing)
+            experts = None if layer.tid2eid is None else ops.gather_rows(ids, layer.tid2eid)
+            ops.hc_post(streams, layer.ffn(layer.ffn_norm(x), experts), mixing)
         return self.norm(self.hc_head(streams)[0])
 
 

@@ -1,6 +1,6 @@
 """Llama, and the models that differ from it by a few settings: Mistral, Qwen2, Qwen3 and Qwen3-MoE."""
 
-from text_generation_kernels.backend import Routing
+from text_generation_kernels.moe import Routing
 from text_generation_server.checkpoint.config import Config
 from text_generation_server.layers.attention import Attention, AttentionShape
 from text_generation_server.layers.builder import Builder
@@ -51,11 +51,13 @@ class Llama(Decoder):
             or index in config.integers("mlp_only_layers", None, [], minimum=0)
             or (index + 1) % config.integer("decoder_sparse_step", 1)
         ):
-            return MLP(self.build, prefix, self.hidden, config.integer("intermediate_size"), config.flag("mlp_bias"))
+            return MLP(
+                self.build, prefix, self.hidden_size, config.integer("intermediate_size"), config.flag("mlp_bias")
+            )
         # transformers 5 saves it under the first name.
         routed = config.integer("num_local_experts" if "num_local_experts" in config else "num_experts")
         routing = Routing(config.integer("num_experts_per_tok"), normalize=config.flag("norm_topk_prob"))
         if routing.top_k > routed:
             raise config.refusal("num_experts_per_tok", f"is more than the {routed} to choose from")
         width = config.integer("moe_intermediate_size")
-        return MoE(self.build, prefix, routing, ExpertShape(self.hidden, width), routed, shared=0)
+        return MoE(self.build, prefix, routing, ExpertShape(self.hidden_size, width), routed, shared=0)

@@ -4,6 +4,7 @@ import gc
 import time
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 import grpc
@@ -18,11 +19,11 @@ from text_generation_server.models.model import Model
 from text_generation_server.shard import kv_cache
 from text_generation_server.shard import shard_pb2 as pb
 from text_generation_server.shard.service import ShardService, start_server
-from text_generation_server.shard.settings import Settings
+from text_generation_server.shard.settings import ShardConfig, ShardEndpoint
 from text_generation_server.shard.startup import device
 from text_generation_server.shard.startup.initialize import start_passes
 from text_generation_server.shard.structured_output.masks import Constraints
-from text_generation_server.shard.worker import Runner
+from text_generation_server.shard.worker import Worker
 from text_generation_server.system.errors import StartupError
 from text_generation_server.system.logs import ThrottledLog
 
@@ -35,40 +36,38 @@ class Shard(NamedTuple):
     server: grpc.Server
 
 
-def serve(settings: Settings) -> None:
-    start_shard(settings).server.wait_for_termination()
+def serve(folder: Path, config: ShardConfig, endpoint: ShardEndpoint) -> None:
+    start_shard(folder, config, endpoint).server.wait_for_termination()
 
 
-def start_shard(settings: Settings) -> Shard:
-    ranks = rendezvous.ranks_from_environment(settings.expert_parallel)
+def start_shard(folder: Path, config: ShardConfig, endpoint: ShardEndpoint) -> Shard:
+    ranks = rendezvous.ranks_from_environment(config.expert_parallel)
     threads = device.thread_count(ranks)
     torch.set_num_threads(threads)
-    backend = device.choose_backend(settings, ranks)
+    backend = device.choose_backend(folder, config, ranks)
     dtype = str(backend.dtype).removeprefix("torch.")
     runs_on = f"{threads} threads with {backend.instruction_set}" if isinstance(backend, CpuBackend) else backend.device
     logger.info("Using the {} back end on {}, in {}", backend.name, runs_on, dtype)
     rendezvous.connect(ranks, backend.device)
 
     started = time.monotonic()
-    model, quantization = load_model(
-        settings.folder, backend, ranks, settings.quantize, _progress_log(), settings.speculates
-    )
+    model, quantization = load_model(folder, backend, ranks, config.quantize, _progress_log(), config.speculate > 0)
     logger.info("Loaded the weights ({}) in {:.1f} s", quantization or "unquantised", time.monotonic() - started)
-    if settings.speculates and model.predictor:
+    if config.speculate > 0 and model.draft_model:
         logger.info("Drafting with the checkpoint's MTP layer, or by n-gram look-up where that promises more")
-    elif settings.speculates:
+    elif config.speculate > 0:
         logger.info("Drafting by n-gram look-up, as the checkpoint has no MTP layer that Benthic can run")
     if isinstance(backend, CpuBackend):
         # The kernels have threads of their own, and two pools that spin would fight over the cores.
         torch.set_num_threads(1)
 
-    passes, blocks = start_passes(model, backend, ranks, settings)
-    constraints = Constraints(settings.folder, model.vocabulary.size, ranks)
-    new_runner = partial(Runner, passes, constraints)
+    passes, blocks = start_passes(model, backend, ranks, config)
+    constraints = Constraints(folder, model.vocabulary.size, ranks)
+    new_runner = partial(Worker, passes, constraints)
     _warm_up(new_runner())
     info = pb.InfoReply(
         rank=ranks.rank,
-        world_size=ranks.size,
+        world_size=ranks.world_size,
         backend=backend.name,
         device_type=backend.device.type,
         dtype=dtype,
@@ -76,13 +75,13 @@ def start_shard(settings: Settings) -> Shard:
         vocab_size=model.vocabulary.size,
         max_positions=min(model.max_positions, 2**32 - 1),
         block_size=kv_cache.BLOCK_SIZE,
-        num_blocks=blocks.lasting,
-        window_blocks=kv_cache.reach(model),
-        num_sliding_window_blocks=blocks.recent,
+        num_blocks=blocks.full,
+        window_blocks=kv_cache.window_blocks(model),
+        num_sliding_window_blocks=blocks.sliding_window,
     )
     # A full collection would walk all that torch and the model have built, and stall a step for 100 ms.
     gc.freeze()
-    return Shard(model, backend, start_server(ShardService(info, constraints.grammars, new_runner), settings))
+    return Shard(model, backend, start_server(ShardService(info, constraints.grammars, new_runner), config, endpoint))
 
 
 def _progress_log() -> Callable[[float], None]:
@@ -90,7 +89,7 @@ def _progress_log() -> Callable[[float], None]:
     return lambda done: log.info(f"Loading the weights: {done:.0%}")
 
 
-def _warm_up(runner: Runner) -> None:
+def _warm_up(runner: Worker) -> None:
     """Runs a prompt and a decoding step, so that what cannot work fails now and not on a request."""
     admission = pb.Admission(token_ids=[0, 0], prompt_length=2, sampling=pb.SamplingParams(temperature=1))
     runner.step(pb.StepRequest(admitted=[admission], chunks=[pb.Chunk(length=2, new_blocks=[0], sample=True)]))

@@ -15,18 +15,18 @@ import grpc
 from loguru import logger
 
 from text_generation_server.shard import shard_pb2 as pb
-from text_generation_server.shard.settings import Settings
+from text_generation_server.shard.settings import ShardConfig, ShardEndpoint
 from text_generation_server.shard.structured_output.sandbox.messages import GrammarError
 from text_generation_server.shard.structured_output.sandbox.processes import WorkerLostError
 from text_generation_server.shard.structured_output.sandbox.session import Grammars
-from text_generation_server.shard.worker import Runner
+from text_generation_server.shard.worker import Worker
 from text_generation_server.system.errors import StartupError
 
 _SPARE_THREADS = 16
 
 
 class ShardService:
-    def __init__(self, info: pb.InfoReply, grammars: Grammars, new_runner: Callable[[], Runner]) -> None:
+    def __init__(self, info: pb.InfoReply, grammars: Grammars, new_runner: Callable[[], Worker]) -> None:
         self._info, self._grammars, self._new_runner = info, grammars, new_runner
         # The cache belongs to one router at a time.
         self._in_use = threading.Lock()
@@ -56,7 +56,7 @@ class ShardService:
             self._in_use.release()
 
 
-def _run_or_exit(runner: Runner, request: pb.StepRequest) -> pb.StepReply:
+def _run_or_exit(runner: Worker, request: pb.StepRequest) -> pb.StepReply:
     started = time.perf_counter_ns()
     try:
         reply = runner.step(request)
@@ -85,14 +85,14 @@ def _refuse(_requests: object, context: grpc.ServicerContext) -> NoReturn:
     context.abort(grpc.StatusCode.UNAUTHENTICATED, "this shard serves another router")
 
 
-def start_server(service: ShardService, settings: Settings) -> grpc.Server:
+def start_server(service: ShardService, config: ShardConfig, endpoint: ShardEndpoint) -> grpc.Server:
     # Admissions carry whole prompts, which can be past gRPC's usual limit.
     options = [("grpc.max_receive_message_length", -1), ("grpc.max_send_message_length", -1)]
     # By default gRPC would share a port with any other process of this user.
     options.append(("grpc.so_reuseport", 0))
-    checks: list[grpc.ServerInterceptor] = [_TokenCheck(settings.token)] if settings.token else []
+    checks: list[grpc.ServerInterceptor] = [_TokenCheck(endpoint.token)] if endpoint.token else []
     # Every request may be waiting for its grammar, and the steps and the router's probes must not wait behind them.
-    threads = ThreadPoolExecutor(settings.limits.max_concurrent_requests + _SPARE_THREADS)
+    threads = ThreadPoolExecutor(config.max_concurrent_requests + _SPARE_THREADS)
     server = grpc.server(threads, interceptors=checks, options=options)
     methods: dict[str, grpc.RpcMethodHandler] = {  # type: ignore[type-arg]
         "Info": grpc.unary_unary_rpc_method_handler(
@@ -107,12 +107,12 @@ def start_server(service: ShardService, settings: Settings) -> grpc.Server:
     }
     name = pb.DESCRIPTOR.services_by_name["Shard"].full_name
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(name, methods)])
-    if settings.tcp_address:
-        if not settings.token:
+    if endpoint.tcp_address:
+        if not endpoint.token:
             raise StartupError("A shard listens on TCP only with a token for its router")
-        _listen(server, settings.tcp_address, "check --master-addr")
+        _listen(server, endpoint.tcp_address, "check --master-addr")
     # Last, since the launcher takes this socket to mean that the shard is ready.
-    _listen(server, f"unix:{urllib.parse.quote(str(settings.uds_path))}", "choose another --shard-uds-path")
+    _listen(server, f"unix:{urllib.parse.quote(str(endpoint.uds_path))}", "choose another --shard-uds-path")
     server.start()
     return server
 

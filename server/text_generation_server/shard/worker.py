@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from text_generation_kernels.backend import Sample, Span
-from text_generation_kernels.sampling import Question
+from text_generation_kernels.backend import Chunk, Sample
+from text_generation_kernels.sampling import SampleRequest
 from text_generation_server.shard import shard_pb2 as pb
-from text_generation_server.shard.model_runner import Passes
+from text_generation_server.shard.model_runner import ModelRunner
 from text_generation_server.shard.sampling.device import Questions, as_token
 from text_generation_server.shard.sampling.host import Floats, Mask, Sampler, report
-from text_generation_server.shard.spec_decode.mtp import Computed, Forecast, follow, look_further
-from text_generation_server.shard.spec_decode.ngram import Lookup
+from text_generation_server.shard.spec_decode.mtp import Computed, MtpProposer, follow, look_further
+from text_generation_server.shard.spec_decode.ngram import NgramProposer
 from text_generation_server.shard.spec_decode.proposer import Drafter, worth_verifying
 from text_generation_server.shard.structured_output.masks import Constraint, Constraints, MaskCollector
 from text_generation_server.shard.structured_output.sandbox.messages import GrammarError
@@ -32,7 +32,7 @@ class _Sequence:
     constraint: Constraint | None
     lookup: Drafter
     # If the model has a predictor.
-    forecast: Forecast | None = None
+    forecast: MtpProposer | None = None
     blocks: list[int] = field(default_factory=list)
     recent_blocks: list[int] = field(default_factory=list)
     error: str | None = None
@@ -104,17 +104,17 @@ class _Output(NamedTuple):
 class _Batch:
     """The inputs of one pass, and an output for each of the `rows` whose logits are computed."""
 
-    spans: list[Span] = field(default_factory=list)
+    spans: list[Chunk] = field(default_factory=list)
     token_ids: list[int] = field(default_factory=list)
     rows: list[int] = field(default_factory=list)
     outputs: list[_Output] = field(default_factory=list)
     # For a predictor: each chunk's forecast, its result, its first span and its first row.
-    _followed: list[tuple[Forecast, pb.ChunkResult, int, int]] = field(default_factory=list)
+    _followed: list[tuple[MtpProposer, pb.ChunkResult, int, int]] = field(default_factory=list)
 
     def add(self, chunk: pb.Chunk, drafts: list[int], sequence: _Sequence, result: pb.ChunkResult) -> None:
         if sequence.forecast:
             self._followed.append((sequence.forecast, result, len(self.spans), len(self.token_ids)))
-        span = Span(min(chunk.start, len(sequence.tokens) - 1), chunk.length, sequence.blocks, sequence.recent_blocks)
+        span = Chunk(min(chunk.start, len(sequence.tokens) - 1), chunk.length, sequence.blocks, sequence.recent_blocks)
         scored = range(span.start + 1, min(span.end + 1, sequence.prompt_length)) if chunk.score_prompt else ()
         wanted = {*scored, span.end} if chunk.sample else set(scored)
         # The last row has seen all that the chunk cached, so it shows a NaN that others must not inherit.
@@ -125,7 +125,7 @@ class _Batch:
             output = _Output(sequence, result, position + 1, draft=draft)
             self._add_span(span._replace(start=position, length=1), [draft], [output])
 
-    def _add_span(self, span: Span, token_ids: list[int], outputs: list[_Output]) -> None:
+    def _add_span(self, span: Chunk, token_ids: list[int], outputs: list[_Output]) -> None:
         self.rows += [len(self.token_ids) + output.position - 1 - span.start for output in outputs]
         self.outputs += outputs
         self.spans.append(span)
@@ -139,10 +139,10 @@ class _Batch:
         ]
 
 
-class Runner:
+class Worker:
     """Every rank runs the same steps and sees the same logits, so all of them sample the same tokens."""
 
-    def __init__(self, passes: Passes, constraints: Constraints) -> None:
+    def __init__(self, passes: ModelRunner, constraints: Constraints) -> None:
         self._passes, self._constraints = passes, constraints
         self._sequences: dict[int, _Sequence] = {}
 
@@ -199,13 +199,15 @@ class Runner:
         sampler = (
             Questions(admission.sampling, vocab_size, length)
             if backend.sample
-            else Sampler(admission.sampling, vocab_size, tokens[:length], tokens[length:], backend.choices)
+            else Sampler(admission.sampling, vocab_size, tokens[:length], tokens[length:], backend.host_sampling_ops)
         )
         sibling = self._sequences[admission.grammar_of].constraint if admission.HasField("grammar_of") else None
         constraint = self._constraints.start(admission.sampling, tokens[length:], sibling)
-        sequence = _Sequence(tokens, length, admission.sampling.top_logprobs, sampler, constraint, Lookup(tokens))
+        sequence = _Sequence(
+            tokens, length, admission.sampling.top_logprobs, sampler, constraint, NgramProposer(tokens)
+        )
         if self._passes.has_predictor:
-            sequence.forecast = Forecast(tokens, sequence.blocks, sampler)
+            sequence.forecast = MtpProposer(tokens, sequence.blocks, sampler)
         self._sequences[admission.sequence_id] = sequence
 
 
@@ -257,11 +259,11 @@ def _take_on_device(outputs: Sequence[_Output], logits: Tensor, sample: Sample, 
                 output.give(as_token(answer))
 
 
-def _question(row: int, output: _Output, masks: MaskCollector) -> Question | None:
+def _question(row: int, output: _Output, masks: MaskCollector) -> SampleRequest | None:
     sequence, position = output.sequence, output.position
     assert isinstance(sequence.sampler, Questions)
     if not output.is_wanted:
-        return Question(row)
+        return SampleRequest(row)
     if position < sequence.prompt_length:
         return sequence.sampler.score(row, sequence.tokens[position])
     if (sequence.constraint or sequence.sampler.depends_on_tokens) and not (output.stands() and output.has_mask(masks)):

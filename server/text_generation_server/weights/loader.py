@@ -13,7 +13,7 @@ from text_generation_server.distributed.parallel_state import Ranks
 from text_generation_server.weights.tensors import FLOATS, Tensors
 
 # Kernels work in blocks of this many inputs and outputs, so cuts between blocks cost no padding.
-CUT = 32
+SHARD_ALIGNMENT = 32
 
 
 @dataclass(frozen=True)
@@ -48,25 +48,30 @@ class WeightsLoader(ABC):
         return self.read(weights.tensors, prefix, shape, range(shape[0]), range(shape[1]))
 
     def get_weights_col(self, weights: "Weights", prefix: str, shape: Shape, share: range | None = None) -> Layout:
-        rows = share or weights.ranks.share(shape[0], CUT)
+        rows = share or weights.ranks.shard_range(shape[0], SHARD_ALIGNMENT)
         return self.read(weights.tensors, prefix, shape, rows, range(shape[1]))
 
     def get_multi_weights_col(
         self, weights: "Weights", prefixes: Sequence[str], shapes: Sequence[Shape], shares: Sequence[range] = ()
     ) -> Stacked:
         """Column shards of several layers, to be multiplied as one."""
-        layers = zip(prefixes, shapes, shares or [weights.ranks.share(shape[0], CUT) for shape in shapes], strict=True)
+        layers = zip(
+            prefixes,
+            shapes,
+            shares or [weights.ranks.shard_range(shape[0], SHARD_ALIGNMENT) for shape in shapes],
+            strict=True,
+        )
         return Stacked(tuple(self.get_weights_col(weights, *layer) for layer in layers))
 
     def get_weights_col_packed(self, weights: "Weights", prefix: str, shape: Shape, sizes: Sequence[int]) -> Stacked:
         """For one tensor that holds several layers, of `sizes` outputs each: a column shard of every one."""
-        shares = (weights.ranks.share(size, CUT) for size in sizes)
+        shares = (weights.ranks.shard_range(size, SHARD_ALIGNMENT) for size in sizes)
         firsts = accumulate(sizes[:-1], initial=0)
         placed = (range(first + share.start, first + share.stop) for first, share in zip(firsts, shares, strict=True))
         return Stacked(tuple(self.get_weights_col(weights, prefix, shape, rows) for rows in placed))
 
     def get_weights_row(self, weights: "Weights", prefix: str, shape: Shape, share: range | None = None) -> Layout:
-        columns = share or weights.ranks.share(shape[1], CUT)
+        columns = share or weights.ranks.shard_range(shape[1], SHARD_ALIGNMENT)
         return self.read(weights.tensors, prefix, shape, range(shape[0]), columns)
 
 

@@ -9,15 +9,16 @@ use crate::views::slice;
 
 #[derive(FromPyObject)]
 struct Places {
-    ends: Tensor<i64, Ix1>,
-    firsts: Tensor<i64, Ix1>,
-    blocks: Tensor<i64, Ix1>,
+    seq_lens: Tensor<i64, Ix1>,
+    table_starts: Tensor<i64, Ix1>,
+    block_ids: Tensor<i64, Ix1>,
     block_size: usize,
 }
 
 impl Places {
     fn view(&self) -> crate::Places<'_> {
-        let [ends, firsts, blocks] = [&self.ends, &self.firsts, &self.blocks].map(|tensor| slice(tensor.view()));
+        let [ends, firsts, blocks] =
+            [&self.seq_lens, &self.table_starts, &self.block_ids].map(|tensor| slice(tensor.view()));
         crate::Places { ends, firsts, blocks, block_size: self.block_size }
     }
 }
@@ -51,7 +52,7 @@ impl<E: Scalar> Rows<E> {
 #[derive(FromPyObject)]
 pub struct Pooling {
     bias: Tensor<f32, Ix2>,
-    gain: Tensor<f32, Ix1>,
+    weight: Tensor<f32, Ix1>,
     eps: f32,
 }
 
@@ -59,18 +60,18 @@ pub struct Pooling {
 pub struct Rotation {
     cos: Tensor<f32, Ix2>,
     sin: Tensor<f32, Ix2>,
-    pairing: String,
+    style: String,
 }
 
 impl Pooling {
     pub fn view<'a>(&'a self, rotation: &'a Rotation) -> crate::Pooling<'a> {
         crate::Pooling {
             bias: self.bias.view(),
-            gain: slice(self.gain.view()),
+            gain: slice(self.weight.view()),
             eps: self.eps,
             cos: rotation.cos.view(),
             sin: rotation.sin.view(),
-            pairing: if rotation.pairing == "adjacent" { crate::Pairing::Adjacent } else { crate::Pairing::Halves },
+            pairing: if rotation.style == "interleaved" { crate::Pairing::Adjacent } else { crate::Pairing::Halves },
         }
     }
 }

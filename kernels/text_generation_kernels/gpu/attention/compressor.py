@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 import triton.language as tl
 
-from text_generation_kernels.backend import Pooling, Rotation
+from text_generation_kernels.backend import CompressorWeights, Rotation
 from text_generation_kernels.gpu.attention.kv_cache import read, store
 from text_generation_kernels.gpu.attention.online_softmax import NO_PEAK
 from text_generation_kernels.gpu.attention.paged_cache import Form, Source, locate
 from text_generation_kernels.gpu.device import blocks_of, jit, launch, power_of_two
-from text_generation_kernels.paging import Rows
+from text_generation_kernels.paging import PagedCache
 
 # A turn takes whole rows, and up to about this many values.
 _VALUES = 8192
@@ -22,7 +22,7 @@ class _Shape(NamedTuple):
     # The positions of a turn.
     height: int
     pairs: int
-    pairing: str
+    style: str
 
 
 @jit()
@@ -59,7 +59,7 @@ def _turn(entry: tl.tensor, cos: tl.tensor, sin: tl.tensor, shape: tl.constexpr)
     columns = tl.arange(0, shape.slots)
     at = columns - (shape.width - 2 * shape.pairs)
     is_turned = (at >= 0) & (columns < shape.width)
-    if shape.pairing == "adjacent":
+    if shape.style == "interleaved":
         angle, side, apart = at // 2, at % 2, 1
     else:
         angle, side, apart = at % shape.pairs, at // shape.pairs, shape.pairs
@@ -72,7 +72,7 @@ def _turn(entry: tl.tensor, cos: tl.tensor, sin: tl.tensor, shape: tl.constexpr)
 def _compress(
     projections: Source,
     entries: Source,
-    pooling: Pooling,
+    pooling: CompressorWeights,
     cos: tl.tensor,
     sin: tl.tensor,
     projected: tl.constexpr,
@@ -88,17 +88,17 @@ def _compress(
     entry = _pool(projections, token, end, pooling.bias, form.stride, projected, shape)
     columns = tl.arange(0, shape.slots)
     entry *= tl.rsqrt(tl.sum(entry * entry) / shape.width + pooling.eps)
-    entry *= tl.load(pooling.gain + columns, columns < shape.width, other=0.0)
+    entry *= tl.load(pooling.weight + columns, columns < shape.width, other=0.0)
     entry = _turn(entry, cos + token * shape.pairs, sin + token * shape.pairs, shape)
     row = entries.cache.data + locate(entries, tl.load(entries.firsts + token), end // form.stride - 1, True, form)
     store(row + columns, entry, columns < shape.width, encoding)
 
 
-def compress(projections: Rows, pooling: Pooling, rotation: Rotation, entries: Rows) -> None:
-    (tokens, pairs), (run, channels), width = rotation.cos.shape, pooling.bias.shape, len(pooling.gain)
+def compress(projections: PagedCache, pooling: CompressorWeights, rotation: Rotation, entries: PagedCache) -> None:
+    (tokens, pairs), (run, channels), width = rotation.cos.shape, pooling.bias.shape, len(pooling.weight)
     runs, slots = channels // width, power_of_two(width)
     height = min(power_of_two(runs * run), blocks_of(_VALUES, slots))
-    pooling = Pooling(pooling.bias.contiguous(), pooling.gain, float(pooling.eps))
+    pooling = CompressorWeights(pooling.bias.contiguous(), pooling.weight, float(pooling.eps))
     tensors = Source.of(projections), Source.of(entries), pooling, rotation.cos, rotation.sin
-    constants = Form.of(projections), Form.of(entries), _Shape(runs, width, slots, height, pairs, rotation.pairing)
+    constants = Form.of(projections), Form.of(entries), _Shape(runs, width, slots, height, pairs, rotation.style)
     launch(_compress, (tokens,), *tensors, *constants, warps=8 if height * slots > 2048 else 4)

@@ -81,7 +81,7 @@ def _score_rows(
         tl.store(ranks + numbers[:, None], topk.rank(tl.sum(terms, 2)), numbers[:, None] < counts[None, :])
 
 
-def select_rows(gpu: Gpu, queries: Tensor, weights: Tensor, keys: paging.Rows, count: int) -> Tensor:
+def select_rows(gpu: Gpu, queries: Tensor, weights: Tensor, keys: paging.PagedCache, count: int) -> Tensor:
     tokens, most, source, form = len(queries), most_seen(keys), Source.of(keys), Form.of(keys)
     tile = _choose_tile(gpu, queries, keys.cache)
     # Each token's scores are aligned, whatever the context.

@@ -34,7 +34,7 @@ class _Part(NamedTuple):
     # The width, or half of it if turned, padded to a power of two.
     slots: int
     # None to leave it unturned.
-    pairing: str | None
+    style: str | None
     # Of its cache, if it has one.
     block_size: int
     encoding: str | None
@@ -91,15 +91,15 @@ def _move(
             targets = cache.data + slot // part.block_size * cache.block_stride + head * cache.head_stride
             targets += slot % part.block_size * cache.token_stride
         columns = tl.arange(0, part.slots)[None, :]
-        if part.pairing is None:
+        if part.style is None:
             live &= columns < part.width
             store(targets + columns, tl.load(sources + columns, live).to(tl.float32), live, encoding)
         else:
             pairs: tl.constexpr = part.width // 2
             live &= columns < pairs
             c, s = tl.load(cos + token * pairs + columns, live), tl.load(sin + token * pairs + columns, live)
-            left = 2 * columns if part.pairing == "adjacent" else columns
-            right = left + (1 if part.pairing == "adjacent" else pairs)
+            left = 2 * columns if part.style == "interleaved" else columns
+            right = left + (1 if part.style == "interleaved" else pairs)
             a, b = tl.load(sources + left, live).to(tl.float32), tl.load(sources + right, live).to(tl.float32)
             # In place, a value may be read by several threads and written by another.
             tl.debug_barrier()
@@ -138,13 +138,13 @@ class Move(NamedTuple):
 
 def move(rotation: Rotation | None, slots: Tensor | None, *moves: Move) -> None:
     """Takes up to three moves. A token whose slot is negative is not stored."""
-    cos, sin, pairing = rotation or (None, None, None)
+    cos, sin, style = rotation or (None, None, None)
     parts = tuple(
         _Part(
             heads=x.shape[1],
             width=x.shape[2],
             slots=power_of_two(x.shape[2] // (2 if is_turned else 1)),
-            pairing=pairing if is_turned else None,
+            style=style if is_turned else None,
             block_size=0 if cache is None else cache.shape[2],
             encoding=None if cache is None else FP8_ENCODINGS.get(cache.dtype),
         )

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from text_generation_kernels.backend import Span
+from text_generation_kernels.backend import Chunk
 from text_generation_kernels.gpu.attention import split_kv
 from text_generation_kernels.gpu.attention.split_kv import Division, Room
 
-_PADDING = Span(0, 1, ())
+_PADDING = Chunk(0, 1, ())
 
 
 def pinned(values: "array[Any]", dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -28,11 +28,11 @@ def pinned(values: "array[Any]", dtype: torch.dtype, device: torch.device) -> Te
 class Spans:
     """A plan is made for the first layer that needs it, and kept for the others."""
 
-    def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
+    def __init__(self, spans: Sequence[Chunk], device: torch.device) -> None:
         self.spans, self._device = spans, device
         # Whether there are spans of one token, and whether there are longer ones.
         self.kinds = sorted({span.length == 1 for span in spans})
-        self.are_ranges = all(isinstance(span.blocks, range) and span.blocks.step == 1 for span in spans)
+        self.are_ranges = all(isinstance(span.block_table, range) and span.block_table.step == 1 for span in spans)
         self._plans: dict[Division, tuple[Tensor, Room]] = {}
 
     def plan(self, division: Division) -> tuple[Tensor, Room]:
@@ -48,11 +48,11 @@ class Spans:
 class RecordedSpans(Spans):
     """Its plans have a fixed size and address, so that a graph can be replayed over other spans."""
 
-    def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
+    def __init__(self, spans: Sequence[Chunk], device: torch.device) -> None:
         super().__init__(spans, device)
         self.are_ranges = False
 
-    def refill(self, spans: Sequence[Span]) -> None:
+    def refill(self, spans: Sequence[Chunk]) -> None:
         padded = [*spans, *[_PADDING] * (len(self.spans) - len(spans))]
         for division, (plan, room) in self._plans.items():
             self._fill(plan, padded, division, room)
@@ -63,6 +63,6 @@ class RecordedSpans(Spans):
         self._fill(plan, self.spans, division, room)
         return plan, room
 
-    def _fill(self, plan: Tensor, spans: Sequence[Span], division: Division, room: Room) -> None:
+    def _fill(self, plan: Tensor, spans: Sequence[Chunk], division: Division, room: Room) -> None:
         fields, _ = split_kv.plan(spans, division, room)
         plan[: len(fields)].copy_(pinned(fields, torch.int32, self._device), non_blocking=True)

@@ -8,7 +8,7 @@ import triton.language as tl
 from text_generation_kernels.gpu.attention.kv_cache import Cache
 from text_generation_kernels.gpu.device import jit
 from text_generation_kernels.gpu.numbers import FP8_ENCODINGS
-from text_generation_kernels.paging import Rows
+from text_generation_kernels.paging import PagedCache
 
 
 class Source(NamedTuple):
@@ -19,9 +19,15 @@ class Source(NamedTuple):
     chosen: Any
 
     @classmethod
-    def of(cls, rows: Rows) -> Self:
-        chosen = None if rows.chosen is None else rows.chosen.contiguous()
-        return cls(Cache.of(rows.cache), rows.places.ends, rows.places.firsts, rows.places.blocks, chosen)
+    def of(cls, rows: PagedCache) -> Self:
+        chosen = None if rows.topk_indices is None else rows.topk_indices.contiguous()
+        return cls(
+            Cache.of(rows.cache),
+            rows.block_tables.seq_lens,
+            rows.block_tables.table_starts,
+            rows.block_tables.block_ids,
+            chosen,
+        )
 
 
 class Form(NamedTuple):
@@ -37,15 +43,15 @@ class Form(NamedTuple):
     alignment: int
 
     @classmethod
-    def of(cls, rows: Rows) -> Self:
-        cache, most = rows.cache, rows.window if rows.chosen is None else rows.chosen.shape[1]
+    def of(cls, rows: PagedCache) -> Self:
+        cache, most = rows.cache, rows.window if rows.topk_indices is None else rows.topk_indices.shape[1]
         alignment = math.gcd(16, cache.data_ptr(), *(cache.stride(axis) * cache.element_size() for axis in (0, 2)))
-        return cls(rows.places.block_size, rows.stride, most, FP8_ENCODINGS.get(cache.dtype), alignment)
+        return cls(rows.block_tables.block_size, rows.compress_ratio, most, FP8_ENCODINGS.get(cache.dtype), alignment)
 
 
-def most_seen(rows: Rows) -> int:
+def most_seen(rows: PagedCache) -> int:
     """No token sees more rows, even in a replay."""
-    whole = rows.places.longest // rows.stride
+    whole = rows.block_tables.max_seq_len // rows.compress_ratio
     return min(whole, Form.of(rows).most or whole)
 
 

@@ -107,7 +107,7 @@ def _attend_sparsely(
 
 
 def sparse_attention(
-    gpu: Gpu, queries: Tensor, sources: Sequence[paging.Rows], value: int, scale: float, sinks: Tensor | None
+    gpu: Gpu, queries: Tensor, sources: Sequence[paging.PagedCache], value: int, scale: float, sinks: Tensor | None
 ) -> Tensor:
     (tokens, heads, _), cache = queries.shape, sources[0].cache
     shape = Shape.of(gpu, queries, cache, value, value)
@@ -128,7 +128,7 @@ def sparse_attention(
     tensors = Strided.of(queries), first, second, sinks, out, partials, merges
     first_form, second_form, *_ = *map(Form.of, sources), None
     constants = first_form, second_form, least, shape, tile
-    stages = gpu.stages_behind(tile.stages, look_ups=1 + any(source.chosen is not None for source in sources))
+    stages = gpu.stages_behind(tile.stages, look_ups=1 + any(source.topk_indices is not None for source in sources))
     launch(
         _attend_sparsely,
         (programs, splits),

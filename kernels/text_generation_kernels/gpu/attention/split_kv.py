@@ -8,7 +8,7 @@ from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from text_generation_kernels.backend import Span
+from text_generation_kernels.backend import Chunk
 from text_generation_kernels.gpu.device import blocks_of
 
 # A task's fields: its first row, its tokens, the first one's position, where its block table starts, its first key,
@@ -54,13 +54,13 @@ class Room(NamedTuple):
         return self.first_merge + self.merges * MERGE_FIELDS
 
     @classmethod
-    def for_replays(cls, spans: Sequence[Span], division: Division) -> "Room":
+    def for_replays(cls, spans: Sequence[Chunk], division: Division) -> "Room":
         """Enough for as many lone tokens, whatever their positions."""
-        blocks = sum(len(span.blocks) for span in spans)
+        blocks = sum(len(span.block_table) for span in spans)
         return cls(len(spans) + division.tasks, min(len(spans), division.tasks), division.tasks, blocks)
 
 
-def plan(spans: Sequence[Span], division: Division, room: Room | None = None) -> tuple["array[int]", Room]:
+def plan(spans: Sequence[Chunk], division: Division, room: Room | None = None) -> tuple["array[int]", Room]:
     """The tasks, the merges and the block tables, end to end. To fill a `room`, the first two are padded with zeros.
 
     A span with no blocks is padding: it has no keys, and its result is zero.
@@ -86,7 +86,7 @@ def plan(spans: Sequence[Span], division: Division, room: Room | None = None) ->
     return array("i", tasks + merges) + tables, room
 
 
-def _pieces(spans: Sequence[Span], division: Division) -> tuple["array[int]", list[tuple[int, ...]]]:
+def _pieces(spans: Sequence[Chunk], division: Division) -> tuple["array[int]", list[tuple[int, ...]]]:
     tables, pieces, row = array("i"), list[tuple[int, ...]](), 0
     for start, length, blocks, _ in spans:
         if (length == 1) == division.lone:

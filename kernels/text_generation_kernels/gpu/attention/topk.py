@@ -11,7 +11,7 @@ from torch import Tensor
 
 from text_generation_kernels.gpu.attention.paged_cache import share
 from text_generation_kernels.gpu.device import Gpu, blocks_of, jit, launch
-from text_generation_kernels.paging import Rows
+from text_generation_kernels.paging import PagedCache
 
 _STEP = tl.constexpr(4096)
 _WARPS = 16
@@ -107,13 +107,22 @@ def _keep(
             tl.store(chosen + places, at, is_kept)
 
 
-def keep_best(gpu: Gpu, ranks: Tensor, keys: Rows, first_token: int, chosen: Tensor) -> None:
+def keep_best(gpu: Gpu, ranks: Tensor, keys: PagedCache, first_token: int, chosen: Tensor) -> None:
     """Fills `chosen` from `first_token` on. `ranks` has a row for each of those tokens, of a multiple of 16."""
     (tokens, pitch), count = ranks.shape, chosen.shape[1]
     least = 16 * blocks_of(max(_STEP.value, 4 * count), 16)
     # With the root for their number, a part is as long as the list of finalists.
     parts = max(1, min(math.isqrt(pitch // count), blocks_of(pitch, least), 4 * gpu.processors // tokens))
     finalists = ranks.new_empty(tokens, 2, 16 * blocks_of(parts * count, 16))
-    numbers = keys.places.ends, pitch, finalists.shape[2], first_token, parts, keys.stride, count, least
+    numbers = (
+        keys.block_tables.seq_lens,
+        pitch,
+        finalists.shape[2],
+        first_token,
+        parts,
+        keys.compress_ratio,
+        count,
+        least,
+    )
     launch(_keep, (tokens, parts if parts > 1 else 0), ranks, finalists, None, *numbers, warps=_WARPS)
     launch(_keep, (tokens,), ranks, finalists, chosen, *numbers, warps=_WARPS)

@@ -12,12 +12,12 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from text_generation_kernels.backend import Choice, Expert
 from text_generation_kernels.gpu.device import blocks_of, jit, launch
 from text_generation_kernels.gpu.gemm import tiles
 from text_generation_kernels.gpu.gemm.kernel import Products, Schedule
 from text_generation_kernels.gpu.gemm.pack import Matrix, join_outputs, stack
 from text_generation_kernels.gpu.numbers import narrow
+from text_generation_kernels.moe import Expert, TopK
 
 _SORTED_AT_ONCE = tl.constexpr(1024)
 _SUMMED_TOKENS = tl.constexpr(4)
@@ -105,7 +105,7 @@ def _sort(
 @jit("tokens")
 def _sum(
     rows: tl.tensor,
-    choice: Choice,
+    choice: TopK,
     shared: tl.tensor,
     out: tl.tensor,
     width: tl.tensor,
@@ -145,14 +145,14 @@ class Experts:
         # Zero between launches.
         self._tally = torch.zeros(1, dtype=torch.int64, device=device)
 
-    def __call__(self, products: Products, x: Tensor, choice: Choice | None) -> Tensor:
+    def __call__(self, products: Products, x: Tensor, choice: TopK | None) -> Tensor:
         if choice is None and self._slices:
             skipped = x.new_full((len(x), 1), -1, dtype=torch.int64)
-            choice = Choice(skipped, skipped.float())
+            choice = TopK(skipped, skipped.float())
         shared = None if self._shared is None else self._run(products, x, self._shared)
         if choice is None:
             return torch.zeros_like(x) if shared is None else shared
-        choice = Choice(choice.ids.contiguous(), choice.weights.contiguous())
+        choice = TopK(choice.ids.contiguous(), choice.weights.contiguous())
         (tokens, width), top_k = x.shape, choice.ids.shape[1]
         rows, out = x.new_empty(tokens * (top_k + self._slices), width), x.new_empty(tokens, width)
         for bank in self._banks:

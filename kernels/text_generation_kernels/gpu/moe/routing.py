@@ -6,8 +6,8 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from text_generation_kernels.backend import Choice, Routing
 from text_generation_kernels.gpu.device import blocks_of, jit, launch, power_of_two
+from text_generation_kernels.moe import Routing, TopK
 
 # Below every real rank, but above the -inf of an expert that may not be chosen.
 _LOWEST = tl.constexpr(-1e37)
@@ -83,7 +83,7 @@ def _route(
     logits: tl.tensor,
     bias: tl.tensor,
     given: tl.tensor,
-    choice: Choice,
+    choice: TopK,
     stride: tl.tensor,
     scale: tl.tensor,
     tokens: tl.tensor,
@@ -110,7 +110,7 @@ def _route(
     tl.store(choice.weights + token * shape.top_k + places, weights * scale, stored)
 
 
-def route(logits: Tensor, routing: Routing, ids: Tensor | None) -> Choice:
+def route(logits: Tensor, routing: Routing, ids: Tensor | None) -> TopK:
     tokens, members = len(logits), logits.shape[1] // routing.groups
     group_slots, member_slots = power_of_two(routing.groups), power_of_two(members)
     shape = _Shape(
@@ -127,7 +127,7 @@ def route(logits: Tensor, routing: Routing, ids: Tensor | None) -> Choice:
         tokens=blocks_of(_SCORES, group_slots * member_slots),
     )
     weights = logits.new_empty(tokens, routing.top_k)
-    choice = Choice(torch.empty_like(weights, dtype=torch.int64), weights)
+    choice = TopK(torch.empty_like(weights, dtype=torch.int64), weights)
     given = None if ids is None else ids.contiguous()
     arguments = logits, routing.bias, given, choice, logits.stride(0), float(routing.scale), tokens, shape
     launch(_route, (blocks_of(tokens, shape.tokens),), *arguments, warps=2)

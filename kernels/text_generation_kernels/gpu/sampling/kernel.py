@@ -12,7 +12,7 @@ from torch import Tensor
 from text_generation_kernels.gpu.device import jit, launch
 from text_generation_kernels.gpu.sampling.scores import (
     INFINITY,
-    LARGEST,
+    MAX_SCORE,
     STEP,
     keep_nearest,
     next_best,
@@ -20,7 +20,7 @@ from text_generation_kernels.gpu.sampling.scores import (
     read,
     weigh,
 )
-from text_generation_kernels.sampling import Answer, Draw, Penalties, Question
+from text_generation_kernels.sampling import Penalties, RandomSampling, SampleRequest, SampleResult
 
 # A question's words, in the order that `_encode` writes and `_sample` reads them. Its lists follow all the questions.
 _WORDS = struct.Struct("<11i9f")
@@ -28,12 +28,12 @@ _FIELDS = tl.constexpr(_WORDS.size // 4)
 _RAW, _PROCESSED = tl.constexpr(1), tl.constexpr(2)
 
 _NO_PENALTIES = Penalties(array("i"), 0, 0, 0, 0, 0)
-_NO_DRAW = Draw(0, 0, 0, 0, 0, b"")
+_NO_DRAW = RandomSampling(0, 0, 0, 0, 0, b"")
 
 
 @jit()
 def _clip(values: tl.tensor) -> tl.tensor:
-    return tl.minimum(tl.maximum(values, -LARGEST), LARGEST)
+    return tl.minimum(tl.maximum(values, -MAX_SCORE), MAX_SCORE)
 
 
 @jit()
@@ -77,7 +77,7 @@ def _adjust(
             values = tl.where(everywhere > 0, _clip(penalized), values)
         if allowed > 0:
             bits = tl.load(words + allowed + ids // 32, ids < size, other=0) >> (ids % 32)
-            values = tl.where((bits & 1) == 1, tl.maximum(values, -LARGEST), -INFINITY)
+            values = tl.where((bits & 1) == 1, tl.maximum(values, -MAX_SCORE), -INFINITY)
         tl.store(scores + ids, values, ids < size)
     tl.debug_barrier()
 
@@ -118,7 +118,7 @@ def _report(
             last, last_id = next_best(scores, size, last, last_id)
             score = last
             tl.store(answer + 2 * place, tl.where(last > -INFINITY, last_id, -1))
-        tl.store(answer + 2 * place + 1, tl.maximum(score - peak - log_total, -LARGEST).to(tl.int32, bitcast=True))
+        tl.store(answer + 2 * place + 1, tl.maximum(score - peak - log_total, -MAX_SCORE).to(tl.int32, bitcast=True))
 
 
 @jit("answer_words")
@@ -168,10 +168,10 @@ def _sample(
 
 
 def sample(
-    logits: Tensor, questions: Sequence[Question], upload: Callable[["array[int]", torch.dtype], Tensor]
-) -> Callable[[], list[Answer | None]]:
+    logits: Tensor, questions: Sequence[SampleRequest], upload: Callable[["array[int]", torch.dtype], Tensor]
+) -> Callable[[], list[SampleResult | None]]:
     count, size = len(questions), logits.shape[1]
-    tops = [min(question.top, size) * question.reports for question in questions]
+    tops = [min(question.num_top_logprobs, size) * question.return_logprobs for question in questions]
     scores = logits.new_empty(count, size, dtype=torch.float32)
     is_counting = any(question.penalties for question in questions)
     counts = logits.new_empty(count * size if is_counting else 1, dtype=torch.int64)
@@ -179,7 +179,7 @@ def sample(
     tensors = logits, upload(_encode(questions, tops, size), torch.int32), scores, counts, answers
     launch(_sample, (count,), *tensors, logits.stride(0), size, answers.shape[1], warps=16)
 
-    def wait() -> list[Answer | None]:
+    def wait() -> list[SampleResult | None]:
         words = answers.cpu()
         ids, logprobs = words[:, ::2].tolist(), words.view(torch.float32)[:, 1::2].tolist()
         return list(map(_decode, questions, tops, ids, logprobs))
@@ -187,7 +187,7 @@ def sample(
     return wait
 
 
-def _encode(questions: Sequence[Question], tops: Sequence[int], size: int) -> "array[int]":
+def _encode(questions: Sequence[SampleRequest], tops: Sequence[int], size: int) -> "array[int]":
     words = array("i", bytes(len(questions) * _WORDS.size))
 
     def append(values: bytes) -> int:
@@ -196,12 +196,17 @@ def _encode(questions: Sequence[Question], tops: Sequence[int], size: int) -> "a
         return first if values else 0
 
     for index, (question, top) in enumerate(zip(questions, tops, strict=True)):
-        penalties, draw = question.penalties or _NO_PENALTIES, question.draw or _NO_DRAW
+        penalties, draw = question.penalties or _NO_PENALTIES, question.random or _NO_DRAW
         fields = (
             *(question.row, -1 if question.token is None else question.token),
-            *(question.reports * (_PROCESSED if question.processed else _RAW).value, top),
-            *(append(question.bias), len(question.bias) // 8, append(question.allowed)),
-            *(append(penalties.tokens.tobytes()), len(penalties.tokens), penalties.prompt_length, append(draw.clocks)),
+            *(question.return_logprobs * (_PROCESSED if question.processed_logprobs else _RAW).value, top),
+            *(append(question.bias), len(question.bias) // 8, append(question.allowed_bits)),
+            *(
+                append(penalties.tokens.tobytes()),
+                len(penalties.tokens),
+                penalties.prompt_length,
+                append(draw.exponential_noise),
+            ),
             *(penalties.repetition or 1, penalties.frequency, penalties.output_frequency, penalties.presence),
             *(draw.temperature, draw.top_k if draw.top_k < size else 0),
             # A share too small for every GPU to tell from zero still keeps one token.
@@ -212,8 +217,8 @@ def _encode(questions: Sequence[Question], tops: Sequence[int], size: int) -> "a
     return words
 
 
-def _decode(question: Question, top: int, ids: list[int], logprobs: list[float]) -> Answer | None:
+def _decode(question: SampleRequest, top: int, ids: list[int], logprobs: list[float]) -> SampleResult | None:
     if ids[0] < 0:
         return None
     likeliest = [pair for pair in zip(ids[1 : top + 1], logprobs[1 : top + 1], strict=True) if pair[0] >= 0]
-    return Answer(ids[0], logprobs[0] if question.reports else 0, likeliest)
+    return SampleResult(ids[0], logprobs[0] if question.return_logprobs else 0, likeliest)

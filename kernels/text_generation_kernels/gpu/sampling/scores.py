@@ -9,10 +9,10 @@ from text_generation_kernels import sampling
 from text_generation_kernels.gpu.device import jit
 
 STEP = tl.constexpr(4096)
-LARGEST = tl.constexpr(sampling.LARGEST)
+MAX_SCORE = tl.constexpr(sampling.MAX_SCORE)
 INFINITY = tl.constexpr(float("inf"))
 
-_GROUP = tl.constexpr(sampling.DRAW_GROUP)
+_GROUP = tl.constexpr(sampling.SAMPLE_GROUP_SIZE)
 # The bits of the largest finite float32.
 _LAST_KEY = tl.constexpr(0x7F7FFFFF)
 
@@ -41,7 +41,7 @@ def weigh(scores: tl.tensor, size: tl.tensor, peak: tl.tensor) -> tuple[tl.tenso
     """The sum of exp(score - `peak`), and the mean of score - `peak` under those weights."""
     weights, moments = tl.full([STEP], 0, tl.float32), tl.full([STEP], 0, tl.float32)
     for first in range(0, size, STEP):
-        values = tl.maximum(read(scores, first + tl.arange(0, STEP), size) - peak, -LARGEST)
+        values = tl.maximum(read(scores, first + tl.arange(0, STEP), size) - peak, -MAX_SCORE)
         weights += tl.exp(values)
         moments += tl.exp(values) * values
     total = tl.sum(weights)

@@ -151,5 +151,5 @@ def _most_shards(source: Source) -> int:
 def _plan(count: int, surveyed: Survey) -> ShardPlan:
     held = sum(matrix.stored_bytes * matrix.held // math.prod(matrix.shape) for matrix in _distinct(surveyed))
     lasting, recent = kv_cache.block_bytes(surveyed.model, torch.bfloat16, torch.bfloat16)
-    per_request = recent * (kv_cache.reach(surveyed.model) + 1)
+    per_request = recent * (kv_cache.window_blocks(surveyed.model) + 1)
     return ShardPlan(count, held + surveyed.other_bytes, lasting // kv_cache.BLOCK_SIZE, per_request)

@@ -5,26 +5,9 @@ from enum import StrEnum
 
 import typer
 
+from text_generation_server.checkpoint.quant_config import Quantize
+
 _TGI_QUANTIZERS = ("bitsandbytes", "bitsandbytes-fp4", "bitsandbytes-nf4")
-
-
-class Quantize(StrEnum):
-    FP8 = "fp8"
-    INT8 = "int8"
-    INT4 = "int4"
-    GPTQ = "gptq"
-    AWQ = "awq"
-    EXL2 = "exl2"
-    MARLIN = "marlin"
-    COMPRESSED_TENSORS = "compressed-tensors"
-    MXFP8 = "mxfp8"
-    MXFP4 = "mxfp4"
-    NVFP4 = "nvfp4"
-
-    @property
-    def works_at_load(self) -> bool:
-        """The others only name the format of a checkpoint that is quantised already."""
-        return self in (Quantize.FP8, Quantize.INT8, Quantize.INT4)
 
 
 class Dtype(StrEnum):

@@ -9,11 +9,11 @@ A default of None leaves the choice to the router or the shard.
 from dataclasses import MISSING, dataclass
 from pathlib import Path
 
+from text_generation_server.checkpoint.quant_config import Quantize
 from text_generation_server.launcher.args.choices import (
     Backend,
     CacheDtype,
     Dtype,
-    Quantize,
     Truth,
     parse_batch_sizes,
     parse_collector,

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from text_generation_kernels.sampling import Answer, Draw, Penalties, Question
+from text_generation_kernels.sampling import Penalties, RandomSampling, SampleRequest, SampleResult
 from text_generation_server.shard import shard_pb2 as pb
 from text_generation_server.shard.sampling.host import Mask, clocks, has_penalties
 
@@ -18,10 +18,10 @@ class Questions:
         self._tokens = array("i")
         self.depends_on_tokens = has_penalties(settings)
 
-    def score(self, row: int, token: int) -> Question:
-        return Question(row, token, reports=True, top=self._settings.top_logprobs)
+    def score(self, row: int, token: int) -> SampleRequest:
+        return SampleRequest(row, token, return_logprobs=True, num_top_logprobs=self._settings.top_logprobs)
 
-    def sample(self, row: int, position: int, tokens: Sequence[int], allowed: Mask | None) -> Question:
+    def sample(self, row: int, position: int, tokens: Sequence[int], allowed: Mask | None) -> SampleRequest:
         """If it `depends_on_tokens`, then `tokens` must be all those before `position`."""
         settings, penalties, draw = self._settings, None, None
         if self.depends_on_tokens:
@@ -36,19 +36,21 @@ class Questions:
             )
         if settings.temperature:
             noise = clocks(settings.seed, position, self._vocab_size).astype(np.float32).tobytes()
-            draw = Draw(settings.temperature, settings.top_k, settings.top_p, settings.typical_p, settings.min_p, noise)
-        return Question(
+            draw = RandomSampling(
+                settings.temperature, settings.top_k, settings.top_p, settings.typical_p, settings.min_p, noise
+            )
+        return SampleRequest(
             row=row,
             bias=self._bias,
             penalties=penalties,
-            allowed=b"" if allowed is None else np.packbits(allowed, bitorder="little").tobytes(),
-            draw=draw,
-            reports=settings.logprobs != pb.LOGPROBS_NONE,
-            processed=settings.logprobs == pb.LOGPROBS_PROCESSED,
-            top=settings.top_logprobs,
+            allowed_bits=b"" if allowed is None else np.packbits(allowed, bitorder="little").tobytes(),
+            random=draw,
+            return_logprobs=settings.logprobs != pb.LOGPROBS_NONE,
+            processed_logprobs=settings.logprobs == pb.LOGPROBS_PROCESSED,
+            num_top_logprobs=settings.top_logprobs,
         )
 
 
-def as_token(answer: Answer) -> pb.Token:
+def as_token(answer: SampleResult) -> pb.Token:
     top = [pb.Candidate(id=id, logprob=logprob) for id, logprob in answer.top]
     return pb.Token(id=answer.token, logprob=answer.logprob, top=top)

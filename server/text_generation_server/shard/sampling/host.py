@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from text_generation_kernels.sampling import DRAW_GROUP, LARGEST, HostChoices
+from text_generation_kernels.sampling import MAX_SCORE, SAMPLE_GROUP_SIZE, HostSamplingOps
 from text_generation_server.shard import shard_pb2 as pb
 
 Floats = NDArray[np.float32]
@@ -27,9 +27,9 @@ class Sampler:
         vocab_size: int,
         prompt: Sequence[int],
         output: Sequence[int],
-        choices: HostChoices | None = None,
+        choices: HostSamplingOps | None = None,
     ) -> None:
-        self._settings, self._choices = settings, choices or HostChoices(best_in_numpy, draw_in_numpy)
+        self._settings, self._choices = settings, choices or HostSamplingOps(best_in_numpy, draw_in_numpy)
         self._filters = _filters(settings)
         # Otherwise the draw divides by the temperature itself, in fewer passes.
         self._needs_scores = settings.logprobs == pb.LOGPROBS_PROCESSED or any(self._filters)
@@ -42,7 +42,7 @@ class Sampler:
 
     def can_use(self, logits: Floats) -> bool:
         """Not if one is NaN or +inf, or all are -inf."""
-        return math.isfinite(logits[self._choices.best(logits)])
+        return math.isfinite(logits[self._choices.argmax(logits)])
 
     def sample(self, logits: Floats, position: int, allowed: Mask | None = None) -> pb.Token:
         """Chooses the token at `position`, and counts it as part of the output."""
@@ -61,12 +61,12 @@ class Sampler:
         settings = self._settings
         scores = self._penalize(logits, position)
         if allowed is not None:
-            scores = np.where(allowed, scores.clip(min=-LARGEST), -np.inf)
+            scores = np.where(allowed, scores.clip(min=-MAX_SCORE), -np.inf)
         if not (temperature := settings.temperature):
-            return self._choices.best(scores), scores
+            return self._choices.argmax(scores), scores
         if self._needs_scores:
             scores, temperature = self._filter((scores - scores.max()) / np.float32(temperature)), 1
-        return self._choices.draw(scores, temperature, _key(settings.seed, position)), scores
+        return self._choices.sample(scores, temperature, _key(settings.seed, position)), scores
 
     def _penalize(self, logits: Floats, length: int) -> Floats:
         settings = self._settings
@@ -81,7 +81,7 @@ class Sampler:
                 values = np.where(values > 0, values / penalty, values * penalty)
             values -= settings.relative_frequency_penalty * everywhere / length
             values -= settings.frequency_penalty * in_output + settings.presence_penalty * (in_output > 0)
-            scores[seen] = values.clip(-LARGEST, LARGEST)
+            scores[seen] = values.clip(-MAX_SCORE, MAX_SCORE)
         return scores
 
     def _filter(self, scores: Floats) -> Floats:
@@ -121,7 +121,7 @@ def report(scores: Floats, token: int, top: int) -> pb.Token:
     best = _best(scores, top)
     ids = [token, *best[np.argsort(-scores[best], kind="stable")].tolist()]
     shifted = scores - scores.max()
-    own, *others = (shifted[ids] - _log_total(shifted)).clip(min=-LARGEST).tolist()
+    own, *others = (shifted[ids] - _log_total(shifted)).clip(min=-MAX_SCORE).tolist()
     candidates = [pb.Candidate(id=id, logprob=logprob) for id, logprob in zip(ids[1:], others, strict=True)]
     return pb.Token(id=token, logprob=own, top=candidates)
 
@@ -168,10 +168,10 @@ def draw_in_numpy(scores: Floats, temperature: float, key: bytes) -> int:
     rounding in the weights, so a seed gives the same text however the prompt was chunked or cached.
     """
     weights = np.exp((scores - scores.max()) / np.float32(temperature))
-    totals = np.add.reduceat(weights, np.arange(0, len(weights), DRAW_GROUP))
+    totals = np.add.reduceat(weights, np.arange(0, len(weights), SAMPLE_GROUP_SIZE))
     times = _times(key, len(scores))
-    first = DRAW_GROUP * int((totals / times[DRAW_GROUP:]).argmax())
-    group = weights[first : first + DRAW_GROUP]
+    first = SAMPLE_GROUP_SIZE * int((totals / times[SAMPLE_GROUP_SIZE:]).argmax())
+    group = weights[first : first + SAMPLE_GROUP_SIZE]
     return first + int((group / times[: len(group)]).argmax())
 
 
@@ -186,6 +186,6 @@ def _key(seed: int, position: int) -> bytes:
 
 def _times(key: bytes, vocab_size: int) -> NDArray[np.float64]:
     # A hash is a generator that takes no time to set up.
-    noise = hashlib.shake_128(key).digest(4 * (DRAW_GROUP - vocab_size // -DRAW_GROUP))
+    noise = hashlib.shake_128(key).digest(4 * (SAMPLE_GROUP_SIZE - vocab_size // -SAMPLE_GROUP_SIZE))
     times: NDArray[np.float64] = -np.log((np.frombuffer(noise, "<u4") + 0.5) / 2**32)
     return times

@@ -15,8 +15,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from text_generation_kernels.backend import Span
-from text_generation_server.shard.model_runner import Passes
+from text_generation_kernels.backend import Chunk
+from text_generation_server.shard.model_runner import ModelRunner
 from text_generation_server.shard.sampling.device import Questions
 from text_generation_server.shard.sampling.host import Sampler
 from text_generation_server.shard.spec_decode.proposer import Order
@@ -27,7 +27,7 @@ _LEARNING_RATE = 0.1
 _FORGETTING_RATE = 0.01
 
 
-class Forecast:
+class MtpProposer:
     """One sequence's guesses, and how often they come true. `tokens` and `blocks` are lists that their owner updates.
 
     The first guess is made in every step, verified or not, so it takes no row to learn that drafts succeed again.
@@ -69,13 +69,13 @@ class Forecast:
 class Computed(NamedTuple):
     """What stands of a sequence's rows in the model's pass: its chunk, then each accepted draft."""
 
-    forecast: Forecast
-    spans: Sequence[Span]
+    forecast: MtpProposer
+    spans: Sequence[Chunk]
     first_row: int
     has_sampled: bool
 
 
-def follow(passes: Passes, sequences: Sequence[Computed], states: Tensor) -> None:
+def follow(passes: ModelRunner, sequences: Sequence[Computed], states: Tensor) -> None:
     """Brings the predictor's cache level with the model's, whose pass gave `states`, and makes the first guesses."""
     sources, token_ids, last_rows = list[int](), list[int](), list[int]()
     for forecast, spans, first_row, _ in sequences:
@@ -90,22 +90,22 @@ def follow(passes: Passes, sequences: Sequence[Computed], states: Tensor) -> Non
     _guess(passes, guessers, spans, token_ids, last_rows, passes.select(states, sources))
 
 
-def look_further(passes: Passes, orders: Sequence[Order]) -> None:
-    """Makes the guesses after the first, for the orders that were placed with a `Forecast`."""
-    wanted = [(drafter, length) for drafter, length in orders if isinstance(drafter, Forecast)]
+def look_further(passes: ModelRunner, orders: Sequence[Order]) -> None:
+    """Makes the guesses after the first, for the orders that were placed with a `MtpProposer`."""
+    wanted = [(drafter, length) for drafter, length in orders if isinstance(drafter, MtpProposer)]
     made = 1
     while going := [forecast for forecast, length in wanted if len(forecast.guesses) == made < length]:
         # `follow` writes these rows again from the model's own states, before a block that has them can be shared.
-        spans = [Span(forecast.next_position - 2, 1, forecast.blocks) for forecast in going]
+        spans = [Chunk(forecast.next_position - 2, 1, forecast.blocks) for forecast in going]
         states = torch.stack([forecast.state for forecast in going])
         _guess(passes, going, spans, [forecast.guesses[-1] for forecast in going], range(len(going)), states)
         made += 1
 
 
 def _guess(
-    passes: Passes,
-    forecasts: Sequence[Forecast | None],
-    spans: Sequence[Span],
+    passes: ModelRunner,
+    forecasts: Sequence[MtpProposer | None],
+    spans: Sequence[Chunk],
     token_ids: Sequence[int],
     rows: Sequence[int],
     earlier: Tensor,
@@ -124,14 +124,14 @@ def _guess(
                 forecast.guesses.append(token)
 
 
-def _choose(passes: Passes, forecasts: dict[int, Forecast], logits: Tensor) -> list[int | None]:
+def _choose(passes: ModelRunner, forecasts: dict[int, MtpProposer], logits: Tensor) -> list[int | None]:
     """With the very draw that will sample the position: where the two distributions are close, so are its results."""
     if sample := passes.backend.sample:
         questions = []
         for row, forecast in forecasts.items():
             assert isinstance(forecast.sampler, Questions)
             question = forecast.sampler.sample(row, forecast.next_position, forecast.tokens, None)
-            questions.append(question._replace(reports=False, top=0))
+            questions.append(question._replace(return_logprobs=False, num_top_logprobs=0))
         return [answer.token if answer else None for answer in sample(logits, questions)()]
     tokens, rows = list[int | None](), logits.float().numpy(force=True)
     for row, forecast in forecasts.items():

@@ -13,7 +13,7 @@ _FIRST_DOUBT = 4.0
 _LEARNING_RATE = 0.4
 
 
-class Lookup:
+class NgramProposer:
     """Follows an earlier passage that matches the end of `tokens`, a list that its owner appends to.
 
     A match of n tokens is taken to go on with odds of n to a doubt. That has a factor for the whole sequence and one

@@ -1,6 +1,7 @@
 """Choosing the device, the back end and the precision."""
 
 import os
+from pathlib import Path
 
 import torch
 from loguru import logger
@@ -10,7 +11,7 @@ from text_generation_kernels.reference import ReferenceBackend
 from text_generation_server.checkpoint.config import read_json, stored_dtype
 from text_generation_server.distributed.parallel_state import Ranks
 from text_generation_server.models.registry import architecture_of
-from text_generation_server.shard.settings import Settings
+from text_generation_server.shard.settings import ShardConfig
 from text_generation_server.shard.startup import triton_check
 from text_generation_server.system.errors import StartupError
 from text_generation_server.system.gpus import may_have_gpu
@@ -22,13 +23,13 @@ _CACHE_DTYPES = {"fp8_e4m3fn": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m
 def thread_count(ranks: Ranks) -> int:
     """OMP_NUM_THREADS, as torch's users expect, or else this rank's share of the cores."""
     asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-    return max(1, int(asked) if asked.isdecimal() else usable_cores() // ranks.local_size)
+    return max(1, int(asked) if asked.isdecimal() else usable_cores() // ranks.local_world_size)
 
 
-def choose_backend(settings: Settings, ranks: Ranks) -> Backend:
+def choose_backend(folder: Path, settings: ShardConfig, ranks: Ranks) -> Backend:
     device = _device(settings, ranks)
     uses_cpu_kernels = device.type == "cpu" and settings.backend not in ("reference", "triton")
-    dtype = _dtype(settings, has_float32_activations=uses_cpu_kernels)
+    dtype = _dtype(folder, settings, has_float32_activations=uses_cpu_kernels)
     if settings.backend == "triton" or (settings.backend == "auto" and device.type == "cuda"):
         if not (obstacle := triton_check.obstacle(device)):
             cache_dtype = _CACHE_DTYPES[settings.kv_cache_dtype] if settings.kv_cache_dtype else None
@@ -46,11 +47,11 @@ def choose_backend(settings: Settings, ranks: Ranks) -> Backend:
     return ReferenceBackend(device, dtype)
 
 
-def _dtype(settings: Settings, has_float32_activations: bool) -> torch.dtype:
+def _dtype(folder: Path, settings: ShardConfig, has_float32_activations: bool) -> torch.dtype:
     if settings.dtype:
         asked: torch.dtype = getattr(torch, settings.dtype)
         return asked
-    config = read_json(settings.folder / "config.json")
+    config = read_json(folder / "config.json")
     if stored_dtype(config) != "float16":
         return torch.bfloat16
     # DeepSeek's models were trained in bfloat16, and V2's residual and its experts' sum overflow float16.
@@ -60,7 +61,7 @@ def _dtype(settings: Settings, has_float32_activations: bool) -> torch.dtype:
     return torch.float16
 
 
-def _device(settings: Settings, ranks: Ranks) -> torch.device:
+def _device(settings: ShardConfig, ranks: Ranks) -> torch.device:
     accelerator = None if settings.backend == "cpu" else torch.accelerator.current_accelerator(check_available=True)
     # Apple's GPU is there on every Mac, and the cpu back end is the better choice on one.
     default = accelerator if accelerator and accelerator.type != "mps" else "cpu"
@@ -74,9 +75,9 @@ def _device(settings: Settings, ranks: Ranks) -> torch.device:
         return torch.device("cpu")
     count = torch.accelerator.device_count() if accelerator and accelerator.type == device.type else 0
     first = device.index or 0
-    if first + ranks.local_size > count:
+    if first + ranks.local_world_size > count:
         raise StartupError(
-            f"--device {device} with {ranks.local_size} shard(s) cannot run: torch sees {count} such devices"
+            f"--device {device} with {ranks.local_world_size} shard(s) cannot run: torch sees {count} such devices"
         )
     torch.accelerator.set_device_index(first + ranks.local_rank)
     return torch.device(device.type, first + ranks.local_rank)

@@ -8,13 +8,13 @@ import time
 import torch
 from loguru import logger
 
-from text_generation_kernels.backend import Backend, Span
+from text_generation_kernels.backend import Backend, Chunk
 from text_generation_server.distributed.parallel_state import Ranks
 from text_generation_server.models.model import Model
 from text_generation_server.shard import kv_cache
-from text_generation_server.shard.kv_cache import ByKind
-from text_generation_server.shard.model_runner import Passes
-from text_generation_server.shard.settings import Settings
+from text_generation_server.shard.kv_cache import BlockCounts
+from text_generation_server.shard.model_runner import ModelRunner
+from text_generation_server.shard.settings import ShardConfig
 from text_generation_server.shard.startup import cache_size, warmup
 from text_generation_server.system.errors import StartupError
 
@@ -25,7 +25,9 @@ _WIGGLE_ROOM = "0.9"
 _SPARE_BYTES = 512 << 20
 
 
-def start_passes(model: Model, backend: Backend, ranks: Ranks, settings: Settings) -> tuple[Passes, ByKind]:
+def start_passes(
+    model: Model, backend: Backend, ranks: Ranks, settings: ShardConfig
+) -> tuple[ModelRunner, BlockCounts]:
     """The passes, and the numbers of blocks in their cache."""
     if backend.compiles_kernels and backend.device.type != "cpu":
         try:
@@ -41,32 +43,34 @@ def start_passes(model: Model, backend: Backend, ranks: Ranks, settings: Setting
     ):
         if value:
             logger.warning("{} has no effect with the {} back end on {}", flag, backend.name, backend.device)
-    blocks = cache_size.count_blocks(model, backend, ranks, settings.limits)
-    passes = Passes(model, backend, kv_cache.allocate(model, backend, *blocks))
-    if ranks.size == 1:
-        passes.record_decoding()
-        backend.tune(lambda: list(passes.logits([Span(0, 1, [0])], [0], [0])))
+    blocks = cache_size.count_blocks(model, backend, ranks, settings)
+    passes = ModelRunner(model, backend, kv_cache.allocate(model, backend, *blocks))
+    if ranks.world_size == 1:
+        passes.capture_graphs()
+        backend.tune(lambda: list(passes.logits([Chunk(0, 1, [0])], [0], [0])))
     return passes, blocks
 
 
-def _start_on_gpu(model: Model, backend: Backend, ranks: Ranks, settings: Settings) -> tuple[Passes, ByKind]:
-    limits, started = settings.limits, time.monotonic()
+def _start_on_gpu(
+    model: Model, backend: Backend, ranks: Ranks, settings: ShardConfig
+) -> tuple[ModelRunner, BlockCounts]:
+    limits, started = settings, time.monotonic()
     tokens, fraction = limits.max_batch_prefill_tokens, (settings.cuda_memory_fraction or 1) * _wiggle_room()
     sizes = _CUDA_GRAPHS if settings.cuda_graphs is None else settings.cuda_graphs
     _, total = torch.accelerator.get_memory_info(backend.device)
-    longest = ranks.least(
+    longest = ranks.all_reduce_min(
         min(cache_size.longest_sequence(model, limits), total // cache_size.token_bytes(model, backend))
     )
 
-    def rehearse(blocks: ByKind) -> Passes:
-        passes = Passes(model, backend, kv_cache.allocate(model, backend, *blocks))
+    def rehearse(blocks: BlockCounts) -> ModelRunner:
+        passes = ModelRunner(model, backend, kv_cache.allocate(model, backend, *blocks))
         warmup.compile_kernels(passes, tokens, longest)
-        passes.record_decoding(sizes)
+        passes.capture_graphs(sizes)
         return passes
 
     logger.info("Compiling kernels and measuring memory. Triton keeps what it compiles, so the next start is quicker")
     torch.accelerator.empty_cache()
-    trial = rehearse(ByKind(1, 1))
+    trial = rehearse(BlockCounts(1, 1))
     warmup.reach_peak_memory(trial, tokens, longest, max(sizes, default=1))
     # torch still holds all that the steps took. The driver also counts the graphs, the kernels' code and NCCL.
     torch.accelerator.synchronize()

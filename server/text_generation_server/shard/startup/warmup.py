@@ -6,10 +6,10 @@ All their positions lie in block 0, so a cache of one block will do. Their resul
 from array import array
 from collections.abc import Iterator, Sequence
 
-from text_generation_kernels.backend import Span
-from text_generation_kernels.sampling import Penalties, Question
+from text_generation_kernels.backend import Chunk
+from text_generation_kernels.sampling import Penalties, SampleRequest
 from text_generation_server.shard.kv_cache import blocks_for
-from text_generation_server.shard.model_runner import Passes
+from text_generation_server.shard.model_runner import ModelRunner
 
 # Past this many rows, a product's tile no longer changes. A step of fewer tokens can still expand so long a context.
 _LARGEST_TILE_ROWS = 512
@@ -19,7 +19,7 @@ _FIRST_CONTEXT, _CONTEXT_GROWTH = 1024, 1.25
 _SHORT_CHUNK = 192
 
 
-def compile_kernels(passes: Passes, most_tokens: int, longest: int) -> None:
+def compile_kernels(passes: ModelRunner, most_tokens: int, longest: int) -> None:
     """Meets every kernel that a step of up to `most_tokens` can launch, on sequences of up to `longest`."""
     for tokens in _growing(1, max(most_tokens, _LARGEST_TILE_ROWS), 2):
         _run(passes, [_span(0, tokens)])
@@ -29,7 +29,7 @@ def compile_kernels(passes: Passes, most_tokens: int, longest: int) -> None:
         _run(passes, spans)
 
 
-def reach_peak_memory(passes: Passes, most_tokens: int, longest: int, most_replayed: int) -> None:
+def reach_peak_memory(passes: ModelRunner, most_tokens: int, longest: int, most_replayed: int) -> None:
     """Runs the fullest steps, at contexts up to the longest."""
     # A replay's logits are sampled all at once.
     _run(passes, [_span(0, 1)] * most_replayed)
@@ -46,11 +46,11 @@ def _growing(first: int, last: int, factor: float) -> Iterator[int]:
     yield last
 
 
-def _span(start: int, length: int) -> Span:
-    return Span(start, length, [0] * blocks_for(start + length))
+def _span(start: int, length: int) -> Chunk:
+    return Chunk(start, length, [0] * blocks_for(start + length))
 
 
-def _run(passes: Passes, spans: Sequence[Span]) -> None:
+def _run(passes: ModelRunner, spans: Sequence[Chunk]) -> None:
     """With the logits of as many rows as are ever held at once, and the way of sampling that takes the most memory."""
     tokens = sum(span.length for span in spans)
     states, slices, _ = passes.run(spans, [0] * tokens, range(tokens))
@@ -60,4 +60,4 @@ def _run(passes: Passes, spans: Sequence[Span]) -> None:
         next(iter(passes.run(spans, [0] * tokens, range(tokens), states.clone()).logits))
     if passes.backend.sample:
         penalties = Penalties(array("i", [0]), 1, 1, 0, 0, 0)
-        passes.backend.sample(logits, [Question(row, penalties=penalties) for row in range(len(logits))])
+        passes.backend.sample(logits, [SampleRequest(row, penalties=penalties) for row in range(len(logits))])

@@ -126,7 +126,7 @@ class MaskCollector:
             self._wait(pending, is_idle and len(pending) == len(constraints))
             for constraint in pending:
                 constraint.poll()
-        if self._ranks.size > 1:
+        if self._ranks.world_size > 1:
             rows = torch.from_numpy(np.stack([constraint.packed for constraint in pending]))
             for constraint, row in zip(pending, self._ranks.broadcast(rows).numpy(), strict=True):
                 constraint.packed[:] = row
