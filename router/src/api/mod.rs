@@ -1,4 +1,10 @@
-//! The HTTP routes, with a module for each dialect. Wire types go no further than here.
+//! The HTTP API: the route table, and a module for each dialect (TGI, OpenAI and Anthropic).
+//!
+//! A dialect parses its wire types into a `generation::Plan`, and writes the generated tokens back in its own shapes.
+//! Wire types go no further than this module. Dialects import `common`, and never each other. `platforms` and
+//! `tokenize` accept several dialects' bodies, so they stand above the dialects.
+//!
+//! On a type that derives `ToSchema`, `///` comments are published in the OpenAPI document and `//` comments are not.
 
 mod anthropic;
 mod common;
@@ -14,21 +20,25 @@ mod tokenize;
 use std::sync::Arc;
 
 use axum::extract::{Request, State};
-use axum::http::{Method, StatusCode, Uri};
-use axum::response::Response;
+use axum::http::{Method, StatusCode, Uri, header};
+use axum::response::{AppendHeaders, IntoResponse, Response};
 use axum::routing::{MethodRouter, get, post};
-use axum::{Extension, Router, middleware};
+use axum::{Extension, Json, Router, middleware};
 
-use self::common::error::{ApiError, Dialect};
+use self::anthropic::AnthropicError;
+use self::common::error::{ApiError, ErrorKind, Refusal};
+pub use self::common::info::Info;
 pub use self::common::security::api_keys::Keys;
 pub use self::common::security::browser_access::Access;
 use self::common::server::AdmittedRequest;
 pub use self::common::server::Server;
 pub use self::common::validation_workers::Workers;
-pub use self::status::Info;
+use self::openai::OpenAiError;
+use self::tgi::TgiError;
 use crate::traces;
 
 impl Server {
+    /// Builds the route table, with its middleware.
     pub fn into_routes(self, access: Access) -> Router {
         let authenticated = Router::new()
             .route("/", post_json(tgi::root))
@@ -43,7 +53,7 @@ impl Server {
             .route("/v1/responses", post_json(openai::responses::respond))
             .route("/v1/messages", post_json(anthropic::respond))
             .route("/v1/messages/count_tokens", post_json(anthropic::count_tokens));
-        // TGI asks for no key on these.
+        // These routes need no API key, as in TGI.
         let public = Router::new()
             .route("/", get(status::ready))
             .route("/health", get(status::ready))
@@ -62,13 +72,13 @@ impl Server {
             .method_not_allowed_fallback(async |method, uri| no_route(StatusCode::METHOD_NOT_ALLOWED, &method, &uri))
             .layer(middleware::from_fn(traces::span_for_request));
         let label_request = middleware::from_fn_with_state(Arc::default(), request_log::label_request);
-        access.add_layers(routes).layer(label_request).with_state(Arc::new(self))
+        access.add_layers(routes, error_response).layer(label_request).with_state(Arc::new(self))
     }
 }
 
-/// A route that needs the key and a slot, takes a JSON object, and gives errors in the shape of its path's dialect.
+/// A POST route that needs an API key and a concurrency slot, and takes a JSON object.
 fn post_json<Reply>(
-    respond: impl Fn(Arc<Server>, AdmittedRequest) -> Reply + Copy + Send + Sync + 'static,
+    handler: impl Fn(Arc<Server>, AdmittedRequest) -> Reply + Copy + Send + Sync + 'static,
 ) -> MethodRouter<Arc<Server>>
 where
     Reply: Future<Output = Result<Response, ApiError>> + Send,
@@ -76,13 +86,53 @@ where
     post(move |State(server): State<Arc<Server>>, Extension(label), Extension(client), head: Request| async move {
         let dialect = Dialect::from_uri(head.uri());
         let reply = async {
-            let request = server.accept(label, client, head).await?;
-            respond(server, request).await
+            let request = server.admit(label, client, head).await?;
+            handler(server, request).await
         };
-        reply.await.unwrap_or_else(|error| dialect.refuse(error))
+        reply.await.unwrap_or_else(|error| dialect.error_response(error))
     })
 }
 
 fn no_route(status: StatusCode, method: &Method, uri: &Uri) -> Response {
-    Dialect::from_uri(uri).refuse(ApiError::http(status, format!("there is no route {method} {}", uri.path())))
+    error_response(uri, ApiError::http(status, format!("there is no route {method} {}", uri.path())))
+}
+
+fn error_response(uri: &Uri, error: ApiError) -> Response {
+    Dialect::from_uri(uri).error_response(error)
+}
+
+/// The API family that a path belongs to, which decides the status and the body of its errors.
+#[derive(Clone, Copy)]
+enum Dialect {
+    Tgi,
+    OpenAi,
+    Anthropic,
+}
+
+impl Dialect {
+    fn from_uri(uri: &Uri) -> Self {
+        match uri.path() {
+            path if path.starts_with("/v1/messages") => Self::Anthropic,
+            path if path.starts_with("/v1/") => Self::OpenAi,
+            _ => Self::Tgi,
+        }
+    }
+
+    fn error_response(self, error: ApiError) -> Response {
+        let refusal = Extension(Refusal { error_type: error.error_type, parameter: error.parameter.clone() });
+        let headers = AppendHeaders(match error.kind.v1_status() {
+            StatusCode::UNAUTHORIZED => Some((header::WWW_AUTHENTICATE, "Bearer")),
+            StatusCode::TOO_MANY_REQUESTS => Some((header::RETRY_AFTER, "1")),
+            _ => None,
+        });
+        let is_unauthorized = error.kind == ErrorKind::Http(StatusCode::UNAUTHORIZED);
+        let response = match self {
+            // TGI's 401 has no body.
+            Self::Tgi if is_unauthorized => StatusCode::UNAUTHORIZED.into_response(),
+            Self::Tgi => (error.kind.tgi_status(), Json(TgiError::from(error))).into_response(),
+            Self::OpenAi => (error.kind.v1_status(), Json(OpenAiError::from(error))).into_response(),
+            Self::Anthropic => (error.kind.v1_status(), Json(AnthropicError::from(error))).into_response(),
+        };
+        (refusal, headers, response).into_response()
+    }
 }

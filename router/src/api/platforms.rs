@@ -1,4 +1,4 @@
-//! The routes that SageMaker and Vertex AI call.
+//! The routes that SageMaker and Vertex AI call. Both accept the bodies of other routes, and hand them on.
 
 use std::sync::Arc;
 
@@ -12,17 +12,17 @@ use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 
 use super::common::error::ApiError;
+use super::common::openapi_builder::Document;
 use super::common::request::body::Body;
 use super::common::request::unsupported_settings::refuse_unsupported_settings;
 use super::common::response::sse;
 use super::common::security::cache_salt::CacheSaltField;
-use super::common::server::{AdmittedRequest, Server};
+use super::common::server::{AdmittedRequest, Prepared, Server};
 use super::openai::{chat, completions};
-use super::openapi::Document;
 use super::tgi::generate::{self, RouteOptions};
 use super::tgi::{TgiError, root};
 
-/// The first of these that is present decides which route's body it is.
+/// The first of these fields that is present decides which route the body is for.
 #[derive(ToSchema)]
 #[expect(dead_code, reason = "it only describes the body, which the chosen route parses")]
 struct InvocationRequest {
@@ -31,12 +31,15 @@ struct InvocationRequest {
     prompt: Option<Value>,
 }
 
+/// `POST /invocations`, SageMaker's one route.
 pub async fn invocations(server: Arc<Server>, request: AdmittedRequest) -> Result<Response, ApiError> {
-    let find = |_: &Server, body: &Body| Ok(["inputs", "messages", "prompt"].map(|name| body.raw(name).is_some()));
-    match server.with_parsed_body(&request, find).await? {
-        [true, _, _] => root(server, request).await,
-        [_, true, _] => chat::respond(server, request).await,
-        [_, _, true] => completions::respond(server, request).await,
+    let find_input_field = |_: &Server, body: &Body| {
+        Ok(["inputs", "messages", "prompt"].into_iter().find(|name| body.raw(name).is_some()))
+    };
+    match server.with_parsed_body(&request, find_input_field).await? {
+        Some("inputs") => root(server, request).await,
+        Some("messages") => chat::respond(server, request).await,
+        Some("prompt") => completions::respond(server, request).await,
         _ => Err(ApiError::invalid("body", "must have `inputs`, `messages` or `prompt`")),
     }
 }
@@ -53,24 +56,29 @@ struct VertexResponse {
     predictions: Vec<String>,
 }
 
+/// `POST /vertex`, which answers a list of instances concurrently.
 pub async fn vertex(server: Arc<Server>, request: AdmittedRequest) -> Result<Response, ApiError> {
     let scope = request.scope;
     let split = move |server: &Server, body: &Body| {
-        let found = (scope.with_salts_from(body)?, instances(server, body)?);
-        refuse_unsupported_settings(body, &server.defaults).map(|()| found)
+        let scope = scope.with_salts_from(body)?;
+        let instances = split_instances(server, body)?;
+        refuse_unsupported_settings(body, &server.defaults)?;
+        Ok((scope, instances))
     };
     let (scope, instances) = server.with_parsed_body(&request, split).await?;
-    // Each instance counts as a request.
-    let mut slots: Vec<_> =
-        instances[1..].iter().map(|_| server.reserve(request.slot.label.clone())).collect::<Result<_, _>>()?;
+    // Each instance counts as a request, and this request already has one slot.
+    let mut slots = Vec::new();
+    for _ in 1..instances.len() {
+        slots.push(server.reserve(request.slot.label.clone())?);
+    }
     slots.push(request.slot);
-    let calls = instances.into_iter().zip(slots).map(|(json, slot)| AdmittedRequest { json, slot, scope });
-    let predictions = try_join_all(calls.map(|request| predict(&server, request))).await?;
+    let requests = instances.into_iter().zip(slots).map(|(json, slot)| AdmittedRequest { json, slot, scope });
+    let predictions = try_join_all(requests.map(|instance| predict(&server, instance))).await?;
     Ok(Json(VertexResponse { predictions }).into_response())
 }
 
-/// The JSON text of each. There is at least one.
-fn instances(server: &Server, body: &Body) -> Result<Vec<Bytes>, ApiError> {
+/// Returns the JSON text of each instance. The list is never empty.
+fn split_instances(server: &Server, body: &Body) -> Result<Vec<Bytes>, ApiError> {
     let listed = body.raw("instances").and_then(|list| serde_json::from_str::<Vec<&RawValue>>(list.get()).ok());
     let Some(listed) = listed.filter(|listed| listed.iter().all(|instance| instance.get().starts_with('{'))) else {
         return Err(ApiError::invalid("instances", "must be a list of objects"));
@@ -82,19 +90,24 @@ fn instances(server: &Server, body: &Body) -> Result<Vec<Bytes>, ApiError> {
     Ok(listed.iter().map(|instance| Bytes::from(instance.get().to_owned())).collect())
 }
 
-/// The model's text as it is, with any reasoning and calls left in it.
+/// Answers one instance with the model's raw text, in which any reasoning and tool calls are left.
 async fn predict(server: &Arc<Server>, instance: AdmittedRequest) -> Result<String, ApiError> {
-    let plan = |server: &Server, body: &Body| {
+    // Only a body of `/generate` needs its responder, which applies `best_of` and `return_full_text`.
+    let prepare = |server: &Server, body: &Body| {
         if body.raw("inputs").is_some() {
-            return generate::prepare(server, body, RouteOptions::VERTEX).map(|(plan, answer)| (plan, Some(answer)));
+            let Prepared { plan, responder, defaults } = generate::prepare(server, body, RouteOptions::VERTEX)?;
+            return Ok(Prepared { plan, responder: Some(responder), defaults });
         }
         body.refuse_unsupported(&[("n", |count| count == 1)])?;
-        Ok((chat::prepare(server, body)?.0, None))
+        let Prepared { plan, defaults, .. } = chat::prepare(server, body)?;
+        Ok(Prepared { plan, responder: None, defaults })
     };
-    match server.start(instance, plan).await? {
-        (generations, Some(answer)) => answer.text(generations).await,
-        (mut generations, None) => Ok(generations.remove(0).collect().await?.0.text()),
+    let (mut generations, responder) = server.start(instance, prepare).await?;
+    if let Some(responder) = responder {
+        return responder.text(generations).await;
     }
+    let (output, _) = generations.remove(0).collect().await?;
+    Ok(output.text())
 }
 
 pub fn describe(document: &mut Document) {

@@ -1,4 +1,4 @@
-//! Gives every request an id, and logs and counts those that are refused.
+//! Middleware that gives every request an id, and logs and counts the requests that are refused.
 
 use std::collections::HashMap;
 use std::mem;
@@ -11,36 +11,39 @@ use axum::middleware::Next;
 use axum::response::Response;
 use metrics::counter;
 
-use super::common::chat_plan::unique_id;
 use super::common::error::Refusal;
+use super::common::response::ids::unique_id;
 use crate::generation::RequestLabel;
 use crate::monitoring::{self, REFUSAL_STATUSES};
 
 const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 const MAX_ID_BYTES: usize = 128;
-/// For the parts of a line that the caller chooses.
+/// The longest path or parameter name in a log line. The caller chooses both.
 const MAX_LOGGED_CHARACTERS: usize = 100;
 
 const MAX_LINES_PER_WINDOW: u32 = 20;
 const WINDOW: Duration = Duration::from_secs(10);
 
-/// A rate limit for each status, so that a flood of one kind hides no other.
+/// The log of refused requests. Each status has its own rate limit, so that a flood of one kind hides no other.
 #[derive(Default)]
 pub struct RefusalLog(Mutex<HashMap<&'static str, Window>>);
 
+/// The current window of one status's rate limit.
 struct Window {
     started: Instant,
     num_lines: u32,
+    /// The number of lines left out since the last one that was written.
     suppressed: u64,
 }
 
 impl RefusalLog {
-    /// If a line may be written now, how many were left out since the last one.
+    /// Counts a line against the rate limit. If it may be written, returns how many were left out before it.
     fn try_log(&self, status: &'static str, now: Instant) -> Option<u64> {
         let mut windows = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let window = windows.entry(status).or_insert(Window { started: now, num_lines: 0, suppressed: 0 });
         if now - window.started >= WINDOW {
-            (window.started, window.num_lines) = (now, 0);
+            window.started = now;
+            window.num_lines = 0;
         }
         if window.num_lines == MAX_LINES_PER_WINDOW {
             window.suppressed += 1;
@@ -50,7 +53,7 @@ impl RefusalLog {
         Some(mem::take(&mut window.suppressed))
     }
 
-    /// The error's message is left out, since it may quote the request.
+    /// Counts and logs a response if it is a refusal. The error's message is left out, since it may quote the request.
     fn record(&self, label: &RequestLabel, response: &Response) {
         let Some(status) = REFUSAL_STATUSES.into_iter().find(|&status| status == response.status().as_str()) else {
             return;
@@ -74,7 +77,10 @@ impl RefusalLog {
 /// Middleware that adds a `RequestLabel` to the request, and its id to the response.
 pub async fn label_request(State(log): State<Arc<RefusalLog>>, mut request: Request, next: Next) -> Response {
     let given = request.headers().get(REQUEST_ID).and_then(|id| id.to_str().ok());
-    let id = given.filter(|id| (1..=MAX_ID_BYTES).contains(&id.len())).map_or_else(|| unique_id("req_"), String::from);
+    let id = match given {
+        Some(id) if (1..=MAX_ID_BYTES).contains(&id.len()) => id.to_owned(),
+        _ => unique_id("req_"),
+    };
     let route = request.extensions().get::<MatchedPath>().map_or(request.uri().path(), MatchedPath::as_str);
     let label = RequestLabel { id: id.into(), route: format!("{route:.MAX_LOGGED_CHARACTERS$}").into() };
     request.extensions_mut().insert(label.clone());

@@ -1,4 +1,4 @@
-//! `/tokenize` and `/chat_tokenize`.
+//! TGI's `/tokenize` and `/chat_tokenize`. The second takes the body of an OpenAI chat completion.
 
 use std::sync::Arc;
 
@@ -8,10 +8,10 @@ use serde_json::json;
 use utoipa::ToSchema;
 
 use super::common::error::ApiError;
+use super::common::openapi_builder::Document;
 use super::common::request::body::Body;
 use super::common::server::{AdmittedRequest, Server};
 use super::openai::chat::ChatInput;
-use super::openapi::Document;
 use super::tgi::TgiError;
 use crate::text::LocatedToken;
 
@@ -35,32 +35,36 @@ struct ChatTokens {
     templated_text: String,
 }
 
+/// `POST /tokenize`, which lists the tokens of a raw prompt.
 pub async fn tokenize(server: Arc<Server>, request: AdmittedRequest) -> Result<Response, ApiError> {
     let job = |server: &Server, body: &Body| {
         let TokenizeRequest { inputs } = body.parse()?;
         server.check_tokenize_length(&inputs)?;
-        Ok(with_text(server.generator.tokenizer().encode_with_offsets(&inputs, true)?, &inputs))
+        let tokens = server.generator.tokenizer().encode_prompt_with_offsets(&inputs)?;
+        Ok(token_spans(tokens, &inputs))
     };
     server.respond_without_model(request, job).await
 }
 
+/// `POST /chat_tokenize`, which returns the prompt of a conversation and its tokens.
 pub async fn chat_tokenize(server: Arc<Server>, request: AdmittedRequest) -> Result<Response, ApiError> {
     let job = |server: &Server, body: &Body| {
         let tokenizer = server.generator.tokenizer();
-        let prompt = server.chat.prompt(body.parse::<ChatInput>()?.into_conversation()?, tokenizer)?;
+        let conversation = body.parse::<ChatInput>()?.into_conversation()?;
+        let prompt = server.chat.prompt(conversation, tokenizer)?;
         server.check_tokenize_length(&prompt.text)?;
-        let tokenize_response = with_text(prompt.encode_with_offsets(tokenizer)?, &prompt.text);
+        let tokenize_response = token_spans(prompt.encode_with_offsets(tokenizer)?, &prompt.text);
         Ok(ChatTokens { tokenize_response, templated_text: prompt.text })
     };
     server.respond_without_model(request, job).await
 }
 
-fn with_text(spans: Vec<LocatedToken>, text: &str) -> Vec<TokenSpan> {
-    let spans = spans.into_iter().map(|(id, span)| {
-        let bytes = text.as_bytes().get(span.clone()).unwrap_or_default();
-        TokenSpan { id, text: String::from_utf8_lossy(bytes).into(), start: span.start, stop: span.end }
-    });
-    spans.collect()
+fn token_spans(tokens: Vec<LocatedToken>, text: &str) -> Vec<TokenSpan> {
+    let token_span = |LocatedToken { id, bytes }| {
+        let covered = text.as_bytes().get(bytes.clone()).unwrap_or_default();
+        TokenSpan { id, text: String::from_utf8_lossy(covered).into(), start: bytes.start, stop: bytes.end }
+    };
+    tokens.into_iter().map(token_span).collect()
 }
 
 pub fn describe(document: &mut Document) {

@@ -1,12 +1,13 @@
-//! From a conversation to a prompt, and from the model's text to reasoning, text and tool calls.
+//! Chat: renders a conversation as a prompt, and parses the model's text into reasoning, text and tool calls.
 //!
-//! Nothing here knows a dialect. A model family brings an `ChatRenderer` and a `ToolSyntax`.
+//! Nothing here knows an API dialect. A model family brings a `ChatRenderer` and a `ToolSyntax`.
 
 mod control;
 mod conversation;
 mod deepseek;
 mod output_limit;
 mod parser;
+mod prefill;
 mod prompt;
 mod reasoning;
 mod renderer;
@@ -14,6 +15,120 @@ mod template;
 mod tojson;
 mod tools;
 
+use std::sync::Arc;
+
+use self::control::{ControlTokens, RenderedPrompt};
 pub use self::conversation::{Conversation, Message, PromptEnding, Tool, ToolCall, ToolChoice, Tools};
+use self::deepseek::DeepSeekRenderer;
 pub use self::parser::{OutputParser, Segment, SegmentKind};
-pub use self::renderer::{Chat, SpelledTokens, TemplateError};
+use self::prefill::Prefill;
+use self::prompt::Prompt;
+use self::reasoning::ReasoningState;
+use self::renderer::ChatRenderer;
+pub use self::renderer::TemplateError;
+use self::template::ChatTemplate;
+use crate::model_config::{ModelConfig, TemplateSource};
+use crate::text::Tokenizer;
+
+/// How a control token is tokenised when a request's text spells it out.
+#[derive(Clone, Copy, PartialEq)]
+pub enum SpelledTokens {
+    /// It stays text, so that no caller can forge a turn.
+    Text,
+    /// It becomes the token, as in transformers.
+    Control,
+}
+
+/// A model's chat renderers, which turn conversations into prompts.
+pub struct Chat {
+    /// `None` if the model has neither a chat template nor a built-in renderer.
+    default: Option<LoadedRenderer>,
+    /// The renderer for requests with tools, if the model has a separate template for them.
+    for_tools: Option<LoadedRenderer>,
+    /// `None` if requests may spell out control tokens.
+    control: Option<Arc<ControlTokens>>,
+}
+
+struct LoadedRenderer {
+    renderer: Box<dyn ChatRenderer>,
+    /// The result of `ControlTokens::answer_markup` for this renderer.
+    answer_markup: Vec<String>,
+}
+
+impl Chat {
+    /// Compiles the model's chat templates. A model that ships none gets the built-in renderer of its type, if any.
+    pub fn load(config: &ModelConfig, tokenizer: &Tokenizer, spelled: SpelledTokens) -> anyhow::Result<Self> {
+        let compile = |source: &TemplateSource| -> anyhow::Result<Box<dyn ChatRenderer>> {
+            Ok(Box::new(ChatTemplate::compile(source, &config.special_tokens, tokenizer)?))
+        };
+        let default = match &config.chat_template {
+            Some(source) => Some(compile(source)?),
+            None => DeepSeekRenderer::for_model(config).map(|renderer| Box::new(renderer) as Box<dyn ChatRenderer>),
+        };
+        let for_tools = config.tool_template.as_ref().map(compile).transpose()?;
+        let renderers = default.iter().chain(&for_tools).map(Box::as_ref);
+        let control = (spelled == SpelledTokens::Text).then(|| Arc::new(ControlTokens::find(tokenizer, renderers)));
+        let with_markup = |renderer: Box<dyn ChatRenderer>| {
+            let answer_markup = control.as_ref().map(|control| control.answer_markup(renderer.as_ref(), tokenizer));
+            LoadedRenderer { renderer, answer_markup: answer_markup.unwrap_or_default() }
+        };
+        Ok(Self { default: default.map(with_markup), for_tools: for_tools.map(with_markup), control })
+    }
+
+    /// False if the model has no renderer, so that chat requests are refused.
+    pub fn has_encoding(&self) -> bool {
+        self.default.is_some()
+    }
+
+    /// Renders a conversation as a prompt.
+    pub fn prompt(&self, mut conversation: Conversation, tokenizer: &Tokenizer) -> Result<Prompt, TemplateError> {
+        let for_tools = self.for_tools.as_ref().filter(|_| conversation.tools.is_some());
+        let loaded = for_tools.or(self.default.as_ref()).ok_or(TemplateError::Missing)?;
+        let renderer = loaded.renderer.as_ref();
+
+        let is_reasoning_off = conversation.thinking == Some(false) && conversation.reasoning_switch() == Some(false);
+        let starts_new_turn = conversation.ending == PromptEnding::NewTurn;
+        let reasoning_budget = conversation.reasoning_budget;
+        let tools = conversation.tools.clone();
+        let structured_output = conversation.structured_output.clone();
+
+        let prefill = Prefill::mark(&mut conversation, renderer);
+        let RenderedPrompt { mut text, untrusted_offsets } = match &self.control {
+            Some(control) => control.render(renderer, &loaded.answer_markup, conversation, tokenizer)?,
+            None => RenderedPrompt::trusted(renderer.render(&conversation)?),
+        };
+        let mut reasoning = match prefill {
+            Some(prefill) => prefill.cut(&mut text)?,
+            None => ReasoningState::after(&text, ""),
+        };
+        if is_reasoning_off && starts_new_turn {
+            reasoning = skip_reasoning(&mut text, reasoning, renderer);
+        }
+        Ok(Prompt {
+            text,
+            untrusted_offsets,
+            control: self.control.clone(),
+            reasoning,
+            may_reason: renderer.may_reason() && !is_reasoning_off,
+            reasoning_budget,
+            syntax: renderer.tool_syntax(),
+            tools,
+            structured_output,
+        })
+    }
+}
+
+/// Ends the prompt with an empty reasoning block, if the model would otherwise reason. Returns the new state.
+///
+/// DeepSeek-R1's templates have no switch for reasoning: some always open it, and the rest leave it to the model.
+fn skip_reasoning(prompt: &mut String, state: ReasoningState, renderer: &dyn ChatRenderer) -> ReasoningState {
+    match state {
+        ReasoningState::Open => {}
+        ReasoningState::Possible if renderer.may_reason() && !renderer.has_reasoning_switch() => {
+            prompt.push_str(reasoning::OPEN);
+        }
+        _ => return state,
+    }
+    prompt.push_str(reasoning::SKIP);
+    ReasoningState::Closed
+}

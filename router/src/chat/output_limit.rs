@@ -1,16 +1,16 @@
-//! Keeps a small request from making a huge prompt.
+//! A limit on a template's output, which keeps a small request from making a huge prompt.
 //!
-//! Fuel does not, since one instruction can write any amount: a template may indent deeply nested JSON, or repeat the
-//! tools for each message. All that is written must then be tokenised.
+//! MiniJinja's fuel is not enough, since one instruction can write any amount: a template may indent deeply nested
+//! JSON, or repeat the tools for each message. All that it writes must then be tokenised.
 
 use std::io;
 
-/// How many times as long as its input a text may be. Markup and indentation make it two or three times as long.
+/// The largest ratio of output to input. Markup and indentation usually make it two or three.
 pub const MAX_GROWTH: usize = 8;
-/// Beside that, for the words that a template adds to even the shortest conversation.
+/// A fixed allowance for the text that a template adds to even the shortest conversation.
 const SPARE_BYTES: usize = 64 * 1024;
 
-/// A buffer that refuses to grow out of proportion to its input.
+/// An output buffer that holds at most `SPARE_BYTES + MAX_GROWTH × input` bytes.
 pub struct BoundedText {
     bytes: Vec<u8>,
     limit: usize,
@@ -22,7 +22,7 @@ impl BoundedText {
         Self { bytes: Vec::new(), limit: SPARE_BYTES + MAX_GROWTH * bytes, has_overflowed: false }
     }
 
-    /// `None` if a write was refused.
+    /// Returns the text, or `None` if a write went over the limit.
     pub fn finish(self) -> Option<String> {
         (!self.has_overflowed).then(|| String::from_utf8(self.bytes).expect("only whole strings are written"))
     }

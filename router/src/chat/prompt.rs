@@ -1,25 +1,35 @@
-//! A conversation once it is written, and what that says about the answer to come.
+//! `Prompt`, a rendered conversation, which gives the token ids and the parser and grammar for its answer.
 
 use std::num::NonZeroU32;
 use std::sync::Arc;
 
 use super::control::ControlTokens;
 use super::conversation::{ToolChoice, Tools};
-use super::parser::OutputParser;
+use super::parser::{CallableTools, OutputParser};
 use super::reasoning::{self, ReasoningState};
 use super::tools::{ToolSignature, ToolSyntax};
 use crate::generation::Error;
 use crate::grammar::{Grammar, Lark, MAX_DEFINED_BYTES, StructuredOutput};
 use crate::text::{EncodeError, LocatedToken, Tokenizer};
 
-/// Between the parts of an answer. Bounded, as all white space in a grammar must be.
+/// The optional newlines between the parts of an answer. All white space in a grammar must be bounded, or the model
+/// could write it for ever.
 const GAP: &str = r"/\n{1,2}/?";
 
-const BUDGET: &str = "thinking.budget_tokens";
+/// The request field that errors about the reasoning budget name.
+const BUDGET_PARAMETER: &str = "thinking.budget_tokens";
 
+/// A Lark expression for the answer that follows any reasoning.
+struct AnswerRule {
+    /// The request field that made the rule necessary.
+    parameter: &'static str,
+    expression: String,
+}
+
+/// A rendered prompt, with what is needed to constrain and to parse its answer.
 pub struct Prompt {
     pub text: String,
-    /// As in `RenderedPrompt`.
+    /// See `RenderedPrompt::untrusted_offsets`.
     pub(super) untrusted_offsets: Vec<usize>,
     pub(super) control: Option<Arc<ControlTokens>>,
     pub(super) reasoning: ReasoningState,
@@ -28,33 +38,43 @@ pub struct Prompt {
     pub(super) reasoning_budget: Option<NonZeroU32>,
     pub(super) syntax: &'static dyn ToolSyntax,
     pub(super) tools: Option<Tools>,
-    pub(super) format: Option<StructuredOutput>,
+    pub(super) structured_output: Option<StructuredOutput>,
 }
 
 impl Prompt {
+    /// Tokenises the prompt. Control tokens that the request spelled out stay ordinary text.
     pub fn ids(&self, tokenizer: &Tokenizer) -> Result<Vec<u32>, EncodeError> {
-        match self.spans_if_spelled(tokenizer)? {
-            Some(spans) => Ok(spans.into_iter().map(|(id, _)| id).collect()),
+        match self.encode_if_spelled(tokenizer)? {
+            Some(tokens) => Ok(tokens.into_iter().map(|token| token.id).collect()),
             None => tokenizer.encode(&self.text),
         }
     }
 
+    /// Returns the tokens of `ids`, each with its place in the text.
     pub fn encode_with_offsets(&self, tokenizer: &Tokenizer) -> Result<Vec<LocatedToken>, EncodeError> {
-        self.spans_if_spelled(tokenizer)?.map_or_else(|| tokenizer.encode_with_offsets(&self.text, false), Ok)
+        match self.encode_if_spelled(tokenizer)? {
+            Some(tokens) => Ok(tokens),
+            None => tokenizer.encode_with_offsets(&self.text),
+        }
     }
 
-    fn spans_if_spelled(&self, tokenizer: &Tokenizer) -> Result<Option<Vec<LocatedToken>>, EncodeError> {
-        self.control
-            .as_ref()
-            .map_or(Ok(None), |control| control.encode_with_offsets(&self.text, &self.untrusted_offsets, tokenizer))
+    fn encode_if_spelled(&self, tokenizer: &Tokenizer) -> Result<Option<Vec<LocatedToken>>, EncodeError> {
+        match &self.control {
+            Some(control) => control.encode_if_spelled(&self.text, &self.untrusted_offsets, tokenizer),
+            None => Ok(None),
+        }
     }
 
+    /// Creates the parser for an answer to this prompt.
     pub fn parser(&self) -> OutputParser {
-        let names = |tools: &Tools| tools.offered.iter().map(|tool| tool.name.clone()).collect();
-        OutputParser::new(self.reasoning, self.tools.as_ref().map(|tools| (self.syntax, names(tools))))
+        let tools = self.tools.as_ref().map(|tools| CallableTools {
+            syntax: self.syntax,
+            names: tools.offered.iter().map(|tool| tool.name.clone()).collect(),
+        });
+        OutputParser::new(self.reasoning, tools)
     }
 
-    /// The tokens that the parser must see even if they are special.
+    /// The ids of the marker tokens that the parser must see, and that must be detokenised even if they are special.
     pub fn markers(&self, tokenizer: &Tokenizer) -> Vec<u32> {
         let mut markup = [reasoning::OPEN, reasoning::CLOSE].concat();
         if self.tools.is_some() {
@@ -63,19 +83,21 @@ impl Prompt {
         tokenizer.markers_in(&markup)
     }
 
-    /// What the answer must match, if anything. Reasoning is free, but for its length.
+    /// The grammar that the model's output must match, or `None` if it is unconstrained. Reasoning is constrained only
+    /// in its length.
     pub fn grammar(&self, tokenizer: &Tokenizer) -> Result<Option<Grammar>, Error> {
         let mut lark = Lark::new(tokenizer);
-        let is_open = self.reasoning == ReasoningState::Open;
-        let reasons = is_open || (self.reasoning == ReasoningState::Possible && self.may_reason);
-        let budget = self.reasoning_budget.filter(|_| reasons);
-        let (parameter, alone, after_reasoning) = match self.answer_rule(&mut lark) {
-            Some((parameter, answer)) => {
-                let answer = lark.rule(&answer);
+        let is_reasoning_open = self.reasoning == ReasoningState::Open;
+        let allows_reasoning = is_reasoning_open || (self.reasoning == ReasoningState::Possible && self.may_reason);
+        let budget = self.reasoning_budget.filter(|_| allows_reasoning);
+        let (parameter, without_reasoning, after_reasoning) = match self.answer_rule(&mut lark) {
+            Some(AnswerRule { parameter, expression }) => {
+                let answer = lark.rule(&expression);
                 (parameter, answer.clone(), format!("{GAP} {answer}"))
             }
+            // Only the budget needs a grammar, so the answer itself is free.
             None if budget.is_some() => {
-                (BUDGET, lark.tokens_not_starting_with(reasoning::OPEN), Lark::ANY_TOKENS.into())
+                (BUDGET_PARAMETER, lark.tokens_not_starting_with(reasoning::OPEN), Lark::ANY_TOKENS.into())
             }
             None => return Ok(None),
         };
@@ -84,47 +106,64 @@ impl Prompt {
                 format!("may have up to {MAX_DEFINED_BYTES} bytes of schemas, with each use of a `$ref` written out");
             return Err(Error::invalid(parameter, rule));
         }
-        if !reasons {
-            return Ok(Some(Grammar { parameter, lark: lark.finish(&alone) }));
-        }
-        let thoughts = match budget {
-            Some(most) => lark.max_tokens_through(reasoning::CLOSE, most).ok_or_else(|| {
-                Error::invalid(BUDGET, format!("is not supported: this model has no token for `{}`", reasoning::CLOSE))
-            })?,
-            None => lark.text_through(reasoning::CLOSE),
+        let start = if !allows_reasoning {
+            without_reasoning
+        } else {
+            let with_reasoning = format!("{} {after_reasoning}", reasoning_rule(&mut lark, budget)?);
+            if is_reasoning_open {
+                with_reasoning
+            } else {
+                format!("{} {with_reasoning} | {without_reasoning}", lark.markup(reasoning::OPEN))
+            }
         };
-        let start = format!("{thoughts} {after_reasoning}");
-        let start = if is_open { start } else { format!("{} {start} | {alone}", lark.markup(reasoning::OPEN)) };
         Ok(Some(Grammar { parameter, lark: lark.finish(&start) }))
     }
 
-    /// With the field that calls for it.
-    fn answer_rule(&self, lark: &mut Lark) -> Option<(&'static str, String)> {
+    /// The rule for the answer's text and tool calls, or `None` if the request constrains neither.
+    fn answer_rule(&self, lark: &mut Lark) -> Option<AnswerRule> {
         let Some(tools) = &self.tools else {
-            return self.format.as_ref().map(|format| (format.parameter, lark.constraint(&format.constraint)));
+            let output = self.structured_output.as_ref()?;
+            return Some(AnswerRule { parameter: output.parameter, expression: lark.constraint(&output.constraint) });
         };
-        let is_forced = tools.choice != ToolChoice::Auto;
-        let is_bound = !tools.parallel || tools.offered.iter().any(|tool| tool.is_strict());
-        if !is_forced && !is_bound && self.format.is_none() {
+        let must_call = tools.choice != ToolChoice::Auto;
+        let constrains_calls = !tools.parallel || tools.offered.iter().any(|tool| tool.is_strict());
+        if !must_call && !constrains_calls && self.structured_output.is_none() {
             return None;
         }
-        let (start_marker, calls) = (self.syntax.start_marker(), self.calls_rule(lark, tools));
+        let start_marker = self.syntax.start_marker();
+        let calls = self.calls_rule(lark, tools);
         let gap = if self.syntax.follows_blank_line() { GAP } else { "" };
         let only_calls = format!("{gap} {} {calls}", lark.markup(start_marker));
-        Some(match &self.format {
-            _ if is_forced => ("tools", only_calls),
-            Some(format) => (format.parameter, format!("{} | {only_calls}", lark.constraint(&format.constraint))),
+        let (parameter, expression) = match &self.structured_output {
+            _ if must_call => ("tools", only_calls),
+            Some(output) => (output.parameter, format!("{} | {only_calls}", lark.constraint(&output.constraint))),
+            // Text may not start with a brace, which would be read as a call.
             None if self.syntax.is_plain_json() => ("tools", format!(r"/[^{{](?s:.*)/ | {only_calls}")),
             None => {
-                ("tools", format!("{} | {} {calls}", lark.text_without(start_marker), lark.text_through(start_marker)))
+                let only_text = lark.text_without(start_marker);
+                let text_before_calls = lark.text_through(start_marker);
+                ("tools", format!("{only_text} | {text_before_calls} {calls}"))
             }
-        })
+        };
+        Some(AnswerRule { parameter, expression })
     }
 
+    /// The expression for the tool calls that follow the syntax's start marker.
     fn calls_rule(&self, lark: &mut Lark, tools: &Tools) -> String {
         let named = if let ToolChoice::Named(name) = &tools.choice { Some(name) } else { None };
         let callable = tools.offered.iter().filter(|tool| named.is_none_or(|name| *name == tool.name));
         let signatures: Vec<_> = callable.map(ToolSignature::new).collect();
         self.syntax.rule(lark, &signatures, tools.parallel && named.is_none())
     }
+}
+
+/// The expression for reasoning and its closing tag, which is forced once `budget` tokens have been generated.
+fn reasoning_rule(lark: &mut Lark, budget: Option<NonZeroU32>) -> Result<String, Error> {
+    let Some(max_tokens) = budget else {
+        return Ok(lark.text_through(reasoning::CLOSE));
+    };
+    lark.max_tokens_through(reasoning::CLOSE, max_tokens).ok_or_else(|| {
+        let rule = format!("is not supported: this model has no token for `{}`", reasoning::CLOSE);
+        Error::invalid(BUDGET_PARAMETER, rule)
+    })
 }

@@ -1,23 +1,27 @@
-//! The tags around a model's reasoning, and where a prompt stands with respect to them.
+//! The tags around a model's reasoning, and whether a prompt ends before, inside or after it.
 
 pub const OPEN: &str = "<think>";
 pub const CLOSE: &str = "</think>";
-/// Ends reasoning that a prompt has just opened.
+/// The text that closes reasoning right after a prompt has opened it.
 pub const SKIP: &str = "\n</think>\n\n";
 
+/// The state of reasoning at the point where the model starts to generate.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum ReasoningState {
-    /// The answer may open it.
+    /// The model may open reasoning.
     Possible,
-    /// The answer starts inside it, and so has only the closing tag.
+    /// The prompt has opened reasoning, so the model writes only the closing tag.
     Open,
+    /// Reasoning is over, or was ruled out.
     Closed,
 }
 
 impl ReasoningState {
-    /// `prefill` is the part of the answer that the prompt ends with. Tags in earlier turns do not count.
+    /// The state at the end of `prompt`. `prefill` is the part of the answer that the prompt ends with, if any. Tags in
+    /// earlier turns do not count.
     pub fn after(prompt: &str, prefill: &str) -> Self {
-        let (prompt, prefill) = (prompt.trim_end(), prefill.trim());
+        let prompt = prompt.trim_end();
+        let prefill = prefill.trim();
         let before_prefill = prompt.strip_suffix(prefill).unwrap_or(prompt).trim_end();
         if prefill.contains(CLOSE) || before_prefill.ends_with(CLOSE) {
             Self::Closed

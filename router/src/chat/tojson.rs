@@ -8,6 +8,7 @@ use serde_json::Value as Json;
 
 use super::output_limit::{BoundedText, MAX_GROWTH};
 
+/// The `tojson` filter, with the keyword arguments that transformers gives it.
 pub fn tojson(value: &Value, options: Kwargs) -> Result<String, Error> {
     let flag = |name| options.get(name).map(|flag: Option<bool>| flag.unwrap_or(false));
     let indent = options.get::<Option<Value>>("indent")?.map(|indent| match indent.as_usize() {
@@ -32,10 +33,10 @@ pub fn tojson(value: &Value, options: Kwargs) -> Result<String, Error> {
     })
 }
 
-/// With Python's default separators, and text left as it is.
+/// `json.dumps(json, ensure_ascii=False)`, which puts a space after each comma and colon.
 pub fn dumps(json: &Json) -> String {
-    let (style, mut text) =
-        (Style { indent: None, comma: ", ".into(), colon: ": ".into(), ensure_ascii: false }, vec![]);
+    let style = Style { indent: None, comma: ", ".into(), colon: ": ".into(), ensure_ascii: false };
+    let mut text = Vec::new();
     style.write(&mut text, json, 0).expect("a vector takes any amount");
     String::from_utf8(text).expect("only whole strings are written")
 }
@@ -44,6 +45,7 @@ fn invalid(reason: impl ToString) -> Error {
     Error::new(ErrorKind::InvalidOperation, reason.to_string())
 }
 
+/// The formatting arguments of `json.dumps`.
 struct Style {
     indent: Option<String>,
     comma: String,
@@ -54,8 +56,10 @@ struct Style {
 impl Style {
     fn write(&self, out: &mut impl Write, json: &Json, depth: usize) -> io::Result<()> {
         match json {
-            Json::String(text) => write!(out, "{}", self.string(text)),
-            Json::Number(number) if number.is_f64() => write!(out, "{}", float(number.as_f64().unwrap_or_default())),
+            Json::String(text) => write!(out, "{}", self.quote(text)),
+            Json::Number(number) if number.is_f64() => {
+                write!(out, "{}", python_float(number.as_f64().unwrap_or_default()))
+            }
             Json::Array(items) if !items.is_empty() => {
                 self.write_items(out, ["[", "]"], items.iter().map(|item| (None, item)), depth)
             }
@@ -73,19 +77,20 @@ impl Style {
         items: impl Iterator<Item = (Option<&'a String>, &'a Json)>,
         depth: usize,
     ) -> io::Result<()> {
-        let line = |depth| self.indent.as_ref().map(|indent| format!("\n{}", indent.repeat(depth))).unwrap_or_default();
-        let inner = line(depth + 1);
+        let line_break =
+            |depth| self.indent.as_ref().map(|indent| format!("\n{}", indent.repeat(depth))).unwrap_or_default();
+        let item_break = line_break(depth + 1);
         for (index, (key, item)) in items.enumerate() {
-            write!(out, "{}{inner}", if index == 0 { open } else { &self.comma })?;
+            write!(out, "{}{item_break}", if index == 0 { open } else { &self.comma })?;
             if let Some(key) = key {
-                write!(out, "{}{}", self.string(key), self.colon)?;
+                write!(out, "{}{}", self.quote(key), self.colon)?;
             }
             self.write(out, item, depth + 1)?;
         }
-        write!(out, "{}{close}", line(depth))
+        write!(out, "{}{close}", line_break(depth))
     }
 
-    fn string(&self, text: &str) -> String {
+    fn quote(&self, text: &str) -> String {
         let quoted = Json::from(text).to_string();
         if !self.ensure_ascii {
             return quoted;
@@ -98,8 +103,8 @@ impl Style {
     }
 }
 
-/// Rust and Python switch to an exponent at the same sizes, but Python signs and pads it.
-fn float(number: f64) -> String {
+/// Formats a float as Python does. Rust switches to an exponent at the same sizes, but Python signs and pads it.
+fn python_float(number: f64) -> String {
     let text = format!("{number:?}");
     let parts = text.split_once('e');
     match parts.and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?))) {

@@ -1,4 +1,4 @@
-//! A grammar under construction. Each method returns an expression, for use in later rules.
+//! `Lark`, a builder of grammars in llguidance's Lark syntax.
 
 use std::collections::HashMap;
 use std::fmt::Write;
@@ -6,36 +6,41 @@ use std::num::NonZeroU32;
 
 use serde_json::Value;
 
-use super::{Constraint, Schema, schema};
+use super::constraint::{Constraint, Schema};
+use super::schema;
 use crate::limits::MAX_GRAMMAR_BYTES;
 use crate::text::Tokenizer;
 
 const ANY_TEXT: &str = "/(?s:.*)/";
 
-/// Definitions that repeat add nothing to a grammar's length, but each takes time to make.
+/// The limit on the total size of all definitions, repeats included. A repeat adds nothing to the grammar's length, but
+/// takes time to build.
 pub const MAX_DEFINED_BYTES: usize = 20 * MAX_GRAMMAR_BYTES;
 
+/// A grammar under construction. Its methods return Lark expressions, for use in later rules.
 pub struct Lark<'a> {
     tokenizer: &'a Tokenizer,
+    /// The text of the rules defined so far.
     rules: String,
-    /// By definition, so that each is written once.
+    /// The name of each rule, by its definition, so that each is written only once.
     names: HashMap<String, String>,
     defined_bytes: usize,
 }
 
 impl<'a> Lark<'a> {
-    /// Special ones too, which no text matches.
+    /// Matches any tokens, including special ones, which no expression of text matches.
     pub const ANY_TOKENS: &'static str = "<[*]>*";
 
     pub fn new(tokenizer: &'a Tokenizer) -> Self {
         Self { tokenizer, rules: String::new(), names: HashMap::new(), defined_bytes: 0 }
     }
 
+    /// Returns the grammar's text, with `start` as the expression of its start rule.
     pub fn finish(self, start: &str) -> String {
         format!("start: {start}\n{}", self.rules)
     }
 
-    /// Whether it will be refused, whatever is added.
+    /// True if the grammar will be refused for its size, so that building more of it is wasted work.
     pub fn is_too_long(&self) -> bool {
         self.rules.len() > MAX_GRAMMAR_BYTES || self.is_too_repetitive()
     }
@@ -44,12 +49,12 @@ impl<'a> Lark<'a> {
         self.defined_bytes > MAX_DEFINED_BYTES
     }
 
-    /// Names an expression, so that it can be used twice or be repeated.
+    /// Defines a rule, and returns its name, which can be used twice or be repeated.
     pub fn rule(&mut self, body: &str) -> String {
         self.define("rule", "", body)
     }
 
-    /// A name in capitals makes a terminal, which is matched as one regex.
+    /// Defines `{prefix}_{number}`. In Lark, a name in capitals is a terminal, which is matched as one regex.
     fn define(&mut self, prefix: &str, options: &str, body: &str) -> String {
         self.defined_bytes += body.len();
         let number = self.names.len() + 1;
@@ -60,45 +65,49 @@ impl<'a> Lark<'a> {
         name.clone()
     }
 
-    /// Exactly this text, in ordinary tokens.
+    /// Matches exactly this text, in ordinary tokens.
     pub fn text(text: &str) -> String {
         Value::from(text).to_string()
     }
 
-    /// Exactly this text, with each marker in it as the model's own token if it has one.
+    /// Matches exactly this text, with each marker in it as the model's own token if it has one.
     pub fn markup(&self, mut text: &str) -> String {
         let mut pieces = Vec::new();
-        while let Some((id, span)) = self.tokenizer.find_marker(text) {
-            pieces.extend((span.start > 0).then(|| Self::text(&text[..span.start])));
-            pieces.push(format!("<[{id}]>"));
-            text = &text[span.end..];
+        while let Some(marker) = self.tokenizer.find_marker(text) {
+            if marker.bytes.start > 0 {
+                pieces.push(Self::text(&text[..marker.bytes.start]));
+            }
+            pieces.push(format!("<[{}]>", marker.id));
+            text = &text[marker.bytes.end..];
         }
-        pieces.extend((!text.is_empty()).then(|| Self::text(text)));
+        if !text.is_empty() {
+            pieces.push(Self::text(text));
+        }
         pieces.join(" ")
     }
 
-    /// Any text that does not spell out the marker.
+    /// Matches any text that does not contain `marker`.
     pub fn text_without(&mut self, marker: &str) -> String {
         self.define("TEXT", "", &format!("{ANY_TEXT} & ~({ANY_TEXT} {} {ANY_TEXT})", Self::text(marker)))
     }
 
-    /// Text of a bounded number of characters, none of which is `letter`. With a longer marker to keep out,
-    /// llguidance would run out of fuel at a bound of a few hundred.
-    pub fn sized_text_without(letter: char, min: u64, max: Option<u64>) -> String {
+    /// Matches `min` to `max` characters, none of which is `excluded`. If a whole marker were excluded in place of one
+    /// character, llguidance would run out of fuel at a bound of a few hundred.
+    pub fn sized_text_without(excluded: char, min: u64, max: Option<u64>) -> String {
         let max = max.map(|max| max.to_string()).unwrap_or_default();
-        format!("/[^{letter}]{{{min},{max}}}/")
+        format!("/[^{excluded}]{{{min},{max}}}/")
     }
 
-    /// An expression of terminals, then markup. They make one terminal as far as the first marker token,
-    /// or the text would take the markup's first characters for its own.
+    /// Matches the expression of terminals `text`, then `markup`. Up to the first marker token they are one terminal,
+    /// or `text` would consume the markup's first characters.
     pub fn text_then(&mut self, text: &str, markup: &str) -> String {
-        let (plain, rest) =
-            markup.split_at(self.tokenizer.find_marker(markup).map_or(markup.len(), |(_, at)| at.start));
+        let first_marker = self.tokenizer.find_marker(markup);
+        let (plain, rest) = markup.split_at(first_marker.map_or(markup.len(), |marker| marker.bytes.start));
         let text = if plain.is_empty() { text.into() } else { format!("({text}) {}", Self::text(plain)) };
         format!("{} {}", self.define("TEXT", "", &text), self.markup(rest))
     }
 
-    /// Any text, up to and including the first occurrence of the marker.
+    /// Matches any text, up to and including the first occurrence of `marker`.
     pub fn text_through(&mut self, marker: &str) -> String {
         if self.tokenizer.find_marker(marker).is_none() {
             return self.define("rule", "[lazy]", &format!("{ANY_TEXT} {}", Self::text(marker)));
@@ -107,13 +116,16 @@ impl<'a> Lark<'a> {
         self.text_then(&text, marker)
     }
 
-    /// The same, with the marker forced after `max` tokens. `None` unless the marker is one token.
-    pub fn max_tokens_through(&mut self, marker: &str, max: NonZeroU32) -> Option<String> {
-        let (id, text) = (self.tokenizer.marker_id(marker)?, self.text_without(marker));
-        Some(format!("{} <[{id}]>", self.define("rule", &format!("[max_tokens={max}]"), &text)))
+    /// Matches as `text_through` does, but forces `marker` after `max_tokens`. Returns `None` unless `marker` is one
+    /// token.
+    pub fn max_tokens_through(&mut self, marker: &str, max_tokens: NonZeroU32) -> Option<String> {
+        let id = self.tokenizer.marker_id(marker)?;
+        let text = self.text_without(marker);
+        let bounded_text = self.define("rule", &format!("[max_tokens={max_tokens}]"), &text);
+        Some(format!("{bounded_text} <[{id}]>"))
     }
 
-    /// Any tokens, of which the first is not the marker's.
+    /// Matches any tokens, of which the first is not `marker`.
     pub fn tokens_not_starting_with(&self, marker: &str) -> String {
         let any = Self::ANY_TOKENS;
         self.tokenizer.marker_id(marker).map_or_else(|| any.into(), |id| format!("(<[^{id}]> {any})?"))
@@ -126,15 +138,18 @@ impl<'a> Lark<'a> {
         }
     }
 
-    /// Unless `is_strict`, keywords that cannot be enforced are passed over rather than refused.
+    /// Matches JSON that fits `schema`. Unless `is_strict`, a keyword that cannot be enforced is ignored rather than
+    /// refused.
     pub fn json(&mut self, schema: &Schema, is_strict: bool) -> String {
         self.rule(&format!("%json {}", schema::prepare(schema, is_strict)))
     }
 }
 
-/// Lark ends a regex at a slash. `\d` would take the digits of every script.
+/// Writes a regex as a Lark literal. Slashes and newlines are escaped, since they would end it, and `\d` becomes
+/// `[0-9]`, since it would match the digits of every script.
 fn regex_literal(regex: &str) -> String {
-    let (mut literal, mut characters) = (String::from("/"), regex.chars());
+    let mut literal = String::from("/");
+    let mut characters = regex.chars();
     while let Some(next) = characters.next() {
         let escaped = if next == '\\' { characters.next() } else { None };
         match (next, escaped) {
@@ -142,7 +157,7 @@ fn regex_literal(regex: &str) -> String {
             ('\n', _) | (_, Some('\n')) => literal.push_str(r"\n"),
             (_, Some('d')) => literal.push_str("[0-9]"),
             (_, Some(escaped)) => literal.extend(['\\', escaped]),
-            // Kept as invalid as it was, without escaping the closing slash.
+            // A trailing backslash stays invalid, but must not escape the closing slash.
             ('\\', None) => literal.push_str(r"\x"),
             _ => literal.push(next),
         }

@@ -1,41 +1,36 @@
-//! Writes what an answer must match, in llguidance's Lark syntax. The shards compile and enforce it.
+//! Grammars for structured output and tool calls, in llguidance's Lark syntax. The shards compile and enforce them.
 
+mod constraint;
 mod keywords;
 mod lark;
 mod property;
 mod schema;
 
-use serde_json::{Map, Value};
+pub use self::constraint::{Constraint, Schema};
 
 pub use self::lark::{Lark, MAX_DEFINED_BYTES};
-pub use self::property::{Property, StringConstraint};
+pub use self::property::{AllowedValues, Property, StringConstraint};
 pub use self::schema::without_annotations;
 use crate::text::Tokenizer;
 
-pub type Schema = Map<String, Value>;
-
+/// A finished grammar, which a request's whole output must match.
 #[derive(Debug)]
 pub struct Grammar {
-    /// The field to blame if it is refused.
+    /// The request field that an error names if the grammar is refused.
     pub parameter: &'static str,
     pub lark: String,
 }
 
-/// A form that a client wants the answer's text to have.
+/// A request for structured output.
 #[derive(Clone, Debug)]
 pub struct StructuredOutput {
+    /// The request field that asked for it.
     pub parameter: &'static str,
     pub constraint: Constraint,
 }
 
-#[derive(Clone, Debug)]
-pub enum Constraint {
-    JsonSchema(Schema),
-    Regex(String),
-}
-
 impl StructuredOutput {
-    /// For an answer that is nothing else.
+    /// The grammar of an answer that has no reasoning or tool calls beside its constrained text.
     pub fn grammar(&self, tokenizer: &Tokenizer) -> Grammar {
         let mut lark = Lark::new(tokenizer);
         let answer = lark.constraint(&self.constraint);

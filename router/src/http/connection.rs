@@ -1,7 +1,6 @@
-//! One connection, with bounds on the time and memory that its client can hold.
+//! One HTTP connection, with limits on the time and the memory that its client can hold.
 
 use std::convert::Infallible;
-use std::num::NonZeroUsize;
 use std::pin::pin;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -24,31 +23,47 @@ use tokio::sync::{Notify, watch};
 use tokio::time;
 
 use super::eviction_queue::{EntryGuard, EvictionQueue};
+use super::settings::Settings;
 use super::upload::{Upload, UploadError};
-use super::{Phase, Settings};
 
 const MAX_HEADER_BYTES: usize = 64 * 1024;
-/// A body's buffer is at most this many times what has come. Smaller steps would leave more holes in the heap.
+/// A body's buffer grows to at most this many times the bytes received. Smaller steps would fragment the heap more.
 const GROWTH_FACTOR: usize = 8;
 
-/// Connections with no request being served, beyond two for each slot.
+/// The number of idle connections that are allowed, beyond two for each concurrent request.
 const SPARE_CONNECTIONS: usize = 2048;
-/// The time that a new connection has to send its request, however many others arrive.
+/// An idle connection is not evicted for this long, so a new one has time to send its request however many others
+/// arrive.
 const MIN_IDLE_AGE: Duration = Duration::from_millis(250);
 
-/// Whole answers that their clients have not yet read. Their slots are already free.
+/// The limit on the bytes of complete responses that their clients have not yet read. Their slots are already free, so
+/// nothing else bounds them.
 const MAX_UNSENT_BYTES: usize = 256_000_000;
+/// A client has at least this long to read a response before it can be evicted.
 const MIN_UNSENT_AGE: Duration = Duration::from_secs(10);
-/// A smaller answer goes into the kernel's buffer at once.
+/// A smaller response fits in the kernel's buffer at once, and is not counted as unsent.
 const LARGE_RESPONSE_BYTES: u64 = 64 * 1024;
 
-/// What all connections share.
+/// How far the server's shutdown has gone.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+pub enum Phase {
+    Open,
+    /// No connection is accepted, but the open ones are still served.
+    PortClosed,
+    /// Each connection closes once it has no request under way.
+    Closing,
+}
+
+/// The routes and the limits that all connections share.
 pub struct Connections {
     settings: Settings,
     routes: TowerToHyperService<Router>,
+    /// The connections that have no admitted request, each with a weight of 1.
     idle: Arc<EvictionQueue>,
-    /// By the sizes of their buffers. A trickle weighs little, and so evicts nobody.
+    /// The bodies that are arriving, weighed by their buffers' sizes. A slow trickle weighs little, and so evicts
+    /// nobody.
     uploads: Arc<EvictionQueue>,
+    /// The large responses that have not been sent, weighed by their sizes.
     unsent: Arc<EvictionQueue>,
 }
 
@@ -84,7 +99,8 @@ impl Connections {
         tokio::spawn(connection.run(socket));
     }
 
-    /// Frees a file descriptor, and returns whether it could.
+    /// Closes the connection that has been idle longest, to free a file descriptor. Returns false if there is none to
+    /// close.
     pub fn close_oldest_idle(&self) -> bool {
         self.idle.evict_oldest()
     }
@@ -93,8 +109,9 @@ impl Connections {
 struct Connection {
     shared: Arc<Connections>,
     phase: watch::Receiver<Phase>,
+    /// Notified when an eviction queue evicts this connection.
     close: Arc<Notify>,
-    /// Unset while an admitted request is being answered.
+    /// The connection's entry in the idle queue. `None` while an admitted request is being answered.
     idle: Mutex<Option<EntryGuard>>,
     has_had_request: AtomicBool,
 }
@@ -126,14 +143,15 @@ impl Connection {
     async fn serve_http(self: &Arc<Self>, stream: impl AsyncRead + AsyncWrite + Unpin) {
         let http = http1::Builder::new()
             .timer(TokioTimer::new())
-            // It runs from the end of one answer to the end of the next request's headers.
+            // This timer runs from the end of one response to the end of the next request's headers.
             .header_read_timeout(self.shared.settings.idle_timeout)
             .max_header_size(MAX_HEADER_BYTES)
             .max_buf_size(2 * MAX_HEADER_BYTES)
-            // Otherwise hyper may copy an answer into its own buffer, where it would not count as unsent.
+            // Otherwise hyper may copy a response into its own buffer, where it would not count as unsent.
             .writev(true)
             .serve_connection(TokioIo::new(stream), service_fn(|request| self.clone().handle_request(request)));
-        let (mut http, mut phase) = (pin!(http), self.phase.clone());
+        let mut http = pin!(http);
+        let mut phase = self.phase.clone();
         tokio::select! {
             _ = &mut http => return,
             _ = phase.wait_for(|&phase| phase == Phase::Closing) => http.as_mut().graceful_shutdown(),
@@ -149,6 +167,7 @@ impl Connection {
         let client = Client { connection: self.clone(), upload: Arc::new(Some(upload).into()) };
         parts.extensions.insert(client.clone());
 
+        // The route gets an empty body, and reads the real one through `Client` if it admits the request.
         let mut response = self.shared.routes.call(Request::from_parts(parts, Body::empty())).await?;
 
         let is_reusable = client.upload.lock().await.take().is_some_and(Upload::discard);
@@ -159,11 +178,13 @@ impl Connection {
         Ok(Response::from_parts(parts, self.track_response(body).await))
     }
 
-    /// Makes the connection idle once a stream ends, and counts a large answer until it has been sent.
+    /// Wraps a response's body, so that the connection becomes idle when a stream ends, and so that a large response
+    /// counts as unsent until it has been written.
     async fn track_response(self: Arc<Self>, body: Body) -> Body {
         let idle_on_drop = IdleOnDrop(self.clone());
         match body.size_hint().exact() {
             None => Body::new(body.map_frame(move |frame| {
+                // The closure owns the guard, which is therefore dropped with the stream.
                 let _ = &idle_on_drop;
                 frame
             })),
@@ -176,14 +197,17 @@ impl Connection {
         }
     }
 
-    /// An idle connection goes to the young end of the waitlist, even if it was idle before.
+    /// Updates the connection's entry in the idle queue. An idle connection becomes the newest entry, even if it was
+    /// idle before.
     fn set_idle(&self, is_idle: bool) {
         let mut entry = self.idle.lock().unwrap_or_else(PoisonError::into_inner);
+        // The old entry is dropped first, so that it does not count against the new one.
         *entry = None;
         *entry = is_idle.then(|| self.shared.idle.insert(1, &self.close));
     }
 }
 
+/// A guard that makes its connection idle when it is dropped.
 struct IdleOnDrop(Arc<Connection>);
 
 impl Drop for IdleOnDrop {
@@ -192,6 +216,7 @@ impl Drop for IdleOnDrop {
     }
 }
 
+/// A response's bytes, which stay in the queue of unsent responses until hyper drops them.
 struct UnsentBody {
     bytes: Bytes,
     _entry: EntryGuard,
@@ -203,7 +228,8 @@ impl AsRef<[u8]> for UnsentBody {
     }
 }
 
-/// An extension of every request, and the only way to its body. So nothing is buffered unless a route asks.
+/// A route's handle on its connection. It is an extension of every request and the only way to the request's body, so
+/// nothing is buffered unless a route asks.
 #[derive(Clone)]
 pub struct Client {
     connection: Arc<Connection>,
@@ -211,22 +237,29 @@ pub struct Client {
 }
 
 impl Client {
-    /// Once the body has come, and until its answer is complete, the connection is not closed to make room for others.
+    /// Reads the whole body. From then until its response is complete, the connection is not evicted to make room for
+    /// others.
     pub async fn read_body(&self) -> Result<Bytes, UploadError> {
         let Connections { settings, uploads, .. } = &*self.connection.shared;
-        let (limit, mut upload) = (settings.payload_limit, self.upload.lock().await);
+        let limit = settings.payload_limit;
+        let mut upload = self.upload.lock().await;
         let upload = upload.as_mut().expect("the upload is taken only after the route has answered");
         if upload.declared_length() > limit as u64 {
             return Err(UploadError::TooLarge(limit));
         }
-        let max_capacity = NonZeroUsize::new(upload.declared_length() as usize).map_or(limit, NonZeroUsize::get);
-        let (mut bytes, evicted) = (Vec::new(), Arc::default());
+        let max_capacity = match upload.declared_length() {
+            0 => limit,
+            declared => declared as usize,
+        };
+        let mut bytes = Vec::new();
+        let evicted = Arc::default();
         let entry = uploads.insert(0, &evicted);
         loop {
             let chunk = tokio::select! {
                 chunk = upload.next_chunk() => chunk?,
                 () = evicted.notified() => return Err(UploadError::Evicted),
             };
+            // The connection counts as idle until its body is complete, and each chunk renews its entry.
             self.connection.set_idle(chunk.is_some());
             let Some(chunk) = chunk else { return Ok(bytes.into()) };
             let length = bytes.len() + chunk.len();

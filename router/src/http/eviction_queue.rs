@@ -1,7 +1,7 @@
-//! A bound on what slow clients hold.
+//! `EvictionQueue`, which bounds the resources that slow clients hold by evicting the oldest.
 //!
-//! Refusing newcomers at the bound would let a few stalled clients shut everyone out. Evicting the
-//! client that has taken longest costs a prompt one nothing.
+//! Refusing new clients at the bound would let a few stalled ones shut everyone out. Evicting the client that has taken
+//! longest costs a fast client nothing.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -9,10 +9,11 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::Notify;
 
+/// A queue of weighted entries in order of age, from which the oldest are evicted when the total weight is too high.
 pub struct EvictionQueue {
-    /// The most that the entries' weights may add up to.
+    /// The limit on the entries' total weight.
     capacity: usize,
-    /// No entry is evicted sooner, so a burst may exceed the capacity for this long.
+    /// No younger entry is evicted, so a burst may exceed the capacity for this long.
     min_age: Duration,
     entries: Mutex<Entries>,
 }
@@ -22,16 +23,16 @@ struct Entries {
     /// Keys rise, so the first entry is the oldest.
     by_age: BTreeMap<u64, Entry>,
     next_key: u64,
-    weight: usize,
+    total_weight: usize,
 }
 
 struct Entry {
     weight: usize,
-    since: Instant,
+    inserted: Instant,
     evicted: Arc<Notify>,
 }
 
-/// An entry in a waitlist, which is removed when this is dropped.
+/// A handle on an entry of an `EvictionQueue`, which removes the entry when it is dropped.
 pub struct EntryGuard {
     queue: Arc<EvictionQueue>,
     key: u64,
@@ -42,18 +43,18 @@ impl EvictionQueue {
         Arc::new(Self { capacity, min_age, entries: Mutex::default() })
     }
 
-    /// Evicts older entries to make room. `evicted` is notified if this one is evicted in its turn.
+    /// Adds an entry, evicting older ones to make room. `evicted` is notified if this entry is evicted later.
     pub fn insert(self: &Arc<Self>, weight: usize, evicted: &Arc<Notify>) -> EntryGuard {
         let mut entries = self.lock();
-        while entries.weight + weight > self.capacity && entries.evict_oldest(self.min_age) {}
+        while entries.total_weight + weight > self.capacity && entries.evict_oldest(self.min_age) {}
         let key = entries.next_key;
         entries.next_key += 1;
-        entries.weight += weight;
-        entries.by_age.insert(key, Entry { weight, since: Instant::now(), evicted: evicted.clone() });
+        entries.total_weight += weight;
+        entries.by_age.insert(key, Entry { weight, inserted: Instant::now(), evicted: evicted.clone() });
         EntryGuard { queue: self.clone(), key }
     }
 
-    /// Returns whether there was an entry old enough to evict.
+    /// Evicts the oldest entry. Returns false if none is old enough.
     pub fn evict_oldest(&self) -> bool {
         self.lock().evict_oldest(self.min_age)
     }
@@ -65,24 +66,24 @@ impl EvictionQueue {
 
 impl Entries {
     fn evict_oldest(&mut self, min_age: Duration) -> bool {
-        let Some(oldest) = self.by_age.first_entry().filter(|oldest| oldest.get().since.elapsed() >= min_age) else {
+        let Some(oldest) = self.by_age.first_entry().filter(|oldest| oldest.get().inserted.elapsed() >= min_age) else {
             return false;
         };
         let Entry { weight, evicted, .. } = oldest.remove();
-        self.weight -= weight;
+        self.total_weight -= weight;
         evicted.notify_one();
         true
     }
 }
 
 impl EntryGuard {
-    /// Adds to the entry's weight, and evicts the oldest to make room. That may be this one.
+    /// Adds to the entry's weight, and evicts the oldest entries to make room, which may include this one.
     pub fn grow(&self, weight: usize) {
         let mut entries = self.queue.lock();
         let Some(entry) = entries.by_age.get_mut(&self.key) else { return };
         entry.weight += weight;
-        entries.weight += weight;
-        while entries.weight > self.queue.capacity && entries.evict_oldest(self.queue.min_age) {}
+        entries.total_weight += weight;
+        while entries.total_weight > self.queue.capacity && entries.evict_oldest(self.queue.min_age) {}
     }
 }
 
@@ -90,7 +91,7 @@ impl Drop for EntryGuard {
     fn drop(&mut self) {
         let mut entries = self.queue.lock();
         if let Some(entry) = entries.by_age.remove(&self.key) {
-            entries.weight -= entry.weight;
+            entries.total_weight -= entry.weight;
         }
     }
 }
@@ -106,7 +107,7 @@ mod tests {
     }
 
     #[test]
-    fn the_oldest_make_room_and_one_that_left_counts_for_nothing() {
+    fn the_oldest_are_evicted_and_a_dropped_entry_weighs_nothing() {
         let (queue, signals) = (EvictionQueue::new(10, Duration::ZERO), [(); 5].map(|()| Arc::default()));
         let _first = queue.insert(3, &signals[0]);
         drop(queue.insert(7, &signals[1]));
@@ -126,9 +127,9 @@ mod tests {
     }
 
     #[test]
-    fn none_is_evicted_within_its_grace() {
+    fn no_entry_is_evicted_before_the_minimum_age() {
         let (queue, signals) = (EvictionQueue::new(1, Duration::MAX), [(); 2].map(|()| Arc::default()));
-        let _places = signals.each_ref().map(|signal| queue.insert(1, signal));
+        let _entries = signals.each_ref().map(|signal| queue.insert(1, signal));
         assert!(!queue.evict_oldest());
         assert_eq!(evictions(&signals), [false; 2]);
     }

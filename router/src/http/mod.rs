@@ -1,12 +1,13 @@
-//! The HTTP port, and closing it without losing a request that a proxy has already sent.
+//! The HTTP server: it accepts connections, and shuts down without losing a request that a proxy has already sent.
 
 mod connection;
 mod eviction_queue;
+mod settings;
 pub mod tls;
 mod upload;
 
 use std::io::ErrorKind;
-use std::net::SocketAddr;
+
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -16,10 +17,10 @@ use socket2::SockRef;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 use tokio::{task, time};
-use tokio_rustls::TlsAcceptor;
 
 pub use self::connection::Client;
-use self::connection::Connections;
+use self::connection::{Connections, Phase};
+pub use self::settings::Settings;
 pub use self::upload::UploadError;
 use crate::health::Health;
 
@@ -32,30 +33,15 @@ const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
 /// The wait before accepting again, when no file descriptor is left and none can be freed.
 const ACCEPT_RETRY: Duration = Duration::from_millis(50);
 
-pub struct Settings {
-    pub address: SocketAddr,
-    pub tls: Option<TlsAcceptor>,
-    pub read_timeout: Duration,
-    pub idle_timeout: Duration,
-    pub max_concurrent_requests: usize,
-    pub payload_limit: usize,
-}
-
-#[derive(Clone, Copy, PartialEq, PartialOrd)]
-enum Phase {
-    Open,
-    PortClosed,
-    /// Each connection closes once it has no request under way.
-    Closing,
-}
-
+/// A running HTTP server, and the handle that shuts it down.
 pub struct Http {
-    /// The port and each open connection hold a receiver.
+    /// The accept loop and each open connection hold a receiver, so the channel closes when they have all ended.
     phase: watch::Sender<Phase>,
     health: Arc<Health>,
 }
 
 impl Http {
+    /// Binds the port, and serves `routes` in the background.
     pub async fn listen(settings: Settings, routes: Router, health: Arc<Health>) -> Result<Self> {
         // The usual soft limit of 1,024 files is only there for programs that call `select`.
         let _ = rlimit::increase_nofile_limit(u64::MAX);
@@ -68,7 +54,7 @@ impl Http {
         Ok(Self { phase, health })
     }
 
-    /// Ends when no more requests can arrive.
+    /// Fails the readiness probe and closes the port. Returns when no more requests can arrive.
     pub async fn stop_accepting(&self) {
         self.health.begin_drain();
         self.phase.send_replace(Phase::PortClosed);
@@ -76,6 +62,7 @@ impl Http {
         self.phase.send_replace(Phase::Closing);
     }
 
+    /// Waits for the open connections to close, for at most `CLOSE_TIMEOUT`.
     pub async fn close(self) {
         self.phase.send_replace(Phase::Closing);
         let _ = time::timeout(CLOSE_TIMEOUT, self.phase.closed()).await;
@@ -91,12 +78,13 @@ async fn accept(listener: TcpListener, connections: Arc<Connections>, mut phase:
         match accepted {
             Ok((socket, _)) => connections.serve(socket, phase.clone()),
             Err(error) if matches!(error.kind(), ErrorKind::ConnectionAborted | ErrorKind::ConnectionReset) => {}
-            // What is left is a lack of file descriptors or of memory.
+            // Any other error is a lack of file descriptors or of memory.
             Err(_) if connections.close_oldest_idle() => task::yield_now().await,
             Err(_) => time::sleep(ACCEPT_RETRY).await,
         }
     }
-    // Closing the port would reset what the kernel has accepted. The runtime may not have heard of those yet.
+    // Closing the port would reset the connections in the kernel's backlog. They are accepted directly, since tokio may
+    // not have been notified of them yet.
     while let Ok((socket, _)) = SockRef::from(&listener).accept() {
         if let Ok(socket) = socket.set_nonblocking(true).and_then(|()| TcpStream::from_std(socket.into())) {
             connections.serve(socket, phase.clone());

@@ -1,4 +1,4 @@
-//! A request's body on its way in, under deadlines.
+//! `Upload`, which reads a request's body under deadlines.
 
 use std::time::Duration;
 
@@ -8,13 +8,14 @@ use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use tokio::time::{self, Instant};
 
-/// The least average speed of a body, in bytes a second, once the read time-out has passed.
-/// Without one, a byte now and then would keep an upload open for ever.
+/// The lowest average speed of a body, once the read time-out has passed. Without it, a byte now and then would keep an
+/// upload open for ever.
 const MIN_BYTES_PER_SECOND: f64 = 4000.0;
 
 /// How much of a refused body is read and thrown away to keep its connection usable.
 const MAX_DISCARDED_BYTES: u64 = 64_000_000;
 
+/// Why a request's body could not be read.
 #[derive(Debug, thiserror::Error)]
 pub enum UploadError {
     #[error("The request body is over {0} bytes")]
@@ -27,6 +28,7 @@ pub enum UploadError {
     Broken(#[from] hyper::Error),
 }
 
+/// A request's body while it is being received.
 pub struct Upload {
     body: Incoming,
     read_timeout: Duration,
@@ -41,6 +43,7 @@ enum State {
     AwaitingContinue,
     Arriving,
     Ended,
+    /// A read failed or was cancelled, so the connection cannot be reused.
     Abandoned,
 }
 
@@ -61,11 +64,13 @@ impl Upload {
         self.body.size_hint().lower()
     }
 
+    /// Reads the next bytes of the body, or `None` at its end.
     pub async fn next_chunk(&mut self) -> Result<Option<Bytes>, UploadError> {
-        // It stays so if the read fails or is cancelled.
+        // This state remains if the read fails or is cancelled.
         self.state = State::Abandoned;
-        let earned = self.started + Duration::from_secs_f64(self.received as f64 / MIN_BYTES_PER_SECOND);
-        let deadline = earned.min(Instant::now()) + self.read_timeout;
+        // deadline = min(now, start + bytes received / MIN_BYTES_PER_SECOND) + read_timeout
+        let due_at_min_speed = self.started + Duration::from_secs_f64(self.received as f64 / MIN_BYTES_PER_SECOND);
+        let deadline = due_at_min_speed.min(Instant::now()) + self.read_timeout;
         let frame = time::timeout_at(deadline, self.body.frame()).await;
         let frame = frame.map_err(|_| UploadError::TooSlow(self.read_timeout.as_secs()))?.transpose()?;
         let chunk = frame.map(|frame| frame.into_data().unwrap_or_default());
@@ -82,11 +87,13 @@ impl Upload {
         if self.state != State::Arriving {
             return self.state == State::Ended;
         }
-        let fits = self.declared_length() <= MAX_DISCARDED_BYTES;
+        let is_reusable = self.declared_length() <= MAX_DISCARDED_BYTES;
         let max_received = self.received + MAX_DISCARDED_BYTES;
         tokio::spawn(async move {
-            while self.received <= max_received && matches!(self.next_chunk().await, Ok(Some(_))) {}
+            while self.received <= max_received {
+                let Ok(Some(_)) = self.next_chunk().await else { break };
+            }
         });
-        fits
+        is_reusable
     }
 }

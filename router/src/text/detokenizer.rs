@@ -1,57 +1,61 @@
-//! Turns tokens into text as they come, at a cost that does not depend on how many came before.
+//! Incremental detokenisation, whose cost for each token does not depend on how many came before.
 
 use std::mem;
 use std::sync::Arc;
 
 use super::vocabulary::Vocabulary;
 
+/// Turns one sequence's tokens into text as they are generated.
 pub struct Detokenizer {
     vocabulary: Arc<Vocabulary>,
     keep_special: bool,
-    /// Special tokens that are kept even so.
-    kept: Vec<u32>,
-    /// The next token starts the text, so a space before it is the tokenizer's, not the writer's.
+    /// Special tokens that appear in the text even without `keep_special`.
+    kept_special: Vec<u32>,
+    /// Whether the next token starts the text, so that a space before it was added by the tokenizer.
     drop_space: bool,
-    /// The first bytes of a character whose last have not come.
+    /// The first bytes of a character whose remaining bytes have not come.
     incomplete: Vec<u8>,
 }
 
 impl Detokenizer {
-    /// Decodes what follows `context`.
+    /// Creates a detokenizer for the tokens that follow `context`.
     pub fn new(vocabulary: Arc<Vocabulary>, context: &[u32], keep_special: bool) -> Self {
         let at_start = context.iter().all(|&id| vocabulary.is_special(id));
         let drop_space = at_start && vocabulary.adds_leading_space();
-        Self { vocabulary, keep_special, kept: Vec::new(), drop_space, incomplete: Vec::new() }
+        Self { vocabulary, keep_special, kept_special: Vec::new(), drop_space, incomplete: Vec::new() }
     }
 
+    /// Keeps these special tokens in the text in any case.
     pub fn keeping(self, special: &[u32]) -> Self {
-        Self { kept: special.to_vec(), ..self }
+        Self { kept_special: special.to_vec(), ..self }
     }
 
-    /// The characters that this token completes. Bytes that are not UTF-8 become U+FFFD.
+    /// Returns the characters that this token completes. Bytes that are not UTF-8 become U+FFFD.
     pub fn push(&mut self, id: u32) -> String {
         let mut piece = self.vocabulary.bytes(id);
-        if piece.is_empty() || (self.vocabulary.is_special(id) && !self.keep_special && !self.kept.contains(&id)) {
+        if piece.is_empty()
+            || (self.vocabulary.is_special(id) && !self.keep_special && !self.kept_special.contains(&id))
+        {
             return String::new();
         }
         if mem::take(&mut self.drop_space) {
             piece = piece.strip_prefix(b" ").unwrap_or(piece);
         }
         self.incomplete.extend_from_slice(piece);
-        let complete = self.incomplete.len() - incomplete_tail(&self.incomplete);
+        let complete = self.incomplete.len() - incomplete_tail_length(&self.incomplete);
         let text = String::from_utf8_lossy(&self.incomplete[..complete]).into_owned();
         self.incomplete.drain(..complete);
         text
     }
 
-    /// U+FFFD if the text ends part-way through a character, else nothing.
+    /// Returns U+FFFD if the text ends part-way through a character, and otherwise nothing.
     pub fn finish(&mut self) -> String {
         String::from_utf8_lossy(&mem::take(&mut self.incomplete)).into_owned()
     }
 }
 
-/// How many bytes at the end more bytes could still make a character of.
-fn incomplete_tail(bytes: &[u8]) -> usize {
+/// The number of bytes at the end that begin a character, and that more bytes could complete.
+fn incomplete_tail_length(bytes: &[u8]) -> usize {
     let tail = bytes.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
     match str::from_utf8(tail) {
         Err(error) if error.error_len().is_none() => tail.len(),

@@ -1,51 +1,63 @@
 //! Bounds the work of tokenising a text that is far too long.
 //!
-//! The tokenizer takes about a microsecond and 250 bytes of memory for each byte. So a long text is first counted in
-//! pieces, which stops as soon as there are too many tokens.
-
-use std::iter;
+//! Tokenising takes hundreds of bytes of memory for each byte of text. So a long text is first counted in slices, from
+//! its end, and the count stops as soon as there are too many tokens.
 
 use super::tokenizer::{EncodeError, Tokenizer};
 
-const WINDOW_BYTES: usize = 16 * 1024;
-/// A cut between pieces splits a word, which never adds this many tokens.
+const SLICE_BYTES: usize = 16 * 1024;
+/// The tokens subtracted from each slice's count. Cutting a word in two never adds this many, so the count is a lower
+/// bound.
 const SLACK_TOKENS: usize = 64;
 
-/// A text this short is cheap whatever it holds, and its refusal gives the exact count.
+/// A text this short is cheap to tokenise whatever it holds, and its refusal can then give the exact count.
 const MAX_SHORT_TEXT_BYTES: usize = 128 * 1024;
 
+/// The end of a text, which has more tokens than a limit.
+struct Tail {
+    /// The byte offset at which it starts.
+    start: usize,
+    /// A lower bound on its number of tokens.
+    min_tokens: usize,
+}
+
 impl Tokenizer {
-    /// If a text is long and surely has more than `limit` tokens, a number of tokens that it has at least.
+    /// Returns a lower bound on a text's tokens, if the text is long and certainly has more than `limit`.
     pub fn min_tokens_if_over(&self, text: &str, limit: usize) -> Result<Option<usize>, EncodeError> {
-        Ok(self.tail_over_limit(text, limit)?.map(|(_, tokens)| tokens))
+        Ok(self.tail_over_limit(text, limit)?.map(|tail| tail.min_tokens))
     }
 
-    /// An end of the text that has the same last `count` tokens.
+    /// Returns an end of the text whose last `count` tokens are those of the whole text.
     pub(super) fn tail_with_last_tokens<'a>(&self, text: &'a str, count: usize) -> Result<&'a str, EncodeError> {
-        // One more piece keeps the cut far from the tokens that are wanted.
-        Ok(self.tail_over_limit(text, count)?.map_or(text, |(start, _)| &text[window_start(text, start)..]))
+        Ok(match self.tail_over_limit(text, count)? {
+            // One more slice keeps the cut far from the tokens that are wanted.
+            Some(tail) => &text[slice_start(text, tail.start)..],
+            None => text,
+        })
     }
 
-    /// The start of the fewest last pieces that have more than `limit` tokens, and their least number of tokens.
-    fn tail_over_limit(&self, text: &str, limit: usize) -> Result<Option<(usize, usize)>, EncodeError> {
+    /// Finds the shortest tail of whole slices that has more than `limit` tokens. A short text is not searched.
+    fn tail_over_limit(&self, text: &str, limit: usize) -> Result<Option<Tail>, EncodeError> {
         if text.len() <= MAX_SHORT_TEXT_BYTES.max(limit) {
             return Ok(None);
         }
-        let mut tokens = 0;
-        for end in iter::successors(Some(text.len()), |&end| Some(window_start(text, end))).take_while(|&end| end > 0) {
-            let start = window_start(text, end);
-            tokens += self.encode(&text[start..end])?.len().saturating_sub(SLACK_TOKENS);
-            if tokens > limit {
-                return Ok(Some((start, tokens)));
+        let mut min_tokens = 0;
+        let mut end = text.len();
+        while end > 0 {
+            let start = slice_start(text, end);
+            min_tokens += self.encode(&text[start..end])?.len().saturating_sub(SLACK_TOKENS);
+            if min_tokens > limit {
+                return Ok(Some(Tail { start, min_tokens }));
             }
+            end = start;
         }
         Ok(None)
     }
 }
 
-/// The start of the piece that ends at `end`.
-fn window_start(text: &str, end: usize) -> usize {
-    (end.saturating_sub(WINDOW_BYTES)..end).find(|&start| text.is_char_boundary(start)).unwrap_or(0)
+/// The start of the slice that ends at `end`, on a character boundary.
+fn slice_start(text: &str, end: usize) -> usize {
+    (end.saturating_sub(SLICE_BYTES)..end).find(|&start| text.is_char_boundary(start)).unwrap_or(0)
 }
 
 #[cfg(test)]

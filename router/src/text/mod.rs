@@ -1,4 +1,4 @@
-//! From text to token ids, and back a token at a time.
+//! Tokenisation, incremental detokenisation and stop strings.
 
 mod added_tokens;
 mod detokenizer;

@@ -4,6 +4,7 @@ use std::mem;
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
+/// A streaming matcher for one sequence's stop strings.
 pub struct StopStrings {
     stops: Arc<[String]>,
     /// Whether the output ends with the stop string, or just before it.
@@ -19,22 +20,25 @@ impl StopStrings {
         Self { stops, keep_stop, tail: String::new() }
     }
 
-    /// The text that is now certain to be in the output: `Break`, with the stop string's index, if
-    /// the output ends with it. Unless `may_stop` is set, matches that end in this piece are passed.
+    /// Adds text, and returns the text that is now certain to be in the output.
+    ///
+    /// The result is `Break`, with the stop string's index, if the output ends here. Unless `may_stop` is set, matches
+    /// that end in this piece are ignored.
     pub fn push(&mut self, piece: &str, may_stop: bool) -> ControlFlow<(String, usize), String> {
-        let seen = self.tail.len();
+        let old_length = self.tail.len();
         self.tail.push_str(piece);
 
         // The match that ends first wins, so the result does not depend on how the text was split.
         let matches = self.stops.iter().enumerate().filter(|_| may_stop).filter_map(|(index, stop)| {
-            let first_new = (seen + 1).saturating_sub(stop.len());
+            // A match that starts before this offset would have ended in an earlier piece.
+            let first_new = (old_length + 1).saturating_sub(stop.len());
             let from = (first_new..=self.tail.len()).find(|&from| self.tail.is_char_boundary(from))?;
             let start = from + self.tail[from..].find(stop.as_str())?;
             Some((start + stop.len(), start, index))
         });
         if let Some((end, start, index)) = matches.min() {
-            let last = if self.keep_stop { seen..end } else { 0..start };
-            return ControlFlow::Break((mem::take(&mut self.tail)[last].to_owned(), index));
+            let final_text = if self.keep_stop { old_length..end } else { 0..start };
+            return ControlFlow::Break((mem::take(&mut self.tail)[final_text].to_owned(), index));
         }
 
         let could_begin = |&start: &usize| self.stops.iter().any(|stop| stop.starts_with(&self.tail[start..]));
@@ -43,11 +47,12 @@ impl StopStrings {
         ControlFlow::Continue(if self.keep_stop { piece.to_owned() } else { decided.collect() })
     }
 
+    /// The index of the stop string that equals `text`, if there is one.
     pub fn position(&self, text: &str) -> Option<usize> {
         self.stops.iter().position(|stop| stop == text)
     }
 
-    /// The text still held back, for when the output ends some other way.
+    /// Returns the text that is still held back, for an output that ends without a stop string.
     pub fn finish(&mut self) -> String {
         if self.keep_stop { String::new() } else { mem::take(&mut self.tail) }
     }
@@ -95,7 +100,7 @@ mod tests {
     }
 
     #[test]
-    fn a_match_that_came_too_early_is_passed_for_good() {
+    fn a_match_that_ends_before_stopping_is_allowed_never_stops() {
         let mut matcher = StopStrings::new(["海海".to_owned()].into(), false);
         assert!(matcher.push("海海", false).is_continue());
         assert_eq!(matcher.push("a海", true), ControlFlow::Continue("海海a".into()));

@@ -33,7 +33,7 @@ fn bpe(alphabet: impl Iterator<Item = String>, merges: &[[&str; 2]]) -> Value {
     })
 }
 
-/// As DeepSeek's and Llama 3's. It adds no BOS itself.
+/// A byte-level BPE, like DeepSeek's and Llama 3's. It adds no BOS itself.
 pub fn byte_level() -> Value {
     let mut alphabet = Vec::from_iter(ByteLevel::alphabet());
     alphabet.sort_unstable();
@@ -50,7 +50,7 @@ fn sentencepiece_model() -> Value {
     bpe(bytes.chain(["▁", "a", "b"].map(String::from)), &[["▁", "a"], ["▁", "b"], ["a", "b"]])
 }
 
-/// As Llama 2's. It adds BOS itself.
+/// A SentencePiece BPE, like Llama 2's. It adds BOS itself.
 pub fn sentencepiece() -> Value {
     let mut json = sentencepiece_model();
     json["normalizer"] = json!({"type": "Sequence", "normalizers": [
@@ -73,7 +73,7 @@ pub fn sentencepiece() -> Value {
     json
 }
 
-/// SentencePiece as newer converters write it.
+/// A SentencePiece BPE as newer converters write it, with a `Metaspace` stage.
 pub fn metaspace() -> Value {
     let mut json = sentencepiece_model();
     let stage = json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first"});

@@ -1,5 +1,6 @@
-//! A model's `tokenizer.json`, with the settings that its other files add.
+//! `Tokenizer`: a model's `tokenizer.json`, with the settings that its other files add.
 
+use std::cmp::Reverse;
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
@@ -11,26 +12,33 @@ use super::vocabulary::Vocabulary;
 use crate::files::read_text;
 use crate::model_config::ModelConfig;
 
-/// The largest published ones have about 35 MB.
+/// The size limit of `tokenizer.json`. The largest published files have about 35 MB.
 const MAX_FILE_BYTES: u64 = 200_000_000;
-/// The largest published ones have about 262,000 tokens.
+/// The limit on token ids. The largest published vocabularies have about 262,000 tokens.
 const MAX_TOKEN_IDS: u32 = 1 << 22;
-/// Many fine-tunes have added tokens that the model lacks. Only a request that uses one is refused.
+/// The number of ids that may be beyond the model's `vocab_size`. Many fine-tunes have added tokens that the model
+/// lacks, so only a request that uses one is refused.
 const MAX_UNKNOWN_IDS: usize = 4096;
 
+/// An error from the tokenizers library while encoding a text.
 #[derive(Debug, thiserror::Error)]
 #[error("the text cannot be tokenised: {0}")]
 pub struct EncodeError(pub(super) tokenizers::Error);
 
-/// A token's id, and the bytes of the text that it covers.
-pub type LocatedToken = (u32, Range<usize>);
+/// A token, and its place in the text that was encoded.
+pub struct LocatedToken {
+    pub id: u32,
+    /// The bytes of the text that the token covers.
+    pub bytes: Range<usize>,
+}
 
+/// A model's tokenizer, which adds BOS and finds EOS as transformers does.
 pub struct Tokenizer {
     pub(super) inner: tokenizers::Tokenizer,
-    /// What a raw prompt starts with: BOS, or nothing.
+    /// The tokens with which a raw prompt starts: BOS, or none.
     prefix: Vec<u32>,
     eos_ids: Vec<u32>,
-    /// The added tokens that mark structure: the special ones, and any of the form `<...>`.
+    /// The text and id of each marker: an added token that is special, or that has the form `<...>`.
     markers: Vec<(String, u32)>,
     vocabulary: Arc<Vocabulary>,
 }
@@ -45,7 +53,7 @@ impl Tokenizer {
     pub(super) fn from_json(json: &str, config: &ModelConfig) -> tokenizers::Result<Self> {
         let mut inner: tokenizers::Tokenizer = json.parse()?;
         check_ids(&inner, config.vocab_size)?;
-        // Left over from training, these would silently cut or pad prompts.
+        // Truncation and padding that are left over from training would silently change prompts.
         inner.with_truncation(None)?.with_padding(None);
 
         // transformers treats the named tokens as special even if `tokenizer.json` does not.
@@ -75,7 +83,7 @@ impl Tokenizer {
         Ok(Self { inner, prefix, eos_ids, markers, vocabulary })
     }
 
-    /// Encodes text as it stands, such as a chat template's, which writes its own BOS.
+    /// Encodes text without adding BOS, as for a chat template's output, which has its own.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>, EncodeError> {
         let encoding = self.inner.encode_fast(text, false).map_err(EncodeError)?;
         Ok(encoding.get_ids().to_vec())
@@ -84,33 +92,43 @@ impl Tokenizer {
     /// Encodes a raw prompt, with BOS once if the model wants it. With a `limit`, only the last
     /// tokens are kept, and BOS counts among them.
     pub fn encode_prompt(&self, text: &str, limit: Option<usize>) -> Result<Vec<u32>, EncodeError> {
-        let ids = self.encode(limit.map_or(Ok(text), |limit| self.tail_with_last_tokens(text, limit))?)?;
+        let text = match limit {
+            Some(limit) => self.tail_with_last_tokens(text, limit)?,
+            None => text,
+        };
+        let ids = self.encode(text)?;
         let body = ids.strip_prefix(self.prefix.as_slice()).unwrap_or(&ids);
-        let room = limit.map_or(usize::MAX, |limit| limit.saturating_sub(self.prefix.len()));
-        Ok([&self.prefix, &body[body.len().saturating_sub(room)..]].concat())
+        let max_body_tokens = limit.map_or(usize::MAX, |limit| limit.saturating_sub(self.prefix.len()));
+        let num_dropped = body.len().saturating_sub(max_body_tokens);
+        Ok([&self.prefix, &body[num_dropped..]].concat())
     }
 
-    /// The ids of `encode`, or of `encode_prompt`, each with its place.
-    pub fn encode_with_offsets(&self, text: &str, is_raw_prompt: bool) -> Result<Vec<LocatedToken>, EncodeError> {
+    /// Returns the tokens of `encode`, each with its place in the text.
+    pub fn encode_with_offsets(&self, text: &str) -> Result<Vec<LocatedToken>, EncodeError> {
         let encoding = self.inner.encode(text, false).map_err(EncodeError)?;
-        let ids = encoding.get_ids();
-        let added = if is_raw_prompt && !ids.starts_with(&self.prefix) { self.prefix.as_slice() } else { &[] };
-        let written = ids.iter().zip(encoding.get_offsets()).map(|(&id, &(start, stop))| (id, start..stop));
-        Ok(added.iter().map(|&id| (id, 0..0)).chain(written).collect())
+        Ok(located_tokens(&encoding))
     }
 
-    /// Each one's id and text.
+    /// Returns the tokens of `encode_prompt`, each with its place in the text. A BOS that is added covers no bytes.
+    pub fn encode_prompt_with_offsets(&self, text: &str) -> Result<Vec<LocatedToken>, EncodeError> {
+        let encoding = self.inner.encode(text, false).map_err(EncodeError)?;
+        let missing_prefix = if encoding.get_ids().starts_with(&self.prefix) { &[] } else { self.prefix.as_slice() };
+        let added = missing_prefix.iter().map(|&id| LocatedToken { id, bytes: 0..0 });
+        Ok(added.chain(located_tokens(&encoding)).collect())
+    }
+
+    /// The id and the text of each added token.
     pub fn added_tokens(&self) -> impl Iterator<Item = (u32, &str)> {
         self.inner.get_added_vocabulary().get_added_tokens_decoder().iter().map(|(&id, token)| (id, &*token.content))
     }
 
-    /// The first marker token in a text, and where it is.
-    pub fn find_marker(&self, text: &str) -> Option<(u32, Range<usize>)> {
+    /// Finds the first marker token in a text. Of two that start at the same place, the longer wins.
+    pub fn find_marker(&self, text: &str) -> Option<LocatedToken> {
         let found = self.markers.iter().filter_map(|(marker, id)| {
             let start = text.find(marker.as_str())?;
-            Some((*id, start..start + marker.len()))
+            Some(LocatedToken { id: *id, bytes: start..start + marker.len() })
         });
-        found.min_by_key(|(_, span)| (span.start, usize::MAX - span.end))
+        found.min_by_key(|token| (token.bytes.start, Reverse(token.bytes.end)))
     }
 
     /// The ids of all marker tokens in a text.
@@ -138,6 +156,12 @@ impl Tokenizer {
     }
 }
 
+pub(super) fn located_tokens(encoding: &tokenizers::Encoding) -> Vec<LocatedToken> {
+    let tokens = encoding.get_ids().iter().zip(encoding.get_offsets());
+    tokens.map(|(&id, &(start, end))| LocatedToken { id, bytes: start..end }).collect()
+}
+
+/// Refuses a tokenizer whose ids are absurdly large, or too many of whose ids are beyond the model's vocabulary.
 fn check_ids(tokenizer: &tokenizers::Tokenizer, vocab_size: Option<u64>) -> Result<(), String> {
     let ids = Vec::from_iter(tokenizer.get_vocab(true).into_values());
     // Tables are indexed by id, so one absurd id would take gigabytes.
@@ -147,8 +171,9 @@ fn check_ids(tokenizer: &tokenizers::Tokenizer, vocab_size: Option<u64>) -> Resu
     let Some(vocab_size) = vocab_size else { return Ok(()) };
     let added = tokenizer.get_added_vocabulary().get_added_tokens_decoder();
     let beyond = Vec::from_iter(ids.iter().filter(|&&id| u64::from(id) >= vocab_size));
-    let ordinary = beyond.iter().filter(|&&id| !added.contains_key(id)).count() as u64;
-    if ordinary > (vocab_size / 100).max(16) || beyond.len() > MAX_UNKNOWN_IDS {
+    let num_ordinary = beyond.iter().filter(|&&id| !added.contains_key(id)).count() as u64;
+    let max_ordinary = (vocab_size / 100).max(16);
+    if num_ordinary > max_ordinary || beyond.len() > MAX_UNKNOWN_IDS {
         return Err(format!("{} ids of its vocab are beyond vocab_size in config.json ({vocab_size})", beyond.len()));
     }
     Ok(())

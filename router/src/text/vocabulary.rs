@@ -1,23 +1,24 @@
-//! The bytes that each token stands for, worked out once so that decoding is a table look-up.
+//! `Vocabulary`, a table of each token's bytes, which is built once so that decoding is a look-up.
 
 use std::borrow::Cow;
 
 use tokenizers::{Decoder, DecoderWrapper, Tokenizer};
 
 #[derive(Clone, Default)]
-struct Piece {
+struct Entry {
     bytes: Box<[u8]>,
     special: bool,
 }
 
+/// The bytes of every token, by id.
 pub struct Vocabulary {
-    pieces: Vec<Piece>,
+    entries: Vec<Entry>,
     adds_leading_space: bool,
 }
 
 impl Vocabulary {
     pub(super) fn new(tokenizer: &Tokenizer) -> tokenizers::Result<Self> {
-        let stages = tokenizer.get_decoder().map_or_else(Vec::new, flatten);
+        let stages = tokenizer.get_decoder().map_or_else(Vec::new, decoder_stages);
         let byte_level = stages.iter().any(|stage| matches!(stage, DecoderWrapper::ByteLevel(_)));
         let byte_fallback = stages.iter().any(|stage| matches!(stage, DecoderWrapper::ByteFallback(_)));
         let decode = |tokens: &[&str]| match tokenizer.get_decoder() {
@@ -26,7 +27,7 @@ impl Vocabulary {
         };
 
         let added = tokenizer.get_added_tokens_decoder();
-        let mut pieces = Vec::new();
+        let mut entries = Vec::new();
         for (token, id) in tokenizer.get_vocab(true) {
             let special = added.get(&id).is_some_and(|token| token.special);
             let bytes = if special {
@@ -37,44 +38,46 @@ impl Vocabulary {
             } else if let Some(byte) = fallback_byte(&token).filter(|_| byte_fallback) {
                 vec![byte]
             } else {
-                // After another token, since decoders treat the first of a text differently.
+                // The token is decoded after another, since decoders treat the first token of a text differently.
                 let text = decode(&["a", &token])?;
                 text.strip_prefix('a').unwrap_or(&text).into()
             };
-            pieces.resize(pieces.len().max(id as usize + 1), Piece::default());
-            pieces[id as usize] = Piece { bytes: bytes.into(), special };
+            entries.resize(entries.len().max(id as usize + 1), Entry::default());
+            entries[id as usize] = Entry { bytes: bytes.into(), special };
         }
-        Ok(Self { pieces, adds_leading_space: decode(&["▁a"])? == "a" })
+        Ok(Self { entries, adds_leading_space: decode(&["▁a"])? == "a" })
     }
 
-    /// Empty for an id that the tokenizer does not know: models pad their vocabularies.
+    /// The token's bytes. They are empty for an id that the tokenizer does not know, since models pad their
+    /// vocabularies.
     pub fn bytes(&self, id: u32) -> &[u8] {
-        self.pieces.get(id as usize).map_or(&[], |piece| &piece.bytes)
+        self.entries.get(id as usize).map_or(&[], |entry| &entry.bytes)
     }
 
-    /// The token on its own, with U+FFFD for any part of a character.
+    /// The token's text on its own, with U+FFFD for any incomplete character.
     pub fn text(&self, id: u32) -> Cow<'_, str> {
         String::from_utf8_lossy(self.bytes(id))
     }
 
     pub fn is_special(&self, id: u32) -> bool {
-        self.pieces.get(id as usize).is_some_and(|piece| piece.special)
+        self.entries.get(id as usize).is_some_and(|entry| entry.special)
     }
 
-    /// Whether encoding puts a space before a text, as SentencePiece does.
+    /// True if encoding puts a space before a text, as SentencePiece does.
     pub(super) fn adds_leading_space(&self) -> bool {
         self.adds_leading_space
     }
 }
 
-fn flatten(decoder: &DecoderWrapper) -> Vec<&DecoderWrapper> {
+fn decoder_stages(decoder: &DecoderWrapper) -> Vec<&DecoderWrapper> {
     match decoder {
-        DecoderWrapper::Sequence(stages) => stages.get_decoders().iter().flat_map(flatten).collect(),
+        DecoderWrapper::Sequence(stages) => stages.get_decoders().iter().flat_map(decoder_stages).collect(),
         stage => vec![stage],
     }
 }
 
-/// Byte-level BPE writes a printable Latin-1 byte as itself, and the rest in order from U+0100.
+/// The byte that a symbol of byte-level BPE stands for. A printable Latin-1 byte is written as itself, and the others
+/// in order from U+0100.
 fn byte_level_byte(symbol: char) -> Option<u8> {
     let is_printable = |byte: &u8| matches!(byte, b'!'..=b'~' | 0xA1..=0xAC | 0xAE..=0xFF);
     match u8::try_from(symbol) {
@@ -83,7 +86,7 @@ fn byte_level_byte(symbol: char) -> Option<u8> {
     }
 }
 
-/// SentencePiece writes a lone byte as `<0xE4>`.
+/// The byte of a SentencePiece byte-fallback token, such as `<0xE4>`.
 fn fallback_byte(token: &str) -> Option<u8> {
     let digits = token.strip_prefix("<0x")?.strip_suffix('>')?;
     u8::from_str_radix(digits, 16).ok().filter(|_| digits.len() == 2)

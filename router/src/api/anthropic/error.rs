@@ -6,6 +6,7 @@ use utoipa::ToSchema;
 
 use crate::api::common::error::ApiError;
 
+// The body of an error on Anthropic's routes, which is also the data of a stream's `error` event.
 #[derive(Serialize, ToSchema)]
 pub struct AnthropicError {
     r#type: &'static str,

@@ -1,4 +1,4 @@
-//! Anthropic's routes, under `/v1/messages`.
+//! Anthropic's dialect: `/v1/messages` and `/v1/messages/count_tokens`.
 
 mod error;
 mod request;
@@ -14,31 +14,33 @@ use utoipa::ToSchema;
 pub use self::error::AnthropicError;
 use self::request::{MessagesInput, MessagesParameters};
 use self::response::{MessageReply, MessageWriter};
-use super::common::chat_plan::unique_id;
-use super::common::content_blocks::{self, Prepared};
+use super::common::chat_plan::plan_chat;
+use super::common::content_blocks::{self, PreparedBlocks};
 use super::common::error::ApiError;
+use super::common::openapi_builder::Document;
 use super::common::request::body::Body;
+use super::common::response::ids::unique_id;
 use super::common::security::cache_salt::CacheSaltField;
-use super::common::server::{AdmittedRequest, Server};
-use super::openapi::Document;
+use super::common::server::{AdmittedRequest, Prepared, Server};
 
+/// `POST /v1/messages`.
 pub async fn respond(server: Arc<Server>, request: AdmittedRequest) -> Result<Response, ApiError> {
     content_blocks::respond(server, request, prepare).await
 }
 
-fn prepare(server: &Server, body: &Body) -> Prepared<MessageWriter> {
+fn prepare(server: &Server, body: &Body) -> Result<PreparedBlocks<MessageWriter>, ApiError> {
     let parameters: MessagesParameters = body.parse()?;
     let options = parameters.options(&server.defaults)?;
-    let stops = options.stop.clone();
-    let (plan, turn) = server.plan_chat(MessagesInput::conversation(body)?, options)?;
+    let stop_sequences = options.stop.clone();
+    let (plan, chat) = plan_chat(server, MessagesInput::conversation(body)?, options)?;
     let writer = MessageWriter {
         id_stem: unique_id(""),
         model: server.info.response_model_name(parameters.model)?,
         is_streaming: parameters.stream.unwrap_or(false),
-        input_tokens: turn.prompt_tokens,
-        stops,
+        input_tokens: chat.prompt_tokens,
+        stop_sequences,
     };
-    Ok((plan, (turn, writer)))
+    Ok(Prepared { plan, responder: (chat, writer), defaults: server.defaults })
 }
 
 #[derive(Serialize, ToSchema)]
@@ -46,6 +48,7 @@ struct TokenCount {
     input_tokens: usize,
 }
 
+/// `POST /v1/messages/count_tokens`.
 pub async fn count_tokens(server: Arc<Server>, request: AdmittedRequest) -> Result<Response, ApiError> {
     let job = |server: &Server, body: &Body| {
         let tokenizer = server.generator.tokenizer();

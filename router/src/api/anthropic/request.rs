@@ -1,4 +1,4 @@
-//! The body of `/v1/messages`.
+//! The request body of `/v1/messages`.
 
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
@@ -17,13 +17,14 @@ const UNSUPPORTED: UnsupportedFields = &[
     ("container", |_| false),
     ("mcp_servers", |servers| *servers == json!([])),
     ("context_management.edits", |edits| {
-        edits.as_array().is_some_and(|all| all.iter().all(|one| one["keep"] == "all"))
+        edits.as_array().is_some_and(|edits| edits.iter().all(|edit| edit["keep"] == "all"))
     }),
 ];
 
+// The fields of a request that control generation.
 #[derive(Deserialize, ToSchema)]
 pub struct MessagesParameters {
-    /// Any name.
+    /// Any name is accepted.
     pub model: Option<String>,
     pub stream: Option<bool>,
     #[schema(minimum = 1)]
@@ -48,9 +49,10 @@ impl MessagesParameters {
     }
 }
 
+// The fields of a request that make the prompt.
 #[derive(Deserialize, ToSchema)]
 pub struct MessagesInput {
-    /// A last one from the assistant is continued.
+    /// If the last message is the assistant's, the model continues it.
     messages: Vec<InputMessage>,
     system: Option<TextOr<TextPart>>,
     tools: Option<Vec<InputTool>>,
@@ -123,6 +125,7 @@ struct OutputConfig {
 }
 
 impl MessagesInput {
+    /// Parses the body's messages, tools and settings into a `Conversation`.
     pub fn conversation(body: &Body) -> Result<Conversation, ApiError> {
         body.refuse_unsupported(UNSUPPORTED)?;
         let input: Self = body.parse()?;
@@ -132,7 +135,7 @@ impl MessagesInput {
         let system = input.system.map(|system| system.into_text("system")).transpose()?;
         let mut messages = Vec::from_iter(system.map(|system| Message::new("system", system)));
         for (index, message) in input.messages.into_iter().enumerate() {
-            message.add_to(&mut messages, &format!("messages[{index}].content"))?;
+            message.append_to(&mut messages, &format!("messages[{index}].content"))?;
         }
         let ending = match messages.last().filter(|last| last.role == "assistant") {
             None => PromptEnding::NewTurn,
@@ -140,12 +143,13 @@ impl MessagesInput {
             Some(_) => return Err(ApiError::invalid("messages", "cannot end with a `tool_use` that has no result")),
         };
         let config = input.output_config.unwrap_or_default();
-        let format = OutputFormat::resolve(config.format, "output_config.format")?;
+        let structured_output = OutputFormat::resolve(config.format, "output_config.format")?;
         Ok(Conversation {
             messages,
             ending,
-            tools: offer(input.tools.unwrap_or_default(), input.tool_choice.unwrap_or_default())?.resolve()?,
-            format: format.or(OutputFormat::resolve(input.output_format, "output_format")?),
+            tools: requested_tools(input.tools.unwrap_or_default(), input.tool_choice.unwrap_or_default())?
+                .resolve()?,
+            structured_output: structured_output.or(OutputFormat::resolve(input.output_format, "output_format")?),
             thinking: input.thinking.as_ref().map(Thinking::is_on),
             reasoning_budget: input.thinking.and_then(|thinking| thinking.budget_tokens),
             variables: Effort::variables(config.effort),
@@ -154,9 +158,10 @@ impl MessagesInput {
 }
 
 impl InputMessage {
-    /// Results become messages of their own, before the rest of the turn.
-    fn add_to(self, messages: &mut Vec<Message>, parameter: &str) -> Result<(), ApiError> {
-        let (mut message, before) = (Message::new(&self.role, ""), messages.len());
+    /// Converts this message. Each `tool_result` block becomes a `tool` message of its own, before the rest.
+    fn append_to(self, messages: &mut Vec<Message>, parameter: &str) -> Result<(), ApiError> {
+        let mut message = Message::new(&self.role, "");
+        let mut has_tool_results = false;
         let blocks = match self.content {
             TextOr::Text(text) => {
                 message.content = text;
@@ -178,25 +183,31 @@ impl InputMessage {
                 }),
                 "tool_result" => {
                     let text = block.content.map(|content| content.into_text(&field("content"))).transpose()?;
-                    let lead = if block.is_error == Some(true) { "Error: " } else { "" };
+                    let prefix = if block.is_error == Some(true) { "Error: " } else { "" };
                     let id = required(&field("tool_use_id"), block.tool_use_id)?;
-                    messages.push(Message::tool_result(id, format!("{lead}{}", text.unwrap_or_default())));
+                    messages.push(Message::tool_result(id, format!("{prefix}{}", text.unwrap_or_default())));
+                    has_tool_results = true;
                 }
                 other => return Err(unsupported_part(parameter, other)),
             }
         }
-        if messages.len() == before || !message.content.is_empty() {
+        if !has_tool_results || !message.content.is_empty() {
             messages.push(message);
         }
         Ok(())
     }
 }
 
-fn offer(tools: Vec<InputTool>, choice: InputToolChoice) -> Result<RequestedTools, ApiError> {
+/// Converts Anthropic's tools to OpenAI's form.
+fn requested_tools(tools: Vec<InputTool>, choice: InputToolChoice) -> Result<RequestedTools, ApiError> {
     let function = |(index, tool): (usize, InputTool)| {
         check_tool_type(index, tool.r#type.as_deref(), "custom")?;
-        let values = [json!(tool.name), json!(tool.description), json!(tool.input_schema), json!(tool.strict)];
-        Ok(["name", "description", "parameters", "strict"].map(String::from).into_iter().zip(values).collect())
+        Ok(Map::from_iter([
+            ("name".into(), json!(tool.name)),
+            ("description".into(), json!(tool.description)),
+            ("parameters".into(), json!(tool.input_schema)),
+            ("strict".into(), json!(tool.strict)),
+        ]))
     };
     Ok(RequestedTools {
         functions: tools.into_iter().enumerate().map(function).collect::<Result<_, ApiError>>()?,

@@ -1,4 +1,4 @@
-//! Answers in Anthropic's shapes.
+//! The response body and the stream events of `/v1/messages`.
 
 use std::sync::Arc;
 
@@ -12,6 +12,7 @@ use crate::api::common::error::ApiError;
 use crate::chat::{Segment, SegmentKind};
 use crate::generation::{FinishReason, Summary};
 
+// Anthropic's `Message` object.
 #[derive(Serialize, ToSchema)]
 pub struct MessageReply {
     id: String,
@@ -35,18 +36,19 @@ enum ReplyBlock {
 
 #[derive(Serialize, ToSchema)]
 struct MessageUsage {
-    /// The whole prompt, cached or not.
+    /// The tokens of the whole prompt, cached or not.
     input_tokens: usize,
     output_tokens: usize,
 }
 
+/// A writer of content blocks as Anthropic's `Message` and its stream events.
 pub struct MessageWriter {
-    /// What all the ids in the reply share.
+    /// The random part of the message's id and of its tool calls' ids.
     pub id_stem: String,
     pub model: String,
     pub is_streaming: bool,
     pub input_tokens: usize,
-    pub stops: Arc<[String]>,
+    pub stop_sequences: Arc<[String]>,
 }
 
 impl MessageWriter {
@@ -68,12 +70,19 @@ impl MessageWriter {
             SegmentKind::Reasoning => ReplyBlock::Thinking { thinking: text.into(), signature: "" },
             SegmentKind::Text => ReplyBlock::Text { text: text.into() },
             SegmentKind::Call { index, name } => {
-                // The input must be an object, even if the model was cut off or wrote no valid one.
-                let wrapped = |_| Map::from_iter((!text.is_empty()).then(|| ("INVALID_JSON".into(), text.into())));
-                let input = serde_json::from_str(text).unwrap_or_else(wrapped);
+                let input = tool_input(text);
                 ReplyBlock::ToolUse { id: format!("toolu_{}{index}", self.id_stem), name: name.to_string(), input }
             }
         }
+    }
+}
+
+/// Parses a call's arguments. The input must be an object, even if the model was cut off or wrote no valid one.
+fn tool_input(arguments: &str) -> Map<String, Value> {
+    match serde_json::from_str(arguments) {
+        Ok(input) => input,
+        Err(_) if arguments.is_empty() => Map::new(),
+        Err(_) => Map::from_iter([("INVALID_JSON".into(), arguments.into())]),
     }
 }
 
@@ -88,7 +97,7 @@ impl ContentBlockWriter for MessageWriter {
         let has_calls = answer.blocks.iter().any(|block| matches!(block.kind, SegmentKind::Call { .. }));
         let (stop_reason, stop_sequence) = match answer.summary.reason {
             FinishReason::Length => ("max_tokens", None),
-            FinishReason::Stop(Some(index)) => ("stop_sequence", Some(self.stops[index].clone())),
+            FinishReason::Stop(Some(index)) => ("stop_sequence", Some(self.stop_sequences[index].clone())),
             _ if has_calls => ("tool_use", None),
             _ => ("end_turn", None),
         };

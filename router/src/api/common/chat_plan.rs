@@ -1,61 +1,38 @@
-//! From a conversation to a plan, and from tokens to parts: the path that all chat dialects share.
+//! The steps that all chat routes share: from a conversation to a plan, and from generated tokens to segments.
 
 use super::error::ApiError;
 use super::response::headers::StatsHeaders;
 use super::server::Server;
 use crate::chat::{Conversation, OutputParser, Segment};
-use crate::generation::{Error, Options, Output, Plan};
-use crate::limits::MAX_LISTED_TOKENS;
+use crate::generation::{Options, Output, Plan};
 
-/// A prompt with no more bytes for each token of the limit than prose has is cheap, compared to serving it.
-const USUAL_BYTES_PER_TOKEN: usize = 4;
-
+/// What a chat route needs from the prompt in order to write its response.
 pub struct PreparedChat {
     pub parser: OutputParser,
     pub prompt_tokens: usize,
     pub headers: StatsHeaders,
 }
 
-impl Server {
-    /// Refuses a prompt that is far too long, without tokenising all of it.
-    pub fn check_prompt_length(&self, text: &str) -> Result<(), ApiError> {
-        let cap = self.info.max_input_tokens;
-        if text.len() <= cap.saturating_mul(USUAL_BYTES_PER_TOKEN) { Ok(()) } else { self.check_count(text, cap) }
-    }
-
-    /// The same for a route that only tokenises. Clients use those to learn by how much a text is too long.
-    pub fn check_tokenize_length(&self, text: &str) -> Result<(), ApiError> {
-        self.check_count(text, MAX_LISTED_TOKENS.max(self.info.max_input_tokens))
-    }
-
-    fn check_count(&self, text: &str, cap: usize) -> Result<(), ApiError> {
-        let least = self.generator.tokenizer().min_tokens_if_over(text, cap)?;
-        least.map_or(Ok(()), |least| Err(Error::InputFarTooLong { cap, least }.into()))
-    }
-
-    pub fn plan_chat(
-        &self,
-        conversation: Conversation,
-        mut options: Options,
-    ) -> Result<(Plan, PreparedChat), ApiError> {
-        let tokenizer = self.generator.tokenizer();
-        let prompt = self.chat.prompt(conversation, tokenizer)?;
-        self.check_prompt_length(&prompt.text)?;
-        options.grammar = prompt.grammar(tokenizer)?;
-        options.markers = prompt.markers(tokenizer);
-        let ids = prompt.ids(tokenizer)?;
-        let headers = StatsHeaders::new(&self.info, prompt.text.chars().count());
-        let turn = PreparedChat { parser: prompt.parser(), prompt_tokens: ids.len(), headers };
-        Ok((self.generator.plan(&[ids], options)?, turn))
-    }
+/// Renders and tokenises a conversation, and plans the generation of its answer.
+pub fn plan_chat(
+    server: &Server,
+    conversation: Conversation,
+    mut options: Options,
+) -> Result<(Plan, PreparedChat), ApiError> {
+    let tokenizer = server.generator.tokenizer();
+    let prompt = server.chat.prompt(conversation, tokenizer)?;
+    server.check_prompt_length(&prompt.text)?;
+    options.grammar = prompt.grammar(tokenizer)?;
+    options.markers = prompt.markers(tokenizer);
+    let ids = prompt.ids(tokenizer)?;
+    let headers = StatsHeaders::new(&server.info, prompt.text.chars().count());
+    let chat = PreparedChat { parser: prompt.parser(), prompt_tokens: ids.len(), headers };
+    let plan = server.generator.plan(&[ids], options)?;
+    Ok((plan, chat))
 }
 
-/// The parts that a stretch of an answer makes certain.
+/// Feeds the next output of a generation to its parser, and returns the segments that can be sent.
 pub fn parse_output(parser: &mut OutputParser, output: &Output) -> Vec<Segment> {
-    parser.read(output.tokens.iter().map(|token| token.text.as_str()), output.summary.is_some())
-}
-
-/// An id that is unique and fits every provider's pattern.
-pub fn unique_id(prefix: &str) -> String {
-    format!("{prefix}{:024x}", fastrand::u128(..) >> 32)
+    let is_last = output.summary.is_some();
+    parser.read(output.tokens.iter().map(|token| token.text.as_str()), is_last)
 }

@@ -1,4 +1,6 @@
-//! One answer as a list of blocks that open, grow and close: the shape of responses and of messages.
+//! An answer as a list of content blocks, which is how Anthropic's Messages and OpenAI's Responses return it.
+//!
+//! A content block holds reasoning, text or one tool call. In a stream, each block has start, delta and stop events.
 
 use std::sync::Arc;
 
@@ -9,128 +11,140 @@ use futures_util::{Stream, StreamExt, stream};
 use serde::Serialize;
 use serde_json::Value;
 
-use super::chat_plan::{self, PreparedChat};
+use super::chat_plan::{PreparedChat, parse_output};
 use super::error::ApiError;
 use super::request::body::Body;
 use super::response::sse;
-use super::server::{AdmittedRequest, Server};
+use super::server::{AdmittedRequest, Prepared, Server};
 use crate::chat::{OutputParser, Segment, SegmentKind};
-use crate::generation::{Generation, Output, Plan, Summary};
+use crate::generation::{Generation, Output, Summary};
 
-/// An answer that has ended.
+/// The content blocks and the token counts of an answer that has ended.
 pub struct FinishedAnswer<'a> {
     pub blocks: &'a [Segment],
     pub summary: &'a Summary,
     pub reasoning_tokens: usize,
 }
 
-/// Writes blocks in a dialect's shapes. Events are JSON objects, each named by its `type`.
+/// A writer of content blocks in one dialect's shapes. Its events are JSON objects, each named by its `type` field.
 pub trait ContentBlockWriter: Send + 'static {
+    /// The body of a response that is not streamed.
     type FullResponse: Serialize;
 
     fn is_streaming(&self) -> bool;
 
     fn full_response(&self, answer: &FinishedAnswer) -> Self::FullResponse;
 
+    /// The events that come before the first block.
     fn start_events(&self) -> Vec<Value>;
 
     fn block_start_events(&self, index: usize, kind: &SegmentKind) -> Vec<Value>;
 
     fn block_delta_event(&self, index: usize, delta: &Segment) -> Value;
 
-    /// `summary` is set for the answer's last block.
+    /// `summary` is set only for the answer's last block.
     fn block_stop_events(&self, index: usize, block: &Segment, summary: Option<&Summary>) -> Vec<Value>;
 
+    /// The events that come after the last block.
     fn end_events(&self, answer: &FinishedAnswer) -> Vec<Value>;
 
     fn error_event(&self, error: ApiError) -> Value;
 
-    /// Writes out each event, in order.
+    /// Serialises an event. It is called once for each event, in order, so a writer can number them.
     fn encode_event(&mut self, event: Value) -> Event {
         sse::named_event(event["type"].as_str().unwrap_or_default(), &event)
     }
 }
 
-pub type Prepared<W> = Result<(Plan, (PreparedChat, W)), ApiError>;
+/// A validated request whose answer `W` will write.
+pub type PreparedBlocks<W> = Prepared<(PreparedChat, W)>;
 
+/// Starts the request that `prepare` validates, and answers it as a stream or as one JSON body.
 pub async fn respond<W: ContentBlockWriter>(
     server: Arc<Server>,
     request: AdmittedRequest,
-    prepare: fn(&Server, &Body) -> Prepared<W>,
+    prepare: fn(&Server, &Body) -> Result<PreparedBlocks<W>, ApiError>,
 ) -> Result<Response, ApiError> {
-    let (mut generations, (PreparedChat { parser, headers, .. }, writer)) = server.start(request, prepare).await?;
-    let (generation, mut answer) = (generations.remove(0), Answer { writer, parser, blocks: Vec::new() });
-    if answer.writer.is_streaming() {
-        return Ok(sse::respond(headers, answer.stream(generation)));
+    let (mut generations, (chat, writer)) = server.start(request, prepare).await?;
+    let generation = generations.remove(0);
+    let mut assembler = BlockAssembler { writer, parser: chat.parser, blocks: Vec::new() };
+    if assembler.writer.is_streaming() {
+        return Ok(sse::respond(chat.headers, assembler.stream(generation)));
     }
     let (output, summary) = generation.collect().await?;
-    // A long answer takes long enough to parse and write to stall other streams.
+    // Parsing and serialising a long answer on this thread would stall other requests' streams.
     let response = tokio::task::spawn_blocking(move || {
-        answer.blocks = answer.pieces(&output);
-        let body = answer.writer.full_response(&answer.finished(&summary));
-        (headers.for_full_response(summary.prompt_tokens, &[summary]), Json(body)).into_response()
+        assembler.blocks = assembler.parse(&output);
+        let body = assembler.writer.full_response(&assembler.finished(&summary));
+        let headers = chat.headers.for_full_response(summary.prompt_tokens, &[summary]);
+        (headers, Json(body)).into_response()
     });
     Ok(response.await?)
 }
 
-struct Answer<W> {
+/// Groups the parser's segments into content blocks, and asks the writer for their events.
+struct BlockAssembler<W> {
     writer: W,
     parser: OutputParser,
+    /// The blocks so far. The last one may still grow.
     blocks: Vec<Segment>,
 }
 
-impl<W: ContentBlockWriter> Answer<W> {
+impl<W: ContentBlockWriter> BlockAssembler<W> {
     fn stream(mut self, generation: Generation) -> impl Stream<Item = Event> {
-        let opening = self.encode_event(self.writer.start_events());
+        let start = self.encode(self.writer.start_events());
         let rest = generation.into_stream().flat_map(move |output| {
             let events = match output {
                 Ok(output) => self.events(&output),
                 Err(error) => vec![self.writer.error_event(error.into())],
             };
-            stream::iter(self.encode_event(events))
+            stream::iter(self.encode(events))
         });
-        stream::iter(opening).chain(rest)
+        stream::iter(start).chain(rest)
     }
 
-    /// Clients expect at least one block, so an answer with nothing in it has an empty text.
-    fn pieces(&mut self, output: &Output) -> Vec<Segment> {
-        let mut pieces = chat_plan::parse_output(&mut self.parser, output);
-        if output.summary.is_some() && self.blocks.is_empty() && pieces.is_empty() {
-            pieces.push(Segment { kind: SegmentKind::Text, text: String::new() });
+    fn parse(&mut self, output: &Output) -> Vec<Segment> {
+        let mut segments = parse_output(&mut self.parser, output);
+        // Clients expect at least one block, so an empty answer gets an empty text block.
+        if output.summary.is_some() && self.blocks.is_empty() && segments.is_empty() {
+            segments.push(Segment { kind: SegmentKind::Text, text: String::new() });
         }
-        pieces
+        segments
     }
 
     fn events(&mut self, output: &Output) -> Vec<Value> {
         let mut events = Vec::new();
-        for delta in self.pieces(output) {
-            if self.blocks.last().is_none_or(|block| block.kind != delta.kind) {
-                events.extend(self.block_stop_events(None));
+        for delta in self.parse(output) {
+            let starts_block = self.blocks.last().is_none_or(|block| block.kind != delta.kind);
+            if starts_block {
+                events.extend(self.stop_last_block(None));
                 events.extend(self.writer.block_start_events(self.blocks.len(), &delta.kind));
                 self.blocks.push(Segment { kind: delta.kind.clone(), text: String::new() });
             }
-            events
-                .extend((!delta.text.is_empty()).then(|| self.writer.block_delta_event(self.blocks.len() - 1, &delta)));
+            if !delta.text.is_empty() {
+                events.push(self.writer.block_delta_event(self.blocks.len() - 1, &delta));
+            }
             delta.append_to(&mut self.blocks);
         }
         if let Some(summary) = &output.summary {
-            events.extend(self.block_stop_events(Some(summary)));
+            events.extend(self.stop_last_block(Some(summary)));
             events.extend(self.writer.end_events(&self.finished(summary)));
         }
         events
     }
 
-    fn block_stop_events(&self, summary: Option<&Summary>) -> Vec<Value> {
-        self.blocks
-            .last()
-            .map_or_else(Vec::new, |block| self.writer.block_stop_events(self.blocks.len() - 1, block, summary))
+    fn stop_last_block(&self, summary: Option<&Summary>) -> Vec<Value> {
+        match self.blocks.last() {
+            Some(block) => self.writer.block_stop_events(self.blocks.len() - 1, block, summary),
+            None => Vec::new(),
+        }
     }
 
     fn finished<'a>(&'a self, summary: &'a Summary) -> FinishedAnswer<'a> {
         FinishedAnswer { blocks: &self.blocks, summary, reasoning_tokens: self.parser.reasoning_tokens() }
     }
 
-    fn encode_event(&mut self, events: Vec<Value>) -> Vec<Event> {
+    fn encode(&mut self, events: Vec<Value>) -> Vec<Event> {
         events.into_iter().map(|event| self.writer.encode_event(event)).collect()
     }
 }

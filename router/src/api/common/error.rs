@@ -1,16 +1,11 @@
-//! A failed request, and the status and shape that each dialect gives it.
+//! `ApiError`, the error of a failed request in any dialect, and the checks of parameters that return it.
 
 use std::fmt::Display;
 use std::ops::RangeInclusive;
 
-use axum::http::{StatusCode, Uri, header};
-use axum::response::{AppendHeaders, IntoResponse, Response};
-use axum::{Extension, Json};
+use axum::http::StatusCode;
 use tokio::task::JoinError;
 
-use crate::api::anthropic::AnthropicError;
-use crate::api::openai::OpenAiError;
-use crate::api::tgi::TgiError;
 use crate::chat::TemplateError;
 use crate::generation;
 use crate::http::UploadError;
@@ -18,62 +13,35 @@ use crate::limits::RequestLimits;
 use crate::monitoring::Failure;
 use crate::text::EncodeError;
 
-#[derive(Clone, Copy)]
-pub enum Dialect {
-    Tgi,
-    OpenAi,
-    Anthropic,
-}
-
-impl Dialect {
-    pub fn from_uri(uri: &Uri) -> Self {
-        match uri.path() {
-            path if path.starts_with("/v1/messages") => Self::Anthropic,
-            path if path.starts_with("/v1/") => Self::OpenAi,
-            _ => Self::Tgi,
-        }
-    }
-
-    pub fn refuse(self, error: ApiError) -> Response {
-        let refusal = Extension(Refusal { error_type: error.error_type, parameter: error.parameter.clone() });
-        let advice = AppendHeaders(match error.kind.v1_status() {
-            StatusCode::UNAUTHORIZED => Some((header::WWW_AUTHENTICATE, "Bearer")),
-            StatusCode::TOO_MANY_REQUESTS => Some((header::RETRY_AFTER, "1")),
-            _ => None,
-        });
-        let response = match self {
-            Self::Tgi if error.kind == ErrorKind::Http(StatusCode::UNAUTHORIZED) => {
-                StatusCode::UNAUTHORIZED.into_response()
-            }
-            Self::Tgi => (error.kind.tgi_status(), Json(TgiError::from(error))).into_response(),
-            Self::OpenAi => (error.kind.v1_status(), Json(OpenAiError::from(error))).into_response(),
-            Self::Anthropic => (error.kind.v1_status(), Json(AnthropicError::from(error))).into_response(),
-        };
-        (refusal, advice, response).into_response()
-    }
-}
-
-/// An extension of an error's response, for the log.
+/// What the request log reports about an error. It travels as an extension of the error's response.
 #[derive(Clone)]
 pub struct Refusal {
     pub error_type: &'static str,
     pub parameter: Option<String>,
 }
 
+/// The class of an error, which decides its HTTP status, its `error_type` and the metric that counts it.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum ErrorKind {
     /// The request could not be read or routed. Every dialect gives this status.
     Http(StatusCode),
+    /// A parameter is invalid.
     Validation,
+    /// The prompt, or the prompt and `max_new_tokens` together, are over the token limit.
     TooLong,
+    /// The conversation could not be rendered as a prompt.
     Template,
+    /// The server has no room for another request.
     Overloaded,
+    /// A shard reported an error for this request.
     Generation,
+    /// Generation was interrupted before the answer ended.
     Incomplete,
 }
 
 impl ErrorKind {
-    fn tgi_status(self) -> StatusCode {
+    /// The HTTP status on TGI's routes.
+    pub fn tgi_status(self) -> StatusCode {
         match self {
             Self::Validation | Self::TooLong | Self::Template => StatusCode::UNPROCESSABLE_ENTITY,
             Self::Generation => StatusCode::FAILED_DEPENDENCY,
@@ -81,6 +49,7 @@ impl ErrorKind {
         }
     }
 
+    /// The HTTP status on OpenAI's and Anthropic's routes.
     pub fn v1_status(self) -> StatusCode {
         match self {
             Self::Http(status) => status,
@@ -90,6 +59,7 @@ impl ErrorKind {
         }
     }
 
+    /// The label under which the failure metric counts this error.
     pub fn failure(self) -> Failure {
         match self {
             Self::Http(_) | Self::Validation | Self::TooLong => Failure::Validation,
@@ -114,13 +84,14 @@ impl ErrorKind {
     }
 }
 
+/// The error of a failed request. Each dialect converts it to its own error body.
 #[derive(Debug)]
 pub struct ApiError {
     pub kind: ErrorKind,
-    /// TGI's name for it, by which Hugging Face's clients choose an exception.
+    /// TGI's name for the error, from which Hugging Face's clients choose an exception.
     pub error_type: &'static str,
     pub message: String,
-    /// The field at fault, if one is.
+    /// The request field that caused the error, if there is one.
     pub parameter: Option<String>,
 }
 
@@ -144,7 +115,7 @@ impl ApiError {
         Self { parameter: Some(parameter.to_owned()), ..error }
     }
 
-    /// For the few errors to which TGI gives a type of their own.
+    /// Overrides `error_type`, for the few errors to which TGI gives a type of their own.
     pub fn with_type(self, error_type: &'static str) -> Self {
         Self { error_type, ..self }
     }
@@ -161,7 +132,7 @@ pub fn check_positive<T: Default + PartialOrd>(parameter: &str, given: Option<T>
     Ok(())
 }
 
-/// Checks a count, if it was given.
+/// Checks that a parameter is within `range`, if it was given.
 pub fn check_range<T: Display + PartialOrd>(
     parameter: &str,
     given: Option<T>,
@@ -170,8 +141,8 @@ pub fn check_range<T: Display + PartialOrd>(
     let Some(given) = given.filter(|given| !range.contains(given)) else {
         return Ok(());
     };
-    let (least, most) = range.into_inner();
-    Err(ApiError::invalid(parameter, format_args!("must be >= {least} and <= {most}. Given: {given}")))
+    let (min, max) = range.into_inner();
+    Err(ApiError::invalid(parameter, format_args!("must be >= {min} and <= {max}. Given: {given}")))
 }
 
 impl RequestLimits {

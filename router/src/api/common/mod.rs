@@ -3,6 +3,8 @@
 pub mod chat_plan;
 pub mod content_blocks;
 pub mod error;
+pub mod info;
+pub mod openapi_builder;
 pub mod request;
 pub mod response;
 pub mod security;

@@ -1,4 +1,4 @@
-//! What the routes share, and the way from a request to running generations.
+//! `Server`, the state that all routes share, and the path from an HTTP request to running generations.
 
 use std::sync::Arc;
 
@@ -12,22 +12,28 @@ use metrics_exporter_prometheus::PrometheusHandle;
 use serde::Serialize;
 
 use super::error::ApiError;
+use super::info::Info;
 use super::request::body::Body;
 use super::request::unsupported_settings::refuse_unsupported_settings;
 use super::security::api_keys::Keys;
 use super::security::cache_salt::CacheScope;
 use super::validation_workers::Workers;
-use crate::api::status::Info;
 use crate::chat::Chat;
 use crate::generation::{self, Generation, Generator, Plan, RequestLabel, SamplingDefaults, Slot};
 use crate::health::Health;
 use crate::http::Client;
-use crate::limits::RequestLimits;
+use crate::limits::{MAX_LISTED_TOKENS, RequestLimits};
 use crate::monitoring::{self, Failure};
 
+/// Prose has about this many bytes per token. A prompt within the token limit at this rate is cheap to tokenise,
+/// compared with serving it.
+const TYPICAL_BYTES_PER_TOKEN: usize = 4;
+
+/// The state that all routes share.
 pub struct Server {
     pub generator: Generator,
     pub chat: Chat,
+    /// The sampling parameters that apply on `/v1` routes where a request gives none.
     pub defaults: SamplingDefaults,
     pub keys: Keys,
     pub workers: Workers,
@@ -40,44 +46,58 @@ pub struct Server {
 /// A request that has been authenticated and admitted. Its body has been read, but not parsed.
 pub struct AdmittedRequest {
     pub json: Bytes,
+    /// The request's place among `--max-concurrent-requests`.
     pub slot: Slot,
     pub scope: CacheScope,
 }
 
+/// A validated request, ready to start.
+pub struct Prepared<R> {
+    pub plan: Plan,
+    /// The route's own state for writing the response.
+    pub responder: R,
+    /// The sampling defaults that the route applied, against which the settings that it does not read are judged.
+    pub defaults: SamplingDefaults,
+}
+
 impl Server {
-    /// Buffers the body only once the request has passed every check that can be made without it.
-    pub async fn accept(
-        &self,
-        label: RequestLabel,
-        client: Client,
-        head: Request,
-    ) -> Result<AdmittedRequest, ApiError> {
+    /// Authenticates a request, reads its body and takes a slot for it.
+    ///
+    /// The body is buffered only once the request has passed every check that can be made without it.
+    pub async fn admit(&self, label: RequestLabel, client: Client, head: Request) -> Result<AdmittedRequest, ApiError> {
         let scope = CacheScope::for_key(self.keys.authenticate(head.headers())?);
-        // A page can send other content types to any site, without its browser asking that site first.
-        if let Err(JsonRejection::MissingJsonContentType(wrong)) = Json::<()>::from_request(head, &()).await {
-            return Err(ApiError::http(wrong.status(), wrong.body_text()));
+        // A web page can send other content types to any site without a CORS preflight.
+        if let Err(JsonRejection::MissingJsonContentType(rejection)) = Json::<()>::from_request(head, &()).await {
+            return Err(ApiError::http(rejection.status(), rejection.body_text()));
         }
-        // The slot is taken only after the upload, or slow uploads could hold them all. `http` bounds those.
+        // The slot is taken only after the upload, or slow uploads could hold every slot. `http` bounds the uploads.
         self.generator.check_room().inspect_err(count_overload)?;
         let json = client.read_body().await?;
-        Ok(AdmittedRequest { json, slot: self.reserve(label)?, scope })
+        let slot = self.reserve(label)?;
+        Ok(AdmittedRequest { json, slot, scope })
     }
 
+    /// Takes a concurrency slot, or fails if the server is overloaded.
     pub fn reserve(&self, label: RequestLabel) -> Result<Slot, ApiError> {
         Ok(self.generator.reserve(label).inspect_err(count_overload)?)
     }
 
-    /// Runs `job` on the parsed body, on a worker.
+    /// Parses the request's body and runs `job` on it, both on a validation worker.
     pub async fn with_parsed_body<T: Send + 'static>(
         self: &Arc<Self>,
         request: &AdmittedRequest,
         job: impl FnOnce(&Self, &Body) -> Result<T, ApiError> + Send + 'static,
     ) -> Result<T, ApiError> {
-        let (server, json) = (self.clone(), request.json.clone());
-        self.workers.run(json.len(), move || job(&server, &Body::new(&json, server.caps.payload_limit)?)).await?
+        let server = self.clone();
+        let json = request.json.clone();
+        let parse_and_run = move || {
+            let body = Body::new(&json, server.caps.payload_limit)?;
+            job(&server, &body)
+        };
+        self.workers.run(request.json.len(), parse_and_run).await?
     }
 
-    /// Answers a request that needs no model.
+    /// Answers a request that generates nothing, such as `/tokenize`, with the result of `job` as JSON.
     pub async fn respond_without_model<T: Serialize + 'static>(
         self: &Arc<Self>,
         request: AdmittedRequest,
@@ -85,33 +105,55 @@ impl Server {
     ) -> Result<Response, ApiError> {
         let response =
             self.with_parsed_body(&request, move |server, body| Ok(Json(job(server, body)?).into_response())).await?;
-        let (label, total_time) = (&request.slot.label, request.slot.arrived.elapsed().as_secs_f64());
+        let label = &request.slot.label;
+        let total_time = request.slot.arrived.elapsed().as_secs_f64();
         tracing::info!(request_id = &*label.id, route = &*label.route, total_time, "Success");
         Ok(response)
     }
 
-    /// Starts what `prepare` plans. `T` is for presenting the answer.
-    pub async fn start<T: Send + 'static>(
+    /// Validates a request with the route's `prepare`, and queues its generations.
+    pub async fn start<R: Send + 'static>(
         self: &Arc<Self>,
         request: AdmittedRequest,
-        prepare: impl FnOnce(&Self, &Body) -> Result<(Plan, T), ApiError> + Send + 'static,
-    ) -> Result<(Vec<Generation>, T), ApiError> {
+        prepare: impl FnOnce(&Self, &Body) -> Result<Prepared<R>, ApiError> + Send + 'static,
+    ) -> Result<(Vec<Generation>, R), ApiError> {
         counter!(monitoring::REQUESTS).increment(1);
         let scope = request.scope;
-        let prepare = move |server: &Self, body: &Body| {
+        let validate = move |server: &Self, body: &Body| {
             let CacheScope(salt) = scope.with_salts_from(body)?;
-            let (plan, presenter) = prepare(server, body)?;
-            // TGI's own routes take nothing from generation_config.json.
-            let is_tgi = body.read_paths().iter().any(|path| path == "inputs");
-            refuse_unsupported_settings(body, &if is_tgi { SamplingDefaults::default() } else { server.defaults })?;
-            Ok((plan.with_cache_salt(salt), presenter))
+            let Prepared { plan, responder, defaults } = prepare(server, body)?;
+            refuse_unsupported_settings(body, &defaults)?;
+            Ok((plan.with_cache_salt(salt), responder))
         };
         let started = async {
-            let (plan, presenter) = self.with_parsed_body(&request, prepare).await?;
+            let (plan, responder) = self.with_parsed_body(&request, validate).await?;
             drop(request.json);
-            Ok((self.generator.start(request.slot, plan).await?, presenter))
+            let generations = self.generator.start(request.slot, plan).await?;
+            Ok((generations, responder))
         };
         started.await.inspect_err(|error: &ApiError| error.kind.failure().count())
+    }
+
+    /// Refuses a prompt that is far too long, without tokenising all of it.
+    pub fn check_prompt_length(&self, text: &str) -> Result<(), ApiError> {
+        let max_tokens = self.info.max_input_tokens;
+        if text.len() <= max_tokens.saturating_mul(TYPICAL_BYTES_PER_TOKEN) {
+            return Ok(());
+        }
+        self.check_token_count(text, max_tokens)
+    }
+
+    /// Refuses a text that is far too long for a route that only tokenises. The limit is higher than a prompt's,
+    /// because clients use those routes to learn by how much a prompt is too long.
+    pub fn check_tokenize_length(&self, text: &str) -> Result<(), ApiError> {
+        self.check_token_count(text, MAX_LISTED_TOKENS.max(self.info.max_input_tokens))
+    }
+
+    fn check_token_count(&self, text: &str, max_tokens: usize) -> Result<(), ApiError> {
+        match self.generator.tokenizer().min_tokens_if_over(text, max_tokens)? {
+            Some(min_tokens) => Err(generation::Error::InputFarTooLong { cap: max_tokens, least: min_tokens }.into()),
+            None => Ok(()),
+        }
     }
 }
 

@@ -1,4 +1,5 @@
-//! The threads on which requests are parsed, rendered and tokenised, where they cannot stall running streams.
+//! The validation workers: blocking threads on which requests are parsed, rendered and tokenised, so that this work
+//! cannot stall running streams.
 
 use std::sync::Arc;
 
@@ -7,31 +8,36 @@ use tokio::task::{self, JoinError};
 
 use crate::limits::RequestLimits;
 
-/// A body of more bytes may take long to parse and tokenise.
-const LARGE_BYTES: usize = 32 * 1024;
+/// A larger body than this may take long to parse and tokenise.
+const LARGE_BODY_BYTES: usize = 32 * 1024;
 
+/// A limit of `--validation-workers` jobs at a time on tokio's blocking threads.
 pub struct Workers {
     all: Arc<Semaphore>,
-    /// Large bodies leave a worker free if there are several, so that small ones never queue behind them.
+    /// Permits for large bodies. There is one fewer than there are workers, unless there is only one worker, so that
+    /// small bodies never queue behind large ones.
     for_large: Arc<Semaphore>,
 }
 
 impl Workers {
     pub fn new(caps: &RequestLimits) -> Self {
-        let [all, for_large] = [caps.validation_workers, (caps.validation_workers - 1).max(1)];
-        Self { all: Arc::new(Semaphore::new(all)), for_large: Arc::new(Semaphore::new(for_large)) }
+        let num_workers = caps.validation_workers;
+        let num_for_large = (num_workers - 1).max(1);
+        Self { all: Arc::new(Semaphore::new(num_workers)), for_large: Arc::new(Semaphore::new(num_for_large)) }
     }
 
+    /// Waits for a worker, and runs `job` on it.
     pub async fn run<T: Send + 'static>(
         &self,
         body_bytes: usize,
         job: impl FnOnce() -> T + Send + 'static,
     ) -> Result<T, JoinError> {
-        let large = if body_bytes > LARGE_BYTES { Some(self.for_large.clone().acquire_owned().await) } else { None };
-        let any = self.all.clone().acquire_owned().await;
+        let large_permit =
+            if body_bytes > LARGE_BODY_BYTES { Some(self.for_large.clone().acquire_owned().await) } else { None };
+        let permit = self.all.clone().acquire_owned().await;
         task::spawn_blocking(move || {
-            // Held here, as the work goes on even if the client leaves.
-            let _permits = (large, any);
+            // The job holds the permits, because it runs on even if the client disconnects.
+            let _permits = (large_permit, permit);
             job()
         })
         .await

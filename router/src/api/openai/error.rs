@@ -6,10 +6,11 @@ use utoipa::ToSchema;
 
 use crate::api::common::error::{ApiError, ErrorKind};
 
+// The body of an error on OpenAI's routes.
 #[derive(Serialize, ToSchema)]
 pub struct OpenAiError {
     error: OpenAiErrorDetail,
-    /// TGI's name for it, for Hugging Face's clients.
+    /// TGI's name for the error, for Hugging Face's clients.
     error_type: &'static str,
 }
 

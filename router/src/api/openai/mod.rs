@@ -1,4 +1,4 @@
-//! OpenAI's routes, under `/v1`.
+//! OpenAI's dialect: chat completions, completions, responses and models, under `/v1`.
 
 pub mod chat;
 pub mod completions;
@@ -10,7 +10,7 @@ pub mod responses;
 mod tool_choice;
 
 pub use self::error::OpenAiError;
-use super::openapi::Document;
+use super::common::openapi_builder::Document;
 
 pub fn describe(document: &mut Document) {
     chat::describe(document);

@@ -1,4 +1,4 @@
-//! `/v1/models`.
+//! `/v1/models`, which lists the one served model.
 
 use std::sync::Arc;
 
@@ -7,9 +7,10 @@ use axum::extract::State;
 use serde::Serialize;
 use utoipa::ToSchema;
 
+use crate::api::common::openapi_builder::Document;
 use crate::api::common::server::Server;
-use crate::api::openapi::Document;
 
+// OpenAI's `Model` object.
 #[derive(Serialize, ToSchema)]
 pub struct Model {
     id: String,
@@ -18,17 +19,20 @@ pub struct Model {
     owned_by: String,
 }
 
+// The body of `/v1/models`.
 #[derive(Serialize, ToSchema)]
 pub struct ModelList {
     object: &'static str,
     data: Vec<Model>,
 }
 
+/// `GET /v1/models`.
 pub async fn list(server: State<Arc<Server>>) -> Json<ModelList> {
-    Json(ModelList { object: "list", data: vec![retrieve(server).await.0] })
+    let Json(model) = retrieve(server).await;
+    Json(ModelList { object: "list", data: vec![model] })
 }
 
-/// Any name stands for the served model, here as in requests.
+/// `GET /v1/models/{name}`. Any name stands for the served model, as it does in requests.
 pub async fn retrieve(State(server): State<Arc<Server>>) -> Json<Model> {
     let name = &server.info.served_model_name;
     Json(Model { id: name.clone(), object: "model", created: 0, owned_by: name.clone() })

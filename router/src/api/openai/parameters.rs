@@ -1,4 +1,4 @@
-//! The fields that OpenAI's routes share. Any of them may be null.
+//! The request fields that OpenAI's routes share. Any of them may be null.
 
 use std::collections::HashMap;
 
@@ -24,10 +24,10 @@ const UNSUPPORTED: UnsupportedFields = &[
 /// How tokens are chosen, and when an answer stops.
 #[derive(Deserialize, ToSchema)]
 pub struct DecodingParameters {
-    /// Any name.
+    /// Any name is accepted.
     pub model: Option<String>,
     stream: Option<bool>,
-    /// No token or string stops an answer that is shorter.
+    /// Until the answer has this many tokens, no token or string stops it.
     min_tokens: Option<u32>,
     #[schema(value_type = Option<TextOr<String>>)]
     stop: Option<Stop>,
@@ -44,7 +44,7 @@ pub struct DecodingParameters {
     /// 0 is greedy. The default is that of the model's generation_config.json, or 1.
     #[schema(minimum = 0)]
     temperature: Option<f64>,
-    /// 0 and -1 are off.
+    /// 0 and -1 mean no limit.
     #[schema(minimum = -1)]
     top_k: Option<i64>,
     #[schema(minimum = 0, maximum = 1)]
@@ -53,7 +53,7 @@ pub struct DecodingParameters {
     typical_p: Option<f64>,
     #[schema(minimum = 0, maximum = 1)]
     min_p: Option<f64>,
-    /// Signed or unsigned.
+    /// The seed may be signed or unsigned.
     #[schema(value_type = Option<i64>)]
     seed: Option<i128>,
 }
@@ -84,7 +84,8 @@ impl DecodingParameters {
         self.stream.unwrap_or(false)
     }
 
-    /// `top_logprobs` is set if log-probabilities are wanted, even with no alternatives.
+    /// Converts the fields to the generator's options. `top_logprobs` is set if log-probabilities are wanted, even with
+    /// no alternatives.
     pub fn options(
         &self,
         defaults: &SamplingDefaults,
@@ -94,17 +95,15 @@ impl DecodingParameters {
         if self.top_k.is_some_and(|k| k < -1) {
             return Err(ApiError::invalid("top_k", "must be positive, or 0 or -1 for no limit"));
         }
-        let Self { temperature, top_k, top_p, typical_p, min_p, .. } = *self;
-        let Self { repetition_penalty, frequency_penalty, presence_penalty, .. } = *self;
         let given = SamplingDefaults {
-            temperature,
-            top_k,
-            top_p,
-            typical_p,
-            min_p,
-            repetition_penalty,
-            frequency_penalty,
-            presence_penalty,
+            temperature: self.temperature,
+            top_k: self.top_k,
+            top_p: self.top_p,
+            typical_p: self.typical_p,
+            min_p: self.min_p,
+            repetition_penalty: self.repetition_penalty,
+            frequency_penalty: self.frequency_penalty,
+            presence_penalty: self.presence_penalty,
         };
         Ok(Options {
             max_new_tokens,
@@ -130,20 +129,23 @@ impl DecodingParameters {
     }
 
     fn logit_bias(&self) -> Result<HashMap<u32, f64>, ApiError> {
-        let biases = match &self.logit_bias {
-            None => return Ok(HashMap::new()),
-            Some(LogitBias::List(all)) => return Ok((0..).zip(all.clone()).filter(|&(_, bias)| bias != 0.0).collect()),
-            Some(LogitBias::ById(biases)) => biases,
-        };
-        let parsed: Option<_> = biases.iter().map(|(id, &bias)| Some((id.parse().ok()?, bias))).collect();
-        parsed.ok_or_else(|| ApiError::invalid("logit_bias", "must have token ids as its keys"))
+        let parse_id =
+            |id: &str| id.parse().map_err(|_| ApiError::invalid("logit_bias", "must have token ids as its keys"));
+        match &self.logit_bias {
+            None => Ok(HashMap::new()),
+            Some(LogitBias::ById(biases)) => biases.iter().map(|(id, &bias)| Ok((parse_id(id)?, bias))).collect(),
+            Some(LogitBias::List(biases)) => {
+                let by_id = (0..).zip(biases.iter().copied());
+                Ok(by_id.filter(|&(_, bias)| bias != 0.0).collect())
+            }
+        }
     }
 }
 
 /// How many choices chat and completions make, and how long.
 #[derive(Deserialize, ToSchema)]
 pub struct ChoiceParameters {
-    /// Answers for each prompt.
+    /// The number of answers for each prompt.
     #[schema(minimum = 1, maximum = 128)]
     n: Option<usize>,
     /// The default is the rest of the context.
@@ -161,12 +163,13 @@ struct StreamOptions {
 }
 
 impl ChoiceParameters {
-    pub fn num_choices(&self, prompts: usize) -> Result<usize, ApiError> {
-        check_range("n", self.n, 1..=max_choices_per_prompt(prompts))?;
+    /// Validates `n`, and returns the number of choices for each prompt.
+    pub fn num_choices(&self, num_prompts: usize) -> Result<usize, ApiError> {
+        check_range("n", self.n, 1..=max_choices_per_prompt(num_prompts))?;
         Ok(self.n.unwrap_or(1))
     }
 
-    /// With the name under which it was given.
+    /// Returns the name of the field that limits the answer's length, and its value.
     pub fn max_tokens(&self) -> (&'static str, Option<usize>) {
         match self.max_completion_tokens {
             Some(count) => ("max_completion_tokens", Some(count)),
@@ -179,7 +182,7 @@ impl ChoiceParameters {
     }
 }
 
-/// For each prompt.
-pub fn max_choices_per_prompt(prompts: usize) -> usize {
-    (MAX_CHOICES / prompts).max(1)
+/// The largest `n` that keeps a request within `MAX_CHOICES`. One choice for each prompt is always allowed.
+pub fn max_choices_per_prompt(num_prompts: usize) -> usize {
+    (MAX_CHOICES / num_prompts).max(1)
 }

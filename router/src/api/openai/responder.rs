@@ -1,6 +1,5 @@
-//! What chat and completions share in answering: the envelope, usage, and the order of events.
-
-use std::iter;
+//! What chat completions and completions share in responding: the envelope around the choices, `usage`, and the order
+//! of a stream's chunks.
 
 use axum::Json;
 use axum::response::sse::Event;
@@ -14,32 +13,36 @@ use utoipa::ToSchema;
 
 use super::error::OpenAiError;
 use super::parameters::{ChoiceParameters, DecodingParameters};
-use crate::api::common::chat_plan::unique_id;
 use crate::api::common::error::ApiError;
 use crate::api::common::response::headers::StatsHeaders;
+use crate::api::common::response::ids::unique_id;
 use crate::api::common::response::sse;
 use crate::api::common::server::Server;
 use crate::generation::{self, Generation, Output, Summary, sort_likeliest_first};
 
-/// Writes one choice in a route's shape.
+/// A writer of one choice in a route's shapes.
 pub trait ChoiceWriter: Send + 'static {
     const ID_PREFIX: &str;
+    /// The `object` field of a response that is not streamed.
     const OBJECT: &str;
+    /// The `object` field of a stream's chunks.
     const CHUNK_OBJECT: &str;
     type FullChoice: Serialize;
     type Chunk: Serialize;
 
+    /// Writes the choice of a response that is not streamed, from the whole output.
     fn full_choice(&mut self, index: usize, output: &Output) -> Self::FullChoice;
 
-    /// The chunks for the next stretch of a stream: none if it has nothing to show.
+    /// Writes the chunks for a stream's next output. There are none if it has nothing to show.
     fn chunks(&mut self, index: usize, output: &Output) -> Vec<Self::Chunk>;
 
-    /// Of what has been written.
+    /// The number of reasoning tokens among those written so far.
     fn reasoning_tokens(&self) -> usize {
         0
     }
 }
 
+/// OpenAI's `finish_reason`, which only a generation's last output has.
 pub fn finish_reason(output: &Output) -> Option<&'static str> {
     output.summary.map(|summary| summary.reason.name())
 }
@@ -54,6 +57,7 @@ pub struct Identity {
     system_fingerprint: String,
 }
 
+// A response body or a stream's chunk, with choices of type `Choice`.
 #[derive(Serialize, ToSchema)]
 pub struct Envelope<Choice> {
     #[serde(flatten)]
@@ -70,7 +74,7 @@ struct Usage {
     total_tokens: usize,
     prompt_tokens_details: PromptTokensDetails,
     completion_tokens_details: ReasoningDetails,
-    // DeepSeek's names.
+    // DeepSeek's API reports the prefix cache under these two names.
     prompt_cache_hit_tokens: usize,
     prompt_cache_miss_tokens: usize,
 }
@@ -80,15 +84,16 @@ struct PromptTokensDetails {
     cached_tokens: usize,
 }
 
+// How many of the generated tokens were reasoning.
 #[derive(Clone, Copy, Default, Serialize, ToSchema)]
 pub struct ReasoningDetails {
     pub reasoning_tokens: usize,
 }
 
 impl Usage {
-    /// A prompt counts once, with the first of its generations.
-    fn add(&mut self, summary: &Summary, is_first: bool) {
-        if is_first {
+    /// Counts a finished generation. A prompt's tokens count once, with the first of its generations.
+    fn add(&mut self, summary: &Summary, is_first_of_prompt: bool) {
+        if is_first_of_prompt {
             self.prompt_tokens += summary.prompt_tokens;
             self.prompt_cache_hit_tokens += summary.cached_tokens;
         }
@@ -99,16 +104,17 @@ impl Usage {
     }
 }
 
-/// How to present a request's generations.
+/// The state needed to answer a request once its generations have started.
 pub struct Responder<W> {
     writer: EnvelopeWriter<W>,
     headers: StatsHeaders,
     is_streaming: bool,
 }
 
+/// Wraps each choice in an `Envelope`, and adds up the usage.
 struct EnvelopeWriter<W> {
     identity: Identity,
-    /// One for each choice, in order.
+    /// One writer for each choice, in order.
     writers: Vec<W>,
     choices_per_prompt: usize,
     usage: Usage,
@@ -124,7 +130,8 @@ impl<W: ChoiceWriter> Responder<W> {
         headers: StatsHeaders,
         writers: Vec<Vec<W>>,
     ) -> Result<Self, ApiError> {
-        let (info, is_streaming) = (&server.info, decoding.is_streaming());
+        let info = &server.info;
+        let is_streaming = decoding.is_streaming();
         let writer = EnvelopeWriter {
             choices_per_prompt: writers[0].len(),
             writers: writers.into_iter().flatten().collect(),
@@ -141,49 +148,56 @@ impl<W: ChoiceWriter> Responder<W> {
         Ok(Self { writer, headers, is_streaming })
     }
 
-    /// A whole answer may have more generations than choices, and then the likeliest are chosen.
+    /// Answers as a stream or as one JSON body. Under `best_of` there are more generations than choices, and the
+    /// likeliest are returned.
     pub async fn respond(self, generations: Vec<Generation>) -> Result<Response, ApiError> {
         if self.is_streaming {
             return Ok(sse::respond(self.headers, self.writer.stream(generations)));
         }
         let outputs = try_join_all(generations.into_iter().map(Generation::collect)).await?;
-        // A long answer's log-probabilities take long enough to write to stall other streams.
+        // Serialising a long answer's log-probabilities on this thread would stall other requests' streams.
         Ok(task::spawn_blocking(move || self.writer.full_response(outputs, self.headers)).await?)
     }
 }
 
+/// The outputs of all of a request's generations as they come, each with the index of its choice.
 type Outputs = SelectAll<BoxStream<'static, Result<(usize, Output), generation::Error>>>;
 
 impl<W: ChoiceWriter> EnvelopeWriter<W> {
     fn full_response(mut self, mut outputs: Vec<(Output, Summary)>, headers: StatsHeaders) -> Response {
         let summaries: Vec<_> = outputs.iter().map(|&(_, summary)| summary).collect();
-        let per_prompt = outputs.len() / (self.writers.len() / self.choices_per_prompt);
+        let num_prompts = self.writers.len() / self.choices_per_prompt;
+        let generations_per_prompt = outputs.len() / num_prompts;
         for (index, summary) in summaries.iter().enumerate() {
-            self.usage.add(summary, index.is_multiple_of(per_prompt));
+            self.usage.add(summary, index.is_multiple_of(generations_per_prompt));
         }
-        if per_prompt > self.choices_per_prompt {
-            outputs.chunks_mut(per_prompt).for_each(sort_likeliest_first);
+        if generations_per_prompt > self.choices_per_prompt {
+            outputs.chunks_mut(generations_per_prompt).for_each(sort_likeliest_first);
         }
-        let chosen = outputs.chunks(per_prompt).flat_map(|candidates| &candidates[..self.choices_per_prompt]);
-        let choices = iter::zip(&mut self.writers, chosen).enumerate();
-        let choices = choices.map(|(index, (writer, (output, _)))| writer.full_choice(index, output)).collect();
+        let chosen =
+            outputs.chunks(generations_per_prompt).flat_map(|candidates| &candidates[..self.choices_per_prompt]);
+        let mut choices = Vec::new();
+        for (index, (output, _)) in chosen.enumerate() {
+            choices.push(self.writers[index].full_choice(index, output));
+        }
         let body = self.envelope(choices, Some(self.final_usage()));
         (headers.for_full_response(self.usage.prompt_tokens, &summaries), Json(body)).into_response()
     }
 
-    /// The choices' chunks as they come, then the usage or an error, then `[DONE]`.
+    /// Streams the choices' chunks as they come, then the usage or an error, then `[DONE]`.
     fn stream(self, generations: Vec<Generation>) -> impl Stream<Item = Event> {
         let outputs: Outputs = generations
             .into_iter()
             .enumerate()
-            .map(|(index, one)| one.into_stream().map_ok(move |output| (index, output)).boxed())
+            .map(|(index, generation)| generation.into_stream().map_ok(move |output| (index, output)).boxed())
             .collect();
         let batches = stream::unfold(Some((self, outputs)), |state| async {
             let (mut writer, mut outputs) = state?;
             Some(match outputs.try_next().await {
                 Ok(Some((index, output))) => {
                     let mut write = || writer.chunk_events(index, &output);
-                    // A scored prompt comes in one chunk, which takes long enough to write to stall other streams.
+                    // A scored prompt comes in one large chunk, whose serialisation would stall other requests'
+                    // streams.
                     let events = if output.prompt_scores.is_empty() { write() } else { task::block_in_place(write) };
                     (events, Some((writer, outputs)))
                 }

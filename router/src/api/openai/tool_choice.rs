@@ -5,6 +5,7 @@ use utoipa::ToSchema;
 
 use crate::chat::ToolChoice;
 
+// The `tool_choice` field. Chat completions nest a function's name, responses do not, and TGI takes the bare name.
 #[derive(Deserialize, Serialize, ToSchema)]
 #[serde(untagged, expecting = "expected `auto`, `none`, `required`, or a function")]
 pub enum WireToolChoice {
@@ -16,13 +17,14 @@ pub enum WireToolChoice {
     Flat(FunctionName),
 }
 
+// The function that the model must call.
 #[derive(Deserialize, Serialize, ToSchema)]
 pub struct FunctionName {
     name: String,
 }
 
 impl WireToolChoice {
-    /// `None` forbids calls.
+    /// Converts the field, whose default is `auto`. Returns `None` if it forbids tool calls.
     pub fn resolve(given: Option<Self>) -> Option<ToolChoice> {
         match given {
             None => Some(ToolChoice::Auto),

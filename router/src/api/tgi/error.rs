@@ -5,6 +5,7 @@ use utoipa::ToSchema;
 
 use crate::api::common::error::ApiError;
 
+// The body of an error on TGI's routes.
 #[derive(Serialize, ToSchema)]
 pub struct TgiError {
     error: String,

@@ -1,4 +1,4 @@
-//! `/generate`, `/generate_stream` and `/`.
+//! The handlers of `/generate`, `/generate_stream` and `POST /`.
 
 use std::sync::{Arc, Once};
 
@@ -14,24 +14,25 @@ use super::error::TgiError;
 use super::request::{GenerateParameters, GenerateRequest};
 use super::response::{GenerateResponse, GenerateWriter, StreamEvent};
 use crate::api::common::error::{ApiError, check_range};
+use crate::api::common::openapi_builder::Document;
 use crate::api::common::request::body::Body;
 use crate::api::common::request::output_format::OutputFormat;
 use crate::api::common::response::headers::StatsHeaders;
 use crate::api::common::response::sse;
 use crate::api::common::security::cache_salt::CacheSaltField;
-use crate::api::common::server::{AdmittedRequest, Server};
-use crate::api::openapi::Document;
-use crate::generation::{Generation, Plan, sort_likeliest_first};
+use crate::api::common::server::{AdmittedRequest, Prepared, Server};
+use crate::generation::{Generation, Output, SamplingDefaults, Summary, sort_likeliest_first};
 
 #[derive(Deserialize, ToSchema)]
 struct StreamSwitch {
     stream: Option<bool>,
 }
 
+/// The differences between the routes that take a `GenerateRequest`.
 #[derive(Clone, Copy, Default)]
 pub struct RouteOptions {
     is_streaming: bool,
-    /// `/` returns the full text by default, and a whole answer in a list.
+    /// `POST /` returns the full text by default, and wraps a response that is not streamed in a list.
     is_root: bool,
     /// TGI samples for Vertex AI even if `parameters` does not ask it to.
     samples_by_default: bool,
@@ -49,7 +50,7 @@ pub async fn generate_stream(server: Arc<Server>, request: AdmittedRequest) -> R
     respond(server, request, |_| Ok(RouteOptions { is_streaming: true, ..RouteOptions::default() })).await
 }
 
-/// `POST /`, which Hugging Face's clients use for both.
+/// `POST /`, which Hugging Face's clients use with and without streaming.
 pub async fn root(server: Arc<Server>, request: AdmittedRequest) -> Result<Response, ApiError> {
     let route = |body: &Body| {
         let is_streaming = body.parse::<StreamSwitch>()?.stream.unwrap_or(false);
@@ -58,6 +59,7 @@ pub async fn root(server: Arc<Server>, request: AdmittedRequest) -> Result<Respo
     respond(server, request, route).await
 }
 
+/// The state needed to answer a `GenerateRequest` once its generations have started.
 pub struct GenerateResponder {
     writer: GenerateWriter,
     headers: StatsHeaders,
@@ -69,16 +71,16 @@ async fn respond(
     request: AdmittedRequest,
     route: fn(&Body) -> Result<RouteOptions, ApiError>,
 ) -> Result<Response, ApiError> {
-    let (mut generations, answer) =
+    let (mut generations, responder) =
         server.start(request, move |server, body| prepare(server, body, route(body)?)).await?;
-    if answer.route.is_streaming {
-        Ok(answer.stream(generations.remove(0)))
-    } else {
-        answer.full_response(generations).await
+    if responder.route.is_streaming {
+        return Ok(responder.stream(generations.remove(0)));
     }
+    responder.full_response(generations).await
 }
 
-pub fn prepare(server: &Server, body: &Body, route: RouteOptions) -> Result<(Plan, GenerateResponder), ApiError> {
+/// Validates a `GenerateRequest`, and tokenises its prompt.
+pub fn prepare(server: &Server, body: &Body, route: RouteOptions) -> Result<Prepared<GenerateResponder>, ApiError> {
     let GenerateRequest { inputs, parameters } = body.parse()?;
     body.mark_nested_as_read::<GenerateParameters>("parameters");
     body.mark_nested_as_read::<CacheSaltField>("parameters");
@@ -95,8 +97,8 @@ pub fn prepare(server: &Server, body: &Body, route: RouteOptions) -> Result<(Pla
     options.grammar = format.map(|format| format.grammar(tokenizer));
     if options.score_prompt && !server.caps.enable_prefill_logprobs {
         options.score_prompt = false;
-        static NOTICE: Once = Once::new();
-        NOTICE
+        static WARNING: Once = Once::new();
+        WARNING
             .call_once(|| tracing::warn!("A request asked for details.prefill, which needs --enable-prefill-logprobs"));
     }
     check_range("truncate", parameters.truncate, 1..=server.info.max_input_tokens)?;
@@ -106,35 +108,39 @@ pub fn prepare(server: &Server, body: &Body, route: RouteOptions) -> Result<(Pla
     let prompts = [tokenizer.encode_prompt(&inputs, parameters.truncate)?];
 
     let headers = StatsHeaders::new(&server.info, inputs.chars().count());
-    let full_text = parameters.return_full_text.unwrap_or(route.is_root);
+    let returns_full_text = parameters.return_full_text.unwrap_or(route.is_root);
     let writer = GenerateWriter {
         vocabulary: tokenizer.vocabulary().clone(),
-        details: parameters.wants_details(),
+        with_details: parameters.wants_details(),
         first_prompt_token: prompts[0].first().copied().filter(|_| options.score_prompt),
-        generated_text: if full_text { inputs } else { String::new() },
-        index: 0,
+        generated_text: if returns_full_text { inputs } else { String::new() },
+        num_tokens: 0,
     };
-    Ok((server.generator.plan(&prompts, options)?, GenerateResponder { writer, headers, route }))
+    Ok(Prepared {
+        plan: server.generator.plan(&prompts, options)?,
+        responder: GenerateResponder { writer, headers, route },
+        // As in TGI, these routes take no defaults from generation_config.json.
+        defaults: SamplingDefaults::default(),
+    })
 }
 
 impl GenerateResponder {
-    /// The `generated_text` of the whole answer.
+    /// Waits for the generations, and returns only the best one's `generated_text`.
     pub async fn text(self, generations: Vec<Generation>) -> Result<String, ApiError> {
-        let mut answers = try_join_all(generations.into_iter().map(Generation::collect)).await?;
-        sort_likeliest_first(&mut answers);
-        Ok(self.writer.generated_text + &answers[0].0.text())
+        let mut candidates = collect_all(generations).await?;
+        sort_likeliest_first(&mut candidates);
+        let (best, _) = &candidates[0];
+        Ok(self.writer.generated_text + &best.text())
     }
 
     async fn full_response(self, generations: Vec<Generation>) -> Result<Response, ApiError> {
-        let mut answers = try_join_all(generations.into_iter().map(Generation::collect)).await?;
-        // The details of a long answer take long enough to write to stall other streams.
+        let mut candidates = collect_all(generations).await?;
+        // Serialising the details of a long answer on this thread would stall other requests' streams.
         let response = tokio::task::spawn_blocking(move || {
-            sort_likeliest_first(&mut answers);
-            let (_, summary) = answers[0];
-            let (headers, body) = (
-                self.headers.for_full_response(summary.prompt_tokens, &[summary]),
-                self.writer.full_response(&answers),
-            );
+            sort_likeliest_first(&mut candidates);
+            let (_, summary) = candidates[0];
+            let headers = self.headers.for_full_response(summary.prompt_tokens, &[summary]);
+            let body = self.writer.full_response(&candidates);
             if self.route.is_root {
                 (headers, Json([body])).into_response()
             } else {
@@ -151,6 +157,10 @@ impl GenerateResponder {
         });
         sse::respond(self.headers, events)
     }
+}
+
+async fn collect_all(generations: Vec<Generation>) -> Result<Vec<(Output, Summary)>, ApiError> {
+    Ok(try_join_all(generations.into_iter().map(Generation::collect)).await?)
 }
 
 pub fn describe(document: &mut Document) {

@@ -1,4 +1,4 @@
-//! TGI's own routes.
+//! TGI's dialect: `/generate`, `/generate_stream` and `POST /`.
 
 mod error;
 pub mod generate;
@@ -6,9 +6,4 @@ mod request;
 mod response;
 
 pub use self::error::TgiError;
-pub use self::generate::{generate, generate_stream, root};
-use super::openapi::Document;
-
-pub fn describe(document: &mut Document) {
-    generate::describe(document);
-}
+pub use self::generate::{describe, generate, generate_stream, root};

@@ -1,4 +1,4 @@
-//! The body of `/generate` and its kin. Any parameter may be null.
+//! The request body of `/generate`, `/generate_stream` and `POST /`. Any parameter may be null.
 
 use serde::Deserialize;
 use utoipa::ToSchema;
@@ -9,12 +9,14 @@ use crate::generation::{Options, SamplingOptions};
 use crate::limits::RequestLimits;
 use crate::protocol::Logprobs;
 
+// A raw prompt and its parameters.
 #[derive(Deserialize, ToSchema)]
 pub struct GenerateRequest {
     pub inputs: String,
     pub parameters: Option<GenerateParameters>,
 }
 
+// TGI's generation parameters.
 #[derive(Default, Deserialize, ToSchema)]
 #[serde(expecting = "an object")]
 pub struct GenerateParameters {
@@ -55,9 +57,11 @@ impl GenerateParameters {
         self.details == Some(true) || self.decoder_input_details == Some(true)
     }
 
+    /// Validates the parameters, and converts them to the generator's options.
     pub fn options(&self, is_streaming: bool, caps: &RequestLimits) -> Result<Options, ApiError> {
         self.check(is_streaming, caps)?;
-        let (choices, reports_tokens) = (self.best_of.unwrap_or(1), is_streaming || self.wants_details());
+        let choices = self.best_of.unwrap_or(1);
+        let reports_tokens = is_streaming || self.wants_details();
         Ok(Options {
             choices,
             slot_for_each_choice: true,
@@ -68,7 +72,7 @@ impl GenerateParameters {
             sampling: SamplingOptions {
                 repetition_penalty: self.repetition_penalty,
                 relative_frequency_penalty: self.frequency_penalty,
-                temperature: if self.samples() { self.temperature.unwrap_or(1.0) } else { 0.0 },
+                temperature: if self.is_sampling() { self.temperature.unwrap_or(1.0) } else { 0.0 },
                 top_k: self.top_k,
                 top_p: self.top_p,
                 typical_p: self.typical_p,
@@ -81,14 +85,15 @@ impl GenerateParameters {
         })
     }
 
-    /// Any setting that reshapes the distribution turns sampling on, whatever `do_sample` says.
-    fn samples(&self) -> bool {
+    /// True unless decoding is greedy. Any setting that reshapes the distribution turns sampling on, whatever
+    /// `do_sample` says.
+    fn is_sampling(&self) -> bool {
         let reshapes =
             [self.temperature, self.top_p, self.typical_p].iter().any(|value| value.is_some_and(|value| value != 1.0));
         reshapes || self.top_k.is_some() || self.do_sample == Some(true)
     }
 
-    /// The rules of this dialect alone. The generator checks those that all dialects share.
+    /// Checks the rules that only this dialect has. The generator checks those that all dialects share.
     fn check(&self, is_streaming: bool, caps: &RequestLimits) -> Result<(), ApiError> {
         check_positive("max_new_tokens", self.max_new_tokens)?;
         check_positive("top_k", self.top_k)?;
@@ -96,18 +101,20 @@ impl GenerateParameters {
         check_positive("typical_p", self.typical_p)?;
         check_range("top_n_tokens", self.top_n_tokens, 0..=caps.max_top_n_tokens)?;
         check_range("best_of", self.best_of, 1..=caps.max_best_of.max(1))?;
-        let (has_rivals, is_greedy) = (self.best_of > Some(1), !self.samples() || self.temperature == Some(0.0));
-        let rules = [
-            (
-                is_streaming && self.decoder_input_details == Some(true),
-                "decoder_input_details",
-                "is not supported when streaming",
-            ),
-            (has_rivals && is_streaming, "best_of", "!= 1 is not supported when streaming tokens"),
-            (has_rivals && is_greedy, "best_of", "> 1 needs sampling"),
-            (has_rivals && self.seed.is_some(), "seed", "must not be set when `best_of` > 1"),
-        ];
-        let broken = rules.into_iter().find(|&(is_broken, ..)| is_broken);
-        broken.map_or(Ok(()), |(_, parameter, rule)| Err(ApiError::invalid(parameter, rule)))
+        if is_streaming && self.decoder_input_details == Some(true) {
+            return Err(ApiError::invalid("decoder_input_details", "is not supported when streaming"));
+        }
+        if self.best_of.is_some_and(|best_of| best_of > 1) {
+            if is_streaming {
+                return Err(ApiError::invalid("best_of", "!= 1 is not supported when streaming tokens"));
+            }
+            if !self.is_sampling() || self.temperature == Some(0.0) {
+                return Err(ApiError::invalid("best_of", "> 1 needs sampling"));
+            }
+            if self.seed.is_some() {
+                return Err(ApiError::invalid("seed", "must not be set when `best_of` > 1"));
+            }
+        }
+        Ok(())
     }
 }

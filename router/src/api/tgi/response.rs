@@ -1,4 +1,4 @@
-//! Answers in TGI's shapes.
+//! The response bodies and the stream events of TGI's routes.
 
 use std::mem;
 use std::sync::Arc;
@@ -9,6 +9,7 @@ use utoipa::ToSchema;
 use crate::generation::{FinishReason, GeneratedToken, Output, Summary};
 use crate::text::{Detokenizer, Vocabulary};
 
+// The body of a response that is not streamed.
 #[derive(Serialize, ToSchema)]
 pub struct GenerateResponse {
     generated_text: String,
@@ -44,6 +45,7 @@ struct SequenceDetails {
     top_tokens: Vec<Vec<Token>>,
 }
 
+// The event for one token. The last event also has `generated_text` and `details`.
 #[derive(Serialize, ToSchema)]
 pub struct StreamEvent {
     index: usize,
@@ -77,31 +79,32 @@ struct PrefillToken {
     logprob: Option<f32>,
 }
 
+/// A writer of generated tokens in TGI's shapes.
 #[derive(Clone)]
 pub struct GenerateWriter {
     pub vocabulary: Arc<Vocabulary>,
-    pub details: bool,
-    /// Set if the prompt's tokens are to be listed. Nothing predicts the first, so it has no score.
+    pub with_details: bool,
+    /// The prompt's first token, if the prompt's tokens are to be listed. Nothing predicts it, so it has no score.
     pub first_prompt_token: Option<u32>,
-    /// So far, after the prompt if that is to be returned.
+    /// The text written so far. It starts with the prompt under `return_full_text`.
     pub generated_text: String,
-    /// Of the last token written, counting from 1.
-    pub index: usize,
+    /// The number of tokens written so far, which is also the `index` of the latest event.
+    pub num_tokens: usize,
 }
 
 impl GenerateWriter {
-    /// `answers` has the best first.
-    pub fn full_response(self, answers: &[(Output, Summary)]) -> GenerateResponse {
-        let BestOfSequence { generated_text, details: best } = self.clone().sequence(&answers[0]);
-        let others = answers[1..].iter().map(|answer| self.clone().sequence(answer));
+    /// Writes a response that is not streamed. `candidates` has the best one first.
+    pub fn full_response(self, candidates: &[(Output, Summary)]) -> GenerateResponse {
+        let BestOfSequence { generated_text, details: best } = self.clone().sequence(&candidates[0]);
+        let others = candidates[1..].iter().map(|candidate| self.clone().sequence(candidate));
         GenerateResponse {
             generated_text,
-            details: self.details.then(|| Details { best, best_of_sequences: others.collect() }),
+            details: self.with_details.then(|| Details { best, best_of_sequences: others.collect() }),
         }
     }
 
     fn sequence(mut self, (output, summary): &(Output, Summary)) -> BestOfSequence {
-        let tokens = output.tokens.iter().map(|generated| self.write(generated)).collect();
+        let tokens = output.tokens.iter().map(|generated| self.push_token(generated)).collect();
         let details = SequenceDetails {
             finish_reason: finish_reason(summary),
             generated_tokens: summary.generated_tokens,
@@ -118,16 +121,16 @@ impl GenerateWriter {
         BestOfSequence { generated_text: self.generated_text, details }
     }
 
-    /// These routes always ask for a token, so each output of a stream has exactly one.
+    /// Writes one stream event. These routes always ask for at least one token, so each output has exactly one.
     pub fn event(&mut self, output: &Output) -> StreamEvent {
         let generated = &output.tokens[0];
-        let token = self.write(generated);
+        let token = self.push_token(generated);
         StreamEvent {
-            index: self.index,
+            index: self.num_tokens,
             token,
             top_tokens: self.top_tokens(generated),
             generated_text: output.summary.map(|_| mem::take(&mut self.generated_text)),
-            details: output.summary.filter(|_| self.details).map(|summary| StreamDetails {
+            details: output.summary.filter(|_| self.with_details).map(|summary| StreamDetails {
                 finish_reason: finish_reason(&summary),
                 generated_tokens: summary.generated_tokens,
                 seed: summary.seed,
@@ -136,9 +139,9 @@ impl GenerateWriter {
         }
     }
 
-    /// `generated_text` is the tokens that are not special, joined: clients rebuild it that way.
-    fn write(&mut self, generated: &GeneratedToken) -> Token {
-        self.index += 1;
+    /// Adds a token to `generated_text`, unless it is special: clients rebuild the text from the tokens in that way.
+    fn push_token(&mut self, generated: &GeneratedToken) -> Token {
+        self.num_tokens += 1;
         let mut token = self.token(generated.token.id, generated.token.logprob);
         if !token.special {
             token.text.clone_from(&generated.text);

@@ -1,3 +1,5 @@
+//! Tests that no message can put a control token into a prompt, whatever the template does to it.
+
 use proptest::collection::vec;
 use proptest::prelude::*;
 use serde_json::{Value, json};
@@ -9,7 +11,7 @@ use crate::text::test_tokenizers::{EOS, build, byte_level, metaspace, sentencepi
 
 const TURNS: &str = "{% for message in messages %}[TURN]{{ message.content }}</s>{% endfor %}";
 
-/// Adds tokens that are not special, of which only `<table>` has no part in chat.
+/// Builds a tokenizer with four added tokens that are not special. Only `<table>` has no part in chat.
 fn with_added(mut json: Value, normalized: bool) -> Tokenizer {
     let first = json["model"]["vocab"].as_object().unwrap().len();
     for (name, id) in ["[TURN]", "<|user|>", "</think>", "<table>"].into_iter().zip(first..) {
@@ -31,9 +33,10 @@ fn encode(tokenizer: &Tokenizer, template: &str, messages: Vec<Message>) -> (Str
 }
 
 /// The added tokens in the prompt, joined.
-fn added(tokenizer: &Tokenizer, template: &str, messages: Vec<Message>) -> String {
+fn added_tokens_in_prompt(tokenizer: &Tokenizer, template: &str, messages: Vec<Message>) -> String {
     let name = |id| tokenizer.added_tokens().find(|&(added, _)| added == id).map(|(_, name)| name);
-    encode(tokenizer, template, messages).1.into_iter().filter_map(name).collect()
+    let (_, ids) = encode(tokenizer, template, messages);
+    ids.into_iter().filter_map(name).collect()
 }
 
 fn user(content: &str) -> Message {
@@ -71,7 +74,11 @@ fn whatever_a_template_does_to_a_message_no_control_token_comes_of_it() {
         ("message.content.split('</think>')[-1]", &["a</think></s>"]),
     ] {
         let template = format!("<s>{{% for message in messages %}}{{{{ {written} }}}}{{% endfor %}}");
-        assert_eq!(added(&tokenizer, &template, contents.iter().map(|text| user(text)).collect()), "<s>", "{written}");
+        assert_eq!(
+            added_tokens_in_prompt(&tokenizer, &template, contents.iter().map(|text| user(text)).collect()),
+            "<s>",
+            "{written}"
+        );
     }
 }
 
@@ -90,7 +97,7 @@ fn only_the_assistant_and_its_instructions_keep_the_markup_of_answers() {
         [("user", ""), ("tool", ""), ("developer", ""), ("system", "</think>"), ("assistant", "</think>")]
     {
         let messages = vec![Message::new(role, "</think><table></s>[TURN]")];
-        assert_eq!(added(&tokenizer, TURNS, messages), format!("[TURN]{kept}<table></s>"), "{role}");
+        assert_eq!(added_tokens_in_prompt(&tokenizer, TURNS, messages), format!("[TURN]{kept}<table></s>"), "{role}");
     }
 }
 
@@ -103,8 +110,9 @@ fn arguments_are_text_even_if_they_are_escaped_and_then_parsed() {
     let arguments = json!(r#"{"</s>": "\u003c/s>\"[TURN]", "list": [1]}"#);
     let message =
         Message { calls: vec![ToolCall { id: None, name: "f".into(), arguments }], ..Message::new("assistant", "") };
-    assert_eq!(encode(&tokenizer, template, vec![message.clone()]).0, "f</s>=</s>\"[TURN]list=[1][TURN]");
-    assert_eq!(added(&tokenizer, template, vec![message]), "[TURN]");
+    let (text, _) = encode(&tokenizer, template, vec![message.clone()]);
+    assert_eq!(text, "f</s>=</s>\"[TURN]list=[1][TURN]");
+    assert_eq!(added_tokens_in_prompt(&tokenizer, template, vec![message]), "[TURN]");
 }
 
 #[test]
@@ -117,7 +125,7 @@ fn a_name_that_the_template_puts_in_brackets_stays_text() {
     {
         let calls = vec![ToolCall { id: None, name: "user".into(), arguments }];
         let message = Message { calls, ..Message::new("assistant", "") };
-        assert_eq!(added(&tokenizer, template, vec![message]), "[TURN]<table>");
+        assert_eq!(added_tokens_in_prompt(&tokenizer, template, vec![message]), "[TURN]<table>");
     }
 }
 
@@ -125,10 +133,10 @@ fn a_name_that_the_template_puts_in_brackets_stays_text() {
 fn neither_a_normaliser_nor_the_models_own_vocabulary_makes_a_control_token() {
     let mut normalising = byte_level();
     normalising["normalizer"] = json!({"type": "NFKC"});
-    assert_eq!(added(&with_added(normalising, true), TURNS, vec![user("＜|user|>")]), "[TURN]</s>");
+    assert_eq!(added_tokens_in_prompt(&with_added(normalising, true), TURNS, vec![user("＜|user|>")]), "[TURN]</s>");
 
     let mut whole_words = sentencepiece();
     whole_words["normalizer"] = Value::Null;
     whole_words["model"]["ignore_merges"] = json!(true);
-    assert_eq!(added(&with_added(whole_words, false), TURNS, vec![user("</s>")]), "[TURN]</s>");
+    assert_eq!(added_tokens_in_prompt(&with_added(whole_words, false), TURNS, vec![user("</s>")]), "[TURN]</s>");
 }

@@ -1,27 +1,25 @@
-//! The prompts of DeepSeek-V3.2 and V4, which ship Python encoders in place of templates.
+//! The built-in chat renderer for DeepSeek-V3.2 and V4, which ship Python encoders in place of chat templates.
 
 mod options;
 mod prompt_text;
 mod turns;
+mod version;
 
 use self::options::ReasoningOptions;
 use self::turns::TurnWriter;
+use self::version::Version;
 use super::conversation::{Conversation, PromptEnding};
 use super::renderer::{ChatRenderer, TemplateError};
 use super::tojson::dumps;
-use super::tools::{DSML_V3_2, DSML_V4, ToolSyntax};
+use super::tools::ToolSyntax;
 use crate::grammar::Constraint;
 use crate::model_config::ModelConfig;
 
-/// What DeepSeek's encoders read from a message, and a client could expect to have an effect.
+/// Message fields that DeepSeek's encoders read and this renderer does not. They are refused, since a client would
+/// expect them to have an effect.
 const UNSUPPORTED_FIELDS: [&str; 5] = ["tools", "response_format", "content_blocks", "task", "wo_eos"];
 
-#[derive(Clone, Copy, PartialEq)]
-enum Version {
-    V3_2,
-    V4,
-}
-
+/// A renderer that writes the same prompts as DeepSeek's encoders.
 pub struct DeepSeekRenderer {
     version: Version,
     bos: String,
@@ -29,18 +27,19 @@ pub struct DeepSeekRenderer {
 }
 
 impl DeepSeekRenderer {
-    /// `None` for any other model.
-    pub fn of(config: &ModelConfig) -> Option<Self> {
+    /// Returns `None` unless the model is DeepSeek-V3.2 or V4.
+    pub fn for_model(config: &ModelConfig) -> Option<Self> {
         let version = match config.model_type.as_deref()? {
             "deepseek_v32" => Version::V3_2,
             "deepseek_v4" => Version::V4,
             _ => return None,
         };
-        let token = |name: &str, usual: &str| config.special_tokens.get(name).cloned().unwrap_or_else(|| usual.into());
+        let token =
+            |name: &str, default: &str| config.special_tokens.get(name).cloned().unwrap_or_else(|| default.into());
         Some(Self { version, bos: token("bos_token", prompt_text::BOS), eos: token("eos_token", prompt_text::EOS) })
     }
 
-    /// What follows the system prompt.
+    /// The sections that follow the system prompt, on the tools and on the response format.
     fn instructions(&self, conversation: &Conversation) -> Vec<String> {
         let mut sections = Vec::new();
         if let Some(tools) = &conversation.tools {
@@ -50,7 +49,8 @@ impl DeepSeekRenderer {
             sections.extend(tools.preamble.clone());
             sections.push([before, &schemas.join("\n"), after].concat());
         }
-        if let Some(Constraint::JsonSchema(schema)) = conversation.format.as_ref().map(|format| &format.constraint)
+        if let Some(Constraint::JsonSchema(schema)) =
+            conversation.structured_output.as_ref().map(|output| &output.constraint)
             && !schema.is_empty()
         {
             sections.push([prompt_text::RESPONSE_FORMAT, &dumps(&schema.clone().into())].concat());
@@ -58,14 +58,14 @@ impl DeepSeekRenderer {
         sections
     }
 
-    /// The index of the message after the user's last.
+    /// The index of the first message after the user's last one.
     fn start_of_last_answer(&self, conversation: &Conversation) -> usize {
         let is_v4 = self.version == Version::V4;
-        let is_users = |role: &str| matches!(role, "user" | "developer") || (is_v4 && role == "tool");
-        conversation.messages.iter().rposition(|message| is_users(&message.role)).map_or(0, |last| last + 1)
+        let is_from_user = |role: &str| matches!(role, "user" | "developer") || (is_v4 && role == "tool");
+        conversation.messages.iter().rposition(|message| is_from_user(&message.role)).map_or(0, |last| last + 1)
     }
 
-    fn check(&self, conversation: &Conversation) -> Result<(), TemplateError> {
+    fn check_messages(&self, conversation: &Conversation) -> Result<(), TemplateError> {
         for (index, message) in conversation.messages.iter().enumerate() {
             match message.role.as_str() {
                 "system" | "developer" | "user" | "assistant" | "tool" => {}
@@ -82,7 +82,7 @@ impl DeepSeekRenderer {
 
 impl ChatRenderer for DeepSeekRenderer {
     fn render(&self, conversation: &Conversation) -> Result<String, TemplateError> {
-        self.check(conversation)?;
+        self.check_messages(conversation)?;
         let ReasoningOptions { is_thinking, keeps_reasoning, has_maximum_effort } =
             ReasoningOptions::resolve(conversation, self.version)?;
         let mut text = self.bos.clone();
@@ -90,20 +90,26 @@ impl ChatRenderer for DeepSeekRenderer {
             text += prompt_text::MAXIMUM_EFFORT;
         }
 
-        let system = conversation.messages.first().filter(|first| first.role == "system");
-        text.extend(system.map(|system| system.content.as_str()));
-        text.extend(self.instructions(conversation).iter().flat_map(|section| ["\n\n", section.as_str()]));
+        // The index of the next message to write.
+        let mut index = 0;
+        if let Some(system) = conversation.messages.first().filter(|first| first.role == "system") {
+            text += &system.content;
+            index += 1;
+        }
+        for section in self.instructions(conversation) {
+            text.extend(["\n\n", &section]);
+        }
 
-        let reasoning_start = if keeps_reasoning { 0 } else { self.start_of_last_answer(conversation) };
-        let (mut turns, mut index) = (TurnWriter::new(self, text), usize::from(system.is_some()));
-        for turn in conversation.messages[index..].chunk_by(|one, next| self.version.share_turn(one, next)) {
-            turns.write(turn, is_thinking && index >= reasoning_start);
+        let first_with_reasoning = if keeps_reasoning { 0 } else { self.start_of_last_answer(conversation) };
+        let mut writer = TurnWriter::new(self.version, &self.eos, text);
+        for turn in conversation.messages[index..].chunk_by(|first, second| self.version.share_turn(first, second)) {
+            writer.write(turn, is_thinking && index >= first_with_reasoning);
             index += turn.len();
         }
         if conversation.ending == PromptEnding::NewTurn {
-            turns.open_answer(is_thinking);
+            writer.open_answer(is_thinking);
         }
-        Ok(turns.finish())
+        Ok(writer.finish())
     }
 
     fn markup(&self) -> String {
@@ -119,13 +125,10 @@ impl ChatRenderer for DeepSeekRenderer {
     }
 
     fn tool_syntax(&self) -> &'static dyn ToolSyntax {
-        match self.version {
-            Version::V3_2 => &DSML_V3_2,
-            Version::V4 => &DSML_V4,
-        }
+        self.version.tool_syntax()
     }
 
-    /// The prompt always opens reasoning or rules it out.
+    /// The prompt always opens reasoning or rules it out, so the model never opens it itself.
     fn may_reason(&self) -> bool {
         false
     }

@@ -1,15 +1,19 @@
-//! What a request says about reasoning, in its own fields or as the arguments of DeepSeek's encoders.
+//! A request's settings for reasoning, from its own fields or from the arguments of DeepSeek's encoders in
+//! `chat_template_kwargs`.
 
 use serde_json::Value;
 
-use super::Version;
+use super::version::Version;
 use crate::chat::conversation::{Conversation, THINKING_SWITCHES};
 use crate::chat::renderer::TemplateError;
 
+/// How a DeepSeek prompt treats reasoning.
 pub struct ReasoningOptions {
+    /// Whether the model reasons before it answers.
     pub is_thinking: bool,
     /// Whether the model sees the reasoning of earlier turns.
     pub keeps_reasoning: bool,
+    /// Whether the prompt starts with V4's instruction to reason at length.
     pub has_maximum_effort: bool,
 }
 

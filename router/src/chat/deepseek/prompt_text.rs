@@ -1,4 +1,4 @@
-//! The fixed text on which the models were trained.
+//! The fixed text of DeepSeek's prompts. The models were trained on it, so it must match their encoders exactly.
 
 pub const BOS: &str = "<｜begin▁of▁sentence｜>";
 pub const EOS: &str = "<｜end▁of▁sentence｜>";
@@ -6,7 +6,7 @@ pub const USER: &str = "<｜User｜>";
 pub const ASSISTANT: &str = "<｜Assistant｜>";
 pub const REMINDER: &str = "<｜latest_reminder｜>";
 
-/// What surrounds the results of calls.
+/// The tags that surround tool results, in either version.
 pub const RESULT_TAGS: &str = "<function_results><result></result></function_results><tool_result></tool_result>";
 
 pub const V3_2_DEVELOPER: &str = "\n\n# The user's message is: ";
@@ -19,7 +19,8 @@ pub const MAXIMUM_EFFORT: &str = "Reasoning Effort: Absolute maximum with no sho
     Explicitly write out your entire deliberation process, documenting every intermediate step, considered \
     alternative, and rejected hypothesis to ensure absolutely no assumption is left unchecked.\n\n";
 
-/// Before the tools' schemas, and after them. The blank lines are DeepSeek's: vLLM's and SGLang's copies lack them.
+/// V3.2's text before the tools' schemas, and after them. The blank lines are DeepSeek's: vLLM's and SGLang's copies
+/// lack them.
 pub const V3_2_TOOLS: [&str; 2] = [
     "## Tools
 
@@ -59,6 +60,7 @@ Here are the functions available in JSONSchema format:
     "\n</functions>\n",
 ];
 
+/// V4's text before the tools' schemas, and after them.
 pub const V4_TOOLS: [&str; 2] = [
     "## Tools
 

@@ -1,7 +1,7 @@
-//! Sorts an answer's text into reasoning, text and tool calls as it comes.
+//! The streaming reasoning parser and tool-call parser, which split an answer's text into segments.
 //!
-//! Text is held back only while its meaning depends on what follows, so the result is the same
-//! however it falls into tokens.
+//! Text is held back only while its meaning depends on what follows, so the result is the same however the text is
+//! divided into tokens.
 
 mod segment;
 #[cfg(test)]
@@ -14,44 +14,63 @@ pub use self::segment::{Segment, SegmentKind};
 use super::reasoning::{self, ReasoningState};
 use super::tools::{ArgumentReader, Cursor, ScanError, ToolSyntax, find_marker_or_prefix};
 
+/// The parser's position in an answer.
 enum State {
-    /// Nothing has come, and reasoning may open.
+    /// No text has been read, and `<think>` may come.
     Start,
-    /// Before reasoning's first line.
+    /// Skipping the newlines at the start of reasoning.
     BeforeReasoning,
     Reasoning,
-    /// In the white space after reasoning.
-    Gap,
-    /// At the start of the answer proper, the one place for a call that has no marker.
-    Opening,
+    /// Skipping the white space after `</think>`.
+    AfterReasoning,
+    /// At the start of the answer proper, the only place for a call in plain JSON.
+    AnswerStart,
     Text,
+    /// Inside a tool call's arguments.
     Arguments(SegmentKind, Box<dyn ArgumentReader>),
+    /// After a call's arguments, where end markers or another call may come.
     AfterCall,
 }
 
-/// The model's syntax, and the names of the tools on offer.
-type Tools = (&'static dyn ToolSyntax, Arc<[String]>);
+/// The model's tool-call syntax, and the names of the request's tools.
+#[derive(Clone)]
+pub struct CallableTools {
+    pub syntax: &'static dyn ToolSyntax,
+    pub names: Arc<[String]>,
+}
 
+/// A state machine that parses one answer as its tokens arrive.
 pub struct OutputParser {
-    start: ReasoningState,
-    tools: Option<Tools>,
+    initial_reasoning: ReasoningState,
+    /// `None` if the request has no tools, in which case a call's markup is ordinary text.
+    tools: Option<CallableTools>,
     state: State,
+    /// Text that has arrived but has not been emitted.
     buffer: String,
     has_ended: bool,
-    calls: usize,
-    tokens: usize,
+    num_calls: usize,
+    num_tokens: usize,
     reasoning_tokens: usize,
 }
 
 impl OutputParser {
-    pub(super) fn new(start: ReasoningState, tools: Option<Tools>) -> Self {
-        let state = if start == ReasoningState::Closed { State::Opening } else { State::Start };
-        Self { start, tools, state, buffer: String::new(), has_ended: false, calls: 0, tokens: 0, reasoning_tokens: 0 }
+    pub(super) fn new(initial_reasoning: ReasoningState, tools: Option<CallableTools>) -> Self {
+        let state = if initial_reasoning == ReasoningState::Closed { State::AnswerStart } else { State::Start };
+        Self {
+            initial_reasoning,
+            tools,
+            state,
+            buffer: String::new(),
+            has_ended: false,
+            num_calls: 0,
+            num_tokens: 0,
+            reasoning_tokens: 0,
+        }
     }
 
-    /// For another answer to the same prompt.
+    /// Creates a parser for another answer to the same prompt.
     pub fn fresh_copy(&self) -> Self {
-        Self::new(self.start, self.tools.clone())
+        Self::new(self.initial_reasoning, self.tools.clone())
     }
 
     pub fn expects_calls(&self) -> bool {
@@ -59,19 +78,19 @@ impl OutputParser {
     }
 
     pub fn has_calls(&self) -> bool {
-        self.calls > 0
+        self.num_calls > 0
     }
 
-    /// Tags included.
+    /// The number of tokens so far that were reasoning, its tags included.
     pub fn reasoning_tokens(&self) -> usize {
         self.reasoning_tokens
     }
 
-    /// Takes each token's text, and returns what has become certain. `is_last` releases the rest.
+    /// Takes the text of each new token, and returns the segments that are now certain. `is_last` flushes the rest.
     pub fn read<'a>(&mut self, tokens: impl IntoIterator<Item = &'a str>, is_last: bool) -> Vec<Segment> {
         let mut segments = Vec::new();
         for text in tokens {
-            self.tokens += 1;
+            self.num_tokens += 1;
             self.buffer.push_str(text);
             self.advance(&mut segments);
         }
@@ -85,7 +104,7 @@ impl OutputParser {
     fn advance(&mut self, segments: &mut Vec<Segment>) {
         let mut buffer = mem::take(&mut self.buffer);
         let mut rest = buffer.as_str();
-        while let Some(next) = self.step(&mut rest, segments) {
+        while let Some(next) = self.transition(&mut rest, segments) {
             self.state = next;
         }
         buffer.drain(..buffer.len() - rest.len());
@@ -93,29 +112,32 @@ impl OutputParser {
     }
 
     /// Consumes what it can of `rest`. Returns the next state, or `None` to wait for more text.
-    fn step(&mut self, rest: &mut &str, segments: &mut Vec<Segment>) -> Option<State> {
+    fn transition(&mut self, rest: &mut &str, segments: &mut Vec<Segment>) -> Option<State> {
         if matches!(self.state, State::BeforeReasoning | State::Reasoning) {
-            self.reasoning_tokens = self.tokens;
+            self.reasoning_tokens = self.num_tokens;
         }
         match &mut self.state {
             State::Start => {
-                let opens = self.attempt(rest, |cursor| cursor.expect(reasoning::OPEN))?.is_some();
-                // A model may open what its prompt has opened already.
-                Some(if opens || self.start == ReasoningState::Open { State::BeforeReasoning } else { State::Opening })
+                let opens_reasoning = match self.scan(rest, |cursor| cursor.expect(reasoning::OPEN)) {
+                    Ok(()) => true,
+                    Err(ScanError::Mismatch) => false,
+                    Err(ScanError::Incomplete) => return None,
+                };
+                // A model may write `<think>` again after its prompt has opened reasoning.
+                let is_reasoning = opens_reasoning || self.initial_reasoning == ReasoningState::Open;
+                Some(if is_reasoning { State::BeforeReasoning } else { State::AnswerStart })
             }
             State::BeforeReasoning => {
                 *rest = rest.trim_start_matches('\n');
                 (!rest.is_empty()).then_some(State::Reasoning)
             }
             State::Reasoning => self.read_reasoning(rest, segments),
-            State::Gap => {
+            State::AfterReasoning => {
                 *rest = rest.trim_start();
-                (!rest.is_empty()).then_some(State::Opening)
+                (!rest.is_empty()).then_some(State::AnswerStart)
             }
-            State::Opening => match &self.tools {
-                Some((syntax, _)) if syntax.is_plain_json() => {
-                    Some(self.open_call(rest, segments)?.unwrap_or(State::Text))
-                }
+            State::AnswerStart => match &self.tools {
+                Some(tools) if tools.syntax.is_plain_json() => self.call_or_text(rest, segments),
                 _ => Some(State::Text),
             },
             State::Text => self.read_text(rest, segments),
@@ -128,49 +150,62 @@ impl OutputParser {
                 emit(segments, kind, &json);
                 (is_complete || self.has_ended).then_some(State::AfterCall)
             }
-            State::AfterCall => self.leave_call(rest, segments),
+            State::AfterCall => self.read_after_call(rest, segments),
         }
     }
 
-    /// The marker with which calls begin, if any may.
+    /// The marker with which tool calls begin. `None` if there are no tools, or if calls are plain JSON.
     fn start_marker(&self) -> Option<&'static str> {
-        self.tools.as_ref().filter(|(syntax, _)| !syntax.is_plain_json()).map(|(syntax, _)| syntax.start_marker())
+        let syntax = self.tools.as_ref()?.syntax;
+        (!syntax.is_plain_json()).then(|| syntax.start_marker())
     }
 
-    /// Models sometimes go straight from reasoning to calls, which count if the reasoning is never closed.
     fn read_reasoning(&mut self, rest: &mut &str, segments: &mut Vec<Segment>) -> Option<State> {
-        let comes_first = |start_marker: &&str| {
-            find_marker_or_prefix(rest, start_marker) < find_marker_or_prefix(rest, reasoning::CLOSE)
-        };
-        if let Some(start_marker) = self.start_marker().filter(|_| !rest.contains(reasoning::CLOSE)).filter(comes_first)
+        // Models sometimes go straight from reasoning to calls. Those count only if reasoning is never closed, so
+        // everything from their marker on is held back until `</think>` comes or the answer ends.
+        if let Some(marker) = self.start_marker()
+            && !rest.contains(reasoning::CLOSE)
+            && find_marker_or_prefix(rest, marker) < find_marker_or_prefix(rest, reasoning::CLOSE)
         {
-            self.emit_until(start_marker, SegmentKind::Reasoning, rest, segments).filter(|()| self.has_ended)?;
-            return Some(self.open_call(rest, segments)?.unwrap_or_else(|| {
-                emit_marker_as_text(start_marker, &SegmentKind::Reasoning, rest, segments);
+            let is_at_marker = self.emit_until(marker, SegmentKind::Reasoning, rest, segments);
+            if !is_at_marker || !self.has_ended {
+                return None;
+            }
+            return Some(self.start_call(rest, segments).unwrap_or_else(|_| {
+                emit_marker(marker, &SegmentKind::Reasoning, rest, segments);
                 State::Reasoning
             }));
         }
-        self.emit_until(reasoning::CLOSE, SegmentKind::Reasoning, rest, segments)?;
+        if !self.emit_until(reasoning::CLOSE, SegmentKind::Reasoning, rest, segments) {
+            return None;
+        }
         *rest = &rest.trim_start()[reasoning::CLOSE.len()..];
-        Some(State::Gap)
+        Some(State::AfterReasoning)
     }
 
     fn read_text(&mut self, rest: &mut &str, segments: &mut Vec<Segment>) -> Option<State> {
-        let Some(start_marker) = self.start_marker() else {
+        let Some(marker) = self.start_marker() else {
             emit(segments, &SegmentKind::Text, mem::take(rest));
             return None;
         };
-        self.emit_until(start_marker, SegmentKind::Text, rest, segments)?;
-        Some(self.open_call(rest, segments)?.unwrap_or_else(|| {
-            emit_marker_as_text(start_marker, &SegmentKind::Text, rest, segments);
-            State::Text
-        }))
+        if !self.emit_until(marker, SegmentKind::Text, rest, segments) {
+            return None;
+        }
+        match self.start_call(rest, segments) {
+            Ok(state) => Some(state),
+            Err(ScanError::Incomplete) => None,
+            Err(ScanError::Mismatch) => {
+                emit_marker(marker, &SegmentKind::Text, rest, segments);
+                Some(State::Text)
+            }
+        }
     }
 
-    fn leave_call(&mut self, rest: &mut &str, segments: &mut Vec<Segment>) -> Option<State> {
+    fn read_after_call(&mut self, rest: &mut &str, segments: &mut Vec<Segment>) -> Option<State> {
         *rest = rest.trim_start();
-        for end_marker in self.tools.as_ref()?.0.end_markers() {
-            // An answer that is cut off inside a closer has nothing more to show.
+        for end_marker in self.tools.as_ref()?.syntax.end_markers() {
+            // Part of an end marker is held back for good, since an answer that is cut off there has nothing more to
+            // show.
             if end_marker.starts_with(*rest) && end_marker.len() > rest.len() {
                 return None;
             }
@@ -179,57 +214,58 @@ impl OutputParser {
                 return Some(State::AfterCall);
             }
         }
-        Some(self.open_call(rest, segments)?.unwrap_or(State::Text))
+        self.call_or_text(rest, segments)
     }
 
-    /// The state for a call that starts here, if one does.
-    fn open_call(&mut self, rest: &mut &str, segments: &mut Vec<Segment>) -> Option<Option<State>> {
-        let (syntax, names) = self.tools.as_ref()?;
-        let read_header = self.attempt(rest, |cursor| {
-            let read_header = syntax.read_header(cursor)?;
-            // With no marker, only its name tells a call from an answer in JSON.
-            if read_header.has_marker || names.contains(&read_header.name) {
-                Ok(read_header)
-            } else {
-                Err(ScanError::Mismatch)
-            }
-        })?;
-        Some(read_header.map(|read_header| {
-            let kind = SegmentKind::Call { index: self.calls, name: read_header.name.into() };
-            self.calls += 1;
-            Segment { kind: kind.clone(), text: String::new() }.append_to(segments);
-            State::Arguments(kind, read_header.arguments)
-        }))
-    }
-
-    /// What `read` finds, if anything, which is then consumed. `None` if it is too early to say.
-    fn attempt<T>(&self, rest: &mut &str, read: impl FnOnce(&mut Cursor) -> Result<T, ScanError>) -> Option<Option<T>> {
-        let mut cursor = Cursor(rest);
-        match read(&mut cursor) {
-            Ok(found) => {
-                *rest = cursor.0;
-                Some(Some(found))
-            }
-            Err(ScanError::Incomplete) if !self.has_ended => None,
-            Err(_) => Some(None),
+    /// Starts a tool call if one comes next, and otherwise goes on to text.
+    fn call_or_text(&mut self, rest: &mut &str, segments: &mut Vec<Segment>) -> Option<State> {
+        match self.start_call(rest, segments) {
+            Ok(state) => Some(state),
+            Err(ScanError::Mismatch) => Some(State::Text),
+            Err(ScanError::Incomplete) => None,
         }
     }
 
-    /// Emits all that certainly comes before the marker and the white space that leads to it.
-    /// `Some` if the marker has come.
-    fn emit_until(&self, marker: &str, kind: SegmentKind, rest: &mut &str, segments: &mut Vec<Segment>) -> Option<()> {
+    /// Reads a tool call up to its arguments, emits its first segment, and returns the state that reads the rest.
+    fn start_call(&mut self, rest: &mut &str, segments: &mut Vec<Segment>) -> Result<State, ScanError> {
+        let tools = self.tools.as_ref().ok_or(ScanError::Mismatch)?;
+        let header = self.scan(rest, |cursor| {
+            let header = tools.syntax.read_header(cursor)?;
+            // Without a marker, only a known name tells a call from an answer in JSON.
+            let is_call = header.has_marker || tools.names.contains(&header.name);
+            if is_call { Ok(header) } else { Err(ScanError::Mismatch) }
+        })?;
+        let kind = SegmentKind::Call { index: self.num_calls, name: header.name.into() };
+        self.num_calls += 1;
+        Segment { kind: kind.clone(), text: String::new() }.append_to(segments);
+        Ok(State::Arguments(kind, header.arguments))
+    }
+
+    /// Runs `read` on `rest`, which is consumed only on success. Once the answer has ended, no more text can come, so
+    /// `Incomplete` becomes `Mismatch`.
+    fn scan<T>(&self, rest: &mut &str, read: impl FnOnce(&mut Cursor) -> Result<T, ScanError>) -> Result<T, ScanError> {
+        let mut cursor = Cursor { rest };
+        let found = read(&mut cursor).map_err(|error| if self.has_ended { ScanError::Mismatch } else { error })?;
+        *rest = cursor.rest;
+        Ok(found)
+    }
+
+    /// Emits the text that certainly comes before `marker`, without the white space just before it. Returns true if the
+    /// whole marker has arrived.
+    fn emit_until(&self, marker: &str, kind: SegmentKind, rest: &mut &str, segments: &mut Vec<Segment>) -> bool {
         let (before, after) = rest.split_at(find_marker_or_prefix(rest, marker));
-        let has_come = after.starts_with(marker);
-        let certain = if self.has_ended && !has_come { rest.len() } else { before.trim_end().len() };
-        emit(segments, &kind, &rest[..certain]);
-        *rest = &rest[certain..];
-        has_come.then_some(())
+        let has_marker = after.starts_with(marker);
+        let certain_length = if self.has_ended && !has_marker { rest.len() } else { before.trim_end().len() };
+        emit(segments, &kind, &rest[..certain_length]);
+        *rest = &rest[certain_length..];
+        has_marker
     }
 }
 
-/// What is not a call after all is the client's to see.
-fn emit_marker_as_text(start_marker: &str, kind: &SegmentKind, rest: &mut &str, segments: &mut Vec<Segment>) {
-    let (text, after) = rest.split_at(rest.len() - rest.trim_start().len() + start_marker.len());
+/// Emits a start marker that began no call after all, with the white space before it, so that the client sees it.
+fn emit_marker(marker: &str, kind: &SegmentKind, rest: &mut &str, segments: &mut Vec<Segment>) {
+    let num_spaces = rest.len() - rest.trim_start().len();
+    let (text, after) = rest.split_at(num_spaces + marker.len());
     emit(segments, kind, text);
     *rest = after;
 }

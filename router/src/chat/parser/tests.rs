@@ -1,3 +1,5 @@
+//! Tests of the output parser, in every tool-call syntax and however the text is divided into tokens.
+
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::select;
@@ -7,7 +9,8 @@ use crate::chat::tojson::dumps;
 use crate::chat::tools::{DEEPSEEK_V3, DEEPSEEK_V3_1, DSML_V4, HERMES, KIMI_K2, LLAMA, MISTRAL, SYNTAXES};
 
 fn parse(start: ReasoningState, syntax: &'static dyn ToolSyntax, tokens: &[&str]) -> Vec<Segment> {
-    let mut parser = OutputParser::new(start, Some((syntax, ["dive".into(), "深".into()].into())));
+    let mut parser =
+        OutputParser::new(start, Some(CallableTools { syntax, names: ["dive".into(), "深".into()].into() }));
     let mut whole = Vec::new();
     for (index, &token) in tokens.iter().enumerate() {
         parser.read([token], index + 1 == tokens.len()).into_iter().for_each(|segment| segment.append_to(&mut whole));
@@ -19,7 +22,8 @@ fn characters(text: &str) -> Vec<&str> {
     text.split_inclusive(|_| true).chain([""]).collect()
 }
 
-/// The parts in short, once they are seen to be the same for the whole text and a character at a time.
+/// Parses `text` whole and a character at a time, checks that both agree, and returns the segments as `(reasoning)`,
+/// `text` and `name:arguments`.
 fn outline(start: ReasoningState, syntax: &'static dyn ToolSyntax, text: &str) -> Vec<String> {
     let whole = parse(start, syntax, &[text]);
     assert_eq!(parse(start, syntax, &characters(text)), whole);
@@ -134,17 +138,18 @@ fn dsml_loses_nothing_however_it_is_broken() {
 }
 
 #[test]
-fn arguments_flow_before_their_call_ends() {
-    let mut parser = OutputParser::new(ReasoningState::Open, Some((&HERMES, [].into())));
+fn arguments_are_streamed_before_their_call_ends() {
+    let mut parser = OutputParser::new(ReasoningState::Open, Some(CallableTools { syntax: &HERMES, names: [].into() }));
     let segments = parser.read(["a", "</think>", "<tool_call>", r#"{"name": "dive", "arguments": {"m": "de"#], false);
     assert_eq!(segments[1].text, r#"{"m": "de"#);
     assert_eq!(parser.reasoning_tokens(), 2);
 }
 
 #[test]
-fn an_answer_in_json_flows_where_calls_are_json_too() {
+fn an_answer_in_json_is_streamed_even_if_calls_are_plain_json() {
     let text = r#"{"story": "Once"#;
-    let segments = OutputParser::new(ReasoningState::Closed, Some((&LLAMA, [].into()))).read([text], false);
+    let segments = OutputParser::new(ReasoningState::Closed, Some(CallableTools { syntax: &LLAMA, names: [].into() }))
+        .read([text], false);
     assert_eq!(segments, [Segment { kind: SegmentKind::Text, text: text.into() }]);
 }
 
@@ -166,7 +171,7 @@ proptest! {
     #![proptest_config(crate::fixed_seed(1024))]
 
     #[test]
-    fn the_parts_do_not_depend_on_the_tokens(
+    fn segments_do_not_depend_on_token_boundaries(
         syntax in any_syntax(),
         start in select(vec![ReasoningState::Possible, ReasoningState::Open, ReasoningState::Closed]),
         text in vec(select(fragments()), 0..12).prop_map(|pieces| pieces.concat()),

@@ -1,6 +1,6 @@
-//! Finds out what a template can write, by rendering samples and looking for them in the result.
+//! Detects what a chat template supports, by rendering sample conversations and searching the result.
 //!
-//! Many templates skip tools, calls or results without a word, and each wants its own form of them.
+//! Many templates silently skip tools, calls or results, and each expects its own form of them.
 
 use serde_json::{Value, json};
 
@@ -8,33 +8,40 @@ use super::call_ids::CallIdStyle;
 use crate::chat::tools::{HERMES, SYNTAXES, ToolSyntax};
 use crate::text::Tokenizer;
 
+// The texts that the samples carry, and that are then searched for.
 const SENTINEL: &str = "benthic_mark";
 const NAME: &str = "benthic_function";
 const ARGUMENTS: &str = r#"{"benthic_key": 1}"#;
 const ID: &str = "call_123456789";
 
+/// The features of a conversation that a template renders by itself. `inputs` makes up for the others.
 pub struct Capabilities {
     pub supports_system_role: bool,
     pub renders_tools: bool,
+    /// `None` if the template does not render the assistant's earlier tool calls.
     pub calls: Option<CallSupport>,
     pub renders_tool_results: bool,
+    /// The syntax in which the model writes tool calls.
     pub syntax: &'static dyn ToolSyntax,
 }
 
-/// How a turn must be given for its calls to be written.
+/// The form in which a template must be given a message for it to render the message's tool calls.
 #[derive(Clone, Copy, Default)]
 pub struct CallSupport {
-    /// DeepSeek-V3's writes calls only if the content is null. Most would fail on that, or print it.
+    /// DeepSeek-V3's template renders calls only if the content is null. Most others would fail on null, or print it.
     pub needs_null_content: bool,
     pub id_style: CallIdStyle,
-    /// Whether arguments come out right if given as JSON text, and if given as an object.
+    /// Whether arguments render correctly when they are given as JSON text.
     pub accepts_string_arguments: bool,
+    /// Whether arguments render correctly when they are given as an object.
     pub accepts_object_arguments: bool,
+    /// Whether every call of a message is rendered, and not only the first.
     pub supports_parallel_calls: bool,
 }
 
 impl Capabilities {
-    /// `render` takes messages and tools, and gives nothing if the template fails.
+    /// Probes the template whose text is `source`. `render` takes `messages` and `tools`, and returns an empty string
+    /// if the template fails.
     pub fn probe(source: &str, tokenizer: &Tokenizer, render: impl Fn(Value, Value) -> String) -> Self {
         let message = |role: &str, content: &str| json!({"role": role, "content": content});
         let question = message("user", "?");
@@ -42,21 +49,21 @@ impl Capabilities {
             let parameters = json!({"type": "object", "properties": {"a": {"type": "string", "description": "A"}}});
             json!([{"type": "function", "function": {"name": name, "description": "F", "parameters": parameters}}])
         };
-        let with_turns = |turns: &[Value]| render([std::slice::from_ref(&question), turns].concat().into(), tools("f"));
+        let after_question = |turns: &[Value]| {
+            let messages = [std::slice::from_ref(&question), turns].concat();
+            render(messages.into(), tools("f"))
+        };
 
-        let forms = [
-            (false, CallIdStyle::Any),
-            (true, CallIdStyle::Any),
-            (false, CallIdStyle::Short),
-            (false, CallIdStyle::Numbered),
+        let plain = CallSupport::default();
+        let candidates = [
+            plain,
+            CallSupport { needs_null_content: true, ..plain },
+            CallSupport { id_style: CallIdStyle::Short, ..plain },
+            CallSupport { id_style: CallIdStyle::Numbered, ..plain },
         ];
-        let found = forms.into_iter().find_map(|(needs_null_content, id_style)| {
-            probe_calls(CallSupport { needs_null_content, id_style, ..CallSupport::default() }, |turn| {
-                with_turns(&[turn])
-            })
-        });
+        let found = candidates.into_iter().find_map(|candidate| probe_calls(candidate, |turn| after_question(&[turn])));
         let (calls, turn, sample) = match found {
-            Some((support, turn)) => (Some(support), turn.clone(), with_turns(&[turn])),
+            Some((support, turn)) => (Some(support), turn.clone(), after_question(&[turn])),
             None => (None, message("assistant", "!"), String::new()),
         };
         let result = json!({"role": "tool", "content": SENTINEL, "tool_call_id": "123456789"});
@@ -65,27 +72,32 @@ impl Capabilities {
                 .contains(SENTINEL),
             renders_tools: render(json!([question]), tools(SENTINEL)).contains(SENTINEL),
             calls,
-            renders_tool_results: with_turns(&[turn, result]).contains(SENTINEL),
+            renders_tool_results: after_question(&[turn, result]).contains(SENTINEL),
             syntax: detect_syntax(&sample, source, tokenizer),
         }
     }
 }
 
-/// Completes the form if the template writes calls in it, and returns a turn that it wrote.
+/// Tries the null content and id style of `support`. If the template renders a call in that form, returns `support`
+/// with its other fields filled in, and a message that worked.
 fn probe_calls(support: CallSupport, render: impl Fn(Value) -> String) -> Option<(CallSupport, Value)> {
     let turn = |arguments: &Value, count| {
         let id = support.id_style.adapt(Some(ID), NAME, 0);
         let call = json!({"id": id, "type": "function", "function": {"name": NAME, "arguments": arguments}});
         json!({"role": "assistant", "content": (!support.needs_null_content).then_some(""), "tool_calls": vec![call; count]})
     };
-    let (text, object) = (json!(ARGUMENTS), json!({"benthic_key": 1}));
+    let text = json!(ARGUMENTS);
+    let object = json!({"benthic_key": 1});
     let [from_text, from_object] = [&text, &object].map(|arguments| render(turn(arguments, 1)));
     let prints_python = from_object.contains("'benthic_key'") && !from_object.contains(r#""benthic_key""#);
     let accepts_object_arguments = from_object.contains(NAME) && !prints_python;
-    // One that takes an object apart, as for DSML, may write text as if it were a single argument.
+    // A template that takes an object apart, as DSML's do, may render text as if it were a single argument.
     let copies_text = from_text.contains(ARGUMENTS) && from_object.contains(r#""benthic_key":"#);
     let accepts_string_arguments = from_text.contains(NAME) && (copies_text || !accepts_object_arguments);
-    let arguments = if accepts_object_arguments { object } else { accepts_string_arguments.then_some(text)? };
+    if !accepts_object_arguments && !accepts_string_arguments {
+        return None;
+    }
+    let arguments = if accepts_object_arguments { object } else { text };
     let supports_parallel_calls = render(turn(&arguments, 2)).matches(NAME).count() > 1;
     Some((
         CallSupport { accepts_string_arguments, accepts_object_arguments, supports_parallel_calls, ..support },
@@ -93,16 +105,17 @@ fn probe_calls(support: CallSupport, render: impl Fn(Value) -> String) -> Option
     ))
 }
 
-/// The syntax in which the template wrote the sample, or else one that it or the tokenizer mentions.
+/// Chooses the syntax in which the template rendered the sample call. Failing that, it chooses one whose start marker
+/// is in the template, then one whose start marker is in the tokenizer, and finally `HERMES`.
 fn detect_syntax(sample: &str, source: &str, tokenizer: &Tokenizer) -> &'static dyn ToolSyntax {
     let without_whitespace = |text: &str| text.split_whitespace().collect::<String>();
     let sample = without_whitespace(sample);
-    let wrote = |syntax: &&dyn ToolSyntax| {
+    let matches_sample = |syntax: &&dyn ToolSyntax| {
         let call = without_whitespace(&syntax.write(&[(NAME, ARGUMENTS)]));
         call.split_once("benthic_key").is_some_and(|(head, _)| sample.contains(head))
     };
-    let marked = || SYNTAXES.into_iter().filter(|syntax| !syntax.is_plain_json());
-    let mentioned = || marked().find(|syntax| source.contains(syntax.start_marker()));
-    let known = || marked().find(|syntax| tokenizer.marker_id(syntax.start_marker()).is_some());
-    SYNTAXES.into_iter().find(wrote).or_else(mentioned).or_else(known).unwrap_or(&HERMES)
+    let with_marker = || SYNTAXES.into_iter().filter(|syntax| !syntax.is_plain_json());
+    let in_template = || with_marker().find(|syntax| source.contains(syntax.start_marker()));
+    let in_tokenizer = || with_marker().find(|syntax| tokenizer.marker_id(syntax.start_marker()).is_some());
+    SYNTAXES.into_iter().find(matches_sample).or_else(in_template).or_else(in_tokenizer).unwrap_or(&HERMES)
 }

@@ -1,5 +1,6 @@
-//! Gives a conversation to a template in the form that it takes. What the template cannot write
-//! itself goes into the messages' text, so that tools work on any model.
+//! Converts a conversation to the `messages` and `tools` variables, in the form that a template supports.
+//!
+//! What the template cannot render itself is written into the messages' text, so that tools work on any model.
 
 use serde_json::{Map, Value, json};
 
@@ -7,46 +8,56 @@ use super::capabilities::{CallSupport, Capabilities};
 use crate::chat::conversation::{Conversation, Message, Tool, ToolCall, Tools};
 use crate::chat::tojson::dumps;
 
-const PREAMBLE: &str = "You can call these tools:";
+const DEFAULT_PREAMBLE: &str = "You can call these tools:";
 
-/// The template's `messages` and `tools`.
-pub fn template_inputs(conversation: &Conversation, capabilities: &Capabilities) -> (Vec<Value>, Option<Vec<Value>>) {
-    let mut messages = conversation.messages.clone();
-    // Templates know OpenAI's `developer` by its older name.
-    messages
-        .iter_mut()
-        .filter(|message| message.role == "developer")
-        .for_each(|message| message.role = "system".into());
-    capabilities.calls.unwrap_or_default().id_style.apply(&mut messages);
-    let tools = conversation.tools.as_ref();
-    if let Some(text) = tools.and_then(|tools| tool_instructions(tools, capabilities)) {
-        add_instructions(&mut messages, text, capabilities.supports_system_role);
+/// The values of a template's `messages` and `tools` variables.
+pub struct TemplateInputs {
+    pub messages: Vec<Value>,
+    /// `None` if there are no tools, or if the template would not render them.
+    pub tools: Option<Vec<Value>>,
+}
+
+impl TemplateInputs {
+    pub fn new(conversation: &Conversation, capabilities: &Capabilities) -> Self {
+        let mut messages = conversation.messages.clone();
+        // Templates know OpenAI's `developer` role by its older name.
+        for message in messages.iter_mut().filter(|message| message.role == "developer") {
+            message.role = "system".into();
+        }
+        capabilities.calls.unwrap_or_default().id_style.apply(&mut messages);
+        let tools = conversation.tools.as_ref();
+        if let Some(text) = tools.and_then(|tools| tool_instructions(tools, capabilities)) {
+            add_instructions(&mut messages, text, capabilities.supports_system_role);
+        }
+        if !capabilities.renders_tool_results {
+            messages = tool_results_as_user_messages(messages);
+        }
+        let rendered_tools = tools.filter(|_| capabilities.renders_tools);
+        Self {
+            messages: messages.into_iter().map(|message| message_json(message, capabilities)).collect(),
+            tools: rendered_tools.map(|tools| tools.offered.iter().map(tool_json).collect()),
+        }
     }
-    if !capabilities.renders_tool_results {
-        messages = tool_results_as_user_messages(messages);
-    }
-    let listed =
-        tools.filter(|_| capabilities.renders_tools).map(|tools| tools.offered.iter().map(tool_json).collect());
-    (messages.into_iter().map(|message| message_json(message, capabilities)).collect(), listed)
 }
 
 fn tool_json(tool: &Tool) -> Value {
     json!({"type": "function", "function": tool.function})
 }
 
-/// What the model must be told of the tools, beyond what the template says.
+/// The text about the tools that the prompt needs beyond what the template writes, if any.
 fn tool_instructions(tools: &Tools, capabilities: &Capabilities) -> Option<String> {
     if capabilities.renders_tools {
         return tools.preamble.clone();
     }
-    let preamble = tools.preamble.as_deref().unwrap_or(PREAMBLE);
+    let preamble = tools.preamble.as_deref().unwrap_or(DEFAULT_PREAMBLE);
     let listed: Vec<_> = tools.offered.iter().map(|tool| dumps(&tool.function.clone().into())).collect();
     let example = capabilities.syntax.write(&[("tool_name", r#"{"parameter": "value"}"#)]);
     Some(format!("{preamble}\n{}\n\nTo call a tool, answer in exactly this form:\n{example}", listed.join("\n")))
 }
 
+/// Adds `text` to the system prompt, or to the first user message if the template has no system role.
 fn add_instructions(messages: &mut Vec<Message>, text: String, supports_system_role: bool) {
-    // The last of the opening ones, as some templates keep no other.
+    // This is the last of the leading system messages, since some templates keep no other.
     let system = messages.iter_mut().take_while(|message| message.role == "system").last();
     if let Some(system) = system {
         system.content = format!("{}\n\n{text}", system.content);
@@ -57,9 +68,11 @@ fn add_instructions(messages: &mut Vec<Message>, text: String, supports_system_r
     }
 }
 
-/// A run of results, and a user's message after it, make one turn: templates may demand that turns alternate.
+/// Turns tool results into user messages. Consecutive results, and a user message after them, become one message,
+/// because a template may require roles to alternate.
 fn tool_results_as_user_messages(messages: Vec<Message>) -> Vec<Message> {
-    let (mut turns, mut follows_result) = (Vec::<Message>::new(), false);
+    let mut turns: Vec<Message> = Vec::new();
+    let mut follows_result = false;
     for mut message in messages {
         let is_result = message.role == "tool";
         if is_result {
@@ -74,13 +87,14 @@ fn tool_results_as_user_messages(messages: Vec<Message>) -> Vec<Message> {
     turns
 }
 
+/// Converts a message. Tool calls that the template cannot render are appended to the content as text.
 fn message_json(message: Message, capabilities: &Capabilities) -> Value {
     let Message { role, content, reasoning, calls, call_id, other } = message;
-    let fits = |support: &CallSupport| {
+    let can_render = |support: &CallSupport| {
         (support.supports_parallel_calls || calls.len() == 1) && (!support.needs_null_content || content.is_empty())
     };
     let mut fields = Map::from_iter([("role".into(), json!(role)), ("content".into(), json!(content))]);
-    match capabilities.calls.filter(fits) {
+    match capabilities.calls.filter(can_render) {
         _ if calls.is_empty() => {}
         Some(support) => {
             if support.needs_null_content {
@@ -97,12 +111,14 @@ fn message_json(message: Message, capabilities: &Capabilities) -> Value {
         fields.insert("tool_call_id".into(), json!(id));
     }
     if let Some(reasoning) = reasoning {
+        // Templates differ in the name under which they read reasoning.
         fields.extend(["reasoning_content", "reasoning", "thinking"].map(|name| (name.into(), json!(reasoning))));
     }
     fields.extend(other);
     fields.into()
 }
 
+/// Converts a tool call, with its arguments as text or as an object, whichever the template accepts.
 fn call_json(call: &ToolCall, support: CallSupport) -> Value {
     let arguments = match &call.arguments {
         Value::String(_) if !support.accepts_string_arguments => {
@@ -111,7 +127,11 @@ fn call_json(call: &ToolCall, support: CallSupport) -> Value {
         _ if !support.accepts_object_arguments => json!(call.arguments_text()),
         given => given.clone(),
     };
-    let id = call.id.iter().map(|id| ("id".into(), json!(id)));
-    let function = json!({"name": call.name, "arguments": arguments});
-    Map::from_iter(id.chain([("type".into(), json!("function")), ("function".into(), function)])).into()
+    let mut fields = Map::new();
+    if let Some(id) = &call.id {
+        fields.insert("id".into(), json!(id));
+    }
+    fields.insert("type".into(), json!("function"));
+    fields.insert("function".into(), json!({"name": call.name, "arguments": arguments}));
+    fields.into()
 }

@@ -17,7 +17,7 @@ pub fn environment() -> Environment<'static> {
     environment.add_filter("tojson", tojson);
     environment.add_function("raise_exception", raise_exception);
     environment.add_function("strftime_now", strftime_now);
-    // MiniJinja's own two differ from Python's on `none`, strings and mappings.
+    // MiniJinja's own versions of these two tests differ from Python's on `none`, strings and mappings.
     environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
     environment.add_test("sequence", |value: &Value| {
         use ValueKind::{Map, Seq, String, Undefined};
@@ -26,7 +26,7 @@ pub fn environment() -> Environment<'static> {
     environment
 }
 
-/// Rewrites what transformers' Jinja reads and MiniJinja does not.
+/// Rewrites the syntax that transformers' Jinja accepts and MiniJinja does not.
 pub fn adapt_source(source: &str) -> String {
     let source = source.replace("\r\n", "\n").replace('\r', "\n");
     // `generation` blocks mark text for training, and render as their body.
@@ -52,7 +52,7 @@ fn strftime_now(format: &str) -> Result<String, Error> {
     Ok(text)
 }
 
-/// Python's methods: `pycompat`'s, and the string methods that it lacks.
+/// Calls a Python method on a value: one of `pycompat`'s, or a string method that it lacks.
 fn python_method(state: &mut State, value: &Value, method: &str, args: &[Value]) -> Result<Value, Error> {
     let argument = || from_args(args).map(|(text,): (&str,)| text);
     Ok(match (value.as_str(), method) {
@@ -70,8 +70,10 @@ fn python_method(state: &mut State, value: &Value, method: &str, args: &[Value])
         }
         (Some(text), "rsplit") => {
             let (separator, limit): (&str, Option<i64>) = from_args(args)?;
-            let count = limit.and_then(|limit| usize::try_from(limit).ok());
-            let parts: Vec<_> = text.rsplitn(count.map_or(usize::MAX, |n| n + 1), separator).collect();
+            // As in Python, a negative limit means no limit.
+            let max_splits = limit.and_then(|limit| usize::try_from(limit).ok());
+            let max_parts = max_splits.map_or(usize::MAX, |max_splits| max_splits + 1);
+            let parts: Vec<_> = text.rsplitn(max_parts, separator).collect();
             Value::from_iter(parts.into_iter().rev())
         }
         _ => return pycompat::unknown_method_callback(state, value, method, args),

@@ -1,4 +1,4 @@
-//! A model's Jinja template, which renders as transformers' `apply_chat_template` does.
+//! A model's Jinja chat template, rendered as transformers' `apply_chat_template` renders it.
 
 mod call_ids;
 mod capabilities;
@@ -14,6 +14,7 @@ use minijinja::value::Serde;
 use serde_json::{Map, Value, json};
 
 use self::capabilities::Capabilities;
+use self::inputs::TemplateInputs;
 use super::conversation::{Conversation, PromptEnding, THINKING_SWITCHES};
 use super::output_limit::BoundedText;
 use super::reasoning;
@@ -22,27 +23,29 @@ use super::tools::ToolSyntax;
 use crate::model_config::TemplateSource;
 use crate::text::Tokenizer;
 
-const NAME: &str = "chat template";
+const TEMPLATE_NAME: &str = "chat template";
 
-/// Instructions that one rendering may run: ample for any conversation, and about a second's work.
+/// The number of instructions that one rendering may run: ample for any conversation, and about a second's work.
 const FUEL: u64 = 20_000_000;
-/// The same for each of the samples that are rendered at start-up.
-const SAMPLE_FUEL: u64 = 200_000;
+/// The number of instructions for each sample that `Capabilities::probe` renders at start-up.
+const PROBE_FUEL: u64 = 200_000;
 
-/// Put around a role's number, to find out whether its messages reach the prompt.
+/// The text that `check_roles` puts around a number, to find out whether a role's messages reach the prompt.
 const ROLE_SENTINEL: &str = "BENTHIC_ROLE";
 
-/// Every template writes these roles, or raises an error, and `template_inputs` sees to the last two. Many skip
-/// any other without a word.
+/// Every template renders these roles or raises an error, once `inputs` has adapted `tool` and `developer`. Many
+/// templates silently skip any other role.
 const COMMON_ROLES: [&str; 5] = ["system", "user", "assistant", "tool", "developer"];
 
+/// A compiled chat template, and what is known about it from probing.
 pub struct ChatTemplate {
     environment: Environment<'static>,
     capabilities: Capabilities,
-    /// The source, and what it made of the samples: a template may put a token together from parts.
+    /// The template's source and its rendered samples. The source alone is not enough, since a template may build a
+    /// token from parts.
     markup: String,
     may_reason: bool,
-    has_switch: bool,
+    has_reasoning_switch: bool,
 }
 
 impl ChatTemplate {
@@ -56,9 +59,9 @@ impl ChatTemplate {
             environment.add_global(name.clone(), text.as_str());
         }
         environment
-            .add_template_owned(NAME, jinja::adapt_source(&source.text))
+            .add_template_owned(TEMPLATE_NAME, jinja::adapt_source(&source.text))
             .map_err(|error| anyhow!("the chat template in {} is invalid: {error}", source.file))?;
-        environment.set_fuel(Some(SAMPLE_FUEL));
+        environment.set_fuel(Some(PROBE_FUEL));
         let markup = RefCell::new(source.text.clone());
         let capabilities = Capabilities::probe(&source.text, tokenizer, |messages, tools| {
             let variables = Map::from_iter([("tools".into(), tools)]);
@@ -68,9 +71,9 @@ impl ChatTemplate {
         });
         environment.set_fuel(Some(FUEL));
         let may_reason = source.text.contains(reasoning::CLOSE) && tokenizer.marker_id(reasoning::OPEN).is_some();
-        let variables = environment.get_template(NAME)?.undeclared_variables(false);
-        let has_switch = THINKING_SWITCHES.iter().any(|&name| variables.contains(name));
-        Ok(Self { environment, capabilities, markup: markup.into_inner(), may_reason, has_switch })
+        let variables = environment.get_template(TEMPLATE_NAME)?.undeclared_variables(false);
+        let has_reasoning_switch = THINKING_SWITCHES.iter().any(|&name| variables.contains(name));
+        Ok(Self { environment, capabilities, markup: markup.into_inner(), may_reason, has_reasoning_switch })
     }
 
     /// Refuses a role that the template skips: the model would answer without having seen it.
@@ -92,7 +95,7 @@ impl ChatTemplate {
                 message["content"] = json!(format!("{ROLE_SENTINEL}{number}{ROLE_SENTINEL}"));
             }
         }
-        // If it is not the marks that the template objects to, the real rendering will say so.
+        // If the error is not caused by the sentinels, the real rendering will report it.
         let Ok(prompt) = render_template(&self.environment, marked.into(), variables.clone(), PromptEnding::Closed)
         else {
             return Ok(());
@@ -107,9 +110,11 @@ impl ChatTemplate {
 
 impl ChatRenderer for ChatTemplate {
     fn render(&self, conversation: &Conversation) -> Result<String, TemplateError> {
-        let (messages, tools) = inputs::template_inputs(conversation, &self.capabilities);
+        let TemplateInputs { messages, tools } = TemplateInputs::new(conversation, &self.capabilities);
         let mut variables = conversation.variables.clone();
-        variables.extend(tools.map(|tools| ("tools".into(), tools.into())));
+        if let Some(tools) = tools {
+            variables.insert("tools".into(), tools.into());
+        }
         if let Some(thinking) = conversation.reasoning_switch() {
             for name in THINKING_SWITCHES {
                 variables.entry(name).or_insert(thinking.into());
@@ -132,10 +137,11 @@ impl ChatRenderer for ChatTemplate {
     }
 
     fn has_reasoning_switch(&self) -> bool {
-        self.has_switch
+        self.has_reasoning_switch
     }
 }
 
+/// Renders the template with the variables that transformers defines, within the limit on its output.
 fn render_template(
     environment: &Environment,
     messages: Value,
@@ -147,11 +153,14 @@ fn render_template(
     for always_defined in ["tools", "documents"] {
         variables.entry(always_defined).or_insert(Value::Null);
     }
-    let (template, variables) = (environment.get_template(NAME)?, Value::Object(variables));
+    let template = environment.get_template(TEMPLATE_NAME)?;
+    let variables = Value::Object(variables);
     let mut text = BoundedText::for_input(template.source().len() + variables.to_string().len());
     let outcome = template.render_captured_to(Serde(&variables), &mut text).map(drop);
+    // An overflow also fails the rendering, so it is checked first for the better message.
     let text = text.finish().ok_or(TemplateError::PromptTooLarge)?;
-    Ok(outcome.map(|()| text)?)
+    outcome?;
+    Ok(text)
 }
 
 #[cfg(test)]

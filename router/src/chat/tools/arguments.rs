@@ -1,18 +1,19 @@
-//! Passes a call's arguments on as they come.
+//! Readers that stream a tool call's arguments as JSON text while the model generates them.
 
 use std::mem;
 
-use super::{Cursor, ScanError};
+use super::cursor::{Cursor, ScanError};
 
+/// An incremental reader of one call's arguments.
 pub trait ArgumentReader: Send {
-    /// Consumes what it can of `text`, and adds to `json`. True once the arguments are complete.
+    /// Consumes what it can of `text`, and appends JSON to `json`. Returns true once the arguments are complete.
     fn read(&mut self, text: &mut &str, json: &mut String) -> bool;
 
-    /// Adds what `read` was holding back, when the answer ends first.
+    /// Flushes what `read` was holding back, if the answer ends before the arguments do.
     fn finish_truncated(&mut self, _text: &mut &str, _json: &mut String) {}
 }
 
-/// Arguments that were known by the time the name was.
+/// A string is the reader of arguments that were already complete when the call's name was read.
 impl ArgumentReader for String {
     fn read(&mut self, _: &mut &str, json: &mut String) -> bool {
         *json += &mem::take(self);
@@ -20,7 +21,7 @@ impl ArgumentReader for String {
     }
 }
 
-/// For a syntax in which the JSON stands between markers, or is left out.
+/// Chooses the reader for arguments that stand between markers: a JSON object, or nothing, which means `{}`.
 pub fn delimited_arguments(cursor: &mut Cursor) -> Result<Box<dyn ArgumentReader>, ScanError> {
     match cursor.peek()? {
         '{' => Ok(JsonArguments::at_depth(0)),
@@ -29,11 +30,11 @@ pub fn delimited_arguments(cursor: &mut Cursor) -> Result<Box<dyn ArgumentReader
     }
 }
 
-/// Copies a JSON object, from its opening brace.
+/// A reader that copies one JSON object, starting at its opening brace.
 pub struct JsonArguments {
-    /// How many brackets are open, those around the arguments included.
+    /// The number of open brackets, those around the arguments included.
     depth: usize,
-    /// How many are open outside the arguments. What follows the arguments in those is skipped.
+    /// The number of brackets around the arguments. Whatever follows the arguments inside those is skipped.
     enclosing_depth: usize,
     is_past_arguments: bool,
     in_string: bool,
@@ -61,7 +62,7 @@ impl ArgumentReader for JsonArguments {
                 _ if self.in_string => self.is_escaped = next == '\\',
                 '{' | '[' => self.depth += 1,
                 '}' | ']' => self.depth -= 1,
-                // Markup, where the model left a bracket open.
+                // Markup outside a string means that the model left a bracket open.
                 '<' | '`' => return true,
                 _ => {}
             }
@@ -69,7 +70,9 @@ impl ArgumentReader for JsonArguments {
             if !self.is_past_arguments {
                 json.push(next);
             }
-            self.is_past_arguments |= self.depth == self.enclosing_depth;
+            if self.depth == self.enclosing_depth {
+                self.is_past_arguments = true;
+            }
             if self.depth == 0 {
                 return true;
             }

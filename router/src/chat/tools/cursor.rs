@@ -1,75 +1,81 @@
-//! Reads from the front of a text that may go on. Every method but `until` skips white space first.
+//! `Cursor`, a scanner over text of which more may yet arrive.
 
 use serde_json::{Deserializer, Value};
 
 use crate::limits::MAX_TOOL_NAME_BYTES;
 
-/// A name, with room for what Kimi-K2 writes around it.
+/// The longest text that is read as a tool's name, with room for what Kimi-K2 writes around the name.
 const MAX_NAME_BYTES: usize = MAX_TOOL_NAME_BYTES + 32;
 
+/// Why a scan did not succeed.
 pub enum ScanError {
-    /// It depends on text that has not come.
+    /// The result depends on text that has not arrived.
     Incomplete,
+    /// The text is something else, whatever follows.
     Mismatch,
 }
 
-pub struct Cursor<'a>(pub &'a str);
+/// A position in a text that may be incomplete. Every method but `until` skips white space first.
+pub struct Cursor<'a> {
+    /// The text that has not been consumed.
+    pub rest: &'a str,
+}
 
 impl<'a> Cursor<'a> {
+    /// Returns the next character without consuming it.
     pub fn peek(&mut self) -> Result<char, ScanError> {
-        self.0 = self.0.trim_start();
-        self.0.chars().next().ok_or(ScanError::Incomplete)
+        self.rest = self.rest.trim_start();
+        self.rest.chars().next().ok_or(ScanError::Incomplete)
     }
 
-    /// Consumes the literal if it comes next.
+    /// Consumes `literal` if it comes next, and returns whether it did.
     pub fn accept(&mut self, literal: &str) -> Result<bool, ScanError> {
-        self.0 = self.0.trim_start();
-        match self.0.strip_prefix(literal) {
+        self.rest = self.rest.trim_start();
+        match self.rest.strip_prefix(literal) {
             Some(rest) => {
-                self.0 = rest;
+                self.rest = rest;
                 Ok(true)
             }
-            None if literal.starts_with(self.0) => Err(ScanError::Incomplete),
+            None if literal.starts_with(self.rest) => Err(ScanError::Incomplete),
             None => Ok(false),
         }
     }
 
+    /// Consumes `literal`, which must come next.
     pub fn expect(&mut self, literal: &str) -> Result<(), ScanError> {
         self.accept(literal)?.then_some(()).ok_or(ScanError::Mismatch)
     }
 
-    /// A tool's name, which ends at markup or with its line.
+    /// Reads a tool's name, which ends at markup or at the end of its line.
     pub fn name(&mut self) -> Result<&'a str, ScanError> {
         self.peek()?;
-        let end = self.0.find(['<', '`', '"', '\n']);
-        match end.unwrap_or(self.0.len()) {
-            length if length == 0 || length > MAX_NAME_BYTES => Err(ScanError::Mismatch),
-            _ if end.is_none() => Err(ScanError::Incomplete),
-            length => {
-                let name;
-                (name, self.0) = self.0.split_at(length);
-                Ok(name.trim_end())
-            }
+        let end = self.rest.find(['<', '`', '"', '\n']);
+        let length = end.unwrap_or(self.rest.len());
+        if length == 0 || length > MAX_NAME_BYTES {
+            return Err(ScanError::Mismatch);
         }
+        let (name, rest) = self.rest.split_at(end.ok_or(ScanError::Incomplete)?);
+        self.rest = rest;
+        Ok(name.trim_end())
     }
 
-    /// The text before a literal, if it has at most `max_bytes` bytes. Both are consumed.
+    /// Consumes text through `literal`, and returns what came before it, which may have at most `max_bytes`.
     pub fn until(&mut self, literal: &str, max_bytes: usize) -> Result<&'a str, ScanError> {
-        let (text, rest) = self.0.split_at(find_marker_or_prefix(self.0, literal));
+        let (text, rest) = self.rest.split_at(find_marker_or_prefix(self.rest, literal));
         if text.len() > max_bytes {
             return Err(ScanError::Mismatch);
         }
-        self.0 = rest.strip_prefix(literal).ok_or(ScanError::Incomplete)?;
+        self.rest = rest.strip_prefix(literal).ok_or(ScanError::Incomplete)?;
         Ok(text)
     }
 
-    /// A JSON value with something after it, since a number could go on.
+    /// Reads a JSON value. Some text must follow it, since otherwise a number could still go on.
     pub fn json(&mut self) -> Result<Value, ScanError> {
         self.peek()?;
-        let mut values = Deserializer::from_str(self.0).into_iter();
+        let mut values = Deserializer::from_str(self.rest).into_iter();
         match values.next() {
-            Some(Ok(value)) if values.byte_offset() < self.0.len() => {
-                self.0 = &self.0[values.byte_offset()..];
+            Some(Ok(value)) if values.byte_offset() < self.rest.len() => {
+                self.rest = &self.rest[values.byte_offset()..];
                 Ok(value)
             }
             Some(Err(error)) if !error.is_eof() => Err(ScanError::Mismatch),
@@ -78,7 +84,7 @@ impl<'a> Cursor<'a> {
     }
 }
 
-/// Where the marker first is in a text, or else could begin if the text went on.
+/// The offset of the first `marker` in `text`, or else of a prefix of `marker` that ends `text`, or else `text.len()`.
 pub fn find_marker_or_prefix(text: &str, marker: &str) -> usize {
     let could_begin = || text.char_indices().map(|(start, _)| start).find(|&start| marker.starts_with(&text[start..]));
     text.find(marker).or_else(could_begin).unwrap_or(text.len())

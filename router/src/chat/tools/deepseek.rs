@@ -1,14 +1,15 @@
-//! DeepSeek's syntaxes from V2.5 to V3.1.
+//! The tool-call syntaxes of DeepSeek-V2.5 to V3.1.
 
 use super::arguments::delimited_arguments;
+use super::cursor::{Cursor, ScanError};
 use super::delimited::DelimitedSyntax;
-use super::{CallHeader, Cursor, ScanError};
+use super::syntax::CallHeader;
 
 const CALL_BEGIN: &str = "<｜tool▁call▁begin｜>";
 const CALL_END: &str = "<｜tool▁call▁end｜>";
 const FENCE: &str = "```";
 
-/// Also V2.5's and R1's.
+/// The syntax of V2.5, V3 and R1, which puts the arguments in a Markdown code block.
 pub static DEEPSEEK_V3: DelimitedSyntax = DelimitedSyntax {
     before_first_name: &[CALL_BEGIN, "function<｜tool▁sep｜>"],
     before_arguments: &["\n```json\n"],
@@ -17,6 +18,7 @@ pub static DEEPSEEK_V3: DelimitedSyntax = DelimitedSyntax {
     ..DEEPSEEK_V3_1
 };
 
+/// The syntax of V3.1, in which the arguments follow the name's separator directly.
 pub static DEEPSEEK_V3_1: DelimitedSyntax = DelimitedSyntax {
     start_marker: "<｜tool▁calls▁begin｜>",
     before_first_name: &[CALL_BEGIN],
@@ -29,12 +31,13 @@ pub static DEEPSEEK_V3_1: DelimitedSyntax = DelimitedSyntax {
     end_markers: &[FENCE, CALL_END, "<｜tool▁calls▁end｜>"],
 };
 
-/// Reads both, since V3.1 sometimes falls back into the older one.
+/// Reads either syntax, since V3.1 sometimes falls back to the older one.
 fn read_header(syntax: &DelimitedSyntax, cursor: &mut Cursor) -> Result<CallHeader, ScanError> {
     cursor.accept(syntax.start_marker)?;
     cursor.expect(CALL_BEGIN)?;
     let mut name = cursor.name()?;
     cursor.expect("<｜tool▁sep｜>")?;
+    // In the older syntax, the word `function` comes first and the name follows the separator.
     if name == "function" && !matches!(cursor.peek()?, '{' | '<') {
         name = cursor.name()?;
     }

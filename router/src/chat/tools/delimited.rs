@@ -1,23 +1,31 @@
-//! A syntax in which fixed text surrounds each call's name and JSON arguments.
+//! `DelimitedSyntax`, which describes any tool-call syntax that puts fixed text around a name and JSON arguments.
 
-use super::{CallHeader, Cursor, ScanError, ToolSignature, ToolSyntax};
+use super::cursor::{Cursor, ScanError};
+use super::syntax::{CallHeader, ToolSignature, ToolSyntax};
 use crate::grammar::Lark;
 
-/// Calls run `start_marker before_first_name NAME before_arguments JSON`, then any `between_calls NAME before_arguments JSON`, then `after_last_call`.
+/// A tool-call syntax of this form:
 ///
-/// Text is listed in pieces where it must be cut as JSON's own is: llguidance takes the longest
-/// piece that fits, and would commit an answer in JSON to being a call.
+/// ```text
+/// start_marker before_first_name NAME before_arguments JSON
+/// (between_calls NAME before_arguments JSON)*
+/// after_last_call
+/// ```
+///
+/// Two fields are lists of pieces, each of which is a terminal of the grammar. Calls in plain JSON must be cut where
+/// JSON's own terminals are: llguidance takes the longest terminal that fits, and would otherwise commit an answer in
+/// JSON to being a call.
 pub struct DelimitedSyntax {
     pub start_marker: &'static str,
     pub before_first_name: &'static [&'static str],
     pub before_arguments: &'static [&'static str],
     pub between_calls: &'static str,
     pub after_last_call: &'static str,
-    /// What stands on each side of a name.
+    /// The text on each side of a name.
     pub quote: &'static str,
     /// Whether a colon and the call's number follow its name.
     pub is_numbered: bool,
-    /// Reading is more lenient than writing.
+    /// The parser of a call's header, which accepts more variations than `write` produces.
     pub read_header: fn(&Self, &mut Cursor) -> Result<CallHeader, ScanError>,
     pub end_markers: &'static [&'static str],
 }
@@ -62,8 +70,10 @@ impl ToolSyntax for DelimitedSyntax {
 
     fn rule(&self, lark: &mut Lark, tools: &[ToolSignature], allows_parallel: bool) -> String {
         let join = |pieces: &[&str]| Vec::from_iter(pieces.iter().map(|piece| lark.markup(piece))).join(" ");
-        let [before_first_name, before_arguments, between_calls, after_last_call] =
-            [self.before_first_name, self.before_arguments, &[self.between_calls], &[self.after_last_call]].map(join);
+        let before_first_name = join(self.before_first_name);
+        let before_arguments = join(self.before_arguments);
+        let between_calls = lark.markup(self.between_calls);
+        let after_last_call = lark.markup(self.after_last_call);
         let number = if self.is_numbered { "/:[0-9]{1,5}/" } else { "" };
         let calls = tools.iter().map(|tool| {
             let arguments = lark.json(&tool.parameters, tool.is_strict);
@@ -71,7 +81,7 @@ impl ToolSyntax for DelimitedSyntax {
         });
         let any_call = Vec::from_iter(calls).join(" | ");
         let call = lark.rule(&any_call);
-        let more = if allows_parallel { format!("({between_calls} {call})*") } else { String::new() };
-        format!("{before_first_name} {call} {more} {after_last_call}")
+        let more_calls = if allows_parallel { format!("({between_calls} {call})*") } else { String::new() };
+        format!("{before_first_name} {call} {more_calls} {after_last_call}")
     }
 }

@@ -1,12 +1,13 @@
-//! Syntaxes in which a call is one JSON object, with the name and the arguments as its members.
+//! The tool-call syntaxes in which a call is one JSON object that holds the name and the arguments.
 
 use serde_json::Value;
 
 use super::arguments::JsonArguments;
+use super::cursor::{Cursor, ScanError};
 use super::delimited::DelimitedSyntax;
-use super::{CallHeader, Cursor, ScanError, ToolSyntax};
+use super::syntax::{CallHeader, ToolSyntax};
 
-/// Also Qwen's.
+/// The syntax of Hermes and Qwen: each call is an object between `<tool_call>` tags.
 pub static HERMES: DelimitedSyntax = DelimitedSyntax {
     start_marker: "<tool_call>",
     before_first_name: &["\n{\"name\": "],
@@ -19,6 +20,7 @@ pub static HERMES: DelimitedSyntax = DelimitedSyntax {
     end_markers: &["</tool_call>"],
 };
 
+/// The syntax of Llama 3: plain JSON objects, which may follow `<|python_tag|>`.
 pub static LLAMA: DelimitedSyntax = DelimitedSyntax {
     start_marker: "{",
     before_first_name: &["\"name\"", ": "],
@@ -29,6 +31,7 @@ pub static LLAMA: DelimitedSyntax = DelimitedSyntax {
     ..HERMES
 };
 
+/// The syntax of Mistral: a JSON list of calls after `[TOOL_CALLS]`.
 pub static MISTRAL: DelimitedSyntax = DelimitedSyntax {
     start_marker: "[TOOL_CALLS]",
     before_first_name: &["[{\"name\": "],
@@ -38,19 +41,21 @@ pub static MISTRAL: DelimitedSyntax = DelimitedSyntax {
     ..HERMES
 };
 
-/// Arguments are streamed if they follow the name, and otherwise sent when the object ends.
+/// Reads a call's object until its name is known. The arguments are streamed if they follow the name, and are otherwise
+/// sent when the object ends.
 fn read_header(syntax: &DelimitedSyntax, cursor: &mut Cursor) -> Result<CallHeader, ScanError> {
     let has_marker = cursor.accept(if syntax.is_plain_json() { "<|python_tag|>" } else { syntax.start_marker })?;
     if has_marker {
         cursor.accept("[")?;
     }
     cursor.expect("{")?;
-    let (mut name, mut arguments) = (None, "{}".to_owned());
+    let mut name = None;
+    let mut arguments = "{}".to_owned();
     loop {
         let key = cursor.json()?;
         cursor.expect(":")?;
         let is_arguments = key == "arguments" || key == "parameters";
-        // An answer in JSON is not held back once it has a member that no call has.
+        // A key that no call has shows that this is an answer in JSON, which then need not be held back.
         if !has_marker && !is_arguments && !matches!(key.as_str(), Some("name" | "type" | "id")) {
             return Err(ScanError::Mismatch);
         }

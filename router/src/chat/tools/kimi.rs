@@ -1,8 +1,9 @@
-//! Kimi-K2's syntax, in which a call is headed by its id: `functions.NAME:NUMBER`.
+//! The tool-call syntax of Kimi-K2, in which a call starts with its id: `functions.NAME:NUMBER`.
 
 use super::arguments::delimited_arguments;
+use super::cursor::{Cursor, ScanError};
 use super::delimited::DelimitedSyntax;
-use super::{CallHeader, Cursor, ScanError};
+use super::syntax::CallHeader;
 
 const CALL_BEGIN: &str = "<|tool_call_begin|>";
 const ARGUMENTS_BEGIN: &str = "<|tool_call_argument_begin|>";
@@ -20,11 +21,12 @@ pub static KIMI_K2: DelimitedSyntax = DelimitedSyntax {
     end_markers: &["<|tool_call_end|>", "<|tool_calls_section_end|>"],
 };
 
+/// The id of the conversation's call number `number`, counting from 0.
 pub fn numbered_id(name: &str, number: usize) -> String {
     format!("{NAMESPACE}{name}:{number}")
 }
 
-/// The tool that an id of this form names. Models sometimes leave out either end.
+/// The tool's name within an id. Models sometimes leave out the prefix or the number.
 pub fn name_in_id(id: &str) -> &str {
     let id = id.strip_prefix(NAMESPACE).unwrap_or(id);
     let numbered = id.rsplit_once(':').filter(|(_, number)| number.parse::<u64>().is_ok());

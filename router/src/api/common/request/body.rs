@@ -1,6 +1,6 @@
-//! A request's JSON body, read so that every complaint names its field.
+//! A request's JSON body, parsed so that every error names its field.
 //!
-//! A field is parsed only when a route asks for it, and then within a budget. An ignored one costs no memory.
+//! A field is parsed only when a route asks for it, and then within a memory budget. An ignored field costs no memory.
 
 use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::BTreeMap;
@@ -16,38 +16,43 @@ use serde_json::value::RawValue;
 use super::json_size::JsonSize;
 use crate::api::common::error::ApiError;
 
-/// serde's messages quote the offending value, which may be as long as the body.
+/// The longest message from serde that an error repeats. serde quotes the offending value, which may be as long as the
+/// body.
 const MAX_REASON_CHARACTERS: usize = 200;
 
 const MAX_FIELDS: usize = 1024;
 
-/// The budget is that of a body which fills the payload limit, or this many bytes, with values as short as these.
-/// Token ids have about six bytes each, and the shortest messages and schemas have more than twenty.
+// With bytes = max(payload limit, MIN_BUDGETED_BYTES), a body may parse into bytes / BYTES_PER_VALUE values and bytes /
+// BYTES_PER_CONTAINER lists and objects. Real requests fit: a token id takes about six bytes, and the shortest messages
+// and schemas take more than twenty.
 const MIN_BUDGETED_BYTES: usize = 2_000_000;
 const BYTES_PER_VALUE: usize = 4;
 const BYTES_PER_CONTAINER: usize = 20;
 
-/// Fields that change the answer elsewhere and are not built here, so that ignoring one would
-/// mislead. With each goes a test of whether its value asks for nothing.
+/// Fields of a dialect that this server does not implement, and that would mislead if they were ignored. Each entry is
+/// a field's path, and a test of whether a value is neutral: one that asks for nothing, and so is accepted.
 pub type UnsupportedFields = &'static [(&'static str, fn(&Value) -> bool)];
 
-/// A JSON object. Several types can each read their own fields from it.
+/// A request's top-level JSON object, parsed lazily. Several wire types can each read their own fields from it.
 pub struct Body<'a> {
     fields: BTreeMap<String, Field<'a>>,
+    /// How much JSON may be parsed into `Value`s, over all fields.
     budget: JsonSize,
     spent: Cell<JsonSize>,
     /// The paths of the fields that the route reads, whether or not the body has them.
     read_paths: RefCell<Vec<String>>,
 }
 
+/// A top-level field: its JSON text, and its value once a route has asked for it.
 struct Field<'a> {
     raw: &'a RawValue,
     value: OnceCell<Value>,
 }
 
 impl<'a> Body<'a> {
+    /// Checks that `json` is a valid JSON object, and splits it into its fields without parsing them.
     pub fn new(json: &'a [u8], payload_limit: usize) -> Result<Self, ApiError> {
-        // Windows' editors put one at the start of a file, which `curl -d @file` then sends.
+        // Editors on Windows start a file with a byte order mark, which `curl -d @file` then sends.
         let json = json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json);
         serde_json::from_slice::<JsonSize>(json).map_err(malformed)?;
         let fields = serde_json::Deserializer::from_slice(json).deserialize_map(TopLevelVisitor);
@@ -67,7 +72,9 @@ impl<'a> Body<'a> {
         let mut fields = Vec::new();
         for &name in field_names::<T>() {
             self.read_paths.borrow_mut().push(name.into());
-            fields.extend(self.field(name)?.map(|value| (name, value)));
+            if let Some(value) = self.field(name)? {
+                fields.push((name, value));
+            }
         }
         serde_path_to_error::deserialize(MapDeserializer::new(fields.into_iter())).map_err(|error| {
             let path = error.path().to_string();
@@ -90,16 +97,17 @@ impl<'a> Body<'a> {
         self.fields.get(name).map(|field| field.raw).filter(|raw| raw.get() != "null")
     }
 
-    /// Records that the route reads the fields of `T` inside the object `parent`.
+    /// Records that the route reads the fields of `T` inside the object named `parent`.
     pub fn mark_nested_as_read<'b, T: Deserialize<'b>>(&self, parent: &str) {
         self.read_paths.borrow_mut().extend(field_names::<T>().iter().map(|name| format!("{parent}.{name}")));
     }
 
-    /// Those that `parse` has looked for so far, and those of `mark_nested_as_read`.
+    /// The paths that `parse` and `mark_nested_as_read` have recorded so far.
     pub fn read_paths(&self) -> Vec<String> {
         self.read_paths.borrow().clone()
     }
 
+    /// Fails if the body gives one of the `unsupported` fields a value that is not neutral.
     pub fn refuse_unsupported(&self, unsupported: UnsupportedFields) -> Result<(), ApiError> {
         for (path, is_neutral) in unsupported {
             if self.get(path)?.is_some_and(|value| !is_neutral(value)) {
@@ -114,14 +122,16 @@ impl<'a> Body<'a> {
             return Ok(None);
         };
         if value.get().is_none() {
-            self.spend(name, serde_json::from_str(raw.get()).map_err(malformed)?)?;
+            let size: JsonSize = serde_json::from_str(raw.get()).map_err(malformed)?;
+            self.spend(name, size)?;
             let _ = value.set(serde_json::from_str(raw.get()).map_err(malformed)?);
         }
         Ok(value.get())
     }
 
     fn spend(&self, name: &str, size: JsonSize) -> Result<(), ApiError> {
-        let (spent, JsonSize { values, containers }) = (self.spent.get() + size, self.budget);
+        let JsonSize { values, containers } = self.budget;
+        let spent = self.spent.get() + size;
         self.spent.set(spent);
         if spent.values > values || spent.containers > containers {
             let rule = format!("takes the request past {values} JSON values, or past {containers} lists and objects");
@@ -135,6 +145,7 @@ fn malformed(error: serde_json::Error) -> ApiError {
     ApiError::http(StatusCode::BAD_REQUEST, format_args!("Failed to parse the request body as JSON: {error}"))
 }
 
+/// Splits a JSON object into its fields' names and raw text.
 struct TopLevelVisitor;
 
 impl<'de> Visitor<'de> for TopLevelVisitor {
@@ -156,7 +167,10 @@ impl<'de> Visitor<'de> for TopLevelVisitor {
     }
 }
 
-/// The names, with their aliases, that a struct's derived `Deserialize` asks for.
+/// The field names of the struct `T`, with their aliases.
+///
+/// serde has no reflection, but a derived `Deserialize` passes the names to `deserialize_struct`. So this runs it on a
+/// deserialiser that records them and then fails.
 fn field_names<'de, T: Deserialize<'de>>() -> &'static [&'static str] {
     struct FieldNameRecorder<'a>(&'a mut Option<&'static [&'static str]>);
 

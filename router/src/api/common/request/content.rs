@@ -10,6 +10,7 @@ use utoipa::ToSchema;
 
 use crate::api::common::error::ApiError;
 
+// A string, or a list of `T`.
 #[derive(Serialize, ToSchema)]
 #[serde(untagged)]
 pub enum TextOr<T> {
@@ -17,7 +18,7 @@ pub enum TextOr<T> {
     List(Vec<T>),
 }
 
-/// By hand, since a derived one would not say which item is wrong, or why.
+// This is not derived, because the error of a derived untagged enum would not say which item is wrong, or why.
 impl<'de, T: Deserialize<'de>> Deserialize<'de> for TextOr<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         struct TextOrVisitor<T>(PhantomData<T>);
@@ -53,7 +54,7 @@ pub struct TextPart {
 }
 
 impl TextOr<TextPart> {
-    /// The parts' text, joined. `parameter` names the content in errors.
+    /// Joins the parts' text. `parameter` names the content in errors.
     pub fn into_text(self, parameter: &str) -> Result<String, ApiError> {
         let text_of = |part: TextPart| match part.r#type.as_str() {
             "text" | "input_text" | "output_text" | "reasoning_text" | "refusal" => {
@@ -68,6 +69,7 @@ impl TextOr<TextPart> {
     }
 }
 
+/// The error for a content part that is not text, such as an image.
 pub fn unsupported_part(parameter: &str, r#type: &str) -> ApiError {
     ApiError::invalid(parameter, format_args!("has a part of type `{type:.40}`: only text is supported"))
 }

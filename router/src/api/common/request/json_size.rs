@@ -1,4 +1,4 @@
-//! Checks and measures JSON without building it. As a `Value`, `[[[0]]]` takes a hundred times its own size.
+//! Validates and measures JSON without building it. As a `Value`, `[[[0]]]` takes a hundred times its own size.
 
 use std::fmt;
 use std::ops::Add;
@@ -6,12 +6,12 @@ use std::ops::Add;
 use serde::de::{MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 
-/// Deserialising one fails wherever deserialising a `Value` would.
+/// The number of nodes in a JSON document. Deserialising it fails wherever deserialising a `Value` would.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct JsonSize {
-    /// An object's keys count too.
+    /// The number of values of every type, objects' keys included.
     pub values: usize,
-    /// Lists and objects.
+    /// The number of lists and objects.
     pub containers: usize,
 }
 

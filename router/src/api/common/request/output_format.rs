@@ -1,4 +1,4 @@
-//! Structured output, in TGI's, OpenAI's and Anthropic's spellings. Every route takes them all.
+//! Structured output, as TGI, OpenAI and Anthropic each ask for it. Every route accepts all three forms.
 
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
@@ -12,11 +12,11 @@ use crate::grammar::{Constraint, StructuredOutput};
 #[serde(expecting = "an object")]
 pub struct OutputFormat {
     r#type: FormatType,
-    /// TGI's: the regex, or the schema as an object or a string. For `json_schema`, an object with a `schema`.
+    /// TGI's field: the regex, or the schema as an object or a string. For `json_schema`, an object with a `schema`.
     value: Option<Value>,
-    /// As in chat completions.
+    /// The schema, as chat completions give it.
     json_schema: Option<NamedSchema>,
-    /// As in responses and messages.
+    /// The schema, as responses and messages give it.
     schema: Option<Map<String, Value>>,
 }
 
@@ -33,7 +33,7 @@ enum FormatType {
 #[derive(Deserialize, ToSchema)]
 #[serde(expecting = "an object")]
 struct NamedSchema {
-    /// Any JSON object if it is left out.
+    /// If it is left out, the answer may be any JSON object.
     schema: Option<Map<String, Value>>,
     /// Read only to refuse a schema that is put here by mistake.
     #[serde(flatten)]
@@ -41,6 +41,7 @@ struct NamedSchema {
 }
 
 impl OutputFormat {
+    /// Converts the request field named `parameter`. Returns `None` if it is absent or asks for plain text.
     pub fn resolve(given: Option<Self>, parameter: &'static str) -> Result<Option<StructuredOutput>, ApiError> {
         let Some(given) = given.filter(|given| given.r#type != FormatType::Text) else {
             return Ok(None);
@@ -49,15 +50,16 @@ impl OutputFormat {
         Ok(Some(StructuredOutput { parameter, constraint }))
     }
 
+    /// Finds the regex or the schema, wherever the client put it. An error completes a sentence about the parameter.
     fn constraint(self) -> Result<Constraint, String> {
-        let is_schema =
+        let looks_like_schema =
             |fields: &Map<_, _>| ["properties", "items", "$ref"].iter().any(|&key| fields.contains_key(key));
-        if self.json_schema.as_ref().is_some_and(|named| named.schema.is_none() && is_schema(&named.other)) {
+        if self.json_schema.as_ref().is_some_and(|named| named.schema.is_none() && looks_like_schema(&named.other)) {
             return Err("needs its schema in `json_schema.schema`, not in `json_schema` itself".into());
         }
         let any_object = || json!({"type": "object"});
-        let openai = self.schema.map(Value::from);
-        let openai = openai.or(self.json_schema.map(|named| named.schema.map_or_else(any_object, Value::from)));
+        let nested_schema = self.json_schema.map(|named| named.schema.map_or_else(any_object, Value::from));
+        let openai_schema = self.schema.map(Value::from).or(nested_schema);
         let schema = match (self.r#type, self.value) {
             (FormatType::Regex, Some(Value::String(regex))) if !regex.is_empty() => {
                 return Ok(Constraint::Regex(regex));
@@ -65,8 +67,8 @@ impl OutputFormat {
             (FormatType::Regex, _) => return Err("needs a regex as its `value`".into()),
             (FormatType::JsonSchema, Some(mut named)) => named.get_mut("schema").map(Value::take),
             // huggingface_hub sends a schema as the `value` of a `json_object`.
-            (FormatType::JsonObject, value) => value.or(openai).or_else(|| Some(any_object())),
-            (_, value) => value.or(openai),
+            (FormatType::JsonObject, value) => value.or(openai_schema).or_else(|| Some(any_object())),
+            (_, value) => value.or(openai_schema),
         };
         let schema = match schema.ok_or("needs a schema")? {
             Value::String(text) => {

@@ -1,4 +1,4 @@
-//! The spellings of the switch for reasoning.
+//! The request fields that turn reasoning on or off, as DeepSeek, Anthropic, OpenAI and OpenRouter name them.
 
 use std::num::NonZeroU32;
 
@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 
-/// DeepSeek's and Anthropic's switch.
+/// DeepSeek's and Anthropic's switch for reasoning.
 #[derive(Deserialize, ToSchema)]
 #[serde(expecting = "an object")]
 pub struct Thinking {
@@ -30,13 +30,13 @@ impl Thinking {
     }
 }
 
-/// OpenRouter's switch.
+/// OpenRouter's switch for reasoning.
 #[derive(Default, Deserialize, ToSchema)]
 #[serde(expecting = "an object")]
 pub struct ReasoningRequest {
     pub enabled: Option<bool>,
     pub effort: Option<Effort>,
-    /// As `thinking.budget_tokens`.
+    /// The same as `thinking.budget_tokens`.
     #[schema(value_type = Option<u32>, minimum = 1)]
     pub max_tokens: Option<NonZeroU32>,
 }
@@ -59,7 +59,7 @@ impl Effort {
         self != Self::None
     }
 
-    /// For the templates that know more than on and off.
+    /// The template variable `reasoning_effort`, for chat templates that know more levels than on and off.
     pub fn variables(effort: Option<Self>) -> Map<String, Value> {
         Map::from_iter(effort.map(|effort| ("reasoning_effort".into(), json!(effort))))
     }

@@ -1,4 +1,4 @@
-//! The checks on tools that all chat dialects share.
+//! Validation of a request's tools, which all chat dialects share.
 
 use serde_json::{Map, Value};
 
@@ -8,41 +8,50 @@ use crate::limits::{MAX_TOOL_NAME_BYTES, MAX_TOOLS};
 
 /// A request's tools, once its dialect has put them in OpenAI's form.
 pub struct RequestedTools {
-    /// Each has a `name`, and perhaps a `description`, `parameters` and `strict`.
+    /// Each function has a `name`, and may have a `description`, `parameters` and `strict`.
     pub functions: Vec<Map<String, Value>>,
-    /// Unset forbids calls.
+    /// `None` forbids tool calls.
     pub choice: Option<ToolChoice>,
+    /// Whether one answer may make several calls.
     pub parallel: bool,
+    /// The client's own text with which to introduce the tools.
     pub preamble: Option<String>,
 }
 
 impl RequestedTools {
+    /// Validates the tools. Returns `None` if there are none, or if the model may call none.
     pub fn resolve(self) -> Result<Option<Tools>, ApiError> {
         let Self { functions, choice, parallel, preamble } = self;
         if functions.len() > MAX_TOOLS {
             let rule = format!("supports up to {MAX_TOOLS} entries. Given: {}", functions.len());
             return Err(ApiError::invalid("tools", rule));
         }
-        let offered = functions.into_iter().enumerate().map(tool).collect::<Result<Vec<_>, _>>()?;
-        let rule = match &choice {
-            Some(ToolChoice::Required) if offered.is_empty() => "asks for a call, but there are no `tools`".to_owned(),
-            Some(ToolChoice::Named(name)) if offered.iter().all(|tool| tool.name != *name) => {
-                format!("names `{name:.40}`, which is not among the `tools`")
-            }
-            _ => {
-                let choice = choice.filter(|_| !offered.is_empty());
-                let preamble = preamble.filter(|preamble| !preamble.is_empty());
-                return Ok(choice.map(|choice| Tools { offered, choice, parallel, preamble }));
-            }
-        };
-        Err(ApiError::invalid("tool_choice", rule).with_type("tool_error"))
+        let offered = functions.into_iter().enumerate().map(validate_tool).collect::<Result<Vec<_>, _>>()?;
+        let Some(choice) = choice else { return Ok(None) };
+        check_choice(&choice, &offered)?;
+        if offered.is_empty() {
+            return Ok(None);
+        }
+        let preamble = preamble.filter(|preamble| !preamble.is_empty());
+        Ok(Some(Tools { offered, choice, parallel, preamble }))
     }
 }
 
-fn tool((index, mut function): (usize, Map<String, Value>)) -> Result<Tool, ApiError> {
+fn check_choice(choice: &ToolChoice, offered: &[Tool]) -> Result<(), ApiError> {
+    let rule = match choice {
+        ToolChoice::Required if offered.is_empty() => "asks for a call, but there are no `tools`".to_owned(),
+        ToolChoice::Named(name) if offered.iter().all(|tool| tool.name != *name) => {
+            format!("names `{name:.40}`, which is not among the `tools`")
+        }
+        _ => return Ok(()),
+    };
+    Err(ApiError::invalid("tool_choice", rule).with_type("tool_error"))
+}
+
+fn validate_tool((index, mut function): (usize, Map<String, Value>)) -> Result<Tool, ApiError> {
     let invalid = |rule: &str| ApiError::invalid(&format!("tools[{index}]"), rule);
     function.retain(|_, value| !value.is_null());
-    let Some(name) = function.get("name").and_then(Value::as_str).filter(|name| is_writable(name)) else {
+    let Some(name) = function.get("name").and_then(Value::as_str).filter(|name| is_valid_name(name)) else {
         let rule = format!("needs a `name` of 1 to {MAX_TOOL_NAME_BYTES} bytes, on one line and without \" \\ < or `");
         return Err(invalid(&rule));
     };
@@ -52,9 +61,9 @@ fn tool((index, mut function): (usize, Map<String, Value>)) -> Result<Tool, ApiE
     Ok(Tool { name: name.into(), function })
 }
 
-/// Whether every syntax can hold the name as it is.
-fn is_writable(name: &str) -> bool {
-    let is_markup = |letter: char| letter.is_control() || "\"\\<`".contains(letter);
+/// True if every tool-call syntax can hold the name without escaping.
+fn is_valid_name(name: &str) -> bool {
+    let is_markup = |character: char| character.is_control() || "\"\\<`".contains(character);
     (1..=MAX_TOOL_NAME_BYTES).contains(&name.len()) && name.trim() == name && !name.contains(is_markup)
 }
 

@@ -1,5 +1,6 @@
-//! Refuses a setting that would change the answer on another route or server, and that this route does not read.
+//! Refuses a setting that would change the answer on another route or server, but that this route does not read.
 //!
+//! Ignoring `max_new_tokens` on a route that reads `max_tokens`, for example, would silently give the wrong answer.
 //! Other unknown fields are ignored, since clients add many that mean nothing here.
 
 use std::iter;
@@ -10,8 +11,10 @@ use super::body::Body;
 use crate::api::common::error::ApiError;
 use crate::generation::SamplingDefaults;
 
-/// The names that one setting has in OpenAI's, Anthropic's and Google's APIs, TGI, vLLM, SGLang, llama.cpp, Ollama
-/// and transformers. With them goes a test of whether a value asks for nothing.
+/// The names that one setting has in OpenAI's, Anthropic's and Google's APIs, TGI, vLLM, SGLang, llama.cpp, Ollama and
+/// transformers, and a test of whether a value is neutral: one that asks for nothing.
+///
+/// Where `SamplingDefaults` has the setting, its name there comes first.
 type Setting = (&'static [&'static str], fn(&Value) -> bool);
 
 const TOKEN_LIMITS: &[&str] = &[
@@ -89,67 +92,115 @@ const SETTINGS: &[Setting] = &[
 const NESTED_OBJECTS: [&str; 7] =
     ["parameters", "options", "sampling_params", "generation_config", "generationConfig", "extra_body", "nvext"];
 
-/// Call it once the route has parsed all that it reads. `defaults` fill what the request leaves out.
+/// Fails if the body has a setting that the route does not read, and that would change the answer.
+///
+/// Call it once the route has parsed all that it reads. `defaults` are the values that the route uses where the request
+/// gives none.
 pub fn refuse_unsupported_settings(body: &Body, defaults: &SamplingDefaults) -> Result<(), ApiError> {
-    let nests = NESTED_OBJECTS.into_iter().filter(|nest| body.raw(nest).is_some()).map(|nest| format!("{nest}."));
-    let prefixes = iter::once(String::new()).chain(nests).collect();
-    let (check, defaults) = (Check { body, prefixes, known: body.read_paths() }, json!(defaults));
-    for &(names, asks_nothing) in SETTINGS {
-        let (own_name, own_value) = check.own(names)?;
-        // A neutral value does ask for something if the model's default is another.
-        let default = Some(&defaults[names[0]]).filter(|default| !default.is_null());
-        let is_neutral_kept = own_value.is_some() || default.is_none_or(asks_nothing);
-        // Some clients send a setting under every name that they know.
-        let changes_nothing = |value: &Value| {
-            own_value.or(default).is_some_and(|used| is_same(used, value)) || (is_neutral_kept && asks_nothing(value))
-        };
-        let hint = || own_name.map(|name| format!(" here: use `{name}`")).unwrap_or_default();
-        check.refuse_unless(names, changes_nothing, hint)?;
+    let checker = Checker::new(body, defaults);
+    for setting in SETTINGS {
+        checker.check_setting(setting)?;
     }
-    let (own_name, own_value) = check.own(&["do_sample"])?;
-    let (_, temperature) = check.own(&["temperature"])?;
-    let is_greedy = is_zero(temperature.unwrap_or(&defaults["temperature"]));
-    let changes_nothing = |samples: &Value| match own_name {
-        Some(_) => own_value.unwrap_or(&json!(false)) == samples,
-        None => is_false(samples) == is_greedy || (is_true(samples) && temperature.is_some()),
-    };
-    let hint = own_name.map_or("a `temperature` of 0 is greedy".into(), |name| format!("use `{name}`"));
-    check.refuse_unless(&["do_sample"], changes_nothing, || format!(" here: {hint}"))
+    checker.check_do_sample()
 }
 
-struct Check<'a> {
+struct Checker<'a> {
     body: &'a Body<'a>,
-    /// Of the body itself, and of the nests that it has.
+    /// The path prefixes under which to look: `""` for the body itself, and one for each nested object that it has.
     prefixes: Vec<String>,
     /// The paths that the route reads.
-    known: Vec<String>,
+    read_paths: Vec<String>,
+    /// The route's `SamplingDefaults`, as a JSON object.
+    defaults: Value,
 }
 
-impl Check<'_> {
-    /// The route's own path for a setting, if it has one, and the value that the request gives there.
-    fn own(&self, names: &[&str]) -> Result<(Option<&str>, Option<&Value>), ApiError> {
-        let has_name = |path: &str, name: &str| path.rsplit('.').next() == Some(name);
-        let paths = Vec::from_iter(names.iter().filter_map(|name| self.known.iter().find(|path| has_name(path, name))));
-        let values: Vec<_> = paths.iter().map(|path| self.body.get(path)).collect::<Result<_, _>>()?;
-        Ok((paths.first().map(|path| path.as_str()), values.into_iter().flatten().next()))
+/// The field from which the route itself reads a setting.
+struct SupportedField<'a> {
+    /// `None` if the route does not have the setting under any name.
+    path: Option<&'a str>,
+    /// The value that the request gives there.
+    value: Option<&'a Value>,
+}
+
+impl<'a> Checker<'a> {
+    fn new(body: &'a Body<'a>, defaults: &SamplingDefaults) -> Self {
+        let nested = NESTED_OBJECTS.into_iter().filter(|name| body.raw(name).is_some());
+        let prefixes = iter::once(String::new()).chain(nested.map(|name| format!("{name}."))).collect();
+        Self { body, prefixes, read_paths: body.read_paths(), defaults: json!(defaults) }
     }
 
-    fn refuse_unless(
+    fn check_setting(&self, &(names, is_neutral): &Setting) -> Result<(), ApiError> {
+        let supported = self.supported_field(names)?;
+        let default = self.defaults.get(names[0]).filter(|default| !default.is_null());
+        let value_in_use = supported.value.or(default);
+        // A neutral value does ask for something if it would override a default that is not neutral.
+        let accepts_neutral = supported.value.is_some() || default.is_none_or(is_neutral);
+        let changes_nothing = |value: &Value| {
+            // Some clients send a setting under every name that they know.
+            let is_repeat = value_in_use.is_some_and(|in_use| is_same(in_use, value));
+            is_repeat || (accepts_neutral && is_neutral(value))
+        };
+        let Some(path) = self.find_unsupported(names, changes_nothing)? else {
+            return Ok(());
+        };
+        Err(match supported.path {
+            Some(supported) => ApiError::invalid(&path, format_args!("is not supported here: use `{supported}`")),
+            None => ApiError::invalid(&path, "is not supported"),
+        })
+    }
+
+    /// `do_sample` has no neutral value: it must agree with the route's own `do_sample`, or else with its temperature.
+    fn check_do_sample(&self) -> Result<(), ApiError> {
+        let supported = self.supported_field(&["do_sample"])?;
+        let temperature = self.supported_field(&["temperature"])?.value;
+        let is_greedy = is_zero(temperature.unwrap_or(&self.defaults["temperature"]));
+        let changes_nothing = |do_sample: &Value| match supported.path {
+            Some(_) => supported.value.unwrap_or(&json!(false)) == do_sample,
+            None => is_false(do_sample) == is_greedy || (is_true(do_sample) && temperature.is_some()),
+        };
+        let Some(path) = self.find_unsupported(&["do_sample"], changes_nothing)? else {
+            return Ok(());
+        };
+        let hint = match supported.path {
+            Some(supported) => format!("use `{supported}`"),
+            None => "a `temperature` of 0 is greedy".into(),
+        };
+        Err(ApiError::invalid(&path, format_args!("is not supported here: {hint}")))
+    }
+
+    /// Finds the setting among the paths that the route reads. Of several paths, the one whose name is first wins.
+    fn supported_field(&self, names: &[&str]) -> Result<SupportedField<'_>, ApiError> {
+        let mut field = SupportedField { path: None, value: None };
+        for &name in names {
+            if let Some(path) = self.read_paths.iter().find(|path| path.rsplit('.').next() == Some(name)) {
+                field.path = field.path.or(Some(path));
+                field.value = field.value.or(self.body.get(path)?);
+            }
+        }
+        Ok(field)
+    }
+
+    /// The first path at which the body gives the setting a value that matters, and that the route does not read.
+    fn find_unsupported(
         &self,
         names: &[&str],
         changes_nothing: impl Fn(&Value) -> bool,
-        hint: impl Fn() -> String,
-    ) -> Result<(), ApiError> {
-        for path in self.prefixes.iter().flat_map(|prefix| names.iter().map(move |name| format!("{prefix}{name}"))) {
-            if !self.known.contains(&path) && self.body.get(&path)?.is_some_and(|value| !changes_nothing(value)) {
-                return Err(ApiError::invalid(&path, format_args!("is not supported{}", hint())));
+    ) -> Result<Option<String>, ApiError> {
+        for prefix in &self.prefixes {
+            for name in names {
+                let path = format!("{prefix}{name}");
+                if !self.read_paths.contains(&path)
+                    && self.body.get(&path)?.is_some_and(|value| !changes_nothing(value))
+                {
+                    return Ok(Some(path));
+                }
             }
         }
-        Ok(())
+        Ok(None)
     }
 }
 
-/// JSON's 1 and 1.0 are the same number.
+/// Compares two values, counting `1` and `1.0` as the same number.
 fn is_same(one: &Value, other: &Value) -> bool {
     one == other || one.as_f64().is_some_and(|number| other == number)
 }

@@ -1,4 +1,5 @@
 //! The parts of a response that are the same in every dialect.
 
 pub mod headers;
+pub mod ids;
 pub mod sse;

@@ -1,4 +1,4 @@
-//! Server-sent events.
+//! Server-sent events (SSE), in which streamed responses are sent.
 
 use std::convert::Infallible;
 
@@ -21,12 +21,14 @@ pub fn named_event(name: &str, data: &impl Serialize) -> Event {
 }
 
 fn with_data(event: Event, data: &impl Serialize) -> Event {
-    // In one piece: `Event::json_data` would scan each of the serialiser's many small writes.
-    event.data(on_one_line(serde_json::to_string(data).expect("wire types always serialise")))
+    // The JSON is passed in one piece, because `Event::json_data` would scan each of the serialiser's many small
+    // writes.
+    event.data(escape_line_breaks(serde_json::to_string(data).expect("wire types always serialise")))
 }
 
-/// JSON allows these line breaks in a string, but httpx, and so Hugging Face's client, would end the event at them.
-fn on_one_line(mut json: String) -> String {
+/// Escapes Unicode's line breaks. JSON allows them in a string, but httpx, and so Hugging Face's client, would end the
+/// event at them.
+fn escape_line_breaks(mut json: String) -> String {
     for (line_break, escape) in [('\u{85}', r"\u0085"), ('\u{2028}', r"\u2028"), ('\u{2029}', r"\u2029")] {
         if json.contains(line_break) {
             json = json.replace(line_break, escape);
@@ -35,6 +37,7 @@ fn on_one_line(mut json: String) -> String {
     json
 }
 
+/// Builds a streamed response from `events`, with keep-alive comments while none comes.
 pub fn respond(headers: StatsHeaders, events: impl Stream<Item = Event> + Send + 'static) -> Response {
     let events = Sse::new(events.map(Ok::<_, Infallible>)).keep_alive(KeepAlive::new());
     (headers.for_stream(), events).into_response()

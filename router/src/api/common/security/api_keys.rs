@@ -1,4 +1,4 @@
-//! The API keys, one of which a request must carry if there are any.
+//! API key authentication. If the server has any keys, a request must carry one of them.
 
 use std::collections::HashSet;
 use std::ffi::OsString;
@@ -12,13 +12,17 @@ use sha2::{Digest, Sha256};
 use crate::api::common::error::ApiError;
 use crate::files::read_given;
 
-/// Keys are compared by their hashes, so the time that it takes says nothing of a key.
+/// The SHA-256 of an API key. Keys are compared by their hashes, so the time of a comparison reveals nothing about a
+/// key.
 pub type KeyHash = [u8; 32];
 
+/// The API keys that the server accepts. With none, it accepts every request.
 pub struct Keys(HashSet<KeyHash>);
 
 impl Keys {
-    /// A source that is given but holds no key is an error: whoever gave it did not want an open server.
+    /// Loads the keys from the value of `API_KEY` and from `--api-key-file`.
+    ///
+    /// A source that is given but holds no key is an error, because whoever gave it did not want an open server.
     pub fn load(variable: Option<OsString>, file: Option<&Path>) -> Result<Self> {
         let mut keys = HashSet::new();
         if let Some(key) = variable {
@@ -26,7 +30,7 @@ impl Keys {
             keys.insert(hash(key.as_encoded_bytes()));
         }
         if let Some(file) = file {
-            keys.extend(parse(&read_given("--api-key-file", file)?, file)?);
+            keys.extend(parse_key_file(&read_given("--api-key-file", file)?, file)?);
         }
         Ok(Self(keys))
     }
@@ -35,7 +39,7 @@ impl Keys {
         self.0.is_empty()
     }
 
-    /// The key that the request carries, or `None` on a server that has no keys.
+    /// Returns the valid key that the request carries, or `None` on a server that has no keys.
     pub fn authenticate(&self, headers: &HeaderMap) -> Result<Option<KeyHash>, ApiError> {
         let key = offered_keys(headers).map(hash).find(|offered| self.0.contains(offered));
         if key.is_none() && !self.is_empty() {
@@ -55,8 +59,10 @@ impl fmt::Display for Keys {
     }
 }
 
-fn parse(text: &str, file: &Path) -> Result<Vec<KeyHash>> {
-    let (mut keys, file) = (Vec::new(), file.display());
+/// Reads one key from each line. Blank lines and `#` comments are skipped.
+fn parse_key_file(text: &str, file: &Path) -> Result<Vec<KeyHash>> {
+    let file = file.display();
+    let mut keys = Vec::new();
     for (line, number) in text.lines().zip(1..) {
         let mut words = line.split_whitespace().take_while(|word| !word.starts_with('#'));
         let Some(key) = words.next() else { continue };
@@ -71,13 +77,20 @@ fn parse(text: &str, file: &Path) -> Result<Vec<KeyHash>> {
     Ok(keys)
 }
 
-/// A header cannot carry white space at its ends, and a key from a file often ends in a newline.
+/// Hashes a key without the white space at its ends, which a header cannot carry and a key from a file often has.
 fn hash(key: &[u8]) -> KeyHash {
     Sha256::digest(key.trim_ascii()).into()
 }
 
+/// The keys in a request's `Authorization: Bearer` and `x-api-key` headers.
 fn offered_keys(headers: &HeaderMap) -> impl Iterator<Item = &[u8]> {
-    let authorization = headers.get(header::AUTHORIZATION).and_then(|value| value.as_bytes().split_at_checked(7));
-    let bearer = authorization.and_then(|(scheme, key)| scheme.eq_ignore_ascii_case(b"bearer ").then_some(key));
-    bearer.into_iter().chain(headers.get("x-api-key").map(HeaderValue::as_bytes))
+    let bearer = headers.get(header::AUTHORIZATION).and_then(bearer_token);
+    let api_key = headers.get("x-api-key").map(HeaderValue::as_bytes);
+    bearer.into_iter().chain(api_key)
+}
+
+fn bearer_token(authorization: &HeaderValue) -> Option<&[u8]> {
+    const SCHEME: &[u8] = b"bearer ";
+    let (scheme, token) = authorization.as_bytes().split_at_checked(SCHEME.len())?;
+    scheme.eq_ignore_ascii_case(SCHEME).then_some(token)
 }

@@ -1,4 +1,4 @@
-//! `/v1/chat/completions`.
+//! The handler of `/v1/chat/completions`.
 
 mod request;
 mod response;
@@ -15,13 +15,14 @@ use self::response::{ChatChoice, ChatChoiceWriter, ChatChunkChoice};
 use super::error::OpenAiError;
 use super::parameters::{ChoiceParameters, DecodingParameters};
 use super::responder::{Envelope, Responder};
+use crate::api::common::chat_plan::plan_chat;
 use crate::api::common::error::{ApiError, check_positive, check_range};
+use crate::api::common::openapi_builder::Document;
 use crate::api::common::request::body::{Body, UnsupportedFields};
 use crate::api::common::response::sse;
 use crate::api::common::security::cache_salt::CacheSaltField;
-use crate::api::common::server::{AdmittedRequest, Server};
-use crate::api::openapi::Document;
-use crate::generation::{Options, Plan};
+use crate::api::common::server::{AdmittedRequest, Prepared, Server};
+use crate::generation::Options;
 
 const UNSUPPORTED: UnsupportedFields = &[("add_special_tokens", |adds| adds == false)];
 
@@ -33,9 +34,9 @@ struct ChatLogprobsRequest {
 }
 
 impl ChatLogprobsRequest {
-    /// How many alternatives to list, if log-probabilities are wanted at all.
-    fn alternatives(&self, most: u32) -> Result<Option<u32>, ApiError> {
-        check_range("top_logprobs", self.top_logprobs, 0..=most)?;
+    /// Returns how many alternatives to list for each token, or `None` if log-probabilities are not wanted.
+    fn num_top_logprobs(&self, max_top_logprobs: u32) -> Result<Option<u32>, ApiError> {
+        check_range("top_logprobs", self.top_logprobs, 0..=max_top_logprobs)?;
         match (self.logprobs.unwrap_or(false), self.top_logprobs.unwrap_or(0)) {
             (true, count) => Ok(Some(count)),
             (false, 0) => Ok(None),
@@ -44,24 +45,30 @@ impl ChatLogprobsRequest {
     }
 }
 
+/// `POST /v1/chat/completions`.
 pub async fn respond(server: Arc<Server>, request: AdmittedRequest) -> Result<Response, ApiError> {
     let (generations, responder) = server.start(request, prepare).await?;
     responder.respond(generations).await
 }
 
-pub fn prepare(server: &Server, body: &Body) -> Result<(Plan, Responder<ChatChoiceWriter>), ApiError> {
+/// Validates a chat completion request, and renders and tokenises its prompt.
+pub fn prepare(server: &Server, body: &Body) -> Result<Prepared<Responder<ChatChoiceWriter>>, ApiError> {
     body.refuse_unsupported(UNSUPPORTED)?;
-    let (decoding, choices) = (DecodingParameters::parse(body)?, body.parse::<ChoiceParameters>()?);
-    let alternatives = body.parse::<ChatLogprobsRequest>()?.alternatives(server.caps.max_top_n_tokens)?;
-    let (parameter, max_tokens) = choices.max_tokens();
-    check_positive(parameter, max_tokens)?;
-    let count = choices.num_choices(1)?;
-    let options = Options { choices: count, ..decoding.options(&server.defaults, max_tokens, alternatives)? };
-    let (plan, turn) = server.plan_chat(body.parse::<ChatInput>()?.into_conversation()?, options)?;
+    let decoding = DecodingParameters::parse(body)?;
+    let choices: ChoiceParameters = body.parse()?;
+    let top_logprobs = body.parse::<ChatLogprobsRequest>()?.num_top_logprobs(server.caps.max_top_n_tokens)?;
+    let (max_tokens_field, max_tokens) = choices.max_tokens();
+    check_positive(max_tokens_field, max_tokens)?;
+    let num_choices = choices.num_choices(1)?;
+    let options = Options { choices: num_choices, ..decoding.options(&server.defaults, max_tokens, top_logprobs)? };
+    let conversation = body.parse::<ChatInput>()?.into_conversation()?;
+    let (plan, chat) = plan_chat(server, conversation, options)?;
 
-    let vocabulary = alternatives.map(|_| server.generator.tokenizer().vocabulary());
-    let writers = (0..count).map(|_| ChatChoiceWriter::new(turn.parser.fresh_copy(), vocabulary.cloned())).collect();
-    Ok((plan, Responder::new(server, decoding, &choices, turn.headers, vec![writers])?))
+    let vocabulary = top_logprobs.is_some().then(|| server.generator.tokenizer().vocabulary());
+    let writers =
+        (0..num_choices).map(|_| ChatChoiceWriter::new(chat.parser.fresh_copy(), vocabulary.cloned())).collect();
+    let responder = Responder::new(server, decoding, &choices, chat.headers, vec![writers])?;
+    Ok(Prepared { plan, responder, defaults: server.defaults })
 }
 
 pub fn describe(document: &mut Document) {

@@ -1,4 +1,4 @@
-//! The part of a chat request that makes the prompt.
+//! The fields of a chat completion request that make the prompt.
 
 use serde::Deserialize;
 use serde_json::{Map, Value};
@@ -12,13 +12,14 @@ use crate::api::common::request::tools::{RequestedTools, check_tool_type};
 use crate::api::openai::tool_choice::WireToolChoice;
 use crate::chat::{Conversation, Message, PromptEnding, ToolCall};
 
+// The messages, the tools, and the settings for reasoning and structured output.
 #[derive(Deserialize, ToSchema)]
 pub struct ChatInput {
     messages: Vec<ChatMessage>,
     tools: Option<Vec<ChatTool>>,
     tool_choice: Option<WireToolChoice>,
     parallel_tool_calls: Option<bool>,
-    /// Words with which to introduce the tools.
+    /// Text with which to introduce the tools.
     tool_prompt: Option<String>,
     response_format: Option<OutputFormat>,
     thinking: Option<Thinking>,
@@ -84,45 +85,51 @@ impl ChatInput {
                 return Err(ApiError::invalid("add_generation_prompt", rule));
             }
             (Some(true), _) => PromptEnding::Continue,
+            // As in TGI, a last message from the assistant is continued without being asked.
             (None, None) if last.role == "assistant" && !has_calls => PromptEnding::Continue,
             (_, Some(false)) => PromptEnding::Closed,
             _ => PromptEnding::NewTurn,
         };
-        let mut messages = self.messages.into_iter().enumerate().map(message).collect::<Result<Vec<_>, _>>()?;
-        // TGI's rule: it continues unasked, and trims since a token carries the space before it.
-        if let (PromptEnding::Continue, None, Some(last)) = (ending, asked_to_continue, messages.last_mut()) {
+        let mut messages = self.messages.into_iter().enumerate().map(convert_message).collect::<Result<Vec<_>, _>>()?;
+        // TGI also trims such a message, because the next token carries the space before it.
+        if ending == PromptEnding::Continue
+            && asked_to_continue.is_none()
+            && let Some(last) = messages.last_mut()
+        {
             last.content.truncate(last.content.trim_end().len());
         }
-        let offer = RequestedTools {
-            functions: self.tools.into_iter().flatten().enumerate().map(function).collect::<Result<_, _>>()?,
+        let tools = RequestedTools {
+            functions: self.tools.into_iter().flatten().enumerate().map(convert_tool).collect::<Result<_, _>>()?,
             choice: WireToolChoice::resolve(self.tool_choice),
             parallel: self.parallel_tool_calls.unwrap_or(true),
             preamble: self.tool_prompt,
         };
         let reasoning = self.reasoning.unwrap_or_default();
         let effort = self.reasoning_effort.or(reasoning.effort);
-        let switch = self.thinking.as_ref().map(Thinking::is_on).or(self.enable_thinking).or(reasoning.enabled);
+        let explicit_switch =
+            self.thinking.as_ref().map(Thinking::is_on).or(self.enable_thinking).or(reasoning.enabled);
+        let implied_switch = effort.map(Effort::is_on).or(reasoning.max_tokens.map(|_| true));
         let mut variables = Effort::variables(effort);
         variables.extend(self.chat_template_kwargs.unwrap_or_default());
         Ok(Conversation {
             messages,
             ending,
-            tools: offer.resolve()?,
-            format: OutputFormat::resolve(self.response_format, "response_format")?,
-            thinking: switch.or(effort.map(Effort::is_on)).or(reasoning.max_tokens.map(|_| true)),
+            tools: tools.resolve()?,
+            structured_output: OutputFormat::resolve(self.response_format, "response_format")?,
+            thinking: explicit_switch.or(implied_switch),
             reasoning_budget: self.thinking.and_then(|thinking| thinking.budget_tokens).or(reasoning.max_tokens),
             variables,
         })
     }
 }
 
-fn message((index, given): (usize, ChatMessage)) -> Result<Message, ApiError> {
+fn convert_message((index, given): (usize, ChatMessage)) -> Result<Message, ApiError> {
     let parameter = format!("messages[{index}].content");
     let content = match given.content {
         None if given.role == "assistant" => String::new(),
         content => required(&parameter, content)?.into_text(&parameter)?,
     };
-    let call = |PastCall { id, function }| ToolCall {
+    let convert_call = |PastCall { id, function }| ToolCall {
         id,
         name: function.name,
         arguments: function.arguments.unwrap_or_else(|| Map::new().into()),
@@ -133,17 +140,17 @@ fn message((index, given): (usize, ChatMessage)) -> Result<Message, ApiError> {
     let thinking = other.get("thinking").and_then(Value::as_str).map(String::from);
     Ok(Message {
         reasoning: given.reasoning_content.or(given.reasoning).or(thinking),
-        calls: given.tool_calls.into_iter().flatten().map(call).collect(),
+        calls: given.tool_calls.into_iter().flatten().map(convert_call).collect(),
         call_id: given.tool_call_id,
         other,
         ..Message::new(&given.role, content)
     })
 }
 
-fn function((index, tool): (usize, ChatTool)) -> Result<Map<String, Value>, ApiError> {
+fn convert_tool((index, tool): (usize, ChatTool)) -> Result<Map<String, Value>, ApiError> {
     check_tool_type(index, tool.r#type.as_deref(), "function")?;
     let mut function = required(&format!("tools[{index}].function"), tool.function)?;
-    // TGI's name for them.
+    // TGI also accepts a function's `parameters` under the name `arguments`.
     if let Some(arguments) = function.shift_remove("arguments")
         && function.get("parameters").is_none_or(Value::is_null)
     {

@@ -1,17 +1,18 @@
-//! A chat completion's choices.
+//! The choices of a chat completion, whole and as stream chunks.
 
-use std::mem;
 use std::sync::Arc;
 
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use crate::api::common::chat_plan::{self, unique_id};
+use crate::api::common::chat_plan::parse_output;
+use crate::api::common::response::ids::unique_id;
 use crate::api::openai::responder::{ChoiceWriter, finish_reason};
 use crate::chat::{OutputParser, Segment, SegmentKind};
 use crate::generation::Output;
 use crate::text::Vocabulary;
 
+// A choice of a response that is not streamed.
 #[derive(Serialize, ToSchema)]
 pub struct ChatChoice {
     index: usize,
@@ -21,6 +22,7 @@ pub struct ChatChoice {
     finish_reason: Option<&'static str>,
 }
 
+// A choice of a stream's chunk.
 #[derive(Serialize, ToSchema)]
 pub struct ChatChunkChoice {
     index: usize,
@@ -36,7 +38,7 @@ struct ChatReply {
     role: Option<&'static str>,
     content: Option<String>,
     reasoning_content: Option<String>,
-    /// The same, under vLLM's name.
+    /// The same as `reasoning_content`, under vLLM's name.
     reasoning: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     tool_calls: Option<Vec<ChatCall>>,
@@ -45,7 +47,7 @@ struct ChatReply {
 
 #[derive(Serialize, ToSchema)]
 struct ChatCall {
-    /// Only in a stream.
+    /// Present only in a stream.
     #[serde(skip_serializing_if = "Option::is_none")]
     index: Option<usize>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -84,9 +86,10 @@ struct Logprob {
     bytes: Vec<u8>,
 }
 
+/// A writer of one chat choice, which it splits into reasoning, content and tool calls.
 pub struct ChatChoiceWriter {
     parser: OutputParser,
-    /// Set if log-probabilities are wanted.
+    /// `None` unless log-probabilities are wanted.
     vocabulary: Option<Arc<Vocabulary>>,
     has_sent_role: bool,
     num_calls_started: usize,
@@ -104,17 +107,18 @@ impl ChatChoiceWriter {
                 SegmentKind::Reasoning => *reply.reasoning.get_or_insert_default() += &text,
                 SegmentKind::Text => *reply.content.get_or_insert_default() += &text,
                 SegmentKind::Call { index, name } => {
-                    let opens = index == mem::replace(&mut self.num_calls_started, index + 1);
+                    let is_new_call = index == self.num_calls_started;
+                    self.num_calls_started = index + 1;
                     reply.tool_calls.get_or_insert_default().push(ChatCall {
                         index: is_streaming.then_some(index),
-                        id: opens.then(|| unique_id("call_")),
-                        r#type: opens.then_some("function"),
-                        function: ChatFunction { name: opens.then(|| name.to_string()), arguments: text },
+                        id: is_new_call.then(|| unique_id("call_")),
+                        r#type: is_new_call.then_some("function"),
+                        function: ChatFunction { name: is_new_call.then(|| name.to_string()), arguments: text },
                     });
                 }
             }
         }
-        // Null only where the answer is calls, or may yet turn out to be.
+        // `content` is null only if the answer is tool calls, or in a stream, if it may yet turn out to be.
         let may_be_null = if is_streaming { self.parser.expects_calls() } else { self.parser.has_calls() };
         if !may_be_null {
             reply.content.get_or_insert_default();
@@ -123,8 +127,10 @@ impl ChatChoiceWriter {
     }
 
     fn finish_reason(&self, output: &Output) -> Option<&'static str> {
-        finish_reason(output)
-            .map(|reason| if reason == "stop" && self.parser.has_calls() { "tool_calls" } else { reason })
+        match finish_reason(output) {
+            Some("stop") if self.parser.has_calls() => Some("tool_calls"),
+            reason => reason,
+        }
     }
 
     fn logprobs(&self, output: &Output) -> Option<ChatLogprobs> {
@@ -150,21 +156,23 @@ impl ChoiceWriter for ChatChoiceWriter {
     type Chunk = ChatChunkChoice;
 
     fn full_choice(&mut self, index: usize, output: &Output) -> ChatChoice {
-        let segments = chat_plan::parse_output(&mut self.parser, output);
+        let segments = parse_output(&mut self.parser, output);
         let message = ChatReply { role: Some("assistant"), ..self.reply(segments, false) };
         ChatChoice { index, message, logprobs: self.logprobs(output), finish_reason: self.finish_reason(output) }
     }
 
     fn chunks(&mut self, index: usize, output: &Output) -> Vec<ChatChunkChoice> {
         let mut chunks = Vec::new();
-        // The role has a chunk of its own, as at OpenAI, whose client would count a first chunk's
-        // log-probabilities twice.
-        if !mem::replace(&mut self.has_sent_role, true) {
+        // The role has a chunk of its own, as at OpenAI. Its client would count a first chunk's log-probabilities
+        // twice.
+        if !self.has_sent_role {
+            self.has_sent_role = true;
             let delta = ChatReply { role: Some("assistant"), ..self.reply(Vec::new(), true) };
             chunks.push(ChatChunkChoice { index, delta, logprobs: None, finish_reason: None });
         }
-        let segments = chat_plan::parse_output(&mut self.parser, output);
-        let (logprobs, finish_reason) = (self.logprobs(output), self.finish_reason(output));
+        let segments = parse_output(&mut self.parser, output);
+        let logprobs = self.logprobs(output);
+        let finish_reason = self.finish_reason(output);
         if !segments.is_empty() || logprobs.is_some() || finish_reason.is_some() {
             chunks.push(ChatChunkChoice { index, delta: self.reply(segments, true), logprobs, finish_reason });
         }

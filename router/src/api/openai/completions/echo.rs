@@ -1,9 +1,10 @@
-//! A prompt as `echo` gives it back.
+//! The `echo` option of completions, which returns the prompt before the answer.
 
 use std::sync::Arc;
 
 use crate::text::{Detokenizer, Vocabulary};
 
+/// A prompt's text, and the place of each of its tokens in that text.
 pub struct Echo {
     pub text: String,
     pub first_token: u32,
@@ -20,7 +21,8 @@ impl Echo {
         let text = given.map_or_else(|| pieces.concat() + &detokenizer.finish(), String::from);
 
         // What the tokenizer added, such as BOS or a leading space, is not in the text.
-        let (mut rest, mut offset) = (text.as_str(), 0);
+        let mut rest = text.as_str();
+        let mut offset = 0;
         let mut offsets = Vec::with_capacity(ids.len());
         for piece in &pieces {
             offsets.push(offset);

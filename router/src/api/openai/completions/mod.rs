@@ -1,4 +1,4 @@
-//! `/v1/completions`.
+//! The handler of `/v1/completions`.
 
 mod echo;
 mod request;
@@ -16,60 +16,71 @@ use super::error::OpenAiError;
 use super::parameters::{ChoiceParameters, DecodingParameters};
 use super::responder::{Envelope, Responder};
 use crate::api::common::error::ApiError;
+use crate::api::common::openapi_builder::Document;
 use crate::api::common::request::body::Body;
 use crate::api::common::request::output_format::OutputFormat;
 use crate::api::common::response::headers::StatsHeaders;
 use crate::api::common::response::sse;
 use crate::api::common::security::cache_salt::CacheSaltField;
-use crate::api::common::server::{AdmittedRequest, Server};
-use crate::api::openapi::Document;
-use crate::generation::{Options, Plan};
+use crate::api::common::server::{AdmittedRequest, Prepared, Server};
+use crate::generation::Options;
 use crate::limits::MAX_ECHOED_TOKENS;
 use crate::protocol::Logprobs;
 
+/// `POST /v1/completions`.
 pub async fn respond(server: Arc<Server>, request: AdmittedRequest) -> Result<Response, ApiError> {
     let (generations, responder) = server.start(request, prepare).await?;
     responder.respond(generations).await
 }
 
-fn prepare(server: &Server, body: &Body) -> Result<(Plan, Responder<CompletionChoiceWriter>), ApiError> {
-    let (decoding, choices) = (DecodingParameters::parse(body)?, body.parse::<ChoiceParameters>()?);
+fn prepare(server: &Server, body: &Body) -> Result<Prepared<Responder<CompletionChoiceWriter>>, ApiError> {
+    let tokenizer = server.generator.tokenizer();
+    let decoding = DecodingParameters::parse(body)?;
+    let choices: ChoiceParameters = body.parse()?;
     let mut input = CompletionInput::parse(body, &server.caps)?;
-    let format = OutputFormat::resolve(input.response_format.take(), "response_format")?;
-    let (tokenizer, prompts) = (server.generator.tokenizer(), input.prompts());
-    let count = choices.num_choices(prompts.len())?;
+    let structured_output = OutputFormat::resolve(input.response_format.take(), "response_format")?;
+    let prompts = input.prompts();
+    let num_choices = choices.num_choices(prompts.len())?;
+    let (_, max_tokens) = choices.max_tokens();
     let with_logprobs = input.logprobs.is_some();
     let mut options = Options {
-        choices: input.num_candidates(count, decoding.is_streaming(), &server.caps)?,
+        choices: input.num_candidates(num_choices, decoding.is_streaming(), &server.caps)?,
         score_prompt: input.echoes() && with_logprobs,
-        grammar: format.map(|format| format.grammar(tokenizer)),
-        ..decoding.options(&server.defaults, choices.max_tokens().1, input.logprobs)?
+        grammar: structured_output.map(|output| output.grammar(tokenizer)),
+        ..decoding.options(&server.defaults, max_tokens, input.logprobs)?
     };
-    if options.choices > count {
+    // `best_of` ranks the candidates by their log-probabilities.
+    if options.choices > num_choices {
         options.sampling.logprobs = Logprobs::Raw;
     }
     let keep_special = options.keep_special;
-    let ids = input.encode(server)?;
-    let plan = server.generator.plan(&ids, options)?;
-    let echoed = ids.iter().map(Vec::len).sum::<usize>() * count;
-    if input.echoes() && count > 1 && echoed > MAX_ECHOED_TOKENS {
-        let rule = format!("may repeat up to {MAX_ECHOED_TOKENS} tokens: those of the prompts × `n`. Given: {echoed}");
-        return Err(ApiError::invalid("echo", rule));
+    let prompt_ids = input.encode(server)?;
+    let plan = server.generator.plan(&prompt_ids, options)?;
+    if input.echoes() {
+        check_echo_size(&prompt_ids, num_choices)?;
     }
 
     let vocabulary = tokenizer.vocabulary();
-    let writers = prompts.iter().zip(&ids).map(|(prompt, ids)| {
+    let writers = prompts.iter().zip(&prompt_ids).map(|(prompt, ids)| {
         let echo = input.echoes().then(|| Arc::new(Echo::new(vocabulary, prompt.text(), ids, keep_special)));
-        vec![
+        let writer =
             CompletionChoiceWriter { vocabulary: vocabulary.clone(), with_logprobs, echo, echoed_characters: 0 };
-            count
-        ]
+        vec![writer; num_choices]
     });
-    let characters = prompts.iter().filter_map(Prompt::text).map(|text| text.chars().count()).sum();
-    Ok((
-        plan,
-        Responder::new(server, decoding, &choices, StatsHeaders::new(&server.info, characters), writers.collect())?,
-    ))
+    let num_characters = prompts.iter().filter_map(Prompt::text).map(|text| text.chars().count()).sum();
+    let headers = StatsHeaders::new(&server.info, num_characters);
+    let responder = Responder::new(server, decoding, &choices, headers, writers.collect())?;
+    Ok(Prepared { plan, responder, defaults: server.defaults })
+}
+
+/// Every choice repeats its prompt, so a large `n` could turn a small request into a huge response.
+fn check_echo_size(prompt_ids: &[Vec<u32>], num_choices: usize) -> Result<(), ApiError> {
+    let echoed = prompt_ids.iter().map(Vec::len).sum::<usize>() * num_choices;
+    if num_choices > 1 && echoed > MAX_ECHOED_TOKENS {
+        let rule = format!("may repeat up to {MAX_ECHOED_TOKENS} tokens: those of the prompts × `n`. Given: {echoed}");
+        return Err(ApiError::invalid("echo", rule));
+    }
+    Ok(())
 }
 
 pub fn describe(document: &mut Document) {

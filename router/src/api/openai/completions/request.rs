@@ -1,4 +1,4 @@
-//! The fields that only `/v1/completions` has.
+//! The request fields that only `/v1/completions` has.
 
 use std::slice;
 
@@ -15,6 +15,7 @@ use crate::text::infill_prompt;
 
 const UNSUPPORTED: UnsupportedFields = &[("add_special_tokens", |adds| adds == true)];
 
+// The prompts of a completion request, and the options that chat does not have.
 #[derive(Deserialize, ToSchema)]
 pub struct CompletionInput {
     prompt: Prompts,
@@ -36,6 +37,7 @@ enum Prompts {
     Many(Vec<Prompt>),
 }
 
+// One prompt, as text or as token ids.
 #[derive(Deserialize, ToSchema)]
 #[serde(untagged)]
 pub enum Prompt {
@@ -61,7 +63,7 @@ impl CompletionInput {
         Ok(input)
     }
 
-    /// Never empty, since `[]` is read as one prompt of no ids.
+    /// The request's prompts. There is at least one, since `[]` is read as one prompt with no ids.
     pub fn prompts(&self) -> &[Prompt] {
         match &self.prompt {
             Prompts::One(prompt) => slice::from_ref(prompt),
@@ -73,48 +75,57 @@ impl CompletionInput {
         self.echo.unwrap_or(false)
     }
 
-    /// How many generations each prompt needs for its choices.
-    pub fn num_candidates(&self, choices: usize, is_streaming: bool, caps: &RequestLimits) -> Result<usize, ApiError> {
-        // Clients send 1, the default, whatever `n` is.
-        let Some(best_of) = self.best_of.filter(|&best_of| best_of != 1 && best_of != choices) else {
-            return Ok(choices);
+    /// The number of generations for each prompt: `best_of` if it is given, and otherwise `n`.
+    pub fn num_candidates(
+        &self,
+        num_choices: usize,
+        is_streaming: bool,
+        caps: &RequestLimits,
+    ) -> Result<usize, ApiError> {
+        // Clients send the default `best_of` of 1 whatever `n` is.
+        let Some(best_of) = self.best_of.filter(|&best_of| best_of != 1 && best_of != num_choices) else {
+            return Ok(num_choices);
         };
         if is_streaming {
             return Err(ApiError::invalid("best_of", "is not supported when streaming"));
         }
-        let most = caps.max_best_of.min(max_choices_per_prompt(self.prompts().len()));
-        check_range("best_of", Some(best_of), choices..=most.max(choices))?;
+        let max_best_of = caps.max_best_of.min(max_choices_per_prompt(self.prompts().len()));
+        check_range("best_of", Some(best_of), num_choices..=max_best_of.max(num_choices))?;
         Ok(best_of)
     }
 
-    /// Ids are taken as they are, with no BOS added. The list ends at the first prompt that will be refused as too long.
+    /// Tokenises the prompts, and stops after the first that is too long, since the request will be refused.
     pub fn encode(&self, server: &Server) -> Result<Vec<Vec<u32>>, ApiError> {
+        let mut encoded = Vec::new();
+        for prompt in self.prompts() {
+            let ids = self.encode_prompt(server, prompt)?;
+            let is_too_long = ids.len() > server.info.max_input_tokens;
+            encoded.push(ids);
+            if is_too_long {
+                break;
+            }
+        }
+        Ok(encoded)
+    }
+
+    /// Tokenises one prompt. Token ids are taken as they are, with no BOS added.
+    fn encode_prompt(&self, server: &Server, prompt: &Prompt) -> Result<Vec<u32>, ApiError> {
         let tokenizer = server.generator.tokenizer();
         let encode_text = |text: &str| {
             server.check_prompt_length(text)?;
             Ok(tokenizer.encode_prompt(text, None)?)
         };
-        let refusal = |rule| ApiError::invalid("suffix", rule).with_type("suffix not supported");
+        let suffix_error = |rule| ApiError::invalid("suffix", rule).with_type("suffix not supported");
         let suffix = self.suffix.as_deref().filter(|suffix| !suffix.is_empty());
-        let encode = |prompt: &Prompt| match (prompt, suffix) {
-            (Prompt::Text(text), Some(suffix)) if !self.echoes() => {
-                let text = infill_prompt(tokenizer, text, suffix);
-                let text =
-                    text.ok_or_else(|| refusal("is not supported: this model has no fill-in-the-middle tokens"))?;
-                encode_text(&text)
-            }
-            (_, Some(_)) => Err(refusal("is not supported with `echo` or token ids")),
+        match (prompt, suffix) {
+            (Prompt::Text(text), Some(suffix)) if !self.echoes() => match infill_prompt(tokenizer, text, suffix) {
+                Some(text) => encode_text(&text),
+                None => Err(suffix_error("is not supported: this model has no fill-in-the-middle tokens")),
+            },
+            (_, Some(_)) => Err(suffix_error("is not supported with `echo` or token ids")),
             (Prompt::Text(text), None) if !text.is_empty() => encode_text(text),
             (Prompt::Ids(ids), None) if !ids.is_empty() => Ok(ids.clone()),
             _ => Err(ApiError::invalid("prompt", "cannot be empty")),
-        };
-        let mut encoded: Vec<Vec<u32>> = Vec::new();
-        for prompt in self.prompts() {
-            if encoded.last().is_some_and(|last| last.len() > server.info.max_input_tokens) {
-                break;
-            }
-            encoded.push(encode(prompt)?);
         }
-        Ok(encoded)
     }
 }

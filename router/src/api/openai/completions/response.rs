@@ -1,4 +1,4 @@
-//! A completion's choices.
+//! The choices of a completion, which have the same shape whole and as stream chunks.
 
 use std::sync::Arc;
 
@@ -11,6 +11,7 @@ use crate::generation::Output;
 use crate::protocol::Token;
 use crate::text::Vocabulary;
 
+// A choice of a response, or of a stream's chunk.
 #[derive(Serialize, ToSchema)]
 pub struct CompletionChoice {
     index: usize,
@@ -38,12 +39,14 @@ impl Serialize for TopLogprobs {
     }
 }
 
+/// A writer of one completion choice.
 #[derive(Clone)]
 pub struct CompletionChoiceWriter {
     pub vocabulary: Arc<Vocabulary>,
     pub with_logprobs: bool,
-    /// The prompt, until it has been written.
+    /// The prompt to echo. It is taken when the first text is written.
     pub echo: Option<Arc<Echo>>,
+    /// The length of the echoed prompt, by which the generated tokens' offsets are shifted.
     pub echoed_characters: usize,
 }
 
@@ -60,7 +63,7 @@ impl CompletionChoiceWriter {
     fn logprobs(&self, echo: Option<&Echo>, output: &Output) -> CompletionLogprobs {
         let mut logprobs = CompletionLogprobs::default();
         let mut push = |id, scored: Option<&Token>, offset| {
-            logprobs.tokens.push(self.name(id));
+            logprobs.tokens.push(self.token_text(id));
             logprobs.token_logprobs.push(scored.map(|token| token.logprob));
             logprobs.top_logprobs.push(scored.map(|token| self.top_logprobs(token)));
             logprobs.text_offset.push(offset);
@@ -78,21 +81,21 @@ impl CompletionChoiceWriter {
         logprobs
     }
 
-    /// The alternatives and the token itself. Of two that are written alike, the likelier stays.
+    /// Lists the alternatives and the token itself. If two have the same text, only the likelier is kept.
     fn top_logprobs(&self, token: &Token) -> TopLogprobs {
         let alternatives = token.top.iter().map(|top| (top.id, top.logprob));
         let mut entries: Vec<(String, f32)> = Vec::new();
         for (id, logprob) in alternatives.chain([(token.id, token.logprob)]) {
-            let name = self.name(id);
-            if entries.iter().all(|(listed, _)| *listed != name) {
-                entries.push((name, logprob));
+            let token_text = self.token_text(id);
+            if entries.iter().all(|(listed, _)| *listed != token_text) {
+                entries.push((token_text, logprob));
             }
         }
         TopLogprobs(entries)
     }
 
     /// A token's text, or OpenAI's `bytes:\xe6\xb5` if it is not whole characters.
-    fn name(&self, id: u32) -> String {
+    fn token_text(&self, id: u32) -> String {
         let bytes = self.vocabulary.bytes(id);
         str::from_utf8(bytes).map_or_else(|_| format!("bytes:{}", bytes.escape_ascii()), String::from)
     }

@@ -1,4 +1,4 @@
-//! `/v1/responses`, without the state that OpenAI keeps between requests.
+//! The handler of `/v1/responses`, without the state that OpenAI keeps between requests.
 
 mod request;
 mod response;
@@ -12,25 +12,29 @@ use self::request::ResponsesInput;
 use self::response::{ResponseObject, ResponseWriter};
 use super::error::OpenAiError;
 use super::parameters::DecodingParameters;
-use crate::api::common::content_blocks::{self, Prepared};
+use crate::api::common::chat_plan::plan_chat;
+use crate::api::common::content_blocks::{self, PreparedBlocks};
 use crate::api::common::error::{ApiError, check_positive};
+use crate::api::common::openapi_builder::Document;
 use crate::api::common::request::body::Body;
 use crate::api::common::security::cache_salt::CacheSaltField;
-use crate::api::common::server::{AdmittedRequest, Server};
-use crate::api::openapi::Document;
+use crate::api::common::server::{AdmittedRequest, Prepared, Server};
 
+/// `POST /v1/responses`.
 pub async fn respond(server: Arc<Server>, request: AdmittedRequest) -> Result<Response, ApiError> {
     content_blocks::respond(server, request, prepare).await
 }
 
-fn prepare(server: &Server, body: &Body) -> Prepared<ResponseWriter> {
-    let (decoding, input) = (DecodingParameters::parse(body)?, ResponsesInput::parse(body)?);
+fn prepare(server: &Server, body: &Body) -> Result<PreparedBlocks<ResponseWriter>, ApiError> {
+    let decoding = DecodingParameters::parse(body)?;
+    let input = ResponsesInput::parse(body)?;
     check_positive("max_output_tokens", input.max_output_tokens)?;
     let options = decoding.options(&server.defaults, input.max_output_tokens, None)?;
-    let (plan, turn) = server.plan_chat(input.into_conversation()?, options)?;
+    let (plan, chat) = plan_chat(server, input.into_conversation()?, options)?;
     let is_streaming = decoding.is_streaming();
     let model = server.info.response_model_name(decoding.model)?;
-    Ok((plan, (turn, ResponseWriter::new(model, is_streaming, body, &server.defaults)?)))
+    let writer = ResponseWriter::new(model, is_streaming, body, &server.defaults)?;
+    Ok(Prepared { plan, responder: (chat, writer), defaults: server.defaults })
 }
 
 pub fn describe(document: &mut Document) {

@@ -1,4 +1,4 @@
-//! The body of `/v1/responses`.
+//! The request body of `/v1/responses`.
 
 use serde::Deserialize;
 use serde_json::{Map, Value};
@@ -25,10 +25,11 @@ const UNSUPPORTED: UnsupportedFields = &[
     ("text.verbosity", |verbosity| verbosity == "medium"),
 ];
 
+// The fields of a request that `DecodingParameters` does not have.
 #[derive(Deserialize, ToSchema)]
 pub struct ResponsesInput {
     input: TextOr<InputItem>,
-    /// Becomes the first system message.
+    /// These become the first system message.
     instructions: Option<String>,
     #[schema(minimum = 1)]
     pub max_output_tokens: Option<usize>,
@@ -81,15 +82,18 @@ impl ResponsesInput {
             TextOr::Text(text) => messages.push(Message::new("user", text)),
             TextOr::List(items) if items.is_empty() => return Err(ApiError::invalid("input", "cannot be empty")),
             TextOr::List(items) => {
-                items.into_iter().enumerate().try_for_each(|(index, item)| item.add_to(&mut messages, index))?;
+                for (index, item) in items.into_iter().enumerate() {
+                    item.append_to(&mut messages, index)?;
+                }
             }
         }
         let function = |(index, mut tool): (usize, Map<String, Value>)| {
-            check_tool_type(index, tool.shift_remove("type").as_ref().and_then(Value::as_str), "function")
-                .map(|()| tool)
+            let tool_type = tool.shift_remove("type");
+            check_tool_type(index, tool_type.as_ref().and_then(Value::as_str), "function")?;
+            Ok(tool)
         };
-        let offer = RequestedTools {
-            functions: self.tools.into_iter().flatten().enumerate().map(function).collect::<Result<_, _>>()?,
+        let tools = RequestedTools {
+            functions: self.tools.into_iter().flatten().enumerate().map(function).collect::<Result<_, ApiError>>()?,
             choice: WireToolChoice::resolve(self.tool_choice),
             parallel: self.parallel_tool_calls.unwrap_or(true),
             preamble: None,
@@ -100,8 +104,8 @@ impl ResponsesInput {
         Ok(Conversation {
             messages,
             ending: PromptEnding::NewTurn,
-            tools: offer.resolve()?,
-            format: OutputFormat::resolve(self.text.and_then(|text| text.format), "text.format")?,
+            tools: tools.resolve()?,
+            structured_output: OutputFormat::resolve(self.text.and_then(|text| text.format), "text.format")?,
             thinking: effort.map(Effort::is_on),
             reasoning_budget: None,
             variables,
@@ -110,15 +114,21 @@ impl ResponsesInput {
 }
 
 impl InputItem {
-    fn add_to(self, messages: &mut Vec<Message>, index: usize) -> Result<(), ApiError> {
+    /// Adds this item to the conversation. `index` is its place in `input`, for errors.
+    fn append_to(self, messages: &mut Vec<Message>, index: usize) -> Result<(), ApiError> {
         let field = |name| format!("input[{index}].{name}");
         let text = |name, content: Option<TextOr<TextPart>>| required(&field(name), content)?.into_text(&field(name));
         match self.r#type.as_deref().unwrap_or("message") {
-            "message" => match (required(&field("role"), self.role)?.as_str(), text("content", self.content)?) {
-                ("assistant", content) => assistant_turn(messages).content += &content,
-                (role, content) => messages.push(Message::new(role, content)),
-            },
-            // One that another server wrote may have only a summary, which is not what the model thought.
+            "message" => {
+                let role = required(&field("role"), self.role)?;
+                let content = text("content", self.content)?;
+                if role == "assistant" {
+                    assistant_turn(messages).content += &content;
+                } else {
+                    messages.push(Message::new(&role, content));
+                }
+            }
+            // A reasoning item from another server may have only a summary, which is not what the model thought.
             "reasoning" if self.content.is_none() => {}
             "reasoning" => {
                 *assistant_turn(messages).reasoning.get_or_insert_default() += &text("content", self.content)?
@@ -143,10 +153,10 @@ impl InputItem {
     }
 }
 
-/// The assistant's items in a row are one turn.
+/// Returns the assistant's message that is being built, since consecutive items from the assistant are one turn.
 fn assistant_turn(messages: &mut Vec<Message>) -> &mut Message {
     if messages.last().is_none_or(|last| last.role != "assistant") {
         messages.push(Message::new("assistant", ""));
     }
-    messages.last_mut().expect("there is one now")
+    messages.last_mut().expect("the list ends with an assistant message")
 }

@@ -1,4 +1,4 @@
-//! A response, and the events that build it.
+//! The response body and the stream events of `/v1/responses`.
 
 use std::collections::BTreeMap;
 
@@ -8,15 +8,16 @@ use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Value, json};
 use utoipa::ToSchema;
 
-use crate::api::common::chat_plan::unique_id;
 use crate::api::common::content_blocks::{ContentBlockWriter, FinishedAnswer};
 use crate::api::common::error::ApiError;
 use crate::api::common::request::body::Body;
+use crate::api::common::response::ids::unique_id;
 use crate::api::common::response::sse;
 use crate::api::openai::responder::ReasoningDetails;
 use crate::chat::{Segment, SegmentKind};
 use crate::generation::{FinishReason, SamplingDefaults, Summary};
 
+// OpenAI's `Response` object.
 #[derive(Clone, Serialize, ToSchema)]
 pub struct ResponseObject {
     id: String,
@@ -37,10 +38,11 @@ pub struct ResponseObject {
     settings: Settings,
 }
 
-/// Kept as text, since a large list of tools would be slow to copy and write in the midst of a stream.
+/// The request's settings that a response repeats. They are kept as JSON text, because a large list of tools would be
+/// slow to copy and serialise in the middle of a stream.
 type Settings = BTreeMap<&'static str, Box<RawValue>>;
 
-/// An event's or a response's fields, and then more.
+/// One JSON object with the fields of both `fields` and `extra`.
 #[derive(Serialize)]
 struct Merged<'a, Extra> {
     #[serde(flatten)]
@@ -65,10 +67,11 @@ struct InputTokensDetails {
     cache_write_tokens: usize,
 }
 
+/// A writer of content blocks as the output items of OpenAI's `Response`, and as its stream events.
 pub struct ResponseWriter {
-    /// What all the ids in the response share.
+    /// The random part of the response's id and of its items' ids.
     id_stem: String,
-    /// With no settings: they are added as the response is written out.
+    /// The response before any output. It lacks the settings, which are added as it is serialised.
     empty: ResponseObject,
     settings: Settings,
     is_streaming: bool,
@@ -96,7 +99,8 @@ impl ResponseWriter {
         ];
         let mut settings = Settings::new();
         for (name, default) in defaults {
-            settings.insert(name, to_raw_value(request.get(name)?.unwrap_or(&default)).expect("it is JSON already"));
+            let value = request.get(name)?.unwrap_or(&default);
+            settings.insert(name, to_raw_value(value).expect("a JSON value always serialises"));
         }
         let id_stem = unique_id("");
         let empty = ResponseObject {
@@ -117,7 +121,8 @@ impl ResponseWriter {
 
     fn finished(&self, &FinishedAnswer { blocks, summary, reasoning_tokens }: &FinishedAnswer) -> ResponseObject {
         let items = blocks.iter().enumerate().map(|(index, block)| {
-            self.item(index, &block.kind, Some(&block.text), status((index + 1 == blocks.len()).then_some(summary)))
+            let is_last = index + 1 == blocks.len();
+            self.item(index, &block.kind, Some(&block.text), status(is_last.then_some(summary)))
         });
         ResponseObject {
             status: status(Some(summary)),
@@ -147,9 +152,10 @@ impl ResponseWriter {
         format!("{prefix}_{}{index}", self.id_stem)
     }
 
-    /// `text` is unset for an item that has only just been added.
+    /// Builds an output item. `text` is `None` for an item that has only just been added.
     fn item(&self, index: usize, kind: &SegmentKind, text: Option<&str>, status: &str) -> Value {
-        let (id, content) = (self.item_id(index, kind), Vec::from_iter(text.and_then(|text| content_part(kind, text))));
+        let id = self.item_id(index, kind);
+        let content = Vec::from_iter(text.and_then(|text| content_part(kind, text)));
         match kind {
             SegmentKind::Reasoning => {
                 json!({"type": "reasoning", "id": id, "status": status, "summary": [], "content": content})
@@ -164,7 +170,7 @@ impl ResponseWriter {
         }
     }
 
-    /// An event about the inside of an item.
+    /// Builds an event about an item's content, with `field` set to `value`.
     fn item_event(&self, name: &str, index: usize, kind: &SegmentKind, field: &str, value: Value) -> Value {
         let mut event =
             json!({"type": format!("response.{name}"), "item_id": self.item_id(index, kind), "output_index": index});
@@ -175,18 +181,21 @@ impl ResponseWriter {
         event
     }
 
-    /// `stage` is `delta` or `done`.
-    fn text_event(&self, stage: &str, index: usize, part: &Segment) -> Value {
-        let (subject, whole) = match part.kind {
+    /// Builds the event that adds text to an item, where `stage` is `delta`, or that repeats all of it, where `stage`
+    /// is `done`.
+    fn text_event(&self, stage: &str, index: usize, segment: &Segment) -> Value {
+        let (subject, full_text_field) = match segment.kind {
             SegmentKind::Reasoning => ("reasoning_text", "text"),
             SegmentKind::Text => ("output_text", "text"),
             SegmentKind::Call { .. } => ("function_call_arguments", "arguments"),
         };
-        let field = if stage == "done" { whole } else { stage };
-        let mut event = self.item_event(&format!("{subject}.{stage}"), index, &part.kind, field, json!(part.text));
-        match &part.kind {
+        let is_done = stage == "done";
+        let field = if is_done { full_text_field } else { "delta" };
+        let mut event =
+            self.item_event(&format!("{subject}.{stage}"), index, &segment.kind, field, json!(segment.text));
+        match &segment.kind {
             SegmentKind::Text => event["logprobs"] = json!([]),
-            SegmentKind::Call { name, .. } if stage == "done" => event["name"] = json!(&**name),
+            SegmentKind::Call { name, .. } if is_done => event["name"] = json!(&**name),
             _ => {}
         }
         event
@@ -197,6 +206,7 @@ impl ResponseWriter {
     }
 }
 
+/// The one content part of a reasoning or message item. A function call has none.
 fn content_part(kind: &SegmentKind, text: &str) -> Option<Value> {
     match kind {
         SegmentKind::Reasoning => Some(json!({"type": "reasoning_text", "text": text})),
@@ -205,7 +215,8 @@ fn content_part(kind: &SegmentKind, text: &str) -> Option<Value> {
     }
 }
 
-/// Of the response and its last item, or with no summary, of an earlier item.
+/// The `status` of a finished response or item. Only the response and its last item have a `summary`, and only they can
+/// be cut off by the token limit.
 fn status(summary: Option<&Summary>) -> &'static str {
     if summary.is_some_and(|summary| summary.reason == FinishReason::Length) { "incomplete" } else { "completed" }
 }
@@ -260,6 +271,7 @@ impl ContentBlockWriter for ResponseWriter {
     fn encode_event(&mut self, mut event: Value) -> Event {
         event["sequence_number"] = json!(self.num_events_sent);
         self.num_events_sent += 1;
+        // An event that carries the response gets the settings here, where they need not be copied.
         let response = event.as_object_mut().and_then(|fields| fields.shift_remove("response"));
         let response = response.as_ref().map(|fields| ("response", Merged { fields, extra: &self.settings }));
         let data = Merged { fields: &event, extra: BTreeMap::from_iter(response) };

@@ -1,26 +1,27 @@
-//! The grammar of a call.
+//! The grammar of a DSML call, which holds each parameter element to its property's schema.
 
-use super::{AS_JSON, AS_STRING, CLOSING_TAG_START, MAX_KEY_BYTES, PARAMETER, PARAMETER_END, TAG_END};
-use crate::chat::tools::ToolSignature;
-use crate::grammar::{Lark, Property, StringConstraint, without_annotations};
+use super::tags::{AS_JSON, AS_STRING, CLOSING_TAG_START, MAX_KEY_BYTES, PARAMETER, PARAMETER_END, TAG_END};
+use crate::chat::tools::syntax::ToolSignature;
+use crate::grammar::{AllowedValues, Lark, Property, StringConstraint, without_annotations};
 
-/// From the tool's name to the end of its last argument's line.
-pub fn call(lark: &mut Lark, tool: &ToolSignature) -> String {
-    let (name, newline) = (Lark::text(&format!("{}{TAG_END}\n", tool.name)), Lark::text("\n"));
+/// The expression for a call, from the tool's name to the end of its last argument's line.
+pub fn call_rule(lark: &mut Lark, tool: &ToolSignature) -> String {
+    let name = Lark::text(&format!("{}{TAG_END}\n", tool.name));
+    let newline = Lark::text("\n");
     let is_writable = |property: &Property| property.name.len() <= MAX_KEY_BYTES && !property.name.contains('"');
-    // Dropped once here, or each member would copy them.
+    // Annotations are dropped once here, or each property would copy them.
     let schema = without_annotations(&tool.parameters);
     let Some(properties) = Property::list_in(&schema).filter(|properties| properties.iter().all(is_writable)) else {
-        // Elements cannot be held to a rule for the object as a whole.
+        // Separate elements cannot enforce a rule about the whole object, so the arguments are one JSON object.
         return format!("{name} {} {newline}", lark.json(&tool.parameters, tool.is_strict));
     };
     let mut parameters = String::new();
     for property in &properties {
-        // Each member gets its own copy of what it refers to, so a short schema can make a long grammar.
+        // Each property gets its own copy of what it refers to, so a short schema can make a long grammar.
         if lark.is_too_long() {
             break;
         }
-        parameters += &parameter(lark, property, tool.is_strict);
+        parameters += &parameter_rule(lark, property, tool.is_strict);
         parameters += if property.is_required { " " } else { "? " };
     }
     // A call with no arguments has an empty line.
@@ -29,16 +30,18 @@ pub fn call(lark: &mut Lark, tool: &ToolSignature) -> String {
     format!("{name} {parameters}{empty}")
 }
 
-fn parameter(lark: &mut Lark, property: &Property, is_strict: bool) -> String {
+/// The rule for one parameter element. Its value is a string without quotes or JSON, as the schema allows.
+fn parameter_rule(lark: &mut Lark, property: &Property, is_strict: bool) -> String {
     let end = format!("{PARAMETER_END}\n");
     let tag = |kind| Lark::text(&format!("{}{kind}{TAG_END}", property.name));
-    let (strings, has_others) = property.string_constraints(CLOSING_TAG_START);
+    let AllowedValues { strings, has_others } = property.allowed_values(CLOSING_TAG_START);
     let text = |strings: &StringConstraint| match *strings {
         StringConstraint::Exactly(text) => Lark::text(text),
-        StringConstraint::OfLength(0, None) => lark.text_without(CLOSING_TAG_START),
-        StringConstraint::OfLength(min, max) => Lark::sized_text_without('｜', min, max),
+        StringConstraint::OfLength { min: 0, max: None } => lark.text_without(CLOSING_TAG_START),
+        StringConstraint::OfLength { min, max } => Lark::sized_text_without('｜', min, max),
     };
-    let (texts, mut forms) = (Vec::from_iter(strings.iter().map(text)), Vec::new());
+    let texts: Vec<_> = strings.iter().map(text).collect();
+    let mut forms = Vec::new();
     if !texts.is_empty() {
         forms.push(format!("{} {}", tag(AS_STRING), lark.text_then(&texts.join(" | "), &end)));
     }

@@ -1,38 +1,37 @@
-//! The syntax of DeepSeek V3.2 and V4. Each argument is an element, which holds a string as it is and all else as JSON.
+//! DSML, the tool-call syntax of DeepSeek-V3.2 and V4. Each argument is an XML-like element, which holds a string as it
+//! is and any other value as JSON.
 
 mod grammar;
 mod reader;
+mod tags;
 
 use serde_json::{Map, Value};
 
 use self::reader::ParameterReader;
+use self::tags::{AS_JSON, AS_STRING, INVOKE, INVOKE_END, PARAMETER, PARAMETER_END, TAG_END};
 use super::arguments::JsonArguments;
-use super::{CallHeader, Cursor, ScanError, ToolSignature, ToolSyntax};
+use super::cursor::{Cursor, ScanError};
+use super::syntax::{CallHeader, ToolSignature, ToolSyntax};
 use crate::chat::tojson::dumps;
 use crate::grammar::Lark;
-
-/// How every closing tag begins, and so where a string ends.
-const CLOSING_TAG_START: &str = "</｜DSML｜";
-const INVOKE: &str = "<｜DSML｜invoke name=\"";
-const INVOKE_END: &str = "</｜DSML｜invoke>";
-const PARAMETER: &str = "<｜DSML｜parameter name=\"";
-const PARAMETER_END: &str = "</｜DSML｜parameter>";
-/// These follow a parameter's name.
-const AS_STRING: &str = "\" string=\"true";
-const AS_JSON: &str = "\" string=\"false";
-const TAG_END: &str = "\">";
-/// After so much of a parameter's name, the text is taken for something else.
-const MAX_KEY_BYTES: usize = 1024;
 
 pub static DSML_V3_2: DsmlSyntax =
     DsmlSyntax { start_marker: "<｜DSML｜function_calls>", end_markers: [INVOKE_END, "</｜DSML｜function_calls>"] };
 pub static DSML_V4: DsmlSyntax =
     DsmlSyntax { start_marker: "<｜DSML｜tool_calls>", end_markers: [INVOKE_END, "</｜DSML｜tool_calls>"] };
 
+/// One version of DSML. The versions differ only in the element that encloses the calls.
 pub struct DsmlSyntax {
     start_marker: &'static str,
-    /// A call's, and that of them all.
+    /// The closing tag of one call, then that of the enclosing element.
     end_markers: [&'static str; 2],
+}
+
+impl DsmlSyntax {
+    fn enclosing_end_tag(&self) -> &'static str {
+        let [_, tag] = self.end_markers;
+        tag
+    }
 }
 
 impl ToolSyntax for DsmlSyntax {
@@ -61,20 +60,22 @@ impl ToolSyntax for DsmlSyntax {
     }
 
     fn write(&self, calls: &[(&str, &str)]) -> String {
-        let calls: String = calls.iter().map(|(name, json)| invoke(name, json)).collect();
-        format!("{}\n{calls}{}", self.start_marker, self.end_markers[1])
+        let calls: String = calls.iter().map(|(name, json)| write_call(name, json)).collect();
+        format!("{}\n{calls}{}", self.start_marker, self.enclosing_end_tag())
     }
 
     fn rule(&self, lark: &mut Lark, tools: &[ToolSignature], allows_parallel: bool) -> String {
-        let calls: Vec<_> = tools.iter().map(|tool| grammar::call(lark, tool)).collect();
-        let (call, repeat) = (lark.rule(&calls.join(" | ")), if allows_parallel { "+" } else { "" });
-        let [open, close] = [INVOKE, &format!("{INVOKE_END}\n")].map(|tag| lark.markup(tag));
-        format!("{} ({open} {call} {close}){repeat} {}", Lark::text("\n"), lark.markup(self.end_markers[1]))
+        let calls: Vec<_> = tools.iter().map(|tool| grammar::call_rule(lark, tool)).collect();
+        let call = lark.rule(&calls.join(" | "));
+        let repeat = if allows_parallel { "+" } else { "" };
+        let open = lark.markup(INVOKE);
+        let close = lark.markup(&format!("{INVOKE_END}\n"));
+        format!("{} ({open} {call} {close}){repeat} {}", Lark::text("\n"), lark.markup(self.enclosing_end_tag()))
     }
 }
 
-fn invoke(name: &str, json: &str) -> String {
-    // As V4's encoder keeps arguments that it cannot read.
+fn write_call(name: &str, json: &str) -> String {
+    // Arguments that are not a JSON object become one string parameter, as in V4's encoder.
     let arguments: Map<String, Value> =
         serde_json::from_str(json).unwrap_or_else(|_| Map::from_iter([("arguments".into(), json.into())]));
     let parameter = |(key, value): (String, Value)| match value {

@@ -1,0 +1,7 @@
+//! Random ids for requests, responses and tool calls.
+
+/// Returns `prefix` followed by 24 random hexadecimal digits, which fits every provider's pattern for ids.
+pub fn unique_id(prefix: &str) -> String {
+    let random_96_bits = fastrand::u128(..) >> 32;
+    format!("{prefix}{random_96_bits:024x}")
+}
