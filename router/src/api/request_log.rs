@@ -98,10 +98,12 @@ mod tests {
 
     #[test]
     fn a_flood_is_cut_off_and_then_counted_and_hides_no_other_status() {
-        let (log, start) = (RefusalLog::default(), Instant::now());
+        let log = RefusalLog::default();
+        let start = Instant::now();
         let written = (0..100).filter_map(|_| log.try_log("401", start)).count();
         assert_eq!(written, MAX_LINES_PER_WINDOW as usize);
         assert_eq!(log.try_log("429", start), Some(0));
-        assert_eq!([(); 2].map(|()| log.try_log("401", start + WINDOW)), [Some(80), Some(0)]);
+        assert_eq!(log.try_log("401", start + WINDOW), Some(80));
+        assert_eq!(log.try_log("401", start + WINDOW), Some(0));
     }
 }

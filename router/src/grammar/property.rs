@@ -123,8 +123,8 @@ impl<'a> Property<'a> {
                 }
             } else if may_be_string && has_only(node, &["type", "minLength", "maxLength"]) {
                 let bound = |keyword: &str| node.get(keyword).and_then(Value::as_f64).map(|bound| bound as u64);
-                strings
-                    .push(StringConstraint::OfLength { min: bound("minLength").unwrap_or(0), max: bound("maxLength") });
+                let min = bound("minLength").unwrap_or(0);
+                strings.push(StringConstraint::OfLength { min, max: bound("maxLength") });
                 has_others |= !is_string;
             } else {
                 has_others = true;

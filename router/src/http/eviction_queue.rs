@@ -102,13 +102,19 @@ mod tests {
 
     use super::*;
 
+    fn signals<const N: usize>() -> [Arc<Notify>; N] {
+        std::array::from_fn(|_| Arc::default())
+    }
+
+    /// Which of the signals have been notified of an eviction.
     fn evictions<const N: usize>(signals: &[Arc<Notify>; N]) -> [bool; N] {
         signals.each_ref().map(|signal| signal.notified().now_or_never().is_some())
     }
 
     #[test]
     fn the_oldest_are_evicted_and_a_dropped_entry_weighs_nothing() {
-        let (queue, signals) = (EvictionQueue::new(10, Duration::ZERO), [(); 5].map(|()| Arc::default()));
+        let queue = EvictionQueue::new(10, Duration::ZERO);
+        let signals = signals::<5>();
         let _first = queue.insert(3, &signals[0]);
         drop(queue.insert(7, &signals[1]));
         let _others = [queue.insert(3, &signals[2]), queue.insert(4, &signals[3])];
@@ -119,7 +125,8 @@ mod tests {
 
     #[test]
     fn growing_does_not_make_an_entry_younger() {
-        let (queue, signals) = (EvictionQueue::new(10, Duration::ZERO), [(); 2].map(|()| Arc::default()));
+        let queue = EvictionQueue::new(10, Duration::ZERO);
+        let signals = signals::<2>();
         let [old, young] = signals.each_ref().map(|signal| queue.insert(5, signal));
         old.grow(1);
         young.grow(5);
@@ -128,7 +135,8 @@ mod tests {
 
     #[test]
     fn no_entry_is_evicted_before_the_minimum_age() {
-        let (queue, signals) = (EvictionQueue::new(1, Duration::MAX), [(); 2].map(|()| Arc::default()));
+        let queue = EvictionQueue::new(1, Duration::MAX);
+        let signals = signals::<2>();
         let _entries = signals.each_ref().map(|signal| queue.insert(1, signal));
         assert!(!queue.evict_oldest());
         assert_eq!(evictions(&signals), [false; 2]);

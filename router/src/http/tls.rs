@@ -1,4 +1,4 @@
-//! The certificate and key with which HTTPS is served.
+//! TLS for the HTTP server, from `--tls-cert` and `--tls-key`.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -12,9 +12,11 @@ use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
 use crate::files::read_given;
 
-/// Both files are PEM. The first may hold a chain, with the server's own certificate first.
+/// Loads the certificate and the key, which are both PEM. The certificate's file may hold a chain, with the server's
+/// own certificate first.
 pub fn acceptor(certificate_file: &Path, key_file: &Path) -> Result<TlsAcceptor> {
-    let (certificate_name, key_name) = (certificate_file.display(), key_file.display());
+    let certificate_name = certificate_file.display();
+    let key_name = key_file.display();
     let no_certificate = || format!("--tls-cert is {certificate_name}, which holds no valid PEM certificate");
     let chain = read_given("--tls-cert", certificate_file)?;
     let chain: Vec<_> =

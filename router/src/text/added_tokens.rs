@@ -93,8 +93,9 @@ impl Tokenizer {
         Ok(tokens)
     }
 
-    /// The other characters that the normaliser turns into one of `targets`, as NFKC turns `＜` into `<`. There are none
-    /// that matter unless an added token is matched after normalisation.
+    /// The other characters that the normaliser turns into one of `targets`, as NFKC turns `＜` into `<`.
+    ///
+    /// The list is empty unless some added token is matched after normalisation.
     pub fn chars_normalized_to(&self, targets: &[char]) -> Vec<char> {
         let added = self.inner.get_added_vocabulary().get_added_tokens_decoder();
         let Some(normalizer) = self.inner.get_normalizer().filter(|_| added.values().any(|token| token.normalized))

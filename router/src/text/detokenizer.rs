@@ -104,8 +104,9 @@ mod tests {
 
     #[test]
     fn any_byte_level_ids_decode_as_the_library_decodes_them() {
-        let (tokenizer, library) = (build(&byte_level(), None), library(&byte_level()));
-        // Past the end of the vocabulary too.
+        let tokenizer = build(&byte_level(), None);
+        let library = library(&byte_level());
+        // The range includes ids past the end of the vocabulary.
         let ids = prop::collection::vec(0..280_u32, 0..40);
         proptest!(crate::fixed_seed(512), |(ids in ids, special: bool)| {
             let expected = library.decode(&ids, !special).unwrap();
@@ -116,7 +117,8 @@ mod tests {
     #[test]
     fn sentencepiece_text_decodes_as_the_library_decodes_it() {
         for (json, texts) in [(sentencepiece(), "[ab \né海🌊]{0,16}"), (metaspace(), "[ab ]{0,16}")] {
-            let (tokenizer, library) = (build(&json, None), library(&json));
+            let tokenizer = build(&json, None);
+            let library = library(&json);
             proptest!(crate::fixed_seed(128), |(text in texts)| {
                 let ids = tokenizer.encode_prompt(&text, None).unwrap();
                 let expected = library.decode(&ids, true).unwrap();

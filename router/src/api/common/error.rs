@@ -121,10 +121,12 @@ impl ApiError {
     }
 }
 
+/// Unwraps a parameter that the request must give.
 pub fn required<T>(parameter: &str, given: Option<T>) -> Result<T, ApiError> {
     given.ok_or_else(|| ApiError::invalid(parameter, "is required"))
 }
 
+/// Checks that a parameter is above zero, if it was given.
 pub fn check_positive<T: Default + PartialOrd>(parameter: &str, given: Option<T>) -> Result<(), ApiError> {
     if given.is_some_and(|given| given <= T::default()) {
         return Err(ApiError::invalid(parameter, "must be strictly positive"));

@@ -1,4 +1,4 @@
-//! What the dialects share. Nothing here imports a dialect.
+//! The server's state and the request handling that all dialects share. Nothing here imports a dialect.
 
 pub mod chat_plan;
 pub mod content_blocks;

@@ -74,7 +74,10 @@ impl Operation<'_> {
     /// of the final event.
     pub fn event_stream<T: ToSchema>(mut self, last: Option<&str>) -> Self {
         let data = json!({"type": "string", "contentMediaType": JSON, "contentSchema": self.schema::<T>()});
-        let data = if last.is_some() { json!({"anyOf": [data, {"const": last}]}) } else { data };
+        let data = match last {
+            Some(last) => json!({"anyOf": [data, {"const": last}]}),
+            None => data,
+        };
         self.media_response(
             "text/event-stream",
             json!({"type": "object", "required": ["data"], "properties": {"data": data}}),

@@ -1,5 +1,5 @@
-//! What chat completions and completions share in responding: the envelope around the choices, `usage`, and the order
-//! of a stream's chunks.
+//! The responder that chat completions and completions share. It writes the envelope around the choices and `usage`,
+//! and orders a stream's chunks.
 
 use axum::Json;
 use axum::response::sse::Event;
@@ -191,13 +191,13 @@ impl<W: ChoiceWriter> EnvelopeWriter<W> {
             .enumerate()
             .map(|(index, generation)| generation.into_stream().map_ok(move |output| (index, output)).boxed())
             .collect();
+        // The state is `None` once the usage or an error has been sent.
         let batches = stream::unfold(Some((self, outputs)), |state| async {
             let (mut writer, mut outputs) = state?;
             Some(match outputs.try_next().await {
                 Ok(Some((index, output))) => {
                     let mut write = || writer.chunk_events(index, &output);
-                    // A scored prompt comes in one large chunk, whose serialisation would stall other requests'
-                    // streams.
+                    // Serialising a scored prompt, which is one large chunk, would stall other requests' streams.
                     let events = if output.prompt_scores.is_empty() { write() } else { task::block_in_place(write) };
                     (events, Some((writer, outputs)))
                 }

@@ -12,10 +12,12 @@ const PAGE: &str = concat!(
     "</script>\n",
 );
 
-/// The page may load nothing, may talk only to this server, and cannot be framed by another site.
-const CONTENT_SECURITY_POLICY: &str = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:; \
+/// The content security policy: the page may load nothing, may talk only to this server, and cannot be framed by
+/// another site.
+const POLICY: &str = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:; \
     connect-src 'self'; frame-ancestors 'self'";
 
+/// `GET /playground`.
 pub async fn page() -> impl IntoResponse {
-    ([(header::CONTENT_SECURITY_POLICY, CONTENT_SECURITY_POLICY)], Html(PAGE))
+    ([(header::CONTENT_SECURITY_POLICY, POLICY)], Html(PAGE))
 }

@@ -1,12 +1,19 @@
+// The playground's script: a chat client for /v1/chat/completions.
 // Whatever the model or the server says is set as text, never as markup.
 const byId = (id) => document.getElementById(id);
-const [chat, form, input] = ["chat", "form", "input"].map(byId);
+const chat = byId("chat");
+const form = byId("form");
+const input = byId("input");
 let history = [];
+// The AbortController of the request under way, if there is one.
 let running = null;
 
 function request(messages, signal) {
-  const [system, temperature, maxTokens, thinking, key] =
-    ["system", "temperature", "max-tokens", "thinking", "key"].map((id) => byId(id).value);
+  const system = byId("system").value;
+  const temperature = byId("temperature").value;
+  const maxTokens = byId("max-tokens").value;
+  const thinking = byId("thinking").value;
+  const key = byId("key").value;
   return fetch("v1/chat/completions", {
     method: "POST",
     signal,
@@ -17,24 +24,26 @@ function request(messages, signal) {
       max_tokens: maxTokens ? Number(maxTokens) : null,
       thinking: thinking ? { type: thinking } : null,
       stream: true,
-      // A chunk need not be one token, and an answer that is stopped gets no usage: these count them.
+      // The log-probabilities count the tokens: a chunk need not be one token, and a stopped answer gets no usage.
       logprobs: true,
     }),
   });
 }
 
-async function* choices(response) {
+// Yields each choice of a streamed response, from its server-sent events.
+async function* streamChoices(response) {
   if (!response.ok) {
     if (response.status === 401) byId("settings").open = true;
     const body = await response.json().catch(() => null);
     throw new Error(body?.error?.message ?? `The server answered ${response.status}`);
   }
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let unread = ""; ; ) {
+  let partialLine = "";
+  while (true) {
     const { done, value } = await reader.read();
     if (done) throw new Error("The connection closed before the answer ended");
-    const lines = (unread + value).split("\n");
-    unread = lines.pop();
+    const lines = (partialLine + value).split("\n");
+    partialLine = lines.pop();
     for (const line of lines.filter((line) => line.startsWith("data: "))) {
       if (line === "data: [DONE]") return;
       const chunk = JSON.parse(line.slice("data: ".length));
@@ -44,18 +53,18 @@ async function* choices(response) {
   }
 }
 
-function describe({ sent, first, last, tokens }) {
+function describeTiming({ sent, first, last, tokens }) {
   if (!tokens) return [];
   const figures = [`First token in ${Math.round(first - sent)} ms`, `${tokens} ${tokens > 1 ? "tokens" : "token"}`];
   if (last > first) figures.push(`${((1000 * (tokens - 1)) / (last - first)).toFixed(1)} tokens/s`);
   return figures;
 }
 
-// Stays at the end of the page, unless the reader has scrolled away from it.
+// Applies a change to the chat, which stays scrolled to its end unless the reader has scrolled away.
 function update(change) {
-  const follows = chat.scrollHeight - chat.scrollTop - chat.clientHeight < 40;
+  const isAtEnd = chat.scrollHeight - chat.scrollTop - chat.clientHeight < 40;
   change();
-  if (follows) chat.scrollTop = chat.scrollHeight;
+  if (isAtEnd) chat.scrollTop = chat.scrollHeight;
 }
 
 function setRunning(controller) {
@@ -66,33 +75,40 @@ function setRunning(controller) {
 
 async function ask(question) {
   const view = byId("answer").content.firstElementChild.cloneNode(true);
-  const [thoughts, reasoning, content, error, figures] =
-    ["thoughts", "reasoning", "content", "error", "figures"].map((name) => view.querySelector(`.${name}`));
+  const thoughts = view.querySelector(".thoughts");
+  const reasoning = view.querySelector(".reasoning");
+  const content = view.querySelector(".content");
+  const error = view.querySelector(".error");
+  const figures = view.querySelector(".figures");
   chat.append(Object.assign(document.createElement("p"), { className: "user", textContent: question }), view);
   chat.scrollTop = chat.scrollHeight;
 
-  const [conversation, turn] = [history, { role: "user", content: question }];
+  // "New chat" replaces `history`, and this answer must not then be added to the new one.
+  const conversation = history;
+  const turn = { role: "user", content: question };
   const timing = { sent: performance.now(), tokens: 0 };
-  const [notes, unshown] = [[], []];
+  const notes = [];
+  const pendingDeltas = [];
   const show = () =>
     update(() => {
-      const deltas = unshown.splice(0);
+      const deltas = pendingDeltas.splice(0);
       const thought = deltas.map((delta) => delta.reasoning_content ?? "").join("");
-      thoughts.hidden &&= !thought;
+      if (thought) thoughts.hidden = false;
       reasoning.append(thought);
       content.append(deltas.map((delta) => delta.content ?? "").join(""));
-      figures.textContent = [...describe(timing), ...notes].join(" · ");
+      figures.textContent = [...describeTiming(timing), ...notes].join(" · ");
     });
   setRunning(new AbortController());
   try {
-    for await (const choice of choices(await request([...conversation, turn], running.signal))) {
+    for await (const choice of streamChoices(await request([...conversation, turn], running.signal))) {
       if (!choice.logprobs) continue;
       timing.last = performance.now();
       timing.first ??= timing.last;
       timing.tokens += choice.logprobs.content.length;
       if (choice.finish_reason === "length") notes.push("Reached the token limit");
-      // Once a frame: laying out a long answer for each token would freeze the page, Stop included.
-      if (unshown.push(choice.delta) === 1) requestAnimationFrame(show);
+      pendingDeltas.push(choice.delta);
+      // Text is shown once a frame: laying out a long answer for each token would freeze the page, Stop included.
+      if (pendingDeltas.length === 1) requestAnimationFrame(show);
     }
   } catch (failure) {
     if (failure.name === "AbortError") notes.push("Stopped");

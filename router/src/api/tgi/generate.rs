@@ -42,10 +42,12 @@ impl RouteOptions {
     pub const VERTEX: Self = Self { is_streaming: false, is_root: false, samples_by_default: true };
 }
 
+/// `POST /generate`.
 pub async fn generate(server: Arc<Server>, request: AdmittedRequest) -> Result<Response, ApiError> {
     respond(server, request, |_| Ok(RouteOptions::default())).await
 }
 
+/// `POST /generate_stream`.
 pub async fn generate_stream(server: Arc<Server>, request: AdmittedRequest) -> Result<Response, ApiError> {
     respond(server, request, |_| Ok(RouteOptions { is_streaming: true, ..RouteOptions::default() })).await
 }
@@ -93,13 +95,11 @@ pub fn prepare(server: &Server, body: &Body, route: RouteOptions) -> Result<Prep
     parameters.do_sample.get_or_insert(samples_by_default);
     let tokenizer = server.generator.tokenizer();
     let mut options = parameters.options(route.is_streaming, &server.caps)?;
-    let format = OutputFormat::resolve(parameters.grammar.take(), "grammar")?;
-    options.grammar = format.map(|format| format.grammar(tokenizer));
+    let structured_output = OutputFormat::resolve(parameters.grammar.take(), "grammar")?;
+    options.grammar = structured_output.map(|output| output.grammar(tokenizer));
     if options.score_prompt && !server.caps.enable_prefill_logprobs {
         options.score_prompt = false;
-        static WARNING: Once = Once::new();
-        WARNING
-            .call_once(|| tracing::warn!("A request asked for details.prefill, which needs --enable-prefill-logprobs"));
+        warn_once_about_prefill();
     }
     check_range("truncate", parameters.truncate, 1..=server.info.max_input_tokens)?;
     if parameters.truncate.is_none() {
@@ -122,6 +122,11 @@ pub fn prepare(server: &Server, body: &Body, route: RouteOptions) -> Result<Prep
         // As in TGI, these routes take no defaults from generation_config.json.
         defaults: SamplingDefaults::default(),
     })
+}
+
+fn warn_once_about_prefill() {
+    static ONCE: Once = Once::new();
+    ONCE.call_once(|| tracing::warn!("A request asked for details.prefill, which needs --enable-prefill-logprobs"));
 }
 
 impl GenerateResponder {

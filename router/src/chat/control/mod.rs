@@ -67,7 +67,7 @@ impl ControlTokens {
         }
         let guarded = sentinel.remove_from(&renderer.render(&conversation)?);
         // The texts differ only if the template looks inside messages. The plain text is then the one that the model
-        // expects, and it is safe if it has no control token that the guarded one lacks.
+        // expects, and it is safe if both have the same control tokens.
         let prefers_plain =
             guarded.text != plain.text && self.trusted_ids(&plain, tokenizer) == self.trusted_ids(&guarded, tokenizer);
         Ok(if prefers_plain { plain } else { guarded })

@@ -113,15 +113,8 @@ impl ChatRenderer for DeepSeekRenderer {
     }
 
     fn markup(&self) -> String {
-        [
-            &self.bos,
-            &self.eos,
-            prompt_text::USER,
-            prompt_text::ASSISTANT,
-            prompt_text::REMINDER,
-            prompt_text::RESULT_TAGS,
-        ]
-        .concat()
+        use prompt_text::{ASSISTANT, REMINDER, RESULT_TAGS, USER};
+        [&self.bos, &self.eos, USER, ASSISTANT, REMINDER, RESULT_TAGS].concat()
     }
 
     fn tool_syntax(&self) -> &'static dyn ToolSyntax {

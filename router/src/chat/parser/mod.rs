@@ -204,8 +204,7 @@ impl OutputParser {
     fn read_after_call(&mut self, rest: &mut &str, segments: &mut Vec<Segment>) -> Option<State> {
         *rest = rest.trim_start();
         for end_marker in self.tools.as_ref()?.syntax.end_markers() {
-            // Part of an end marker is held back for good, since an answer that is cut off there has nothing more to
-            // show.
+            // The start of an end marker is held back, and never shown even if the answer is cut off there.
             if end_marker.starts_with(*rest) && end_marker.len() > rest.len() {
                 return None;
             }

@@ -54,7 +54,8 @@ fn reasoning_is_split_from_the_answer() {
 #[test]
 fn a_call_counts_if_its_reasoning_is_never_closed() {
     for syntax in SYNTAXES.into_iter().filter(|syntax| !syntax.is_plain_json()) {
-        let (start_marker, call) = (syntax.start_marker(), syntax.write(&[("dive", r#"{"m": 1}"#)]));
+        let start_marker = syntax.start_marker();
+        let call = syntax.write(&[("dive", r#"{"m": 1}"#)]);
         let read = |text: String| outline(ReasoningState::Open, syntax, &text);
         assert_eq!(
             read(format!("Use {start_marker}.\n\n{call}")),
@@ -177,12 +178,14 @@ proptest! {
         text in vec(select(fragments()), 0..12).prop_map(|pieces| pieces.concat()),
         lengths in vec(1..24_usize, 1..8),
     ) {
-        let (all, mut lengths) = (characters(&text), lengths.into_iter().cycle());
-        let (mut tokens, mut rest) = (Vec::new(), all.as_slice());
+        let all = characters(&text);
+        let mut lengths = lengths.into_iter().cycle();
+        let mut tokens = Vec::new();
+        let mut rest = all.as_slice();
         while !rest.is_empty() {
-            let token;
-            (token, rest) = rest.split_at(lengths.next().unwrap().min(rest.len()));
+            let (token, after) = rest.split_at(lengths.next().unwrap().min(rest.len()));
             tokens.push(token.concat());
+            rest = after;
         }
         let whole = parse(start, SYNTAXES[syntax], &[&text]);
         prop_assert_eq!(&parse(start, SYNTAXES[syntax], &all), &whole);

@@ -67,9 +67,9 @@ impl Capabilities {
             None => (None, message("assistant", "!"), String::new()),
         };
         let result = json!({"role": "tool", "content": SENTINEL, "tool_call_id": "123456789"});
+        let with_system = render(json!([message("system", SENTINEL), question]), Value::Null);
         Self {
-            supports_system_role: render(json!([message("system", SENTINEL), question]), Value::Null)
-                .contains(SENTINEL),
+            supports_system_role: with_system.contains(SENTINEL),
             renders_tools: render(json!([question]), tools(SENTINEL)).contains(SENTINEL),
             calls,
             renders_tool_results: after_question(&[turn, result]).contains(SENTINEL),
@@ -84,11 +84,13 @@ fn probe_calls(support: CallSupport, render: impl Fn(Value) -> String) -> Option
     let turn = |arguments: &Value, count| {
         let id = support.id_style.adapt(Some(ID), NAME, 0);
         let call = json!({"id": id, "type": "function", "function": {"name": NAME, "arguments": arguments}});
-        json!({"role": "assistant", "content": (!support.needs_null_content).then_some(""), "tool_calls": vec![call; count]})
+        let content = if support.needs_null_content { Value::Null } else { json!("") };
+        json!({"role": "assistant", "content": content, "tool_calls": vec![call; count]})
     };
     let text = json!(ARGUMENTS);
     let object = json!({"benthic_key": 1});
-    let [from_text, from_object] = [&text, &object].map(|arguments| render(turn(arguments, 1)));
+    let from_text = render(turn(&text, 1));
+    let from_object = render(turn(&object, 1));
     let prints_python = from_object.contains("'benthic_key'") && !from_object.contains(r#""benthic_key""#);
     let accepts_object_arguments = from_object.contains(NAME) && !prints_python;
     // A template that takes an object apart, as DSML's do, may render text as if it were a single argument.
@@ -99,10 +101,9 @@ fn probe_calls(support: CallSupport, render: impl Fn(Value) -> String) -> Option
     }
     let arguments = if accepts_object_arguments { object } else { text };
     let supports_parallel_calls = render(turn(&arguments, 2)).matches(NAME).count() > 1;
-    Some((
-        CallSupport { accepts_string_arguments, accepts_object_arguments, supports_parallel_calls, ..support },
-        turn(&arguments, 1),
-    ))
+    let support =
+        CallSupport { accepts_string_arguments, accepts_object_arguments, supports_parallel_calls, ..support };
+    Some((support, turn(&arguments, 1)))
 }
 
 /// Chooses the syntax in which the template rendered the sample call. Failing that, it chooses one whose start marker

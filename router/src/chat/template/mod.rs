@@ -88,6 +88,7 @@ impl ChatTemplate {
         if uncommon.is_empty() {
             return Ok(());
         }
+        // Each uncommon role's messages are replaced by the role's own number, which is then looked for in the prompt.
         let numbers: BTreeMap<_, _> = uncommon.iter().map(|&(index, role)| (role, index.to_string())).collect();
         let mut marked = messages.to_vec();
         for message in &mut marked {

@@ -9,6 +9,7 @@ const CALL_BEGIN: &str = "<|tool_call_begin|>";
 const ARGUMENTS_BEGIN: &str = "<|tool_call_argument_begin|>";
 const NAMESPACE: &str = "functions.";
 
+/// The syntax of Kimi-K2.
 pub static KIMI_K2: DelimitedSyntax = DelimitedSyntax {
     start_marker: "<|tool_calls_section_begin|>",
     before_first_name: &[CALL_BEGIN, NAMESPACE],

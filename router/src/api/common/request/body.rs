@@ -22,9 +22,10 @@ const MAX_REASON_CHARACTERS: usize = 200;
 
 const MAX_FIELDS: usize = 1024;
 
-// With bytes = max(payload limit, MIN_BUDGETED_BYTES), a body may parse into bytes / BYTES_PER_VALUE values and bytes /
-// BYTES_PER_CONTAINER lists and objects. Real requests fit: a token id takes about six bytes, and the shortest messages
-// and schemas take more than twenty.
+// The budget of a body, with bytes = max(payload limit, MIN_BUDGETED_BYTES):
+//   values <= bytes / BYTES_PER_VALUE
+//   lists and objects <= bytes / BYTES_PER_CONTAINER
+// Real requests fit: a token id takes about six bytes, and the shortest messages and schemas take more than twenty.
 const MIN_BUDGETED_BYTES: usize = 2_000_000;
 const BYTES_PER_VALUE: usize = 4;
 const BYTES_PER_CONTAINER: usize = 20;

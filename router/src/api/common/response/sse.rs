@@ -12,10 +12,12 @@ use super::headers::StatsHeaders;
 /// The data of the last event in chat and completions.
 pub const DONE: &str = "[DONE]";
 
+/// An event with `data` as JSON.
 pub fn event(data: &impl Serialize) -> Event {
     with_data(Event::default(), data)
 }
 
+/// An event with `data` as JSON, and an `event:` line that names it.
 pub fn named_event(name: &str, data: &impl Serialize) -> Event {
     with_data(Event::default().event(name), data)
 }

@@ -25,9 +25,9 @@ pub fn call_rule(lark: &mut Lark, tool: &ToolSignature) -> String {
         parameters += if property.is_required { " " } else { "? " };
     }
     // A call with no arguments has an empty line.
-    let empty =
-        if properties.iter().any(|property| property.is_required) { String::new() } else { format!("{newline}?") };
-    format!("{name} {parameters}{empty}")
+    let has_required = properties.iter().any(|property| property.is_required);
+    let empty_line = if has_required { String::new() } else { format!("{newline}?") };
+    format!("{name} {parameters}{empty_line}")
 }
 
 /// The rule for one parameter element. Its value is a string without quotes or JSON, as the schema allows.
@@ -35,9 +35,10 @@ fn parameter_rule(lark: &mut Lark, property: &Property, is_strict: bool) -> Stri
     let end = format!("{PARAMETER_END}\n");
     let tag = |kind| Lark::text(&format!("{}{kind}{TAG_END}", property.name));
     let AllowedValues { strings, has_others } = property.allowed_values(CLOSING_TAG_START);
-    let text = |strings: &StringConstraint| match *strings {
+    let text = |allowed: &StringConstraint| match *allowed {
         StringConstraint::Exactly(text) => Lark::text(text),
         StringConstraint::OfLength { min: 0, max: None } => lark.text_without(CLOSING_TAG_START),
+        // Every DSML tag contains this character, so text without it holds no tag.
         StringConstraint::OfLength { min, max } => Lark::sized_text_without('｜', min, max),
     };
     let texts: Vec<_> = strings.iter().map(text).collect();

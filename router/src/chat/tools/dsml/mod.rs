@@ -15,8 +15,10 @@ use super::syntax::{CallHeader, ToolSignature, ToolSyntax};
 use crate::chat::tojson::dumps;
 use crate::grammar::Lark;
 
+/// The syntax of DeepSeek-V3.2.
 pub static DSML_V3_2: DsmlSyntax =
     DsmlSyntax { start_marker: "<｜DSML｜function_calls>", end_markers: [INVOKE_END, "</｜DSML｜function_calls>"] };
+/// The syntax of DeepSeek-V4.
 pub static DSML_V4: DsmlSyntax =
     DsmlSyntax { start_marker: "<｜DSML｜tool_calls>", end_markers: [INVOKE_END, "</｜DSML｜tool_calls>"] };
 
