@@ -111,7 +111,7 @@ def random_model(config, backend, quantize=None, ranks=None):
         linear = stored.with_loader(_Matrices(device, QUANTIZERS.get(quantize)))
         head = stored.with_loader(_Matrices(device, quantize and blocks.INT8_GROUPS))
     torch.manual_seed(0)
-    return model_class(config)(Config(config), Builder(backend, linear, stored, head, speculative=True))
+    return model_class(config["model_type"])(Config(config), Builder(backend, linear, stored, head, speculative=True))
 
 
 def random_matrix(shape, device, quantizer=None):

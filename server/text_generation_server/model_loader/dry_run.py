@@ -42,6 +42,8 @@ class Survey:
     matrices: list[Matrix]
     # Of the matrices that layers keep beside those: the ones that they work out, and tables that are no layer's.
     other_bytes: int
+    # The tensors that the model knowingly leaves out.
+    skipped: frozenset[str]
 
     @property
     def aliases(self) -> list[str]:
@@ -57,11 +59,13 @@ def survey(source: Source, ranks: Ranks, speculative: bool = False) -> Survey:
     roles: tuple[Role, ...] = "linear", "stored", "head"
     linear, stored, head = (Weights(tensors, ranks, _Recorder(source.loader, role, matrices)) for role in roles)
     backend = NoBackend()
-    model = model_class(source.config.values)(source.config, Builder(backend, linear, stored, head, speculative))
+    model = model_class(source.model_config.model_type)(
+        source.config, Builder(backend, linear, stored, head, speculative)
+    )
     if unused := sorted(tensors.unused):
         others = f" and {len(unused) - 1} more" if len(unused) > 1 else ""
         raise StartupError(f"The model that config.json describes has no use for tensor {unused[0]}{others}")
-    return Survey(model, matrices, backend.other_bytes)
+    return Survey(model, matrices, backend.other_bytes, frozenset(tensors.skipped))
 
 
 class _HeadersOnly(Tensors):

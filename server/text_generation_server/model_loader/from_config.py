@@ -14,7 +14,7 @@ from text_generation_server.distributed.parallel_state import Ranks
 from text_generation_server.layers.builder import Builder
 from text_generation_server.model_loader.dry_run import NoBackend
 from text_generation_server.model_loader.source import Source
-from text_generation_server.models.registry import architecture_of, model_class
+from text_generation_server.models.registry import model_class, parse_model_config
 from text_generation_server.system.errors import StartupError
 from text_generation_server.weights.formats import StoredFormatLoader
 from text_generation_server.weights.loader import Format, Weights, WeightsLoader
@@ -28,7 +28,7 @@ _MOST_TENSORS, _MOST_TABLE_VALUES = 500_000, 1 << 27
 def implied_source(file: Path) -> Source:
     """As DeepSeek would publish it: unquantised, or in FP8 blocks with or without MXFP4 experts."""
     config = Config(read_json(file))
-    architecture_of(config.values)
+    model_config = parse_model_config(config)
     plain = SAFETENSORS_FLOATS.get(stored_dtype(config.values), "BF16")
     tensors, declared = _Invented(file), config.section("quantization_config")
     stored = linear = Weights(tensors, Ranks(), _Inventor(plain))
@@ -39,8 +39,8 @@ def implied_source(file: Path) -> Source:
         rows, columns = declared.integers("weight_block_size", 2)
         has_fp4_experts = "fp4" in (config.values.get("expert_dtype"), declared.values.get("expert_dtype"))
         linear = stored.with_loader(_Inventor(plain, (rows, columns), has_fp4_experts))
-    model_class(config.values)(config, Builder(NoBackend(), linear, stored, stored))
-    return Source(config, tensors.invented, StoredFormatLoader(config, None))
+    model_class(model_config.model_type)(config, Builder(NoBackend(), linear, stored, stored))
+    return Source(config, model_config, tensors.invented, StoredFormatLoader(config, None))
 
 
 class _Invented(Tensors):

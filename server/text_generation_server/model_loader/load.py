@@ -56,7 +56,9 @@ def load_model(
         if backend.dtype != torch.float32:
             head = stored.with_loader(QuantizingLoader(stored.loader, INT8_GROUPS, device))
     try:
-        model = model_class(source.config.values)(source.config, Builder(backend, linear, stored, head, speculative))
+        model = model_class(source.model_config.model_type)(
+            source.config, Builder(backend, linear, stored, head, speculative)
+        )
     except torch.OutOfMemoryError:
         raise StartupError(
             f"The weights do not fit in {backend.device}: raise --num-shard, or use --quantize"

@@ -7,7 +7,8 @@ from typing import Self
 
 from text_generation_server.checkpoint.config import Config, read_json
 from text_generation_server.checkpoint.files import local_checkpoint
-from text_generation_server.models.registry import architecture_of
+from text_generation_server.models.configs.base import ModelConfig
+from text_generation_server.models.registry import parse_model_config
 from text_generation_server.weights.formats import StoredFormatLoader
 from text_generation_server.weights.fused_experts import split_experts
 from text_generation_server.weights.tensors import Header, read_headers
@@ -16,6 +17,7 @@ from text_generation_server.weights.tensors import Header, read_headers
 @dataclass(frozen=True)
 class Source:
     config: Config
+    model_config: ModelConfig
     headers: Mapping[str, Header]
     loader: StoredFormatLoader
 
@@ -23,8 +25,8 @@ class Source:
     def open(cls, folder: Path, headers: Mapping[str, Header] | None = None) -> Self:
         """`headers` stand in for weights files that are not in the folder."""
         config = Config(read_json(folder / "config.json"))
-        architecture_of(config.values)
+        model_config = parse_model_config(config)
         loader = StoredFormatLoader(config, folder)
         if headers is None:
             headers = read_headers(folder / file for file in local_checkpoint(str(folder), folder).weights)
-        return cls(config, split_experts(headers), loader)
+        return cls(config, model_config, split_experts(headers), loader)
