@@ -5,12 +5,12 @@ from loguru import logger
 from text_generation_server.checkpoint.config import read_json
 from text_generation_server.checkpoint.files import Checkpoint
 from text_generation_server.checkpoint.resolve import resolve
-from text_generation_server.commands.quantize.destination import Destination
+from text_generation_server.commands.quantize.deletable_files import COMPANIONS
 from text_generation_server.commands.quantize.metadata import copy_companions, write_config
 from text_generation_server.commands.quantize.options import Options
-from text_generation_server.commands.quantize.own_files import COMPANIONS
+from text_generation_server.commands.quantize.output_folder import Destination
 from text_generation_server.commands.quantize.plan import make_plan
-from text_generation_server.commands.quantize.report import report
+from text_generation_server.commands.quantize.summary import report
 from text_generation_server.commands.quantize.writer import write_weights, written_bytes
 from text_generation_server.model_loader.source import Source
 from text_generation_server.models.registry import architecture_of

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from text_generation_kernels.layouts import Layout, Quantized
-from text_generation_server.commands.quantize.recipes import Recipe
-from text_generation_server.commands.quantize.tensor_files import Spec, TensorFile
+from text_generation_server.commands.quantize.layer_encoding import Recipe
+from text_generation_server.commands.quantize.safetensors_writer import Spec, TensorFile
 from text_generation_server.model_loader.dry_run import Matrix
 from text_generation_server.weights.loader import WeightsLoader
 from text_generation_server.weights.quantize.blocks import BlockQuantizer, finite_peak

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from text_generation_server.checkpoint.config import read_json
+from text_generation_server.commands.quantize.deletable_files import COMPANIONS
+from text_generation_server.commands.quantize.layer_encoding import Recipe, recipe_for
 from text_generation_server.commands.quantize.options import Activations, Dialect, Target
-from text_generation_server.commands.quantize.own_files import COMPANIONS
-from text_generation_server.commands.quantize.recipes import Recipe, recipe_for
 from text_generation_server.weights.quantize.blocks import WHOLE_ROW
 
 _STALE_SETTINGS = ("quantization_config", "compression_config", "expert_dtype")

@@ -8,9 +8,9 @@ from enum import Enum
 
 from text_generation_server.checkpoint.config import stored_dtype
 from text_generation_server.commands.quantize.jobs import Copy, Decode, Job, Quantize
+from text_generation_server.commands.quantize.layer_encoding import recipe_for
 from text_generation_server.commands.quantize.options import LayerPattern, Scheme, Target
-from text_generation_server.commands.quantize.recipes import recipe_for
-from text_generation_server.commands.quantize.tensor_files import Spec
+from text_generation_server.commands.quantize.safetensors_writer import Spec
 from text_generation_server.distributed.parallel_state import Ranks
 from text_generation_server.model_loader.dry_run import Matrix, survey
 from text_generation_server.model_loader.source import Source

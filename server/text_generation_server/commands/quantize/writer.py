@@ -13,7 +13,7 @@ from loguru import logger
 from tqdm import tqdm
 
 from text_generation_server.commands.quantize.jobs import Job, Loss, Reader
-from text_generation_server.commands.quantize.tensor_files import TensorFile, file_names, total_bytes, write_index
+from text_generation_server.commands.quantize.safetensors_writer import TensorFile, file_names, total_bytes, write_index
 from text_generation_server.model_loader.source import Source
 from text_generation_server.system.logs import LoggedProgress
 from text_generation_server.system.resources import usable_cores

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from text_generation_kernels.layouts import Quantized, Shape
 from text_generation_server.commands.quantize.options import Activations, Dialect, Scheme, Target
-from text_generation_server.commands.quantize.tensor_files import Spec
+from text_generation_server.commands.quantize.safetensors_writer import Spec
 from text_generation_server.weights.quantize import blocks
 
 # compressed-tensors' own names.

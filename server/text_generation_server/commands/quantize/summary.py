@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from rich.filesize import decimal
 
 from text_generation_server.commands.quantize.jobs import Loss
+from text_generation_server.commands.quantize.layer_encoding import recipe_for
 from text_generation_server.commands.quantize.options import Target
 from text_generation_server.commands.quantize.plan import Plan, Reason
-from text_generation_server.commands.quantize.recipes import recipe_for
-from text_generation_server.commands.quantize.tensor_files import total_bytes
+from text_generation_server.commands.quantize.safetensors_writer import total_bytes
 
 _WORST_SHOWN = 5
 _NAMES_SHOWN = 3

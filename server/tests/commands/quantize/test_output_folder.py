@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from text_generation_server.commands.quantize.destination import Destination
+from text_generation_server.commands.quantize.output_folder import Destination
 from text_generation_server.system.errors import StartupError
 
 # Two files that a checkpoint may have, by which an earlier output is told from a later one.

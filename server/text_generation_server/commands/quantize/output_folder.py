@@ -11,7 +11,7 @@ from pathlib import Path
 from loguru import logger
 from rich.filesize import decimal
 
-from text_generation_server.commands.quantize import own_files
+from text_generation_server.commands.quantize import deletable_files
 from text_generation_server.system.errors import StartupError
 
 _STRANGERS_NAMED = 3
@@ -40,15 +40,15 @@ class Destination:
         if self.path.exists() and any(self.path.iterdir()):
             if not self._overwrite:
                 raise StartupError(f"{self.path} already exists: give another folder, or --overwrite to replace it")
-            self._refuse_strangers(self.path, own_files.of_checkpoint(self.path, source))
-            if not own_files.is_checkpoint(self.path):
+            self._refuse_strangers(self.path, deletable_files.of_checkpoint(self.path, source))
+            if not deletable_files.is_checkpoint(self.path):
                 # A tokenizer, some weights or a config by itself may be someone's only copy.
                 self._refuse_strangers(self.path, lambda _: False)
-        self._refuse_strangers(self._draft, own_files.of_draft)
-        self._refuse_strangers(self._replaced, own_files.of_checkpoint(self._replaced, source))
+        self._refuse_strangers(self._draft, deletable_files.of_draft)
+        self._refuse_strangers(self._replaced, deletable_files.of_checkpoint(self._replaced, source))
 
-    def _refuse_strangers(self, folder: Path, is_own: own_files.IsOwn) -> None:
-        found = own_files.strangers(folder, is_own) if folder.exists() else ()
+    def _refuse_strangers(self, folder: Path, is_own: deletable_files.IsOwn) -> None:
+        found = deletable_files.strangers(folder, is_own) if folder.exists() else ()
         if names := [str(path.relative_to(folder)) for path in islice(found, _STRANGERS_NAMED)]:
             raise StartupError(
                 f"Writing {self.path} would delete what is not part of a checkpoint, such as {', '.join(names)} "
@@ -78,7 +78,7 @@ class Destination:
                 self._publish(source)
             except BaseException:
                 self._restore()
-                _remove(self._draft, own_files.of_draft)
+                _remove(self._draft, deletable_files.of_draft)
                 raise
 
     @contextmanager
@@ -97,8 +97,8 @@ class Destination:
 
     def _clear_killed_run(self, source: Path | None) -> None:
         self._restore()
-        _remove(self._replaced, own_files.of_checkpoint(self._replaced, source))
-        own_files.delete(self._draft, own_files.of_draft)
+        _remove(self._replaced, deletable_files.of_checkpoint(self._replaced, source))
+        deletable_files.delete(self._draft, deletable_files.of_draft)
 
     def _publish(self, source: Path | None) -> None:
         # Otherwise a power cut could keep the new name and lose the contents.
@@ -111,7 +111,7 @@ class Destination:
             self.path.rename(self._replaced)
         # This replaces an empty folder, and fails on one that has filled meanwhile.
         self._draft.rename(self.path)
-        _remove(self._replaced, own_files.of_checkpoint(self._replaced, source))
+        _remove(self._replaced, deletable_files.of_checkpoint(self._replaced, source))
 
     def _restore(self) -> None:
         """Undoes a replacement that stopped between its two renames."""
@@ -128,10 +128,10 @@ def _opened(path: Path) -> Iterator[int]:
         os.close(descriptor)
 
 
-def _remove(folder: Path, is_own: own_files.IsOwn) -> None:
+def _remove(folder: Path, is_own: deletable_files.IsOwn) -> None:
     """File by file, so that one which has arrived since the last check survives."""
     with suppress(OSError):
-        own_files.delete(folder, is_own)
+        deletable_files.delete(folder, is_own)
         folder.rmdir()
     if folder.exists():
         logger.warning("{} is kept, as not all of its files could be removed or are a checkpoint's", folder)
