@@ -4,47 +4,31 @@
 //! indices, and panics on a mismatch. An op's result for one row depends neither on the other rows
 //! nor on the number of threads.
 
-mod arena;
 mod attention;
-mod compress;
-mod copies;
-mod draw;
 mod element;
-mod experts;
-mod fp8;
+mod gemm;
 mod isa;
-mod linear;
-mod lookahead;
 mod math;
-mod matrix;
-mod norm;
-mod paging;
-mod peaks;
-mod pieces;
-mod pool;
+mod ops;
 #[cfg(feature = "python")]
 mod python;
-mod rotary;
-mod routing;
-mod scratch;
-mod streams;
-mod stripes;
-mod views;
+mod roofline;
+mod runtime;
 
 use std::sync::atomic::AtomicUsize;
 
 pub use attention::Span;
-pub use compress::Pooling;
+pub use attention::compressor::Pooling;
+pub use attention::paged_cache::{Places, Rows, RowsView};
 pub use element::Element;
-pub use experts::Expert;
+pub use gemm::linear::Product;
+pub use gemm::{Encoding, Matrix, Quantized, Source};
 pub use isa::Isa;
-pub use linear::Product;
-pub use matrix::{Encoding, Matrix, Quantized, Source};
-pub use paging::{Places, Rows, RowsView};
-pub use peaks::Peaks;
-pub use rotary::Pairing;
-pub use routing::{Routing, Scoring};
-pub use streams::StreamGates;
+pub use ops::experts::Expert;
+pub use ops::hyper_connections::StreamGates;
+pub use ops::rope::Pairing;
+pub use ops::routing::{Routing, Scoring};
+pub use roofline::Peaks;
 
 /// How quantised matrices are multiplied.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -58,14 +42,14 @@ pub enum Precision {
 /// An instruction set and threads. The ops are its methods.
 pub struct Engine {
     isa: Isa,
-    pool: pool::Pool,
+    pool: runtime::pool::Pool,
     precision: Precision,
-    /// An index into [`lookahead::Streaming::CHOICES`].
+    /// An index into [`runtime::prefetch::Streaming::CHOICES`].
     streaming: AtomicUsize,
 }
 
 impl Engine {
     pub fn new(isa: Isa, threads: usize, precision: Precision) -> Self {
-        Self { isa, pool: pool::Pool::new(threads), precision, streaming: AtomicUsize::new(0) }
+        Self { isa, pool: runtime::pool::Pool::new(threads), precision, streaming: AtomicUsize::new(0) }
     }
 }

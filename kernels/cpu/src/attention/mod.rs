@@ -3,12 +3,15 @@
 //! Query heads that share a key head are processed together, so that each cached row is read once
 //! for all of them. Keys are taken a tile at a time with a running softmax.
 
-mod cache;
-mod latent;
-mod narrow;
-mod select;
+pub mod compressor;
+mod few_queries;
+mod indexer;
+mod kv_cache;
+mod many_queries;
+mod mla;
+pub mod paged_cache;
 mod sparse;
-mod wide;
+mod split_kv;
 
 use std::cell::RefCell;
 use std::iter::zip;
@@ -16,12 +19,12 @@ use std::ops::Range;
 
 use ndarray::{Array2, ArrayView3, ArrayView4, ArrayViewMut3, Axis, s};
 
-use self::cache::{Context, KeyTile, Paged};
+use self::kv_cache::{Context, KeyTile, Paged};
+use crate::attention::split_kv::{Job, cut};
 use crate::isa::{LANES, dispatch};
 use crate::math::exp;
-use crate::pieces::{Job, cut};
-use crate::scratch::Scratch;
-use crate::views::{slice, slice_mut};
+use crate::runtime::scratch::Scratch;
+use crate::runtime::views::{slice, slice_mut};
 use crate::{Element, Engine, Precision};
 
 /// The most query rows, tokens times heads, in a task.
@@ -128,17 +131,23 @@ impl Engine {
 
     fn attend<E: Element>(&self, queries: &Queries, context: &Context<E>, positions: Range<usize>) -> Partial {
         SCRATCH.with_borrow_mut(|[keys, values, first, second]| {
-            if narrow::suits(queries, context) {
-                return dispatch!(self.isa, |simd| narrow::attend(simd, queries, context, positions, [first, second]));
+            if few_queries::suits(queries, context) {
+                return dispatch!(self.isa, |simd| few_queries::attend(
+                    simd,
+                    queries,
+                    context,
+                    positions,
+                    [first, second]
+                ));
             }
             dispatch!(self.isa, |simd| {
-                if self.precision == Precision::Rounded && latent::suits(simd, queries, context) {
-                    return latent::attend(simd, queries, context, positions, [keys, values, first, second]);
+                if self.precision == Precision::Rounded && mla::suits(simd, queries, context) {
+                    return mla::attend(simd, queries, context, positions, [keys, values, first, second]);
                 }
                 let tile = KeyTile::new(context, [keys, values]);
                 match queries.rows() {
-                    ..=LANES => wide::attend::<_, E, 1>(simd, queries, tile, positions, [first, second]),
-                    _ => wide::attend::<_, E, 2>(simd, queries, tile, positions, [first, second]),
+                    ..=LANES => many_queries::attend::<_, E, 1>(simd, queries, tile, positions, [first, second]),
+                    _ => many_queries::attend::<_, E, 2>(simd, queries, tile, positions, [first, second]),
                 }
             })
         })

@@ -4,11 +4,11 @@ use std::ops::Range;
 
 use ndarray::{ArrayView3, ArrayViewMut3, Axis, s};
 
-use super::cache::{Context, TILE_KEYS};
+use super::kv_cache::{Context, TILE_KEYS};
 use super::{PIECE_KEYS, Queries, TASK_ROWS};
+use crate::attention::paged_cache::{RowsView, Seen};
+use crate::attention::split_kv::{Job, cut};
 use crate::isa::LANES;
-use crate::paging::{RowsView, Seen};
-use crate::pieces::{Job, cut};
 use crate::{Element, Engine};
 
 impl Engine {

@@ -5,7 +5,7 @@ use pyo3::prelude::*;
 
 use super::tensor::{Scalar, Tensor};
 use crate::RowsView;
-use crate::views::slice;
+use crate::runtime::views::slice;
 
 #[derive(FromPyObject)]
 struct Places {

@@ -12,7 +12,7 @@ use pyo3::prelude::*;
 use super::arguments::{Pooling, Rotation, Rows, StreamGates};
 use super::packed::{Experts, Matrix, Routing, Spans, expert};
 use super::tensor::{Row, Scalar, Tensor};
-use crate::views::slice;
+use crate::runtime::views::slice;
 use crate::{Encoding, Isa, Pairing, Precision, Product, Quantized, Source};
 
 #[pyfunction]

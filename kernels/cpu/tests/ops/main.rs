@@ -2,11 +2,11 @@
 //! can run under emulation; kernels/tests compares every op with the reference back end.
 
 mod attention;
+mod gemm;
+mod hyper_connections;
 mod matrices;
-mod products;
 mod rounding;
 mod sparse;
-mod streams;
 
 use std::fmt::Debug;
 

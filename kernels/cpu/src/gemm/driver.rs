@@ -5,14 +5,14 @@ use std::cell::RefCell;
 use std::iter::zip;
 use std::ops::Range;
 
-use super::stream::{self, Stream};
-use super::tile::{DenseTile, Int8Tile, Tile};
+use super::gemv::{self, Stream};
+use super::microkernel::{DenseTile, Int8Tile, Tile};
 use super::{Across, DenseBlock, Input, Matrix, WIDTH, Weights, load_across, store_across};
 use crate::Engine;
 use crate::isa::{Simd, dispatch};
-use crate::lookahead::{Lookahead, Streaming};
-use crate::scratch::Scratch;
-use crate::stripes::{Extent, STRIPES};
+use crate::runtime::prefetch::{Lookahead, Streaming};
+use crate::runtime::scratch::Scratch;
+use crate::runtime::stripes::{Extent, STRIPES};
 
 /// The most rows in a [`StripProduct`]: few enough to stay in cache from one strip to the next.
 pub const CHUNK_ROWS: usize = 192;
@@ -64,9 +64,9 @@ impl Engine {
     fn multiply_strip(&self, product: &StripProduct, upcoming: Option<Extent>, sums: &mut [Across<f32>]) {
         sums.fill(product.matrix.bias.get(product.strip).copied().unwrap_or_default());
         let blocks = product.matrix.columns.blocks();
-        let streaming = if sums.len() <= stream::MOST_ROWS { self.streaming() } else { Streaming::EAGER };
+        let streaming = if sums.len() <= gemv::MOST_ROWS { self.streaming() } else { Streaming::EAGER };
         dispatch!(self.isa, |simd| match (&product.matrix.weights, product.input) {
-            (Weights::Quantized(strips), Input::Int8(x)) if stream::takes(simd, sums.len()) => {
+            (Weights::Quantized(strips), Input::Int8(x)) if gemv::takes(simd, sums.len()) => {
                 Stream { product, strips, x, streaming }.run(simd, sums)
             }
             _ => WIDENED.with_borrow_mut(|scratch| simd.vectorize(

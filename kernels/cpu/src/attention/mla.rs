@@ -7,14 +7,14 @@
 use std::iter::zip;
 use std::ops::Range;
 
-use super::cache::{Context, TILE_KEYS, Vector};
-use super::wide::{Softmax, partial};
+use super::kv_cache::{Context, TILE_KEYS, Vector};
+use super::many_queries::{Softmax, partial};
 use super::{Partial, Queries, cut};
 use crate::Element;
 use crate::isa::{LANES, Pair, Simd};
-use crate::lookahead::Lookahead;
 use crate::math::{ROUNDING_OFFSET, reciprocal_or_zero};
-use crate::scratch::Scratch;
+use crate::runtime::prefetch::Lookahead;
+use crate::runtime::scratch::Scratch;
 
 /// It leaves room for rounding.
 const LIMIT: f32 = 32_000.0;

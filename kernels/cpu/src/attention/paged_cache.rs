@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use ndarray::{ArrayView2, ArrayView4, Axis};
 
-use crate::views::slice;
+use crate::runtime::views::slice;
 
 #[derive(Clone, Copy)]
 pub struct Places<'a> {

@@ -8,9 +8,9 @@ use std::iter::zip;
 use bytemuck::must_cast as cast;
 
 use super::{CodeBlock, DEPTH};
-use crate::fp8::{E4M3, E5M2, Fp8};
+use crate::gemm::fp8::{E4M3, E5M2, Fp8};
 use crate::isa::{BYTE_OFFSET, LANES, Quads, Simd};
-use crate::stripes::Items;
+use crate::runtime::stripes::Items;
 
 /// What a code of a quantised matrix means, before its scale.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -106,7 +106,7 @@ impl<const BITS: usize> Reader for Narrow<'_, BITS> {
 /// block's length as a constant.
 macro_rules! with_reader {
     ($encoding:expr, $bits:expr, |$reader:ident, $vectors:ident| $body:expr) => {{
-        use $crate::matrix::codes::{Bytes, Encoding::*, Fp4Codes, Narrow, VECTORS_PER_BIT};
+        use $crate::gemm::codes::{Bytes, Encoding::*, Fp4Codes, Narrow, VECTORS_PER_BIT};
         with_reader!(($encoding, $bits), $reader, $vectors, $body;
             Integer, 8 => Bytes, Integer, 6 => Narrow::<6>, Integer, 5 => Narrow::<5>, Integer, 4 => Narrow::<4>,
             Integer, 3 => Narrow::<3>, Integer, 2 => Narrow::<2>, E2M1, 4 => Fp4Codes)

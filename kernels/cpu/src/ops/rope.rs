@@ -6,7 +6,7 @@ use ndarray::{ArrayView2, ArrayViewMut2, ArrayViewMut3, Axis};
 
 use crate::Engine;
 use crate::isa::dispatch;
-use crate::views::{rows_per_task, slice, slice_mut};
+use crate::runtime::views::{rows_per_task, slice, slice_mut};
 
 /// Which two of a head's 2n values angle i turns.
 #[derive(Clone, Copy, Debug)]

@@ -9,9 +9,9 @@ use ndarray::ArrayView2;
 
 use super::{Across, Columns, Quantized, WIDTH, load_across, store_across};
 use crate::Element;
-use crate::arena::Buffer;
 use crate::isa::{Cache, Simd};
-use crate::lookahead::Lookahead;
+use crate::runtime::arena::Buffer;
+use crate::runtime::prefetch::Lookahead;
 
 const GROUPS_AHEAD: usize = 32;
 /// An E4M3 byte, shifted into an `f16`, is this many times too small.

@@ -7,8 +7,8 @@ use ndarray::{ArrayView2, ArrayView3, ArrayViewMut2, ArrayViewMut3, Axis};
 use crate::Engine;
 use crate::isa::dispatch;
 use crate::math::{sigmoid, softmax};
-use crate::norm::inverse_rms;
-use crate::views::{rows_per_task, slice, slice_mut};
+use crate::ops::norm::inverse_rms;
+use crate::runtime::views::{rows_per_task, slice, slice_mut};
 
 /// The columns of all streams that are mixed at once, within the first-level cache.
 const COLUMNS: usize = 512;

@@ -5,14 +5,14 @@ use std::iter::zip;
 use ndarray::{ArrayView2, ArrayView3, ArrayViewMut2, Axis};
 
 use super::SCRATCH;
-use super::cache::{Context, KeyTile, TILE_KEYS, Vector};
-use super::wide::score;
+use super::kv_cache::{Context, KeyTile, TILE_KEYS, Vector};
+use super::many_queries::score;
+use crate::attention::paged_cache::RowsView;
+use crate::attention::split_kv::{Job, cut};
 use crate::isa::{LANES, Simd, dispatch};
 use crate::math::ordered;
-use crate::paging::RowsView;
-use crate::pieces::{Job, cut};
-use crate::scratch::Scratch;
-use crate::views::{slice, slice_mut};
+use crate::runtime::scratch::Scratch;
+use crate::runtime::views::{slice, slice_mut};
 use crate::{Element, Engine};
 
 /// The vectors of heads that are scored together.

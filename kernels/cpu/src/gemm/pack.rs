@@ -6,7 +6,7 @@ use half::{bf16, f16};
 use ndarray::{ArrayView2, Axis};
 
 use super::{Across, Columns, DEPTH, DensePart, Matrix, Quantized, QuantizedStrips, WIDTH, Weights};
-use crate::stripes::{STRIPES, Striped};
+use crate::runtime::stripes::{STRIPES, Striped};
 use crate::{Element, Engine};
 
 /// Shaped `[outputs, inputs]`.

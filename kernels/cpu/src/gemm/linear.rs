@@ -4,8 +4,8 @@ use std::iter::zip;
 
 use ndarray::{Array3, ArrayView2, ArrayViewMut2, Axis, s};
 
-use crate::matrix::{CHUNK_ROWS, InputRequest, StripProduct, WIDTH};
-use crate::views::slice_mut;
+use crate::gemm::{CHUNK_ROWS, InputRequest, StripProduct, WIDTH};
+use crate::runtime::views::slice_mut;
 use crate::{Engine, Matrix};
 
 /// `out` = `x` × `matrix`ᵀ, plus the matrix's bias.

@@ -4,31 +4,33 @@
 //! padded with zeros. Strips follow each other in [`Striped`] memory, and outputs lie across vector
 //! lanes, so a product streams each weight once and needs no horizontal sums.
 
+mod activations;
 mod codes;
-mod columns;
-mod input;
-mod multiply;
+mod driver;
+mod fp8;
+mod gemv;
+mod int8;
+mod k_layout;
+pub mod linear;
+mod microkernel;
 mod pack;
 mod quantized;
-mod rounding;
 mod scales;
-mod stream;
-mod tile;
 
 use half::{bf16, f16};
 use ndarray::{ArrayViewMut2, Axis};
 
+pub(crate) use self::activations::{Input, InputRequest};
 pub use self::codes::Encoding;
-use self::columns::Columns;
-pub(crate) use self::input::{Input, InputRequest};
-pub(crate) use self::multiply::{CHUNK_ROWS, StripProduct};
+pub(crate) use self::driver::{CHUNK_ROWS, StripProduct};
+use self::k_layout::Columns;
 pub use self::pack::Source;
 pub use self::quantized::Quantized;
 use self::quantized::QuantizedStrips;
 use self::scales::Scales;
 use crate::isa::{LANES, Quads, Simd, dispatch};
-use crate::stripes::{STRIPES, Striped};
-use crate::views::{rows_per_task, slice_mut};
+use crate::runtime::stripes::{STRIPES, Striped};
+use crate::runtime::views::{rows_per_task, slice_mut};
 use crate::{Element, Engine};
 
 pub(crate) const WIDTH: usize = 2 * LANES;

@@ -8,11 +8,11 @@ use ndarray::{ArrayView2, Axis};
 
 use super::codes::{Bytes, Packed, VECTORS_PER_BIT, magnitude_bits, to_int8, with_reader};
 use super::{Across, CodeBlock, Columns, DEPTH, DenseBlock, Encoding, Scales, WIDTH};
-use crate::arena::Buffer;
 use crate::isa::{BYTE_OFFSET, LANES, Quads, Simd, dispatch};
-use crate::lookahead::Lookahead;
-use crate::stripes::{Extent, STRIPES, Striped};
-use crate::views::slice;
+use crate::runtime::arena::Buffer;
+use crate::runtime::prefetch::Lookahead;
+use crate::runtime::stripes::{Extent, STRIPES, Striped};
+use crate::runtime::views::slice;
 use crate::{Engine, Precision};
 
 /// With g = `groups[k]`, weight `[n, k]` is the value of `codes[n, k]`, less `zeros[n, g]`, times

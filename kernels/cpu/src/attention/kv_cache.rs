@@ -7,9 +7,9 @@ use ndarray::{ArrayView3, ArrayView4, ArrayViewMut4, Axis};
 
 use crate::element::widen;
 use crate::isa::{Cache, LANES, Simd, dispatch};
-use crate::lookahead::Lookahead;
-use crate::scratch::Scratch;
-use crate::views::{slice, slice_mut};
+use crate::runtime::prefetch::Lookahead;
+use crate::runtime::scratch::Scratch;
+use crate::runtime::views::{slice, slice_mut};
 use crate::{Element, Engine};
 
 pub const TILE_KEYS: usize = 32;

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use crate::Engine;
 use crate::isa::{CACHE_LINE, Cache, Simd};
-use crate::stripes::Extent;
+use crate::runtime::stripes::Extent;
 
 /// A way to prefetch weights.
 #[derive(Clone, Copy)]

@@ -6,14 +6,14 @@ use std::ops::Range;
 
 use ndarray::Array2;
 
-use super::cache::{KeyTile, STEPS_PER_LOAD, TILE_KEYS, Vector};
+use super::kv_cache::{KeyTile, STEPS_PER_LOAD, TILE_KEYS, Vector};
 use super::{Partial, Queries, cut, visible_part};
 use crate::Element;
 use crate::isa::{LANES, Simd};
-use crate::lookahead::Lookahead;
 use crate::math::exp;
-use crate::scratch::Scratch;
-use crate::views::slice_mut;
+use crate::runtime::prefetch::Lookahead;
+use crate::runtime::scratch::Scratch;
+use crate::runtime::views::slice_mut;
 
 /// The running softmax of `V` vectors of query rows.
 #[derive(Clone)]

@@ -4,13 +4,13 @@ use std::iter::zip;
 
 use ndarray::{Array3, ArrayView2, ArrayViewMut4};
 
+use crate::attention::paged_cache::{Rows, RowsView};
 use crate::element::widen;
 use crate::isa::{LANES, Simd, dispatch};
 use crate::math::exp;
-use crate::norm::inverse_rms;
-use crate::paging::{Rows, RowsView};
-use crate::rotary::turn;
-use crate::views::{slice, slice_mut};
+use crate::ops::norm::inverse_rms;
+use crate::ops::rope::turn;
+use crate::runtime::views::{slice, slice_mut};
 use crate::{Element, Engine, Pairing};
 
 /// The fields of `Pooling` and `Rotation` in `text_generation_kernels.backend`, which describes them.

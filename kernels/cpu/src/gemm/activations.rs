@@ -5,10 +5,10 @@ use std::ops::Range;
 
 use ndarray::ArrayView2;
 
-use super::rounding::{Int8Block, round_row};
+use super::int8::{Int8Block, round_row};
 use super::{DEPTH, Matrix, Weights};
 use crate::isa::{Simd, dispatch};
-use crate::views::{rows_per_task, slice};
+use crate::runtime::views::{rows_per_task, slice};
 use crate::{Engine, Precision};
 
 /// Row after row of blocks.

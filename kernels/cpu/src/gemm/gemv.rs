@@ -5,11 +5,11 @@
 use std::sync::atomic::{Ordering, compiler_fence};
 
 use super::codes::{Packed, Reader, with_reader};
-use super::rounding::Int8Block;
-use super::tile::add_block;
+use super::int8::Int8Block;
+use super::microkernel::add_block;
 use super::{Across, QuantizedStrips, StripProduct, load_across, store_across};
 use crate::isa::{Cache, Quads, Simd};
-use crate::lookahead::Streaming;
+use crate::runtime::prefetch::Streaming;
 
 /// With more, it pays to widen once for all of them.
 pub const MOST_ROWS: usize = 4;

@@ -6,8 +6,8 @@ use std::time::Instant;
 
 use crate::Engine;
 use crate::isa::{LANES, Quads, Simd, dispatch};
-use crate::lookahead::{Lookahead, Streaming};
-use crate::stripes::{Extent, STRIPES, Striped};
+use crate::runtime::prefetch::{Lookahead, Streaming};
+use crate::runtime::stripes::{Extent, STRIPES, Striped};
 
 const ROUNDS: usize = 1 << 21;
 const PARTS: usize = 1 << 22;

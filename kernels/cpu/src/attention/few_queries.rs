@@ -6,13 +6,13 @@ use std::ops::Range;
 
 use ndarray::Array2;
 
-use super::cache::{Context, TILE_KEYS, Vector};
+use super::kv_cache::{Context, TILE_KEYS, Vector};
 use super::{Partial, Queries, cut, visible_part};
 use crate::Element;
 use crate::isa::{LANES, Simd};
-use crate::lookahead::Lookahead;
 use crate::math::{self, exp};
-use crate::scratch::Scratch;
+use crate::runtime::prefetch::Lookahead;
+use crate::runtime::scratch::Scratch;
 
 /// With more, it pays to fill the lanes with rows instead.
 const MOST_ROWS: usize = 8;

@@ -5,7 +5,7 @@ use std::iter::zip;
 use ndarray::{ArrayView2, ArrayView3, ArrayViewMut2, ArrayViewMut3, Axis};
 
 use crate::Engine;
-use crate::views::{rows_per_task, slice, slice_mut};
+use crate::runtime::views::{rows_per_task, slice, slice_mut};
 
 impl Engine {
     /// Lays `parts`, each `[tokens, heads, its own width]`, side by side in `out`.

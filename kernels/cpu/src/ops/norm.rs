@@ -6,7 +6,7 @@ use ndarray::{ArrayView2, ArrayViewMut2, Axis};
 
 use crate::Engine;
 use crate::isa::{Simd, dispatch};
-use crate::views::{rows_per_task, slice, slice_mut};
+use crate::runtime::views::{rows_per_task, slice, slice_mut};
 
 impl Engine {
     /// With a `residual`, first adds `x` to it, and normalises the sum.

@@ -3,13 +3,13 @@
 use std::iter::zip;
 
 use super::codes::{Reader, written_out};
-use super::rounding::Int8Block;
+use super::int8::Int8Block;
 use super::scales::{Grid, Widened};
 use super::{CodeBlock, DEPTH, DensePart, load_across};
 use crate::Element;
 use crate::isa::{BYTE_OFFSET, Simd};
-use crate::lookahead::Lookahead;
-use crate::stripes::{Run, STRIPES};
+use crate::runtime::prefetch::Lookahead;
+use crate::runtime::stripes::{Run, STRIPES};
 
 pub trait Tile {
     /// One block of a row of activations.

@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use bytemuck::Pod;
 
-use crate::arena::Buffer;
+use crate::runtime::arena::Buffer;
 
 pub const STRIPES: usize = 4;
 

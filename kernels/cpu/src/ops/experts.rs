@@ -4,10 +4,10 @@ use std::iter::zip;
 
 use ndarray::{ArrayView2, ArrayViewMut2, Axis};
 
+use crate::gemm::{CHUNK_ROWS, Input, InputRequest, StripProduct, WIDTH};
 use crate::isa::dispatch;
 use crate::math::sigmoid;
-use crate::matrix::{CHUNK_ROWS, Input, InputRequest, StripProduct, WIDTH};
-use crate::views::slice_mut;
+use crate::runtime::views::slice_mut;
 use crate::{Engine, Matrix};
 
 /// down(silu(gate x) ⊙ up x).

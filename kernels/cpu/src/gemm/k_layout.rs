@@ -9,7 +9,7 @@ use bytemuck::Pod;
 use ndarray::ArrayView2;
 
 use super::{DEPTH, WIDTH};
-use crate::views::slice;
+use crate::runtime::views::slice;
 
 const PADDING: u32 = u32::MAX;
 

@@ -6,7 +6,7 @@ use ndarray::{ArrayView2, ArrayViewMut2, Axis};
 
 use crate::Engine;
 use crate::math::{exp, sigmoid, softmax};
-use crate::views::{rows_per_task, slice, slice_mut};
+use crate::runtime::views::{rows_per_task, slice, slice_mut};
 
 #[derive(Clone, Copy, Debug)]
 pub enum Scoring {
