@@ -54,9 +54,8 @@ impl<'a> Sentinel<'a> {
     /// Marks all of a conversation's text in place. Returns false if there was nothing to mark.
     pub fn mark(&mut self, conversation: &mut Conversation) -> bool {
         // Every field is named, so that a new one cannot be forgotten here.
-        let Conversation { messages, tools, structured_output, variables, ending, thinking, reasoning_budget } =
+        let Conversation { messages, tools, structured_output, variables, ending: _, thinking: _, reasoning_budget: _ } =
             conversation;
-        let _without_text = (ending, thinking, reasoning_budget);
         for message in messages {
             self.mark_message(message);
         }
