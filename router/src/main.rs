@@ -5,6 +5,7 @@
 mod api;
 mod args;
 mod chat;
+mod engine;
 mod files;
 mod generation;
 mod grammar;

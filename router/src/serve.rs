@@ -14,12 +14,13 @@ use tokio_rustls::TlsAcceptor;
 use crate::api::{Access, Info, Keys, Server, Workers};
 use crate::args::{Args, ServeArgs};
 use crate::chat::{Chat, SpelledTokens};
+use crate::engine::step_loop;
 use crate::generation::{Generator, SamplingDefaults};
 use crate::http::{self, Http};
 use crate::limits::RequestLimits;
 use crate::limits::TokenLimits;
 use crate::model_config::ModelConfig;
-use crate::shards::{Shards, step_loop};
+use crate::shards::Shards;
 use crate::text::Tokenizer;
 use crate::{monitoring, scheduler, traces};
 

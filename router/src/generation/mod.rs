@@ -5,8 +5,8 @@ mod error;
 mod options;
 mod output;
 mod plan;
-mod record;
 mod stream;
+mod telemetry;
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -20,9 +20,10 @@ pub use self::options::{Options, SamplingOptions};
 pub use self::output::{FinishReason, GeneratedToken, Output, Summary, sort_likeliest_first};
 pub use self::plan::Plan;
 pub use self::stream::Generation;
+use crate::engine::Queue;
 use crate::limits::RequestLimits;
 use crate::limits::TokenLimits;
-use crate::shards::{Compiler, Queue};
+use crate::shards::Compiler;
 use crate::text::Tokenizer;
 use crate::traces::{self, Service};
 
@@ -108,7 +109,7 @@ impl Generator {
                 () = self.queue.no_longer_served() => return Err(Error::Interrupted),
             };
             let verdict = verdict.map_err(|error| Error::Failed(error.to_string()));
-            if let Some(reason) = verdict.inspect_err(|error| record::log_error(error, &slot.label))? {
+            if let Some(reason) = verdict.inspect_err(|error| telemetry::log_error(error, &slot.label))? {
                 return Err(Error::invalid(grammar.parameter, format!("cannot be enforced: {reason}")));
             }
         }

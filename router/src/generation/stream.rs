@@ -10,10 +10,10 @@ use futures_util::{Stream, TryStreamExt, stream};
 use opentelemetry::Context;
 use tokio::sync::mpsc::Receiver;
 
-use super::{Error, FinishReason, GeneratedToken, Generator, Options, Output, Slot, Summary, record};
+use super::{Error, FinishReason, GeneratedToken, Generator, Options, Output, Slot, Summary, telemetry};
+use crate::engine::Queue;
 use crate::protocol::Token;
 use crate::scheduler::{End, Event, Prompt, Request};
-use crate::shards::Queue;
 use crate::text::{Detokenizer, StopStrings, Vocabulary};
 use crate::traces;
 
@@ -40,7 +40,7 @@ pub struct Generation {
 impl Drop for Generation {
     fn drop(&mut self) {
         if !self.has_ended {
-            record::cancelled(&self.summary, &self.slot.label);
+            telemetry::cancelled(&self.summary, &self.slot.label);
         }
     }
 }
@@ -65,7 +65,7 @@ impl Generation {
                 started: now,
                 finished: now,
             };
-            record::queued(&summary);
+            telemetry::queued(&summary);
             (detokenizer.keeping(&options.markers), summary)
         };
         let choices: Vec<_> = request.choices().map(begin).collect();
@@ -98,7 +98,8 @@ impl Generation {
                 return Ok(None);
             };
             let output = generation.next().await;
-            let output = output.inspect_err(|error| record::failed(error, &generation.slot.label, &generation.trace));
+            let output =
+                output.inspect_err(|error| telemetry::failed(error, &generation.slot.label, &generation.trace));
             generation.has_ended = !matches!(output, Ok(Output { summary: None, .. }));
             // Dropped before the last output is sent, so that the client's next request finds room.
             Ok(Some((output?, (!generation.has_ended).then_some(generation))))
@@ -124,14 +125,14 @@ impl Generation {
                 Event::Started { cached_tokens } => {
                     self.summary.cached_tokens = cached_tokens;
                     self.summary.started = Instant::now();
-                    record::started(&self.summary, &self.trace);
+                    telemetry::started(&self.summary, &self.trace);
                 }
                 Event::Progress(progress) => {
                     output.prompt_scores.extend(progress.scored);
                     self.summary.accepted_drafts += usize::from(progress.was_drafted);
                     let mut reason = progress.end.map(|_| FinishReason::Length);
                     if let Some(token) = progress.sampled {
-                        self.last_token = Some(record::token(&self.summary, self.last_token));
+                        self.last_token = Some(telemetry::token(&self.summary, self.last_token));
                         let generated;
                         (generated, reason) = self.decode(token, progress.end);
                         output.tokens.push(generated);
@@ -171,7 +172,7 @@ impl Generation {
 
     fn finish(&self, reason: FinishReason) -> Summary {
         let summary = Summary { reason, finished: Instant::now(), ..self.summary };
-        record::finished(&summary, &self.slot.label, &self.trace);
+        telemetry::finished(&summary, &self.slot.label, &self.trace);
         summary
     }
 }

@@ -3,7 +3,7 @@
 //! The shards make the drafts, since they know a sequence's last tokens before we do. So the
 //! scheduler only sets aside room, and takes back what was not filled.
 
-use super::cache::Cache;
+use super::kv_cache::manager::Cache;
 use super::running::Running;
 use crate::protocol::Chunk;
 

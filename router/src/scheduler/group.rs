@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::admission::MAX_OVERTAKES;
-use super::blocks::PrefixHash;
+use super::kv_cache::block_pool::PrefixHash;
 use super::running::Running;
 use super::sequence::Sequence;
 use super::{Config, GroupId, Progress, Request, SequenceId};

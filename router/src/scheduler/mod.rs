@@ -5,11 +5,10 @@
 //! There is no I/O, clock or lock here. `docs/scheduler.md` gives the rules and their reasons.
 
 mod admission;
-mod blocks;
 mod budget;
-mod cache;
 mod drafts;
 mod group;
+mod kv_cache;
 mod request;
 mod running;
 mod sequence;
@@ -20,9 +19,9 @@ use std::collections::{BTreeMap, VecDeque};
 use std::mem;
 use std::ops::Range;
 
-use self::blocks::Usage;
-use self::cache::Cache;
 use self::group::Group;
+use self::kv_cache::block_pool::Usage;
+use self::kv_cache::manager::Cache;
 pub use self::request::{Prompt, Request};
 use self::running::Running;
 use self::sequence::Sequence;

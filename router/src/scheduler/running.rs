@@ -2,7 +2,7 @@
 
 use std::mem;
 
-use super::cache::{Cache, Hit, Table};
+use super::kv_cache::manager::{Cache, Hit, Table};
 use super::sequence::Sequence;
 use super::{End, Progress};
 use crate::protocol::{Chunk, Token};

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::blocks::PrefixHash;
+use super::kv_cache::block_pool::PrefixHash;
 use super::{Config, End, GroupId, Request, SequenceId};
 use crate::protocol::{Admission, SamplingParams, Token};
 

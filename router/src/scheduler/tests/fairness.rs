@@ -1,6 +1,6 @@
 //! What one request may cost the others, counted in steps.
 
-use super::shard::SLOW_SEED;
+use super::fake_shard::SLOW_SEED;
 use super::simulation::{Simulation, State};
 use super::{ROOMY, WITH_RECENT, request, seeded};
 use crate::scheduler::{Config, Request, SequenceId};

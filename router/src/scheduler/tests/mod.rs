@@ -1,11 +1,11 @@
 mod fairness;
-mod shard;
+mod fake_shard;
 mod simulation;
 
 use proptest::collection::vec;
 use proptest::prelude::*;
 
-use self::shard::{FAULTY_SEED, LUCKY_SEED, UNLUCKY_SEED, VOCABULARY};
+use self::fake_shard::{FAULTY_SEED, LUCKY_SEED, UNLUCKY_SEED, VOCABULARY};
 use self::simulation::{Simulation, State};
 use super::admission::MAX_OVERTAKES;
 use super::*;

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::rc::Rc;
 
-use super::shard::{FAULTY_SEED, Shard, solo};
+use super::fake_shard::{FAULTY_SEED, Shard, solo};
 use crate::protocol::{StepReply, Token};
 use crate::scheduler::{Config, Event, Prompt, Request, Scheduler, SequenceId};
 

@@ -8,11 +8,11 @@ use anyhow::Result;
 use opentelemetry::Context;
 use tokio::sync::mpsc::{Receiver, Sender, UnboundedReceiver, UnboundedSender, channel, unbounded_channel};
 
-use super::Shards;
-use super::record::{Recorder, ShardSpans, Step};
+use super::telemetry::{Recorder, ShardSpans, Step};
 use crate::limits::MAX_UNREAD_TOKENS;
 use crate::protocol::StepReply;
 use crate::scheduler::{Config, Event, Request, Scheduler, SequenceId};
+use crate::shards::Shards;
 
 /// A request, and a listener for each of its choices.
 type Submission = (Request, Vec<Listener>);

@@ -3,8 +3,8 @@
 //! Each block's worth of positions has a *lasting* block, which every later position may read. If the shards ask for
 //! it, it also has a *recent* block from a pool of its own, which only the next `reach` blocks' positions read.
 
-use super::Config;
-use super::blocks::{BlockId, BlockPool, PrefixHash, Worth};
+use super::block_pool::{BlockId, BlockPool, PrefixHash, Worth};
+use crate::scheduler::Config;
 
 /// Listed for a recent block that a prefix hit has no need of.
 const NEVER_READ: BlockId = 0;
