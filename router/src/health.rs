@@ -1,32 +1,34 @@
-//! What the probes report. They read recent state and never wait, so they answer at once under any load.
+//! The state behind the liveness and readiness probes. A probe never waits for a shard, so it answers under any load.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-/// The step loop reports every second, busy or idle.
+/// The step loop reports every second, busy or idle. With no report for this long, the shards count as lost.
 const STALE_AFTER: Duration = Duration::from_secs(15);
 
+/// The state of the shards, as the watchdog judges it.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum ShardState {
     Answering,
-    /// Not heard from for some seconds, but not yet given up.
+    /// A rank has been silent for some seconds, but has not timed out yet.
     Quiet,
     Lost,
 }
 
+/// The server's health, which the step loop writes and the probes read.
 pub struct Health {
-    report: Mutex<(ShardState, Instant)>,
+    last_report: Mutex<(ShardState, Instant)>,
     is_draining: AtomicBool,
 }
 
 impl Health {
     pub fn new() -> Self {
-        Self { report: Mutex::new((ShardState::Answering, Instant::now())), is_draining: AtomicBool::new(false) }
+        Self { last_report: Mutex::new((ShardState::Answering, Instant::now())), is_draining: AtomicBool::new(false) }
     }
 
-    pub fn report(&self, shards: ShardState) {
-        *self.report.lock().unwrap_or_else(PoisonError::into_inner) = (shards, Instant::now());
+    pub fn report(&self, state: ShardState) {
+        *self.last_report.lock().unwrap_or_else(PoisonError::into_inner) = (state, Instant::now());
     }
 
     pub fn begin_drain(&self) {
@@ -37,18 +39,18 @@ impl Health {
         self.is_draining.load(Ordering::Relaxed)
     }
 
-    /// False once only a restart can help.
+    /// The liveness probe. It fails once only a restart can help.
     pub fn is_live(&self) -> bool {
-        !matches!(self.shards(), ShardState::Lost)
+        !matches!(self.shard_state(), ShardState::Lost)
     }
 
-    /// Whether to send requests here. A full queue does not count: that would overload the other replicas in turn.
+    /// The readiness probe. A full queue does not fail it, since that would overload the other replicas in turn.
     pub fn is_ready(&self) -> bool {
-        matches!(self.shards(), ShardState::Answering) && !self.is_draining()
+        matches!(self.shard_state(), ShardState::Answering) && !self.is_draining()
     }
 
-    fn shards(&self) -> ShardState {
-        let (shards, reported) = *self.report.lock().unwrap_or_else(PoisonError::into_inner);
-        if reported.elapsed() < STALE_AFTER { shards } else { ShardState::Lost }
+    fn shard_state(&self) -> ShardState {
+        let (state, reported_at) = *self.last_report.lock().unwrap_or_else(PoisonError::into_inner);
+        if reported_at.elapsed() < STALE_AFTER { state } else { ShardState::Lost }
     }
 }

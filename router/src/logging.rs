@@ -1,4 +1,4 @@
-//! The log. A thread of its own writes it, so a reader that stalls costs lines and never a request.
+//! Logging. A background thread writes the log, so a stalled reader of stdout loses lines and never blocks a request.
 
 use std::sync::mpsc;
 use std::time::Duration;
@@ -11,37 +11,38 @@ use tracing_subscriber::prelude::*;
 
 use crate::monitoring;
 
-const MAX_WAITING_LINES: usize = 10_000;
+const MAX_BUFFERED_LINES: usize = 10_000;
 const REPORT_PERIOD: Duration = Duration::from_secs(1);
-const FLUSH_TIME: Duration = Duration::from_secs(2);
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 
+/// The handle of the process-wide logger.
 pub struct Log {
-    writer: WorkerGuard,
+    writer_guard: WorkerGuard,
     dropped: ErrorCounter,
 }
 
 impl Log {
-    /// `LOG_LEVEL` is a level, or a list such as `info,text_generation_router=debug`.
+    /// Installs the logger. `LOG_LEVEL` is a level, or a list such as `info,text_generation_router=debug`.
     pub fn start(as_json: bool) -> Self {
         let mut filter: Targets = env::var("LOG_LEVEL").ok().and_then(|level| level.parse().ok()).unwrap_or_default();
         if filter.default_level().is_none() {
             filter = filter.with_default(LevelFilter::INFO);
         }
-        let (lines, writer) =
-            NonBlockingBuilder::default().lossy(true).buffered_lines_limit(MAX_WAITING_LINES).finish(io::stdout());
-        let dropped = lines.error_counter();
-        let format = tracing_subscriber::fmt::layer().with_writer(lines).with_target(as_json);
+        let (writer, writer_guard) =
+            NonBlockingBuilder::default().lossy(true).buffered_lines_limit(MAX_BUFFERED_LINES).finish(io::stdout());
+        let dropped = writer.error_counter();
+        let format = tracing_subscriber::fmt::layer().with_writer(writer).with_target(as_json);
         let format = if as_json { format.json().flatten_event(true).boxed() } else { format.boxed() };
-        // Below this level, libraries log every frame, and the headers that hold keys.
-        let libraries =
+        // Libraries are held to INFO. Below it they log every frame, and the headers that hold API keys.
+        let library_filter =
             Targets::new().with_default(LevelFilter::INFO).with_target(env!("CARGO_CRATE_NAME"), LevelFilter::TRACE);
-        tracing_subscriber::registry().with(format).with(filter).with(libraries).init();
-        // The default hook writes to stderr, which may be as full as stdout.
+        tracing_subscriber::registry().with(format).with(filter).with(library_filter).init();
+        // The default panic hook writes to stderr, which may be as blocked as stdout.
         panic::set_hook(Box::new(|panic| tracing::error!(panic = panic.to_string(), "Internal error")));
-        Self { writer, dropped }
+        Self { writer_guard, dropped }
     }
 
-    /// A future that never ends, and tells the metrics and the log of the lines that are dropped.
+    /// Returns a future that runs for ever, and reports dropped lines in the metrics and in the log.
     pub fn report_drops(&self) -> impl Future<Output = ()> + use<> {
         let dropped = self.dropped.clone();
         async move {
@@ -59,11 +60,14 @@ impl Log {
         }
     }
 
-    /// Writes the lines that are waiting, unless nobody reads them.
+    /// Writes the buffered lines, and gives up after a timeout if nobody reads them.
     pub fn flush(self) {
-        let (done, is_done) = mpsc::channel::<()>();
-        // When the queue is full, the guard's drop prints to stdout, and blocks.
-        thread::spawn(move || drop((self.writer, done)));
-        let _ = is_done.recv_timeout(FLUSH_TIME);
+        // When the buffer is full, the guard's drop prints to stdout and blocks, so it runs on another thread.
+        let (done_sender, done_receiver) = mpsc::channel();
+        thread::spawn(move || {
+            drop(self.writer_guard);
+            let _ = done_sender.send(());
+        });
+        let _ = done_receiver.recv_timeout(FLUSH_TIMEOUT);
     }
 }

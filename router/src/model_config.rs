@@ -1,35 +1,38 @@
-//! What the router needs from a model folder's configuration files.
+//! The model config: the settings and chat templates that the router reads from a checkpoint's folder.
 
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
-use serde_json::{Map, Value};
+use anyhow::{Result, ensure};
+use serde_json::Value;
 
-use crate::files::{MAX_CONFIG_BYTES, read_text};
+use crate::files::{JsonObject, MAX_CONFIG_BYTES, read_json_object, read_text};
 use crate::limits::MAX_STOP_TOKEN_IDS;
 
-/// The name of the usual template, among several.
-const DEFAULT: &str = "default";
+// The names that transformers gives to a model's chat templates.
+const DEFAULT_TEMPLATE: &str = "default";
+const TOOL_TEMPLATE: &str = "tool_use";
 
+/// The router's view of a model, from `config.json`, `generation_config.json` and the tokenizer's config files.
 #[derive(Debug, Default)]
 pub struct ModelConfig {
     pub model_type: Option<String>,
-    /// The rows of the embedding.
+    /// The number of rows in the model's embedding.
     pub vocab_size: Option<u64>,
     /// The text of each named special token, by a name such as `bos_token`.
     pub special_tokens: BTreeMap<String, String>,
     pub add_bos_token: Option<bool>,
-    /// Ids that end an answer, besides the tokenizer's `eos_token`.
+    /// The ids that end an output, besides the tokenizer's `eos_token`.
     pub eos_token_ids: Vec<u32>,
     pub model_max_length: Option<usize>,
     /// All of `generation_config.json`.
-    pub generation: Object,
+    pub generation_config: JsonObject,
     pub chat_template: Option<TemplateSource>,
-    /// Some models have another for conversations with tools.
+    /// The template for conversations with tools, if the model has a separate one.
     pub tool_template: Option<TemplateSource>,
 }
 
+/// A chat template's Jinja source, with the file that it came from, for error messages.
 #[derive(Debug)]
 pub struct TemplateSource {
     pub file: String,
@@ -37,123 +40,112 @@ pub struct TemplateSource {
 }
 
 impl ModelConfig {
-    /// Any of the folder's files may be missing, but none may be broken.
-    pub fn load(folder: &Path, tokenizer_config: Option<&Path>) -> Result<Self> {
+    /// Loads the config. Any of the folder's files may be missing, but none may be broken.
+    ///
+    /// `tokenizer_config_path` replaces the folder's `tokenizer_config.json`. If it has a chat template, that one wins.
+    pub fn load(folder: &Path, tokenizer_config_path: Option<&Path>) -> Result<Self> {
         ensure!(folder.is_dir(), "{} is not a folder", folder.display());
-        if let Some(path) = tokenizer_config {
+        if let Some(path) = tokenizer_config_path {
             ensure!(path.is_file(), "--tokenizer-config-path is {}, which is not a file", path.display());
         }
-        let read = |name| read_json(&folder.join(name));
-        let own_config = folder.join("tokenizer_config.json");
-        let tokenizer = read_json(tokenizer_config.unwrap_or(&own_config))?;
-        let template = |name| match tokenizer_config {
-            Some(path) if tokenizer.contains_key("chat_template") => Ok(listed_template(path, &tokenizer, name)),
-            _ => find_template(folder, name),
+        let tokenizer_config = match tokenizer_config_path {
+            Some(path) => read_json_object(path)?,
+            None => read_json_object(&folder.join("tokenizer_config.json"))?,
         };
-        let (generation, model) = (read("generation_config.json")?, read("config.json")?);
-        let eos_token_ids = [&generation, &model].into_iter().map(end_ids).find(|ids| !ids.is_empty());
-        let eos_token_ids = eos_token_ids.unwrap_or_default();
+        let generation_config = read_json_object(&folder.join("generation_config.json"))?;
+        let config = read_json_object(&folder.join("config.json"))?;
+
+        let mut eos_token_ids = parse_eos_token_ids(&generation_config);
+        if eos_token_ids.is_empty() {
+            eos_token_ids = parse_eos_token_ids(&config);
+        }
         ensure!(
             eos_token_ids.len() <= MAX_STOP_TOKEN_IDS,
             "eos_token_id lists over {MAX_STOP_TOKEN_IDS} ids, in generation_config.json or config.json of {}",
             folder.display()
         );
-        // "No limit" is written as 1e30, which the cast saturates.
-        let max_length = tokenizer.get("model_max_length").and_then(Value::as_f64);
+        let special_tokens_map = read_json_object(&folder.join("special_tokens_map.json"))?;
+        let load_template = |name| match tokenizer_config_path {
+            Some(path) if tokenizer_config.contains_key("chat_template") => {
+                Ok(template_in_json(path, &tokenizer_config, name))
+            }
+            _ => template_in_folder(folder, name),
+        };
+        // transformers writes "no limit" as 1e30, which the cast saturates to `usize::MAX`.
+        let model_max_length = tokenizer_config.get("model_max_length").and_then(Value::as_f64);
+        let model_max_length = model_max_length.filter(|&length| length > 1.0).map(|length| length as usize);
         Ok(Self {
-            model_type: model.get("model_type").and_then(Value::as_str).map(String::from),
-            vocab_size: model.get("vocab_size").and_then(Value::as_u64),
-            special_tokens: special_tokens(&tokenizer, &read("special_tokens_map.json")?),
-            add_bos_token: tokenizer.get("add_bos_token").and_then(Value::as_bool),
+            model_type: config.get("model_type").and_then(Value::as_str).map(String::from),
+            vocab_size: config.get("vocab_size").and_then(Value::as_u64),
+            special_tokens: merge_special_tokens(&tokenizer_config, &special_tokens_map),
+            add_bos_token: tokenizer_config.get("add_bos_token").and_then(Value::as_bool),
             eos_token_ids,
-            generation,
-            model_max_length: max_length.filter(|&max| max > 1.0).map(|max| max as usize),
-            chat_template: template(DEFAULT)?,
-            tool_template: template("tool_use")?,
+            model_max_length,
+            generation_config,
+            chat_template: load_template(DEFAULT_TEMPLATE)?,
+            tool_template: load_template(TOOL_TEMPLATE)?,
         })
     }
 }
 
-pub type Object = Map<String, Value>;
-
-fn end_ids(config: &Object) -> Vec<u32> {
-    let ids = match config.get("eos_token_id") {
-        Some(Value::Array(ids)) => ids.iter().collect(),
-        id => Vec::from_iter(id),
+/// Reads `eos_token_id`, which may be one id or a list.
+fn parse_eos_token_ids(config: &JsonObject) -> Vec<u32> {
+    let values = match config.get("eos_token_id") {
+        Some(Value::Array(values)) => values.as_slice(),
+        Some(value) => std::slice::from_ref(value),
+        None => &[],
     };
-    ids.iter().filter_map(|id| id.as_u64()?.try_into().ok()).collect()
+    values.iter().filter_map(|value| value.as_u64()?.try_into().ok()).collect()
 }
 
-fn special_tokens(tokenizer: &Object, legacy: &Object) -> BTreeMap<String, String> {
-    // As in transformers, the legacy file wins unless the config is of the newer, complete kind.
-    let (weaker, stronger) =
-        if tokenizer.contains_key("added_tokens_decoder") { (legacy, tokenizer) } else { (tokenizer, legacy) };
-    weaker
-        .iter()
-        .chain(stronger)
+fn merge_special_tokens(tokenizer_config: &JsonObject, special_tokens_map: &JsonObject) -> BTreeMap<String, String> {
+    // As in transformers, the legacy `special_tokens_map.json` wins unless the config is of the newer, complete kind.
+    let (base, overrides) = if tokenizer_config.contains_key("added_tokens_decoder") {
+        (special_tokens_map, tokenizer_config)
+    } else {
+        (tokenizer_config, special_tokens_map)
+    };
+    base.iter()
+        .chain(overrides)
         .filter(|(name, _)| name.ends_with("_token"))
         .filter_map(|(name, token)| {
+            // A token is its text, or an object with the text under "content".
             let text = token.get("content").unwrap_or(token).as_str()?;
             Some((name.clone(), text.to_owned()))
         })
         .collect()
 }
 
-fn find_template(folder: &Path, name: &str) -> Result<Option<TemplateSource>> {
-    // As in transformers, once the default has a file, the templates in JSON count for nothing.
-    let default_file = folder.join("chat_template.jinja");
-    if default_file.exists() {
-        let path =
-            if name == DEFAULT { default_file } else { folder.join(format!("additional_chat_templates/{name}.jinja")) };
+/// Finds the chat template of this name among a folder's Jinja and JSON files.
+fn template_in_folder(folder: &Path, name: &str) -> Result<Option<TemplateSource>> {
+    // As in transformers, the templates in JSON files are ignored once the default one has a Jinja file.
+    let default_path = folder.join("chat_template.jinja");
+    if default_path.exists() {
+        let path = match name {
+            DEFAULT_TEMPLATE => default_path,
+            _ => folder.join(format!("additional_chat_templates/{name}.jinja")),
+        };
         let text = read_text(&path, MAX_CONFIG_BYTES)?;
         return Ok(text.map(|text| TemplateSource { file: path.display().to_string(), text }));
     }
     for file in ["tokenizer_config.json", "chat_template.json"] {
         let path = folder.join(file);
-        if let Some(source) = listed_template(&path, &read_json(&path)?, name) {
+        if let Some(source) = template_in_json(&path, &read_json_object(&path)?, name) {
             return Ok(Some(source));
         }
     }
     Ok(None)
 }
 
-/// The template of that name in a JSON file. A lone one is the default.
-fn listed_template(path: &Path, config: &Object, name: &str) -> Option<TemplateSource> {
+/// Finds the chat template of this name in a JSON file. A lone, unnamed template is the default one.
+fn template_in_json(path: &Path, config: &JsonObject, name: &str) -> Option<TemplateSource> {
     let template = match config.get("chat_template")? {
-        Value::Array(named) => &named.iter().find(|entry| entry["name"] == name)?["template"],
-        Value::Object(named) => named.get(name)?,
-        template => (name == DEFAULT).then_some(template)?,
+        Value::Array(entries) => entries.iter().find(|entry| entry["name"] == name)?.get("template")?,
+        Value::Object(by_name) => by_name.get(name)?,
+        template if name == DEFAULT_TEMPLATE => template,
+        _ => return None,
     };
     Some(TemplateSource { file: path.display().to_string(), text: template.as_str()?.into() })
-}
-
-/// A file's JSON object, which is empty if there is no such file.
-fn read_json(path: &Path) -> Result<Object> {
-    let Some(text) = read_text(path, MAX_CONFIG_BYTES)? else {
-        return Ok(Object::new());
-    };
-    serde_json::from_str(&null_non_finite(&text))
-        .with_context(|| format!("{} is not a valid JSON object", path.display()))
-}
-
-/// Replaces the `Infinity` and `NaN` that Python writes, and JSON does not allow, with `null`.
-fn null_non_finite(json: &str) -> String {
-    let mut strict = String::with_capacity(json.len());
-    let (mut in_string, mut escaped) = (false, false);
-    let mut rest = json;
-    while let Some(next) = rest.chars().next() {
-        let words = if in_string { &[][..] } else { &["-Infinity", "Infinity", "NaN"] };
-        if let Some(after) = words.iter().find_map(|word| rest.strip_prefix(word)) {
-            strict.push_str("null");
-            rest = after;
-            continue;
-        }
-        in_string ^= next == '"' && !escaped;
-        escaped = next == '\\' && !escaped;
-        strict.push(next);
-        rest = &rest[next.len_utf8()..];
-    }
-    strict
 }
 
 #[cfg(test)]
@@ -202,7 +194,7 @@ mod tests {
     }
 
     #[test]
-    fn end_ids_come_from_the_generation_config_or_else_the_model_config() {
+    fn eos_ids_come_from_the_generation_config_or_else_the_model_config() {
         let model = ("config.json", r#"{"eos_token_id": 7}"#);
         let ids = |generation| load(&[model, ("generation_config.json", generation)]).unwrap();
         assert_eq!(ids(r#"{"eos_token_id": [1, 2]}"#).eos_token_ids, [1, 2]);
@@ -232,7 +224,7 @@ mod tests {
     }
 
     #[test]
-    fn a_file_or_a_list_of_absurd_size_is_named() {
+    fn an_oversized_file_or_list_is_named_in_the_error() {
         let error = load(&[("config.json", &" ".repeat(MAX_CONFIG_BYTES as usize + 1))]).unwrap_err();
         assert!(error.to_string().contains("config.json is over 16 MB"), "{error}");
         let ids = serde_json::json!({"eos_token_id": vec![1; 2000]}).to_string();
@@ -240,7 +232,7 @@ mod tests {
     }
 
     #[test]
-    fn a_cut_off_file_is_named() {
+    fn a_truncated_file_is_named_in_the_error() {
         let error = load(&[("generation_config.json", r#"{"eos_"#)]).unwrap_err();
         assert!(error.to_string().contains("generation_config.json"), "{error}");
     }

@@ -1,4 +1,4 @@
-//! The Prometheus series. Code records one where it happens, by a name that is declared here.
+//! The Prometheus metrics. Each is declared here, and recorded by name in the code where its event happens.
 //!
 //! The `tgi_` names are TGI's exactly, with no `_total` or `_seconds`: dashboards depend on them.
 
@@ -10,19 +10,30 @@ use metrics_exporter_prometheus::{Matcher, PrometheusBuilder, PrometheusHandle};
 
 use crate::limits::TokenLimits;
 
-/// Declares each name as a constant, and lists them all in `SERIES`.
-macro_rules! series {
+/// The declaration of one metric.
+struct Metric {
+    name: &'static str,
+    /// A metric has at most one label.
+    labels: &'static [Label],
+    kind: Kind,
+    help: &'static str,
+}
+
+/// Declares a constant for each metric's name, and lists all the metrics in `METRICS`.
+///
+/// A line reads `CONSTANT = "name" [LABEL], kind, "help";`, and the label is optional.
+macro_rules! declare_metrics {
     ($($constant:ident = $name:literal $([$label:ident])?, $kind:expr, $help:literal;)*) => {
         $(pub const $constant: &str = $name;)*
-        const SERIES: &[(&str, &[Label], Kind, &str)] = &[$(($name, &[$($label)?], $kind, $help)),*];
+        const METRICS: &[Metric] = &[$(Metric { name: $name, labels: &[$($label)?], kind: $kind, help: $help }),*];
     };
 }
 
-series! {
+declare_metrics! {
     REQUESTS = "tgi_request_count", Kind::Counter, "Requests received";
     SUCCESSES = "tgi_request_success", Kind::Counter, "Generations that finished";
     FAILURES = "tgi_request_failure" [CAUSE], Kind::Counter, "Requests and generations that failed";
-    DURATION = "tgi_request_duration", Kind::Seconds, "From arrival to the last token";
+    REQUEST_DURATION = "tgi_request_duration", Kind::Seconds, "From arrival to the last token";
     VALIDATION_DURATION = "tgi_request_validation_duration", Kind::Seconds, "From arrival to the queue";
     QUEUE_DURATION = "tgi_request_queue_duration", Kind::Seconds, "From the queue to the first step";
     INFERENCE_DURATION = "tgi_request_inference_duration", Kind::Seconds, "From the first step to the last token";
@@ -30,13 +41,13 @@ series! {
     INPUT_LENGTH = "tgi_request_input_length", Kind::InputTokens, "Tokens in a prompt";
     GENERATED_TOKENS = "tgi_request_generated_tokens", Kind::TotalTokens, "Tokens in an answer";
     MAX_NEW_TOKENS = "tgi_request_max_new_tokens", Kind::TotalTokens, "Tokens that an answer may have";
-    SKIPPED_TOKENS = "tgi_request_skipped_tokens", Kind::Summary, "Drafts that a sequence accepted in a step";
+    ACCEPTED_DRAFTS = "tgi_request_skipped_tokens", Kind::Summary, "Drafts that a sequence accepted in a step";
     QUEUE_SIZE = "tgi_queue_size", Kind::Gauge, "Sequences waiting";
     BATCH_SIZE = "tgi_batch_current_size", Kind::Gauge, "Sequences running";
     HELD_TOKENS = "tgi_batch_current_max_tokens", Kind::Gauge, "Cache tokens that running sequences hold";
     CACHE_TOKENS = "tgi_batch_max_total_tokens", Kind::Gauge, "Tokens that the cache can hold";
     ADMITTED = "tgi_batch_next_size", Kind::Sequences, "Sequences admitted in one step";
-    MERGES = "tgi_batch_concat" [REASON], Kind::Counter, "Steps that admitted sequences beside running ones";
+    BATCH_CONCATS = "tgi_batch_concat" [REASON], Kind::Counter, "Steps that admitted sequences beside running ones";
     STEPS = "tgi_batch_inference_count" [METHOD], Kind::Counter, "Steps sent";
     STEP_SUCCESSES = "tgi_batch_inference_success" [METHOD], Kind::Counter, "Steps answered";
     STEP_FAILURES = "tgi_batch_inference_failure" [METHOD], Kind::Counter, "Steps lost with the shards";
@@ -44,12 +55,13 @@ series! {
     FORWARD_DURATION = "tgi_batch_forward_duration" [METHOD], Kind::Seconds, "A step's forward pass and sampling";
     COMMIT_DURATION = "tgi_batch_decode_duration" [METHOD], Kind::Seconds, "Taking in a step's tokens";
     DELIVERY_DURATION = "tgi_batch_filter_duration" [METHOD], Kind::Seconds, "Handing a step's tokens to requests";
-    MERGE_DURATION = "tgi_batch_concat_duration" [DECODE], Kind::Seconds, "Planning a step that adds to a batch";
+    BATCH_CONCAT_DURATION = "tgi_batch_concat_duration" [DECODE], Kind::Seconds,
+        "Planning a step that adds to a batch";
 
-    FIRST_TOKEN = "benthic_time_to_first_token_seconds", Kind::Seconds, "From arrival to the first token";
-    BETWEEN_TOKENS = "benthic_inter_token_latency_seconds", Kind::Seconds, "From one token to the next";
+    TIME_TO_FIRST_TOKEN = "benthic_time_to_first_token_seconds", Kind::Seconds, "From arrival to the first token";
+    INTER_TOKEN_LATENCY = "benthic_inter_token_latency_seconds", Kind::Seconds, "From one token to the next";
     PROMPT_TOKENS = "benthic_prompt_tokens_total", Kind::Counter, "Prompt tokens of the sequences that started";
-    PREFIX_HITS = "benthic_prefix_hit_tokens_total", Kind::Counter, "Prompt tokens found in the prefix cache";
+    PREFIX_HIT_TOKENS = "benthic_prefix_hit_tokens_total", Kind::Counter, "Prompt tokens found in the prefix cache";
     OUTPUT_TOKENS = "benthic_generated_tokens_total", Kind::Counter, "Tokens generated";
     PREEMPTIONS = "benthic_preemptions_total", Kind::Counter, "Sequences sent back to the queue for want of cache";
     CACHE_BLOCKS = "benthic_cache_blocks" [STATE], Kind::Gauge, "Blocks of the cache";
@@ -57,35 +69,42 @@ series! {
     DROPPED_LOG_LINES = "benthic_dropped_log_lines_total", Kind::Counter, "The router's log lines that nobody read";
 }
 
-/// Always 1: its labels say what is served.
+/// A gauge that is always 1. Its labels name the model that is served.
 const MODEL_INFO: &str = "benthic_model_info";
 
-/// A name, and all its values.
-type Label = (&'static str, &'static [&'static str]);
+/// A label with all its values, so that each series can be registered at zero.
+struct Label {
+    name: &'static str,
+    values: &'static [&'static str],
+}
 
-const CAUSE: Label = ("err", &CAUSES);
-const METHOD: Label = ("method", &["prefill", "decode"]);
-const DECODE: Label = ("method", &["decode"]);
-/// Only the last happens here.
-const REASON: Label = ("reason", &["backpressure", "wait_exceeded", "chunking"]);
-const STATE: Label = ("state", &["held", "cached", "free"]);
-const STATUS: Label = ("status", &REFUSAL_STATUSES);
+const CAUSE: Label = Label { name: "err", values: &FAILURE_CAUSES };
+const METHOD: Label = Label { name: "method", values: &["prefill", "decode"] };
+const DECODE: Label = Label { name: "method", values: &["decode"] };
+/// These are TGI's reasons. Only "chunking" is ever counted.
+const REASON: Label = Label { name: "reason", values: &["backpressure", "wait_exceeded", "chunking"] };
+const STATE: Label = Label { name: "state", values: &["held", "cached", "free"] };
+const STATUS: Label = Label { name: "status", values: &REFUSAL_STATUSES };
 
+/// The HTTP statuses that `REFUSALS` counts.
 pub const REFUSAL_STATUSES: [&str; 10] = ["400", "401", "403", "404", "405", "408", "413", "415", "422", "429"];
 
+/// A metric's type and, for a histogram, its buckets.
 enum Kind {
     Counter,
     Gauge,
     Summary,
+    /// A histogram of durations, with TGI's exponential buckets.
     Seconds,
-    /// A histogram up to the longest prompt.
+    /// A histogram with 100 equal buckets up to `--max-input-tokens`.
     InputTokens,
-    /// A histogram up to the longest request.
+    /// A histogram with 100 equal buckets up to `--max-total-tokens`.
     TotalTokens,
-    /// A histogram with TGI's bucket for each number up to 1024.
+    /// A histogram with a bucket for each number up to 1024, as in TGI.
     Sequences,
 }
 
+/// The cause of a failed request or generation, which is the `err` label of `FAILURES`.
 #[derive(Clone, Copy)]
 pub enum Failure {
     Validation,
@@ -97,35 +116,30 @@ pub enum Failure {
     Dropped,
 }
 
-/// In the order of `Failure`.
-const CAUSES: [&str; 6] = ["validation", "overloaded", "template", "generation", "incomplete", "dropped"];
+/// The label values, in the order of the variants of `Failure`.
+const FAILURE_CAUSES: [&str; 6] = ["validation", "overloaded", "template", "generation", "incomplete", "dropped"];
 
 impl Failure {
     pub fn count(self) {
-        counter!(FAILURES, "err" => CAUSES[self as usize]).increment(1);
+        counter!(FAILURES, "err" => FAILURE_CAUSES[self as usize]).increment(1);
     }
 }
 
-/// Samples pile up until they are sorted into buckets, which a scrape may never come to do.
+/// Histogram samples pile up until a scrape or an upkeep sorts them into buckets, and a scrape may never come.
 const UPKEEP_PERIOD: Duration = Duration::from_secs(5);
 
 /// Starts recording, with every series at zero.
 pub fn install(limits: TokenLimits, model_id: &str, backend: &str) -> Result<PrometheusHandle> {
-    let hundredths = |most: usize| (1..=100).map(|step| (most * step) as f64 / 100.0).collect();
     let mut builder = PrometheusBuilder::new();
-    for (name, _, kind, _) in SERIES {
-        let bounds: Vec<f64> = match kind {
-            // By repeated multiplication, so that each `le` label has the digits of TGI's.
-            Kind::Seconds => std::iter::successors(Some(0.0001), |bound| Some(bound * 1.5)).skip(1).take(35).collect(),
-            Kind::InputTokens => hundredths(limits.input),
-            Kind::TotalTokens => hundredths(limits.total),
-            Kind::Sequences => (1..=1024).map(f64::from).collect(),
-            Kind::Counter | Kind::Gauge | Kind::Summary => continue,
-        };
-        builder = builder.set_buckets_for_metric(Matcher::Full((*name).into()), &bounds)?;
+    for metric in METRICS {
+        if let Some(bounds) = bucket_bounds(&metric.kind, limits) {
+            builder = builder.set_buckets_for_metric(Matcher::Full(metric.name.into()), &bounds)?;
+        }
     }
     let handle = builder.install_recorder()?;
-    SERIES.iter().for_each(|(name, labels, kind, help)| register(name, labels.first(), kind, help));
+    for metric in METRICS {
+        register(metric);
+    }
     describe_gauge!(MODEL_INFO, "The model that is served");
     let version = env!("CARGO_PKG_VERSION");
     gauge!(MODEL_INFO, "model_id" => model_id.to_owned(), "backend" => backend.to_owned(), "version" => version).set(1);
@@ -140,13 +154,32 @@ pub fn install(limits: TokenLimits, model_id: &str, backend: &str) -> Result<Pro
     Ok(handle)
 }
 
-fn register(name: &'static str, label: Option<&Label>, kind: &Kind, help: &'static str) {
-    let each_series = match label {
-        Some(&(label, values)) => values.iter().map(|&value| vec![(label, value)]).collect(),
+/// The upper bounds of a histogram's buckets, or `None` for any other kind of metric.
+fn bucket_bounds(kind: &Kind, limits: TokenLimits) -> Option<Vec<f64>> {
+    let hundredths_of = |max: usize| (1..=100).map(|index| (max * index) as f64 / 100.0).collect();
+    match kind {
+        Kind::Seconds => {
+            // Bound i = 0.0001 × 1.5^i, for i from 1 to 35.
+            // Repeated multiplication gives `le` labels with exactly TGI's digits.
+            let bounds = std::iter::successors(Some(0.0001), |bound| Some(bound * 1.5));
+            Some(bounds.skip(1).take(35).collect())
+        }
+        Kind::InputTokens => Some(hundredths_of(limits.input)),
+        Kind::TotalTokens => Some(hundredths_of(limits.total)),
+        Kind::Sequences => Some((1..=1024).map(f64::from).collect()),
+        Kind::Counter | Kind::Gauge | Kind::Summary => None,
+    }
+}
+
+/// Describes a metric, and creates its series for each value of its label.
+fn register(metric: &Metric) {
+    let Metric { name, help, .. } = *metric;
+    let label_sets = match metric.labels.first() {
+        Some(label) => label.values.iter().map(|&value| vec![(label.name, value)]).collect(),
         None => vec![Vec::new()],
     };
-    for labels in each_series {
-        match kind {
+    for labels in label_sets {
+        match metric.kind {
             Kind::Counter => {
                 describe_counter!(name, help);
                 counter!(name, &labels).increment(0);

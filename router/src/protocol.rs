@@ -1,10 +1,10 @@
-//! The messages and the client generated from `proto/shard.proto`.
+//! The protobuf messages and the gRPC client, generated from `proto/shard.proto`.
 
 tonic::include_proto!("benthic");
 
 impl Chunk {
-    /// How many tokens it yields if every draft is made and accepted.
-    pub fn most_sampled(&self) -> usize {
-        usize::from(self.sample) + self.max_drafts as usize
+    /// The number of tokens that the chunk yields if all its draft tokens are proposed and accepted.
+    pub fn max_sampled_tokens(&self) -> usize {
+        if self.sample { 1 + self.max_drafts as usize } else { 0 }
     }
 }

@@ -1,4 +1,4 @@
-//! Puts the parts together, and runs them until a signal comes or a shard is lost.
+//! The server's life cycle: start-up, serving until a signal comes or a shard is lost, and graceful shutdown.
 
 use std::net::SocketAddr;
 use std::pin::pin;
@@ -17,104 +17,133 @@ use crate::chat::{Chat, SpelledTokens};
 use crate::engine::step_loop;
 use crate::generation::{Generator, SamplingDefaults};
 use crate::http::{self, Http};
-use crate::limits::RequestLimits;
-use crate::limits::TokenLimits;
+use crate::limits::{RequestLimits, TokenLimits};
 use crate::model_config::ModelConfig;
+use crate::protocol::InfoReply;
 use crate::shards::Shards;
 use crate::text::Tokenizer;
 use crate::{monitoring, scheduler, traces};
 
-/// All that the router reads from files. `--check` goes no further, so a fault here is found before any weight loads.
-pub struct Loaded {
+/// Everything that the router loads from files.
+///
+/// `--check` loads this and exits, so that the launcher finds a faulty file before it loads any weights.
+pub struct LoadedFiles {
     tokenizer: Tokenizer,
     chat: Chat,
-    max_length: Option<usize>,
+    model_max_length: Option<usize>,
     defaults: SamplingDefaults,
     keys: Keys,
     tls: Option<TlsAcceptor>,
 }
 
-impl Loaded {
-    pub fn from_files(args: &Args) -> Result<Self> {
+impl LoadedFiles {
+    pub fn load(args: &Args) -> Result<Self> {
         let keys = Keys::load(env::var_os("API_KEY"), args.api_key_file.as_deref())?;
-        let tls = args.tls_cert.as_ref().zip(args.tls_key.as_ref());
-        let tls = tls.map(|(certificate, key)| http::tls::acceptor(certificate, key)).transpose()?;
+        let tls = match (&args.tls_cert, &args.tls_key) {
+            (Some(certificate), Some(key)) => Some(http::tls::acceptor(certificate, key)?),
+            _ => None,
+        };
         let config = ModelConfig::load(&args.model_path, args.tokenizer_config_path.as_deref())?;
-        let defaults = SamplingDefaults::resolve(&config.generation, args.override_generation_config.as_deref())?;
+        let defaults =
+            SamplingDefaults::resolve(&config.generation_config, args.override_generation_config.as_deref())?;
         let tokenizer = Tokenizer::load(&args.model_path, &config)?;
         let spelled = if args.caps.allow_control_tokens { SpelledTokens::Control } else { SpelledTokens::Text };
         let chat = Chat::load(&config, &tokenizer, spelled)?;
-        Ok(Self { tokenizer, chat, max_length: config.model_max_length, defaults, keys, tls })
+        Ok(Self { tokenizer, chat, model_max_length: config.model_max_length, defaults, keys, tls })
     }
 }
 
-pub async fn serve(loaded: Loaded, args: ServeArgs, caps: RequestLimits) -> Result<()> {
-    let Loaded { tokenizer, chat, max_length, defaults, keys, tls } = loaded;
+/// Connects to the shards and serves HTTP. Returns after a graceful shutdown, or with an error if a shard is lost.
+pub async fn serve(files: LoadedFiles, args: ServeArgs, request_limits: RequestLimits) -> Result<()> {
+    let LoadedFiles { tokenizer, chat, model_max_length, defaults, keys, tls } = files;
     let mut stop_signal = pin!(stop_signal()?);
-    let (shards, shard) = tokio::select! {
+    let (shards, shard_info) = tokio::select! {
         connected = Shards::connect(&args.shard_address, args.step_timeout) => connected?,
         () = &mut stop_signal => return Ok(()),
     };
-    let limits = TokenLimits::resolve(args.max_input_tokens, args.max_total_tokens, &shard, max_length)?;
-    tracing::info!("Prompts may have {} tokens, and requests {} in all", limits.input, limits.total);
+    let token_limits =
+        TokenLimits::resolve(args.max_input_tokens, args.max_total_tokens, &shard_info, model_max_length)?;
+    tracing::info!("Prompts may have {} tokens, and requests {} in all", token_limits.input, token_limits.total);
     tracing::info!("Sampling defaults on /v1: {defaults}");
     tracing::info!("{keys}");
     if !chat.has_encoding() {
         tracing::warn!("The model has no chat template, so chat requests will be refused");
     }
 
-    let config = scheduler::Config {
-        block_size: shard.block_size as usize,
-        num_blocks: shard.num_blocks as usize,
-        window_blocks: shard.window_blocks as usize,
-        num_sliding_window_blocks: shard.num_sliding_window_blocks as usize,
-        step_budget: args.max_batch_prefill_tokens,
-        steps_in_flight: if args.no_overlap { 1 } else { 2 },
-        max_drafts: args.speculate,
-        max_running: args.max_batch_size.unwrap_or(usize::MAX),
-        caches_prefixes: !args.no_prefix_caching,
-    };
-    let metrics = monitoring::install(limits, &args.model_id, &shard.backend)?;
+    let metrics = monitoring::install(token_limits, &args.model_id, &shard_info.backend)?;
     if let Some(endpoint) = &args.otlp_endpoint {
         traces::install(endpoint, &args.otlp_service_name)?;
     }
-    let (compiler, health) = (shards.compiler(), shards.health());
-    let (queue, steps) = step_loop(config, shards);
-    let slots = args.max_concurrent_requests;
-    let generator = Generator::new(tokenizer, limits, caps, shard.vocab_size, slots, queue, compiler);
+    let grammar_compiler = shards.grammar_compiler();
+    let health = shards.health();
+    let (queue, engine) = step_loop(scheduler_config(&args, &shard_info), shards);
+    let generator = Generator::new(
+        tokenizer,
+        token_limits,
+        request_limits,
+        shard_info.vocab_size,
+        args.max_concurrent_requests,
+        queue,
+        grammar_compiler,
+    );
     let drained = generator.drain();
-    let info = Info::new(&args, &caps, shard, limits);
+    let info = Info::new(&args, &request_limits, shard_info, token_limits);
     let access = Access::new(args.hostname, !keys.is_empty(), &args.allowed_host, &args.cors_allow_origin);
-    let server = Server { generator, chat, defaults, keys, workers: Workers::new(&caps), caps, info, metrics, health };
+    let server = Server {
+        generator,
+        chat,
+        defaults,
+        keys,
+        workers: Workers::new(&request_limits),
+        caps: request_limits,
+        info,
+        metrics,
+        health,
+    };
 
     let settings = http::Settings {
         address: SocketAddr::new(args.hostname, args.port),
         tls,
         read_timeout: Duration::from_secs(args.read_timeout as u64),
         idle_timeout: Duration::from_secs(args.idle_timeout as u64),
-        max_concurrent_requests: slots,
-        payload_limit: caps.payload_limit,
+        max_concurrent_requests: args.max_concurrent_requests,
+        payload_limit: request_limits.payload_limit,
     };
     let health = server.health.clone();
     let http = Http::listen(settings, server.into_routes(access), health).await?;
 
-    let stopped = async {
+    let graceful_shutdown = async {
         stop_signal.await;
         tracing::info!("Stopping: running requests will finish");
-        let deadline = Duration::from_secs(args.graceful_termination_timeout.into());
-        if time::timeout(deadline, http.stop_accepting().then(|()| drained)).await.is_err() {
-            tracing::warn!("The requests that are still running after {deadline:?} get an error");
+        let timeout = Duration::from_secs(args.graceful_termination_timeout.into());
+        if time::timeout(timeout, http.stop_accepting().then(|()| drained)).await.is_err() {
+            tracing::warn!("The requests that are still running after {timeout:?} get an error");
         }
     };
-    // Whichever ends, the other is dropped. Without the step loop, all waiting requests get errors.
+    // When one future ends, the other is dropped. Dropping the step loop fails every unfinished request.
     let outcome = tokio::select! {
-        Err(lost) = steps => Err(lost),
-        () = stopped => Ok(()),
+        Err(error) = engine => Err(error),
+        () = graceful_shutdown => Ok(()),
     };
     http.close().await;
     outcome
 }
 
+fn scheduler_config(args: &ServeArgs, shard_info: &InfoReply) -> scheduler::Config {
+    scheduler::Config {
+        block_size: shard_info.block_size as usize,
+        num_blocks: shard_info.num_blocks as usize,
+        window_blocks: shard_info.window_blocks as usize,
+        num_sliding_window_blocks: shard_info.num_sliding_window_blocks as usize,
+        token_budget: args.max_batch_prefill_tokens,
+        max_steps_in_flight: if args.no_overlap { 1 } else { 2 },
+        max_drafts: args.speculate,
+        max_running: args.max_batch_size.unwrap_or(usize::MAX),
+        enable_prefix_caching: !args.no_prefix_caching,
+    }
+}
+
+/// Installs the handlers of SIGTERM and SIGINT, and returns a future that ends at the first of either.
 fn stop_signal() -> io::Result<impl Future<Output = ()>> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;

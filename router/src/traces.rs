@@ -4,6 +4,7 @@
 //! So a step does no tracing work in Python, and only this process needs to reach the collector.
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::sync::OnceLock;
 use std::time::{Duration, Instant, SystemTime};
 
@@ -22,54 +23,72 @@ use opentelemetry_sdk::propagation::TraceContextPropagator;
 use opentelemetry_sdk::trace::{SdkTracer, SdkTracerProvider};
 
 /// A collector that is down must not hold up the exit.
-const FLUSH_TIME: Duration = Duration::from_secs(1);
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
 
+/// The OpenTelemetry service to which a span is attributed.
 #[derive(Clone, Copy)]
 pub enum Service {
     Router,
     Shard,
 }
 
-/// In the order of `Service`. Unset while tracing is off.
-static TRACERS: OnceLock<[(SdkTracerProvider, SdkTracer); 2]> = OnceLock::new();
+/// The tracer of one service, and the provider that exports its spans.
+struct ServiceTracer {
+    provider: SdkTracerProvider,
+    tracer: SdkTracer,
+}
 
-/// Starts exporting over OTLP/gRPC. The shards' service is named after the router's.
-pub fn install(endpoint: &str, router_name: &str) -> Result<()> {
-    let start = |name: String| -> Result<_> {
+impl ServiceTracer {
+    fn new(endpoint: &str, service_name: String) -> Result<Self> {
         let exporter = SpanExporter::builder().with_tonic().with_endpoint(endpoint).build();
         let version = KeyValue::new("service.version", env!("CARGO_PKG_VERSION"));
         let provider = SdkTracerProvider::builder()
-            .with_resource(Resource::builder().with_service_name(name).with_attribute(version).build())
+            .with_resource(Resource::builder().with_service_name(service_name).with_attribute(version).build())
             .with_batch_exporter(exporter.context("--otlp-endpoint cannot be used")?)
             .build();
         let tracer = provider.tracer("benthic");
-        Ok((provider, tracer))
-    };
+        Ok(Self { provider, tracer })
+    }
+}
+
+struct Tracers {
+    router: ServiceTracer,
+    shard: ServiceTracer,
+}
+
+/// The tracers stay unset while tracing is off.
+static TRACERS: OnceLock<Tracers> = OnceLock::new();
+
+/// Starts exporting over OTLP/gRPC. The shards' service is named after the router's.
+pub fn install(endpoint: &str, router_name: &str) -> Result<()> {
     let shard_name = format!("{}.server", router_name.trim_end_matches(".router"));
-    let _ = TRACERS.set([start(router_name.into())?, start(shard_name)?]);
+    let router = ServiceTracer::new(endpoint, router_name.into())?;
+    let shard = ServiceTracer::new(endpoint, shard_name)?;
+    let _ = TRACERS.set(Tracers { router, shard });
     Ok(())
 }
 
-/// Sends the spans that are still waiting. It blocks, and needs the runtime to be running.
+/// Exports the spans that are still buffered. It blocks, and needs the Tokio runtime to be running.
 pub fn flush() {
-    for (provider, _) in TRACERS.get().into_iter().flatten() {
-        let _ = provider.shutdown_with_timeout(FLUSH_TIME);
+    let Some(Tracers { router, shard }) = TRACERS.get() else { return };
+    for service in [router, shard] {
+        let _ = service.provider.shutdown_with_timeout(FLUSH_TIMEOUT);
     }
 }
 
 /// Middleware that gives each POST a span, within its caller's trace. Probes and scrapes get none.
 ///
-/// The span ends with the last holder of its context, which for a stream is its last generation.
+/// The span ends when its context is last dropped. For a streamed response, that is when its last generation ends.
 pub async fn span_for_request(request: Request, next: Next) -> Response {
     let route = request.extensions().get::<MatchedPath>().filter(|_| request.method() == Method::POST);
     let (Some(route), Some(tracer)) = (route, tracer(Service::Router)) else {
         return next.run(request).await;
     };
-    let carried: HashMap<String, String> = ["traceparent", "tracestate"]
+    let trace_headers: HashMap<String, String> = ["traceparent", "tracestate"]
         .into_iter()
         .filter_map(|name| Some((name.into(), request.headers().get(name)?.to_str().ok()?.into())))
         .collect();
-    let caller = TraceContextPropagator::new().extract(&carried);
+    let caller = TraceContextPropagator::new().extract(&trace_headers);
     let span = SpanBuilder::from_name(format!("POST {}", route.as_str()))
         .with_kind(SpanKind::Server)
         .with_attributes([
@@ -88,32 +107,38 @@ pub async fn span_for_request(request: Request, next: Next) -> Response {
     response
 }
 
-/// A span of the router's that begins now. If the parent is not recorded, nor is it.
-pub fn begin(parent: &Context, name: &'static str) -> Context {
+/// Starts a span of the router's, which ends when its context is dropped. It is recorded only if its parent is.
+pub fn start_span(parent: &Context, name: &'static str) -> Context {
     match tracer(Service::Router).filter(|_| parent.span().is_recording()) {
         Some(tracer) => parent.with_span(SpanBuilder::from_name(name).start_with_context(tracer, parent)),
         None => Context::new(),
     }
 }
 
-/// Adds a span that is already over.
-pub fn add(
+/// Records a span that has already ended.
+pub fn record_span(
     service: Service,
     parent: &Context,
     name: &'static str,
-    [start, end]: [Instant; 2],
+    interval: Range<Instant>,
     attributes: impl IntoIterator<Item = KeyValue>,
 ) {
     if let Some(tracer) = tracer(service).filter(|_| parent.span().span_context().is_sampled()) {
-        let (wall, now) = (SystemTime::now(), Instant::now());
+        // A span has wall-clock times, so each instant is converted by its age.
+        let wall_now = SystemTime::now();
+        let now = Instant::now();
         SpanBuilder::from_name(name)
-            .with_start_time(wall - (now - start))
+            .with_start_time(wall_now - (now - interval.start))
             .with_attributes(attributes)
             .start_with_context(tracer, parent)
-            .end_with_timestamp(wall - (now - end));
+            .end_with_timestamp(wall_now - (now - interval.end));
     }
 }
 
 fn tracer(service: Service) -> Option<&'static SdkTracer> {
-    TRACERS.get().map(|tracers| &tracers[service as usize].1)
+    let tracers = TRACERS.get()?;
+    match service {
+        Service::Router => Some(&tracers.router.tracer),
+        Service::Shard => Some(&tracers.shard.tracer),
+    }
 }

@@ -1,68 +1,37 @@
-//! The one task that owns the scheduler: it sends steps, and hands their results to requests.
+//! The step loop: the one task that owns the scheduler. It sends steps to the shards, and delivers their results.
 
 use std::collections::HashMap;
 use std::convert::Infallible;
 use std::time::Instant;
 
 use anyhow::Result;
-use opentelemetry::Context;
-use tokio::sync::mpsc::{Receiver, Sender, UnboundedReceiver, UnboundedSender, channel, unbounded_channel};
+use tokio::sync::mpsc::UnboundedReceiver;
 
-use super::telemetry::{Recorder, ShardSpans, Step};
-use crate::limits::MAX_UNREAD_TOKENS;
+use super::queue::{Listener, RequestQueue, Submission};
+use super::telemetry::{AnsweredStep, StepMetrics};
 use crate::protocol::StepReply;
-use crate::scheduler::{Config, Event, Request, Scheduler, SequenceId};
+use crate::scheduler::{Config, Scheduler, SequenceId};
 use crate::shards::Shards;
 
-/// A request, and a listener for each of its choices.
-type Submission = (Request, Vec<Listener>);
-
-struct Listener {
-    events: Sender<Event>,
-    spans: Option<ShardSpans>,
-}
-
-/// The way in to the step loop.
-#[derive(Clone)]
-pub struct Queue(UnboundedSender<Submission>);
-
-impl Queue {
-    /// Takes a trace for each of `Request::choices`, and returns a receiver for each.
-    ///
-    /// Dropping a receiver cancels its choice. A channel closes without a last event if the
-    /// shards are lost, or if it fills: a reader that stalls holds up nobody and holds little.
-    pub fn submit(&self, request: Request, traces: &[Context]) -> Vec<Receiver<Event>> {
-        let listen = |trace| {
-            let (sender, receiver) = channel(MAX_UNREAD_TOKENS);
-            (Listener { events: sender, spans: ShardSpans::under(trace) }, receiver)
-        };
-        let (listeners, receivers) = traces.iter().map(listen).unzip();
-        let _ = self.0.send((request, listeners));
-        receivers
-    }
-
-    pub fn is_served(&self) -> bool {
-        !self.0.is_closed()
-    }
-
-    pub async fn no_longer_served(&self) {
-        self.0.closed().await;
-    }
-}
-
-/// Returns a queue and the future that serves it, which ends only if a shard fails.
-pub fn step_loop(config: Config, shards: Shards) -> (Queue, impl Future<Output = Result<Infallible>>) {
-    let (sender, submissions) = unbounded_channel();
-    let (scheduler, recorder) = (Scheduler::new(config), Recorder::new(config));
-    let state = StepLoop { scheduler, recorder, shards, submissions, listeners: HashMap::new() };
-    (Queue(sender), state.run())
+/// Returns a request queue and the future that serves it. The future ends only if a shard fails.
+pub fn step_loop(config: Config, shards: Shards) -> (RequestQueue, impl Future<Output = Result<Infallible>>) {
+    let (queue, submissions) = RequestQueue::new();
+    let step_loop = StepLoop {
+        scheduler: Scheduler::new(config),
+        metrics: StepMetrics::new(config),
+        shards,
+        submissions,
+        listeners: HashMap::new(),
+    };
+    (queue, step_loop.run())
 }
 
 struct StepLoop {
     scheduler: Scheduler,
-    recorder: Recorder,
+    metrics: StepMetrics,
     shards: Shards,
-    /// Dropped before the listeners, which tell a lost shard from a full channel by `is_served`.
+    /// This field must be dropped before `listeners`. A generation whose channel closes asks `RequestQueue::is_closed`
+    /// to tell a lost shard from a full channel.
     submissions: UnboundedReceiver<Submission>,
     listeners: HashMap<SequenceId, Listener>,
 }
@@ -70,70 +39,82 @@ struct StepLoop {
 impl StepLoop {
     async fn run(mut self) -> Result<Infallible> {
         loop {
-            self.recorder.load(self.scheduler.load());
-            let mut answered = None;
+            self.metrics.record_stats(self.scheduler.stats());
+            let mut answered_step = None;
             tokio::select! {
                 reply = self.shards.receive() => {
-                    let reply = reply.inspect_err(|_| self.recorder.shards_lost())?;
-                    answered = self.commit(reply)?;
+                    let reply = reply.inspect_err(|_| self.metrics.record_shards_lost())?;
+                    answered_step = self.commit(reply)?;
                 }
-                Some(submission) = self.submissions.recv() => self.accept(submission),
+                Some(submission) = self.submissions.recv() => self.submit(submission),
             }
             while let Ok(submission) = self.submissions.try_recv() {
-                self.accept(submission);
+                self.submit(submission);
             }
             self.cancel_abandoned();
             self.send_steps();
-            let delivering = Instant::now();
+            let delivery_start = Instant::now();
             self.deliver_events();
-            if let Some(step) = answered {
-                self.recorder.delivered(&step, delivering.elapsed());
+            if let Some(step) = answered_step {
+                self.metrics.record_delivered(&step, delivery_start.elapsed());
             }
         }
     }
 
-    fn commit(&mut self, reply: StepReply) -> Result<Option<Step>> {
-        let Some(step) = self.recorder.answered(&reply) else {
-            return Ok(self.scheduler.commit(reply).map(|()| None)?);
+    /// Commits a reply to the scheduler. Returns the step's record, unless the step had no chunks.
+    fn commit(&mut self, reply: StepReply) -> Result<Option<AnsweredStep>> {
+        let Some(step) = self.metrics.record_answered(&reply) else {
+            self.scheduler.commit(reply)?;
+            return Ok(None);
         };
-        for (result, method) in reply.results.iter().zip(&step.chunks) {
+        for (result, &phase) in reply.results.iter().zip(&step.chunk_phases) {
             if let Some(Listener { spans: Some(spans), .. }) = self.listeners.get_mut(&result.sequence_id) {
-                spans.add(method, &step);
+                spans.add_step(phase, &step);
             }
         }
         self.scheduler.commit(reply)?;
-        self.recorder.committed(&step);
+        self.metrics.record_committed(&step);
         Ok(Some(step))
     }
 
     fn send_steps(&mut self) {
-        while let (planning, Some(step)) = (Instant::now(), self.scheduler.plan()) {
+        loop {
+            let planning_start = Instant::now();
+            let Some(step) = self.scheduler.plan() else { return };
             self.shards.send(&step);
-            self.recorder.sent(&step, planning.elapsed(), self.scheduler.load().running);
+            self.metrics.record_sent(&step, planning_start.elapsed(), self.scheduler.stats().num_running);
         }
     }
 
-    fn accept(&mut self, (request, listeners): Submission) {
-        self.listeners.extend(self.scheduler.submit(request).zip(listeners));
+    fn submit(&mut self, submission: Submission) {
+        let ids = self.scheduler.submit(submission.request);
+        self.listeners.extend(ids.zip(submission.listeners));
     }
 
-    /// No wake-up is needed for this: while any sequence lives, a reply is on its way.
+    /// Cancels the sequences whose receivers were dropped.
+    ///
+    /// A dropped receiver need not wake the loop: while any sequence lives, a reply is on its way.
     fn cancel_abandoned(&mut self) {
         for (id, _) in self.listeners.extract_if(|_, listener| listener.events.is_closed()) {
             self.scheduler.cancel(id);
         }
     }
 
+    /// Sends each event to its listener, and cancels the sequences whose channels are full or closed.
     fn deliver_events(&mut self) {
-        let mut unheard = Vec::new();
+        let mut undeliverable = Vec::new();
         for (id, event) in self.scheduler.drain_events() {
             let is_last = event.is_last();
-            let is_heard = self.listeners.get(&id).is_some_and(|listener| listener.events.try_send(event).is_ok());
-            if is_last || !is_heard {
+            let is_delivered = self.listeners.get(&id).is_some_and(|listener| listener.events.try_send(event).is_ok());
+            if is_last {
                 self.listeners.remove(&id);
-                unheard.extend((!is_last).then_some(id));
+            } else if !is_delivered {
+                self.listeners.remove(&id);
+                undeliverable.push(id);
             }
         }
-        unheard.into_iter().for_each(|id| self.scheduler.cancel(id));
+        for id in undeliverable {
+            self.scheduler.cancel(id);
+        }
     }
 }

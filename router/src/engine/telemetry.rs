@@ -1,4 +1,4 @@
-//! What the metrics and the traces say of the steps.
+//! The step loop's telemetry: the metrics of each step, and the shards' spans in each generation's trace.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -8,158 +8,186 @@ use opentelemetry::trace::TraceContextExt;
 use opentelemetry::{Context, KeyValue};
 
 use crate::monitoring;
-use crate::protocol::{StepReply, StepRequest};
-use crate::scheduler::{Config, Load};
+use crate::protocol::{Chunk, StepReply, StepRequest};
+use crate::scheduler::{Config, SchedulerStats};
 use crate::traces::{self, Service};
 
-/// TGI's `method` label. Our steps mix the two, and one that has any prompt tokens is a prefill.
-fn method(has_prompt: bool) -> &'static str {
-    if has_prompt { "prefill" } else { "decode" }
+/// The phase of a chunk or a step, as TGI's `method` label reports it. A step that mixes both counts as prefill.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Phase {
+    Prefill,
+    Decode,
 }
 
-/// A step that has been answered.
-pub struct Step {
-    pub method: &'static str,
-    /// The `method` of each chunk by itself.
-    pub chunks: Vec<&'static str>,
-    computing: Duration,
-    answered: Instant,
-}
-
-struct Sent {
-    method: &'static str,
-    chunks: Vec<&'static str>,
-    at: Instant,
-}
-
-pub struct Recorder {
-    config: Config,
-    /// Oldest first. A step that only releases sequences is not counted, and has no chunks.
-    in_flight: VecDeque<Sent>,
-    last_answered: Instant,
-}
-
-impl Recorder {
-    pub fn new(config: Config) -> Self {
-        gauge!(monitoring::CACHE_TOKENS).set((config.num_blocks * config.block_size) as f64);
-        Self { config, in_flight: VecDeque::new(), last_answered: Instant::now() }
+impl Phase {
+    fn of_chunk(chunk: &Chunk, step: &StepRequest) -> Self {
+        let is_admitted = || step.admitted.iter().any(|admission| admission.sequence_id == chunk.sequence_id);
+        if chunk.length > 1 || !chunk.sample || is_admitted() { Self::Prefill } else { Self::Decode }
     }
 
-    pub fn sent(&mut self, step: &StepRequest, planning: Duration, running: usize) {
-        let is_admitted = |id| step.admitted.iter().any(|admission| admission.sequence_id == id);
-        let chunks: Vec<_> = (step.chunks.iter())
-            .map(|chunk| method(chunk.length > 1 || !chunk.sample || is_admitted(chunk.sequence_id)))
-            .collect();
-        let method = method(chunks.contains(&method(true)));
-        if !chunks.is_empty() {
-            counter!(monitoring::STEPS, "method" => method).increment(1);
+    fn name(self) -> &'static str {
+        match self {
+            Self::Prefill => "prefill",
+            Self::Decode => "decode",
+        }
+    }
+}
+
+struct SentStep {
+    phase: Phase,
+    chunk_phases: Vec<Phase>,
+    sent_at: Instant,
+}
+
+/// The record of a step that the shards have answered.
+pub struct AnsweredStep {
+    phase: Phase,
+    pub chunk_phases: Vec<Phase>,
+    /// The time for which rank 0 worked on the step.
+    compute_time: Duration,
+    answered_at: Instant,
+}
+
+/// The recorder of the step and KV cache metrics. A step with no chunks, which only releases sequences, is not counted.
+pub struct StepMetrics {
+    block_size: usize,
+    /// The unanswered steps, oldest first.
+    in_flight: VecDeque<SentStep>,
+    last_answered_at: Instant,
+}
+
+impl StepMetrics {
+    pub fn new(config: Config) -> Self {
+        gauge!(monitoring::CACHE_TOKENS).set((config.num_blocks * config.block_size) as f64);
+        Self { block_size: config.block_size, in_flight: VecDeque::new(), last_answered_at: Instant::now() }
+    }
+
+    pub fn record_sent(&mut self, step: &StepRequest, planning_time: Duration, num_running: usize) {
+        let chunk_phases: Vec<_> = step.chunks.iter().map(|chunk| Phase::of_chunk(chunk, step)).collect();
+        let phase = if chunk_phases.contains(&Phase::Prefill) { Phase::Prefill } else { Phase::Decode };
+        if !chunk_phases.is_empty() {
+            counter!(monitoring::STEPS, "method" => phase.name()).increment(1);
         }
         if !step.admitted.is_empty() {
             histogram!(monitoring::ADMITTED).record(step.admitted.len() as f64);
-            if running > step.admitted.len() {
-                counter!(monitoring::MERGES, "reason" => "chunking").increment(1);
-                histogram!(monitoring::MERGE_DURATION, "method" => "decode").record(planning);
+            // Sequences that join running ones are the equivalent of TGI's concatenation of two batches.
+            if num_running > step.admitted.len() {
+                counter!(monitoring::BATCH_CONCATS, "reason" => "chunking").increment(1);
+                histogram!(monitoring::BATCH_CONCAT_DURATION, "method" => "decode").record(planning_time);
             }
         }
-        self.in_flight.push_back(Sent { method, chunks, at: Instant::now() });
+        self.in_flight.push_back(SentStep { phase, chunk_phases, sent_at: Instant::now() });
     }
 
-    pub fn answered(&mut self, reply: &StepReply) -> Option<Step> {
-        let Sent { method, chunks, at } = self.in_flight.pop_front()?;
-        let answered = Instant::now();
-        // A step that was sent early began when the one before it ended.
-        let began = at.max(std::mem::replace(&mut self.last_answered, answered));
-        if chunks.is_empty() {
+    /// Records the reply to the oldest step in flight. Returns `None` if that step had no chunks.
+    pub fn record_answered(&mut self, reply: &StepReply) -> Option<AnsweredStep> {
+        let SentStep { phase, chunk_phases, sent_at } = self.in_flight.pop_front()?;
+        let answered_at = Instant::now();
+        // A step that was sent early started when the one before it ended.
+        let started_at = sent_at.max(self.last_answered_at);
+        self.last_answered_at = answered_at;
+        if chunk_phases.is_empty() {
             return None;
         }
-        let computing = Duration::from_nanos(reply.compute_nanoseconds);
-        counter!(monitoring::STEP_SUCCESSES, "method" => method).increment(1);
-        histogram!(monitoring::STEP_DURATION, "method" => method).record(answered - began);
-        histogram!(monitoring::FORWARD_DURATION, "method" => method).record(computing);
-        let skipped = histogram!(monitoring::SKIPPED_TOKENS);
-        for drafts in reply.results.iter().filter_map(|result| result.sampled.len().checked_sub(1)) {
-            skipped.record(drafts as f64);
+        let compute_time = Duration::from_nanos(reply.compute_nanoseconds);
+        counter!(monitoring::STEP_SUCCESSES, "method" => phase.name()).increment(1);
+        histogram!(monitoring::STEP_DURATION, "method" => phase.name()).record(answered_at - started_at);
+        histogram!(monitoring::FORWARD_DURATION, "method" => phase.name()).record(compute_time);
+        let accepted_drafts = histogram!(monitoring::ACCEPTED_DRAFTS);
+        for result in reply.results.iter().filter(|result| !result.sampled.is_empty()) {
+            accepted_drafts.record((result.sampled.len() - 1) as f64);
         }
-        Some(Step { method, chunks, computing, answered })
+        Some(AnsweredStep { phase, chunk_phases, compute_time, answered_at })
     }
 
-    pub fn committed(&self, step: &Step) {
-        histogram!(monitoring::COMMIT_DURATION, "method" => step.method).record(step.answered.elapsed());
+    pub fn record_committed(&self, step: &AnsweredStep) {
+        histogram!(monitoring::COMMIT_DURATION, "method" => step.phase.name()).record(step.answered_at.elapsed());
     }
 
-    pub fn delivered(&self, step: &Step, duration: Duration) {
-        histogram!(monitoring::DELIVERY_DURATION, "method" => step.method).record(duration);
+    pub fn record_delivered(&self, step: &AnsweredStep, delivery_time: Duration) {
+        histogram!(monitoring::DELIVERY_DURATION, "method" => step.phase.name()).record(delivery_time);
     }
 
-    pub fn shards_lost(&mut self) {
-        for step in self.in_flight.drain(..).filter(|step| !step.chunks.is_empty()) {
-            counter!(monitoring::STEP_FAILURES, "method" => step.method).increment(1);
+    /// Counts every step in flight as failed.
+    pub fn record_shards_lost(&mut self) {
+        for step in self.in_flight.drain(..).filter(|step| !step.chunk_phases.is_empty()) {
+            counter!(monitoring::STEP_FAILURES, "method" => step.phase.name()).increment(1);
         }
     }
 
-    pub fn load(&self, load: Load) {
-        gauge!(monitoring::QUEUE_SIZE).set(load.waiting as f64);
-        gauge!(monitoring::BATCH_SIZE).set(load.running as f64);
-        gauge!(monitoring::HELD_TOKENS).set((load.blocks.held * self.config.block_size) as f64);
-        gauge!(monitoring::CACHE_BLOCKS, "state" => "held").set(load.blocks.held as f64);
-        gauge!(monitoring::CACHE_BLOCKS, "state" => "cached").set(load.blocks.cached as f64);
-        gauge!(monitoring::CACHE_BLOCKS, "state" => "free").set(load.blocks.free as f64);
-        counter!(monitoring::PREEMPTIONS).absolute(load.preemptions);
+    pub fn record_stats(&self, stats: SchedulerStats) {
+        gauge!(monitoring::QUEUE_SIZE).set(stats.num_waiting as f64);
+        gauge!(monitoring::BATCH_SIZE).set(stats.num_running as f64);
+        gauge!(monitoring::HELD_TOKENS).set((stats.blocks.held * self.block_size) as f64);
+        gauge!(monitoring::CACHE_BLOCKS, "state" => "held").set(stats.blocks.held as f64);
+        gauge!(monitoring::CACHE_BLOCKS, "state" => "cached").set(stats.blocks.cached as f64);
+        gauge!(monitoring::CACHE_BLOCKS, "state" => "free").set(stats.blocks.free as f64);
+        counter!(monitoring::PREEMPTIONS).absolute(stats.num_preemptions);
     }
 }
 
-/// The shards' part in one generation's trace: a span for each run of prefill or decoding steps.
+/// The shards' spans in one generation's trace. Consecutive steps of the same phase share a span.
 ///
-/// A span for each step would make thousands for a long answer.
+/// A span for each step would make thousands for a long output.
 pub struct ShardSpans {
-    generation: Context,
-    run: Option<Run>,
+    parent: Context,
+    open_span: Option<PhaseSpan>,
 }
 
-struct Run {
-    method: &'static str,
-    times: [Instant; 2],
-    steps: i64,
-    computing: Duration,
-    largest_batch: usize,
+/// The totals of a span that is still gaining steps.
+struct PhaseSpan {
+    phase: Phase,
+    start: Instant,
+    end: Instant,
+    num_steps: i64,
+    compute_time: Duration,
+    max_batch_size: usize,
 }
 
 impl ShardSpans {
-    /// None if the generation is not traced.
-    pub fn under(generation: &Context) -> Option<Self> {
+    /// Returns `None` if the generation is not traced.
+    pub fn child_of(generation: &Context) -> Option<Self> {
         let span = generation.span();
-        // Only its id is kept, so that the generation's span ends when the generation does.
-        let parent = || Context::new().with_remote_span_context(span.span_context().clone());
-        span.is_recording().then(|| Self { generation: parent(), run: None })
+        if !span.is_recording() {
+            return None;
+        }
+        // Only the span's id is kept, so that the span itself ends when the generation does.
+        let parent = Context::new().with_remote_span_context(span.span_context().clone());
+        Some(Self { parent, open_span: None })
     }
 
-    pub fn add(&mut self, method: &'static str, step: &Step) {
-        if self.run.as_ref().is_some_and(|run| run.method != method) {
-            self.end_run();
+    /// Adds a step in which the generation had a chunk of this phase.
+    pub fn add_step(&mut self, phase: Phase, step: &AnsweredStep) {
+        if self.open_span.as_ref().is_some_and(|span| span.phase != phase) {
+            self.close_span();
         }
-        let began = step.answered.checked_sub(step.computing).unwrap_or(step.answered);
-        let run = Run { method, times: [began; 2], steps: 0, computing: Duration::ZERO, largest_batch: 0 };
-        let run = self.run.get_or_insert(run);
-        run.times[1] = step.answered;
-        run.steps += 1;
-        run.computing += step.computing;
-        run.largest_batch = run.largest_batch.max(step.chunks.len());
+        let span = self.open_span.get_or_insert_with(|| PhaseSpan {
+            phase,
+            start: step.answered_at.checked_sub(step.compute_time).unwrap_or(step.answered_at),
+            end: step.answered_at,
+            num_steps: 0,
+            compute_time: Duration::ZERO,
+            max_batch_size: 0,
+        });
+        span.end = step.answered_at;
+        span.num_steps += 1;
+        span.compute_time += step.compute_time;
+        span.max_batch_size = span.max_batch_size.max(step.chunk_phases.len());
     }
 
-    fn end_run(&mut self) {
-        if let Some(run) = self.run.take() {
-            let attributes = [
-                KeyValue::new("benthic.steps", run.steps),
-                KeyValue::new("benthic.compute_seconds", run.computing.as_secs_f64()),
-                KeyValue::new("benthic.largest_batch", run.largest_batch as i64),
-            ];
-            traces::add(Service::Shard, &self.generation, run.method, run.times, attributes);
-        }
+    fn close_span(&mut self) {
+        let Some(span) = self.open_span.take() else { return };
+        let attributes = [
+            KeyValue::new("benthic.steps", span.num_steps),
+            KeyValue::new("benthic.compute_seconds", span.compute_time.as_secs_f64()),
+            KeyValue::new("benthic.largest_batch", span.max_batch_size as i64),
+        ];
+        traces::record_span(Service::Shard, &self.parent, span.phase.name(), span.start..span.end, attributes);
     }
 }
 
 impl Drop for ShardSpans {
     fn drop(&mut self) {
-        self.end_run();
+        self.close_span();
     }
 }

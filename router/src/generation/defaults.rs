@@ -1,4 +1,4 @@
-//! The sampling settings that a model's authors recommend in `generation_config.json`.
+//! The default sampling parameters, which a model's authors recommend in `generation_config.json`.
 
 use std::fmt;
 
@@ -6,13 +6,15 @@ use anyhow::{Context, Result, anyhow, bail};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::SamplingOptions;
-use crate::model_config::Object;
+use super::options::SamplingOptions;
+use crate::files::JsonObject;
 
 const FILE: &str = "generation_config.json";
 const FLAG: &str = "--override-generation-config";
 
-/// They fill what a request leaves out. `max_new_tokens` is not among them, since it would cut answers short.
+/// The defaults for the sampling parameters that a request leaves out.
+///
+/// The file's `max_new_tokens` is not among them, since it would cut outputs short.
 #[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Serialize)]
 pub struct SamplingDefaults {
     pub temperature: Option<f64>,
@@ -26,62 +28,67 @@ pub struct SamplingDefaults {
 }
 
 impl SamplingDefaults {
-    /// `overrides` is a JSON object. A null in it removes the file's value.
-    pub fn resolve(file: &Object, overrides: Option<&str>) -> Result<Self> {
-        let overrides: Object = serde_json::from_str(overrides.unwrap_or("{}"))
+    /// Merges the file with the operator's `overrides`, a JSON object in which a null removes the file's value.
+    pub fn resolve(file: &JsonObject, overrides: Option<&str>) -> Result<Self> {
+        let overrides: JsonObject = serde_json::from_str(overrides.unwrap_or("{}"))
             .with_context(|| format!(r#"{FLAG} must be a JSON object, such as {{"temperature": 1}}"#))?;
-        let mut settings = Self::default().fields();
+        let mut settings = Self::default().to_json();
         if let Some(name) = overrides.keys().find(|&name| !settings.contains_key(name)) {
             let names: Vec<_> = settings.keys().map(String::as_str).collect();
             bail!("{FLAG} cannot set `{name:.40}`: it takes {}", names.join(", "));
         }
         let is_greedy = file.get("do_sample") == Some(&json!(false));
         for (name, value) in &mut settings {
-            let (source, given) = match overrides.get(name) {
-                Some(given) => (FLAG, given.clone()),
+            let (source, chosen) = match overrides.get(name) {
+                Some(overridden) => (FLAG, overridden.clone()),
                 None if name == "temperature" && is_greedy => (FILE, json!(0)),
                 None => (FILE, file.get(name).cloned().unwrap_or_default()),
             };
-            Self::check(name, &given).with_context(|| match source {
+            Self::check(name, &chosen).with_context(|| match source {
                 FILE => format!("{FILE} has an unusable {name}, which {FLAG} can replace"),
                 _ => format!("{FLAG} has an unusable {name}"),
             })?;
-            *value = given;
+            *value = chosen;
         }
         Ok(serde_json::from_value(settings.into())?)
     }
 
+    /// Validates one value by itself, so that an error can name it and its source.
     fn check(name: &str, value: &Value) -> Result<()> {
         let alone: Self = serde_json::from_value(json!({name: value})).map_err(|_| anyhow!("it is {value:.40}"))?;
-        alone.fill(Self::default()).resolve(u32::MAX)?;
+        alone.fill(Self::default()).to_params(u32::MAX)?;
         Ok(())
     }
 
-    /// `given` has what a request says. A `top_k` below 1 is off.
-    pub fn fill(&self, given: Self) -> SamplingOptions {
+    /// Fills the gaps in a request's own parameters with these defaults. A `top_k` below 1 is off.
+    pub fn fill(&self, requested: Self) -> SamplingOptions {
         SamplingOptions {
-            temperature: given.temperature.or(self.temperature).unwrap_or(1.0),
-            top_k: given.top_k.or(self.top_k).and_then(|k| k.try_into().ok()),
-            top_p: given.top_p.or(self.top_p),
-            typical_p: given.typical_p.or(self.typical_p),
-            min_p: given.min_p.or(self.min_p),
-            repetition_penalty: given.repetition_penalty.or(self.repetition_penalty),
-            frequency_penalty: given.frequency_penalty.or(self.frequency_penalty),
-            presence_penalty: given.presence_penalty.or(self.presence_penalty),
+            temperature: requested.temperature.or(self.temperature).unwrap_or(1.0),
+            top_k: requested.top_k.or(self.top_k).and_then(|k| k.try_into().ok()),
+            top_p: requested.top_p.or(self.top_p),
+            typical_p: requested.typical_p.or(self.typical_p),
+            min_p: requested.min_p.or(self.min_p),
+            repetition_penalty: requested.repetition_penalty.or(self.repetition_penalty),
+            frequency_penalty: requested.frequency_penalty.or(self.frequency_penalty),
+            presence_penalty: requested.presence_penalty.or(self.presence_penalty),
             ..Default::default()
         }
     }
 
-    fn fields(&self) -> Object {
+    fn to_json(self) -> JsonObject {
         serde_json::from_value(json!(self)).expect("a struct is written as an object")
     }
 }
 
 impl fmt::Display for SamplingDefaults {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        let fields = Self { temperature: self.temperature.or(Some(1.0)), ..*self }.fields();
-        let set = fields.iter().filter(|(_, value)| !value.is_null());
-        formatter.write_str(&Vec::from_iter(set.map(|(name, value)| format!("{name} {value}"))).join(", "))
+        let fields = Self { temperature: self.temperature.or(Some(1.0)), ..*self }.to_json();
+        let settings: Vec<_> = fields
+            .iter()
+            .filter(|(_, value)| !value.is_null())
+            .map(|(name, value)| format!("{name} {value}"))
+            .collect();
+        formatter.write_str(&settings.join(", "))
     }
 }
 

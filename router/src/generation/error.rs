@@ -1,21 +1,22 @@
-//! Why a generation did not start, or did not finish.
+//! The errors that keep a generation from starting or finishing.
 
 use crate::limits::MAX_UNREAD_TOKENS;
 
-/// Callers of TGI match on these messages, so they are worded as its are.
+/// A generation error. TGI's clients match on these messages, so they keep TGI's wording.
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum Error {
     #[error("`{parameter}` {rule}")]
     Invalid { parameter: &'static str, rule: String },
-    #[error("`inputs` must have less than {cap} tokens. Given: {given}")]
-    InputTooLong { cap: usize, given: usize },
+    #[error("`inputs` must have less than {max_tokens} tokens. Given: {prompt_length}")]
+    InputTooLong { max_tokens: usize, prompt_length: usize },
+    /// The prompt was refused before it was fully tokenised, so only a lower bound on its length is known.
     #[error("`inputs` must have less than {cap} tokens. Given: {least} or more")]
     InputFarTooLong { cap: usize, least: usize },
     #[error(
-        "`inputs` tokens + `max_new_tokens` must be <= {cap}. \
-         Given: {given} `inputs` tokens and {new} `max_new_tokens`"
+        "`inputs` tokens + `max_new_tokens` must be <= {max_tokens}. \
+         Given: {prompt_length} `inputs` tokens and {max_new_tokens} `max_new_tokens`"
     )]
-    TotalTooLong { cap: usize, given: usize, new: usize },
+    TotalTooLong { max_tokens: usize, prompt_length: usize, max_new_tokens: usize },
     #[error("Model is overloaded")]
     Overloaded,
     #[error("Request failed during generation: {0}")]

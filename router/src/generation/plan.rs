@@ -1,104 +1,137 @@
-//! A request that has passed every check that the router can make alone.
+//! Request validation: it turns prompts and options into a `Plan`, which the scheduler can safely run.
 
-use super::options::check_ids;
-use super::{Error, Generator, Options};
-use crate::limits::{MAX_PROMPT_SCORES, TokenLimits};
+use super::error::Error;
+use super::options::{Options, check_token_ids};
+use crate::limits::{MAX_PROMPT_SCORES, RequestLimits, TokenLimits};
 use crate::protocol::SamplingParams;
 use crate::scheduler::{Prompt, Request};
+use crate::text::Tokenizer;
 
-/// TGI lets an oversized `max_new_tokens` pass while this many still fit, and callers rely on it.
-const CLAMPABLE_NEW_TOKENS: usize = 1024;
+/// An oversized `max_new_tokens` is clamped, not refused, if this many new tokens still fit. TGI's clients rely on it.
+const MIN_CLAMPED_NEW_TOKENS: usize = 1024;
 
-/// Odd and irregular, so that the seeds of one request's choices are far apart.
+/// The distance between the seeds of one prompt's choices. It is odd and irregular, which keeps them far apart.
 const SEED_STRIDE: u64 = 0x9E37_79B9_7F4A_7C15;
 
+/// A validated request, ready for `Generator::start`.
 pub struct Plan {
     pub(super) request: Request,
     pub(super) options: Options,
 }
 
 impl Plan {
-    /// The request then shares cached prefixes only with requests that have the same salt. The default is all zeros.
+    /// Makes the request share cached prefixes only with requests that have the same salt. The default is all zeros.
     pub fn with_cache_salt(mut self, salt: [u8; 32]) -> Self {
         self.request.cache_salt = salt;
         self
     }
 }
 
-impl Generator {
-    pub fn plan(&self, prompts: &[Vec<u32>], options: Options) -> Result<Plan, Error> {
-        options.check(self.vocab_size, &self.caps)?;
+/// The model's properties and the operator's limits, against which a request is validated.
+pub(super) struct Validator<'a> {
+    pub tokenizer: &'a Tokenizer,
+    pub token_limits: TokenLimits,
+    pub request_limits: &'a RequestLimits,
+    pub vocab_size: u32,
+}
+
+impl Validator<'_> {
+    pub fn validate(&self, prompts: &[Vec<u32>], options: Options) -> Result<Plan, Error> {
+        options.validate(self.vocab_size, self.request_limits)?;
         let stop_token_ids = self.stop_token_ids(&options);
-        let mut sampling = SamplingParams {
+        let sampling = SamplingParams {
             min_tokens: options.min_tokens,
-            end_token_ids: match (options.min_tokens, &options.grammar) {
-                (0, None) => Vec::new(),
-                // The request's own stop tokens may be text that the grammar needs.
-                (0, Some(_)) => self.tokenizer.eos_ids().to_vec(),
-                _ => stop_token_ids.clone(),
-            },
-            ..options.sampling.resolve(self.vocab_size)?
+            end_token_ids: self.end_token_ids(&options, &stop_token_ids),
+            ..options.sampling.to_params(self.vocab_size)?
         };
-        // The tokenizer may have special tokens that the model lacks, and a shard cannot mask those.
-        sampling.end_token_ids.retain(|&id| id < self.vocab_size);
-        let prompts: Vec<_> = prompts.iter().map(|tokens| self.prompt(tokens, &options)).collect::<Result<_, _>>()?;
-        check_scores(&prompts, &options)?;
-        let (score_prompt, grammar) = (options.score_prompt, options.grammar.as_ref().map(|given| given.lark.clone()));
-        let request = Request { prompts, stop_token_ids, score_prompt, sampling, grammar, cache_salt: [0; 32] };
+        let prompts: Vec<_> =
+            prompts.iter().map(|tokens| self.validate_prompt(tokens, &options)).collect::<Result<_, _>>()?;
+        if options.score_prompt {
+            check_num_prompt_logprobs(&prompts, &options)?;
+        }
+        let request = Request {
+            prompts,
+            stop_token_ids,
+            score_prompt: options.score_prompt,
+            sampling,
+            grammar: options.grammar.as_ref().map(|grammar| grammar.lark.clone()),
+            cache_salt: [0; 32],
+        };
         Ok(Plan { request, options })
     }
 
-    fn prompt(&self, tokens: &[u32], options: &Options) -> Result<Prompt, Error> {
+    fn validate_prompt(&self, tokens: &[u32], options: &Options) -> Result<Prompt, Error> {
         if tokens.is_empty() {
             return Err(Error::invalid("prompt", "has no tokens"));
         }
-        check_ids("prompt", tokens, self.vocab_size)?;
-        let max_new_tokens = fit_new_tokens(self.limits, tokens.len(), options.max_new_tokens)?;
+        check_token_ids("prompt", tokens, self.vocab_size)?;
+        let max_new_tokens = resolve_max_new_tokens(self.token_limits, tokens.len(), options.max_new_tokens)?;
         if options.min_tokens as usize > max_new_tokens {
             let rule = format!("must be <= {max_new_tokens}, the most that the answer may have");
             return Err(Error::invalid("min_tokens", rule));
         }
-        let seed = |choice: u64| {
+        let seed_of_choice = |choice: u64| {
             let seed = options.sampling.seed.unwrap_or_else(|| fastrand::u64(..));
             seed.wrapping_add(choice.wrapping_mul(SEED_STRIDE))
         };
-        Ok(Prompt { tokens: tokens.to_vec(), max_new_tokens, seeds: (0..options.choices as u64).map(seed).collect() })
+        let seeds = (0..options.choices as u64).map(seed_of_choice).collect();
+        Ok(Prompt { tokens: tokens.to_vec(), max_new_tokens, seeds })
     }
 
+    /// The tokens at which the scheduler stops a sequence.
     fn stop_token_ids(&self, options: &Options) -> Vec<u32> {
-        let eos = if options.ignore_eos { &[] } else { self.tokenizer.eos_ids() };
-        // A special token that is left out of the text could never match as a string.
-        let special =
-            options.stop.iter().filter_map(|stop| self.tokenizer.special_id(stop)).filter(|_| !options.keep_special);
-        eos.iter().chain(&options.stop_token_ids).copied().chain(special).collect()
+        let mut ids = Vec::new();
+        if !options.ignore_eos {
+            ids.extend(self.tokenizer.eos_ids());
+        }
+        ids.extend(&options.stop_token_ids);
+        if !options.keep_special {
+            // A special token that is left out of the text could never match as a stop string.
+            ids.extend(options.stop.iter().filter_map(|stop| self.tokenizer.special_id(stop)));
+        }
+        ids
+    }
+
+    /// The tokens that the shards mask until `min_tokens` is reached, or until the grammar is complete.
+    fn end_token_ids(&self, options: &Options, stop_token_ids: &[u32]) -> Vec<u32> {
+        let ids = if options.min_tokens > 0 {
+            stop_token_ids
+        } else if options.grammar.is_some() {
+            // The request's own stop tokens may be text that the grammar needs.
+            self.tokenizer.eos_ids()
+        } else {
+            &[]
+        };
+        // The tokenizer may have special tokens that the model lacks, and a shard cannot mask those.
+        ids.iter().copied().filter(|&id| id < self.vocab_size).collect()
     }
 }
 
-/// A scored prompt is written out for each choice, which takes the router's memory and none of the model's time.
-fn check_scores(prompts: &[Prompt], options: &Options) -> Result<(), Error> {
-    let tokens: usize = prompts.iter().map(|prompt| prompt.tokens.len()).sum();
-    let scores = tokens * options.choices * (options.sampling.top_logprobs as usize + 1);
-    if options.score_prompt && scores > MAX_PROMPT_SCORES {
+/// Prompt log-probabilities are computed once but written out for each choice, so only this bounds the router's memory.
+fn check_num_prompt_logprobs(prompts: &[Prompt], options: &Options) -> Result<(), Error> {
+    let num_tokens: usize = prompts.iter().map(|prompt| prompt.tokens.len()).sum();
+    let num_logprobs = num_tokens * options.choices * (options.sampling.top_logprobs as usize + 1);
+    if num_logprobs > MAX_PROMPT_SCORES {
         let rule = format!(
             "may get up to {MAX_PROMPT_SCORES} log-probabilities: its tokens × the choices × (the alternatives + 1). \
-             Given: {scores}"
+             Given: {num_logprobs}"
         );
         return Err(Error::invalid("prompt", rule));
     }
     Ok(())
 }
 
-/// How many tokens may be generated after a prompt.
-fn fit_new_tokens(limits: TokenLimits, given: usize, asked: Option<usize>) -> Result<usize, Error> {
-    if let Some(new) = asked
-        && given + new.min(CLAMPABLE_NEW_TOKENS) > limits.total
+/// Checks a prompt's length, and returns the number of tokens that may be generated after it.
+fn resolve_max_new_tokens(limits: TokenLimits, prompt_length: usize, requested: Option<usize>) -> Result<usize, Error> {
+    if let Some(max_new_tokens) = requested
+        && prompt_length + max_new_tokens.min(MIN_CLAMPED_NEW_TOKENS) > limits.total
     {
-        return Err(Error::TotalTooLong { cap: limits.total, given, new });
+        return Err(Error::TotalTooLong { max_tokens: limits.total, prompt_length, max_new_tokens });
     }
-    if given > limits.input {
-        return Err(Error::InputTooLong { cap: limits.input, given });
+    if prompt_length > limits.input {
+        return Err(Error::InputTooLong { max_tokens: limits.input, prompt_length });
     }
-    Ok(asked.unwrap_or(usize::MAX).min(limits.total - given))
+    Ok(requested.unwrap_or(usize::MAX).min(limits.total - prompt_length))
 }
 
 #[cfg(test)]
@@ -106,13 +139,17 @@ mod tests {
     use super::*;
 
     #[test]
-    fn new_tokens_are_fitted_as_tgi_fits_them() {
-        let fit = |given, asked| fit_new_tokens(TokenLimits { input: 1500, total: 2000 }, given, asked);
-        assert_eq!(fit(1500, None), Ok(500));
-        assert_eq!(fit(1500, Some(500)), Ok(500));
-        assert_eq!(fit(976, Some(usize::MAX)), Ok(1024));
-        assert_eq!(fit(977, Some(5000)), Err(Error::TotalTooLong { cap: 2000, given: 977, new: 5000 }));
-        assert_eq!(fit(1501, Some(1)), Err(Error::InputTooLong { cap: 1500, given: 1501 }));
-        assert_eq!(fit(9999, None), Err(Error::InputTooLong { cap: 1500, given: 9999 }));
+    fn max_new_tokens_is_clamped_or_refused_as_in_tgi() {
+        let limits = TokenLimits { input: 1500, total: 2000 };
+        let resolve = |prompt_length, requested| resolve_max_new_tokens(limits, prompt_length, requested);
+        assert_eq!(resolve(1500, None), Ok(500));
+        assert_eq!(resolve(1500, Some(500)), Ok(500));
+        assert_eq!(resolve(976, Some(usize::MAX)), Ok(1024));
+        assert_eq!(
+            resolve(977, Some(5000)),
+            Err(Error::TotalTooLong { max_tokens: 2000, prompt_length: 977, max_new_tokens: 5000 })
+        );
+        assert_eq!(resolve(1501, Some(1)), Err(Error::InputTooLong { max_tokens: 1500, prompt_length: 1501 }));
+        assert_eq!(resolve(9999, None), Err(Error::InputTooLong { max_tokens: 1500, prompt_length: 9999 }));
     }
 }

@@ -1,7 +1,6 @@
-//! Turns the scheduler's events for one sequence into text.
+//! The token stream of one sequence: it detokenises the scheduler's events and applies the stop strings.
 
 use std::iter::zip;
-use std::mem;
 use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::Instant;
@@ -10,29 +9,33 @@ use futures_util::{Stream, TryStreamExt, stream};
 use opentelemetry::Context;
 use tokio::sync::mpsc::Receiver;
 
-use super::{Error, FinishReason, GeneratedToken, Generator, Options, Output, Slot, Summary, telemetry};
-use crate::engine::Queue;
+use super::error::Error;
+use super::options::Options;
+use super::output::{FinishReason, GeneratedToken, Output, Summary};
+use super::slot::Slot;
+use super::telemetry;
+use crate::engine::RequestQueue;
 use crate::protocol::Token;
-use crate::scheduler::{End, Event, Prompt, Request};
-use crate::text::{Detokenizer, StopStrings, Vocabulary};
+use crate::scheduler::{Event, Progress, Request, StopReason};
+use crate::text::{Detokenizer, StopStrings, Tokenizer, Vocabulary};
 use crate::traces;
 
-/// One answer in the making. Dropping it cancels the work.
+/// A generation in progress: one choice of one prompt. Dropping it cancels the sequence.
 pub struct Generation {
     events: Receiver<Event>,
-    queue: Queue,
+    queue: RequestQueue,
     vocabulary: Arc<Vocabulary>,
     detokenizer: Detokenizer,
     stop_strings: StopStrings,
     keep_stop: bool,
     min_tokens: usize,
     eos_ids: Vec<u32>,
-    decoded_characters: usize,
-    /// As it would be if the answer were cut off now.
+    num_decoded_chars: usize,
+    /// The summary so far. `finish` sets its reason and its end time.
     summary: Summary,
-    last_token: Option<Instant>,
+    last_token_at: Option<Instant>,
     has_ended: bool,
-    /// Its span ends when this is dropped.
+    /// The generation's trace context. Its span ends when this is dropped.
     trace: Context,
     slot: Arc<Slot>,
 }
@@ -40,17 +43,28 @@ pub struct Generation {
 impl Drop for Generation {
     fn drop(&mut self) {
         if !self.has_ended {
-            telemetry::cancelled(&self.summary, &self.slot.label);
+            telemetry::record_cancelled(&self.summary, &self.slot.label);
         }
     }
 }
 
 impl Generation {
     /// Queues a request, and returns a generation for each of its choices.
-    pub(super) fn start_all(generator: &Generator, slot: Slot, request: Request, options: &Options) -> Vec<Self> {
-        let (slot, now) = (Arc::new(slot), Instant::now());
-        let vocabulary = generator.tokenizer.vocabulary();
-        let begin = |(prompt, seed): (&Prompt, u64)| {
+    pub(super) fn start_all(
+        queue: &RequestQueue,
+        tokenizer: &Tokenizer,
+        slot: Slot,
+        request: Request,
+        options: &Options,
+    ) -> Vec<Self> {
+        let slot = Arc::new(slot);
+        let now = Instant::now();
+        let vocabulary = tokenizer.vocabulary();
+
+        // All that depends on the prompts is made first, because submitting gives the request away.
+        let mut choices = Vec::new();
+        let mut traces = Vec::new();
+        for (prompt, seed) in request.choices() {
             let detokenizer = Detokenizer::new(vocabulary.clone(), &prompt.tokens, options.keep_special);
             let summary = Summary {
                 reason: FinishReason::Length,
@@ -65,48 +79,60 @@ impl Generation {
                 started: now,
                 finished: now,
             };
-            telemetry::queued(&summary);
-            (detokenizer.keeping(&options.markers), summary)
-        };
-        let choices: Vec<_> = request.choices().map(begin).collect();
-        let traces: Vec<_> = choices.iter().map(|_| traces::begin(&slot.trace, "generation")).collect();
-        let receivers = generator.queue.submit(request, &traces);
-        let generation = |((detokenizer, summary), (events, trace))| Self {
-            events,
-            queue: generator.queue.clone(),
-            vocabulary: vocabulary.clone(),
-            detokenizer,
-            stop_strings: StopStrings::new(options.stop.clone(), options.keep_stop),
-            keep_stop: options.keep_stop,
-            min_tokens: options.min_tokens as usize,
-            eos_ids: generator.tokenizer.eos_ids().to_vec(),
-            decoded_characters: 0,
-            summary,
-            last_token: None,
-            has_ended: false,
-            trace,
-            slot: slot.clone(),
-        };
-        zip(choices, zip(receivers, traces)).map(generation).collect()
+            telemetry::record_queued(&summary);
+            choices.push((detokenizer.keeping(&options.markers), summary));
+            traces.push(traces::start_span(&slot.trace, "generation"));
+        }
+        let receivers = queue.submit(request, &traces);
+
+        let mut generations = Vec::new();
+        for ((detokenizer, summary), (events, trace)) in zip(choices, zip(receivers, traces)) {
+            generations.push(Self {
+                events,
+                queue: queue.clone(),
+                vocabulary: vocabulary.clone(),
+                detokenizer,
+                stop_strings: StopStrings::new(options.stop.clone(), options.keep_stop),
+                keep_stop: options.keep_stop,
+                min_tokens: options.min_tokens as usize,
+                eos_ids: tokenizer.eos_ids().to_vec(),
+                num_decoded_chars: 0,
+                summary,
+                last_token_at: None,
+                has_ended: false,
+                trace,
+                slot: slot.clone(),
+            });
+        }
+        generations
     }
 
-    /// One output for each token, or a single one if no token was asked for. The stream ends after
-    /// the output that has the summary, or after an error.
+    /// Streams one output for each token, or a single output if no token was asked for.
+    ///
+    /// The stream ends after the output that has the summary, or after an error.
     pub fn into_stream(self) -> impl Stream<Item = Result<Output, Error>> + Send {
         stream::try_unfold(Some(self), |generation| async {
             let Some(mut generation) = generation else {
                 return Ok(None);
             };
-            let output = generation.next().await;
-            let output =
-                output.inspect_err(|error| telemetry::failed(error, &generation.slot.label, &generation.trace));
-            generation.has_ended = !matches!(output, Ok(Output { summary: None, .. }));
-            // Dropped before the last output is sent, so that the client's next request finds room.
-            Ok(Some((output?, (!generation.has_ended).then_some(generation))))
+            match generation.next_output().await {
+                Ok(output) if output.summary.is_none() => Ok(Some((output, Some(generation)))),
+                Ok(last_output) => {
+                    // The generation is dropped before its last output is sent, so that its slot is free for the
+                    // client's next request.
+                    generation.has_ended = true;
+                    Ok(Some((last_output, None)))
+                }
+                Err(error) => {
+                    telemetry::record_failed(&error, &generation.slot.label, &generation.trace);
+                    generation.has_ended = true;
+                    Err(error)
+                }
+            }
         })
     }
 
-    /// The whole answer.
+    /// Collects the stream into one output.
     pub async fn collect(self) -> Result<(Output, Summary), Error> {
         let append = |mut whole: Output, next| async {
             whole.append(next);
@@ -117,62 +143,80 @@ impl Generation {
         Ok((whole, summary))
     }
 
-    async fn next(&mut self) -> Result<Output, Error> {
+    /// Reads events until there is a token or the generation has finished.
+    async fn next_output(&mut self) -> Result<Output, Error> {
         let mut output = Output::default();
         while output.tokens.is_empty() && output.summary.is_none() {
-            let event = self.events.recv().await;
-            match event.ok_or_else(|| if self.queue.is_served() { Error::Unread } else { Error::Interrupted })? {
-                Event::Started { cached_tokens } => {
+            match self.events.recv().await {
+                Some(Event::Started { cached_tokens }) => {
                     self.summary.cached_tokens = cached_tokens;
                     self.summary.started = Instant::now();
-                    telemetry::started(&self.summary, &self.trace);
+                    telemetry::record_started(&self.summary, &self.trace);
                 }
-                Event::Progress(progress) => {
-                    output.prompt_scores.extend(progress.scored);
-                    self.summary.accepted_drafts += usize::from(progress.was_drafted);
-                    let mut reason = progress.end.map(|_| FinishReason::Length);
-                    if let Some(token) = progress.sampled {
-                        self.last_token = Some(telemetry::token(&self.summary, self.last_token));
-                        let generated;
-                        (generated, reason) = self.decode(token, progress.end);
-                        output.tokens.push(generated);
-                    }
-                    output.summary = reason.map(|reason| self.finish(reason));
-                }
-                Event::Failed(message) => return Err(Error::Failed(message)),
+                Some(Event::Progress(progress)) => self.add_progress(progress, &mut output),
+                Some(Event::Failed(message)) => return Err(Error::Failed(message)),
+                None if self.queue.is_closed() => return Err(Error::Interrupted),
+                // The step loop is alive, so it closed the channel because the channel was full.
+                None => return Err(Error::Unread),
             }
         }
         Ok(output)
     }
 
-    fn decode(&mut self, token: Token, end: Option<End>) -> (GeneratedToken, Option<FinishReason>) {
-        let is_cut = end == Some(End::StopToken) && !self.keep_stop;
-        let mut decoded = if is_cut { String::new() } else { self.detokenizer.push(token.id) };
-        if end.is_some() {
+    fn add_progress(&mut self, progress: Progress, output: &mut Output) {
+        output.prompt_scores.extend(progress.prompt_logprobs);
+        if progress.was_drafted {
+            self.summary.accepted_drafts += 1;
+        }
+        let finish_reason = match progress.sampled {
+            Some(token) => {
+                let now = Instant::now();
+                telemetry::record_token(&self.summary, now, self.last_token_at);
+                self.last_token_at = Some(now);
+                let (generated, finish_reason) = self.detokenize(token, progress.stop_reason);
+                output.tokens.push(generated);
+                finish_reason
+            }
+            // Only a request for no new tokens stops without sampling.
+            None => progress.stop_reason.map(|_| FinishReason::Length),
+        };
+        output.summary = finish_reason.map(|reason| self.finish(reason));
+    }
+
+    /// Turns a token into text, and returns the finish reason if the generation ends with it.
+    fn detokenize(&mut self, token: Token, stop_reason: Option<StopReason>) -> (GeneratedToken, Option<FinishReason>) {
+        let is_hidden = stop_reason == Some(StopReason::StopToken) && !self.keep_stop;
+        let mut decoded = if is_hidden { String::new() } else { self.detokenizer.push(token.id) };
+        if stop_reason.is_some() {
             decoded += &self.detokenizer.finish();
         }
         let may_stop = self.summary.generated_tokens >= self.min_tokens;
-        let (text, reason) = match (self.stop_strings.push(&decoded, may_stop), end) {
+        let (text, finish_reason) = match (self.stop_strings.push(&decoded, may_stop), stop_reason) {
             (ControlFlow::Break((text, index)), _) => (text, Some(FinishReason::Stop(Some(index)))),
             (ControlFlow::Continue(text), None) => (text, None),
-            (ControlFlow::Continue(text), Some(end)) => {
-                let reason = match end {
-                    End::Length => FinishReason::Length,
-                    End::StopToken if self.eos_ids.contains(&token.id) => FinishReason::EndOfSequence,
-                    End::StopToken => FinishReason::Stop(self.stop_strings.position(&self.vocabulary.text(token.id))),
-                };
-                (text + &self.stop_strings.finish(), Some(reason))
+            (ControlFlow::Continue(text), Some(stop_reason)) => {
+                let finish_reason = self.finish_reason(stop_reason, token.id);
+                (text + &self.stop_strings.finish(), Some(finish_reason))
             }
         };
         self.summary.generated_tokens += 1;
-        let next_offset = self.decoded_characters + decoded.chars().count();
-        let offset = mem::replace(&mut self.decoded_characters, next_offset);
-        (GeneratedToken { token, text, offset }, reason)
+        let offset = self.num_decoded_chars;
+        self.num_decoded_chars += decoded.chars().count();
+        (GeneratedToken { token, text, offset }, finish_reason)
+    }
+
+    fn finish_reason(&self, stop_reason: StopReason, last_token: u32) -> FinishReason {
+        match stop_reason {
+            StopReason::Length => FinishReason::Length,
+            StopReason::StopToken if self.eos_ids.contains(&last_token) => FinishReason::EndOfSequence,
+            // The token may stand for a stop string that spells a special token.
+            StopReason::StopToken => FinishReason::Stop(self.stop_strings.position(&self.vocabulary.text(last_token))),
+        }
     }
 
     fn finish(&self, reason: FinishReason) -> Summary {
         let summary = Summary { reason, finished: Instant::now(), ..self.summary };
-        telemetry::finished(&summary, &self.slot.label, &self.trace);
+        telemetry::record_finished(&summary, &self.slot.label, &self.trace);
         summary
     }
 }

@@ -1,4 +1,4 @@
-//! What the log, the metrics and the trace say of a generation.
+//! A generation's telemetry: the log lines, metrics and trace spans of each stage of its life.
 
 use std::time::Instant;
 
@@ -6,33 +6,32 @@ use metrics::{counter, histogram};
 use opentelemetry::trace::{Status, TraceContextExt};
 use opentelemetry::{Context, KeyValue};
 
-use super::{Error, RequestLabel, Summary};
+use super::error::Error;
+use super::output::Summary;
+use super::slot::RequestLabel;
 use crate::monitoring::{self, Failure};
 use crate::traces::{self, Service};
 
-pub fn queued(summary: &Summary) {
+pub fn record_queued(summary: &Summary) {
     histogram!(monitoring::INPUT_LENGTH).record(summary.prompt_tokens as f64);
     histogram!(monitoring::MAX_NEW_TOKENS).record(summary.max_new_tokens as f64);
 }
 
-pub fn started(summary: &Summary, trace: &Context) {
+pub fn record_started(summary: &Summary, trace: &Context) {
     counter!(monitoring::PROMPT_TOKENS).increment(summary.prompt_tokens as u64);
-    counter!(monitoring::PREFIX_HITS).increment(summary.cached_tokens as u64);
-    traces::add(Service::Router, trace, "queue", [summary.queued, summary.started], []);
+    counter!(monitoring::PREFIX_HIT_TOKENS).increment(summary.cached_tokens as u64);
+    traces::record_span(Service::Router, trace, "queue", summary.queued..summary.started, []);
 }
 
-/// Takes the time of the token before, if there was one, and returns this one's.
-pub fn token(summary: &Summary, previous: Option<Instant>) -> Instant {
-    let now = Instant::now();
+pub fn record_token(summary: &Summary, now: Instant, previous_token_at: Option<Instant>) {
     counter!(monitoring::OUTPUT_TOKENS).increment(1);
-    match previous {
-        Some(previous) => histogram!(monitoring::BETWEEN_TOKENS).record(now - previous),
-        None => histogram!(monitoring::FIRST_TOKEN).record(now - summary.arrived),
+    match previous_token_at {
+        Some(previous) => histogram!(monitoring::INTER_TOKEN_LATENCY).record(now - previous),
+        None => histogram!(monitoring::TIME_TO_FIRST_TOKEN).record(now - summary.arrived),
     }
-    now
 }
 
-pub fn finished(summary: &Summary, label: &RequestLabel, trace: &Context) {
+pub fn record_finished(summary: &Summary, label: &RequestLabel, trace: &Context) {
     trace.span().set_attributes([
         KeyValue::new("gen_ai.usage.input_tokens", summary.prompt_tokens as i64),
         KeyValue::new("gen_ai.usage.cache_read.input_tokens", summary.cached_tokens as i64),
@@ -44,7 +43,7 @@ pub fn finished(summary: &Summary, label: &RequestLabel, trace: &Context) {
     let inference_time = summary.finished - summary.started;
     let time_per_token = inference_time / summary.generated_tokens.max(1) as u32;
     counter!(monitoring::SUCCESSES).increment(1);
-    histogram!(monitoring::DURATION).record(total_time);
+    histogram!(monitoring::REQUEST_DURATION).record(total_time);
     histogram!(monitoring::VALIDATION_DURATION).record(validation_time);
     histogram!(monitoring::QUEUE_DURATION).record(queue_time);
     histogram!(monitoring::INFERENCE_DURATION).record(inference_time);
@@ -67,8 +66,8 @@ pub fn finished(summary: &Summary, label: &RequestLabel, trace: &Context) {
     );
 }
 
-/// The client has left, or another choice of its request has failed.
-pub fn cancelled(summary: &Summary, label: &RequestLabel) {
+/// Records a generation that was dropped, because its client left or another choice of its request failed.
+pub fn record_cancelled(summary: &Summary, label: &RequestLabel) {
     Failure::Dropped.count();
     tracing::info!(
         request_id = &*label.id,
@@ -82,12 +81,12 @@ pub fn cancelled(summary: &Summary, label: &RequestLabel) {
 }
 
 pub fn log_error(error: &Error, label: &RequestLabel) {
-    // A field is escaped, and a grammar's error may quote the request.
+    // A grammar's error may quote the request, so it goes in a string field, which the log escapes.
     let error = error.to_string();
     tracing::error!(request_id = &*label.id, route = &*label.route, finish_reason = "error", error, "Failed");
 }
 
-pub fn failed(error: &Error, label: &RequestLabel, trace: &Context) {
+pub fn record_failed(error: &Error, label: &RequestLabel, trace: &Context) {
     trace.span().set_status(Status::error(error.to_string()));
     log_error(error, label);
     let cause = match error {

@@ -1,127 +1,132 @@
-//! Who starts and who is preempted. Both are decided between requests, however many sequences each has.
+//! Admission: when a waiting sequence may start to run. It is fair between requests, however many sequences each has.
 //!
 //! A request's *extra* sequences are those that run beside its first. They use only what no other request needs.
 
-use std::cmp::Reverse;
-use std::collections::HashMap;
-use std::mem;
-
-use super::group::Group;
-use super::running::Running;
-use super::{Event, GroupId, Progress, Scheduler, SequenceId};
+use super::Scheduler;
+use super::event::{Event, Progress};
+use super::group::SequenceGroup;
+use super::request::SequenceId;
+use super::running::RunningSequence;
+use super::sequence::GroupId;
 use crate::limits::MAX_CHOICES;
 
-/// How many sequences of later requests may start before a request that is waiting for blocks.
-pub const MAX_OVERTAKES: usize = 16;
-/// Each admission carries a whole prompt, which the shards take in before the step, even if it is cached.
+/// A step admits no extra sequence once it has this many admissions. Each admission carries a whole prompt, cached or
+/// not, which the shards must read before the step can run.
 const MAX_EXTRA_ADMISSIONS: usize = 32;
 
 impl Scheduler {
-    /// Starts the request's next sequence, if it may.
-    pub(super) fn admit(&mut self, id: GroupId) -> Option<&mut Running> {
-        // Every waiting request comes here in every step, so only one that is about to start has its prefix looked up.
-        let (group, pool) = (&self.groups[&id], &self.cache.lasting);
-        let estimate =
-            |group: &Group| self.displaced_by(group, pool.estimate_prefix(group.next()?.reusable_prefix(), 1));
-        estimate(group)?;
-        let must_go_first =
-            |earlier: &Group| earlier.running == 0 && earlier.patience == 0 && estimate(earlier).is_none();
-        if self.groups.range(..id).any(|(_, earlier)| must_go_first(earlier)) {
+    /// Admits a group's next waiting sequence if it fits, or if preempting extra sequences of larger groups makes room.
+    pub(super) fn try_admit(&mut self, group_id: GroupId) -> Option<&mut RunningSequence> {
+        // Every waiting group comes here in every step, so a cheap estimate goes before the exact prefix look-up.
+        let group = &self.groups[&group_id];
+        if !self.is_likely_to_fit(group) || self.is_blocked_by_earlier_group(group_id) {
             return None;
         }
-        let hit = self.cache.find_prefix(group.next()?.reusable_prefix());
-        let displaced =
-            self.displaced_by(group, hit.lasting.iter().filter(|&&block| pool.holders(block) > 0).count())?;
-        for (_, earlier) in self.groups.range_mut(..id).filter(|(_, earlier)| earlier.running == 0) {
-            earlier.patience = earlier.patience.saturating_sub(1);
-        }
-        displaced.into_iter().for_each(|sequence| self.preempt(sequence));
+        let hit = self.kv_cache.find_prefix(group.peek_next()?.reusable_hashes());
+        let num_shared_blocks = hit.full.iter().filter(|&&block| self.kv_cache.full.ref_count(block) > 0).count();
+        let victims = self.victims_to_admit(group, num_shared_blocks)?;
 
-        let group = self.groups.get_mut(&id)?;
-        let (mut sequence, scores) = group.take_next()?;
-        // Looked up again, since with the scores that it has just copied it can reuse more of its prompt.
-        let hit = self.cache.find_prefix(sequence.reusable_prefix());
-        if !mem::replace(&mut sequence.has_started, true) {
-            let cached_tokens = hit.lasting.len() * self.config.block_size;
+        for (_, earlier) in self.groups.range_mut(..group_id) {
+            if earlier.num_running == 0 {
+                earlier.overtakes_left = earlier.overtakes_left.saturating_sub(1);
+            }
+        }
+        for victim in victims {
+            self.preempt(victim);
+        }
+        self.start_next_sequence(group_id)
+    }
+
+    fn is_likely_to_fit(&self, group: &SequenceGroup) -> bool {
+        let Some(sequence) = group.peek_next() else { return false };
+        let num_shared_blocks = self.kv_cache.full.estimate_prefix_length(sequence.reusable_hashes(), 1);
+        self.victims_to_admit(group, num_shared_blocks).is_some()
+    }
+
+    /// True if an earlier group still does not fit and may not be overtaken again. This keeps it from starving.
+    fn is_blocked_by_earlier_group(&self, group_id: GroupId) -> bool {
+        self.groups.range(..group_id).any(|(_, earlier)| {
+            earlier.num_running == 0 && earlier.overtakes_left == 0 && !self.is_likely_to_fit(earlier)
+        })
+    }
+
+    /// Moves a group's next sequence from waiting to running, with the blocks of its prefix hit.
+    fn start_next_sequence(&mut self, group_id: GroupId) -> Option<&mut RunningSequence> {
+        let group = self.groups.get_mut(&group_id)?;
+        let (mut sequence, copied_logprobs) = group.pop_next()?;
+        // The prefix is looked up again, because the copied log-probabilities make more of it reusable.
+        let hit = self.kv_cache.find_prefix(sequence.reusable_hashes());
+        if !sequence.has_started {
+            sequence.has_started = true;
+            let cached_tokens = hit.full.len() * self.config.block_size;
             self.events.push((sequence.id, Event::Started { cached_tokens }));
         }
-        self.events.extend(Progress::of_scores(scores).map(|progress| (sequence.id, Event::Progress(progress))));
-        let running = Running::new(sequence, self.next_step, hit, &mut self.cache);
-        group.started(&running);
+        if let Some(progress) = Progress::from_prompt_logprobs(copied_logprobs) {
+            self.events.push((sequence.id, Event::Progress(progress)));
+        }
+        let running = RunningSequence::new(sequence, self.next_step_id, hit, &mut self.kv_cache);
+        group.on_admitted(&running);
         self.running.push(running);
         self.running.last_mut()
     }
 
-    /// The sequences that must be preempted for the request's next one to start, or `None` if it cannot.
+    /// The sequences to preempt so that a group's next one fits, often none. Returns `None` if it cannot fit.
     ///
-    /// They come from requests that would still run at least as many as this one, so they never displace it in turn.
-    /// `shared` is how many of its blocks running sequences already hold.
-    fn displaced_by(&self, group: &Group, shared: usize) -> Option<Vec<SequenceId>> {
-        let sequence = group.next()?;
-        let mut seats_short = (self.running.len() + 1).saturating_sub(self.most_running());
-        if group.running > 0 {
-            let admitted = self.running.iter().filter(|running| running.first_step == self.next_step).count();
-            if admitted >= MAX_EXTRA_ADMISSIONS {
+    /// Victims come only from groups that would still run at least as many sequences as this one, so they never preempt
+    /// it in turn. `num_shared_blocks` counts the blocks of its prefix hit that running sequences already hold.
+    fn victims_to_admit(&self, group: &SequenceGroup, num_shared_blocks: usize) -> Option<Vec<SequenceId>> {
+        let sequence = group.peek_next()?;
+        let mut min_victims = (self.running.len() + 1).saturating_sub(self.max_running());
+        let is_extra = group.num_running > 0;
+        if is_extra {
+            let admitted = self.running.iter().filter(|running| running.admission_step == self.next_step_id);
+            if admitted.count() >= MAX_EXTRA_ADMISSIONS {
                 return None;
             }
-            let extras: usize = self.groups.values().map(|group| group.running.saturating_sub(1)).sum();
-            seats_short = seats_short.max((extras + 1).saturating_sub(self.most_extras()));
+            let num_extras: usize = self.groups.values().map(|group| group.num_running.saturating_sub(1)).sum();
+            min_victims = min_victims.max((num_extras + 1).saturating_sub(self.max_extra_sequences()));
         }
-        let can_displace = self.groups.values().any(|other| other.running > group.running + 1);
-        if seats_short > 0 && !can_displace {
+        let can_preempt = self.groups.values().any(|other| other.num_running > group.num_running + 1);
+        if min_victims > 0 && !can_preempt {
             return None;
         }
 
-        // Each running sequence keeps a block to spare: one admitted into less would soon be preempted.
-        let reserved = |running: &Running| running.blocks_owed() + 1;
-        let pool = &self.cache.lasting;
-        let needed = sequence.blocks_needed() - shared + self.running.iter().map(reserved).sum::<usize>();
-        let mut blocks_short = needed.saturating_sub(pool.available());
+        let pool = &self.kv_cache.full;
+        let num_reserved: usize = self.running.iter().map(num_reserved_blocks).sum();
+        let num_needed = sequence.num_blocks() - num_shared_blocks + num_reserved;
+        let mut num_missing_blocks = num_needed.saturating_sub(pool.num_available());
 
-        let mut candidates = if can_displace { self.preemption_order() } else { Vec::new() }.into_iter();
-        let mut displaced = Vec::new();
-        while displaced.len() < seats_short || blocks_short > 0 {
-            let (_, running) = candidates.next().filter(|&(elder_siblings, _)| elder_siblings > group.running)?;
-            let own = running.table.lasting.iter().rev().take_while(|&&block| pool.holders(block) == 1).count();
-            blocks_short = blocks_short.saturating_sub(own + reserved(running));
-            displaced.push(running.sequence.id);
+        let candidates = if can_preempt { self.preemption_order() } else { Vec::new() };
+        let mut candidates = candidates.into_iter();
+        let mut victims = Vec::new();
+        while victims.len() < min_victims || num_missing_blocks > 0 {
+            let victim = candidates.next().filter(|next| next.num_older_siblings > group.num_running)?.running;
+            // Preempting it frees the blocks that it shares with nobody, which are at the end of its table.
+            let blocks = victim.block_table.full_blocks();
+            let num_freed = blocks.iter().rev().take_while(|&&block| pool.ref_count(block) == 1).count();
+            num_missing_blocks = num_missing_blocks.saturating_sub(num_freed + num_reserved_blocks(victim));
+            victims.push(victim.sequence.id);
         }
-        Some(displaced)
+        Some(victims)
     }
 
-    /// No more than the budget, so that every running answer gets a token in every step.
-    fn most_running(&self) -> usize {
-        self.config.max_running.min(self.cache.most_sequences()).min(self.config.step_budget)
+    /// The limit on running sequences. It is within the token budget, so that each can decode a token in every step.
+    fn max_running(&self) -> usize {
+        self.config.max_running.min(self.kv_cache.max_sequences()).min(self.config.token_budget)
     }
 
-    /// Enough for one request's choices, and never so many that they take prefill's share of a step.
-    fn most_extras(&self) -> usize {
-        (self.config.step_budget / 8).max(MAX_CHOICES).min(self.config.step_budget / 2)
+    /// The limit on the extra sequences of all requests together.
+    ///
+    /// It allows for all the choices of one request, unless that would leave prefill less than half of the budget.
+    fn max_extra_sequences(&self) -> usize {
+        let budget = self.config.token_budget;
+        (budget / 8).max(MAX_CHOICES).min(budget / 2)
     }
+}
 
-    /// The running sequences, each with the number of its request's that started before it. Those with the most come
-    /// first, and of equals the youngest. So the oldest of all comes last, and there is always progress.
-    pub(super) fn preemption_order(&self) -> Vec<(usize, &Running)> {
-        let mut counts = HashMap::<GroupId, usize>::new();
-        let mut order = Vec::with_capacity(self.running.len());
-        for running in &self.running {
-            let count = counts.entry(running.sequence.group).or_default();
-            order.push((*count, running));
-            *count += 1;
-        }
-        order.reverse();
-        order.sort_by_key(|&(elder_siblings, _)| Reverse(elder_siblings));
-        order
-    }
-
-    pub(super) fn preempt(&mut self, id: SequenceId) {
-        let sequence = self.retire(self.position(id).expect("only a running sequence is preempted"));
-        let group = self.groups.get_mut(&sequence.group).expect("a running sequence has a group");
-        group.waiting.push_front(sequence);
-        if group.running == 0 {
-            // Letting others past while the cache is this full would only preempt more.
-            group.patience = 0;
-        }
-        self.preemptions += 1;
-    }
+/// The blocks that admission leaves for a running sequence: those that its tokens still need, and one to grow into.
+///
+/// A sequence that was admitted without this margin would soon be preempted.
+fn num_reserved_blocks(running: &RunningSequence) -> usize {
+    running.num_unallocated_blocks() + 1
 }

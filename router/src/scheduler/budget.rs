@@ -1,58 +1,68 @@
-//! Divides a step's budget among requests.
+//! The token budget: how a step's tokens are divided between decode and chunked prefill.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use super::{GroupId, Scheduler};
+use super::Scheduler;
+use super::sequence::GroupId;
 
 impl Scheduler {
-    /// Sets what each running sequence is granted, and admits waiting ones. Returns the budget that is left.
+    /// Grants tokens to the running sequences, and admits waiting ones. Returns the budget that is left.
     ///
-    /// Every decoding sequence gets its token. Half of the rest goes to prompts in order of arrival, so that each
-    /// makes progress. The other half goes to the requests with the least left to prefill, so that a short prompt does
-    /// not wait for a long one. Equal prompts are thus served one after another, and find each other's prefixes cached.
+    /// Every decoding sequence gets its token. Half of the rest goes to prompts in order of arrival, so that each makes
+    /// progress. The other half goes to the requests with the least left to prefill, so that a short prompt does not
+    /// wait for a long one. Equal prompts are thus served one after another, and find each other's prefixes cached.
     pub(super) fn divide_budget(&mut self) -> usize {
-        let mut budget = self.config.step_budget;
+        let mut budget = self.config.token_budget;
         for running in &mut self.running {
-            running.granted = 0;
-            if running.gap() == 1 {
+            running.num_granted_tokens = 0;
+            if running.num_uncomputed_tokens() == 1 {
                 running.grant_from(&mut budget);
             }
         }
-        let mut for_shortest = budget / 2;
-        let mut for_oldest = budget - for_shortest;
-        for group in self.backlog().into_keys() {
-            self.grant_prefill(group, &mut for_oldest);
+
+        let mut shortest_first_budget = budget / 2;
+        let mut oldest_first_budget = budget - shortest_first_budget;
+        for group_id in self.prefills_oldest_first() {
+            self.grant_prefill(group_id, &mut oldest_first_budget);
         }
-        for_shortest += for_oldest;
-        let mut backlog = Vec::from_iter(self.backlog());
-        backlog.sort_by_key(|&(_, tokens)| tokens);
-        for (group, _) in backlog {
-            self.grant_prefill(group, &mut for_shortest);
+        shortest_first_budget += oldest_first_budget;
+        for group_id in self.prefills_shortest_first() {
+            self.grant_prefill(group_id, &mut shortest_first_budget);
         }
-        for_shortest
+        shortest_first_budget
     }
 
-    /// For each request that has any, about how many tokens are left to prefill beyond those granted.
-    fn backlog(&self) -> BTreeMap<GroupId, usize> {
-        let mut backlog = BTreeMap::new();
+    /// The groups that have tokens to prefill beyond those granted, in order of arrival.
+    fn prefills_oldest_first(&self) -> BTreeSet<GroupId> {
+        let waiting = self.groups.iter().filter(|(_, group)| group.peek_next().is_some());
+        let running = self.running.iter().filter(|running| running.num_ungranted_tokens() > 0);
+        waiting.map(|(&id, _)| id).chain(running.map(|running| running.sequence.group_id)).collect()
+    }
+
+    /// The groups that have tokens to prefill beyond those granted, fewest tokens first. Prefix hits are estimated.
+    fn prefills_shortest_first(&self) -> Vec<GroupId> {
+        let mut backlog = BTreeMap::<GroupId, usize>::new();
         for (&id, group) in &self.groups {
-            if let Some(next) = group.next() {
-                let cached = self.cache.lasting.estimate_prefix(next.reusable_prefix(), 0) * self.config.block_size;
-                backlog.insert(id, group.waiting.iter().map(|sequence| sequence.tokens.len()).sum::<usize>() - cached);
-            }
+            let Some(next) = group.peek_next() else { continue };
+            let num_tokens: usize = group.waiting.iter().map(|sequence| sequence.tokens.len()).sum();
+            let num_cached_blocks = self.kv_cache.full.estimate_prefix_length(next.reusable_hashes(), 0);
+            backlog.insert(id, num_tokens - num_cached_blocks * self.config.block_size);
         }
-        for running in self.running.iter().filter(|running| running.gap() > running.granted) {
-            *backlog.entry(running.sequence.group).or_default() += running.gap() - running.granted;
+        for running in self.running.iter().filter(|running| running.num_ungranted_tokens() > 0) {
+            *backlog.entry(running.sequence.group_id).or_default() += running.num_ungranted_tokens();
         }
-        backlog
+        let mut backlog = Vec::from_iter(backlog);
+        backlog.sort_by_key(|&(_, num_tokens)| num_tokens);
+        backlog.into_iter().map(|(id, _)| id).collect()
     }
 
-    fn grant_prefill(&mut self, group: GroupId, budget: &mut usize) {
-        for running in self.running.iter_mut().filter(|running| running.sequence.group == group) {
+    /// Spends `budget` on a group's running sequences, and then on admitting its waiting ones.
+    fn grant_prefill(&mut self, group_id: GroupId, budget: &mut usize) {
+        for running in self.running.iter_mut().filter(|running| running.sequence.group_id == group_id) {
             running.grant_from(budget);
         }
         while *budget > 0
-            && let Some(admitted) = self.admit(group)
+            && let Some(admitted) = self.try_admit(group_id)
         {
             admitted.grant_from(budget);
         }

@@ -1,23 +1,29 @@
-//! Lends what a step leaves over, of its budget and of the cache, to drafts.
+//! The scheduler's part in speculative decoding: it gives a step's spare budget and blocks to draft tokens.
 //!
-//! The shards make the drafts, since they know a sequence's last tokens before we do. So the
-//! scheduler only sets aside room, and takes back what was not filled.
+//! The shards propose the drafts, because they know a sequence's last tokens before the router does. The scheduler only
+//! reserves slots for them, and takes back the slots of those that were rejected or never proposed.
 
-use super::kv_cache::manager::Cache;
-use super::running::Running;
+use super::Scheduler;
 use crate::protocol::Chunk;
 
-/// Lets each decoding chunk have up to `max_drafts`. They are in the order of `running`.
-pub fn allow(max_drafts: usize, mut budget: usize, chunks: &mut [Chunk], running: &mut [Running], cache: &mut Cache) {
-    let decoding: Vec<_> = chunks.iter_mut().filter(|chunk| chunk.sample && chunk.length == 1).collect();
-    let share = max_drafts.min(budget.div_ceil(decoding.len().max(1)));
-    // As on admission, a block is left for each sequence to grow into.
-    let reserved = running.len();
-    let mut running = running.iter_mut();
-    for chunk in decoding {
-        let owner = running.find(|owner| owner.sequence.id == chunk.sequence_id).expect("it was just planned");
-        let count = share.min(budget).min(owner.room_for_drafts(cache.room().saturating_sub(reserved)));
-        owner.plan_drafts(chunk, count, cache);
-        budget -= count;
+impl Scheduler {
+    /// Shares `budget` evenly among the decode chunks, which must be in the order of `self.running`.
+    pub(super) fn plan_drafts(&mut self, chunks: &mut [Chunk], mut budget: usize) {
+        let decode_chunks: Vec<_> = chunks.iter_mut().filter(|chunk| chunk.sample && chunk.length == 1).collect();
+        if decode_chunks.is_empty() {
+            return;
+        }
+        let drafts_per_chunk = self.config.max_drafts.min(budget.div_ceil(decode_chunks.len()));
+        // As on admission, each running sequence keeps a block to grow into.
+        let num_reserved_blocks = self.running.len();
+        let mut sequences = self.running.iter_mut();
+        for chunk in decode_chunks {
+            let running =
+                sequences.find(|running| running.sequence.id == chunk.sequence_id).expect("it was just planned");
+            let num_spare_blocks = self.kv_cache.num_available_blocks().saturating_sub(num_reserved_blocks);
+            let num_drafts = drafts_per_chunk.min(budget).min(running.max_drafts(num_spare_blocks));
+            running.plan_drafts(chunk, num_drafts, &mut self.kv_cache);
+            budget -= num_drafts;
+        }
     }
 }

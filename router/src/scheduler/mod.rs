@@ -1,14 +1,20 @@
-//! Decides what each step computes, and owns every cache block.
+//! The continuous-batching scheduler: it decides what each step computes, and owns every KV cache block.
 //!
-//! A sequence has tokens that are known and positions that are computed, and each step spends a
-//! budget closing the gap. Chunked prefill, prefix hits and preemption all follow from that.
-//! There is no I/O, clock or lock here. `docs/scheduler.md` gives the rules and their reasons.
+//! A sequence has known tokens and computed tokens, and each step spends a token budget on the difference. Decode,
+//! chunked prefill, prefix hits and preemption by recompute all follow from that. There is no I/O, clock or lock here:
+//! the engine calls `Scheduler::plan` to get a step, and `Scheduler::commit` with the shards' reply.
+//!
+//! Planning is spread over `budget`, `admission`, `preemption` and `drafts`. Block allocation, the prefix cache and
+//! eviction are in `kv_cache`. `docs/scheduler.md` gives the rules and their reasons.
 
 mod admission;
 mod budget;
+mod config;
 mod drafts;
+mod event;
 mod group;
 mod kv_cache;
+mod preemption;
 mod request;
 mod running;
 mod sequence;
@@ -19,102 +25,46 @@ use std::collections::{BTreeMap, VecDeque};
 use std::mem;
 use std::ops::Range;
 
-use self::group::Group;
-use self::kv_cache::block_pool::Usage;
-use self::kv_cache::manager::Cache;
-pub use self::request::{Prompt, Request};
-use self::running::Running;
-use self::sequence::Sequence;
-use crate::protocol::{Admission, Chunk, ChunkResult, StepReply, StepRequest, Token};
+pub use self::config::Config;
+pub use self::event::{Event, Progress, StopReason};
+use self::group::SequenceGroup;
+use self::kv_cache::{BlockUsage, KvCacheManager};
+pub use self::request::{Prompt, Request, SequenceId};
+use self::running::RunningSequence;
+use self::sequence::{GroupId, Sequence};
+use crate::protocol::{Admission, Chunk, ChunkResult, StepReply, StepRequest};
 
-pub type SequenceId = u64;
-/// The id of a request's first sequence.
-type GroupId = SequenceId;
-
+/// A snapshot of the scheduler's state, for the metrics.
 #[derive(Clone, Copy, Debug)]
-pub struct Config {
-    pub block_size: usize,
-    pub num_blocks: usize,
-    /// How many blocks back a position reads recent blocks, if there are any. There must be more of them than that.
-    pub window_blocks: usize,
-    pub num_sliding_window_blocks: usize,
-    /// The most positions that one step computes.
-    pub step_budget: usize,
-    /// How many steps may be planned and not yet committed.
-    pub steps_in_flight: usize,
-    /// The most drafts that a sequence may verify in one step.
-    pub max_drafts: usize,
-    /// The most sequences that run at once.
-    pub max_running: usize,
-    pub caches_prefixes: bool,
+pub struct SchedulerStats {
+    pub num_waiting: usize,
+    pub num_running: usize,
+    /// The usage of the full-attention blocks.
+    pub blocks: BlockUsage,
+    /// The number of preemptions since the router started.
+    pub num_preemptions: u64,
 }
 
-#[derive(Debug)]
-pub enum Event {
-    /// Left the queue. Not repeated after a preemption.
-    Started {
-        cached_tokens: usize,
-    },
-    Progress(Progress),
-    Failed(String),
-}
-
-impl Event {
-    pub fn is_last(&self) -> bool {
-        matches!(self, Self::Failed(_) | Self::Progress(Progress { end: Some(_), .. }))
-    }
-}
-
-/// What one chunk produced, which may be nothing. Each accepted draft adds another of these.
-#[derive(Debug)]
-pub struct Progress {
-    /// The next prompt tokens, if they are being scored.
-    pub scored: Vec<Token>,
-    pub sampled: Option<Token>,
-    /// The token had been drafted, which saved a step.
-    pub was_drafted: bool,
-    pub end: Option<End>,
-}
-
-impl Progress {
-    fn of_scores(scored: Vec<Token>) -> Option<Self> {
-        (!scored.is_empty()).then_some(Self { scored, sampled: None, was_drafted: false, end: None })
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum End {
-    Length,
-    StopToken,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct Load {
-    pub waiting: usize,
-    pub running: usize,
-    pub blocks: Usage,
-    /// Since the start.
-    pub preemptions: u64,
-}
-
+/// The error for a reply that breaks the shard protocol. It holds the reply's step id.
 #[derive(Debug, thiserror::Error)]
 #[error("the shard's reply to step {0} does not match what was asked")]
 pub struct MismatchedReply(u64);
 
+/// The scheduler. It is the one authority on sequences and blocks, and each step tells the shards what has changed.
 pub struct Scheduler {
     config: Config,
-    cache: Cache,
-    /// The requests, in order of arrival.
-    groups: BTreeMap<GroupId, Group>,
-    /// In order of admission.
-    running: Vec<Running>,
-    /// Sequences that the shards have yet to be told to forget.
+    kv_cache: KvCacheManager,
+    /// The unfinished requests, in order of arrival. Each group has its own waiting queue.
+    groups: BTreeMap<GroupId, SequenceGroup>,
+    /// The running sequences, in order of admission.
+    running: Vec<RunningSequence>,
+    /// The sequences that the next step tells the shards to drop.
     released: Vec<SequenceId>,
-    /// The chunks of each uncommitted step, oldest first.
+    /// The chunks of each uncommitted step, oldest step first.
     in_flight: VecDeque<Vec<Chunk>>,
-    next_step: u64,
-    next_sequence: SequenceId,
-    preemptions: u64,
+    next_step_id: u64,
+    next_sequence_id: SequenceId,
+    num_preemptions: u64,
     events: Vec<(SequenceId, Event)>,
 }
 
@@ -122,132 +72,146 @@ impl Scheduler {
     pub fn new(config: Config) -> Self {
         Self {
             config,
-            cache: Cache::new(&config),
+            kv_cache: KvCacheManager::new(&config),
             groups: BTreeMap::new(),
             running: Vec::new(),
             released: Vec::new(),
             in_flight: VecDeque::new(),
-            next_step: 0,
-            next_sequence: 0,
-            preemptions: 0,
+            next_step_id: 0,
+            next_sequence_id: 0,
+            num_preemptions: 0,
             events: Vec::new(),
         }
     }
 
-    /// Returns the ids of the request's sequences, in the order of `Request::choices`.
+    /// Queues a request, and returns the ids of its sequences in the order of `Request::choices`.
     pub fn submit(&mut self, request: Request) -> Range<SequenceId> {
-        let first = self.next_sequence;
-        let group = Group::new(first, request, &self.config);
-        self.next_sequence += group.waiting.len() as u64;
-        self.groups.insert(first, group);
-        first..self.next_sequence
+        let first_id = self.next_sequence_id;
+        let group = SequenceGroup::new(first_id, request, &self.config);
+        self.next_sequence_id += group.waiting.len() as u64;
+        self.groups.insert(first_id, group);
+        first_id..self.next_sequence_id
     }
 
-    /// Forgets a sequence, wherever it is. One that has already ended is ignored.
+    /// Removes a waiting or running sequence. A sequence that has already ended is ignored.
     pub fn cancel(&mut self, id: SequenceId) {
-        if let Some(index) = self.position(id) {
-            self.retire(index);
+        if let Some(index) = self.running_index(id) {
+            self.remove_running(index);
         }
-        let Some((&first, group)) = self.groups.range_mut(..=id).next_back() else { return };
+        // A group's id is that of its first sequence, so only the last group at or below `id` can have this one.
+        let Some((&group_id, group)) = self.groups.range_mut(..=id).next_back() else { return };
         group.waiting.retain(|sequence| sequence.id != id);
-        if group.has_ended() {
-            if !self.config.caches_prefixes {
-                group.prompt_hashes().for_each(|hashes| self.cache.forget(hashes));
+        if group.is_finished() {
+            if !self.config.enable_prefix_caching {
+                // The prompts were cached only for this request's own choices.
+                for hashes in group.prompt_hashes() {
+                    self.kv_cache.uncache_hashes(hashes);
+                }
             }
-            self.groups.remove(&first);
+            self.groups.remove(&group_id);
         }
     }
 
-    pub fn load(&self) -> Load {
-        let (waiting, running) = (self.groups.values().map(|group| group.waiting.len()).sum(), self.running.len());
-        Load { waiting, running, blocks: self.cache.lasting.usage(), preemptions: self.preemptions }
+    pub fn stats(&self) -> SchedulerStats {
+        SchedulerStats {
+            num_waiting: self.groups.values().map(|group| group.waiting.len()).sum(),
+            num_running: self.running.len(),
+            blocks: self.kv_cache.full.usage(),
+            num_preemptions: self.num_preemptions,
+        }
     }
 
-    /// What has happened to sequences since the last call.
+    /// Takes the events since the last call, oldest first.
     pub fn drain_events(&mut self) -> impl Iterator<Item = (SequenceId, Event)> {
         self.events.drain(..)
     }
 
-    /// The next step, unless there is nothing to say or enough steps are in flight.
+    /// Plans the next step. Returns `None` if there is nothing to send, or `max_steps_in_flight` are uncommitted.
     pub fn plan(&mut self) -> Option<StepRequest> {
-        if self.in_flight.len() == self.config.steps_in_flight {
+        if self.in_flight.len() == self.config.max_steps_in_flight {
             return None;
         }
-        let spare = self.divide_budget();
-        let (mut chunks, had_room) = self.plan_chunks();
-        // With no room for what is needed, there is none for drafts.
-        let spare = if had_room { spare } else { 0 };
-        drafts::allow(self.config.max_drafts, spare, &mut chunks, &mut self.running, &mut self.cache);
-        let (released, admitted) = (mem::take(&mut self.released), self.admissions());
+        let spare_budget = self.divide_budget();
+        let (mut chunks, all_grants_fit) = self.plan_chunks();
+        // A KV cache that is too full for the granted tokens has no room for draft tokens.
+        let draft_budget = if all_grants_fit { spare_budget } else { 0 };
+        self.plan_drafts(&mut chunks, draft_budget);
+
+        let released = mem::take(&mut self.released);
+        let admitted = self.new_admissions();
         if chunks.is_empty() && admitted.is_empty() && released.is_empty() {
             return None;
         }
+        let step_id = self.next_step_id;
+        self.next_step_id += 1;
         self.in_flight.push_back(chunks.clone());
-        self.next_step += 1;
-        Some(StepRequest { step_id: self.next_step - 1, released, admitted, chunks })
+        Some(StepRequest { step_id, released, admitted, chunks })
     }
 
-    /// Takes the blocks for what has been granted. Also says whether there were enough.
+    /// Turns each sequence's granted tokens into a chunk, and allocates its blocks. Also returns whether all fit.
     fn plan_chunks(&mut self) -> (Vec<Chunk>, bool) {
-        let granted = self.running.iter().filter(|running| running.granted > 0);
-        let mut grants: Vec<_> = granted.map(|running| (running.sequence.id, running.granted)).collect();
-        // The shortest first, so that a long prompt cannot take the block that an answer needs.
-        grants.sort_by_key(|&(_, granted)| granted);
-        let (mut chunks, mut had_room) = (Vec::new(), true);
-        for (id, granted) in grants {
-            let Some(index) = self.position(id) else { continue };
-            // Recent blocks come back as steps are committed, so a lack of them shortens or delays a chunk.
-            let length =
-                self.cache.recent_room().map_or(granted, |blocks| self.running[index].room(blocks).min(granted));
-            had_room &= length == granted;
-            match (length > 0).then(|| self.make_room(id, length, &mut chunks)).flatten() {
-                Some(index) => chunks.push(self.running[index].plan(length, &mut self.cache)),
-                None => had_room = false,
+        let mut grants: Vec<_> = self
+            .running
+            .iter()
+            .filter(|running| running.num_granted_tokens > 0)
+            .map(|running| (running.sequence.id, running.num_granted_tokens))
+            .collect();
+        // The shortest go first, so that a long prefill cannot take the block that a decode needs.
+        grants.sort_by_key(|&(_, num_granted)| num_granted);
+
+        let mut chunks = Vec::new();
+        let mut all_grants_fit = true;
+        for (id, num_granted) in grants {
+            // An earlier chunk may have preempted this sequence.
+            let Some(index) = self.running_index(id) else { continue };
+            // Sliding-window blocks come back as steps are committed, so a shortage only shortens or delays a chunk.
+            let num_tokens = match self.kv_cache.num_available_sliding_window_blocks() {
+                Some(num_blocks) => num_granted.min(self.running[index].num_free_slots(num_blocks)),
+                None => num_granted,
+            };
+            if num_tokens < num_granted {
+                all_grants_fit = false;
+            }
+            if num_tokens == 0 {
+                continue;
+            }
+            match self.preempt_until_fits(id, num_tokens, &mut chunks) {
+                Some(index) => chunks.push(self.running[index].plan_chunk(num_tokens, &mut self.kv_cache)),
+                None => all_grants_fit = false,
             }
         }
-        (chunks, had_room)
+        (chunks, all_grants_fit)
     }
 
-    /// Preempts until a sequence can grow by `length`, and returns its index. `None` if it had to go itself, or must
-    /// wait to see which blocks the drafts in flight give back.
-    fn make_room(&mut self, id: SequenceId, length: usize, chunks: &mut Vec<Chunk>) -> Option<usize> {
-        loop {
-            let index = self.position(id)?;
-            if self.running[index].blocks_short(length) <= self.cache.lasting.available() {
-                return Some(index);
+    /// The admission messages of the sequences that start in the step being planned.
+    fn new_admissions(&self) -> Vec<Admission> {
+        let mut admissions = Vec::new();
+        for (index, running) in self.running.iter().enumerate() {
+            if running.admission_step == self.next_step_id {
+                let group_id = running.sequence.group_id;
+                let older_sibling = self.running[..index].iter().find(|other| other.sequence.group_id == group_id);
+                admissions.push(running.sequence.to_admission(older_sibling.map(|sibling| sibling.sequence.id)));
             }
-            if self.in_flight.iter().flatten().any(|chunk| chunk.max_drafts > 0) {
-                return None;
-            }
-            let preempted = self.preemption_order().first()?.1.sequence.id;
-            self.preempt(preempted);
-            chunks.retain(|chunk| chunk.sequence_id != preempted);
         }
+        admissions
     }
 
-    /// Of the sequences that start in the step being planned.
-    fn admissions(&self) -> Vec<Admission> {
-        let admission = |(index, Running { sequence, .. }): (usize, &Running)| {
-            let sibling = self.running[..index].iter().find(|other| other.sequence.group == sequence.group);
-            sequence.admission(sibling.map(|sibling| sibling.sequence.id))
-        };
-        let admitted = self.running.iter().enumerate().filter(|(_, running)| running.first_step == self.next_step);
-        admitted.map(admission).collect()
-    }
-
-    /// Takes in the reply to the oldest step in flight.
+    /// Applies the shards' reply to the oldest step in flight.
     pub fn commit(&mut self, reply: StepReply) -> Result<(), MismatchedReply> {
-        let oldest = self.next_step - self.in_flight.len() as u64;
-        let chunks = self
-            .in_flight
-            .pop_front()
-            .filter(|chunks| reply.step_id == oldest && answers(&reply.results, chunks))
-            .ok_or(MismatchedReply(reply.step_id))?;
+        let step_id = self.next_step_id - self.in_flight.len() as u64;
+        let chunks = self.in_flight.pop_front().ok_or(MismatchedReply(reply.step_id))?;
+        let is_valid = reply.step_id == step_id
+            && reply.results.len() == chunks.len()
+            && chunks.iter().zip(&reply.results).all(|(chunk, result)| is_valid_result(chunk, result));
+        if !is_valid {
+            return Err(MismatchedReply(reply.step_id));
+        }
         for (chunk, result) in chunks.iter().zip(reply.results) {
-            // The sequence may have ended or been preempted since. If preempted, it computes the
-            // chunk again and gets the same token, as a draw depends only on seed and position.
-            let index = self.position(chunk.sequence_id);
-            if let Some(index) = index.filter(|&index| self.running[index].first_step <= oldest) {
+            // The result is dropped if the sequence has since ended or been preempted. A preempted sequence computes
+            // the chunk again and samples the same token, because sampling is keyed by seed and position.
+            if let Some(index) = self.running_index(chunk.sequence_id)
+                && self.running[index].admission_step <= step_id
+            {
                 self.commit_chunk(index, chunk, result);
             }
         }
@@ -256,55 +220,60 @@ impl Scheduler {
 
     fn commit_chunk(&mut self, index: usize, chunk: &Chunk, result: ChunkResult) {
         let running = &mut self.running[index];
-        let mut events = Vec::new();
+        let mut has_ended = false;
+        // A failed chunk still yields the tokens that were sampled before the failure.
         if result.error.is_none() || !result.sampled.is_empty() {
             let progress = if result.mask_is_late {
-                running.commit_late(chunk, result.prompt, &mut self.cache)
+                running.commit_chunk_with_late_mask(chunk, result.prompt, &mut self.kv_cache)
             } else {
-                running.commit(chunk, result.prompt, result.sampled, &mut self.cache)
+                running.commit_chunk(chunk, result.prompt, result.sampled, &mut self.kv_cache)
             };
-            let group = self.groups.get_mut(&running.sequence.group).expect("a running sequence has a group");
-            group.progressed(running, &progress);
-            events.extend(progress.into_iter().map(Event::Progress));
+            let group = self.groups.get_mut(&running.sequence.group_id).expect("a running sequence has a group");
+            group.on_progress(running, &progress);
+            has_ended = progress.iter().any(|progress| progress.stop_reason.is_some());
+            self.events.extend(progress.into_iter().map(|progress| (chunk.sequence_id, Event::Progress(progress))));
         }
-        // A failure after the answer's end is at a position that only a draft would have reached.
-        if let Some(message) = result.error.filter(|_| !events.iter().any(Event::is_last)) {
-            running.fail(&mut self.cache);
-            events.push(Event::Failed(message));
+        // A failure after the sequence's end is ignored: only a draft token would have reached that position.
+        if !has_ended && let Some(message) = result.error {
+            // The blocks that it only read leave the prefix cache too, since one of them may have caused the failure.
+            self.kv_cache.uncache_table(&running.block_table, &running.sequence.block_hashes);
+            self.events.push((chunk.sequence_id, Event::Failed(message)));
+            has_ended = true;
         }
-        if events.iter().any(Event::is_last) {
+        if has_ended {
             self.cancel(chunk.sequence_id);
         }
-        self.events.extend(events.into_iter().map(|event| (chunk.sequence_id, event)));
     }
 
-    fn position(&self, id: SequenceId) -> Option<usize> {
+    fn running_index(&self, id: SequenceId) -> Option<usize> {
         self.running.iter().position(|running| running.sequence.id == id)
     }
 
-    /// Frees a running sequence's blocks. A step in flight may still write to them, which is safe:
-    /// shards run steps in order, so the next owner writes later, and never to a published block.
-    fn retire(&mut self, index: usize) -> Sequence {
+    /// Removes a running sequence and releases its blocks.
+    ///
+    /// A step in flight may still write to those blocks, which is safe. The shards run steps in order, so the next
+    /// owner writes later, and no step writes to a block that is in the prefix cache.
+    fn remove_running(&mut self, index: usize) -> Sequence {
         let mut running = self.running.remove(index);
-        self.cache.truncate(&mut running.table, 0);
-        // The shards never hear of one that is preempted in the step that admits it.
-        if running.first_step < self.next_step {
+        self.kv_cache.truncate(&mut running.block_table, 0);
+        // The shards never hear of a sequence that is preempted in the step that admits it.
+        if running.admission_step < self.next_step_id {
             self.released.push(running.sequence.id);
         }
-        self.groups
-            .get_mut(&running.sequence.group)
-            .expect("a running sequence has a group")
-            .stopped(&running.sequence);
+        let group = self.groups.get_mut(&running.sequence.group_id).expect("a running sequence has a group");
+        group.on_stopped(&running.sequence);
         running.sequence
     }
 }
 
-fn answers(results: &[ChunkResult], chunks: &[Chunk]) -> bool {
-    results.len() == chunks.len()
-        && results.iter().zip(chunks).all(|(result, chunk)| {
-            let least = usize::from(chunk.sample && result.error.is_none() && !result.mask_is_late);
-            let most = if result.mask_is_late { 0 } else { chunk.most_sampled() };
-            let is_possible = chunk.sample || !result.mask_is_late;
-            result.sequence_id == chunk.sequence_id && is_possible && (least..=most).contains(&result.sampled.len())
-        })
+/// True if the protocol allows this result for this chunk.
+fn is_valid_result(chunk: &Chunk, result: &ChunkResult) -> bool {
+    if result.sequence_id != chunk.sequence_id {
+        return false;
+    }
+    if result.mask_is_late {
+        return chunk.sample && result.sampled.is_empty();
+    }
+    let min_sampled = if chunk.sample && result.error.is_none() { 1 } else { 0 };
+    (min_sampled..=chunk.max_sampled_tokens()).contains(&result.sampled.len())
 }

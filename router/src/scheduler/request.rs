@@ -1,28 +1,32 @@
-//! What the scheduler is asked to do.
+//! The scheduler's input: a validated, tokenised request.
 
 use crate::protocol::SamplingParams;
 
-/// All that one caller asked for at once. Each choice of each prompt becomes a sequence.
+/// The id of a sequence. Ids rise in order of arrival, and a request's are consecutive.
+pub type SequenceId = u64;
+
+/// A request with one or more prompts. Each choice of each prompt becomes a sequence.
 #[derive(Clone, Debug, Default)]
 pub struct Request {
     pub prompts: Vec<Prompt>,
     pub stop_token_ids: Vec<u32>,
-    /// Report the log-probability of every prompt token but the first.
+    /// True to report the log-probability of every prompt token but the first.
     pub score_prompt: bool,
-    /// Shared by all the choices, each of which replaces the seed with its own.
+    /// The sampling parameters of all choices. Each choice replaces the seed with its own.
     pub sampling: SamplingParams,
-    /// Apart from `sampling`, since it may be large and is sent once for all the choices.
+    /// The grammar is kept out of `sampling`, because it may be large and is sent once for all choices.
     pub grammar: Option<String>,
     /// The root of the prefix cache's hash chain. Requests with different salts share no block.
     pub cache_salt: [u8; 32],
 }
 
+/// One prompt of a request, and the choices to generate for it.
 #[derive(Clone, Debug)]
 pub struct Prompt {
-    /// Not empty. With `max_new_tokens`, they must fit in the cache.
+    /// There must be at least one token, and `tokens.len() + max_new_tokens` must fit in the KV cache.
     pub tokens: Vec<u32>,
     pub max_new_tokens: usize,
-    /// One for each choice.
+    /// One seed for each choice.
     pub seeds: Vec<u64>,
 }
 

@@ -1,189 +1,211 @@
-//! How far the shards have got with a sequence.
+//! A running sequence: its block table, and how many of its tokens are planned and computed.
 
 use std::mem;
 
-use super::kv_cache::manager::{Cache, Hit, Table};
+use super::event::{Progress, StopReason};
+use super::kv_cache::{BlockTable, KvCacheManager, PrefixHit};
 use super::sequence::Sequence;
-use super::{End, Progress};
 use crate::protocol::{Chunk, Token};
 
-/// A sequence that the shards know, with its share of the cache.
+/// A sequence that is admitted and holds KV cache blocks.
 ///
-/// `planned` and `awaited` count every draft in flight as accepted, until its step is committed.
-pub struct Running {
+/// Planning runs ahead of the shards' replies, so `num_computed_tokens <= num_planned_tokens <= num_known_tokens()`.
+/// The last two count every draft token in flight as accepted, until its step is committed.
+pub struct RunningSequence {
     pub sequence: Sequence,
-    /// Results of earlier steps belong to a run that was preempted.
-    pub first_step: u64,
-    /// Its share of the budget of the step that is being planned.
-    pub granted: usize,
-    /// Just enough for `planned`.
-    pub table: Table,
-    /// How much of `table` the shards have been told of.
-    blocks_sent: usize,
-    /// How many more the shards' table has, which have since gone back to the pool.
-    blocks_dropped: usize,
-    /// Positions that are in the cache, by the replies so far.
-    computed: usize,
-    /// Positions that are in the cache, or will be once the steps in flight have run.
-    planned: usize,
-    /// Tokens that the steps in flight will sample. The shards know them before we do.
-    awaited: usize,
+    /// The id of the step that admitted it. Results of earlier steps date from before a preemption.
+    pub admission_step: u64,
+    /// Its share of the token budget in the step that is being planned.
+    pub num_granted_tokens: usize,
+    /// The table has just enough blocks for `num_planned_tokens`.
+    pub block_table: BlockTable,
+    /// The number of leading entries of `block_table` that the shards have been sent.
+    num_sent_blocks: usize,
+    /// The number of blocks after those that the shards still list, although they have gone back to the pool.
+    num_dropped_blocks: usize,
+    /// The tokens that are in the KV cache, according to the replies so far.
+    num_computed_tokens: usize,
+    /// The tokens that will be in the KV cache once the steps in flight have run.
+    num_planned_tokens: usize,
+    /// The tokens that the steps in flight will sample. The shards know their ids before the router does.
+    num_output_placeholders: usize,
 }
 
-impl Running {
-    pub fn new(sequence: Sequence, first_step: u64, hit: Hit, cache: &mut Cache) -> Self {
-        let computed = hit.lasting.len() * sequence.block_size;
-        let table = cache.open(hit, sequence.shareable_prompt_blocks());
+impl RunningSequence {
+    pub fn new(sequence: Sequence, admission_step: u64, hit: PrefixHit, kv_cache: &mut KvCacheManager) -> Self {
+        let num_cached_tokens = hit.full.len() * sequence.block_size;
+        let block_table = kv_cache.new_block_table(hit, sequence.num_shareable_prompt_blocks());
         Self {
             sequence,
-            first_step,
-            granted: 0,
-            table,
-            blocks_sent: 0,
-            blocks_dropped: 0,
-            computed,
-            planned: computed,
-            awaited: 0,
+            admission_step,
+            num_granted_tokens: 0,
+            block_table,
+            num_sent_blocks: 0,
+            num_dropped_blocks: 0,
+            num_computed_tokens: num_cached_tokens,
+            num_planned_tokens: num_cached_tokens,
+            num_output_placeholders: 0,
         }
     }
 
-    fn known(&self) -> usize {
-        self.sequence.tokens.len() + self.awaited
+    /// The tokens that the shards will have once the steps in flight have run.
+    fn num_known_tokens(&self) -> usize {
+        self.sequence.tokens.len() + self.num_output_placeholders
     }
 
-    /// How many positions could be computed now.
-    pub fn gap(&self) -> usize {
-        self.known().min(self.sequence.last_needed()) - self.planned
+    /// The known tokens that no step has been planned to compute: one in decode, and more in prefill.
+    pub fn num_uncomputed_tokens(&self) -> usize {
+        self.num_known_tokens().min(self.sequence.max_computed_tokens()) - self.num_planned_tokens
     }
 
-    /// Grants it as much more of its gap as `budget` has left.
+    /// The uncomputed tokens that have no share of this step's budget yet.
+    pub fn num_ungranted_tokens(&self) -> usize {
+        self.num_uncomputed_tokens() - self.num_granted_tokens
+    }
+
+    /// Takes as many more tokens from `budget` as the sequence can use.
     pub fn grant_from(&mut self, budget: &mut usize) {
-        let more = (self.gap() - self.granted).min(*budget);
-        self.granted += more;
-        *budget -= more;
+        let num_tokens = self.num_ungranted_tokens().min(*budget);
+        self.num_granted_tokens += num_tokens;
+        *budget -= num_tokens;
     }
 
-    /// The blocks that its known tokens have yet to take.
-    pub fn blocks_owed(&self) -> usize {
-        self.sequence.blocks_needed().saturating_sub(self.table.lasting.len())
+    /// The blocks that it has yet to allocate for the tokens that it has so far.
+    pub fn num_unallocated_blocks(&self) -> usize {
+        self.sequence.num_blocks().saturating_sub(self.block_table.len())
     }
 
-    /// Whether it has yet to compute blocks or scores that the prompt's other choices can use.
+    /// True while it has yet to compute blocks or prompt log-probabilities that the prompt's other choices can reuse.
     pub fn has_shared_work(&self) -> bool {
-        let sequence = &self.sequence;
-        self.computed < sequence.shareable_prompt_blocks() * sequence.block_size || !sequence.unscored.is_empty()
+        let num_shareable_tokens = self.sequence.num_shareable_prompt_blocks() * self.sequence.block_size;
+        self.num_computed_tokens < num_shareable_tokens || !self.sequence.pending_logprobs.is_empty()
     }
 
-    /// How many more positions fit, given `spare_blocks` more.
-    pub fn room(&self, spare_blocks: usize) -> usize {
-        (self.table.lasting.len() + spare_blocks) * self.sequence.block_size - self.planned
+    /// The number of tokens that can be planned if the table gains up to `num_new_blocks`.
+    pub fn num_free_slots(&self, num_new_blocks: usize) -> usize {
+        (self.block_table.len() + num_new_blocks) * self.sequence.block_size - self.num_planned_tokens
     }
 
-    /// How many more blocks it takes to compute `length` more positions.
-    pub fn blocks_short(&self, length: usize) -> usize {
-        (self.planned + length).div_ceil(self.sequence.block_size) - self.table.lasting.len()
+    /// The number of blocks that the table must gain for `num_tokens` more tokens.
+    pub fn num_new_blocks(&self, num_tokens: usize) -> usize {
+        (self.num_planned_tokens + num_tokens).div_ceil(self.sequence.block_size) - self.block_table.len()
     }
 
-    /// Plans the next `length` positions. The cache must have the blocks for them.
-    pub fn plan(&mut self, length: usize, cache: &mut Cache) -> Chunk {
-        let (start, end) = (self.planned, self.planned + length);
-        let unscored = &self.sequence.unscored;
+    /// Plans a chunk of the next `num_tokens` tokens. The KV cache must have the blocks for them.
+    pub fn plan_chunk(&mut self, num_tokens: usize, kv_cache: &mut KvCacheManager) -> Chunk {
+        let start = self.num_planned_tokens;
+        let end = start + num_tokens;
+        let pending_logprobs = &self.sequence.pending_logprobs;
+        let overlaps_pending_logprobs = start.max(pending_logprobs.start) < end.min(pending_logprobs.end);
         let mut chunk = Chunk {
             sequence_id: self.sequence.id,
             start: start as u32,
-            length: length as u32,
-            sample: end == self.known() && end < self.sequence.max_length,
-            score_prompt: start.max(unscored.start) < end.min(unscored.end),
-            dropped_blocks: mem::take(&mut self.blocks_dropped) as u32,
+            length: num_tokens as u32,
+            sample: end == self.num_known_tokens() && end < self.sequence.max_length,
+            score_prompt: overlaps_pending_logprobs,
+            dropped_blocks: mem::take(&mut self.num_dropped_blocks) as u32,
             ..Default::default()
         };
-        self.grow(&mut chunk, length, cache);
-        self.awaited += usize::from(chunk.sample);
+        self.allocate_slots(&mut chunk, num_tokens, kv_cache);
+        if chunk.sample {
+            self.num_output_placeholders += 1;
+        }
         chunk
     }
 
-    /// How many drafts could follow the chunk just planned, given up to `spare_blocks` more.
-    pub fn room_for_drafts(&self, spare_blocks: usize) -> usize {
-        // One position is left, so that the next step can be planned before this one is answered.
-        self.room(spare_blocks).min((self.sequence.last_needed() - 1).saturating_sub(self.planned))
+    /// The number of draft tokens that can follow the chunk just planned, if the table gains up to `num_new_blocks`.
+    pub fn max_drafts(&self, num_new_blocks: usize) -> usize {
+        // One token is left over, so that the next step can be planned before this one is answered.
+        let num_remaining_tokens = (self.sequence.max_computed_tokens() - 1).saturating_sub(self.num_planned_tokens);
+        self.num_free_slots(num_new_blocks).min(num_remaining_tokens)
     }
 
-    /// Adds room for `count` drafts to the chunk just planned.
-    pub fn plan_drafts(&mut self, chunk: &mut Chunk, count: usize, cache: &mut Cache) {
-        self.grow(chunk, count, cache);
-        chunk.max_drafts = count as u32;
-        self.awaited += count;
+    /// Adds slots for `num_drafts` draft tokens to the chunk just planned.
+    pub fn plan_drafts(&mut self, chunk: &mut Chunk, num_drafts: usize, kv_cache: &mut KvCacheManager) {
+        self.allocate_slots(chunk, num_drafts, kv_cache);
+        chunk.max_drafts = num_drafts as u32;
+        self.num_output_placeholders += num_drafts;
     }
 
-    /// Takes blocks for `length` more positions, and lists in `chunk` those that the shards have yet to hear of.
-    fn grow(&mut self, chunk: &mut Chunk, length: usize, cache: &mut Cache) {
-        for _ in 0..self.blocks_short(length) {
-            cache.grow(&mut self.table);
+    /// Allocates blocks for `num_tokens` more tokens, and lists in `chunk` all blocks that the shards were not sent.
+    fn allocate_slots(&mut self, chunk: &mut Chunk, num_tokens: usize, kv_cache: &mut KvCacheManager) {
+        for _ in 0..self.num_new_blocks(num_tokens) {
+            kv_cache.append_block(&mut self.block_table);
         }
-        self.planned += length;
-        let sent = mem::replace(&mut self.blocks_sent, self.table.lasting.len());
-        chunk.new_blocks.extend(&self.table.lasting[sent..]);
-        chunk.new_sliding_window_blocks.extend(self.table.recent.iter().skip(sent));
+        self.num_planned_tokens += num_tokens;
+        let table = &self.block_table;
+        chunk.new_blocks.extend(&table.full_blocks()[self.num_sent_blocks..]);
+        chunk.new_sliding_window_blocks.extend(table.sliding_window_blocks().iter().skip(self.num_sent_blocks));
+        self.num_sent_blocks = table.len();
     }
 
-    /// Gives back `length` positions that were planned, and hold no token of the answer.
-    fn shrink(&mut self, length: usize, cache: &mut Cache) {
-        self.planned -= length;
-        let kept = self.planned.div_ceil(self.sequence.block_size);
-        cache.truncate(&mut self.table, kept);
-        self.blocks_dropped += mem::replace(&mut self.blocks_sent, kept) - kept;
+    /// Takes back the last `num_tokens` planned tokens, and releases the blocks that only they needed.
+    fn roll_back(&mut self, num_tokens: usize, kv_cache: &mut KvCacheManager) {
+        self.num_planned_tokens -= num_tokens;
+        let num_kept_blocks = self.num_planned_tokens.div_ceil(self.sequence.block_size);
+        kv_cache.truncate(&mut self.block_table, num_kept_blocks);
+        self.num_dropped_blocks += self.num_sent_blocks - num_kept_blocks;
+        self.num_sent_blocks = num_kept_blocks;
     }
 
-    /// Takes in the results of a chunk, as far as the end of the answer.
-    pub fn commit(
+    /// Applies a chunk's results. Tokens that were sampled after a stop token are dropped.
+    pub fn commit_chunk(
         &mut self,
         chunk: &Chunk,
-        scores: Vec<Token>,
+        prompt_logprobs: Vec<Token>,
         sampled: Vec<Token>,
-        cache: &mut Cache,
+        kv_cache: &mut KvCacheManager,
     ) -> Vec<Progress> {
-        let mut scored = self.sequence.take_new_scores(self.computed, scores);
-        self.advance(self.computed + chunk.length as usize, cache);
-        let Some(accepted) = sampled.len().checked_sub(1) else {
-            let end = (self.computed == self.sequence.max_length).then_some(End::Length);
-            return vec![Progress { scored, sampled: None, was_drafted: false, end }];
-        };
-        self.awaited -= chunk.most_sampled();
-        self.shrink(chunk.max_drafts as usize - accepted, cache);
+        let mut prompt_logprobs = self.sequence.take_new_logprobs(self.num_computed_tokens, prompt_logprobs);
+        self.advance_to(self.num_computed_tokens + chunk.length as usize, kv_cache);
+        if sampled.is_empty() {
+            // A request for no new tokens ends with its prefill.
+            let stop_reason = (self.num_computed_tokens == self.sequence.max_length).then_some(StopReason::Length);
+            return vec![Progress { prompt_logprobs, sampled: None, was_drafted: false, stop_reason }];
+        }
+        let num_accepted_drafts = sampled.len() - 1;
+        self.num_output_placeholders -= chunk.max_sampled_tokens();
+        self.roll_back(chunk.max_drafts as usize - num_accepted_drafts, kv_cache);
 
         let mut progress = Vec::new();
         for (index, token) in sampled.into_iter().enumerate() {
-            // This token came from the row of the one before it, which is therefore in the cache.
-            self.advance(self.sequence.tokens.len(), cache);
-            let (end, was_drafted) = (self.sequence.push(token.id), index < accepted);
-            progress.push(Progress { scored: mem::take(&mut scored), sampled: Some(token), was_drafted, end });
-            if end.is_some() {
+            // This token was sampled from the logits of the one before it, so all earlier tokens are computed.
+            self.advance_to(self.sequence.tokens.len(), kv_cache);
+            let stop_reason = self.sequence.append_token(token.id);
+            progress.push(Progress {
+                prompt_logprobs: mem::take(&mut prompt_logprobs),
+                sampled: Some(token),
+                was_drafted: index < num_accepted_drafts,
+                stop_reason,
+            });
+            if stop_reason.is_some() {
                 break;
             }
         }
         progress
     }
 
-    /// Takes in a chunk that sampled nothing, because its grammar's mask was late. Its last position is planned again.
-    pub fn commit_late(&mut self, chunk: &Chunk, scores: Vec<Token>, cache: &mut Cache) -> Vec<Progress> {
-        let scored = self.sequence.take_new_scores(self.computed, scores);
-        self.advance(self.computed + chunk.length as usize - 1, cache);
-        self.awaited -= chunk.most_sampled();
-        self.shrink(chunk.most_sampled(), cache);
-        Vec::from_iter(Progress::of_scores(scored))
+    /// Applies a chunk that sampled nothing because its grammar mask was late. Its last token is planned again.
+    pub fn commit_chunk_with_late_mask(
+        &mut self,
+        chunk: &Chunk,
+        prompt_logprobs: Vec<Token>,
+        kv_cache: &mut KvCacheManager,
+    ) -> Vec<Progress> {
+        let prompt_logprobs = self.sequence.take_new_logprobs(self.num_computed_tokens, prompt_logprobs);
+        self.advance_to(self.num_computed_tokens + chunk.length as usize - 1, kv_cache);
+        self.num_output_placeholders -= chunk.max_sampled_tokens();
+        self.roll_back(1 + chunk.max_drafts as usize, kv_cache);
+        Vec::from_iter(Progress::from_prompt_logprobs(prompt_logprobs))
     }
 
-    /// Blocks that it only read go too: one of them may be why it failed.
-    pub fn fail(&self, cache: &mut Cache) {
-        cache.unpublish(&self.table, &self.sequence.hashes);
-    }
-
-    /// Moves `computed` on, and offers the blocks that this fills to the prefix cache.
-    fn advance(&mut self, computed: usize, cache: &mut Cache) {
-        let size = self.sequence.block_size;
-        for index in self.computed / size..computed / size {
-            cache.complete(&mut self.table, index, self.sequence.hashes.get(index).copied());
+    /// Raises `num_computed_tokens`, and completes the blocks that this fills.
+    fn advance_to(&mut self, num_computed_tokens: usize, kv_cache: &mut KvCacheManager) {
+        let block_size = self.sequence.block_size;
+        for index in self.num_computed_tokens / block_size..num_computed_tokens / block_size {
+            let hash = self.sequence.block_hashes.get(index).copied();
+            kv_cache.complete_block(&mut self.block_table, index, hash);
         }
-        self.computed = computed;
+        self.num_computed_tokens = num_computed_tokens;
     }
 }

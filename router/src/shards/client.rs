@@ -1,4 +1,4 @@
-//! All the ranks of one model, behind one gRPC conversation.
+//! The sharded client: it sends each step to every rank, and returns rank 0's reply.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -6,29 +6,40 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, ensure};
 use futures_util::stream::{self, BoxStream, SelectAll};
 use futures_util::{StreamExt, TryStreamExt};
-use tokio::sync::mpsc;
+use tokio::sync::mpsc::{self, UnboundedSender};
 use tokio::time::{self, Interval, MissedTickBehavior};
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::Status;
 
-use super::Compiler;
+use super::compiler::GrammarCompiler;
 use super::connection::{Client, connect};
 use super::watchdog::{TICK, Watchdog};
 use crate::health::{Health, ShardState};
 use crate::protocol::{InfoReply, InfoRequest, StepReply, StepRequest};
 
-/// The launcher has seen the shards listen, so only a firewall or a frozen one takes this long.
-const CONNECT_TIME: Duration = Duration::from_secs(30);
+/// The launcher has already seen the shards listen, so only a firewall or a frozen shard takes this long.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// A rank, and its reply to a step or else its sign of life.
-type Heard = (usize, Option<StepReply>);
+/// A step of a large model on a few cores takes minutes.
+const CPU_STEP_TIMEOUT_SECS: u32 = 600;
+const ACCELERATOR_STEP_TIMEOUT_SECS: u32 = 120;
 
+/// A message from one rank.
+struct RankMessage {
+    rank: usize,
+    /// The reply to a step, or `None` if the message answers a ping.
+    reply: Option<StepReply>,
+}
+
+type MessageStream = BoxStream<'static, Result<RankMessage>>;
+
+/// The client of all the ranks of one model.
 pub struct Shards {
     clients: Vec<Client>,
-    /// Unbounded, as the scheduler limits the steps in flight.
-    requests: Vec<mpsc::UnboundedSender<StepRequest>>,
-    /// All that comes from the ranks. Each rank's replies end with an error.
-    heard: SelectAll<BoxStream<'static, Result<Heard>>>,
+    /// The request stream of each rank's `Step` call. It can be unbounded, as the scheduler limits the steps in flight.
+    step_senders: Vec<UnboundedSender<StepRequest>>,
+    /// The messages of all ranks, merged. Each rank's stream of replies ends with an error.
+    messages: SelectAll<MessageStream>,
     watchdog: Watchdog,
     ticks: Interval,
     health: Arc<Health>,
@@ -41,73 +52,82 @@ impl Drop for Shards {
 }
 
 impl Shards {
-    /// Connects to the ranks, given in order, and returns what they can all serve.
-    pub async fn connect(addresses: &[String], step_timeout: Option<u32>) -> Result<(Self, InfoReply)> {
-        let (clients, info) = meet(addresses).await?;
-        // A step of a large model on a few cores takes minutes.
-        let step_timeout = step_timeout.unwrap_or(if info.device_type == "cpu" { 600 } else { 120 });
-        let (requests, heard) = clients.iter().cloned().enumerate().map(open_step_call).unzip();
+    /// Connects to the ranks, whose addresses must be in rank order.
+    ///
+    /// Also returns rank 0's `Info`, with the smallest block counts of any rank.
+    pub async fn connect(addresses: &[String], step_timeout_secs: Option<u32>) -> Result<(Self, InfoReply)> {
+        let (clients, info) = connect_all(addresses).await?;
+        let default_timeout_secs =
+            if info.device_type == "cpu" { CPU_STEP_TIMEOUT_SECS } else { ACCELERATOR_STEP_TIMEOUT_SECS };
+        let watchdog = Watchdog::new(clients.len(), step_timeout_secs.unwrap_or(default_timeout_secs));
+        let (step_senders, messages) =
+            clients.iter().enumerate().map(|(rank, client)| open_step_call(rank, client.clone())).unzip();
         let mut ticks = time::interval(TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let watchdog = Watchdog::new(clients.len(), step_timeout);
-        Ok((Self { clients, requests, heard, watchdog, ticks, health: Arc::new(Health::new()) }, info))
+        Ok((Self { clients, step_senders, messages, watchdog, ticks, health: Arc::new(Health::new()) }, info))
     }
 
-    pub fn compiler(&self) -> Compiler {
-        Compiler(self.clients[0].clone())
+    pub fn grammar_compiler(&self) -> GrammarCompiler {
+        GrammarCompiler(self.clients[0].clone())
     }
 
-    /// It is kept up to date while `receive` is awaited.
+    /// The health state, which stays current only while `receive` is awaited.
     pub fn health(&self) -> Arc<Health> {
         self.health.clone()
     }
 
     pub fn send(&mut self, step: &StepRequest) {
-        self.watchdog.step_sent();
-        for rank in &self.requests {
-            // If the call has ended, `receive` says why.
-            let _ = rank.send(step.clone());
+        self.watchdog.on_step_sent();
+        for sender in &self.step_senders {
+            // If the call has ended, `receive` reports why.
+            let _ = sender.send(step.clone());
         }
     }
 
-    /// Rank 0's next reply, or an error as soon as any rank is lost or given up. Safe to cancel.
+    /// Returns rank 0's next reply, or an error as soon as any rank is lost or times out. It is cancel safe.
     pub async fn receive(&mut self) -> Result<StepReply> {
         loop {
             tokio::select! {
-                heard = self.heard.next() => {
-                    let (rank, reply) = heard.context("no shard is left")??;
-                    self.watchdog.heard_from(rank);
-                    if let (0, Some(reply)) = (rank, reply) {
-                        self.watchdog.step_answered();
+                message = self.messages.next() => {
+                    let RankMessage { rank, reply } = message.context("no shard is left")??;
+                    self.watchdog.on_message(rank);
+                    // The other ranks' replies only show that they are alive.
+                    if rank == 0 && let Some(reply) = reply {
+                        self.watchdog.on_step_answered();
                         return Ok(reply);
                     }
                 }
-                _ = self.ticks.tick() => self.check()?,
+                _ = self.ticks.tick() => self.tick_watchdog()?,
             }
         }
     }
 
-    fn check(&mut self) -> Result<()> {
+    /// Advances the watchdog, and pings the ranks that have gone silent with an `Info` call.
+    fn tick_watchdog(&mut self) -> Result<()> {
         self.health.report(self.watchdog.tick()?);
-        for rank in self.watchdog.ranks_to_ask() {
+        for rank in self.watchdog.ranks_to_ping() {
             let mut client = self.clients[rank].clone();
-            let answer = stream::once(async move { client.info(InfoRequest {}).await });
-            self.heard.push(answer.map_ok(move |_| (rank, None)).map_err(move |status| lost(rank, &status)).boxed());
+            let ping = async move {
+                client.info(InfoRequest {}).await.map_err(|status| lost_shard_error(rank, &status))?;
+                Ok(RankMessage { rank, reply: None })
+            };
+            self.messages.push(stream::once(ping).boxed());
         }
         Ok(())
     }
 }
 
-async fn meet(addresses: &[String]) -> Result<(Vec<Client>, InfoReply)> {
+/// Connects to each rank in turn, and validates what it reports.
+async fn connect_all(addresses: &[String]) -> Result<(Vec<Client>, InfoReply)> {
     let mut clients = Vec::new();
-    let mut common: Option<InfoReply> = None;
+    let mut merged_info: Option<InfoReply> = None;
     for (rank, address) in addresses.iter().enumerate() {
-        let (client, info) = time::timeout(CONNECT_TIME, ask_info(address))
+        let (client, info) = time::timeout(CONNECT_TIMEOUT, connect_and_get_info(address))
             .await
-            .unwrap_or_else(|_| Err(anyhow!("no answer in {CONNECT_TIME:?}")))
+            .unwrap_or_else(|_| Err(anyhow!("no answer in {CONNECT_TIMEOUT:?}")))
             .map_err(|error| anyhow!("cannot reach the shard at {address}: {}", error.root_cause()))?;
         ensure!(
-            (info.rank as usize, info.world_size as usize) == (rank, addresses.len()),
+            info.rank as usize == rank && info.world_size as usize == addresses.len(),
             "the shard at {address} is rank {} of {}, but was listed as rank {rank} of {}",
             info.rank,
             info.world_size,
@@ -118,39 +138,38 @@ async fn meet(addresses: &[String]) -> Result<(Vec<Client>, InfoReply)> {
             info.window_blocks == 0 || info.num_sliding_window_blocks > info.window_blocks,
             "the shard at {address} has too few recent blocks for one sequence",
         );
-        match &mut common {
-            Some(common) => {
-                common.num_blocks = common.num_blocks.min(info.num_blocks);
-                common.num_sliding_window_blocks = common.num_sliding_window_blocks.min(info.num_sliding_window_blocks);
+        match &mut merged_info {
+            Some(merged) => {
+                merged.num_blocks = merged.num_blocks.min(info.num_blocks);
+                merged.num_sliding_window_blocks = merged.num_sliding_window_blocks.min(info.num_sliding_window_blocks);
             }
-            None => common = Some(info),
+            None => merged_info = Some(info),
         }
         clients.push(client);
     }
-    Ok((clients, common.context("no shard address was given")?))
+    Ok((clients, merged_info.context("no shard address was given")?))
 }
 
-async fn ask_info(address: &str) -> Result<(Client, InfoReply)> {
+async fn connect_and_get_info(address: &str) -> Result<(Client, InfoReply)> {
     let mut client = connect(address).await?;
     let info = client.info(InfoRequest {}).await?.into_inner();
     Ok((client, info))
 }
 
-fn open_step_call(
-    (rank, mut client): (usize, Client),
-) -> (mpsc::UnboundedSender<StepRequest>, BoxStream<'static, Result<Heard>>) {
+/// Opens a rank's streaming `Step` call, and returns its two directions.
+fn open_step_call(rank: usize, mut client: Client) -> (UnboundedSender<StepRequest>, MessageStream) {
     let (sender, receiver) = mpsc::unbounded_channel();
-    // Not awaited here: a server may hold back its headers until it has a first reply.
+    // The call is not awaited here, because a server may hold back its headers until it has a first reply.
     let call = async move { client.step(UnboundedReceiverStream::new(receiver)).await };
     let replies = stream::once(call)
         .map_ok(tonic::Response::into_inner)
         .try_flatten()
-        .map_ok(move |reply| (rank, Some(reply)))
-        .map_err(move |status| lost(rank, &status))
+        .map_ok(move |reply| RankMessage { rank, reply: Some(reply) })
+        .map_err(move |status| lost_shard_error(rank, &status))
         .chain(stream::iter([Err(anyhow!("shard {rank} stopped serving"))]));
     (sender, replies.boxed())
 }
 
-fn lost(rank: usize, status: &Status) -> anyhow::Error {
+fn lost_shard_error(rank: usize, status: &Status) -> anyhow::Error {
     anyhow!("lost shard {rank}: {}", status.message())
 }

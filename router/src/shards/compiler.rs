@@ -1,17 +1,28 @@
-//! Checks a grammar, beside the steps and without holding them up.
+//! The client of the `Compile` call, which validates a structured-output grammar without delaying the steps.
 
 use anyhow::{Result, anyhow};
 
 use super::connection::Client;
 use crate::protocol::CompileRequest;
 
-/// It calls rank 0, which has a thread for each slot and its own deadlines.
-pub struct Compiler(pub(super) Client);
+/// A handle that compiles grammars on rank 0.
+///
+/// It needs no limit or timeout of its own: the shard has a thread for each concurrent request, and its own deadlines.
+pub struct GrammarCompiler(pub(super) Client);
 
-impl Compiler {
-    /// Why the grammar is refused, if it is. An error means that the shard could not tell.
-    pub async fn compile(&self, grammar: &str) -> Result<Option<String>> {
-        let reply = self.0.clone().compile(CompileRequest { grammar: grammar.into() }).await;
-        Ok(reply.map_err(|status| anyhow!("{}", status.message()))?.into_inner().error)
+/// The shard's verdict on a grammar.
+pub enum GrammarVerdict {
+    Accepted,
+    /// The grammar is at fault, for this reason.
+    Refused(String),
+}
+
+impl GrammarCompiler {
+    /// An error means that the shard reached no verdict.
+    pub async fn compile(&self, grammar: &str) -> Result<GrammarVerdict> {
+        let mut client = self.0.clone();
+        let request = CompileRequest { grammar: grammar.into() };
+        let reply = client.compile(request).await.map_err(|status| anyhow!("{}", status.message()))?;
+        Ok(reply.into_inner().error.map_or(GrammarVerdict::Accepted, GrammarVerdict::Refused))
     }
 }

@@ -11,9 +11,10 @@ use tonic::{Request, Status};
 
 use crate::protocol::shard_client::ShardClient;
 
+/// The gRPC client of one rank.
 pub type Client = ShardClient<InterceptedService<Channel, Credentials>>;
 
-/// The launcher's token, without which its shards answer nobody.
+/// An interceptor that adds the launcher's bearer token to each call. The shards refuse a call without it.
 #[derive(Clone)]
 pub struct Credentials(Option<AsciiMetadataValue>);
 
@@ -27,8 +28,11 @@ impl Interceptor for Credentials {
 }
 
 pub async fn connect(address: &str) -> Result<Client> {
-    let bearer = env::var("BENTHIC_SHARD_TOKEN").ok().map(|token| format!("Bearer {token}").parse()).transpose()?;
+    let bearer = match env::var("BENTHIC_SHARD_TOKEN") {
+        Ok(token) => Some(format!("Bearer {token}").parse()?),
+        Err(_) => None,
+    };
     let channel = Endpoint::from_shared(address.to_owned())?.connect().await?;
-    // The scores of a long chunk can exceed gRPC's default of 4 MiB.
+    // The prompt log-probabilities of a long chunk can exceed gRPC's default limit of 4 MiB.
     Ok(ShardClient::with_interceptor(channel, Credentials(bearer)).max_decoding_message_size(usize::MAX))
 }

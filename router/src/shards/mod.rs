@@ -1,9 +1,9 @@
-//! The gRPC client of the shard processes.
+//! The gRPC client of the shard processes, one for each rank. `proto/shard.proto` defines the calls.
 
 mod client;
 mod compiler;
 mod connection;
 mod watchdog;
 
-pub use client::Shards;
-pub use compiler::Compiler;
+pub use self::client::Shards;
+pub use self::compiler::{GrammarCompiler, GrammarVerdict};

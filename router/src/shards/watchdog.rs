@@ -1,6 +1,6 @@
-//! Tells shards that are busy from those that are frozen, cut off or stuck in a step.
+//! The watchdog: it tells shards that are busy from those that are frozen, unreachable or stuck in a step.
 //!
-//! It counts ticks and reads no clock, so a pause of the whole machine is not held against them.
+//! It counts ticks and reads no clock, so a pause of the whole machine is not held against the shards.
 
 use std::time::Duration;
 
@@ -8,58 +8,68 @@ use anyhow::{Result, bail, ensure};
 
 use crate::health::ShardState;
 
+/// The period of `Watchdog::tick`. It is one second, so that a count of ticks is also a count of seconds.
 pub const TICK: Duration = Duration::from_secs(1);
+/// A rank is pinged at this tick of its silence, which is the first that follows a whole silent period.
+const PING_TICKS: u32 = 2;
+/// The server is not ready while a rank has been silent for longer than this.
 const QUIET_TICKS: u32 = 5;
+/// The server stops when a rank has been silent for longer than this.
 const LOST_TICKS: u32 = 15;
 
+/// The timeouts on each rank's silence and on each step.
 pub struct Watchdog {
-    /// For each rank, the ticks since anything came from it.
-    silences: Vec<u32>,
-    unanswered_steps: usize,
-    /// How long the oldest of those has been the oldest.
+    /// For each rank, the ticks since its last message.
+    silent_ticks: Vec<u32>,
+    num_steps_in_flight: usize,
+    /// The ticks since the shards could start on the oldest step in flight.
     step_ticks: u32,
-    step_timeout: u32,
+    step_timeout_secs: u32,
 }
 
 impl Watchdog {
-    pub fn new(ranks: usize, step_timeout: u32) -> Self {
-        Self { silences: vec![0; ranks], unanswered_steps: 0, step_ticks: 0, step_timeout }
+    pub fn new(world_size: usize, step_timeout_secs: u32) -> Self {
+        Self { silent_ticks: vec![0; world_size], num_steps_in_flight: 0, step_ticks: 0, step_timeout_secs }
     }
 
-    pub fn heard_from(&mut self, rank: usize) {
-        self.silences[rank] = 0;
+    pub fn on_message(&mut self, rank: usize) {
+        self.silent_ticks[rank] = 0;
     }
 
-    pub fn step_sent(&mut self) {
-        self.unanswered_steps += 1;
+    pub fn on_step_sent(&mut self) {
+        self.num_steps_in_flight += 1;
     }
 
-    pub fn step_answered(&mut self) {
-        self.unanswered_steps = self.unanswered_steps.saturating_sub(1);
+    pub fn on_step_answered(&mut self) {
+        self.num_steps_in_flight = self.num_steps_in_flight.saturating_sub(1);
         self.step_ticks = 0;
     }
 
-    /// An error means that the shards are given up.
+    /// Advances time by one tick. Returns an error if a timeout has expired, and the server must stop.
     pub fn tick(&mut self) -> Result<ShardState> {
-        self.silences.iter_mut().for_each(|silence| *silence += 1);
-        self.step_ticks += u32::from(self.unanswered_steps > 0);
-        // First, since it names the rank: the others are only waiting for that one.
-        if let Some(rank) = self.silences.iter().position(|&silence| silence > LOST_TICKS) {
+        for ticks in &mut self.silent_ticks {
+            *ticks += 1;
+        }
+        if self.num_steps_in_flight > 0 {
+            self.step_ticks += 1;
+        }
+        // Silence is checked first, since its error names the rank at fault. The others are only waiting for that one.
+        if let Some(rank) = self.silent_ticks.iter().position(|&ticks| ticks > LOST_TICKS) {
             bail!("shard {rank} has not answered for {LOST_TICKS} s: it is frozen, or cannot be reached");
         }
-        let seconds = self.step_timeout;
+        let seconds = self.step_timeout_secs;
         ensure!(
             self.step_ticks <= seconds,
             "a step has not ended in {seconds} s. If the shards are only slow, raise --step-timeout or lower \
              --max-batch-prefill-tokens"
         );
-        let is_quiet = self.silences.iter().any(|&silence| silence > QUIET_TICKS);
+        let is_quiet = self.silent_ticks.iter().any(|&ticks| ticks > QUIET_TICKS);
         Ok(if is_quiet { ShardState::Quiet } else { ShardState::Answering })
     }
 
-    /// The ranks that have just been silent for a whole tick. While tokens flow, there are none.
-    pub fn ranks_to_ask(&self) -> impl Iterator<Item = usize> {
-        (0..self.silences.len()).filter(|&rank| self.silences[rank] == 2)
+    /// The ranks to ping at this tick. While tokens flow, there are none.
+    pub fn ranks_to_ping(&self) -> impl Iterator<Item = usize> {
+        (0..self.silent_ticks.len()).filter(|&rank| self.silent_ticks[rank] == PING_TICKS)
     }
 }
 
@@ -67,7 +77,7 @@ impl Watchdog {
 mod tests {
     use super::*;
 
-    /// Ticks while the `awake` ranks answer what they are asked. Returns the states until the error, if any.
+    /// Ticks while the `awake` ranks answer their pings. Returns each state up to the first error, and that error.
     fn run(watchdog: &mut Watchdog, ticks: u32, awake: &[usize]) -> (Vec<ShardState>, Option<String>) {
         let mut states = Vec::new();
         for _ in 0..ticks {
@@ -75,8 +85,10 @@ mod tests {
                 Ok(state) => states.push(state),
                 Err(error) => return (states, Some(error.to_string())),
             }
-            let asked: Vec<_> = watchdog.ranks_to_ask().filter(|rank| awake.contains(rank)).collect();
-            asked.into_iter().for_each(|rank| watchdog.heard_from(rank));
+            let pinged: Vec<_> = watchdog.ranks_to_ping().filter(|rank| awake.contains(rank)).collect();
+            for rank in pinged {
+                watchdog.on_message(rank);
+            }
         }
         (states, None)
     }
@@ -87,27 +99,28 @@ mod tests {
     }
 
     #[test]
-    fn a_frozen_rank_is_quiet_and_then_given_up_by_name() {
+    fn a_frozen_rank_is_quiet_and_then_named_in_an_error() {
         let (states, error) = run(&mut Watchdog::new(3, 600), 100, &[0, 2]);
         assert_eq!(states, [[ShardState::Answering; 5].as_slice(), &[ShardState::Quiet; 10]].concat());
         assert!(error.unwrap().starts_with("shard 1 has not answered for 15 s"));
     }
 
     #[test]
-    fn a_rank_that_wakes_in_time_is_forgiven() {
+    fn a_rank_that_wakes_in_time_is_healthy_again() {
         let mut watchdog = Watchdog::new(1, 600);
         run(&mut watchdog, 15, &[]);
-        watchdog.heard_from(0);
+        watchdog.on_message(0);
         assert_eq!(run(&mut watchdog, 30, &[0]), (vec![ShardState::Answering; 30], None));
     }
 
     #[test]
     fn each_step_in_flight_has_the_whole_timeout() {
         let mut watchdog = Watchdog::new(1, 40);
-        watchdog.step_sent();
-        watchdog.step_sent();
-        assert_eq!(run(&mut watchdog, 40, &[0]).1, None);
-        watchdog.step_answered();
+        watchdog.on_step_sent();
+        watchdog.on_step_sent();
+        let (_, error) = run(&mut watchdog, 40, &[0]);
+        assert_eq!(error, None);
+        watchdog.on_step_answered();
         let (states, error) = run(&mut watchdog, 100, &[0]);
         assert_eq!(states.len(), 40);
         assert!(error.unwrap().starts_with("a step has not ended in 40 s"));

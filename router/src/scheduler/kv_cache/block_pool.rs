@@ -1,72 +1,44 @@
-//! The owner of the cache's blocks, and the prefix cache over them.
+//! The block pool: it allocates KV cache blocks, counts their references, and evicts cached ones.
 
-use std::collections::hash_map::Entry;
-use std::collections::{BTreeMap, HashMap};
-
-use sha2::{Digest, Sha256};
-
-pub type BlockId = u32;
-
-/// Names the contents of a full block: its tokens, every token before them, and the request's salt.
-///
-/// The hash is cryptographic, so nobody can craft a prompt that is given another's cache.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct PrefixHash([u8; 32]);
-
-impl PrefixHash {
-    /// The parent of a first block. The salt is hashed, so that no salt can stand for the hash of a prefix.
-    pub fn root(salt: &[u8]) -> Self {
-        Self(Sha256::digest(salt).into())
-    }
-
-    pub fn followed_by(self, tokens: &[u32]) -> Self {
-        let mut hasher = Sha256::new();
-        hasher.update(self.0);
-        for token in tokens {
-            hasher.update(token.to_le_bytes());
-        }
-        Self(hasher.finalize().into())
-    }
-}
-
-/// What a cached block that nobody holds is worth.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Worth {
-    /// Less than the memory that an untouched block would take.
-    #[default]
-    Little,
-    Keeping,
-}
+use super::BlockId;
+use super::eviction::{EvictionKey, EvictionPriority, EvictionQueue};
+use super::prefix_cache::{BlockHash, PrefixCache};
 
 #[derive(Default)]
 struct Block {
-    holders: u32,
-    /// Set while the prefix cache lists this block.
-    hash: Option<PrefixHash>,
-    /// The block's key in `BlockPool::evictable`, while it is there.
-    eviction_order: (Worth, u64),
+    /// The number of block tables that hold the block.
+    ref_count: u32,
+    /// The block's hash, while it is in the prefix cache.
+    hash: Option<BlockHash>,
+    /// The block's key in the eviction queue. It is stale while the block is not there.
+    eviction_key: EvictionKey,
 }
 
-/// How many blocks are in each state.
+/// The number of a pool's blocks in each state.
 #[derive(Clone, Copy, Debug)]
-pub struct Usage {
+pub struct BlockUsage {
+    /// Blocks that a block table holds.
     pub held: usize,
-    /// Unheld, and listed by the prefix cache.
+    /// Blocks that only the prefix cache keeps.
     pub cached: usize,
+    /// Blocks that are free or untouched.
     pub free: usize,
 }
 
-/// Every block is in exactly one state: untouched, free, evictable or held.
+/// A pool of KV cache blocks, with its prefix cache.
+///
+/// Every block is in exactly one state:
+/// - untouched: it was never allocated, and takes no memory here or in a shard;
+/// - held: its `ref_count` is positive;
+/// - evictable: it is unreferenced, and in the prefix cache;
+/// - free: it is unreferenced, and its contents are of no use.
 pub struct BlockPool {
     capacity: usize,
-    /// The blocks handed out so far. Higher ids are untouched, and cost nothing here or in a shard.
+    /// The blocks that have ever been allocated, by id. Higher ids are untouched.
     blocks: Vec<Block>,
-    /// Unheld blocks with nothing worth keeping.
     free: Vec<BlockId>,
-    /// Unheld blocks that the prefix cache lists, by worth and then least recently used first.
-    evictable: BTreeMap<(Worth, u64), BlockId>,
-    by_hash: HashMap<PrefixHash, BlockId>,
-    releases: u64,
+    evictable: EvictionQueue,
+    prefix_cache: PrefixCache,
 }
 
 impl BlockPool {
@@ -75,9 +47,8 @@ impl BlockPool {
             capacity,
             blocks: Vec::new(),
             free: Vec::new(),
-            evictable: BTreeMap::new(),
-            by_hash: HashMap::new(),
-            releases: 0,
+            evictable: EvictionQueue::default(),
+            prefix_cache: PrefixCache::default(),
         }
     }
 
@@ -85,125 +56,144 @@ impl BlockPool {
         self.capacity
     }
 
-    /// How many times `allocate` can be called.
-    pub fn available(&self) -> usize {
-        self.free.len() + (self.capacity - self.blocks.len()) + self.evictable.len()
+    /// The number of blocks that can be allocated, counting those that must be evicted first.
+    pub fn num_available(&self) -> usize {
+        self.free.len() + self.num_untouched() + self.evictable.len()
     }
 
-    pub fn usage(&self) -> Usage {
-        let cached = self.evictable.len();
-        Usage { held: self.capacity - self.available(), cached, free: self.available() - cached }
+    fn num_untouched(&self) -> usize {
+        self.capacity - self.blocks.len()
     }
 
-    /// Takes a block to write to. Panics if none is `available`.
+    pub fn usage(&self) -> BlockUsage {
+        BlockUsage {
+            held: self.capacity - self.num_available(),
+            cached: self.evictable.len(),
+            free: self.free.len() + self.num_untouched(),
+        }
+    }
+
+    pub fn ref_count(&self, id: BlockId) -> u32 {
+        self.blocks[id as usize].ref_count
+    }
+
+    /// Takes a block to write to, and panics if none is available.
+    ///
+    /// It prefers a free block, then a cached block of low priority, then an untouched one, then any cached block.
     pub fn allocate(&mut self) -> BlockId {
-        let least_worth = self.evictable.first_key_value().map(|(&(worth, _), _)| worth);
         let id = if let Some(id) = self.free.pop() {
             id
-        } else if self.blocks.len() < self.capacity && least_worth != Some(Worth::Little) {
+        } else if self.num_untouched() == 0 || self.evictable.next_priority() == Some(EvictionPriority::Low) {
+            self.evict()
+        } else {
             self.blocks.push(Block::default());
             (self.blocks.len() - 1) as BlockId
-        } else {
-            let (_, id) = self.evictable.pop_first().expect("a block is available");
-            self.unpublish(id);
-            id
         };
-        self.blocks[id as usize].holders = 1;
+        self.blocks[id as usize].ref_count = 1;
         id
     }
 
-    /// The blocks that hold the longest cached run at the start of `hashes`.
-    pub fn find_prefix(&self, hashes: &[PrefixHash]) -> Vec<BlockId> {
-        hashes.iter().map_while(|hash| self.by_hash.get(hash).copied()).collect()
+    /// Evicts the first block of the eviction queue from the prefix cache, and returns it for reuse.
+    fn evict(&mut self) -> BlockId {
+        let id = self.evictable.pop().expect("a block is available");
+        self.uncache_block(id);
+        id
     }
 
-    /// About how many blocks `find_prefix` would give that have `least_holders`, at a cost that hardly grows with them.
-    /// It bisects, since a prefix is held from its start and evicted from its end.
-    pub fn estimate_prefix(&self, hashes: &[PrefixHash], least_holders: u32) -> usize {
-        hashes.partition_point(|hash| self.by_hash.get(hash).is_some_and(|&id| self.holders(id) >= least_holders))
-    }
-
-    pub fn holders(&self, id: BlockId) -> u32 {
-        self.blocks[id as usize].holders
-    }
-
-    /// Takes a hold, for reading only, on a block that `find_prefix` gave.
-    pub fn share(&mut self, id: BlockId) {
+    /// Adds a reference to a block from `find_prefix`. The caller may only read the block.
+    pub fn add_ref(&mut self, id: BlockId) {
         let block = &mut self.blocks[id as usize];
-        if block.holders == 0 {
-            self.evictable.remove(&block.eviction_order);
+        if block.ref_count == 0 {
+            self.evictable.remove(block.eviction_key);
         }
-        block.holders += 1;
+        block.ref_count += 1;
     }
 
-    /// Lists a held block in the prefix cache. Another with the same contents gives way if it is unheld and worth no
-    /// more: it would be evicted first, and the contents would be lost with a copy at hand.
-    pub fn publish(&mut self, id: BlockId, hash: PrefixHash, worth: Worth) {
-        let twin = self.by_hash.get(&hash).map(|&twin| &self.blocks[twin as usize]);
-        if twin.is_some_and(|twin| twin.holders == 0 && twin.eviction_order.0 <= worth) {
-            self.forget(&hash);
-        }
-        if let Entry::Vacant(entry) = self.by_hash.entry(hash) {
-            entry.insert(id);
-            self.blocks[id as usize].hash = Some(hash);
-        }
-    }
-
-    /// Takes a held block out of the prefix cache.
-    pub fn unpublish(&mut self, id: BlockId) {
-        if let Some(hash) = self.blocks[id as usize].hash.take() {
-            self.by_hash.remove(&hash);
-        }
-    }
-
-    /// Takes the block with these contents out of the prefix cache, held or not.
-    pub fn forget(&mut self, hash: &PrefixHash) {
-        if let Some(&id) = self.by_hash.get(hash) {
-            self.share(id);
-            self.unpublish(id);
-            self.release(&[id], Worth::Little);
-        }
-    }
-
-    /// Gives up the holds of one block table.
-    pub fn release(&mut self, table: &[BlockId], worth: Worth) {
-        // Last block first, so that eviction shortens a prefix and never cuts off its start.
-        for &id in table.iter().rev() {
+    /// Drops one reference to each block. A cached block that loses its last one becomes evictable at `priority`.
+    pub fn release(&mut self, ids: &[BlockId], priority: EvictionPriority) {
+        // The last block is queued first, so that eviction shortens a prefix and never cuts off its start.
+        for &id in ids.iter().rev() {
             let block = &mut self.blocks[id as usize];
-            block.holders -= 1;
-            if block.holders > 0 {
+            block.ref_count -= 1;
+            if block.ref_count > 0 {
                 continue;
             }
             if block.hash.is_some() {
-                self.releases += 1;
-                block.eviction_order = (worth, self.releases);
-                self.evictable.insert(block.eviction_order, id);
+                block.eviction_key = self.evictable.push(id, priority);
             } else {
                 self.free.push(id);
             }
         }
     }
 
-    /// Checks that `holds` are all the holds there are, and that no block is lost or in two states.
+    /// The blocks of the longest cached prefix of `hashes`.
+    pub fn find_prefix(&self, hashes: &[BlockHash]) -> Vec<BlockId> {
+        hashes.iter().map_while(|hash| self.prefix_cache.get(hash)).collect()
+    }
+
+    /// Estimates, in logarithmic time, how many blocks of `find_prefix` have at least `min_ref_count` references.
+    ///
+    /// Bisection works because a prefix is held from its start and evicted from its end.
+    pub fn estimate_prefix_length(&self, hashes: &[BlockHash], min_ref_count: u32) -> usize {
+        hashes.partition_point(|hash| self.prefix_cache.get(hash).is_some_and(|id| self.ref_count(id) >= min_ref_count))
+    }
+
+    /// Adds a held block to the prefix cache.
+    ///
+    /// If the hash already has a block, that duplicate stays, unless it is evictable at no higher `priority`. Such a
+    /// duplicate would be evicted first, and the prefix would be lost although this block has a copy of it.
+    pub fn cache_block(&mut self, id: BlockId, hash: BlockHash, priority: EvictionPriority) {
+        if let Some(duplicate_id) = self.prefix_cache.get(&hash) {
+            let duplicate = &self.blocks[duplicate_id as usize];
+            if duplicate.ref_count == 0 && duplicate.eviction_key.priority <= priority {
+                self.uncache_hash(&hash);
+            }
+        }
+        if self.prefix_cache.try_insert(hash, id) {
+            self.blocks[id as usize].hash = Some(hash);
+        }
+    }
+
+    /// Removes a block from the prefix cache. The block must not be in the eviction queue.
+    pub fn uncache_block(&mut self, id: BlockId) {
+        if let Some(hash) = self.blocks[id as usize].hash.take() {
+            self.prefix_cache.remove(&hash);
+        }
+    }
+
+    /// Removes the block with this hash from the prefix cache. If the block was evictable, it becomes free.
+    pub fn uncache_hash(&mut self, hash: &BlockHash) {
+        let Some(id) = self.prefix_cache.get(hash) else { return };
+        let block = &self.blocks[id as usize];
+        if block.ref_count == 0 {
+            self.evictable.remove(block.eviction_key);
+            self.free.push(id);
+        }
+        self.uncache_block(id);
+    }
+
+    /// Checks that `references` are all the references there are, and that no block is lost or in two states.
     #[cfg(test)]
-    pub fn audit(&self, holds: impl Iterator<Item = BlockId>) {
-        let mut holders = vec![0; self.blocks.len()];
-        holds.for_each(|id| holders[id as usize] += 1);
+    pub fn audit(&self, references: impl Iterator<Item = BlockId>) {
+        let mut ref_counts = vec![0; self.blocks.len()];
+        for id in references {
+            ref_counts[id as usize] += 1;
+        }
         for (id, block) in (0..).zip(&self.blocks) {
-            assert_eq!(block.holders, holders[id as usize], "holders of block {id}");
-            let times_free = self.free.iter().filter(|&&free| free == id).count();
-            let times_evictable = self.evictable.values().filter(|&&idle| idle == id).count();
-            let expected = match (block.holders, block.hash) {
+            assert_eq!(block.ref_count, ref_counts[id as usize], "ref_count of block {id}");
+            let times_free = self.free.iter().filter(|&&other| other == id).count();
+            let times_evictable = self.evictable.iter().filter(|&other| other == id).count();
+            let expected = match (block.ref_count, block.hash) {
                 (0, None) => (1, 0),
                 (0, Some(_)) => (0, 1),
                 _ => (0, 0),
             };
             assert_eq!((times_free, times_evictable), expected, "state of block {id}");
         }
-        let published = self.blocks.iter().filter(|block| block.hash.is_some());
-        assert_eq!(published.count(), self.by_hash.len());
-        for (hash, &id) in &self.by_hash {
-            assert_eq!(self.blocks[id as usize].hash, Some(*hash));
+        let num_cached = self.blocks.iter().filter(|block| block.hash.is_some()).count();
+        assert_eq!(num_cached, self.prefix_cache.iter().count());
+        for (hash, id) in self.prefix_cache.iter() {
+            assert_eq!(self.blocks[id as usize].hash, Some(hash));
         }
     }
 }
@@ -212,46 +202,52 @@ impl BlockPool {
 mod tests {
     use super::*;
 
-    /// Caches a chain of one-token blocks, and leaves it unheld.
-    fn cache(pool: &mut BlockPool, tokens: &[u32]) -> Vec<PrefixHash> {
-        let (mut table, mut hashes) = (Vec::new(), Vec::new());
+    /// Caches a chain of one-token blocks, leaves them evictable, and returns their hashes.
+    fn cache_prefix(pool: &mut BlockPool, tokens: &[u32]) -> Vec<BlockHash> {
+        let mut blocks = Vec::new();
+        let mut hashes = Vec::new();
+        let mut hash = BlockHash::root(&[]);
         for &token in tokens {
-            let parent = hashes.last().copied().unwrap_or(PrefixHash::root(&[]));
-            let (block, hash) = (pool.allocate(), parent.followed_by(&[token]));
-            pool.publish(block, hash, Worth::Keeping);
-            table.push(block);
+            hash = hash.child(&[token]);
+            let block = pool.allocate();
+            pool.cache_block(block, hash, EvictionPriority::Normal);
+            blocks.push(block);
             hashes.push(hash);
         }
-        pool.release(&table, Worth::Keeping);
+        pool.release(&blocks, EvictionPriority::Normal);
         hashes
     }
 
     #[test]
     fn a_freed_block_is_reused_before_an_untouched_one() {
         let mut pool = BlockPool::new(u32::MAX as usize);
-        let (first, second) = (pool.allocate(), pool.allocate());
-        pool.release(&[first], Worth::Keeping);
+        let first = pool.allocate();
+        let second = pool.allocate();
+        pool.release(&[first], EvictionPriority::Normal);
         assert_eq!([pool.allocate(), pool.allocate()], [first, second + 1]);
     }
 
     #[test]
     fn eviction_takes_the_tail_of_the_least_recently_used_prefix() {
         let mut pool = BlockPool::new(4);
-        let reused = cache(&mut pool, &[1, 2]);
-        let stale = cache(&mut pool, &[3, 4]);
-        let table = pool.find_prefix(&reused);
-        table.iter().for_each(|&id| pool.share(id));
-        pool.release(&table, Worth::Keeping);
+        let reused = cache_prefix(&mut pool, &[1, 2]);
+        let stale = cache_prefix(&mut pool, &[3, 4]);
+        let blocks = pool.find_prefix(&reused);
+        for &id in &blocks {
+            pool.add_ref(id);
+        }
+        pool.release(&blocks, EvictionPriority::Normal);
 
         pool.allocate();
         assert_eq!(pool.find_prefix(&reused).len(), 2);
         assert_eq!(pool.find_prefix(&stale).len(), 1);
-        assert_eq!([0, 1].map(|holders| pool.estimate_prefix(&stale, holders)), [1, 0]);
+        assert_eq!(pool.estimate_prefix_length(&stale, 0), 1);
+        assert_eq!(pool.estimate_prefix_length(&stale, 1), 0);
     }
 
     #[test]
-    fn equal_tokens_after_different_prefixes_are_different_contents() {
+    fn equal_tokens_after_different_prefixes_have_different_hashes() {
         let mut pool = BlockPool::new(4);
-        assert_ne!(cache(&mut pool, &[1, 9])[1], cache(&mut pool, &[2, 9])[1]);
+        assert_ne!(cache_prefix(&mut pool, &[1, 9])[1], cache_prefix(&mut pool, &[2, 9])[1]);
     }
 }

@@ -1,145 +1,179 @@
-//! A sequence's blocks, of both kinds.
-//!
-//! Each block's worth of positions has a *lasting* block, which every later position may read. If the shards ask for
-//! it, it also has a *recent* block from a pool of its own, which only the next `reach` blocks' positions read.
+//! The KV cache manager: it grows and frees block tables, and finds prefix hits, across both block pools.
 
-use super::block_pool::{BlockId, BlockPool, PrefixHash, Worth};
-use crate::scheduler::Config;
+use super::BlockId;
+use super::block_pool::BlockPool;
+use super::block_table::BlockTable;
+use super::eviction::EvictionPriority;
+use super::prefix_cache::BlockHash;
+use crate::scheduler::config::Config;
 
-/// Listed for a recent block that a prefix hit has no need of.
-const NEVER_READ: BlockId = 0;
+/// The entry for a sliding-window block that lies before a prefix hit's window. It is never read.
+const PLACEHOLDER_BLOCK: BlockId = 0;
 
-/// Prompts often differ only in a question at their end. These allow for a short one and a long one.
-const QUESTION_REACHES: [usize; 2] = [1, 16];
+// Prompts often differ only in a question at their end. These are two likely lengths of it, in windows.
+const SHORT_QUESTION_WINDOWS: usize = 1;
+const LONG_QUESTION_WINDOWS: usize = 16;
 
-/// What the prefix cache has of a sequence.
-pub struct Hit {
-    pub lasting: Vec<BlockId>,
-    /// Of the last positions of `lasting`, as far back as they reach.
-    recent: Vec<BlockId>,
-    /// How long the hit would be if no recent block were missing.
-    matched: usize,
+/// A prefix cache hit: the cached blocks from which a sequence can start.
+pub struct PrefixHit {
+    pub full: Vec<BlockId>,
+    /// The sliding-window blocks for the last `window_blocks` entries of `full`.
+    sliding_window: Vec<BlockId>,
+    /// The number of full-attention blocks that matched. The hit is shorter if sliding-window blocks were evicted.
+    num_matched: usize,
 }
 
-pub struct Table {
-    pub lasting: Vec<BlockId>,
-    /// One for each of `lasting`, or none at all. The first `left_behind` are not held.
-    pub recent: Vec<BlockId>,
-    left_behind: usize,
-    /// The lengths, in blocks, at which other sequences are likely to go on from this one.
-    forks: [usize; 5],
+/// The KV cache manager. It owns a pool of full-attention blocks and a pool of sliding-window blocks.
+pub struct KvCacheManager {
+    pub full: BlockPool,
+    pub sliding_window: BlockPool,
+    window_blocks: usize,
 }
 
-pub struct Cache {
-    pub lasting: BlockPool,
-    pub recent: BlockPool,
-    /// Zero if there are no recent blocks.
-    reach: usize,
-}
-
-impl Cache {
+impl KvCacheManager {
     pub fn new(config: &Config) -> Self {
-        let [lasting, recent] = [config.num_blocks, config.num_sliding_window_blocks].map(BlockPool::new);
-        Self { lasting, recent, reach: config.window_blocks }
+        Self {
+            full: BlockPool::new(config.num_blocks),
+            sliding_window: BlockPool::new(config.num_sliding_window_blocks),
+            window_blocks: config.window_blocks,
+        }
     }
 
-    /// With no more sequences than this, each can grow once the steps in flight are committed.
-    pub fn most_sequences(&self) -> usize {
-        if self.reach == 0 { usize::MAX } else { self.recent.capacity() / (self.reach + 1) }
+    fn has_sliding_window(&self) -> bool {
+        self.window_blocks > 0
     }
 
-    /// How many blocks the tables can grow by, as far as recent blocks go.
-    pub fn recent_room(&self) -> Option<usize> {
-        (self.reach > 0).then(|| self.recent.available())
+    /// The number of sequences that can each hold a whole window and one more block.
+    ///
+    /// With no more running than this, each can grow once the steps in flight are committed.
+    pub fn max_sequences(&self) -> usize {
+        if self.has_sliding_window() { self.sliding_window.capacity() / (self.window_blocks + 1) } else { usize::MAX }
     }
 
-    /// How many blocks the tables can grow by.
-    pub fn room(&self) -> usize {
-        self.lasting.available().min(self.recent_room().unwrap_or(usize::MAX))
+    /// The number of sliding-window blocks that can be allocated, or `None` if the model needs none.
+    pub fn num_available_sliding_window_blocks(&self) -> Option<usize> {
+        self.has_sliding_window().then(|| self.sliding_window.num_available())
     }
 
-    /// The longest start of `hashes` that a sequence can go on from.
-    pub fn find_prefix(&self, hashes: &[PrefixHash]) -> Hit {
-        let mut lasting = self.lasting.find_prefix(hashes);
-        let matched = lasting.len();
+    /// The number of times that `append_block` can be called.
+    pub fn num_available_blocks(&self) -> usize {
+        self.full.num_available().min(self.num_available_sliding_window_blocks().unwrap_or(usize::MAX))
+    }
+
+    /// Finds the longest prefix of `hashes` that has all its full-attention blocks and its last window cached.
+    pub fn find_prefix(&self, hashes: &[BlockHash]) -> PrefixHit {
+        let mut full = self.full.find_prefix(hashes);
+        let num_matched = full.len();
         loop {
-            let first = lasting.len().saturating_sub(self.reach);
-            let recent = self.recent.find_prefix(&hashes[first..lasting.len()]);
-            if first + recent.len() == lasting.len() {
-                return Hit { lasting, recent, matched };
+            let window_start = full.len().saturating_sub(self.window_blocks);
+            let sliding_window = self.sliding_window.find_prefix(&hashes[window_start..full.len()]);
+            let cached_end = window_start + sliding_window.len();
+            if cached_end == full.len() {
+                return PrefixHit { full, sliding_window, num_matched };
             }
-            lasting.truncate(first + recent.len());
+            // A block of the window is missing, so try a hit that ends just before it.
+            full.truncate(cached_end);
         }
     }
 
-    /// Takes hold of a hit's blocks. `prompt_blocks` is the hit that the same prompt could have another time.
-    pub fn open(&mut self, hit: Hit, prompt_blocks: usize) -> Table {
-        hit.lasting.iter().for_each(|&block| self.lasting.share(block));
-        hit.recent.iter().for_each(|&block| self.recent.share(block));
-        let left_behind = if self.reach == 0 { 0 } else { hit.lasting.len() - hit.recent.len() };
-        let recent = [vec![NEVER_READ; left_behind], hit.recent].concat();
-        let [near, far] = QUESTION_REACHES.map(|reaches| prompt_blocks.saturating_sub(reaches * self.reach));
-        let forks = [hit.lasting.len(), hit.matched, far, near, prompt_blocks];
-        Table { forks, lasting: hit.lasting, recent, left_behind }
+    /// Starts a block table with a reference to each block of a hit.
+    ///
+    /// `num_prompt_blocks` is the length of the hit that a repeat of the sequence's prompt could get.
+    pub fn new_block_table(&mut self, hit: PrefixHit, num_prompt_blocks: usize) -> BlockTable {
+        for &block in &hit.full {
+            self.full.add_ref(block);
+        }
+        for &block in &hit.sliding_window {
+            self.sliding_window.add_ref(block);
+        }
+        let num_out_of_window = if self.has_sliding_window() { hit.full.len() - hit.sliding_window.len() } else { 0 };
+        let mut sliding_window = vec![PLACEHOLDER_BLOCK; num_out_of_window];
+        sliding_window.extend(hit.sliding_window);
+        let likely_hit_lengths = [
+            hit.full.len(),
+            hit.num_matched,
+            num_prompt_blocks.saturating_sub(LONG_QUESTION_WINDOWS * self.window_blocks),
+            num_prompt_blocks.saturating_sub(SHORT_QUESTION_WINDOWS * self.window_blocks),
+            num_prompt_blocks,
+        ];
+        BlockTable { full: hit.full, sliding_window, num_out_of_window, likely_hit_lengths }
     }
 
-    /// Adds a block, for which there must be `room`.
-    pub fn grow(&mut self, table: &mut Table) {
-        table.lasting.push(self.lasting.allocate());
-        if self.reach > 0 {
-            table.recent.push(self.recent.allocate());
+    /// Allocates one more block of each kind, which may evict cached ones. Panics if none is available.
+    pub fn append_block(&mut self, table: &mut BlockTable) {
+        table.full.push(self.full.allocate());
+        if self.has_sliding_window() {
+            table.sliding_window.push(self.sliding_window.allocate());
         }
     }
 
-    /// Gives up the blocks from `length` on.
-    pub fn truncate(&mut self, table: &mut Table, length: usize) {
-        self.lasting.release(&table.lasting.split_off(length), Worth::Keeping);
-        if self.reach > 0 {
-            self.recent.release(&table.recent[length.max(table.left_behind)..], Worth::Keeping);
-            table.recent.truncate(length);
+    /// Releases all but the first `num_blocks` blocks of a table.
+    pub fn truncate(&mut self, table: &mut BlockTable, num_blocks: usize) {
+        self.full.release(&table.full[num_blocks..], EvictionPriority::Normal);
+        table.full.truncate(num_blocks);
+        if self.has_sliding_window() {
+            let first_released = num_blocks.max(table.num_out_of_window);
+            self.sliding_window.release(&table.sliding_window[first_released..], EvictionPriority::Normal);
+            table.sliding_window.truncate(num_blocks);
         }
     }
 
-    /// Offers a full block to the prefix cache if it has a `hash`, and lets go of the recent one that is out of reach.
-    pub fn complete(&mut self, table: &mut Table, index: usize, hash: Option<PrefixHash>) {
+    /// Records that every position of block `index` is computed.
+    ///
+    /// The block enters the prefix cache if it has a `hash`, and the window slides forward by one block.
+    pub fn complete_block(&mut self, table: &mut BlockTable, index: usize, hash: Option<BlockHash>) {
         if let Some(hash) = hash {
-            self.lasting.publish(table.lasting[index], hash, Worth::Keeping);
+            self.full.cache_block(table.full[index], hash, EvictionPriority::Normal);
         }
-        if self.reach == 0 {
+        if !self.has_sliding_window() {
             return;
         }
         if let Some(hash) = hash {
-            self.recent.publish(table.recent[index], hash, self.recent_worth(table, index));
+            let priority = self.sliding_window_priority(table, index);
+            self.sliding_window.cache_block(table.sliding_window[index], hash, priority);
         }
-        if let Some(behind) = index.checked_sub(self.reach) {
-            self.recent.release(&[table.recent[behind]], self.recent_worth(table, behind));
-            table.left_behind = behind + 1;
+        if let Some(passed) = index.checked_sub(self.window_blocks) {
+            let priority = self.sliding_window_priority(table, passed);
+            self.sliding_window.release(&[table.sliding_window[passed]], priority);
+            table.num_out_of_window = passed + 1;
         }
     }
 
-    /// Keeping them all would cost the memory that having recent blocks saves.
-    fn recent_worth(&self, table: &Table, index: usize) -> Worth {
-        let leads_to_fork = table.forks.iter().any(|fork| (index + 1..=index + self.reach).contains(fork));
-        if leads_to_fork { Worth::Keeping } else { Worth::Little }
+    /// A sliding-window block gets normal priority only if it is in the last window of a likely prefix hit.
+    ///
+    /// Keeping all of them would cost the memory that a sliding window saves.
+    fn sliding_window_priority(&self, table: &BlockTable, index: usize) -> EvictionPriority {
+        let lengths_that_need_it = index + 1..=index + self.window_blocks;
+        if table.likely_hit_lengths.iter().any(|length| lengths_that_need_it.contains(length)) {
+            EvictionPriority::Normal
+        } else {
+            EvictionPriority::Low
+        }
     }
 
-    /// Takes all that a sequence wrote or read out of the prefix cache.
-    pub fn unpublish(&mut self, table: &Table, hashes: &[PrefixHash]) {
-        table.lasting.iter().for_each(|&block| self.lasting.unpublish(block));
-        hashes.iter().take(table.recent.len()).for_each(|hash| self.recent.forget(hash));
+    /// Removes every block that a sequence wrote or read from the prefix cache.
+    pub fn uncache_table(&mut self, table: &BlockTable, hashes: &[BlockHash]) {
+        for &block in &table.full {
+            self.full.uncache_block(block);
+        }
+        // These are found by hash, because the table no longer holds the blocks that the window has passed.
+        for hash in hashes.iter().take(table.sliding_window.len()) {
+            self.sliding_window.uncache_hash(hash);
+        }
     }
 
-    /// Takes the blocks with these contents out of the prefix cache.
-    pub fn forget(&mut self, hashes: &[PrefixHash]) {
+    /// Removes the blocks with these hashes from the prefix cache.
+    pub fn uncache_hashes(&mut self, hashes: &[BlockHash]) {
         for hash in hashes {
-            self.lasting.forget(hash);
-            self.recent.forget(hash);
+            self.full.uncache_hash(hash);
+            self.sliding_window.uncache_hash(hash);
         }
     }
 
+    /// Checks both pools, given every block table that exists.
     #[cfg(test)]
-    pub fn audit<'a>(&self, tables: impl Iterator<Item = &'a Table> + Clone) {
-        self.lasting.audit(tables.clone().flat_map(|table| table.lasting.iter().copied()));
-        self.recent.audit(tables.flat_map(|table| table.recent[table.left_behind..].iter().copied()));
+    pub fn audit<'a>(&self, tables: impl Iterator<Item = &'a BlockTable> + Clone) {
+        self.full.audit(tables.clone().flat_map(|table| &table.full).copied());
+        self.sliding_window.audit(tables.flat_map(|table| &table.sliding_window[table.num_out_of_window..]).copied());
     }
 }

@@ -1,24 +1,30 @@
-//! A shard whose model is a hash of what it reads through the block table, so that any wrong,
-//! stale or overwritten cache entry changes the answer. It also checks the protocol's rules.
+//! A fake shard for the scheduler's tests. It also asserts the rules of the shard protocol.
+//!
+//! Its model is a hash of the KV cache entries that it reads through the block table, so any wrong, stale or
+//! overwritten entry changes the output.
 
 use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::iter::zip;
 
 use crate::protocol::{Admission, Chunk, ChunkResult, StepReply, StepRequest, Token};
-use crate::scheduler::{Config, Prompt, Request};
+use crate::scheduler::{Config, Prompt, Request, SequenceId};
 
-/// So few that prompts often share a prefix, and answers often meet a stop token.
-pub const VOCABULARY: u32 = 3;
-/// A sequence with this seed fails when it first samples, and from then on writes rubbish.
-pub const FAULTY_SEED: u64 = 13;
-/// A sequence with this seed drafts nothing but mistakes.
-pub const UNLUCKY_SEED: u64 = 12;
-/// A sequence with this seed drafts all that it may, with no mistake.
-pub const LUCKY_SEED: u64 = 11;
-/// A sequence with this seed has a grammar whose masks are often late.
-pub const SLOW_SEED: u64 = 10;
-const SPOILED: u64 = 0;
+/// The vocabulary is so small that prompts often share a prefix, and outputs often meet a stop token.
+pub const VOCAB_SIZE: u32 = 3;
+/// A sequence with this seed fails when it first samples, and from then on writes garbage to the KV cache.
+pub const FAILING_SEED: u64 = 13;
+/// A sequence with this seed proposes as many draft tokens as it may, and all are rejected.
+pub const WRONG_DRAFTS_SEED: u64 = 12;
+/// A sequence with this seed proposes as many draft tokens as it may, and all are accepted.
+pub const RIGHT_DRAFTS_SEED: u64 = 11;
+/// A sequence with this seed has grammar masks that are often late.
+pub const LATE_MASK_SEED: u64 = 10;
+
+/// The stand-in for one position's keys and values.
+type KvEntry = u64;
+
+const GARBAGE: KvEntry = 0;
 
 fn hash(value: impl Hash) -> u64 {
     let mut hasher = DefaultHasher::new();
@@ -26,84 +32,107 @@ fn hash(value: impl Hash) -> u64 {
     hasher.finish()
 }
 
-/// Like a key or a value, a position's entry depends on its token and on all entries before it.
-fn entry(before: &[u64], token: u32) -> u64 {
-    hash((before, token))
+/// Like real keys and values, a position's entry depends on its token and on all entries before it.
+fn kv_entry(context: &[KvEntry], token: u32) -> KvEntry {
+    hash((context, token))
 }
 
-fn predict(entries: &[u64], id: Option<u32>, seed: u64) -> Token {
-    let id = id.unwrap_or((hash((entries, seed)) % u64::from(VOCABULARY)) as u32);
-    Token { id, logprob: -((hash((entries, id)) % 100_000) as f32), top: Vec::new() }
+/// The token `id` with its log-probability after `context`.
+fn score(context: &[KvEntry], id: u32) -> Token {
+    Token { id, logprob: -((hash((context, id)) % 100_000) as f32), top: Vec::new() }
 }
 
-/// Guesses at the next tokens: some of the `most` that are allowed, and some of them wrong.
-fn draft(entries: &[u64], most: u32, seed: u64) -> Vec<u32> {
-    let (count, mistake) = match seed {
-        LUCKY_SEED => (most, most),
-        UNLUCKY_SEED => (most, 0),
-        _ => (hash(entries) as u32 % (most + 1), hash((entries, most)) as u32 % (most + 1)),
+fn sample(context: &[KvEntry], seed: u64) -> Token {
+    let id = hash((context, seed)) % u64::from(VOCAB_SIZE);
+    score(context, id as u32)
+}
+
+/// Proposes up to `max_drafts` draft tokens, of which one may be wrong.
+fn propose_drafts(context: &[KvEntry], max_drafts: u32, seed: u64) -> Vec<u32> {
+    let (num_drafts, wrong_index) = match seed {
+        RIGHT_DRAFTS_SEED => (max_drafts, None),
+        WRONG_DRAFTS_SEED => (max_drafts, Some(0)),
+        _ => (hash(context) as u32 % (max_drafts + 1), Some(hash((context, max_drafts)) as u32 % (max_drafts + 1))),
     };
-    let mut entries = entries.to_vec();
-    let guess = |index| {
-        let token = (predict(&entries, None, seed).id + u32::from(index == mistake)) % VOCABULARY;
-        entries.push(entry(&entries, token));
-        token
-    };
-    (0..count).map(guess).collect()
-}
-
-/// The prompt's scores and the answer, worked out with no scheduler and no blocks.
-pub fn solo(request: &Request, prompt: &Prompt, seed: u64) -> (Vec<Token>, Vec<Token>) {
-    let (mut entries, mut scores, mut answer) = (Vec::new(), Vec::new(), Vec::<Token>::new());
-    for &token in &prompt.tokens {
-        if request.score_prompt && !entries.is_empty() {
-            scores.push(predict(&entries, Some(token), 0));
+    let mut context = context.to_vec();
+    let mut drafts = Vec::new();
+    for index in 0..num_drafts {
+        let mut token = sample(&context, seed).id;
+        if Some(index) == wrong_index {
+            token = (token + 1) % VOCAB_SIZE;
         }
-        entries.push(entry(&entries, token));
+        context.push(kv_entry(&context, token));
+        drafts.push(token);
     }
-    let stops = |token: &Token| request.stop_token_ids.contains(&token.id);
-    while answer.len() < prompt.max_new_tokens && !answer.last().is_some_and(stops) {
-        let token = predict(&entries, None, seed);
-        entries.push(entry(&entries, token.id));
-        answer.push(token);
-    }
-    (scores, answer)
+    drafts
 }
 
+/// The oracle: a sequence's prompt log-probabilities and output, computed with no scheduler and no blocks.
+pub fn generate_alone(request: &Request, prompt: &Prompt, seed: u64) -> (Vec<Token>, Vec<Token>) {
+    let mut context = Vec::new();
+    let mut prompt_logprobs = Vec::new();
+    for &token in &prompt.tokens {
+        if request.score_prompt && !context.is_empty() {
+            prompt_logprobs.push(score(&context, token));
+        }
+        context.push(kv_entry(&context, token));
+    }
+    let is_stop = |token: &Token| request.stop_token_ids.contains(&token.id);
+    let mut output = Vec::new();
+    while output.len() < prompt.max_new_tokens && !output.last().is_some_and(is_stop) {
+        let token = sample(&context, seed);
+        context.push(kv_entry(&context, token.id));
+        output.push(token);
+    }
+    (prompt_logprobs, output)
+}
+
+/// The shard's copy of a sequence.
 struct Sequence {
-    admission: Admission,
-    /// Where each position's entry is in the cache.
+    tokens: Vec<u32>,
+    prompt_length: usize,
+    seed: u64,
+    /// The slot mapping: for each position, its index in `FakeShard::full_cache`.
     slots: Vec<usize>,
-    /// Where its copy is among the recent blocks, if there are any.
-    recent_slots: Vec<usize>,
-    /// Where its last chunk ended, with its accepted drafts.
-    computed: Option<usize>,
-    failed: bool,
+    /// The slot mapping into `FakeShard::sliding_window_cache`. It is empty if the model has no sliding window.
+    sliding_window_slots: Vec<usize>,
+    /// The end of its last chunk, accepted draft tokens included, or `None` before its first.
+    num_computed_tokens: Option<usize>,
+    has_failed: bool,
 }
 
 impl Sequence {
-    fn start_of(&self, chunk: &Chunk) -> usize {
-        (chunk.start as usize).min(self.admission.token_ids.len() - 1)
+    /// A chunk's real start. The scheduler's is too late if draft tokens in flight were rejected.
+    fn chunk_start(&self, chunk: &Chunk) -> usize {
+        (chunk.start as usize).min(self.tokens.len() - 1)
     }
 }
 
-pub struct Shard {
+/// A shard that runs each step at once, and counts its work for the tests to check.
+pub struct FakeShard {
     config: Config,
-    cache: Vec<u64>,
-    /// Only the slots that were ever written.
-    pub recent: HashMap<usize, u64>,
-    sequences: HashMap<u64, Sequence>,
-    pub steps: usize,
-    pub admissions: usize,
-    pub grammars_sent: usize,
-    pub positions_computed: usize,
+    full_cache: Vec<KvEntry>,
+    /// The map has only the slots that were ever written, which shows how much memory a real shard would touch.
+    pub sliding_window_cache: HashMap<usize, KvEntry>,
+    sequences: HashMap<SequenceId, Sequence>,
+    pub num_steps: usize,
+    pub num_admissions: usize,
+    pub num_grammars: usize,
+    pub num_computed_tokens: usize,
 }
 
-impl Shard {
+impl FakeShard {
     pub fn new(config: Config) -> Self {
-        let cache = vec![SPOILED; config.num_blocks * config.block_size];
-        let (recent, sequences) = Default::default();
-        Self { config, cache, recent, sequences, steps: 0, admissions: 0, grammars_sent: 0, positions_computed: 0 }
+        Self {
+            config,
+            full_cache: vec![GARBAGE; config.num_blocks * config.block_size],
+            sliding_window_cache: HashMap::new(),
+            sequences: HashMap::new(),
+            num_steps: 0,
+            num_admissions: 0,
+            num_grammars: 0,
+            num_computed_tokens: 0,
+        }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -115,101 +144,133 @@ impl Shard {
             self.sequences.remove(id).expect("it was admitted");
         }
         for admission in step.admitted {
-            self.admissions += 1;
-            let id = admission.sequence_id;
-            assert!(admission.grammar_of.is_none_or(|sibling| self.sequences.contains_key(&sibling)));
-            self.grammars_sent += usize::from(!admission.sampling.as_ref().unwrap().grammar.is_empty());
-            let sequence =
-                Sequence { admission, slots: Vec::new(), recent_slots: Vec::new(), computed: None, failed: false };
-            assert!(self.sequences.insert(id, sequence).is_none(), "{id} was admitted twice");
+            self.admit(admission);
         }
-        let positions: usize = step.chunks.iter().map(|chunk| (chunk.length + chunk.max_drafts) as usize).sum();
-        assert!(positions <= self.config.step_budget);
-        self.positions_computed += positions;
-        self.steps += usize::from(positions > 0);
+        let num_tokens: usize = step.chunks.iter().map(|chunk| (chunk.length + chunk.max_drafts) as usize).sum();
+        assert!(num_tokens <= self.config.token_budget);
+        self.num_computed_tokens += num_tokens;
+        if num_tokens > 0 {
+            self.num_steps += 1;
+        }
 
         for chunk in &step.chunks {
-            let size = self.config.block_size;
-            let Sequence { slots, recent_slots, .. } = self.sequences.get_mut(&chunk.sequence_id).unwrap();
-            let kept = slots.len() - chunk.dropped_blocks as usize * size;
-            for (table, blocks) in
-                [(&mut *slots, &chunk.new_blocks), (&mut *recent_slots, &chunk.new_sliding_window_blocks)]
-            {
-                table.truncate(kept);
-                table.extend(blocks.iter().flat_map(|&block| (block as usize * size..).take(size)));
-            }
-            assert_eq!(recent_slots.len(), if self.config.window_blocks > 0 { slots.len() } else { 0 });
+            self.update_slot_mappings(chunk);
         }
-        step.chunks.iter().for_each(|chunk| self.assert_sole_writer(chunk));
-        let results = step.chunks.iter().map(|chunk| self.run(chunk)).collect();
+        for chunk in &step.chunks {
+            self.assert_sole_writer(chunk);
+        }
+        let results = step.chunks.iter().map(|chunk| self.run_chunk(chunk)).collect();
         StepReply { step_id: step.step_id, results, ..Default::default() }
+    }
+
+    fn admit(&mut self, admission: Admission) {
+        assert!(admission.grammar_of.is_none_or(|sibling| self.sequences.contains_key(&sibling)));
+        let sampling = admission.sampling.unwrap();
+        self.num_admissions += 1;
+        if !sampling.grammar.is_empty() {
+            self.num_grammars += 1;
+        }
+        let sequence = Sequence {
+            tokens: admission.token_ids,
+            prompt_length: admission.prompt_length as usize,
+            seed: sampling.seed,
+            slots: Vec::new(),
+            sliding_window_slots: Vec::new(),
+            num_computed_tokens: None,
+            has_failed: false,
+        };
+        let id = admission.sequence_id;
+        assert!(self.sequences.insert(id, sequence).is_none(), "{id} was admitted twice");
+    }
+
+    fn update_slot_mappings(&mut self, chunk: &Chunk) {
+        let block_size = self.config.block_size;
+        let slots_of = |&block: &u32| block as usize * block_size..(block as usize + 1) * block_size;
+        let Sequence { slots, sliding_window_slots, .. } = self.sequences.get_mut(&chunk.sequence_id).unwrap();
+        let num_kept = slots.len() - chunk.dropped_blocks as usize * block_size;
+        slots.truncate(num_kept);
+        slots.extend(chunk.new_blocks.iter().flat_map(slots_of));
+        sliding_window_slots.truncate(num_kept);
+        sliding_window_slots.extend(chunk.new_sliding_window_blocks.iter().flat_map(slots_of));
+        assert_eq!(sliding_window_slots.len(), if self.config.window_blocks > 0 { slots.len() } else { 0 });
     }
 
     fn assert_sole_writer(&self, chunk: &Chunk) {
         let sequence = &self.sequences[&chunk.sequence_id];
-        let written = &sequence.slots[sequence.start_of(chunk)..][..(chunk.length + chunk.max_drafts) as usize];
+        let start = sequence.chunk_start(chunk);
+        let written = &sequence.slots[start..start + (chunk.length + chunk.max_drafts) as usize];
         for (id, other) in self.sequences.iter().filter(|(id, _)| **id != chunk.sequence_id) {
-            // Past its tokens, a table may still list blocks that it will be told to drop.
-            let used = other.computed.unwrap_or(0).next_multiple_of(self.config.block_size);
-            let shared = written.iter().any(|slot| other.slots[..used].contains(slot));
-            assert!(!shared, "{} writes to a block of {id}", chunk.sequence_id);
+            // Past its computed tokens, a block table may still list blocks that it will be told to drop.
+            let num_used = other.num_computed_tokens.unwrap_or(0).next_multiple_of(self.config.block_size);
+            let is_shared = written.iter().any(|slot| other.slots[..num_used].contains(slot));
+            assert!(!is_shared, "{} writes to a block of {id}", chunk.sequence_id);
         }
     }
 
-    fn run(&mut self, chunk: &Chunk) -> ChunkResult {
+    fn run_chunk(&mut self, chunk: &Chunk) -> ChunkResult {
+        let Config { block_size, window_blocks, .. } = self.config;
         let sequence = self.sequences.get_mut(&chunk.sequence_id).unwrap();
-        let start = sequence.start_of(chunk);
+        let start = sequence.chunk_start(chunk);
         let end = start + chunk.length as usize;
-        let expected = sequence.computed.replace(end).unwrap_or(start);
-        assert!(sequence.failed || (start == expected && start < end), "chunks must follow each other");
-        let furthest = (chunk.start + chunk.length + chunk.max_drafts) as usize;
-        assert!(sequence.slots.len() - furthest < self.config.block_size, "blocks come on demand");
+        let expected_start = sequence.num_computed_tokens.unwrap_or(start);
+        assert!(sequence.has_failed || (start == expected_start && start < end), "chunks must follow each other");
+        let planned_end = (chunk.start + chunk.length + chunk.max_drafts) as usize;
+        assert!(sequence.slots.len() - planned_end < block_size, "blocks must be allocated on demand");
+        sequence.num_computed_tokens = Some(end);
 
         let mut result = ChunkResult { sequence_id: chunk.sequence_id, ..Default::default() };
-        let seed = sequence.admission.sampling.as_ref().unwrap().seed;
-        sequence.failed |= chunk.sample && seed == FAULTY_SEED;
-        if sequence.failed {
-            sequence.slots[start..end].iter().for_each(|&slot| self.cache[slot] = SPOILED);
-            self.recent.extend(sequence.recent_slots.iter().take(end).skip(start).map(|&slot| (slot, SPOILED)));
+        if chunk.sample && sequence.seed == FAILING_SEED {
+            sequence.has_failed = true;
+        }
+        if sequence.has_failed {
+            for &slot in &sequence.slots[start..end] {
+                self.full_cache[slot] = GARBAGE;
+            }
+            for &slot in sequence.sliding_window_slots.iter().take(end).skip(start) {
+                self.sliding_window_cache.insert(slot, GARBAGE);
+            }
             result.error = Some("the logits are not finite".into());
             return result;
         }
 
-        let tokens = &mut sequence.admission.token_ids;
-        let mut entries: Vec<_> = sequence.slots[..start].iter().map(|&slot| self.cache[slot]).collect();
-        let (size, reach) = (self.config.block_size, self.config.window_blocks);
-        for (slot, entry) in zip(&sequence.recent_slots, &entries).skip((start / size).saturating_sub(reach) * size) {
-            assert_eq!(self.recent[slot], *entry, "a recent block within reach was lost");
+        let mut context: Vec<_> = sequence.slots[..start].iter().map(|&slot| self.full_cache[slot]).collect();
+        let window_start = (start / block_size).saturating_sub(window_blocks) * block_size;
+        for (slot, entry) in zip(&sequence.sliding_window_slots, &context).skip(window_start) {
+            assert_eq!(self.sliding_window_cache[slot], *entry, "a block inside the sliding window was lost");
         }
         for position in start..end {
-            entries.push(entry(&entries, tokens[position]));
-            self.cache[sequence.slots[position]] = entries[position];
-            if chunk.score_prompt && position + 1 < sequence.admission.prompt_length as usize {
-                result.prompt.push(predict(&entries, Some(tokens[position + 1]), 0));
+            context.push(kv_entry(&context, sequence.tokens[position]));
+            self.full_cache[sequence.slots[position]] = context[position];
+            if chunk.score_prompt && position + 1 < sequence.prompt_length {
+                result.prompt.push(score(&context, sequence.tokens[position + 1]));
             }
         }
-        if chunk.sample && seed == SLOW_SEED && !hash(self.steps).is_multiple_of(3) {
+
+        if chunk.sample && sequence.seed == LATE_MASK_SEED && !hash(self.num_steps).is_multiple_of(3) {
             result.mask_is_late = true;
-            sequence.computed = Some(end - 1);
+            sequence.num_computed_tokens = Some(end - 1);
         } else if chunk.sample {
-            assert_eq!(end, tokens.len(), "only a sequence's last position is sampled");
-            let drafts = draft(&entries, chunk.max_drafts, seed);
-            // Every draft is written to the cache, right or wrong.
-            for (&token, &slot) in drafts.iter().zip(&sequence.slots[end..]) {
-                self.cache[slot] = entry(&entries, token);
-                entries.push(self.cache[slot]);
+            assert_eq!(end, sequence.tokens.len(), "only a sequence's last position is sampled");
+            let drafts = propose_drafts(&context, chunk.max_drafts, sequence.seed);
+            // Every draft token is written to the KV cache, right or wrong.
+            for (&token, &slot) in zip(&drafts, &sequence.slots[end..]) {
+                self.full_cache[slot] = kv_entry(&context, token);
+                context.push(self.full_cache[slot]);
             }
-            for position in end..=end + drafts.len() {
-                let token = predict(&entries[..position], None, seed);
-                tokens.push(token.id);
+            for index in 0..=drafts.len() {
+                let token = sample(&context[..end + index], sequence.seed);
+                let is_draft_accepted = drafts.get(index) == Some(&token.id);
+                sequence.tokens.push(token.id);
                 result.sampled.push(token);
-                if drafts.get(position - end) != tokens.last() {
+                if !is_draft_accepted {
                     break;
                 }
             }
-            sequence.computed = Some(tokens.len() - 1);
+            sequence.num_computed_tokens = Some(sequence.tokens.len() - 1);
         }
-        self.recent.extend(zip(sequence.recent_slots.iter().copied(), entries).skip(start));
+        for (&slot, entry) in zip(&sequence.sliding_window_slots, context).skip(start) {
+            self.sliding_window_cache.insert(slot, entry);
+        }
         result
     }
 }

@@ -1,12 +1,13 @@
-//! The scheduler and the simulated shard, joined as the step loop joins the real ones.
+//! The test harness: the real scheduler and the fake shard, driven as the step loop drives them.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::rc::Rc;
 
-use super::fake_shard::{FAULTY_SEED, Shard, solo};
+use super::fake_shard::{FAILING_SEED, FakeShard, generate_alone};
 use crate::protocol::{StepReply, Token};
 use crate::scheduler::{Config, Event, Prompt, Request, Scheduler, SequenceId};
 
+/// The state of a sequence, as its client sees it.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum State {
     Waiting,
@@ -16,17 +17,17 @@ pub enum State {
     Cancelled,
 }
 
-/// What a request's client has seen.
+/// The client of one sequence, with all that it has received.
 pub struct Client {
     request: Rc<Request>,
     prompt: Prompt,
     seed: u64,
     pub state: State,
     pub cached_tokens: usize,
-    /// How many later arrivals started while it waited.
-    pub overtaken: usize,
-    scores: Vec<Token>,
-    pub answer: Vec<Token>,
+    /// The number of later sequences that started while this one waited.
+    pub num_overtakes: usize,
+    prompt_logprobs: Vec<Token>,
+    pub output: Vec<Token>,
 }
 
 impl Client {
@@ -35,20 +36,25 @@ impl Client {
     }
 }
 
+/// A simulated server. It audits the block pools after every plan and every commit.
 pub struct Simulation {
     pub scheduler: Scheduler,
-    pub shard: Shard,
+    pub shard: FakeShard,
     replies: VecDeque<StepReply>,
     pub clients: BTreeMap<SequenceId, Client>,
 }
 
 impl Simulation {
     pub fn new(config: Config) -> Self {
-        let (scheduler, shard) = (Scheduler::new(config), Shard::new(config));
-        Self { scheduler, shard, replies: VecDeque::new(), clients: BTreeMap::new() }
+        Self {
+            scheduler: Scheduler::new(config),
+            shard: FakeShard::new(config),
+            replies: VecDeque::new(),
+            clients: BTreeMap::new(),
+        }
     }
 
-    /// Returns the id of the first choice.
+    /// Submits a request, and returns the id of its first sequence.
     pub fn submit(&mut self, request: Request) -> SequenceId {
         let ids = self.scheduler.submit(request.clone());
         let request = Rc::new(request);
@@ -59,9 +65,9 @@ impl Simulation {
                 seed,
                 state: State::Waiting,
                 cached_tokens: 0,
-                overtaken: 0,
-                scores: Vec::new(),
-                answer: Vec::new(),
+                num_overtakes: 0,
+                prompt_logprobs: Vec::new(),
+                output: Vec::new(),
             };
             self.clients.insert(id, client);
         }
@@ -75,20 +81,23 @@ impl Simulation {
         }
     }
 
-    /// Plans a step, if there is one. The shard runs it at once, but its reply waits for `commit`.
+    /// Plans a step, or returns false if there is none. The shard runs it at once, but its reply waits for `commit`.
     pub fn plan(&mut self) -> bool {
         let step = self.scheduler.plan();
         for chunk in step.iter().flat_map(|step| &step.chunks) {
             let prompt = &self.clients[&chunk.sequence_id].prompt;
-            let length = (chunk.start + chunk.length) as usize + chunk.most_sampled();
+            let length = (chunk.start + chunk.length) as usize + chunk.max_sampled_tokens();
             assert!(length <= prompt.tokens.len() + prompt.max_new_tokens, "planned past the end");
         }
-        let planned = step.is_some();
-        self.replies.extend(step.map(|step| self.shard.step(step)));
+        let has_step = step.is_some();
+        if let Some(step) = step {
+            self.replies.push_back(self.shard.step(step));
+        }
         self.observe();
-        planned
+        has_step
     }
 
+    /// Commits the oldest step in flight, or returns false if there is none.
     pub fn commit(&mut self) -> bool {
         let Some(reply) = self.replies.pop_front() else {
             return false;
@@ -98,53 +107,73 @@ impl Simulation {
         true
     }
 
-    /// One turn of the step loop. False once there is nothing left to do.
-    pub fn turn(&mut self) -> bool {
+    /// Plans as far ahead as is allowed, and commits one step. Returns false once there is nothing left to do.
+    pub fn step(&mut self) -> bool {
         while self.plan() {}
         self.commit()
     }
 
-    /// Runs until idle, then checks that all clients got what they would alone, and nothing leaked.
+    pub fn run_steps(&mut self, num_steps: usize) {
+        for _ in 0..num_steps {
+            self.step();
+        }
+    }
+
+    /// Runs until a sequence has finished or the scheduler is idle, and returns the number of steps.
+    pub fn steps_to_finish(&mut self, id: SequenceId) -> usize {
+        for num_steps in 1..10_000 {
+            if !self.step() || self.clients[&id].state == State::Finished {
+                return num_steps;
+            }
+        }
+        panic!("{id} never finished");
+    }
+
+    /// Runs until idle, then checks that each client got what it would get alone, and that no block leaked.
     pub fn finish(&mut self) {
-        assert!((0..100_000).any(|_| !self.turn()), "the scheduler makes no progress");
+        assert!((0..100_000).any(|_| !self.step()), "the scheduler makes no progress");
         assert!(self.shard.is_empty() && self.scheduler.groups.is_empty());
-        let Scheduler { cache, config, .. } = &self.scheduler;
-        assert_eq!(
-            (cache.lasting.available(), cache.recent.available()),
-            (config.num_blocks, config.num_sliding_window_blocks)
-        );
-        assert!(config.caches_prefixes || cache.lasting.usage().cached + cache.recent.usage().cached == 0);
+        let Scheduler { kv_cache, config, .. } = &self.scheduler;
+        assert_eq!(kv_cache.full.num_available(), config.num_blocks);
+        assert_eq!(kv_cache.sliding_window.num_available(), config.num_sliding_window_blocks);
+        if !config.enable_prefix_caching {
+            assert_eq!(kv_cache.full.usage().cached + kv_cache.sliding_window.usage().cached, 0);
+        }
         for (id, client) in &self.clients {
-            let (scores, answer) = solo(&client.request, &client.prompt, client.seed);
-            let is_faulty = client.seed == FAULTY_SEED && !answer.is_empty();
-            assert!(scores.starts_with(&client.scores), "the scores of {id}");
-            assert!(answer.starts_with(&client.answer), "the answer of {id}");
+            let (prompt_logprobs, output) = generate_alone(&client.request, &client.prompt, client.seed);
+            let should_fail = client.seed == FAILING_SEED && !output.is_empty();
+            assert!(prompt_logprobs.starts_with(&client.prompt_logprobs), "the prompt log-probabilities of {id}");
+            assert!(output.starts_with(&client.output), "the output of {id}");
             match client.state {
-                State::Finished => assert_eq!((&client.scores, &client.answer), (&scores, &answer)),
-                State::Failed => assert!(is_faulty),
+                State::Finished => assert_eq!((&client.prompt_logprobs, &client.output), (&prompt_logprobs, &output)),
+                State::Failed => assert!(should_fail),
                 State::Cancelled => {}
                 State::Waiting | State::Started => panic!("{id} never ended"),
             }
         }
     }
 
+    /// Audits the scheduler, and delivers its events to the clients.
     fn observe(&mut self) {
         let running = self.scheduler.running.iter();
         assert!(running.len() <= self.scheduler.config.max_running);
-        self.scheduler.cache.audit(running.map(|running| &running.table));
+        self.scheduler.kv_cache.audit(running.map(|running| &running.block_table));
         for (id, event) in self.scheduler.drain_events() {
             let client = self.clients.get_mut(&id).unwrap();
             match (client.state, event) {
                 (State::Waiting, Event::Started { cached_tokens }) => {
-                    (client.state, client.cached_tokens) = (State::Started, cached_tokens);
+                    client.state = State::Started;
+                    client.cached_tokens = cached_tokens;
                     for (_, earlier) in self.clients.range_mut(..id) {
-                        earlier.overtaken += usize::from(earlier.state == State::Waiting);
+                        if earlier.state == State::Waiting {
+                            earlier.num_overtakes += 1;
+                        }
                     }
                 }
                 (State::Started, Event::Progress(progress)) => {
-                    client.scores.extend(progress.scored);
-                    client.answer.extend(progress.sampled);
-                    if progress.end.is_some() {
+                    client.prompt_logprobs.extend(progress.prompt_logprobs);
+                    client.output.extend(progress.sampled);
+                    if progress.stop_reason.is_some() {
                         client.state = State::Finished;
                     }
                 }

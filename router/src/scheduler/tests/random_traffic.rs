@@ -1,0 +1,121 @@
+//! Property tests: random arrivals, cancellations, failures and draft tokens on a small KV cache.
+
+use proptest::collection::vec;
+use proptest::prelude::*;
+
+use super::fake_shard::{FAILING_SEED, VOCAB_SIZE};
+use super::simulation::Simulation;
+use super::{DEFAULT_CONFIG, request};
+use crate::scheduler::group::MAX_OVERTAKES;
+use crate::scheduler::{Config, Prompt, Request, SequenceId};
+
+#[derive(Clone, Debug)]
+enum Action {
+    Submit(Box<Request>),
+    Cancel(SequenceId),
+    Plan,
+    Commit,
+}
+
+/// The KV cache holds from barely one request to a few, so that evictions and preemptions are frequent.
+fn any_config() -> impl Strategy<Value = Config> {
+    let options = (prop_oneof![Just(0), 1..8_usize], 1..12_usize, prop::bool::weighted(0.9));
+    let window = prop_oneof![Just((0, 0)), (1..=3_usize, 1..16_usize)];
+    (1..=5_usize, 32..80_usize, 1..24_usize, 1..=2_usize, options, window).prop_map(
+        |(
+            block_size,
+            num_cache_tokens,
+            token_budget,
+            max_steps_in_flight,
+            options,
+            (window_blocks, num_spare_blocks),
+        )| {
+            let (max_drafts, max_running, enable_prefix_caching) = options;
+            Config {
+                block_size,
+                num_blocks: num_cache_tokens.div_ceil(block_size),
+                window_blocks,
+                num_sliding_window_blocks: window_blocks + num_spare_blocks,
+                token_budget,
+                max_steps_in_flight,
+                max_drafts,
+                max_running,
+                enable_prefix_caching,
+            }
+        },
+    )
+}
+
+prop_compose! {
+    /// A prompt that starts with one of a few common prefixes. With its output, it has at most 32 tokens.
+    fn any_prompt()(
+        prefix_token in 0..VOCAB_SIZE,
+        prefix_length in 0..12_usize,
+        rest in vec(0..VOCAB_SIZE, 1..6),
+        max_new_tokens in 0..=16_usize,
+        seeds in prop_oneof![vec(0..=FAILING_SEED, 1), vec(0..=FAILING_SEED, 2..5)],
+    ) -> Prompt {
+        Prompt { tokens: [vec![prefix_token; prefix_length], rest].concat(), max_new_tokens, seeds }
+    }
+}
+
+prop_compose! {
+    fn any_request()(
+        prompts in prop_oneof![3 => vec(any_prompt(), 1), 1 => vec(any_prompt(), 2..4)],
+        stop in prop::option::weighted(0.3, 0..VOCAB_SIZE),
+        score_prompt in prop::bool::weighted(0.3),
+        grammar in prop::option::of(Just(String::from("start: /.*/"))),
+    ) -> Request {
+        Request { prompts, stop_token_ids: Vec::from_iter(stop), score_prompt, grammar, ..Default::default() }
+    }
+}
+
+fn any_action() -> impl Strategy<Value = Action> {
+    prop_oneof![
+        3 => any_request().prop_map(Box::new).prop_map(Action::Submit),
+        1 => (0..60_u64).prop_map(Action::Cancel),
+        6 => Just(Action::Plan),
+        5 => Just(Action::Commit),
+    ]
+}
+
+proptest! {
+    #![proptest_config(crate::fixed_seed(1200))]
+
+    #[test]
+    fn any_traffic_gives_each_request_the_output_it_gets_alone(
+        config in any_config(),
+        actions in vec(any_action(), 0..150),
+    ) {
+        let mut simulation = Simulation::new(config);
+        for action in actions {
+            match action {
+                Action::Submit(request) => _ = simulation.submit(*request),
+                Action::Cancel(id) => simulation.cancel(id),
+                Action::Plan => _ = simulation.plan(),
+                Action::Commit => _ = simulation.commit(),
+            }
+        }
+        simulation.finish();
+    }
+}
+
+proptest! {
+    #![proptest_config(crate::fixed_seed(200))]
+
+    #[test]
+    fn a_request_that_waits_only_for_blocks_is_overtaken_at_most_max_overtakes_times(
+        arrivals in vec((0..3u32, prop_oneof![9 => 1..6usize, 1 => 30..56usize], 1..8usize, any::<bool>()), 0..120),
+    ) {
+        // The budget covers the whole cache twice, so no request waits for either half of it.
+        let mut simulation = Simulation::new(Config { num_blocks: 16, token_budget: 256, ..DEFAULT_CONFIG });
+        for (token, prompt_length, max_new_tokens, runs_a_step) in arrivals {
+            simulation.submit(request(token, prompt_length, max_new_tokens));
+            if runs_a_step {
+                simulation.step();
+            }
+        }
+        simulation.finish();
+        prop_assert!(simulation.clients.values().all(|client| client.num_overtakes <= MAX_OVERTAKES));
+    }
+}
