@@ -17,33 +17,30 @@ enum Action {
     Commit,
 }
 
-/// The KV cache holds from barely one request to a few, so that evictions and preemptions are frequent.
-fn any_config() -> impl Strategy<Value = Config> {
-    let options = (prop_oneof![Just(0), 1..8_usize], 1..12_usize, prop::bool::weighted(0.9));
-    let window = prop_oneof![Just((0, 0)), (1..=3_usize, 1..16_usize)];
-    (1..=5_usize, 32..80_usize, 1..24_usize, 1..=2_usize, options, window).prop_map(
-        |(
+prop_compose! {
+    /// The KV cache holds from barely one request to a few, so that evictions and preemptions are frequent.
+    fn any_config()(
+        block_size in 1..=5_usize,
+        num_cache_tokens in 32..80_usize,
+        token_budget in 1..24_usize,
+        max_steps_in_flight in 1..=2_usize,
+        max_drafts in prop_oneof![Just(0), 1..8_usize],
+        max_running in 1..12_usize,
+        enable_prefix_caching in prop::bool::weighted(0.9),
+        (window_blocks, num_spare_blocks) in prop_oneof![Just((0, 0)), (1..=3_usize, 1..16_usize)],
+    ) -> Config {
+        Config {
             block_size,
-            num_cache_tokens,
+            num_blocks: num_cache_tokens.div_ceil(block_size),
+            window_blocks,
+            num_sliding_window_blocks: window_blocks + num_spare_blocks,
             token_budget,
             max_steps_in_flight,
-            options,
-            (window_blocks, num_spare_blocks),
-        )| {
-            let (max_drafts, max_running, enable_prefix_caching) = options;
-            Config {
-                block_size,
-                num_blocks: num_cache_tokens.div_ceil(block_size),
-                window_blocks,
-                num_sliding_window_blocks: window_blocks + num_spare_blocks,
-                token_budget,
-                max_steps_in_flight,
-                max_drafts,
-                max_running,
-                enable_prefix_caching,
-            }
-        },
-    )
+            max_drafts,
+            max_running,
+            enable_prefix_caching,
+        }
+    }
 }
 
 prop_compose! {
