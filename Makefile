@@ -29,8 +29,9 @@ CARGO_TEST_FLAGS := --release $(foreach crate,text-generation-router text-genera
 	--config profile.release.package.$(crate).debug-assertions=true \
 	--config profile.release.package.$(crate).overflow-checks=true)
 
-# The quick tier downloads nothing, and leaves out the tests that start servers or sweep formats and models.
-QUICK_TESTS := server/tests/launcher server/tests/test_docs.py server/tests/test_lock_file.py kernels/tests/test_ops.py
+# The quick tier leaves out the tests that download a model, start a server or run whole commands.
+QUICK_TESTS := kernels/tests $(addprefix server/tests/,checkpoint formats launcher weights \
+	test_docs.py test_lock_file.py test_models.py)
 
 .PHONY: help install run test-quick test test-clients test-deploy soak test-install test-avx2 test-neon \
 	check-gpu-kernels check-gpu-floor bench lint format lock toolchain
