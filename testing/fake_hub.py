@@ -1,24 +1,66 @@
-"""As much of the Hugging Face Hub as a download needs, on loopback."""
+"""A fake Hugging Face Hub on loopback, with only the routes that a download needs."""
 
 import contextlib
 import hashlib
 import json
 import re
 import threading
+from collections.abc import Iterator, Mapping
+from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import parse_qs, unquote, urlsplit
 
-ROUTES = {
+_ROUTES = {
     "info": re.compile(r"/api/models/(?P<repo>.+)/revision/(?P<revision>[^/]+)"),
     "tree": re.compile(r"/api/models/(?P<repo>.+)/tree/(?P<revision>[^/]+)"),
     "file": re.compile(r"/(?P<repo>.+)/resolve/(?P<revision>[^/]+)/(?P<name>.+)"),
 }
+_SHUTDOWN_POLL_SECONDS = 0.01
+
+
+class _Commit(NamedTuple):
+    sha: str
+    files: Mapping[str, bytes]
+
+
+class FakeHub(ThreadingHTTPServer):
+    """The fake Hub's server. Tests publish repositories on it, set faults, and read what was requested."""
+
+    def __init__(self) -> None:
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        # Each repository's commits, by branch and by hash.
+        self.repos: dict[str, dict[str, _Commit]] = {}
+        self.closing = threading.Event()
+
+        # If this is set, files are served only to requests with this token.
+        self.gate_token: str | None = None
+        # If this is set, every request gets this status.
+        self.outage_status: int | None = None
+        # Listings give these sizes, by file name, in place of the true ones.
+        self.listed_sizes: dict[str, int] = {}
+        # The transfer of this file stops half way, until the server closes.
+        self.stalled_file: str | None = None
+
+        # The path of every request, and the name of every file whose whole content was requested.
+        self.requests: list[str] = []
+        self.downloads: list[str] = []
+
+    def publish(self, repo: str, files: Mapping[str, bytes], revision: str = "main") -> str:
+        """Points `revision` at a new commit of `files`, and returns the commit's hash."""
+        hashes = sorted((name, _sha1(content)) for name, content in files.items())
+        commit = _Commit(_sha1(repr(hashes).encode()), files)
+        self.repos.setdefault(repo, {}).update({revision: commit, commit.sha: commit})
+        return commit.sha
 
 
 @contextlib.contextmanager
-def fake_hub():
-    with FakeHub(("127.0.0.1", 0), Handler) as hub:
-        threading.Thread(target=hub.serve_forever, args=[0.01]).start()
+def fake_hub() -> Iterator[FakeHub]:
+    """Runs a fake Hub on a thread for the length of the block."""
+    with FakeHub() as hub:
+        threading.Thread(target=hub.serve_forever, args=[_SHUTDOWN_POLL_SECONDS]).start()
         try:
             yield hub
         finally:
@@ -26,92 +68,88 @@ def fake_hub():
             hub.shutdown()
 
 
-def write_cache(cache, repo, files):
-    """The standard layout, as people build it by hand: no blobs, and a line end in the ref."""
+def write_cache(cache: Path, repo: str, files: Mapping[str, bytes]) -> None:
+    """Writes a model into a Hub cache as people do by hand: with no blobs, and with a line break in the ref."""
     commit = "1" * 40
-    storage = cache / f"models--{repo.replace('/', '--')}"
-    (storage / "refs").mkdir(parents=True)
-    (storage / "refs/main").write_text(f"{commit}\n")
-    (storage / "snapshots" / commit).mkdir(parents=True)
+    repo_folder = cache / f"models--{repo.replace('/', '--')}"
+    (repo_folder / "refs").mkdir(parents=True)
+    (repo_folder / "refs/main").write_text(f"{commit}\n")
+    snapshot = repo_folder / "snapshots" / commit
+    snapshot.mkdir(parents=True)
     for name, content in files.items():
-        (storage / "snapshots" / commit / name).write_bytes(content)
+        (snapshot / name).write_bytes(content)
 
 
-class FakeHub(ThreadingHTTPServer):
-    def __init__(self, *arguments):
-        super().__init__(*arguments)
-        self.url = f"http://127.0.0.1:{self.server_port}"
-        self.repos = {}
-        # What tests may set.
-        self.gate_token = None
-        self.outage_status = None
-        self.listed_sizes = {}
-        self.stalled_file = None
-        # What tests may read.
-        self.requests = []
-        self.downloads = []
-        self.closing = threading.Event()
+class _Handler(BaseHTTPRequestHandler):
+    server: FakeHub
 
-    def publish(self, repo, files, revision="main"):
-        """Returns the commit that holds `files`, a dict of names and bytes."""
-        commit = digest(repr(sorted((name, digest(content)) for name, content in files.items())).encode())
-        self.repos.setdefault(repo, {}).update({revision: (commit, files), commit: (commit, files)})
-        return commit
-
-
-class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        hub = self.server
-        hub.requests.append(self.path)
-        if hub.outage_status:
-            return self.reply(hub.outage_status)
-        for route, pattern in ROUTES.items():
+    def do_GET(self) -> None:
+        self.server.requests.append(self.path)
+        if self.server.outage_status:
+            return self._reply(self.server.outage_status)
+        for route, pattern in _ROUTES.items():
             if match := pattern.fullmatch(urlsplit(self.path).path):
-                return self.answer(route, **{key: unquote(value) for key, value in match.groupdict().items()})
-        return self.reply(404)
+                return self._serve(route, **{key: unquote(value) for key, value in match.groupdict().items()})
+        return self._reply(HTTPStatus.NOT_FOUND)
 
     do_HEAD = do_GET
 
-    def answer(self, route, repo, revision, name=None):
-        hub = self.server
-        if repo not in hub.repos:
-            # As the real one does, so as not to reveal private repositories.
-            return self.reply(401)
-        if revision not in hub.repos[repo]:
-            return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
-        commit, files = hub.repos[repo][revision]
-        if route == "info":
-            return self.reply(200, body=json.dumps({"id": repo, "sha": commit}).encode())
-        if route == "tree":
-            listing = [
-                {"type": "file", "path": name, "oid": digest(content), "size": hub.listed_sizes.get(name, len(content))}
-                for name, content in files.items()
-                if "/" not in name
-            ]
-            return self.reply(200, body=json.dumps(listing).encode())
-        if hub.gate_token and self.headers["Authorization"] != f"Bearer {hub.gate_token}":
-            return self.reply(401, {"X-Error-Code": "GatedRepo"})
-        headers = {"X-Repo-Commit": commit, "ETag": f'"{digest(files[name])}"'}
-        if part := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or ""):
-            return self.reply(206, headers, files[name][int(part[1]) : int(part[2]) + 1])
-        if self.command == "GET":
-            hub.downloads.append(name)
-        return self.reply(200, headers, files[name], stall=name == hub.stalled_file)
-
-    def reply(self, status, headers=None, body=b"", stall=False):
-        self.send_response(status)
-        for key, value in {"Content-Length": len(body), **(headers or {})}.items():
-            self.send_header(key, value)
-        self.end_headers()
-        if self.command == "GET" and stall:
-            self.wfile.write(body[: len(body) // 2])
-            self.server.closing.wait()
-        elif self.command == "GET":
-            self.wfile.write(body)
-
-    def log_message(self, *_):
+    def log_message(self, *_: object) -> None:
         pass
 
+    def _serve(self, route: str, repo: str, revision: str, name: str = "") -> None:
+        if repo not in self.server.repos:
+            # The real Hub answers 401 too, so as not to reveal which private repositories exist.
+            return self._reply(HTTPStatus.UNAUTHORIZED)
+        commit = self.server.repos[repo].get(revision)
+        if commit is None:
+            return self._reply(HTTPStatus.NOT_FOUND, {"X-Error-Code": "RevisionNotFound"})
+        if route == "info":
+            return self._reply(HTTPStatus.OK, body=json.dumps({"id": repo, "sha": commit.sha}).encode())
+        if route == "tree":
+            return self._serve_tree(commit)
+        return self._serve_file(commit, name)
 
-def digest(content):
+    def _serve_tree(self, commit: _Commit) -> None:
+        query = parse_qs(urlsplit(self.path).query.lower())
+        is_recursive = query.get("recursive") == ["true"]
+        sizes = {name: len(content) for name, content in commit.files.items()} | self.server.listed_sizes
+        listing = [
+            {"type": "file", "path": name, "oid": _sha1(content), "size": sizes[name]}
+            for name, content in commit.files.items()
+            if is_recursive or "/" not in name
+        ]
+        self._reply(HTTPStatus.OK, body=json.dumps(listing).encode())
+
+    def _serve_file(self, commit: _Commit, name: str) -> None:
+        hub = self.server
+        if hub.gate_token and self.headers["Authorization"] != f"Bearer {hub.gate_token}":
+            return self._reply(HTTPStatus.UNAUTHORIZED, {"X-Error-Code": "GatedRepo"})
+        content = commit.files[name]
+        headers = {"X-Repo-Commit": commit.sha, "ETag": f'"{_sha1(content)}"'}
+        if byte_range := re.fullmatch(r"bytes=(?P<first>\d+)-(?P<last>\d+)", self.headers["Range"] or ""):
+            part = content[int(byte_range["first"]) : int(byte_range["last"]) + 1]
+            return self._reply(HTTPStatus.PARTIAL_CONTENT, headers, part)
+        if self.command == "GET":
+            hub.downloads.append(name)
+        return self._reply(HTTPStatus.OK, headers, content, stall=name == hub.stalled_file)
+
+    def _reply(
+        self, status: int, headers: Mapping[str, str] | None = None, body: bytes = b"", stall: bool = False
+    ) -> None:
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(body)))
+        for key, value in (headers or {}).items():
+            self.send_header(key, value)
+        self.end_headers()
+        if self.command == "HEAD":
+            return
+        if stall:
+            self.wfile.write(body[: len(body) // 2])
+            self.server.closing.wait()
+        else:
+            self.wfile.write(body)
+
+
+def _sha1(content: bytes) -> str:
     return hashlib.sha1(content).hexdigest()
