@@ -5,7 +5,6 @@ import resource
 import signal
 import subprocess
 import sys
-import time
 
 import pytest
 
@@ -16,11 +15,26 @@ from tiny_models import write_deepseek
 
 SERVER = LAUNCHER.with_name("text-generation-server")
 EARLIER_CONFIG = '{"model_type": "llama"}'
+PAUSED = "Paused after the first job"
+# This runs the command with a progress bar whose first update never returns. The main thread then waits with a weights
+# file open and the other jobs under way, so a signal is certain to arrive before the conversion ends.
+PAUSING_SERVER = f"""
+import time, tqdm
+from text_generation_server.cli import main
+
+def pause(*_):
+    print({PAUSED!r}, flush=True)
+    while True:
+        time.sleep(0.01)
+
+tqdm.tqdm.update = pause
+main()
+"""
 
 
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
-    """With enough experts that a run can be caught half way."""
+    """A checkpoint with enough experts that its weights file outgrows a limit of 1 MB."""
     return write_deepseek(tmp_path_factory.mktemp("source"), hidden_size=160, n_routed_experts=64)
 
 
@@ -32,8 +46,9 @@ def out(tmp_path):
     return tmp_path / "out"
 
 
-def start(*arguments, **options):
-    command = [SERVER, "quantize", *arguments]
+def start(*arguments, pause=False, **options):
+    program = [sys.executable, "-c", PAUSING_SERVER] if pause else [SERVER]
+    command = [*program, "quantize", *arguments]
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options)
 
 
@@ -49,9 +64,9 @@ def assert_untouched(out):
 
 
 def stop_half_way(process, out, number):
-    while not any(out.parent.glob(".out.partial/*.safetensors")):
+    while PAUSED not in process.stdout.readline():
         assert process.poll() is None
-        time.sleep(0.002)
+    assert any(out.parent.glob(".out.partial/*.safetensors"))
     process.send_signal(number)
     assert finish(process)[0] != 0
 
@@ -71,13 +86,13 @@ def test_from_the_hub_to_a_checkpoint_that_serves(source, tmp_path):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupt_leaves_everything_as_it_was(source, out, number):
-    stop_half_way(start(source, out, "--scheme=nvfp4", "--overwrite"), out, number)
+    stop_half_way(start(source, out, "--scheme=nvfp4", "--overwrite", pause=True), out, number)
     assert_untouched(out)
 
 
 def test_a_kill_leaves_no_model_and_the_next_run_clears_up(source, tmp_path):
     out = tmp_path / "out"
-    stop_half_way(start(source, out, "--scheme=nvfp4"), out, signal.SIGKILL)
+    stop_half_way(start(source, out, "--scheme=nvfp4", pause=True), out, signal.SIGKILL)
     assert not out.exists()
     assert not any(tmp_path.rglob("config.json"))
     assert finish(start(source, out, "--scheme=int4"))[0] == 0
