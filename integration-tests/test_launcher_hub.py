@@ -43,7 +43,7 @@ def env(hub, tmp_path):
 
 
 def prepare(model, *flags, env):
-    """The log of a launcher that got as far as loading the model."""
+    """Runs a launcher until it starts to load the model, and returns its log."""
     with launch(model, *flags, env=env) as server:
         server.wait_for_log("Loading ")
     return server.log
@@ -172,6 +172,27 @@ def test_refusals_come_before_the_weights(hub, env, files, weights):
     assert all(words in log for words in ["too big", "more disk space", "of memory", "would fit"])
 
     assert not [name for name in hub.downloads if name.endswith((".safetensors", ".bin"))]
+
+
+def test_a_bad_config_is_refused_before_the_weights(hub, env, files, weights):
+    config = json.loads(files["config.json"])
+    for change, message in [
+        ({"kv_lora_rank": 0}, "config.json: kv_lora_rank (0) must be an integer of at least 1"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantization_config.quant_method ('hqq') is not supported"),
+    ]:
+        hub.publish(REPO, files | {"config.json": json.dumps(config | change).encode()})
+        assert message in refusal(REPO, env=env)
+    assert not set(weights) & set(hub.downloads)
+
+
+def test_the_router_gets_the_tool_template_from_the_hub(hub, env, files):
+    # The router names a template that it cannot decode, which shows that it has read the file.
+    templates = {
+        "chat_template.jinja": b"{{ messages[0].content }}",
+        "additional_chat_templates/tool_use.jinja": b"\xff",
+    }
+    hub.publish(REPO, files | templates)
+    assert "additional_chat_templates/tool_use.jinja" in refusal(REPO, env=env)
 
 
 def test_side_files_are_fetched_and_a_contradiction_is_refused_before_the_weights(hub, env, files):

@@ -1,3 +1,5 @@
+"""The `inspect` command's report, compared with the tensors themselves and with published figures."""
+
 import json
 import shutil
 
@@ -24,6 +26,8 @@ CONFIGS = SHARED / "reference/configs"
 
 @pytest.fixture
 def inspect(capsys):
+    """A function that runs `inspect`, and returns whether the model loads and what was printed."""
+
     def inspect(folder, as_json=True):
         report = inspect_model(str(folder), None)
         capsys.readouterr()
@@ -51,15 +55,15 @@ def test_formats_and_sizes_come_from_the_headers(tmp_path, inspect):
     one, two, _ = report["shards"]
     assert one["weight_bytes"] == stored + 2 * 3 * tensors["model.layers.0.self_attn.kv_b_proj.weight"].numel()
     assert 0.5 < two["weight_bytes"] / one["weight_bytes"] < 0.6
-    # The latent is whole on every rank.
+    # Every rank caches the whole MLA latent.
     assert one["cache_bytes_per_token"] == two["cache_bytes_per_token"] == 3 * (160 + 64) * 2
     assert report["shard_counts"] == [1, 2, 3, 4]
 
 
-def test_a_tied_matrix_counts_once_and_key_heads_are_shared_out(tmp_path, inspect):
+def test_a_tied_matrix_counts_once_and_kv_heads_are_sharded(tmp_path, inspect):
     _, report = inspect(write_llama(tmp_path, tie_word_embeddings=True))
     assert report["weights"] == sum(tensor.numel() for tensor in read_tensors(tmp_path).values() if tensor.ndim == 2)
-    assert [plan["cache_bytes_per_token"] for plan in report["shards"]] == [640, 320, 320]
+    assert [shard["cache_bytes_per_token"] for shard in report["shards"]] == [640, 320, 320]
 
 
 def test_a_narrow_layer_limits_the_shard_count(tmp_path, inspect):
@@ -106,18 +110,18 @@ def test_a_config_alone_is_not_guessed_at(tmp_path, inspect):
 
 @needs_shared
 @pytest.mark.parametrize(
-    ("name", "billions", "bits", "values_per_token", "most_shards"),
+    ("name", "billions", "bits", "values_per_token", "max_num_shard"),
     [
         ("V2-Lite-Chat", 15.7, 16, 27 * 576, 16),
         ("V3.2", 671.9, 8.03, 61 * (576 + 128), 128),
-        # 3,440 values, and an entry's room in each block of the 20 layers that fill it in every fourth.
+        # A token has 3,440 values. In 20 layers, each block also reserves an entry that only every fourth block fills.
         ("V4-Flash", 284.3, 4.39, 3440 + 20 * 12, 8),
     ],
 )
-def test_the_published_configs(inspect, monkeypatch, name, billions, bits, values_per_token, most_shards):
-    # Each takes seconds at this size.
+def test_the_published_configs(inspect, monkeypatch, name, billions, bits, values_per_token, max_num_shard):
+    # Each shard count needs a dry run, which takes seconds at this size.
     monkeypatch.setattr(inspection, "_LISTED_SHARD_COUNTS", [1])
     _, report = inspect(CONFIGS / f"DeepSeek-{name}.json")
     assert (round(report["weights"] / 1e9, 1), report["bits_per_weight"]) == (billions, bits)
     assert report["shards"][0]["cache_bytes_per_token"] == 2 * values_per_token
-    assert report["shard_counts"][-1] == most_shards
+    assert report["shard_counts"][-1] == max_num_shard

@@ -1,4 +1,4 @@
-"""The config is found wherever writers put it, and believed only where the tensors leave a choice."""
+"""The quantisation config is found wherever its writers put it, and is trusted only where the tensors are ambiguous."""
 
 import pytest
 import torch
@@ -18,11 +18,34 @@ from stored_formats import (
     unquantized,
 )
 from text_generation_server.checkpoint.config import Config
+from text_generation_server.checkpoint.quant_config import (
+    METHOD_FAMILIES,
+    Quantize,
+    check_quantize_flag_against_method,
+    read_quantization_config,
+)
 from text_generation_server.system.errors import StartupError
-from text_generation_server.weights.declared.methods import read_declared
+from text_generation_server.weights.declared.methods import PARSERS, parse_schemes
 
 # 288 inputs make three groups of 96 or of 128, so only the config can tell.
 SHAPE = 160, 288
+
+
+def schemes_of(config):
+    return parse_schemes(read_quantization_config(Config(config), None))
+
+
+def test_every_supported_method_has_a_parser():
+    assert PARSERS.keys() == METHOD_FAMILIES.keys()
+
+
+@pytest.mark.parametrize("name", [name for name in FORMATS if FORMATS[name].config])
+def test_the_launcher_accepts_every_quantize_value_that_the_loader_does(store, random, name):
+    write, config = FORMATS[name]
+    tensors, _ = write(SHAPE, random)
+    quantization = read_quantization_config(Config(config), None)
+    for alias in store(tensors, config, SHAPE).format.aliases:
+        check_quantize_flag_against_method(Quantize(alias), quantization.method, name)
 
 
 @pytest.mark.parametrize(
@@ -57,7 +80,7 @@ def test_compression_config_outranks_an_inherited_quantization_config(store, ran
     store(tensors, config, SHAPE).assert_holds(weights)
 
 
-def test_unannounced_blocks_are_square(store, random):
+def test_undeclared_blocks_are_taken_to_be_square(store, random):
     tensors, weights = fp8(SHAPE, random, (64, 64), "weight_scale_inv")
     store(tensors, lightcompress("float-quantized", "float", 8, "channel"), SHAPE).assert_holds(weights)
 
@@ -78,7 +101,7 @@ def test_tensors_outrank_a_wrong_method_width_and_group_size(store, random, name
 @pytest.mark.parametrize(
     ("name", "other"), [("light int8 packed", "ct int4 act-order"), ("ct int4", "gptq int4 act-order")]
 )
-def test_a_layer_owes_nothing_that_another_scheme_promises(store, random, name, other):
+def test_a_layer_need_not_have_the_tensors_that_another_scheme_requires(store, random, name, other):
     tensors, weights = FORMATS[name].write(SHAPE, random)
     store(tensors, FORMATS[other].config, SHAPE).assert_holds(weights)
 
@@ -88,19 +111,19 @@ def test_the_group_index_outranks_the_config(store, random):
     store(tensors, method("gptq", group_size=32, desc_act=False), SHAPE).assert_holds(weights)
 
 
-def test_the_first_dynamic_rule_that_matches_from_the_start_wins(tmp_path):
+def test_the_first_dynamic_rule_that_matches_from_the_start_wins():
     dynamic = {"-:.*gate$": {}, "mlp": {"bits": 2}, r"+:.*\.up": {"group_size": 96}, ".*mlp": {"bits": 8}}
-    _, schemes = read_declared(Config(method("gptq", bits=3, group_size=32, dynamic=dynamic)), tmp_path)
+    schemes = schemes_of(method("gptq", bits=3, group_size=32, dynamic=dynamic))
     found = [(scheme.bits, scheme.group_size) for scheme in map(schemes, ["0.mlp.up", "0.mlp.gate_proj", "0.attn.q"])]
     assert found == [(3, 96), (8, 32), (3, 32)]
 
 
 @pytest.mark.parametrize("order", [1, -1])
-def test_targets_match_by_name_then_pattern_then_class_in_any_order(tmp_path, order):
+def test_targets_match_by_name_then_pattern_then_class_in_any_order(order):
     targets = [("Linear", 2), ("re:.*mlp", 3), ("re:.*down", 4), ("0.mlp.down", 5), ("re:attn", 6)][::order]
     groups = {target: {"targets": [target], "weights": {"num_bits": bits}} for target, bits in targets}
     config = method("compressed-tensors", config_groups=groups, ignore=["0.mlp.gate", "re:.*head"])
-    _, schemes = read_declared(Config(config), tmp_path)
+    schemes = schemes_of(config)
     expected = {
         "0.mlp.down": 5,
         "1.mlp.down": 4,

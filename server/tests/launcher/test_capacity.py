@@ -1,3 +1,5 @@
+"""The check that a model fits the host, and the advice that it gives when one does not."""
+
 import pytest
 
 from text_generation_server.checkpoint.quant_config import Quantize
@@ -9,25 +11,8 @@ V2_LITE = Footprint(31 * GB, 31 * GB, {Quantize.FP8: 16 * GB, Quantize.INT8: 17 
 V2 = Footprint(471 * GB, 471 * GB, {Quantize.FP8: 236 * GB, Quantize.INT8: 251 * GB, Quantize.INT4: 133 * GB})
 
 
-@pytest.mark.parametrize(
-    ("config", "vocabulary", "linear"),
-    [
-        # The bytes of an embedding of 160 weights and of its int8 head, and the count of the other weights.
-        ({"torch_dtype": "bfloat16"}, 320 + 170, 1280),
-        ({"dtype": "float32"}, 640 + 170, 480),
-        ({"tie_word_embeddings": True}, 320 + 170, 1440),
-        ({"vocab_size": None}, 0, 1600),
-    ],
-)
-def test_memory_when_quantized_while_loading(config, vocabulary, linear):
-    footprint = Footprint.of_unquantized({"vocab_size": 16, "hidden_size": 10} | config, stored=3200, download=0)
-    assert footprint.memory(None) == 3200
-    assert footprint.memory(Quantize.FP8) == vocabulary + linear
-    assert footprint.memory(Quantize.INT8) == vocabulary + linear * 34 / 32
-    assert footprint.memory(Quantize.INT4) == vocabulary + linear * 18 / 32
-
-
-def complaint(model, quantize=None, *, disk=1000, memory=1000, shards=1, hosts=1):
+def refusal(model, quantize=None, *, disk=1000, memory=1000, shards=1, hosts=1):
+    """Returns the error message, or None if the model fits. `disk` and `memory` are in GB."""
     try:
         Capacity(disk * GB, memory * GB, shards, hosts).check("m", model, quantize)
     except StartupError as error:
@@ -36,28 +21,28 @@ def complaint(model, quantize=None, *, disk=1000, memory=1000, shards=1, hosts=1
 
 
 def test_fp8_is_offered_when_it_would_fit():
-    assert "32.0 GB of memory, with 24.0 GB free. It would fit with --quantize fp8" in complaint(V2_LITE, memory=24)
-    assert complaint(V2_LITE, Quantize.FP8, memory=24) is None
+    assert "32.0 GB of memory, with 24.0 GB free. It would fit with --quantize fp8" in refusal(V2_LITE, memory=24)
+    assert refusal(V2_LITE, Quantize.FP8, memory=24) is None
 
 
 def test_only_the_values_that_would_fit_are_offered():
-    assert complaint(V2_LITE, memory=24).count("--quantize") == 3
-    assert complaint(V2_LITE, Quantize.FP8, memory=12).endswith("fit with --quantize int4 (9.0 GB of weights).")
+    assert refusal(V2_LITE, memory=24).count("--quantize") == 3
+    assert refusal(V2_LITE, Quantize.FP8, memory=12).endswith("fit with --quantize int4 (9.0 GB of weights).")
 
 
 def test_no_flag_shrinks_a_quantized_checkpoint():
-    advice = complaint(Footprint(download=0, stored=40 * GB), Quantize.INT4, memory=36)
+    advice = refusal(Footprint(download_bytes=0, stored_bytes=40 * GB), Quantize.INT4, memory=36)
     assert advice.endswith("41.0 GB of memory, with 36.0 GB free. --model-id deepseek-v2-lite would fit.")
 
 
 def test_each_shard_needs_memory_of_its_own():
-    assert complaint(V2_LITE, Quantize.FP8, memory=17) is None
-    assert "18.0 GB of memory" in complaint(V2_LITE, Quantize.FP8, memory=17, shards=2)
+    assert refusal(V2_LITE, Quantize.FP8, memory=17) is None
+    assert "18.0 GB of memory" in refusal(V2_LITE, Quantize.FP8, memory=17, shards=2)
 
 
 def test_each_host_holds_its_share_of_the_weights_but_downloads_them_all():
-    assert complaint(V2_LITE, Quantize.FP8, memory=9, hosts=2) is None
-    assert "31.0 GB more disk space" in complaint(V2_LITE, disk=20, hosts=2)
+    assert refusal(V2_LITE, Quantize.FP8, memory=9, hosts=2) is None
+    assert "31.0 GB more disk space" in refusal(V2_LITE, disk=20, hosts=2)
 
 
 @pytest.mark.parametrize(
@@ -73,9 +58,9 @@ def test_each_host_holds_its_share_of_the_weights_but_downloads_them_all():
     ],
 )
 def test_what_is_offered_fits_both_memory_and_disk(machine, advice):
-    assert advice in complaint(V2, **machine)
+    assert advice in refusal(V2, **machine)
 
 
 def test_a_cached_model_needs_no_disk():
-    assert "31.0 GB more disk space" in complaint(V2_LITE, disk=0)
-    assert complaint(Footprint(download=0, stored=GB), disk=0) is None
+    assert "31.0 GB more disk space" in refusal(V2_LITE, disk=0)
+    assert refusal(Footprint(download_bytes=0, stored_bytes=GB), disk=0) is None

@@ -1,3 +1,5 @@
+"""The block quantisers, and quantising while loading."""
+
 import pytest
 import torch
 
@@ -11,8 +13,8 @@ from text_generation_server.weights.tensors import Tensors, read_headers
 from text_generation_server.weights.unquantized import UnquantizedLoader
 from tiny_models import read_tensors, write_llama, write_tensors
 
-# Each with the relative RMS error that its codes allow on normal weights.
-QUANTIZERS = {
+# The relative RMS error that each quantiser's codes allow on normally distributed weights.
+MAX_ERRORS = {
     "FP8_BLOCKS": 0.027,
     "FP8_ROWS": 0.027,
     "MXFP8": 0.027,
@@ -28,14 +30,14 @@ def normal(*shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(0))
 
 
-@pytest.mark.parametrize(("name", "bound"), QUANTIZERS.items())
-def test_error_on_a_ragged_matrix_with_a_block_of_zeros(name, bound):
+@pytest.mark.parametrize(("name", "max_error"), MAX_ERRORS.items())
+def test_error_on_a_ragged_matrix_with_a_block_of_zeros(name, max_error):
     weight = normal(700, 1000)
     weight[:128] = 0
     original = weight.clone()
     rounded = getattr(blocks, name).quantize(weight).dequantize()
     assert torch.equal(weight, original)
-    assert (rounded - weight).norm() / weight.norm() < bound
+    assert (rounded - weight).norm() / weight.norm() < max_error
     assert not rounded[:128].any()
 
 
@@ -51,7 +53,7 @@ def test_a_power_of_two_is_the_smallest_that_does_not_clip():
 
 
 @pytest.mark.parametrize("name", blocks.AT_LOAD)
-def test_any_cut_at_load_has_the_weights_of_the_whole(tmp_path, name):
+def test_any_shard_quantized_at_load_has_the_weights_of_the_whole_matrix(tmp_path, name):
     write_tensors(tmp_path, {"layer.weight": normal(200, 300).bfloat16(), "other": torch.zeros(1)})
     tensors = Tensors(read_headers(tmp_path.glob("*.safetensors")))
     loader = QuantizingLoader(UnquantizedLoader(), blocks.AT_LOAD[name])

@@ -1,91 +1,155 @@
-"""Which of a model's files the server reads."""
+"""The files that make up a checkpoint. The Hub download, the weights override and `quantize` all use these lists."""
 
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 
-from text_generation_server.checkpoint.config import read_json
+from text_generation_server.checkpoint.config import CONFIG_FILE, read_config, read_json
 from text_generation_server.system.errors import StartupError
 
-_INDEX = "model.safetensors.index.json"
-# For the index and the tokenizer, of which the largest published have about 35 MB.
-MOST_METADATA_BYTES = 200_000_000
-_ADAPTER_CONFIG = "adapter_config.json"
-# The router writes these models' prompts itself if they have no template.
-_BUILT_IN_CHAT = ("deepseek_v32", "deepseek_v4")
-# Some tools keep their settings beside config.json. Each file's name tells the method, which old ones do not state.
-QUANTIZATION_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
-METADATA_FILES = (
-    "config.json",
+SINGLE_WEIGHTS_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+TOKENIZER_CONFIG_FILE = "tokenizer_config.json"
+TEMPLATES_FOLDER = "additional_chat_templates"
+_ADAPTER_CONFIG_FILE = "adapter_config.json"
+
+# The largest metadata files are the index and the tokenizer, of which the largest published have about 35 MB.
+MAX_METADATA_BYTES = 200_000_000
+
+# The router reads these, as well as config.json. A test compares the list with the router's source.
+_ROUTER_FILES = (
     "generation_config.json",
     "tokenizer.json",
-    "tokenizer_config.json",
+    TOKENIZER_CONFIG_FILE,
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
-    _INDEX,
-    *QUANTIZATION_FILES,
+    f"{TEMPLATES_FOLDER}/tool_use.jinja",
 )
+# Some quantisers keep their settings in a side file. Old ones state no `quant_method`, so the file's name implies it.
+QUANTIZATION_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
+# Serving reads these files and the weights, and no others. Most of them are optional.
+METADATA_FILES = (CONFIG_FILE, *_ROUTER_FILES, INDEX_FILE, *QUANTIZATION_FILES)
+
+# Companion files are those that `quantize` copies unchanged: the router's, and those that other engines need. This is
+# an allow list, because a deny list would have to name every tool's own notes.
+COMPANION_GLOBS = (
+    *_ROUTER_FILES,
+    "tokenizer*",
+    "added_tokens.json",
+    "vocab.*",
+    "merges.txt",
+    "*.model",
+    "*.tiktoken",
+    "chat_template.*",
+    f"{TEMPLATES_FOLDER}/*",
+    "LICENSE*",
+    "NOTICE*",
+    # Benthic never runs a model's code, but other engines follow the configs' `auto_map` to it.
+    "*.py",
+)
+# Only a checkpoint has files with these names, whereas the globs above also match someone's train.py.
+_STANDARD_NAME_PATTERNS = (
+    *map(re.escape, METADATA_FILES),
+    r"model(-\d+-of-\d+)?\.safetensors",
+    r"added_tokens\.json",
+    r"vocab\.(json|txt)",
+    r"merges\.txt",
+    r"(tokenizer|tiktoken|spiece)\.model(\.v\d+)?",
+    r"\w+\.tiktoken",
+    rf"{TEMPLATES_FOLDER}/[^/]+\.jinja",
+    r"(LICENSE|NOTICE)([-_][A-Z]+)?(\.md|\.txt)?",
+)
+
+# The router has a built-in chat encoder for these models, so they need no chat template.
+_BUILT_IN_CHAT_MODEL_TYPES = ("deepseek_v32", "deepseek_v4")
+
+
+def is_companion(name: str) -> bool:
+    """Tells whether `name`, a path relative to a checkpoint's folder, matches one of `COMPANION_GLOBS`."""
+    # fnmatch lets `*` match a slash, so the depths are compared too.
+    return any(name.count("/") == glob.count("/") and fnmatchcase(name, glob) for glob in COMPANION_GLOBS)
+
+
+def has_standard_name(name: str) -> bool:
+    """Tells whether `name`, a path relative to a folder, can only be a checkpoint's file."""
+    return any(re.fullmatch(pattern, name) for pattern in _STANDARD_NAME_PATTERNS)
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A model's folder on disk. Its metadata files are present, but its weights may still await download."""
+
     # The Hub id, or the folder as the user wrote it.
     name: str
     folder: Path
-    # Bytes of each weights file, including those that are still to be downloaded.
+    # The size in bytes of each weights file, by name.
     weights: Mapping[str, int]
+    # The Hub commit, or None for a local folder.
     commit: str | None = None
 
     def can_chat(self) -> bool:
-        if read_json(self.folder / "config.json").get("model_type") in _BUILT_IN_CHAT:
+        """Tells whether the router will have a chat template or a built-in chat encoder for this model."""
+        if read_config(self.folder).get("model_type") in _BUILT_IN_CHAT_MODEL_TYPES:
             return True
-        tokenizer_config = self.folder / "tokenizer_config.json"
-        return any(self.folder.glob("chat_template.*")) or (
-            tokenizer_config.exists() and bool(read_json(tokenizer_config).get("chat_template"))
-        )
+        if any(self.folder.glob("chat_template.*")):
+            return True
+        tokenizer_config = self.folder / TOKENIZER_CONFIG_FILE
+        return tokenizer_config.exists() and bool(read_json(tokenizer_config).get("chat_template"))
 
 
 def local_checkpoint(name: str, folder: Path, commit: str | None = None) -> Checkpoint:
+    """Returns the checkpoint in `folder`, which must have its config and all of its weights files."""
     try:
         sizes = {file.name: file.stat().st_size for file in folder.iterdir() if file.is_file()}
     except OSError as error:
         raise StartupError(f"{folder} cannot be read: {error.strerror}") from None
     check_is_model(str(folder), sizes)
-    return Checkpoint(name, folder, {file: sizes[file] for file in weight_files(name, folder, sizes)}, commit)
+    weights = {file: sizes[file] for file in select_weights_files(name, folder, sizes)}
+    return Checkpoint(name, folder, weights, commit)
 
 
 def check_is_model(name: str, files: Collection[str]) -> None:
+    """Refuses a listing of files that has a LoRA adapter or lacks config.json."""
     # transformers applies an adapter that lies beside the weights, so the base model's answers would be wrong ones.
-    if _ADAPTER_CONFIG in files:
+    if _ADAPTER_CONFIG_FILE in files:
         raise StartupError(
-            f"{name} has {_ADAPTER_CONFIG}, and LoRA adapters are not supported: merge the adapter into its model "
+            f"{name} has {_ADAPTER_CONFIG_FILE}, and LoRA adapters are not supported: merge the adapter into its model "
             "(PEFT's merge_and_unload), or remove that file to use the base model alone"
         )
-    if "config.json" not in files:
-        raise StartupError(f"{name} has no config.json")
+    if CONFIG_FILE not in files:
+        raise StartupError(f"{name} has no {CONFIG_FILE}")
 
 
-def weight_files(name: str, folder: Path, files: Collection[str]) -> list[str]:
-    """The one set of weights among `files`, which may hold copies in other layouts. `folder` has the index, if any."""
-    # macOS copies a file's attributes to other file systems as "._" and its name.
-    stored = {file for file in files if file.endswith(".safetensors") and not file.startswith(".")}
-    if not stored:
+def select_weights_files(name: str, folder: Path, files: Collection[str]) -> list[str]:
+    """Selects one set of weights from `files`, which may also hold copies of them in other layouts.
+
+    Only the index, if there is one, has to be in `folder` already.
+    """
+    # Hidden files are left out, because macOS copies a file's attributes to other file systems as "._<name>".
+    visible = (file for file in files if "/" not in file and not file.startswith("."))
+    candidates = {file for file in visible if file.endswith(".safetensors")}
+    if not candidates:
         raise StartupError(f"{name} has no .safetensors weights, and no other format is read")
-    indexed = _indexed_files(folder / _INDEX) if _INDEX in files else set()
-    # Converters copy the index of their source, which then names none of their files.
-    if indexed & stored:
-        if missing := sorted(indexed - stored):
+
+    indexed = _indexed_files(folder / INDEX_FILE) if INDEX_FILE in files else set()
+    # An index that names none of the files is ignored, because some converters copy the index of their input.
+    if indexed & candidates:
+        if missing := sorted(indexed - candidates):
             others = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
-            raise StartupError(f"{name} is missing {missing[0]}{others}, which {_INDEX} lists")
+            raise StartupError(f"{name} is missing {missing[0]}{others}, which {INDEX_FILE} lists")
         return sorted(indexed)
-    if "model.safetensors" in stored:
-        return ["model.safetensors"]
-    return sorted({file for file in stored if not file.startswith("consolidated")} or stored)
+    if SINGLE_WEIGHTS_FILE in candidates:
+        return [SINGLE_WEIGHTS_FILE]
+    # Mistral publishes a second copy of the weights, in its own layout, as consolidated.safetensors.
+    preferred = {file for file in candidates if not file.startswith("consolidated")}
+    return sorted(preferred or candidates)
 
 
 def _indexed_files(index: Path) -> set[str]:
-    weight_map = read_json(index, MOST_METADATA_BYTES).get("weight_map")
+    weight_map = read_json(index, MAX_METADATA_BYTES).get("weight_map")
     if not isinstance(weight_map, dict):
         raise StartupError(f"{index} has no weight_map")
     return {str(file) for file in weight_map.values()}

@@ -1,126 +1,114 @@
-"""Models on the Hugging Face Hub and in its standard cache."""
+"""Downloads models from the Hugging Face Hub, and finds them in its cache.
+
+A download has two phases. The metadata files come first, so that a model can be refused before its weights are fetched.
+"""
 
 import os
 import secrets
 import sys
 from collections.abc import Collection, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
+from functools import cached_property, partial
 from http import HTTPStatus
 from pathlib import Path
 from typing import Literal
 
 import httpx2
-from huggingface_hub import HfApi, RepoFile, constants, errors, get_token
-from huggingface_hub.file_download import repo_folder_name
+from huggingface_hub import HfApi, RepoFile, ResolvedRevision, constants, errors, get_token, snapshot_download
 from huggingface_hub.utils import TensorInfo  # type: ignore[attr-defined]
 from loguru import logger
 from rich.filesize import decimal
 
+from text_generation_server.checkpoint.config import CONFIG_FILE
 from text_generation_server.checkpoint.files import (
+    MAX_METADATA_BYTES,
     METADATA_FILES,
-    MOST_METADATA_BYTES,
     Checkpoint,
     check_is_model,
-    weight_files,
+    is_companion,
+    select_weights_files,
 )
 from text_generation_server.system.errors import StartupError
 from text_generation_server.system.logs import LoggedProgress
 
-# How long a silent Hub may delay the start of a model that is already cached.
-_FIRST_ANSWER_SECONDS = 10
+DEFAULT_REVISION = "main"
+# This limits how long a silent Hub can delay the start of a model that is already cached.
+_FIRST_REQUEST_TIMEOUT_SECONDS = 10
+_MAX_CONCURRENT_DRY_RUNS = 8
 
 
 class HubError(StartupError):
-    """The Hub did not deliver. The cache may still have the model."""
+    """A request to the Hub failed. The cache may still have the model."""
 
 
 class Repository:
-    """One revision of a model."""
+    """One revision of a model repository on the Hub, and its copy in the cache."""
 
     def __init__(self, repo_id: str, revision: str, cache: Path | None = None) -> None:
         self.id = repo_id
         self.revision = revision
-        name = repo_folder_name(repo_id=repo_id, repo_type="model")
-        # Older TGI images kept the cache directly in what is now HF_HOME.
-        caches = [Path(cache or constants.HF_HUB_CACHE).absolute(), Path(constants.HF_HOME).absolute()]
-        self.cache = next((cache for cache in caches if os.access(cache / name, os.R_OK)), caches[0])
-        self._storage = self.cache / name
-        self._ref = self._storage / "refs" / revision
+        self.cache = _choose_cache(repo_id, revision, Path(cache or constants.HF_HUB_CACHE).absolute())
 
     def __str__(self) -> str:
         return f"revision {self.revision} of {self.id}"
 
-    def cached(self) -> Path | None:
-        """The folder in the cache, which is named for its commit, with no use of the network."""
-        try:
-            commit = self._ref.read_text().strip()
-        except OSError:
-            commit = self.revision
-        folder = self._snapshot(commit)
-        return folder if commit and os.access(folder, os.R_OK) else None
+    def cached_snapshot(self) -> Path | None:
+        """Returns the revision's folder in the cache, which may be incomplete. It makes no network request."""
+        return _find_snapshot(self.id, self.revision, self.cache)
 
     def begin_download(self) -> "Download":
-        """Fetches the small files, so that the model can be judged before its weights are fetched."""
-        with self._explained():
-            api = HfApi(token=_token())
-            commit = api.model_info(self.id, revision=self.revision, timeout=_FIRST_ANSWER_SECONDS).sha
+        """Fetches the metadata files of the revision's current commit, and returns the rest of the download."""
+        with self._api() as api:
+            commit = api.model_info(self.id, revision=self.revision, timeout=_FIRST_REQUEST_TIMEOUT_SECONDS).sha
             if commit is None:
                 raise HubError(f"The Hub names no commit for {self}")
-            listing = api.list_repo_tree(self.id, revision=commit)
-            files = {file.path: file for file in listing if isinstance(file, RepoFile)}
-        check_is_model(self.id, files)
-        for name in filter(files.__contains__, METADATA_FILES):
-            if files[name].size > MOST_METADATA_BYTES:
-                raise StartupError(
-                    f"{name} of {self.id} is over {decimal(MOST_METADATA_BYTES)}, the limit for such a file"
-                )
-            self.fetch(name, commit)
+            tree = api.list_repo_tree(self.id, revision=commit, recursive=True)
+            sizes = {entry.path: entry.size for entry in tree if isinstance(entry, RepoFile)}
+        check_is_model(self.id, sizes)
 
-        folder = self._snapshot(commit)
-        weights = {name: files[name].size for name in weight_files(self.id, folder, files)}
-        missing = {name: size for name, size in weights.items() if not self._has_content(files[name], folder)}
-        return Download(self, commit, Checkpoint(self.id, folder, weights, commit), missing, tuple(files))
+        paths: dict[str, Path] = {}
+        for name in METADATA_FILES:
+            if name not in sizes:
+                continue
+            if sizes[name] > MAX_METADATA_BYTES:
+                limit = decimal(MAX_METADATA_BYTES)
+                raise StartupError(f"{name} of {self.id} is over {limit}, the limit for such a file")
+            paths[name] = self.fetch(name, commit)
 
-    def fetch(self, name: str, commit: str, *, show_progress: bool = False) -> None:
+        snapshot = paths[CONFIG_FILE].parent
+        weights = {name: sizes[name] for name in select_weights_files(self.id, snapshot, sizes)}
+        return Download(self, commit, Checkpoint(self.id, snapshot, weights, commit), tuple(sizes))
+
+    def fetch(self, name: str, commit: str, *, show_progress: bool = False) -> Path:
+        """Downloads one file, unless it is cached, and returns its path.
+
+        `snapshot_download` is not used, because it transfers on worker threads, which a signal does not interrupt. On
+        the main thread, a signal stops the transfer at once and the library removes the partial file.
+        """
         progress = None if show_progress and sys.stdout.isatty() else LoggedProgress
-        with self._explained():
-            HfApi(token=_token()).hf_hub_download(
-                self.id, name, revision=commit, cache_dir=self.cache, tqdm_class=progress
-            )
+        with self._api() as api:
+            return Path(api.hf_hub_download(self.id, name, revision=commit, cache_dir=self.cache, tqdm_class=progress))
 
-    def tensors_in(self, name: str, commit: str) -> Mapping[str, TensorInfo]:
-        """The header of a weights file, with none of the rest downloaded."""
-        with self._explained():
+    def needs_download(self, name: str, commit: str) -> bool:
+        """Tells whether `fetch` would transfer the file. A new commit shares its unchanged files with earlier ones."""
+        with self._api() as api:
+            return api.hf_hub_download(self.id, name, revision=commit, cache_dir=self.cache, dry_run=True).will_download
+
+    def fetch_header(self, name: str, commit: str) -> Mapping[str, TensorInfo]:
+        """Returns the header of a safetensors file, without downloading its tensors."""
+        with self._api() as api:
             try:
-                return HfApi(token=_token()).parse_safetensors_file_metadata(self.id, name, revision=commit).tensors
+                return api.parse_safetensors_file_metadata(self.id, name, revision=commit).tensors
             except errors.SafetensorsParsingError as error:
                 raise StartupError(f"{name} of {self.id} is damaged: {error}") from None
 
-    def remember(self, commit: str) -> None:
-        """Makes `commit` the one that the revision means when the Hub cannot be asked."""
-        if commit != self.revision:
-            # The cache may be read-only. Renamed into place, because other servers may share it.
-            with suppress(OSError):
-                self._ref.parent.mkdir(parents=True, exist_ok=True)
-                # Not named for the process id, which is 1 in every container.
-                draft = self._ref.with_name(f"{self._ref.name}.{secrets.token_hex(8)}.tmp")
-                draft.write_text(commit)
-                draft.replace(self._ref)
-
-    def _snapshot(self, commit: str) -> Path:
-        return self._storage / "snapshots" / commit
-
-    def _has_content(self, file: RepoFile, snapshot: Path) -> bool:
-        # A new commit shares the blobs that it did not change.
-        blob = self._storage / "blobs" / (file.lfs.sha256 if file.lfs else file.blob_id)
-        return (snapshot / file.path).exists() or blob.exists()
-
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _api(self) -> Iterator[HfApi]:
+        """Yields a Hub client, and turns its failures into a `HubError` that says what to do."""
         try:
-            yield
+            yield HfApi(token=_token())
         except errors.GatedRepoError:
             raise HubError(
                 f"{self.id} is gated (accept its terms on the Hub, then set HF_TOKEN to a token of that account)"
@@ -128,64 +116,121 @@ class Repository:
         except errors.RevisionNotFoundError:
             raise HubError(f"{self.id} has no revision {self.revision!r} on the Hub") from None
         except errors.HfHubHTTPError as error:
-            # The Hub does not let strangers tell a private model from an absent one.
+            # The Hub does not let outsiders tell a private model from an absent one.
             if error.response.status_code in (HTTPStatus.UNAUTHORIZED, HTTPStatus.NOT_FOUND):
                 raise HubError(f"{self.id} was not found on the Hub (a private model needs a valid HF_TOKEN)") from None
             status = f"{error.response.status_code} {error.response.reason_phrase}"
             raise HubError(f"The Hub answered {status} for {self.id}") from None
         except (httpx2.HTTPError, errors.LocalEntryNotFoundError) as error:
             raise HubError(f"The Hub cannot be reached ({error.__cause__ or error})") from None
-        # A full or read-only disk, a proxy's page in place of JSON, a failure of the native transfer library.
         except (OSError, ValueError, RuntimeError, errors.XetDownloadError) as error:
+            # The disk is full or read-only, a proxy sent a page in place of JSON, or the Xet transfer library failed.
             raise HubError(f"{self.id} cannot be downloaded ({error})") from None
 
 
 @dataclass(frozen=True)
 class Download:
-    """The rest of a download whose small files have arrived."""
+    """A download whose metadata files have arrived, and whose weights are still to be fetched."""
 
     repository: Repository
     commit: str
     checkpoint: Checkpoint
-    # Bytes of each weights file that is not in the cache.
-    missing: Mapping[str, int]
-    # All that the commit has outside its subfolders.
+    # The paths of all the files in the commit.
     files: Collection[str]
 
-    @property
-    def size(self) -> int:
-        return sum(self.missing.values())
+    @cached_property
+    def missing_weights(self) -> Mapping[str, int]:
+        """The size in bytes of each weights file that is not in the cache."""
+        sizes = self.checkpoint.weights
+        # Each file that is not in the snapshot costs a request, and a large model has hundreds.
+        with ThreadPoolExecutor(_MAX_CONCURRENT_DRY_RUNS) as pool:
+            answers = pool.map(partial(self.repository.needs_download, commit=self.commit), sizes)
+            return {name: sizes[name] for name, is_missing in zip(sizes, answers, strict=True) if is_missing}
 
-    def fetch_matching(self, globs: Collection[str]) -> None:
-        """For files that serving has no use for."""
-        for name in self.files:
-            if any(fnmatchcase(name, glob) for glob in globs):
-                self.repository.fetch(name, self.commit)
+    @property
+    def missing_bytes(self) -> int:
+        return sum(self.missing_weights.values())
+
+    def fetch_companions(self) -> None:
+        """Fetches the files that `quantize` copies, such as the licence. Serving needs only some of them."""
+        for name in filter(is_companion, self.files):
+            self.repository.fetch(name, self.commit)
 
     def finish(self) -> None:
-        if self.missing:
-            logger.info("Downloading {} to {}", decimal(self.size), self.repository.cache)
-        # A file at a time, on this thread, so that a signal stops the transfer and its partial file is removed.
-        for number, (name, size) in enumerate(self.checkpoint.weights.items(), start=1):
-            if name in self.missing:
-                logger.info(
-                    "Downloading file {} of {}: {}, {}", number, len(self.checkpoint.weights), name, decimal(size)
-                )
+        """Fetches the weights."""
+        sizes = self.checkpoint.weights
+        if self.missing_weights:
+            logger.info("Downloading {} to {}", decimal(self.missing_bytes), self.repository.cache)
+        for number, (name, size) in enumerate(sizes.items(), start=1):
+            if name in self.missing_weights:
+                logger.info("Downloading file {} of {}: {}, {}", number, len(sizes), name, decimal(size))
+            # A file that an earlier commit brought is only linked into this commit's snapshot.
             self.repository.fetch(name, self.commit, show_progress=True)
-        # Last, so that an update which fails half way leaves the earlier copy in use.
-        self.repository.remember(self.commit)
+        # This comes last, so that an update which fails half way leaves the earlier commit in use.
+        self.update_ref()
         logger.info("Commit {} is in the cache at {}", self.commit, self.repository.cache)
+
+    def update_ref(self) -> None:
+        """Records in the cache that the revision means this commit, for later starts without the Hub.
+
+        This is the one place that relies on the cache's layout. huggingface_hub writes a ref only as it asks the Hub
+        for a branch's head: that is either before the weights arrive, or after the branch may have moved on.
+        """
+        revision = self.repository.revision
+        if revision == self.commit:
+            return
+        # The layout is <repository>/snapshots/<commit>/ and <repository>/refs/<revision>.
+        ref = self.checkpoint.folder.parent.parent / "refs" / revision
+        # Other servers may share the cache, so the ref is renamed into place. A process id would not make the
+        # temporary name unique, since it is 1 in every container.
+        temporary = ref.with_name(f"{ref.name}.{secrets.token_hex(8)}.tmp")
+        with suppress(OSError):  # The cache may be read-only.
+            ref.parent.mkdir(parents=True, exist_ok=True)
+            temporary.write_text(self.commit)
+            temporary.replace(ref)
+
+
+def _choose_cache(repo_id: str, revision: str, standard_cache: Path) -> Path:
+    """Returns the cache that has the model already, or else the standard one."""
+    # Older TGI images kept the cache directly in the folder that is HF_HOME in newer ones.
+    old_tgi_cache = Path(constants.HF_HOME).absolute()
+    # A new revision goes beside the default one, with which it may share most of its files.
+    for cached_revision in (revision, DEFAULT_REVISION):
+        for cache in (standard_cache, old_tgi_cache):
+            if _find_snapshot(repo_id, cached_revision, cache):
+                return cache
+    return standard_cache
+
+
+def _find_snapshot(repo_id: str, revision: str, cache: Path) -> Path | None:
+    """Returns the cache's folder for a revision, which is named for its commit."""
+    # `snapshot_download` can resolve a revision too, but not from a hand-written ref that ends in a line break.
+    try:
+        resolved = HfApi().resolve_revision(repo_id, revision=revision, cache_dir=cache, local_files_only=True)
+    except (errors.RevisionResolutionError, OSError):
+        # A cache that was built by hand may have no refs, and a folder named for the revision.
+        resolved = ResolvedRevision(resolved=revision)
+    if not resolved.resolved:
+        return None
+    try:
+        # Ignoring every file turns off the library's check for completeness, which expects all of the repository.
+        path = snapshot_download(
+            repo_id, revision=resolved, cache_dir=cache, local_files_only=True, ignore_patterns="*"
+        )
+    except errors.LocalEntryNotFoundError:
+        return None
+    return Path(path) if os.access(path, os.R_OK) else None
 
 
 def _token() -> str | Literal[False]:
-    """False for none, which keeps the library from looking again."""
-    # HF_API_TOKEN is TGI's own, and wins there too. The library knows the other two names and `hf auth login`.
+    """Returns the Hub token. False means that there is none, and stops the library from looking again."""
+    # HF_API_TOKEN is TGI's own, and wins there too. The library knows the other two variables and `hf auth login`.
     try:
         token = os.environ.get("HF_API_TOKEN", "").strip() or get_token()
     except PermissionError:
-        # The home folder is another user's.
+        # The home folder belongs to another user.
         return False
     if token and not (token.isascii() and token.isprintable()):
-        # Caught here, because the HTTP client's complaint would quote it.
+        # The HTTP client would refuse this token too, but its error would quote it.
         raise HubError("The Hub token holds characters that no token has")
     return token or False

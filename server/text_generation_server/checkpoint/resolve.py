@@ -1,4 +1,4 @@
-"""From `--model-id` to a checkpoint: a folder, else a short name, else a Hub id."""
+"""Resolves `--model-id` to a checkpoint. It is tried as a folder, then as a short name, then as a Hub id."""
 
 import os
 from dataclasses import dataclass
@@ -10,11 +10,11 @@ from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 from loguru import logger
 
 from text_generation_server.checkpoint.files import METADATA_FILES, Checkpoint, local_checkpoint
-from text_generation_server.checkpoint.hub import Download, HubError, Repository
+from text_generation_server.checkpoint.hub import DEFAULT_REVISION, Download, HubError, Repository
 from text_generation_server.system.errors import StartupError
 
 SHORT_NAMES = {
-    # The size that fits one machine.
+    # The plain name means V2-Lite, because that is the size which fits one machine.
     "deepseek-v2": "deepseek-ai/DeepSeek-V2-Lite-Chat",
     "deepseek-v2-lite": "deepseek-ai/DeepSeek-V2-Lite-Chat",
     "deepseek-v2-236b": "deepseek-ai/DeepSeek-V2-Chat",
@@ -27,28 +27,34 @@ SHORT_NAMES = {
 
 @dataclass(frozen=True)
 class WeightsOverride:
-    weights: Path
-    # A folder to create, of links to the files of both places, since the shards read a model from one.
-    links: Path
+    """The `--weights-cache-override` folder, whose weights files replace those of a Hub model."""
 
-    def join(self, name: str, snapshot: Path) -> Checkpoint:
-        """`snapshot` is the cache's folder for a commit, and has the small files."""
+    weights_folder: Path
+    # Shards read a model from one folder, so this one is created, with links to the weights and the metadata files.
+    links_folder: Path
+
+    def link_checkpoint(self, name: str, snapshot: Path) -> Checkpoint:
+        """Combines these weights with the metadata files in `snapshot`, a commit's folder in the Hub cache."""
         try:
-            weights = [file for file in self.weights.absolute().iterdir() if file.suffix == ".safetensors"]
-            self.links.mkdir()
-            for file in (*weights, *(snapshot / small for small in METADATA_FILES)):
-                if file.exists():
-                    (self.links / file.name).symlink_to(file)
-            return local_checkpoint(name, self.links, snapshot.name)
+            weights = (file for file in self.weights_folder.absolute().iterdir() if file.suffix == ".safetensors")
+            targets = {file.name: file for file in weights}
+            targets |= {file_name: snapshot / file_name for file_name in METADATA_FILES}
+            self.links_folder.mkdir()
+            for file_name, target in targets.items():
+                if target.exists():
+                    link = self.links_folder / file_name
+                    link.parent.mkdir(exist_ok=True)
+                    link.symlink_to(target)
+            return local_checkpoint(name, self.links_folder, commit=snapshot.name)
         except (OSError, StartupError) as error:
-            raise StartupError(f"--weights-cache-override {self.weights} cannot be used: {error}") from None
+            raise StartupError(f"--weights-cache-override {self.weights_folder} cannot be used: {error}") from None
 
 
 def resolve(
     model_id: str, revision: str | None, cache: Path | None = None, override: WeightsOverride | None = None
 ) -> tuple[Checkpoint, Download | None]:
-    """A checkpoint whose small files are on disk, and the download that will bring its weights if they are not."""
-    # Unlike Path's methods, these never raise: not for an unknown ~user, an over-long name or a private folder.
+    """Returns a checkpoint whose metadata files are on disk, and the download of its weights if they are on the Hub."""
+    # Unlike Path's methods, os.path's do not raise for an unknown ~user, an over-long name or a private folder.
     path = os.path.expanduser(model_id)  # noqa: PTH111
     if os.path.isdir(path):  # noqa: PTH112
         folder = Path(path).absolute()
@@ -68,8 +74,10 @@ def resolve(
         logger.info("Model: {} on the Hub, since no folder has that name", repo_id)
     else:
         raise StartupError(f"There is no folder {model_id!r}, and that is not a Hub id such as owner/name either")
-    cache = cache and Path(os.path.expandvars(os.path.expanduser(cache)))  # noqa: PTH111
-    return _from_hub(Repository(repo_id, revision or "main", cache), override)
+
+    if cache is not None:
+        cache = Path(os.path.expandvars(os.path.expanduser(cache)))  # noqa: PTH111
+    return _from_hub(Repository(repo_id, revision or DEFAULT_REVISION, cache), override)
 
 
 def _is_hub_id(model_id: str) -> bool:
@@ -82,27 +90,31 @@ def _is_hub_id(model_id: str) -> bool:
 
 def _from_hub(repository: Repository, override: WeightsOverride | None) -> tuple[Checkpoint, Download | None]:
     if is_offline_mode():
-        reason = "HF_HUB_OFFLINE is set"
-    else:
-        try:
-            download = repository.begin_download()
-        except HubError as error:
-            reason = str(error)
-        else:
-            if override is None:
-                return download.checkpoint, download
-            checkpoint = override.join(repository.id, download.checkpoint.folder)
-            repository.remember(download.commit)
-            return checkpoint, None
+        return _from_cache(repository, override, reason="HF_HUB_OFFLINE is set"), None
+    try:
+        download = repository.begin_download()
+    except HubError as error:
+        return _from_cache(repository, override, reason=str(error)), None
+    if override is None:
+        return download.checkpoint, download
+    checkpoint = override.link_checkpoint(repository.id, download.checkpoint.folder)
+    download.update_ref()
+    return checkpoint, None
 
-    if (folder := repository.cached()) is None:
+
+def _from_cache(repository: Repository, override: WeightsOverride | None, reason: str) -> Checkpoint:
+    """Returns the cached copy of a model. `reason` says why the Hub is not used."""
+    snapshot = repository.cached_snapshot()
+    if snapshot is None:
+        # A name with no owner is probably a mistyped short name.
         hint = "" if "/" in repository.id else f". The short names are {', '.join(SHORT_NAMES)}"
         raise StartupError(f"{reason}, and {repository} is not in the cache at {repository.cache}{hint}")
     try:
-        checkpoint = (
-            override.join(repository.id, folder) if override else local_checkpoint(repository.id, folder, folder.name)
-        )
+        if override is None:
+            checkpoint = local_checkpoint(repository.id, snapshot, commit=snapshot.name)
+        else:
+            checkpoint = override.link_checkpoint(repository.id, snapshot)
     except StartupError as error:
         raise StartupError(f"{reason}, and the copy in {repository.cache} is incomplete: {error}") from None
-    logger.log("INFO" if is_offline_mode() else "WARNING", "{}: using the cached copy in {}", reason, folder)
-    return checkpoint, None
+    logger.log("INFO" if is_offline_mode() else "WARNING", "{}: using the cached copy in {}", reason, snapshot)
+    return checkpoint

@@ -1,5 +1,6 @@
-"""Getting a model's files ready. Whatever can refuse a model comes before its weights are downloaded."""
+"""Preflight checks, and the download of the weights. Every check that can refuse a model comes before that download."""
 
+import math
 import os
 import subprocess
 from pathlib import Path
@@ -8,67 +9,104 @@ from huggingface_hub import constants
 from loguru import logger
 from rich.filesize import decimal
 
-from text_generation_server.checkpoint.config import read_json
+from text_generation_server.checkpoint.config import Config, read_config, stored_dtype
 from text_generation_server.checkpoint.files import Checkpoint
 from text_generation_server.checkpoint.hub import Download
-from text_generation_server.checkpoint.quant_config import declared_method, refuse_contradiction
+from text_generation_server.checkpoint.memory import groups_from_file_size
+from text_generation_server.checkpoint.quant_config import check_quantize_flag_against_method, read_quantization_config
 from text_generation_server.checkpoint.resolve import WeightsOverride, resolve
 from text_generation_server.launcher.args.settings import Settings
-from text_generation_server.launcher.capacity import Capacity, Footprint, free_disk
+from text_generation_server.launcher.capacity import Capacity, Footprint, free_disk_bytes
 from text_generation_server.launcher.commands import tokenizer_check_command
 from text_generation_server.launcher.scratch import scratch_folder
 from text_generation_server.launcher.supervisor import describe_exit
-from text_generation_server.models.registry import architecture_of
+from text_generation_server.models.configs.base import ModelConfig
+from text_generation_server.models.registry import parse_model_config
 from text_generation_server.system.errors import StartupError
+from text_generation_server.system.resources import available_memory
 
 
 def prepare(settings: Settings, scratch: Path) -> Checkpoint:
-    """A checkpoint that is all on disk, and that this machine can be expected to serve."""
-    places = settings.huggingface_hub_cache, settings.weights_cache_override, scratch
-    checkpoint, download = _find(settings.model_id, settings.revision, *places)
-    config = read_json(checkpoint.folder / "config.json")
-    architecture_of(config)
-    method = declared_method(config, checkpoint.folder)
-    to_download = download.size if download else 0
-    # With nothing to download, the shard soon tells from the tensors, which are surer than the config.
-    if to_download:
-        refuse_contradiction(checkpoint.name, method, settings.quantize)
-    size = sum(checkpoint.weights.values())
-    footprint = Footprint(to_download, size) if method else Footprint.of_unquantized(config, size, to_download)
-    Capacity.measure(settings, checkpoint.folder).check(checkpoint.name, footprint, settings.quantize)
+    """Checks that this host can serve the model, downloads what is missing of it, and returns its checkpoint."""
+    checkpoint, download = _resolve(
+        settings.model_id,
+        settings.revision,
+        scratch,
+        cache=settings.huggingface_hub_cache,
+        override_folder=settings.weights_cache_override,
+    )
+    # The shard makes the same two calls, so a bad config gets the same error here.
+    config = Config(read_config(checkpoint.folder))
+    model_config = parse_model_config(config)
+    quantization = read_quantization_config(config, checkpoint.folder)
+
+    download_bytes = download.missing_bytes if download else 0
+    # With nothing to download, this check is left to the shard, which sees the tensors. They are surer than the config.
+    if settings.quantize and download_bytes:
+        method = quantization.method if quantization else None
+        check_quantize_flag_against_method(settings.quantize, method, checkpoint.name)
+
+    file_bytes = sum(checkpoint.weights.values())
+    if quantization:
+        footprint = Footprint(download_bytes, file_bytes)
+    else:
+        footprint = _unquantized_footprint(download_bytes, file_bytes, stored_dtype(config.values), model_config)
+    _measure_capacity(settings, checkpoint.folder).check(checkpoint.name, footprint, settings.quantize)
     _check_tokenizer(settings, checkpoint)
+
     if download:
         download.finish()
     return checkpoint
 
 
-def download_only(model_id: str, revision: str | None, weights: Path | None) -> None:
-    """Asks nothing of this machine but disk space, since another may do the serving."""
+def download_only(model_id: str, revision: str | None, override_folder: Path | None) -> None:
+    """Runs `download-weights`. It checks the disk but not the memory, because another machine may do the serving."""
     with scratch_folder(Path(constants.HF_HOME)) as scratch:
-        checkpoint, download = _find(model_id, revision, None, weights, scratch)
-        architecture_of(read_json(checkpoint.folder / "config.json"))
+        checkpoint, download = _resolve(model_id, revision, scratch, cache=None, override_folder=override_folder)
+        parse_model_config(Config(read_config(checkpoint.folder)))
         if download is None:
             logger.info("There is nothing to download")
-        elif download.size > (free := free_disk(checkpoint.folder)):
+            return
+        free_bytes = free_disk_bytes(checkpoint.folder)
+        if download.missing_bytes > free_bytes:
             raise StartupError(
-                f"{checkpoint.name} needs {decimal(download.size)} more disk space, with {decimal(int(free))} free"
+                f"{checkpoint.name} needs {decimal(download.missing_bytes)} more disk space, "
+                f"with {decimal(int(free_bytes))} free"
             )
-        else:
-            download.finish()
+        download.finish()
 
 
-def _find(
-    model_id: str, revision: str | None, cache: Path | None, weights: Path | None, scratch: Path
+def _resolve(
+    model_id: str, revision: str | None, scratch: Path, *, cache: Path | None, override_folder: Path | None
 ) -> tuple[Checkpoint, Download | None]:
-    # The transfer library keeps its own files under HF_HOME, even if the cache is elsewhere.
+    # The Xet transfer library keeps its own files under HF_HOME, even if the Hub cache is elsewhere.
     if not os.access(constants.HF_HOME, os.W_OK):
         os.environ.setdefault("HF_XET_CACHE", str(scratch / "xet"))
-    return resolve(model_id, revision, cache, WeightsOverride(weights, scratch / "model") if weights else None)
+    override = WeightsOverride(override_folder, links_folder=scratch / "model") if override_folder else None
+    return resolve(model_id, revision, cache, override)
+
+
+def _unquantized_footprint(download_bytes: int, file_bytes: int, dtype: str, config: ModelConfig) -> Footprint:
+    groups = groups_from_file_size(
+        file_bytes,
+        dtype,
+        vocab_size=config.vocab_size,
+        hidden_size=config.hidden_size,
+        tie_word_embeddings=config.tie_word_embeddings,
+    )
+    return Footprint.of_unquantized(download_bytes, groups)
+
+
+def _measure_capacity(settings: Settings, folder: Path) -> Capacity:
+    # A GPU's memory is not checked here. The shard reports a model that does not fit in it.
+    memory_bytes = available_memory() if settings.runs_on_cpu else math.inf
+    return Capacity(free_disk_bytes(folder), memory_bytes, len(settings.local_ranks), settings.nnodes)
 
 
 def _check_tokenizer(settings: Settings, checkpoint: Checkpoint) -> None:
+    """Has the router load the tokenizer, the chat template and the credentials, as it will when it starts."""
     command = tokenizer_check_command(settings, checkpoint)
-    done = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
-    if done.returncode:
-        logger.error("{}", done.stdout.decode(errors="replace").strip())
-        raise StartupError(describe_exit("The check of the tokenizer, chat template and keys", done.returncode))
+    result = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    if result.returncode != 0:
+        logger.error("{}", result.stdout.decode(errors="replace").strip())
+        raise StartupError(describe_exit("The check of the tokenizer, chat template and keys", result.returncode))

@@ -1,12 +1,13 @@
-"""Choosing a loader for each layer, and accounting for the layer's other tensors."""
+"""Detects each layer's stored format from its tensors, and hands the layer to that format's loader."""
 
 from pathlib import Path
 
 from text_generation_kernels.layouts import Layout, Shape
 from text_generation_server.checkpoint.config import Config
+from text_generation_server.checkpoint.quant_config import read_quantization_config
 from text_generation_server.system.errors import StartupError
 from text_generation_server.weights.awq import AwqLoader
-from text_generation_server.weights.declared.methods import read_declared
+from text_generation_server.weights.declared.methods import parse_schemes
 from text_generation_server.weights.exl2 import Exl2Loader
 from text_generation_server.weights.fp4 import GLOBAL_SCALES, NIBBLES, Fp4Loader
 from text_generation_server.weights.fp8 import FP8_ENCODINGS, Fp8Loader
@@ -14,12 +15,20 @@ from text_generation_server.weights.gptq import GptqLoader
 from text_generation_server.weights.integer import SIGNED, PackedIntegerLoader, PlainIntegerLoader
 from text_generation_server.weights.loader import Format, WeightsLoader
 from text_generation_server.weights.scales import SCALE_SUFFIXES
-from text_generation_server.weights.tensors import Tensors
+from text_generation_server.weights.tensors import Header, Tensors
 from text_generation_server.weights.unquantized import UnquantizedLoader
 
-# Each changes what the weights mean, so a format that has no use for it must not pass over it.
-_QUALIFIERS = (*SCALE_SUFFIXES, *GLOBAL_SCALES, "weight_zero_point", "weight_g_idx", "scales", "qzeros", "g_idx")
-# Calibration for rounding activations and the KV cache, which a checkpoint permits but does not need.
+# Each of these tensors changes what the weights mean, so it is an error if the layer's format does not use it.
+_DEQUANTIZATION_SUFFIXES = (
+    *SCALE_SUFFIXES,
+    *GLOBAL_SCALES,
+    "weight_zero_point",
+    "weight_g_idx",
+    "scales",
+    "qzeros",
+    "g_idx",
+)
+# These tensors calibrate the quantisation of activations and of the KV cache. That is optional, so they are skipped.
 _ACTIVATION_SCALES = (
     "input_scale",
     "input_scale_ub",
@@ -29,10 +38,11 @@ _ACTIVATION_SCALES = (
     "output_scale",
     "output_zero_point",
 )
-_CACHE_SCALES = ("k_scale", "v_scale", "kv_scale", "k_zero_point", "v_zero_point")
-_ATTENTION_SCALES = (*_CACHE_SCALES, "q_scale", "q_zero_point", "prob_scale")
-# A tensor by which each is known, whatever the config says.
-_UNSUPPORTED = {
+_KV_CACHE_SCALES = ("k_scale", "v_scale", "kv_scale", "k_zero_point", "v_zero_point")
+_ATTENTION_SCALES = (*_KV_CACHE_SCALES, "q_scale", "q_zero_point", "prob_scale")
+_ATTENTION_OUTPUT_PROJECTIONS = ("o_proj", "o_b_proj", "wo_b")
+# The unsupported formats, by the suffix of a tensor that gives each away, whatever the config says.
+_UNSUPPORTED_FORMATS = {
     "pre_quant_scale": "activation smoothing (ModelOpt's AWQ and SmoothQuant)",
     "weight.absmax": "bitsandbytes",
     "SCB": "bitsandbytes",
@@ -46,50 +56,81 @@ _UNSUPPORTED = {
 
 
 class StoredFormatLoader(WeightsLoader):
-    """Goes by each layer's tensors, since checkpoints mix formats and their lists of exceptions are unreliable."""
+    """The `WeightsLoader` for a whole checkpoint, which dispatches each layer to the loader of its format.
+
+    It goes by the layer's tensors, because checkpoints mix formats and their configs' lists of exceptions are
+    unreliable.
+    """
 
     def __init__(self, config: Config, folder: Path | None) -> None:
-        """`folder` may hold settings in side files."""
-        self._method, self._schemes = read_declared(config, folder)
+        """`folder` is searched for side files of quantisation settings."""
+        quantization = read_quantization_config(config, folder)
+        self._method = quantization.method if quantization else None
+        self._scheme_of = parse_schemes(quantization)
 
     def describe(self, tensors: Tensors, prefix: str, shape: Shape) -> Format:
-        for suffix, scheme in _UNSUPPORTED.items():
+        for suffix, format_name in _UNSUPPORTED_FORMATS.items():
             if f"{prefix}.{suffix}" in tensors:
-                raise StartupError(f"Tensor {prefix}.{suffix} belongs to {scheme}, which is not supported")
-        stored = self._loader(tensors, prefix, shape).describe(tensors, prefix, shape)
-        strays = [name for name in tensors.present(prefix, _QUALIFIERS) if name not in stored.tensors]
-        if strays and (stored.aliases or not self._schemes(prefix).uncompressed):
-            raise StartupError(f"Tensor {strays[0]} has no meaning beside weights stored as {stored.name}")
+                raise StartupError(f"Tensor {prefix}.{suffix} belongs to {format_name}, which is not supported")
+        stored = self._select_loader(tensors, prefix, shape).describe(tensors, prefix, shape)
+        is_quantized = bool(stored.aliases)
+
+        unused = [name for name in tensors.present(prefix, _DEQUANTIZATION_SUFFIXES) if name not in stored.tensors]
+        # compressed-tensors' "dense" format saves scales beside weights that it has not quantised.
+        may_have_unused = not is_quantized and self._scheme_of(prefix).uncompressed
+        if unused and not may_have_unused:
+            raise StartupError(f"Tensor {unused[0]} has no meaning beside weights stored as {stored.name}")
+
+        # `--quantize compressed-tensors` names every format that the library writes, FP8 and FP4 among them.
         aliases = stored.aliases
-        if aliases and self._method == "compressed-tensors" and self._method not in aliases:
+        if is_quantized and self._method == "compressed-tensors" and self._method not in aliases:
             aliases += (self._method,)
-        return Format(stored.name, aliases, (*stored.tensors, *strays, *_calibration(tensors, prefix)))
+        return Format(stored.name, aliases, (*stored.tensors, *unused, *_calibration_tensors(tensors, prefix)))
 
     def read(self, tensors: Tensors, prefix: str, shape: Shape, rows: range, columns: range) -> Layout:
-        return self._loader(tensors, prefix, shape).read(tensors, prefix, shape, rows, columns)
+        return self._select_loader(tensors, prefix, shape).read(tensors, prefix, shape, rows, columns)
 
-    def _loader(self, tensors: Tensors, prefix: str, shape: Shape) -> WeightsLoader:
-        scheme = self._schemes(prefix)
+    def _select_loader(self, tensors: Tensors, prefix: str, shape: Shape) -> WeightsLoader:
+        scheme = self._scheme_of(prefix)
         if f"{prefix}.q_weight" in tensors:
             return Exl2Loader()
-        if codes := tensors.headers.get(f"{prefix}.qweight"):
-            # The two share their names. AWQ has a row for each input, and GPTQ a column for each output.
-            is_awq = codes.shape[:1] == shape[1:] or (self._method == "awq" and codes.shape[1:] != shape[:1])
-            return AwqLoader(scheme) if is_awq else GptqLoader(scheme)
-        if codes := tensors.headers.get(f"{prefix}.weight_packed"):
-            return Fp4Loader(scheme, "weight_packed") if codes.dtype == "U8" else PackedIntegerLoader(scheme)
-        if not (codes := tensors.headers.get(f"{prefix}.weight")):
+        if qweight := tensors.headers.get(f"{prefix}.qweight"):
+            return AwqLoader(scheme) if self._is_awq(qweight, shape) else GptqLoader(scheme)
+        if packed := tensors.headers.get(f"{prefix}.weight_packed"):
+            return Fp4Loader(scheme, "weight_packed") if packed.dtype == "U8" else PackedIntegerLoader(scheme)
+
+        weight = tensors.headers.get(f"{prefix}.weight")
+        if weight is None:
             raise StartupError(f"The checkpoint has no tensor {prefix}.weight, nor weight_packed, qweight or q_weight")
-        if codes.dtype in FP8_ENCODINGS:
+        if weight.dtype in FP8_ENCODINGS:
             return Fp8Loader(scheme)
-        # DeepSeek-V4 labels its pairs of FP4 codes as I8.
-        if codes.dtype == "U8" or (codes.dtype == "I8" and codes.shape == (shape[0], NIBBLES.words(shape[1]))):
+        if _holds_fp4_pairs(weight, shape):
             return Fp4Loader(scheme, "weight")
-        return PlainIntegerLoader(scheme) if codes.dtype in SIGNED else UnquantizedLoader()
+        if weight.dtype in SIGNED:
+            return PlainIntegerLoader(scheme)
+        return UnquantizedLoader()
+
+    def _is_awq(self, qweight: Header, shape: Shape) -> bool:
+        """Tells AWQ from GPTQ, whose tensors have the same names. If neither's shape fits, the config decides."""
+        out_features, in_features = shape
+        # AWQ packs the outputs, as [inputs, words]. GPTQ packs the inputs, as [words, outputs].
+        fits_awq = qweight.shape[:1] == (in_features,)
+        fits_gptq = qweight.shape[1:] == (out_features,)
+        return fits_awq or (self._method == "awq" and not fits_gptq)
 
 
-def _calibration(tensors: Tensors, prefix: str) -> tuple[str, ...]:
-    own = tensors.present(prefix, _ACTIVATION_SCALES + _CACHE_SCALES)
-    block, _, layer = prefix.rpartition(".")
-    # Those of an attention block as a whole are counted with its last projection.
-    return own + tensors.present(block, _ATTENTION_SCALES) if layer in ("o_proj", "o_b_proj", "wo_b") else own
+def _holds_fp4_pairs(weight: Header, shape: Shape) -> bool:
+    out_features, in_features = shape
+    # DeepSeek-V4 labels its pairs of FP4 codes as I8, so only the halved width tells them from int8 codes.
+    is_half_width = weight.shape == (out_features, NIBBLES.words(in_features))
+    return weight.dtype == "U8" or (weight.dtype == "I8" and is_half_width)
+
+
+def _calibration_tensors(tensors: Tensors, prefix: str) -> tuple[str, ...]:
+    """Returns the names of the activation and KV cache scales that count as this layer's."""
+    names = tensors.present(prefix, _ACTIVATION_SCALES + _KV_CACHE_SCALES)
+    parent, _, layer = prefix.rpartition(".")
+    # The scales of an attention module as a whole are counted with its output projection.
+    if layer in _ATTENTION_OUTPUT_PROJECTIONS:
+        names += tensors.present(parent, _ATTENTION_SCALES)
+    return names

@@ -1,4 +1,4 @@
-"""A checkpoint's tensors by name, whichever files they are in."""
+"""Reads a checkpoint's tensors by name from its safetensors files."""
 
 import math
 import re
@@ -16,16 +16,53 @@ from text_generation_server.system.errors import StartupError
 if TYPE_CHECKING:
     from safetensors import safe_open
 
-# From config.json's names to the headers'.
+# The bits of one element, for each dtype that safetensors defines.
+DTYPE_BITS = {
+    "F4": 4,
+    "F6_E2M3": 6,
+    "F6_E3M2": 6,
+    "BOOL": 8,
+    "U8": 8,
+    "I8": 8,
+    "F8_E4M3": 8,
+    "F8_E4M3FNUZ": 8,
+    "F8_E5M2": 8,
+    "F8_E5M2FNUZ": 8,
+    "F8_E8M0": 8,
+    "U16": 16,
+    "I16": 16,
+    "F16": 16,
+    "BF16": 16,
+    "U32": 32,
+    "I32": 32,
+    "F32": 32,
+    "U64": 64,
+    "I64": 64,
+    "F64": 64,
+    "C64": 64,
+}
+# The dtypes of unquantised weights. The keys are config.json's names, and the values are safetensors'.
 SAFETENSORS_FLOATS = {"bfloat16": "BF16", "float16": "F16", "float32": "F32"}
 FLOATS = tuple(SAFETENSORS_FLOATS.values())
 
-# Pages read through a mapping count as this process's memory until it is closed, so it is reopened this often.
-_MAPPED_BYTES = 128 << 20
+# Pages that were read through a memory map count as this process's memory until the map is closed. So a file is
+# closed, and opened again, after this many bytes.
+_MAX_MAPPED_BYTES = 128 << 20
+_LFS_POINTER_START = b"version https://git-lfs"
+_MAX_LFS_POINTER_BYTES = 1024
+
+
+def tensor_bytes(dtype: str, shape: Sequence[int]) -> int:
+    # A header from the Hub may name an unknown dtype. `Tensors.check_dtype` refuses that, and can name the tensor.
+    bits = DTYPE_BITS.get(dtype, 8)
+    return math.prod(shape) * bits // 8
 
 
 class Part(NamedTuple):
-    """The rows from `first_row` on of one matrix in a stored tensor of three axes."""
+    """The place of a matrix inside a stored 3-D tensor, such as one expert's projection among fused experts.
+
+    The matrix is `tensors[name][matrix, first_row : first_row + num_rows]`.
+    """
 
     name: str
     matrix: int
@@ -34,60 +71,90 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True)
 class Header:
+    """One tensor's entry in the header of a safetensors file."""
+
     file: Path
-    # As safetensors spells it.
+    # The dtype's name in safetensors, such as "BF16".
     dtype: str
     shape: tuple[int, ...]
-    # If the file has it only inside another tensor.
+    # This is set if the file holds the tensor only as a part of another one.
     part: Part | None = None
 
     @property
     def nbytes(self) -> int:
-        """A dtype's first number is its bits."""
-        bits = re.search(r"\d+", self.dtype)
-        return math.prod(self.shape) * (int(bits[0]) if bits else 8) // 8
+        return tensor_bytes(self.dtype, self.shape)
 
 
 def read_headers(files: Iterable[Path]) -> dict[str, Header]:
+    """Returns the header of every tensor in the files, by the tensor's name."""
     headers: dict[str, Header] = {}
     for file in files:
-        stored = _open(file)
-        for name in stored.offset_keys():
+        handle = _open(file)
+        for name in handle.offset_keys():
             if name in headers:
                 raise StartupError(f"Tensor {name} is in both {headers[name].file} and {file}")
-            piece = stored.get_slice(name)
-            headers[name] = Header(file, piece.get_dtype(), tuple(piece.get_shape()))
+            lazy_tensor = handle.get_slice(name)
+            headers[name] = Header(file, lazy_tensor.get_dtype(), tuple(lazy_tensor.get_shape()))
     return headers
 
 
+class _MappedFile:
+    """An open safetensors file, with a count of the bytes that its memory map may have brought in."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.mapped_bytes = 0
+        self._handle = _open(path)
+
+    def view(self, name: str, header: Header) -> Tensor:
+        """Returns a tensor that is backed by the memory map."""
+        tensor: Tensor
+        if header.part is None:
+            tensor = self._handle.get_tensor(name)
+        else:
+            matrix = self._handle.get_tensor(header.part.name)[header.part.matrix]
+            tensor = matrix.narrow(0, header.part.first_row, header.shape[0])
+        self.mapped_bytes += tensor.nbytes
+        return tensor
+
+
 class Tensors:
-    """Also keeps account: a tensor that nothing read or skipped would mean a silently different model."""
+    """A reader of a checkpoint's tensors by name, whichever files they are in. It is not thread-safe.
+
+    It tracks which tensors are still unused, because one that is neither read nor skipped means that the model differs
+    from the checkpoint's.
+    """
 
     def __init__(self, headers: Mapping[str, Header], on_progress: Callable[[float], None] = lambda _: None) -> None:
+        """`on_progress` is called with the fraction of the checkpoint's bytes that has been used."""
         self.headers = headers
+        # The size in bytes of each tensor that has been neither read nor skipped.
         self.unused = {name: header.nbytes for name, header in headers.items()}
-        self.skipped = set[str]()
-        self._total_bytes, self._used_bytes = sum(self.unused.values()), 0
+        self.skipped: set[str] = set()
+        self._total_bytes = sum(self.unused.values())
+        self._used_bytes = 0
         self._on_progress = on_progress
-        self._mapping: tuple[Path, safe_open] | None = None
-        self._mapped_bytes = 0
-        self._stored_names: dict[str, str] = {}
-        self._model_names: dict[str, str] = {}
+        self._open_file: _MappedFile | None = None
+        self._stored_to_model_name: dict[str, str] = {}
+        self._model_to_stored_name: dict[str, str] = {}
 
-    def respell(self, model_name: Callable[[str], str]) -> None:
-        """Lets a model ask for tensors and layers by its own names, through `stored_name`, `has_layer` and `skip`."""
-        names = {*self.headers, *(name.rpartition(".")[0] for name in self.headers)}
-        self._model_names = {name: model_name(name) for name in sorted(names)}
-        self._stored_names = {own: name for name, own in self._model_names.items()}
+    def respell(self, to_model_name: Callable[[str], str]) -> None:
+        """Lets a model use its own names for tensors and layers in `stored_name`, `has_layer` and `skip`."""
+        layer_names = {name.rpartition(".")[0] for name in self.headers}
+        stored_names = sorted({*self.headers, *layer_names})
+        self._stored_to_model_name = {stored: to_model_name(stored) for stored in stored_names}
+        self._model_to_stored_name = {model: stored for stored, model in self._stored_to_model_name.items()}
 
     def stored_name(self, name: str) -> str:
-        return self._stored_names.get(name, name)
+        """Returns the checkpoint's name for a tensor or layer that the model calls `name`."""
+        return self._model_to_stored_name.get(name, name)
 
     def __contains__(self, name: str) -> bool:
         return name in self.headers
 
     def has_layer(self, prefix: str) -> bool:
-        return any(name.startswith(f"{self.stored_name(prefix)}.") for name in self.headers)
+        stored_prefix = f"{self.stored_name(prefix)}."
+        return any(name.startswith(stored_prefix) for name in self.headers)
 
     def header(self, name: str) -> Header:
         if name not in self:
@@ -95,59 +162,62 @@ class Tensors:
         return self.headers[name]
 
     def present(self, prefix: str, suffixes: Iterable[str]) -> tuple[str, ...]:
-        """The full names of those of a layer's `suffixes` that are stored."""
-        return tuple(name for suffix in suffixes if (name := f"{prefix}.{suffix}") in self)
+        """Returns the names `<prefix>.<suffix>` that the checkpoint has."""
+        names = (f"{prefix}.{suffix}" for suffix in suffixes)
+        return tuple(name for name in names if name in self)
 
     def check_dtype(self, name: str, dtypes: Collection[str]) -> Header:
+        """Returns the header of a tensor, which must have one of `dtypes`."""
         header = self.header(name)
         if header.dtype not in dtypes:
             raise StartupError(f"Tensor {name} is {header.dtype}, but should be {' or '.join(dtypes)}")
         return header
 
     def check(self, name: str, dtypes: Collection[str], *shapes: Sequence[int]) -> Header:
-        """The tensor must have one of `dtypes` and one of `shapes`."""
+        """Returns the header of a tensor, which must have one of `dtypes` and one of `shapes`."""
         header = self.check_dtype(name, dtypes)
-        if header.shape not in map(tuple, shapes):
-            wanted = " or ".join(str(list(shape)) for shape in shapes)
-            raise StartupError(f"Tensor {name} has shape {list(header.shape)}, but config.json implies {wanted}")
+        if not any(header.shape == tuple(shape) for shape in shapes):
+            expected = " or ".join(str(list(shape)) for shape in shapes)
+            raise StartupError(f"Tensor {name} has shape {list(header.shape)}, but config.json implies {expected}")
         return header
 
     def read(self, name: str, *ranges: range) -> Tensor:
-        """The part of a tensor at `ranges` of its leading axes, in the type that it is stored in."""
+        """Returns a copy of a tensor, in its stored dtype, with its leading axes sliced to `ranges`."""
         header = self.header(name)
-        if self._mapping is None or self._mapping[0] != header.file:
-            self._mapping, self._mapped_bytes = (header.file, _open(header.file)), 0
-        mapped: Tensor = self._mapping[1].get_tensor(header.part.name if header.part else name)
-        if header.part:
-            mapped = mapped[header.part.matrix].narrow(0, header.part.first_row, header.shape[0])
-        self._mapped_bytes += mapped.nbytes
-        if self._mapped_bytes > _MAPPED_BYTES:
-            self._mapping = None
+        if self._open_file is None or self._open_file.path != header.file:
+            self._open_file = _MappedFile(header.file)
+        view = self._open_file.view(name, header)
+        if self._open_file.mapped_bytes > _MAX_MAPPED_BYTES:
+            self.close()
         self.use(name)
-        return mapped[tuple(map(as_slice, ranges))].clone(memory_format=torch.contiguous_format)
+        slices = tuple(as_slice(indices) for indices in ranges)
+        return view[slices].clone(memory_format=torch.contiguous_format)
 
     def use(self, name: str) -> None:
+        """Marks a tensor as used, and reports the progress."""
         self._used_bytes += self.unused.pop(name, 0)
         self._on_progress(self._used_bytes / max(self._total_bytes, 1))
 
     def skip(self, pattern: str) -> None:
-        """Marks the tensors whose whole name matches as knowingly left out."""
-        for name in [name for name in self.unused if re.fullmatch(pattern, self._model_names.get(name, name))]:
-            self.skipped.add(name)
-            self.use(name)
+        """Marks the unused tensors whose whole name matches a regular expression as left out on purpose."""
+        for name in list(self.unused):
+            if re.fullmatch(pattern, self._stored_to_model_name.get(name, name)):
+                self.skipped.add(name)
+                self.use(name)
 
     def close(self) -> None:
-        self._mapping = None
+        """Releases the memory map. A later `read` opens its file again."""
+        self._open_file = None
 
 
 def _open(file: Path) -> "safe_open":
-    # Late, so that the GPU check can build models with only torch installed.
+    # The import is late so that the GPU tests can build models on a machine that has only torch installed.
     from safetensors import SafetensorError, safe_open
 
     try:
         return safe_open(file, framework="pt")
     except SafetensorError as error:
-        if file.stat().st_size < 1024 and file.read_bytes().startswith(b"version https://git-lfs"):
+        if file.stat().st_size < _MAX_LFS_POINTER_BYTES and file.read_bytes().startswith(_LFS_POINTER_START):
             raise StartupError(f"{file} is only a Git LFS pointer: fetch the weights with `git lfs pull`") from None
         raise StartupError(f"{file} is cut off or damaged ({error}): download or copy it again") from None
     except OSError as error:

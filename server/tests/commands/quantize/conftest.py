@@ -1,3 +1,5 @@
+"""Fixtures for the tests of the `quantize` command."""
+
 from itertools import count
 
 import pytest
@@ -9,14 +11,14 @@ from tiny_models import V3_ROUTING, write_deepseek
 
 @pytest.fixture(scope="session")
 def source(tmp_path_factory):
-    """Every input width is whole groups of 32, and most are not whole FP8 blocks. Its last layer is an MTP one."""
+    """A tiny DeepSeek-V3 with an MTP layer. Its input widths are multiples of 32, but mostly not of FP8's 128."""
     sizes = {"hidden_size": 160, "q_lora_rank": 64, "moe_intermediate_size": 96, "num_hidden_layers": 2}
     return write_deepseek(tmp_path_factory.mktemp("source"), **V3_ROUTING, **sizes, num_nextn_predict_layers=1)
 
 
 @pytest.fixture
 def quantize(tmp_path):
-    """Converts into a new folder, and returns that with the report."""
+    """A function that converts a checkpoint into a new folder, and returns that folder and the summary."""
     numbers = count()
 
     def quantize(source, scheme, dialect=None, activations=None, ignore=(), **settings):

@@ -22,8 +22,10 @@ from tiny_models import edit_config, read_tensors, write_deepseek, write_deepsee
 
 CT = "compressed-tensors"
 PROMPT = random_ids(24)
-LEFT_OF_MTP = [f"model.layers.2.{name}" for name in ("eh_proj", "embed_tokens", "mlp.gate", "shared_head.head")]
-ALWAYS_LEFT = ["lm_head", "model.embed_tokens", "model.layers.1.mlp.gate", *LEFT_OF_MTP]
+UNQUANTIZED_MTP_LAYERS = [
+    f"model.layers.2.{name}" for name in ("eh_proj", "embed_tokens", "mlp.gate", "shared_head.head")
+]
+ALWAYS_UNQUANTIZED = ["lm_head", "model.embed_tokens", "model.layers.1.mlp.gate", *UNQUANTIZED_MTP_LAYERS]
 LAYER = "model.layers.1.self_attn.o_proj"
 
 
@@ -36,6 +38,7 @@ def ignored(folder):
 
 
 def our_weights(folder):
+    """Returns each served matrix as Benthic's loaders dequantise it, by its layer's name."""
     source = Source.open(folder)
     tensors = Tensors(source.headers)
     return {
@@ -45,7 +48,7 @@ def our_weights(folder):
 
 
 def library_tensors(folder):
-    """The checkpoint's tensors, with every matrix that the config does not ignore decoded by the library."""
+    """Returns the checkpoint's tensors, with each quantised matrix decompressed by compressed-tensors."""
     config = QuantizationConfig.model_validate(config_of(folder)["quantization_config"])
     (scheme,) = config.config_groups.values()
     compressor = BaseCompressor.get_value_from_registry(scheme.format)
@@ -55,19 +58,19 @@ def library_tensors(folder):
     for layer in matrices - set(config.ignore):
         state = {name: tensors.pop(f"{layer}.{name}") for name in compressor.compression_param_names(scheme)}
         if state["weight_scale"].dtype == torch.bfloat16:
-            # Otherwise it rounds the products to the scales' type.
+            # The library would otherwise round the dequantised weights to the scales' dtype.
             state["weight_scale"] = state["weight_scale"].float()
         tensors[f"{layer}.weight"] = compressor.decompress(state, scheme)["weight"].float()
     return tensors
 
 
-def assert_same(these, those):
-    assert these.keys() == those.keys()
-    assert [name for name in these if not torch.equal(these[name].float(), those[name].float())] == []
+def assert_same(actual, expected):
+    assert actual.keys() == expected.keys()
+    assert [name for name in actual if not torch.equal(actual[name].float(), expected[name].float())] == []
 
 
 @pytest.mark.parametrize(
-    ("scheme", "activations", "bound"),
+    ("scheme", "activations", "max_error"),
     [
         ("fp8-block", "group", 0.03),
         ("fp8-block", "token", 0.03),
@@ -84,17 +87,19 @@ def assert_same(these, those):
         ("nvfp4", "none", 0.10),
     ],
 )
-def test_the_library_decodes_the_same_weights_and_they_serve(source, quantize, tmp_path, scheme, activations, bound):
-    out, report = quantize(source, scheme, CT, activations)
-    assert ignored(out) == ALWAYS_LEFT
+def test_the_library_decodes_the_same_weights_and_they_serve(
+    source, quantize, tmp_path, scheme, activations, max_error
+):
+    out, summary = quantize(source, scheme, CT, activations)
+    assert ignored(out) == ALWAYS_UNQUANTIZED
     theirs, ours, original = library_tensors(out), our_weights(out), read_tensors(source)
     assert theirs.keys() == original.keys()
     assert_same(ours, {layer: theirs[f"{layer}.weight"] for layer in ours})
 
     errors = {name: (theirs[name].float() - x).norm() / x.float().norm() for name, x in original.items()}
     rounded = {name for name in errors if "_proj" in name and "eh_proj" not in name}
-    assert all(0 < error < bound if name in rounded else error == 0 for name, error in errors.items())
-    percent, worst = re.search(r"worst layers:\n +([\d.]+)% +(\S+)", report).groups()
+    assert all(0 < error < max_error if name in rounded else error == 0 for name, error in errors.items())
+    percent, worst = re.search(r"worst layers:\n +([\d.]+)% +(\S+)", summary).groups()
     assert worst + ".weight" == max(errors, key=errors.get)
     assert float(percent) == pytest.approx(100 * float(max(errors.values())), abs=0.006)
 
@@ -104,10 +109,10 @@ def test_the_library_decodes_the_same_weights_and_they_serve(source, quantize, t
 
 
 def test_native_is_deepseeks_layout(source, quantize, tmp_path):
-    out, report = quantize(source, "fp8-block")
+    out, summary = quantize(source, "fp8-block")
     stored, _ = write_fp8_twins(source, tmp_path / "fp8", tmp_path / "f32", keep=["eh_proj"])
     assert_same(read_tensors(out), read_tensors(stored))
-    assert "Ending in a short block" in report
+    assert "Ending in a short block" in summary
 
 
 @pytest.mark.parametrize(("scheme", "flag"), [("fp8-block", "fp8"), ("int8", "int8"), ("int4", "int4")])
@@ -118,10 +123,10 @@ def test_writing_and_quantizing_at_load_give_one_model(source, quantize, scheme,
 
 
 @pytest.mark.parametrize("scheme", ["fp8-block", "int4", "nvfp4"])
-def test_slabs_and_files_of_any_size_give_the_same_tensors(source, quantize, monkeypatch, scheme):
+def test_slices_and_files_of_any_size_give_the_same_tensors(source, quantize, monkeypatch, scheme):
     whole, _ = quantize(source, scheme)
-    monkeypatch.setattr(jobs, "_SLAB", 8000)
-    split, _ = quantize(source, scheme, file_bytes=300_000)
+    monkeypatch.setattr(jobs, "_WEIGHTS_PER_SLICE", 8000)
+    split, _ = quantize(source, scheme, max_file_bytes=300_000)
     assert_same(read_tensors(split), read_tensors(whole))
     index = json.loads((split / "model.safetensors.index.json").read_text())
     headers = Source.open(split).headers
@@ -141,10 +146,10 @@ def test_fused_projections_share_their_global_scale(source, quantize, tmp_path):
 
 def test_widths_that_are_not_whole_groups_are_left_alone(tmp_path, quantize):
     source = write_llama(tmp_path / "llama", hidden_size=96, tie_word_embeddings=True, attention_bias=True)
-    out, report = quantize(source, "int4")
-    ragged = [f"model.layers.{index}.self_attn.o_proj" for index in (0, 1)]
-    assert ignored(out) == ["lm_head", "model.embed_tokens", *ragged]
-    assert f"does not divide their input width: {', '.join(ragged)}" in report
+    out, summary = quantize(source, "int4")
+    indivisible = [f"model.layers.{index}.self_attn.o_proj" for index in (0, 1)]
+    assert ignored(out) == ["lm_head", "model.embed_tokens", *indivisible]
+    assert f"does not divide their input width: {', '.join(indivisible)}" in summary
     theirs, ours = library_tensors(out), our_weights(out)
     assert theirs.keys() == read_tensors(source).keys()
     assert_same(ours, {layer: theirs[f"{layer}.weight"] for layer in ours})
@@ -158,14 +163,14 @@ def test_widths_that_are_not_whole_groups_are_left_alone(tmp_path, quantize):
         ("layers.0.mlp", [f"model.layers.0.mlp.{name}_proj" for name in ("down", "gate", "up")]),
         ("*.1.*.q_?_proj", [f"model.layers.1.self_attn.q_{name}_proj" for name in "ab"]),
         (r"re:.*\.1\.self_attn\.o_", [LAYER]),
-        # Not mlp.gate_proj.
+        # A glob matches whole parts of a name, so this does not match mlp.gate_proj.
         ("mlp.gate", []),
         ("lm_head", []),
     ],
 )
 def test_ignore(source, quantize, pattern, layers):
     out, _ = quantize(source, "int8", ignore=[pattern])
-    assert [layer for layer in ignored(out) if layer not in ALWAYS_LEFT] == layers
+    assert [layer for layer in ignored(out) if layer not in ALWAYS_UNQUANTIZED] == layers
     written, original = read_tensors(out), read_tensors(source)
     assert all(torch.equal(written[f"{layer}.weight"], original[f"{layer}.weight"]) for layer in ignored(out))
 
@@ -201,7 +206,7 @@ def test_a_weight_that_is_not_finite_is_named(source, quantize, tmp_path, scheme
 
 @pytest.fixture
 def ue8m0(source, tmp_path):
-    """FP8 blocks with power-of-two scales, in which LAYER was left alone."""
+    """A checkpoint of FP8 blocks with power-of-two scales, in which LAYER is unquantised."""
     tensors = read_tensors(source)
     for name in [name for name in tensors if "_proj" in name and LAYER not in name]:
         tensors[name], scales, _ = fp8_blocks(tensors[name])
@@ -213,8 +218,8 @@ def ue8m0(source, tmp_path):
 
 
 def test_power_of_two_blocks_become_mxfp8_bit_for_bit(ue8m0, quantize):
-    out, report = quantize(ue8m0, "mxfp8")
-    assert "Lossless" in report
+    out, summary = quantize(ue8m0, "mxfp8")
+    assert "Lossless" in summary
     assert_same(our_weights(out), our_weights(ue8m0))
     before, after = read_tensors(ue8m0), read_tensors(out)
     codes = [name for name in after if after[name].dtype == torch.float8_e4m3fn]
@@ -237,14 +242,14 @@ def test_power_of_two_blocks_become_mxfp8_bit_for_bit(ue8m0, quantize):
 )
 def test_a_second_conversion_says_whether_it_lost_anything(source, quantize, first, second, verdict):
     once, _ = quantize(source, first)
-    twice, report = quantize(once, second, CT)
+    twice, summary = quantize(once, second, CT)
     before, after = our_weights(once), our_weights(twice)
-    assert verdict in report
+    assert verdict in summary
     assert all(torch.equal(before[name], after[name]) for name in before) == (verdict == "Lossless")
     assert library_tensors(twice).keys() == read_tensors(source).keys()
 
 
-def test_an_ignored_layer_of_a_quantized_source_is_decoded(ue8m0, quantize):
+def test_an_ignored_layer_of_a_quantized_source_is_dequantized(ue8m0, quantize):
     out, _ = quantize(ue8m0, "int4", ignore=["kv_b_proj"])
     layer = "model.layers.0.self_attn.kv_b_proj"
     weight = read_tensors(out)[f"{layer}.weight"]
@@ -292,8 +297,8 @@ def test_the_scales_of_an_uncompressed_source_are_not_copied(tmp_path, quantize)
 
 def test_v4_as_published_becomes_mxfp8_without_loss(tmp_path, quantize):
     source, _ = write_published_v4_twins(write_deepseek_v4(tmp_path / "plain"), tmp_path)
-    out, report = quantize(source, "mxfp8")
-    assert "Lossless" in report
+    out, summary = quantize(source, "mxfp8")
+    assert "Lossless" in summary
     assert_same(our_weights(out), our_weights(source))
     assert read_tensors(out)["mtp.0.ffn.experts.0.w1.weight"].dtype == torch.float8_e4m3fn
     assert LocalShard(out).logprobs(PROMPT) == pytest.approx(LocalShard(source).logprobs(PROMPT), abs=1e-4)

@@ -1,6 +1,6 @@
 """Checkpoints outlive releases. If one of these fails, the code is wrong: the expectations are never updated.
 
-The bytes were worked out from each format's definition, for a layer whose rows all repeat `ROW`.
+The bytes were worked out from each format's definition, for a layer whose rows all repeat four given values.
 """
 
 import json
@@ -15,7 +15,7 @@ from tiny_models import read_tensors, write_llama, write_tensors
 
 LAYER, SHAPE = "model.layers.0.mlp.down_proj", (160, 288)
 CT = "compressed-tensors"
-LEFT = ["lm_head", "model.embed_tokens"]
+UNQUANTIZED = ["lm_head", "model.embed_tokens"]
 
 FP8_ROW, FP8_CODES = [224, -0.5, 1, 0], bytes([0x7E, 0xB8, 0x40, 0x00])
 FP4_ROW, FP4_CODES = [3, -0.25, 1, 0], bytes([0x97, 0x04])
@@ -43,13 +43,14 @@ def compressed(format, weights, activations=None):
         "format": format,
         "quantization_status": "compressed",
         "config_groups": {"group_0": group},
-        "ignore": LEFT,
+        "ignore": UNQUANTIZED,
         "kv_cache_scheme": None,
     }
 
 
 FP8_BLOCK_TENSORS = {"weight": ("F8_E4M3", SHAPE, FP8_CODES), "weight_scale": ("F32", (2, 3), HALF_F32)}
-# The command's arguments: the row, each tensor's dtype, shape and repeating bytes, and the config.
+# Each key is the command's scheme, format and activations. Each value is the source's row, the dtype, shape and
+# repeating bytes of every written tensor, and the written config.
 FORMATS = {
     ("fp8-block",): (
         FP8_ROW,
@@ -59,8 +60,8 @@ FORMATS = {
             "fmt": "e4m3",
             "activation_scheme": "dynamic",
             "weight_block_size": [128, 128],
-            "modules_to_not_convert": LEFT,
-            "ignored_layers": LEFT,
+            "modules_to_not_convert": UNQUANTIZED,
+            "ignored_layers": UNQUANTIZED,
         },
     ),
     ("fp8-block", CT): (
@@ -112,7 +113,7 @@ FORMATS = {
         FP4_ROW,
         {
             "weight_packed": ("U8", (160, 144), FP4_CODES),
-            # 256, which the global scale divides down to a half.
+            # 0x78 is 256, which the global scale divides down to a half.
             "weight_scale": ("F8_E4M3", (160, 18), bytes([0x78])),
             "weight_global_scale": ("F32", (1,), struct.pack("<f", 512)),
         },
@@ -125,20 +126,17 @@ FORMATS = {
 
 
 def stored_layer(file):
-    """Each of the layer's tensors, read with no library."""
+    """Returns the dtype, shape and bytes of each of LAYER's tensors. It parses the file with no library."""
     content = file.read_bytes()
-    origin = 8 + int.from_bytes(content[:8], "little")
-    header = json.loads(content[8:origin])
+    data_start = 8 + int.from_bytes(content[:8], "little")
+    header, data = json.loads(content[8:data_start]), content[data_start:]
     assert header["__metadata__"] == {"format": "pt"}
-    return {
-        name.removeprefix(f"{LAYER}."): (
-            own["dtype"],
-            tuple(own["shape"]),
-            content[origin:][slice(*own["data_offsets"])],
-        )
-        for name, own in header.items()
-        if name.startswith(LAYER)
-    }
+    tensors = {}
+    for name, entry in header.items():
+        if name.startswith(LAYER):
+            start, end = entry["data_offsets"]
+            tensors[name.removeprefix(f"{LAYER}.")] = (entry["dtype"], tuple(entry["shape"]), data[start:end])
+    return tensors
 
 
 @pytest.mark.parametrize("arguments", FORMATS, ids=" ".join)

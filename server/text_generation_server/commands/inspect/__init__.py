@@ -1,1 +1,1 @@
-"""The `inspect` command: what a checkpoint holds and needs, from its headers alone."""
+"""The `inspect` command, which reports what a checkpoint holds and needs, from its headers alone."""

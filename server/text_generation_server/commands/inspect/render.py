@@ -1,48 +1,69 @@
-"""How `inspect` shows its report."""
+"""Prints the report of `inspect`, as tables or as JSON."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 
 from rich.console import Console
 from rich.filesize import decimal
-from rich.table import Column, Table
+from rich.table import Table
 
-from text_generation_server.commands.inspect.report import Report
+from text_generation_server.commands.inspect.report import InspectReport, LayerGroup, ShardMemory
+
+# Output that goes to a file or a pipe is given this width, so that no table row is wrapped.
+_UNWRAPPED_WIDTH = 1000
 
 
-def print_report(report: Report, as_json: bool) -> None:
+def print_report(report: InspectReport, as_json: bool) -> None:
     if as_json:
         print(json.dumps(asdict(report), indent=2))
     else:
-        _print(report)
+        _print_text(report)
 
 
-def _print(report: Report) -> None:
+def _print_text(report: InspectReport) -> None:
     # Names come from the checkpoint, and must not be read as markup.
     console = Console(markup=False, highlight=False, emoji=False)
-    console.width = console.width if console.is_terminal else 1000
+    if not console.is_terminal:
+        console.width = _UNWRAPPED_WIDTH
     if not report.loads:
         console.print(f"{report.model} would not load: {report.problem}", soft_wrap=True)
         return
     console.print(f"{report.model}: {report.model_type}, {report.weights:,} weights of {report.bits_per_weight} bits\n")
-    rows = [(g.name, g.format, str(g.matrices), f"{g.weights:,}", f"{g.bits_per_weight:.2f}") for g in report.layers]
-    console.print(_table({"Layers": False, "Format": False, "Matrices": True, "Weights": True, "Bits": True}, rows))
-    sizes = {"Weights in each": "weight_bytes", "Cache per token in each": "cache_bytes_per_token"}
-    if report.shards[0].cache_bytes_per_request:
-        sizes["And per request"] = "cache_bytes_per_request"
-    plans = [[str(s.num_shard), *(decimal(getattr(s, name)) for name in sizes.values())] for s in report.shards]
+    console.print(_layers_table(report.layers))
     console.print()
-    console.print(_table(dict.fromkeys(["Shards", *sizes], True), plans))
-    verdict = "No weights were read. Stored as this config says, it" if report.from_config else "It"
-    console.print(f"\n{verdict} would load, with --num-shard from 1 to {report.shard_counts[-1]}.")
+    console.print(_shards_table(report.shards))
+    subject = "No weights were read. Stored as this config says, it" if report.from_config else "It"
+    console.print(f"\n{subject} would load, with --num-shard from 1 to {report.shard_counts[-1]}.")
 
 
-def _table(is_numeric: Mapping[str, bool], rows: Sequence[Sequence[str]]) -> Table:
-    columns = (
-        Column(name, justify="right" if right else "left", overflow="fold") for name, right in is_numeric.items()
-    )
-    table = Table(*columns, box=None, pad_edge=False)
-    for row in rows:
-        table.add_row(*row)
+def _layers_table(groups: Sequence[LayerGroup]) -> Table:
+    table = _new_table(text_columns=["Layers", "Format"], number_columns=["Matrices", "Weights", "Bits"])
+    for group in groups:
+        table.add_row(
+            group.name, group.format, str(group.matrices), f"{group.weights:,}", f"{group.bits_per_weight:.2f}"
+        )
+    return table
+
+
+def _shards_table(shards: Sequence[ShardMemory]) -> Table:
+    has_sliding_window = shards[0].cache_bytes_per_request > 0
+    columns = ["Shards", "Weights in each", "Cache per token in each"]
+    if has_sliding_window:
+        columns.append("And per request")
+    table = _new_table(text_columns=[], number_columns=columns)
+    for shard in shards:
+        cells = [str(shard.num_shard), decimal(shard.weight_bytes), decimal(shard.cache_bytes_per_token)]
+        if has_sliding_window:
+            cells.append(decimal(shard.cache_bytes_per_request))
+        table.add_row(*cells)
+    return table
+
+
+def _new_table(text_columns: Sequence[str], number_columns: Sequence[str]) -> Table:
+    table = Table(box=None, pad_edge=False)
+    for title in text_columns:
+        table.add_column(title, justify="left", overflow="fold")
+    for title in number_columns:
+        table.add_column(title, justify="right", overflow="fold")
     return table

@@ -1,4 +1,4 @@
-"""`text-generation-server inspect`: what a checkpoint holds and needs, from its headers alone."""
+"""Builds the report of `inspect` from dry runs of the model loader, which read the tensors' headers and no weights."""
 
 import math
 import os
@@ -12,11 +12,14 @@ from pathlib import Path
 
 import torch
 
+from text_generation_server.checkpoint.config import CONFIG_FILE
+from text_generation_server.checkpoint.memory import WeightGroup, weight_bytes
 from text_generation_server.checkpoint.resolve import resolve
 from text_generation_server.distributed.parallel_state import Ranks
 from text_generation_server.model_loader.dry_run import Matrix, Survey, survey
 from text_generation_server.model_loader.from_config import implied_source
 from text_generation_server.model_loader.source import Source
+from text_generation_server.models.registry import parse_model_config
 from text_generation_server.shard import kv_cache
 from text_generation_server.system.errors import StartupError
 from text_generation_server.weights.tensors import Header, read_headers
@@ -26,7 +29,7 @@ _LISTED_SHARD_COUNTS = (1, 2, 4, 8, 16)
 
 @dataclass(frozen=True)
 class LayerGroup:
-    """Matrices with one format, and one name but for their layer's and expert's numbers."""
+    """The matrices that have the same format, and the same name but for their layer and expert numbers."""
 
     name: str
     format: str
@@ -36,120 +39,157 @@ class LayerGroup:
 
 
 @dataclass(frozen=True)
-class ShardPlan:
-    """What the fullest of `num_shard` shards holds."""
+class ShardMemory:
+    """The memory that the fullest of `num_shard` shards needs, with a 16-bit KV cache."""
 
     num_shard: int
     weight_bytes: int
+    # Full-attention layers take this much for each token.
     cache_bytes_per_token: int
-    # Whatever its length.
+    # Sliding-window layers take this much for each request, whatever its length.
     cache_bytes_per_request: int
 
 
 @dataclass
-class Report:
-    """The fields of `--json`. Those after `problem` are empty if there is one."""
+class InspectReport:
+    """The result of `inspect`. Its fields, and those of the classes above, are the keys of `--json`.
+
+    If there is a `problem`, the fields after it are empty.
+    """
 
     model: str
     loads: bool = False
     problem: str | None = None
+    # True if there were no weights files, and the tensors were inferred from the config.
     from_config: bool = False
     model_type: str | None = None
     weights: int | None = None
     bits_per_weight: float | None = None
+    # The `--quantize` values that name the checkpoint's formats.
     quantize: list[str] = field(default_factory=list)
     layers: list[LayerGroup] = field(default_factory=list)
+    # Every `--num-shard` that would load.
     shard_counts: list[int] = field(default_factory=list)
-    shards: list[ShardPlan] = field(default_factory=list)
+    shards: list[ShardMemory] = field(default_factory=list)
 
 
-def inspect_model(model: str, revision: str | None) -> Report:
+def inspect_model(model: str, revision: str | None) -> InspectReport:
+    """Inspects a folder, a model on the Hub or a lone config file. A refusal to load becomes the report's `problem`."""
     try:
-        if config := _lone_config(model):
-            return replace(_report(model, implied_source(config)), from_config=True)
-        return _report(model, _open(model, revision))
+        if config_file := _find_lone_config(model):
+            return replace(_build_report(model, implied_source(config_file)), from_config=True)
+        return _build_report(model, _open_checkpoint(model, revision))
     except StartupError as error:
-        return Report(model, problem=str(error))
+        return InspectReport(model, problem=str(error))
 
 
-def _lone_config(model: str) -> Path | None:
-    """A JSON file, or the config.json of a folder that holds nothing else."""
-    # Unlike Path's, this does not raise for an unknown ~user.
+def _find_lone_config(model: str) -> Path | None:
+    """Returns the config file if `model` is a JSON file, or a folder that holds config.json and nothing else."""
+    # Unlike Path.expanduser, this does not raise for an unknown ~user.
     path = Path(os.path.expanduser(model))  # noqa: PTH111
     with suppress(OSError):
         if path.suffix == ".json" and path.is_file():
             return path
-        if [file.name for file in path.iterdir()] == ["config.json"]:
-            return path / "config.json"
+        if [file.name for file in path.iterdir()] == [CONFIG_FILE]:
+            return path / CONFIG_FILE
     return None
 
 
-def _open(model: str, revision: str | None) -> Source:
+def _open_checkpoint(model: str, revision: str | None) -> Source:
+    """Opens a checkpoint. Of the weights files that are not in the cache, only the headers are downloaded."""
     checkpoint, download = resolve(model, revision)
     if download is None:
         return Source.open(checkpoint.folder)
     headers: dict[str, Header] = {}
-    for name in checkpoint.weights:
-        file = checkpoint.folder / name
+    for file_name in checkpoint.weights:
+        file = checkpoint.folder / file_name
         if file.exists():
             headers |= read_headers([file])
         else:
-            tensors = download.repository.tensors_in(name, download.commit)
-            headers |= {key: Header(file, tensor.dtype, tuple(tensor.shape)) for key, tensor in tensors.items()}
+            for name, tensor in download.repository.fetch_header(file_name, download.commit).items():
+                headers[name] = Header(file, tensor.dtype, tuple(tensor.shape))
     return Source.open(checkpoint.folder, headers)
 
 
-def _report(model: str, source: Source) -> Report:
-    whole = survey(source, Ranks())
-    matrices = _distinct(whole)
-    groups = defaultdict[tuple[str, str], list[Matrix]](list)
-    for matrix in matrices:
-        groups[re.sub(r"\.\d+\.", ".*.", matrix.prefix), matrix.format.name].append(matrix)
-    most = _most_shards(source)
-    # Of unequal shares, the last rank's are the larger.
-    surveys = {n: survey(source, Ranks(n - 1, n)) if n > 1 else whole for n in _LISTED_SHARD_COUNTS if n <= most}
-    return Report(
+def _build_report(model: str, source: Source) -> InspectReport:
+    config = parse_model_config(source.config)
+    unsharded = survey(source, Ranks())
+    matrices = _distinct_matrices(unsharded)
+    max_num_shard = _max_num_shard(source, config.num_heads)
+    shards = []
+    for num_shard in _LISTED_SHARD_COUNTS:
+        if num_shard <= max_num_shard:
+            # When the shares are unequal, the last rank has the largest.
+            last_rank = unsharded if num_shard == 1 else survey(source, Ranks(num_shard - 1, num_shard))
+            shards.append(_shard_memory(num_shard, last_rank))
+    return InspectReport(
         model,
         loads=True,
-        model_type=source.config.values["model_type"],
-        weights=_weights(matrices),
+        model_type=config.model_type,
+        weights=_num_weights(matrices),
         bits_per_weight=_bits_per_weight(matrices),
-        quantize=whole.aliases,
-        layers=[LayerGroup(*key, len(own), _weights(own), _bits_per_weight(own)) for key, own in groups.items()],
-        shard_counts=list(range(1, most + 1)),
-        shards=[_plan(count, surveyed) for count, surveyed in surveys.items()],
+        quantize=unsharded.aliases,
+        layers=_group_layers(matrices),
+        shard_counts=list(range(1, max_num_shard + 1)),
+        shards=shards,
     )
 
 
-def _distinct(surveyed: Survey) -> list[Matrix]:
-    """A tied matrix is held once."""
-    return list({matrix.prefix: matrix for matrix in surveyed.matrices}.values())
+def _distinct_matrices(dry_run: Survey) -> list[Matrix]:
+    """Lists each matrix once. A dry run lists a tied one twice, as the embedding and as the output head."""
+    return list({matrix.prefix: matrix for matrix in dry_run.matrices}.values())
 
 
-def _weights(matrices: Sequence[Matrix]) -> int:
+def _group_layers(matrices: Sequence[Matrix]) -> list[LayerGroup]:
+    groups: defaultdict[tuple[str, str], list[Matrix]] = defaultdict(list)
+    for matrix in matrices:
+        name = re.sub(r"\.\d+\.", ".*.", matrix.prefix)
+        groups[name, matrix.format.name].append(matrix)
+    return [
+        LayerGroup(name, format_name, len(members), _num_weights(members), _bits_per_weight(members))
+        for (name, format_name), members in groups.items()
+    ]
+
+
+def _num_weights(matrices: Sequence[Matrix]) -> int:
     return sum(math.prod(matrix.shape) for matrix in matrices)
 
 
 def _bits_per_weight(matrices: Sequence[Matrix]) -> float:
-    return round(8 * sum(matrix.stored_bytes for matrix in matrices) / _weights(matrices), 2)
+    stored_bytes = sum(matrix.stored_bytes for matrix in matrices)
+    return round(8 * stored_bytes / _num_weights(matrices), 2)
 
 
-def _most_shards(source: Source) -> int:
-    """Shares may be unequal, so every count works until some rank would get nothing."""
+def _max_num_shard(source: Source, num_heads: int) -> int:
+    """Returns the largest shard count that loads.
 
-    def fails(count: int) -> bool:
+    Shares may be unequal, so every count works until some rank would get nothing, and bisection finds that point.
+    """
+
+    def fails(num_shard: int) -> bool:
         try:
-            survey(source, Ranks(0, count))
+            survey(source, Ranks(0, num_shard))
         except StartupError:
             return True
         return False
 
-    heads = source.config.integer("num_attention_heads")
-    return bisect_left(range(1, heads), True, key=fails) if fails(heads) else heads
+    if not fails(num_heads):
+        return num_heads
+    # The counts start at 1, so the index of the first one that fails equals the last count that works.
+    return bisect_left(range(1, num_heads), True, key=fails)
 
 
-def _plan(count: int, surveyed: Survey) -> ShardPlan:
-    held = sum(matrix.stored_bytes * matrix.held // math.prod(matrix.shape) for matrix in _distinct(surveyed))
-    lasting, recent = kv_cache.block_bytes(surveyed.model, torch.bfloat16, torch.bfloat16)
-    per_request = recent * (kv_cache.window_blocks(surveyed.model) + 1)
-    return ShardPlan(count, held + surveyed.other_bytes, lasting // kv_cache.BLOCK_SIZE, per_request)
+def _shard_memory(num_shard: int, dry_run: Survey) -> ShardMemory:
+    groups = [
+        WeightGroup(math.prod(matrix.shape), matrix.stored_bytes).shard(matrix.held)
+        for matrix in _distinct_matrices(dry_run)
+    ]
+    block_bytes = kv_cache.block_bytes(dry_run.model, torch.bfloat16, torch.bfloat16)
+    # A request holds the blocks that its window reaches back over, and the one that it is filling.
+    blocks_per_request = kv_cache.window_blocks(dry_run.model) + 1
+    return ShardMemory(
+        num_shard=num_shard,
+        weight_bytes=weight_bytes(groups) + dry_run.other_bytes,
+        cache_bytes_per_token=block_bytes.full // kv_cache.BLOCK_SIZE,
+        cache_bytes_per_request=block_bytes.sliding_window * blocks_per_request,
+    )

@@ -1,1 +1,1 @@
-"""The `quantize` command: from any checkpoint that loads to a quantised one on disk."""
+"""The `quantize` command, which writes a quantised copy of any checkpoint that loads."""

@@ -1,158 +1,202 @@
-"""The three things that can happen to a source's tensors. Each works on a slab of rows at a time."""
+"""The jobs of a conversion: copy a tensor, dequantise a layer, or quantise one.
+
+Each job streams its tensors a slice of rows at a time, which bounds its memory whatever the size of the matrix.
+"""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from text_generation_kernels.layouts import Layout, Quantized
-from text_generation_server.commands.quantize.layer_encoding import Recipe
-from text_generation_server.commands.quantize.safetensors_writer import Spec, TensorFile
+from text_generation_server.commands.quantize.layer_encoding import LayerEncoding
+from text_generation_server.commands.quantize.safetensors_writer import SafetensorsWriter, TensorSpec, total_bytes
 from text_generation_server.model_loader.dry_run import Matrix
 from text_generation_server.weights.loader import WeightsLoader
 from text_generation_server.weights.quantize.blocks import BlockQuantizer, finite_peak
 from text_generation_server.weights.tensors import FLOATS, Tensors
 
-# Weights in a slab. This bounds the memory, whatever the size of a matrix.
-_SLAB = 1 << 21
-# FP4's largest value times that of its E4M3 scale.
-_NVFP4_RANGE = 6 * 448
-_FLOAT_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+_WEIGHTS_PER_SLICE = 1 << 21
+# The largest weight that NVFP4 can hold is FP4's largest value times that of its E4M3 scale.
+_NVFP4_MAX = 6 * 448
+_MAX_GLOBAL_SCALE_EXPONENT = 64
+_TORCH_FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
 
 @dataclass
-class Loss:
-    """How far a written layer is from the source's."""
+class ErrorStats:
+    """The rounding error of a written layer against the source's, accumulated over its slices."""
 
     layer: str
-    squared_error: float = 0
-    squared_weights: float = 0
+    sum_squared_errors: float = 0
+    sum_squared_weights: float = 0
 
     def add(self, weight: Tensor, written: Tensor, scale: float = 1) -> None:
-        """Both tensors are `scale` times the true weights."""
-        self.squared_error += (float(torch.linalg.vector_norm(written - weight)) / scale) ** 2
-        self.squared_weights += (float(torch.linalg.vector_norm(weight)) / scale) ** 2
+        """Adds one slice. Both tensors are `scale` times the true weights."""
+        self.sum_squared_errors += (float(torch.linalg.vector_norm(written - weight)) / scale) ** 2
+        self.sum_squared_weights += (float(torch.linalg.vector_norm(weight)) / scale) ** 2
 
     @property
-    def relative(self) -> float:
-        return math.sqrt(self.squared_error / self.squared_weights) if self.squared_weights else 0
+    def relative_rms(self) -> float:
+        """‖written − weight‖ / ‖weight‖."""
+        return math.sqrt(self.sum_squared_errors / self.sum_squared_weights) if self.sum_squared_weights else 0
 
 
-class Reader(NamedTuple):
+@dataclass(frozen=True)
+class SliceReader:
+    """A reader of the source's matrices, a slice of rows at a time."""
+
     tensors: Tensors
     loader: WeightsLoader
 
-    def slabs(self, matrix: Matrix, unit: int = 1) -> Iterator[Layout]:
-        outputs, inputs = matrix.shape
-        for rows in _slabs(outputs, inputs, unit):
-            yield self.loader.read(self.tensors, matrix.prefix, matrix.shape, rows, range(inputs))
+    def slices(self, matrix: Matrix, row_multiple: int = 1) -> Iterator[Layout]:
+        """Yields the matrix from top to bottom. Every slice but the last has a multiple of `row_multiple` rows."""
+        num_rows, num_columns = matrix.shape
+        for rows in _row_ranges(num_rows, num_columns, row_multiple):
+            yield self.loader.read(self.tensors, matrix.prefix, matrix.shape, rows, range(num_columns))
 
-    def peak(self, matrix: Matrix) -> float:
-        return max(finite_peak(slab.dequantize(), _weight_name(matrix)) for slab in self.slabs(matrix))
+    def absmax(self, matrix: Matrix) -> float:
+        return max(finite_peak(layout.dequantize(), _tensor_names(matrix)) for layout in self.slices(matrix))
 
 
 class Job(Protocol):
-    @property
-    def specs(self) -> dict[str, Spec]:
-        """The tensors that `run` fills."""
+    """A unit of work that writes some of the output's tensors."""
 
-    def run(self, reader: Reader, file: TensorFile) -> Loss | None: ...
+    @property
+    def specs(self) -> dict[str, TensorSpec]:
+        """The tensors that `run` writes, by name."""
+
+    def run(self, reader: SliceReader, writer: SafetensorsWriter) -> ErrorStats | None:
+        """Writes the tensors, and returns the rounding error if the job can cause any."""
+
+
+def output_bytes(jobs: Iterable[Job]) -> int:
+    return sum(total_bytes(job.specs.values()) for job in jobs)
 
 
 @dataclass(frozen=True)
-class Copy:
+class CopyJob:
+    """A job that copies one tensor unchanged."""
+
     name: str
-    spec: Spec
+    spec: TensorSpec
 
     @property
-    def specs(self) -> dict[str, Spec]:
+    def specs(self) -> dict[str, TensorSpec]:
         return {self.name: self.spec}
 
-    def run(self, reader: Reader, file: TensorFile) -> None:
-        shape = self.spec.shape
-        if 0 in shape:
-            return
-        for cut in [(rows,) for rows in _slabs(shape[0], math.prod(shape[1:]))] if shape else [()]:
-            piece = reader.tensors.read(self.name, *cut)
+    def run(self, reader: SliceReader, writer: SafetensorsWriter) -> None:
+        for values in self._read_slices(reader.tensors):
             if self.spec.dtype in FLOATS:
-                finite_peak(piece, self.name)
-            file.append(self.name, piece)
+                finite_peak(values, self.name)  # This refuses NaN and infinity.
+            writer.append(self.name, values)
+
+    def _read_slices(self, tensors: Tensors) -> Iterator[Tensor]:
+        if self.spec.shape == ():
+            yield tensors.read(self.name)
+        elif math.prod(self.spec.shape) > 0:
+            num_rows, *row_shape = self.spec.shape
+            for rows in _row_ranges(num_rows, math.prod(row_shape)):
+                yield tensors.read(self.name, rows)
 
 
 @dataclass(frozen=True)
-class Decode:
-    """For a quantised layer that is to be left alone: the written config could not describe its old format."""
+class DequantizeJob:
+    """A job that writes a quantised layer as floats.
+
+    It serves a layer that is to stay out of the new scheme, because the new config could not describe its old format.
+    """
 
     matrix: Matrix
+    # The dtype's name in safetensors.
     dtype: str
 
     @property
-    def specs(self) -> dict[str, Spec]:
-        return {f"{self.matrix.prefix}.weight": Spec(self.dtype, self.matrix.shape)}
+    def specs(self) -> dict[str, TensorSpec]:
+        return {f"{self.matrix.prefix}.weight": TensorSpec(self.dtype, self.matrix.shape)}
 
-    def run(self, reader: Reader, file: TensorFile) -> Loss:
-        loss = Loss(self.matrix.prefix)
-        for slab in reader.slabs(self.matrix):
-            weight = slab.dequantize().float()
-            rounded = weight.to(_FLOAT_DTYPES[self.dtype])
-            finite_peak(rounded, _weight_name(self.matrix))
-            loss.add(weight, rounded)
-            file.append(f"{self.matrix.prefix}.weight", rounded)
-        return loss
+    def run(self, reader: SliceReader, writer: SafetensorsWriter) -> ErrorStats:
+        error = ErrorStats(self.matrix.prefix)
+        for layout in reader.slices(self.matrix):
+            weight = layout.dequantize().float()
+            rounded = weight.to(_TORCH_FLOATS[self.dtype])
+            finite_peak(rounded, _tensor_names(self.matrix))  # This refuses NaN and infinity.
+            error.add(weight, rounded)
+            writer.append(f"{self.matrix.prefix}.weight", rounded)
+        return error
 
 
 @dataclass(frozen=True)
-class Quantize:
+class QuantizeJob:
+    """A job that quantises one layer, which may be stored in any format."""
+
     matrix: Matrix
-    recipe: Recipe
-    # The layers that engines multiply as one with this, itself included. They must agree on a global scale.
-    fused: tuple[Matrix, ...]
+    encoding: LayerEncoding
+    # The layers that engines fuse into one GEMM with this one, itself included. They must share a global scale.
+    fused_layers: tuple[Matrix, ...]
 
     @property
-    def specs(self) -> dict[str, Spec]:
-        return {f"{self.matrix.prefix}.{name}": spec for name, spec in self.recipe.specs(self.matrix.shape).items()}
+    def specs(self) -> dict[str, TensorSpec]:
+        specs = self.encoding.specs(self.matrix.shape)
+        return {f"{self.matrix.prefix}.{suffix}": spec for suffix, spec in specs.items()}
 
-    def run(self, reader: Reader, file: TensorFile) -> Loss:
-        matrix, quantizer = self.matrix, self.recipe.quantizer
-        scale = _global_scale(max(map(reader.peak, self.fused))) if self.recipe.has_global_scale else 1
-        loss = Loss(matrix.prefix)
-        for slab in reader.slabs(matrix, quantizer.block[0]):
-            weight = slab.dequantize().float() * scale
-            finite_peak(weight, _weight_name(matrix))
-            quantized = _without_loss(quantizer, slab, weight) or quantizer.quantize(weight)
-            loss.add(weight, quantized.dequantize(), scale)
-            self._append(file, self.recipe.pack_rows(quantized))
-        self._append(file, self.recipe.pack_constants(matrix.shape, scale))
-        return loss
+    def run(self, reader: SliceReader, writer: SafetensorsWriter) -> ErrorStats:
+        quantizer = self.encoding.quantizer
+        block_rows, _ = quantizer.block
+        global_scale = 1.0
+        if self.encoding.has_global_scale:
+            global_scale = _nvfp4_global_scale(max(reader.absmax(layer) for layer in self.fused_layers))
 
-    def _append(self, file: TensorFile, pieces: dict[str, Tensor]) -> None:
-        for name, piece in pieces.items():
-            file.append(f"{self.matrix.prefix}.{name}", piece)
+        error = ErrorStats(self.matrix.prefix)
+        for layout in reader.slices(self.matrix, block_rows):
+            weight = layout.dequantize().float() * global_scale
+            finite_peak(weight, _tensor_names(self.matrix))  # This refuses NaN and infinity.
+            quantized = _requantize_losslessly(quantizer, layout, weight) or quantizer.quantize(weight)
+            error.add(weight, quantized.dequantize(), global_scale)
+            self._append(writer, self.encoding.pack_rows(quantized))
+        self._append(writer, self.encoding.pack_constants(self.matrix.shape, global_scale))
+        return error
+
+    def _append(self, writer: SafetensorsWriter, tensors: dict[str, Tensor]) -> None:
+        for suffix, values in tensors.items():
+            writer.append(f"{self.matrix.prefix}.{suffix}", values)
 
 
-def _without_loss(quantizer: BlockQuantizer, source: Layout, weight: Tensor) -> Quantized | None:
-    """The weights under the source's own scales, if that changes none of them. Codes of one type then stay the same."""
-    if not isinstance(source, Quantized):
+def _requantize_losslessly(quantizer: BlockQuantizer, stored: Layout, weight: Tensor) -> Quantized | None:
+    """Quantises `weight` with the scales that it was stored with. Returns None if that would change any weight.
+
+    When the old and new codes are of one type, they then stay the same bit for bit.
+    """
+    if not isinstance(stored, Quantized):
         return None
-    rows, columns = quantizer.block
-    scales = source.scales.by_row()[::rows, source.scales.columns[::columns]]
-    kept = quantizer.quantize(weight, scales)
-    return kept if torch.equal(kept.dequantize(), weight) else None
+    block_rows, block_columns = quantizer.block
+    # Each new block takes the stored scale of its first weight.
+    scale_columns = stored.scales.columns[::block_columns]
+    scales = stored.scales.by_row()[::block_rows, scale_columns]
+    quantized = quantizer.quantize(weight, scales)
+    return quantized if torch.equal(quantized.dequantize(), weight) else None
 
 
-def _global_scale(peak: float) -> float:
-    """A power of two, so that readers agree to the bit whether they divide by it or multiply by its reciprocal."""
-    return 2.0 ** min(math.floor(math.log2(_NVFP4_RANGE / peak)), 64) if peak else 1.0
+def _nvfp4_global_scale(absmax: float) -> float:
+    """Returns the largest power of two that keeps `absmax` times itself within NVFP4's range.
+
+    With a power of two, readers agree to the bit whether they divide by it or multiply by its reciprocal.
+    """
+    if absmax == 0:
+        return 1.0
+    exponent = math.floor(math.log2(_NVFP4_MAX / absmax))
+    return 2.0 ** min(exponent, _MAX_GLOBAL_SCALE_EXPONENT)
 
 
-def _slabs(rows: int, width: int, unit: int = 1) -> Iterator[range]:
-    step = unit * math.ceil(_SLAB / (unit * width))
-    return (range(top, min(top + step, rows)) for top in range(0, rows, step))
+def _row_ranges(num_rows: int, row_size: int, row_multiple: int = 1) -> Iterator[range]:
+    rows_per_slice = row_multiple * math.ceil(_WEIGHTS_PER_SLICE / (row_multiple * row_size))
+    for start in range(0, num_rows, rows_per_slice):
+        yield range(start, min(start + rows_per_slice, num_rows))
 
 
-def _weight_name(matrix: Matrix) -> str:
-    """A fault in a quantised layer may be in any of its tensors."""
+def _tensor_names(matrix: Matrix) -> str:
+    """Names all of a layer's tensors for an error message, since a NaN in its weights may come from any of them."""
     return " or ".join(matrix.format.tensors)

@@ -1,4 +1,4 @@
-"""The tensors that a quantised layer is stored as. Checkpoints outlive releases, so none of this may change."""
+"""The tensors that a quantised layer is written as. Checkpoints outlive releases, so none of their bytes may change."""
 
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -8,11 +8,12 @@ from torch import Tensor
 
 from text_generation_kernels.layouts import Quantized, Shape
 from text_generation_server.commands.quantize.options import Activations, Dialect, Scheme, Target
-from text_generation_server.commands.quantize.safetensors_writer import Spec
+from text_generation_server.commands.quantize.safetensors_writer import TensorSpec
 from text_generation_server.weights.quantize import blocks
+from text_generation_server.weights.tensors import DTYPE_BITS
 
-# compressed-tensors' own names.
-Storage = Literal[
+# These are the values of `format` in a compressed-tensors config.
+CompressionFormat = Literal[
     "float-quantized",
     "int-quantized",
     "pack-quantized",
@@ -21,14 +22,14 @@ Storage = Literal[
     "nvfp4-pack-quantized",
 ]
 
-# The dtype that holds the codes, and its bits.
-_WORDS: dict[Storage, tuple[str, int]] = {
-    "float-quantized": ("F8_E4M3", 8),
-    "int-quantized": ("I8", 8),
-    "pack-quantized": ("I32", 32),
-    "mxfp8-quantized": ("F8_E4M3", 8),
-    "mxfp4-pack-quantized": ("U8", 8),
-    "nvfp4-pack-quantized": ("U8", 8),
+# The safetensors dtype of the tensor that holds the codes. One element may pack several of them.
+_CODES_DTYPES: dict[CompressionFormat, str] = {
+    "float-quantized": "F8_E4M3",
+    "int-quantized": "I8",
+    "pack-quantized": "I32",
+    "mxfp8-quantized": "F8_E4M3",
+    "mxfp4-pack-quantized": "U8",
+    "nvfp4-pack-quantized": "U8",
 }
 _SCALE_DTYPES = {
     torch.float32: "F32",
@@ -39,70 +40,86 @@ _SCALE_DTYPES = {
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """Tensors are named by what follows the layer's name."""
+class LayerEncoding:
+    """The quantiser of a layer, and the packing of its codes and scales into tensors.
+
+    The methods name each tensor by its suffix, which follows the layer's name.
+    """
 
     quantizer: blocks.BlockQuantizer
-    type: Literal["int", "float"]
+    code_type: Literal["int", "float"]
     bits: int
-    storage: Storage
-    scale_name: str = "weight_scale"
+    compression_format: CompressionFormat
+    scale_suffix: str = "weight_scale"
 
     @property
-    def group(self) -> int | None:
-        """The inputs that share a scale, where readers insist on whole groups. FP8's last blocks may be short."""
-        block = self.quantizer.block
-        return block[1] if block[0] == 1 and block != blocks.WHOLE_ROW else None
+    def group_size(self) -> int | None:
+        """The number of inputs that share a scale, or None if the scales are for whole rows or for 2-D blocks.
+
+        Readers insist on whole groups, whereas a matrix may end in a short 2-D block.
+        """
+        block_rows, block_columns = self.quantizer.block
+        return block_columns if block_rows == 1 and self.quantizer.block != blocks.WHOLE_ROW else None
 
     @property
     def has_global_scale(self) -> bool:
-        return self.storage == "nvfp4-pack-quantized"
+        return self.compression_format == "nvfp4-pack-quantized"
 
-    def specs(self, shape: Shape) -> dict[str, Spec]:
-        word, word_bits = _WORDS[self.storage]
-        return {
-            self._codes_name: Spec(word, (shape[0], shape[1] * self.bits // word_bits)),
-            self.scale_name: Spec(_SCALE_DTYPES[self.quantizer.scale_dtype], self.quantizer.grid_shape(shape)),
-            **({"weight_shape": Spec("I64", (2,))} if self.storage == "pack-quantized" else {}),
-            **({"weight_global_scale": Spec("F32", (1,))} if self.has_global_scale else {}),
+    def specs(self, shape: Shape) -> dict[str, TensorSpec]:
+        """Returns the tensors of a layer of this shape, in the order in which they are laid out."""
+        out_features, in_features = shape
+        codes_dtype = _CODES_DTYPES[self.compression_format]
+        elements_per_row = in_features * self.bits // DTYPE_BITS[codes_dtype]
+        specs = {
+            self._codes_suffix: TensorSpec(codes_dtype, (out_features, elements_per_row)),
+            self.scale_suffix: TensorSpec(_SCALE_DTYPES[self.quantizer.scale_dtype], self.quantizer.grid_shape(shape)),
         }
+        if self.compression_format == "pack-quantized":
+            specs["weight_shape"] = TensorSpec("I64", (2,))
+        if self.has_global_scale:
+            specs["weight_global_scale"] = TensorSpec("F32", (1,))
+        return specs
 
     def pack_rows(self, rows: Quantized) -> dict[str, Tensor]:
-        """The bytes that some whole blocks of rows add to the layer's tensors."""
+        """Returns the codes and scales to append for a slice of rows, which must start at a block's boundary."""
         codes = rows.codes.view(torch.uint8)
-        if self.storage == "pack-quantized":
-            # From two's complement to offset binary: the sum wraps.
-            codes = codes + (1 << self.bits - 1)
+        if self.compression_format == "pack-quantized":
+            # Adding 2^(bits − 1), modulo 256, turns two's complement into offset binary.
+            codes = codes + 2 ** (self.bits - 1)
         if self.bits == 4:
-            codes = codes[:, 0::2] | codes[:, 1::2] << 4
-        return {self._codes_name: codes, self.scale_name: rows.scales.values}
+            low_nibbles = codes[:, 0::2]
+            high_nibbles = codes[:, 1::2]
+            codes = low_nibbles | (high_nibbles << 4)
+        return {self._codes_suffix: codes, self.scale_suffix: rows.scales.values}
 
     def pack_constants(self, shape: Shape, global_scale: float) -> dict[str, Tensor]:
-        """The tensors that describe the layer as a whole."""
-        if self.storage == "pack-quantized":
+        """Returns the tensors that describe the layer as a whole."""
+        if self.compression_format == "pack-quantized":
             return {"weight_shape": torch.tensor(shape)}
-        return {"weight_global_scale": torch.tensor([global_scale])} if self.has_global_scale else {}
+        if self.has_global_scale:
+            return {"weight_global_scale": torch.tensor([global_scale])}
+        return {}
 
     @property
-    def _codes_name(self) -> str:
-        return "weight_packed" if self.storage.endswith("pack-quantized") else "weight"
+    def _codes_suffix(self) -> str:
+        return "weight_packed" if self.compression_format.endswith("pack-quantized") else "weight"
 
 
-_RECIPES = {
-    Scheme.FP8_BLOCK: Recipe(blocks.FP8_BLOCKS, "float", 8, "float-quantized"),
-    Scheme.FP8_DYNAMIC: Recipe(blocks.FP8_ROWS, "float", 8, "float-quantized"),
-    Scheme.INT8: Recipe(blocks.INT8_GROUPS, "int", 8, "pack-quantized"),
-    Scheme.INT4: Recipe(blocks.INT4_GROUPS, "int", 4, "pack-quantized"),
-    Scheme.MXFP8: Recipe(blocks.MXFP8, "float", 8, "mxfp8-quantized"),
-    Scheme.MXFP4: Recipe(blocks.MXFP4, "float", 4, "mxfp4-pack-quantized"),
-    Scheme.NVFP4: Recipe(blocks.NVFP4, "float", 4, "nvfp4-pack-quantized"),
+_ENCODINGS = {
+    Scheme.FP8_BLOCK: LayerEncoding(blocks.FP8_BLOCKS, "float", 8, "float-quantized"),
+    Scheme.FP8_DYNAMIC: LayerEncoding(blocks.FP8_ROWS, "float", 8, "float-quantized"),
+    Scheme.INT8: LayerEncoding(blocks.INT8_GROUPS, "int", 8, "pack-quantized"),
+    Scheme.INT4: LayerEncoding(blocks.INT4_GROUPS, "int", 4, "pack-quantized"),
+    Scheme.MXFP8: LayerEncoding(blocks.MXFP8, "float", 8, "mxfp8-quantized"),
+    Scheme.MXFP4: LayerEncoding(blocks.MXFP4, "float", 4, "mxfp4-pack-quantized"),
+    Scheme.NVFP4: LayerEncoding(blocks.NVFP4, "float", 4, "nvfp4-pack-quantized"),
 }
 
 
-def recipe_for(target: Target) -> Recipe:
+def encoding_for(target: Target) -> LayerEncoding:
     if target.dialect is Dialect.NATIVE:
-        return replace(_RECIPES[target.scheme], scale_name="weight_scale_inv")
-    if (target.scheme, target.activations) == (Scheme.INT8, Activations.TOKEN):
-        # Integer products are scaled after the sum over a whole row, so W8A8 kernels take no groups.
-        return Recipe(blocks.INT8_ROWS, "int", 8, "int-quantized")
-    return _RECIPES[target.scheme]
+        return replace(_ENCODINGS[target.scheme], scale_suffix="weight_scale_inv")
+    if target.scheme is Scheme.INT8 and target.activations is Activations.TOKEN:
+        # W8A8 kernels scale an integer sum over a whole row, so they cannot take groups.
+        return LayerEncoding(blocks.INT8_ROWS, "int", 8, "int-quantized")
+    return _ENCODINGS[target.scheme]

@@ -1,88 +1,111 @@
-"""The files of a written checkpoint other than its weights."""
+"""Writes the output's files other than its weights: the companion files, and config.json."""
 
 import json
 import shutil
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from text_generation_server.checkpoint.config import read_json
-from text_generation_server.commands.quantize.deletable_files import COMPANIONS
-from text_generation_server.commands.quantize.layer_encoding import Recipe, recipe_for
+from text_generation_server.checkpoint.config import CONFIG_FILE, read_config
+from text_generation_server.checkpoint.files import COMPANION_GLOBS
+from text_generation_server.commands.quantize.layer_encoding import LayerEncoding, encoding_for
 from text_generation_server.commands.quantize.options import Activations, Dialect, Target
 from text_generation_server.weights.quantize.blocks import WHOLE_ROW
 
-_STALE_SETTINGS = ("quantization_config", "compression_config", "expert_dtype")
+# These keys describe how the source was quantised, and would be wrong for the output.
+_SOURCE_QUANTIZATION_KEYS = ("quantization_config", "compression_config", "expert_dtype")
+# compressed-tensors states the dtype of a scale only if it takes one byte.
+_SCALE_DTYPE_NAMES = {torch.float8_e8m0fnu: "torch.uint8", torch.float8_e4m3fn: "torch.float8_e4m3fn"}
 
 
 def copy_companions(source: Path, out: Path) -> None:
-    for file in {file for pattern in COMPANIONS for file in source.glob(pattern) if file.is_file()}:
+    files = {file for glob in COMPANION_GLOBS for file in source.glob(glob) if file.is_file()}
+    for file in files:
         copy = out / file.relative_to(source)
         copy.parent.mkdir(exist_ok=True)
         shutil.copyfile(file, copy)
 
 
-def write_config(source: Path, out: Path, target: Target, plain_layers: Sequence[str]) -> None:
-    config = {name: value for name, value in read_json(source / "config.json").items() if name not in _STALE_SETTINGS}
+def write_config(source: Path, out: Path, target: Target, unquantized_layers: list[str]) -> None:
+    """Writes the source's config with a new `quantization_config`. Call it after `copy_companions`."""
+    config = read_config(source)
+    for key in _SOURCE_QUANTIZATION_KEYS:
+        config.pop(key, None)
     if not any(out.glob("*.py")):
+        # Other engines would follow `auto_map` to code that is not there.
         config.pop("auto_map", None)
-    describe = _native if target.dialect is Dialect.NATIVE else _compressed_tensors
-    config["quantization_config"] = describe(target, list(plain_layers))
-    (out / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+    if target.dialect is Dialect.NATIVE:
+        config["quantization_config"] = _native_config(target, unquantized_layers)
+    else:
+        config["quantization_config"] = _compressed_tensors_config(target, unquantized_layers)
+    (out / CONFIG_FILE).write_text(json.dumps(config, indent=2) + "\n")
 
 
-def _native(target: Target, plain_layers: list[str]) -> dict[str, Any]:
+def _native_config(target: Target, unquantized_layers: list[str]) -> dict[str, Any]:
     return {
         "quant_method": "fp8",
         "fmt": "e4m3",
         "activation_scheme": "dynamic",
-        "weight_block_size": recipe_for(target).quantizer.block,
-        # transformers reads the first list, vLLM and SGLang the second.
-        "modules_to_not_convert": plain_layers,
-        "ignored_layers": plain_layers,
+        "weight_block_size": encoding_for(target).quantizer.block,
+        # transformers reads the first list, and vLLM and SGLang read the second.
+        "modules_to_not_convert": unquantized_layers,
+        "ignored_layers": unquantized_layers,
     }
 
 
-def _compressed_tensors(target: Target, plain_layers: list[str]) -> dict[str, Any]:
-    recipe = recipe_for(target)
-    weights_only_fp8 = recipe.storage == "float-quantized" and target.activations is Activations.NONE
-    storage = "naive-quantized" if weights_only_fp8 else recipe.storage
+def _compressed_tensors_config(target: Target, unquantized_layers: list[str]) -> dict[str, Any]:
+    encoding = encoding_for(target)
+    compression_format: str = encoding.compression_format
+    if compression_format == "float-quantized" and target.activations is Activations.NONE:
+        # The library has another name for the same tensors when only the weights are quantised.
+        compression_format = "naive-quantized"
     group = {
         "targets": ["Linear"],
-        "format": storage,
-        "weights": _numbers(recipe) | {"dynamic": False} | _weight_strategy(recipe),
-        "input_activations": _activations(recipe, target.activations),
+        "format": compression_format,
+        "weights": _weight_args(encoding),
+        "input_activations": _activation_args(encoding, target.activations),
         "output_activations": None,
     }
     return {
         "quant_method": "compressed-tensors",
-        "format": storage,
+        "format": compression_format,
         "quantization_status": "compressed",
         "config_groups": {"group_0": group},
-        "ignore": plain_layers,
+        "ignore": unquantized_layers,
         "kv_cache_scheme": None,
     }
 
 
-def _numbers(recipe: Recipe) -> dict[str, Any]:
-    byte_scales = {torch.float8_e8m0fnu: "torch.uint8", torch.float8_e4m3fn: "torch.float8_e4m3fn"}
-    scale_dtype = byte_scales.get(recipe.quantizer.scale_dtype)
-    numbers = {"type": recipe.type, "num_bits": recipe.bits, "symmetric": True}
-    return numbers | ({"scale_dtype": scale_dtype} if scale_dtype else {})
+def _common_args(encoding: LayerEncoding) -> dict[str, Any]:
+    """Returns the fields of compressed-tensors' `QuantizationArgs` that the weights and the activations share."""
+    args: dict[str, Any] = {"type": encoding.code_type, "num_bits": encoding.bits, "symmetric": True}
+    if scale_dtype := _SCALE_DTYPE_NAMES.get(encoding.quantizer.scale_dtype):
+        args["scale_dtype"] = scale_dtype
+    return args
 
 
-def _weight_strategy(recipe: Recipe) -> dict[str, Any]:
-    if recipe.group:
-        return {"strategy": "tensor_group" if recipe.has_global_scale else "group", "group_size": recipe.group}
-    if recipe.quantizer.block == WHOLE_ROW:
-        return {"strategy": "channel"}
-    return {"strategy": "block", "block_structure": recipe.quantizer.block}
+def _weight_args(encoding: LayerEncoding) -> dict[str, Any]:
+    args = _common_args(encoding)
+    args["dynamic"] = False
+    if encoding.group_size:
+        args["strategy"] = "tensor_group" if encoding.has_global_scale else "group"
+        args["group_size"] = encoding.group_size
+    elif encoding.quantizer.block == WHOLE_ROW:
+        args["strategy"] = "channel"
+    else:
+        args["strategy"] = "block"
+        args["block_structure"] = encoding.quantizer.block
+    return args
 
 
-def _activations(recipe: Recipe, activations: Activations) -> dict[str, Any] | None:
+def _activation_args(encoding: LayerEncoding, activations: Activations) -> dict[str, Any] | None:
     if activations is Activations.NONE:
         return None
-    size = {"group_size": recipe.quantizer.block[1]} if activations is Activations.GROUP else {}
-    return _numbers(recipe) | {"dynamic": True, "strategy": activations.value} | size
+    args = _common_args(encoding)
+    args["dynamic"] = True
+    args["strategy"] = activations.value
+    if activations is Activations.GROUP:
+        _, block_columns = encoding.quantizer.block
+        args["group_size"] = block_columns
+    return args

@@ -1,4 +1,4 @@
-"""What the `quantize` command is asked for, checked before anything slow is imported."""
+"""The options of `quantize`. This module imports no torch, so that --help and a wrong flag get an answer at once."""
 
 import re
 from collections.abc import Sequence
@@ -11,6 +11,8 @@ from text_generation_server.system.errors import StartupError
 
 
 class Scheme(StrEnum):
+    """A value of `--scheme`: the type of the weights' codes, and the layout of their scales."""
+
     FP8_BLOCK = "fp8-block"
     FP8_DYNAMIC = "fp8-dynamic"
     INT8 = "int8"
@@ -21,19 +23,23 @@ class Scheme(StrEnum):
 
 
 class Dialect(StrEnum):
+    """A value of `--format`: whose tensor names and config to write. "native" means DeepSeek's own."""
+
     NATIVE = "native"
     COMPRESSED_TENSORS = "compressed-tensors"
 
 
 class Activations(StrEnum):
+    """A value of `--activations`: how the written config lets an engine quantise activations at run time."""
+
     TOKEN = "token"
     GROUP = "group"
     NONE = "none"
 
 
-# What each scheme can be written as, the defaults first. The rest either needs calibration data (NVFP4's
-# activations), cannot be said in the dialect, or has no kernel in the engines that read it.
-_OFFERED = {
+# The supported combinations, with the defaults first. Every other one needs calibration data (NVFP4's activations),
+# cannot be expressed in the dialect, or has no kernel in the engines that read it.
+_SUPPORTED_TARGETS = {
     Scheme.FP8_BLOCK: {
         Dialect.NATIVE: [Activations.GROUP],
         Dialect.COMPRESSED_TENSORS: [Activations.GROUP, Activations.TOKEN, Activations.NONE],
@@ -49,20 +55,23 @@ _OFFERED = {
 
 @dataclass(frozen=True)
 class Target:
+    """The format to write, as a supported combination of `--scheme`, `--format` and `--activations`."""
+
     scheme: Scheme
     dialect: Dialect
     activations: Activations
 
     @classmethod
     def choose(cls, scheme: Scheme, dialect: Dialect | None = None, activations: Activations | None = None) -> Self:
-        offered = _OFFERED[scheme]
-        dialect = dialect or next(iter(offered))
-        if dialect not in offered:
-            raise StartupError(f"--scheme {scheme} has no --format {dialect}: use --format {' or '.join(offered)}")
-        activations = activations or offered[dialect][0]
-        if activations not in offered[dialect]:
-            remedies = [f"--format {other}" for other in offered if activations in offered[other]]
-            remedies.append(f"--activations {' or '.join(offered[dialect])}")
+        """Fills in the defaults, and refuses a combination that is not supported."""
+        supported = _SUPPORTED_TARGETS[scheme]
+        dialect = dialect or next(iter(supported))
+        if dialect not in supported:
+            raise StartupError(f"--scheme {scheme} has no --format {dialect}: use --format {' or '.join(supported)}")
+        activations = activations or supported[dialect][0]
+        if activations not in supported[dialect]:
+            remedies = [f"--format {other}" for other in supported if activations in supported[other]]
+            remedies.append(f"--activations {' or '.join(supported[dialect])}")
             raise StartupError(
                 f"--scheme {scheme} with --format {dialect} cannot have --activations {activations}: "
                 f"use {', or '.join(remedies)}"
@@ -75,7 +84,11 @@ class Target:
 
 @dataclass(frozen=True)
 class LayerPattern:
-    """A glob for one or more whole parts of a dotted name, or `re:` and a regular expression for its start."""
+    """A value of `--ignore`, which selects layers by name.
+
+    It is either a glob that matches one or more whole parts of a dotted name, or `re:` and a regular expression that
+    matches from the name's start.
+    """
 
     text: str
 
@@ -89,11 +102,15 @@ class LayerPattern:
     def matches(self, layer: str) -> bool:
         if self.text.startswith("re:"):
             return re.match(self.text.removeprefix("re:"), layer) is not None
+        # The added dots let the first and last parts match as the inner ones do.
         return fnmatchcase(f".{layer}.", f"*.{self.text}.*")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
+    """The arguments of the `quantize` command."""
+
+    # The checkpoint to convert, as for `--model-id`.
     source: str
     out: str
     target: Target

@@ -1,4 +1,4 @@
-"""Deciding from the headers what becomes of every tensor, so that whatever is refused is refused at once."""
+"""Plans a conversion: decides what becomes of every tensor. It uses the headers, so refusals come before any work."""
 
 import re
 from collections import defaultdict
@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from enum import Enum
 
 from text_generation_server.checkpoint.config import stored_dtype
-from text_generation_server.commands.quantize.jobs import Copy, Decode, Job, Quantize
-from text_generation_server.commands.quantize.layer_encoding import recipe_for
+from text_generation_server.commands.quantize.jobs import CopyJob, DequantizeJob, Job, QuantizeJob
+from text_generation_server.commands.quantize.layer_encoding import encoding_for
 from text_generation_server.commands.quantize.options import LayerPattern, Scheme, Target
-from text_generation_server.commands.quantize.safetensors_writer import Spec
+from text_generation_server.commands.quantize.safetensors_writer import TensorSpec
 from text_generation_server.distributed.parallel_state import Ranks
 from text_generation_server.model_loader.dry_run import Matrix, survey
 from text_generation_server.model_loader.source import Source
@@ -18,8 +18,10 @@ from text_generation_server.system.errors import StartupError
 from text_generation_server.weights.gptq import zero_biases
 from text_generation_server.weights.tensors import FLOATS, SAFETENSORS_FLOATS, Tensors
 
-_HEAD = "lm_head"
-# Projections that vLLM and SGLang join into one matrix, each with the first of its set.
+_LM_HEAD = "lm_head"
+# A weight of one of these dtypes has an element for each weight, so its shape is that of the matrix.
+_UNPACKED_DTYPES = (*FLOATS, "F8_E4M3", "F8_E5M2")
+# vLLM and SGLang fuse some projections into one matrix. This maps each of them to the first of its set.
 _FUSED_WITH = {
     "k_proj": "q_proj",
     "v_proj": "q_proj",
@@ -31,107 +33,150 @@ _FUSED_WITH = {
 }
 
 
-class Reason(Enum):
-    """Why a matrix is not quantised."""
+class SkipReason(Enum):
+    """The reason why a matrix is left unquantised. The values are phrases for the summary."""
 
     SENSITIVE = "as embeddings, routers and heads always are"
     IGNORED = "by --ignore"
-    RAGGED = "because the scheme's group size does not divide their input width"
-    PLAIN_IN_SOURCE = "as in the FP8 source"
+    INDIVISIBLE_WIDTH = "because the scheme's group size does not divide their input width"
+    UNQUANTIZED_IN_SOURCE = "as in the FP8 source"
 
 
 @dataclass(frozen=True)
-class Plan:
+class ConversionPlan:
+    """The jobs of a conversion, in the order in which they are written, and what the summary says about them."""
+
     jobs: list[Job]
     quantized: list[Matrix]
-    left_alone: dict[str, Reason]
-    # The formats of the source's quantised layers.
+    # The layers that are left unquantised, by name.
+    unquantized: dict[str, SkipReason]
+    # The names of the formats of the source's quantised layers.
     source_formats: list[str]
 
 
-def make_plan(source: Source, target: Target, ignore: Sequence[LayerPattern]) -> Plan:
-    surveyed = survey(source, Ranks())
-    matrices = {matrix.prefix: matrix for matrix in surveyed.matrices}
-    matrices |= {matrix.prefix: matrix for matrix in _unserved_matrices(source, matrices.values())}
-    left_alone = _left_alone(matrices.values(), target, ignore)
-    quantized = [matrix for prefix, matrix in matrices.items() if prefix not in left_alone]
+def make_plan(source: Source, target: Target, ignore: Sequence[LayerPattern]) -> ConversionPlan:
+    dry_run = survey(source, Ranks())
+    # A tied matrix is listed twice in a dry run, and must be written once.
+    served = list({matrix.prefix: matrix for matrix in dry_run.matrices}.values())
+    matrices = [*served, *_unserved_matrices(source, served)]
+
+    _check_patterns_match(ignore, matrices)
+    unquantized = _choose_unquantized(matrices, target, ignore)
+    quantized = [matrix for matrix in matrices if matrix.prefix not in unquantized]
     if not quantized:
-        reasons = " or ".join(reason.value for reason in Reason if reason in left_alone.values())
+        reasons = " or ".join(reason.value for reason in SkipReason if reason in unquantized.values())
         raise StartupError(f"--scheme {target.scheme} would quantise nothing: every matrix is left alone, {reasons}")
 
-    fused = defaultdict[str, list[Matrix]](list)
+    jobs = _layer_jobs(source, matrices, quantized, target)
+    # Tensors that belong to no matrix, such as norms and biases, are copied. The exception is AutoGPTQ's all-zero
+    # biases, which readers skip only beside GPTQ's codes.
+    not_copied = {name for matrix in matrices for name in matrix.format.tensors}
+    not_copied.update(zero_biases(Tensors(source.headers), dry_run.model.build.stored.tensors.skipped))
+    jobs |= {name: _copy_job(source, name) for name in source.headers if name not in not_copied}
+
+    return ConversionPlan(
+        jobs=[jobs[name] for name in sorted(jobs, key=_natural_sort_key)],
+        quantized=quantized,
+        unquantized=unquantized,
+        source_formats=sorted({matrix.format.name for matrix in matrices if _is_quantized(matrix)}),
+    )
+
+
+def _layer_jobs(
+    source: Source, matrices: Sequence[Matrix], quantized: Sequence[Matrix], target: Target
+) -> dict[str, Job]:
+    """Returns a job for each matrix, by its layer's name."""
+    fused_sets: defaultdict[str, list[Matrix]] = defaultdict(list)
     for matrix in quantized:
-        fused[_fused_name(matrix)].append(matrix)
-    recipe, dtype = recipe_for(target), stored_dtype(source.config.values)
-    jobs: dict[str, Job] = {
-        name: Copy(name, Spec(header.dtype, header.shape)) for name, header in source.headers.items()
-    }
-    for prefix, matrix in matrices.items():
-        # Even of a plain layer only the weights are kept: scales beside them belong to the source's config.
-        copies = {name: jobs.pop(name) for name in matrix.format.tensors}
-        if prefix not in left_alone:
-            jobs[prefix] = Quantize(matrix, recipe, tuple(fused[_fused_name(matrix)]))
-        elif matrix.format.aliases:
-            jobs[prefix] = Decode(matrix, SAFETENSORS_FLOATS.get(dtype, "BF16"))
+        fused_sets[_fused_set_name(matrix)].append(matrix)
+    encoding = encoding_for(target)
+    jobs: dict[str, Job] = {}
+    for matrix in quantized:
+        jobs[matrix.prefix] = QuantizeJob(matrix, encoding, tuple(fused_sets[_fused_set_name(matrix)]))
+
+    float_dtype = SAFETENSORS_FLOATS.get(stored_dtype(source.config.values), "BF16")
+    for matrix in matrices:
+        if matrix.prefix in jobs:
+            continue
+        if _is_quantized(matrix):
+            jobs[matrix.prefix] = DequantizeJob(matrix, float_dtype)
         else:
-            jobs[prefix] = copies[f"{prefix}.weight"]
-    # Readers pass over these only beside GPTQ's codes.
-    for name in zero_biases(Tensors(source.headers), surveyed.model.build.stored.tensors.skipped):
-        del jobs[name]
-    formats = sorted({matrix.format.name for matrix in matrices.values() if matrix.format.aliases})
-    return Plan([jobs[name] for name in sorted(jobs, key=_natural_order)], quantized, left_alone, formats)
+            # Only the weight is copied. Any scales beside it belong to the source's quantisation config.
+            jobs[matrix.prefix] = _copy_job(source, f"{matrix.prefix}.weight")
+    return jobs
 
 
-def _left_alone(matrices: Collection[Matrix], target: Target, ignore: Sequence[LayerPattern]) -> dict[str, Reason]:
-    # A tied head has no tensor, but other engines still build the layer and must be told to leave it.
-    names = {matrix.prefix for matrix in matrices} | {_HEAD}
+def _copy_job(source: Source, name: str) -> CopyJob:
+    header = source.headers[name]
+    return CopyJob(name, TensorSpec(header.dtype, header.shape))
+
+
+def _check_patterns_match(ignore: Sequence[LayerPattern], matrices: Collection[Matrix]) -> None:
+    layers = {_LM_HEAD, *(matrix.prefix for matrix in matrices)}
     for pattern in ignore:
-        if not any(map(pattern.matches, names)):
+        if not any(pattern.matches(layer) for layer in layers):
             example = next(matrix.prefix for matrix in matrices if matrix.role == "linear")
             raise StartupError(f"--ignore {pattern.text!r} matches no layer. Layers have names such as {example}")
-    group = recipe_for(target).group
-    # FP8 to MXFP8 is a change of layout that should lose nothing, so it must not round what the source did not.
-    relayout = target.scheme is Scheme.MXFP8 and any("fp8" in matrix.format.aliases for matrix in matrices)
-    reasons = {_HEAD: Reason.SENSITIVE}
+
+
+def _choose_unquantized(
+    matrices: Collection[Matrix], target: Target, ignore: Sequence[LayerPattern]
+) -> dict[str, SkipReason]:
+    group_size = encoding_for(target).group_size
+    # Converting FP8 to MXFP8 should lose nothing, so it must not round a layer that the source did not.
+    is_fp8_to_mxfp8 = target.scheme is Scheme.MXFP8 and any("fp8" in matrix.format.aliases for matrix in matrices)
+    # A tied head has no tensor, but other engines still build the layer and must be told to leave it.
+    reasons = {_LM_HEAD: SkipReason.SENSITIVE}
     for matrix in matrices:
+        _, in_features = matrix.shape
         if matrix.role != "linear":
-            reasons[matrix.prefix] = Reason.SENSITIVE
+            reasons[matrix.prefix] = SkipReason.SENSITIVE
         elif any(pattern.matches(matrix.prefix) for pattern in ignore):
-            reasons[matrix.prefix] = Reason.IGNORED
-        elif group and matrix.shape[1] % group:
-            reasons[matrix.prefix] = Reason.RAGGED
-        elif relayout and not matrix.format.aliases:
-            reasons[matrix.prefix] = Reason.PLAIN_IN_SOURCE
-    return {name: reasons[name] for name in sorted(reasons, key=_natural_order)}
+            reasons[matrix.prefix] = SkipReason.IGNORED
+        elif group_size and in_features % group_size != 0:
+            reasons[matrix.prefix] = SkipReason.INDIVISIBLE_WIDTH
+        elif is_fp8_to_mxfp8 and not _is_quantized(matrix):
+            reasons[matrix.prefix] = SkipReason.UNQUANTIZED_IN_SOURCE
+    return {name: reasons[name] for name in sorted(reasons, key=_natural_sort_key)}
 
 
 def _unserved_matrices(source: Source, served: Collection[Matrix]) -> Iterator[Matrix]:
-    """Those of layers that the model skips, such as multi-token prediction's. Other engines run them."""
-    twins = {_within_layer(matrix.prefix): matrix for matrix in served}
+    """Yields the matrices of the layers that the model skips, such as MTP's. Other engines run them."""
+    served_by_local_name = {_name_within_layer(matrix.prefix): matrix for matrix in served}
+    stored_prefixes = {name.rpartition(".")[0] for name in source.headers}
+    served_prefixes = {matrix.prefix for matrix in served}
     tensors = Tensors(source.headers)
-    for prefix in sorted({name.rpartition(".")[0] for name in source.headers} - {matrix.prefix for matrix in served}):
-        twin, weight = twins.get(_within_layer(prefix)), source.headers.get(f"{prefix}.weight")
-        if weight and len(weight.shape) == 2 and weight.dtype in (*FLOATS, "F8_E4M3", "F8_E5M2"):
-            shape = weight.shape[0], weight.shape[1]
-        elif twin:
-            # Packed codes do not tell their shape, but the same projection of a served layer does.
-            shape = twin.shape
+    for prefix in sorted(stored_prefixes - served_prefixes):
+        counterpart = served_by_local_name.get(_name_within_layer(prefix))
+        weight = source.headers.get(f"{prefix}.weight")
+        if weight and len(weight.shape) == 2 and weight.dtype in _UNPACKED_DTYPES:
+            out_features, in_features = weight.shape
+            shape = (out_features, in_features)
+        elif counterpart:
+            # Packed codes do not show the matrix's shape, but the same projection in a served layer does.
+            shape = counterpart.shape
         else:
             continue
-        stored = source.loader.describe(tensors, prefix, shape)
-        size = sum(source.headers[name].nbytes for name in stored.tensors)
-        yield Matrix(prefix, twin.role if twin else "stored", shape, stored, size, held=0)
+        layer_format = source.loader.describe(tensors, prefix, shape)
+        stored_bytes = sum(source.headers[name].nbytes for name in layer_format.tensors)
+        role = counterpart.role if counterpart else "stored"
+        yield Matrix(prefix, role, shape, layer_format, stored_bytes, 0)
 
 
-def _within_layer(prefix: str) -> str:
+def _is_quantized(matrix: Matrix) -> bool:
+    return bool(matrix.format.aliases)
+
+
+def _name_within_layer(prefix: str) -> str:
+    """Turns "model.layers.3.mlp.up_proj" into "mlp.up_proj"."""
     return re.sub(r"^(model\.)?(layers|mtp)\.\d+\.", "", prefix)
 
 
-def _fused_name(matrix: Matrix) -> str:
+def _fused_set_name(matrix: Matrix) -> str:
     parent, _, name = matrix.prefix.rpartition(".")
     return f"{parent}.{_FUSED_WITH.get(name, name)}"
 
 
-def _natural_order(name: str) -> str:
-    """Puts layer 2 before layer 10."""
-    return re.sub(r"\d+", lambda number: number[0].zfill(8), name)
+def _natural_sort_key(name: str) -> str:
+    """Pads the numbers in a name, which puts layer 2 before layer 10."""
+    return re.sub(r"\d+", lambda digits: digits.group().zfill(8), name)

@@ -1,83 +1,93 @@
-"""Writing safetensors files a piece at a time.
+"""A streaming safetensors writer.
 
 The library's writer needs a whole file's tensors in memory, and one embedding alone can take 2 GB.
 """
 
 import json
-import math
-import re
 import struct
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import torch
 from torch import Tensor
 
+from text_generation_server.checkpoint.files import INDEX_FILE, SINGLE_WEIGHTS_FILE
+from text_generation_server.weights.tensors import DTYPE_BITS, tensor_bytes
 
-class Spec(NamedTuple):
-    # As safetensors spells it.
+# The header is padded with spaces to a multiple of this, so that the data is aligned for every dtype.
+_HEADER_ALIGNMENT = 8
+
+
+class TensorSpec(NamedTuple):
+    """The dtype and shape of a tensor that is to be written."""
+
+    # The dtype's name in safetensors, such as "BF16".
     dtype: str
     shape: tuple[int, ...]
 
     @property
-    def bits(self) -> int:
-        number = re.search(r"\d+", self.dtype)
-        return int(number[0]) if number else 8
-
-    @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * self.bits // 8
+        return tensor_bytes(self.dtype, self.shape)
 
 
-def total_bytes(specs: Iterable[Spec]) -> int:
+def total_bytes(specs: Iterable[TensorSpec]) -> int:
     return sum(spec.nbytes for spec in specs)
 
 
-class TensorFile:
-    """The header is written first. Each tensor then fills from its first row on, in any order among the tensors.
+class SafetensorsWriter:
+    """A writer of one safetensors file. It writes the header at once, and the tensors as their rows arrive.
 
-    Threads may fill different tensors at once.
+    Each tensor is filled from its first row on. Different tensors may be filled in any order, and by different threads.
     """
 
-    def __init__(self, file: BinaryIO, specs: Mapping[str, Spec]) -> None:
-        header: dict[str, object] = {"__metadata__": {"format": "pt"}}
-        self._unfilled: dict[str, range] = {}
-        end = 0
-        # The format allows no padding, so wider types go first to keep every tensor aligned.
-        for name, spec in sorted(specs.items(), key=lambda item: -item[1].bits):
-            start, end = end, end + spec.nbytes
-            header[name] = {"dtype": spec.dtype, "shape": spec.shape, "data_offsets": [start, end]}
-            self._unfilled[name] = range(start, end)
-        text = json.dumps(header, separators=(",", ":")).encode()
-        text += b" " * (-len(text) % 8)
-        self._file, self._lock = file, threading.Lock()
-        self._origin = file.write(struct.pack("<Q", len(text)) + text)
+    def __init__(self, file: BinaryIO, specs: Mapping[str, TensorSpec]) -> None:
+        self._file = file
+        self._lock = threading.Lock()
+        # The byte offsets in the data section that each tensor has yet to fill.
+        self._unwritten: dict[str, range] = {}
 
-    def append(self, name: str, piece: Tensor) -> None:
-        space = self._unfilled[name]
-        assert piece.nbytes <= len(space), f"{name} is larger than its header says"
-        content = piece.flatten().view(torch.uint8).numpy()
+        header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+        offset = 0
+        # The format allows no padding between tensors, so wider dtypes go first to keep every tensor aligned.
+        for name in sorted(specs, key=lambda name: DTYPE_BITS[specs[name].dtype], reverse=True):
+            spec = specs[name]
+            end = offset + spec.nbytes
+            header[name] = {"dtype": spec.dtype, "shape": spec.shape, "data_offsets": [offset, end]}
+            self._unwritten[name] = range(offset, end)
+            offset = end
+
+        header_json = json.dumps(header, separators=(",", ":")).encode()
+        padding = -len(header_json) % _HEADER_ALIGNMENT
+        header_json += b" " * padding
+        self._data_start = file.write(struct.pack("<Q", len(header_json)) + header_json)
+
+    def append(self, name: str, rows: Tensor) -> None:
+        """Writes the next rows of a tensor. Only their bytes matter, and not their dtype or shape."""
+        unwritten = self._unwritten[name]
+        assert rows.nbytes <= len(unwritten), f"{name} is larger than its header says"
+        data = rows.flatten().view(torch.uint8).numpy().data
         with self._lock:
-            self._file.seek(self._origin + space.start)
-            self._file.write(content.data)
-        self._unfilled[name] = space[piece.nbytes :]
+            self._file.seek(self._data_start + unwritten.start)
+            self._file.write(data)
+        self._unwritten[name] = unwritten[rows.nbytes :]
 
     @property
-    def is_full(self) -> bool:
-        return not any(self._unfilled.values())
+    def is_complete(self) -> bool:
+        return all(len(unwritten) == 0 for unwritten in self._unwritten.values())
 
 
-def file_names(count: int) -> list[str]:
-    if count == 1:
-        return ["model.safetensors"]
-    return [f"model-{number:05}-of-{count:05}.safetensors" for number in range(1, count + 1)]
+def weights_file_names(num_files: int) -> list[str]:
+    if num_files == 1:
+        return [SINGLE_WEIGHTS_FILE]
+    return [f"model-{number:05}-of-{num_files:05}.safetensors" for number in range(1, num_files + 1)]
 
 
-def write_index(folder: Path, files: Sequence[Mapping[str, Spec]]) -> None:
+def write_index(folder: Path, specs_by_file: Mapping[str, Mapping[str, TensorSpec]]) -> None:
+    """Writes the index, which tells readers the file of each tensor."""
     index = {
-        "metadata": {"total_size": sum(total_bytes(specs.values()) for specs in files)},
-        "weight_map": {name: file for file, specs in zip(file_names(len(files)), files, strict=True) for name in specs},
+        "metadata": {"total_size": sum(total_bytes(specs.values()) for specs in specs_by_file.values())},
+        "weight_map": {name: file_name for file_name, specs in specs_by_file.items() for name in specs},
     }
-    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
+    (folder / INDEX_FILE).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")

@@ -1,4 +1,4 @@
-"""Running a plan's jobs on a few threads, into numbered files."""
+"""Runs a plan's jobs on a thread pool, and writes their tensors into numbered safetensors files."""
 
 import sys
 import threading
@@ -12,74 +12,90 @@ import torch
 from loguru import logger
 from tqdm import tqdm
 
-from text_generation_server.commands.quantize.jobs import Job, Loss, Reader
-from text_generation_server.commands.quantize.safetensors_writer import TensorFile, file_names, total_bytes, write_index
+from text_generation_server.commands.quantize.jobs import ErrorStats, Job, SliceReader, output_bytes
+from text_generation_server.commands.quantize.safetensors_writer import (
+    SafetensorsWriter,
+    TensorSpec,
+    weights_file_names,
+    write_index,
+)
 from text_generation_server.model_loader.source import Source
 from text_generation_server.system.logs import LoggedProgress
 from text_generation_server.system.resources import usable_cores
 from text_generation_server.weights.tensors import Tensors
 
-# Each takes up to about 200 MB, in slabs and in mapped pages of the source.
-_MOST_WORKERS = 4
+# This bounds the memory. Each thread takes up to about 200 MB, for its slices and for mapped pages of the source.
+_MAX_THREADS = 4
 
 
-def written_bytes(*jobs: Job) -> int:
-    return sum(total_bytes(job.specs.values()) for job in jobs)
-
-
-def write_weights(source: Source, jobs: Sequence[Job], folder: Path, file_bytes: int) -> list[Loss]:
-    files, total = _fill_files(jobs, file_bytes), written_bytes(*jobs)
-    specs = [{name: spec for job in own_jobs for name, spec in job.specs.items()} for own_jobs in files]
-    worker, losses = _Worker(source), []
-    bar = tqdm if sys.stdout.isatty() else LoggedProgress
-    with bar(desc="Quantising", total=total, unit="B", unit_scale=True, file=sys.stdout) as progress, _pool() as pool:
-        for name, own_jobs, own_specs in zip(file_names(len(files)), files, specs, strict=True):
-            with (folder / name).open("wb") as stream:
-                file = TensorFile(stream, own_specs)
-                for job, loss in zip(own_jobs, pool.map(partial(worker.run, file), own_jobs), strict=True):
-                    if loss:
-                        losses.append(loss)
-                    progress.update(written_bytes(job))
-                assert file.is_full
+def write_weights(source: Source, jobs: Sequence[Job], folder: Path, max_file_bytes: int) -> list[ErrorStats]:
+    """Writes the weights files and their index, and returns the rounding error of each layer that was converted."""
+    jobs_by_file = _assign_to_files(jobs, max_file_bytes)
+    specs_by_file = {file_name: _merged_specs(file_jobs) for file_name, file_jobs in jobs_by_file.items()}
+    total_bytes = output_bytes(jobs)
+    runner = _JobRunner(source)
+    errors = []
+    progress_class = tqdm if sys.stdout.isatty() else LoggedProgress
+    with (
+        progress_class(desc="Quantising", total=total_bytes, unit="B", unit_scale=True, file=sys.stdout) as progress,
+        _thread_pool() as pool,
+    ):
+        for file_name, file_jobs in jobs_by_file.items():
+            with (folder / file_name).open("wb") as file:
+                writer = SafetensorsWriter(file, specs_by_file[file_name])
+                for job, error in zip(file_jobs, pool.map(partial(runner.run, writer), file_jobs), strict=True):
+                    if error is not None:
+                        errors.append(error)
+                    progress.update(output_bytes([job]))
+                assert writer.is_complete
             progress.clear()
-            logger.info("Finished {}: {:.0%} done", name, progress.n / total)
-    if len(files) > 1:
-        write_index(folder, specs)
-    return losses
+            logger.info("Finished {}: {:.0%} done", file_name, progress.n / total_bytes)
+    if len(specs_by_file) > 1:
+        write_index(folder, specs_by_file)
+    return errors
 
 
-def _fill_files(jobs: Sequence[Job], file_bytes: int) -> list[list[Job]]:
-    """A layer's codes and scales share a file, which tools that work file by file rely on."""
+def _assign_to_files(jobs: Sequence[Job], max_file_bytes: int) -> dict[str, list[Job]]:
+    """Fills files with jobs, in order. A job that is over the limit gets a file of its own.
+
+    A job is never split, so a layer's codes and scales share a file. Tools that work file by file rely on that.
+    """
     files: list[list[Job]] = []
-    room = 0
+    free_bytes = 0
     for job in jobs:
-        size = written_bytes(job)
-        if not files or size > room:
+        job_bytes = output_bytes([job])
+        if not files or job_bytes > free_bytes:
             files.append([])
-            room = file_bytes
+            free_bytes = max_file_bytes
         files[-1].append(job)
-        room -= size
-    return files
+        free_bytes -= job_bytes
+    return dict(zip(weights_file_names(len(files)), files, strict=True))
 
 
-class _Worker(threading.local):
-    """Each thread has its own reader, since one keeps a file mapped."""
+def _merged_specs(jobs: Sequence[Job]) -> dict[str, TensorSpec]:
+    return {name: spec for job in jobs for name, spec in job.specs.items()}
+
+
+class _JobRunner(threading.local):
+    """Runs jobs with a separate reader for each thread, because `Tensors` is not thread-safe."""
 
     def __init__(self, source: Source) -> None:
-        self._reader = Reader(Tensors(source.headers), source.loader)
+        # `threading.local` calls this again in each thread that uses the object.
+        self._reader = SliceReader(Tensors(source.headers), source.loader)
 
-    def run(self, file: TensorFile, job: Job) -> Loss | None:
-        return job.run(self._reader, file)
+    def run(self, writer: SafetensorsWriter, job: Job) -> ErrorStats | None:
+        return job.run(self._reader, writer)
 
 
 @contextmanager
-def _pool() -> Iterator[ThreadPoolExecutor]:
-    # A job for each core beats all cores on each small op, above all on a busy machine, where torch's threads spin.
-    cores = usable_cores()
-    workers = min(cores, _MOST_WORKERS)
-    pool = ThreadPoolExecutor(workers, initializer=torch.set_num_threads, initargs=(cores // workers,))
+def _thread_pool() -> Iterator[ThreadPoolExecutor]:
+    # A job on each core is faster than all cores on each small op, above all on a busy machine, where torch's own
+    # threads spin.
+    num_cores = usable_cores()
+    num_threads = min(num_cores, _MAX_THREADS)
+    pool = ThreadPoolExecutor(num_threads, initializer=torch.set_num_threads, initargs=(num_cores // num_threads,))
     try:
         yield pool
     finally:
-        # After an error or an interrupt, only the jobs that have begun are waited for.
+        # After an error or an interrupt, this waits only for the jobs that have begun.
         pool.shutdown(cancel_futures=True)

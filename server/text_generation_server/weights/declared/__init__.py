@@ -1,1 +1,1 @@
-"""What a checkpoint's config says of its quantisation, for the few things that tensors cannot tell."""
+"""Parses a quantisation config into a scheme for each layer, for the few things that tensors do not show."""

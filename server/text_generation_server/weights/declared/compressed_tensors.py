@@ -1,13 +1,12 @@
-"""The config of compressed-tensors, as llm-compressor and LightCompress write it."""
+"""Parses the quantisation config of compressed-tensors, as llm-compressor and LightCompress write it."""
 
 import re
-from collections.abc import Iterator
 
 from text_generation_kernels.layouts import Shape
 from text_generation_server.checkpoint.config import Config
-from text_generation_server.weights.declared.scheme import Scheme, group_block, pattern, word
+from text_generation_server.weights.declared.scheme import Scheme, compile_pattern, read_group_block
 
-_FORMATS = (
+_COMPRESSION_FORMATS = (
     "dense",
     "float-quantized",
     "naive-quantized",
@@ -19,72 +18,108 @@ _FORMATS = (
     "mixed-precision",
 )
 _STRATEGIES = ("tensor", "channel", "group", "tensor_group", "block")
+# Up to this release, the library padded each word rather than let a packed code span two of them.
 _LAST_RELEASE_WITHOUT_STRADDLING = (0, 13)
 
 
-class CompressedTensors:
-    """Gives a layer the scheme of its closest target: its name, else a pattern, else its class."""
+class CompressedTensorsSchemes:
+    """The `SchemeLookup` of a compressed-tensors config.
+
+    A layer gets the scheme of the target that matches it best: its own name, else a pattern, else its module's class.
+    """
 
     def __init__(self, config: Config) -> None:
-        if config.values.get("transform_config"):
-            raise config.refusal("transform_config", "is set, and rotations are not supported")
-        # With the format "dense" it only notes how many weights happen to be zero. They are stored like any others.
-        if config.values.get("sparsity_config") and config.section("sparsity_config").values.get("format") != "dense":
-            raise config.refusal("sparsity_config", "is set, and sparse storage is not supported")
-        stored_as = word(config, "format", _FORMATS, "mixed-precision")
-        release = tuple(map(int, re.findall(r"\d+", str(config.values.get("version", "")))[:2]))
-        straddle = not release or release > _LAST_RELEASE_WITHOUT_STRADDLING
+        _check_supported(config)
+        default_format = config.choice_ignoring_case("format", _COMPRESSION_FORMATS, "mixed-precision")
+        codes_straddle = _codes_straddle(config)
 
-        self._targets: dict[str, Scheme] = {}
-        self._patterns: list[tuple[re.Pattern[str], Scheme]] = []
+        self._schemes_by_name: dict[str, Scheme] = {}
+        schemes_by_pattern: dict[re.Pattern[str], Scheme] = {}
         groups = config.section("config_groups")
-        for group in map(groups.section, groups.values):
-            scheme = _scheme(group.section("weights"), word(group, "format", _FORMATS, stored_as), straddle)
-            self._targets |= dict.fromkeys(_names(group, "targets"), scheme)
-            self._patterns += [(names, scheme) for names in _patterns(group, "targets")]
-        self._patterns.sort(key=lambda target: target[0].pattern)
-        self._ignored, self._ignored_patterns = set(_names(config, "ignore")), list(_patterns(config, "ignore"))
+        for group_name in groups.values:
+            group = groups.section(group_name)
+            weights = group.section("weights")
+            compression_format = group.choice_ignoring_case("format", _COMPRESSION_FORMATS, default_format)
+            scheme = _parse_scheme(weights, compression_format, codes_straddle)
+            for name in _read_names(group, "targets"):
+                self._schemes_by_name[name] = scheme
+            for pattern in _read_patterns(group, "targets"):
+                schemes_by_pattern.setdefault(pattern, scheme)
+        # Patterns are tried in alphabetical order, so that the order of the groups does not matter.
+        patterns = sorted(schemes_by_pattern, key=lambda regex: regex.pattern)
+        self._schemes_by_pattern = {pattern: schemes_by_pattern[pattern] for pattern in patterns}
+
+        self._ignored_names = set(_read_names(config, "ignore"))
+        self._ignored_patterns = _read_patterns(config, "ignore")
 
     def __call__(self, layer: str) -> Scheme:
-        kind = "Embedding" if layer.endswith("embed_tokens") else "Linear"
-        if {layer, kind} & self._ignored or any(names.match(layer) for names in self._ignored_patterns):
+        module_class = "Embedding" if layer.endswith("embed_tokens") else "Linear"
+        if layer in self._ignored_names or module_class in self._ignored_names:
             return Scheme()
-        matches = (scheme for names, scheme in self._patterns if names.match(layer))
-        return self._targets.get(layer) or next(matches, None) or self._targets.get(kind, Scheme())
+        if any(pattern.match(layer) for pattern in self._ignored_patterns):
+            return Scheme()
+        if layer in self._schemes_by_name:
+            return self._schemes_by_name[layer]
+        for pattern, scheme in self._schemes_by_pattern.items():
+            if pattern.match(layer):
+                return scheme
+        return self._schemes_by_name.get(module_class, Scheme())
 
 
-def _scheme(weights: Config, stored_as: str, straddle: bool) -> Scheme:
-    integer = word(weights, "type", ["int", "float"], "int") == "int"
+def _check_supported(config: Config) -> None:
+    if config.values.get("transform_config"):
+        raise config.refusal("transform_config", "is set, and rotations are not supported")
+    # A sparsity config of the format "dense" only notes how many weights are zero. They are stored like any others.
+    if config.values.get("sparsity_config") and config.section("sparsity_config").values.get("format") != "dense":
+        raise config.refusal("sparsity_config", "is set, and sparse storage is not supported")
+
+
+def _codes_straddle(config: Config) -> bool:
+    """Tells from the library's version whether a packed code may span two words. No version counts as a recent one."""
+    numbers = re.findall(r"\d+", str(config.values.get("version", "")))
+    release = tuple(int(number) for number in numbers[:2])
+    return not release or release > _LAST_RELEASE_WITHOUT_STRADDLING
+
+
+def _parse_scheme(weights: Config, compression_format: str, codes_straddle: bool) -> Scheme:
+    is_integer = weights.choice_ignoring_case("type", ["int", "float"], "int") == "int"
     bits = weights.integer("num_bits", 8)
-    if bits not in (range(2, 9) if integer else (4, 8)):
+    supported_bits = range(2, 9) if is_integer else (4, 8)
+    if bits not in supported_bits:
         raise weights.refusal("num_bits", "is not supported. Supported: 2 to 8 for int, 4 and 8 for float")
-    strategy = word(weights, "strategy", _STRATEGIES, "group")
-    needs = {
-        "weight_zero_point": not weights.flag("symmetric", True),
-        "weight_g_idx": weights.values.get("actorder") in ("group", "dynamic", True),
-    }
+    strategy = weights.choice_ignoring_case("strategy", _STRATEGIES, "group")
+
+    required_suffixes = []
+    if not weights.flag("symmetric", True):
+        required_suffixes.append("weight_zero_point")
+    if weights.values.get("actorder") in ("group", "dynamic", True):
+        required_suffixes.append("weight_g_idx")
     return Scheme(
-        bits if integer else None,
-        _block(weights) if strategy == "block" else group_block(weights),
-        promised=tuple(suffix for suffix, needed in needs.items() if needed),
-        codes_straddle=straddle,
-        uncompressed=stored_as == "dense",
+        bits=bits if is_integer else None,
+        block=_read_block_structure(weights) if strategy == "block" else read_group_block(weights),
+        promised=tuple(required_suffixes),
+        codes_straddle=codes_straddle,
+        uncompressed=compression_format == "dense",
     )
 
 
-def _block(weights: Config) -> Shape:
-    if written := re.fullmatch(r"([1-9]\d*)x([1-9]\d*)", str(weights.values.get("block_structure"))):
-        return int(written[1]), int(written[2])
+def _read_block_structure(weights: Config) -> Shape:
+    """Reads a block shape that is written as "128x128" or as [128, 128]."""
+    text = str(weights.values.get("block_structure"))
+    if match := re.fullmatch(r"(?P<rows>[1-9]\d*)x(?P<columns>[1-9]\d*)", text):
+        return int(match["rows"]), int(match["columns"])
     rows, columns = weights.integers("block_structure", 2, default=[128, 128])
     return rows, columns
 
 
-def _names(config: Config, name: str) -> list[str]:
-    names = config.values.get(name, [])
-    if not isinstance(names, list) or not all(isinstance(item, str) for item in names):
-        raise config.refusal(name, "must be a list of names")
+def _read_names(config: Config, key: str) -> list[str]:
+    names = config.values.get(key, [])
+    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+        raise config.refusal(key, "must be a list of names")
     return names
 
 
-def _patterns(config: Config, name: str) -> Iterator[re.Pattern[str]]:
-    return (pattern(config, name, item.removeprefix("re:")) for item in _names(config, name) if item.startswith("re:"))
+def _read_patterns(config: Config, key: str) -> list[re.Pattern[str]]:
+    """Reads the items of a list of names that are regular expressions, which start with "re:"."""
+    patterns = [name.removeprefix("re:") for name in _read_names(config, key) if name.startswith("re:")]
+    return [compile_pattern(config, key, pattern) for pattern in patterns]

@@ -1,14 +1,20 @@
-"""Finding the quantisation config, and reading the dialect that its `quant_method` names."""
+"""A parser for the settings of each `quant_method`.
+
+The parsers also refuse the unsupported variants whose tensors would pass for those of a supported one.
+"""
 
 from collections.abc import Callable
-from pathlib import Path
-from typing import NamedTuple
 
-from text_generation_server.checkpoint.config import Config, read_json
-from text_generation_server.checkpoint.files import QUANTIZATION_FILES
-from text_generation_server.system.errors import StartupError
-from text_generation_server.weights.declared.compressed_tensors import CompressedTensors
-from text_generation_server.weights.declared.scheme import Scheme, Schemes, group_block, pattern, word
+from text_generation_server.checkpoint.config import Config
+from text_generation_server.checkpoint.quant_config import QuantizationConfig
+from text_generation_server.weights.declared.compressed_tensors import CompressedTensorsSchemes
+from text_generation_server.weights.declared.scheme import (
+    Scheme,
+    SchemeLookup,
+    compile_pattern,
+    read_group_block,
+    same_for_all_layers,
+)
 
 _MODELOPT_ALGORITHMS = (
     "fp8",
@@ -21,109 +27,97 @@ _MODELOPT_ALGORITHMS = (
 )
 
 
-class Declared(NamedTuple):
-    method: str | None
-    schemes: Schemes
+def parse_schemes(quantization: QuantizationConfig | None) -> SchemeLookup:
+    if quantization is None:
+        return same_for_all_layers(Scheme())
+    return PARSERS[quantization.method](quantization.settings)
 
 
-def read_declared(config: Config, folder: Path | None) -> Declared:
-    """Refuses the schemes whose tensors would pass for those of a supported one."""
-    # Where there are both, the second was inherited from the model that the first's writer started from.
-    own = next(
-        (config.section(key) for key in ("compression_config", "quantization_config") if config.values.get(key)), None
-    )
-    files = {method: folder / name for name, method in QUANTIZATION_FILES.items()} if folder else {}
-    sides = {method: file for method, file in files.items() if file.is_file()}
-    if own is None:
-        if not sides:
-            return Declared(None, lambda _: Scheme())
-        implied, file = next(iter(sides.items()))
-        own = _read_side_file(file).with_defaults({"quant_method": implied})
-    elif "quant_algo" in own:
-        own = own.with_defaults({"quant_method": "modelopt"})
-    method = word(own, "quant_method", _DIALECTS)
-    if method == "gptq" and method in sides:
-        # A tool that rewrites config.json may drop the zero points' convention, which nothing else tells.
-        own = own.with_defaults(_read_side_file(sides[method]).values)
-    return Declared(method, _DIALECTS[method](own))
+def _parse_fp8(config: Config) -> SchemeLookup:
+    if "weight_block_size" not in config:
+        return same_for_all_layers(Scheme())
+    rows, columns = config.integers("weight_block_size", 2)
+    return same_for_all_layers(Scheme(block=(rows, columns)))
 
 
-class _SideFile(Config):
-    def refusal(self, name: str, reason: str) -> StartupError:
-        return StartupError(str(super().refusal(name, reason)).removeprefix("config.json: "))
-
-
-def _read_side_file(file: Path) -> Config:
-    settings = _SideFile(read_json(file), f"{file.name}: ")
-    return settings.section("quantization") if "quantization" in settings else settings
-
-
-def _fp8(config: Config) -> Schemes:
-    scheme = Scheme()
-    if "weight_block_size" in config:
-        rows, columns = config.integers("weight_block_size", 2)
-        scheme = Scheme(block=(rows, columns))
-    return lambda _: scheme
-
-
-def _gptq(config: Config) -> Schemes:
-    formats = [word(config, name, ["gptq", "gptq_v2"]) for name in ("checkpoint_format", "format") if name in config]
-    word(config, "pack_dtype", ["int32"], "int32")
+def _parse_gptq(config: Config) -> SchemeLookup:
+    version_keys = [key for key in ("checkpoint_format", "format") if key in config]
+    versions = [config.choice_ignoring_case(key, ["gptq", "gptq_v2"]) for key in version_keys]
+    is_v2 = bool(versions) and versions[0] == "gptq_v2"
+    config.choice_ignoring_case("pack_dtype", ["int32"], "int32")
     for name in ("is_marlin_format", "rotation", "adapter"):
         if config.values.get(name):
             raise config.refusal(name, "is not supported")
+    default_scheme = _gptq_scheme(config, is_v2)
 
-    def scheme(settings: Config) -> Scheme:
-        bits = settings.integer("bits", 4)
-        if bits not in (2, 3, 4, 8):
-            raise settings.refusal("bits", "is not supported. Supported: 2, 3, 4, 8")
-        return Scheme(
-            bits,
-            group_block(settings),
-            promised=("g_idx",) if settings.flag("desc_act") else (),
-            zeros_less_one=formats[:1] != ["gptq_v2"],
-        )
+    # GPTQModel's `dynamic` maps patterns of layer names to settings that override the defaults.
+    dynamic = config.section("dynamic")
+    overrides = []
+    for key in dynamic.values:
+        # A layer that "-:" excludes has unquantised weights, and needs no scheme.
+        if not key.startswith("-:"):
+            pattern = compile_pattern(config, "dynamic", key.removeprefix("+:"))
+            overrides.append((pattern, _gptq_scheme(dynamic.section(key).with_defaults(config.values), is_v2)))
 
-    usual, dynamic = scheme(config), config.section("dynamic")
-    # A layer that "-:" excludes has plain weights, and needs no scheme.
-    overrides = [
-        (pattern(config, "dynamic", key.removeprefix("+:")), scheme(dynamic.section(key).with_defaults(config.values)))
-        for key in dynamic.values
-        if not key.startswith("-:")
-    ]
-    return lambda layer: next((override for names, override in overrides if names.match(layer)), usual)
+    def lookup(layer: str) -> Scheme:
+        for pattern, scheme in overrides:
+            if pattern.match(layer):
+                return scheme
+        return default_scheme
+
+    return lookup
 
 
-def _awq(config: Config) -> Schemes:
+def _gptq_scheme(config: Config, is_v2: bool) -> Scheme:
+    bits = config.integer("bits", 4)
+    if bits not in (2, 3, 4, 8):
+        raise config.refusal("bits", "is not supported. Supported: 2, 3, 4, 8")
+    return Scheme(
+        bits=bits,
+        block=read_group_block(config),
+        promised=("g_idx",) if config.flag("desc_act") else (),
+        zeros_less_one=not is_v2,
+    )
+
+
+def _parse_awq(config: Config) -> SchemeLookup:
+    # Each setting has two names, because the tools that write AWQ disagree.
     for name in ("version", "format"):
-        word(config, name, ["gemm"], "gemm")
+        config.choice_ignoring_case(name, ["gemm"], "gemm")
     for name in ("bits", "w_bit"):
         if config.integer(name, 4) != 4:
             raise config.refusal(name, "is not supported. Supported: 4")
-    scheme = Scheme(4, group_block(config) or group_block(config, "q_group_size"))
-    return lambda _: scheme
+    block = read_group_block(config, "group_size") or read_group_block(config, "q_group_size")
+    return same_for_all_layers(Scheme(bits=4, block=block))
 
 
-def _modelopt(config: Config) -> Schemes:
-    def scheme(settings: Config) -> Scheme:
-        # With no algorithm, only the KV cache was quantised.
-        word(settings, "quant_algo", _MODELOPT_ALGORITHMS, "fp8")
-        return Scheme(block=group_block(settings))
-
-    usual, layers = scheme(config), config.section("quantized_layers")
-    schemes = {layer: scheme(layers.section(layer)) for layer in layers.values}
-    return lambda layer: schemes.get(layer, usual)
+def _parse_exl2(_config: Config) -> SchemeLookup:
+    # An exl2 layer's tensors describe it in full.
+    return same_for_all_layers(Scheme())
 
 
-_DIALECTS: dict[str, Callable[[Config], Schemes]] = {
-    "fp8": _fp8,
-    "fbgemm_fp8": _fp8,
-    "mxfp8": _fp8,
-    "mxfp4": _fp8,
-    "gptq": _gptq,
-    "awq": _awq,
-    # Its tensors tell everything.
-    "exl2": lambda _: lambda _: Scheme(),
-    "compressed-tensors": CompressedTensors,
-    "modelopt": _modelopt,
+def _parse_modelopt(config: Config) -> SchemeLookup:
+    default_scheme = _modelopt_scheme(config)
+    layers = config.section("quantized_layers")
+    schemes = {layer: _modelopt_scheme(layers.section(layer)) for layer in layers.values}
+    return lambda layer: schemes.get(layer, default_scheme)
+
+
+def _modelopt_scheme(config: Config) -> Scheme:
+    # `quant_algo` may be missing, which means that only the KV cache was quantised.
+    config.choice_ignoring_case("quant_algo", _MODELOPT_ALGORITHMS, "fp8")
+    return Scheme(block=read_group_block(config))
+
+
+# There is a parser for each method in `quant_config.METHOD_FAMILIES`.
+PARSERS: dict[str, Callable[[Config], SchemeLookup]] = {
+    "fp8": _parse_fp8,
+    "fbgemm_fp8": _parse_fp8,
+    "mxfp8": _parse_fp8,
+    "mxfp4": _parse_fp8,
+    "gptq": _parse_gptq,
+    "awq": _parse_awq,
+    "exl2": _parse_exl2,
+    "compressed-tensors": CompressedTensorsSchemes,
+    "modelopt": _parse_modelopt,
 }

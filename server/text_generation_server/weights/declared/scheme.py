@@ -1,7 +1,7 @@
-"""What the dialects of quantisation configs are reduced to."""
+"""A layer's quantisation scheme, which is the common form of every method's config, and helpers for parsing one."""
 
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from text_generation_kernels.layouts import Shape
@@ -10,45 +10,50 @@ from text_generation_server.checkpoint.config import Config
 
 @dataclass(frozen=True)
 class Scheme:
-    """How the config says that a layer is stored. A loader believes it only where the tensors leave a choice."""
+    """The quantisation scheme that the config declares for one layer.
 
+    Configs can be wrong, so a loader consults the scheme only where the layer's tensors are ambiguous.
+    """
+
+    # The width of an integer code.
     bits: int | None = None
-    # The weights that share a scale. A group of g inputs is (1, g).
+    # The shape of the block of weights that share a scale. A group of g inputs is (1, g).
     block: Shape | None = None
-    # Suffixes that the format can do without but this scheme cannot: the layer would load, and be wrong.
+    # The suffixes of tensors that are optional in the format, but without which this layer would load and be wrong.
     promised: tuple[str, ...] = ()
-    # GPTQ's first convention, which holds unless the config names the second.
+    # GPTQ v1 stores each zero point minus one, and v2 stores it as it is.
     zeros_less_one: bool = True
-    # Early compressed-tensors releases never let a code straddle two words.
+    # True if a packed code may span two words, which early compressed-tensors releases never let it do.
     codes_straddle: bool = True
-    # Scales were calibrated and saved, but the weights beside them were left as floats.
+    # True if scales were calibrated and saved, but the weights beside them were left as floats.
     uncompressed: bool = False
 
     @property
     def group_size(self) -> int | None:
-        return self.block[1] if self.block and self.block[0] == 1 else None
+        """The number of inputs that share a scale, or None if the blocks are not groups within one row."""
+        if self.block is None:
+            return None
+        rows, columns = self.block
+        return columns if rows == 1 else None
 
 
-# From a layer's name in the checkpoint.
-Schemes = Callable[[str], Scheme]
+# Returns the scheme of a layer, given the layer's name in the checkpoint.
+SchemeLookup = Callable[[str], Scheme]
 
 
-def group_block(config: Config, name: str = "group_size") -> Shape | None:
-    """-1 means a single group, which the scales' shape shows anyway."""
-    size = config.integer(name, -1, minimum=-1)
-    return (1, size) if size > 0 else None
+def same_for_all_layers(scheme: Scheme) -> SchemeLookup:
+    return lambda _layer: scheme
 
 
-def word(config: Config, name: str, options: Collection[str], default: str | None = None) -> str:
-    """`Config.choice`, in either case of letters."""
-    value = config.values.get(name)
-    if isinstance(value, str) and value.lower() in options:
-        return value.lower()
-    return config.choice(name, options, default)
+def read_group_block(config: Config, name: str = "group_size") -> Shape | None:
+    """Reads a group size as a block shape. A size of -1, a whole row, gives None: the scales' shape shows it anyway."""
+    group_size = config.integer(name, -1, minimum=-1)
+    return (1, group_size) if group_size > 0 else None
 
 
-def pattern(config: Config, name: str, source: str) -> re.Pattern[str]:
+def compile_pattern(config: Config, name: str, pattern: str) -> re.Pattern[str]:
+    """Compiles a regular expression that was found in the setting `name`."""
     try:
-        return re.compile(source)
+        return re.compile(pattern)
     except re.error as error:
-        raise config.refusal(name, f"has a faulty regular expression, {source!r}: {error}") from None
+        raise config.refusal(name, f"has a faulty regular expression, {pattern!r}: {error}") from None
