@@ -31,7 +31,7 @@ pub fn read_text(path: &Path, max_bytes: u64) -> Result<Option<String>> {
 }
 
 /// Reads the file that `flag` names, which must exist.
-pub fn read_given(flag: &str, path: &Path) -> Result<String> {
+pub fn read_flag_file(flag: &str, path: &Path) -> Result<String> {
     let text = read_text(path, MAX_CONFIG_BYTES).with_context(|| format!("{flag} cannot be used"))?;
     text.with_context(|| format!("{flag} is {}, which does not exist", path.display()))
 }

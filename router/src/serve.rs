@@ -11,7 +11,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::time;
 use tokio_rustls::TlsAcceptor;
 
-use crate::api::{Access, Info, Keys, Server, Workers};
+use crate::api::{ApiKeys, BrowserAccess, Info, Server, ValidationWorkers};
 use crate::args::{Args, ServeArgs};
 use crate::chat::{Chat, SpelledTokens};
 use crate::engine::step_loop;
@@ -32,13 +32,13 @@ pub struct LoadedFiles {
     chat: Chat,
     model_max_length: Option<usize>,
     defaults: SamplingDefaults,
-    keys: Keys,
+    keys: ApiKeys,
     tls: Option<TlsAcceptor>,
 }
 
 impl LoadedFiles {
     pub fn load(args: &Args) -> Result<Self> {
-        let keys = Keys::load(env::var_os("API_KEY"), args.api_key_file.as_deref())?;
+        let keys = ApiKeys::load(env::var_os("API_KEY"), args.api_key_file.as_deref())?;
         let tls = match (&args.tls_cert, &args.tls_key) {
             (Some(certificate), Some(key)) => Some(http::tls::acceptor(certificate, key)?),
             _ => None,
@@ -66,7 +66,7 @@ pub async fn serve(files: LoadedFiles, args: ServeArgs, request_limits: RequestL
     tracing::info!("Prompts may have {} tokens, and requests {} in all", token_limits.input, token_limits.total);
     tracing::info!("Sampling defaults on /v1: {defaults}");
     tracing::info!("{keys}");
-    if !chat.has_encoding() {
+    if !chat.has_renderer() {
         tracing::warn!("The model has no chat template, so chat requests will be refused");
     }
 
@@ -88,14 +88,14 @@ pub async fn serve(files: LoadedFiles, args: ServeArgs, request_limits: RequestL
     );
     let drained = generator.drain();
     let info = Info::new(&args, &request_limits, shard_info, token_limits);
-    let access = Access::new(args.hostname, !keys.is_empty(), &args.allowed_host, &args.cors_allow_origin);
+    let access = BrowserAccess::new(args.hostname, !keys.is_empty(), &args.allowed_host, &args.cors_allow_origin);
     let server = Server {
         generator,
         chat,
         defaults,
         keys,
-        workers: Workers::new(&request_limits),
-        caps: request_limits,
+        workers: ValidationWorkers::new(&request_limits),
+        request_limits,
         info,
         metrics,
         health,

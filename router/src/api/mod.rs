@@ -28,18 +28,18 @@ use axum::{Extension, Json, Router, middleware};
 use self::anthropic::AnthropicError;
 use self::common::error::{ApiError, ErrorKind, Refusal};
 pub use self::common::info::Info;
-pub use self::common::security::api_keys::Keys;
-pub use self::common::security::browser_access::Access;
+pub use self::common::security::api_keys::ApiKeys;
+pub use self::common::security::browser_access::BrowserAccess;
 use self::common::server::AdmittedRequest;
 pub use self::common::server::Server;
-pub use self::common::validation_workers::Workers;
+pub use self::common::validation_workers::ValidationWorkers;
 use self::openai::OpenAiError;
 use self::tgi::TgiError;
 use crate::traces;
 
 impl Server {
     /// Builds the route table, with its middleware.
-    pub fn into_routes(self, access: Access) -> Router {
+    pub fn into_routes(self, access: BrowserAccess) -> Router {
         let authenticated = Router::new()
             .route("/", post_json(tgi::root))
             .route("/generate", post_json(tgi::generate))

@@ -86,7 +86,7 @@ fn split_instances(server: &Server, body: &Body) -> Result<Vec<Bytes>, ApiError>
     if listed.is_empty() {
         return Err(ApiError::invalid("instances", "cannot be empty"));
     }
-    server.caps.check_batch_size("instances", listed.len())?;
+    server.request_limits.check_batch_size("instances", listed.len())?;
     Ok(listed.iter().map(|instance| Bytes::from(instance.get().to_owned())).collect())
 }
 

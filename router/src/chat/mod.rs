@@ -76,7 +76,7 @@ impl Chat {
     }
 
     /// False if the model has no renderer, so that chat requests are refused.
-    pub fn has_encoding(&self) -> bool {
+    pub fn has_renderer(&self) -> bool {
         self.default.is_some()
     }
 

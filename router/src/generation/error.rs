@@ -10,8 +10,8 @@ pub enum Error {
     #[error("`inputs` must have less than {max_tokens} tokens. Given: {prompt_length}")]
     InputTooLong { max_tokens: usize, prompt_length: usize },
     /// The prompt was refused before it was fully tokenised, so only a lower bound on its length is known.
-    #[error("`inputs` must have less than {cap} tokens. Given: {least} or more")]
-    InputFarTooLong { cap: usize, least: usize },
+    #[error("`inputs` must have less than {max_tokens} tokens. Given: {min_tokens} or more")]
+    InputFarTooLong { max_tokens: usize, min_tokens: usize },
     #[error(
         "`inputs` tokens + `max_new_tokens` must be <= {max_tokens}. \
          Given: {prompt_length} `inputs` tokens and {max_new_tokens} `max_new_tokens`"
@@ -24,7 +24,7 @@ pub enum Error {
     #[error("Incomplete generation: the server has lost a shard, or could wait no longer to stop")]
     Interrupted,
     #[error("Incomplete generation: the client fell {MAX_UNREAD_TOKENS} tokens behind in reading it")]
-    Unread,
+    ClientTooSlow,
 }
 
 impl Error {

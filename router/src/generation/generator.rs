@@ -69,7 +69,7 @@ impl Generator {
     }
 
     /// Checks that `reserve` would succeed at this moment.
-    pub fn check_room(&self) -> Result<(), Error> {
+    pub fn check_capacity(&self) -> Result<(), Error> {
         self.acquire_slots(1).map(drop)
     }
 

@@ -8,7 +8,7 @@ use crate::protocol::Token;
 #[derive(Debug, Default)]
 pub struct Output {
     /// The log-probability of every prompt token but the first, if the request asked. Only the first item has them.
-    pub prompt_scores: Vec<Token>,
+    pub prompt_logprobs: Vec<Token>,
     pub tokens: Vec<GeneratedToken>,
     /// Only the last item has a summary.
     pub summary: Option<Summary>,
@@ -16,7 +16,7 @@ pub struct Output {
 
 impl Output {
     pub fn append(&mut self, later: Self) {
-        self.prompt_scores.extend(later.prompt_scores);
+        self.prompt_logprobs.extend(later.prompt_logprobs);
         self.tokens.extend(later.tokens);
         self.summary = later.summary;
     }

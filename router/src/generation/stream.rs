@@ -80,7 +80,7 @@ impl Generation {
                 finished: now,
             };
             telemetry::record_queued(&summary);
-            choices.push((detokenizer.keeping(&options.markers), summary));
+            choices.push((detokenizer.with_kept_special(&options.markers), summary));
             traces.push(traces::start_span(&slot.trace, "generation"));
         }
         let receivers = queue.submit(request, &traces);
@@ -157,14 +157,14 @@ impl Generation {
                 Some(Event::Failed(message)) => return Err(Error::Failed(message)),
                 None if self.queue.is_closed() => return Err(Error::Interrupted),
                 // The step loop is alive, so it closed the channel because the channel was full.
-                None => return Err(Error::Unread),
+                None => return Err(Error::ClientTooSlow),
             }
         }
         Ok(output)
     }
 
     fn add_progress(&mut self, progress: Progress, output: &mut Output) {
-        output.prompt_scores.extend(progress.prompt_logprobs);
+        output.prompt_logprobs.extend(progress.prompt_logprobs);
         if progress.was_drafted {
             self.summary.accepted_drafts += 1;
         }

@@ -91,7 +91,7 @@ pub fn record_failed(error: &Error, label: &RequestLabel, trace: &Context) {
     log_error(error, label);
     let cause = match error {
         Error::Failed(_) => Failure::Generation,
-        Error::Unread => Failure::Dropped,
+        Error::ClientTooSlow => Failure::Dropped,
         _ => Failure::Incomplete,
     };
     cause.count();

@@ -10,7 +10,7 @@ use tokio_rustls::rustls::crypto::ring;
 use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
-use crate::files::read_given;
+use crate::files::read_flag_file;
 
 /// Loads the certificate and the key, which are both PEM. The certificate's file may hold a chain, with the server's
 /// own certificate first.
@@ -18,12 +18,12 @@ pub fn acceptor(certificate_file: &Path, key_file: &Path) -> Result<TlsAcceptor>
     let certificate_name = certificate_file.display();
     let key_name = key_file.display();
     let no_certificate = || format!("--tls-cert is {certificate_name}, which holds no valid PEM certificate");
-    let chain = read_given("--tls-cert", certificate_file)?;
+    let chain = read_flag_file("--tls-cert", certificate_file)?;
     let chain: Vec<_> =
         CertificateDer::pem_slice_iter(chain.as_bytes()).collect::<Result<_, _>>().with_context(no_certificate)?;
     ensure!(!chain.is_empty(), no_certificate());
     // The parser's error is left out, since it may quote a line of the key.
-    let key = PrivateKeyDer::from_pem_slice(read_given("--tls-key", key_file)?.as_bytes())
+    let key = PrivateKeyDer::from_pem_slice(read_flag_file("--tls-key", key_file)?.as_bytes())
         .ok()
         .with_context(|| format!("--tls-key is {key_name}, which holds no PEM private key without a passphrase"))?;
     #[allow(deprecated, reason = "ring has no post-quantum key exchange, but builds in seconds with only a C compiler")]

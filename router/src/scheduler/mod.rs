@@ -5,7 +5,7 @@
 //! the engine calls `Scheduler::plan` to get a step, and `Scheduler::commit` with the shards' reply.
 //!
 //! Planning is spread over `budget`, `admission`, `preemption` and `drafts`. Block allocation, the prefix cache and
-//! eviction are in `kv_cache`. `docs/scheduler.md` gives the rules and their reasons.
+//! eviction are in `kv_cache`. `docs/internals/scheduler.md` gives the rules and their reasons.
 
 mod admission;
 mod budget;

@@ -136,7 +136,7 @@ async fn connect_all(addresses: &[String]) -> Result<(Vec<Client>, InfoReply)> {
         ensure!(info.block_size > 0, "the shard at {address} reports blocks of no tokens");
         ensure!(
             info.window_blocks == 0 || info.num_sliding_window_blocks > info.window_blocks,
-            "the shard at {address} has too few recent blocks for one sequence",
+            "the shard at {address} has too few sliding-window blocks for one sequence",
         );
         match &mut merged_info {
             Some(merged) => {

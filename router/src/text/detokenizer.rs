@@ -26,7 +26,7 @@ impl Detokenizer {
     }
 
     /// Keeps these special tokens in the text in any case.
-    pub fn keeping(self, special: &[u32]) -> Self {
+    pub fn with_kept_special(self, special: &[u32]) -> Self {
         Self { kept_special: special.to_vec(), ..self }
     }
 

@@ -165,7 +165,7 @@ impl From<generation::Error> for ApiError {
             InputTooLong { .. } | InputFarTooLong { .. } | TotalTooLong { .. } => ErrorKind::TooLong,
             Overloaded => ErrorKind::Overloaded,
             Failed(_) => ErrorKind::Generation,
-            Interrupted | Unread => ErrorKind::Incomplete,
+            Interrupted | ClientTooSlow => ErrorKind::Incomplete,
         };
         Self::new(kind, error)
     }

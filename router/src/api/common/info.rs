@@ -45,18 +45,18 @@ pub struct Info {
 }
 
 impl Info {
-    pub fn new(args: &ServeArgs, caps: &RequestLimits, shard: InfoReply, limits: TokenLimits) -> Self {
+    pub fn new(args: &ServeArgs, request_limits: &RequestLimits, shard: InfoReply, limits: TokenLimits) -> Self {
         Self {
             model_id: args.model_id.clone(),
             model_sha: args.model_sha.clone(),
             model_pipeline_tag: Some("text-generation"),
             max_concurrent_requests: args.max_concurrent_requests,
-            max_best_of: caps.max_best_of,
-            max_stop_sequences: caps.max_stop_sequences,
+            max_best_of: request_limits.max_best_of,
+            max_stop_sequences: request_limits.max_stop_sequences,
             max_input_tokens: limits.input,
             max_total_tokens: limits.total,
-            validation_workers: caps.validation_workers,
-            max_client_batch_size: caps.max_client_batch_size,
+            validation_workers: request_limits.validation_workers,
+            max_client_batch_size: request_limits.max_client_batch_size,
             router: env!("CARGO_PKG_NAME"),
             version: env!("CARGO_PKG_VERSION"),
             sha: None,

@@ -15,9 +15,9 @@ use super::error::ApiError;
 use super::info::Info;
 use super::request::body::Body;
 use super::request::unsupported_settings::refuse_unsupported_settings;
-use super::security::api_keys::Keys;
+use super::security::api_keys::ApiKeys;
 use super::security::cache_salt::CacheScope;
-use super::validation_workers::Workers;
+use super::validation_workers::ValidationWorkers;
 use crate::chat::Chat;
 use crate::generation::{self, Generation, Generator, Plan, RequestLabel, SamplingDefaults, Slot};
 use crate::health::Health;
@@ -35,9 +35,9 @@ pub struct Server {
     pub chat: Chat,
     /// The sampling parameters that apply on `/v1` routes where a request gives none.
     pub defaults: SamplingDefaults,
-    pub keys: Keys,
-    pub workers: Workers,
-    pub caps: RequestLimits,
+    pub keys: ApiKeys,
+    pub workers: ValidationWorkers,
+    pub request_limits: RequestLimits,
     pub info: Info,
     pub metrics: PrometheusHandle,
     pub health: Arc<Health>,
@@ -71,7 +71,7 @@ impl Server {
             return Err(ApiError::http(rejection.status(), rejection.body_text()));
         }
         // The slot is taken only after the upload, or slow uploads could hold every slot. `http` bounds the uploads.
-        self.generator.check_room().inspect_err(count_overload)?;
+        self.generator.check_capacity().inspect_err(count_overload)?;
         let json = client.read_body().await?;
         let slot = self.reserve(label)?;
         Ok(AdmittedRequest { json, slot, scope })
@@ -91,7 +91,7 @@ impl Server {
         let server = self.clone();
         let json = request.json.clone();
         let parse_and_run = move || {
-            let body = Body::new(&json, server.caps.payload_limit)?;
+            let body = Body::new(&json, server.request_limits.payload_limit)?;
             job(&server, &body)
         };
         self.workers.run(request.json.len(), parse_and_run).await?
@@ -151,7 +151,7 @@ impl Server {
 
     fn check_token_count(&self, text: &str, max_tokens: usize) -> Result<(), ApiError> {
         match self.generator.tokenizer().min_tokens_if_over(text, max_tokens)? {
-            Some(min_tokens) => Err(generation::Error::InputFarTooLong { cap: max_tokens, least: min_tokens }.into()),
+            Some(min_tokens) => Err(generation::Error::InputFarTooLong { max_tokens, min_tokens }.into()),
             None => Ok(()),
         }
     }

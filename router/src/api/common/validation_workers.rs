@@ -12,16 +12,16 @@ use crate::limits::RequestLimits;
 const LARGE_BODY_BYTES: usize = 32 * 1024;
 
 /// A limit of `--validation-workers` jobs at a time on tokio's blocking threads.
-pub struct Workers {
+pub struct ValidationWorkers {
     all: Arc<Semaphore>,
     /// Permits for large bodies. There is one fewer than there are workers, unless there is only one worker, so that
     /// small bodies never queue behind large ones.
     for_large: Arc<Semaphore>,
 }
 
-impl Workers {
-    pub fn new(caps: &RequestLimits) -> Self {
-        let num_workers = caps.validation_workers;
+impl ValidationWorkers {
+    pub fn new(request_limits: &RequestLimits) -> Self {
+        let num_workers = request_limits.validation_workers;
         let num_for_large = (num_workers - 1).max(1);
         Self { all: Arc::new(Semaphore::new(num_workers)), for_large: Arc::new(Semaphore::new(num_for_large)) }
     }

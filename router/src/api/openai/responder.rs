@@ -198,7 +198,7 @@ impl<W: ChoiceWriter> EnvelopeWriter<W> {
                 Ok(Some((index, output))) => {
                     let mut write = || writer.chunk_events(index, &output);
                     // Serialising a scored prompt, which is one large chunk, would stall other requests' streams.
-                    let events = if output.prompt_scores.is_empty() { write() } else { task::block_in_place(write) };
+                    let events = if output.prompt_logprobs.is_empty() { write() } else { task::block_in_place(write) };
                     (events, Some((writer, outputs)))
                 }
                 Ok(None) => (Vec::from_iter(writer.usage_event()), None),

@@ -94,10 +94,10 @@ pub fn prepare(server: &Server, body: &Body, route: RouteOptions) -> Result<Prep
     let mut parameters = parameters.unwrap_or_default();
     parameters.do_sample.get_or_insert(samples_by_default);
     let tokenizer = server.generator.tokenizer();
-    let mut options = parameters.options(route.is_streaming, &server.caps)?;
+    let mut options = parameters.options(route.is_streaming, &server.request_limits)?;
     let structured_output = OutputFormat::resolve(parameters.grammar.take(), "grammar")?;
     options.grammar = structured_output.map(|output| output.grammar(tokenizer));
-    if options.score_prompt && !server.caps.enable_prefill_logprobs {
+    if options.score_prompt && !server.request_limits.enable_prefill_logprobs {
         options.score_prompt = false;
         warn_once_about_prefill();
     }

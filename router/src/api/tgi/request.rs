@@ -58,8 +58,8 @@ impl GenerateParameters {
     }
 
     /// Validates the parameters, and converts them to the generator's options.
-    pub fn options(&self, is_streaming: bool, caps: &RequestLimits) -> Result<Options, ApiError> {
-        self.check(is_streaming, caps)?;
+    pub fn options(&self, is_streaming: bool, request_limits: &RequestLimits) -> Result<Options, ApiError> {
+        self.check(is_streaming, request_limits)?;
         let choices = self.best_of.unwrap_or(1);
         let reports_tokens = is_streaming || self.wants_details();
         Ok(Options {
@@ -94,13 +94,13 @@ impl GenerateParameters {
     }
 
     /// Checks the rules that only this dialect has. The generator checks those that all dialects share.
-    fn check(&self, is_streaming: bool, caps: &RequestLimits) -> Result<(), ApiError> {
+    fn check(&self, is_streaming: bool, request_limits: &RequestLimits) -> Result<(), ApiError> {
         check_positive("max_new_tokens", self.max_new_tokens)?;
         check_positive("top_k", self.top_k)?;
         check_positive("top_p", self.top_p)?;
         check_positive("typical_p", self.typical_p)?;
-        check_range("top_n_tokens", self.top_n_tokens, 0..=caps.max_top_n_tokens)?;
-        check_range("best_of", self.best_of, 1..=caps.max_best_of.max(1))?;
+        check_range("top_n_tokens", self.top_n_tokens, 0..=request_limits.max_top_n_tokens)?;
+        check_range("best_of", self.best_of, 1..=request_limits.max_best_of.max(1))?;
         if is_streaming && self.decoder_input_details == Some(true) {
             return Err(ApiError::invalid("decoder_input_details", "is not supported when streaming"));
         }

@@ -162,7 +162,7 @@ impl GenerateWriter {
     fn prefill(&self, output: &Output) -> Vec<PrefillToken> {
         let mut detokenizer = Detokenizer::new(self.vocabulary.clone(), &[], true);
         let first = self.first_prompt_token.map(|id| (id, None));
-        let rest = output.prompt_scores.iter().map(|token| (token.id, Some(token.logprob)));
+        let rest = output.prompt_logprobs.iter().map(|token| (token.id, Some(token.logprob)));
         first
             .into_iter()
             .chain(rest)

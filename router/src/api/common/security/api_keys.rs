@@ -10,16 +10,16 @@ use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
 use sha2::{Digest, Sha256};
 
 use crate::api::common::error::ApiError;
-use crate::files::read_given;
+use crate::files::read_flag_file;
 
 /// The SHA-256 of an API key. Keys are compared by their hashes, so the time of a comparison reveals nothing about a
 /// key.
 pub type KeyHash = [u8; 32];
 
 /// The API keys that the server accepts. With none, it accepts every request.
-pub struct Keys(HashSet<KeyHash>);
+pub struct ApiKeys(HashSet<KeyHash>);
 
-impl Keys {
+impl ApiKeys {
     /// Loads the keys from the value of `API_KEY` and from `--api-key-file`.
     ///
     /// A source that is given but holds no key is an error, because whoever gave it did not want an open server.
@@ -30,7 +30,7 @@ impl Keys {
             keys.insert(hash(key.as_encoded_bytes()));
         }
         if let Some(file) = file {
-            keys.extend(parse_key_file(&read_given("--api-key-file", file)?, file)?);
+            keys.extend(parse_key_file(&read_flag_file("--api-key-file", file)?, file)?);
         }
         Ok(Self(keys))
     }
@@ -49,7 +49,7 @@ impl Keys {
     }
 }
 
-impl fmt::Display for Keys {
+impl fmt::Display for ApiKeys {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         match self.0.len() {
             0 => formatter.write_str("Requests need no API key"),

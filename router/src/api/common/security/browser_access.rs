@@ -20,7 +20,7 @@ use crate::api::common::error::ApiError;
 type ErrorResponse = fn(&Uri, ApiError) -> Response;
 
 /// The `Host` names and the CORS origins that the server accepts.
-pub struct Access {
+pub struct BrowserAccess {
     /// `None` if any `Host` is accepted.
     hosts: Option<AllowedHosts>,
     origins: Vec<HeaderValue>,
@@ -32,7 +32,7 @@ struct AllowedHosts {
     is_on_loopback: bool,
 }
 
-impl Access {
+impl BrowserAccess {
     /// `*` among `hosts` or `origins` allows any.
     pub fn new(address: IpAddr, needs_key: bool, hosts: &[String], origins: &[HeaderValue]) -> Self {
         let is_on_loopback = address.is_loopback();
@@ -114,7 +114,9 @@ mod tests {
 
     fn allows(address: &str, needs_key: bool, listed: &[&str], host: &str) -> bool {
         let listed = Vec::from_iter(listed.iter().map(|&host| host.into()));
-        Access::new(address.parse().unwrap(), needs_key, &listed, &[]).hosts.is_none_or(|hosts| hosts.contains(host))
+        BrowserAccess::new(address.parse().unwrap(), needs_key, &listed, &[])
+            .hosts
+            .is_none_or(|hosts| hosts.contains(host))
     }
 
     #[test]

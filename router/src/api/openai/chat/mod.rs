@@ -56,7 +56,7 @@ pub fn prepare(server: &Server, body: &Body) -> Result<Prepared<Responder<ChatCh
     body.refuse_unsupported(UNSUPPORTED)?;
     let decoding = DecodingParameters::parse(body)?;
     let choices: ChoiceParameters = body.parse()?;
-    let top_logprobs = body.parse::<ChatLogprobsRequest>()?.num_top_logprobs(server.caps.max_top_n_tokens)?;
+    let top_logprobs = body.parse::<ChatLogprobsRequest>()?.num_top_logprobs(server.request_limits.max_top_n_tokens)?;
     let (max_tokens_field, max_tokens) = choices.max_tokens();
     check_positive(max_tokens_field, max_tokens)?;
     let num_choices = choices.num_choices(1)?;

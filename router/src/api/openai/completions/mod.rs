@@ -37,14 +37,14 @@ fn prepare(server: &Server, body: &Body) -> Result<Prepared<Responder<Completion
     let tokenizer = server.generator.tokenizer();
     let decoding = DecodingParameters::parse(body)?;
     let choices: ChoiceParameters = body.parse()?;
-    let mut input = CompletionInput::parse(body, &server.caps)?;
+    let mut input = CompletionInput::parse(body, &server.request_limits)?;
     let structured_output = OutputFormat::resolve(input.response_format.take(), "response_format")?;
     let prompts = input.prompts();
     let num_choices = choices.num_choices(prompts.len())?;
     let (_, max_tokens) = choices.max_tokens();
     let with_logprobs = input.logprobs.is_some();
     let mut options = Options {
-        choices: input.num_candidates(num_choices, decoding.is_streaming(), &server.caps)?,
+        choices: input.num_candidates(num_choices, decoding.is_streaming(), &server.request_limits)?,
         score_prompt: input.echoes() && with_logprobs,
         grammar: structured_output.map(|output| output.grammar(tokenizer)),
         ..decoding.options(&server.defaults, max_tokens, input.logprobs)?

@@ -55,11 +55,11 @@ impl Prompt {
 }
 
 impl CompletionInput {
-    pub fn parse(body: &Body, caps: &RequestLimits) -> Result<Self, ApiError> {
+    pub fn parse(body: &Body, request_limits: &RequestLimits) -> Result<Self, ApiError> {
         body.refuse_unsupported(UNSUPPORTED)?;
         let input: Self = body.parse()?;
-        caps.check_batch_size("prompt", input.prompts().len())?;
-        check_range("logprobs", input.logprobs, 0..=caps.max_top_n_tokens)?;
+        request_limits.check_batch_size("prompt", input.prompts().len())?;
+        check_range("logprobs", input.logprobs, 0..=request_limits.max_top_n_tokens)?;
         Ok(input)
     }
 
@@ -80,7 +80,7 @@ impl CompletionInput {
         &self,
         num_choices: usize,
         is_streaming: bool,
-        caps: &RequestLimits,
+        request_limits: &RequestLimits,
     ) -> Result<usize, ApiError> {
         // Clients send the default `best_of` of 1 whatever `n` is.
         let Some(best_of) = self.best_of.filter(|&best_of| best_of != 1 && best_of != num_choices) else {
@@ -89,7 +89,7 @@ impl CompletionInput {
         if is_streaming {
             return Err(ApiError::invalid("best_of", "is not supported when streaming"));
         }
-        let max_best_of = caps.max_best_of.min(max_choices_per_prompt(self.prompts().len()));
+        let max_best_of = request_limits.max_best_of.min(max_choices_per_prompt(self.prompts().len()));
         check_range("best_of", Some(best_of), num_choices..=max_best_of.max(num_choices))?;
         Ok(best_of)
     }

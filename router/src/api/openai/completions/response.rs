@@ -71,7 +71,7 @@ impl CompletionChoiceWriter {
         if let Some(echo) = echo {
             // Nothing predicts the first token.
             push(echo.first_token, None, 0);
-            for (token, &offset) in output.prompt_scores.iter().zip(&echo.offsets[1..]) {
+            for (token, &offset) in output.prompt_logprobs.iter().zip(&echo.offsets[1..]) {
                 push(token.id, Some(token), offset);
             }
         }
