@@ -12,7 +12,7 @@ import typer
 from loguru import logger
 
 from text_generation_server.commands.quantize.options import Activations, Dialect, LayerPattern, Options, Scheme, Target
-from text_generation_server.launcher.args.choices import batch_sizes
+from text_generation_server.launcher.args.parsers import batch_sizes
 from text_generation_server.launcher.variables import SHARD_TOKEN
 from text_generation_server.shard.settings import ShardConfig, ShardEndpoint
 from text_generation_server.system.errors import StartupError

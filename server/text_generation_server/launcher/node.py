@@ -17,6 +17,7 @@ from text_generation_server.launcher.addresses import (
     free_port,
 )
 from text_generation_server.launcher.args.settings import Settings
+from text_generation_server.launcher.banner import log_welcome
 from text_generation_server.launcher.commands import router_command, router_variables, shard_command
 from text_generation_server.launcher.multinode.channel import sign
 from text_generation_server.launcher.multinode.handshake import common_ground, gather, join
@@ -26,7 +27,6 @@ from text_generation_server.launcher.multinode.store_tunnel import tunnel_to_sto
 from text_generation_server.launcher.scratch import is_listening
 from text_generation_server.launcher.supervisor import EXIT_SECONDS, Supervisor
 from text_generation_server.launcher.variables import SHARD_TOKEN
-from text_generation_server.launcher.welcome import log_welcome
 from text_generation_server.system.logs import wants_colour
 from text_generation_server.system.sockets import MASTER_FLAGS, OWN_ADDRESS, bound_socket
 

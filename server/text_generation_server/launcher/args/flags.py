@@ -10,7 +10,8 @@ from dataclasses import MISSING, dataclass
 from pathlib import Path
 
 from text_generation_server.checkpoint.quant_config import Quantize
-from text_generation_server.launcher.args.choices import (
+from text_generation_server.launcher.args.declare import count, file_path, flag, port_number
+from text_generation_server.launcher.args.parsers import (
     Backend,
     CacheDtype,
     Dtype,
@@ -20,7 +21,6 @@ from text_generation_server.launcher.args.choices import (
     parse_fraction,
     parse_quantize,
 )
-from text_generation_server.launcher.args.declare import count, file_path, flag, port_number
 
 _MAX_DRAFTS = 32
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from text_generation_server.launcher.addresses import LOOPBACK, IpAddress
-from text_generation_server.launcher.args.choices import Backend, Truth
 from text_generation_server.launcher.args.declare import flag_name
 from text_generation_server.launcher.args.flags import (
     Access,
@@ -18,6 +17,7 @@ from text_generation_server.launcher.args.flags import (
     Requests,
     Sharding,
 )
+from text_generation_server.launcher.args.parsers import Backend, Truth
 from text_generation_server.launcher.args.tgi_compat import Ignored, Refused
 from text_generation_server.launcher.hostname import bind_address, literal_address
 from text_generation_server.system.errors import StartupError
