@@ -1,4 +1,6 @@
-//! The command line. The launcher passes on only the flags that it was given, so defaults live here.
+//! The router's command line. Users set these flags on the launcher, which passes on those that it was given.
+//!
+//! The doc comments on the structs and their fields are the text of `--help`.
 
 use std::net::IpAddr;
 use std::path::PathBuf;
@@ -6,7 +8,7 @@ use std::path::PathBuf;
 use axum::http::HeaderValue;
 use axum::http::header::InvalidHeaderValue;
 
-use crate::limits::{RequestLimits, at_least};
+use crate::limits::{RequestLimits, at_least, flag_default};
 
 /// Serves HTTP for shards that are already running. Use text-generation-launcher to start both.
 ///
@@ -45,6 +47,7 @@ pub struct Args {
     pub caps: RequestLimits,
 }
 
+/// The flags that only serving needs. They are absent with `--check`.
 #[derive(clap::Args)]
 pub struct ServeArgs {
     /// The model's id, as /info reports it.
@@ -66,16 +69,16 @@ pub struct ServeArgs {
     #[arg(long)]
     pub port: u16,
     /// An origin whose pages may call the API. Repeat it for more; * is any [default: none].
-    #[arg(long, value_parser = origin)]
+    #[arg(long, value_parser = parse_origin)]
     pub cors_allow_origin: Vec<HeaderValue>,
     /// A name that the Host header may have. Repeat it for more; * is any.
     #[arg(long)]
     pub allowed_host: Vec<String>,
     /// Seconds that a new connection has for its headers, and that a body may pause.
-    #[arg(long, default_value_t = 30, value_parser = at_least(1))]
+    #[arg(long, default_value_t = flag_default("read_timeout"), value_parser = at_least(1))]
     pub read_timeout: usize,
     /// Seconds that a connection is kept between requests.
-    #[arg(long, default_value_t = 75, value_parser = at_least(1))]
+    #[arg(long, default_value_t = flag_default("idle_timeout"), value_parser = at_least(1))]
     pub idle_timeout: usize,
     /// The longest prompt [default: one less than --max-total-tokens].
     #[arg(long)]
@@ -99,23 +102,43 @@ pub struct ServeArgs {
     #[arg(long)]
     pub no_prefix_caching: bool,
     /// Seconds that running requests get to finish after a signal to stop.
-    #[arg(long, default_value_t = 90)]
+    #[arg(long, default_value_t = flag_default("graceful_termination_timeout"))]
     pub graceful_termination_timeout: u32,
-    /// Seconds after which an unanswered step stops the server [default: 600 on a CPU, else 120].
-    #[arg(long)]
+    #[arg(long, help = step_timeout_help())]
     pub step_timeout: Option<u32>,
     /// An OTLP/gRPC collector to send traces to, as http://HOST:PORT.
     #[arg(long)]
     pub otlp_endpoint: Option<String>,
     /// The service.name of the router's spans.
-    #[arg(long, default_value = "text-generation-inference.router")]
+    #[arg(long, default_value_t = flag_default::<String>("otlp_service_name"))]
     pub otlp_service_name: String,
-    /// Send a step only once the last is answered: slower, and the oracle for overlapped steps.
+    /// Send a step only once the last is answered. This is slower, and tests compare overlapped steps with it.
     #[arg(long, hide = true)]
     pub no_overlap: bool,
 }
 
-/// As a browser sends it. One that is copied from the address bar ends in a slash.
-fn origin(given: &str) -> Result<HeaderValue, InvalidHeaderValue> {
-    given.trim_end_matches('/').to_ascii_lowercase().parse()
+/// The default depends on the shards' device, so clap cannot show it.
+fn step_timeout_help() -> String {
+    let on_cpu: u32 = flag_default("step_timeout_on_cpu");
+    let on_accelerator: u32 = flag_default("step_timeout_on_accelerator");
+    format!(
+        "Seconds after which an unanswered step stops the server [default: {on_cpu} on a CPU, else {on_accelerator}]"
+    )
+}
+
+/// Spells an origin as a browser sends it: in lower case, and without the slash that the address bar adds.
+fn parse_origin(origin: &str) -> Result<HeaderValue, InvalidHeaderValue> {
+    origin.trim_end_matches('/').to_ascii_lowercase().parse()
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    use super::*;
+
+    #[test]
+    fn the_flags_and_their_defaults_are_consistent() {
+        Args::command().debug_assert();
+    }
 }
