@@ -1,4 +1,7 @@
-"""The `text-generation-server` command. It imports late, because torch takes seconds and --help should not."""
+"""The `text-generation-server` command: the checkpoint tools, and the shard that the launcher starts.
+
+Each subcommand imports its implementation as it runs, because torch takes seconds to import and --help should not.
+"""
 
 import os
 import signal
@@ -12,8 +15,8 @@ import typer
 from loguru import logger
 
 from text_generation_server.commands.quantize.options import Activations, Dialect, LayerPattern, Options, Scheme, Target
-from text_generation_server.launcher.args.parsers import batch_sizes
-from text_generation_server.launcher.variables import SHARD_TOKEN
+from text_generation_server.launcher.args.tgi_compat import check_download_options
+from text_generation_server.launcher.variables import SHARD_TOKEN_VARIABLE
 from text_generation_server.shard.settings import ShardConfig, ShardEndpoint
 from text_generation_server.system.errors import StartupError
 from text_generation_server.system.logs import configure_logging
@@ -23,7 +26,7 @@ app = typer.Typer(
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
-    # Plain text: rich panels cut long lists of values short.
+    # The output is plain text, because rich panels cut long lists of values short.
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
@@ -72,8 +75,8 @@ def quantize(
 ) -> None:
     """Write a quantised copy of a checkpoint, with no GPU or calibration data."""
     configure_logging()
-    _unwind_on_signals()
-    with _errors_as_messages():
+    _interrupt_on_stop_signals()
+    with _exit_on_startup_error():
         options = Options(
             source=source,
             out=out,
@@ -94,7 +97,7 @@ def inspect(
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
 ) -> None:
     """Tell from its headers how a checkpoint is stored and whether it would load."""
-    # stdout is the report's alone, since programs read it.
+    # Programs read the report, so nothing else may go to stdout.
     with redirect_stdout(sys.stderr):
         configure_logging()
         from text_generation_server.commands.inspect.render import print_report
@@ -113,7 +116,7 @@ def download_weights(
     json_output: Annotated[bool, typer.Option("--json-output", help="Log one JSON object on each line.")] = False,
     logger_level: Annotated[str | None, typer.Option(help="In place of LOG_LEVEL.")] = None,
     weights_cache_override: Annotated[Path | None, typer.Option(envvar="WEIGHTS_CACHE_OVERRIDE", hidden=True)] = None,
-    # TGI's, for the init containers that pass them.
+    # The remaining options are TGI's, which its init containers pass.
     extension: Annotated[str, typer.Option(hidden=True)] = ".safetensors",
     merge_lora: Annotated[bool, typer.Option(hidden=True)] = False,
     auto_convert: Annotated[bool, typer.Option(hidden=True)] = False,
@@ -121,13 +124,11 @@ def download_weights(
 ) -> None:
     """Download into the Hub cache what serving a model needs."""
     configure_logging(json_output=json_output, level=logger_level)
-    _unwind_on_signals()
-    with _errors_as_messages():
-        if extension != ".safetensors" or merge_lora:
-            raise StartupError("Only .safetensors weights are read: --extension and --merge-lora are not supported")
-        for name, given in {"--auto-convert": auto_convert, "--trust-remote-code": trust_remote_code}.items():
-            if given:
-                logger.warning("{} has no effect", name)
+    _interrupt_on_stop_signals()
+    with _exit_on_startup_error():
+        check_download_options(
+            extension=extension, merge_lora=merge_lora, auto_convert=auto_convert, trust_remote_code=trust_remote_code
+        )
         from text_generation_server.launcher.preflight import download_only
 
         download_only(model, revision, weights_cache_override)
@@ -136,56 +137,32 @@ def download_weights(
 @app.command()
 def serve(
     folder: Path,
+    config: Annotated[str, typer.Option(metavar="JSON", help="The ShardConfig that all ranks share.")],
     uds_path: Annotated[Path, typer.Option()],
-    max_batch_prefill_tokens: Annotated[int, typer.Option()],
-    max_concurrent_requests: Annotated[int, typer.Option()],
     tcp_address: str | None = None,
-    expert_parallel: bool = False,
-    speculate: int = 0,
-    max_batch_total_tokens: int | None = None,
-    max_total_tokens: int | None = None,
-    quantize: str | None = None,
-    dtype: str | None = None,
-    backend: str = "auto",
-    device: str | None = None,
-    kv_cache_dtype: str | None = None,
-    cuda_graphs: str | None = None,
-    cuda_memory_fraction: float | None = None,
     json_output: bool = False,
 ) -> None:
     """Run one rank. Internal: only the launcher of the same version knows these options."""
-    # systemd signals every process of a service, and the router needs the shards to drain. The launcher kills them.
+    # systemd signals every process of a service, but the router needs the shards while it drains. The launcher kills
+    # them afterwards.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     configure_logging(f"shard {os.environ.get('RANK', '0')}", json_output=json_output)
     from text_generation_server.shard.serve import serve
 
-    config = ShardConfig(
-        max_batch_prefill_tokens=max_batch_prefill_tokens,
-        max_concurrent_requests=max_concurrent_requests,
-        max_batch_total_tokens=max_batch_total_tokens,
-        max_total_tokens=max_total_tokens,
-        speculate=speculate,
-        quantize=quantize,
-        dtype=dtype,
-        backend=backend,
-        device=device,
-        kv_cache_dtype=kv_cache_dtype,
-        cuda_graphs=None if cuda_graphs is None else batch_sizes(cuda_graphs),
-        cuda_memory_fraction=cuda_memory_fraction,
-        expert_parallel=expert_parallel,
-    )
-    with _errors_as_messages():
-        serve(folder, config, ShardEndpoint(uds_path, tcp_address, os.environ.get(SHARD_TOKEN)))
+    endpoint = ShardEndpoint(uds_path, tcp_address, os.environ.get(SHARD_TOKEN_VARIABLE))
+    with _exit_on_startup_error():
+        serve(folder, ShardConfig.from_json(config), endpoint)
 
 
-def _unwind_on_signals() -> None:
-    """As Ctrl-C does, which removes unfinished files."""
-    for number in stop_signals():
-        signal.signal(number, signal.default_int_handler)
+def _interrupt_on_stop_signals() -> None:
+    """Makes every stop signal raise KeyboardInterrupt, as Ctrl-C does, so that unfinished files are removed."""
+    for signal_number in stop_signals():
+        signal.signal(signal_number, signal.default_int_handler)
 
 
 @contextmanager
-def _errors_as_messages() -> Iterator[None]:
+def _exit_on_startup_error() -> Iterator[None]:
+    """Logs a StartupError's message with no traceback, and exits with status 1."""
     try:
         yield
     except StartupError as error:

@@ -1,20 +1,25 @@
+"""Counting the visible GPUs, on made-up machines."""
+
 import os
 
 import pytest
 
 from text_generation_server.system import gpus
 
-MI300, RADEON, INTEGRATED = 90402, 110000, 100306
+# These are values of the driver's gfx_target_version.
+MI300 = 90402
+RADEON = 110000
+INTEGRATED = 100306
 
 
 @pytest.fixture(autouse=True)
 def _bare_environment(monkeypatch):
     monkeypatch.setattr(os, "environ", {})
-    monkeypatch.setattr(gpus, "ask_driver", lambda _: [])
+    monkeypatch.setattr(gpus, "query_nvidia_smi", lambda _: [])
 
 
 def amd_machine(root, architectures):
-    """The files of the amdgpu driver, whose first two nodes are processors."""
+    """Writes the files of the amdgpu driver under `root`. Its first two nodes are processors."""
     (root / "dev/dri").mkdir(parents=True)
     (root / "dev/kfd").touch()
     for number, architecture in enumerate([0, 0, *architectures]):
@@ -47,26 +52,26 @@ def amd_machine(root, architectures):
 )
 def test_variables_limit_four_amd_gpus(tmp_path, env, count):
     os.environ.update(env)
-    assert gpus.visible_gpus(amd_machine(tmp_path, [MI300] * 4)) == count
+    assert gpus.count_visible_gpus(amd_machine(tmp_path, [MI300] * 4)) == count
 
 
 def test_a_container_counts_only_the_gpus_that_it_was_given(tmp_path):
     root = amd_machine(tmp_path, [MI300] * 4)
     (root / "dev/dri/renderD128").unlink()
     (root / "sys/class/kfd/kfd/topology/nodes/3/properties").unlink()
-    assert gpus.visible_gpus(root) == 2
+    assert gpus.count_visible_gpus(root) == 2
     (root / "dev/kfd").unlink()
-    assert gpus.visible_gpus(root) == 0
+    assert gpus.count_visible_gpus(root) == 0
 
 
 @pytest.mark.parametrize("cards", [1, 8])
 def test_the_processors_graphics_get_no_shard(tmp_path, cards):
-    assert gpus.visible_gpus(amd_machine(tmp_path, [RADEON] * cards + [INTEGRATED])) == cards
+    assert gpus.count_visible_gpus(amd_machine(tmp_path, [RADEON] * cards + [INTEGRATED])) == cards
 
 
 def test_nvidias_gpus_come_first_and_ignore_amds_variables(tmp_path, monkeypatch):
     root = amd_machine(tmp_path, [INTEGRATED])
     (root / "dev/nvidiactl").touch()
-    monkeypatch.setattr(gpus, "ask_driver", lambda _: ["GPU-0", "GPU-1"])
+    monkeypatch.setattr(gpus, "query_nvidia_smi", lambda _: ["GPU-0", "GPU-1"])
     os.environ["ROCR_VISIBLE_DEVICES"] = "0"
-    assert gpus.visible_gpus(root) == 2
+    assert gpus.count_visible_gpus(root) == 2

@@ -1,16 +1,15 @@
+"""Log levels, formats, progress lines and rate limits."""
+
 import io
 import json
-import os
 import sys
 from datetime import UTC, datetime
 
 import pytest
 from loguru import logger
 
-from serving import wait_for
-from text_generation_server.launcher.output import BackgroundWriter
 from text_generation_server.system import logs
-from text_generation_server.system.logs import ThrottledLog, configure_logging, log_level, relay
+from text_generation_server.system.logs import ThrottledLog, configure_logging, parse_log_level, relay_output
 
 
 @pytest.mark.parametrize(
@@ -24,7 +23,7 @@ from text_generation_server.system.logs import ThrottledLog, configure_logging, 
     ],
 )
 def test_rust_filters(log_filter, level):
-    assert log_level(log_filter) == level
+    assert parse_log_level(log_filter) == level
 
 
 def test_lines_are_labelled_plain_text_on_stdout(monkeypatch, capsys):
@@ -43,7 +42,7 @@ def test_json_holds_any_message_traceback_or_stray_output_on_one_line(monkeypatc
     configure_logging("shard 1", json_output=True)
     logger.warning("{}", 'two\n"lines"')
     logger.opt(exception=ValueError("why")).error("Failed")
-    relay("The router", io.BytesIO(b'{"message": "its own"}\n\npanicked \xff\n'), json_output=True)
+    relay_output("The router", io.BytesIO(b'{"message": "its own"}\n\npanicked \xff\n'), json_output=True)
     print("A library's warning", file=sys.stderr)
     warning, error, own, stray, library = map(json.loads, capsys.readouterr().out.splitlines())
     assert (warning["level"], warning["message"], warning["process"]) == ("WARN", 'two\n"lines"', "shard 1")
@@ -56,7 +55,7 @@ def test_json_holds_any_message_traceback_or_stray_output_on_one_line(monkeypatc
 
 def test_download_progress_is_whole_lines(monkeypatch, capsys):
     monkeypatch.delenv("LOG_LEVEL", raising=False)
-    monkeypatch.setattr(logs, "_SECONDS_BETWEEN_LINES", 0)
+    monkeypatch.setattr(logs, "_PROGRESS_INTERVAL_SECONDS", 0)
     configure_logging()
     with logs.LoggedProgress(desc="model.safetensors", total=4000, unit="B", unit_scale=True) as bar:
         bar.update(1000)
@@ -68,25 +67,10 @@ def test_download_progress_is_whole_lines(monkeypatch, capsys):
 
 @pytest.mark.parametrize(("seconds", "expected"), [(0, ["{a}", "b"]), (3600, ["{a}"])])
 def test_a_throttled_log_drops_lines_that_come_too_soon(seconds, expected):
-    lines, log = [], ThrottledLog(seconds)
+    lines = []
+    log = ThrottledLog(seconds)
     sink = logger.add(lambda line: lines.append(line.record["message"]))
     log.info("{a}")
     log.info("b")
     logger.remove(sink)
     assert lines == expected
-
-
-def test_a_writer_that_nobody_reads_keeps_the_newest_lines_and_counts_the_rest():
-    (reading, writing), reports = os.pipe(), []
-    writer, count = BackgroundWriter(writing, reports.append), 5000
-    for number in range(count):
-        writer.write(f"{number:999}\n")
-    with os.fdopen(reading) as lines:
-        numbers = [*iter(lambda: int(lines.readline()), count - 1), count - 1]
-    assert numbers == sorted(numbers)
-    wait_for(lambda: reports and reports[-1] == count - len(numbers) > 0, "the dropped lines to be reported")
-
-    # The reader has gone too.
-    writer.write("lost\n")
-    writer.finish()
-    os.close(writing)

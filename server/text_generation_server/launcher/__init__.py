@@ -1,1 +1,4 @@
-"""The `text-generation-launcher` command: flags, model resolution and supervision. Imports no torch."""
+"""The `text-generation-launcher` command, which starts and supervises the router and the shards.
+
+`launch.py` has the order of start-up. Nothing here imports torch.
+"""

@@ -1,4 +1,4 @@
-"""The command's entry point."""
+"""The entry point of `text-generation-launcher`, which does what cannot wait for the slow imports."""
 
 import contextlib
 import signal
@@ -9,10 +9,10 @@ from text_generation_server.system.signals import stop_signals
 
 def main() -> None:
     hide_from_command_line()
-    # Until the supervisor takes the signals over, each unwinds as Ctrl-C does. Set before the slow imports,
-    # because process 1 of a container never sees a signal that it has no handler for.
-    for number in stop_signals():
-        signal.signal(number, signal.default_int_handler)
+    # Until the supervisor takes the signals over, each raises KeyboardInterrupt as Ctrl-C does. The handlers are set
+    # first, because process 1 of a container never sees a signal that it has no handler for.
+    for signal_number in stop_signals():
+        signal.signal(signal_number, signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt):
         from text_generation_server.launcher.cli import run
 

@@ -1,4 +1,4 @@
-"""What the launcher says once the server is ready: where it is, who may call it, and a request to try."""
+"""The start-up banner: where the server listens, who may call it, and a request to try."""
 
 import json
 import shlex
@@ -10,34 +10,40 @@ from text_generation_server.launcher.addresses import authority, client_address
 from text_generation_server.launcher.args.settings import Settings
 
 
-def log_welcome(settings: Settings, checkpoint: Checkpoint) -> None:
-    key = "Requests need an API key" if settings.needs_key else "Requests need no API key"
-    if settings.host.is_loopback:
-        logger.info("Listening on loopback, for this machine alone: --hostname 0.0.0.0 lets others call. {}", key)
+def log_banner(settings: Settings, checkpoint: Checkpoint) -> None:
+    access = "Requests need an API key" if settings.requires_api_key else "Requests need no API key"
+    if settings.bind_address.is_loopback:
+        logger.info("Listening on loopback, for this machine alone: --hostname 0.0.0.0 lets others call. {}", access)
     else:
-        logger.log("INFO" if settings.needs_key else "WARNING", "Listening on {}. {}", settings.host, key)
-    logger.info(
-        "Serving {} at {}. Try it:\n\n{}\n", checkpoint.name, base_url(settings), _curl_line(settings, checkpoint)
-    )
+        level = "INFO" if settings.requires_api_key else "WARNING"
+        logger.log(level, "Listening on {}. {}", settings.bind_address, access)
+    example = _curl_command(settings, checkpoint)
+    logger.info("Serving {} at {}. Try it:\n\n{}\n", checkpoint.name, _base_url(settings), example)
 
 
-def base_url(settings: Settings) -> str:
-    """For a client on this machine. A name is kept, since a certificate is most likely made out to it."""
+def _base_url(settings: Settings) -> str:
+    """Returns the server's URL for a client on this machine."""
     scheme = "https" if settings.tls_cert else "http"
-    if settings.host_name:
-        return f"{scheme}://{settings.host_name}:{settings.port}"
-    return f"{scheme}://{authority(client_address(settings.host), settings.port)}"
+    # A certificate is most likely made out to the name, and not to its address.
+    if settings.dns_name:
+        return f"{scheme}://{settings.dns_name}:{settings.port}"
+    return f"{scheme}://{authority(client_address(settings.bind_address), settings.port)}"
 
 
-def _curl_line(settings: Settings, checkpoint: Checkpoint) -> str:
+def _curl_command(settings: Settings, checkpoint: Checkpoint) -> str:
     body: dict[str, object]
     if checkpoint.can_chat():
-        route, body = "/v1/chat/completions", {"messages": [{"role": "user", "content": "Why is the sea salty?"}]}
+        route = "/v1/chat/completions"
+        body = {"messages": [{"role": "user", "content": "Why is the sea salty?"}], "max_tokens": 64}
     else:
-        route, body = "/v1/completions", {"prompt": "The sea is salty because"}
-    request = json.dumps(body | {"max_tokens": 64})
-    words = ["curl", base_url(settings) + route, "-H", "Content-Type: application/json", "-d", request]
+        route = "/v1/completions"
+        body = {"prompt": "The sea is salty because", "max_tokens": 64}
+    words = ["curl", _base_url(settings) + route, "-H", "Content-Type: application/json", "-d", json.dumps(body)]
     # A certificate rarely names loopback, where nobody can come between the two ends.
-    if settings.tls_cert and client_address(settings.host).is_loopback:
+    if settings.tls_cert and client_address(settings.bind_address).is_loopback:
         words.append("--insecure")
-    return shlex.join(words) + (' -H "Authorization: Bearer $API_KEY"' if settings.needs_key else "")
+    command = shlex.join(words)
+    if settings.requires_api_key:
+        # The header is in double quotes, so that the user's shell expands the variable.
+        command += ' -H "Authorization: Bearer $API_KEY"'
+    return command

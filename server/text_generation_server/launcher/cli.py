@@ -1,13 +1,16 @@
-"""The `text-generation-launcher` command."""
+"""The launcher's command line: it parses the flags, launches the server, and turns errors into an exit status."""
 
+from dataclasses import fields
 from typing import Any
 
 import typer
 from loguru import logger
 
-from text_generation_server.launcher.args.declare import command_with
+from text_generation_server.launcher.args.declare import build_command
+from text_generation_server.launcher.args.flags import Flags
 from text_generation_server.launcher.args.secrets import drop_secret_variables
 from text_generation_server.launcher.args.settings import Settings
+from text_generation_server.launcher.args.tgi_compat import TgiFlags
 from text_generation_server.launcher.hostname import default_hostname
 from text_generation_server.launcher.output import write_in_background
 from text_generation_server.launcher.variables import drop_service_links
@@ -17,29 +20,27 @@ from text_generation_server.system.logs import configure_logging
 
 def run() -> None:
     write_in_background()
-    build_app()()
+    app = build_app()
+    app()
 
 
 def build_app() -> typer.Typer:
-    # Dropped before the flags are parsed, but logged after, when the log's format is known.
+    # Service links are dropped before the flags are parsed, but logged after, when the log's format is known.
     service_links = drop_service_links()
 
-    def launcher(**flags: Any) -> None:
+    def launcher(**flag_values: Any) -> None:
         """Serve a model over TGI's and OpenAI's HTTP APIs.
 
         A flag wins over its variable. An empty variable counts as unset, but is refused for a key, a secret or a TLS
         file. A switch's variable is true or false.
         """
-        configure_logging("launcher", json_output=flags["json_output"])
+        configure_logging("launcher", json_output=flag_values["json_output"])
         for name, link in service_links.items():
             logger.warning("Ignoring {}={}: it is a service link, not a port", name, link)
-        if flags["hostname"] is None:
-            flags["hostname"] = default_hostname()
         try:
-            settings = Settings(**flags)
+            settings = _build_settings(flag_values)
             drop_secret_variables()
-            settings.give_notices()
-            # Imported late, so that --help and a wrong flag do not wait for the Hub client.
+            # This import is late, so that --help and a wrong flag do not wait for the Hub client.
             from text_generation_server.launcher.launch import launch
 
             launch(settings)
@@ -50,4 +51,18 @@ def build_app() -> typer.Typer:
             pass
         logger.info("Stopped")
 
-    return command_with(Settings.__bases__, launcher)
+    return build_command([Flags, TgiFlags], launcher)
+
+
+def _build_settings(flag_values: dict[str, Any]) -> Settings:
+    def values_of(flags_class: type) -> dict[str, Any]:
+        return {field.name: flag_values[field.name] for field in fields(flags_class)}
+
+    tgi_flags = TgiFlags(**values_of(TgiFlags))
+    tgi_flags.refuse_unsupported()
+    own_values = values_of(Flags)
+    if own_values["hostname"] is None:
+        own_values["hostname"] = default_hostname()
+    settings = Settings(**own_values)
+    tgi_flags.warn_about_ignored()
+    return settings

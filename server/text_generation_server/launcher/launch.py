@@ -1,4 +1,4 @@
-"""The life of a server. Whatever can refuse to start comes before whatever is slow."""
+"""The order of start-up. Every check that can refuse to start comes before the slow download and load."""
 
 import os
 import platform
@@ -7,46 +7,55 @@ from importlib import metadata
 from loguru import logger
 from rich.filesize import decimal
 
-from text_generation_server.launcher.addresses import free_port
+from text_generation_server.launcher.addresses import probe_port
 from text_generation_server.launcher.args.settings import Settings
-from text_generation_server.launcher.instruction_set import instruction_set
+from text_generation_server.launcher.instruction_set import detect_instruction_set
 from text_generation_server.launcher.node import Node
 from text_generation_server.launcher.preflight import prepare
-from text_generation_server.launcher.scratch import reserve_sockets, scratch_folder, stand_ins
+from text_generation_server.launcher.scratch import fallback_env, reserve_sockets, scratch_folder
 from text_generation_server.launcher.supervisor import Supervisor
-from text_generation_server.system.gpus import ask_driver
+from text_generation_server.system.gpus import query_nvidia_smi
 from text_generation_server.system.resources import available_memory, usable_cores
 from text_generation_server.system.sockets import HTTP_FLAGS, MASTER_FLAGS
 
 
 def launch(settings: Settings) -> None:
-    """Serves until a signal raises KeyboardInterrupt, or a failure StartupError."""
+    """Runs the server until a stop signal raises KeyboardInterrupt, or a failure raises StartupError."""
     if settings.env:
-        log_environment()
+        _log_environment()
     # A shard would find a wrong BENTHIC_MAX_ISA only after the download.
-    instruction_set()
-    free_port(str(settings.host), settings.port, HTTP_FLAGS)
-    if settings.world_size > 1 and settings.node_rank == 0:
-        free_port(*settings.master, MASTER_FLAGS)
-    prefix = settings.shard_uds_path
+    detect_instruction_set()
+    _check_ports(settings)
+    socket_prefix = settings.shard_uds_path
+    # On a read-only root, the folder that the user chose for the sockets may be the only writable one.
+    fallback_folders = [socket_prefix.parent] if socket_prefix else []
     with (
-        scratch_folder(*[prefix.parent] if prefix else []) as scratch,
-        reserve_sockets(prefix or scratch / "shard", settings.local_ranks) as sockets,
+        scratch_folder(*fallback_folders) as scratch,
+        reserve_sockets(socket_prefix or scratch / "shard", settings.local_ranks) as uds_paths,
     ):
         checkpoint = prepare(settings, scratch)
-        with Supervisor(os.environ | stand_ins(scratch), json_output=settings.json_output) as supervisor:
-            Node(settings, checkpoint, sockets, supervisor).run()
+        with Supervisor(os.environ | fallback_env(scratch), json_output=settings.json_output) as supervisor:
+            Node(settings, checkpoint, uds_paths, supervisor).run()
 
 
-def log_environment() -> None:
-    packages = ", ".join(f"{name} {_version(name)}" for name in ("benthic", "torch", "triton", "huggingface_hub"))
-    logger.info("Versions: {}, Python {}", packages, platform.python_version())
+def _check_ports(settings: Settings) -> None:
+    probe_port(str(settings.bind_address), settings.port, HTTP_FLAGS)
+    if settings.world_size > 1 and settings.node_rank == 0:
+        probe_port(*settings.master_address, MASTER_FLAGS)
+
+
+def _log_environment() -> None:
+    """Logs the versions and the hardware, for --env."""
+    packages = ("benthic", "torch", "triton", "huggingface_hub")
+    versions = ", ".join(f"{package} {_installed_version(package)}" for package in packages)
+    logger.info("Versions: {}, Python {}", versions, platform.python_version())
     logger.info("Host: {}, {} cores, {} free", platform.platform(), usable_cores(), decimal(available_memory()))
-    for gpu in ask_driver("index,name,memory.total,compute_cap,driver_version") or ["none that nvidia-smi lists"]:
+    gpus = query_nvidia_smi("index,name,memory.total,compute_cap,driver_version")
+    for gpu in gpus or ["none that nvidia-smi lists"]:
         logger.info("GPU: {}", gpu)
 
 
-def _version(package: str) -> str:
+def _installed_version(package: str) -> str:
     try:
         return metadata.version(package)
     except metadata.PackageNotFoundError:

@@ -1,4 +1,13 @@
-"""What one host runs. Node 0 has the router and the first shards, and the other nodes have only shards."""
+"""The processes of one host.
+
+Node 0, the leader, runs the router and the first shards. Any other node is a follower, and runs only shards. With
+several nodes, start-up goes as follows:
+
+1. Each follower connects to the leader, which checks that it would run the same model (`multinode/handshake.py`).
+2. The leader sends a random run id, from which every node derives the shard token.
+3. Every node starts its shards. A follower sends their addresses to the leader once they listen.
+4. The leader starts the router.
+"""
 
 import secrets
 from collections.abc import Mapping, Sequence
@@ -11,118 +20,138 @@ from loguru import logger
 from text_generation_server.checkpoint.files import Checkpoint
 from text_generation_server.launcher.addresses import (
     LOOPBACK,
+    IpAddress,
     accepts_connections,
     authority,
     client_address,
-    free_port,
+    local_port,
+    probe_port,
 )
 from text_generation_server.launcher.args.settings import Settings
-from text_generation_server.launcher.banner import log_welcome
-from text_generation_server.launcher.commands import router_command, router_variables, shard_command
+from text_generation_server.launcher.banner import log_banner
+from text_generation_server.launcher.commands import router_command, router_env, shard_command
 from text_generation_server.launcher.multinode.channel import sign
-from text_generation_server.launcher.multinode.handshake import common_ground, gather, join
-from text_generation_server.launcher.multinode.health import answering_probes, tls_context
-from text_generation_server.launcher.multinode.peer import Link, saying_goodbye
+from text_generation_server.launcher.multinode.handshake import accept_followers, handshake_fields, join_leader
+from text_generation_server.launcher.multinode.health import load_tls_context, serve_health_probes
+from text_generation_server.launcher.multinode.peer import PeerConnection, notify_peers_on_exit
 from text_generation_server.launcher.multinode.store_tunnel import tunnel_to_store
 from text_generation_server.launcher.scratch import is_listening
-from text_generation_server.launcher.supervisor import EXIT_SECONDS, Supervisor
-from text_generation_server.launcher.variables import SHARD_TOKEN
-from text_generation_server.system.logs import wants_colour
+from text_generation_server.launcher.supervisor import EXIT_TIMEOUT_SECONDS, Supervisor
+from text_generation_server.launcher.variables import SHARD_TOKEN_VARIABLE
+from text_generation_server.system.logs import should_colorize
 from text_generation_server.system.sockets import MASTER_FLAGS, OWN_ADDRESS, bound_socket
 
 
 @dataclass(frozen=True)
 class Node:
+    """One host's part of the server: its shards and, on the leader, the router."""
+
     settings: Settings
     checkpoint: Checkpoint
-    # One for each of this host's ranks.
-    sockets: Sequence[Path]
+    # The Unix socket of each of this host's ranks, in order.
+    uds_paths: Sequence[Path]
     supervisor: Supervisor
 
     def run(self) -> None:
+        """Serves until the supervisor raises KeyboardInterrupt or ChildError."""
+        if self.settings.nnodes == 1:
+            self._run_single_node()
+        elif self.settings.node_rank == 0:
+            self._run_leader()
+        else:
+            self._run_follower()
+
+    def _run_single_node(self) -> None:
+        needs_store = self.settings.world_size > 1
+        store_port = probe_port(*self.settings.master_address, MASTER_FLAGS) if needs_store else 0
+        self._serve_api([], store_port)
+
+    def _run_leader(self) -> None:
+        fields = handshake_fields(self.settings, self.checkpoint)
+        followers: list[PeerConnection] = []
+        # The socket reserves a port for torch.distributed's store, which rank 0 binds again.
+        with notify_peers_on_exit(followers), bound_socket(str(LOOPBACK), None, MASTER_FLAGS) as reservation:
+            store_port = local_port(reservation)
+            with accept_followers(self.settings, fields, self.supervisor, followers, store_port):
+                self._serve_api(followers, store_port)
+
+    def _run_follower(self) -> None:
         settings = self.settings
-        if settings.nnodes == 1:
-            self._lead([], free_port(*settings.master, MASTER_FLAGS) if settings.world_size > 1 else 0)
-            return
-        terms = common_ground(settings, self.checkpoint)
-        links: list[Link] = []
-        with saying_goodbye(links):
-            if settings.node_rank:
-                join(settings, terms, self.supervisor, links)
-                self._follow(*links)
-                return
-            # Held for rank 0's store, which binds it again.
-            with bound_socket(str(LOOPBACK), None, MASTER_FLAGS) as held:
-                store_port = held.getsockname()[1]
-                with gather(settings, terms, self.supervisor, links, store_port):
-                    self._lead(links, store_port)
+        leader = join_leader(settings, handshake_fields(settings, self.checkpoint), self.supervisor)
+        with notify_peers_on_exit([leader]):
+            tls = load_tls_context(settings.tls_cert, settings.tls_key)
+            leader_address = (str(leader.remote_address), settings.master_address.port)
+            with tunnel_to_store(leader_address, settings.shared_secret) as store_port:
+                try:
+                    addresses = self._start_remote_shards(leader, store_port)
+                    leader.send_shard_addresses(addresses)
+                    with serve_health_probes(settings.bind_address, settings.port, tls):
+                        logger.info("Connected: node 0 serves the API, with the shards at {}", ", ".join(addresses))
+                        self.supervisor.wait_forever()
+                except KeyboardInterrupt:
+                    if self.supervisor.is_draining:
+                        logger.info("Stopping once node 0 has finished its requests; Ctrl-C stops at once")
+                        leader.send_drain()
+                        self.supervisor.wait_for_drain(settings.graceful_termination_timeout + 2 * EXIT_TIMEOUT_SECONDS)
+                    raise
 
-    def _lead(self, others: Sequence[Link], store_port: int) -> None:
-        settings, supervisor = self.settings, self.supervisor
-        run = secrets.token_hex(32)
-        for link in others:
-            link.send(run=run)
-        token = self._shard_token(run)
-        self._load(store_port, token, others, {})
-        supervisor.wait_until(lambda: all("shards" in link.heard for link in others))
+    def _serve_api(self, followers: Sequence[PeerConnection], store_port: int) -> None:
+        """Starts this host's shards, waits for the followers' shards, and then runs the router."""
+        settings = self.settings
+        run_id = secrets.token_hex(32)
+        for follower in followers:
+            follower.send_run_id(run_id)
+        token = self._shard_token(run_id)
+        own_address = followers[0].local_address if followers else None
+        self._start_shards(store_port, token, own_address, tcp_addresses={})
+        self.supervisor.wait_until(lambda: all(follower.shard_addresses for follower in followers))
 
-        shards = [f"unix:{socket}" for socket in self.sockets]
-        shards += [f"http://{address}" for link in others for address in link.heard["shards"]]
-        command = router_command(settings, self.checkpoint, shards)
-        variables = router_variables(settings) | {SHARD_TOKEN: token}
-        with supervisor.in_front("The router", command, variables, settings.graceful_termination_timeout):
-            address = client_address(settings.host)
-            supervisor.wait_until(lambda: accepts_connections(address, settings.port))
-            log_welcome(settings, self.checkpoint)
-            supervisor.wait_forever()
+        shard_addresses = [f"unix:{path}" for path in self.uds_paths]
+        for follower in followers:
+            shard_addresses += [f"http://{address}" for address in follower.shard_addresses]
+        command = router_command(settings, self.checkpoint, shard_addresses)
+        env = router_env(settings) | {SHARD_TOKEN_VARIABLE: token}
+        with self.supervisor.run_router(command, env, settings.graceful_termination_timeout):
+            router_address = client_address(settings.bind_address)
+            self.supervisor.wait_until(lambda: accepts_connections(router_address, settings.port))
+            log_banner(settings, self.checkpoint)
+            self.supervisor.wait_forever()
 
-    def _follow(self, leader: Link) -> None:
-        settings, supervisor = self.settings, self.supervisor
-        tls = tls_context(settings.tls_cert, settings.tls_key)
-        master = str(leader.peer_address), settings.master[1] or 0
-        with tunnel_to_store(master, settings.secret) as store_port:
-            try:
-                supervisor.wait_until(lambda: "run" in leader.heard)
-                addresses = self._load_for(leader, store_port)
-                leader.send(shards=addresses)
-                with answering_probes(settings.host, settings.port, tls):
-                    logger.info("Connected: node 0 serves the API, with the shards at {}", ", ".join(addresses))
-                    supervisor.wait_forever()
-            except KeyboardInterrupt:
-                if supervisor.is_draining:
-                    logger.info("Stopping once node 0 has finished its requests; Ctrl-C stops at once")
-                    leader.send(drain=True)
-                    supervisor.wait_out_drain(settings.graceful_termination_timeout + 2 * EXIT_SECONDS)
-                raise
-
-    def _load_for(self, leader: Link, store_port: int) -> list[str]:
-        """Loads shards for another host's router, and returns their addresses."""
-        # The shards listen only at the address by which this host reaches node 0. A port stays bound here until
-        # its shard has it, or one of the many that the collectives open in the meantime might take it.
-        with ExitStack() as held:
-            addresses = {}
+    def _start_remote_shards(self, leader: PeerConnection, store_port: int) -> list[str]:
+        """Starts a follower's shards, and returns the TCP addresses at which the leader's router reaches them."""
+        self.supervisor.wait_until(lambda: bool(leader.run_id))
+        # The shards listen only at the address by which this host reaches the leader.
+        own_address = leader.local_address
+        # Each port stays bound here until its shard has it. Otherwise one of the many sockets that the collectives
+        # open in the meantime might take it.
+        with ExitStack() as reservations:
+            tcp_addresses = {}
             for rank in self.settings.local_ranks:
-                bound = held.enter_context(bound_socket(str(leader.own_address), None, MASTER_FLAGS))
-                addresses[rank] = authority(leader.own_address, bound.getsockname()[1])
-            self._load(store_port, self._shard_token(leader.heard["run"]), [leader], addresses)
-        return list(addresses.values())
+                reservation = reservations.enter_context(bound_socket(str(own_address), None, MASTER_FLAGS))
+                tcp_addresses[rank] = authority(own_address, local_port(reservation))
+            self._start_shards(store_port, self._shard_token(leader.run_id), own_address, tcp_addresses)
+        return list(tcp_addresses.values())
 
-    def _load(self, store_port: int, token: str, links: Sequence[Link], tcp_addresses: Mapping[int, str]) -> None:
-        """Starts this host's shards, and waits until they listen."""
-        settings, total = self.settings, self.settings.world_size
-        logger.info("Loading {} on {} shard{}", self.checkpoint.name, total, "s" if total > 1 else "")
-        variables = {"WORLD_SIZE": str(total), "LOCAL_WORLD_SIZE": str(len(self.sockets)), SHARD_TOKEN: token}
-        if total > 1:
-            variables |= {"MASTER_ADDR": str(LOOPBACK), "MASTER_PORT": str(store_port)}
-        if links:
-            variables[OWN_ADDRESS] = str(links[0].own_address)
-        if wants_colour() and not settings.json_output:
-            variables["FORCE_COLOR"] = "1"
-        for rank, socket in zip(settings.local_ranks, self.sockets, strict=True):
-            command = shard_command(settings, self.checkpoint, socket, tcp_addresses.get(rank))
-            self.supervisor.start(f"Shard {rank}", command, variables | {"RANK": str(rank)})
-        self.supervisor.wait_until(lambda: all(map(is_listening, self.sockets)))
+    def _start_shards(
+        self, store_port: int, token: str, own_address: IpAddress | None, tcp_addresses: Mapping[int, str]
+    ) -> None:
+        """Starts this host's shards, and waits until they listen. Other hosts, if any, know it as `own_address`."""
+        settings = self.settings
+        world_size = settings.world_size
+        logger.info("Loading {} on {} shard{}", self.checkpoint.name, world_size, "s" if world_size > 1 else "")
+        env = {"WORLD_SIZE": str(world_size), "LOCAL_WORLD_SIZE": str(len(self.uds_paths)), SHARD_TOKEN_VARIABLE: token}
+        if world_size > 1:
+            env |= {"MASTER_ADDR": str(LOOPBACK), "MASTER_PORT": str(store_port)}
+        if own_address is not None:
+            env[OWN_ADDRESS] = str(own_address)
+        if should_colorize() and not settings.json_output:
+            # A shard writes to a pipe, so it cannot tell that the log goes to a terminal.
+            env["FORCE_COLOR"] = "1"
+        for rank, uds_path in zip(settings.local_ranks, self.uds_paths, strict=True):
+            command = shard_command(settings, self.checkpoint, uds_path, tcp_addresses.get(rank))
+            self.supervisor.start(f"Shard {rank}", command, env | {"RANK": str(rank)})
+        self.supervisor.wait_until(lambda: all(map(is_listening, self.uds_paths)))
 
-    def _shard_token(self, run: str) -> str:
-        """Each host works it out from the run's random id, so that the launchers need not send it."""
-        return sign(self.settings.secret, f"shard token for {run}".encode()).hex()
+    def _shard_token(self, run_id: str) -> str:
+        """Derives the shards' bearer token from the shared secret, so that the launchers never send it."""
+        return sign(self.settings.shared_secret, f"shard token for {run_id}".encode()).hex()

@@ -1,4 +1,4 @@
-"""Standard output and error that never make their writer wait, whatever their reader does."""
+"""Non-blocking standard output and error, so that a slow or absent log reader never stalls the launcher."""
 
 import atexit
 import io
@@ -12,47 +12,52 @@ from threading import Condition, Thread
 
 from loguru import logger
 
-_BACKLOG_BYTES = 1 << 20
-# What is kept of a backlog that is still there at the exit: the end, which says why the server stopped.
-_LAST_BYTES = 1 << 14
-_SECONDS_FOR_BACKLOG = 1
-_SECONDS_FOR_LAST_LINES = 2
-_SECONDS_BETWEEN_REPORTS = 10
+_MAX_QUEUED_BYTES = 1 << 20
+# At exit, the whole queue gets this long to be written.
+_FLUSH_TIMEOUT_SECONDS = 1
+# After that only its tail is kept, which says why the server stopped. The tail has a timeout of its own.
+_TAIL_BYTES = 1 << 14
+_TAIL_TIMEOUT_SECONDS = 2
+_REPORT_INTERVAL_SECONDS = 10
 
 
 def write_in_background() -> None:
-    """Replaces sys.stdout and sys.stderr until the process exits."""
+    """Replaces sys.stdout and sys.stderr with background writers, until the process exits."""
 
-    def report(total: int) -> None:
+    def report_drops(total: int) -> None:
         logger.warning("{dropped_lines} log lines have been dropped so far, as nobody read them", dropped_lines=total)
 
     for name in ("stdout", "stderr"):
-        # It is None if the process was started with that descriptor closed.
-        stream = getattr(sys, name)
-        writer = BackgroundWriter(stream.fileno() if stream else os.open(os.devnull, os.O_WRONLY), report)
+        # The file is None if the process was started with that descriptor closed.
+        file = getattr(sys, name)
+        descriptor = file.fileno() if file else os.open(os.devnull, os.O_WRONLY)
+        writer = BackgroundWriter(descriptor, report_drops)
         setattr(sys, name, writer)
-        # This runs after an uncaught exception has been printed.
+        # Exit handlers run after an uncaught exception has been printed, so its traceback is written too.
         atexit.register(writer.finish)
 
 
 class BackgroundWriter(io.TextIOBase):
-    """Queues text for a thread that writes it. When the queue is full, the oldest text is dropped.
+    """A text file whose writes go to a bounded queue, which a thread empties. A full queue drops its oldest text.
 
-    `report` is given the total of dropped lines, once writing works again.
+    Once writing works again, `report_drops` is called with the total number of dropped lines.
     """
 
     encoding = "utf-8"
     errors = "backslashreplace"
 
-    def __init__(self, descriptor: int, report: Callable[[int], None]) -> None:
-        self._descriptor, self._report = descriptor, report
+    def __init__(self, descriptor: int, report_drops: Callable[[int], None]) -> None:
+        self._descriptor = descriptor
+        self._report_drops = report_drops
         self._changed = Condition()
         self._queue: deque[bytes] = deque()
         self._queued_bytes = 0
+        # The writer is idle when the queue is empty and no write is under way.
         self._is_idle = True
-        self._dropped = self._reported = 0
-        self._next_report = 0.0
-        Thread(target=self._run, daemon=True).start()
+        self._num_dropped = 0
+        self._num_reported = 0
+        self._next_report_time = 0.0
+        Thread(target=self._write_forever, daemon=True).start()
 
     def fileno(self) -> int:
         return self._descriptor
@@ -69,54 +74,59 @@ class BackgroundWriter(io.TextIOBase):
                 self._queue.append(data)
                 self._queued_bytes += len(data)
                 self._is_idle = False
-                self._trim(_BACKLOG_BYTES)
+                self._drop_oldest(_MAX_QUEUED_BYTES)
                 self._changed.notify_all()
         return len(text)
 
     def finish(self) -> None:
         """Waits for the queue to be written, but only for a few seconds."""
         with self._changed:
-            if not self._changed.wait_for(lambda: self._is_idle, _SECONDS_FOR_BACKLOG):
-                self._trim(_LAST_BYTES)
-                self._changed.wait_for(lambda: self._is_idle, _SECONDS_FOR_LAST_LINES)
+            if not self._changed.wait_for(lambda: self._is_idle, _FLUSH_TIMEOUT_SECONDS):
+                self._drop_oldest(_TAIL_BYTES)
+                self._changed.wait_for(lambda: self._is_idle, _TAIL_TIMEOUT_SECONDS)
 
-    def _trim(self, limit: int) -> None:
-        while self._queued_bytes > limit and len(self._queue) > 1:
-            self._dropped += self._take().count(b"\n")
+    def _drop_oldest(self, max_bytes: int) -> None:
+        """Shrinks the queue to `max_bytes`, but always keeps its newest text."""
+        while self._queued_bytes > max_bytes and len(self._queue) > 1:
+            self._num_dropped += self._pop_oldest().count(b"\n")
 
-    def _take(self) -> bytes:
+    def _pop_oldest(self) -> bytes:
         data = self._queue.popleft()
         self._queued_bytes -= len(data)
         return data
 
-    def _run(self) -> None:
+    def _write_forever(self) -> None:
         while True:
             with self._changed:
                 self._is_idle = not self._queue
                 self._changed.notify_all()
                 self._changed.wait_for(lambda: self._queue)
-                data = self._take()
+                data = self._pop_oldest()
             try:
                 _write_all(self._descriptor, data)
             except OSError:
                 # Later lines are still tried: a disk may be cleared, or a named pipe opened again.
                 with self._changed:
-                    self._dropped += data.count(b"\n")
+                    self._num_dropped += data.count(b"\n")
             else:
-                self._report_drops()
+                self._report_drops_if_due()
 
-    def _report_drops(self) -> None:
-        # A reader that never catches up still hears of its losses now and then.
-        if self._dropped > self._reported and (not self._queue or time.monotonic() >= self._next_report):
-            self._reported, self._next_report = self._dropped, time.monotonic() + _SECONDS_BETWEEN_REPORTS
-            self._report(self._reported)
+    def _report_drops_if_due(self) -> None:
+        # A reader that never catches up still hears of its losses, once in each interval.
+        is_due = not self._queue or time.monotonic() >= self._next_report_time
+        if is_due and self._num_dropped > self._num_reported:
+            self._num_reported = self._num_dropped
+            self._next_report_time = time.monotonic() + _REPORT_INTERVAL_SECONDS
+            self._report_drops(self._num_reported)
 
 
 def _write_all(descriptor: int, data: bytes) -> None:
-    # Not through a Python file, whose lock a stuck thread would still hold when the interpreter flushes it at exit.
+    # This avoids a Python file, whose lock a stuck thread would still hold when the interpreter flushes it at exit.
     while data:
         try:
-            data = data[os.write(descriptor, data) :]
+            num_written = os.write(descriptor, data)
         except BlockingIOError:
-            # Whoever shares the descriptor has made it non-blocking.
+            # Another process that shares the descriptor has made it non-blocking.
             select.select([], [descriptor], [])
+        else:
+            data = data[num_written:]

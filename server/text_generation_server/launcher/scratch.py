@@ -1,4 +1,7 @@
-"""The one folder that a server writes to, so that it can run as any user on a read-only root."""
+"""The files that a running server writes: a scratch folder and the shards' Unix sockets.
+
+The server needs no other writable place, so it can run as any user on a read-only root.
+"""
 
 import fcntl
 import os
@@ -6,53 +9,59 @@ import pwd
 import socket
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from text_generation_server.system.errors import StartupError
 
+# This is the size of `sun_path` on macOS, less the terminator. Linux allows four more bytes.
+_MAX_SOCKET_PATH_BYTES = 103
+# The scratch folder's name and a socket's name add this much to the path of the folder's parent.
+_SOCKET_SUFFIX_BYTES = len("/benthic-12345678/shard-100")
+
 
 @contextmanager
-def scratch_folder(*other_places: Path) -> Iterator[Path]:
-    """Private, shallow enough for sockets, and removed afterwards."""
+def scratch_folder(*fallback_parents: Path) -> Iterator[Path]:
+    """Creates a private temporary folder whose path is short enough for the sockets in it, and removes it after."""
     # A container with a read-only root may have only the last of these.
-    for place in (os.environ.get("TMPDIR"), "/tmp", "/var/tmp", *other_places, "/dev/shm"):
-        if place and len(os.fsencode(place)) + len("/benthic-12345678/shard-100") <= MAX_PATH_BYTES:
-            try:
-                folder = tempfile.TemporaryDirectory(prefix="benthic-", dir=place, ignore_cleanup_errors=True)
-            except OSError:
-                continue
-            with folder:
-                yield Path(folder.name).absolute()
-            return
+    for parent in (os.environ.get("TMPDIR"), "/tmp", "/var/tmp", *fallback_parents, "/dev/shm"):
+        if not parent or len(os.fsencode(parent)) + _SOCKET_SUFFIX_BYTES > _MAX_SOCKET_PATH_BYTES:
+            continue
+        try:
+            folder = tempfile.TemporaryDirectory(prefix="benthic-", dir=parent, ignore_cleanup_errors=True)
+        except OSError:
+            continue
+        with folder:
+            yield Path(folder.name).absolute()
+        return
     raise StartupError("There is no folder to write to: mount one at /tmp, or name one in TMPDIR")
 
 
-def stand_ins(scratch: Path) -> dict[str, str]:
-    """Variables for what libraries take for granted: a home and a temporary folder to write to, and a user name."""
-    usual = {"HOME": os.environ.get("HOME", ""), "TMPDIR": os.environ.get("TMPDIR") or "/tmp"}
-    variables = {name: str(scratch) for name, folder in usual.items() if not os.access(folder, os.W_OK)}
-    with suppress(KeyError):
+def fallback_env(scratch: Path) -> dict[str, str]:
+    """Returns values for HOME, TMPDIR and USER, each only if this user lacks it. Libraries take all three as given."""
+    env = {}
+    if not os.access(os.environ.get("HOME", ""), os.W_OK):
+        env["HOME"] = str(scratch)
+    if not os.access(os.environ.get("TMPDIR") or "/tmp", os.W_OK):
+        env["TMPDIR"] = str(scratch)
+    try:
         pwd.getpwuid(os.getuid())
-        return variables
-    return variables | {"USER": os.environ.get("USER") or f"uid-{os.getuid()}"}
-
-
-# The size of `sun_path` on macOS, less the terminator. Linux allows four more.
-MAX_PATH_BYTES = 103
+    except KeyError:
+        env["USER"] = os.environ.get("USER") or f"uid-{os.getuid()}"
+    return env
 
 
 @contextmanager
 def reserve_sockets(prefix: Path, ranks: range) -> Iterator[list[Path]]:
-    """A path for each rank that no other server uses. Nothing is left there afterwards."""
+    """Reserves the socket path PREFIX-RANK for each rank against other servers, and removes the sockets after."""
     with ExitStack() as cleanup:
         try:
             paths = [Path(f"{prefix.absolute()}-{rank}") for rank in ranks]
-            if len(os.fsencode(paths[-1])) > MAX_PATH_BYTES:
+            if len(os.fsencode(paths[-1])) > _MAX_SOCKET_PATH_BYTES:
                 raise StartupError(f"{paths[-1]} is too long for a socket: give a shorter --shard-uds-path")
-            cleanup.enter_context(_lock(Path(f"{prefix}.lock")))
+            cleanup.enter_context(_lock_prefix(prefix))
             for path in paths:
-                _remove_stale(path)
+                _remove_stale_socket(path)
                 cleanup.callback(path.unlink, missing_ok=True)
         except OSError as error:
             raise StartupError(f"Cannot create the shards' sockets: {error}. Choose another --shard-uds-path") from None
@@ -66,26 +75,27 @@ def is_listening(path: Path) -> bool:
 
 
 @contextmanager
-def _lock(path: Path) -> Iterator[None]:
+def _lock_prefix(prefix: Path) -> Iterator[None]:
     """Keeps other launchers away while the model loads, when there is no socket yet to warn them."""
-    with path.open("a") as file:
+    lock_path = Path(f"{prefix}.lock")
+    with lock_path.open("a") as lock_file:
         try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(lock_file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise _in_use(path.with_suffix("")) from None
+            raise _in_use_error(prefix) from None
         try:
             yield
         finally:
-            path.unlink(missing_ok=True)
+            lock_path.unlink(missing_ok=True)
 
 
-def _remove_stale(path: Path) -> None:
+def _remove_stale_socket(path: Path) -> None:
     if path.exists() and not path.is_socket():
         raise StartupError(f"{path} exists and is not a socket: choose another --shard-uds-path")
     if is_listening(path):
-        raise _in_use(path)
+        raise _in_use_error(path)
     path.unlink(missing_ok=True)
 
 
-def _in_use(path: Path) -> StartupError:
+def _in_use_error(path: Path) -> StartupError:
     return StartupError(f"{path} is in use by another server: choose another --shard-uds-path")

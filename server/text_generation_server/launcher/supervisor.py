@@ -1,4 +1,4 @@
-"""Child processes that live and die as one."""
+"""Process supervision: the launcher's children run as a group, and the first that ends stops them all."""
 
 import signal
 import subprocess
@@ -13,17 +13,21 @@ from typing import Self
 from loguru import logger
 
 from text_generation_server.system.errors import StartupError
-from text_generation_server.system.logs import relay
+from text_generation_server.system.logs import relay_output
 from text_generation_server.system.signals import stop_signals
 
-# For a process that has no requests to finish, or has only to tell their clients.
-EXIT_SECONDS = 3
+# A process gets this long to exit if it has no requests to finish, or has only to send their clients an error.
+EXIT_TIMEOUT_SECONDS = 3
+# The first exit that the supervisor sees may be the effect of another, or of a signal that is also on its way to the
+# launcher. It waits this long for the cause to show.
 _SETTLE_SECONDS = 0.2
 _POLL_SECONDS = 0.05
+# The watchdog ignores stop signals, waits for its stdin to close, and then kills its whole process group.
+_WATCHDOG_COMMAND = ("/bin/sh", "-c", "trap '' HUP INT TERM; read line; kill -s KILL 0")
 
 
 class ChildError(StartupError):
-    """A part of the server ended without being asked to."""
+    """The error for a child process, or another host, that ended without being asked to."""
 
 
 @dataclass(frozen=True)
@@ -31,51 +35,61 @@ class _Child:
     name: str
     process: subprocess.Popen[bytes]
 
+    @property
+    def is_running(self) -> bool:
+        return self.process.poll() is None
+
 
 class Supervisor:
-    """Starts children, and ends them all when its block is left or the launcher is killed.
+    """The supervisor of the child processes. It kills them all when its `with` block ends or the launcher is killed.
 
-    Inside the block, a signal to stop raises KeyboardInterrupt only from the `wait` methods, so that it can
-    never fall between starting a child and recording it.
+    Inside the block, a stop signal raises KeyboardInterrupt only from `raise_if_stopping`, which the `wait` methods
+    call. So it can never fall between starting a child and recording it.
     """
 
-    def __init__(self, environment: Mapping[str, str], *, json_output: bool) -> None:
-        """Every child starts from `environment`."""
-        self._environment, self._json_output = environment, json_output
+    def __init__(self, base_env: Mapping[str, str], *, json_output: bool) -> None:
+        self._base_env = base_env
+        self._json_output = json_output
+        # Signal handlers and other threads put an item here to end the main thread's sleep.
         self._wake_ups: SimpleQueue[None] = SimpleQueue()
-        self._stop_requests: set[int] = set()
-        self._failures: list[str] = []
+        self._received_signals: set[int] = set()
+        self._reported_failures: list[str] = []
         self._children: list[_Child] = []
-        self._relays: list[Thread] = []
+        self._relay_threads: list[Thread] = []
 
     def __enter__(self) -> Self:
-        # Never restored: the launcher exits after the block, and a repeated signal must not disturb its cleaning up.
-        for number in stop_signals():
-            signal.signal(number, lambda number, _: self.request_stop(number))
+        # The handlers are never restored: the launcher exits after the block, and a repeated signal must not disturb
+        # its cleaning up.
+        for signal_number in stop_signals():
+            signal.signal(signal_number, lambda received, _: self.request_stop(received))
         signal.signal(signal.SIGCHLD, lambda *_: self._wake_ups.put(None))
 
         # A killed launcher cannot clean up, but its end of this pipe closes, and the watchdog then kills the process
         # group that all children share. That group also keeps the terminal's Ctrl-C from reaching them out of order.
-        watchdog = ["/bin/sh", "-c", "trap '' HUP INT TERM; read line; kill -s KILL 0"]
-        self._watchdog = _Child("The watchdog", subprocess.Popen(watchdog, stdin=subprocess.PIPE, process_group=0))
+        watchdog = subprocess.Popen(_WATCHDOG_COMMAND, stdin=subprocess.PIPE, process_group=0)
+        self._watchdog = _Child("The watchdog", watchdog)
         return self
 
     def __exit__(self, *_: object) -> None:
         try:
             # A shard holds nothing worth saving, and an orderly exit would wait for a step or a collective to end.
-            self._stop(self._children, 0)
+            self._kill(self._children)
         finally:
-            # Closes the pipe, which ends whatever the children started themselves.
+            # This closes the watchdog's pipe, which ends any processes that the children started themselves.
             self._watchdog.process.communicate()
-            for thread in self._relays:
-                thread.join(EXIT_SECONDS)
+            for thread in self._relay_threads:
+                thread.join(EXIT_TIMEOUT_SECONDS)
 
     def start(self, name: str, command: Sequence[str], env: Mapping[str, str], *, relayed: bool = True) -> None:
-        """A `relayed` child prints into a pipe that is always read, so not even its native libraries can block."""
+        """Starts a child, with `env` added to the base environment.
+
+        A `relayed` child prints into a pipe that the launcher always reads, so not even its native libraries can
+        block on a full stdout.
+        """
         logger.debug("Starting {}: {}", name, command)
         process = subprocess.Popen(
             command,
-            env={**self._environment, **env},
+            env={**self._base_env, **env},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE if relayed else None,
             stderr=subprocess.STDOUT if relayed else None,
@@ -83,98 +97,103 @@ class Supervisor:
         )
         self._children.append(_Child(name, process))
         if process.stdout:
-            self._relays.append(Thread(target=relay, args=(name, process.stdout, self._json_output), daemon=True))
-            self._relays[-1].start()
+            thread = Thread(target=relay_output, args=(name, process.stdout, self._json_output), daemon=True)
+            self._relay_threads.append(thread)
+            thread.start()
 
     @contextmanager
-    def in_front(self, name: str, command: Sequence[str], env: Mapping[str, str], drain: float) -> Iterator[None]:
-        """Runs the child that has clients. After SIGTERM it has `drain` seconds to finish with them."""
-        # It logs each request and never blocks on that, so it is relayed only to have stray text wrapped as JSON.
-        self.start(name, command, env, relayed=self._json_output)
-        *behind, front = self._children
+    def run_router(self, command: Sequence[str], env: Mapping[str, str], drain_seconds: float) -> Iterator[None]:
+        """Runs the router during the block. After SIGTERM, it gets `drain_seconds` to finish its requests."""
+        # The router never blocks on its log, so it is relayed only to have stray text wrapped as JSON.
+        self.start("The router", command, env, relayed=self._json_output)
+        *shards, router = self._children
         try:
             yield
         except ChildError:
-            # It cannot know of every failure. On losing the others, it gives each client an error and exits.
-            self._stop(behind, 0)
-            self._stop([front], EXIT_SECONDS)
+            # The router cannot know of every failure. On losing its shards, it sends each client an error and exits.
+            self._kill(shards)
+            self._terminate(router, EXIT_TIMEOUT_SECONDS)
             raise
         except KeyboardInterrupt:
             if not self.is_draining:
-                self._stop([front], 0)
+                self._kill([router])
                 raise
             logger.info("Stopping once running requests have finished; Ctrl-C stops at once")
-            self._stop([front], drain + EXIT_SECONDS)
-            if front.process.returncode > 0:
-                raise ChildError(" ".join(self._exits())) from None
+            self._terminate(router, drain_seconds + EXIT_TIMEOUT_SECONDS)
+            if router.process.returncode > 0:
+                raise self._child_error() from None
             raise
 
-    def request_stop(self, number: int) -> None:
-        """Acts as on that signal. Any thread may call it."""
-        self._stop_requests.add(number)
+    def request_stop(self, signal_number: int) -> None:
+        """Acts as if the launcher had received the signal. Any thread may call it."""
+        self._received_signals.add(signal_number)
         self._wake_ups.put(None)
 
     def report_failure(self, reason: str) -> None:
-        """Acts as on a child's death. Any thread may call it."""
-        self._failures.append(reason)
+        """Acts as if a child had died, for that reason. Any thread may call it."""
+        self._reported_failures.append(reason)
         self._wake_ups.put(None)
 
     @property
     def is_draining(self) -> bool:
-        return self._stop_requests == {signal.SIGTERM}
+        """True after SIGTERM, unless another signal has asked to stop at once."""
+        return self._received_signals == {signal.SIGTERM}
 
-    def wait_until(self, ready: Callable[[], bool]) -> None:
-        self._check()
-        while not ready():
+    def wait_until(self, is_ready: Callable[[], bool]) -> None:
+        self.raise_if_stopping()
+        while not is_ready():
             self._sleep(_POLL_SECONDS)
-            self._check()
+            self.raise_if_stopping()
 
     def wait_forever(self) -> None:
         while True:
-            self._check()
+            self.raise_if_stopping()
             # Signals end the sleep, SIGCHLD among them. The timeout is for one that lands on a library's thread.
             self._sleep(1)
 
-    def wait_out_drain(self, seconds: float) -> None:
-        """After SIGTERM, keeps the children running until a request to stop at once, a failure or the deadline."""
-        deadline = time.monotonic() + seconds
+    def wait_for_drain(self, timeout: float) -> None:
+        """After SIGTERM, keeps the children running until a request to stop at once, a failure or the timeout."""
+        deadline = time.monotonic() + timeout
         while self.is_draining and time.monotonic() < deadline:
-            if self._exits():
+            if self._failures():
                 time.sleep(_SETTLE_SECONDS)
                 if self.is_draining:
-                    raise ChildError(" ".join(self._exits()))
+                    raise self._child_error()
             self._sleep(_POLL_SECONDS)
+
+    def raise_if_stopping(self) -> None:
+        """Raises KeyboardInterrupt if a stop was requested, and otherwise ChildError if anything has failed."""
+        has_failed = bool(self._failures())
+        if has_failed:
+            time.sleep(_SETTLE_SECONDS)
+        if self._received_signals:
+            raise KeyboardInterrupt
+        if has_failed:
+            raise self._child_error()
 
     def _sleep(self, seconds: float) -> None:
         with suppress(Empty):
             self._wake_ups.get(timeout=seconds)
 
-    def _check(self) -> None:
-        if failed := bool(self._exits()):
-            # The first death that we see may be the effect of another, or of a signal that is also on its way to us.
-            time.sleep(_SETTLE_SECONDS)
-        if self._stop_requests:
-            raise KeyboardInterrupt
-        if failed:
-            raise ChildError(" ".join(self._exits()))
+    def _failures(self) -> list[str]:
+        """Returns a sentence for each reported failure, and for each child that has exited."""
+        exited = [child for child in (*self._children, self._watchdog) if not child.is_running]
+        return self._reported_failures + [describe_exit(child.name, child.process.returncode) for child in exited]
 
-    def _exits(self) -> list[str]:
-        statuses = {child.name: child.process.poll() for child in (*self._children, self._watchdog)}
-        return self._failures + [describe_exit(name, status) for name, status in statuses.items() if status is not None]
+    def _child_error(self) -> ChildError:
+        return ChildError(" ".join(self._failures()))
 
-    def _stop(self, children: Sequence[_Child], grace: float) -> None:
-        """Asks the children to exit, and kills those that have not after `grace` seconds or a Ctrl-C."""
-        deadline = time.monotonic() + grace
-        if grace:
-            for child in children:
-                child.process.terminate()
-        while any(child.process.poll() is None for child in children):
-            if time.monotonic() >= deadline or signal.SIGINT in self._stop_requests:
-                break
+    def _terminate(self, child: _Child, timeout: float) -> None:
+        """Sends SIGTERM, and kills the child if it is still running after `timeout` seconds or a Ctrl-C."""
+        deadline = time.monotonic() + timeout
+        child.process.terminate()
+        while child.is_running and time.monotonic() < deadline and signal.SIGINT not in self._received_signals:
             self._sleep(_POLL_SECONDS)
-        for child in children:
-            if grace and child.process.poll() is None:
-                logger.warning("{} has not stopped: killing it", child.name)
+        if child.is_running:
+            logger.warning("{} has not stopped: killing it", child.name)
+        self._kill([child])
+
+    def _kill(self, children: Sequence[_Child]) -> None:
         # All are signalled before any is awaited, or the last would report the loss of the first.
         for child in children:
             child.process.kill()
@@ -183,11 +202,15 @@ class Supervisor:
 
 
 def describe_exit(name: str, status: int) -> str:
-    if status >= 0:
-        return f"{name} exited with status {status}." + (" Its reason is above." if status else "")
-    if status == -signal.SIGKILL:
+    """Says how a process ended. As in `subprocess`, a negative `status` is the signal that ended it."""
+    if status == 0:
+        return f"{name} exited with status 0."
+    if status > 0:
+        return f"{name} exited with status {status}. Its reason is above."
+    signal_number = -status
+    if signal_number == signal.SIGKILL:
         return (
             f"{name} was killed by SIGKILL, which usually means that the machine or container ran out of memory."
             " --quantize fp8 and a lower --max-batch-total-tokens need less."
         )
-    return f"{name} was ended by signal {-status} ({signal.strsignal(-status)})."
+    return f"{name} was ended by signal {signal_number} ({signal.strsignal(signal_number)})."

@@ -1,17 +1,16 @@
-"""Environment variables that are not simply a flag's value."""
+"""Environment variables that are not the value of a flag."""
 
 import os
 
-# New for each run. The shards answer only a router that presents it.
-SHARD_TOKEN = "BENTHIC_SHARD_TOKEN"
+# This variable holds a token that is new for each run. The shards answer only a router that presents it.
+SHARD_TOKEN_VARIABLE = "BENTHIC_SHARD_TOKEN"
+
+_PORT_VARIABLES = ("PORT", "MASTER_PORT", "PROMETHEUS_PORT")
 
 
 def drop_service_links() -> dict[str, str]:
-    """Kubernetes sets NAME_PORT=tcp://… for every Service called NAME. Unsets and returns those that flags read."""
-    ports = ("PORT", "MASTER_PORT", "PROMETHEUS_PORT")
-    return {name: os.environ.pop(name) for name in ports if "://" in os.environ.get(name, "")}
+    """Unsets and returns the Kubernetes service links that a flag would take for its port.
 
-
-def prefix_caching() -> bool:
-    """On if unset. Otherwise, as in TGI, any other value than these turns it off."""
-    return os.environ.get("PREFIX_CACHING", "").strip().lower() in ("", "1", "true")
+    Kubernetes sets NAME_PORT=tcp://… for every Service called NAME.
+    """
+    return {name: os.environ.pop(name) for name in _PORT_VARIABLES if "://" in os.environ.get(name, "")}

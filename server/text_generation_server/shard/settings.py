@@ -1,36 +1,95 @@
-"""What the launcher asks of a shard. The launcher has checked the values, and nothing here imports torch."""
+"""A shard's configuration, which the launcher builds from its flags and hands over as JSON.
 
-from dataclasses import dataclass, field
+This module needs only the standard library: the launcher imports it without torch, and the GPU tests with torch alone.
+"""
+
+import json
+from dataclasses import asdict, dataclass, field, fields
+from enum import EnumType, StrEnum
 from pathlib import Path
+from typing import Any, Self, get_args
+
+from text_generation_server.checkpoint.quant_config import Quantize
+
+
+class Dtype(StrEnum):
+    """The precision of the computation. Each value is the name of a torch dtype."""
+
+    FLOAT32 = "float32"
+    BFLOAT16 = "bfloat16"
+    FLOAT16 = "float16"
+
+
+class KVCacheDtype(StrEnum):
+    """The FP8 format of a quantised KV cache."""
+
+    FP8_E4M3FN = "fp8_e4m3fn"
+    FP8_E5M2 = "fp8_e5m2"
+
+
+class BackendName(StrEnum):
+    """The kernel back end. With `auto`, the shard chooses one for its device."""
+
+    AUTO = "auto"
+    CPU = "cpu"
+    TRITON = "triton"
+    REFERENCE = "reference"
 
 
 @dataclass(frozen=True, kw_only=True)
 class ShardConfig:
-    """The settings that every rank of a model shares. Each field has the name of its launcher flag."""
+    """The engine settings that every rank of a model shares.
+
+    The launcher fills each field from the flag of the same name, which `launcher/args/flags.py` describes, and has
+    checked the value. A host whose config differs from node 0's in any field cannot join.
+    """
 
     max_batch_prefill_tokens: int = 1024
     max_concurrent_requests: int = 128
     max_batch_total_tokens: int | None = None
     max_total_tokens: int | None = None
     speculate: int = 0
-    quantize: str | None = None
-    dtype: str | None = None
-    backend: str = "auto"
+    quantize: Quantize | None = None
+    dtype: Dtype | None = None
+    backend: BackendName = BackendName.AUTO
     device: str | None = None
-    kv_cache_dtype: str | None = None
+    kv_cache_dtype: KVCacheDtype | None = None
     cuda_graphs: tuple[int, ...] | None = None
     cuda_memory_fraction: float | None = None
     expert_parallel: bool = False
-    # The share of a GPU's memory that may be used, from TGI's variable TGI_WIGGLE_ROOM.
+    # A factor on `cuda_memory_fraction`. It has no flag, and comes from TGI's variable TGI_WIGGLE_ROOM.
     wiggle_room: float = 0.9
+
+    def __post_init__(self) -> None:
+        for declared in fields(self):
+            value = _as_declared_type(getattr(self, declared.name), declared.type)
+            object.__setattr__(self, declared.name, value)
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        return cls(**json.loads(text))
 
 
 @dataclass(frozen=True)
 class ShardEndpoint:
-    """Where one rank listens for the router."""
+    """The addresses at which one rank listens for the router."""
 
     uds_path: Path
     # A rank on another host than the router also listens here.
     tcp_address: str | None = None
     # The bearer token that the router must present.
     token: str | None = field(default=None, repr=False)
+
+
+def _as_declared_type(value: Any, annotation: Any) -> Any:
+    """Restores the types that JSON lacks: a list becomes a tuple, and a string becomes its field's enum."""
+    if isinstance(value, list):
+        return tuple(value)
+    if isinstance(value, str):
+        for member_type in (annotation, *get_args(annotation)):
+            if isinstance(member_type, EnumType):
+                return member_type(value)
+    return value

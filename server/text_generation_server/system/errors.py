@@ -1,5 +1,5 @@
-"""The error that users are meant to read."""
+"""The error type for failures that a user can mend."""
 
 
 class StartupError(Exception):
-    """Why the server cannot start. The commands print the message, with no traceback."""
+    """An error whose message tells the user why a command cannot go on. The commands print it with no traceback."""

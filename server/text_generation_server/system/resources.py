@@ -1,6 +1,5 @@
-"""The memory and cores that this process may use, within its container's limits."""
+"""The memory and CPU cores that this process may use, within the limits of its cgroup (v1 or v2)."""
 
-import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,52 +8,66 @@ import psutil
 
 
 def available_memory(root: Path = Path("/")) -> int:
-    """Bytes that can be allocated without swapping or being killed."""
+    """Returns the number of bytes that can be allocated without swapping or being killed."""
     available = psutil.virtual_memory().available
-    for group in _cgroups(root, "memory"):
-        limit = _numbers(group / "memory.max") or _numbers(group / "memory.limit_in_bytes")
-        used = _numbers(group / "memory.current") or _numbers(group / "memory.usage_in_bytes")
-        if limit and used:
-            available = min(available, limit[0] - used[0] + _page_cache(group))
+    for cgroup in _cgroup_folders(root, "memory"):
+        limits = _read_integers(cgroup / "memory.max") or _read_integers(cgroup / "memory.limit_in_bytes")
+        usages = _read_integers(cgroup / "memory.current") or _read_integers(cgroup / "memory.usage_in_bytes")
+        match limits, usages:
+            case [limit], [usage]:
+                # The page cache counts as usage, but the kernel gives it up on demand.
+                available = min(available, limit - usage + _page_cache_bytes(cgroup))
     return max(available, 0)
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """Physical cores in the affinity mask, capped by the CPU quota."""
-    cores = psutil.cpu_count(logical=False) or 1
-    if hasattr(os, "sched_getaffinity"):
-        # Two hardware threads of one core share its vector units, so they count once.
-        topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-        cores = len({_text(root / topology.format(cpu)) or cpu for cpu in os.sched_getaffinity(0)})
-    for group in _cgroups(root, "cpu"):
-        match _numbers(group / "cpu.max") or _numbers(group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us"):
+    """Returns the number of physical cores in the affinity mask, capped by the cgroup's CPU quota."""
+    num_cores = _count_physical_cores(root)
+    for cgroup in _cgroup_folders(root, "cpu"):
+        v2_limit = _read_integers(cgroup / "cpu.max")
+        v1_limit = _read_integers(cgroup / "cpu.cfs_quota_us") + _read_integers(cgroup / "cpu.cfs_period_us")
+        match v2_limit or v1_limit:
+            # In cgroup v1, a quota of -1 means no limit.
             case [quota, period] if quota > 0:
-                cores = min(cores, max(1, math.floor(quota / period)))
-    return cores
+                num_cores = min(num_cores, max(1, quota // period))
+    return num_cores
 
 
-def _cgroups(root: Path, controller: str) -> Iterator[Path]:
-    """This process's cgroup and its ancestors, v1 or v2: any of them may set the limit."""
-    for line in _text(root / "proc/self/cgroup").splitlines():
+def _count_physical_cores(root: Path) -> int:
+    if not hasattr(os, "sched_getaffinity"):
+        return psutil.cpu_count(logical=False) or 1
+    # Two hardware threads of one core share its vector units, so they count once. They have the same sibling list.
+    cores: set[str | int] = set()
+    for cpu in os.sched_getaffinity(0):
+        siblings = _read_text(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+        cores.add(siblings or cpu)
+    return len(cores)
+
+
+def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
+    """Yields the folders of this process's cgroup and its ancestors, since any of them may set the limit."""
+    for line in _read_text(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
+        # The line for cgroup v2 names no controllers.
         if not controllers or controller in controllers.split(","):
-            group = Path(path.lstrip("/"))
-            yield from (root / "sys/fs/cgroup" / controllers / folder for folder in (group, *group.parents))
+            own_cgroup = Path(path.lstrip("/"))
+            for cgroup in (own_cgroup, *own_cgroup.parents):
+                yield root / "sys/fs/cgroup" / controllers / cgroup
 
 
-def _page_cache(group: Path) -> int:
-    """Cached file pages count as used, but are given up on demand."""
-    stat = dict(line.split() for line in _text(group / "memory.stat").splitlines())
+def _page_cache_bytes(cgroup: Path) -> int:
+    stat = dict(line.split() for line in _read_text(cgroup / "memory.stat").splitlines())
+    # In cgroup v1, only the counters that begin with "total_" include the cgroup's descendants.
     return sum(int(stat.get(f"total_{name}", stat.get(name, 0))) for name in ("active_file", "inactive_file"))
 
 
-def _numbers(*files: Path) -> list[int]:
-    """The files' integers, or none where a file is absent or says "max"."""
-    words = [word for file in files for word in _text(file).split()]
+def _read_integers(file: Path) -> list[int]:
+    """Returns the integers in a cgroup file. The list is empty if the file is absent, or says "max" for no limit."""
+    words = _read_text(file).split()
     return [] if "max" in words else [int(word) for word in words]
 
 
-def _text(file: Path) -> str:
+def _read_text(file: Path) -> str:
     try:
         return file.read_text()
     except OSError:

@@ -1,8 +1,11 @@
-"""The signals that ask the launcher to stop."""
+"""The signals that ask a command to stop."""
 
 import signal
 
 
 def stop_signals() -> list[signal.Signals]:
-    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-    return [signal.SIGINT, signal.SIGTERM] + ([] if under_nohup else [signal.SIGHUP])
+    """Returns SIGINT, SIGTERM and SIGHUP. Under `nohup`, which ignores SIGHUP, that one is left out."""
+    signals = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        signals.append(signal.SIGHUP)
+    return signals

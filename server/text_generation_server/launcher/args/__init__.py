@@ -1,1 +1,1 @@
-"""The launcher's flags: their declarations, values and checks."""
+"""The launcher's flags: `flags.py` declares them, and `settings.py` checks them against each other."""

@@ -1,76 +1,110 @@
-"""Command-line options that are declared as the fields of dataclasses, with a section of --help for each class."""
+"""Helpers that declare command-line flags as the fields of a dataclass, and build a typer command from them.
+
+The field `max_best_of` gives the flag --max-best-of and the variable MAX_BEST_OF.
+"""
 
 import inspect
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import MISSING, Field, field, fields
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import MISSING, Field, dataclass, field, fields
 from itertools import groupby
-from pathlib import Path
 from typing import Any
 
 import typer
 from typer.core import TyperCommand
 
-_MAX_COUNT = 2**31 - 1
+from text_generation_server.launcher.args.parsers import parse_path
+
+_MAX_INT32 = 2**31 - 1
 _MAX_PORT = 2**16 - 1
-# Noise in --help, since most bounds are only those of an integer. An error still states them.
-_RANGE = re.compile(r"; \d+<=x<=\d+")
+# The bounds that typer appends to an integer's help. Most are only those of an int32, and an error still states them.
+_BOUNDS_IN_HELP = re.compile(r"; \d+<=x<=\d+")
 
 
-def flag(default: Any, meaning: str, *, short: str | None = None, secret: bool = False, **option: Any) -> Any:
-    """A field whose name gives the flag and, unless `envvar` says otherwise, the variable. MISSING is required."""
-    metadata = {"short": [short] if short else [], "option": {"help": meaning, **option}}
-    return field(default=default, repr=not secret, metadata=metadata)
+@dataclass(frozen=True)
+class FlagSpec:
+    """The declaration of one flag, apart from the name, type and default that its dataclass field holds."""
+
+    section: str
+    help: str
+    short: str | None
+    # The router gets the flag's value under the same name.
+    to_router: bool
+    # The router's --check run, which precedes the download of the weights, gets it too.
+    to_router_check: bool
+    typer_options: Mapping[str, Any]
 
 
-def count(default: int | None, meaning: str, **option: Any) -> Any:
-    usual: dict[str, Any] = {"min": 1, "max": _MAX_COUNT, "metavar": "N"}
-    return flag(default, meaning, **usual | option)
+@dataclass(frozen=True)
+class Section:
+    """A titled group of flags in --help. Each method returns a dataclass field that declares a flag in the group."""
 
+    title: str
 
-def port_number(default: int | None, meaning: str, **option: Any) -> Any:
-    return count(default, meaning, max=_MAX_PORT, **option)
+    def flag(
+        self,
+        default: Any,
+        help: str,
+        *,
+        short: str | None = None,
+        secret: bool = False,
+        to_router: bool = False,
+        to_router_check: bool = False,
+        **typer_options: Any,
+    ) -> Any:
+        """A default of MISSING makes the flag required. A `secret` is left out of the dataclass's repr."""
+        spec = FlagSpec(self.title, help, short, to_router, to_router_check, typer_options)
+        return field(default=default, repr=not secret, metadata={"spec": spec})
 
+    def integer(self, default: int | None, help: str, *, min: int = 1, max: int = _MAX_INT32, **options: Any) -> Any:
+        return self.flag(default, help, min=min, max=max, metavar="N", **options)
 
-def file_path(meaning: str) -> Any:
-    return flag(None, meaning, parser=_parse_path, metavar="PATH")
+    def port(self, default: int | None, help: str, **options: Any) -> Any:
+        return self.integer(default, help, max=_MAX_PORT, **options)
+
+    def file(self, help: str, **options: Any) -> Any:
+        return self.flag(None, help, parser=parse_path, metavar="PATH", **options)
 
 
 def flag_name(field_name: str) -> str:
     return "--" + field_name.replace("_", "-")
 
 
-def command_with(sections: Sequence[type], run: Callable[..., None]) -> typer.Typer:
-    """`run` gets each field of the `sections` as a keyword argument. A section's docstring is its title."""
-    parameters = [_parameter(declared, section) for section in sections for declared in fields(section)]
+def flag_specs(flags_class: type) -> dict[str, FlagSpec]:
+    """Returns the declaration of each flag in a dataclass, by the name of its field."""
+    return {declared.name: declared.metadata["spec"] for declared in fields(flags_class)}
+
+
+def build_command(flags_classes: Sequence[type], run: Callable[..., None]) -> typer.Typer:
+    """Returns a command that calls `run` with a keyword argument for each field of the dataclasses."""
+    # typer takes a command's options from its function's signature, and has no public way to add one otherwise.
+    parameters = [_as_parameter(declared) for flags_class in flags_classes for declared in fields(flags_class)]
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    # Plain text: rich panels cut long flag names short, and wrap errors in boxes that read badly in a log.
+    # The output is plain text: rich panels cut long flag names short, and wrap errors in boxes that clutter a log.
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-    app.command(cls=_Sectioned, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})(run)
+    context_settings = {"help_option_names": ["-h", "--help"], "max_content_width": 120}
+    app.command(cls=_SectionedCommand, context_settings=context_settings)(run)
     return app
 
 
-def _parse_path(text: str) -> Path:
-    # Path("") is the working directory, which would give a misleading error later.
-    if not text.strip():
-        raise typer.BadParameter("it is empty.")
-    return Path(text)
+def _as_parameter(declared: Field[Any]) -> inspect.Parameter:
+    spec: FlagSpec = declared.metadata["spec"]
+    names = [flag_name(declared.name)]
+    if spec.short:
+        names.append(spec.short)
+    default = ... if declared.default is MISSING else declared.default
+    options = {"envvar": declared.name.upper(), **spec.typer_options}
+    option = typer.Option(default, *names, help=spec.help, rich_help_panel=spec.section, **options)
+    # A parser makes the whole value from one word. From a tuple's annotation, typer would expect several words.
+    annotation = object if "parser" in options else declared.type
+    return inspect.Parameter(declared.name, inspect.Parameter.KEYWORD_ONLY, default=option, annotation=annotation)
 
 
-def _parameter(declared: Field[Any], section: type) -> inspect.Parameter:
-    option = typer.Option(
-        ... if declared.default is MISSING else declared.default,
-        flag_name(declared.name),
-        *declared.metadata["short"],
-        rich_help_panel=str(section.__doc__).removesuffix("."),
-        **{"envvar": declared.name.upper()} | declared.metadata["option"],
-    )
-    return inspect.Parameter(declared.name, inspect.Parameter.KEYWORD_ONLY, default=option, annotation=declared.type)
+class _SectionedCommand(TyperCommand):
+    """A command whose plain-text --help has sections, which typer itself prints only as rich panels."""
 
-
-class _Sectioned(TyperCommand):
     def format_options(self, ctx: Any, formatter: Any) -> None:
         for title, options in groupby(self.get_params(ctx), lambda option: getattr(option, "rich_help_panel", None)):
             with formatter.section(title or "Help"):
                 records = filter(None, (option.get_help_record(ctx) for option in options))
-                formatter.write_dl([(names, _RANGE.sub("", meaning)) for names, meaning in records])
+                formatter.write_dl([(names, _BOUNDS_IN_HELP.sub("", text)) for names, text in records])

@@ -1,72 +1,51 @@
-"""The values that flags choose from, and the parsers of those that need one."""
+"""Parsers for the flag values that typer has no type for."""
 
 import re
-from enum import StrEnum
+from pathlib import Path
 
 import typer
 
-from text_generation_server.checkpoint.quant_config import Quantize
-
-_TGI_QUANTIZERS = ("bitsandbytes", "bitsandbytes-fp4", "bitsandbytes-nf4")
-
-
-class Dtype(StrEnum):
-    FLOAT32 = "float32"
-    BFLOAT16 = "bfloat16"
-    FLOAT16 = "float16"
+# A collector's host is a name, an IPv4 address, or an IPv6 address in brackets.
+_OTLP_ENDPOINT = re.compile(
+    r"(?:http://|grpc://)?(?P<authority>(?:[\w.-]+|\[[\da-fA-F:]+\])(?::\d{1,5})?)/?",
+    re.ASCII,
+)
+_MAX_BATCH_SIZE_DIGITS = 6
 
 
-class CacheDtype(StrEnum):
-    FP8_E4M3FN = "fp8_e4m3fn"
-    FP8_E5M2 = "fp8_e5m2"
+def parse_path(text: str) -> Path:
+    # Path("") is the working directory, which would give a misleading error later.
+    if not text.strip():
+        raise typer.BadParameter("it is empty.")
+    return Path(text)
 
 
-class Backend(StrEnum):
-    AUTO = "auto"
-    CPU = "cpu"
-    TRITON = "triton"
-    REFERENCE = "reference"
-
-
-class Truth(StrEnum):
-    """For a flag that is not a switch, but takes `true` or `false`."""
-
-    TRUE = "true"
-    FALSE = "false"
-
-
-def parse_quantize(value: str) -> Quantize:
-    """Tells a feature which we lack from a typing error."""
-    try:
-        return Quantize.INT8 if value == "eetq" else Quantize(value)
-    except ValueError:
-        problem = "is not built into this version" if value in _TGI_QUANTIZERS else "is unknown"
-        raise typer.BadParameter(f"{value!r} {problem}. Supported: {', '.join(Quantize)}.") from None
-
-
-def batch_sizes(text: str) -> tuple[int, ...]:
-    """The sizes in a comma list, in order. As in TGI, 0 stands for none."""
+def parse_batch_sizes(text: str) -> tuple[int, ...]:
+    """Returns the sizes in a comma-separated list, sorted and without repeats. As in TGI, 0 stands for none."""
     words = [word.strip() for word in text.split(",")]
-    if not all(word.isdecimal() and len(word) < 7 for word in words):
+    if not all(word.isdecimal() and len(word) <= _MAX_BATCH_SIZE_DIGITS for word in words):
         raise typer.BadParameter(f"{text!r} is not a list of batch sizes, such as 1,2,4,8, or 0 for none.")
     return tuple(sorted({int(word) for word in words} - {0}))
 
 
-def parse_batch_sizes(text: str) -> str:
-    return ",".join(map(str, batch_sizes(text))) or "0"
+def format_batch_sizes(sizes: tuple[int, ...]) -> str:
+    """Spells the sizes as a flag's value, which reverses `parse_batch_sizes`."""
+    return ",".join(map(str, sizes)) or "0"
 
 
 def parse_fraction(text: str) -> float:
-    # Written so that NaN fails too.
-    if not 0 < (fraction := float(text)) <= 1:
+    fraction = float(text)
+    # The test is negated so that NaN fails too.
+    if not 0 < fraction <= 1:
         raise typer.BadParameter(f"{text} is not above 0 and at most 1.")
     return fraction
 
 
-def parse_collector(url: str) -> str:
-    # The value is not quoted, since it may hold a password.
-    if not (match := re.fullmatch(r"(?:http://|grpc://)?((?:[\w.-]+|\[[\da-fA-F:]+\])(?::\d{1,5})?)/?", url, re.ASCII)):
+def parse_otlp_endpoint(url: str) -> str:
+    match = _OTLP_ENDPOINT.fullmatch(url)
+    if match is None:
+        # The message does not quote the value, which may hold a password.
         raise typer.BadParameter(
             "give http://HOST:PORT. TLS is not built, and a key goes in OTEL_EXPORTER_OTLP_HEADERS."
         )
-    return f"http://{match[1]}"
+    return f"http://{match['authority']}"

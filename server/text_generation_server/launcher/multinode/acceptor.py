@@ -1,5 +1,9 @@
-"""Accepting connections from anyone, so that no number of slow or silent peers can keep out a prompt one."""
+"""A threaded TCP accept loop for untrusted peers. No number of slow or silent peers can keep out a responsive one.
 
+A connection is pending until its handler ends or keeps it. Pending connections are limited in number and in time.
+"""
+
+import math
 import selectors
 import socket
 import time
@@ -10,24 +14,24 @@ from functools import partial
 from threading import Event, Lock, Thread
 from typing import NamedTuple
 
-# Well below the usual limit on open files.
+# This is well below the usual limit on open files.
 MAX_PENDING = 128
-PENDING_SECONDS = 10
+PENDING_TIMEOUT_SECONDS = 10
 _POLL_SECONDS = 0.1
 
-# Runs on a thread of its own, with a connection and a `keep` function. The connection is closed when the handler
-# ends, unless it has called `keep`, which lifts the deadline and makes the connection its own.
+# A handler runs on a thread of its own, and gets a connection and a `keep` function. The connection is closed when the
+# handler ends, unless it has called `keep`, which lifts the deadline and makes the handler the connection's owner.
 Handler = Callable[[socket.socket, Callable[[], None]], None]
 
 
 @contextmanager
-def accepting(bound: socket.socket, handler: Handler) -> Iterator[None]:
-    """Listens on `bound` during the block, and closes it afterwards."""
-    with bound:
-        bound.listen(socket.SOMAXCONN)
-        bound.setblocking(False)
+def accept_connections(listener: socket.socket, handler: Handler) -> Iterator[None]:
+    """Listens on a bound socket during the block, and closes it afterwards."""
+    with listener:
+        listener.listen(socket.SOMAXCONN)
+        listener.setblocking(False)
         stop = Event()
-        thread = Thread(target=_Acceptor(handler).run, args=(bound, stop), daemon=True)
+        thread = Thread(target=_Acceptor(handler).run, args=(listener, stop), daemon=True)
         thread.start()
         try:
             yield
@@ -37,14 +41,14 @@ def accepting(bound: socket.socket, handler: Handler) -> Iterator[None]:
 
 
 class _Pending(NamedTuple):
-    peer: str
+    remote_host: str
     deadline: float
 
 
 class _Acceptor:
     def __init__(self, handler: Handler) -> None:
         self._handler = handler
-        # Oldest first.
+        # The oldest connection is the first.
         self._pending: dict[socket.socket, _Pending] = {}
         self._lock = Lock()
 
@@ -54,12 +58,12 @@ class _Acceptor:
             while not stop.is_set():
                 if selector.select(_POLL_SECONDS):
                     self._accept(listener)
-                self._cut_overdue(time.monotonic())
-        self._cut_overdue(time.monotonic() + PENDING_SECONDS)
+                self._disconnect_expired(now=time.monotonic())
+        self._disconnect_expired(now=math.inf)
 
     def _accept(self, listener: socket.socket) -> None:
         try:
-            connection, (peer, *_) = listener.accept()
+            connection, (remote_host, *_) = listener.accept()
         except OSError:
             # The peer has left already, or this process is out of files for the moment.
             time.sleep(_POLL_SECONDS)
@@ -67,10 +71,11 @@ class _Acceptor:
         connection.setblocking(True)
         with self._lock:
             if len(self._pending) >= MAX_PENDING:
-                # Whoever holds the most connections loses the oldest of them.
-                counts = Counter(pending.peer for pending in self._pending.values())
-                self._cut(max(self._pending, key=lambda other: counts[self._pending[other].peer]))
-            self._pending[connection] = _Pending(peer, time.monotonic() + PENDING_SECONDS)
+                # The host that holds the most connections loses the oldest of them.
+                counts = Counter(pending.remote_host for pending in self._pending.values())
+                victim = max(self._pending, key=lambda other: counts[self._pending[other].remote_host])
+                self._disconnect(victim)
+            self._pending[connection] = _Pending(remote_host, time.monotonic() + PENDING_TIMEOUT_SECONDS)
         Thread(target=self._handle, args=[connection], daemon=True).start()
 
     def _handle(self, connection: socket.socket) -> None:
@@ -90,13 +95,14 @@ class _Acceptor:
                 raise ConnectionAbortedError("the connection was too slow")
         kept.set()
 
-    def _cut_overdue(self, now: float) -> None:
+    def _disconnect_expired(self, now: float) -> None:
         with self._lock:
-            for connection in [other for other, pending in self._pending.items() if pending.deadline <= now]:
-                self._cut(connection)
+            expired = [connection for connection, pending in self._pending.items() if pending.deadline <= now]
+            for connection in expired:
+                self._disconnect(connection)
 
-    def _cut(self, connection: socket.socket) -> None:
-        """Wakes the connection's handler, whose thread then closes it. The caller holds the lock."""
+    def _disconnect(self, connection: socket.socket) -> None:
+        """Shuts the connection down, which wakes its handler, whose thread closes it. The caller holds the lock."""
         del self._pending[connection]
         with suppress(OSError):
             connection.shutdown(socket.SHUT_RDWR)

@@ -1,4 +1,4 @@
-"""The health routes of a host that has no router, so that one pod template suits every host."""
+"""The health routes of a follower, which has no router. With them, one pod template suits every host."""
 
 import socket
 import ssl
@@ -8,7 +8,7 @@ from http import HTTPStatus
 from pathlib import Path
 
 from text_generation_server.launcher.addresses import IpAddress
-from text_generation_server.launcher.multinode.acceptor import accepting
+from text_generation_server.launcher.multinode.acceptor import accept_connections
 from text_generation_server.system.errors import StartupError
 from text_generation_server.system.sockets import HTTP_FLAGS, bound_socket
 
@@ -16,38 +16,45 @@ _ROUTES = (b"/health", b"/health/live", b"/health/ready", b"/ping")
 _MAX_LINE_BYTES = 8192
 
 
-def tls_context(certificate: Path | None, key: Path | None) -> ssl.SSLContext | None:
+def load_tls_context(certificate: Path | None, key: Path | None) -> ssl.SSLContext | None:
+    """Returns a server's TLS context, or None if there is no certificate."""
     if certificate is None:
         return None
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     try:
-        # With no password given, OpenSSL would ask the terminal for an encrypted key's.
+        # With no password given, OpenSSL would prompt at the terminal for that of an encrypted key.
         context.load_cert_chain(certificate, key, password="")
     except OSError as error:
         raise StartupError(f"Cannot serve HTTPS with --tls-cert {certificate} and --tls-key {key}: {error}") from None
     return context
 
 
-def answering_probes(host: IpAddress, port: int, tls: ssl.SSLContext | None) -> AbstractContextManager[None]:
-    """Always healthy: node 0's router watches the shards here, and its verdict ends this launcher too."""
+def serve_health_probes(host: IpAddress, port: int, tls: ssl.SSLContext | None) -> AbstractContextManager[None]:
+    """Answers every health probe with 200 during the block.
+
+    The leader's router watches this host's shards, and a failure that it finds ends this launcher too.
+    """
 
     def handle(connection: socket.socket, _keep: Callable[[], None]) -> None:
         if tls is None:
-            _answer(connection)
+            _answer_probe(connection)
             return
         # Wrapping takes a socket's descriptor away, and the acceptor needs one to enforce its deadline.
-        with tls.wrap_socket(connection.dup(), server_side=True) as secured:
-            _answer(secured)
+        with tls.wrap_socket(connection.dup(), server_side=True) as tls_connection:
+            _answer_probe(tls_connection)
 
-    return accepting(bound_socket(str(host), port, HTTP_FLAGS), handle)
+    return accept_connections(bound_socket(str(host), port, HTTP_FLAGS), handle)
 
 
-def _answer(connection: socket.socket) -> None:
-    # Not http.server, which would hold megabytes of headers for each connection.
+def _answer_probe(connection: socket.socket) -> None:
+    # This reads the request by hand, because http.server would hold megabytes of headers for each connection.
     with connection.makefile("rb") as request:
-        _, _, target = request.readline(_MAX_LINE_BYTES).partition(b" ")
+        request_line = request.readline(_MAX_LINE_BYTES)
+        # The headers end at a blank line.
         while request.readline(_MAX_LINE_BYTES).strip():
             pass
-    path = target.partition(b" ")[0].partition(b"?")[0]
+    _method, _, after_method = request_line.partition(b" ")
+    target, _, _version = after_method.partition(b" ")
+    path, _, _query = target.partition(b"?")
     status = HTTPStatus.OK if path in _ROUTES else HTTPStatus.NOT_FOUND
     connection.sendall(f"HTTP/1.1 {status} {status.phrase}\r\nContent-Length: 0\r\nConnection: close\r\n\r\n".encode())
