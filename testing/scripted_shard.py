@@ -1,4 +1,4 @@
-"""The real router in front of a shard that says what a test tells it to, and records what it is asked."""
+"""The test harness that runs the real router over a fake shard, which generates the tokens that a test scripts."""
 
 import contextlib
 import functools
@@ -20,13 +20,15 @@ from text_generation_server.shard.structured_output.compile import compile_gramm
 from text_generation_server.shard.structured_output.sandbox.messages import GrammarError
 
 ROUTER = LAUNCHER.with_name("text-generation-router")
-# In a script, makes the sequence fail in place of a token.
+# Where a script has this in place of a token, the sequence fails.
 FAILURE = object()
 
 
 def write_tokenizer(folder, special=(), added=(), **config):
-    """Byte-level, with a token for each byte, one for " London", and any that are given. Returns the tokenizer."""
-    merges = [(" London"[:end].replace(" ", "Ġ"), " London"[end]) for end in range(1, 7)]
+    """Writes and returns a byte-level BPE tokenizer, with a token for each byte, " London" and any that are given."""
+    # Byte-level BPE spells a space as Ġ. Each merge adds the word's next letter.
+    word = "ĠLondon"
+    merges = [(word[:end], word[end]) for end in range(1, len(word))]
     tokens = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
     tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, merges))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -39,6 +41,8 @@ def write_tokenizer(folder, special=(), added=(), **config):
 
 
 class ScriptedShard:
+    """A fake shard: a gRPC server with no model, which replays `script` and records the sequences that it admits."""
+
     def __init__(self, socket, folder):
         # Every sequence generates these ids, over and over.
         self.script = [0]
@@ -48,7 +52,7 @@ class ScriptedShard:
         # Steps wait while this is clear.
         self.may_run = threading.Event()
         self.may_run.set()
-        # The same for grammars.
+        # Grammar compilations wait while this is clear.
         self.may_compile = threading.Event()
         self.may_compile.set()
         self._tokenizer_file = Path(folder) / "tokenizer.json"
@@ -77,9 +81,9 @@ class ScriptedShard:
         return load_tokenizer(self._tokenizer_file.read_bytes())
 
     def matcher(self):
-        """For the grammar of the latest request, which scripts are not held to."""
-        first = next(admission for admission in reversed(self.admitted) if not admission.HasField("grammar_of"))
-        return compile_grammar(self.grammar_tokenizer, first.sampling.grammar)
+        """Returns a matcher for the latest request's grammar. The script itself ignores grammars."""
+        latest = next(admission for admission in reversed(self.admitted) if not admission.HasField("grammar_of"))
+        return compile_grammar(self.grammar_tokenizer, latest.sampling.grammar)
 
     def _compile(self, request, context):
         self.may_compile.wait()
@@ -90,7 +94,7 @@ class ScriptedShard:
         return pb.CompileReply()
 
     def _info(self, request, context):
-        # So long a context that an answer with no limit runs until it is cancelled.
+        # The context is so long that an answer with no limit runs until it is cancelled.
         return pb.InfoReply(world_size=1, vocab_size=100_000, max_positions=2**31, block_size=16, num_blocks=2**26)
 
     def _steps(self, steps, context):
@@ -102,13 +106,14 @@ class ScriptedShard:
                 self.live[admission.sequence_id] = list(admission.token_ids)
                 self._prompt_lengths[admission.sequence_id] = admission.prompt_length
             self.may_run.wait()
-            yield pb.StepReply(step_id=step.step_id, results=map(self._run, step.chunks))
+            yield pb.StepReply(step_id=step.step_id, results=map(self._run_chunk, step.chunks))
 
-    def _run(self, chunk):
+    def _run_chunk(self, chunk):
         result = pb.ChunkResult(sequence_id=chunk.sequence_id)
         tokens = self.live[chunk.sequence_id]
         if chunk.sample:
-            token = self.script[(len(tokens) - self._prompt_lengths[chunk.sequence_id]) % len(self.script)]
+            num_generated = len(tokens) - self._prompt_lengths[chunk.sequence_id]
+            token = self.script[num_generated % len(self.script)]
             if token is FAILURE:
                 result.error = "the logits are not finite"
             else:
@@ -119,14 +124,21 @@ class ScriptedShard:
 
 @contextlib.contextmanager
 def launch_router(folder, *flags, max_concurrent_requests=128, env=None, output=None):
-    """A router that has just been started, and its shard."""
+    """Starts a router and a scripted shard, and yields both at once."""
     with tempfile.TemporaryDirectory(prefix="benthic-") as scratch:
-        socket, port = Path(scratch) / "shard", free_port()
+        socket = Path(scratch) / "shard"
+        port = free_port()
         shard = ScriptedShard(socket, folder)
         command = [
-            *(ROUTER, "--model-id", "scripted", "--model-path", folder, "--shard-address", f"unix:{socket}"),
-            *("--hostname", "127.0.0.1", "--port", port, "--max-batch-prefill-tokens", 4096),
-            *("--max-concurrent-requests", max_concurrent_requests, *flags),
+            ROUTER,
+            "--model-id=scripted",
+            f"--model-path={folder}",
+            f"--shard-address=unix:{socket}",
+            "--hostname=127.0.0.1",
+            f"--port={port}",
+            "--max-batch-prefill-tokens=4096",
+            f"--max-concurrent-requests={max_concurrent_requests}",
+            *flags,
         ]
         router = Server(command, os.environ | (env or {}), port, Path(scratch), cwd=None, output=output)
         try:
@@ -140,17 +152,18 @@ def launch_router(folder, *flags, max_concurrent_requests=128, env=None, output=
 
 @contextlib.contextmanager
 def serve_scripted(folder, *flags, **options):
-    """A router that is ready for requests at its `url`, and its shard."""
+    """Starts a router and a scripted shard, and yields both once the router is ready for requests."""
     with launch_router(folder, *flags, **options) as (router, shard):
         router.wait_until_ready()
         yield router, shard
 
 
 class ScriptedModel:
-    """A router with its shard, its tokenizer, and clients for it."""
+    """A router over a scripted shard, together with its tokenizer and API clients."""
 
     def __init__(self, folder, router, shard, stack):
-        self.router, self.shard = router, shard
+        self.router = router
+        self.shard = shard
         self.tokenizer = Tokenizer.from_file(str(Path(folder) / "tokenizer.json"))
         self.http = stack.enter_context(http_client(router))
         self._stack = stack
@@ -164,16 +177,18 @@ class ScriptedModel:
         return self._stack.enter_context(anthropic_client(self.router))
 
     def says(self, text):
+        """Scripts the shard to generate the text."""
         self.shard.script = self.tokenizer.encode(text).ids
 
     @property
     def prompt(self):
-        """That of the latest request."""
+        """The latest request's prompt, as the shard got it."""
         return self.tokenizer.decode(self.shard.admitted[-1].token_ids, skip_special_tokens=False)
 
     def allows(self, text):
-        """Whether the latest request's grammar takes the text as a whole answer."""
-        matcher, ids = self.shard.matcher(), self.tokenizer.encode(text).ids
+        """Returns True if the latest request's grammar accepts the text as a whole answer."""
+        matcher = self.shard.matcher()
+        ids = self.tokenizer.encode(text).ids
         return matcher.try_consume_tokens(ids) == len(ids) and matcher.is_accepting()
 
 

@@ -1,4 +1,4 @@
-"""Runs the real launcher for tests, on loopback, and leaves nothing behind."""
+"""The test harness that runs the real launcher on loopback, and leaves no process or file behind."""
 
 import contextlib
 import itertools
@@ -18,15 +18,17 @@ import psutil
 LAUNCHER = Path(sysconfig.get_path("scripts")) / "text-generation-launcher"
 # Only a hang should reach this, however slow or busy the machine is.
 TIMEOUT = 300
-# Below the ports that the kernel hands out, and a run for each process, so that nothing takes one before it is bound.
-_PORTS_EACH = 200
-_FIRST_PORT = 10_000 + os.getpid() % 97 * _PORTS_EACH
-_OWN_PORTS = itertools.cycle(range(_FIRST_PORT, _FIRST_PORT + _PORTS_EACH))
+# Each test process has a range of ports to itself, below the kernel's ephemeral ports. So nothing takes a port between
+# its choice and the server's binding it.
+_PORTS_PER_PROCESS = 200
+_NUM_PORT_RANGES = 97
+_FIRST_PORT = 10_000 + (os.getpid() % _NUM_PORT_RANGES) * _PORTS_PER_PROCESS
+_OWN_PORTS = itertools.cycle(range(_FIRST_PORT, _FIRST_PORT + _PORTS_PER_PROCESS))
 
 
 @contextlib.contextmanager
 def serve(model, *flags, env=None, **options):
-    """A server that is ready for requests at its `url`."""
+    """Starts a launcher, and yields its `Server` once that is ready for requests."""
     with launch(model, *flags, env=env, **options) as server:
         server.wait_until_ready()
         yield server
@@ -34,11 +36,11 @@ def serve(model, *flags, env=None, **options):
 
 @contextlib.contextmanager
 def launch(model, *flags, env=None, port=None, launcher=LAUNCHER, cwd=None, output=None):
-    """A launcher that has just been started, for tests of what happens before it is ready."""
-    # Not under pytest's tmp_path: a socket's path may have only about 100 bytes.
+    """Starts a launcher, and yields its `Server` at once. A value of None in `env` unsets that variable."""
+    # pytest's tmp_path is too deep, since a socket's path may have only about 100 bytes.
     with tempfile.TemporaryDirectory(prefix="benthic-") as scratch:
         port = port or free_port()
-        # Given as variables, so that a test's own flags win.
+        # These are given as variables, so that a test's own flags win.
         settings = {"HOSTNAME": "127.0.0.1", "PORT": port, "MASTER_PORT": free_port(), "TMPDIR": scratch}
         environment = os.environ | settings | (env or {})
         server = Server(
@@ -58,7 +60,7 @@ def launch(model, *flags, env=None, port=None, launcher=LAUNCHER, cwd=None, outp
 
 
 def refusal(model, *flags, **options):
-    """The log of a launcher that must fail with a message, and leave nothing behind."""
+    """Runs a launcher that must fail with a message and leave nothing behind. Returns its log."""
     with launch(model, *flags, **options) as server:
         assert server.wait() != 0
         server.assert_left_nothing()
@@ -67,7 +69,7 @@ def refusal(model, *flags, **options):
 
 @contextlib.contextmanager
 def stream(server, tokens, headers=None):
-    """The remaining events of a generation that is under way."""
+    """Starts a streamed completion of `tokens` tokens, and yields an iterator over the events after the first."""
     request = {"prompt": [1, 2, 3], "max_tokens": tokens, "ignore_eos": True, "stream": True}
     request["stream_options"] = {"include_usage": True}
     options = {"headers": headers, "timeout": 120, "trust_env": False}
@@ -79,14 +81,14 @@ def stream(server, tokens, headers=None):
 
 
 def scrape(server):
-    """Each series of /metrics, with its labels, and its value."""
+    """Returns the value of each series at /metrics, by its name and labels."""
     lines = httpx.get(f"{server.url}/metrics", timeout=TIMEOUT, trust_env=False).raise_for_status().text.splitlines()
     samples = (line.rsplit(" ", 1) for line in lines if line and not line.startswith("#"))
     return {series: float(value) for series, value in samples}
 
 
 def free_port():
-    for port in itertools.islice(_OWN_PORTS, _PORTS_EACH):
+    for port in itertools.islice(_OWN_PORTS, _PORTS_PER_PROCESS):
         with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
             return port
     raise AssertionError("All of this process's ports are in use")
@@ -107,9 +109,12 @@ def is_running(process):
 
 
 class Server:
+    """A server process under test, usually the launcher, with its descendants and its log."""
+
     def __init__(self, command, environment, port, scratch, cwd, output=None):
-        """`output` is a file descriptor that takes the log's place."""
-        self.address, self.port = "127.0.0.1", port
+        """Starts the process. If `output` is given, the process writes to that file descriptor and not to the log."""
+        self.address = "127.0.0.1"
+        self.port = port
         self.scratch = scratch
         self._log_file = scratch / "log"
         self._final_log = None
@@ -132,19 +137,19 @@ class Server:
     @property
     def log(self):
         """All that the launcher, the router and the shards printed, once they have exited."""
-        # Threads of their own write the log, so a line can come after the reply or the open port that it tells of.
+        # Background threads write the log, so a line can come after the reply or the open port that it tells of.
         assert self.process.poll() is not None, "A running server's log lags: use wait_for_log or drain"
         return self._log_file.read_text(errors="replace") if self._final_log is None else self._final_log
 
     def children(self):
-        """The launcher's descendants that are running, among all those seen so far."""
+        """Returns the descendants that are running. Each one seen is remembered, so that orphans are found too."""
         if self.process.poll() is None:
             with contextlib.suppress(psutil.NoSuchProcess):
                 self._children.update(psutil.Process(self.process.pid).children(recursive=True))
         return [child for child in self._children if is_running(child)]
 
     def child(self, pattern):
-        """The child whose command line matches, once there is one."""
+        """Waits for a descendant whose command line matches the regular expression, and returns it."""
 
         def matches():
             with contextlib.suppress(psutil.Error):
@@ -160,6 +165,8 @@ class Server:
         return self.child("--shard-address")
 
     def wait_until(self, condition, what):
+        """Waits for the condition, and fails if the process exits first."""
+
         def holds():
             exited = self.process.poll() is not None
             if condition():
@@ -168,6 +175,7 @@ class Server:
             return False
 
         wait_for(holds, what)
+        # This records the descendants, in case the test kills their parent next.
         self.children()
 
     def wait_until_ready(self):
@@ -178,7 +186,7 @@ class Server:
         self.wait_until(port_is_open, "the port opened")
 
     def wait_for_log(self, text):
-        """The first whole line that has the text, once there is one."""
+        """Waits for a whole log line that contains the text, and returns the first."""
 
         def matches():
             *lines, _unfinished = self._log_file.read_text(errors="replace").split("\n")
@@ -188,12 +196,12 @@ class Server:
         return matches()[0]
 
     def drain(self):
-        """Stops the server in good order, which writes out the whole log."""
+        """Stops the server with SIGTERM, which also makes it write out the whole log."""
         self.process.terminate()
         assert self.wait() == 0
 
     def wait(self):
-        """The launcher's exit status."""
+        """Waits for the process to exit, and returns its status."""
 
         def exited():
             self.children()
@@ -208,6 +216,7 @@ class Server:
         assert "Traceback" not in self.log
 
     def stop(self):
+        """Stops the process as Ctrl-C does, kills whatever remains, and keeps the log."""
         self.children()
         self.process.send_signal(signal.SIGINT)
         with contextlib.suppress(subprocess.TimeoutExpired):
