@@ -3,7 +3,8 @@
 
     table.py FOLDER
 
-The models and their twins, about 9 GB, are made in FOLDER and kept for the next run. The chart is written there too.
+The models and their GGUF copies, about 9 GB, are made in FOLDER and kept for the next run.
+The chart is written there too.
 """
 
 import argparse
@@ -14,9 +15,9 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from huggingface_hub import snapshot_download
 from matplotlib import rc_context
@@ -24,78 +25,110 @@ from matplotlib.figure import Figure
 from race import WORK, race
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-# The model, llama.cpp's format, and those of ours that race it together.
-HEATS = [("v2-lite-4", "Q8_0", ["fp8", "int8"]), ("v2-lite-4", "Q4_0", ["int4"]), ("smollm2", "Q8_0", ["fp8"])]
+# The bars of one workload take this share of the distance between two workloads.
+BAR_GROUP_WIDTH = 0.8
 
-# For each line of the table, each workload's result.
+
+class Comparison(NamedTuple):
+    """One race: llama.cpp on a GGUF copy of a model, against a server for each of some --quantize values."""
+
+    model: str
+    gguf_type: str
+    quantize_values: list[str]
+
+
+COMPARISONS = [
+    Comparison("v2-lite-4", "Q8_0", ["fp8", "int8"]),
+    Comparison("v2-lite-4", "Q4_0", ["int4"]),
+    Comparison("smollm2", "Q8_0", ["fp8"]),
+]
+
+# Results are indexed by the label of a table row, and then by the name of a workload.
 Results = dict[str, dict[str, dict[str, Any]]]
 
 
 def make(target: Path, script: str, *before: str | Path, after: tuple[str, ...] = ()) -> Path:
-    """Runs a script that writes `target`, unless it is there. An interrupted run does not count."""
+    """Runs `script *before TARGET *after`, unless `target` exists. An interrupted run leaves no `target`."""
     if not target.exists():
-        draft = target.with_name(f"{target.name}.partial")
-        subprocess.run([sys.executable, Path(__file__).parent / script, *before, draft, *after], check=True)
-        draft.rename(target)
+        partial = target.with_name(f"{target.name}.partial")
+        subprocess.run([sys.executable, Path(__file__).parent / script, *before, partial, *after], check=True)
+        partial.rename(target)
     return target
 
 
 def serving(model: Path, quantize: str | None = None) -> AbstractContextManager[str]:
+    """Serves a model with the launcher during the block, and yields its URL."""
     flags = [f"--quantize={quantize}"] if quantize else []
     return listening("text-generation-launcher", f"--model-id={model}", *flags)
 
 
 @contextmanager
 def listening(program: str, *flags: str) -> Iterator[str]:
-    """Runs one of the installed commands on a free port, and gives its URL."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = free.getsockname()
-    command = [str(Path(sys.executable).parent / program), *flags, f"--hostname={address[0]}", f"--port={address[1]}"]
+    """Runs one of the installed commands on a free port during the block, and yields its URL once it listens."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        host, port = probe.getsockname()
+    command = [str(Path(sys.executable).parent / program), *flags, f"--hostname={host}", f"--port={port}"]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as server:
         try:
-            while server.poll() is None:
-                with suppress(ConnectionRefusedError), socket.create_connection(address):
-                    break
+            while not accepts_connections(host, port):
+                if server.poll() is not None:
+                    raise SystemExit(f"This failed; run it to see why: {shlex.join(command)}")
                 time.sleep(0.5)
-            else:
-                raise SystemExit(f"This failed; run it to see why: {shlex.join(command)}")
-            yield f"http://{address[0]}:{address[1]}"
+            yield f"http://{host}:{port}"
         finally:
             server.terminate()
 
 
-def run_heats(folder: Path) -> Results:
+def accepts_connections(host: str, port: int) -> bool:
+    try:
+        socket.create_connection((host, port)).close()
+    except ConnectionRefusedError:
+        return False
+    return True
+
+
+def run_comparisons(folder: Path) -> Results:
     models = {
         "v2-lite-4": make(folder / "v2-lite-4", "make_deepseek.py"),
         "smollm2": Path(snapshot_download(SMOLLM2, allow_patterns=["*.json", "model.safetensors"])),
     }
     results: Results = {}
-    for model, peer, formats in HEATS:
-        twin = make(folder / f"{model}-{peer}.gguf", "make_gguf.py", models[model], after=("--type", peer))
+    for model, gguf_type, quantize_values in COMPARISONS:
+        gguf = make(folder / f"{model}-{gguf_type}.gguf", "make_gguf.py", models[model], after=("--type", gguf_type))
         with ExitStack() as servers:
-            lines = {
-                servers.enter_context(serving(models[model], ours)): f"{model}, {ours} ÷ {peer}" for ours in formats
-            }
-            for result in race(list(lines), str(twin), list(WORK)):
-                line = lines[result.pop("url")]
-                results.setdefault(line, {})[result["work"]] = result
-                print(line, json.dumps(result), file=sys.stderr, flush=True)
+            labels_by_url = {}
+            for quantize in quantize_values:
+                url = servers.enter_context(serving(models[model], quantize))
+                labels_by_url[url] = f"{model}, {quantize} ÷ {gguf_type}"
+            for result in race(list(labels_by_url), str(gguf), list(WORK)):
+                label = labels_by_url[result.pop("url")]
+                results.setdefault(label, {})[result["work"]] = result
+                print(label, json.dumps(result), file=sys.stderr, flush=True)
     return results
 
 
 def print_table(results: Results) -> None:
-    print(f"| Model and formats | {' | '.join(WORK)} |\n|{' --- |' * (1 + len(WORK))}")
-    for line, row in results.items():
-        cells = (f"**{cell['ratio']:.2f}** ({cell['server']:.0f} ÷ {cell['llama.cpp']:.0f})" for cell in row.values())
-        print(f"| {line} | {' | '.join(cells)} |")
+    headings = ["Model and formats", *WORK]
+    print_row(headings)
+    print_row(["---"] * len(headings))
+    for label, row in results.items():
+        cells = [f"**{cell['ratio']:.2f}** ({cell['server']:.0f} ÷ {cell['llama.cpp']:.0f})" for cell in row.values()]
+        print_row([label, *cells])
+
+
+def print_row(cells: list[str]) -> None:
+    print(f"| {' | '.join(cells)} |")
 
 
 def draw_chart(results: Results, file: Path) -> None:
     figure = Figure(figsize=(8, 3.4), layout="constrained")
-    axes, width = figure.subplots(), 0.8 / len(results)
-    for index, (line, row) in enumerate(results.items()):
-        places = [group - 0.4 + (index + 0.5) * width for group in range(len(WORK))]
-        bars = axes.bar(places, [cell["ratio"] for cell in row.values()], width, label=line)
+    axes = figure.subplots()
+    bar_width = BAR_GROUP_WIDTH / len(results)
+    for index, (label, row) in enumerate(results.items()):
+        # Each workload's group of bars is centred on its tick.
+        offset = (index + 0.5) * bar_width - BAR_GROUP_WIDTH / 2
+        positions = [tick + offset for tick in range(len(WORK))]
+        bars = axes.bar(positions, [cell["ratio"] for cell in row.values()], bar_width, label=label)
         axes.bar_label(bars, fmt="%.2f", fontsize=8)
     axes.axhline(1, color="black", linewidth=0.8, zorder=0)
     axes.set_xticks(range(len(WORK)), list(WORK))
@@ -111,7 +144,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     folder = parser.parse_args().folder
     folder.mkdir(parents=True, exist_ok=True)
-    results = run_heats(folder)
+    results = run_comparisons(folder)
     print_table(results)
     draw_chart(results, folder / "race.svg")
 
