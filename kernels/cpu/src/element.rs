@@ -1,12 +1,15 @@
-//! The float types that dense weights and caches are stored in.
+//! The float types that dense weights and the KV cache are stored in.
 
 use half::{bf16, f16};
 
 use crate::isa::{LANES, Simd};
 
+/// A storage type for floats: `f32`, `bf16` or `f16`. Arithmetic is always in `f32`.
 pub trait Element: bytemuck::Pod + Send + Sync {
+    /// Widens one vector of values to `f32`.
     fn load<S: Simd>(simd: S, values: &[Self; LANES]) -> S::Floats;
-    fn narrow(value: f32) -> Self;
+    /// Rounds to the nearest value of this type.
+    fn round_from(value: f32) -> Self;
 }
 
 impl Element for f32 {
@@ -16,7 +19,7 @@ impl Element for f32 {
     }
 
     #[inline(always)]
-    fn narrow(value: f32) -> Self {
+    fn round_from(value: f32) -> Self {
         value
     }
 }
@@ -27,12 +30,14 @@ impl Element for bf16 {
         simd.load_bf16(values)
     }
 
-    /// As `from_f32`, but with no branch to keep a loop from vectorising.
+    /// Rounds as `bf16::from_f32` does, but without the branch that would keep a loop from vectorising.
     #[inline(always)]
-    fn narrow(value: f32) -> Self {
+    fn round_from(value: f32) -> Self {
         let bits = value.to_bits();
-        let nearest = bits.wrapping_add(0x7fff + (bits >> 16 & 1));
-        Self::from_bits((if value.is_nan() { u32::MAX } else { nearest } >> 16) as u16)
+        let ties_to_even = bits >> 16 & 1;
+        let nearest = bits.wrapping_add(0x7fff + ties_to_even);
+        let rounded = if value.is_nan() { u32::MAX } else { nearest };
+        Self::from_bits((rounded >> 16) as u16)
     }
 }
 
@@ -42,14 +47,14 @@ impl Element for f16 {
         simd.load_f16(values)
     }
 
-    /// Saturates: an infinity in the cache would make every later token NaN.
+    /// Saturates, because an infinity in the KV cache would make every later token NaN.
     #[inline(always)]
-    fn narrow(value: f32) -> Self {
+    fn round_from(value: f32) -> Self {
         Self::from_f32(value.clamp(-65504.0, 65504.0))
     }
 }
 
-/// Fills `vectors` with `values`, padding the last with zeros.
+/// Converts `values` to `f32` in `vectors`, and pads the last vector with zeros.
 #[inline(always)]
 pub fn widen<S: Simd, E: Element>(simd: S, values: &[E], vectors: &mut [[f32; LANES]]) {
     let (whole, rest) = values.as_chunks();
@@ -70,7 +75,7 @@ mod tests {
     #[test]
     fn bf16_rounds_as_the_library_does() {
         for bits in (0..=u32::from(u16::MAX)).flat_map(|high| [0, 0x7fff, 0x8000, 0x8001].map(|low| high << 16 | low)) {
-            let (ours, expected) = (bf16::narrow(f32::from_bits(bits)), bf16::from_f32(f32::from_bits(bits)));
+            let (ours, expected) = (bf16::round_from(f32::from_bits(bits)), bf16::from_f32(f32::from_bits(bits)));
             assert!(ours.to_bits() == expected.to_bits() || ours.is_nan() && expected.is_nan(), "{bits:x}");
         }
     }

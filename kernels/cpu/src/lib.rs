@@ -1,11 +1,26 @@
-//! The inner loops of the `cpu` back end.
+//! The kernels of the `cpu` back end.
 //!
-//! Activations are `f32` views whose last axis is contiguous. Every op checks its shapes and
-//! indices, and panics on a mismatch. An op's result for one row depends neither on the other rows
-//! nor on the number of threads.
+//! Every op is a method of [`Engine`], with the name that it has in Python's `Backend` or `MoEOps`. A module uses
+//! only those listed after it:
+//!
+//! | Module | Holds |
+//! | --- | --- |
+//! | `python` | The PyO3 extension: torch tensors as array views, and graph capture and replay |
+//! | `roofline` | Measurement of the machine's peak bandwidth and arithmetic rate |
+//! | `attention` | Paged, MLA and sparse attention, the lightning indexer and the KV compressor |
+//! | `ops` | MoE, norms, RoPE, hyper-connections, embedding and sampling |
+//! | `gemm` | Weight packing, GEMM and GEMV |
+//! | `engine` | The instruction set, threads and precision that the ops run with |
+//! | `runtime` | The thread pool, memory and prefetching |
+//! | `element`, `math` | Float storage types, and scalar functions that vectorise |
+//! | `isa` | The `Simd` trait, and its implementation for each instruction set |
+//!
+//! Activations are `f32` views whose last axis is contiguous. Every op checks its shapes and indices, and panics on a
+//! mismatch. The ops are batch-invariant: a row's result depends neither on the other rows nor on the thread count.
 
 mod attention;
 mod element;
+mod engine;
 mod gemm;
 mod isa;
 mod math;
@@ -15,41 +30,18 @@ mod python;
 mod roofline;
 mod runtime;
 
-use std::sync::atomic::AtomicUsize;
-
-pub use attention::Span;
-pub use attention::compressor::Pooling;
-pub use attention::paged_cache::{Places, Rows, RowsView};
+pub use attention::compressor::CompressorWeights;
+pub use attention::paged::Chunk;
+pub use attention::paged_cache::{BlockTables, PagedCache, PagedCacheView};
 pub use element::Element;
-pub use gemm::linear::Product;
-pub use gemm::{Encoding, Matrix, Quantized, Source};
+pub use engine::{Engine, Precision};
+pub use gemm::codes::Encoding;
+pub use gemm::linear::Gemm;
+pub use gemm::matrix::PackedMatrix;
+pub use gemm::unpacked::{QuantizedMatrix, UnpackedMatrix};
 pub use isa::Isa;
-pub use ops::experts::Expert;
-pub use ops::hyper_connections::StreamGates;
-pub use ops::rope::Pairing;
+pub use ops::experts::{Expert, TopK};
+pub use ops::hyper_connections::HyperConnectionGates;
+pub use ops::rope::{RopeStyle, Rotation};
 pub use ops::routing::{Routing, Scoring};
 pub use roofline::Peaks;
-
-/// How quantised matrices are multiplied.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Precision {
-    /// Dequantised exactly, by `f32` activations.
-    Exact,
-    /// As int8, by activations rounded to int8 in groups of 32.
-    Rounded,
-}
-
-/// An instruction set and threads. The ops are its methods.
-pub struct Engine {
-    isa: Isa,
-    pool: runtime::pool::Pool,
-    precision: Precision,
-    /// An index into [`runtime::prefetch::Streaming::CHOICES`].
-    streaming: AtomicUsize,
-}
-
-impl Engine {
-    pub fn new(isa: Isa, threads: usize, precision: Precision) -> Self {
-        Self { isa, pool: runtime::pool::Pool::new(threads), precision, streaming: AtomicUsize::new(0) }
-    }
-}

@@ -5,10 +5,11 @@ use std::f32::consts::LOG2_E;
 /// Adding this to a float below 2^22 leaves its nearest integer in the low bits of the sum.
 pub const ROUNDING_OFFSET: f32 = 12_582_912.0;
 
-/// e^x within 2 ULP, for x up to 88. Gives zero below -87 and NaN for NaN.
+/// Returns e^x within 2 ULP, for x up to 88. The result is zero below -87, and NaN for NaN.
 #[inline(always)]
 pub fn exp(x: f32) -> f32 {
-    // ln 2 in two parts; the first has so few bits that its product with `n` is exact.
+    // e^x = 2^n × e^r, with n = round(x / ln 2) and r = x - n ln 2. The constant ln 2 is in two parts, the first of
+    // which has so few bits that its product with n is exact.
     const LN_2_HIGH: f32 = 355.0 / 512.0;
     const LN_2_LOW: f32 = -2.121_944_4e-4;
 
@@ -23,31 +24,33 @@ pub fn exp(x: f32) -> f32 {
     if x < -87.0 { 0.0 } else { series * power }
 }
 
-/// Turns a float's bits into an integer in the same order, and back: it reverses the negative numbers.
+/// Maps a float's bits to an integer that sorts as the float does, by reversing the order of the negative numbers.
+/// The mapping is its own inverse.
 #[inline(always)]
-pub fn ordered(bits: i32) -> i32 {
+pub fn sortable_bits(bits: i32) -> i32 {
     bits ^ (bits >> 31 & i32::MAX)
 }
 
-/// The largest of `values`. It compares them as integers, whose maximum the compiler may reorder.
+/// Returns the largest of `values`. They are compared as integers, because the compiler may reorder, and so vectorise,
+/// an integer maximum.
 #[inline(always)]
-pub fn largest(values: &[f32]) -> f32 {
-    let mut largest = ordered(f32::NEG_INFINITY.to_bits() as i32);
+pub fn max(values: &[f32]) -> f32 {
+    let mut max = sortable_bits(f32::NEG_INFINITY.to_bits() as i32);
     for value in values {
-        largest = largest.max(ordered(value.to_bits() as i32));
+        max = max.max(sortable_bits(value.to_bits() as i32));
     }
-    f32::from_bits(ordered(largest) as u32)
+    f32::from_bits(sortable_bits(max) as u32)
 }
 
 #[inline(always)]
 pub fn softmax(values: &mut [f32]) {
-    let largest = largest(values);
-    values.iter_mut().for_each(|value| *value = exp(*value - largest));
+    let max_value = max(values);
+    values.iter_mut().for_each(|value| *value = exp(*value - max_value));
     let total: f32 = values.iter().sum();
     values.iter_mut().for_each(|value| *value /= total);
 }
 
-/// For scaling a block of numbers, which may be all but zero, or hold a NaN.
+/// Returns 1 / x, or zero unless x is a normal float. A quantisation scale may be zero, subnormal or NaN.
 #[inline(always)]
 pub fn reciprocal_or_zero(x: f32) -> f32 {
     if x.is_normal() { 1.0 / x } else { 0.0 }
@@ -55,8 +58,10 @@ pub fn reciprocal_or_zero(x: f32) -> f32 {
 
 #[inline(always)]
 pub fn sigmoid(x: f32) -> f32 {
+    // The exponent is never positive, so nothing overflows.
     let small = exp(-x.abs());
-    (if x < 0.0 { small } else { 1.0 }) / (1.0 + small)
+    let numerator = if x < 0.0 { small } else { 1.0 };
+    numerator / (1.0 + small)
 }
 
 #[cfg(test)]
@@ -75,7 +80,7 @@ mod tests {
     fn extremes_have_their_limits() {
         assert_eq!([f32::NEG_INFINITY, -1e30, 0.0].map(exp), [0.0, 0.0, 1.0]);
         assert_eq!([-1e30, 0.0, 1e30].map(sigmoid), [0.0, 0.5, 1.0]);
-        assert_eq!([&[-3.0, -0.5, -2.0][..], &[-1.0, 4.0, 2.0], &[]].map(largest), [-0.5, 4.0, f32::NEG_INFINITY]);
+        assert_eq!([&[-3.0, -0.5, -2.0][..], &[-1.0, 4.0, 2.0], &[]].map(max), [-0.5, 4.0, f32::NEG_INFINITY]);
         assert!(exp(f32::NAN).is_nan() && sigmoid(f32::NAN).is_nan());
     }
 }

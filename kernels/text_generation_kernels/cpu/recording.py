@@ -1,7 +1,7 @@
-"""Recording a forward pass on the cpu back end, to replay it without the model's Python, as CUDA graphs do.
+"""Graph capture and replay for the cpu back end: as with a CUDA graph, a replay runs none of the model's Python.
 
-Runs of native ops are replayed natively. Torch's own ops between them are called again, but for those that only
-made a view or an empty tensor: a recording keeps all its tensors, so these are still good.
+Consecutive native ops are captured as one native graph. Torch's own ops between those graphs are called again, except
+the ones that only made a view or an empty tensor: a capture keeps all its tensors alive, so those results stay valid.
 """
 
 from collections.abc import Callable, Iterator
@@ -14,69 +14,81 @@ from torch.overrides import TorchFunctionMode
 
 from text_generation_kernels import _native
 
-Instruction = _native.Recording | Callable[[], object]
+# A captured forward pass is a list of segments. Each is a native graph, or a call of one torch op.
+Segment = _native.Graph | Callable[[], object]
 
-# What Python does with their results would not be recorded.
-_READS_VALUES = {"item", "tolist", "numpy", "__bool__", "__int__", "__float__", "__index__"}
-# Their results cannot change from one replay to the next.
-_ALLOCATES = {"empty", "empty_like", "new_empty", "tensor"}
+# These functions hand a tensor's values to Python, and what Python then does with them cannot be captured.
+_VALUE_READERS = {"item", "tolist", "numpy", "__bool__", "__int__", "__float__", "__index__"}
+# These functions make a new tensor that no replay needs to compute again.
+_ALLOCATORS = {"empty", "empty_like", "new_empty", "tensor"}
 
 
-def record(engine: _native.Engine, run: Callable[[], object]) -> Callable[[_native.Spans], None]:
-    recorder = _Recorder(engine)
-    engine.cut_recording(record=True)
+def capture(engine: _native.Engine, run: Callable[[], object]) -> Callable[[_native.AttentionMetadata], None]:
+    """Calls `run` once, and returns a function that replays its ops on the same tensors."""
+    mode = _CaptureMode(engine)
+    engine.begin_capture()
     try:
-        # Inference mode has no version counters, which are how writes are noticed.
-        with torch.inference_mode(False), torch.no_grad(), recorder:
+        # In-place writes are detected by tensors' version counters, which inference mode turns off.
+        with torch.inference_mode(False), torch.no_grad(), mode:
             run()
     finally:
-        recorder.cut(record=False)
+        mode.end_native_graph()
 
-    def replay(spans: _native.Spans) -> None:
-        for instruction in recorder.instructions:
-            if isinstance(instruction, _native.Recording):
-                engine.replay(instruction, spans)
+    def replay(metadata: _native.AttentionMetadata) -> None:
+        for segment in mode.segments:
+            if isinstance(segment, _native.Graph):
+                engine.replay(segment, metadata)
             else:
-                instruction()
+                segment()
 
     return replay
 
 
-class _Recorder(TorchFunctionMode):
+class _CaptureMode(TorchFunctionMode):
+    """A torch function mode that captures torch's ops, in order with the native graphs between them."""
+
     def __init__(self, engine: _native.Engine) -> None:
         self._engine = engine
-        self.instructions: list[Instruction] = []
+        self.segments: list[Segment] = []
 
-    def cut(self, record: bool) -> None:
-        if native := self._engine.cut_recording(record):
-            self.instructions.append(native)
+    def end_native_graph(self) -> None:
+        graph = self._engine.end_capture()
+        if graph is not None:
+            self.segments.append(graph)
+
+    def _add_torch_op(self, call: Callable[[], object]) -> None:
+        self.end_native_graph()
+        self.segments.append(call)
+        self._engine.begin_capture()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.__name__ in _READS_VALUES:
+        if func.__name__ in _VALUE_READERS:
             raise RuntimeError(f"A pass that calls Tensor.{func.__name__} cannot be recorded")
-        call = partial(func, *args, **kwargs or {})
-        inputs = list(_tensors([args, list(call.keywords.values())]))
-        versions = [tensor._version for tensor in inputs]
+        kwargs = kwargs or {}
+        call = partial(func, *args, **kwargs)
+        inputs = list(_find_tensors([args, list(kwargs.values())]))
+        versions_before = [tensor._version for tensor in inputs]
         result = call()
-        storages = {tensor.untyped_storage().data_ptr() for tensor in inputs}
-        computed = any(tensor.untyped_storage().data_ptr() not in storages for tensor in _tensors(result))
-        if computed and func.__name__ not in _ALLOCATES:
-            self.cut(record=True)
-            self.instructions.append(partial(_recompute, list(_tensors(result)), call))
-        elif versions != [tensor._version for tensor in inputs]:
-            self.cut(record=True)
-            self.instructions.append(call)
+
+        outputs = list(_find_tensors(result))
+        input_storages = {tensor.untyped_storage().data_ptr() for tensor in inputs}
+        has_new_storage = any(tensor.untyped_storage().data_ptr() not in input_storages for tensor in outputs)
+        if has_new_storage and func.__name__ not in _ALLOCATORS:
+            self._add_torch_op(partial(_recompute_into, outputs, call))
+        elif versions_before != [tensor._version for tensor in inputs]:
+            self._add_torch_op(call)
         return result
 
 
-def _recompute(outputs: list[Tensor], call: Callable[[], object]) -> None:
-    for output, value in zip(outputs, _tensors(call()), strict=True):
+def _recompute_into(outputs: list[Tensor], call: Callable[[], object]) -> None:
+    """Calls a torch op again, and copies its results into the captured `outputs`, which later segments read."""
+    for output, value in zip(outputs, _find_tensors(call()), strict=True):
         output.copy_(value)
 
 
-def _tensors(value: object) -> Iterator[Tensor]:
+def _find_tensors(value: object) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         yield value
     elif isinstance(value, tuple | list):
         for item in value:
-            yield from _tensors(item)
+            yield from _find_tensors(item)

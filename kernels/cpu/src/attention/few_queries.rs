@@ -1,165 +1,181 @@
-//! Attention for a few query rows, as in decoding with grouped-query heads: lanes run along a head.
-//! Memory is the limit, so keys and values are widened in registers, once for a band of rows.
+//! The attention kernel for a few query rows, as in GQA decoding. The vector lanes run along the head dimension.
+//!
+//! Memory bandwidth is the limit, so keys and values are widened in registers as they are read, once for each *band* of
+//! three or four query rows.
 
 use std::iter::zip;
 use std::ops::Range;
 
 use ndarray::Array2;
 
-use super::kv_cache::{Context, TILE_KEYS, Vector};
-use super::{Partial, Queries, cut, visible_part};
-use crate::Element;
+use super::context::{Context, TILE_KEYS, TilePrefetchers, TileRows, Vector};
+use super::queries::{Queries, visible_in_tile};
+use super::scratch::AttentionScratch;
+use super::split_kv::{PartialAttention, aligned_ranges};
+use crate::element::Element;
 use crate::isa::{LANES, Simd};
-use crate::math::{self, exp};
-use crate::runtime::prefetch::Lookahead;
-use crate::runtime::scratch::Scratch;
+use crate::math::{exp, max};
 
-/// With more, it pays to fill the lanes with rows instead.
-const MOST_ROWS: usize = 8;
-const MOST_BAND_ROWS: usize = 4;
+/// The most query rows that this kernel takes. With more, it pays to fill the lanes with rows instead.
+const MAX_ROWS: usize = 8;
+const MAX_BAND_ROWS: usize = 4;
 
-type Tile<'a, E> = [&'a [E]; TILE_KEYS];
-
-pub fn suits<E: Element>(queries: &Queries, context: &Context<E>) -> bool {
-    queries.rows() <= MOST_ROWS && context.widths().iter().all(|width| width.is_multiple_of(LANES))
+pub fn supports<E: Element>(queries: &Queries, context: &Context<E>) -> bool {
+    queries.num_rows() <= MAX_ROWS
+        && context.head_dim().is_multiple_of(LANES)
+        && context.v_head_dim().is_multiple_of(LANES)
 }
 
+/// Computes the attention of `queries` over some `positions` of `context`.
 #[inline(always)]
 pub fn attend<S: Simd, E: Element>(
     simd: S,
     queries: &Queries,
     context: &Context<E>,
     positions: Range<usize>,
-    [query_scratch, sum_scratch]: [&mut Scratch; 2],
-) -> Partial {
-    let (rows, [key_width, value_width]) = (queries.rows(), context.widths());
-    let (key_vectors, value_vectors) = (key_width / LANES, value_width / LANES);
-    // The rows and the vectors of a value whose sums fit in registers.
-    let (height, chains) = if S::TILE_ROWS < 4 { (3, 2) } else { (MOST_BAND_ROWS, 4) };
-    let bands = rows.div_ceil(height);
-    // Both have a band's rows side by side in each column.
-    let (columns, weighted) = (query_scratch.slice(rows * key_vectors), sum_scratch.slice(rows * value_vectors));
-    let place = |row: usize, column: usize, columns: usize| {
-        let first = row - row % height;
-        first * columns + column * height.min(rows - first) + row % height
+    scratch: &mut AttentionScratch,
+) -> PartialAttention {
+    let num_rows = queries.num_rows();
+    let v_head_dim = context.v_head_dim();
+    let key_vectors = context.head_dim() / LANES;
+    let value_vectors = v_head_dim / LANES;
+    // The register tile of P × V: this many query rows by this many vectors of a value.
+    let (band_rows, max_value_vectors) = if S::MR < 4 { (3, 2) } else { (MAX_BAND_ROWS, 4) };
+    let num_bands = num_rows.div_ceil(band_rows);
+
+    // Both buffers are `[bands, vectors in a row, rows in the band]`.
+    let scaled_queries = scratch.queries.slice(num_rows * key_vectors);
+    let accumulators = scratch.accumulators.slice(num_rows * value_vectors);
+    let index_of = |row: usize, vector: usize, vectors_per_row: usize| {
+        let band_start = row - row % band_rows;
+        band_start * vectors_per_row + vector * band_rows.min(num_rows - band_start) + row % band_rows
     };
-    let mut softmaxes = Vec::with_capacity(rows);
-    for row in 0..rows {
-        let (values, visible) = queries.row(row);
-        softmaxes.push(Softmax { visible, largest: f32::MIN, total: [0.0; LANES] });
-        for (column, vector) in values.as_chunks().0.iter().enumerate() {
-            columns[place(row, column, key_vectors)] =
-                simd.to_array(simd.mul(simd.load(vector), simd.splat(queries.scale)));
+    let mut softmaxes = Vec::with_capacity(num_rows);
+    for row in 0..num_rows {
+        softmaxes.push(RowSoftmax { visible: queries.visible(row), max_score: f32::MIN, exp_sums: [0.0; LANES] });
+        for (vector, values) in queries.row(row).as_chunks().0.iter().enumerate() {
+            let scaled = simd.mul(simd.load(values), simd.splat(queries.scale));
+            scaled_queries[index_of(row, vector, key_vectors)] = simd.to_array(scaled);
         }
     }
-    weighted.fill([0.0; LANES]);
-    let mut pairs = [[simd.splat(0.0); TILE_KEYS / 2]; MOST_BAND_ROWS];
+    accumulators.fill([0.0; LANES]);
+    let mut partial_dots = [[simd.splat(0.0); TILE_KEYS / 2]; MAX_BAND_ROWS];
 
-    for positions in cut(positions, TILE_KEYS) {
-        let ([keys, values], mut upcoming) = (context.rows(&positions), context.upcoming(positions.end));
-        upcoming[0].spread(bands * TILE_KEYS / 2);
-        upcoming[1].spread(bands * TILE_KEYS / 2 * value_vectors.div_ceil(chains));
-        let mut pass = Pass { simd, positions, keys: &keys, values: &values, upcoming, chains, pairs: &mut pairs };
-        let vectors = zip(columns.chunks(height * key_vectors), weighted.chunks_mut(height * value_vectors));
-        for (softmaxes, (queries, weighted)) in zip(softmaxes.chunks_mut(height), vectors) {
+    for positions in aligned_ranges(positions, TILE_KEYS) {
+        let [keys, values] = &context.tile_rows(&positions);
+        let mut next_tile = context.prefetchers(positions.end);
+        next_tile.keys.spread_over(num_bands * TILE_KEYS / 2);
+        next_tile.values.spread_over(num_bands * TILE_KEYS / 2 * value_vectors.div_ceil(max_value_vectors));
+        let partial_dots = &mut partial_dots;
+        let mut tile = Tile { simd, positions, keys, values, next_tile, max_value_vectors, partial_dots };
+        let bands =
+            zip(scaled_queries.chunks(band_rows * key_vectors), accumulators.chunks_mut(band_rows * value_vectors));
+        for (softmaxes, (queries, accumulators)) in zip(softmaxes.chunks_mut(band_rows), bands) {
             match softmaxes.len() {
-                1 => pass.band::<1>(queries, softmaxes, weighted),
-                2 => pass.band::<2>(queries, softmaxes, weighted),
-                4 if height == 4 => pass.band::<4>(queries, softmaxes, weighted),
-                _ => pass.band::<3>(queries, softmaxes, weighted),
+                1 => tile.attend_band::<1>(queries, softmaxes, accumulators),
+                2 => tile.attend_band::<2>(queries, softmaxes, accumulators),
+                4 if band_rows == 4 => tile.attend_band::<4>(queries, softmaxes, accumulators),
+                _ => tile.attend_band::<3>(queries, softmaxes, accumulators),
             }
         }
     }
 
-    let mut by_row = Vec::with_capacity(rows * value_width);
-    for row in 0..rows {
-        (0..value_vectors).for_each(|column| by_row.extend(weighted[place(row, column, value_vectors)]));
+    let mut row_major = Vec::with_capacity(num_rows * v_head_dim);
+    for row in 0..num_rows {
+        (0..value_vectors).for_each(|vector| row_major.extend(accumulators[index_of(row, vector, value_vectors)]));
     }
-    let (largest, total) =
-        softmaxes.iter().map(|softmax| (softmax.largest, simd.sum(simd.load(&softmax.total)))).unzip();
-    Partial {
-        largest,
-        total,
-        weighted: Array2::from_shape_vec((rows, value_width), by_row).expect("the rows are whole"),
-    }
+    let (max_scores, exp_sums) =
+        softmaxes.iter().map(|softmax| (softmax.max_score, simd.sum(simd.load(&softmax.exp_sums)))).unzip();
+    let accumulators = Array2::from_shape_vec((num_rows, v_head_dim), row_major).expect("the rows are whole");
+    PartialAttention { max_scores, exp_sums, accumulators }
 }
 
-/// The running softmax of one row.
-struct Softmax {
+/// The online softmax state of one query row.
+struct RowSoftmax {
     visible: Range<usize>,
-    largest: f32,
-    /// Lane by lane.
-    total: Vector,
+    max_score: f32,
+    /// Σ exp(score - `max_score`), in one partial sum for each lane.
+    exp_sums: Vector,
 }
 
-impl Softmax {
-    /// Takes the largest score so far from those of the keys at `positions`, and returns the factor
-    /// by which all earlier weights shrink.
+impl RowSoftmax {
+    /// Masks the `scores` of the keys at `positions`, and subtracts the running maximum from them. Returns the factor
+    /// that the sums of earlier tiles must be rescaled by.
     #[inline(always)]
-    fn shift(&mut self, scores: &mut [f32; TILE_KEYS], positions: &Range<usize>) -> f32 {
-        let visible = visible_part(positions, self.visible.clone());
+    fn subtract_max(&mut self, scores: &mut [f32; TILE_KEYS], positions: &Range<usize>) -> f32 {
+        let visible = visible_in_tile(positions, self.visible.clone());
         if visible.len() < TILE_KEYS {
             scores[..visible.start].fill(f32::NEG_INFINITY);
             scores[visible.end..].fill(f32::NEG_INFINITY);
         }
-        // Few tiles have a new largest, and finding it is slow.
-        let mut decay = 1.0;
-        if scores.iter().fold(false, |any, &score| any | (score > self.largest)) {
-            let largest = math::largest(scores);
-            (decay, self.largest) = (exp(self.largest - largest), largest);
+        // Few tiles have a new maximum, and testing for one is faster than finding it.
+        let mut rescale = 1.0;
+        if scores.iter().fold(false, |any, &score| any | (score > self.max_score)) {
+            let new_max = max(scores);
+            rescale = exp(self.max_score - new_max);
+            self.max_score = new_max;
         }
-        scores.iter_mut().for_each(|score| *score -= self.largest);
-        decay
+        scores.iter_mut().for_each(|score| *score -= self.max_score);
+        rescale
     }
 }
 
-/// The work on one tile.
-struct Pass<'a, S: Simd, E> {
+/// One tile of keys and values, with the state that the bands share while they attend over it.
+struct Tile<'a, S: Simd, E> {
     simd: S,
     positions: Range<usize>,
-    keys: &'a Tile<'a, E>,
-    values: &'a Tile<'a, E>,
-    upcoming: [Lookahead; 2],
-    chains: usize,
-    /// For each row of a band, the products of each two keys, half summed.
-    pairs: &'a mut [[S::Floats; TILE_KEYS / 2]; MOST_BAND_ROWS],
+    keys: &'a TileRows<'a, E>,
+    values: &'a TileRows<'a, E>,
+    next_tile: TilePrefetchers,
+    /// The most vectors of a value that are accumulated at once.
+    max_value_vectors: usize,
+    /// For each row of a band and each two keys, eight partial sums of each key's dot product.
+    partial_dots: &'a mut [[S::Floats; TILE_KEYS / 2]; MAX_BAND_ROWS],
 }
 
-impl<S: Simd, E: Element> Pass<'_, S, E> {
+impl<S: Simd, E: Element> Tile<'_, S, E> {
+    /// Adds this tile to the online softmax and the accumulators of one band of `ROWS` query rows.
     #[inline(always)]
-    fn band<const ROWS: usize>(&mut self, queries: &[Vector], softmaxes: &mut [Softmax], weighted: &mut [Vector]) {
-        let (mut weights, mut decays) = (self.score::<ROWS>(queries.as_chunks().0), [0.0; ROWS]);
+    fn attend_band<const ROWS: usize>(
+        &mut self,
+        queries: &[Vector],
+        softmaxes: &mut [RowSoftmax],
+        accumulators: &mut [Vector],
+    ) {
+        let mut probs = self.compute_scores::<ROWS>(queries.as_chunks().0);
+        let mut rescales = [0.0; ROWS];
         for row in 0..ROWS {
-            decays[row] = softmaxes[row].shift(&mut weights[row], &self.positions);
+            rescales[row] = softmaxes[row].subtract_max(&mut probs[row], &self.positions);
         }
-        // All rows at once, since each exponential is a long chain.
-        for weight in weights.as_flattened_mut() {
-            *weight = exp(*weight);
+        // One loop covers all the rows, because each exponential is a long chain of dependent instructions.
+        for prob in probs.as_flattened_mut() {
+            *prob = exp(*prob);
         }
         for row in 0..ROWS {
-            let [first, second]: [Vector; 2] = bytemuck::must_cast(weights[row]);
-            for (total, (first, second)) in zip(&mut softmaxes[row].total, zip(first, second)) {
-                *total = *total * decays[row] + (first + second);
+            let [first, second]: [Vector; 2] = bytemuck::must_cast(probs[row]);
+            for (exp_sum, (first, second)) in zip(&mut softmaxes[row].exp_sums, zip(first, second)) {
+                *exp_sum = *exp_sum * rescales[row] + (first + second);
             }
         }
-        let (weighted, mut first) = (weighted.as_chunks_mut::<ROWS>().0, 0);
-        while first < weighted.len() {
-            first += match self.chains.min(weighted.len() - first) {
-                1 => self.add_values::<ROWS, 1>(&weights, &decays, first, weighted),
-                2 | 3 => self.add_values::<ROWS, 2>(&weights, &decays, first, weighted),
-                _ => self.add_values::<ROWS, 4>(&weights, &decays, first, weighted),
+        let accumulators = accumulators.as_chunks_mut::<ROWS>().0;
+        let mut first_vector = 0;
+        while first_vector < accumulators.len() {
+            first_vector += match self.max_value_vectors.min(accumulators.len() - first_vector) {
+                1 => self.accumulate_values::<ROWS, 1>(&probs, &rescales, first_vector, accumulators),
+                2 | 3 => self.accumulate_values::<ROWS, 2>(&probs, &rescales, first_vector, accumulators),
+                _ => self.accumulate_values::<ROWS, 4>(&probs, &rescales, first_vector, accumulators),
             }
         }
     }
 
-    /// Each row's dot product with each key. The products' lanes are added up together, in a tree,
-    /// which takes a third of the instructions of doing so for each.
+    /// Computes Q × Kᵀ for one band. The lanes of 16 dot products are summed together, in one tree of pairwise adds,
+    /// which takes a third of the instructions of 16 horizontal sums.
     #[inline(always)]
-    fn score<const ROWS: usize>(&mut self, queries: &[[Vector; ROWS]]) -> [[f32; TILE_KEYS]; ROWS] {
+    fn compute_scores<const ROWS: usize>(&mut self, queries: &[[Vector; ROWS]]) -> [[f32; TILE_KEYS]; ROWS] {
         let simd = self.simd;
-        let pairs = &mut self.pairs[..ROWS];
+        let partial_dots = &mut self.partial_dots[..ROWS];
         for (index, [even, odd]) in self.keys.as_chunks().0.iter().enumerate() {
-            self.upcoming[0].advance(simd);
+            self.next_tile.keys.advance(simd);
             let mut sums = [[simd.splat(0.0); 2]; ROWS];
             for (queries, (even, odd)) in zip(queries, zip(even.as_chunks().0, odd.as_chunks().0)) {
                 let keys = [E::load(simd, even), E::load(simd, odd)];
@@ -169,54 +185,57 @@ impl<S: Simd, E: Element> Pass<'_, S, E> {
                     }
                 }
             }
-            for (pairs, [even, odd]) in zip(&mut *pairs, sums) {
-                pairs[index] = simd.add_pairs(even, odd);
+            for (partial_dots, [even, odd]) in zip(&mut *partial_dots, sums) {
+                partial_dots[index] = simd.pairwise_add(even, odd);
             }
         }
         let mut scores = [[0.0; TILE_KEYS]; ROWS];
-        for (scores, pairs) in zip(scores.as_flattened_mut().as_chunks_mut().0, pairs.as_flattened().as_chunks().0) {
-            let &[a, b, c, d, e, f, g, h] = pairs;
-            *scores = simd.to_array(simd.add_pairs(add_fours(simd, [a, b, c, d]), add_fours(simd, [e, f, g, h])));
+        let score_vectors = scores.as_flattened_mut().as_chunks_mut().0;
+        for (scores, partial_dots) in zip(score_vectors, partial_dots.as_flattened().as_chunks().0) {
+            let &[a, b, c, d, e, f, g, h] = partial_dots;
+            *scores = simd.to_array(simd.pairwise_add(add_fours(simd, [a, b, c, d]), add_fours(simd, [e, f, g, h])));
         }
         scores
     }
 
-    /// `weighted` = `weighted` × `decays` + the weighted sum of the values, in the `N` columns from
-    /// `first` on. Returns `N`.
+    /// Computes `accumulators` = `accumulators` × `rescales` + Σ `probs` × values, for the `N` vectors from
+    /// `first_vector` on. Returns `N`.
     #[inline(always)]
-    fn add_values<const ROWS: usize, const N: usize>(
+    fn accumulate_values<const ROWS: usize, const N: usize>(
         &mut self,
-        weights: &[[f32; TILE_KEYS]; ROWS],
-        decays: &[f32; ROWS],
-        first: usize,
-        weighted: &mut [[Vector; ROWS]],
+        probs: &[[f32; TILE_KEYS]; ROWS],
+        rescales: &[f32; ROWS],
+        first_vector: usize,
+        accumulators: &mut [[Vector; ROWS]],
     ) -> usize {
-        let (simd, weighted) = (self.simd, &mut weighted[first..first + N]);
+        let simd = self.simd;
+        let accumulators = &mut accumulators[first_vector..first_vector + N];
         let mut sums = [[simd.splat(0.0); ROWS]; N];
-        for (sums, weighted) in zip(&mut sums, &*weighted) {
+        for (sums, accumulators) in zip(&mut sums, &*accumulators) {
             for row in 0..ROWS {
-                sums[row] = simd.mul(simd.load(&weighted[row]), simd.splat(decays[row]));
+                sums[row] = simd.mul(simd.load(&accumulators[row]), simd.splat(rescales[row]));
             }
         }
         for (key, value) in self.values[..self.positions.len()].iter().enumerate() {
             if key % 2 == 0 {
-                self.upcoming[1].advance(simd);
+                self.next_tile.values.advance(simd);
             }
-            for (sums, vector) in zip(&mut sums, &value.as_chunks().0[first..first + N]) {
+            for (sums, vector) in zip(&mut sums, &value.as_chunks().0[first_vector..first_vector + N]) {
                 let vector = E::load(simd, vector);
-                for (sum, weights) in zip(sums, weights) {
-                    *sum = simd.mul_add(simd.splat(weights[key]), vector, *sum);
+                for (sum, probs) in zip(sums, probs) {
+                    *sum = simd.mul_add(simd.splat(probs[key]), vector, *sum);
                 }
             }
         }
-        for (weighted, &sum) in zip(weighted.as_flattened_mut(), sums.as_flattened()) {
-            *weighted = simd.to_array(sum);
+        for (accumulator, &sum) in zip(accumulators.as_flattened_mut(), sums.as_flattened()) {
+            *accumulator = simd.to_array(sum);
         }
         N
     }
 }
 
+/// Sums each four neighbouring lanes. The result has the four sums of `a`, then those of `b`, `c` and `d`.
 #[inline(always)]
 fn add_fours<S: Simd>(simd: S, [a, b, c, d]: [S::Floats; 4]) -> S::Floats {
-    simd.add_pairs(simd.add_pairs(a, b), simd.add_pairs(c, d))
+    simd.pairwise_add(simd.pairwise_add(a, b), simd.pairwise_add(c, d))
 }

@@ -1,134 +1,151 @@
-//! The indexer of sparse attention: scoring all the rows that a token sees, and keeping the best.
+//! The lightning indexer: it scores every key that a token sees, and selects the top k for sparse attention.
 
 use std::iter::zip;
 
 use ndarray::{ArrayView2, ArrayView3, ArrayViewMut2, Axis};
 
-use super::SCRATCH;
-use super::kv_cache::{Context, KeyTile, TILE_KEYS, Vector};
-use super::many_queries::score;
-use crate::attention::paged_cache::RowsView;
-use crate::attention::split_kv::{Job, cut};
+use super::context::{Context, KvTile, TILE_KEYS, TilePrefetchers, Vector};
+use super::many_queries::compute_scores;
+use super::paged_cache::PagedCacheView;
+use super::scratch::SCRATCH;
+use super::split_kv::{SplitJob, aligned_ranges};
+use crate::element::Element;
+use crate::engine::Engine;
 use crate::isa::{LANES, Simd, dispatch};
-use crate::math::ordered;
+use crate::math::sortable_bits;
 use crate::runtime::scratch::Scratch;
 use crate::runtime::views::{slice, slice_mut};
-use crate::{Element, Engine};
 
-/// The vectors of heads that are scored together.
-const BAND: usize = 2;
-/// Fewer keys would not repay arranging the queries, and more would hold up the other threads.
-const PIECE_KEYS: [usize; 2] = [256, 8192];
-const PIECES_PER_THREAD: usize = 4;
+/// The vectors in a band of heads, which are scored together.
+const BAND_VECTORS: usize = 2;
+const BAND_HEADS: usize = BAND_VECTORS * LANES;
+/// A smaller split would not repay the cost of transposing the queries.
+const MIN_SPLIT_KEYS: usize = 256;
+/// A larger split would hold up the other threads.
+const MAX_SPLIT_KEYS: usize = 8192;
+const SPLITS_PER_THREAD: usize = 4;
 
 impl Engine {
-    /// Fills each row of `chosen` with the numbers of the token's best keys, in order, and then -1.
-    /// A key's score is the sum over heads of `weights` × ReLU(`queries` · key), and of equal scores
-    /// the earlier wins. `queries` is `[tokens, heads, width]`.
-    pub fn select_rows<E: Element>(
+    /// Fills `topk_indices`, `[tokens, top_k]`, with each token's best keys in ascending order, padded with -1.
+    ///
+    /// A key's score is Σ_h `head_weights[h]` × ReLU(`queries[h]` · key), and of equal scores the earlier key wins.
+    /// `queries` is `[tokens, heads, head_dim]`.
+    pub fn indexer_topk<E: Element>(
         &self,
         queries: ArrayView3<f32>,
-        weights: ArrayView2<f32>,
-        keys: RowsView<E>,
-        mut chosen: ArrayViewMut2<i32>,
+        head_weights: ArrayView2<f32>,
+        keys: PagedCacheView<E>,
+        mut topk_indices: ArrayViewMut2<i32>,
     ) {
-        let ((tokens, heads, width), count) = (queries.dim(), chosen.ncols());
-        assert_eq!((weights.dim(), chosen.nrows()), ((tokens, heads), tokens));
-        assert!(count > 0 && width > 0, "the count and the width must be positive");
-        keys.check(tokens, width);
+        let (num_tokens, num_heads, head_dim) = queries.dim();
+        let top_k = topk_indices.ncols();
+        assert_eq!((head_weights.dim(), topk_indices.nrows()), ((num_tokens, num_heads), num_tokens));
+        assert!(top_k > 0 && head_dim > 0, "the count and the width must be positive");
+        keys.check(num_tokens, head_dim);
 
-        let seen: Vec<_> = (0..tokens).map(|token| keys.seen(token)).collect();
-        let total: usize = seen.iter().map(|seen| seen.len()).filter(|&len| len > count).sum();
-        let size = total.div_ceil(self.pool.threads() * PIECES_PER_THREAD).clamp(PIECE_KEYS[0], PIECE_KEYS[1]);
+        let visible: Vec<_> = (0..num_tokens).map(|token| keys.visible_rows(token)).collect();
+        let num_scores: usize = visible.iter().map(|rows| rows.len()).filter(|&len| len > top_k).sum();
+        let split_size = num_scores
+            .div_ceil(self.pool.num_threads() * SPLITS_PER_THREAD)
+            .clamp(MIN_SPLIT_KEYS, MAX_SPLIT_KEYS)
+            .next_multiple_of(TILE_KEYS);
         let mut jobs = Vec::new();
-        for (token, (seen, out)) in zip(&seen, chosen.rows_mut()).enumerate() {
+        for (token, (visible, out)) in zip(&visible, topk_indices.rows_mut()).enumerate() {
             let out = slice_mut(out);
-            if seen.len() > count {
-                let pieces = cut(0..seen.len(), size.next_multiple_of(TILE_KEYS)).collect();
-                jobs.push(Job { input: (token, seen), pieces, out });
+            if visible.len() > top_k {
+                let splits = aligned_ranges(0..visible.len(), split_size).collect();
+                jobs.push(SplitJob { input: (token, visible), splits, out });
             } else {
+                // Every key is selected, so none needs a score.
                 out.fill(-1);
-                zip(out, 0..seen.len()).for_each(|(out, index)| *out = seen.number(index) as i32);
+                zip(out, 0..visible.len()).for_each(|(out, n)| *out = visible.nth(n) as i32);
             }
         }
 
-        self.run_pieces(
+        self.run_split_jobs(
             jobs,
-            |&(token, seen), piece| {
-                let rows: Vec<_> = piece.map(|index| keys.row(token, seen.number(index))).collect();
-                self.rank(queries.index_axis(Axis(0), token), slice(weights.row(token)), &rows)
+            |&(token, visible), split| {
+                let rows: Vec<_> = split.map(|n| keys.row(token, visible.nth(n))).collect();
+                self.score_split(queries.index_axis(Axis(0), token), slice(head_weights.row(token)), &rows)
             },
-            |(_, seen), out, ranks| {
-                zip(&mut **out, best(&ranks.concat(), count)).for_each(|(out, index)| *out = seen.number(index) as i32)
+            |(_, visible), out, scores| {
+                let scores = scores.concat();
+                zip(&mut **out, select_top_k(&scores, top_k)).for_each(|(out, n)| *out = visible.nth(n) as i32)
             },
         );
     }
 
-    /// Integers in the order of the keys' scores.
-    fn rank<E: Element>(&self, queries: ArrayView2<f32>, weights: &[f32], rows: &[&[E]]) -> Vec<i32> {
-        let (context, mut ranks) = (Context::Listed { rows, value_width: 0 }, vec![0; rows.len()]);
-        SCRATCH.with_borrow_mut(|[keys, values, scratch, _]| {
-            let tile = KeyTile::new(&context, [keys, values]);
-            dispatch!(self.isa, |simd| rank(simd, queries, weights, tile, scratch, &mut ranks))
+    /// Returns one token's score for each of `keys`, as an integer that sorts as the score does.
+    fn score_split<E: Element>(&self, queries: ArrayView2<f32>, head_weights: &[f32], keys: &[&[E]]) -> Vec<i32> {
+        let context = Context::Gathered { rows: keys, v_head_dim: 0 };
+        let mut scores = vec![0; keys.len()];
+        SCRATCH.with_borrow_mut(|scratch| {
+            let tile = KvTile::new(&context, &mut scratch.keys, &mut scratch.values);
+            dispatch!(self.isa, |simd| score_keys(simd, queries, head_weights, tile, &mut scratch.queries, &mut scores))
         });
-        ranks
+        scores
     }
 }
 
 #[inline(always)]
-fn rank<S: Simd, E: Element>(
+fn score_keys<S: Simd, E: Element>(
     simd: S,
     queries: ArrayView2<f32>,
-    weights: &[f32],
-    mut tile: KeyTile<E>,
-    scratch: &mut Scratch,
-    ranks: &mut [i32],
+    head_weights: &[f32],
+    mut tile: KvTile<E>,
+    query_scratch: &mut Scratch,
+    scores: &mut [i32],
 ) {
-    let (bands, width) = (weights.len().div_ceil(BAND * LANES), queries.ncols());
-    // For each band of heads, the queries' columns and then the weights.
-    let transposed = scratch.slice::<[Vector; BAND]>(bands * (width + 1));
-    transposed.fill([[0.0; LANES]; BAND]);
-    for (head, (query, &weight)) in zip(queries.rows(), weights).enumerate() {
-        let (band, lane) = (&mut transposed[head / (BAND * LANES) * (width + 1)..], head % (BAND * LANES));
+    let num_bands = head_weights.len().div_ceil(BAND_HEADS);
+    let head_dim = queries.ncols();
+    // Each head takes one lane. A band has the queries' columns, and then one more column for the heads' weights.
+    let bands = query_scratch.slice::<[Vector; BAND_VECTORS]>(num_bands * (head_dim + 1));
+    bands.fill([[0.0; LANES]; BAND_VECTORS]);
+    for (head, (query, &head_weight)) in zip(queries.rows(), head_weights).enumerate() {
+        let band = &mut bands[head / BAND_HEADS * (head_dim + 1)..];
+        let lane = head % BAND_HEADS;
         zip(&mut *band, slice(query)).for_each(|(column, &value)| column.as_flattened_mut()[lane] = value);
-        band[width].as_flattened_mut()[lane] = weight;
+        band[head_dim].as_flattened_mut()[lane] = head_weight;
     }
 
-    let mut products = [[[0.0; LANES]; BAND]; TILE_KEYS];
-    for positions in cut(0..ranks.len(), TILE_KEYS) {
-        let keys = tile.load(simd, &positions, &mut Default::default()).0.as_flattened();
+    let mut dots = [[[0.0; LANES]; BAND_VECTORS]; TILE_KEYS];
+    for positions in aligned_ranges(0..scores.len(), TILE_KEYS) {
+        let (keys, _) = tile.load(simd, &positions, &mut TilePrefetchers::default());
+        let keys = keys.as_flattened();
         let mut sums = [simd.splat(0.0); TILE_KEYS];
-        for band in transposed.chunks_exact(width + 1) {
-            let (columns, weights) = (&band[..width], &band[width]);
-            match S::TILE_ROWS {
-                ..4 => score::<S, BAND, 2>(simd, columns, keys, &mut products),
-                4..6 => score::<S, BAND, 4>(simd, columns, keys, &mut products),
-                _ => score::<S, BAND, 8>(simd, columns, keys, &mut products),
+        for band in bands.chunks_exact(head_dim + 1) {
+            let (query_columns, head_weights) = (&band[..head_dim], &band[head_dim]);
+            match S::MR {
+                ..4 => compute_scores::<S, BAND_VECTORS, 2>(simd, query_columns, keys, &mut dots),
+                4..6 => compute_scores::<S, BAND_VECTORS, 4>(simd, query_columns, keys, &mut dots),
+                _ => compute_scores::<S, BAND_VECTORS, 8>(simd, query_columns, keys, &mut dots),
             }
-            for product in products.as_flattened_mut().as_flattened_mut() {
-                *product = if *product > 0.0 { *product } else { 0.0 };
+            for dot in dots.as_flattened_mut().as_flattened_mut() {
+                *dot = if *dot > 0.0 { *dot } else { 0.0 };
             }
-            for (sum, products) in zip(&mut sums, &products) {
-                for (products, weights) in zip(products, weights) {
-                    *sum = simd.mul_add(simd.load(products), simd.load(weights), *sum);
+            for (sum, dots) in zip(&mut sums, &dots) {
+                for (dots, head_weights) in zip(dots, head_weights) {
+                    *sum = simd.mul_add(simd.load(dots), simd.load(head_weights), *sum);
                 }
             }
         }
-        for (rank, sum) in zip(&mut ranks[positions], sums) {
-            // Adding zero makes -0 rank as 0.
-            *rank = ordered((simd.sum(sum) + 0.0).to_bits() as i32);
+        for (score, sum) in zip(&mut scores[positions], sums) {
+            // Adding zero turns -0 into 0.
+            *score = sortable_bits((simd.sum(sum) + 0.0).to_bits() as i32);
         }
     }
 }
 
-/// The indices of the `count` highest ranks, in order, found in linear time. The earlier wins a tie.
-fn best(ranks: &[i32], count: usize) -> impl Iterator<Item = usize> {
-    let mut shuffled = ranks.to_vec();
-    let (_, &mut lowest, higher) = shuffled.select_nth_unstable(ranks.len() - count);
-    let mut ties = 1 + higher.iter().filter(|&&rank| rank == lowest).count();
-    (0..ranks.len()).filter(move |&index| {
-        let takes_a_tie = ranks[index] == lowest && ties > 0;
-        ties -= usize::from(takes_a_tie);
-        takes_a_tie || ranks[index] > lowest
+/// Returns the indices of the `k` highest scores, in ascending order and in linear time. The earlier index wins a tie.
+fn select_top_k(scores: &[i32], k: usize) -> impl Iterator<Item = usize> {
+    let mut partitioned = scores.to_vec();
+    let (_, &mut threshold, above) = partitioned.select_nth_unstable(scores.len() - k);
+    let mut ties_left = 1 + above.iter().filter(|&&score| score == threshold).count();
+    (0..scores.len()).filter(move |&index| {
+        let wins_tie = scores[index] == threshold && ties_left > 0;
+        if wins_tie {
+            ties_left -= 1;
+        }
+        wins_tie || scores[index] > threshold
     })
 }

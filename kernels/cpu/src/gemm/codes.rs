@@ -1,21 +1,22 @@
-//! The codes of a quantised matrix: how a block is squeezed into few bits, and widened back to bytes.
+//! Bit packing of weight codes: how a block is stored in 2 to 8 bits for each code, and unpacked to bytes again.
 //!
-//! A block of b-bit codes takes 2b vectors. Each byte holds as many whole codes as fit, which
-//! takes one shift and one mask to undo. The block's last codes are cut into the bits that are left over.
+//! A block of b-bit codes takes 2b vectors, where its bytes would take 16. Each stored byte holds as many whole codes
+//! as fit, so that one shift and one mask unpack them. If b does not divide 8, the block's last codes are split over
+//! the spare high bits of those bytes.
 
 use std::iter::zip;
 
 use bytemuck::must_cast as cast;
 
-use super::{CodeBlock, DEPTH};
-use crate::gemm::fp8::{E4M3, E5M2, Fp8};
+use super::block::{CodeBlock, K_BLOCK};
+use super::fp8::{E4M3, E5M2, Fp8Format};
 use crate::isa::{BYTE_OFFSET, LANES, Quads, Simd};
-use crate::runtime::stripes::Items;
+use crate::runtime::stripes::StripedSlice;
 
-/// What a code of a quantised matrix means, before its scale.
+/// The number format of a quantised matrix's codes.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Encoding {
-    /// A signed byte. A block takes only as many bits as its codes need.
+    /// A signed byte. A packed block takes only as many bits as its codes need.
     Integer,
     E4M3,
     E5M2,
@@ -23,33 +24,33 @@ pub enum Encoding {
     E2M1,
 }
 
-/// Vectors in a block, for each bit of its codes.
-pub const VECTORS_PER_BIT: usize = DEPTH / 4 * 2 / 8;
+/// A block of b-bit codes is stored in b times this many vectors.
+pub const VECTORS_PER_BIT: usize = K_BLOCK / 4 * 2 / 8;
 
-/// The FP4 values, in halves, raised by the largest.
-const FP4_HALVES: [u8; 16] = [12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0];
+/// The E2M1 look-up table: 2 × value + 12, which makes every entry a non-negative integer.
+const E2M1_TABLE: [u8; 16] = [12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0];
 
-/// Vectors as they lie in memory, from a block's first on.
-pub type Packed<'a> = Items<'a, Quads>;
+/// The stored vectors of one or more bit-packed blocks.
+pub type PackedCodes<'a> = StripedSlice<'a, Quads>;
 
-/// A loop that the compiler might not unroll, in which each vector's shifts and places must be constants.
-macro_rules! written_out {
+/// Unrolls a loop that the compiler might leave rolled, so that each vector's shifts and offsets are constants.
+macro_rules! unroll {
     (|$index:ident| in [$($value:literal)*] $body:block) => {
         $({ let $index: usize = $value; $body })*
     };
 }
-pub(super) use written_out;
+pub(super) use unroll;
 
-/// Widens one way of packing a block, in registers.
-pub trait Reader {
-    /// The bytes are the codes plus this. Unless it is [`BYTE_OFFSET`], they lie from 0 to 127.
+/// A reader that unpacks one block's codes to bytes, in registers. There is one for each way of storing a block.
+pub trait CodeReader {
+    /// Each byte that is read is its code plus this offset. Unless that is [`BYTE_OFFSET`], the bytes are below 128.
     const OFFSET: u8;
 
-    /// One of a block's vectors, a byte for each code.
+    /// Returns one of the block's 16 unpacked vectors.
     fn read<S: Simd>(&self, simd: S, vector: usize) -> Quads;
 }
 
-impl Reader for CodeBlock {
+impl CodeReader for CodeBlock {
     const OFFSET: u8 = BYTE_OFFSET;
 
     #[inline(always)]
@@ -58,9 +59,10 @@ impl Reader for CodeBlock {
     }
 }
 
-pub struct Bytes<'a>(pub Packed<'a>);
+/// The reader of 8-bit codes.
+pub struct ByteReader<'a>(pub PackedCodes<'a>);
 
-impl Reader for Bytes<'_> {
+impl CodeReader for ByteReader<'_> {
     const OFFSET: u8 = BYTE_OFFSET;
 
     #[inline(always)]
@@ -69,32 +71,34 @@ impl Reader for Bytes<'_> {
     }
 }
 
-pub struct Fp4Codes<'a>(pub Packed<'a>);
+/// The reader of FP4 codes, which gives twice their values.
+pub struct Fp4Reader<'a>(pub PackedCodes<'a>);
 
-impl Reader for Fp4Codes<'_> {
-    const OFFSET: u8 = FP4_HALVES[0];
+impl CodeReader for Fp4Reader<'_> {
+    const OFFSET: u8 = E2M1_TABLE[0];
 
     #[inline(always)]
     fn read<S: Simd>(&self, simd: S, vector: usize) -> Quads {
-        simd.look_up(&Narrow::<4>(self.0).read(simd, vector), &FP4_HALVES)
+        simd.look_up(&SubByteReader::<4>(self.0).read(simd, vector), &E2M1_TABLE)
     }
 }
 
-/// Integers of fewer than eight bits.
-pub struct Narrow<'a, const BITS: usize>(pub Packed<'a>);
+/// The reader of integer codes of fewer than eight bits.
+pub struct SubByteReader<'a, const BITS: usize>(pub PackedCodes<'a>);
 
-impl<const BITS: usize> Reader for Narrow<'_, BITS> {
+impl<const BITS: usize> CodeReader for SubByteReader<'_, BITS> {
     const OFFSET: u8 = 1 << (BITS - 1);
 
     #[inline(always)]
     fn read<S: Simd>(&self, _: S, vector: usize) -> Quads {
-        // Four bytes at a time, since x86 cannot shift single ones.
+        // This works on four bytes at a time, since x86 cannot shift single bytes.
         let mut codes = [0_u32; LANES];
-        for index in 0..MOST_PIECES {
-            if let Some(piece) = Piece::of(BITS, vector, index) {
-                let words: [u32; LANES] = cast(*self.0.get(piece.vector));
+        for index in 0..MAX_BIT_FIELDS {
+            if let Some(field) = BitField::locate(BITS, vector, index) {
+                let words: [u32; LANES] = cast(*self.0.get(field.stored_vector));
+                let mask = u32::from_ne_bytes([field.mask; 4]);
                 for (codes, word) in zip(&mut codes, words) {
-                    *codes |= (word >> piece.in_byte & u32::from_ne_bytes([piece.mask; 4])) << piece.in_code;
+                    *codes |= (word >> field.shift_in_byte & mask) << field.shift_in_code;
                 }
             }
         }
@@ -102,19 +106,27 @@ impl<const BITS: usize> Reader for Narrow<'_, BITS> {
     }
 }
 
-/// Evaluates `$body` with `$reader` bound to what makes a [`Reader`] of a [`Packed`] block, and `$vectors` to such a
-/// block's length as a constant.
+/// Evaluates `$body` for the [`CodeReader`] of an encoding and a bit width. `$new_reader` is bound to the reader's
+/// constructor, and `$num_vectors` to the number of vectors that store a block, as a constant.
 macro_rules! with_reader {
-    ($encoding:expr, $bits:expr, |$reader:ident, $vectors:ident| $body:expr) => {{
-        use $crate::gemm::codes::{Bytes, Encoding::*, Fp4Codes, Narrow, VECTORS_PER_BIT};
-        with_reader!(($encoding, $bits), $reader, $vectors, $body;
-            Integer, 8 => Bytes, Integer, 6 => Narrow::<6>, Integer, 5 => Narrow::<5>, Integer, 4 => Narrow::<4>,
-            Integer, 3 => Narrow::<3>, Integer, 2 => Narrow::<2>, E2M1, 4 => Fp4Codes)
+    ($encoding:expr, $bits:expr, |$new_reader:ident, $num_vectors:ident| $body:expr) => {{
+        use $crate::gemm::codes::{ByteReader, Encoding::*, Fp4Reader, SubByteReader, VECTORS_PER_BIT};
+        with_reader!(($encoding, $bits), $new_reader, $num_vectors, $body;
+            Integer, 8 => ByteReader,
+            Integer, 6 => SubByteReader::<6>,
+            Integer, 5 => SubByteReader::<5>,
+            Integer, 4 => SubByteReader::<4>,
+            Integer, 3 => SubByteReader::<3>,
+            Integer, 2 => SubByteReader::<2>,
+            E2M1, 4 => Fp4Reader)
     }};
-    ($packing:expr, $reader:ident, $vectors:ident, $body:expr; $($kind:pat, $bits:literal => $new:expr),*) => {
-        match $packing {
-            $(($kind, $bits) => { let ($reader, $vectors) = ($new, $bits * VECTORS_PER_BIT); $body })*
-            _ => unreachable!("no block of integers is packed so"),
+    ($key:expr, $new_reader:ident, $num_vectors:ident, $body:expr; $($encoding:pat, $bits:literal => $new:expr),*) => {
+        match $key {
+            $(($encoding, $bits) => {
+                let ($new_reader, $num_vectors) = ($new, $bits * VECTORS_PER_BIT);
+                $body
+            })*
+            _ => unreachable!("no reader has this encoding and bit width"),
         }
     };
 }
@@ -122,7 +134,7 @@ pub(super) use with_reader;
 
 impl Encoding {
     #[inline(always)]
-    pub(super) fn fp8(self) -> Option<&'static Fp8> {
+    pub(super) fn fp8(self) -> Option<&'static Fp8Format> {
         match self {
             Self::E4M3 => Some(&E4M3),
             Self::E5M2 => Some(&E5M2),
@@ -130,35 +142,37 @@ impl Encoding {
         }
     }
 
-    /// What one is worth in the result of [`to_int8`]. FP8 has that for each block instead.
+    /// Returns the value of one integer step of the unpacked codes. FP8 has a step for each block instead.
     pub(super) fn step(self) -> f32 {
         if self == Self::E2M1 { 0.5 } else { 1.0 }
     }
 
-    /// The bits that a block takes, given all its codes' [`magnitude_bits`] or-ed together.
-    pub(super) fn width(self, magnitudes: u8) -> usize {
-        match (self, 9 - magnitudes.leading_zeros() as usize) {
+    /// Returns the bit width that a block is stored in, given the OR of all its codes' [`magnitude_bits`].
+    pub(super) fn bit_width(self, magnitudes: u8) -> usize {
+        let bits_with_sign = 9 - magnitudes.leading_zeros() as usize;
+        match (self, bits_with_sign) {
             (Self::E2M1, _) => 4,
             (Self::Integer, bits @ ..=6) => bits.max(2),
             _ => 8,
         }
     }
 
-    /// Squeezes `block` into `packed`, which is zeroed and whose length gives the width.
+    /// Bit-packs `block` into `packed`, which must be zeroed, and whose length sets the bit width.
     #[inline(always)]
     pub(super) fn pack(self, block: &CodeBlock, packed: &mut [Quads]) {
         let bits = packed.len() / VECTORS_PER_BIT;
         if bits == 8 {
             let offset = if self == Self::Integer { BYTE_OFFSET } else { 0 };
             let codes = block.as_flattened().as_flattened();
-            return zip(packed.as_flattened_mut(), codes).for_each(|(byte, code)| *byte = code.wrapping_add(offset));
+            zip(packed.as_flattened_mut(), codes).for_each(|(byte, code)| *byte = code.wrapping_add(offset));
+            return;
         }
         let offset = if self == Self::Integer { 1 << (bits - 1) } else { 0 };
         for (vector, codes) in block.as_flattened().iter().enumerate() {
-            for index in 0..MOST_PIECES {
-                if let Some(piece) = Piece::of(bits, vector, index) {
-                    for (byte, code) in zip(&mut packed[piece.vector], codes) {
-                        *byte |= (code.wrapping_add(offset) >> piece.in_code & piece.mask) << piece.in_byte;
+            for index in 0..MAX_BIT_FIELDS {
+                if let Some(field) = BitField::locate(bits, vector, index) {
+                    for (byte, code) in zip(&mut packed[field.stored_vector], codes) {
+                        *byte |= (code.wrapping_add(offset) >> field.shift_in_code & field.mask) << field.shift_in_byte;
                     }
                 }
             }
@@ -166,47 +180,61 @@ impl Encoding {
     }
 }
 
-/// A packed block as bytes that are raised by [`BYTE_OFFSET`].
+/// Unpacks a whole block into `block`, where each byte is its code plus [`BYTE_OFFSET`].
 #[inline(always)]
-pub fn to_int8<S: Simd, R: Reader>(simd: S, reader: &R, block: &mut CodeBlock) {
-    written_out!(|vector| in [0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15] {
-        for (code, raised) in zip(&mut block.as_flattened_mut()[vector], reader.read(simd, vector)) {
-            *code = raised.wrapping_add(BYTE_OFFSET.wrapping_sub(R::OFFSET));
+pub fn unpack_block<S: Simd, R: CodeReader>(simd: S, reader: &R, block: &mut CodeBlock) {
+    unroll!(|vector| in [0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15] {
+        for (code, byte) in zip(&mut block.as_flattened_mut()[vector], reader.read(simd, vector)) {
+            *code = byte.wrapping_add(BYTE_OFFSET.wrapping_sub(R::OFFSET));
         }
     });
 }
 
-/// The bits of a signed byte that are not copies of its sign.
+/// Returns the bits of a signed byte that are not copies of its sign.
 #[inline(always)]
 pub fn magnitude_bits(code: u8) -> u8 {
     code ^ (code as i8 >> 7) as u8
 }
 
-/// A code of seven bits would take seven.
-const MOST_PIECES: usize = 3;
+/// The most bit fields that one code is split into. A 7-bit code would need seven, so it is stored in 8 bits.
+const MAX_BIT_FIELDS: usize = 3;
 
-/// Where some bits of the codes in one of a block's vectors are kept.
-struct Piece {
-    vector: usize,
-    in_byte: usize,
-    in_code: usize,
+/// A bit field that stores the codes of one unpacked vector, or some bits of each of them.
+struct BitField {
+    stored_vector: usize,
+    /// The position of the field's lowest bit in a stored byte.
+    shift_in_byte: usize,
+    /// The position of that bit in the code.
+    shift_in_code: usize,
+    /// The field's bits, shifted down to bit zero.
     mask: u8,
 }
 
-impl Piece {
+impl BitField {
+    /// Returns field number `index` of unpacked vector `vector`, or `None` if the vector has fewer fields.
     #[inline(always)]
-    fn of(bits: usize, vector: usize, index: usize) -> Option<Self> {
-        let (per_byte, spare) = (8 / bits, 8 % bits);
-        let Some(cut) = vector.checked_sub(bits * VECTORS_PER_BIT * per_byte) else {
-            let (in_byte, mask) = (vector % per_byte * bits, (1 << bits) - 1);
-            return (index == 0).then_some(Self { vector: vector / per_byte, in_byte, in_code: 0, mask });
+    fn locate(bits: usize, vector: usize, index: usize) -> Option<Self> {
+        let codes_per_byte = 8 / bits;
+        let spare_bits = 8 % bits;
+        let num_whole_vectors = bits * VECTORS_PER_BIT * codes_per_byte;
+        let Some(split_vector) = vector.checked_sub(num_whole_vectors) else {
+            return (index == 0).then_some(Self {
+                stored_vector: vector / codes_per_byte,
+                shift_in_byte: vector % codes_per_byte * bits,
+                shift_in_code: 0,
+                mask: (1 << bits) - 1,
+            });
         };
-        // Counted along the spare bits of the stored vectors, end to end.
-        let code = cut * bits..(cut + 1) * bits;
-        let home = code.start / spare + index;
-        let (start, end) = (code.start.max(home * spare), code.end.min((home + 1) * spare));
-        let mask = (1 << end.saturating_sub(start)) - 1;
-        let (in_byte, in_code) = (8 - spare + start % spare, start - code.start);
-        (start < end).then_some(Self { vector: home, in_byte, in_code, mask })
+        // These bit positions count along the spare bits of all the stored vectors, end to end.
+        let code = split_vector * bits..(split_vector + 1) * bits;
+        let stored_vector = code.start / spare_bits + index;
+        let start = code.start.max(stored_vector * spare_bits);
+        let end = code.end.min((stored_vector + 1) * spare_bits);
+        (start < end).then_some(Self {
+            stored_vector,
+            shift_in_byte: 8 - spare_bits + start % spare_bits,
+            shift_in_code: start - code.start,
+            mask: (1 << end.saturating_sub(start)) - 1,
+        })
     }
 }

@@ -1,83 +1,89 @@
-//! One thread's share of a product: takes each strip a segment at a time, puts the segment in the
-//! form that a tile wants, and walks that tile down the rows.
+//! The GEMM driver: the loops around the micro-kernel, on one thread.
+//!
+//! ```text
+//! for each panel product                        NR outputs × up to MC rows
+//!     for each KC_BLOCKS blocks of the panel    unpacked or dequantised once, into the L1 cache
+//!         for each MR rows                      one call of the micro-kernel
+//! ```
+//!
+//! An int8 product with only a few rows goes to the GEMV kernel instead.
 
 use std::cell::RefCell;
 use std::iter::zip;
 use std::ops::Range;
 
-use super::gemv::{self, Stream};
-use super::microkernel::{DenseTile, Int8Tile, Tile};
-use super::{Across, DenseBlock, Input, Matrix, WIDTH, Weights, load_across, store_across};
-use crate::Engine;
+use super::activations::PackedActivations::{Float, Int8};
+use super::block::{DenseBlock, NR, PerOutput, load_per_output, store_per_output};
+use super::gemv::{self, Gemv};
+use super::matrix::Panels;
+use super::microkernel::{DenseKernel, Int8Kernel, MicroKernel};
+use super::panel_product::PanelProduct;
+use crate::engine::Engine;
 use crate::isa::{Simd, dispatch};
-use crate::runtime::prefetch::{Lookahead, Streaming};
+use crate::runtime::prefetch::{PrefetchStrategy, Prefetcher};
 use crate::runtime::scratch::Scratch;
 use crate::runtime::stripes::{Extent, STRIPES};
 
-/// The most rows in a [`StripProduct`]: few enough to stay in cache from one strip to the next.
-pub const CHUNK_ROWS: usize = 192;
+/// The number of a panel's blocks that are unpacked at once. They stay in the L1 cache while all the rows use them.
+const KC_BLOCKS: usize = 16;
 
-/// The blocks of a strip that are widened at once, and stay in the first-level cache for all rows.
-const SEGMENT: usize = 16;
-
-/// A thread gets about this many tasks, so that one that is interrupted holds up little.
+/// A thread gets about this many tasks, so that a thread that the OS interrupts holds up little work.
 const TASKS_PER_THREAD: usize = 8;
 
-#[derive(Clone)]
-pub struct StripProduct<'a> {
-    pub matrix: &'a Matrix,
-    pub strip: usize,
-    pub input: &'a Input,
-    pub rows: Range<usize>,
+/// Scratch memory for [`KC_BLOCKS`] unpacked blocks.
+#[derive(Default)]
+struct UnpackScratch {
+    weights: Scratch,
+    scales: Scratch,
+    zeros: Scratch,
 }
 
 thread_local! {
     static SUMS: RefCell<Scratch> = RefCell::default();
-    /// A segment's weights, scales and zero points.
-    static WIDENED: RefCell<[Scratch; 3]> = RefCell::default();
+    static UNPACKED: RefCell<UnpackScratch> = RefCell::default();
 }
 
 impl Engine {
-    /// How many strips to put in a task, out of `total` for all threads.
-    pub(crate) fn strips_per_task(&self, total: usize) -> usize {
-        total.div_ceil(self.pool.threads() * TASKS_PER_THREAD).max(1)
+    /// Returns how many panels to put in one task, when the threads have `num_panels` to share.
+    pub(crate) fn panels_per_task(&self, num_panels: usize) -> usize {
+        num_panels.div_ceil(self.pool.num_threads() * TASKS_PER_THREAD).max(1)
     }
 
-    /// Computes each product on this thread, and hands its tag and its rows of sums to `finish`.
-    pub(crate) fn multiply<'a, T>(
+    /// Computes each product on this thread, and passes its tag and its rows of sums to `epilogue`.
+    pub(crate) fn multiply_panels<'a, T>(
         &self,
-        products: impl Iterator<Item = (StripProduct<'a>, T)>,
-        mut finish: impl FnMut(T, &[[f32; WIDTH]]),
+        products: impl Iterator<Item = (PanelProduct<'a>, T)>,
+        mut epilogue: impl FnMut(T, &[[f32; NR]]),
     ) {
         SUMS.with_borrow_mut(|scratch| {
             let mut products = products.peekable();
             while let Some((product, tag)) = products.next() {
-                let upcoming = products.peek().map(|(next, _)| next.extent(0..0));
+                let next_panel = products.peek().map(|(next, _)| next.extent(0..0));
                 let sums = scratch.slice(product.rows.len());
-                self.multiply_strip(&product, upcoming, sums);
-                finish(tag, bytemuck::must_cast_slice(sums));
+                self.multiply_panel(&product, next_panel, sums);
+                epilogue(tag, bytemuck::must_cast_slice(sums));
             }
         })
     }
 
-    /// `upcoming` is where the weights that this thread reads next begin.
-    fn multiply_strip(&self, product: &StripProduct, upcoming: Option<Extent>, sums: &mut [Across<f32>]) {
-        sums.fill(product.matrix.bias.get(product.strip).copied().unwrap_or_default());
-        let blocks = product.matrix.columns.blocks();
-        let streaming = if sums.len() <= gemv::MOST_ROWS { self.streaming() } else { Streaming::EAGER };
-        dispatch!(self.isa, |simd| match (&product.matrix.weights, product.input) {
-            (Weights::Quantized(strips), Input::Int8(x)) if gemv::takes(simd, sums.len()) => {
-                Stream { product, strips, x, streaming }.run(simd, sums)
+    /// Computes one product, with its bias, into `sums`. `next_panel` is the start of the next weights to be read.
+    fn multiply_panel(&self, product: &PanelProduct, next_panel: Option<Extent>, sums: &mut [PerOutput<f32>]) {
+        sums.fill(product.matrix.bias.get(product.panel).copied().unwrap_or_default());
+        let num_blocks = product.matrix.k_layout.num_blocks();
+        let strategy = if sums.len() <= gemv::MAX_ROWS { self.prefetch_strategy() } else { PrefetchStrategy::EAGER };
+        dispatch!(self.isa, |simd| match (&product.matrix.panels, product.activations) {
+            (Panels::Quantized(panels), Int8(x)) if gemv::supports(simd, sums.len()) => {
+                Gemv { product, panels, x, strategy }.run(simd, sums)
             }
-            _ => WIDENED.with_borrow_mut(|scratch| simd.vectorize(
+            _ => UNPACKED.with_borrow_mut(|scratch| simd.vectorize(
                 #[inline(always)]
                 || {
-                    let end = product.extent(blocks..blocks);
-                    let ahead = Ahead { streaming, end: end.start, upcoming: upcoming.unwrap_or(end) };
-                    for first in (0..blocks).step_by(SEGMENT) {
-                        let segment = first..blocks.min(first + SEGMENT);
-                        let lookahead = ahead.of(product.extent(segment.clone()));
-                        Walk { simd, product, segment, lookahead, sums }.run(scratch);
+                    let end = product.extent(num_blocks..num_blocks);
+                    let plan = PrefetchPlan { strategy, panel_end: end.start, next_panel: next_panel.unwrap_or(end) };
+                    for first in (0..num_blocks).step_by(KC_BLOCKS) {
+                        let blocks = first..num_blocks.min(first + KC_BLOCKS);
+                        let prefetcher = plan.ahead_of(product.extent(blocks.clone()));
+                        MacroKernel { simd, product, blocks, prefetcher, sums }.run(scratch);
                     }
                 }
             )),
@@ -85,117 +91,112 @@ impl Engine {
     }
 }
 
-/// The weights to prefetch while a strip is read.
+/// The plan for prefetching weights while a panel is read. Past the panel's end it continues into the next panel.
 #[derive(Clone, Copy)]
-struct Ahead {
-    streaming: Streaming,
-    end: *const u8,
-    /// Where the reading goes on after `end`.
-    upcoming: Extent,
+struct PrefetchPlan {
+    strategy: PrefetchStrategy,
+    panel_end: *const u8,
+    next_panel: Extent,
 }
 
-impl Ahead {
+impl PrefetchPlan {
+    /// Returns a prefetcher for as many bytes as `current` has, at the strategy's distance ahead of it.
     #[inline(always)]
-    fn of(self, reading: Extent) -> Lookahead<STRIPES> {
-        let Streaming { into, distance } = self.streaming;
+    fn ahead_of(self, current: Extent) -> Prefetcher<STRIPES> {
+        let PrefetchStrategy { level, distance } = self.strategy;
         if distance == 0 {
-            return Lookahead::default();
+            return Prefetcher::default();
         }
-        let start = reading.start.wrapping_add(distance);
-        let (start, stride) = match start.addr().checked_sub(self.end.addr()) {
-            Some(past) => (self.upcoming.start.wrapping_add(past), self.upcoming.stride),
-            None => (start, reading.stride),
+        let start = current.start.wrapping_add(distance);
+        let (start, stride) = match start.addr().checked_sub(self.panel_end.addr()) {
+            Some(overshoot) => (self.next_panel.start.wrapping_add(overshoot), self.next_panel.stride),
+            None => (start, current.stride),
         };
-        Lookahead::striped(into, Extent { start, stride, ..reading })
+        Prefetcher::striped(level, Extent { start, stride, ..current })
     }
 }
 
-impl StripProduct<'_> {
-    #[inline(always)]
-    fn extent(&self, blocks: Range<usize>) -> Extent {
-        let Self { matrix, strip, .. } = *self;
-        let parts = matrix.first_part(strip, blocks.start)..matrix.first_part(strip, blocks.end);
-        match &matrix.weights {
-            Weights::F32(all) => all.extent(parts),
-            Weights::Bf16(all) => all.extent(parts),
-            Weights::F16(all) => all.extent(parts),
-            Weights::Quantized(strips) => strips.extent(strip, blocks),
-        }
-    }
-}
-
-struct Walk<'a, S> {
+/// The macro-kernel: it adds to `sums` the product of all the rows with up to [`KC_BLOCKS`] blocks of a panel.
+struct MacroKernel<'a, S> {
     simd: S,
-    product: &'a StripProduct<'a>,
-    segment: Range<usize>,
-    lookahead: Lookahead<STRIPES>,
-    sums: &'a mut [Across<f32>],
+    product: &'a PanelProduct<'a>,
+    blocks: Range<usize>,
+    prefetcher: Prefetcher<STRIPES>,
+    sums: &'a mut [PerOutput<f32>],
 }
 
-impl<S: Simd> Walk<'_, S> {
+impl<S: Simd> MacroKernel<'_, S> {
+    /// Puts the blocks in the form that a micro-kernel reads, and runs it over the rows.
     #[inline(always)]
-    fn run(mut self, [weights, scales, zeros]: &mut [Scratch; 3]) {
-        let &StripProduct { matrix, strip, input, .. } = self.product;
-        let (simd, columns, segment) = (self.simd, &matrix.columns, self.segment.clone());
-        let first = matrix.first_part(strip, segment.start);
-        match (&matrix.weights, input) {
-            (Weights::F32(all), Input::Float(x)) => self.down(&DenseTile { parts: all.from(first), step: 1 }, x),
-            (Weights::Bf16(all), Input::Float(x)) => self.down(&DenseTile { parts: all.from(first), step: 1 }, x),
-            (Weights::F16(all), Input::Float(x)) => self.down(&DenseTile { parts: all.from(first), step: 1 }, x),
-            (Weights::Quantized(strips), Input::Float(x)) => {
-                let weights = weights.slice::<DenseBlock<f32>>(segment.len());
-                for (block, weights) in zip(segment, &mut *weights) {
-                    strips.dequantize(simd, columns, strip, block, weights);
+    fn run(mut self, scratch: &mut UnpackScratch) {
+        let &PanelProduct { matrix, panel, activations, .. } = self.product;
+        let (simd, k_layout) = (self.simd, &matrix.k_layout);
+        let blocks = self.blocks.clone();
+        let first_part = matrix.first_part(panel, blocks.start);
+        match (&matrix.panels, activations) {
+            (Panels::F32(parts), Float(x)) => self.run_rows(&DenseKernel::from_striped(parts, first_part), x),
+            (Panels::Bf16(parts), Float(x)) => self.run_rows(&DenseKernel::from_striped(parts, first_part), x),
+            (Panels::F16(parts), Float(x)) => self.run_rows(&DenseKernel::from_striped(parts, first_part), x),
+            (Panels::Quantized(panels), Float(x)) => {
+                let weights = scratch.weights.slice::<DenseBlock<f32>>(blocks.len());
+                for (block, weights) in zip(blocks, &mut *weights) {
+                    panels.dequantize(simd, k_layout, panel, block, weights);
                 }
-                let parts = std::array::from_fn(|part| &weights.as_flattened()[part..]);
-                self.down(&DenseTile { parts, step: STRIPES }, x)
+                self.run_rows(&DenseKernel::from_blocks(weights), x)
             }
-            (Weights::Quantized(strips), Input::Int8(x)) => {
-                let (spans, count) = (columns.spans_per_block, segment.len());
-                let (scales, zeros) = (scales.slice(count * spans), zeros.slice(count * spans));
-                let grid = strips.scales.of_strip(columns, strip).widen(simd, segment.start * spans, scales, zeros);
-                self.lookahead.spread((self.sums.len().div_ceil(S::TILE_ROWS) + 1) * count);
-                let codes = weights.slice(count);
-                strips.to_int8(simd, strip, segment.start, codes, &mut self.lookahead);
-                match spans {
-                    1 => self.down(&Int8Tile::<1> { codes, grid }, x),
-                    _ => self.down(&Int8Tile::<2> { codes, grid }, x),
+            (Panels::Quantized(panels), Int8(x)) => {
+                let per_block = k_layout.sub_blocks_per_block;
+                let num_blocks = blocks.len();
+                let scales = scratch.scales.slice(num_blocks * per_block);
+                let zeros = scratch.zeros.slice(num_blocks * per_block);
+                let scales =
+                    panels.scales.of_panel(k_layout, panel).widen(simd, blocks.start * per_block, scales, zeros);
+                // Unpacking advances the prefetcher as often as one more tile would.
+                self.prefetcher.spread_over((self.sums.len().div_ceil(S::MR) + 1) * num_blocks);
+                let codes = scratch.weights.slice(num_blocks);
+                panels.unpack(simd, panel, blocks.start, codes, &mut self.prefetcher);
+                match per_block {
+                    1 => self.run_rows(&Int8Kernel::<1> { codes, scales }, x),
+                    _ => self.run_rows(&Int8Kernel::<2> { codes, scales }, x),
                 }
             }
             _ => panic!("the input was prepared for another matrix"),
         }
     }
 
+    /// Runs `kernel` on each tile of MR rows. The last tile may be shorter.
     #[inline(always)]
-    fn down<T: Tile>(mut self, tile: &T, x: &[T::Input]) {
-        let most = S::TILE_ROWS;
-        self.lookahead.spread(self.sums.len().div_ceil(most) * self.segment.len());
-        for first in (0..self.sums.len()).step_by(most) {
-            match (self.sums.len() - first).min(most) {
-                1 => self.tile::<T, 1>(tile, x, first),
-                2 => self.tile::<T, 2>(tile, x, first),
-                3 if const { S::TILE_ROWS >= 3 } => self.tile::<T, 3>(tile, x, first),
-                4 if const { S::TILE_ROWS >= 4 } => self.tile::<T, 4>(tile, x, first),
-                5 if const { S::TILE_ROWS >= 5 } => self.tile::<T, 5>(tile, x, first),
-                6 if const { S::TILE_ROWS >= 6 } => self.tile::<T, 6>(tile, x, first),
+    fn run_rows<K: MicroKernel>(mut self, kernel: &K, x: &[K::ActivationBlock]) {
+        self.prefetcher.spread_over(self.sums.len().div_ceil(S::MR) * self.blocks.len());
+        for first_row in (0..self.sums.len()).step_by(S::MR) {
+            match (self.sums.len() - first_row).min(S::MR) {
+                1 => self.run_tile::<K, 1>(kernel, x, first_row),
+                2 => self.run_tile::<K, 2>(kernel, x, first_row),
+                3 if const { S::MR >= 3 } => self.run_tile::<K, 3>(kernel, x, first_row),
+                4 if const { S::MR >= 4 } => self.run_tile::<K, 4>(kernel, x, first_row),
+                5 if const { S::MR >= 5 } => self.run_tile::<K, 5>(kernel, x, first_row),
+                6 if const { S::MR >= 6 } => self.run_tile::<K, 6>(kernel, x, first_row),
                 _ => unreachable!("no instruction set has a taller tile"),
             }
         }
     }
 
+    /// Loads one tile of sums into registers, runs `kernel` on it, and stores it again.
     #[inline(always)]
-    fn tile<T: Tile, const ROWS: usize>(&mut self, tile: &T, x: &[T::Input], first: usize) {
-        let (simd, blocks) = (self.simd, self.product.matrix.columns.blocks());
-        let (mut rows, mut registers) = ([x; ROWS], [[simd.splat(0.0); 2]; ROWS]);
-        let sums = &mut self.sums[first..first + ROWS];
+    fn run_tile<K: MicroKernel, const ROWS: usize>(&mut self, kernel: &K, x: &[K::ActivationBlock], first_row: usize) {
+        let simd = self.simd;
+        let blocks_per_row = self.product.matrix.k_layout.num_blocks();
+        let mut rows = [x; ROWS];
+        let mut tile = [[simd.splat(0.0); 2]; ROWS];
+        let sums = &mut self.sums[first_row..first_row + ROWS];
         for row in 0..ROWS {
-            let start = (self.product.rows.start + first + row) * blocks + self.segment.start;
-            rows[row] = &x[start..][..self.segment.len()];
-            registers[row] = load_across(simd, &sums[row]);
+            let start = (self.product.rows.start + first_row + row) * blocks_per_row + self.blocks.start;
+            rows[row] = &x[start..][..self.blocks.len()];
+            tile[row] = load_per_output(simd, &sums[row]);
         }
-        tile.accumulate(simd, rows, &mut registers, &mut self.lookahead);
-        for (sums, registers) in zip(sums, registers) {
-            *sums = store_across(simd, registers);
+        kernel.accumulate(simd, rows, &mut tile, &mut self.prefetcher);
+        for (sums, registers) in zip(sums, tile) {
+            *sums = store_per_output(simd, registers);
         }
     }
 }

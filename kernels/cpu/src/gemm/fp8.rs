@@ -1,60 +1,64 @@
-//! FP8 codes, as packed matrices hold them.
+//! FP8 weight codes, and their conversion to int8.
 //!
-//! Packing multiplies each block of a row by a power of two, which loses nothing, so that its
-//! largest code has the highest exponent. It can then be rounded to int8 with the top four binades
-//! exact and the rest within half a step. To leave room for that, the codes for NaN and infinity are
-//! ordinary numbers here.
+//! Packing normalises each K block of an output: it multiplies the codes by a power of two, which loses nothing, so
+//! that the largest has the highest exponent. The block can then be rounded to int8 with its top four binades exact
+//! and the rest within half a step. To make that exponent usable, the codes for NaN and infinity count as ordinary
+//! numbers in a normalised block.
 
 use crate::math::ROUNDING_OFFSET;
 
-pub struct Fp8 {
+/// An FP8 format: E4M3 or E5M2.
+pub struct Fp8Format {
     mantissa_bits: u32,
-    first_not_finite: u8,
+    /// The smallest magnitude that encodes NaN or infinity.
+    first_non_finite: u8,
 }
 
-pub static E4M3: Fp8 = Fp8 { mantissa_bits: 3, first_not_finite: 0x7f };
-pub static E5M2: Fp8 = Fp8 { mantissa_bits: 2, first_not_finite: 0x7c };
+pub static E4M3: Fp8Format = Fp8Format { mantissa_bits: 3, first_non_finite: 0x7f };
+pub static E5M2: Fp8Format = Fp8Format { mantissa_bits: 2, first_non_finite: 0x7c };
 
 const fn power_of_two(exponent: i32) -> f32 {
     f32::from_bits(((127 + exponent) as u32) << 23)
 }
 
-impl Fp8 {
-    const fn top_exponent(&self) -> i32 {
+impl Fp8Format {
+    const fn max_exponent(&self) -> i32 {
         0x7f >> self.mantissa_bits
     }
 
-    /// A code's value in int8 steps, of which the top binade starts at 64.
+    /// Returns a code's value in int8 steps, scaled so that the top binade starts at 64.
     #[inline(always)]
-    pub const fn steps(&self, code: u8) -> f32 {
-        // With the fields moved into place only the exponent's bias is wrong, for subnormals too.
+    pub const fn to_steps(&self, code: u8) -> f32 {
+        // Once the fields are shifted into an `f32`'s, only the exponent's bias is wrong, for subnormals too.
         let shift = 23 - self.mantissa_bits;
         let bits = ((code as i8 as i32) << shift) as u32 & (1 << 31 | 0x7f << shift);
-        f32::from_bits(bits) * power_of_two(127 + 6 - self.top_exponent())
+        f32::from_bits(bits) * power_of_two(127 + 6 - self.max_exponent())
     }
 
-    /// [`Fp8::steps`] as a signed byte, to the nearest with ties to even.
+    /// Rounds [`Fp8Format::to_steps`] to the nearest signed byte, with ties to even.
     #[inline(always)]
-    pub fn round(&self, code: u8) -> u8 {
-        (self.steps(code) + ROUNDING_OFFSET).to_bits() as u8
+    pub fn to_int8(&self, code: u8) -> u8 {
+        (self.to_steps(code) + ROUNDING_OFFSET).to_bits() as u8
     }
 
-    /// Raises `codes` until the largest is in the top binade, and returns what a step is then worth.
-    /// That is infinite if one of them is not finite, so that the product is not either.
+    /// Doubles `codes` until the largest is in the top binade, and returns the value of one step.
+    ///
+    /// If a code is NaN or infinite the step is infinite, so that the GEMM's result is not finite either.
     #[inline(always)]
     pub fn normalize(&self, codes: &mut [u8]) -> f32 {
-        let mut largest = codes.iter().fold(0, |largest, code| largest.max(code & 0x7f));
-        if largest >= self.first_not_finite {
+        let mut max_magnitude = codes.iter().fold(0, |max_magnitude, code| max_magnitude.max(code & 0x7f));
+        if max_magnitude >= self.first_non_finite {
             return f32::INFINITY;
         }
-        // A subnormal doubles its mantissa; a normal code steps its exponent.
+        // A subnormal doubles its mantissa; a normal code increments its exponent.
         let binade = 1 << self.mantissa_bits;
         let doubled = |code: u8| code + (code & 0x7f).min(binade);
-        let bias = self.top_exponent() / 2;
-        let mut step = power_of_two(self.top_exponent() - bias - 6);
-        while (1..0x80 - binade).contains(&largest) {
+        let bias = self.max_exponent() / 2;
+        let mut step = power_of_two(self.max_exponent() - bias - 6);
+        while (1..0x80 - binade).contains(&max_magnitude) {
             codes.iter_mut().for_each(|code| *code = doubled(*code));
-            (largest, step) = (doubled(largest), step / 2.0);
+            max_magnitude = doubled(max_magnitude);
+            step /= 2.0;
         }
         step
     }
@@ -64,9 +68,9 @@ impl Fp8 {
 mod tests {
     use super::*;
 
-    fn value(format: &Fp8, code: u8) -> f32 {
+    fn value(format: &Fp8Format, code: u8) -> f32 {
         let mut codes = [code];
-        format.normalize(&mut codes) * format.steps(codes[0])
+        format.normalize(&mut codes) * format.to_steps(codes[0])
     }
 
     #[test]
@@ -84,14 +88,14 @@ mod tests {
     #[test]
     fn normalizing_is_exact_for_every_pair_of_codes() {
         for format in [&E4M3, &E5M2] {
-            let finite = || (0..=u8::MAX).filter(|code| code & 0x7f < format.first_not_finite);
+            let finite = || (0..=u8::MAX).filter(|code| code & 0x7f < format.first_non_finite);
             for pair in finite().flat_map(|a| finite().map(move |b| [a, b])) {
                 let mut codes = pair;
                 let step = format.normalize(&mut codes);
-                assert_eq!(codes.map(|code| format.steps(code) * step), pair.map(|code| value(format, code)));
-                let largest = format.steps(codes[0]).abs().max(format.steps(codes[1]).abs());
-                assert!(largest == 0.0 || (64.0..=120.0).contains(&largest));
-                assert_eq!(f32::from(format.round(codes[0]) as i8), format.steps(codes[0]).round_ties_even());
+                assert_eq!(codes.map(|code| format.to_steps(code) * step), pair.map(|code| value(format, code)));
+                let max_magnitude = format.to_steps(codes[0]).abs().max(format.to_steps(codes[1]).abs());
+                assert!(max_magnitude == 0.0 || (64.0..=120.0).contains(&max_magnitude));
+                assert_eq!(f32::from(format.to_int8(codes[0]) as i8), format.to_steps(codes[0]).round_ties_even());
             }
         }
     }

@@ -1,28 +1,32 @@
-//! A quantised strip times so few rows that memory is the limit, as in decoding. It is one loop,
-//! which widens codes and scales in registers as it reads them, so that the reading never pauses.
-//! A core reads ahead by only so many instructions, so each one in that loop costs speed.
+//! The GEMV kernel: a quantised panel times so few rows that memory bandwidth is the limit, as in decoding.
+//!
+//! It is one loop, which unpacks codes and scales in registers as it reads them, so that the loads never pause. A core
+//! runs ahead by only so many instructions, so every instruction in that loop costs bandwidth.
 
 use std::sync::atomic::{Ordering, compiler_fence};
 
-use super::codes::{Packed, Reader, with_reader};
+use super::block::{PerOutput, load_per_output, store_per_output};
+use super::codes::{CodeReader, PackedCodes, with_reader};
 use super::int8::Int8Block;
-use super::microkernel::add_block;
-use super::{Across, QuantizedStrips, StripProduct, load_across, store_across};
-use crate::isa::{Cache, Quads, Simd};
-use crate::runtime::prefetch::Streaming;
+use super::microkernel::accumulate_block;
+use super::panel_product::PanelProduct;
+use super::quantized::{BitWidthRun, QuantizedPanels};
+use crate::isa::{CacheLevel, Quads, Simd};
+use crate::runtime::prefetch::PrefetchStrategy;
 
-/// With more, it pays to widen once for all of them.
-pub const MOST_ROWS: usize = 4;
+/// The most rows that this kernel takes. With more, it pays to unpack the weights once for all of them.
+pub const MAX_ROWS: usize = 4;
 
-pub fn takes<S: Simd>(_: S, rows: usize) -> bool {
-    rows <= S::TILE_ROWS.min(MOST_ROWS)
+/// Returns true if this kernel takes `num_rows` rows, which must also fit in one tile of registers.
+pub fn supports<S: Simd>(_: S, num_rows: usize) -> bool {
+    num_rows <= S::MR.min(MAX_ROWS)
 }
 
-/// Keeps the compiler from reordering a block's loads. It would read every other line first, and the
-/// CPU would not see a stream to prefetch.
-struct InOrder<'a, R>(&'a R);
+/// A reader that keeps the compiler from reordering a block's loads. The compiler would read every other cache line
+/// first, and the hardware prefetcher would then not see sequential addresses.
+struct InOrderReader<'a, R>(&'a R);
 
-impl<R: Reader> Reader for InOrder<'_, R> {
+impl<R: CodeReader> CodeReader for InOrderReader<'_, R> {
     const OFFSET: u8 = R::OFFSET;
 
     #[inline(always)]
@@ -34,75 +38,83 @@ impl<R: Reader> Reader for InOrder<'_, R> {
     }
 }
 
-pub struct Stream<'a> {
-    pub product: &'a StripProduct<'a>,
-    pub strips: &'a QuantizedStrips,
+/// A GEMV: a panel product whose weights are the quantised `panels`, and whose activations are the int8 blocks `x`.
+pub struct Gemv<'a> {
+    pub product: &'a PanelProduct<'a>,
+    pub panels: &'a QuantizedPanels,
     pub x: &'a [Int8Block],
-    pub streaming: Streaming,
+    pub strategy: PrefetchStrategy,
 }
 
-impl Stream<'_> {
+impl Gemv<'_> {
     /// Adds the product to `sums`.
-    pub fn run<S: Simd>(&self, simd: S, sums: &mut [Across<f32>]) {
-        match self.product.matrix.columns.spans_per_block {
-            1 => self.by_rows::<S, 1>(simd, sums),
-            _ => self.by_rows::<S, 2>(simd, sums),
+    pub fn run<S: Simd>(&self, simd: S, sums: &mut [PerOutput<f32>]) {
+        match self.product.matrix.k_layout.sub_blocks_per_block {
+            1 => self.dispatch_rows::<S, 1>(simd, sums),
+            _ => self.dispatch_rows::<S, 2>(simd, sums),
         }
     }
 
-    fn by_rows<S: Simd, const SPANS: usize>(&self, simd: S, sums: &mut [Across<f32>]) {
+    fn dispatch_rows<S: Simd, const SUB_BLOCKS: usize>(&self, simd: S, sums: &mut [PerOutput<f32>]) {
         match sums.len() {
-            1 => self.read::<S, SPANS, 1>(simd, sums),
-            2 => self.read::<S, SPANS, 2>(simd, sums),
-            3 if const { S::TILE_ROWS >= 3 } => self.read::<S, SPANS, 3>(simd, sums),
-            4 if const { S::TILE_ROWS >= 4 } => self.read::<S, SPANS, 4>(simd, sums),
+            1 => self.accumulate::<S, SUB_BLOCKS, 1>(simd, sums),
+            2 => self.accumulate::<S, SUB_BLOCKS, 2>(simd, sums),
+            3 if const { S::MR >= 3 } => self.accumulate::<S, SUB_BLOCKS, 3>(simd, sums),
+            4 if const { S::MR >= 4 } => self.accumulate::<S, SUB_BLOCKS, 4>(simd, sums),
             _ => unreachable!("the rows fit in one tile"),
         }
     }
 
-    fn read<S: Simd, const SPANS: usize, const ROWS: usize>(&self, simd: S, sums: &mut [Across<f32>]) {
-        let Self { product: &StripProduct { matrix, strip, ref rows, .. }, strips, x, streaming } = *self;
-        let blocks = matrix.columns.blocks();
-        let x: [_; ROWS] = std::array::from_fn(|row| &x[(rows.start + row) * blocks..][..blocks]);
-        // With one distance for both caches, the compiler would work out every address before choosing between them.
-        let distances = [Cache::L1, Cache::L2].map(|into| if streaming.into == into { streaming.distance } else { 0 });
+    fn accumulate<S: Simd, const SUB_BLOCKS: usize, const ROWS: usize>(&self, simd: S, sums: &mut [PerOutput<f32>]) {
+        let Self { product, panels, x, strategy } = *self;
+        let PanelProduct { matrix, panel, ref rows, .. } = *product;
+        let blocks_per_row = matrix.k_layout.num_blocks();
+        let x: [_; ROWS] = std::array::from_fn(|row| &x[(rows.start + row) * blocks_per_row..][..blocks_per_row]);
+        // Each level has a distance of its own, and zero turns it off. With one distance for both, the compiler would
+        // compute every address before it chose between the levels.
+        let distances =
+            [CacheLevel::L1, CacheLevel::L2].map(|level| if strategy.level == level { strategy.distance } else { 0 });
         simd.vectorize(
             #[inline(always)]
             || {
-                let (x, scales) = (x.map(|row| &row[..blocks]), strips.scales.of_strip(&matrix.columns, strip));
-                let [into_l1, into_l2] = distances;
-                let (mut rest, mut first) = (strips.vectors(strip, 0), 0);
-                let mut registers = [[simd.splat(0.0); 2]; ROWS];
+                // Slicing again here, and the assertion below, let the compiler drop the loop's bounds checks.
+                let x = x.map(|row| &row[..blocks_per_row]);
+                let scales = panels.scales.of_panel(&matrix.k_layout, panel);
+                let [l1_distance, l2_distance] = distances;
+                let mut rest = panels.codes_from(panel, 0);
+                let mut first_block = 0;
+                let mut tile = [[simd.splat(0.0); 2]; ROWS];
                 for row in 0..ROWS {
-                    registers[row] = load_across(simd, &sums[row]);
+                    tile[row] = load_per_output(simd, &sums[row]);
                 }
-                for &(bits, count) in &strips.stretches {
-                    assert!(first + count <= blocks);
-                    with_reader!(strips.encoding, bits, |reader, vectors| {
-                        for index in first..first + count {
-                            let block = rest.take_first(vectors);
-                            prefetch(simd, block, vectors, Cache::L1, into_l1);
-                            prefetch(simd, block, vectors, Cache::L2, into_l2);
-                            let reader = InOrder(&reader(block));
-                            add_block::<_, _, SPANS, ROWS>(simd, &reader, &scales, x, index, &mut registers);
+                for &BitWidthRun { bits, num_blocks } in &panels.bit_width_runs {
+                    assert!(first_block + num_blocks <= blocks_per_row);
+                    with_reader!(panels.encoding, bits, |new_reader, num_vectors| {
+                        for block in first_block..first_block + num_blocks {
+                            let codes = rest.take_first(num_vectors);
+                            prefetch(simd, codes, num_vectors, CacheLevel::L1, l1_distance);
+                            prefetch(simd, codes, num_vectors, CacheLevel::L2, l2_distance);
+                            let reader = InOrderReader(&new_reader(codes));
+                            accumulate_block::<_, _, SUB_BLOCKS, ROWS>(simd, &reader, &scales, x, block, &mut tile);
                         }
                     });
-                    first += count;
+                    first_block += num_blocks;
                 }
-                for (sums, registers) in sums.iter_mut().zip(registers) {
-                    *sums = store_across(simd, registers);
+                for (sums, registers) in sums.iter_mut().zip(tile) {
+                    *sums = store_per_output(simd, registers);
                 }
             },
         )
     }
 }
 
-/// Runs on past a strip's end, into the strip that this thread most likely reads next.
+/// Prefetches `distance` bytes ahead of each of a block's vectors. Past the panel's end that reaches into the next
+/// panel in memory, which this thread most likely reads next.
 #[inline(always)]
-fn prefetch<S: Simd>(simd: S, block: Packed, vectors: usize, into: Cache, distance: usize) {
+fn prefetch<S: Simd>(simd: S, codes: PackedCodes, num_vectors: usize, level: CacheLevel, distance: usize) {
     if distance > 0 {
-        for index in 0..vectors {
-            simd.prefetch(block.address(index).wrapping_byte_add(distance).cast(), into);
+        for index in 0..num_vectors {
+            simd.prefetch(codes.address(index).wrapping_byte_add(distance).cast(), level);
         }
     }
 }

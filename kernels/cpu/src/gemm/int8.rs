@@ -1,70 +1,77 @@
-//! Activations as int8, with a scale for each block.
+//! Dynamic int8 quantisation of activations, with a symmetric scale for each K block of a row.
 
 use std::iter::zip;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::DEPTH;
+use super::block::K_BLOCK;
 use crate::isa::Simd;
 use crate::math::{ROUNDING_OFFSET, reciprocal_or_zero};
 
-/// Rounding two values may add one, and 128 × 255 fits in 16 bits.
-const LARGEST_CODE: f32 = 127.0;
+/// The largest code. Two rounded neighbours may sum to one more than this, and 128 × 255 still fits in 16 bits.
+const MAX_CODE: f32 = 127.0;
 
+/// One K block of a row of activations, in int8: value = code × scale.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Int8Block {
-    pub codes: [[i8; 4]; DEPTH / 4],
+    pub codes: [[i8; 4]; K_BLOCK / 4],
     pub scale: f32,
-    /// -128 times the sum of all the codes, of their first half, and of their second.
+    /// -128 × Σ codes: over the whole block, over its first half, and over its second half.
     corrections: [i32; 3],
 }
 
 impl Int8Block {
-    /// What undoes a rise of `offset` in every weight's code, in one of the block's `SPANS` spans.
+    /// Returns -`offset` × Σ codes over one sub-block. Adding that to a dot product cancels an `offset` in every
+    /// weight code, since Σ (w + offset) × x = Σ w × x + offset × Σ x.
     #[inline(always)]
-    pub fn correction<const SPANS: usize>(&self, span: usize, offset: i32) -> i32 {
-        let correction = self.corrections[SPANS - 1 + span];
+    pub fn correction<const SUB_BLOCKS: usize>(&self, sub_block: usize, offset: i32) -> i32 {
+        let correction = self.corrections[SUB_BLOCKS - 1 + sub_block];
         if offset == 128 { correction } else { (correction >> 7) * offset }
     }
 }
 
-/// In two passes, so that the CPU overlaps the work on several blocks.
+/// Quantises a row into `blocks`. It makes two passes, so that the CPU overlaps the work on several blocks.
 #[inline(always)]
-pub fn round_row<S: Simd>(_: S, row: &[[f32; DEPTH]], blocks: &mut [Int8Block]) {
+pub fn quantize_row<S: Simd>(_: S, row: &[[f32; K_BLOCK]], blocks: &mut [Int8Block]) {
     for (values, block) in zip(row, &mut *blocks) {
-        block.scale = largest::<S>(values) / LARGEST_CODE;
+        block.scale = max_magnitude::<S>(values) / MAX_CODE;
     }
     for (values, block) in zip(row, blocks) {
-        *block = round(values, block.scale);
+        *block = quantize_block(values, block.scale);
     }
 }
 
-/// The magnitude that the largest code stands for. Compared as integers NaN is the largest, so it is not hidden.
+/// Returns the magnitude that [`MAX_CODE`] must stand for. Magnitudes are compared as integers, among which NaN is the
+/// largest, so a NaN reaches the scale and is not hidden.
 #[inline(always)]
-fn largest<S: Simd>(values: &[f32; DEPTH]) -> f32 {
-    let mut largest = 0;
+fn max_magnitude<S: Simd>(values: &[f32; K_BLOCK]) -> f32 {
+    let mut max_bits = 0;
     for value in values {
-        largest = largest.max(value.abs().to_bits());
+        max_bits = max_bits.max(value.abs().to_bits());
     }
-    // Then `dot` cannot overflow, whatever the weights. It costs a fraction of a bit, and saves a third of the multiplies.
+    // Bounding the sums of neighbours too means that `dot_i8` cannot saturate, whatever the weights. It costs a
+    // fraction of a bit, and saves a third of the multiplies.
     if S::SUMS_IN_16_BITS {
         for [even, odd] in values.as_chunks().0 {
-            largest = largest.max((even + odd).abs().to_bits());
+            max_bits = max_bits.max((even + odd).abs().to_bits());
         }
     }
-    f32::from_bits(largest)
+    f32::from_bits(max_bits)
 }
 
 #[inline(always)]
-fn round(values: &[f32; DEPTH], scale: f32) -> Int8Block {
-    let inverse = reciprocal_or_zero(scale);
-    let (mut codes, mut sums) = ([[0; DEPTH / 2]; 2], [0; 2]);
-    for ((codes, sum), values) in zip(&mut codes, &mut sums).zip(values.as_chunks::<{ DEPTH / 2 }>().0) {
+fn quantize_block(values: &[f32; K_BLOCK], scale: f32) -> Int8Block {
+    let inverse_scale = reciprocal_or_zero(scale);
+    let mut codes = [[0; K_BLOCK / 2]; 2];
+    let mut corrections = [0; 2];
+    for ((codes, correction), values) in zip(&mut codes, &mut corrections).zip(values.as_chunks::<{ K_BLOCK / 2 }>().0)
+    {
         for (code, value) in zip(codes, values) {
-            *code = (value * inverse + ROUNDING_OFFSET).to_bits() as i8;
-            *sum -= 128 * i32::from(*code);
+            *code = (value * inverse_scale + ROUNDING_OFFSET).to_bits() as i8;
+            *correction -= 128 * i32::from(*code);
         }
     }
-    Int8Block { codes: bytemuck::must_cast(codes), scale, corrections: [sums[0] + sums[1], sums[0], sums[1]] }
+    let [first, second] = corrections;
+    Int8Block { codes: bytemuck::must_cast(codes), scale, corrections: [first + second, first, second] }
 }

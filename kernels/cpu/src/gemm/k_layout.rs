@@ -1,94 +1,108 @@
-//! Where a matrix's inputs lie in its blocks.
+//! The layout of a packed matrix's K axis: which input lies at each index k, and which scale applies to it.
 //!
-//! A block has one scale for each output, or two where groups are as small as half a block. Either
-//! part is a span. A group that does not fill its spans, as when a shard is cut inside it, is padded.
+//! Inputs are sorted by quantisation group, which undoes a permutation such as GPTQ's act-order. A *sub-block* is the
+//! part of a block that shares one scale for each output: the whole block, or half of it if groups are that small. A
+//! group that does not fill its sub-blocks, as when a shard is cut inside it, is padded.
 
 use std::iter::zip;
 
 use bytemuck::Pod;
 use ndarray::ArrayView2;
 
-use super::{DEPTH, WIDTH};
+use super::block::{K_BLOCK, NR};
 use crate::runtime::views::slice;
 
+/// The entry of a permutation for an index that holds no input.
 const PADDING: u32 = u32::MAX;
 
-pub struct Columns {
-    pub inputs: usize,
-    /// The input in each slot. Absent when slot and input are the same, as they usually are.
-    pub order: Option<Box<[u32]>>,
-    /// The source's scale groups that are in use.
+/// The order and the quantisation groups of a packed matrix's inputs.
+pub struct KLayout {
+    pub num_inputs: usize,
+    /// The input at each index k. `None` stands for the identity, which is the usual case.
+    pub permutation: Option<Box<[u32]>>,
+    /// The unpacked matrix's groups that have at least one input, in order.
     pub groups: Box<[usize]>,
-    pub spans_per_block: usize,
-    /// An index into `groups`.
-    pub group_of_span: Box<[u32]>,
+    /// One or two.
+    pub sub_blocks_per_block: usize,
+    /// For each sub-block, an index into `groups`.
+    pub group_of_sub_block: Box<[u32]>,
 }
 
-impl Columns {
-    /// `group_of_input` names each input's scale group.
+impl KLayout {
     pub fn new(group_of_input: &[u32]) -> Self {
-        let group = |input: &u32| group_of_input[*input as usize];
-        let natural = 0..group_of_input.len() as u32;
-        let mut inputs: Vec<u32> = natural.clone().collect();
-        inputs.sort_by_key(group);
-        let members: Vec<_> = inputs.chunk_by(|a, b| group(a) == group(b)).collect();
-        let blocks =
-            |span| members.iter().map(|group| group.len().next_multiple_of(span)).sum::<usize>().div_ceil(DEPTH);
-        // Half spans cost time, so they must save more than a sixteenth.
-        let span = if 16 * blocks(DEPTH / 2) < 15 * blocks(DEPTH) { DEPTH / 2 } else { DEPTH };
+        let num_inputs = group_of_input.len();
+        let group_of = |input: &u32| group_of_input[*input as usize];
+        let mut sorted_inputs: Vec<u32> = (0..num_inputs as u32).collect();
+        sorted_inputs.sort_by_key(group_of);
+        let inputs_by_group: Vec<_> = sorted_inputs.chunk_by(|a, b| group_of(a) == group_of(b)).collect();
 
-        let (mut order, mut group_of_span) = (Vec::new(), Vec::new());
-        for (index, &group) in members.iter().enumerate() {
-            order.extend(group);
-            order.resize(order.len().next_multiple_of(if index + 1 < members.len() { span } else { DEPTH }), PADDING);
-            group_of_span.resize(order.len() / span, index as u32);
+        let num_blocks_with = |sub_block_size| {
+            let padded_sizes = inputs_by_group.iter().map(|inputs| inputs.len().next_multiple_of(sub_block_size));
+            padded_sizes.sum::<usize>().div_ceil(K_BLOCK)
+        };
+        // Two scales in a block cost time, so they must save more than a sixteenth of the blocks.
+        let halves_pay = 16 * num_blocks_with(K_BLOCK / 2) < 15 * num_blocks_with(K_BLOCK);
+        let sub_block_size = if halves_pay { K_BLOCK / 2 } else { K_BLOCK };
+
+        let mut permutation = Vec::new();
+        let mut group_of_sub_block = Vec::new();
+        for (index, &inputs) in inputs_by_group.iter().enumerate() {
+            let is_last = index + 1 == inputs_by_group.len();
+            let alignment = if is_last { K_BLOCK } else { sub_block_size };
+            permutation.extend(inputs);
+            permutation.resize(permutation.len().next_multiple_of(alignment), PADDING);
+            group_of_sub_block.resize(permutation.len() / sub_block_size, index as u32);
         }
-        let in_place = order.iter().copied().take(inputs.len()).eq(natural);
+        let is_identity = permutation.iter().copied().take(num_inputs).eq(0..num_inputs as u32);
         Self {
-            inputs: inputs.len(),
-            order: (!in_place).then(|| order.into()),
-            groups: members.iter().map(|members| group(&members[0]) as usize).collect(),
-            spans_per_block: DEPTH / span,
-            group_of_span: group_of_span.into(),
+            num_inputs,
+            permutation: (!is_identity).then(|| permutation.into()),
+            groups: inputs_by_group.iter().map(|inputs| group_of(&inputs[0]) as usize).collect(),
+            sub_blocks_per_block: K_BLOCK / sub_block_size,
+            group_of_sub_block: group_of_sub_block.into(),
         }
     }
 
+    /// Returns the number of blocks in a panel.
     #[inline(always)]
-    pub fn blocks(&self) -> usize {
-        self.order.as_ref().map_or(self.inputs.div_ceil(DEPTH), |order| order.len() / DEPTH)
+    pub fn num_blocks(&self) -> usize {
+        self.permutation.as_ref().map_or(self.num_inputs.div_ceil(K_BLOCK), |permutation| permutation.len() / K_BLOCK)
     }
 
-    pub fn bytes(&self) -> usize {
-        self.order.as_deref().map_or(0, size_of_val) + size_of_val(&*self.groups) + size_of_val(&*self.group_of_span)
+    pub fn num_bytes(&self) -> usize {
+        let permutation_bytes = self.permutation.as_deref().map_or(0, size_of_val);
+        permutation_bytes + size_of_val(&*self.groups) + size_of_val(&*self.group_of_sub_block)
     }
 
+    /// Returns the input at index `k`, or `None` for padding.
     #[inline(always)]
-    pub fn input_at(&self, slot: usize) -> Option<usize> {
-        let input = self.order.as_ref().map_or(slot, |order| order[slot] as usize);
-        (input < self.inputs).then_some(input)
+    pub fn input_at(&self, k: usize) -> Option<usize> {
+        let input = self.permutation.as_ref().map_or(k, |permutation| permutation[k] as usize);
+        (input < self.num_inputs).then_some(input)
     }
 
-    /// A row of weights or activations in blocks. `buffer` is used unless it is that already.
+    /// Permutes and pads a row of weights or activations into blocks. The result is in `buffer`, unless the row
+    /// already has this layout.
     #[inline(always)]
-    pub fn arrange<'a, T: Pod>(&self, row: &'a [T], buffer: &'a mut Vec<T>) -> &'a [[T; DEPTH]] {
+    pub fn arrange<'a, T: Pod>(&self, row: &'a [T], buffer: &'a mut Vec<T>) -> &'a [[T; K_BLOCK]] {
         buffer.clear();
-        match &self.order {
-            None if row.len().is_multiple_of(DEPTH) => return row.as_chunks().0,
+        match &self.permutation {
+            None if row.len().is_multiple_of(K_BLOCK) => return row.as_chunks().0,
             None => buffer.extend_from_slice(row),
-            Some(order) => {
-                buffer.extend(order.iter().map(|&input| row.get(input as usize).map_or(T::zeroed(), |&x| x)))
+            Some(permutation) => {
+                buffer.extend(permutation.iter().map(|&input| row.get(input as usize).map_or(T::zeroed(), |&x| x)))
             }
         }
-        buffer.resize(self.blocks() * DEPTH, T::zeroed());
+        buffer.resize(self.num_blocks() * K_BLOCK, T::zeroed());
         buffer.as_chunks().0
     }
 
-    /// [`Columns::arrange`] for all of a strip's rows.
-    pub fn arrange_strip<'a, T: Pod>(
+    /// Applies [`KLayout::arrange`] to each row of weights in a panel.
+    pub fn arrange_panel<'a, T: Pod>(
         &self,
         rows: &'a ArrayView2<T>,
-        buffers: &'a mut [Vec<T>; WIDTH],
-    ) -> Vec<&'a [[T; DEPTH]]> {
+        buffers: &'a mut [Vec<T>; NR],
+    ) -> Vec<&'a [[T; K_BLOCK]]> {
         zip(rows.outer_iter(), buffers).map(|(row, buffer)| self.arrange(slice(row), buffer)).collect()
     }
 }

@@ -1,56 +1,73 @@
-//! The innermost loops: some blocks of a strip times `ROWS` rows, with the sums held in registers.
+//! The GEMM micro-kernels: some blocks of a panel times up to MR rows, accumulated in a tile of registers.
 
 use std::iter::zip;
 
-use super::codes::{Reader, written_out};
+use super::block::{CodeBlock, DenseBlock, DensePart, K_BLOCK, load_per_output};
+use super::codes::{CodeReader, unroll};
 use super::int8::Int8Block;
-use super::scales::{Grid, Widened};
-use super::{CodeBlock, DEPTH, DensePart, load_across};
-use crate::Element;
+use super::scales::{ScaleReader, WidenedScales};
+use crate::element::Element;
 use crate::isa::{BYTE_OFFSET, Simd};
-use crate::runtime::prefetch::Lookahead;
-use crate::runtime::stripes::{Run, STRIPES};
+use crate::runtime::prefetch::Prefetcher;
+use crate::runtime::stripes::{STRIPES, Striped, Stripes};
 
-pub trait Tile {
-    /// One block of a row of activations.
-    type Input;
+/// A GEMM micro-kernel, together with the blocks of weights that it multiplies by.
+pub trait MicroKernel {
+    /// One K block of a row of activations.
+    type ActivationBlock;
 
-    /// Adds to `sums` the product with `x`, whose rows have as many blocks as the tile.
+    /// Adds the product of `x` and the weights to `tile`, which is `ROWS` × NR. Each row of `x` has as many blocks as
+    /// the weights do. `prefetcher` is advanced once for each block.
     fn accumulate<S: Simd, const ROWS: usize>(
         &self,
         simd: S,
-        x: [&[Self::Input]; ROWS],
-        sums: &mut [[S::Floats; 2]; ROWS],
-        lookahead: &mut Lookahead<STRIPES>,
+        x: [&[Self::ActivationBlock]; ROWS],
+        tile: &mut [[S::Floats; 2]; ROWS],
+        prefetcher: &mut Prefetcher<STRIPES>,
     );
 }
 
-pub struct DenseTile<'a, E> {
-    pub parts: Run<'a, DensePart<E>>,
-    /// From a block's part to the next block's.
-    pub step: usize,
+/// The `f32` micro-kernel, for weights that are stored as `E`.
+pub struct DenseKernel<'a, E> {
+    /// Part p of block b is `parts[p][b × block_stride]`.
+    parts: Stripes<'a, DensePart<E>>,
+    block_stride: usize,
 }
 
-impl<E: Element> Tile for DenseTile<'_, E> {
-    type Input = [f32; DEPTH];
+impl<'a, E: Element> DenseKernel<'a, E> {
+    /// Reads a dense matrix in place, from the block that starts at `first_part`.
+    #[inline(always)]
+    pub fn from_striped(parts: &'a Striped<DensePart<E>>, first_part: usize) -> Self {
+        Self { parts: parts.stripes_from(first_part), block_stride: 1 }
+    }
+
+    /// Reads blocks that were dequantised into contiguous memory.
+    #[inline(always)]
+    pub fn from_blocks(blocks: &'a [DenseBlock<E>]) -> Self {
+        Self { parts: std::array::from_fn(|part| &blocks.as_flattened()[part..]), block_stride: STRIPES }
+    }
+}
+
+impl<E: Element> MicroKernel for DenseKernel<'_, E> {
+    type ActivationBlock = [f32; K_BLOCK];
 
     #[inline(always)]
     fn accumulate<S: Simd, const ROWS: usize>(
         &self,
         simd: S,
-        x: [&[Self::Input]; ROWS],
-        sums: &mut [[S::Floats; 2]; ROWS],
-        lookahead: &mut Lookahead<STRIPES>,
+        x: [&[Self::ActivationBlock]; ROWS],
+        tile: &mut [[S::Floats; 2]; ROWS],
+        prefetcher: &mut Prefetcher<STRIPES>,
     ) {
-        for index in 0..x[0].len() {
-            lookahead.advance(simd);
+        for block in 0..x[0].len() {
+            prefetcher.advance(simd);
             for (part, stripe) in self.parts.iter().enumerate() {
-                for (k, weights) in zip(part * DEPTH / STRIPES.., &stripe[index * self.step]) {
-                    let weights = load_across(simd, weights);
+                for (k, weights) in zip(part * K_BLOCK / STRIPES.., &stripe[block * self.block_stride]) {
+                    let weights = load_per_output(simd, weights);
                     for row in 0..ROWS {
-                        let value = simd.splat(x[row][index][k]);
+                        let activation = simd.splat(x[row][block][k]);
                         for half in 0..2 {
-                            sums[row][half] = simd.mul_add(weights[half], value, sums[row][half]);
+                            tile[row][half] = simd.mul_add(weights[half], activation, tile[row][half]);
                         }
                     }
                 }
@@ -59,102 +76,109 @@ impl<E: Element> Tile for DenseTile<'_, E> {
     }
 }
 
-/// A block has `SPANS` scales: one or two.
-pub struct Int8Tile<'a, const SPANS: usize> {
+/// The int8 micro-kernel, for unpacked codes whose blocks have `SUB_BLOCKS` scales each: one or two.
+pub struct Int8Kernel<'a, const SUB_BLOCKS: usize> {
     pub codes: &'a [CodeBlock],
-    pub grid: Widened<'a>,
+    pub scales: WidenedScales<'a>,
 }
 
-impl<const SPANS: usize> Tile for Int8Tile<'_, SPANS> {
-    type Input = Int8Block;
+impl<const SUB_BLOCKS: usize> MicroKernel for Int8Kernel<'_, SUB_BLOCKS> {
+    type ActivationBlock = Int8Block;
 
     #[inline(always)]
     fn accumulate<S: Simd, const ROWS: usize>(
         &self,
         simd: S,
-        x: [&[Self::Input]; ROWS],
-        sums: &mut [[S::Floats; 2]; ROWS],
-        lookahead: &mut Lookahead<STRIPES>,
+        x: [&[Self::ActivationBlock]; ROWS],
+        tile: &mut [[S::Floats; 2]; ROWS],
+        prefetcher: &mut Prefetcher<STRIPES>,
     ) {
-        for (index, block) in self.codes.iter().enumerate() {
-            lookahead.advance(simd);
-            add_block::<_, _, SPANS, ROWS>(simd, block, &self.grid, x, index, sums);
+        for (block, codes) in self.codes.iter().enumerate() {
+            prefetcher.advance(simd);
+            accumulate_block::<_, _, SUB_BLOCKS, ROWS>(simd, codes, &self.scales, x, block, tile);
         }
     }
 }
 
-/// Adds to `sums` the product of `reader`'s block with block `index` of `x` and of `grid`. Its integer sums
-/// are exact, so the result is the same whichever reader gives the codes.
+/// Adds to `tile` the product of one block of `codes` with block number `block` of `x` and of `scales`.
+///
+/// For each sub-block, tile += (Σ w × x - zero × Σ x) × weight scale × activation scale. The integer sums are exact, so
+/// GEMM and GEMV give the same bits although their readers differ.
 #[inline(always)]
-pub fn add_block<S: Simd, R: Reader, const SPANS: usize, const ROWS: usize>(
+pub fn accumulate_block<S: Simd, R: CodeReader, const SUB_BLOCKS: usize, const ROWS: usize>(
     simd: S,
-    reader: &R,
-    grid: &impl Grid,
+    codes: &R,
+    scales: &impl ScaleReader,
     x: [&[Int8Block]; ROWS],
-    index: usize,
-    sums: &mut [[S::Floats; 2]; ROWS],
+    block: usize,
+    tile: &mut [[S::Floats; 2]; ROWS],
 ) {
-    // The compiler would not unroll a loop over the spans, and would then find each vector's place as it ran.
-    let dots = dot_span::<_, _, SPANS, ROWS>(simd, reader, x, (index, 0));
-    add_span::<_, SPANS, ROWS>(simd, dots, grid, x, (index, 0), sums);
-    if SPANS == 2 {
-        let dots = dot_span::<_, _, SPANS, ROWS>(simd, reader, x, (index, 1));
-        add_span::<_, SPANS, ROWS>(simd, dots, grid, x, (index, 1), sums);
+    // The compiler would not unroll a loop over the sub-blocks, and would then locate each vector at run time.
+    let dots = dot_sub_block::<_, _, SUB_BLOCKS, ROWS>(simd, codes, x, block, 0);
+    scale_and_add::<_, SUB_BLOCKS, ROWS>(simd, dots, scales, x, block, 0, tile);
+    if SUB_BLOCKS == 2 {
+        let dots = dot_sub_block::<_, _, SUB_BLOCKS, ROWS>(simd, codes, x, block, 1);
+        scale_and_add::<_, SUB_BLOCKS, ROWS>(simd, dots, scales, x, block, 1, tile);
     }
 }
 
+/// Returns Σ w × x over one sub-block of a block, for each row and output.
 #[inline(always)]
-fn dot_span<S: Simd, R: Reader, const SPANS: usize, const ROWS: usize>(
+fn dot_sub_block<S: Simd, R: CodeReader, const SUB_BLOCKS: usize, const ROWS: usize>(
     simd: S,
     reader: &R,
     x: [&[Int8Block]; ROWS],
-    (index, span): (usize, usize),
+    block: usize,
+    sub_block: usize,
 ) -> [[S::Ints; 2]; ROWS] {
-    let pairs = DEPTH / 8 / SPANS;
+    // One `dot_i8` takes a pair of quads, which is eight inputs, for one half of the panel.
+    let pairs_per_sub_block = K_BLOCK / 8 / SUB_BLOCKS;
     let mut dots = [[simd.splat_int(0); 2]; ROWS];
     for (dots, x) in zip(&mut dots, x) {
-        *dots = [simd.splat_int(x[index].correction::<SPANS>(span, R::OFFSET.into())); 2];
+        *dots = [simd.splat_int(x[block].correction::<SUB_BLOCKS>(sub_block, R::OFFSET.into())); 2];
     }
-    written_out!(|step| in [0 1 2 3 4 5 6 7] {
-        let (pair, half) = (step / 2, step % 2);
-        if pair / pairs == span {
-            let [first, second] = [2 * pair, 2 * pair + 1];
-            let codes = [reader.read(simd, 2 * first + half), reader.read(simd, 2 * second + half)];
+    unroll!(|index| in [0 1 2 3 4 5 6 7] {
+        let (pair, half) = (index / 2, index % 2);
+        if pair / pairs_per_sub_block == sub_block {
+            let [first_quad, second_quad] = [2 * pair, 2 * pair + 1];
+            let codes = [reader.read(simd, 2 * first_quad + half), reader.read(simd, 2 * second_quad + half)];
             for (dots, x) in zip(&mut dots, x) {
-                let x = [x[index].codes[first], x[index].codes[second]];
-                dots[half] = simd.dot(dots[half], &codes, x, R::OFFSET != BYTE_OFFSET);
+                let x = [x[block].codes[first_quad], x[block].codes[second_quad]];
+                dots[half] = simd.dot_i8(dots[half], &codes, x, R::OFFSET != BYTE_OFFSET);
             }
         }
     });
     dots
 }
 
+/// Applies the zero points and both scales to one sub-block's `dots`, and adds the result to `tile`.
 #[inline(always)]
-fn add_span<S: Simd, const SPANS: usize, const ROWS: usize>(
+fn scale_and_add<S: Simd, const SUB_BLOCKS: usize, const ROWS: usize>(
     simd: S,
     dots: [[S::Ints; 2]; ROWS],
-    grid: &impl Grid,
+    scales: &impl ScaleReader,
     x: [&[Int8Block]; ROWS],
-    (index, span): (usize, usize),
-    sums: &mut [[S::Floats; 2]; ROWS],
+    block: usize,
+    sub_block: usize,
+    tile: &mut [[S::Floats; 2]; ROWS],
 ) {
     let mut products = [[simd.splat(0.0); 2]; ROWS];
     for (product, &dot) in zip(products.as_flattened_mut(), dots.as_flattened()) {
         *product = simd.to_floats(dot);
     }
-    if let Some(zeros) = grid.zeros(simd, index * SPANS + span) {
+    if let Some(zeros) = scales.zeros(simd, block * SUB_BLOCKS + sub_block) {
         for (products, x) in zip(&mut products, x) {
-            let minus_sum = simd.to_floats(simd.splat_int(x[index].correction::<SPANS>(span, 1)));
+            let minus_sum_x = simd.to_floats(simd.splat_int(x[block].correction::<SUB_BLOCKS>(sub_block, 1)));
             for half in 0..2 {
-                products[half] = simd.mul_add(zeros[half], minus_sum, products[half]);
+                products[half] = simd.mul_add(zeros[half], minus_sum_x, products[half]);
             }
         }
     }
-    let scales = grid.scales(simd, index * SPANS + span);
+    let weight_scales = scales.scales(simd, block * SUB_BLOCKS + sub_block);
     for row in 0..ROWS {
         for half in 0..2 {
-            let scales = simd.mul(scales[half], simd.splat(x[row][index].scale));
-            sums[row][half] = simd.mul_add(products[row][half], scales, sums[row][half]);
+            let scale = simd.mul(weight_scales[half], simd.splat(x[row][block].scale));
+            tile[row][half] = simd.mul_add(products[row][half], scale, tile[row][half]);
         }
     }
 }

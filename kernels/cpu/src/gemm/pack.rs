@@ -1,73 +1,60 @@
-//! Packing a row-major matrix into strips. No weight changes its value, but for FP8's rounding to int8.
+//! Weight packing: from a row-major matrix to panels. No weight changes its value, except when FP8 is rounded to int8.
 
 use std::iter::zip;
 
-use half::{bf16, f16};
 use ndarray::{ArrayView2, Axis};
 
-use super::{Across, Columns, DEPTH, DensePart, Matrix, Quantized, QuantizedStrips, WIDTH, Weights};
+use super::block::{DensePart, K_BLOCK, NR, PerOutput};
+use super::k_layout::KLayout;
+use super::matrix::{PackedMatrix, Panels};
+use super::quantized::QuantizedPanels;
+use super::unpacked::UnpackedMatrix;
+use crate::element::Element;
+use crate::engine::Engine;
 use crate::runtime::stripes::{STRIPES, Striped};
-use crate::{Element, Engine};
-
-/// Shaped `[outputs, inputs]`.
-pub enum Source<'a> {
-    F32(ArrayView2<'a, f32>),
-    Bf16(ArrayView2<'a, bf16>),
-    F16(ArrayView2<'a, f16>),
-    Quantized(Quantized<'a>),
-}
-
-macro_rules! dense_sources {
-    ($($element:ty: $variant:ident),*) => {$(
-        impl<'a> From<ArrayView2<'a, $element>> for Source<'a> {
-            fn from(weight: ArrayView2<'a, $element>) -> Self {
-                Self::$variant(weight)
-            }
-        }
-    )*};
-}
-dense_sources!(f32: F32, bf16: Bf16, f16: F16);
 
 impl Engine {
-    pub fn pack(&self, source: &Source, bias: Option<&[f32]>) -> Matrix {
-        let (outputs, inputs) = match source {
-            Source::F32(weight) => weight.dim(),
-            Source::Bf16(weight) => weight.dim(),
-            Source::F16(weight) => weight.dim(),
-            Source::Quantized(weight) => weight.codes.dim(),
+    /// Packs a weight matrix, and its bias if it has one.
+    pub fn pack(&self, unpacked: &UnpackedMatrix, bias: Option<&[f32]>) -> PackedMatrix {
+        let (num_outputs, num_inputs) = match unpacked {
+            UnpackedMatrix::F32(weight) => weight.dim(),
+            UnpackedMatrix::Bf16(weight) => weight.dim(),
+            UnpackedMatrix::F16(weight) => weight.dim(),
+            UnpackedMatrix::Quantized(weight) => weight.codes.dim(),
         };
-        assert!(outputs > 0 && inputs > 0, "the matrix is empty");
-        let columns = match source {
-            Source::Quantized(weight) => Columns::new(weight.groups),
-            _ => Columns::new(&vec![0; inputs]),
+        assert!(num_outputs > 0 && num_inputs > 0, "the matrix is empty");
+        let k_layout = match unpacked {
+            UnpackedMatrix::Quantized(weight) => KLayout::new(weight.groups),
+            _ => KLayout::new(&vec![0; num_inputs]),
         };
-        assert_eq!(columns.inputs, inputs, "each input needs a group");
-        let weights = match source {
-            Source::F32(weight) => Weights::F32(self.pack_dense(weight, &columns)),
-            Source::Bf16(weight) => Weights::Bf16(self.pack_dense(weight, &columns)),
-            Source::F16(weight) => Weights::F16(self.pack_dense(weight, &columns)),
-            Source::Quantized(weight) => Weights::Quantized(QuantizedStrips::pack(self, weight, &columns)),
+        assert_eq!(k_layout.num_inputs, num_inputs, "each input needs a group");
+        let panels = match unpacked {
+            UnpackedMatrix::F32(weight) => Panels::F32(self.pack_dense(weight, &k_layout)),
+            UnpackedMatrix::Bf16(weight) => Panels::Bf16(self.pack_dense(weight, &k_layout)),
+            UnpackedMatrix::F16(weight) => Panels::F16(self.pack_dense(weight, &k_layout)),
+            UnpackedMatrix::Quantized(weight) => Panels::Quantized(QuantizedPanels::pack(self, weight, &k_layout)),
         };
         let bias = bias.map_or_else(Vec::new, |bias| {
-            let mut padded = vec![Across::default(); outputs.div_ceil(WIDTH)];
-            padded.as_flattened_mut().as_flattened_mut()[..outputs].copy_from_slice(bias);
+            let mut padded = vec![PerOutput::default(); num_outputs.div_ceil(NR)];
+            padded.as_flattened_mut().as_flattened_mut()[..num_outputs].copy_from_slice(bias);
             padded
         });
-        Matrix { outputs, columns, weights, bias }
+        PackedMatrix { num_outputs, k_layout, panels, bias }
     }
 
-    fn pack_dense<E: Element>(&self, weight: &ArrayView2<E>, columns: &Columns) -> Striped<DensePart<E>> {
-        let per_strip = columns.blocks() * STRIPES;
-        let mut parts = Striped::<DensePart<E>>::zeroed(weight.nrows().div_ceil(WIDTH) * per_strip);
-        let strips = zip(weight.axis_chunks_iter(Axis(0), WIDTH), parts.chunks_mut(per_strip));
-        self.pool.for_each(strips, |(rows, mut parts)| {
+    fn pack_dense<E: Element>(&self, weight: &ArrayView2<E>, k_layout: &KLayout) -> Striped<DensePart<E>> {
+        let parts_per_panel = k_layout.num_blocks() * STRIPES;
+        let mut parts = Striped::<DensePart<E>>::zeroed(weight.nrows().div_ceil(NR) * parts_per_panel);
+        let tasks = zip(weight.axis_chunks_iter(Axis(0), NR), parts.chunks_mut(parts_per_panel));
+        self.pool.for_each(tasks, |(rows, mut panel)| {
             let mut buffers = Default::default();
-            let rows = columns.arrange_strip(&rows, &mut buffers);
-            for index in 0..per_strip {
-                let part = parts.item(index);
+            let rows = k_layout.arrange_panel(&rows, &mut buffers);
+            for index in 0..parts_per_panel {
+                let part = panel.get_mut(index);
+                let first_k = index * K_BLOCK / STRIPES;
                 for (output, row) in rows.iter().enumerate() {
-                    for (across, &value) in zip(&mut *part, &row.as_flattened()[index * DEPTH / STRIPES..]) {
-                        across.as_flattened_mut()[output] = value;
+                    for (weights, &value) in zip(&mut *part, &row.as_flattened()[first_k..]) {
+                        weights.as_flattened_mut()[output] = value;
                     }
                 }
             }

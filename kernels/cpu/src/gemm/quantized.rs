@@ -1,192 +1,221 @@
-//! A quantised matrix in strips: packing one, and widening a few of its blocks for a product.
+//! The panels of a quantised matrix: packing them, and unpacking or dequantising a few blocks for a GEMM.
 
 use std::iter::zip;
 use std::ops::Range;
 
 use bytemuck::Zeroable;
-use ndarray::{ArrayView2, Axis};
+use ndarray::Axis;
 
-use super::codes::{Bytes, Packed, VECTORS_PER_BIT, magnitude_bits, to_int8, with_reader};
-use super::{Across, CodeBlock, Columns, DEPTH, DenseBlock, Encoding, Scales, WIDTH};
+use super::block::{CodeBlock, DenseBlock, K_BLOCK, NR, PerOutput};
+use super::codes::{ByteReader, Encoding, PackedCodes, VECTORS_PER_BIT, magnitude_bits, unpack_block, with_reader};
+use super::k_layout::KLayout;
+use super::scales::Scales;
+use super::unpacked::QuantizedMatrix;
+use crate::engine::{Engine, Precision};
 use crate::isa::{BYTE_OFFSET, LANES, Quads, Simd, dispatch};
 use crate::runtime::arena::Buffer;
-use crate::runtime::prefetch::Lookahead;
+use crate::runtime::prefetch::Prefetcher;
 use crate::runtime::stripes::{Extent, STRIPES, Striped};
 use crate::runtime::views::slice;
-use crate::{Engine, Precision};
 
-/// With g = `groups[k]`, weight `[n, k]` is the value of `codes[n, k]`, less `zeros[n, g]`, times
-/// `scales[n, g]` × `factors[g]`.
-pub struct Quantized<'a> {
-    pub encoding: Encoding,
-    pub codes: ArrayView2<'a, u8>,
-    pub groups: &'a [u32],
-    pub scales: ArrayView2<'a, f32>,
-    pub factors: Option<&'a [f32]>,
-    /// Only for integer codes.
-    pub zeros: Option<ArrayView2<'a, i8>>,
-    /// Otherwise, where products are rounded, FP8 codes are rounded to int8 once, as they are packed.
-    pub is_embedding: bool,
-}
-
-pub struct QuantizedStrips {
+/// The bit-packed codes and the scales of a quantised matrix.
+///
+/// The bit width may change along K, as it does in exl2, but it is the same in every panel.
+pub struct QuantizedPanels {
     pub encoding: Encoding,
     vectors: Striped<Quads>,
-    /// With any padding that starts the next strip in the first stripe.
-    per_strip: usize,
-    /// Where each block starts among a strip's vectors, and then where the strip ends.
-    starts: Box<[u32]>,
-    /// The neighbouring blocks of a strip that have equal bits, as their bits and their number.
-    pub stretches: Box<[(usize, usize)]>,
+    /// This includes any padding that makes the next panel start in the first stripe.
+    vectors_per_panel: usize,
+    /// The offset of each block in a panel's vectors, and lastly the offset of the panel's end.
+    block_offsets: Box<[u32]>,
+    /// The blocks' bit widths, run-length encoded.
+    pub bit_width_runs: Box<[BitWidthRun]>,
     pub scales: Scales,
 }
 
-impl QuantizedStrips {
-    pub fn pack(engine: &Engine, weight: &Quantized, columns: &Columns) -> Self {
-        let Quantized { encoding, codes, .. } = *weight;
+/// A run of consecutive blocks that have the same bit width.
+#[derive(Clone, Copy)]
+pub struct BitWidthRun {
+    pub bits: usize,
+    pub num_blocks: usize,
+}
+
+impl QuantizedPanels {
+    pub fn pack(engine: &Engine, weight: &QuantizedMatrix, k_layout: &KLayout) -> Self {
+        let QuantizedMatrix { encoding, codes, .. } = *weight;
         assert_eq!(weight.scales.nrows(), codes.nrows(), "each output needs its scales");
         assert!(weight.zeros.is_none_or(|zeros| encoding == Encoding::Integer && zeros.dim() == weight.scales.dim()));
-        let mut magnitudes = vec![0; codes.ncols()];
-        for row in codes.outer_iter().filter(|_| encoding == Encoding::Integer) {
-            zip(&mut magnitudes, slice(row)).for_each(|(all, &code)| *all |= magnitude_bits(code));
-        }
-        let mut starts = vec![0];
-        for (block, magnitudes) in columns.arrange(&magnitudes, &mut Vec::new()).iter().enumerate() {
-            let width = encoding.width(magnitudes.iter().fold(0, |all, one| all | one));
-            starts.push(starts[block] + (width * VECTORS_PER_BIT) as u32);
-        }
+        let rounds_fp8 = encoding.fp8().is_some() && engine.precision == Precision::Rounded && !weight.is_embedding;
+        let stored_encoding = if rounds_fp8 { Encoding::Integer } else { encoding };
 
-        let rounds = encoding.fp8().is_some() && engine.precision == Precision::Rounded && !weight.is_embedding;
-        let held = if rounds { Encoding::Integer } else { encoding };
-        let strips = codes.nrows().div_ceil(WIDTH);
-        let per_strip = (starts[columns.blocks()] as usize).next_multiple_of(STRIPES);
-        let mut vectors = Striped::zeroed(strips * per_strip);
-        let mut scales = Scales::new(weight, columns);
-        scales.exponents = encoding.fp8().map(|_| Buffer::zeroed(strips * columns.blocks()));
-        let mut exponents = scales.exponents.as_mut().map(|all| all.chunks_mut(columns.blocks()));
-        let tasks = zip(codes.axis_chunks_iter(Axis(0), WIDTH), vectors.chunks_mut(per_strip))
-            .map(|(rows, vectors)| (rows, vectors, exponents.as_mut().and_then(Iterator::next)));
-        engine.pool.for_each(tasks, |(rows, mut vectors, mut exponents)| {
+        let num_panels = codes.nrows().div_ceil(NR);
+        let num_blocks = k_layout.num_blocks();
+        let block_offsets = block_offsets(weight, k_layout);
+        let vectors_per_panel = (block_offsets[num_blocks] as usize).next_multiple_of(STRIPES);
+        let mut vectors = Striped::zeroed(num_panels * vectors_per_panel);
+        let mut scales = Scales::new(weight, k_layout);
+        scales.fp8_exponents = encoding.fp8().map(|_| Buffer::zeroed(num_panels * num_blocks));
+
+        let mut exponents_by_panel = scales.fp8_exponents.as_mut().map(|exponents| exponents.chunks_mut(num_blocks));
+        let tasks = zip(codes.axis_chunks_iter(Axis(0), NR), vectors.chunks_mut(vectors_per_panel))
+            .map(|(rows, panel)| (rows, panel, exponents_by_panel.as_mut().and_then(Iterator::next)));
+        engine.pool.for_each(tasks, |(rows, mut panel, mut exponents)| {
             let mut buffers = Default::default();
-            let rows = columns.arrange_strip(&rows, &mut buffers);
+            let rows = k_layout.arrange_panel(&rows, &mut buffers);
             dispatch!(engine.isa, |_| {
-                for (index, bounds) in starts.windows(2).enumerate() {
-                    let exponents = exponents.as_mut().map(|all| &mut all[index]);
+                for (index, bounds) in block_offsets.windows(2).enumerate() {
+                    let exponents = exponents.as_mut().map(|exponents| &mut exponents[index]);
                     let mut block = interleave(encoding, &rows, index, exponents);
-                    if let Some(format) = encoding.fp8().filter(|_| rounds) {
+                    if let Some(format) = encoding.fp8().filter(|_| rounds_fp8) {
                         for code in block.as_flattened_mut().as_flattened_mut() {
-                            *code = format.round(*code);
+                            *code = format.to_int8(*code);
                         }
                     }
-                    let (places, mut packed) = (bounds[0] as usize..bounds[1] as usize, CodeBlock::zeroed());
-                    held.pack(&block, &mut packed.as_flattened_mut()[..places.len()]);
-                    zip(places, packed.as_flattened()).for_each(|(place, vector)| *vectors.item(place) = *vector);
+                    let offsets = bounds[0] as usize..bounds[1] as usize;
+                    let mut packed = CodeBlock::zeroed();
+                    stored_encoding.pack(&block, &mut packed.as_flattened_mut()[..offsets.len()]);
+                    zip(offsets, packed.as_flattened()).for_each(|(offset, vector)| *panel.get_mut(offset) = *vector);
                 }
             })
         });
-        let widths: Vec<_> = starts.windows(2).map(width).collect();
-        let stretches = widths.chunk_by(usize::eq).map(|equal| (equal[0], equal.len())).collect();
-        Self { encoding: held, vectors, per_strip, starts: starts.into(), stretches, scales }
+
+        let bit_widths: Vec<_> = block_offsets.windows(2).map(first_bit_width).collect();
+        let runs = bit_widths.chunk_by(usize::eq).map(|run| BitWidthRun { bits: run[0], num_blocks: run.len() });
+        Self {
+            encoding: stored_encoding,
+            vectors,
+            vectors_per_panel,
+            block_offsets: block_offsets.into(),
+            bit_width_runs: runs.collect(),
+            scales,
+        }
     }
 
-    pub fn bytes(&self) -> usize {
-        self.vectors.bytes() + size_of_val(&*self.starts) + size_of_val(&*self.stretches) + self.scales.bytes()
+    pub fn num_bytes(&self) -> usize {
+        let index_bytes = size_of_val(&*self.block_offsets) + size_of_val(&*self.bit_width_runs);
+        self.vectors.num_bytes() + index_bytes + self.scales.num_bytes()
     }
 
+    /// Returns the addresses of some blocks' codes, for prefetching.
     #[inline(always)]
-    pub fn extent(&self, strip: usize, blocks: Range<usize>) -> Extent {
-        let first = strip * self.per_strip;
-        self.vectors.extent(first + self.starts[blocks.start] as usize..first + self.starts[blocks.end] as usize)
+    pub fn extent(&self, panel: usize, blocks: Range<usize>) -> Extent {
+        let panel_start = panel * self.vectors_per_panel;
+        let start = panel_start + self.block_offsets[blocks.start] as usize;
+        let end = panel_start + self.block_offsets[blocks.end] as usize;
+        self.vectors.extent(start..end)
     }
 
-    /// The vectors from those of a block on.
+    /// Returns the stored vectors from the start of a block on.
     #[inline(always)]
-    pub fn vectors(&self, strip: usize, block: usize) -> Packed<'_> {
-        self.vectors.items(strip * self.per_strip + self.starts[block] as usize)
+    pub fn codes_from(&self, panel: usize, block: usize) -> PackedCodes<'_> {
+        self.vectors.slice_from(panel * self.vectors_per_panel + self.block_offsets[block] as usize)
     }
 
-    /// Widens blocks of a strip to bytes, from `first` on. Not for FP8.
-    // Not inlined: it has a long body for every width, and several callers.
+    /// Unpacks a panel's blocks to bytes, from `first_block` on, until `out` is full. The encoding must not be FP8.
+    // This is not inlined, because it has a long body for every bit width, and several callers.
     #[inline(never)]
-    pub fn to_int8<S: Simd>(
+    pub fn unpack<S: Simd>(
         &self,
         simd: S,
-        strip: usize,
-        first: usize,
+        panel: usize,
+        first_block: usize,
         out: &mut [CodeBlock],
-        lookahead: &mut Lookahead<STRIPES>,
+        prefetcher: &mut Prefetcher<STRIPES>,
     ) {
         simd.vectorize(
             #[inline(always)]
             || {
-                let mut rest = self.vectors(strip, first);
-                for (index, out) in zip(first.., out) {
-                    lookahead.advance(simd);
-                    with_reader!(self.encoding, width(&self.starts[index..]), |reader, vectors| {
-                        to_int8(simd, &reader(rest.take_first(vectors)), out)
+                let mut rest = self.codes_from(panel, first_block);
+                for (block, out) in zip(first_block.., out) {
+                    prefetcher.advance(simd);
+                    let bits = first_bit_width(&self.block_offsets[block..]);
+                    with_reader!(self.encoding, bits, |new_reader, num_vectors| {
+                        unpack_block(simd, &new_reader(rest.take_first(num_vectors)), out)
                     });
                 }
             },
         )
     }
 
-    /// The exact weights of one block.
+    /// Dequantises one block exactly, into `out`.
     #[inline(always)]
     pub fn dequantize<S: Simd>(
         &self,
         simd: S,
-        columns: &Columns,
-        strip: usize,
+        k_layout: &KLayout,
+        panel: usize,
         block: usize,
         out: &mut DenseBlock<f32>,
     ) {
-        let spans = columns.spans_per_block;
-        let (mut scales, mut zeros) = ([Across::default(); 2], [Across::default(); 2]);
-        self.scales.of_strip(columns, strip).widen(simd, block * spans, &mut scales[..spans], &mut zeros[..spans]);
+        let num_sub_blocks = k_layout.sub_blocks_per_block;
+        let mut scales = [PerOutput::default(); 2];
+        let mut zeros = [PerOutput::default(); 2];
+        let panel_scales = self.scales.of_panel(k_layout, panel);
+        panel_scales.widen(simd, block * num_sub_blocks, &mut scales[..num_sub_blocks], &mut zeros[..num_sub_blocks]);
+
         let mut codes = [CodeBlock::zeroed()];
         if self.encoding.fp8().is_some() {
-            to_int8(simd, &Bytes(self.vectors(strip, block)), &mut codes[0]);
+            unpack_block(simd, &ByteReader(self.codes_from(panel, block)), &mut codes[0]);
         } else {
-            self.to_int8(simd, strip, block, &mut codes, &mut Lookahead::default());
+            self.unpack(simd, panel, block, &mut codes, &mut Prefetcher::default());
         }
-        for (k, across) in out.as_flattened_mut().iter_mut().enumerate() {
-            for (half, out) in across.iter_mut().enumerate() {
-                // Whole words, so that the lanes are read with one load and one shift.
+        for (k, weights) in out.as_flattened_mut().iter_mut().enumerate() {
+            for (half, weights) in weights.iter_mut().enumerate() {
+                // The quads are taken as words, so that one load and one shift extract every lane's code.
                 let quads: [u32; LANES] = bytemuck::must_cast(codes[0][k / 4][half]);
-                let (scales, zeros) = (&scales[k * spans / DEPTH][half], &zeros[k * spans / DEPTH][half]);
+                let sub_block = k * num_sub_blocks / K_BLOCK;
+                let (scales, zeros) = (&scales[sub_block][half], &zeros[sub_block][half]);
                 let code = |lane: usize| (u32::from_le(quads[lane]) >> (8 * (k % 4))) as u8;
                 for lane in 0..LANES {
                     let integer = f32::from(code(lane).wrapping_sub(BYTE_OFFSET) as i8);
-                    let value = self.encoding.fp8().map_or(integer, |format| format.steps(code(lane)));
-                    out[lane] = (value - zeros[lane]) * scales[lane];
+                    let value = self.encoding.fp8().map_or(integer, |format| format.to_steps(code(lane)));
+                    weights[lane] = (value - zeros[lane]) * scales[lane];
                 }
             }
         }
     }
 }
 
-/// The bits of the block between the first two of `bounds`.
-#[inline(always)]
-fn width(bounds: &[u32]) -> usize {
-    (bounds[1] - bounds[0]) as usize / VECTORS_PER_BIT
+/// Chooses the smallest bit width for each block, and returns the offsets at which the blocks start and the last ends.
+fn block_offsets(weight: &QuantizedMatrix, k_layout: &KLayout) -> Vec<u32> {
+    let mut magnitudes = vec![0; weight.codes.ncols()];
+    if weight.encoding == Encoding::Integer {
+        for row in weight.codes.outer_iter() {
+            zip(&mut magnitudes, slice(row)).for_each(|(magnitude, &code)| *magnitude |= magnitude_bits(code));
+        }
+    }
+    let mut offsets = vec![0];
+    for (block, magnitudes) in k_layout.arrange(&magnitudes, &mut Vec::new()).iter().enumerate() {
+        let bits = weight.encoding.bit_width(magnitudes.iter().fold(0, |all, magnitude| all | magnitude));
+        offsets.push(offsets[block] + (bits * VECTORS_PER_BIT) as u32);
+    }
+    offsets
 }
 
-/// Block `index` of a strip's `rows`. FP8 codes are normalised, which gives their `exponents`.
+/// Returns the bit width of the block that lies between the first two `offsets`.
+#[inline(always)]
+fn first_bit_width(offsets: &[u32]) -> usize {
+    (offsets[1] - offsets[0]) as usize / VECTORS_PER_BIT
+}
+
+/// Interleaves block `index` of a panel's `rows` into quads. FP8 codes are normalised, and the exponent of each
+/// output's step is stored in `fp8_exponents`.
 #[inline(always)]
 fn interleave(
     encoding: Encoding,
-    rows: &[&[[u8; DEPTH]]],
+    rows: &[&[[u8; K_BLOCK]]],
     index: usize,
-    mut exponents: Option<&mut Across<u8>>,
+    mut fp8_exponents: Option<&mut PerOutput<u8>>,
 ) -> CodeBlock {
     let mut block = CodeBlock::zeroed();
     for (output, row) in rows.iter().enumerate() {
         let (half, lane) = (output / LANES, output % LANES);
-        let mut own = row[index];
-        if let (Some(format), Some(exponents)) = (encoding.fp8(), &mut exponents) {
-            exponents[half][lane] = (format.normalize(&mut own).to_bits() >> 23) as u8;
+        let mut codes = row[index];
+        if let (Some(format), Some(exponents)) = (encoding.fp8(), &mut fp8_exponents) {
+            let step = format.normalize(&mut codes);
+            exponents[half][lane] = (step.to_bits() >> 23) as u8;
         }
-        for (quads, quad) in zip(&mut block, own.as_chunks::<4>().0) {
+        for (quads, quad) in zip(&mut block, codes.as_chunks::<4>().0) {
             quads[half].as_chunks_mut().0[lane] = *quad;
         }
     }

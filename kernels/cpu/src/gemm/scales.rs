@@ -1,5 +1,7 @@
-//! The scales and zero points of a quantised matrix. Decoding reads them for every token, so they
-//! are kept as small as they can be without loss, and widened as they are needed.
+//! The scales and zero points of a quantised matrix.
+//!
+//! Decoding reads them for every token, so they are stored in the smallest type that holds them exactly, and widened
+//! to `f32` as they are needed.
 
 use std::iter::zip;
 
@@ -7,239 +9,272 @@ use bytemuck::{Pod, must_cast as cast};
 use half::{bf16, f16};
 use ndarray::ArrayView2;
 
-use super::{Across, Columns, Quantized, WIDTH, load_across, store_across};
-use crate::Element;
-use crate::isa::{Cache, Simd};
+use super::block::{NR, PerOutput, load_per_output, store_per_output};
+use super::k_layout::KLayout;
+use super::unpacked::QuantizedMatrix;
+use crate::element::Element;
+use crate::isa::{CacheLevel, Simd};
 use crate::runtime::arena::Buffer;
-use crate::runtime::prefetch::Lookahead;
+use crate::runtime::prefetch::Prefetcher;
 
-const GROUPS_AHEAD: usize = 32;
-/// An E4M3 byte, shifted into an `f16`, is this many times too small.
-const E4M3_IN_F16: f32 = 256.0;
+/// How many groups ahead scales and zero points are prefetched.
+const PREFETCH_DISTANCE: usize = 32;
+/// An E4M3 byte that is shifted into the fields of an `f16` must be multiplied by this, as the exponent biases differ.
+const E4M3_TO_F16_FACTOR: f32 = 256.0;
 
+/// The packed scales and zero points of a matrix. Both have an entry for each panel and each of [`KLayout::groups`].
 pub struct Scales {
-    /// For each strip and each of [`Columns::groups`].
-    by_group: ByGroup,
-    zeros: Option<Buffer<Across<i8>>>,
-    /// For each span, the index of its group, and the factor.
-    spans: Box<[(u32, f32)]>,
-    /// For each block of FP8 codes, the exponent field of a power of two that multiplies its scale.
-    pub exponents: Option<Buffer<Across<u8>>>,
+    group_scales: GroupScales,
+    zeros: Option<Buffer<PerOutput<i8>>>,
+    sub_blocks: Box<[SubBlock]>,
+    /// For each block of FP8 codes, the E8M0 factor that undoes its normalisation.
+    pub fp8_exponents: Option<Buffer<PerOutput<u8>>>,
 }
 
-enum ByGroup {
-    /// The same for all of a strip's outputs, as in 128×128 blocks.
+/// The scaling of one sub-block, which is the same in every panel.
+#[derive(Clone, Copy)]
+struct SubBlock {
+    /// An index into [`KLayout::groups`].
+    group: u32,
+    /// A factor that multiplies the group's scales.
+    factor: f32,
+}
+
+/// The groups' scales, in their storage type.
+enum GroupScales {
+    /// One scale for all of a panel's outputs, as with 128×128 blocks.
     Shared(Buffer<f32>),
     /// Powers of two, as in the MX formats.
-    E8M0(Buffer<Across<u8>>),
-    /// As in NVFP4. The factors make up for [`E4M3_IN_F16`].
-    E4M3(Buffer<Across<u8>>),
-    Bf16(Buffer<Across<bf16>>),
-    F16(Buffer<Across<f16>>),
-    F32(Buffer<Across<f32>>),
+    E8M0(Buffer<PerOutput<u8>>),
+    /// Non-negative E4M3, as in NVFP4. The sub-blocks' factors include [`E4M3_TO_F16_FACTOR`].
+    E4M3(Buffer<PerOutput<u8>>),
+    Bf16(Buffer<PerOutput<bf16>>),
+    F16(Buffer<PerOutput<f16>>),
+    F32(Buffer<PerOutput<f32>>),
+}
+
+impl GroupScales {
+    /// Stores `scales` in the smallest type that holds all of them exactly.
+    fn new(scales: &[[f32; NR]]) -> Self {
+        if scales.iter().all(|outputs| outputs.iter().all(|&scale| scale == outputs[0])) {
+            Self::Shared(Buffer::collect(scales.iter().map(|outputs| outputs[0])))
+        } else if let Some(bytes) = try_encode(scales, to_e8m0) {
+            Self::E8M0(bytes)
+        } else if let Some(bytes) = try_encode(scales, to_e4m3) {
+            Self::E4M3(bytes)
+        } else if are_exact_in::<bf16>(scales) {
+            Self::Bf16(convert(scales))
+        } else if are_exact_in::<f16>(scales) {
+            Self::F16(convert(scales))
+        } else {
+            Self::F32(convert(scales))
+        }
+    }
 }
 
 impl Scales {
-    pub fn new(weight: &Quantized, columns: &Columns) -> Self {
-        let scales = by_strip_and_group(weight.scales, columns);
-        let by_group = if scales.iter().all(|across| across.iter().all(|&scale| scale == across[0])) {
-            ByGroup::Shared(Buffer::collect(scales.iter().map(|across| across[0])))
-        } else if let Some(bytes) = in_bytes(&scales, to_e8m0) {
-            ByGroup::E8M0(bytes)
-        } else if let Some(bytes) = in_bytes(&scales, to_e4m3) {
-            ByGroup::E4M3(bytes)
-        } else if holds::<bf16>(&scales) {
-            ByGroup::Bf16(narrowed(&scales))
-        } else if holds::<f16>(&scales) {
-            ByGroup::F16(narrowed(&scales))
-        } else {
-            ByGroup::F32(narrowed(&scales))
+    pub fn new(weight: &QuantizedMatrix, k_layout: &KLayout) -> Self {
+        let group_scales = GroupScales::new(&by_panel_and_group(weight.scales, k_layout));
+        let storage_factor = if matches!(group_scales, GroupScales::E4M3(_)) { E4M3_TO_F16_FACTOR } else { 1.0 };
+        let common_factor = weight.encoding.step() * storage_factor;
+        let sub_block = |&group: &u32| {
+            let group_factor = weight.factors.map_or(1.0, |factors| factors[k_layout.groups[group as usize]]);
+            SubBlock { group, factor: group_factor * common_factor }
         };
-        let step = weight.encoding.step() * if matches!(by_group, ByGroup::E4M3(_)) { E4M3_IN_F16 } else { 1.0 };
-        let factor = |group: u32| weight.factors.map_or(1.0, |all| all[columns.groups[group as usize]]) * step;
         Self {
-            by_group,
-            zeros: weight.zeros.map(|zeros| Buffer::collect(by_strip_and_group(zeros, columns).into_iter().map(cast))),
-            spans: columns.group_of_span.iter().map(|&group| (group, factor(group))).collect(),
-            exponents: None,
+            group_scales,
+            zeros: weight.zeros.map(|zeros| Buffer::collect(by_panel_and_group(zeros, k_layout).into_iter().map(cast))),
+            sub_blocks: k_layout.group_of_sub_block.iter().map(sub_block).collect(),
+            fp8_exponents: None,
         }
     }
 
-    pub fn bytes(&self) -> usize {
-        let by_group = match &self.by_group {
-            ByGroup::Shared(all) => all.bytes(),
-            ByGroup::E8M0(all) | ByGroup::E4M3(all) => all.bytes(),
-            ByGroup::Bf16(all) => all.bytes(),
-            ByGroup::F16(all) => all.bytes(),
-            ByGroup::F32(all) => all.bytes(),
+    pub fn num_bytes(&self) -> usize {
+        let scale_bytes = match &self.group_scales {
+            GroupScales::Shared(scales) => scales.num_bytes(),
+            GroupScales::E8M0(scales) | GroupScales::E4M3(scales) => scales.num_bytes(),
+            GroupScales::Bf16(scales) => scales.num_bytes(),
+            GroupScales::F16(scales) => scales.num_bytes(),
+            GroupScales::F32(scales) => scales.num_bytes(),
         };
-        let optional = self.zeros.as_ref().map_or(0, Buffer::bytes) + self.exponents.as_ref().map_or(0, Buffer::bytes);
-        by_group + optional + size_of_val(&*self.spans)
+        let zero_bytes = self.zeros.as_ref().map_or(0, Buffer::num_bytes);
+        let exponent_bytes = self.fp8_exponents.as_ref().map_or(0, Buffer::num_bytes);
+        scale_bytes + zero_bytes + exponent_bytes + size_of_val(&*self.sub_blocks)
     }
 
     #[inline(always)]
-    pub fn of_strip<'a>(&'a self, columns: &'a Columns, strip: usize) -> StripScales<'a> {
-        let groups = strip * columns.groups.len()..(strip + 1) * columns.groups.len();
-        StripScales {
-            by_group: match &self.by_group {
-                ByGroup::Shared(all) => StripGroups::Shared(&all[groups.clone()]),
-                ByGroup::E8M0(all) => StripGroups::E8M0(&all[groups.clone()]),
-                ByGroup::E4M3(all) => StripGroups::E4M3(&all[groups.clone()]),
-                ByGroup::Bf16(all) => StripGroups::Bf16(&all[groups.clone()]),
-                ByGroup::F16(all) => StripGroups::F16(&all[groups.clone()]),
-                ByGroup::F32(all) => StripGroups::F32(&all[groups.clone()]),
+    pub fn of_panel<'a>(&'a self, k_layout: &'a KLayout, panel: usize) -> PanelScales<'a> {
+        let groups = panel * k_layout.groups.len()..(panel + 1) * k_layout.groups.len();
+        PanelScales {
+            group_scales: match &self.group_scales {
+                GroupScales::Shared(scales) => GroupScalesSlice::Shared(&scales[groups.clone()]),
+                GroupScales::E8M0(scales) => GroupScalesSlice::E8M0(&scales[groups.clone()]),
+                GroupScales::E4M3(scales) => GroupScalesSlice::E4M3(&scales[groups.clone()]),
+                GroupScales::Bf16(scales) => GroupScalesSlice::Bf16(&scales[groups.clone()]),
+                GroupScales::F16(scales) => GroupScalesSlice::F16(&scales[groups.clone()]),
+                GroupScales::F32(scales) => GroupScalesSlice::F32(&scales[groups.clone()]),
             },
-            zeros: self.zeros.as_ref().map(|all| &all[groups]),
-            spans: &self.spans,
-            exponents: self.exponents.as_ref().map(|all| &all[strip * columns.blocks()..]),
-            span_shift: columns.spans_per_block.ilog2(),
+            zeros: self.zeros.as_ref().map(|zeros| &zeros[groups]),
+            sub_blocks: &self.sub_blocks,
+            fp8_exponents: self.fp8_exponents.as_ref().map(|exponents| &exponents[panel * k_layout.num_blocks()..]),
+            log2_sub_blocks_per_block: k_layout.sub_blocks_per_block.ilog2(),
         }
     }
 }
 
-/// The scales and zero points of each span of some blocks.
-pub trait Grid {
-    fn scales<S: Simd>(&self, simd: S, span: usize) -> [S::Floats; 2];
-    fn zeros<S: Simd>(&self, simd: S, span: usize) -> Option<[S::Floats; 2]>;
+/// A reader that loads the scales and zero points of a panel's sub-blocks into registers.
+pub trait ScaleReader {
+    fn scales<S: Simd>(&self, simd: S, sub_block: usize) -> [S::Floats; 2];
+    fn zeros<S: Simd>(&self, simd: S, sub_block: usize) -> Option<[S::Floats; 2]>;
 }
 
-/// One strip's part of [`Scales`].
-pub struct StripScales<'a> {
-    by_group: StripGroups<'a>,
-    zeros: Option<&'a [Across<i8>]>,
-    spans: &'a [(u32, f32)],
-    exponents: Option<&'a [Across<u8>]>,
-    /// From a span to its block.
-    span_shift: u32,
+/// One panel's part of [`Scales`], which is widened as it is read.
+pub struct PanelScales<'a> {
+    group_scales: GroupScalesSlice<'a>,
+    zeros: Option<&'a [PerOutput<i8>]>,
+    sub_blocks: &'a [SubBlock],
+    fp8_exponents: Option<&'a [PerOutput<u8>]>,
+    log2_sub_blocks_per_block: u32,
 }
 
-enum StripGroups<'a> {
+/// A borrowed part of [`GroupScales`].
+enum GroupScalesSlice<'a> {
     Shared(&'a [f32]),
-    E8M0(&'a [Across<u8>]),
-    E4M3(&'a [Across<u8>]),
-    Bf16(&'a [Across<bf16>]),
-    F16(&'a [Across<f16>]),
-    F32(&'a [Across<f32>]),
+    E8M0(&'a [PerOutput<u8>]),
+    E4M3(&'a [PerOutput<u8>]),
+    Bf16(&'a [PerOutput<bf16>]),
+    F16(&'a [PerOutput<f16>]),
+    F32(&'a [PerOutput<f32>]),
 }
 
-impl Grid for StripScales<'_> {
+impl ScaleReader for PanelScales<'_> {
     #[inline(always)]
-    fn scales<S: Simd>(&self, simd: S, span: usize) -> [S::Floats; 2] {
-        let (group, factor) = (self.spans[span].0 as usize, self.spans[span].1);
-        let mut scales = match self.by_group {
-            StripGroups::Shared(all) => [simd.splat(*read_on(simd, all, group)); 2],
-            StripGroups::E8M0(all) => load_e8m0(simd, read_on(simd, all, group)),
-            StripGroups::E4M3(all) => load_e4m3(simd, read_on(simd, all, group)),
-            StripGroups::Bf16(all) => load_across(simd, read_on(simd, all, group)),
-            StripGroups::F16(all) => load_across(simd, read_on(simd, all, group)),
-            StripGroups::F32(all) => load_across(simd, read_on(simd, all, group)),
+    fn scales<S: Simd>(&self, simd: S, sub_block: usize) -> [S::Floats; 2] {
+        let group = self.sub_blocks[sub_block].group as usize;
+        let factor = self.sub_blocks[sub_block].factor;
+        let mut scales = match self.group_scales {
+            GroupScalesSlice::Shared(stored) => [simd.splat(*get_and_prefetch(simd, stored, group)); 2],
+            GroupScalesSlice::E8M0(stored) => load_e8m0(simd, get_and_prefetch(simd, stored, group)),
+            GroupScalesSlice::E4M3(stored) => load_e4m3(simd, get_and_prefetch(simd, stored, group)),
+            GroupScalesSlice::Bf16(stored) => load_per_output(simd, get_and_prefetch(simd, stored, group)),
+            GroupScalesSlice::F16(stored) => load_per_output(simd, get_and_prefetch(simd, stored, group)),
+            GroupScalesSlice::F32(stored) => load_per_output(simd, get_and_prefetch(simd, stored, group)),
         };
         for scales in &mut scales {
             *scales = simd.mul(*scales, simd.splat(factor));
         }
-        if let Some(all) = self.exponents {
-            for (scales, exponents) in zip(&mut scales, load_e8m0(simd, read_on(simd, all, span >> self.span_shift))) {
-                *scales = simd.mul(*scales, exponents);
+        if let Some(exponents) = self.fp8_exponents {
+            let block = sub_block >> self.log2_sub_blocks_per_block;
+            for (scales, steps) in zip(&mut scales, load_e8m0(simd, get_and_prefetch(simd, exponents, block))) {
+                *scales = simd.mul(*scales, steps);
             }
         }
         scales
     }
 
     #[inline(always)]
-    fn zeros<S: Simd>(&self, simd: S, span: usize) -> Option<[S::Floats; 2]> {
-        let [left, right] = read_on(simd, self.zeros?, self.spans[span].0 as usize);
+    fn zeros<S: Simd>(&self, simd: S, sub_block: usize) -> Option<[S::Floats; 2]> {
+        let [left, right] = get_and_prefetch(simd, self.zeros?, self.sub_blocks[sub_block].group as usize);
         Some([simd.load_i8(left), simd.load_i8(right)])
     }
 }
 
-impl StripScales<'_> {
-    /// Fills `scales` with those of the spans from `first` on, and `zeros` too if there are any.
+impl PanelScales<'_> {
+    /// Widens the scales from `first_sub_block` on into `scales`, and the zero points, if there are any, into `zeros`.
     #[inline(always)]
     pub fn widen<'a, S: Simd>(
         &self,
         simd: S,
-        first: usize,
-        scales: &'a mut [Across<f32>],
-        zeros: &'a mut [Across<f32>],
-    ) -> Widened<'a> {
-        for (span, (scales, zeros)) in zip(first.., zip(&mut *scales, &mut *zeros)) {
-            *scales = store_across(simd, self.scales(simd, span));
-            if let Some(widened) = self.zeros(simd, span) {
-                *zeros = store_across(simd, widened);
+        first_sub_block: usize,
+        scales: &'a mut [PerOutput<f32>],
+        zeros: &'a mut [PerOutput<f32>],
+    ) -> WidenedScales<'a> {
+        for (sub_block, (scales, zeros)) in zip(first_sub_block.., zip(&mut *scales, &mut *zeros)) {
+            *scales = store_per_output(simd, self.scales(simd, sub_block));
+            if let Some(widened) = self.zeros(simd, sub_block) {
+                *zeros = store_per_output(simd, widened);
             }
         }
-        Widened { scales, zeros: self.zeros.and(Some(zeros)) }
+        WidenedScales { scales, zeros: self.zeros.and(Some(zeros)) }
     }
 }
 
-pub struct Widened<'a> {
-    scales: &'a [Across<f32>],
-    zeros: Option<&'a [Across<f32>]>,
+/// The scales and zero points of some sub-blocks as `f32`, widened once for all the rows of a GEMM.
+pub struct WidenedScales<'a> {
+    scales: &'a [PerOutput<f32>],
+    zeros: Option<&'a [PerOutput<f32>]>,
 }
 
-impl Grid for Widened<'_> {
+impl ScaleReader for WidenedScales<'_> {
     #[inline(always)]
-    fn scales<S: Simd>(&self, simd: S, span: usize) -> [S::Floats; 2] {
-        load_across(simd, &self.scales[span])
+    fn scales<S: Simd>(&self, simd: S, sub_block: usize) -> [S::Floats; 2] {
+        load_per_output(simd, &self.scales[sub_block])
     }
 
     #[inline(always)]
-    fn zeros<S: Simd>(&self, simd: S, span: usize) -> Option<[S::Floats; 2]> {
-        Some(load_across(simd, &self.zeros?[span]))
+    fn zeros<S: Simd>(&self, simd: S, sub_block: usize) -> Option<[S::Floats; 2]> {
+        Some(load_per_output(simd, &self.zeros?[sub_block]))
     }
 }
 
-/// `values` is `[outputs, groups]`. A last strip's padding repeats its last output.
-fn by_strip_and_group<T: Pod>(values: ArrayView2<T>, columns: &Columns) -> Vec<[T; WIDTH]> {
-    let across = |first: usize, group| std::array::from_fn(|i| values[[(first + i).min(values.nrows() - 1), group]]);
-    let strips = (0..values.nrows()).step_by(WIDTH);
-    strips.flat_map(|first| columns.groups.iter().map(move |&group| across(first, group))).collect()
+/// Rearranges `[outputs, groups]` as `[panels × groups, NR]`. The last panel is padded by repeating its last output.
+fn by_panel_and_group<T: Pod>(values: ArrayView2<T>, k_layout: &KLayout) -> Vec<[T; NR]> {
+    let last_output = values.nrows() - 1;
+    let entry = |first: usize, group| std::array::from_fn(|i| values[[(first + i).min(last_output), group]]);
+    let first_outputs = (0..values.nrows()).step_by(NR);
+    first_outputs.flat_map(|first| k_layout.groups.iter().map(move |&group| entry(first, group))).collect()
 }
 
-/// None unless `encode` takes every scale.
-fn in_bytes(scales: &[[f32; WIDTH]], encode: impl Fn(f32) -> Option<u8>) -> Option<Buffer<Across<u8>>> {
+/// Encodes each scale in a byte, or returns `None` if `encode` refuses any of them.
+fn try_encode(scales: &[[f32; NR]], encode: impl Fn(f32) -> Option<u8>) -> Option<Buffer<PerOutput<u8>>> {
     let bytes: Vec<_> = scales.as_flattened().iter().copied().map(encode).collect::<Option<_>>()?;
-    Some(Buffer::collect(bytes.as_chunks::<WIDTH>().0.iter().copied().map(cast)))
+    Some(Buffer::collect(bytes.as_chunks::<NR>().0.iter().copied().map(cast)))
 }
 
 fn to_e8m0(scale: f32) -> Option<u8> {
     let byte = (scale.to_bits() >> 23) as u8;
-    (u32::from(byte) << 23 == scale.to_bits()).then_some(byte)
+    let is_exact = u32::from(byte) << 23 == scale.to_bits();
+    is_exact.then_some(byte)
 }
 
 fn to_e4m3(scale: f32) -> Option<u8> {
-    // From the bias of an `f32`'s exponent to E4M3's. Its subnormals then line up too.
+    // Dividing by this changes an `f32`'s exponent bias to E4M3's, after which the subnormals line up too.
     let rebias = 2_f32.powi(127 - 7);
     let byte = ((scale / rebias).to_bits() >> 20) as u8 & 0x7f;
-    (f32::from_bits(u32::from(byte) << 20) * rebias == scale).then_some(byte)
+    let is_exact = f32::from_bits(u32::from(byte) << 20) * rebias == scale;
+    is_exact.then_some(byte)
 }
 
 #[inline(always)]
-fn load_e8m0<S: Simd>(simd: S, [left, right]: &Across<u8>) -> [S::Floats; 2] {
+fn load_e8m0<S: Simd>(simd: S, [left, right]: &PerOutput<u8>) -> [S::Floats; 2] {
     [simd.load_exponents(left), simd.load_exponents(right)]
 }
 
+/// Loads E4M3 scales, divided by [`E4M3_TO_F16_FACTOR`].
 #[inline(always)]
-fn load_e4m3<S: Simd>(simd: S, bytes: &Across<u8>) -> [S::Floats; 2] {
-    let mut halves = Across::default();
-    for (half, &byte) in zip(halves.as_flattened_mut(), bytes.as_flattened()) {
-        *half = f16::from_bits(u16::from(byte) << 7);
+fn load_e4m3<S: Simd>(simd: S, bytes: &PerOutput<u8>) -> [S::Floats; 2] {
+    let mut as_f16 = PerOutput::default();
+    for (value, &byte) in zip(as_f16.as_flattened_mut(), bytes.as_flattened()) {
+        *value = f16::from_bits(u16::from(byte) << 7);
     }
-    load_across(simd, &halves)
+    load_per_output(simd, &as_f16)
 }
 
-fn holds<E: Element + Into<f32>>(scales: &[[f32; WIDTH]]) -> bool {
-    scales.as_flattened().iter().all(|&scale| E::narrow(scale).into() == scale)
+fn are_exact_in<E: Element + Into<f32>>(scales: &[[f32; NR]]) -> bool {
+    scales.as_flattened().iter().all(|&scale| E::round_from(scale).into() == scale)
 }
 
-fn narrowed<E: Element>(scales: &[[f32; WIDTH]]) -> Buffer<Across<E>> {
-    Buffer::collect(scales.iter().map(|&across| cast::<_, Across<f32>>(across).map(|half| half.map(E::narrow))))
+fn convert<E: Element>(scales: &[[f32; NR]]) -> Buffer<PerOutput<E>> {
+    Buffer::collect(
+        scales.iter().map(|&outputs| cast::<_, PerOutput<f32>>(outputs).map(|half| half.map(E::round_from))),
+    )
 }
 
-/// An item of those that are read in order, but too slowly for the hardware to prefetch them.
+/// Returns `items[index]`, and prefetches a later item. The items are read in order, but too slowly for the hardware
+/// to prefetch them.
 #[inline(always)]
-fn read_on<S: Simd, T>(simd: S, items: &[T], index: usize) -> &T {
-    let ahead = items.as_ptr().wrapping_add(index + GROUPS_AHEAD);
-    Lookahead::new(Cache::L1, ahead.cast(), size_of::<T>()).advance(simd);
+fn get_and_prefetch<S: Simd, T>(simd: S, items: &[T], index: usize) -> &T {
+    let ahead = items.as_ptr().wrapping_add(index + PREFETCH_DISTANCE);
+    Prefetcher::new(CacheLevel::L1, ahead.cast(), size_of::<T>()).advance(simd);
     &items[index]
 }

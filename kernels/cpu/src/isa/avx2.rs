@@ -1,12 +1,13 @@
-//! x86-64 with AVX2, FMA and F16C: Haswell, Zen and later.
+//! [`Simd`] for x86-64 with AVX2, FMA and F16C: Haswell, Zen and later.
 
 use std::arch::x86_64::*;
 
 use bytemuck::must_cast as cast;
 use half::{bf16, f16};
 
-use super::{Cache, LANES, Pair, Quads, Simd, intrinsics};
+use super::{CacheLevel, I16Pair, LANES, Quads, Simd, intrinsics};
 
+/// Proof that the CPU has AVX2, FMA and F16C. Only [`Avx2::detect`] makes one.
 #[derive(Clone, Copy, Debug)]
 pub struct Avx2(());
 
@@ -40,9 +41,9 @@ macro_rules! halves {
 }
 
 impl Simd for Avx2 {
-    const TILE_ROWS: usize = 2;
+    const MR: usize = 2;
     const SUMS_IN_16_BITS: bool = true;
-    const HAS_FAST_PAIRS: bool = true;
+    const HAS_FAST_I16_DOT: bool = true;
 
     type Floats = [__m256; 2];
     type Ints = [__m256i; 2];
@@ -96,7 +97,7 @@ impl Simd for Avx2 {
             halves!(|h| _mm256_fmadd_ps(a[h], b[h], c[h]))
         }
 
-        fn add_pairs(self, a: Self::Floats, b: Self::Floats) -> Self::Floats {
+        fn pairwise_add(self, a: Self::Floats, b: Self::Floats) -> Self::Floats {
             // `vhaddps` works within 128-bit halves, which leaves the middle quarters swapped.
             halves!(|h| cast(_mm256_permute4x64_pd::<0b11_01_10_00>(cast(_mm256_hadd_ps([a, b][h][0], [a, b][h][1])))))
         }
@@ -121,30 +122,30 @@ impl Simd for Avx2 {
             cast(halves!(|h| _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(cast(*table)), indices[h])))
         }
 
-        fn dot(self, sum: Self::Ints, codes: &[Quads; 2], x: [[i8; 4]; 2], are_narrow: bool) -> Self::Ints {
+        fn dot_i8(self, sum: Self::Ints, codes: &[Quads; 2], x: [[i8; 4]; 2], codes_below_128: bool) -> Self::Ints {
             let codes: [[__m256i; 2]; 2] = cast(*codes);
             let x = [_mm256_set1_epi32(cast(x[0])), _mm256_set1_epi32(cast(x[1]))];
             let ones = _mm256_set1_epi16(1);
             halves!(|h| {
-                let pairs = [_mm256_maddubs_epi16(codes[0][h], x[0]), _mm256_maddubs_epi16(codes[1][h], x[1])];
-                let eights = if are_narrow {
-                    _mm256_madd_epi16(_mm256_add_epi16(pairs[0], pairs[1]), ones)
+                let pair_sums = [_mm256_maddubs_epi16(codes[0][h], x[0]), _mm256_maddubs_epi16(codes[1][h], x[1])];
+                let lane_sums = if codes_below_128 {
+                    _mm256_madd_epi16(_mm256_add_epi16(pair_sums[0], pair_sums[1]), ones)
                 } else {
-                    _mm256_add_epi32(_mm256_madd_epi16(pairs[0], ones), _mm256_madd_epi16(pairs[1], ones))
+                    _mm256_add_epi32(_mm256_madd_epi16(pair_sums[0], ones), _mm256_madd_epi16(pair_sums[1], ones))
                 };
-                _mm256_add_epi32(sum[h], eights)
+                _mm256_add_epi32(sum[h], lane_sums)
             })
         }
 
-        fn dot_pairs(self, sum: Self::Ints, pairs: &[Pair; LANES], x: Pair) -> Self::Ints {
+        fn dot_i16(self, sum: Self::Ints, pairs: &[I16Pair; LANES], x: I16Pair) -> Self::Ints {
             let pairs: [__m256i; 2] = cast(*pairs);
             halves!(|h| _mm256_add_epi32(sum[h], _mm256_madd_epi16(pairs[h], _mm256_set1_epi32(x))))
         }
 
-        fn prefetch(self, address: *const u8, into: Cache) {
-            match into {
-                Cache::L1 => _mm_prefetch::<_MM_HINT_T0>(address.cast()),
-                Cache::L2 => _mm_prefetch::<_MM_HINT_T1>(address.cast()),
+        fn prefetch(self, address: *const u8, level: CacheLevel) {
+            match level {
+                CacheLevel::L1 => _mm_prefetch::<_MM_HINT_T0>(address.cast()),
+                CacheLevel::L2 => _mm_prefetch::<_MM_HINT_T1>(address.cast()),
             }
         }
     }

@@ -1,12 +1,13 @@
-//! x86-64 with AVX-512, VNNI and VBMI: Ice Lake, Zen 4 and later.
+//! [`Simd`] for x86-64 with AVX-512, VNNI and VBMI: Ice Lake, Zen 4 and later.
 
 use std::arch::x86_64::*;
 
 use bytemuck::must_cast as cast;
 use half::{bf16, f16};
 
-use super::{Cache, LANES, Pair, Quads, Simd, intrinsics};
+use super::{CacheLevel, I16Pair, LANES, Quads, Simd, intrinsics};
 
+/// Proof that the CPU has AVX-512 with VNNI and VBMI. Only [`Avx512::detect`] makes one.
 #[derive(Clone, Copy, Debug)]
 pub struct Avx512(());
 
@@ -27,8 +28,8 @@ fn with_features<R>(body: impl FnOnce() -> R) -> R {
 }
 
 impl Simd for Avx512 {
-    const TILE_ROWS: usize = 6;
-    const HAS_FAST_PAIRS: bool = true;
+    const MR: usize = 6;
+    const HAS_FAST_I16_DOT: bool = true;
 
     type Floats = __m512;
     type Ints = __m512i;
@@ -78,7 +79,7 @@ impl Simd for Avx512 {
             _mm512_fmadd_ps(a, b, c)
         }
 
-        fn add_pairs(self, a: __m512, b: __m512) -> __m512 {
+        fn pairwise_add(self, a: __m512, b: __m512) -> __m512 {
             let even = _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
             let odd = _mm512_add_epi32(even, _mm512_set1_epi32(1));
             _mm512_add_ps(_mm512_permutex2var_ps(a, even, b), _mm512_permutex2var_ps(a, odd, b))
@@ -100,20 +101,20 @@ impl Simd for Avx512 {
             cast(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(cast(*table)), cast(*indices)))
         }
 
-        fn dot(self, sum: __m512i, codes: &[Quads; 2], x: [[i8; 4]; 2], _are_narrow: bool) -> __m512i {
+        fn dot_i8(self, sum: __m512i, codes: &[Quads; 2], x: [[i8; 4]; 2], _codes_below_128: bool) -> __m512i {
             let sum = _mm512_dpbusd_epi32(sum, cast(codes[0]), _mm512_set1_epi32(cast(x[0])));
             _mm512_dpbusd_epi32(sum, cast(codes[1]), _mm512_set1_epi32(cast(x[1])))
         }
 
-        fn dot_pairs(self, sum: __m512i, pairs: &[Pair; LANES], x: Pair) -> __m512i {
-            // The saturating form, since the compiler splits the plain one into two instructions.
+        fn dot_i16(self, sum: __m512i, pairs: &[I16Pair; LANES], x: I16Pair) -> __m512i {
+            // This is the saturating form, because the compiler splits the plain one into two instructions.
             _mm512_dpwssds_epi32(sum, cast(*pairs), _mm512_set1_epi32(x))
         }
 
-        fn prefetch(self, address: *const u8, into: Cache) {
-            match into {
-                Cache::L1 => _mm_prefetch::<_MM_HINT_T0>(address.cast()),
-                Cache::L2 => _mm_prefetch::<_MM_HINT_T1>(address.cast()),
+        fn prefetch(self, address: *const u8, level: CacheLevel) {
+            match level {
+                CacheLevel::L1 => _mm_prefetch::<_MM_HINT_T0>(address.cast()),
+                CacheLevel::L2 => _mm_prefetch::<_MM_HINT_T1>(address.cast()),
             }
         }
     }

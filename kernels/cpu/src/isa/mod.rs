@@ -1,4 +1,4 @@
-//! Instruction sets. Kernels are written once over [`Simd`], and compiled for each of them.
+//! Instruction sets (ISAs). Kernels are written once over [`Simd`], and compiled for each of them.
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
@@ -11,41 +11,46 @@ mod portable;
 use bytemuck::Pod;
 use half::{bf16, f16};
 
-/// Values in a vector. Where registers are narrower, a vector is several of them.
+/// The number of 32-bit values in a vector. Where registers are narrower, a vector takes several of them.
 pub const LANES: usize = 16;
 
+/// The bytes in a cache line.
 pub const CACHE_LINE: usize = 64;
 
-/// Where a prefetch puts its line.
+/// The level of the CPU's cache that a prefetch loads into.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Cache {
+pub enum CacheLevel {
     L1,
     L2,
 }
 
-/// Four 8-bit codes for each lane, lane by lane.
+/// A vector of 8-bit codes, with four consecutive codes (a quad) in each lane.
 pub type Quads = [u8; 4 * LANES];
 
-/// What is added to a signed 8-bit code to store it. x86 multiplies unsigned bytes by signed ones.
+/// The offset that is added to a signed 8-bit weight code to store it, because x86 multiplies unsigned by signed bytes.
 pub const BYTE_OFFSET: u8 = if cfg!(target_arch = "x86_64") { 128 } else { 0 };
 
-/// Two 16-bit integers.
-pub type Pair = i32;
+/// Two 16-bit integers in one lane.
+pub type I16Pair = i32;
 
-/// A value of an implementing type proves that the CPU has the instructions, so the methods are
-/// safe. They are fast only when inlined into [`Simd::vectorize`].
+/// The SIMD operations that the kernels are written in, on vectors of [`LANES`] values.
+///
+/// A value of an implementing type proves that the CPU has the instructions, so the methods are safe. They are fast
+/// only when inlined into [`Simd::vectorize`], which is why the kernels' helpers are `#[inline(always)]`.
 pub trait Simd: Copy + Send + Sync {
-    /// How many rows of two vectors a kernel can accumulate in registers.
-    const TILE_ROWS: usize;
-    /// Whether [`Simd::dot`] starts its sums in 16 bits.
+    /// The height of the GEMM micro-kernel's tile: how many rows of two vectors fit in the accumulator registers.
+    const MR: usize;
+    /// True if [`Simd::dot_i8`] adds neighbouring products in 16 bits, where they may saturate.
     const SUMS_IN_16_BITS: bool = false;
-    /// Whether [`Simd::dot_pairs`] takes no longer than one [`Simd::mul_add`].
-    const HAS_FAST_PAIRS: bool = false;
+    /// True if [`Simd::dot_i16`] takes no longer than one [`Simd::mul_add`].
+    const HAS_FAST_I16_DOT: bool = false;
 
+    /// A vector of `f32` in registers.
     type Floats: Copy;
+    /// A vector of `i32` in registers.
     type Ints: Pod;
 
-    /// Compiles `body` for this instruction set. Mark the closure `#[inline(always)]`.
+    /// Runs `body`, compiled for this instruction set. Mark the closure `#[inline(always)]`.
     fn vectorize<R>(self, body: impl FnOnce() -> R) -> R;
 
     fn splat(self, value: f32) -> Self::Floats;
@@ -53,27 +58,29 @@ pub trait Simd: Copy + Send + Sync {
     fn load_bf16(self, values: &[bf16; LANES]) -> Self::Floats;
     fn load_f16(self, values: &[f16; LANES]) -> Self::Floats;
     fn load_i8(self, values: &[i8; LANES]) -> Self::Floats;
-    /// The floats that have these exponent fields, and no other bit set.
+    /// Loads E8M0 values: each float has the given exponent field, and no other bit set.
     fn load_exponents(self, fields: &[u8; LANES]) -> Self::Floats;
     fn to_array(self, a: Self::Floats) -> [f32; LANES];
     fn mul(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
-    /// a × b + c.
+    /// Returns a × b + c.
     fn mul_add(self, a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats;
-    /// The sums of neighbouring lanes: `a`'s eight, then `b`'s.
-    fn add_pairs(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    /// Adds neighbouring lanes. The result has the eight sums of `a`, then the eight of `b`.
+    fn pairwise_add(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    /// Returns the horizontal sum of the lanes.
     fn sum(self, a: Self::Floats) -> f32;
 
     fn splat_int(self, value: i32) -> Self::Ints;
     fn to_floats(self, a: Self::Ints) -> Self::Floats;
-    /// `indices` must be below 16.
+    /// Replaces each byte of `indices`, which must be below 16, with that entry of `table`.
     fn look_up(self, indices: &Quads, table: &[u8; 16]) -> Quads;
-    /// Adds to each lane the dot product of its eight codes with `x`. They are unsigned if there is a
-    /// [`BYTE_OFFSET`]. With [`Simd::SUMS_IN_16_BITS`], neither half of a quad of `x` may sum to more than ±128.
-    /// `are_narrow` says that the codes are below 128, which leaves room to add more in 16 bits.
-    fn dot(self, sum: Self::Ints, codes: &[Quads; 2], x: [[i8; 4]; 2], are_narrow: bool) -> Self::Ints;
-    /// Adds to each lane the dot product of its pair with `x`. The sum must not overflow.
+    /// Adds to each lane of `sum` the dot product of that lane's eight codes with `x`.
+    ///
+    /// The codes are unsigned if [`BYTE_OFFSET`] is not zero. With [`Simd::SUMS_IN_16_BITS`], neither half of a quad of
+    /// `x` may sum to more than ±128. `codes_below_128` leaves room to add more products in 16 bits, which is faster.
+    fn dot_i8(self, sum: Self::Ints, codes: &[Quads; 2], x: [[i8; 4]; 2], codes_below_128: bool) -> Self::Ints;
+    /// Adds to each lane of `sum` the dot product of that lane's pair with `x`. The sum must not overflow.
     #[inline(always)]
-    fn dot_pairs(self, sum: Self::Ints, pairs: &[Pair; LANES], x: Pair) -> Self::Ints {
+    fn dot_i16(self, sum: Self::Ints, pairs: &[I16Pair; LANES], x: I16Pair) -> Self::Ints {
         let mut sums: [i32; LANES] = bytemuck::cast(sum);
         for (sum, pair) in sums.iter_mut().zip(pairs) {
             *sum += (pair >> 16) * (x >> 16) + i32::from(*pair as i16) * i32::from(x as i16);
@@ -82,11 +89,11 @@ pub trait Simd: Copy + Send + Sync {
     }
 
     /// Hints that the cache line at `address` will be read soon. Any address is harmless.
-    fn prefetch(self, address: *const u8, into: Cache);
+    fn prefetch(self, address: *const u8, level: CacheLevel);
 }
 
-const CAP_VARIABLE: &str = "BENTHIC_MAX_ISA";
-/// The sets of every architecture, in order of vector width, so that one cap suits a mixed fleet.
+const MAX_ISA_VARIABLE: &str = "BENTHIC_MAX_ISA";
+/// The instruction sets of every architecture, in order of vector width, so that one cap suits a mixed fleet.
 const NAMES: [&str; 4] = ["portable", "neon", "avx2", "avx512"];
 
 /// An instruction set that this CPU has.
@@ -102,17 +109,18 @@ pub enum Isa {
 }
 
 impl Isa {
-    /// Those that the CPU has and `BENTHIC_MAX_ISA` allows, slowest first. The portable one is always there.
+    /// Returns the instruction sets that the CPU has and `BENTHIC_MAX_ISA` allows, slowest first. The portable one is
+    /// always among them.
     pub fn available() -> Result<Vec<Self>, String> {
-        Self::up_to(&std::env::var_os(CAP_VARIABLE).unwrap_or_default().to_string_lossy())
+        Self::up_to(&std::env::var_os(MAX_ISA_VARIABLE).unwrap_or_default().to_string_lossy())
     }
 
-    /// An empty `cap` allows them all.
+    /// Returns the CPU's instruction sets that are no wider than `cap`. An empty `cap` allows them all.
     fn up_to(cap: &str) -> Result<Vec<Self>, String> {
         let allowed = match NAMES.iter().position(|&name| name == cap) {
             Some(last) => &NAMES[..=last],
             None if cap.is_empty() => &NAMES,
-            None => return Err(format!("{CAP_VARIABLE} must be one of {}, not {cap:?}", NAMES.join(", "))),
+            None => return Err(format!("{MAX_ISA_VARIABLE} must be one of {}, not {cap:?}", NAMES.join(", "))),
         };
         let detected = [
             Some(Self::Portable(portable::Portable)),
@@ -143,13 +151,13 @@ impl Isa {
 macro_rules! dispatch {
     ($isa:expr, |$simd:pat_param| $body:expr) => {
         match $isa {
-            $crate::Isa::Portable(simd) => dispatch!(@run simd, $simd, $body),
+            $crate::isa::Isa::Portable(simd) => dispatch!(@run simd, $simd, $body),
             #[cfg(target_arch = "x86_64")]
-            $crate::Isa::Avx2(simd) => dispatch!(@run simd, $simd, $body),
+            $crate::isa::Isa::Avx2(simd) => dispatch!(@run simd, $simd, $body),
             #[cfg(target_arch = "x86_64")]
-            $crate::Isa::Avx512(simd) => dispatch!(@run simd, $simd, $body),
+            $crate::isa::Isa::Avx512(simd) => dispatch!(@run simd, $simd, $body),
             #[cfg(target_arch = "aarch64")]
-            $crate::Isa::Neon(simd) => dispatch!(@run simd, $simd, $body),
+            $crate::isa::Isa::Neon(simd) => dispatch!(@run simd, $simd, $body),
         }
     };
     (@run $value:ident, $simd:pat_param, $body:expr) => {

@@ -1,4 +1,4 @@
-//! AArch64 with NEON's dot product: Neoverse, Apple silicon and Cortex-A76 onwards.
+//! [`Simd`] for AArch64 with NEON's dot product: Neoverse, Apple silicon and Cortex-A76 onwards.
 
 use std::arch::aarch64::*;
 use std::arch::{asm, is_aarch64_feature_detected};
@@ -6,8 +6,9 @@ use std::arch::{asm, is_aarch64_feature_detected};
 use bytemuck::must_cast as cast;
 use half::{bf16, f16};
 
-use super::{Cache, LANES, Quads, Simd, intrinsics};
+use super::{CacheLevel, LANES, Quads, Simd, intrinsics};
 
+/// Proof that the CPU has NEON's dot product. Only [`Neon::detect`] makes one.
 #[derive(Clone, Copy, Debug)]
 pub struct Neon(());
 
@@ -22,7 +23,7 @@ fn with_features<R>(body: impl FnOnce() -> R) -> R {
     body()
 }
 
-/// `vdotq_s32`, which stable Rust lacks.
+/// The `vdotq_s32` intrinsic, which stable Rust lacks.
 #[inline]
 #[target_feature(enable = "neon,dotprod")]
 fn sdot(mut sum: int32x4_t, a: int8x16_t, b: int8x16_t) -> int32x4_t {
@@ -62,7 +63,7 @@ macro_rules! quarters {
 }
 
 impl Simd for Neon {
-    const TILE_ROWS: usize = 2;
+    const MR: usize = 2;
 
     type Floats = [float32x4_t; 4];
     type Ints = [int32x4_t; 4];
@@ -112,7 +113,7 @@ impl Simd for Neon {
         }
 
         fn load_exponents(self, fields: &[u8; LANES]) -> Self::Floats {
-            // Shifted by seven they are `bf16`s.
+            // An exponent field shifted left by seven is a `bf16`.
             let values: [uint16x4_t; 4] =
                 cast([vshll_n_u8::<7>(vget_low_u8(cast(*fields))), vshll_high_n_u8::<7>(cast(*fields))]);
             cast(quarters!(|q| vshll_n_u16::<16>(values[q])))
@@ -126,7 +127,7 @@ impl Simd for Neon {
             quarters!(|q| vfmaq_f32(c[q], a[q], b[q]))
         }
 
-        fn add_pairs(self, a: Self::Floats, b: Self::Floats) -> Self::Floats {
+        fn pairwise_add(self, a: Self::Floats, b: Self::Floats) -> Self::Floats {
             [vpaddq_f32(a[0], a[1]), vpaddq_f32(a[2], a[3]), vpaddq_f32(b[0], b[1]), vpaddq_f32(b[2], b[3])]
         }
 
@@ -147,16 +148,16 @@ impl Simd for Neon {
             cast(quarters!(|q| vqtbl1q_u8(cast(*table), indices[q])))
         }
 
-        fn dot(self, sum: Self::Ints, codes: &[Quads; 2], x: [[i8; 4]; 2], _are_narrow: bool) -> Self::Ints {
+        fn dot_i8(self, sum: Self::Ints, codes: &[Quads; 2], x: [[i8; 4]; 2], _codes_below_128: bool) -> Self::Ints {
             let codes: [[int8x16_t; 4]; 2] = cast(*codes);
             let x = [cast(vdupq_n_s32(cast(x[0]))), cast(vdupq_n_s32(cast(x[1])))];
             quarters!(|q| sdot(sdot(sum[q], codes[0][q], x[0]), codes[1][q], x[1]))
         }
 
-        fn prefetch(self, address: *const u8, into: Cache) {
-            match into {
-                Cache::L1 => asm!("prfm pldl1keep, [{0}]", in(reg) address, options(readonly, nostack, preserves_flags)),
-                Cache::L2 => asm!("prfm pldl2keep, [{0}]", in(reg) address, options(readonly, nostack, preserves_flags)),
+        fn prefetch(self, address: *const u8, level: CacheLevel) {
+            match level {
+                CacheLevel::L1 => asm!("prfm pldl1keep, [{0}]", in(reg) address, options(readonly, nostack, preserves_flags)),
+                CacheLevel::L2 => asm!("prfm pldl2keep, [{0}]", in(reg) address, options(readonly, nostack, preserves_flags)),
             }
         }
     }

@@ -1,16 +1,17 @@
-//! Plain Rust: runs anywhere, and is the oracle for the other instruction sets.
+//! [`Simd`] in plain Rust. It runs anywhere, and is the oracle for the other instruction sets.
 
 use std::array;
 
 use half::{bf16, f16};
 
-use super::{BYTE_OFFSET, Cache, LANES, Quads, Simd};
+use super::{BYTE_OFFSET, CacheLevel, LANES, Quads, Simd};
 
+/// The instruction set that every CPU has. Its vectors are arrays.
 #[derive(Clone, Copy, Debug)]
 pub struct Portable;
 
 impl Simd for Portable {
-    const TILE_ROWS: usize = 2;
+    const MR: usize = 2;
 
     type Floats = [f32; LANES];
     type Ints = [i32; LANES];
@@ -55,7 +56,7 @@ impl Simd for Portable {
         array::from_fn(|i| a[i] * b[i] + c[i])
     }
 
-    fn add_pairs(self, a: Self::Floats, b: Self::Floats) -> Self::Floats {
+    fn pairwise_add(self, a: Self::Floats, b: Self::Floats) -> Self::Floats {
         let pairs: [[f32; 2]; LANES] = bytemuck::must_cast([a, b]);
         pairs.map(|[even, odd]| even + odd)
     }
@@ -76,11 +77,11 @@ impl Simd for Portable {
         indices.map(|index| table[usize::from(index & 15)])
     }
 
-    fn dot(self, sum: Self::Ints, codes: &[Quads; 2], x: [[i8; 4]; 2], _are_narrow: bool) -> Self::Ints {
+    fn dot_i8(self, sum: Self::Ints, codes: &[Quads; 2], x: [[i8; 4]; 2], _codes_below_128: bool) -> Self::Ints {
         let value = |code: u8| if BYTE_OFFSET == 0 { i32::from(code as i8) } else { i32::from(code) };
         let product = |i: usize, k: usize| value(codes[k / 4][4 * i + k % 4]) * i32::from(x[k / 4][k % 4]);
         array::from_fn(|i| sum[i] + (0..8).map(|k| product(i, k)).sum::<i32>())
     }
 
-    fn prefetch(self, _address: *const u8, _into: Cache) {}
+    fn prefetch(self, _address: *const u8, _level: CacheLevel) {}
 }

@@ -1,83 +1,110 @@
-//! The named tuples of the op interface, as tensors that a recording can keep.
+//! The named tuples of the Python op interface, as owned values that a captured graph can keep.
+//!
+//! Each has a `view` method, which borrows it as the kernels' type of the same name.
 
 use ndarray::{ArrayViewMut4, Ix1, Ix2, Ix4};
 use pyo3::prelude::*;
 
 use super::tensor::{Scalar, Tensor};
-use crate::RowsView;
+use crate::attention::compressor::CompressorWeights;
+use crate::attention::paged_cache::{BlockTables, PagedCache, PagedCacheView};
+use crate::ops::experts::TopK;
+use crate::ops::hyper_connections::HyperConnectionGates;
+use crate::ops::rope::{RopeStyle, Rotation};
 use crate::runtime::views::slice;
 
 #[derive(FromPyObject)]
-struct Places {
+struct PyBlockTables {
     seq_lens: Tensor<i64, Ix1>,
     table_starts: Tensor<i64, Ix1>,
     block_ids: Tensor<i64, Ix1>,
     block_size: usize,
 }
 
-impl Places {
-    fn view(&self) -> crate::Places<'_> {
-        let [ends, firsts, blocks] =
-            [&self.seq_lens, &self.table_starts, &self.block_ids].map(|tensor| slice(tensor.view()));
-        crate::Places { ends, firsts, blocks, block_size: self.block_size }
+impl PyBlockTables {
+    fn view(&self) -> BlockTables<'_> {
+        BlockTables {
+            seq_lens: slice(self.seq_lens.view()),
+            table_starts: slice(self.table_starts.view()),
+            block_ids: slice(self.block_ids.view()),
+            block_size: self.block_size,
+        }
     }
 }
 
-pub struct Rows<E> {
+/// Python's `PagedCache`, whose tensor holds `E`.
+pub struct PyPagedCache<E> {
     cache: Tensor<E, Ix4>,
-    places: Places,
-    stride: usize,
+    block_tables: PyBlockTables,
+    compress_ratio: usize,
     window: Option<usize>,
-    chosen: Option<Tensor<i32, Ix2>>,
+    topk_indices: Option<Tensor<i32, Ix2>>,
 }
 
-impl<E: Scalar> Rows<E> {
-    pub fn new(rows: &Bound<PyAny>) -> PyResult<Self> {
-        let (cache, places, stride, window, chosen) = rows.extract()?;
-        Ok(Self { cache, places, stride, window, chosen })
+impl<E: Scalar> PyPagedCache<E> {
+    pub fn extract(tuple: &Bound<PyAny>) -> PyResult<Self> {
+        let (cache, block_tables, compress_ratio, window, topk_indices) = tuple.extract()?;
+        Ok(Self { cache, block_tables, compress_ratio, window, topk_indices })
     }
 
-    pub fn view(&self) -> RowsView<'_, E> {
-        let Self { cache, places, stride, window, chosen } = self;
-        let chosen = chosen.as_ref().map(Tensor::view);
-        crate::Rows { cache: cache.view(), places: places.view(), stride: *stride, window: *window, chosen }
+    pub fn view(&self) -> PagedCacheView<'_, E> {
+        PagedCache {
+            cache: self.cache.view(),
+            block_tables: self.block_tables.view(),
+            compress_ratio: self.compress_ratio,
+            window: self.window,
+            topk_indices: self.topk_indices.as_ref().map(Tensor::view),
+        }
     }
 
-    pub fn view_mut(&mut self) -> crate::Rows<'_, ArrayViewMut4<'_, E>> {
-        let Self { cache, places, stride, .. } = self;
-        crate::Rows { cache: cache.view_mut(), places: places.view(), stride: *stride, window: None, chosen: None }
+    /// Borrows the cache for writing, to which the window and the top-k indices do not apply.
+    pub fn view_mut(&mut self) -> PagedCache<'_, ArrayViewMut4<'_, E>> {
+        PagedCache {
+            cache: self.cache.view_mut(),
+            block_tables: self.block_tables.view(),
+            compress_ratio: self.compress_ratio,
+            window: None,
+            topk_indices: None,
+        }
     }
 }
 
+/// Python's `CompressorWeights`.
 #[derive(FromPyObject)]
-pub struct Pooling {
+pub struct PyCompressorWeights {
     bias: Tensor<f32, Ix2>,
     weight: Tensor<f32, Ix1>,
     eps: f32,
 }
 
+impl PyCompressorWeights {
+    pub fn view(&self) -> CompressorWeights<'_> {
+        CompressorWeights { bias: self.bias.view(), weight: slice(self.weight.view()), eps: self.eps }
+    }
+}
+
+/// Python's `Rotation`.
 #[derive(FromPyObject)]
-pub struct Rotation {
+pub struct PyRotation {
     cos: Tensor<f32, Ix2>,
     sin: Tensor<f32, Ix2>,
     style: String,
 }
 
-impl Pooling {
-    pub fn view<'a>(&'a self, rotation: &'a Rotation) -> crate::Pooling<'a> {
-        crate::Pooling {
-            bias: self.bias.view(),
-            gain: slice(self.weight.view()),
-            eps: self.eps,
-            cos: rotation.cos.view(),
-            sin: rotation.sin.view(),
-            pairing: if rotation.style == "interleaved" { crate::Pairing::Adjacent } else { crate::Pairing::Halves },
-        }
+impl PyRotation {
+    pub fn view(&self) -> Rotation<'_> {
+        Rotation { cos: self.cos.view(), sin: self.sin.view(), style: rope_style(&self.style) }
     }
 }
 
+/// Converts Python's `RopeStyle`, which is "interleaved" or "halves".
+pub fn rope_style(name: &str) -> RopeStyle {
+    if name == "interleaved" { RopeStyle::Interleaved } else { RopeStyle::Halves }
+}
+
+/// Python's `HyperConnectionGates`.
 #[derive(FromPyObject)]
-pub struct StreamGates {
+pub struct PyHyperConnectionGates {
     scale: Tensor<f32, Ix1>,
     base: Tensor<f32, Ix1>,
     norm_eps: f32,
@@ -85,9 +112,28 @@ pub struct StreamGates {
     iterations: usize,
 }
 
-impl StreamGates {
-    pub fn view(&self) -> crate::StreamGates<'_> {
+impl PyHyperConnectionGates {
+    pub fn view(&self) -> HyperConnectionGates<'_> {
         let Self { norm_eps, eps, iterations, .. } = *self;
-        crate::StreamGates { scale: slice(self.scale.view()), base: slice(self.base.view()), norm_eps, eps, iterations }
+        HyperConnectionGates {
+            scale: slice(self.scale.view()),
+            base: slice(self.base.view()),
+            norm_eps,
+            eps,
+            iterations,
+        }
+    }
+}
+
+/// Python's `TopK`.
+#[derive(FromPyObject)]
+pub struct PyTopK {
+    pub ids: Tensor<i64, Ix2>,
+    pub weights: Tensor<f32, Ix2>,
+}
+
+impl PyTopK {
+    pub fn view(&self) -> TopK<'_> {
+        TopK { ids: self.ids.view(), weights: self.weights.view() }
     }
 }

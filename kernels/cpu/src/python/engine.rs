@@ -1,70 +1,53 @@
-//! The ops as Python calls them, and recording them to be replayed without it.
+//! The engine as Python sees it: one method for each op, which converts the arguments and calls the kernel.
+//!
+//! Outputs are allocated by the caller. The kernels' own comments describe the arguments.
 
 use std::iter::zip;
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Mutex;
 
-use half::{bf16, f16};
 use ndarray::{Axis, Ix1, Ix2, Ix3, Ix4};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
-use super::arguments::{Pooling, Rotation, Rows, StreamGates};
-use super::packed::{Experts, Matrix, Routing, Spans, expert};
-use super::tensor::{Row, Scalar, Tensor};
+use super::arguments::{PyCompressorWeights, PyHyperConnectionGates, PyPagedCache, PyRotation, PyTopK, rope_style};
+use super::errors::run_checked;
+use super::graph::{Capture, Graph, Op};
+use super::packed::{AttentionMetadata, PyExperts, PyPackedMatrix, PyRouting};
+use super::tensor::{NumpyRow, Tensor, dispatch_dtype};
+use crate::engine::{Engine, Precision};
+use crate::gemm::codes::Encoding;
+use crate::gemm::linear::Gemm;
+use crate::gemm::unpacked::{QuantizedMatrix, UnpackedMatrix};
+use crate::isa::Isa;
+use crate::ops::rope::Rotation;
 use crate::runtime::views::slice;
-use crate::{Encoding, Isa, Pairing, Precision, Product, Quantized, Source};
 
+type Floats<D> = Tensor<f32, D>;
+type Ids<D> = Tensor<i64, D>;
+
+/// Returns the names of the instruction sets that this CPU has and `BENTHIC_MAX_ISA` allows, slowest first.
 #[pyfunction]
 pub fn instruction_sets() -> PyResult<Vec<&'static str>> {
     Ok(Isa::available().map_err(PyValueError::new_err)?.into_iter().map(Isa::name).collect())
 }
 
-/// Evaluates `$body` with `$element` as the float type of `$tensor`.
-macro_rules! by_element {
-    ($tensor:expr, |$element:ident| $body:expr) => {{
-        let tensor = &$tensor;
-        let py = tensor.py();
-        let dtype = tensor.getattr(pyo3::intern!(py, "dtype"))?;
-        if dtype.is(<bf16 as Scalar>::dtype(py)?) {
-            type $element = bf16;
-            $body
-        } else if dtype.is(<f16 as Scalar>::dtype(py)?) {
-            type $element = f16;
-            $body
-        } else {
-            type $element = f32;
-            $body
-        }
-    }};
+/// The native kernels, with their threads and their capture state.
+#[pyclass(frozen, name = "Engine")]
+pub struct PyEngine {
+    engine: Engine,
+    capture: Capture,
 }
 
-/// Runs an op without the GIL. A failed check becomes `ValueError`, which callers can catch,
-/// whereas PyO3 would raise an exception that is meant to end the process.
-fn run<R: Send>(py: Python, op: impl FnOnce() -> R + Send) -> PyResult<R> {
-    py.detach(|| catch_unwind(AssertUnwindSafe(op))).map_err(|panic| {
-        let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
-        PyValueError::new_err(message.unwrap_or("a kernel failed").to_owned())
-    })
-}
-
-type Floats<D> = Tensor<f32, D>;
-/// Expert ids and their weights.
-type Choice = (Tensor<i64, Ix2>, Floats<Ix2>);
-/// A call with its arguments. When it is replayed, it gets the spans of the new step.
-type Op = Box<dyn FnMut(&crate::Engine, Option<&Spans>) + Send>;
-
-#[pyclass(frozen)]
-pub struct Recording(Mutex<Vec<Op>>);
-
-#[pyclass(frozen)]
-pub struct Engine {
-    kernels: crate::Engine,
-    recorded: Mutex<Option<Vec<Op>>>,
+impl PyEngine {
+    /// Runs `op`, and adds it to the graph if one is being captured.
+    fn launch(&self, py: Python, mut op: impl Op) -> PyResult<()> {
+        run_checked(py, || op(&self.engine, None))?;
+        self.capture.add(op);
+        Ok(())
+    }
 }
 
 #[pymethods]
-impl Engine {
+impl PyEngine {
     #[new]
     fn new(instruction_set: &str, threads: usize, exact: bool) -> PyResult<Self> {
         let available = Isa::available().map_err(PyValueError::new_err)?;
@@ -72,18 +55,20 @@ impl Engine {
             PyValueError::new_err(format!("this CPU lacks {instruction_set}, or BENTHIC_MAX_ISA rules it out"))
         })?;
         let precision = if exact { Precision::Exact } else { Precision::Rounded };
-        Ok(Self { kernels: crate::Engine::new(isa, threads, precision), recorded: Mutex::default() })
+        Ok(Self { engine: Engine::new(isa, threads, precision), capture: Capture::default() })
     }
 
-    fn pack_dense(&self, py: Python, weight: &Bound<PyAny>, bias: Option<Vec<f32>>) -> PyResult<Matrix> {
-        by_element!(weight, |E| {
+    // Packing and GEMM.
+
+    fn pack_dense(&self, py: Python, weight: &Bound<PyAny>, bias: Option<Vec<f32>>) -> PyResult<PyPackedMatrix> {
+        dispatch_dtype!(weight, |E| {
             let weight = weight.extract::<Tensor<E, Ix2>>()?;
-            let source = Source::from(weight.view());
-            run(py, || Matrix(self.kernels.pack(&source, bias.as_deref())))
+            let unpacked = UnpackedMatrix::from(weight.view());
+            run_checked(py, || PyPackedMatrix(self.engine.pack(&unpacked, bias.as_deref())))
         })
     }
 
-    #[expect(clippy::too_many_arguments, reason = "they are the fields of `Quantized`")]
+    #[expect(clippy::too_many_arguments, reason = "they are the fields of `QuantizedMatrix`")]
     fn pack_quantized(
         &self,
         py: Python,
@@ -95,8 +80,8 @@ impl Engine {
         zeros: Option<Tensor<i8, Ix2>>,
         is_embedding: bool,
         bias: Option<Vec<f32>>,
-    ) -> PyResult<Matrix> {
-        let weight = Quantized {
+    ) -> PyResult<PyPackedMatrix> {
+        let unpacked = UnpackedMatrix::Quantized(QuantizedMatrix {
             encoding: match encoding {
                 "integer" => Encoding::Integer,
                 "e4m3" => Encoding::E4M3,
@@ -110,84 +95,68 @@ impl Engine {
             factors: factors.as_deref(),
             zeros: zeros.as_ref().map(Tensor::view),
             is_embedding,
-        };
-        run(py, || Matrix(self.kernels.pack(&Source::Quantized(weight), bias.as_deref())))
+        });
+        run_checked(py, || PyPackedMatrix(self.engine.pack(&unpacked, bias.as_deref())))
     }
 
-    fn embed(&self, py: Python, ids: Tensor<i64, Ix1>, matrix: Py<Matrix>, mut out: Floats<Ix2>) -> PyResult<()> {
-        self.submit(py, move |engine, _| engine.embed(slice(ids.view()), &matrix.get().0, out.view_mut()))
-    }
-
-    fn look_up(
-        &self,
-        py: Python,
-        ids: Tensor<i64, Ix1>,
-        table: Tensor<i64, Ix2>,
-        mut out: Tensor<i64, Ix2>,
-    ) -> PyResult<()> {
-        self.submit(py, move |engine, _| engine.look_up(slice(ids.view()), table.view(), out.view_mut()))
-    }
-
-    fn join(&self, py: Python, parts: Vec<Floats<Ix3>>, mut out: Floats<Ix3>) -> PyResult<()> {
-        self.submit(py, move |engine, _| {
-            engine.join(&parts.iter().map(Tensor::view).collect::<Vec<_>>(), out.view_mut())
-        })
-    }
-
-    /// The parts' outputs lie side by side in `out`.
-    fn linear(&self, py: Python, x: Floats<Ix2>, parts: Vec<Py<Matrix>>, mut out: Floats<Ix2>) -> PyResult<()> {
-        self.submit(py, move |engine, _| {
-            let (mut products, mut rest) = (Vec::new(), out.view_mut());
-            for Matrix(matrix) in parts.iter().map(Py::get) {
-                let out;
-                (out, rest) = rest.split_at(Axis(1), matrix.outputs());
-                products.push(Product { x: x.view(), matrix, out });
+    /// Multiplies `x` by each of `parts`, and writes the products side by side in `out`.
+    fn linear(&self, py: Python, x: Floats<Ix2>, parts: Vec<Py<PyPackedMatrix>>, mut out: Floats<Ix2>) -> PyResult<()> {
+        self.launch(py, move |engine, _| {
+            let mut gemms = Vec::new();
+            let mut remaining = out.view_mut();
+            for PyPackedMatrix(matrix) in parts.iter().map(Py::get) {
+                let (out, rest) = remaining.split_at(Axis(1), matrix.num_outputs());
+                gemms.push(Gemm { x: x.view(), matrix, out });
+                remaining = rest;
             }
-            assert_eq!(rest.ncols(), 0, "the output is wider than the parts");
-            engine.linear(products)
+            assert_eq!(remaining.ncols(), 0, "the output is wider than the parts");
+            engine.linear(gemms)
         })
     }
 
-    fn linear_in_slices(
+    fn linear_split_k(
         &self,
         py: Python,
         x: Floats<Ix2>,
-        slices: Vec<Py<Matrix>>,
+        slices: Vec<Py<PyPackedMatrix>>,
         mut out: Floats<Ix2>,
     ) -> PyResult<()> {
-        self.submit(py, move |engine, _| {
+        self.launch(py, move |engine, _| {
             let slices: Vec<_> = slices.iter().map(|slice| &slice.get().0).collect();
-            engine.linear_in_slices(x.view(), &slices, out.view_mut())
+            engine.linear_split_k(x.view(), &slices, out.view_mut())
         })
     }
 
-    fn linear_by_head(&self, py: Python, x: Floats<Ix3>, heads: Vec<Py<Matrix>>, mut out: Floats<Ix3>) -> PyResult<()> {
-        self.submit(py, move |engine, _| {
+    /// Multiplies each head of `x`, `[tokens, heads, inputs]`, by its own matrix.
+    fn linear_by_head(
+        &self,
+        py: Python,
+        x: Floats<Ix3>,
+        matrices: Vec<Py<PyPackedMatrix>>,
+        mut out: Floats<Ix3>,
+    ) -> PyResult<()> {
+        self.launch(py, move |engine, _| {
             let (x, mut out) = (x.view(), out.view_mut());
-            assert_eq!((x.dim().1, out.dim().1), (heads.len(), heads.len()));
-            let views = zip(x.axis_iter(Axis(1)), out.axis_iter_mut(Axis(1)));
-            engine
-                .linear(zip(views, &heads).map(|((x, out), head)| Product { x, matrix: &head.get().0, out }).collect())
+            assert_eq!([x.len_of(Axis(1)), out.len_of(Axis(1))], [matrices.len(); 2]);
+            let heads = zip(x.axis_iter(Axis(1)), out.axis_iter_mut(Axis(1)));
+            let gemms = zip(heads, &matrices).map(|((x, out), matrix)| Gemm { x, matrix: &matrix.get().0, out });
+            engine.linear(gemms.collect())
         })
     }
+
+    // MoE.
 
     fn route(
         &self,
         py: Python,
         logits: Floats<Ix2>,
-        routing: Py<Routing>,
-        given: Option<Tensor<i64, Ix2>>,
-        choice: Choice,
+        routing: Py<PyRouting>,
+        given_ids: Option<Ids<Ix2>>,
+        mut out: PyTopK,
     ) -> PyResult<()> {
-        let (mut ids, mut weights) = choice;
-        self.submit(py, move |engine, _| {
-            engine.route(
-                logits.view(),
-                &routing.get().0,
-                given.as_ref().map(Tensor::view),
-                ids.view_mut(),
-                weights.view_mut(),
-            )
+        self.launch(py, move |engine, _| {
+            let given_ids = given_ids.as_ref().map(Tensor::view);
+            engine.route(logits.view(), &routing.get().0, given_ids, out.ids.view_mut(), out.weights.view_mut())
         })
     }
 
@@ -195,24 +164,32 @@ impl Engine {
         &self,
         py: Python,
         x: Floats<Ix2>,
-        experts: Py<Experts>,
-        choice: Option<Choice>,
+        experts: Py<PyExperts>,
+        topk: Option<PyTopK>,
         mut out: Floats<Ix2>,
     ) -> PyResult<()> {
-        self.submit(py, move |engine, _| {
-            let Experts { routed, shared, limit } = experts.get();
-            let shared = shared.as_ref().map(|shared| expert(shared, *limit));
-            let choice = choice.as_ref().map(|(ids, weights)| (ids.view(), weights.view()));
-            engine.experts(x.view(), choice, |id| expert(&routed[id], *limit), shared, out.view_mut())
+        self.launch(py, move |engine, _| {
+            let experts = experts.get();
+            let topk = topk.as_ref().map(PyTopK::view);
+            engine.experts(x.view(), topk, |id| experts.routed(id), experts.shared(), out.view_mut())
         })
     }
 
-    fn best(&self, py: Python, scores: Row) -> PyResult<usize> {
-        run(py, || self.kernels.best(scores.values()))
+    // Look-ups, norms, hyper-connections and RoPE.
+
+    fn embed(&self, py: Python, ids: Ids<Ix1>, matrix: Py<PyPackedMatrix>, mut out: Floats<Ix2>) -> PyResult<()> {
+        self.launch(py, move |engine, _| engine.embed(slice(ids.view()), &matrix.get().0, out.view_mut()))
     }
 
-    fn draw(&self, py: Python, scores: Row, temperature: f32, key: &[u8]) -> PyResult<usize> {
-        run(py, || self.kernels.draw(scores.values(), temperature, key))
+    fn gather_rows(&self, py: Python, ids: Ids<Ix1>, table: Ids<Ix2>, mut out: Ids<Ix2>) -> PyResult<()> {
+        self.launch(py, move |engine, _| engine.gather_rows(slice(ids.view()), table.view(), out.view_mut()))
+    }
+
+    fn concat(&self, py: Python, parts: Vec<Floats<Ix3>>, mut out: Floats<Ix3>) -> PyResult<()> {
+        self.launch(py, move |engine, _| {
+            let parts: Vec<_> = parts.iter().map(Tensor::view).collect();
+            engine.concat(&parts, out.view_mut())
+        })
     }
 
     fn rms_norm(
@@ -220,12 +197,13 @@ impl Engine {
         py: Python,
         x: Floats<Ix2>,
         mut residual: Option<Floats<Ix2>>,
-        gain: Floats<Ix1>,
+        weight: Floats<Ix1>,
         eps: f32,
         mut out: Floats<Ix2>,
     ) -> PyResult<()> {
-        self.submit(py, move |engine, _| {
-            engine.rms_norm(x.view(), residual.as_mut().map(Tensor::view_mut), slice(gain.view()), eps, out.view_mut())
+        self.launch(py, move |engine, _| {
+            let residual = residual.as_mut().map(Tensor::view_mut);
+            engine.rms_norm(x.view(), residual, slice(weight.view()), eps, out.view_mut())
         })
     }
 
@@ -233,65 +211,69 @@ impl Engine {
         &self,
         py: Python,
         x: Floats<Ix2>,
-        gain: Floats<Ix1>,
+        weight: Floats<Ix1>,
         bias: Floats<Ix1>,
         eps: f32,
         mut out: Floats<Ix2>,
     ) -> PyResult<()> {
-        self.submit(py, move |engine, _| {
-            engine.layer_norm(x.view(), slice(gain.view()), slice(bias.view()), eps, out.view_mut())
+        self.launch(py, move |engine, _| {
+            engine.layer_norm(x.view(), slice(weight.view()), slice(bias.view()), eps, out.view_mut())
         })
     }
 
-    fn read_streams(
+    fn hc_pre(
         &self,
         py: Python,
         streams: Floats<Ix3>,
         logits: Floats<Ix2>,
-        gates: StreamGates,
+        gates: PyHyperConnectionGates,
         mut out: Floats<Ix2>,
         mut mixing: Floats<Ix2>,
     ) -> PyResult<()> {
-        self.submit(py, move |engine, _| {
-            engine.read_streams(streams.view(), logits.view(), &gates.view(), out.view_mut(), mixing.view_mut())
+        self.launch(py, move |engine, _| {
+            engine.hc_pre(streams.view(), logits.view(), &gates.view(), out.view_mut(), mixing.view_mut())
         })
     }
 
-    fn write_streams(&self, py: Python, mut streams: Floats<Ix3>, y: Floats<Ix2>, mixing: Floats<Ix2>) -> PyResult<()> {
-        self.submit(py, move |engine, _| engine.write_streams(streams.view_mut(), y.view(), mixing.view()))
+    fn hc_post(&self, py: Python, mut streams: Floats<Ix3>, y: Floats<Ix2>, mixing: Floats<Ix2>) -> PyResult<()> {
+        self.launch(py, move |engine, _| engine.hc_post(streams.view_mut(), y.view(), mixing.view()))
     }
 
-    fn angles(
+    fn rope_cos_sin(
         &self,
         py: Python,
-        positions: Tensor<i64, Ix1>,
+        positions: Ids<Ix1>,
         back: i64,
         frequencies: Floats<Ix1>,
         amplitude: f32,
         mut out: [Floats<Ix2>; 2],
     ) -> PyResult<()> {
-        self.submit(py, move |engine, _| {
+        self.launch(py, move |engine, _| {
             let [cos, sin] = out.each_mut().map(Tensor::view_mut);
-            engine.angles(slice(positions.view()), back, slice(frequencies.view()), amplitude, cos, sin)
+            engine.rope_cos_sin(slice(positions.view()), back, slice(frequencies.view()), amplitude, cos, sin)
         })
     }
 
-    fn rotate(
+    fn apply_rope(
         &self,
         py: Python,
         mut x: Floats<Ix3>,
         cos: Floats<Ix2>,
         sin: Floats<Ix2>,
-        adjacent: bool,
+        style: &str,
     ) -> PyResult<()> {
-        let pairing = if adjacent { Pairing::Adjacent } else { Pairing::Halves };
-        self.submit(py, move |engine, _| engine.rotate(x.view_mut(), cos.view(), sin.view(), pairing))
+        let style = rope_style(style);
+        self.launch(py, move |engine, _| {
+            engine.apply_rope(x.view_mut(), Rotation { cos: cos.view(), sin: sin.view(), style })
+        })
     }
 
-    fn write_cache(&self, py: Python, x: Floats<Ix3>, slots: Tensor<i64, Ix1>, cache: &Bound<PyAny>) -> PyResult<()> {
-        by_element!(cache, |E| {
+    // The KV cache and attention.
+
+    fn write_cache(&self, py: Python, x: Floats<Ix3>, slot_mapping: Ids<Ix1>, cache: &Bound<PyAny>) -> PyResult<()> {
+        dispatch_dtype!(cache, |E| {
             let mut cache = cache.extract::<Tensor<E, Ix4>>()?;
-            self.submit(py, move |engine, _| engine.write_cache(x.view(), slice(slots.view()), cache.view_mut()))
+            self.launch(py, move |engine, _| engine.write_cache(x.view(), slice(slot_mapping.view()), cache.view_mut()))
         })
     }
 
@@ -299,16 +281,19 @@ impl Engine {
         &self,
         queries: Floats<Ix3>,
         caches: [Bound<PyAny>; 2],
-        spans: Py<Spans>,
+        metadata: Py<AttentionMetadata>,
         scale: f32,
         window: Option<usize>,
         mut out: Floats<Ix3>,
     ) -> PyResult<()> {
-        by_element!(caches[0], |E| {
-            let (keys, values): (Tensor<E, Ix4>, Tensor<E, Ix4>) = (caches[0].extract()?, caches[1].extract()?);
-            self.submit(caches[0].py(), move |engine, replayed| {
-                let spans = &replayed.unwrap_or(spans.get()).0;
-                engine.attention(queries.view(), (keys.view(), values.view()), spans, scale, window, out.view_mut())
+        let [keys, values] = &caches;
+        let py = keys.py();
+        dispatch_dtype!(keys, |E| {
+            let keys = keys.extract::<Tensor<E, Ix4>>()?;
+            let values = values.extract::<Tensor<E, Ix4>>()?;
+            self.launch(py, move |engine, replay_metadata| {
+                let chunks = &replay_metadata.unwrap_or(metadata.get()).chunks;
+                engine.attention(queries.view(), (keys.view(), values.view()), chunks, scale, window, out.view_mut())
             })
         })
     }
@@ -317,30 +302,31 @@ impl Engine {
         &self,
         py: Python,
         projections: &Bound<PyAny>,
-        pooling: Pooling,
-        rotation: Rotation,
+        weights: PyCompressorWeights,
+        rotation: PyRotation,
         entries: &Bound<PyAny>,
     ) -> PyResult<()> {
-        by_element!(projections.getattr("cache")?, |P| by_element!(entries.getattr("cache")?, |E| {
-            let (projections, mut entries) = (Rows::<P>::new(projections)?, Rows::<E>::new(entries)?);
-            self.submit(py, move |engine, _| {
-                engine.compress(projections.view(), &pooling.view(&rotation), entries.view_mut())
+        dispatch_dtype!(projections.getattr("cache")?, |P| dispatch_dtype!(entries.getattr("cache")?, |E| {
+            let projections = PyPagedCache::<P>::extract(projections)?;
+            let mut entries = PyPagedCache::<E>::extract(entries)?;
+            self.launch(py, move |engine, _| {
+                engine.compress(projections.view(), &weights.view(), rotation.view(), entries.view_mut())
             })
         }))
     }
 
-    fn select_rows(
+    fn indexer_topk(
         &self,
         py: Python,
         queries: Floats<Ix3>,
-        weights: Floats<Ix2>,
+        head_weights: Floats<Ix2>,
         keys: &Bound<PyAny>,
-        mut chosen: Tensor<i32, Ix2>,
+        mut out: Tensor<i32, Ix2>,
     ) -> PyResult<()> {
-        by_element!(keys.getattr("cache")?, |E| {
-            let keys = Rows::<E>::new(keys)?;
-            self.submit(py, move |engine, _| {
-                engine.select_rows(queries.view(), weights.view(), keys.view(), chosen.view_mut())
+        dispatch_dtype!(keys.getattr("cache")?, |E| {
+            let keys = PyPagedCache::<E>::extract(keys)?;
+            self.launch(py, move |engine, _| {
+                engine.indexer_topk(queries.view(), head_weights.view(), keys.view(), out.view_mut())
             })
         })
     }
@@ -355,46 +341,52 @@ impl Engine {
         mut out: Floats<Ix3>,
     ) -> PyResult<()> {
         let first = sources.first().ok_or_else(|| PyValueError::new_err("attention needs a source"))?;
-        by_element!(first.getattr("cache")?, |E| {
-            let sources = sources.iter().map(Rows::<E>::new).collect::<PyResult<Vec<_>>>()?;
-            self.submit(py, move |engine, _| {
-                let sources: Vec<_> = sources.iter().map(Rows::view).collect();
+        dispatch_dtype!(first.getattr("cache")?, |E| {
+            let sources = sources.iter().map(PyPagedCache::<E>::extract).collect::<PyResult<Vec<_>>>()?;
+            self.launch(py, move |engine, _| {
+                let sources: Vec<_> = sources.iter().map(PyPagedCache::view).collect();
                 let sinks = sinks.as_ref().map(|sinks| slice(sinks.view()));
                 engine.sparse_attention(queries.view(), &sources, scale, sinks, out.view_mut())
             })
         })
     }
 
-    #[classattr]
-    const STREAMINGS: usize = crate::Engine::STREAMINGS;
+    // Sampling, which is never captured.
 
-    fn choose_streaming(&self, py: Python, index: usize) -> PyResult<()> {
-        run(py, || self.kernels.choose_streaming(index))
+    fn argmax(&self, py: Python, scores: NumpyRow) -> PyResult<usize> {
+        run_checked(py, || self.engine.argmax(scores.values()))
+    }
+
+    fn sample(&self, py: Python, scores: NumpyRow, temperature: f32, key: &[u8]) -> PyResult<usize> {
+        run_checked(py, || self.engine.sample(scores.values(), temperature, key))
+    }
+
+    // Capture and replay.
+
+    fn begin_capture(&self) {
+        self.capture.begin()
+    }
+
+    /// Returns the graph of the ops that ran since `begin_capture`, or `None` if there were none.
+    fn end_capture(&self) -> Option<Graph> {
+        self.capture.end()
+    }
+
+    fn replay(&self, py: Python, graph: &Graph, metadata: &AttentionMetadata) -> PyResult<()> {
+        run_checked(py, || graph.replay(&self.engine, metadata))
+    }
+
+    // Tuning and measurement.
+
+    #[classattr]
+    const NUM_PREFETCH_STRATEGIES: usize = Engine::NUM_PREFETCH_STRATEGIES;
+
+    fn set_prefetch_strategy(&self, py: Python, index: usize) -> PyResult<()> {
+        run_checked(py, || self.engine.set_prefetch_strategy(index))
     }
 
     fn measure_peaks(&self, py: Python) -> (f64, f64, f64) {
-        let peaks = py.detach(|| self.kernels.measure_peaks());
+        let peaks = py.detach(|| self.engine.measure_peaks());
         (peaks.bytes, peaks.float_multiply_adds, peaks.int8_multiply_adds)
-    }
-
-    /// Returns the ops since the last call if it asked to `record`, and then starts afresh.
-    fn cut_recording(&self, record: bool) -> Option<Recording> {
-        let recorded = std::mem::replace(&mut *self.recorded.lock().unwrap(), record.then(Vec::new));
-        recorded.filter(|ops| !ops.is_empty()).map(|ops| Recording(Mutex::new(ops)))
-    }
-
-    /// Runs the ops again on the same tensors, attending over `spans`.
-    fn replay(&self, py: Python, recording: &Recording, spans: &Spans) -> PyResult<()> {
-        run(py, || recording.0.lock().unwrap().iter_mut().for_each(|op| op(&self.kernels, Some(spans))))
-    }
-}
-
-impl Engine {
-    fn submit(&self, py: Python, mut op: impl FnMut(&crate::Engine, Option<&Spans>) + Send + 'static) -> PyResult<()> {
-        run(py, || op(&self.kernels, None))?;
-        if let Some(recorded) = &mut *self.recorded.lock().unwrap() {
-            recorded.push(Box::new(op));
-        }
-        Ok(())
     }
 }

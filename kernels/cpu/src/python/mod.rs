@@ -1,14 +1,18 @@
-//! `text_generation_kernels._native`. Its stub file lists the same signatures.
+//! The Python extension module, `text_generation_kernels._native`. Its stub, `_native.pyi`, lists the same signatures.
 
 mod arguments;
 mod engine;
+mod errors;
+mod graph;
 mod packed;
 mod tensor;
 
 #[pyo3::pymodule]
 mod _native {
     #[pymodule_export]
-    use super::engine::{Engine, Recording, instruction_sets};
+    use super::engine::{PyEngine, instruction_sets};
     #[pymodule_export]
-    use super::packed::{Experts, Matrix, Routing, Spans};
+    use super::graph::Graph;
+    #[pymodule_export]
+    use super::packed::{AttentionMetadata, PyExperts, PyPackedMatrix, PyRouting};
 }

@@ -1,48 +1,64 @@
-//! What Python prepares once, and hands to many ops.
+//! The packed objects that Python builds once, and then passes to many ops.
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
-use crate::{Expert, Scoring, Span};
+use crate::attention::paged::Chunk;
+use crate::gemm::matrix::PackedMatrix;
+use crate::ops::experts::Expert;
+use crate::ops::routing::{Routing, Scoring};
 
-#[pyclass(frozen)]
-pub struct Matrix(pub crate::Matrix);
+/// A weight matrix that is packed for GEMM.
+#[pyclass(frozen, name = "PackedMatrix")]
+pub struct PyPackedMatrix(pub PackedMatrix);
 
 #[pymethods]
-impl Matrix {
+impl PyPackedMatrix {
     #[getter]
     fn nbytes(&self) -> usize {
-        self.0.bytes()
+        self.0.num_bytes()
     }
 }
 
-/// Gate, up and down.
-pub type ExpertMatrices = [Py<Matrix>; 3];
+/// An expert's gate, up and down projections.
+type Projections = [Py<PyPackedMatrix>; 3];
 
-#[pyclass(frozen)]
-pub struct Experts {
-    pub routed: Vec<ExpertMatrices>,
-    pub shared: Option<ExpertMatrices>,
-    pub limit: f32,
+/// The experts of one MoE layer.
+#[pyclass(frozen, name = "Experts")]
+pub struct PyExperts {
+    routed: Vec<Projections>,
+    shared: Option<Projections>,
+    swiglu_limit: f32,
 }
 
 #[pymethods]
-impl Experts {
+impl PyExperts {
     #[new]
-    fn new(routed: Vec<ExpertMatrices>, shared: Option<ExpertMatrices>, limit: f32) -> Self {
-        Self { routed, shared, limit }
+    fn new(routed: Vec<Projections>, shared: Option<Projections>, swiglu_limit: f32) -> Self {
+        Self { routed, shared, swiglu_limit }
     }
 }
 
-pub fn expert([gate, up, down]: &ExpertMatrices, limit: f32) -> Expert<'_> {
-    Expert { gate: &gate.get().0, up: &up.get().0, down: &down.get().0, limit }
+impl PyExperts {
+    pub fn routed(&self, id: usize) -> Expert<'_> {
+        self.expert(&self.routed[id])
+    }
+
+    pub fn shared(&self) -> Option<Expert<'_>> {
+        self.shared.as_ref().map(|projections| self.expert(projections))
+    }
+
+    fn expert<'a>(&self, [gate, up, down]: &'a Projections) -> Expert<'a> {
+        Expert { gate: &gate.get().0, up: &up.get().0, down: &down.get().0, swiglu_limit: self.swiglu_limit }
+    }
 }
 
-#[pyclass(frozen)]
-pub struct Routing(pub crate::Routing);
+/// The routing rule of one MoE layer.
+#[pyclass(frozen, name = "Routing")]
+pub struct PyRouting(pub Routing);
 
 #[pymethods]
-impl Routing {
+impl PyRouting {
     #[new]
     fn new(
         scoring: &str,
@@ -59,17 +75,21 @@ impl Routing {
             "sqrtsoftplus" => Scoring::SqrtSoftplus,
             other => return Err(PyValueError::new_err(format!("there is no scoring {other}"))),
         };
-        Ok(Self(crate::Routing { scoring, bias, groups, kept_groups, group_score_terms, normalize, scale }))
+        Ok(Self(Routing { scoring, bias, groups, kept_groups, group_score_terms, normalize, scale }))
     }
 }
 
+/// The attention metadata of one step: its chunks, which every layer shares.
 #[pyclass(frozen)]
-pub struct Spans(pub Vec<Span>);
+pub struct AttentionMetadata {
+    pub chunks: Vec<Chunk>,
+}
 
 #[pymethods]
-impl Spans {
+impl AttentionMetadata {
     #[new]
-    fn new(spans: Vec<(usize, usize, Vec<usize>)>) -> Self {
-        Self(spans.into_iter().map(|(start, length, blocks)| Span { start, length, blocks }).collect())
+    fn new(chunks: Vec<(usize, usize, Vec<usize>)>) -> Self {
+        let to_chunk = |(start, length, block_table)| Chunk { start, length, block_table };
+        Self { chunks: chunks.into_iter().map(to_chunk).collect() }
     }
 }

@@ -1,4 +1,4 @@
-//! The door between torch and the kernels: tensors are checked here, and become array views.
+//! The conversion of torch tensors and numpy arrays to array views. Their type, device and alignment are checked here.
 
 use std::ptr::NonNull;
 
@@ -11,7 +11,7 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyTuple, PyType};
 
-/// A type that is valid for any bytes, and its name in torch.
+/// An element type of a tensor. It is valid for any bytes, and has a torch dtype called `NAME`.
 pub trait Scalar: bytemuck::Pod {
     const NAME: &str;
     fn dtype(py: Python<'_>) -> PyResult<&Bound<'_, PyAny>>;
@@ -32,7 +32,28 @@ macro_rules! scalars {
 scalars!(f32: "float32", bf16: "bfloat16", f16: "float16");
 scalars!(i64: "int64", i32: "int32", u32: "uint32", u8: "uint8", i8: "int8");
 
-/// A CPU tensor of `T` with `D`'s number of axes.
+/// Evaluates `$body` with `$element` as the float type of `$tensor`. Any other dtype is taken for `f32`, and is then
+/// refused when the tensor is extracted.
+macro_rules! dispatch_dtype {
+    ($tensor:expr, |$element:ident| $body:expr) => {{
+        let tensor = &$tensor;
+        let py = tensor.py();
+        let dtype = tensor.getattr(pyo3::intern!(py, "dtype"))?;
+        if dtype.is(<half::bf16 as $crate::python::tensor::Scalar>::dtype(py)?) {
+            type $element = half::bf16;
+            $body
+        } else if dtype.is(<half::f16 as $crate::python::tensor::Scalar>::dtype(py)?) {
+            type $element = half::f16;
+            $body
+        } else {
+            type $element = f32;
+            $body
+        }
+    }};
+}
+pub(super) use dispatch_dtype;
+
+/// A torch tensor on the CPU, with elements of type `T` and `D`'s number of axes.
 ///
 /// The module is private, and its one caller, `CpuBackend`, upholds what cannot be checked here: a
 /// tensor is not resized while an op holds it, no other thread writes to it while the op runs, and
@@ -41,7 +62,7 @@ pub struct Tensor<T, D> {
     data: NonNull<T>,
     shape: D,
     strides: D,
-    /// Keeps `data` alive.
+    /// The Python object, which keeps `data` alive.
     _owner: Py<PyAny>,
 }
 
@@ -55,31 +76,32 @@ impl<'a, 'py, T: Scalar, D: Dimension> FromPyObject<'a, 'py> for Tensor<T, D> {
         static TENSOR: PyOnceLock<Py<PyType>> = PyOnceLock::new();
         let py = object.py();
         let axes = D::NDIM.expect("the number of axes is fixed");
-        let refusal = || PyTypeError::new_err(format!("expected a {} CPU tensor with {axes} axes", T::NAME));
+        let type_error = || PyTypeError::new_err(format!("expected a {} CPU tensor with {axes} axes", T::NAME));
         if !object.get_type().is(TENSOR.import(py, "torch", "Tensor")?)
             || !object.getattr(intern!(py, "dtype"))?.is(T::dtype(py)?)
             || !object.getattr(intern!(py, "is_cpu"))?.is_truthy()?
         {
-            return Err(refusal());
+            return Err(type_error());
         }
-        let dimension = |tuple: Bound<'py, PyAny>| {
-            let (tuple, mut dimension) = (tuple.cast_into::<PyTuple>()?, D::zeros(axes));
+        let to_dimension = |tuple: Bound<'py, PyAny>| {
+            let tuple = tuple.cast_into::<PyTuple>()?;
+            let mut dimension = D::zeros(axes);
             if tuple.len() != axes {
-                return Err(refusal());
+                return Err(type_error());
             }
             for (axis, size) in tuple.iter_borrowed().enumerate() {
                 dimension[axis] = size.extract()?;
             }
             Ok(dimension)
         };
-        let shape = dimension(object.getattr(intern!(py, "shape"))?)?;
+        let shape = to_dimension(object.getattr(intern!(py, "shape"))?)?;
         let _owner = object.to_owned().unbind();
         if shape.size() == 0 {
             return Ok(Self { data: NonNull::dangling(), shape, strides: D::zeros(axes), _owner });
         }
-        let strides = dimension(object.call_method0(intern!(py, "stride"))?)?;
+        let strides = to_dimension(object.call_method0(intern!(py, "stride"))?)?;
         let address: usize = object.call_method0(intern!(py, "data_ptr"))?.extract()?;
-        let data = NonNull::new(address as *mut T).filter(|data| data.is_aligned()).ok_or_else(refusal)?;
+        let data = NonNull::new(address as *mut T).filter(|data| data.is_aligned()).ok_or_else(type_error)?;
         Ok(Self { data, shape, strides, _owner })
     }
 }
@@ -95,20 +117,23 @@ impl<T, D: Dimension> Tensor<T, D> {
         if self.shape.size() == 0 {
             return ArrayViewMut::from_shape(self.shape.clone(), &mut []).expect("there are no elements");
         }
-        let mut reach = 0;
+        // Each stride must step over all of the inner axes, or two indices could name the same element.
+        let mut max_offset = 0;
         for (&size, &stride) in self.shape.slice().iter().zip(self.strides.slice()).rev() {
-            assert!(size == 1 || stride > reach, "an output's axes must nest, outermost first");
-            reach += (size - 1) * stride;
+            assert!(size == 1 || stride > max_offset, "an output's axes must nest, outermost first");
+            max_offset += (size - 1) * stride;
         }
         // SAFETY: as in `view`. Nested axes name each element once, and nothing else overlaps it.
         unsafe { ArrayViewMut::from_shape_ptr(self.shape.clone().strides(self.strides.clone()), self.data.as_ptr()) }
     }
 }
 
-/// A numpy array of floats. No other thread may write to it while an op runs, as `HostChoices` tells its callers.
-pub struct Row(PyBuffer<f32>);
+/// A contiguous, one-dimensional numpy array of `f32`.
+///
+/// No other thread may write to it while an op runs, as `HostSamplingOps` tells its callers.
+pub struct NumpyRow(PyBuffer<f32>);
 
-impl<'a, 'py> FromPyObject<'a, 'py> for Row {
+impl<'a, 'py> FromPyObject<'a, 'py> for NumpyRow {
     type Error = PyErr;
 
     fn extract(object: Borrowed<'a, 'py, PyAny>) -> PyResult<Self> {
@@ -120,7 +145,7 @@ impl<'a, 'py> FromPyObject<'a, 'py> for Row {
     }
 }
 
-impl Row {
+impl NumpyRow {
     pub fn values(&self) -> &[f32] {
         // SAFETY: `PyBuffer` checked the type and the alignment, and keeps the memory alive. It is
         // contiguous and not empty, and nothing writes to it meanwhile.

@@ -1,5 +1,6 @@
-//! Memory for packed weights, cut from large mappings so that it sits on huge pages. Decoding
-//! streams every weight once a token, and on small pages that is bound by TLB misses.
+//! The arena that packed weights are allocated from: large mappings, so that they sit on huge pages.
+//!
+//! Decoding reads every weight once for each token, and on small pages that is bound by TLB misses.
 
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
@@ -11,13 +12,13 @@ use memmap2::{MmapOptions, MmapRaw};
 
 use crate::isa::CACHE_LINE;
 
-/// What is left over at the end of a mapping is never touched, and so costs nothing.
+/// The minimum size of a mapping. Its unused end is never touched, and so takes no memory.
 const MAPPING_BYTES: usize = 256 << 20;
 
-/// The mapping being cut from, and how much of it is taken.
+/// The mapping that buffers are being allocated from, and how many of its bytes are taken.
 static CURRENT: Mutex<Option<(Arc<MmapRaw>, usize)>> = Mutex::new(None);
 
-/// A slice that starts zeroed, on a cache line. A mapping is freed with the last slice cut from it.
+/// An owned slice in the arena, aligned to a cache line. A mapping is freed when its last buffer is dropped.
 pub struct Buffer<T> {
     mapping: Arc<MmapRaw>,
     offset: usize,
@@ -30,19 +31,19 @@ impl<T: Pod> Buffer<T> {
         const { assert!(align_of::<T>() <= CACHE_LINE) };
         let bytes = size_of::<T>().checked_mul(len).expect("the size fits").next_multiple_of(CACHE_LINE);
         let mut current = CURRENT.lock().unwrap();
-        let fits = current.take().filter(|(mapping, taken)| bytes <= mapping.len() - taken);
-        let (mapping, offset) = fits.unwrap_or_else(|| (Arc::new(map(bytes.max(MAPPING_BYTES))), 0));
+        let with_room = current.take().filter(|(mapping, taken)| bytes <= mapping.len() - taken);
+        let (mapping, offset) = with_room.unwrap_or_else(|| (Arc::new(map_huge_pages(bytes.max(MAPPING_BYTES))), 0));
         *current = Some((Arc::clone(&mapping), offset + bytes));
         Self { mapping, offset, len, element: PhantomData }
     }
 
     pub fn collect(items: impl ExactSizeIterator<Item = T>) -> Self {
         let mut buffer = Self::zeroed(items.len());
-        buffer.iter_mut().zip(items).for_each(|(place, item)| *place = item);
+        buffer.iter_mut().zip(items).for_each(|(to, item)| *to = item);
         buffer
     }
 
-    pub fn bytes(&self) -> usize {
+    pub fn num_bytes(&self) -> usize {
         size_of::<T>() * self.len
     }
 
@@ -51,9 +52,9 @@ impl<T: Pod> Buffer<T> {
     }
 }
 
-fn map(bytes: usize) -> MmapRaw {
+fn map_huge_pages(bytes: usize) -> MmapRaw {
     let mapping = MmapOptions::new().len(bytes).map_anon().expect("out of memory for the weights");
-    // Only a hint: it fails where the kernel has no transparent huge pages.
+    // This is only a hint, and it fails where the kernel has no transparent huge pages.
     #[cfg(target_os = "linux")]
     let _ = mapping.advise(memmap2::Advice::HugePage);
     mapping.into()

@@ -1,4 +1,4 @@
-//! Threads for loops that last microseconds.
+//! A thread pool for parallel loops that last microseconds.
 //!
 //! A decoding step is hundreds of such loops, so workers spin between them, and sleep once the
 //! server is idle. Other processes share the cores, so any thread may take any task and a loop never
@@ -12,61 +12,66 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 use std::{hint, ptr};
 
-/// Longer than the gap between two steps.
-const SPIN: Duration = Duration::from_millis(2);
+/// How long an idle worker spins before it sleeps. This is longer than the gap between two steps.
+const SPIN_TIMEOUT: Duration = Duration::from_millis(2);
 
-/// Is given the number of the thread that runs it.
+/// The body of a parallel loop. Its argument is the index of the thread that runs it.
 type Job<'a> = &'a (dyn Fn(usize) + Sync);
 
-/// The tasks of a thread's share that are not yet taken. Each is on a cache line of its own.
+/// The tasks assigned to one thread that nobody has taken yet. The alignment prevents false sharing.
 #[repr(align(128))]
-struct Share {
+struct TaskRange {
     next: AtomicUsize,
     end: usize,
 }
 
+/// The state that the calling thread shares with the workers.
 #[derive(Default)]
 struct Shared {
     /// Points at a [`Job`] while its loop runs, and is null otherwise.
     job: AtomicPtr<Job<'static>>,
-    /// Counts the jobs posted.
-    posted: AtomicUsize,
-    /// Workers that may be reading `job`.
-    inside: AtomicUsize,
+    /// The number of jobs posted so far. Workers watch it for a change.
+    num_posted: AtomicUsize,
+    /// The number of workers that may be reading `job`.
+    num_active: AtomicUsize,
     stopping: AtomicBool,
 }
 
-pub struct Pool {
+/// A pool of spinning threads that steal tasks from each other.
+pub struct ThreadPool {
     shared: Arc<Shared>,
     workers: Vec<JoinHandle<()>>,
 }
 
-impl Pool {
-    /// The calling thread is one of the `threads`.
-    pub fn new(threads: usize) -> Self {
+impl ThreadPool {
+    /// Spawns `num_threads` - 1 workers, because the calling thread runs tasks too.
+    pub fn new(num_threads: usize) -> Self {
         let shared = Arc::<Shared>::default();
         let spawn = |index| {
             let shared = Arc::clone(&shared);
             let builder = thread::Builder::new().name(format!("kernels-{index}"));
-            builder.spawn(move || work(&shared, index)).expect("cannot start a kernel thread")
+            builder.spawn(move || worker_loop(&shared, index)).expect("cannot start a kernel thread")
         };
-        let workers = (1..threads).map(spawn).collect();
+        let workers = (1..num_threads).map(spawn).collect();
         Self { shared, workers }
     }
 
-    pub fn threads(&self) -> usize {
+    pub fn num_threads(&self) -> usize {
         self.workers.len() + 1
     }
 
-    /// Runs every task, and returns when all are done. A thread starts on its own run of them, so
-    /// that it reads memory in order where neighbouring tasks do, and then helps the others.
+    /// Runs every task, and returns when all are done. A panic in a task is resumed in the caller.
+    ///
+    /// Each thread starts on its own contiguous range of tasks, so that it reads memory in order where neighbouring
+    /// tasks do. It then steals from the other ranges.
     pub fn for_each<T: Send>(&self, tasks: impl IntoIterator<Item = T>, run: impl Fn(T) + Sync) {
         let tasks: Vec<_> = tasks.into_iter().map(|task| Mutex::new(Some(task))).collect();
-        let bound = |thread: usize| (tasks.len() * thread).div_ceil(self.threads());
-        let shares: Vec<_> = (0..self.threads()).map(|i| Share { next: bound(i).into(), end: bound(i + 1) }).collect();
+        let first_task = |thread: usize| (tasks.len() * thread).div_ceil(self.num_threads());
+        let ranges: Vec<_> =
+            (0..self.num_threads()).map(|i| TaskRange { next: first_task(i).into(), end: first_task(i + 1) }).collect();
         let failure = Mutex::new(None);
         let drain = |thread: usize| {
-            for Share { next, end } in shares[thread..].iter().chain(&shares[..thread]) {
+            for TaskRange { next, end } in ranges[thread..].iter().chain(&ranges[..thread]) {
                 while let Ok(index) = next.fetch_update(Relaxed, Relaxed, |index| (index < *end).then_some(index + 1)) {
                     let task = tasks[index].lock().unwrap().take().expect("each index is drawn once");
                     if let Err(panic) = catch_unwind(AssertUnwindSafe(|| run(task))) {
@@ -76,7 +81,7 @@ impl Pool {
             }
         };
         if tasks.len() > 1 {
-            self.share(&drain)
+            self.broadcast(&drain)
         } else {
             drain(0)
         }
@@ -85,21 +90,21 @@ impl Pool {
         }
     }
 
-    /// Runs `job`, which must not panic, here and on each worker that turns up in time.
-    fn share(&self, job: Job) {
+    /// Runs `job`, which must not panic, on this thread and on each worker that wakes in time.
+    fn broadcast(&self, job: Job) {
         let pointer = ptr::from_ref(&job).cast_mut().cast();
         if self.shared.job.compare_exchange(ptr::null_mut(), pointer, SeqCst, SeqCst).is_err() {
             return job(0); // Another caller has the workers.
         }
-        self.shared.posted.fetch_add(1, SeqCst);
+        self.shared.num_posted.fetch_add(1, SeqCst);
         self.workers.iter().for_each(|worker| worker.thread().unpark());
         job(0);
         self.shared.job.store(ptr::null_mut(), SeqCst);
-        while !spin_until(|| self.shared.inside.load(SeqCst) == 0) {}
+        while !spin_until(|| self.shared.num_active.load(SeqCst) == 0) {}
     }
 }
 
-impl Drop for Pool {
+impl Drop for ThreadPool {
     fn drop(&mut self) {
         self.shared.stopping.store(true, SeqCst);
         for worker in self.workers.drain(..) {
@@ -109,28 +114,29 @@ impl Drop for Pool {
     }
 }
 
-fn work(shared: &Shared, thread: usize) {
-    let (mut seen, mut last_job) = (0, Instant::now());
+fn worker_loop(shared: &Shared, thread: usize) {
+    let mut num_seen = 0;
+    let mut last_job = Instant::now();
     while !shared.stopping.load(SeqCst) {
-        if !spin_until(|| shared.posted.load(SeqCst) != seen) {
-            if last_job.elapsed() > SPIN {
+        if !spin_until(|| shared.num_posted.load(SeqCst) != num_seen) {
+            if last_job.elapsed() > SPIN_TIMEOUT {
                 thread::park();
             }
             continue;
         }
-        seen = shared.posted.load(SeqCst);
-        shared.inside.fetch_add(1, SeqCst);
-        // SAFETY: `share` clears the pointer, then waits for `inside` to be zero before it lets
-        // the job go. We raised `inside` before reading, so a job that we see is still alive.
+        num_seen = shared.num_posted.load(SeqCst);
+        shared.num_active.fetch_add(1, SeqCst);
+        // SAFETY: `broadcast` clears the pointer, then waits for `num_active` to be zero before it lets
+        // the job go. We raised `num_active` before reading, so a job that we see is still alive.
         if let Some(job) = unsafe { shared.job.load(SeqCst).as_ref() } {
             job(thread);
         }
-        shared.inside.fetch_sub(1, SeqCst);
+        shared.num_active.fetch_sub(1, SeqCst);
         last_job = Instant::now();
     }
 }
 
-/// Spins for a few microseconds. If that is not enough, offers the core to another thread.
+/// Spins for a few microseconds, and returns true once `done` does. Otherwise yields the core and returns false.
 fn spin_until(done: impl Fn() -> bool) -> bool {
     for _ in 0..256 {
         if done() {
@@ -148,7 +154,7 @@ mod tests {
 
     #[test]
     fn each_task_runs_once_even_with_two_callers() {
-        let pool = Pool::new(3);
+        let pool = ThreadPool::new(3);
         let count = || {
             let mut runs = [0; 17];
             for _ in 0..2000 {
@@ -164,7 +170,7 @@ mod tests {
 
     #[test]
     fn a_panic_reaches_the_caller_and_spares_the_pool() {
-        let pool = Pool::new(2);
+        let pool = ThreadPool::new(2);
         assert!(catch_unwind(AssertUnwindSafe(|| pool.for_each(0..8, |task| assert_ne!(task, 5)))).is_err());
         let mut values = [1, 2, 3];
         pool.for_each(&mut values, |value| *value *= 2);

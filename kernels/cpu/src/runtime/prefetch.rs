@@ -1,91 +1,82 @@
-//! Prefetching a few lines at a time. A burst overflows the queue for them, and stalls the
-//! arithmetic that it should hide behind.
+//! Software prefetching, a few cache lines at a time.
+//!
+//! A burst of prefetches overflows the CPU's queue for them, and stalls the arithmetic that it should hide behind.
 
-use std::sync::atomic::Ordering::Relaxed;
+use super::stripes::Extent;
+use crate::isa::{CACHE_LINE, CacheLevel, Simd};
 
-use crate::Engine;
-use crate::isa::{CACHE_LINE, Cache, Simd};
-use crate::runtime::stripes::Extent;
-
-/// A way to prefetch weights.
+/// A prefetch strategy for weights: how far ahead to fetch, and into which level of the CPU's cache.
 #[derive(Clone, Copy)]
-pub struct Streaming {
-    pub into: Cache,
-    /// How far ahead of the reading in each stripe, in bytes. Zero leaves it to the hardware.
+pub struct PrefetchStrategy {
+    pub level: CacheLevel,
+    /// The distance ahead of the loads in each stripe, in bytes. Zero leaves prefetching to the hardware.
     pub distance: usize,
 }
 
-impl Streaming {
-    /// Best where arithmetic is the limit, and pauses the reading.
-    pub const EAGER: Self = Self { into: Cache::L1, distance: 3 << 10 };
+impl PrefetchStrategy {
+    /// The strategy for compute-bound GEMMs, whose arithmetic leaves gaps between the loads.
+    pub const EAGER: Self = Self { level: CacheLevel::L1, distance: 3 << 10 };
 
-    /// Where memory is the limit, CPUs differ by up to a sixth in what suits them.
+    /// The candidates for memory-bound GEMVs. CPUs differ in which is fastest, so start-up times them all.
     pub const CHOICES: [Self; 5] = [
-        Self { into: Cache::L1, distance: 0 },
-        Self { into: Cache::L1, distance: 512 },
-        Self { into: Cache::L1, distance: 1 << 10 },
-        Self { into: Cache::L2, distance: 1 << 10 },
+        Self { level: CacheLevel::L1, distance: 0 },
+        Self { level: CacheLevel::L1, distance: 512 },
+        Self { level: CacheLevel::L1, distance: 1 << 10 },
+        Self { level: CacheLevel::L2, distance: 1 << 10 },
         Self::EAGER,
     ];
 }
 
-impl Engine {
-    /// The ways to stream weights for a few rows. They change no result, only its speed.
-    pub const STREAMINGS: usize = Streaming::CHOICES.len();
-
-    pub fn choose_streaming(&self, index: usize) {
-        assert!(index < Self::STREAMINGS, "there is no such way to stream");
-        self.streaming.store(index, Relaxed);
-    }
-
-    pub(crate) fn streaming(&self) -> Streaming {
-        Streaming::CHOICES[self.streaming.load(Relaxed)]
-    }
-}
-
-/// Memory that will be read soon, in `RUNS` places. Until it is spread, it takes one step.
-pub struct Lookahead<const RUNS: usize = 1> {
-    into: Cache,
+/// A prefetcher for `RANGES` equally spaced ranges of memory, which a kernel advances from its inner loop.
+///
+/// The first [`Prefetcher::advance`] fetches everything, unless [`Prefetcher::spread_over`] was called. Nothing is
+/// dereferenced, so any address will do.
+pub struct Prefetcher<const RANGES: usize = 1> {
+    level: CacheLevel,
+    /// The next line of the first range.
     next: *const u8,
+    /// The bytes from one range to the next.
     stride: usize,
     lines_left: usize,
-    lines_per_step: usize,
+    lines_per_advance: usize,
 }
 
-impl Lookahead {
+impl Prefetcher {
     #[inline(always)]
-    pub fn new(into: Cache, start: *const u8, bytes: usize) -> Self {
-        Self::striped(into, Extent { start, bytes, stride: 0 })
+    pub fn new(level: CacheLevel, start: *const u8, bytes: usize) -> Self {
+        Self::striped(level, Extent { start, bytes, stride: 0 })
     }
 }
 
-impl<const RUNS: usize> Default for Lookahead<RUNS> {
+impl<const RANGES: usize> Default for Prefetcher<RANGES> {
+    /// Returns a prefetcher that fetches nothing.
     #[inline(always)]
     fn default() -> Self {
-        Self::striped(Cache::L2, Extent { start: std::ptr::null(), bytes: 0, stride: 0 })
+        Self::striped(CacheLevel::L2, Extent { start: std::ptr::null(), bytes: 0, stride: 0 })
     }
 }
 
-impl<const RUNS: usize> Lookahead<RUNS> {
-    /// Nothing is dereferenced, so any address will do.
+impl<const RANGES: usize> Prefetcher<RANGES> {
     #[inline(always)]
-    pub fn striped(into: Cache, Extent { start, bytes, stride }: Extent) -> Self {
+    pub fn striped(level: CacheLevel, Extent { start, bytes, stride }: Extent) -> Self {
         let lines = bytes.div_ceil(CACHE_LINE);
-        Self { into, next: start, stride, lines_left: lines, lines_per_step: lines }
+        Self { level, next: start, stride, lines_left: lines, lines_per_advance: lines }
     }
 
+    /// Divides the remaining lines evenly among the next `num_advances` calls of [`Prefetcher::advance`].
     #[inline(always)]
-    pub fn spread(&mut self, steps: usize) {
-        self.lines_per_step = self.lines_left.div_ceil(steps.max(1));
+    pub fn spread_over(&mut self, num_advances: usize) {
+        self.lines_per_advance = self.lines_left.div_ceil(num_advances.max(1));
     }
 
+    /// Prefetches the next few lines of each range.
     #[inline(always)]
     pub fn advance<S: Simd>(&mut self, simd: S) {
-        let lines = self.lines_per_step.min(self.lines_left);
+        let lines = self.lines_per_advance.min(self.lines_left);
         self.lines_left -= lines;
         for _ in 0..lines {
-            for run in 0..RUNS {
-                simd.prefetch(self.next.wrapping_add(run * self.stride), self.into);
+            for range in 0..RANGES {
+                simd.prefetch(self.next.wrapping_add(range * self.stride), self.level);
             }
             self.next = self.next.wrapping_add(CACHE_LINE);
         }

@@ -1,4 +1,4 @@
-//! Working memory that is kept from one op to the next, and that no vector straddles a line of.
+//! Scratch memory, which a thread keeps from one op to the next.
 
 use bytemuck::{Pod, Zeroable};
 
@@ -8,11 +8,12 @@ use crate::isa::CACHE_LINE;
 #[repr(C, align(64))]
 struct Line([u8; CACHE_LINE]);
 
+/// A reusable buffer that grows on demand. It is aligned so that no vector straddles two cache lines.
 #[derive(Default)]
 pub struct Scratch(Vec<Line>);
 
 impl Scratch {
-    /// Holds whatever its last user left there.
+    /// Returns `len` items, which hold whatever the last user left there.
     pub fn slice<T: Pod>(&mut self, len: usize) -> &mut [T] {
         let bytes = len * size_of::<T>();
         if self.0.len() * CACHE_LINE < bytes {

@@ -1,33 +1,37 @@
-//! Random quantised matrices, and the weights that they stand for.
+//! Random quantised matrices for the GEMM tests, and the weights that they stand for.
 
 use fastrand::Rng;
 use half::{bf16, f16};
 use ndarray::{Array2, ArrayView2};
-use text_generation_kernels::{Encoding, Engine, Matrix, Product, Quantized, Source};
+use text_generation_kernels::{Encoding, Engine, Gemm, PackedMatrix, QuantizedMatrix, UnpackedMatrix};
 
 use crate::random;
 
-pub fn multiply(engine: &Engine, x: ArrayView2<f32>, matrix: &Matrix) -> Array2<f32> {
-    let mut out = Array2::from_elem((x.nrows(), matrix.outputs()), f32::NAN);
-    engine.linear(vec![Product { x: x.view(), matrix, out: out.view_mut() }]);
+pub fn multiply(engine: &Engine, x: ArrayView2<f32>, matrix: &PackedMatrix) -> Array2<f32> {
+    let mut out = Array2::from_elem((x.nrows(), matrix.num_outputs()), f32::NAN);
+    engine.linear(vec![Gemm { x: x.view(), matrix, out: out.view_mut() }]);
     out
 }
 
-/// A small float from its definition, given the bits of its exponent and mantissa.
-pub fn small_float(code: u8, exponent_bits: u8, mantissa_bits: u8) -> f32 {
+/// Decodes an FP8 or FP4 code by the definition of a float with these field widths.
+pub fn decode_minifloat(code: u8, exponent_bits: u8, mantissa_bits: u8) -> f32 {
     let exponent = i32::from(code >> mantissa_bits) % (1 << exponent_bits);
     let fraction = f32::from(code % (1 << mantissa_bits)) / f32::from(1_u8 << mantissa_bits);
     let bias = (1 << (exponent_bits - 1)) - 1;
-    let magnitude = (fraction + f32::from(exponent > 0)) * 2.0_f32.powi(exponent.max(1) - bias);
+    let implicit_one = if exponent > 0 { 1.0 } else { 0.0 };
+    let magnitude = (fraction + implicit_one) * 2.0_f32.powi(exponent.max(1) - bias);
     if code >> (exponent_bits + mantissa_bits) == 0 { magnitude } else { -magnitude }
 }
 
-/// Each encoding, with its bits. Zero bits stands for integers whose width differs between groups.
-pub const KINDS: [(Encoding, u32); 11] = [
+/// Stands for a bit width that differs from group to group, as in exl2.
+const MIXED_BITS: u32 = 0;
+
+/// Each encoding, with each of its bit widths.
+pub const FORMATS: [(Encoding, u32); 11] = [
     (Encoding::E4M3, 8),
     (Encoding::E5M2, 8),
     (Encoding::E2M1, 4),
-    (Encoding::Integer, 0),
+    (Encoding::Integer, MIXED_BITS),
     (Encoding::Integer, 2),
     (Encoding::Integer, 3),
     (Encoding::Integer, 4),
@@ -37,7 +41,8 @@ pub const KINDS: [(Encoding, u32); 11] = [
     (Encoding::Integer, 8),
 ];
 
-pub struct Case {
+/// A quantised matrix that owns its arrays. It has room for 32 groups.
+pub struct QuantizedCase {
     pub encoding: Encoding,
     pub codes: Array2<u8>,
     pub groups: Vec<u32>,
@@ -46,24 +51,28 @@ pub struct Case {
     pub zeros: Option<Array2<i8>>,
 }
 
-impl Case {
+impl QuantizedCase {
     pub fn new(rng: &mut Rng, (encoding, bits): (Encoding, u32), outputs: usize, groups: Vec<u32>) -> Self {
         let mut code = |group: u32| match encoding {
             Encoding::E4M3 => rng.u8(..0x7f) | rng.u8(..2) << 7,
             Encoding::E5M2 => rng.u8(..0x7c) | rng.u8(..2) << 7,
             Encoding::E2M1 => rng.u8(..16),
-            Encoding::Integer => (rng.i8(..) >> (8 - if bits == 0 { 2 + group % 7 } else { bits })) as u8,
+            Encoding::Integer => {
+                let bits = if bits == MIXED_BITS { 2 + group % 7 } else { bits };
+                (rng.i8(..) >> (8 - bits)) as u8
+            }
         };
         let codes = Array2::from_shape_fn((outputs, groups.len()), |(_, k)| code(groups[k]));
         let zeros = Array2::from_shape_fn((outputs, 32), |(_, group)| code(group as u32) as i8);
-        // Each of the types that scales are kept in.
-        let round = [
+        // These round to each of the types that scales are stored in.
+        let roundings = [
             |x| x,
             |x| bf16::from_f32(x).to_f32(),
             |x| f16::from_f32(x).to_f32(),
             |x: f32| x.abs().log2().floor().exp2(),
-            |x: f32| small_float(x.to_bits() as u8 % 0x38, 4, 3),
-        ][rng.usize(..5)];
+            |x: f32| decode_minifloat(x.to_bits() as u8 % 0x38, 4, 3),
+        ];
+        let round = roundings[rng.usize(..roundings.len())];
         Self {
             encoding,
             codes,
@@ -74,12 +83,12 @@ impl Case {
         }
     }
 
-    pub fn pack(&self, engine: &Engine) -> Matrix {
+    pub fn pack(&self, engine: &Engine) -> PackedMatrix {
         self.pack_as(engine, false)
     }
 
-    pub fn pack_as(&self, engine: &Engine, is_embedding: bool) -> Matrix {
-        let weight = Quantized {
+    pub fn pack_as(&self, engine: &Engine, is_embedding: bool) -> PackedMatrix {
+        let weight = QuantizedMatrix {
             encoding: self.encoding,
             codes: self.codes.view(),
             groups: &self.groups,
@@ -88,10 +97,11 @@ impl Case {
             zeros: self.zeros.as_ref().map(|zeros| zeros.view()),
             is_embedding,
         };
-        engine.pack(&Source::Quantized(weight), None)
+        engine.pack(&UnpackedMatrix::Quantized(weight), None)
     }
 
-    /// It has the same blocks, so its products are the activations as the kernel rounds them for this matrix.
+    /// Returns an identity matrix with the same groups. A GEMM with it reads back the activations as they are quantised
+    /// for this matrix.
     pub fn identity(&self) -> Self {
         Self {
             encoding: Encoding::Integer,
@@ -103,12 +113,12 @@ impl Case {
         }
     }
 
-    /// What a code stands for, before its zero point and scale.
+    /// Returns the value of a code, before its zero point and scale.
     pub fn value(&self, code: u8) -> f32 {
         match self.encoding {
-            Encoding::E4M3 => small_float(code, 4, 3),
-            Encoding::E5M2 => small_float(code, 5, 2),
-            Encoding::E2M1 => small_float(code, 2, 1),
+            Encoding::E4M3 => decode_minifloat(code, 4, 3),
+            Encoding::E5M2 => decode_minifloat(code, 5, 2),
+            Encoding::E2M1 => decode_minifloat(code, 2, 1),
             Encoding::Integer => f32::from(code as i8),
         }
     }
