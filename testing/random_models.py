@@ -1,4 +1,4 @@
-"""Models with random weights that are made in memory, at any size, and need no package but torch."""
+"""The published models' configs, and models with random weights that are built in memory with only torch."""
 
 from dataclasses import dataclass, field, replace
 
@@ -8,14 +8,15 @@ from text_generation_kernels.layouts import Dense, GroupedInteger
 from text_generation_server.checkpoint.config import Config
 from text_generation_server.distributed.parallel_state import Ranks
 from text_generation_server.layers.builder import Builder
-from text_generation_server.models.registry import model_class
+from text_generation_server.model_loader.build import build_model
+from text_generation_server.models.registry import parse_model_config
 from text_generation_server.weights.loader import Format, Weights, WeightsLoader
 from text_generation_server.weights.quantize import blocks
 from text_generation_server.weights.quantize.rounding import power_of_two_below
 from text_generation_server.weights.tensors import Tensors
 
-_LATENT = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
-V2_LITE = _LATENT | {
+_MLA = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+V2_LITE = _MLA | {
     "model_type": "deepseek_v2",
     "vocab_size": 102400,
     "hidden_size": 2048,
@@ -83,7 +84,7 @@ MISTRAL_7B = {
     "num_key_value_heads": 8,
     "sliding_window": 4096,
 }
-# So that a few layers of V3 or V4 fit on any GPU.
+# With this override, a few layers of V3 or V4 fit on any GPU.
 FEWER_EXPERTS = {"n_routed_experts": 32}
 
 QUANTIZERS = blocks.AT_LOAD | {"mxfp4": blocks.MXFP4}
@@ -91,7 +92,7 @@ _FP8_E8M0 = replace(blocks.FP8_BLOCKS, choose_scales=power_of_two_below(448), sc
 
 
 def shortened(config):
-    """With only enough layers for each kind that it has."""
+    """Returns the config with just enough layers to have one of each kind."""
     if "compress_ratios" not in config:
         return config | {"num_hidden_layers": 2, "first_k_dense_replace": 1}
     ratios = sorted(set(config["compress_ratios"]))
@@ -99,44 +100,60 @@ def shortened(config):
 
 
 def random_model(config, backend, quantize=None, ranks=None):
-    """The same weights for every back end on one device.
+    """Builds a model with seeded weights, which are the same for every back end on one device.
 
-    `quantize` is as `--quantize`, or mxfp4, or v4 for the encodings that DeepSeek-V4 is published in.
+    `quantize` is a value of `--quantize`, or "mxfp4", or "v4" for the formats that DeepSeek-V4 is published in.
     """
-    tensors, ranks, device = _SmallTensors(config.get("n_routed_experts")), ranks or Ranks(), backend.device
-    head = stored = Weights(tensors, ranks, _Matrices(device))
+    device = backend.device
+    loader = head_loader = stored_loader = _RandomLoader(device)
     if quantize == "v4":
-        linear = stored.with_loader(_Matrices(device, _FP8_E8M0, for_experts=blocks.MXFP4))
-    else:
-        linear = stored.with_loader(_Matrices(device, QUANTIZERS.get(quantize)))
-        head = stored.with_loader(_Matrices(device, quantize and blocks.INT8_GROUPS))
+        loader = _RandomLoader(device, _FP8_E8M0, expert_quantizer=blocks.MXFP4)
+    elif quantize:
+        loader = _RandomLoader(device, QUANTIZERS.get(quantize))
+        head_loader = _RandomLoader(device, blocks.INT8_GROUPS)
+    builder = Builder(
+        backend=backend,
+        moe_ops=backend.moe,
+        weights=Weights(_RandomTensors(config.get("n_routed_experts")), ranks or Ranks()),
+        loader=loader,
+        stored_loader=stored_loader,
+        head_loader=head_loader,
+        speculative=True,
+    )
     torch.manual_seed(0)
-    return model_class(config["model_type"])(Config(config), Builder(backend, linear, stored, head, speculative=True))
+    return build_model(parse_model_config(Config(config)), builder)
 
 
 def random_matrix(shape, device, quantizer=None):
-    weight = Dense((torch.randn(shape, device=device) / shape[1] ** 0.5).bfloat16())
+    """Returns a layout whose products have about the same magnitude as their inputs."""
+    _, num_inputs = shape
+    weight = Dense((torch.randn(shape, device=device) / num_inputs**0.5).bfloat16())
     if not quantizer:
         return weight
     layout = quantizer.quantize(weight.values)
     if device.type != "meta":
         return layout.to(device)
-    # Packing reads a grid's indices, and takes the width of integer codes from their values.
-    lowest = quantizer.encode(torch.tensor([-128.0])).expand(shape)
-    return _Valueless(lowest, layout.scales) if isinstance(layout, GroupedInteger) else layout
+    # Packing reads a grid's indices, so those stay on the CPU. It also finds the bit width of integer codes from their
+    # values, so those need a real value, but only one.
+    if isinstance(layout, GroupedInteger):
+        lowest_code = quantizer.encode(torch.tensor([-128.0]))
+        return _MetaGroupedInteger(lowest_code.expand(shape), layout.scales)
+    return layout
 
 
-class _Valueless(GroupedInteger):
+class _MetaGroupedInteger(GroupedInteger):
+    """An integer layout whose scales are on the meta device and whose codes are not."""
+
     def dequantize(self):
         return torch.empty(self.shape, device="meta")
 
 
-class _SmallTensors(Tensors):
-    """Vectors and tables."""
+class _RandomTensors(Tensors):
+    """A checkpoint that has a random vector or table under every name."""
 
-    def __init__(self, experts):
+    def __init__(self, num_experts):
         super().__init__({})
-        self._experts = experts
+        self._num_experts = num_experts
 
     def has_layer(self, prefix):
         return True
@@ -147,27 +164,33 @@ class _SmallTensors(Tensors):
     def read(self, name, *ranges):
         shape = [len(indices) for indices in ranges]
         if name.endswith("tid2eid"):
-            return torch.randint(self._experts, shape)
+            return torch.randint(self._num_experts, shape)
         if name.endswith("_fn"):
             return torch.randn(shape) / shape[1] ** 0.5
-        return 0.2 * torch.randn(shape) + name.endswith(("weight", "_scale"))
+        mean = 1 if name.endswith(("weight", "_scale")) else 0
+        return 0.2 * torch.randn(shape) + mean
 
 
 @dataclass(frozen=True)
-class _Matrices(WeightsLoader):
+class _RandomLoader(WeightsLoader):
+    """A loader that makes a random matrix for every layer."""
+
     device: torch.device
     quantizer: blocks.BlockQuantizer | None = None
-    # If the routed experts differ.
-    for_experts: blocks.BlockQuantizer | None = None
-    _valueless: dict = field(default_factory=dict, compare=False)
+    # If set, the routed experts use this in place of `quantizer`.
+    expert_quantizer: blocks.BlockQuantizer | None = None
+    # Matrices on the meta device have no values, so one is reused for each shape and quantiser.
+    _meta_matrices: dict = field(default_factory=dict, compare=False)
 
     def describe(self, tensors, prefix, shape):
         return Format("random", (), ())
 
     def read(self, tensors, prefix, shape, rows, columns):
-        shape = len(rows), len(columns)
-        quantizer = self.for_experts if self.for_experts and ".experts." in prefix else self.quantizer
-        matrix = self._valueless.get((shape, quantizer)) or random_matrix(shape, self.device, quantizer)
-        if self.device.type == "meta":
-            self._valueless[shape, quantizer] = matrix
-        return matrix
+        shard_shape = len(rows), len(columns)
+        quantizer = self.expert_quantizer if self.expert_quantizer and ".experts." in prefix else self.quantizer
+        if self.device.type != "meta":
+            return random_matrix(shard_shape, self.device, quantizer)
+        key = shard_shape, quantizer
+        if key not in self._meta_matrices:
+            self._meta_matrices[key] = random_matrix(shard_shape, self.device, quantizer)
+        return self._meta_matrices[key]

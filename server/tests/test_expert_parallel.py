@@ -1,4 +1,4 @@
-"""Whole experts on ranks compute what slices of them do."""
+"""Expert parallelism, where a rank holds some experts whole, gives the same results as a single rank."""
 
 import pytest
 
@@ -11,10 +11,13 @@ from text_generation_server.system.errors import StartupError
 from tiny_models import QWEN3_MOE, V3_ROUTING, write_deepseek, write_deepseek_v4, write_llama
 
 
-def test_uneven_shares_of_the_experts_match_transformers(tmp_path):
-    folders = [write_deepseek(tmp_path / "v3", **V3_ROUTING), write_llama(tmp_path / "qwen", **QWEN3_MOE)]
-    folders.append(write_deepseek_v4(tmp_path / "v4", n_routed_experts=7))
-    # With one token, some ranks have none of the chosen experts.
+def test_uneven_shards_of_the_experts_match_transformers(tmp_path):
+    folders = [
+        write_deepseek(tmp_path / "v3", **V3_ROUTING),
+        write_llama(tmp_path / "qwen", **QWEN3_MOE),
+        write_deepseek_v4(tmp_path / "v4", n_routed_experts=7),
+    ]
+    # With the short prompt, some ranks hold none of the selected experts.
     cases = [
         (folder, backend, random_ids(n)) for folder in folders for backend in ("cpu", "reference") for n in (2, 40)
     ]
@@ -24,12 +27,12 @@ def test_uneven_shares_of_the_experts_match_transformers(tmp_path):
 
 
 def test_each_expert_is_whole_on_exactly_one_rank(tmp_path):
-    # Past ten, so that expert 1's name begins another's.
+    # With more than ten experts, the name of expert 1 is a prefix of other experts' names.
     source = Source.open(write_deepseek(tmp_path, n_routed_experts=12, num_hidden_layers=2))
-    surveys = [survey(source, Ranks(rank, 4, expert_parallel=True)) for rank in range(4)]
-    held = [matrix for found in surveys for matrix in found.matrices if ".experts." in matrix.prefix]
-    assert len(held) == len({matrix.prefix for matrix in held}) == 12 * 3
-    assert all(matrix.held == matrix.shape[0] * matrix.shape[1] for matrix in held)
+    dry_runs = [survey(source, Ranks(rank, 4, expert_parallel=True)) for rank in range(4)]
+    matrices = [matrix for result in dry_runs for matrix in result.matrices if ".experts." in matrix.prefix]
+    assert len(matrices) == len({matrix.prefix for matrix in matrices}) == 12 * 3
+    assert all(matrix.held == matrix.shape[0] * matrix.shape[1] for matrix in matrices)
 
 
 def test_more_ranks_than_experts_are_refused(tmp_path):

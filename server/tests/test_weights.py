@@ -1,4 +1,4 @@
-"""Loaders give each rank exactly its part of the whole, and a bad checkpoint is refused by name."""
+"""Loaders give each rank exactly its shard of a matrix, and a bad checkpoint is refused by name."""
 
 import tempfile
 from pathlib import Path
@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from local_shard import LocalShard
 from oracle import fp8_blocks, write_fp8_twins
 from text_generation_server.distributed.parallel_state import Ranks
-from text_generation_server.layers.attention import share_heads
+from text_generation_server.layers.sharding import TooManyRanksError, shard_heads
 from text_generation_server.system.errors import StartupError
 from text_generation_server.weights.declared.scheme import Scheme
 from text_generation_server.weights.fp8 import Fp8Loader
@@ -26,8 +26,8 @@ sizes = strategies.integers(10, 400)
 
 
 @settings(max_examples=30, derandomize=True, deadline=None, database=None)
-@given(shape=strategies.tuples(sizes, sizes), count=strategies.integers(1, 5))
-def test_the_shards_make_up_the_whole(shape, count):
+@given(shape=strategies.tuples(sizes, sizes), world_size=strategies.integers(1, 5))
+def test_the_shards_make_up_the_whole(shape, world_size):
     weight = torch.randn(shape, generator=torch.Generator().manual_seed(0)).bfloat16()
     codes, scales, rounded = fp8_blocks(weight)
     cases = [
@@ -38,27 +38,40 @@ def test_the_shards_make_up_the_whole(shape, count):
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder) / "model.safetensors"
         save_file({"plain.weight": weight, "fp8.weight": codes, "fp8.weight_scale_inv": scales}, file)
+        tensors = Tensors(read_headers([file]))
+        by_rank = [Weights(tensors, Ranks(rank, world_size)) for rank in range(world_size)]
         for name, loader, whole in cases:
-            ranks = [Weights(Tensors(read_headers([file])), Ranks(rank, count), loader) for rank in range(count)]
-            assert torch.equal(ranks[-1].get_weights(name, shape).dequantize(), whole)
-            assert torch.equal(torch.cat([rank.get_weights_col(name, shape).dequantize() for rank in ranks]), whole)
-            assert torch.equal(torch.cat([rank.get_weights_row(name, shape).dequantize() for rank in ranks], 1), whole)
-            multi = [rank.get_multi_weights_col([name] * 2, [shape] * 2) for rank in ranks]
-            packed = [rank.get_weights_col_packed(name, shape, [shape[0] - 5, 5]) for rank in ranks]
+            assert torch.equal(loader.get_weights(by_rank[-1], name, shape).dequantize(), whole)
+
+            column_shards = [loader.get_weights_col(weights, name, shape).dequantize() for weights in by_rank]
+            assert torch.equal(torch.cat(column_shards), whole)
+
+            row_shards = [loader.get_weights_row(weights, name, shape).dequantize() for weights in by_rank]
+            assert torch.equal(torch.cat(row_shards, 1), whole)
+
+            multi = [loader.get_multi_weights_col(weights, [name] * 2, [shape] * 2) for weights in by_rank]
+            packed = [loader.get_weights_col_packed(weights, name, shape, [shape[0] - 5, 5]) for weights in by_rank]
             for shards, expected in ((multi, torch.cat([whole, whole])), (packed, whole)):
                 parts = [shard.parts[index].dequantize() for index in (0, 1) for shard in shards]
                 assert torch.equal(torch.cat(parts), expected)
 
 
-@pytest.mark.parametrize(("heads", "key_heads"), [(9, 3), (8, 1), (6, 2), (5, 5)])
-def test_any_shard_count_up_to_the_heads_covers_each_head_once(heads, key_heads):
-    for count in range(1, heads + 1):
-        shares = [share_heads(Ranks(rank, count), heads, key_heads) for rank in range(count)]
-        assert [head for own, _ in shares for head in own] == list(range(heads))
-        for own, own_keys in shares:
-            assert sorted({head * key_heads // heads for head in own}) == list(own_keys) != []
-    with pytest.raises(StartupError, match=f"more than the model's {heads} attention heads"):
-        share_heads(Ranks(0, heads + 1), heads, key_heads)
+@pytest.mark.parametrize(("num_heads", "num_kv_heads"), [(9, 3), (8, 1), (6, 2), (5, 5)])
+def test_any_world_size_up_to_the_heads_covers_each_head_once(num_heads, num_kv_heads):
+    for world_size in range(1, num_heads + 1):
+        shards = [shard_heads(Ranks(rank, world_size), num_heads, num_kv_heads) for rank in range(world_size)]
+        assert [head for shard in shards for head in shard.heads] == list(range(num_heads))
+        for shard in shards:
+            assert len(shard.kv_heads) > 0
+            assert sorted({head * num_kv_heads // num_heads for head in shard.heads}) == list(shard.kv_heads)
+    with pytest.raises(TooManyRanksError, match=f"the model's {num_heads} attention heads"):
+        shard_heads(Ranks(0, num_heads + 1), num_heads, num_kv_heads)
+
+
+def test_more_ranks_than_heads_are_refused_by_flag(tmp_path):
+    folder = write_llama(tmp_path, num_attention_heads=4, num_key_value_heads=4)
+    with pytest.raises(StartupError, match=r"^--num-shard 5 is more than the model's 4 attention heads$"):
+        LocalShard(folder, ranks=Ranks(0, 5))
 
 
 @pytest.mark.parametrize(("quantizer", "step"), [(FP8_BLOCKS, 32 / 448), (INT8_GROUPS, (1 + 2**-8) / 127)])
@@ -112,10 +125,10 @@ def test_a_faulty_setting_is_named(tmp_path, changes, message):
         LocalShard(tmp_path)
 
 
-@pytest.mark.parametrize("kept", [0, 4, 100, -1])
-def test_a_cut_off_file_is_named(tmp_path, kept):
+@pytest.mark.parametrize("end", [0, 4, 100, -1])
+def test_a_truncated_file_is_named(tmp_path, end):
     file = write_llama(tmp_path) / "model-00002-of-00002.safetensors"
-    file.write_bytes(file.read_bytes()[:kept])
+    file.write_bytes(file.read_bytes()[:end])
     with pytest.raises(StartupError, match=f"{file.name} is cut off"):
         LocalShard(tmp_path)
 

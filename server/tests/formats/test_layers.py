@@ -1,4 +1,4 @@
-"""One matrix in each format: any part of it is exact, and costs only what that part takes."""
+"""One matrix in each stored format: any slice of it is read exactly, and without reading the rest."""
 
 from random import Random
 
@@ -21,37 +21,43 @@ def test_the_packer_that_the_other_tests_trust():
 
 
 @each_format
-def test_any_part_is_exact(store, random, monkeypatch, name):
-    # Small enough that these matrices take several bands, as real ones do.
+def test_any_slice_is_exact(store, random, monkeypatch, name):
+    # Small slabs make these matrices take several, as real ones do.
     monkeypatch.setattr(packing, "_BAND", 5000)
-    draw = Random(name)
+    rng = Random(name)
     for _ in range(4):
-        shape = draw.randint(8, 300), draw.randint(8, 400)
+        shape = rng.randint(8, 300), rng.randint(8, 400)
         tensors, weights = FORMATS[name].write(shape, random)
         layer = store(tensors, FORMATS[name].config, shape)
         assert set(layer.format.tensors) == set(layer.tensors.headers)
         layer.assert_holds(weights)
         whole = layer.read().dequantize()
         for _ in range(5):
-            (top, bottom), (left, right) = (sorted(draw.sample(range(size + 1), 2)) for size in shape)
+            (top, bottom), (left, right) = (sorted(rng.sample(range(size + 1), 2)) for size in shape)
             part = layer.read(range(top, bottom), range(left, right))
             assert torch.equal(part.dequantize(), whole[top:bottom, left:right])
 
 
 @each_format
 def test_the_products_of_the_shards_add_up_to_the_whole(store, random, name):
-    draw, ops = Random(name), CpuBackend(torch.float32, threads=1)
-    for count in (2, 3, draw.randint(4, 8)):
-        shape = draw.randint(8, 300), draw.randint(8, 400)
+    rng = Random(name)
+    ops = CpuBackend(torch.float32, threads=1)
+    for world_size in (2, 3, rng.randint(4, 8)):
+        shape = rng.randint(8, 300), rng.randint(8, 400)
         tensors, weights = FORMATS[name].write(shape, random)
-        layer, x = store(tensors, FORMATS[name].config, shape), torch.randn(3, shape[1], generator=random)
-        by_column, by_row = [], []
-        for ranks in (Ranks(rank, count) for rank in range(count)):
-            view, share = Weights(layer.tensors, ranks, layer.loader), ranks.shard_range(shape[1])
-            by_column.append(ops.linear(x, ops.pack_matrix(view.get_weights_col("layer", shape))))
-            own_inputs = x[:, share.start : share.stop].contiguous()
-            by_row.append(ops.linear(own_inputs, ops.pack_matrix(view.get_weights_row("layer", shape, share))))
-        for product in (torch.cat(by_column, 1), sum(by_row)):
+        layer = store(tensors, FORMATS[name].config, shape)
+        x = torch.randn(3, shape[1], generator=random)
+        column_products = []
+        row_products = []
+        for rank in range(world_size):
+            checkpoint = Weights(layer.tensors, Ranks(rank, world_size))
+            column_shard = layer.loader.get_weights_col(checkpoint, "layer", shape)
+            column_products.append(ops.linear(x, ops.pack_matrix(column_shard)))
+
+            inputs = checkpoint.ranks.shard_range(shape[1])
+            row_shard = layer.loader.get_weights_row(checkpoint, "layer", shape, inputs)
+            row_products.append(ops.linear(x[:, inputs.start : inputs.stop].contiguous(), ops.pack_matrix(row_shard)))
+        for product in (torch.cat(column_products, 1), sum(row_products)):
             torch.testing.assert_close(product, x @ weights.T, rtol=0, atol=2e-5)
 
 
@@ -59,7 +65,8 @@ def test_the_products_of_the_shards_add_up_to_the_whole(store, random, name):
 def test_a_shard_reads_only_its_part(store, random, monkeypatch, name):
     shape = 512, 1024
     tensors, _ = FORMATS[name].write(shape, random)
-    layer, sizes = store(tensors, FORMATS[name].config, shape), []
+    layer = store(tensors, FORMATS[name].config, shape)
+    sizes = []
     read = layer.tensors.read
 
     def counted(*arguments):
@@ -69,12 +76,13 @@ def test_a_shard_reads_only_its_part(store, random, monkeypatch, name):
 
     monkeypatch.setattr(layer.tensors, "read", counted)
     parts = [{"rows": range(130, 258)}]
-    # exl2 scatters a range of inputs over all its words.
-    parts += [] if name == "exl2" else [{"columns": range(260, 516)}]
+    # exl2 permutes its inputs, so a range of them is scattered over all its words.
+    if name != "exl2":
+        parts.append({"columns": range(260, 516)})
     for part in parts:
         sizes.clear()
         layer.read(**part)
-        # A quarter of the codes, but all the scales where the groups are shuffled.
+        # A shard reads a quarter of the codes, but with act-order it reads all the scales.
         assert sum(sizes) < 0.5 * sum(tensor.nbytes for tensor in tensors.values())
 
 
@@ -130,9 +138,14 @@ def test_formats_are_named(store, random, name, described, aliases):
 
 @pytest.mark.parametrize("name", [name for name in FORMATS if name != "fp8 oblong blocks"])
 def test_packed_weights_take_little_more_than_on_disk(store, random, name):
-    """Except where groups are no multiple of 16, as the oblong blocks are: those are padded."""
+    """The oblong blocks are left out, because a group whose size is not a multiple of 16 is padded."""
     tensors, _ = FORMATS[name].write((256, 768), random)
     matrix = CpuBackend(torch.bfloat16, threads=1).pack_matrix(store(tensors, FORMATS[name].config, (256, 768)).read())
-    # Seven bits are widened to eight.
-    allowed = 1.4 if "int7" in name else 1.02 if "fp4" in name else 1.15
-    assert matrix.whole.nbytes <= allowed * sum(tensor.nbytes for tensor in tensors.values())
+    if "int7" in name:
+        # Seven bits are widened to eight.
+        max_ratio = 1.4
+    elif "fp4" in name:
+        max_ratio = 1.02
+    else:
+        max_ratio = 1.15
+    assert matrix.whole.nbytes <= max_ratio * sum(tensor.nbytes for tensor in tensors.values())

@@ -1,1 +1,4 @@
-"""The layers that all models share. Formats, sharding and devices are settled when they are built."""
+"""The layers that architectures are built from.
+
+Weight formats, sharding and devices are settled when a layer is built, so its forward pass has only the mathematics.
+"""

@@ -1,78 +1,72 @@
-"""Grouped-query attention, which caches keys and values."""
-
-from dataclasses import dataclass
+"""Grouped-query attention (GQA) over a paged KV cache. Multi-head and multi-query attention are special cases."""
 
 from torch import Tensor
 
-from text_generation_server.distributed.parallel_state import Ranks
 from text_generation_server.layers.builder import Builder
+from text_generation_server.layers.configs import AttentionConfig
 from text_generation_server.layers.forward_batch import ForwardBatch
 from text_generation_server.layers.kv_cache_spec import KVCacheSpec, LayerKVCache
+from text_generation_server.layers.linear import LinearPart, MergedColumnParallelLinear, RowParallelLinear
 from text_generation_server.layers.norm import RMSNorm
-from text_generation_server.layers.rotary import Rotary
-from text_generation_server.system.errors import StartupError
-
-
-def scaled(indices: range, width: int) -> range:
-    """The rows or columns of some heads."""
-    return range(indices.start * width, indices.stop * width)
-
-
-def share_heads(ranks: Ranks, heads: int, key_heads: int) -> tuple[range, range]:
-    """This rank's query heads, and their key heads. With too few key heads to go round, several ranks hold each."""
-    if ranks.world_size > heads:
-        raise StartupError(f"--num-shard {ranks.world_size} is more than the model's {heads} attention heads")
-    group = heads // key_heads
-    if ranks.world_size <= key_heads:
-        own = ranks.shard_range(key_heads)
-        return scaled(own, group), own
-    key_head = ranks.rank * key_heads // ranks.world_size
-    peers = [rank for rank in range(ranks.world_size) if rank * key_heads // ranks.world_size == key_head]
-    own = Ranks(peers.index(ranks.rank), len(peers)).shard_range(group)
-    return range(key_head * group + own.start, key_head * group + own.stop), range(key_head, key_head + 1)
-
-
-@dataclass(frozen=True)
-class AttentionShape:
-    hidden: int
-    heads: int
-    key_heads: int
-    width: int
-    qkv_bias: bool
-    output_bias: bool
-    # If each head's query and key are normalised before they are rotated.
-    head_norm_eps: float | None
+from text_generation_server.layers.rotary import RotaryEmbedding
+from text_generation_server.layers.sharding import head_columns, shard_heads
 
 
 class Attention:
-    def __init__(self, build: Builder, prefix: str, rotary: Rotary, shape: AttentionShape, window: int | None) -> None:
-        hidden, heads, key_heads, width = shape.hidden, shape.heads, shape.key_heads, shape.width
-        own_heads, own_key_heads = share_heads(build.ranks, heads, key_heads)
-        queries, keys = scaled(own_heads, width), scaled(own_key_heads, width)
-        self.qkv_proj = build.columns(
-            [
-                (f"{prefix}.q_proj", (heads * width, hidden), queries),
-                (f"{prefix}.k_proj", (key_heads * width, hidden), keys),
-                (f"{prefix}.v_proj", (key_heads * width, hidden), keys),
-            ],
-            shape.qkv_bias,
-        )
-        self.o_proj = build.row(f"{prefix}.o_proj", (hidden, heads * width), queries, shape.output_bias)
-        eps = shape.head_norm_eps
-        self.head_norms = [] if eps is None else [RMSNorm(build, f"{prefix}.{x}_norm", width, eps) for x in "qk"]
-        self.kv_cache_specs = [KVCacheSpec(len(own_key_heads), width)] * 2
-        self._head_counts = [len(own_heads), len(own_key_heads), len(own_key_heads)]
-        self._backend, self._ranks, self._rotary = build.backend, build.ranks, rotary
-        self._width, self._window = width, window
+    """Grouped-query self-attention with RoPE, and optionally a sliding window and QK norm."""
 
-    def __call__(self, x: Tensor, cache: LayerKVCache, step: ForwardBatch) -> Tensor:
-        ops, (keys, values) = self._backend, cache
-        qkv = ops.linear(x, self.qkv_proj).view(x.shape[0], -1, self._width)
-        q, k, v = qkv.split_with_sizes(self._head_counts, 1)
-        for norm, part in zip(self.head_norms, (q, k), strict=False):
-            part[:] = norm(part.flatten(0, 1)).view_as(part)
-        self._rotary(q, k, v, cache, step)
-        heads = ops.attention(
-            q, keys, values, step.shared(ForwardBatch.build_attention_metadata), self._width**-0.5, self._window
+    def __init__(
+        self,
+        builder: Builder,
+        prefix: str,
+        config: AttentionConfig,
+        rotary_emb: RotaryEmbedding,
+        sliding_window: int | None,
+    ) -> None:
+        self._backend = builder.backend
+        self._rotary_emb = rotary_emb
+        self._sliding_window = sliding_window
+        self._head_dim = config.head_dim
+        self._softmax_scale = config.head_dim**-0.5
+
+        heads, kv_heads = shard_heads(builder.ranks, config.num_heads, config.num_kv_heads)
+        self._qkv_num_heads = [len(heads), len(kv_heads), len(kv_heads)]
+        q_size = config.num_heads * config.head_dim
+        kv_size = config.num_kv_heads * config.head_dim
+        q_shard = head_columns(heads, config.head_dim)
+        kv_shard = head_columns(kv_heads, config.head_dim)
+
+        self.qkv_proj = MergedColumnParallelLinear(
+            builder,
+            f"{prefix}.qkv_proj",
+            [
+                LinearPart(f"{prefix}.q_proj", (q_size, config.hidden_size), q_shard),
+                LinearPart(f"{prefix}.k_proj", (kv_size, config.hidden_size), kv_shard),
+                LinearPart(f"{prefix}.v_proj", (kv_size, config.hidden_size), kv_shard),
+            ],
+            config.qkv_bias,
         )
-        return self._ranks.all_reduce(ops.linear(heads.flatten(1), self.o_proj))
+        self.o_proj = RowParallelLinear(
+            builder, f"{prefix}.o_proj", (config.hidden_size, q_size), q_shard, config.output_bias
+        )
+        self.q_norm: RMSNorm | None = None
+        self.k_norm: RMSNorm | None = None
+        if config.qk_norm_eps is not None:
+            self.q_norm = RMSNorm(builder, f"{prefix}.q_norm", config.head_dim, config.qk_norm_eps)
+            self.k_norm = RMSNorm(builder, f"{prefix}.k_norm", config.head_dim, config.qk_norm_eps)
+
+        # Keys and values are cached in separate tensors of the same shape.
+        self.kv_cache_specs = [KVCacheSpec(len(kv_heads), config.head_dim)] * 2
+
+    def __call__(self, x: Tensor, cache: LayerKVCache, batch: ForwardBatch) -> Tensor:
+        key_cache, value_cache = cache
+        qkv = self.qkv_proj(x).view(x.shape[0], -1, self._head_dim)
+        q, k, v = qkv.split_with_sizes(self._qkv_num_heads, 1)  # [tokens, heads or KV heads, head_dim]
+        if self.q_norm and self.k_norm:
+            q[:] = self.q_norm(q.flatten(0, 1)).view_as(q)
+            k[:] = self.k_norm(k.flatten(0, 1)).view_as(k)
+        self._rotary_emb.apply_and_cache(q, k, v, key_cache, value_cache, batch)
+
+        metadata = batch.shared(ForwardBatch.build_attention_metadata)
+        output = self._backend.attention(q, key_cache, value_cache, metadata, self._softmax_scale, self._sliding_window)
+        return self.o_proj(output.flatten(1))

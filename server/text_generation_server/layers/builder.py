@@ -1,27 +1,31 @@
-"""What layers are built from."""
+"""The context in which layers are built: the checkpoint that they read and the ops that they run on."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-import torch
+from torch import Tensor
 
-from text_generation_kernels.backend import Backend, PackedMatrix
-from text_generation_kernels.layouts import Shape
+from text_generation_kernels.backend import Backend
+from text_generation_kernels.moe import MoEOps
 from text_generation_server.distributed.parallel_state import Ranks
-from text_generation_server.weights.loader import Weights
+from text_generation_server.weights.loader import Weights, WeightsLoader
 
 
 @dataclass(frozen=True)
 class Builder:
-    """Reads linear layers for this rank and packs them for the back end, with their bias if they have one."""
+    """The build context, which the model loader makes and every layer's constructor takes."""
 
     backend: Backend
-    # Three views of one checkpoint: for the linear layers, for what `--quantize` leaves alone, and for the head.
+    # Runs the experts of MoE layers. It is usually `backend.moe`, but need not be.
+    moe_ops: MoEOps
     weights: Weights
-    stored: Weights
-    head: Weights
-    # Whether to load the layers that only make drafts.
+    # Reads the linear layers, and may quantise them as it does.
+    loader: WeightsLoader
+    # Reads the matrices that are never quantised while loading, such as embeddings and MoE routers.
+    stored_loader: WeightsLoader
+    # Reads the output head, which is quantised more finely than the linear layers.
+    head_loader: WeightsLoader
+    # Set for speculative decoding, so that a checkpoint's draft layers are loaded and not skipped.
     speculative: bool = False
 
     @property
@@ -29,26 +33,14 @@ class Builder:
         return self.weights.ranks
 
     @property
+    def stored(self) -> Weights:
+        return self.weights
+
+    @property
     def as_stored(self) -> Self:
-        """For the small layers that `--quantize` leaves alone, as their makers do."""
-        return replace(self, weights=self.stored)
+        """A builder that never quantises, for the small, sensitive layers that model makers also leave alone."""
+        return replace(self, loader=self.stored_loader)
 
-    def replicated(self, prefix: str, shape: Shape, bias: bool = False) -> PackedMatrix:
-        vector = self.weights.get_vector(f"{prefix}.bias", shape[0]) if bias else None
-        return self.backend.pack_matrix(self.weights.get_weights(prefix, shape), vector)
-
-    def column(self, prefix: str, shape: Shape, share: range, bias: bool = False) -> PackedMatrix:
-        vector = self.weights.get_vector(f"{prefix}.bias", shape[0], share) if bias else None
-        return self.backend.pack_matrix(self.weights.get_weights_col(prefix, shape, share), vector)
-
-    def columns(self, layers: Sequence[tuple[str, Shape, range]], bias: bool = False) -> PackedMatrix:
-        """Several layers with the same input, as one product."""
-        vectors = [self.weights.get_vector(f"{name}.bias", shape[0], share) for name, shape, share in layers if bias]
-        stacked = self.weights.get_multi_weights_col(*zip(*layers, strict=True))
-        return self.backend.pack_matrix(stacked, torch.cat(vectors) if bias else None)
-
-    def row(self, prefix: str, shape: Shape, share: range, bias: bool = False) -> PackedMatrix:
-        """The ranks' products must be summed, so only the first adds the bias."""
-        vector = self.weights.get_vector(f"{prefix}.bias", shape[0]) if bias else None
-        weight = self.weights.get_weights_row(prefix, shape, share)
-        return self.backend.pack_matrix(weight, vector if self.ranks.rank == 0 else None)
+    def load_vector(self, name: str, size: int, shard: range | None = None) -> Tensor:
+        """Reads a vector, such as a norm's weight, onto the device in float32."""
+        return self.weights.get_vector(name, size, shard).to(self.backend.device)

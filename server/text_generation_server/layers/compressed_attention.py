@@ -1,138 +1,133 @@
-"""DeepSeek-V4's attention. One vector is both the key and the value of all heads.
+"""DeepSeek-V4's compressed attention: multi-query attention over a sliding window and a compressed KV cache.
 
-A token attends, in one softmax with a sink for each head, to a window of tokens and to *entries*, each of which pools
-a run of earlier tokens. Only entries are cached for good. The window and the projections of unfinished runs have a row
-for each position in recent blocks, so a chunk can start anywhere and a rejected draft is simply overwritten.
+One vector for each position is both the key and the value of all heads. A token attends to the last `sliding_window`
+positions and, in most layers, to *entries*, each of which pools a group of earlier tokens (see `compressor.py`). Both
+kinds share one softmax, which has an attention sink for each head. Only the entries are cached for a whole sequence.
 """
-
-from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from text_generation_kernels.backend import CompressorWeights
+from text_generation_kernels.backend import PackedHeads
 from text_generation_kernels.paging import PagedCache
-from text_generation_server.layers.attention import scaled
 from text_generation_server.layers.builder import Builder
+from text_generation_server.layers.compressor import Compressor
+from text_generation_server.layers.configs import CompressedAttentionConfig, CompressionConfig
 from text_generation_server.layers.forward_batch import ForwardBatch
-from text_generation_server.layers.indexer import Indexer, IndexShape
+from text_generation_server.layers.indexer import CompressedIndexer
 from text_generation_server.layers.kv_cache_spec import KVCacheSpec, LayerKVCache
+from text_generation_server.layers.linear import (
+    ColumnParallelLinear,
+    LinearPart,
+    MergedColumnParallelLinear,
+    RowParallelLinear,
+)
 from text_generation_server.layers.norm import RMSNorm
-from text_generation_server.layers.rotary import Rotary
-from text_generation_server.system.errors import StartupError
-
-
-@dataclass(frozen=True)
-class CompressedShape:
-    hidden: int
-    heads: int
-    query_rank: int
-    width: int
-    # The last so many of a head's values are rotated.
-    rope: int
-    window: int
-    groups: int
-    group_rank: int
-    eps: float
-
-
-class Compression(NamedTuple):
-    # The tokens for each entry.
-    run: int
-    # With an indexer, a token sees only the entries that it chooses, and each entry also pools the run before its own.
-    indexing: IndexShape | None
-
-
-class Compressor:
-    def __init__(
-        self, build: Builder, prefix: str, rotary: Rotary, shape: CompressedShape, compression: Compression, width: int
-    ) -> None:
-        run, runs = compression.run, 2 if compression.indexing else 1
-        self._backend, self._rotary, self._run = build.backend, rotary, run
-        channels, device = runs * width, build.backend.device
-        parts = [(f"{prefix}.{name}", (channels, shape.hidden), range(channels)) for name in ("wkv", "wgate")]
-        self.projection = build.as_stored.columns(parts)
-        self.pooling = CompressorWeights(
-            build.stored.get_table(f"{prefix}.ape", (run, channels)).float().to(device),
-            build.stored.get_vector(f"{prefix}.norm.weight", width).to(device),
-            shape.eps,
-        )
-        self.kv_cache_specs = [
-            KVCacheSpec(1, 2 * channels, sliding_window=runs * run, may_be_fp8=False),
-            KVCacheSpec(1, width, run),
-        ]
-
-    def __call__(self, x: Tensor, cache: LayerKVCache, step: ForwardBatch) -> PagedCache:
-        """The entries, with those that the step's tokens finish."""
-        ops, recent = self._backend, step.table(recent=True)
-        projections, entries = (
-            PagedCache(cache[0], recent.block_tables),
-            PagedCache(cache[1], step.table(recent=False).block_tables, self._run),
-        )
-        ops.write_cache(ops.linear(x, self.projection)[:, None], recent.slot_mapping, projections.cache)
-        ops.compress(projections, self.pooling, self._rotary.rotation(step, back=self._run - 1), entries)
-        return entries
+from text_generation_server.layers.rotary import RotaryEmbedding
+from text_generation_server.layers.sharding import TooManyRanksError, head_columns
 
 
 class CompressedAttention:
+    """One layer's compressed attention. Without `compression`, it has only the sliding window.
+
+    The output projection has low rank, and works on `o_groups` groups of heads. A rank holds whole groups.
+    """
+
     def __init__(
-        self, build: Builder, prefix: str, rotary: Rotary, shape: CompressedShape, compression: Compression | None
+        self,
+        builder: Builder,
+        prefix: str,
+        config: CompressedAttentionConfig,
+        compression: CompressionConfig | None,
+        rotary_emb: RotaryEmbedding,
     ) -> None:
-        self._backend, self._ranks, self._rotary, self._shape = build.backend, build.ranks, rotary, shape
-        hidden, heads, rank, width = shape.hidden, shape.heads, shape.query_rank, shape.width
-        if build.ranks.world_size > shape.groups:
-            raise StartupError(f"--num-shard {build.ranks.world_size} is more than the model's {shape.groups} o_groups")
-        groups = build.ranks.shard_range(shape.groups)
-        own = scaled(groups, heads // shape.groups)
-        self._groups, self._turned = len(groups), slice(-shape.rope, None)
+        self._backend = builder.backend
+        self._config = config
+        self._rotary_emb = rotary_emb
+        self._rope_dims = slice(-config.qk_rope_head_dim, None)
+        self._softmax_scale = config.head_dim**-0.5
+        hidden_size = config.hidden_size
+        head_dim = config.head_dim
 
-        self.wq_a_and_wkv = build.columns(
-            [(f"{prefix}.wq_a", (rank, hidden), range(rank)), (f"{prefix}.wkv", (width, hidden), range(width))]
+        if builder.ranks.world_size > config.o_groups:
+            raise TooManyRanksError(config.o_groups, "o_groups")
+        groups = builder.ranks.shard_range(config.o_groups)
+        heads_per_group = config.num_heads // config.o_groups
+        heads = range(groups.start * heads_per_group, groups.stop * heads_per_group)
+        self._num_local_groups = len(groups)
+
+        self.wq_a_wkv = MergedColumnParallelLinear(
+            builder,
+            f"{prefix}.wq_a_wkv",
+            [
+                LinearPart.replicated(f"{prefix}.wq_a", (config.q_lora_rank, hidden_size)),
+                LinearPart.replicated(f"{prefix}.wkv", (head_dim, hidden_size)),
+            ],
         )
-        self.q_norm = RMSNorm(build, f"{prefix}.q_norm", rank, shape.eps)
-        self.kv_norm = RMSNorm(build, f"{prefix}.kv_norm", width, shape.eps)
-        self.wq_b = build.column(f"{prefix}.wq_b", (heads * width, rank), scaled(own, width))
-        self._no_gain = torch.ones(width, device=build.backend.device)
-        self.sinks = build.stored.get_vector(f"{prefix}.attn_sink", heads, own).to(build.backend.device)
+        self.q_norm = RMSNorm(builder, f"{prefix}.q_norm", config.q_lora_rank, config.rms_norm_eps)
+        self.kv_norm = RMSNorm(builder, f"{prefix}.kv_norm", head_dim, config.rms_norm_eps)
+        self.wq_b = ColumnParallelLinear(
+            builder, f"{prefix}.wq_b", (config.num_heads * head_dim, config.q_lora_rank), head_columns(heads, head_dim)
+        )
+        # Each head's query gets a second RMS norm, which has no learned weight.
+        self._unit_weight = torch.ones(head_dim, device=builder.backend.device)
+        self.attn_sink = builder.load_vector(f"{prefix}.attn_sink", config.num_heads, heads)
 
-        # `wo_a` is really a matrix for each group, one below the other.
-        outputs, inputs = shape.groups * shape.group_rank, heads // shape.groups * width
-        wo_a = build.weights.get_weights_col(f"{prefix}.wo_a", (outputs, inputs), scaled(groups, shape.group_rank))
-        rows = [scaled(range(group, group + 1), shape.group_rank) for group in range(len(groups))]
-        self.wo_a = build.backend.pack_heads([wo_a.cut(own_rows, range(inputs)) for own_rows in rows])
-        self.wo_b = build.row(f"{prefix}.wo_b", (hidden, outputs), scaled(groups, shape.group_rank))
+        self.wo_a = _load_wo_a(builder, f"{prefix}.wo_a", config, groups)
+        wo_b_shape = hidden_size, config.o_groups * config.o_lora_rank
+        self.wo_b = RowParallelLinear(builder, f"{prefix}.wo_b", wo_b_shape, head_columns(groups, config.o_lora_rank))
 
-        self.kv_cache_specs = [KVCacheSpec(1, width, sliding_window=shape.window)]
-        self.compressor = self.indexer = None
+        self.kv_cache_specs = [KVCacheSpec(1, head_dim, sliding_window=config.sliding_window)]
+        self.compressor: Compressor | None = None
+        self.indexer: CompressedIndexer | None = None
         if compression:
-            self.compressor = Compressor(build, f"{prefix}.compressor", rotary, shape, compression, width)
+            self.compressor = Compressor(builder, f"{prefix}.compressor", config, compression, rotary_emb, head_dim)
             self.kv_cache_specs += self.compressor.kv_cache_specs
-        if compression and (index := compression.indexing):
-            keys = Compressor(build, f"{prefix}.indexer.compressor", rotary, shape, compression, index.width)
-            self.indexer = Indexer(build, f"{prefix}.indexer", hidden, rank, index, self._turned), keys
-            self.kv_cache_specs += keys.kv_cache_specs
+            if compression.indexer:
+                self.indexer = CompressedIndexer(builder, f"{prefix}.indexer", config, compression, rotary_emb)
+                self.kv_cache_specs += self.indexer.kv_cache_specs
 
-    def __call__(self, x: Tensor, cache: LayerKVCache, step: ForwardBatch) -> Tensor:
-        ops, shape, tokens = self._backend, self._shape, x.shape[0]
-        recent, rotation = step.table(recent=True), self._rotary.rotation(step)
-        latent, kv = ops.linear(x, self.wq_a_and_wkv).split_with_sizes([shape.query_rank, shape.width], 1)
-        latent, kv = self.q_norm(latent), self.kv_norm(kv)[:, None]
-        q = ops.rms_norm(ops.linear(latent, self.wq_b).view(-1, shape.width), self._no_gain, shape.eps)
-        q = q.view(tokens, -1, shape.width)
-        ops.apply_rope(q[..., self._turned], *rotation)
-        ops.apply_rope(kv[..., self._turned], *rotation)
-        ops.write_cache(kv, recent.slot_mapping, cache[0])
+    def __call__(self, x: Tensor, cache: LayerKVCache, batch: ForwardBatch) -> Tensor:
+        ops = self._backend
+        config = self._config
+        num_tokens = x.shape[0]
+        window_cache, *compressed_caches = cache
+        window_blocks = batch.sliding_window_blocks()
+        rotation = self._rotary_emb.rotation(batch)
 
-        sources = [PagedCache(cache[0], recent.block_tables, window=shape.window)]
+        q_latent, kv = self.wq_a_wkv(x).split_with_sizes(self.wq_a_wkv.output_sizes, 1)
+        q_latent = self.q_norm(q_latent)  # [tokens, q_lora_rank]
+        kv = self.kv_norm(kv)[:, None]  # [tokens, 1, head_dim]
+        q = ops.rms_norm(self.wq_b(q_latent).view(-1, config.head_dim), self._unit_weight, config.rms_norm_eps)
+        q = q.view(num_tokens, -1, config.head_dim)  # [tokens, heads, head_dim]
+        ops.apply_rope(q[..., self._rope_dims], *rotation)
+        ops.apply_rope(kv[..., self._rope_dims], *rotation)
+        ops.write_cache(kv, window_blocks.slot_mapping, window_cache)
+
+        sources = [PagedCache(window_cache, window_blocks.block_tables, window=config.sliding_window)]
         if self.compressor:
-            sources.append(self.compressor(x, cache[1:3], step))
-        if self.indexer:
-            choose, keys = self.indexer
-            sources[1] = sources[1]._replace(topk_indices=choose(x, latent, rotation, keys(x, cache[3:], step)))
-        heads = ops.sparse_attention(q, sources, shape.width, shape.width**-0.5, self.sinks)
+            state_cache, entry_cache, *indexer_cache = compressed_caches
+            entries = self.compressor(x, state_cache, entry_cache, batch)
+            if self.indexer:
+                entries = entries._replace(topk_indices=self.indexer(x, q_latent, indexer_cache, batch))
+            sources.append(entries)
+        output = ops.sparse_attention(q, sources, config.head_dim, self._softmax_scale, self.attn_sink)
 
-        # The values were turned with the keys. Turning back leaves only their distance from the query.
-        ops.apply_rope(heads[..., self._turned], *self._rotary.inverse(step))
-        groups = ops.linear_by_head(heads.view(tokens, self._groups, -1), self.wo_a)
-        return self._ranks.all_reduce(ops.linear(groups.flatten(1), self.wo_b))
+        # The values are the keys, so they carry RoPE too. Undoing the query's rotation leaves only relative positions.
+        ops.apply_rope(output[..., self._rope_dims], *self._rotary_emb.inverse_rotation(batch))
+        output = output.view(num_tokens, self._num_local_groups, -1)
+        output = ops.linear_by_head(output, self.wo_a)  # [tokens, groups, o_lora_rank]
+        return self.wo_b(output.flatten(1))
+
+
+def _load_wo_a(builder: Builder, prefix: str, config: CompressedAttentionConfig, groups: range) -> PackedHeads:
+    """Packs a matrix for each of this rank's `groups`. The checkpoint stacks the groups' matrices into one tensor."""
+    o_lora_rank = config.o_lora_rank
+    group_size = config.num_heads // config.o_groups * config.head_dim
+    shape = config.o_groups * o_lora_rank, group_size
+    stacked = builder.loader.get_weights_col(builder.weights, prefix, shape, head_columns(groups, o_lora_rank))
+    matrices = [
+        stacked.cut(range(index * o_lora_rank, (index + 1) * o_lora_rank), range(group_size))
+        for index in range(len(groups))
+    ]
+    return builder.backend.pack_heads(matrices)

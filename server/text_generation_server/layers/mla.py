@@ -1,201 +1,171 @@
-"""DeepSeek's multi-head latent attention.
+"""Multi-head latent attention (MLA), as in DeepSeek-V2 and V3.
 
-A token caches one row for all heads: its normed latent c, then its rotated key kR. Head h's key is [UK_h c ; kR] and
-its value UV_h c. The *expanded* form computes those, and attends as usual. The *absorbed* form moves UK_h onto the
-query and UV_h onto the output, and attends over the cached rows themselves. A chunk takes whichever is cheaper.
+A token caches one row for all heads: its latent c, followed by its RoPE key k_rope. For head h,
 
-With an indexer, as in V3.2, a token also caches a small key, and the absorbed form reads only the rows that score best.
+    key_h   = [W_UK_h c ; k_rope]
+    value_h = W_UV_h c
+
+The *expanded* form computes those keys and values, and attends as usual. The *absorbed* form applies W_UK_h to the
+query and W_UV_h to the output instead, and attends over the cached rows themselves. Each chunk uses the cheaper form
+(see `mla_plan.py`), which is the expanded one for a new prompt and the absorbed one for decoding.
+
+In DeepSeek-V3.2, a lightning indexer selects the top-k rows that the absorbed form reads.
 """
-
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from text_generation_kernels.backend import AttentionMetadata, Chunk, Rotation
-from text_generation_kernels.layouts import Dense, Layout
+from text_generation_kernels.layouts import Dense
 from text_generation_kernels.paging import PagedCache
-from text_generation_server.layers.attention import scaled, share_heads
 from text_generation_server.layers.builder import Builder
+from text_generation_server.layers.configs import MLAConfig
 from text_generation_server.layers.forward_batch import ForwardBatch
-from text_generation_server.layers.indexer import Indexer, IndexShape
+from text_generation_server.layers.indexer import TokenIndexer
 from text_generation_server.layers.kv_cache_spec import KVCacheSpec, LayerKVCache
+from text_generation_server.layers.linear import ColumnParallelLinear, Linear, ReplicatedLinear, RowParallelLinear
+from text_generation_server.layers.mla_plan import AbsorbedChunks, ExpandedChunks, plan_mla
 from text_generation_server.layers.norm import RMSNorm
-from text_generation_server.layers.rotary import Rotary
+from text_generation_server.layers.rotary import RotaryEmbedding
+from text_generation_server.layers.sharding import head_columns, shard_heads
 
-# The inner norms have this whatever `rms_norm_eps` says.
-_INNER_EPS = 1e-6
-
-
-class _Form(NamedTuple):
-    """The chunks of a step that take one form."""
-
-    # None if they are the whole step.
-    rows: Tensor | None
-    spans: AttentionMetadata
-    # For the expanded form: where the chunks' whole contexts are cached.
-    slots: Tensor | None
-
-
-@dataclass(frozen=True)
-class LatentShape:
-    hidden: int
-    heads: int
-    # Zero if queries come straight from the input.
-    query_rank: int
-    latent: int
-    nope: int
-    rope: int
-    value: int
-    index: IndexShape | None
-
-    def is_cheaper_expanded(self, span: Chunk) -> bool:
-        pairs = span.length * span.start + span.length * (span.length + 1) // 2
-        saved = (2 * self.latent - self.nope - self.value) * pairs
-        return span.length > 1 and saved >= self.latent * (self.nope + self.value) * span.start
-
-    def plan(self, step: ForwardBatch) -> tuple[_Form | None, _Form | None]:
-        """The absorbed chunks and the expanded ones."""
-        # Longer contexts are absorbed, which takes no memory.
-        room = step.backend.max_expanded_kv_elements // (self.heads * (2 * self.nope + self.rope + self.value))
-        absorbed: list[tuple[int, Chunk]] = []
-        expanded: list[tuple[int, Chunk]] = []
-        row = 0
-        for span in step.spans:
-            sees_all = self.index is None or span.end <= self.index.count
-            expand = sees_all and span.end <= room and self.is_cheaper_expanded(span)
-            (expanded if expand else absorbed).append((row, span))
-            room -= span.end if expand else 0
-            row += span.length
-        return _form(step, absorbed, expand=False), _form(step, expanded, expand=True)
-
-
-def _form(step: ForwardBatch, chunks: Sequence[tuple[int, Chunk]], expand: bool) -> _Form | None:
-    if not chunks:
-        return None
-    rows = None
-    if len(chunks) < len(step.spans):
-        rows = step.tensor([row for first, span in chunks for row in range(first, first + span.length)])
-    spans, first = [], 0
-    for _, span in chunks:
-        # Expanded contexts lie end to end, in blocks of one token.
-        spans.append(span._replace(block_table=range(first, first + span.end)) if expand else span)
-        first += span.end
-    slots = step.tensor(step.slots_of([(span, 0) for _, span in chunks])) if expand else None
-    return _Form(rows, step.backend.build_attention_metadata(spans), slots)
-
-
-class _TokenIndexer:
-    """V3.2's has a key for each token. It turns the first values of a head, and pairs them in halves."""
-
-    def __init__(self, build: Builder, prefix: str, rotary: Rotary, shape: LatentShape, index: IndexShape) -> None:
-        self._backend, self._rotary, self._turned = build.backend, rotary, slice(shape.rope)
-        self._choose = Indexer(build, prefix, shape.hidden, shape.query_rank, index, self._turned)
-        self.wk = build.replicated(f"{prefix}.wk", (index.width, shape.hidden))
-        self.k_gain, self.k_bias = (
-            build.stored.get_vector(f"{prefix}.k_norm.{name}", index.width).to(build.backend.device)
-            for name in ("weight", "bias")
-        )
-
-    def cache_keys(self, x: Tensor, cache: Tensor, step: ForwardBatch) -> None:
-        ops = self._backend
-        keys = ops.layer_norm(ops.linear(x, self.wk), self.k_gain, self.k_bias, _INNER_EPS)[:, None]
-        ops.apply_rope(keys[..., self._turned], *self._rotation(step))
-        ops.write_cache(keys, step.slot_mapping, cache)
-
-    def choose(self, x: Tensor, query_latent: Tensor, cache: Tensor, step: ForwardBatch) -> Tensor:
-        return self._choose(
-            x, query_latent, self._rotation(step), PagedCache(cache, step.table(recent=False).block_tables)
-        )
-
-    def _rotation(self, step: ForwardBatch) -> Rotation:
-        return self._rotary.rotation(step)._replace(style="halves")
+# DeepSeek's code fixes this for the norms of the latents, whatever `rms_norm_eps` says.
+_LATENT_NORM_EPS = 1e-6
 
 
 class MLAAttention:
-    def __init__(
-        self, build: Builder, prefix: str, rotary: Rotary, shape: LatentShape, scale: float, bias: bool
-    ) -> None:
-        self._backend, self._ranks = build.backend, build.ranks
-        self._rotary, self._shape, self._scale = rotary, shape, scale
-        hidden, heads, latent = shape.hidden, shape.heads, shape.latent
-        own, _ = share_heads(build.ranks, heads, heads)
-        self._heads = len(own)
+    """One layer's MLA. A rank computes some of the heads, and every rank caches the whole latent."""
 
-        key, both = shape.nope + shape.rope, shape.nope + shape.value
-        self.q_a = None
-        if rank := shape.query_rank:
-            q_a_proj = build.replicated(f"{prefix}.q_a_proj", (rank, hidden), bias)
-            self.q_a = q_a_proj, RMSNorm(build, f"{prefix}.q_a_layernorm", rank, _INNER_EPS)
-        q_name = "q_b_proj" if rank else "q_proj"
-        self.q_proj = build.column(f"{prefix}.{q_name}", (heads * key, rank or hidden), scaled(own, key))
-        self.kv_a_proj = build.replicated(f"{prefix}.kv_a_proj_with_mqa", (latent + shape.rope, hidden), bias)
-        self.kv_a_layernorm = RMSNorm(build, f"{prefix}.kv_a_layernorm", latent, _INNER_EPS)
-        kv_b = build.weights.get_weights_col(f"{prefix}.kv_b_proj", (heads * both, latent), scaled(own, both))
-        self.kv_b_proj = build.backend.pack_matrix(kv_b)
-        uk, uv = self._by_head(kv_b).split_with_sizes([shape.nope, shape.value], 1)
-        self.uk = build.backend.pack_heads([Dense(head.T) for head in uk])
-        self.uv = build.backend.pack_heads([Dense(head) for head in uv])
-        self.o_proj = build.row(f"{prefix}.o_proj", (hidden, heads * shape.value), scaled(own, shape.value), bias)
-        self.kv_cache_specs = [KVCacheSpec(1, latent + shape.rope)]
-        self.indexer = None
-        if shape.index:
-            self.indexer = _TokenIndexer(build, f"{prefix}.indexer", rotary, shape, shape.index)
-            self.kv_cache_specs.append(KVCacheSpec(1, shape.index.width))
+    def __init__(self, builder: Builder, prefix: str, config: MLAConfig, rotary_emb: RotaryEmbedding) -> None:
+        self._backend = builder.backend
+        self._config = config
+        self._rotary_emb = rotary_emb
+        heads = shard_heads(builder.ranks, config.num_heads, config.num_heads).heads
+        self._num_local_heads = len(heads)
 
-    def _by_head(self, kv_b: Layout) -> Tensor:
-        # UK is applied transposed, across its groups of scales, so this one small matrix is also kept dequantised.
-        weight = kv_b.dequantize()
-        weight = weight if isinstance(kv_b, Dense) else weight.to(self._backend.dtype)
-        return weight.view(self._heads, -1, self._shape.latent)
+        self._load_q_projections(builder, prefix, heads)
+        self._load_kv_projections(builder, prefix, heads)
+        self.o_proj = RowParallelLinear(
+            builder,
+            f"{prefix}.o_proj",
+            (config.hidden_size, config.num_heads * config.v_head_dim),
+            head_columns(heads, config.v_head_dim),
+            config.attention_bias,
+        )
 
-    def __call__(self, x: Tensor, cache: LayerKVCache, step: ForwardBatch) -> Tensor:
-        ops, shape, rows = self._backend, self._shape, cache[0]
-        query_latent = x if self.q_a is None else self.q_a[1](ops.linear(x, self.q_a[0]))
-        q = ops.linear(query_latent, self.q_proj).view(x.shape[0], self._heads, -1)
-        latents, k_rope = ops.linear(x, self.kv_a_proj).split_with_sizes([shape.latent, shape.rope], 1)
-        places = rows[..., shape.latent :], rows[..., : shape.latent]
-        self._rotary(q[:, :, shape.nope :], k_rope[:, None], self.kv_a_layernorm(latents)[:, None], places, step)
+        self.kv_cache_specs = [KVCacheSpec(1, config.kv_lora_rank + config.qk_rope_head_dim)]
+        self.indexer: TokenIndexer | None = None
+        if config.indexer:
+            self.indexer = TokenIndexer(builder, f"{prefix}.indexer", config, rotary_emb)
+            self.kv_cache_specs += self.indexer.kv_cache_specs
 
-        absorbed, expanded = step.shared(shape.plan)
-        chosen = None
+    def _load_q_projections(self, builder: Builder, prefix: str, heads: range) -> None:
+        config = self._config
+        q_size = config.num_heads * config.qk_head_dim
+        q_shard = head_columns(heads, config.qk_head_dim)
+        self.q_a_proj: ReplicatedLinear | None = None
+        self.q_a_layernorm: RMSNorm | None = None
+        if config.q_lora_rank is None:
+            self.q_proj = ColumnParallelLinear(builder, f"{prefix}.q_proj", (q_size, config.hidden_size), q_shard)
+        else:
+            q_a_shape = config.q_lora_rank, config.hidden_size
+            self.q_a_proj = ReplicatedLinear(builder, f"{prefix}.q_a_proj", q_a_shape, config.attention_bias)
+            self.q_a_layernorm = RMSNorm(builder, f"{prefix}.q_a_layernorm", config.q_lora_rank, _LATENT_NORM_EPS)
+            self.q_proj = ColumnParallelLinear(builder, f"{prefix}.q_b_proj", (q_size, config.q_lora_rank), q_shard)
+
+    def _load_kv_projections(self, builder: Builder, prefix: str, heads: range) -> None:
+        config = self._config
+        kv_a_shape = config.kv_lora_rank + config.qk_rope_head_dim, config.hidden_size
+        self.kv_a_proj_with_mqa = ReplicatedLinear(
+            builder, f"{prefix}.kv_a_proj_with_mqa", kv_a_shape, config.attention_bias
+        )
+        self.kv_a_layernorm = RMSNorm(builder, f"{prefix}.kv_a_layernorm", config.kv_lora_rank, _LATENT_NORM_EPS)
+
+        # `kv_b_proj` holds W_UK_h and then W_UV_h for each head. The expanded form uses it as it is.
+        kv_head_dim = config.qk_nope_head_dim + config.v_head_dim
+        kv_b_prefix = f"{prefix}.kv_b_proj"
+        kv_b_shape = config.num_heads * kv_head_dim, config.kv_lora_rank
+        kv_b = builder.loader.get_weights_col(
+            builder.weights, kv_b_prefix, kv_b_shape, head_columns(heads, kv_head_dim)
+        )
+        self.kv_b_proj = Linear(builder, kv_b_prefix, kv_b)
+
+        # The absorbed form applies W_UK transposed, across its groups of scales, so it keeps a dequantised copy.
+        dense = kv_b.dequantize()
+        if not isinstance(kv_b, Dense):
+            dense = dense.to(self._backend.dtype)
+        dense = dense.view(len(heads), kv_head_dim, config.kv_lora_rank)
+        w_uk, w_uv = dense.split_with_sizes([config.qk_nope_head_dim, config.v_head_dim], 1)
+        self.w_uk_t = self._backend.pack_heads([Dense(head.T) for head in w_uk])
+        self.w_uv = self._backend.pack_heads([Dense(head) for head in w_uv])
+
+    def __call__(self, x: Tensor, cache: LayerKVCache, batch: ForwardBatch) -> Tensor:
+        config = self._config
+        num_tokens = x.shape[0]
+        kv_cache, *indexer_cache = cache
+
+        q_latent = self.q_a_layernorm(self.q_a_proj(x)) if self.q_a_proj and self.q_a_layernorm else x
+        q = self.q_proj(q_latent).view(num_tokens, self._num_local_heads, -1)  # [tokens, heads, qk_head_dim]
+        latent, k_rope = self.kv_a_proj_with_mqa(x).split_with_sizes([config.kv_lora_rank, config.qk_rope_head_dim], 1)
+        # To the fused op, k_rope is the key and the latent is the value, and they fill the two parts of a cached row.
+        self._rotary_emb.apply_and_cache(
+            q=q[..., config.qk_nope_head_dim :],
+            k=k_rope[:, None],
+            v=self.kv_a_layernorm(latent)[:, None],
+            key_cache=kv_cache[..., config.kv_lora_rank :],
+            value_cache=kv_cache[..., : config.kv_lora_rank],
+            batch=batch,
+        )
+
+        absorbed, expanded = batch.shared(plan_mla, config)
+        topk_indices = None
         if self.indexer:
-            self.indexer.cache_keys(x, cache[1], step)
-            chosen = self.indexer.choose(x, query_latent, cache[1], step) if absorbed else None
+            self.indexer.cache_keys(x, indexer_cache, batch)
+            if absorbed:
+                topk_indices = self.indexer.topk(x, q_latent, indexer_cache, batch)
+
         if absorbed and expanded:
-            heads = q.new_empty(x.shape[0], self._heads, shape.value)
-            heads[absorbed.rows] = self._absorbed(q[absorbed.rows], rows, absorbed, chosen, step)
-            heads[expanded.rows] = self._expanded(q[expanded.rows], rows, expanded)
+            output = q.new_empty(num_tokens, self._num_local_heads, config.v_head_dim)
+            output[absorbed.rows] = self._attend_absorbed(q[absorbed.rows], kv_cache, absorbed, topk_indices, batch)
+            output[expanded.rows] = self._attend_expanded(q[expanded.rows], kv_cache, expanded)
         elif absorbed:
-            heads = self._absorbed(q, rows, absorbed, chosen, step)
+            output = self._attend_absorbed(q, kv_cache, absorbed, topk_indices, batch)
         else:
             assert expanded
-            heads = self._expanded(q, rows, expanded)
-        return self._ranks.all_reduce(ops.linear(heads.flatten(1), self.o_proj))
+            output = self._attend_expanded(q, kv_cache, expanded)
+        return self.o_proj(output.flatten(1))
 
-    def _absorbed(self, q: Tensor, cache: Tensor, form: _Form, chosen: Tensor | None, step: ForwardBatch) -> Tensor:
-        ops, shape = self._backend, self._shape
-        q_nope, q_rope = q.split_with_sizes([shape.nope, shape.rope], 2)
-        q = ops.concat([ops.linear_by_head(q_nope, self.uk), q_rope])  # [tokens, heads, latent + rope]
-        if chosen is None:
-            latents = ops.attention(q, cache, cache[..., : shape.latent], form.spans, self._scale)
+    def _attend_absorbed(
+        self, q: Tensor, kv_cache: Tensor, chunks: AbsorbedChunks, topk_indices: Tensor | None, batch: ForwardBatch
+    ) -> Tensor:
+        """Multi-query attention over the cached rows. `q` is for `chunks`, and `topk_indices` for the whole batch."""
+        ops = self._backend
+        config = self._config
+        q_nope, q_rope = q.split_with_sizes([config.qk_nope_head_dim, config.qk_rope_head_dim], 2)
+        # [tokens, heads, kv_lora_rank + qk_rope_head_dim]
+        q = ops.concat([ops.linear_by_head(q_nope, self.w_uk_t), q_rope])
+
+        if topk_indices is None:
+            latents = kv_cache[..., : config.kv_lora_rank]
+            output = ops.attention(q, kv_cache, latents, chunks.metadata, config.softmax_scale)
         else:
-            places = step.table(recent=False).block_tables
-            if form.rows is not None:
-                places, chosen = places.of(form.rows), chosen[form.rows]
-            latents = ops.sparse_attention(
-                q, [PagedCache(cache, places, topk_indices=chosen)], shape.latent, self._scale
-            )
-        return ops.linear_by_head(latents, self.uv)
+            block_tables = batch.full_blocks().block_tables
+            if chunks.rows is not None:
+                block_tables = block_tables.of(chunks.rows)
+                topk_indices = topk_indices[chunks.rows]
+            selected = PagedCache(kv_cache, block_tables, topk_indices=topk_indices)
+            output = ops.sparse_attention(q, [selected], config.kv_lora_rank, config.softmax_scale)
+        # [tokens, heads, kv_lora_rank] → [tokens, heads, v_head_dim]
+        return ops.linear_by_head(output, self.w_uv)
 
-    def _expanded(self, q: Tensor, cache: Tensor, form: _Form) -> Tensor:
-        ops, shape = self._backend, self._shape
-        assert form.slots is not None
-        context = cache.flatten(0, 2).index_select(0, form.slots).to(q.dtype)
-        latents, k_rope = context.split_with_sizes([shape.latent, shape.rope], 1)
-        kv = ops.linear(latents, self.kv_b_proj).view(len(context), self._heads, 1, -1)
-        k_nope, values = kv.split_with_sizes([shape.nope, shape.value], 3)
-        keys = torch.cat([k_nope, k_rope[:, None, None].expand(-1, self._heads, 1, -1)], dim=3)
-        return ops.attention(q, keys, values, form.spans, self._scale)
+    def _attend_expanded(self, q: Tensor, kv_cache: Tensor, chunks: ExpandedChunks) -> Tensor:
+        """Multi-head attention over keys and values that are computed from the cached rows."""
+        config = self._config
+        num_heads = self._num_local_heads
+        context = kv_cache.flatten(0, 2).index_select(0, chunks.context_slots).to(q.dtype)
+        latent, k_rope = context.split_with_sizes([config.kv_lora_rank, config.qk_rope_head_dim], 1)
+
+        # The axis of size 1 gives k and v the shape of a paged cache: [blocks, heads, block size, head size].
+        kv = self.kv_b_proj(latent).view(len(context), num_heads, 1, -1)
+        k_nope, v = kv.split_with_sizes([config.qk_nope_head_dim, config.v_head_dim], 3)
+        k = torch.cat([k_nope, k_rope[:, None, None].expand(-1, num_heads, 1, -1)], dim=3)
+        return self._backend.attention(q, k, v, chunks.metadata, config.softmax_scale)

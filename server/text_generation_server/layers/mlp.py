@@ -1,80 +1,55 @@
-"""Gated MLPs, alone or as a mixture of experts.
+"""The SwiGLU MLP, down(silu(gate x) ⊙ up x), which is both a dense layer's feed-forward block and one MoE expert."""
 
-Every rank has a share of each one's width. Under expert parallelism, it has a run of the routed experts whole instead.
-Either way every rank has all the tokens, and the ranks' outputs are summed.
-"""
-
-import math
-import re
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from text_generation_kernels.moe import Expert, Routing, TopK
+from text_generation_kernels.moe import Expert, MoEOps
 from text_generation_server.layers.builder import Builder
+from text_generation_server.layers.configs import MLPConfig
+from text_generation_server.layers.linear import read_column_shard, read_row_shard
 from text_generation_server.weights.loader import SHARD_ALIGNMENT
 
 
-class ExpertShape(NamedTuple):
-    hidden: int
-    width: int
-    # Of the gate, up and down projections.
-    names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
-    # On the size of the first two's outputs.
-    limit: float = math.inf
+class ProjectionNames(NamedTuple):
+    """The checkpoint's names for the three projections of an MLP."""
+
+    gate: str
+    up: str
+    down: str
 
 
-def load_expert(build: Builder, prefix: str, shape: ExpertShape, bias: bool = False, whole: bool = False) -> Expert:
-    hidden, width, (gate, up, down), _ = shape
-    share = range(width) if whole else build.ranks.shard_range(width, SHARD_ALIGNMENT)
-    return Expert(
-        gate=build.column(f"{prefix}.{gate}", (width, hidden), share, bias),
-        up=build.column(f"{prefix}.{up}", (width, hidden), share, bias),
-        down=build.row(f"{prefix}.{down}", (hidden, width), share, bias),
-    )
+HF_PROJECTION_NAMES = ProjectionNames("gate_proj", "up_proj", "down_proj")
 
 
 class MLP:
-    def __init__(self, build: Builder, prefix: str, hidden: int, width: int, bias: bool) -> None:
-        self._backend, self._ranks = build.backend, build.ranks
-        self.expert = build.backend.moe.pack_experts([], load_expert(build, prefix, ExpertShape(hidden, width), bias))
+    """A dense SwiGLU MLP, sharded along its intermediate size.
+
+    It runs as the back end's fused MoE op with only a shared expert, so the whole block is one call.
+    """
+
+    def __init__(self, builder: Builder, prefix: str, config: MLPConfig) -> None:
+        self.prefix = prefix
+        # `builder.moe_ops` is only for MoE layers. A dense MLP stays on the same back end as attention.
+        self._ops = builder.backend.moe
+        self._ranks = builder.ranks
+        self._packed = self._ops.pack_experts([], load_expert(builder, self._ops, prefix, config, HF_PROJECTION_NAMES))
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self._ranks.all_reduce(self._backend.moe.experts(x, self.expert, None))
+        return self._ranks.all_reduce(self._ops.experts(x, self._packed, None))
 
 
-class MoE:
-    def __init__(
-        self, build: Builder, prefix: str, routing: Routing, shape: ExpertShape, routed: int, shared: int
-    ) -> None:
-        """`shared` experts are stored as one, that many times as wide."""
-        self._backend, self._ranks = build.backend, build.ranks
-        self.gate = build.as_stored.replicated(f"{prefix}.gate", (routed, shape.hidden))
-        self.routing = build.backend.moe.pack_routing(routing)
-        whole = build.ranks.expert_parallel and build.ranks.world_size > 1
-        own = build.ranks.shard_range(routed) if whole else range(routed)
-        self._places = _leave_to_others(build, prefix, routed, own) if whole else None
-        wide = shape._replace(width=shape.width * shared)
-        self.experts = build.backend.moe.pack_experts(
-            [load_expert(build, f"{prefix}.experts.{index}", shape, whole=whole) for index in own],
-            load_expert(build, f"{prefix}.shared_experts", wide) if shared else None,
-            shape.limit,
-        )
-
-    def __call__(self, x: Tensor, ids: Tensor | None = None) -> Tensor:
-        """Given each token's experts as `ids`, the router only weighs them."""
-        ops = self._backend
-        # In float32, since a rounded score can choose another expert.
-        choice = ops.moe.route(ops.linear(x.float(), self.gate), self.routing, ids)
-        if self._places is not None:
-            choice = TopK(self._places[choice.ids].to(choice.ids.dtype), choice.weights)
-        return self._ranks.all_reduce(ops.moe.experts(x, self.experts, choice))
-
-
-def _leave_to_others(build: Builder, prefix: str, routed: int, own: range) -> Tensor:
-    """Skips the other ranks' experts. Returns each expert's place among `own`, or -1, which the back ends pass over."""
-    others = "|".join(str(index) for index in range(routed) if index not in own)
-    build.weights.tensors.skip(rf"{re.escape(prefix)}\.experts\.({others})\..*")
-    places = [own.index(index) if index in own else -1 for index in range(routed)]
-    return torch.tensor(places, device=build.backend.device)
+def load_expert(
+    builder: Builder, ops: MoEOps, prefix: str, config: MLPConfig, names: ProjectionNames, sharded: bool = True
+) -> Expert:
+    """Packs this rank's shard of an MLP for `ops`, or the whole MLP if `sharded` is false."""
+    size = config.intermediate_size
+    shard = builder.ranks.shard_range(size, SHARD_ALIGNMENT) if sharded else range(size)
+    up_shape = size, config.hidden_size
+    down_shape = config.hidden_size, size
+    bias = config.mlp_bias
+    return Expert(
+        gate=ops.pack_projection(*read_column_shard(builder, f"{prefix}.{names.gate}", up_shape, shard, bias)),
+        up=ops.pack_projection(*read_column_shard(builder, f"{prefix}.{names.up}", up_shape, shard, bias)),
+        down=ops.pack_projection(*read_row_shard(builder, f"{prefix}.{names.down}", down_shape, shard, bias)),
+    )

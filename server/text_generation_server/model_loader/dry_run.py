@@ -1,4 +1,7 @@
-"""Building a model from its tensors' headers alone, to learn its layers and whatever would stop it loading."""
+"""The dry run, which builds a model from its tensors' headers alone.
+
+It lists the model's matrices and their formats, and raises whatever error the headers show would stop a real load.
+"""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -11,75 +14,90 @@ from text_generation_kernels.layouts import Dense, Layout, Shape
 from text_generation_kernels.reference import ReferenceBackend
 from text_generation_server.distributed.parallel_state import Ranks
 from text_generation_server.layers.builder import Builder
+from text_generation_server.model_loader.build import build_model
 from text_generation_server.model_loader.source import Source
 from text_generation_server.models.model import Model
-from text_generation_server.models.registry import model_class
 from text_generation_server.system.errors import StartupError
 from text_generation_server.weights.loader import Format, Weights, WeightsLoader
 from text_generation_server.weights.tensors import Tensors
 
-# Which of `Builder`'s views reads a matrix. Embeddings and expert routers are "stored": they are never quantised.
+# Which of the `Builder`'s loaders reads a matrix. Embeddings and MoE routers are "stored": they are never quantised.
 Role = Literal["linear", "stored", "head"]
 
 
 @dataclass(frozen=True)
 class Matrix:
+    """A weight matrix of the checkpoint. `shape` and `stored_bytes` are those of the whole matrix, not of a shard."""
+
     prefix: str
     role: Role
-    # Of the whole matrix, as are the bytes of its tensors.
     shape: Shape
     format: Format
     stored_bytes: int
-    # How many of its weights the rank holds.
+    # The number of its weights in this rank's shard.
     held: int
 
 
 @dataclass(frozen=True)
 class Survey:
-    """`model` has shapes but no values. A tied matrix is listed in both its roles."""
+    """The result of a dry run."""
 
+    # It has shapes but no weights, so it cannot run.
     model: Model
+    # A tied matrix is listed twice, once in each role.
     matrices: list[Matrix]
-    # Of the matrices that layers keep beside those: the ones that they work out, and tables that are no layer's.
+    # The bytes of the matrices that are not listed: derived ones, such as MLA's W_UK and W_UV, and plain tables.
     other_bytes: int
-    # The tensors that the model knowingly leaves out.
+    # The names of the tensors that the model deliberately leaves out.
     skipped: frozenset[str]
 
     @property
     def aliases(self) -> list[str]:
         """The `--quantize` values that name the checkpoint's formats, those that cover the most weights first."""
-        covered = Counter[str]()
+        num_weights = Counter[str]()
         for matrix in self.matrices:
-            covered.update(dict.fromkeys(matrix.format.aliases, matrix.held))
-        return [alias for alias, _ in covered.most_common()]
+            num_weights.update(dict.fromkeys(matrix.format.aliases, matrix.held))
+        return [alias for alias, _ in num_weights.most_common()]
 
 
 def survey(source: Source, ranks: Ranks, speculative: bool = False) -> Survey:
-    tensors, matrices = _HeadersOnly(source.headers), list[Matrix]()
-    roles: tuple[Role, ...] = "linear", "stored", "head"
-    linear, stored, head = (Weights(tensors, ranks, _Recorder(source.loader, role, matrices)) for role in roles)
-    backend = NoBackend()
-    model = model_class(source.model_config.model_type)(
-        source.config, Builder(backend, linear, stored, head, speculative)
+    """Makes a dry run of loading one rank's shard."""
+    tensors = _ZeroTensors(source.headers)
+    backend = DryRunBackend()
+    matrices: list[Matrix] = []
+    builder = Builder(
+        backend=backend,
+        moe_ops=backend.moe,
+        weights=Weights(tensors, ranks),
+        loader=_ListingLoader(source.loader, "linear", matrices),
+        stored_loader=_ListingLoader(source.loader, "stored", matrices),
+        head_loader=_ListingLoader(source.loader, "head", matrices),
+        speculative=speculative,
     )
+    model = build_model(source.model_config, builder)
+    # A tensor that nothing read would mean that the model silently differs from the checkpoint.
     if unused := sorted(tensors.unused):
         others = f" and {len(unused) - 1} more" if len(unused) > 1 else ""
         raise StartupError(f"The model that config.json describes has no use for tensor {unused[0]}{others}")
     return Survey(model, matrices, backend.other_bytes, frozenset(tensors.skipped))
 
 
-class _HeadersOnly(Tensors):
+class _ZeroTensors(Tensors):
+    """A checkpoint's tensors, which read as zeros without opening a file."""
+
     def read(self, name: str, *ranges: range) -> Tensor:
         self.use(name)
         return torch.zeros([len(indices) for indices in ranges])
 
 
 class _Placeholder(Dense):
-    """Stands for a stored matrix."""
+    """A layout with no values, which stands for a listed matrix."""
 
 
 @dataclass(frozen=True)
-class _Recorder(WeightsLoader):
+class _ListingLoader(WeightsLoader):
+    """A loader that checks each matrix with `source`, and adds it to `matrices` instead of reading it."""
+
     source: WeightsLoader
     role: Role
     matrices: list[Matrix] = field(compare=False)
@@ -88,20 +106,23 @@ class _Recorder(WeightsLoader):
         return self.source.describe(tensors, prefix, shape)
 
     def read(self, tensors: Tensors, prefix: str, shape: Shape, rows: range, columns: range) -> Dense:
-        stored = self.describe(tensors, prefix, shape)
-        for name in stored.tensors:
+        stored_format = self.describe(tensors, prefix, shape)
+        for name in stored_format.tensors:
             tensors.use(name)
-        size = sum(tensors.header(name).nbytes for name in stored.tensors)
-        self.matrices.append(Matrix(prefix, self.role, shape, stored, size, len(rows) * len(columns)))
+        stored_bytes = sum(tensors.header(name).nbytes for name in stored_format.tensors)
+        self.matrices.append(Matrix(prefix, self.role, shape, stored_format, stored_bytes, len(rows) * len(columns)))
         return _Placeholder(torch.empty(len(rows), len(columns), device="meta"))
 
 
-class NoBackend(ReferenceBackend):
+class DryRunBackend(ReferenceBackend):
+    """A back end that packs nothing, and counts the bytes of the matrices that no loader has listed."""
+
     def __init__(self) -> None:
         super().__init__(torch.device("cpu"), torch.float32)
         self.other_bytes = 0
 
     def pack_matrix(self, weight: Layout, bias: Tensor | None = None) -> None:  # type: ignore[override]
-        if type(weight) is Dense:
-            # What is worked out from a placeholder has no values, and would be held in the default dtype.
-            self.other_bytes += weight.values.numel() * (2 if weight.values.is_meta else weight.values.itemsize)
+        if isinstance(weight, Dense) and not isinstance(weight, _Placeholder):
+            # A matrix that is derived from a placeholder is on the meta device. A real load holds it in 16 bits.
+            itemsize = torch.bfloat16.itemsize if weight.values.is_meta else weight.values.itemsize
+            self.other_bytes += weight.values.numel() * itemsize

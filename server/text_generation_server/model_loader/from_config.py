@@ -1,4 +1,4 @@
-"""The tensors that a config implies, for planning a model whose weights are not at hand."""
+"""Deriving a checkpoint's tensor headers from its config alone, to size a model whose weights are not at hand."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -12,71 +12,108 @@ from text_generation_kernels.layouts import Dense, Shape
 from text_generation_server.checkpoint.config import Config, read_json, stored_dtype
 from text_generation_server.distributed.parallel_state import Ranks
 from text_generation_server.layers.builder import Builder
-from text_generation_server.model_loader.dry_run import NoBackend
+from text_generation_server.model_loader.build import build_model
+from text_generation_server.model_loader.dry_run import DryRunBackend
 from text_generation_server.model_loader.source import Source
-from text_generation_server.models.registry import model_class, parse_model_config
+from text_generation_server.models.registry import parse_model_config
 from text_generation_server.system.errors import StartupError
 from text_generation_server.weights.formats import StoredFormatLoader
 from text_generation_server.weights.loader import Format, Weights, WeightsLoader
 from text_generation_server.weights.scales import MX_BLOCK, Blocks
 from text_generation_server.weights.tensors import SAFETENSORS_FLOATS, Header, Tensors
 
-# With no weights files, nothing else bounds what a config can imply. DeepSeek-V3 has about 92,000 tensors.
-_MOST_TENSORS, _MOST_TABLE_VALUES = 500_000, 1 << 27
+# With no weights files, nothing else bounds the work that a config can ask for. DeepSeek-V3 has about 92,000 tensors.
+_MAX_TENSORS = 500_000
+_MAX_TABLE_VALUES = 1 << 27
 
 
 def implied_source(file: Path) -> Source:
-    """As DeepSeek would publish it: unquantised, or in FP8 blocks with or without MXFP4 experts."""
+    """Returns the checkpoint that DeepSeek would publish with the config in `file`.
+
+    It is unquantised, or it is in FP8 blocks with or without MXFP4 experts. The headers are found by building the
+    model and noting each tensor that it asks for.
+    """
     config = Config(read_json(file))
     model_config = parse_model_config(config)
-    plain = SAFETENSORS_FLOATS.get(stored_dtype(config.values), "BF16")
-    tensors, declared = _Invented(file), config.section("quantization_config")
-    stored = linear = Weights(tensors, Ranks(), _Inventor(plain))
-    if declared.values:
-        unplanned = [name for name in ("modules_to_not_convert", "ignored_layers") if declared.values.get(name)]
-        if unplanned or declared.values.get("quant_method") != "fp8":
-            raise declared.refusal(next(iter(unplanned), "quant_method"), "cannot be planned without the weights files")
-        rows, columns = declared.integers("weight_block_size", 2)
-        has_fp4_experts = "fp4" in (config.values.get("expert_dtype"), declared.values.get("expert_dtype"))
-        linear = stored.with_loader(_Inventor(plain, (rows, columns), has_fp4_experts))
-    model_class(model_config.model_type)(config, Builder(NoBackend(), linear, stored, stored))
-    return Source(config, model_config, tensors.invented, StoredFormatLoader(config, None))
+    float_dtype = SAFETENSORS_FLOATS.get(stored_dtype(config.values), "BF16")
+    unquantized_loader = _SyntheticLoader(float_dtype)
+    tensors = _SyntheticTensors(file)
+    backend = DryRunBackend()
+    builder = Builder(
+        backend=backend,
+        moe_ops=backend.moe,
+        weights=Weights(tensors, Ranks()),
+        loader=_linear_loader(config, float_dtype),
+        stored_loader=unquantized_loader,
+        head_loader=unquantized_loader,
+    )
+    build_model(model_config, builder)
+    return Source(config, model_config, tensors.requested, StoredFormatLoader(config, None))
 
 
-class _Invented(Tensors):
-    """Has whatever tensor it is asked for."""
+class _SyntheticTensors(Tensors):
+    """A checkpoint that has whichever tensor it is asked for, and keeps the header of each in `requested`."""
 
-    def __init__(self, file: Path) -> None:
+    def __init__(self, config_file: Path) -> None:
         super().__init__({})
-        self._file, self.invented = file, dict[str, Header]()
+        self._file = config_file
+        self.requested: dict[str, Header] = {}
 
     def check(self, name: str, dtypes: Collection[str], *shapes: Sequence[int]) -> Header:
-        if len(self.invented) > _MOST_TENSORS:
-            raise StartupError(f"{self._file}: num_hidden_layers and the experts imply over {_MOST_TENSORS} tensors")
-        return self.invented.setdefault(name, Header(self._file, next(iter(dtypes)), tuple(shapes[0])))
+        if len(self.requested) > _MAX_TENSORS:
+            raise StartupError(f"{self._file}: num_hidden_layers and the experts imply over {_MAX_TENSORS} tensors")
+        # The tensor gets the first dtype and the first shape that the caller accepts.
+        return self.requested.setdefault(name, Header(self._file, next(iter(dtypes)), tuple(shapes[0])))
 
     def read(self, name: str, *ranges: range) -> Tensor:
-        if math.prod(map(len, ranges)) > _MOST_TABLE_VALUES:
-            raise StartupError(f"{self._file} implies over {_MOST_TABLE_VALUES} values for tensor {name}")
-        return torch.zeros([len(indices) for indices in ranges])
+        shape = [len(indices) for indices in ranges]
+        if math.prod(shape) > _MAX_TABLE_VALUES:
+            raise StartupError(f"{self._file} implies over {_MAX_TABLE_VALUES} values for tensor {name}")
+        return torch.zeros(shape)
 
 
 @dataclass(frozen=True)
-class _Inventor(WeightsLoader):
-    plain: str
+class _SyntheticLoader(WeightsLoader):
+    """A loader that asks for the tensors that DeepSeek would store a layer in, and reads none of them."""
+
+    float_dtype: str
     fp8_block: Shape | None = None
     has_fp4_experts: bool = False
 
     def describe(self, tensors: Tensors, prefix: str, shape: Shape) -> Format:
-        stored = {"weight": (self.plain, shape)}
         if self.has_fp4_experts and ".experts." in prefix:
-            stored = {"weight": ("I8", Blocks(shape, (1, 2)).grid), "scale": ("F8_E8M0", Blocks(shape, MX_BLOCK).grid)}
+            num_outputs, num_inputs = shape
+            packed_shape = num_outputs, math.ceil(num_inputs / 2)
+            stored = {"weight": ("I8", packed_shape), "scale": ("F8_E8M0", Blocks(shape, MX_BLOCK).grid)}
         elif self.fp8_block:
-            stored = {"weight": ("F8_E4M3", shape), "weight_scale_inv": ("F32", Blocks(shape, self.fp8_block).grid)}
-        for suffix, (dtype, own_shape) in stored.items():
-            tensors.check(f"{prefix}.{suffix}", [dtype], own_shape)
-        return Format("implied", (), tuple(f"{prefix}.{suffix}" for suffix in stored))
+            stored = {
+                "weight": ("F8_E4M3", shape),
+                "weight_scale_inv": ("F32", Blocks(shape, self.fp8_block).grid),
+            }
+        else:
+            stored = {"weight": (self.float_dtype, shape)}
+        for suffix, (dtype, tensor_shape) in stored.items():
+            tensors.check(f"{prefix}.{suffix}", [dtype], tensor_shape)
+        return Format("synthetic", (), tuple(f"{prefix}.{suffix}" for suffix in stored))
 
     def read(self, tensors: Tensors, prefix: str, shape: Shape, rows: range, columns: range) -> Dense:
         self.describe(tensors, prefix, shape)
         return Dense(torch.empty(len(rows), len(columns), device="meta"))
+
+
+def _linear_loader(config: Config, float_dtype: str) -> _SyntheticLoader:
+    """Returns the loader for the linear layers, if the config says enough about how they are stored."""
+    quantization = config.section("quantization_config")
+    if not quantization.values:
+        return _SyntheticLoader(float_dtype)
+
+    reason = "cannot be planned without the weights files"
+    for key in ("modules_to_not_convert", "ignored_layers"):
+        if quantization.values.get(key):
+            raise quantization.refusal(key, reason)
+    if quantization.values.get("quant_method") != "fp8":
+        raise quantization.refusal("quant_method", reason)
+
+    block_rows, block_columns = quantization.integers("weight_block_size", 2)
+    has_fp4_experts = "fp4" in (config.values.get("expert_dtype"), quantization.values.get("expert_dtype"))
+    return _SyntheticLoader(float_dtype, (block_rows, block_columns), has_fp4_experts)

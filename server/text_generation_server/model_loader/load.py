@@ -1,28 +1,30 @@
-"""From a checkpoint's folder to a model."""
+"""Loading a model from a checkpoint's folder, and quantising it on the way if `--quantize` asks for that."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
 from text_generation_kernels.backend import Backend
+from text_generation_kernels.moe import MoEOps
 from text_generation_server.distributed.parallel_state import Ranks
 from text_generation_server.layers.builder import Builder
+from text_generation_server.model_loader.build import build_model
 from text_generation_server.model_loader.dry_run import survey
 from text_generation_server.model_loader.source import Source
 from text_generation_server.models.model import Model
-from text_generation_server.models.registry import model_class
 from text_generation_server.system.errors import StartupError
-from text_generation_server.weights.loader import Weights
-from text_generation_server.weights.quantize.blocks import AT_LOAD, INT8_GROUPS
+from text_generation_server.weights.loader import Weights, WeightsLoader
+from text_generation_server.weights.quantize.blocks import AT_LOAD, INT8_GROUPS, BlockQuantizer
 from text_generation_server.weights.quantize.loader import QuantizingLoader
 from text_generation_server.weights.tensors import Tensors
 
 
 class LoadedModel(NamedTuple):
+    """A loaded model, and the `--quantize` value that names the format of its linear layers, if they are quantised."""
+
     model: Model
-    # How the linear layers are held, whether stored so or quantised while loading.
     quantization: str | None
 
 
@@ -33,35 +35,62 @@ def load_model(
     quantize: str | None = None,
     on_progress: Callable[[float], None] = lambda _: None,
     speculative: bool = False,
+    moe_ops: MoEOps | None = None,
 ) -> LoadedModel:
+    """Loads this rank's shard of the model.
+
+    `on_progress` is told the fraction of the checkpoint that has been read. `speculative` also loads the draft model,
+    if there is one. `moe_ops` runs the MoE layers' experts in place of the back end's own ops.
+    """
     source = Source.open(folder)
-    # Finds in a moment what would otherwise stop the load minutes in.
-    own_formats = survey(source, ranks).aliases
+    # A dry run finds in a moment what would otherwise stop the load after minutes.
+    stored_formats = survey(source, ranks).aliases
     if speculative:
-        # Apart, since how a predictor is stored must have no say in how the model is held.
-        try:
-            survey(source, ranks, speculative)
-        except StartupError as error:
-            raise StartupError(f"--speculate cannot use the checkpoint's MTP layer. {error}") from None
-    tensors = Tensors(source.headers, on_progress)
-    linear = head = stored = Weights(tensors, ranks, source.loader)
-    # A checkpoint that is quantised already runs as it is, with the layers that its maker left alone.
-    if quantize and quantize not in own_formats:
-        if own_formats or quantize not in AT_LOAD:
-            stored_as = f"quantised as {', '.join(own_formats)}" if own_formats else "not quantised"
-            raise StartupError(f"--quantize {quantize} contradicts the checkpoint, which is {stored_as}: drop the flag")
-        # Not every other accelerator has FP8 types.
+        _check_draft_model(source, ranks)
+
+    loader: WeightsLoader = source.loader
+    head_loader: WeightsLoader = source.loader
+    if quantizer := _choose_quantizer(quantize, stored_formats):
+        # Only CUDA and ROCm devices are sure to have FP8 types, so for any other the CPU does the rounding.
         device = backend.device if backend.device.type == "cuda" else None
-        linear = stored.with_loader(QuantizingLoader(stored.loader, AT_LOAD[quantize], device))
+        loader = QuantizingLoader(source.loader, quantizer, device)
+        # float32 is the exact mode, so it leaves the head as it is stored.
         if backend.dtype != torch.float32:
-            head = stored.with_loader(QuantizingLoader(stored.loader, INT8_GROUPS, device))
+            head_loader = QuantizingLoader(source.loader, INT8_GROUPS, device)
+
+    tensors = Tensors(source.headers, on_progress)
+    builder = Builder(
+        backend=backend,
+        moe_ops=moe_ops or backend.moe,
+        weights=Weights(tensors, ranks),
+        loader=loader,
+        stored_loader=source.loader,
+        head_loader=head_loader,
+        speculative=speculative,
+    )
     try:
-        model = model_class(source.model_config.model_type)(
-            source.config, Builder(backend, linear, stored, head, speculative)
-        )
+        model = build_model(source.model_config, builder)
     except torch.OutOfMemoryError:
         raise StartupError(
             f"The weights do not fit in {backend.device}: raise --num-shard, or use --quantize"
         ) from None
     tensors.close()
-    return LoadedModel(model, quantize or next(iter(own_formats), None))
+    return LoadedModel(model, quantize or next(iter(stored_formats), None))
+
+
+def _check_draft_model(source: Source, ranks: Ranks) -> None:
+    """Makes a second dry run, so that the draft model's format does not count as one of the checkpoint's."""
+    try:
+        survey(source, ranks, speculative=True)
+    except StartupError as error:
+        raise StartupError(f"--speculate cannot use the checkpoint's MTP layer. {error}") from None
+
+
+def _choose_quantizer(quantize: str | None, stored_formats: Sequence[str]) -> BlockQuantizer | None:
+    # A checkpoint that is already quantised runs as it is, including the layers that its maker left unquantised.
+    if not quantize or quantize in stored_formats:
+        return None
+    if stored_formats or quantize not in AT_LOAD:
+        stored_as = f"quantised as {', '.join(stored_formats)}" if stored_formats else "not quantised"
+        raise StartupError(f"--quantize {quantize} contradicts the checkpoint, which is {stored_as}: drop the flag")
+    return AT_LOAD[quantize]

@@ -1,4 +1,4 @@
-"""A checkpoint, opened as far as its config and its tensors' headers."""
+"""Opening a checkpoint as far as its config and its tensors' headers."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -16,6 +16,8 @@ from text_generation_server.weights.tensors import Header, read_headers
 
 @dataclass(frozen=True)
 class Source:
+    """An opened checkpoint: everything that can be known about it without reading any weights."""
+
     config: Config
     model_config: ModelConfig
     headers: Mapping[str, Header]
@@ -23,7 +25,7 @@ class Source:
 
     @classmethod
     def open(cls, folder: Path, headers: Mapping[str, Header] | None = None) -> Self:
-        """`headers` stand in for weights files that are not in the folder."""
+        """If the weights files have not been downloaded, the caller supplies their `headers`."""
         config = Config(read_json(folder / "config.json"))
         model_config = parse_model_config(config)
         loader = StoredFormatLoader(config, folder)

@@ -1,1 +1,1 @@
-"""A short file for each architecture, over the shared layers."""
+"""The model architectures, with their typed configs, their base classes and the registry."""

@@ -1,12 +1,14 @@
-"""From the names that transformers gives DeepSeek-V4's tensors to the published ones.
+"""The mapping from transformers' names for DeepSeek-V4's tensors to the names that DeepSeek publishes.
 
-On saving, transformers undoes its renaming in part or not at all, so each rule must also hold for a mixture.
+When transformers saves a model, it undoes its renaming in part or not at all. So every rule must also be right for a
+name that mixes the two conventions.
 """
 
 import re
 from functools import cache
 
-_PARTS = {
+# These rename one dot-separated component of a name.
+_COMPONENTS = {
     "embed_tokens": "embed",
     "lm_head": "head",
     "self_attn": "attn",
@@ -26,7 +28,7 @@ _PARTS = {
     "down_proj": "w2",
     "e_score_correction_bias": "bias",
 }
-# These follow the parts, in order.
+# These are applied in order, after the components have been renamed.
 _PATTERNS = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
@@ -41,11 +43,11 @@ _PATTERNS = [
 ]
 
 
-# V4-Flash has 100,000 names, and each survey asks for all of them.
+# DeepSeek-V4-Flash has about 100,000 names, and every dry run maps all of them.
 @cache
 def published_name(name: str) -> str:
-    """Of a tensor or a layer."""
-    name = ".".join(_PARTS.get(part, part) for part in name.removeprefix("model.").split("."))
+    """Returns the published name of a tensor or a layer. A published name maps to itself."""
+    name = ".".join(_COMPONENTS.get(component, component) for component in name.removeprefix("model.").split("."))
     for pattern, replacement in _PATTERNS:
         name = pattern.sub(replacement, name)
     return name

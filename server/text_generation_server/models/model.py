@@ -1,4 +1,4 @@
-"""What a shard needs of an architecture."""
+"""The interface between an architecture and the shard that runs it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -6,43 +6,45 @@ from typing import Protocol
 
 from torch import Tensor
 
-from text_generation_server.checkpoint.config import Config
 from text_generation_server.layers.builder import Builder
 from text_generation_server.layers.forward_batch import ForwardBatch
 from text_generation_server.layers.kv_cache_spec import KVCacheSpec, LayerKVCache
 from text_generation_server.layers.vocabulary import Vocabulary
-
-
-def norm_eps(config: Config) -> float:
-    return config.number("rms_norm_eps", 1e-6, allow_zero=True)
+from text_generation_server.models.configs.base import ModelConfig
 
 
 class DraftModel(Protocol):
-    """Looks one token further ahead than its model, whose vocabulary it shares."""
+    """A draft model for speculative decoding, which predicts one token further ahead than its target model.
+
+    It shares the target's vocabulary, and has a KV cache of its own.
+    """
 
     kv_cache_specs: list[list[KVCacheSpec]]
 
-    def forward(self, step: ForwardBatch, caches: Sequence[LayerKVCache], states: Tensor) -> Tensor:
-        """As the model's, given a last hidden state for each position. The step has the tokens that follow those."""
+    def forward(self, batch: ForwardBatch, caches: Sequence[LayerKVCache], target_hidden_states: Tensor) -> Tensor:
+        """Works as `Model.forward` does. Each of the batch's tokens follows the hidden state in the same row."""
 
 
 class Model(ABC):
+    """A causal language model. A subclass's constructor takes its typed config and a `Builder`, and loads the model."""
+
     draft_model: DraftModel | None = None
 
-    def __init__(self, config: Config, build: Builder, max_positions: int, embedding: str, head: str) -> None:
-        """Loads the vocabulary's two matrices first, so that they are quantised while there is the most room."""
-        self.config, self.build, self.max_positions = config, build, max_positions
-        self.hidden_size = config.integer("hidden_size")
-        self.eps = norm_eps(config)
-        config.choice("hidden_act", ["silu", "swish"], "silu")
-        size, tied = config.integer("vocab_size"), config.flag("tie_word_embeddings")
-        self.vocabulary = Vocabulary(build, embedding, head, size, self.hidden_size, tied)
+    def __init__(
+        self, config: ModelConfig, builder: Builder, max_positions: int, embedding_prefix: str, head_prefix: str
+    ) -> None:
+        self.build = builder
+        self.hidden_size = config.hidden_size
+        self.max_positions = max_positions
+        # The largest matrices are loaded before the layers, while there is the most memory to quantise them in.
+        shape = config.vocab_size, config.hidden_size
+        self.vocabulary = Vocabulary(builder, embedding_prefix, head_prefix, shape, config.tie_word_embeddings)
 
     @property
     @abstractmethod
     def kv_cache_specs(self) -> list[list[KVCacheSpec]]:
-        """The paged tensors that each layer needs, but for the predictor's."""
+        """The paged tensors that each layer needs. The draft model lists its own."""
 
     @abstractmethod
-    def forward(self, step: ForwardBatch, caches: Sequence[LayerKVCache]) -> Tensor:
-        """Caches the step's tokens, and returns the last hidden states of its output rows."""
+    def forward(self, batch: ForwardBatch, caches: Sequence[LayerKVCache]) -> Tensor:
+        """Writes the batch to the KV cache, and returns the final hidden states, [output rows, hidden_size]."""

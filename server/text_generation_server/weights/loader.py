@@ -1,10 +1,8 @@
-"""The seam between stored formats and layers."""
+"""The weights loader interface, through which a layer reads its shard of a matrix in any stored format."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
-from itertools import accumulate
-from typing import Self
+from dataclasses import dataclass
 
 from torch import Tensor
 
@@ -12,105 +10,91 @@ from text_generation_kernels.layouts import Layout, Shape, Stacked
 from text_generation_server.distributed.parallel_state import Ranks
 from text_generation_server.weights.tensors import FLOATS, Tensors
 
-# Kernels work in blocks of this many inputs and outputs, so cuts between blocks cost no padding.
+# Kernels work in blocks of this many inputs and outputs, so a shard that is cut at a multiple of it needs no padding.
 SHARD_ALIGNMENT = 32
 
 
 @dataclass(frozen=True)
 class Format:
-    """How one layer is stored."""
+    """The stored format of one layer."""
 
-    # For people, such as "GPTQ int4, groups of 32, act-order".
+    # A description for people, such as "GPTQ int4, groups of 32, act-order".
     name: str
-    # The `--quantize` values that name it, the most telling first. None for plain weights.
+    # The `--quantize` values that name this format, the most specific first. Unquantised weights have none.
     aliases: tuple[str, ...]
-    # All that belong to the layer but its bias, whether `read` needs them or knowingly leaves them.
+    # The names of all the layer's tensors except its bias, including those that `read` deliberately ignores.
     tensors: tuple[str, ...]
-
-
-class WeightsLoader(ABC):
-    """Turns one stored format into a layout. A subclass writes two methods, and the ways to shard follow.
-
-    `prefix` is a layer's name, and `shape` the [outputs, inputs] of its whole matrix. A column shard has some of the
-    outputs. A row shard has some of the inputs, so the ranks' products must be summed. A rank's `share` defaults to
-    an even one, which is the same for the outputs of one matrix and the inputs of the next.
-    """
-
-    @abstractmethod
-    def describe(self, tensors: Tensors, prefix: str, shape: Shape) -> Format:
-        """Checks the layer's tensors from their headers alone. `read` may take it that this has passed."""
-
-    @abstractmethod
-    def read(self, tensors: Tensors, prefix: str, shape: Shape, rows: range, columns: range) -> Layout:
-        """Exactly the weights at `rows` and `columns`, wherever those fall in the format's groups."""
-
-    def get_weights(self, weights: "Weights", prefix: str, shape: Shape) -> Layout:
-        return self.read(weights.tensors, prefix, shape, range(shape[0]), range(shape[1]))
-
-    def get_weights_col(self, weights: "Weights", prefix: str, shape: Shape, share: range | None = None) -> Layout:
-        rows = share or weights.ranks.shard_range(shape[0], SHARD_ALIGNMENT)
-        return self.read(weights.tensors, prefix, shape, rows, range(shape[1]))
-
-    def get_multi_weights_col(
-        self, weights: "Weights", prefixes: Sequence[str], shapes: Sequence[Shape], shares: Sequence[range] = ()
-    ) -> Stacked:
-        """Column shards of several layers, to be multiplied as one."""
-        layers = zip(
-            prefixes,
-            shapes,
-            shares or [weights.ranks.shard_range(shape[0], SHARD_ALIGNMENT) for shape in shapes],
-            strict=True,
-        )
-        return Stacked(tuple(self.get_weights_col(weights, *layer) for layer in layers))
-
-    def get_weights_col_packed(self, weights: "Weights", prefix: str, shape: Shape, sizes: Sequence[int]) -> Stacked:
-        """For one tensor that holds several layers, of `sizes` outputs each: a column shard of every one."""
-        shares = (weights.ranks.shard_range(size, SHARD_ALIGNMENT) for size in sizes)
-        firsts = accumulate(sizes[:-1], initial=0)
-        placed = (range(first + share.start, first + share.stop) for first, share in zip(firsts, shares, strict=True))
-        return Stacked(tuple(self.get_weights_col(weights, prefix, shape, rows) for rows in placed))
-
-    def get_weights_row(self, weights: "Weights", prefix: str, shape: Shape, share: range | None = None) -> Layout:
-        columns = share or weights.ranks.shard_range(shape[1], SHARD_ALIGNMENT)
-        return self.read(weights.tensors, prefix, shape, range(shape[0]), columns)
 
 
 @dataclass(frozen=True)
 class Weights:
-    """A checkpoint as one rank sees it through one loader, which describes the `get_*weights*` methods."""
+    """A checkpoint's weights, as one rank sees them. A `WeightsLoader` reads the matrices of linear layers."""
 
     tensors: Tensors
     ranks: Ranks
-    loader: WeightsLoader
 
-    def with_loader(self, loader: WeightsLoader) -> Self:
-        return replace(self, loader=loader)
-
-    def get_vector(self, name: str, size: int, share: range | None = None) -> Tensor:
-        """A gain or a bias, in float32."""
+    def get_vector(self, name: str, size: int, shard: range | None = None) -> Tensor:
+        """Reads a vector, such as a bias or a norm's weight, in float32. By default it reads all of it."""
         name = self.tensors.stored_name(name)
         self.tensors.check(name, FLOATS, [size])
-        return self.tensors.read(name, share or range(size)).float()
+        return self.tensors.read(name, shard or range(size)).float()
 
     def get_table(self, name: str, shape: Shape, dtypes: Collection[str] = FLOATS) -> Tensor:
-        """A matrix that is no layer's weight, and so is never quantised. It is whole, and as it is stored."""
+        """Reads a matrix that is not a linear layer's weight, and so is never quantised. It keeps its stored dtype."""
         name = self.tensors.stored_name(name)
         self.tensors.check(name, dtypes, shape)
-        return self.tensors.read(name, *map(range, shape))
+        num_rows, num_columns = shape
+        return self.tensors.read(name, range(num_rows), range(num_columns))
 
-    def get_weights(self, prefix: str, shape: Shape) -> Layout:
-        return self.loader.get_weights(self, self.tensors.stored_name(prefix), shape)
 
-    def get_weights_col(self, prefix: str, shape: Shape, share: range | None = None) -> Layout:
-        return self.loader.get_weights_col(self, self.tensors.stored_name(prefix), shape, share)
+class WeightsLoader(ABC):
+    """A loader, which turns one stored format into an in-memory `Layout`.
+
+    A subclass implements `describe` and `read`. The `get_*` methods, which have TGI's names, shard on top of those.
+
+    `prefix` is a layer's name, and `shape` is the [outputs, inputs] of its whole matrix. A column shard has some of the
+    outputs, and a row shard has some of the inputs. `shard` defaults to an even split, which is the same for the
+    outputs of one matrix as for the inputs of the next.
+    """
+
+    @abstractmethod
+    def describe(self, tensors: Tensors, prefix: str, shape: Shape) -> Format:
+        """Checks the layer's tensors from their headers alone. `read` may assume that this has passed."""
+
+    @abstractmethod
+    def read(self, tensors: Tensors, prefix: str, shape: Shape, rows: range, columns: range) -> Layout:
+        """Reads exactly the outputs `rows` and the inputs `columns`, even if they cut through the format's groups."""
+
+    def get_weights(self, weights: Weights, prefix: str, shape: Shape) -> Layout:
+        """Reads a whole matrix, for a replicated layer."""
+        num_outputs, _ = shape
+        return self.get_weights_col(weights, prefix, shape, range(num_outputs))
+
+    def get_weights_col(self, weights: Weights, prefix: str, shape: Shape, shard: range | None = None) -> Layout:
+        """Reads this rank's outputs, for a column-parallel layer."""
+        num_outputs, num_inputs = shape
+        rows = shard or weights.ranks.shard_range(num_outputs, SHARD_ALIGNMENT)
+        return self.read(weights.tensors, weights.tensors.stored_name(prefix), shape, rows, range(num_inputs))
+
+    def get_weights_row(self, weights: Weights, prefix: str, shape: Shape, shard: range | None = None) -> Layout:
+        """Reads this rank's inputs, for a row-parallel layer."""
+        num_outputs, num_inputs = shape
+        columns = shard or weights.ranks.shard_range(num_inputs, SHARD_ALIGNMENT)
+        return self.read(weights.tensors, weights.tensors.stored_name(prefix), shape, range(num_outputs), columns)
 
     def get_multi_weights_col(
-        self, prefixes: Sequence[str], shapes: Sequence[Shape], shares: Sequence[range] = ()
+        self, weights: Weights, prefixes: Sequence[str], shapes: Sequence[Shape], shards: Sequence[range] = ()
     ) -> Stacked:
-        return self.loader.get_multi_weights_col(self, list(map(self.tensors.stored_name, prefixes)), shapes, shares)
+        """Reads a column shard of each of several layers, to be multiplied as one."""
+        layers = zip(prefixes, shapes, shards or [None] * len(prefixes), strict=True)
+        return Stacked(tuple(self.get_weights_col(weights, prefix, shape, shard) for prefix, shape, shard in layers))
 
-    def get_weights_col_packed(self, prefix: str, shape: Shape, sizes: Sequence[int]) -> Stacked:
-        return self.loader.get_weights_col_packed(self, self.tensors.stored_name(prefix), shape, sizes)
-
-    def get_weights_row(self, prefix: str, shape: Shape, share: range | None = None) -> Layout:
-        return self.loader.get_weights_row(self, self.tensors.stored_name(prefix), shape, share)
+    def get_weights_col_packed(self, weights: Weights, prefix: str, shape: Shape, sizes: Sequence[int]) -> Stacked:
+        """Reads a column shard of each layer in a tensor that holds several, with `sizes` outputs each."""
+        parts = []
+        offset = 0
+        for size in sizes:
+            shard = weights.ranks.shard_range(size, SHARD_ALIGNMENT)
+            parts.append(self.get_weights_col(weights, prefix, shape, range(offset + shard.start, offset + shard.stop)))
+            offset += size
+        return Stacked(tuple(parts))
