@@ -1,3 +1,5 @@
+"""Fixtures for testing one layer in a stored format."""
+
 import json
 from itertools import count
 
@@ -11,7 +13,7 @@ from text_generation_server.weights.tensors import Tensors, read_headers
 
 
 class StoredLayer:
-    """One layer in a folder of its own."""
+    """A checkpoint of one layer, named `layer`, with the loader that reads it."""
 
     def __init__(self, folder, tensors, config, shape, side_files=None):
         file = folder / "model.safetensors"
@@ -19,21 +21,26 @@ class StoredLayer:
         for name, settings in (side_files or {}).items():
             (folder / name).write_text(json.dumps(settings, indent=2), encoding="utf-8-sig", newline="\r\n")
         self.loader = StoredFormatLoader(Config(config), folder)
-        self.tensors, self.shape = Tensors(read_headers([file])), shape
+        self.tensors = Tensors(read_headers([file]))
+        self.shape = shape
         self.format = self.loader.describe(self.tensors, "layer", shape)
 
     def read(self, rows=None, columns=None):
-        rows, columns = rows or range(self.shape[0]), columns or range(self.shape[1])
+        num_outputs, num_inputs = self.shape
+        rows = rows or range(num_outputs)
+        columns = columns or range(num_inputs)
         return self.loader.read(self.tensors, "layer", self.shape, rows, columns)
 
     def assert_holds(self, weights):
-        # Only the order in which float32 multiplies can differ.
+        # The two sides can differ only in the order of their float32 multiplications.
         torch.testing.assert_close(self.read().dequantize().float(), weights, rtol=1e-6, atol=0)
 
 
 @pytest.fixture(scope="session")
 def store(tmp_path_factory):
-    root, numbers = tmp_path_factory.mktemp("layers"), count()
+    """Returns a function that writes a `StoredLayer` to a new folder."""
+    root = tmp_path_factory.mktemp("layers")
+    numbers = count()
 
     def store(*arguments, **options):
         folder = root / str(next(numbers))

@@ -31,26 +31,27 @@ FAMILIES = [
 
 @pytest.fixture(scope="module")
 def sources(tmp_path_factory):
-    """Halves and thirds of these widths fall inside blocks, groups and words."""
-    widths = {"hidden_size": 96, "intermediate_size": 384, "num_hidden_layers": 2}
-    latent = {"kv_lora_rank": 64, "qk_nope_head_dim": 24, "qk_rope_head_dim": 16, "v_head_dim": 20}
+    """Unquantised models, sized so that two or three shards cut through scale blocks, groups and packed words."""
+    sizes = {"hidden_size": 96, "intermediate_size": 384, "num_hidden_layers": 2}
+    mla_sizes = {"kv_lora_rank": 64, "qk_nope_head_dim": 24, "qk_rope_head_dim": 16, "v_head_dim": 20}
     return {
-        "llama": write_llama(tmp_path_factory.mktemp("llama"), **widths, attention_bias=True),
-        "qwen3-moe": write_llama(tmp_path_factory.mktemp("qwen"), **widths, **QWEN3_MOE),
-        "deepseek": write_deepseek(tmp_path_factory.mktemp("deepseek"), **widths, **latent, **V3_ROUTING),
+        "llama": write_llama(tmp_path_factory.mktemp("llama"), **sizes, attention_bias=True),
+        "qwen3-moe": write_llama(tmp_path_factory.mktemp("qwen"), **sizes, **QWEN3_MOE),
+        "deepseek": write_deepseek(tmp_path_factory.mktemp("deepseek"), **sizes, **mla_sizes, **V3_ROUTING),
     }
 
 
 def twins(source, scratch, name):
+    """Writes `source` in the format `name`, and again with those weights dequantised. Rewriters both folders."""
     return write_twins(source, scratch, FORMATS[name].config, projections(FORMATS[name].write))
 
 
 def mixed_twins(source, scratch):
-    """No two neighbours are alike: not gate and up, not two experts. The head and the embedding take their turn."""
+    """Writes twins in which each matrix has a different format from the next, the embedding and the head included."""
     names = ["fbgemm", "exl2", "bf16", "gptq int3 act-order", "modelopt nvfp4", "ct mxfp4", "fp8 blocks"]
     names += ["ct int8 asymmetric", "gptq int8 act-order", "v4 mxfp8", "light int8 packed"]
-    turns = cycle(FORMATS[name].write for name in names)
-    return write_twins(source, scratch, FORMATS["fp8 blocks"].config, lambda _: next(turns))
+    writers = cycle(FORMATS[name].write for name in names)
+    return write_twins(source, scratch, FORMATS["fp8 blocks"].config, lambda _: next(writers))
 
 
 def assert_same(stored, dequantized):
@@ -66,7 +67,7 @@ def test_each_family_of_formats(sources, tmp_path, model, name):
 
 
 @pytest.mark.parametrize("model", ["llama", "qwen3-moe", "deepseek"])
-def test_a_mixture(sources, tmp_path, model):
+def test_a_mixture_of_formats(sources, tmp_path, model):
     assert_same(*mixed_twins(sources[model], tmp_path))
 
 
@@ -76,7 +77,7 @@ def test_the_zero_biases_that_autogptq_adds_are_skipped(sources, tmp_path):
     assert_same(stored, dequantized)
 
 
-def test_three_shards_give_the_same(sources, tmp_path):
+def test_three_shards_match_transformers(sources, tmp_path):
     folders = [mixed_twins(source, tmp_path / model) for model, source in sources.items()]
     folders += [twins(sources["deepseek"], tmp_path / name, name) for name in ("fp8 blocks", "ct int4")]
     folders += [twins(sources["llama"], tmp_path / name, name) for name in ("gptq int4 act-order", "exl2")]
@@ -85,18 +86,18 @@ def test_three_shards_give_the_same(sources, tmp_path):
         assert logprobs == pytest.approx(Oracle(dequantized).logprobs(IDS), abs=1e-3)
 
 
-@pytest.mark.parametrize("listed", [["up_proj", "mlp.gate", "shared_experts"], []], ids=["by its tail", "not at all"])
+@pytest.mark.parametrize("listed", [["up_proj", "mlp.gate", "shared_experts"], []], ids=["by suffix", "not at all"])
 def test_a_layer_left_in_bf16_stays_so_however_it_is_listed(sources, tmp_path, listed):
     def writer_for(layer):
-        left = "_proj" not in layer or layer.endswith("up_proj") or "shared_experts" in layer
-        return None if left else FORMATS["fp8 blocks"].write
+        is_unquantized = "_proj" not in layer or layer.endswith("up_proj") or "shared_experts" in layer
+        return None if is_unquantized else FORMATS["fp8 blocks"].write
 
     config = method("fp8", weight_block_size=[128, 128], modules_to_not_convert=listed)
     assert_same(*write_twins(sources["deepseek"], tmp_path, config, writer_for))
 
 
 @pytest.mark.parametrize("symmetric", [False, True])
-def test_both_conventions_of_gptq_give_the_same(sources, tmp_path, symmetric):
+def test_both_zero_point_conventions_of_gptq_give_the_same_result(sources, tmp_path, symmetric):
     def logprobs(convention):
         def write(shape, random):
             return gptq(shape, random, 4, 32, symmetric, v2=convention == "gptq_v2")
@@ -109,10 +110,11 @@ def test_both_conventions_of_gptq_give_the_same(sources, tmp_path, symmetric):
 
 
 def test_exl2_as_its_converter_leaves_it(sources, tmp_path):
-    """One file of its own name, the source's index, and a head whose 301 outputs are padded."""
+    """The converter writes output.safetensors, leaves the source's stale index, and pads the head's 301 outputs."""
     write, config = FORMATS["exl2"]
     stored, dequantized = write_twins(sources["llama"], tmp_path, config, lambda name: "embed" not in name and write)
-    tensors, files = read_tensors(stored), list(stored.glob("*.safetensors"))
+    tensors = read_tensors(stored)
+    files = list(stored.glob("*.safetensors"))
     assert tensors["lm_head.q_weight"].shape[1] == 320
     save_file(tensors, stored / "output.safetensors")
     for file in files:
@@ -140,7 +142,8 @@ def test_quantize_may_name_the_stored_format_but_not_another(sources, tmp_path):
 
 def test_config_files_as_people_edit_them(sources, tmp_path):
     stored, _ = twins(sources["deepseek"], tmp_path, "fbgemm")
-    expected, old = LocalShard(stored).logprobs(IDS), json.loads((stored / "config.json").read_text())
+    expected = LocalShard(stored).logprobs(IDS)
+    old = json.loads((stored / "config.json").read_text())
     rope = {name: value for name, value in old["rope_scaling"].items() if name != "type"} | {"rope_type": "yarn"}
     new = {name: value for name, value in old.items() if name not in ("rope_scaling", "rope_theta", "torch_dtype")}
     edits = {

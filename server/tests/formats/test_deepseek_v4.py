@@ -17,31 +17,33 @@ from text_generation_server.model_loader.source import Source
 from text_generation_server.system.errors import StartupError
 from tiny_models import edit_config, read_tensors, write_deepseek_v4, write_deepseek_v32, write_tensors
 
-# Past the longest run, so that every kind of entry is read.
+# The prompt is longer than the largest compression ratio, so every kind of compressed entry is read.
 IDS = random_ids(140)
 
 
-def assert_gives(stored, expected):
+def assert_logprobs(stored, expected):
     for backend in ("reference", "cpu"):
         assert LocalShard(stored, backend).logprobs(IDS) == pytest.approx(expected, abs=1e-3), backend
 
 
 def mixed_twins(source, scratch):
     names = ["gptq int4 act-order", "exl2", "awq", "modelopt nvfp4", "fbgemm", "ct int8 asymmetric", "v4 mxfp8"]
-    turns = cycle(FORMATS[name].write for name in names)
-    return write_twins(source, scratch, FORMATS["fp8 blocks"].config, lambda name: is_projection(name) and next(turns))
+    writers = cycle(FORMATS[name].write for name in names)
+    return write_twins(
+        source, scratch, FORMATS["fp8 blocks"].config, lambda name: is_projection(name) and next(writers)
+    )
 
 
 def test_as_published(tmp_path):
     stored, dequantized = write_published_v4_twins(write_deepseek_v4(tmp_path / "source"), tmp_path)
-    assert_gives(stored, Oracle(dequantized).logprobs(IDS))
+    assert_logprobs(stored, Oracle(dequantized).logprobs(IDS))
     assert LocalShard(stored, quantize="fp8").logprobs(IDS) == LocalShard(stored).logprobs(IDS)
 
 
 def test_v32_as_published(tmp_path):
     write, config = FORMATS["fp8 ue8m0"]
     stored, dequantized = write_twins(write_deepseek_v32(tmp_path / "source"), tmp_path, config, projections(write))
-    assert_gives(stored, Oracle(dequantized).logprobs(IDS))
+    assert_logprobs(stored, Oracle(dequantized).logprobs(IDS))
 
 
 @pytest.mark.parametrize("in_config", [True, False], ids=["declared in config.json", "in its side file"])
@@ -53,12 +55,12 @@ def test_modelopt_nvfp4_with_wo_a_left_alone(tmp_path, in_config):
     config = method("modelopt", **settings) if in_config else {}
     stored, dequantized = write_twins(write_deepseek_v4(tmp_path / "source"), tmp_path, config, writer_for)
     (stored / "hf_quant_config.json").write_text(json.dumps({"quantization": settings}))
-    assert_gives(stored, Oracle(dequantized).logprobs(IDS))
+    assert_logprobs(stored, Oracle(dequantized).logprobs(IDS))
 
 
 @pytest.mark.parametrize("name", ["modelopt nvfp4", "fp8 blocks", "ct int4"])
 def test_a_quantized_export_with_the_names_of_transformers(tmp_path, name):
-    """Quantisers take its fused experts apart, and keep its other names."""
+    """Quantisation tools split transformers' fused experts, and keep its other names."""
     source = write_deepseek_v4(tmp_path / "source")
     oracle = Oracle(source)
     oracle.model.config.save_pretrained(source)
@@ -81,11 +83,11 @@ def test_a_quantized_export_with_the_names_of_transformers(tmp_path, name):
     )
     for key, tensor in read_tensors(dequantized).items():
         views[key].copy_(tensor)
-    assert_gives(stored, oracle.logprobs(IDS))
+    assert_logprobs(stored, oracle.logprobs(IDS))
 
 
 def test_any_formats_on_unequal_shards(tmp_path):
-    """Three groups of outputs on two shards, with cuts inside blocks of scales."""
+    """Two shards divide three `o_groups`, and cut through blocks of scales."""
     v4 = write_deepseek_v4(tmp_path / "v4")
     v32 = write_deepseek_v32(tmp_path / "v32", hidden_size=160, q_lora_rank=64, moe_intermediate_size=96)
     folders = [write_published_v4_twins(v4, tmp_path / "published")]
@@ -114,15 +116,15 @@ def test_settings_that_are_left_out_are_as_in_transformers(tmp_path):
     left_out = ("n_shared_experts", "swiglu_limit", "num_hash_layers", "compress_rope_theta")
     config = json.loads(file.read_text())
     file.write_text(json.dumps({name: config[name] for name in config if name not in left_out}))
-    assert_gives(tmp_path, Oracle(tmp_path).logprobs(IDS))
+    assert_logprobs(tmp_path, Oracle(tmp_path).logprobs(IDS))
 
 
 def test_a_hash_table_may_name_an_expert_twice(tmp_path):
-    """As an untrained one does: transformers starts it at zero."""
+    """An untrained table does so, because transformers initialises it to zeros."""
     tensors = read_tensors(write_deepseek_v4(tmp_path))
     tensors["layers.0.ffn.gate.tid2eid"] //= 4
     write_tensors(tmp_path, tensors)
-    assert_gives(tmp_path, Oracle(tmp_path).logprobs(IDS))
+    assert_logprobs(tmp_path, Oracle(tmp_path).logprobs(IDS))
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ def test_the_packer_that_the_other_tests_trust():
 @each_format
 def test_any_slice_is_exact(store, random, monkeypatch, name):
     # Small slabs make these matrices take several, as real ones do.
-    monkeypatch.setattr(packing, "_BAND", 5000)
+    monkeypatch.setattr(packing, "_SLAB_CODES", 5000)
     rng = Random(name)
     for _ in range(4):
         shape = rng.randint(8, 300), rng.randint(8, 400)

@@ -8,7 +8,7 @@ from compressed_tensors.quantization import QuantizationScheme
 from stored_formats import FORMATS
 
 SHAPE = 160, 288
-# Current releases no longer read a group index or the old packing.
+# Current releases of the library read neither a group index nor the old packing.
 NAMES = [name for name in FORMATS if name.startswith("ct ") and "act-order" not in name and "old" not in name]
 
 
@@ -17,7 +17,7 @@ def test_the_library_agrees(store, random, name):
     write, config = FORMATS[name]
     tensors, _ = write(SHAPE, random)
     declared = config["quantization_config"]
-    # Given 16-bit scales, it rounds the weights to 16 bits too.
+    # Given 16-bit scales, the library rounds the weights to 16 bits too.
     widened = {
         suffix: tensor.float() if tensor.dtype == torch.bfloat16 else tensor for suffix, tensor in tensors.items()
     }

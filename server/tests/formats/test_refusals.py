@@ -1,4 +1,4 @@
-"""What cannot be loaded exactly is refused, with the tensor or the setting and the reason."""
+"""A layer that cannot be loaded exactly is refused, with an error that names the tensor or the config key."""
 
 import re
 
@@ -10,7 +10,7 @@ from text_generation_server.system.errors import StartupError
 from text_generation_server.weights.gptq import skip_zero_biases
 
 SHAPE = 160, 288
-# Without these the layer still means what it did.
+# A layer has the same weights with or without these tensors.
 OPTIONAL = {"weight_shape", "input_scale", "input_global_scale"}
 REPRESENTATIVES = [
     "fp8 blocks",
@@ -27,32 +27,41 @@ REPRESENTATIVES = [
 ]
 
 
-def each_tensor(name, random):
+def each_required_tensor(name, random):
+    """Returns a layer's tensors, paired with the suffix of each one that the format requires."""
     tensors, _ = FORMATS[name].write(SHAPE, random)
     return [(tensors, suffix) for suffix in tensors if suffix not in OPTIONAL]
 
 
 @pytest.mark.parametrize("name", REPRESENTATIVES)
 def test_a_missing_tensor_is_named(store, random, name):
-    for tensors, suffix in each_tensor(name, random):
+    for tensors, suffix in each_required_tensor(name, random):
         with pytest.raises(StartupError, match=rf"has no tensor (?=layer\.).*\b{suffix}\b"):
             store({other: tensors[other] for other in tensors if other != suffix}, FORMATS[name].config, SHAPE)
 
 
 @pytest.mark.parametrize("name", REPRESENTATIVES)
 def test_a_wrong_dtype_is_named(store, random, name):
-    for tensors, suffix in each_tensor(name, random):
+    for tensors, suffix in each_required_tensor(name, random):
         faulty = tensors | {suffix: torch.zeros(tensors[suffix].shape, dtype=torch.bool)}
         with pytest.raises(StartupError, match=f"layer.{suffix} is BOOL"):
             store(faulty, FORMATS[name].config, SHAPE)
 
 
+def wrong_shapes(shape):
+    for axis in range(len(shape)):
+        yield [*shape[:axis], shape[axis] + 1, *shape[axis + 1 :]]
+    yield [*shape, 2]
+    yield [0] * max(len(shape), 1)
+    # A scalar is a valid shape for a scale, so it is only tried in place of the larger tensors.
+    if shape.numel() > 160:
+        yield []
+
+
 @pytest.mark.parametrize("name", REPRESENTATIVES)
 def test_a_wrong_shape_is_refused(store, random, name):
-    for tensors, suffix in each_tensor(name, random):
-        shape = tensors[suffix].shape
-        longer = [[size + (axis == wrong) for axis, size in enumerate(shape)] for wrong in range(len(shape))]
-        for wrong in (*longer, [*shape, 2], [0] * max(len(shape), 1), *([[]] if shape.numel() > 160 else [])):
+    for tensors, suffix in each_required_tensor(name, random):
+        for wrong in wrong_shapes(tensors[suffix].shape):
             faulty = tensors | {suffix: torch.zeros(wrong).to(tensors[suffix].dtype)}
             with pytest.raises(StartupError, match=r"Tensor layer\.\w+ (has shape|does not fit)"):
                 store(faulty, FORMATS[name].config, SHAPE).read()
@@ -61,14 +70,16 @@ def test_a_wrong_shape_is_refused(store, random, name):
 def test_a_bias_that_the_model_lacks_must_be_zero(store, random):
     write, config = FORMATS["gptq v2"]
     tensors, _ = write(SHAPE, random)
-    spare = store(tensors | {"bias": torch.zeros(160)}, config, SHAPE).tensors
-    skip_zero_biases(spare)
-    assert "layer.bias" not in spare.unused
+    with_zero_bias = store(tensors | {"bias": torch.zeros(160)}, config, SHAPE).tensors
+    skip_zero_biases(with_zero_bias)
+    assert "layer.bias" not in with_zero_bias.unused
     with pytest.raises(StartupError, match=r"layer\.bias is not all zeros"):
         skip_zero_biases(store(tensors | {"bias": torch.ones(160)}, config, SHAPE).tensors)
 
 
 def put(index, value):
+    """Returns a function that copies a tensor and sets one of its elements."""
+
     def change(tensor):
         changed = tensor.clone()
         changed.view(-1)[index] = value
@@ -84,7 +95,7 @@ def put(index, value):
         ("ct int4 act-order", "weight_g_idx", put(7, -1), "names group -1"),
         ("ct int4", "weight_shape", put(1, 256), "holds [160, 256], but config.json implies [160, 288]"),
         ("light int4 unpacked", "weight", put(3, 300), "holds values that do not fit in 8 bits"),
-        ("exl2", "q_invperm", lambda places: put(0, places[1])(places), "is not a permutation"),
+        ("exl2", "q_invperm", lambda permutation: put(0, permutation[1])(permutation), "is not a permutation"),
         ("exl2", "q_invperm", put(0, 288), "is not a permutation"),
         ("exl2", "q_groups", put(0, 7), "gives group 0 a width of 7 bits"),
         ("exl2", "q_groups", put(1, 1), "starts its first group at row 1"),
@@ -119,7 +130,7 @@ def test_faulty_data_is_named(store, random, name, suffix, change, reason):
         ("bf16", "B", "belongs to Marlin"),
     ],
 )
-def test_a_tensor_that_would_change_the_weights_is_not_passed_over(store, random, name, suffix, reason):
+def test_a_tensor_that_would_change_the_weights_is_not_ignored(store, random, name, suffix, reason):
     tensors, _ = FORMATS[name].write(SHAPE, random)
     with pytest.raises(StartupError, match=f"Tensor layer.{suffix} {reason}"):
         store(tensors | {suffix: torch.ones(1)}, FORMATS[name].config, SHAPE).read()

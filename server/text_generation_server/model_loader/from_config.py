@@ -19,7 +19,7 @@ from text_generation_server.models.registry import parse_model_config
 from text_generation_server.system.errors import StartupError
 from text_generation_server.weights.formats import StoredFormatLoader
 from text_generation_server.weights.loader import Format, Weights, WeightsLoader
-from text_generation_server.weights.scales import MX_BLOCK, Blocks
+from text_generation_server.weights.scales import MX_BLOCK, ScaleBlocks
 from text_generation_server.weights.tensors import SAFETENSORS_FLOATS, Header, Tensors
 
 # With no weights files, nothing else bounds the work that a config can ask for. DeepSeek-V3 has about 92,000 tensors.
@@ -84,11 +84,11 @@ class _SyntheticLoader(WeightsLoader):
         if self.has_fp4_experts and ".experts." in prefix:
             num_outputs, num_inputs = shape
             packed_shape = num_outputs, math.ceil(num_inputs / 2)
-            stored = {"weight": ("I8", packed_shape), "scale": ("F8_E8M0", Blocks(shape, MX_BLOCK).grid)}
+            stored = {"weight": ("I8", packed_shape), "scale": ("F8_E8M0", ScaleBlocks(shape, MX_BLOCK).grid)}
         elif self.fp8_block:
             stored = {
                 "weight": ("F8_E4M3", shape),
-                "weight_scale_inv": ("F32", Blocks(shape, self.fp8_block).grid),
+                "weight_scale_inv": ("F32", ScaleBlocks(shape, self.fp8_block).grid),
             }
         else:
             stored = {"weight": (self.float_dtype, shape)}

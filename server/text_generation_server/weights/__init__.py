@@ -1,1 +1,1 @@
-"""Reading a checkpoint: its files, and a loader for each stored format."""
+"""Reading a checkpoint's weights: its tensors, a loader for each stored format, and quantisers."""

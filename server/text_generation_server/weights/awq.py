@@ -1,4 +1,9 @@
-"""AWQ's GEMM layout: the transposed matrix, with 4-bit codes and zero points interleaved along the outputs."""
+"""The loader for AWQ's GEMM format.
+
+qweight  int32 [inputs, outputs / 8]   4-bit codes, packed and interleaved along the outputs
+qzeros   int32 [groups, outputs / 8]   4-bit zero points, packed in the same way
+scales   float [groups, outputs]
+"""
 
 from dataclasses import dataclass
 
@@ -8,42 +13,51 @@ from torch import Tensor
 from text_generation_kernels.layouts import GroupedInteger, Shape
 from text_generation_server.weights.declared.scheme import Scheme
 from text_generation_server.weights.loader import Format, WeightsLoader
-from text_generation_server.weights.packing import Packing, in_bands
-from text_generation_server.weights.scales import Blocks
+from text_generation_server.weights.packing import Packing, read_in_slabs, round_down, round_up
+from text_generation_server.weights.scales import ScaleBlocks
 from text_generation_server.weights.tensors import FLOATS, Tensors
 
 _PACKING = Packing(4)
-# Where in its word each of eight outputs lies.
-_PLACES = torch.tensor([0, 4, 1, 5, 2, 6, 3, 7])
+_CODES_PER_WORD = 8
+# Output i of a word's eight is stored in this nibble.
+_NIBBLE_OF_OUTPUT = torch.tensor([0, 4, 1, 5, 2, 6, 3, 7])
 
 
 @dataclass(frozen=True)
 class AwqLoader(WeightsLoader):
+    """The loader for a layer in AWQ int4."""
+
     scheme: Scheme
 
     def describe(self, tensors: Tensors, prefix: str, shape: Shape) -> Format:
-        words = _PACKING.words(shape[0])
-        tensors.check(f"{prefix}.qweight", ["I32"], [shape[1], words])
+        num_outputs, num_inputs = shape
+        num_words = _PACKING.words(num_outputs)
+        tensors.check(f"{prefix}.qweight", ["I32"], [num_inputs, num_words])
         blocks = self._blocks(tensors, prefix, shape)
-        tensors.check(f"{prefix}.qzeros", ["I32"], [blocks.grid[1], words])
+        tensors.check(f"{prefix}.qzeros", ["I32"], [blocks.num_groups, num_words])
         names = tensors.present(prefix, ["qweight", "qzeros", "scales"])
         return Format(f"AWQ int4, {blocks}", ("awq", "marlin", "int4"), names)
 
     def read(self, tensors: Tensors, prefix: str, shape: Shape, rows: range, columns: range) -> GroupedInteger:
-        window = self._blocks(tensors, prefix, shape).window(rows, columns)
+        def read_slab(slab: range) -> Tensor:
+            return _read_interleaved(tensors, f"{prefix}.qweight", slab, columns)
+
+        region = self._blocks(tensors, prefix, shape).region(rows, columns)
         return GroupedInteger(
-            in_bands(rows, len(columns), torch.int8, lambda band: _read(tensors, f"{prefix}.qweight", band, columns)),
-            window.scales(tensors, f"{prefix}.scales", transposed=True),
-            window.zeros(_read(tensors, f"{prefix}.qzeros", rows, window.groups)),
+            codes=read_in_slabs(rows, len(columns), torch.int8, read_slab),
+            scales=region.read_scales(tensors, f"{prefix}.scales", transposed=True),
+            zeros=region.zeros_grid(_read_interleaved(tensors, f"{prefix}.qzeros", rows, region.groups)),
         )
 
-    def _blocks(self, tensors: Tensors, prefix: str, shape: Shape) -> Blocks:
-        return Blocks.of_groups(tensors, f"{prefix}.scales", FLOATS, shape, self.scheme.group_size)
+    def _blocks(self, tensors: Tensors, prefix: str, shape: Shape) -> ScaleBlocks:
+        return ScaleBlocks.from_transposed_scale(tensors, f"{prefix}.scales", FLOATS, shape, self.scheme.group_size)
 
 
-def _read(tensors: Tensors, name: str, outputs: range, stored_rows: range) -> Tensor:
-    """[`outputs`, `stored_rows`], centred."""
-    whole_words = range(outputs.start - outputs.start % 8, outputs.stop + -outputs.stop % 8)
-    interleaved = _PACKING.centre(_PACKING.read_rows(tensors, name, stored_rows, whole_words)).T.contiguous()
-    wanted = torch.arange(outputs.start, outputs.stop) - whole_words.start
-    return interleaved.index_select(0, wanted - wanted % 8 + _PLACES[wanted % 8])
+def _read_interleaved(tensors: Tensors, name: str, outputs: range, stored_rows: range) -> Tensor:
+    """Returns the signed codes [`outputs`, `stored_rows`] of `qweight` or `qzeros`."""
+    # An output can be anywhere in its word, so whole words are read.
+    aligned = range(round_down(outputs.start, _CODES_PER_WORD), round_up(outputs.stop, _CODES_PER_WORD))
+    interleaved = _PACKING.to_signed(_PACKING.read_rows(tensors, name, stored_rows, aligned)).T.contiguous()
+    wanted = torch.arange(outputs.start, outputs.stop) - aligned.start
+    index_in_word = wanted % _CODES_PER_WORD
+    return interleaved.index_select(0, wanted - index_in_word + _NIBBLE_OF_OUTPUT[index_in_word])

@@ -1,4 +1,11 @@
-"""exl2: the transposed matrix with its inputs permuted, in groups that each have their own width."""
+"""The loader for ExLlamaV2's exl2 format, in which the inputs are permuted and each group has its own bit width.
+
+q_weight     int32 [words, outputs]        codes, packed along the permuted inputs
+q_invperm    int32 [inputs]                each input's position in the permuted order
+q_groups     int16 [2 × groups]            each group's bit width, and its first row of `q_weight`
+q_scale      int32 [groups, outputs / 8]   4-bit codes s, for a scale of (s + 1)² × q_scale_max / 256
+q_scale_max  float [groups]
+"""
 
 from itertools import groupby
 from typing import NamedTuple
@@ -9,89 +16,119 @@ from torch import Tensor
 from text_generation_kernels.layouts import GroupedInteger, Shape, as_slice
 from text_generation_server.system.errors import StartupError
 from text_generation_server.weights.loader import Format, WeightsLoader
-from text_generation_server.weights.packing import Packing, in_bands
-from text_generation_server.weights.scales import Window, finite
+from text_generation_server.weights.packing import Packing, read_in_slabs, round_up
+from text_generation_server.weights.scales import ScaleRegion, check_finite
 from text_generation_server.weights.tensors import FLOATS, Tensors
 
-_WIDTHS = (2, 3, 4, 5, 6, 8)
+_BIT_WIDTHS = (2, 3, 4, 5, 6, 8)
 _SCALE_PACKING = Packing(4)
-# Outputs are padded to a multiple of this.
-_PADDING = 32
+# The stored outputs are padded to a multiple of this.
+_OUTPUT_ALIGNMENT = 32
 
 
 class _Group(NamedTuple):
+    """Consecutive inputs, in the permuted order, that have the same bit width."""
+
     packing: Packing
-    # Its first row of words, and its inputs' places in the stored order.
-    first_word: int
-    places: range
+    # The group's first row of `q_weight`.
+    first_row: int
+    positions: range
 
 
 class Exl2Loader(WeightsLoader):
-    def describe(self, tensors: Tensors, prefix: str, shape: Shape) -> Format:
-        def length(suffix: str) -> int:
-            return max([*tensors.header(f"{prefix}.{suffix}").shape[:1], 1])
+    """The loader for a layer in exl2."""
 
-        outputs, groups = shape[0] + -shape[0] % _PADDING, length("q_scale_max")
-        tensors.check(f"{prefix}.q_weight", ["I32"], [length("q_weight"), outputs])
-        tensors.check(f"{prefix}.q_invperm", ["I32"], shape[1:])
-        tensors.check(f"{prefix}.q_scale_max", FLOATS, [groups])
-        tensors.check(f"{prefix}.q_groups", ["I16"], [2 * groups])
-        tensors.check(f"{prefix}.q_scale", ["I32"], [groups, _SCALE_PACKING.words(outputs)])
+    def describe(self, tensors: Tensors, prefix: str, shape: Shape) -> Format:
+        num_outputs, num_inputs = shape
+        padded_outputs = round_up(num_outputs, _OUTPUT_ALIGNMENT)
+        num_groups = _stored_length(tensors, f"{prefix}.q_scale_max")
+        num_words = _stored_length(tensors, f"{prefix}.q_weight")
+        tensors.check(f"{prefix}.q_weight", ["I32"], [num_words, padded_outputs])
+        tensors.check(f"{prefix}.q_invperm", ["I32"], [num_inputs])
+        tensors.check(f"{prefix}.q_scale_max", FLOATS, [num_groups])
+        tensors.check(f"{prefix}.q_groups", ["I16"], [2 * num_groups])
+        tensors.check(f"{prefix}.q_scale", ["I32"], [num_groups, _SCALE_PACKING.words(padded_outputs)])
         names = tensors.present(prefix, ["q_weight", "q_invperm", "q_scale_max", "q_groups", "q_scale"])
         return Format("exl2", ("exl2",), names)
 
     def read(self, tensors: Tensors, prefix: str, shape: Shape, rows: range, columns: range) -> GroupedInteger:
-        groups = _read_groups(tensors, prefix, shape[1])
-        places = _read_places(tensors, f"{prefix}.q_invperm")[as_slice(columns)]
-        group_of = torch.bucketize(places, torch.tensor([group.places.stop for group in groups]), right=True)
-        window = Window.covering(torch.arange(rows.start, rows.stop), group_of)
-        runs = _runs(groups[as_slice(window.groups)])
+        _, num_inputs = shape
+        groups = _read_groups(tensors, prefix, num_inputs)
+        positions = _read_permutation(tensors, f"{prefix}.q_invperm")[as_slice(columns)]
+        group_ends = torch.tensor([group.positions.stop for group in groups])
+        group_index = torch.bucketize(positions, group_ends, right=True)
+        region = ScaleRegion.covering(torch.arange(rows.start, rows.stop), group_index)
 
-        def read_band(band: range) -> Tensor:
-            parts = [
-                packing.centre(packing.read_columns(tensors, f"{prefix}.q_weight", band, range(len(held)), first_word))
-                for packing, first_word, held in runs
-            ]
-            return torch.cat(parts, dim=1).gather(1, (places - runs[0].places.start).expand(len(band), -1))
+        merged_groups = _merge_equal_widths(groups[as_slice(region.groups)])
+        offsets = positions - merged_groups[0].positions.start
 
-        steps = _SCALE_PACKING.read_rows(tensors, f"{prefix}.q_scale", window.groups, rows).T
-        # The squares go up to 256, which bfloat16 holds exactly.
-        scales = window.grid((steps + 1).bfloat16().square())
-        largest = finite(f"{prefix}.q_scale_max", tensors.read(f"{prefix}.q_scale_max", window.groups))
-        factors = scales.with_factors(window.grid(largest[None].float() / 256).values)
-        return GroupedInteger(in_bands(rows, len(columns), torch.int8, read_band), scales, factors=factors)
+        def read_slab(slab: range) -> Tensor:
+            permuted = torch.cat([_read_codes(tensors, prefix, group, slab) for group in merged_groups], dim=1)
+            return permuted.gather(1, offsets.expand(len(slab), -1))
 
-
-def _read_places(tensors: Tensors, name: str) -> Tensor:
-    """Where each input comes in the stored order."""
-    places = tensors.read(name).long()
-    if not torch.equal(places.sort().values, torch.arange(len(places))):
-        raise StartupError(f"Tensor {name} is not a permutation of the {len(places)} inputs")
-    return places
+        scale_codes = _SCALE_PACKING.read_rows(tensors, f"{prefix}.q_scale", region.groups, rows).T
+        # The squares are at most 256, so bfloat16 holds them exactly.
+        scales = region.grid((scale_codes + 1).bfloat16().square())
+        scale_max = check_finite(f"{prefix}.q_scale_max", tensors.read(f"{prefix}.q_scale_max", region.groups))
+        factors = scales.with_factors(region.grid(scale_max[None].float() / 256).values)
+        return GroupedInteger(read_in_slabs(rows, len(columns), torch.int8, read_slab), scales, factors=factors)
 
 
-def _read_groups(tensors: Tensors, prefix: str, inputs: int) -> list[_Group]:
-    name, words = f"{prefix}.q_groups", tensors.header(f"{prefix}.q_weight").shape[0]
-    # Stored as signed, but meant as unsigned.
-    widths, starts = (tensors.read(name).int() & 0xFFFF).view(-1, 2).T.tolist()
-    if starts[0]:
-        raise StartupError(f"Tensor {name} starts its first group at row {starts[0]} of q_weight, not at 0")
-    groups, place = list[_Group](), 0
-    for index, (bits, start, stop) in enumerate(zip(widths, starts, [*starts[1:], words], strict=True)):
-        if bits not in _WIDTHS:
+def _stored_length(tensors: Tensors, name: str) -> int:
+    """Returns the size of a tensor's first axis. A scalar or empty tensor gives 1, so that it fails its shape check."""
+    shape = tensors.header(name).shape
+    return max(shape[0], 1) if shape else 1
+
+
+def _read_codes(tensors: Tensors, prefix: str, group: _Group, rows: range) -> Tensor:
+    indices = range(len(group.positions))
+    codes = group.packing.read_columns(tensors, f"{prefix}.q_weight", rows, indices, group.first_row)
+    return group.packing.to_signed(codes)
+
+
+def _read_permutation(tensors: Tensors, name: str) -> Tensor:
+    positions = tensors.read(name).long()
+    if not torch.equal(positions.sort().values, torch.arange(len(positions))):
+        raise StartupError(f"Tensor {name} is not a permutation of the {len(positions)} inputs")
+    return positions
+
+
+def _read_groups(tensors: Tensors, prefix: str, num_inputs: int) -> list[_Group]:
+    name = f"{prefix}.q_groups"
+    num_words, _ = tensors.header(f"{prefix}.q_weight").shape
+    # The values are unsigned, though their dtype is signed.
+    bit_widths, first_rows = (tensors.read(name).int() & 0xFFFF).view(-1, 2).T.tolist()
+    if first_rows[0] != 0:
+        raise StartupError(f"Tensor {name} starts its first group at row {first_rows[0]} of q_weight, not at 0")
+    end_rows = [*first_rows[1:], num_words]
+
+    groups: list[_Group] = []
+    position = 0
+    for index, (bits, first_row, end_row) in enumerate(zip(bit_widths, first_rows, end_rows, strict=True)):
+        if bits not in _BIT_WIDTHS:
             raise StartupError(f"Tensor {name} gives group {index} a width of {bits} bits, which exl2 does not have")
-        last = index == len(widths) - 1
-        count, spare_bits = (inputs - place, 0) if last else divmod((stop - start) * 32, bits)
-        if count <= 0 or spare_bits or Packing(bits).words(count) != stop - start:
+        packing = Packing(bits)
+        num_rows = end_row - first_row
+        if index == len(bit_widths) - 1:
+            # Only the last group may end in the middle of a word.
+            group_size = num_inputs - position
+            leftover_bits = 0
+        else:
+            group_size, leftover_bits = divmod(num_rows * packing.word_bits, bits)
+        if group_size <= 0 or leftover_bits or packing.words(group_size) != num_rows:
             raise StartupError(
-                f"Tensor {name} does not fit {words} rows of q_weight and {inputs} inputs, at group {index}"
+                f"Tensor {name} does not fit {num_words} rows of q_weight and {num_inputs} inputs, at group {index}"
             )
-        groups.append(_Group(Packing(bits), start, range(place, place + count)))
-        place += count
+        groups.append(_Group(packing, first_row, range(position, position + group_size)))
+        position += group_size
     return groups
 
 
-def _runs(groups: list[_Group]) -> list[_Group]:
-    """Groups end with a word, so neighbours of one width are one stream."""
-    runs = (list(run) for _, run in groupby(groups, lambda group: group.packing))
-    return [run[0]._replace(places=range(run[0].places.start, run[-1].places.stop)) for run in runs]
+def _merge_equal_widths(groups: list[_Group]) -> list[_Group]:
+    """Merges neighbours with the same bit width. Groups end on word boundaries, so those unpack as one."""
+    merged = []
+    for _, same_width in groupby(groups, lambda group: group.packing):
+        neighbours = list(same_width)
+        first = neighbours[0]
+        merged.append(first._replace(positions=range(first.positions.start, neighbours[-1].positions.stop)))
+    return merged

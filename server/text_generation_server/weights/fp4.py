@@ -1,57 +1,77 @@
-"""FP4 codes, two to a byte: MXFP4, and NVFP4 as compressed-tensors and ModelOpt each store it."""
+"""The loader for FP4 (E2M1) weights, which are packed two to a byte along the inputs.
+
+MXFP4 has a power-of-two scale for each 32 inputs. NVFP4 has an E4M3 scale for each 16, and a global scale.
+"""
 
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from text_generation_kernels.layouts import ScaledFloat, Shape
 from text_generation_server.system.errors import StartupError
 from text_generation_server.weights.declared.scheme import Scheme
 from text_generation_server.weights.loader import Format, WeightsLoader
-from text_generation_server.weights.packing import Packing, in_bands
-from text_generation_server.weights.scales import E8M0, MX_BLOCK, Blocks, finite, scale_name
+from text_generation_server.weights.packing import Packing, read_in_slabs
+from text_generation_server.weights.scales import E8M0, MX_BLOCK, ScaleBlocks, check_finite, scale_name
 from text_generation_server.weights.tensors import FLOATS, Tensors
 
 NIBBLES = Packing(4, word_bits=8)
-# The first divides the group scales, and the second multiplies them.
-GLOBAL_SCALES = ("weight_global_scale", "weight_scale_2")
 
-_NVFP4_GROUP = 16
+# compressed-tensors' global scale divides the group scales, and ModelOpt's multiplies them.
+_GLOBAL_DIVISOR = "weight_global_scale"
+_GLOBAL_MULTIPLIER = "weight_scale_2"
+GLOBAL_SCALES = (_GLOBAL_DIVISOR, _GLOBAL_MULTIPLIER)
+
+_NVFP4_GROUP_SIZE = 16
 
 
 @dataclass(frozen=True)
 class Fp4Loader(WeightsLoader):
+    """The loader for a layer in MXFP4 or NVFP4. It is NVFP4 if it has a global scale."""
+
     scheme: Scheme
-    # The suffix of the tensor with the codes.
-    codes: str
+    # The codes are in the tensor `weight` or `weight_packed`.
+    codes_suffix: str
 
     def describe(self, tensors: Tensors, prefix: str, shape: Shape) -> Format:
-        codes, scale = f"{prefix}.{self.codes}", scale_name(tensors, prefix)
-        tensors.check(codes, ["U8", "I8"], [shape[0], NIBBLES.words(shape[1])])
-        global_scales = tensors.present(prefix, GLOBAL_SCALES)
-        if not global_scales and tensors.header(scale).dtype == "F8_E4M3":
+        num_outputs, num_inputs = shape
+        codes = f"{prefix}.{self.codes_suffix}"
+        scale = scale_name(tensors, prefix)
+        tensors.check(codes, ["U8", "I8"], [num_outputs, NIBBLES.words(num_inputs)])
+        grid = self._blocks(tensors, prefix, shape).grid
+
+        if global_scales := tensors.present(prefix, GLOBAL_SCALES):
+            global_scale = global_scales[0]
+            tensors.check(scale, ["F8_E4M3"], grid)
+            tensors.check(global_scale, FLOATS, [], [1])
+            return Format("NVFP4", ("nvfp4",), (codes, scale, global_scale))
+
+        if tensors.header(scale).dtype == "F8_E4M3":
             names = " or ".join(f"{prefix}.{suffix}" for suffix in GLOBAL_SCALES)
             raise StartupError(f"{prefix} is NVFP4 but has no global scale: the checkpoint has no tensor {names}")
-        dtypes = ("F8_E4M3",) if global_scales else E8M0 + FLOATS
-        tensors.check(scale, dtypes, self._blocks(tensors, prefix, shape).grid)
-        if not global_scales:
-            return Format("MXFP4", ("mxfp4",), (codes, scale))
-        tensors.check(global_scales[0], FLOATS, [], [1])
-        return Format("NVFP4", ("nvfp4",), (codes, scale, global_scales[0]))
+        tensors.check(scale, E8M0 + FLOATS, grid)
+        return Format("MXFP4", ("mxfp4",), (codes, scale))
 
     def read(self, tensors: Tensors, prefix: str, shape: Shape, rows: range, columns: range) -> ScaledFloat:
-        name = f"{prefix}.{self.codes}"
-        codes = in_bands(rows, len(columns), torch.uint8, lambda band: NIBBLES.read_rows(tensors, name, band, columns))
-        scales = self._blocks(tensors, prefix, shape).window(rows, columns).scales(tensors, scale_name(tensors, prefix))
+        def read_slab(slab: range) -> Tensor:
+            return NIBBLES.read_rows(tensors, f"{prefix}.{self.codes_suffix}", slab, columns)
+
+        codes = read_in_slabs(rows, len(columns), torch.uint8, read_slab)
+        region = self._blocks(tensors, prefix, shape).region(rows, columns)
+        scales = region.read_scales(tensors, scale_name(tensors, prefix))
         factors = None
         for name in tensors.present(prefix, GLOBAL_SCALES):
-            factor = tensors.read(name).float()
-            factors = scales.with_factors(finite(name, 1 / factor if name.endswith(GLOBAL_SCALES[0]) else factor))
+            global_scale = tensors.read(name).float()
+            factor = 1 / global_scale if name.endswith(_GLOBAL_DIVISOR) else global_scale
+            factors = scales.with_factors(check_finite(name, factor))
         return ScaledFloat(codes, scales, "e2m1", factors=factors)
 
-    def _blocks(self, tensors: Tensors, prefix: str, shape: Shape) -> Blocks:
+    def _blocks(self, tensors: Tensors, prefix: str, shape: Shape) -> ScaleBlocks:
         if not tensors.present(prefix, GLOBAL_SCALES):
-            return Blocks(shape, MX_BLOCK)
-        declared = Blocks(shape, (1, self.scheme.group_size or _NVFP4_GROUP))
-        fits = declared.grid == tensors.header(scale_name(tensors, prefix)).shape
-        return declared if fits else Blocks(shape, (1, _NVFP4_GROUP))
+            return ScaleBlocks(shape, MX_BLOCK)
+        # In a checkpoint that mixes formats, the config's group size may be another layer's.
+        declared = ScaleBlocks(shape, (1, self.scheme.group_size or _NVFP4_GROUP_SIZE))
+        if declared.grid == tensors.header(scale_name(tensors, prefix)).shape:
+            return declared
+        return ScaleBlocks(shape, (1, _NVFP4_GROUP_SIZE))

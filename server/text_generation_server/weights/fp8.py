@@ -1,4 +1,4 @@
-"""FP8 codes with a scale for the tensor, each channel, each block, or (as MXFP8) each 32 inputs."""
+"""The loader for FP8 weights, with a scale for the tensor, for each channel, for each block or for each group."""
 
 from dataclasses import dataclass
 
@@ -8,7 +8,7 @@ from text_generation_kernels.layouts import FloatEncoding, ScaledFloat, Shape
 from text_generation_server.system.errors import StartupError
 from text_generation_server.weights.declared.scheme import Scheme
 from text_generation_server.weights.loader import Format, WeightsLoader
-from text_generation_server.weights.scales import E8M0, MX_BLOCK, Blocks, scale_name
+from text_generation_server.weights.scales import E8M0, MX_BLOCK, ScaleBlocks, scale_name
 from text_generation_server.weights.tensors import FLOATS, Tensors
 
 FP8_ENCODINGS: dict[str, FloatEncoding] = {"F8_E4M3": "e4m3", "F8_E5M2": "e5m2"}
@@ -16,27 +16,33 @@ FP8_ENCODINGS: dict[str, FloatEncoding] = {"F8_E4M3": "e4m3", "F8_E5M2": "e5m2"}
 
 @dataclass(frozen=True)
 class Fp8Loader(WeightsLoader):
+    """The loader for a layer in FP8. It is MXFP8 if it has an E8M0 scale for each 32 inputs."""
+
     scheme: Scheme
 
     def describe(self, tensors: Tensors, prefix: str, shape: Shape) -> Format:
         dtype = tensors.check(f"{prefix}.weight", FP8_ENCODINGS, shape).dtype
-        scale, blocks = self._scale(tensors, prefix, shape)
+        scale = scale_name(tensors, prefix)
+        blocks = self._blocks(tensors, scale, shape)
         names = f"{prefix}.weight", scale, *tensors.present(prefix, ["weight_zero_point"])
-        encoding = "" if dtype == "F8_E4M3" else " E5M2"
+        variant = "" if dtype == "F8_E4M3" else " E5M2"
         if blocks.block == MX_BLOCK and tensors.header(scale).dtype in E8M0:
-            return Format(f"MXFP8{encoding}", ("mxfp8", "fp8"), names)
-        return Format(f"FP8{encoding}, {blocks}", ("fp8",), names)
+            return Format(f"MXFP8{variant}", ("mxfp8", "fp8"), names)
+        return Format(f"FP8{variant}, {blocks}", ("fp8",), names)
 
     def read(self, tensors: Tensors, prefix: str, shape: Shape, rows: range, columns: range) -> ScaledFloat:
         # Early compressed-tensors releases saved zero points for symmetric schemes too.
-        for name in tensors.present(prefix, ["weight_zero_point"]):
-            if tensors.read(name).float().any():
-                raise StartupError(f"Tensor {name} is not all zeros, and FP8 with zero points is not supported")
-        scale, blocks = self._scale(tensors, prefix, shape)
-        codes = tensors.read(f"{prefix}.weight", rows, columns).view(torch.uint8)
-        encoding = FP8_ENCODINGS[tensors.header(f"{prefix}.weight").dtype]
-        return ScaledFloat(codes, blocks.window(rows, columns).scales(tensors, scale), encoding)
+        zero_point = f"{prefix}.weight_zero_point"
+        if zero_point in tensors and tensors.read(zero_point).float().any():
+            raise StartupError(f"Tensor {zero_point} is not all zeros, and FP8 with zero points is not supported")
 
-    def _scale(self, tensors: Tensors, prefix: str, shape: Shape) -> tuple[str, Blocks]:
-        name = scale_name(tensors, prefix)
-        return name, Blocks.of_scale(tensors, name, FLOATS + E8M0, shape, self.scheme.block)
+        scale = scale_name(tensors, prefix)
+        region = self._blocks(tensors, scale, shape).region(rows, columns)
+        return ScaledFloat(
+            codes=tensors.read(f"{prefix}.weight", rows, columns).view(torch.uint8),
+            scales=region.read_scales(tensors, scale),
+            encoding=FP8_ENCODINGS[tensors.header(f"{prefix}.weight").dtype],
+        )
+
+    def _blocks(self, tensors: Tensors, scale: str, shape: Shape) -> ScaleBlocks:
+        return ScaleBlocks.from_scale(tensors, scale, FLOATS + E8M0, shape, self.scheme.block)

@@ -1,4 +1,8 @@
-"""Experts as transformers holds them in memory, and can save them: a layer's all in two tensors."""
+"""Fused experts: transformers can save all of an MoE layer's experts in two tensors, each with three axes.
+
+`gate_up_proj` is [experts, 2 × intermediate_size, hidden_size], and `down_proj` is [experts, hidden_size,
+intermediate_size].
+"""
 
 import re
 from collections.abc import Mapping
@@ -6,22 +10,34 @@ from dataclasses import replace
 
 from text_generation_server.weights.tensors import Header, Part
 
-_FUSED = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)(?:\.weight)?(_scale(?:_inv)?)?")
-_MATRICES = {"gate_up_proj": ["gate_proj", "up_proj"], "down_proj": ["down_proj"]}
+_FUSED_NAME = re.compile(
+    r"(?P<experts>.*\.experts)\.(?P<fused>gate_up_proj|down_proj)(?:\.weight)?(?P<scale_suffix>_scale(?:_inv)?)?"
+)
+_PROJECTIONS = {"gate_up_proj": ["gate_proj", "up_proj"], "down_proj": ["down_proj"]}
 
 
 def split_experts(headers: Mapping[str, Header]) -> dict[str, Header]:
-    """Lists each matrix of each expert, and its scales, as a tensor of its own."""
-    split: dict[str, Header] = {}
+    """Replaces each fused tensor, of weights or of scales, with a header for each projection of each expert."""
+    result: dict[str, Header] = {}
     for name, header in headers.items():
-        match = _FUSED.fullmatch(name) if len(header.shape) == 3 else None
-        if not match or header.shape[1] % len(_MATRICES[match[2]]):
-            split[name] = header
-            continue
-        matrices = _MATRICES[match[2]]
-        rows = header.shape[1] // len(matrices)
-        for expert in range(header.shape[0]):
-            for place, matrix in enumerate(matrices):
-                own = replace(header, shape=(rows, header.shape[2]), part=Part(name, expert, place * rows))
-                split[f"{match[1]}.{expert}.{matrix}.weight{match[3] or ''}"] = own
-    return split
+        result |= _split(name, header)
+    return result
+
+
+def _split(name: str, header: Header) -> dict[str, Header]:
+    match = _FUSED_NAME.fullmatch(name) if len(header.shape) == 3 else None
+    if not match:
+        return {name: header}
+    num_experts, num_fused_rows, num_columns = header.shape
+    projections = _PROJECTIONS[match["fused"]]
+    num_rows, remainder = divmod(num_fused_rows, len(projections))
+    if remainder:
+        return {name: header}
+
+    suffix = "weight" + (match["scale_suffix"] or "")
+    parts: dict[str, Header] = {}
+    for expert in range(num_experts):
+        for index, projection in enumerate(projections):
+            part_header = replace(header, shape=(num_rows, num_columns), part=Part(name, expert, index * num_rows))
+            parts[f"{match['experts']}.{expert}.{projection}.{suffix}"] = part_header
+    return parts

@@ -1,4 +1,10 @@
-"""GPTQ: the transposed matrix, with codes packed along the inputs and zero points along the outputs."""
+"""The loader for the GPTQ format.
+
+qweight  int32 [words for the inputs, outputs]   codes, packed along the inputs
+qzeros   int32 [groups, words for the outputs]   zero points, packed along the outputs
+scales   float [groups, outputs]
+g_idx    int   [inputs]                          each input's group, which only act-order requires
+"""
 
 import math
 from collections.abc import Iterable
@@ -10,78 +16,94 @@ from torch import Tensor
 from text_generation_kernels.layouts import GroupedInteger, Shape
 from text_generation_server.system.errors import StartupError
 from text_generation_server.weights.declared.scheme import Scheme
-from text_generation_server.weights.integer import width_aliases
+from text_generation_server.weights.integer import integer_aliases
 from text_generation_server.weights.loader import Format, WeightsLoader
-from text_generation_server.weights.packing import Packing, in_bands
-from text_generation_server.weights.scales import Blocks, Window, read_groups
+from text_generation_server.weights.packing import Packing, read_in_slabs
+from text_generation_server.weights.scales import ScaleBlocks, ScaleRegion, read_group_index
 from text_generation_server.weights.tensors import FLOATS, Tensors
 
-# A word with a one in each field.
-_ONES = {2: 0x55555555, 4: 0x11111111, 8: 0x01010101}
+# The most common come first.
+_BIT_WIDTHS = (4, 8, 3, 2)
+# For each bit width that divides a word, the word whose codes are all 1.
+_WORD_OF_ONES = {2: 0x55555555, 4: 0x11111111, 8: 0x01010101}
 
 
 @dataclass(frozen=True)
 class GptqLoader(WeightsLoader):
+    """The loader for a layer in GPTQ, with either the v1 or the v2 convention for zero points."""
+
     scheme: Scheme
 
     def describe(self, tensors: Tensors, prefix: str, shape: Shape) -> Format:
-        packing = self._packing(tensors, prefix, shape)
-        tensors.check(f"{prefix}.qweight", ["I32"], [packing.words(shape[1]), shape[0]])
+        num_outputs, num_inputs = shape
+        packing = self._packing(tensors, prefix, num_inputs)
+        tensors.check(f"{prefix}.qweight", ["I32"], [packing.words(num_inputs), num_outputs])
         blocks = self._blocks(tensors, prefix, shape)
-        tensors.check(f"{prefix}.qzeros", ["I32"], [blocks.grid[1], packing.words(shape[0])])
-        act_order = "g_idx" in self.scheme.promised and blocks.grid[1] > 1
+        tensors.check(f"{prefix}.qzeros", ["I32"], [blocks.num_groups, packing.words(num_outputs)])
+        act_order = "g_idx" in self.scheme.promised and blocks.num_groups > 1
         if act_order or f"{prefix}.g_idx" in tensors:
-            tensors.check(f"{prefix}.g_idx", ["I32", "I64"], shape[1:])
+            tensors.check(f"{prefix}.g_idx", ["I32", "I64"], [num_inputs])
         return Format(
-            f"GPTQ int{packing.bits}, {blocks}{', act-order' if act_order else ''}",
-            ("gptq", "marlin", *width_aliases(packing.bits)),
-            tensors.present(prefix, ["qweight", "qzeros", "scales", "g_idx"]),
+            name=f"GPTQ int{packing.bits}, {blocks}{', act-order' if act_order else ''}",
+            aliases=("gptq", "marlin", *integer_aliases(packing.bits)),
+            tensors=tensors.present(prefix, ["qweight", "qzeros", "scales", "g_idx"]),
         )
 
     def read(self, tensors: Tensors, prefix: str, shape: Shape, rows: range, columns: range) -> GroupedInteger:
-        packing, blocks = self._packing(tensors, prefix, shape), self._blocks(tensors, prefix, shape)
-        window = blocks.window(rows, columns, read_groups(tensors, f"{prefix}.g_idx", blocks.grid[1]))
+        _, num_inputs = shape
+        packing = self._packing(tensors, prefix, num_inputs)
+        blocks = self._blocks(tensors, prefix, shape)
+        region = blocks.region(rows, columns, read_group_index(tensors, f"{prefix}.g_idx", blocks.num_groups))
 
-        def read_band(band: range) -> Tensor:
-            return packing.centre(packing.read_columns(tensors, f"{prefix}.qweight", band, columns))
+        def read_slab(slab: range) -> Tensor:
+            return packing.to_signed(packing.read_columns(tensors, f"{prefix}.qweight", slab, columns))
 
         return GroupedInteger(
-            in_bands(rows, len(columns), torch.int8, read_band),
-            window.scales(tensors, f"{prefix}.scales", transposed=True),
-            window.zeros(packing.centre(self._read_zeros(tensors, prefix, packing, window)).T),
+            codes=read_in_slabs(rows, len(columns), torch.int8, read_slab),
+            scales=region.read_scales(tensors, f"{prefix}.scales", transposed=True),
+            zeros=region.zeros_grid(packing.to_signed(self._read_zeros(tensors, prefix, packing, region)).T),
         )
 
-    def _read_zeros(self, tensors: Tensors, prefix: str, packing: Packing, window: Window) -> Tensor:
-        words = tensors.read(f"{prefix}.qzeros", window.groups, packing.span(window.rows))
+    def _read_zeros(self, tensors: Tensors, prefix: str, packing: Packing, region: ScaleRegion) -> Tensor:
+        """Returns the unsigned zero points, [groups, outputs]. The v1 convention stores each one minus 1."""
+        words = tensors.read(f"{prefix}.qzeros", region.groups, packing.word_range(region.rows))
         if not self.scheme.zeros_less_one:
-            return packing.unpack(words, window.rows)
-        if packing.bits in _ONES:
+            return packing.unpack(words, region.rows)
+        if packing.bits in _WORD_OF_ONES:
             # The writer subtracted from whole words, so a zero point of 0 borrowed from its neighbour.
-            return packing.unpack(words + _ONES[packing.bits], window.rows)
-        return (packing.unpack(words, window.rows) + 1) % (1 << packing.bits)
+            return packing.unpack(words + _WORD_OF_ONES[packing.bits], region.rows)
+        return (packing.unpack(words, region.rows) + 1) % (1 << packing.bits)
 
-    def _packing(self, tensors: Tensors, prefix: str, shape: Shape) -> Packing:
-        stored = tensors.header(f"{prefix}.qweight").shape[:1]
-        candidates = [Packing(bits) for bits in (self.scheme.bits, 4, 8, 3, 2) if bits in (2, 3, 4, 8)]
-        return next((packing for packing in candidates if (packing.words(shape[1]),) == stored), candidates[0])
+    def _packing(self, tensors: Tensors, prefix: str, num_inputs: int) -> Packing:
+        """Finds the bit width from the length of `qweight`. The config's width breaks ties, and is the fallback."""
+        stored_shape = tensors.header(f"{prefix}.qweight").shape
+        candidates = [Packing(bits) for bits in (self.scheme.bits, *_BIT_WIDTHS) if bits in _BIT_WIDTHS]
+        for packing in candidates:
+            if stored_shape[:1] == (packing.words(num_inputs),):
+                return packing
+        return candidates[0]
 
-    def _blocks(self, tensors: Tensors, prefix: str, shape: Shape) -> Blocks:
-        name, size = f"{prefix}.scales", self.scheme.group_size
-        stored = tensors.header(name).shape
-        if f"{prefix}.g_idx" in tensors and stored and stored[0] not in (0, math.ceil(shape[1] / (size or shape[1]))):
-            # The index places every input, so any size that gives this many groups will do.
-            size = math.ceil(shape[1] / stored[0])
-        return Blocks.of_groups(tensors, name, FLOATS, shape, size)
+    def _blocks(self, tensors: Tensors, prefix: str, shape: Shape) -> ScaleBlocks:
+        _, num_inputs = shape
+        name = f"{prefix}.scales"
+        group_size = self.scheme.group_size
+        stored_shape = tensors.header(name).shape
+        num_stored_groups = stored_shape[0] if stored_shape else 0
+        num_declared_groups = math.ceil(num_inputs / group_size) if group_size else 1
+        if f"{prefix}.g_idx" in tensors and num_stored_groups not in (0, num_declared_groups):
+            # `g_idx` assigns every input to its group, so any size that gives the stored number of groups will do.
+            group_size = math.ceil(num_inputs / num_stored_groups)
+        return ScaleBlocks.from_transposed_scale(tensors, name, FLOATS, shape, group_size)
 
 
 def skip_zero_biases(tensors: Tensors) -> None:
-    """AutoGPTQ saves a bias of zeros for a layer that has none. For use once the model has read those that it has."""
+    """Skips the biases of zeros that AutoGPTQ saves for layers with no bias. Call it after the model is built."""
     tensors.skipped.update(zero_biases(tensors, tensors.unused))
 
 
-def zero_biases(tensors: Tensors, spare: Iterable[str]) -> list[str]:
-    """Those of `spare`, tensors that the model has no use for, that are a GPTQ layer's bias. Each must be zero."""
-    names = [name for name in spare if name.endswith(".bias") and f"{name.removesuffix('.bias')}.qweight" in tensors]
+def zero_biases(tensors: Tensors, unused: Iterable[str]) -> list[str]:
+    """Returns the biases of GPTQ layers among the `unused` tensors, and refuses any that is not all zeros."""
+    names = [name for name in unused if name.endswith(".bias") and f"{name.removesuffix('.bias')}.qweight" in tensors]
     for name in names:
         if tensors.read(name).any():
             raise StartupError(f"Tensor {name} is not all zeros, but config.json gives that layer no bias")

@@ -1,4 +1,4 @@
-"""Integer codes as compressed-tensors and LightCompress store them: one to an element, or packed along the inputs."""
+"""The loaders for integer weights as compressed-tensors and LightCompress store them, either unpacked or packed."""
 
 from abc import abstractmethod
 from dataclasses import dataclass
@@ -10,124 +10,155 @@ from text_generation_kernels.layouts import GroupedInteger, Shape
 from text_generation_server.system.errors import StartupError
 from text_generation_server.weights.declared.scheme import Scheme
 from text_generation_server.weights.loader import Format, WeightsLoader
-from text_generation_server.weights.packing import Packing, in_bands
-from text_generation_server.weights.scales import Blocks, Window, read_groups, scale_name
+from text_generation_server.weights.packing import Packing, read_in_slabs
+from text_generation_server.weights.scales import ScaleBlocks, ScaleRegion, read_group_index, scale_name
 from text_generation_server.weights.tensors import FLOATS, Tensors
 
+# The dtypes that hold unpacked codes and zero points.
 SIGNED = ("I8", "I32")
 
 
-def width_aliases(bits: int) -> tuple[str, ...]:
-    """The `--quantize` value for integers of this width, if there is one."""
+def integer_aliases(bits: int) -> tuple[str, ...]:
+    """Returns the `--quantize` value for integers of this bit width, if there is one."""
     return (f"int{bits}",) if bits in (4, 8) else ()
 
 
 @dataclass(frozen=True)
 class _IntegerLoader(WeightsLoader):
-    """The scales, zero points and group index, which are the same however the codes are stored."""
+    """A base class that handles the scales, the zero points and the group index. A subclass handles the codes."""
 
     scheme: Scheme
 
     @abstractmethod
     def _check_codes(self, tensors: Tensors, prefix: str, shape: Shape) -> tuple[int, tuple[str, ...]]:
-        """Their width, and their tensors."""
+        """Returns the codes' bit width, and the names of the tensors that were checked."""
 
     @abstractmethod
-    def _read_codes(self, tensors: Tensors, prefix: str, shape: Shape, rows: range, columns: range) -> Tensor: ...
+    def _read_codes(self, tensors: Tensors, prefix: str, shape: Shape, rows: range, columns: range) -> Tensor:
+        """Returns signed codes, as int8 [`rows`, `columns`]."""
 
     def describe(self, tensors: Tensors, prefix: str, shape: Shape) -> Format:
-        bits, names = self._check_codes(tensors, prefix, shape)
+        _, num_inputs = shape
+        bits, code_names = self._check_codes(tensors, prefix, shape)
         blocks = self._blocks(tensors, prefix, shape)
-        traits, names = [f"int{bits}", str(blocks)], (*names, scale_name(tensors, prefix))
-        # A layer of another width or grouping is not the one that the config speaks of.
-        promised = self.scheme.promised if bits == self.scheme.bits and self._is_declared(blocks) else ()
-        if (zeros := f"{prefix}.weight_zero_point") in tensors or "weight_zero_point" in promised:
+        traits = [f"int{bits}", str(blocks)]
+        names = [*code_names, scale_name(tensors, prefix)]
+        # If a layer has another bit width or grouping than the config declares, the config is not about that layer.
+        matches_config = bits == self.scheme.bits and self._has_declared_block(blocks)
+        required = self.scheme.promised if matches_config else ()
+
+        zero_point = f"{prefix}.weight_zero_point"
+        if zero_point in tensors or "weight_zero_point" in required:
             self._check_zeros(tensors, prefix, blocks)
-            traits, names = [*traits, "zero points"], (*names, zeros)
-        if (index := f"{prefix}.weight_g_idx") in tensors or ("weight_g_idx" in promised and blocks.grid[1] > 1):
-            tensors.check(index, ["I32", "I64"], shape[1:])
-            traits, names = [*traits, "act-order"], (*names, index)
-        return Format(", ".join(traits), (*width_aliases(bits), "compressed-tensors"), names)
+            traits.append("zero points")
+            names.append(zero_point)
+
+        group_index = f"{prefix}.weight_g_idx"
+        if group_index in tensors or ("weight_g_idx" in required and blocks.num_groups > 1):
+            tensors.check(group_index, ["I32", "I64"], [num_inputs])
+            traits.append("act-order")
+            names.append(group_index)
+        return Format(", ".join(traits), (*integer_aliases(bits), "compressed-tensors"), tuple(names))
 
     def read(self, tensors: Tensors, prefix: str, shape: Shape, rows: range, columns: range) -> GroupedInteger:
+        def read_slab(slab: range) -> Tensor:
+            return self._read_codes(tensors, prefix, shape, slab, columns)
+
         blocks = self._blocks(tensors, prefix, shape)
-        window = blocks.window(rows, columns, read_groups(tensors, f"{prefix}.weight_g_idx", blocks.grid[1]))
+        region = blocks.region(rows, columns, read_group_index(tensors, f"{prefix}.weight_g_idx", blocks.num_groups))
         zeros = None
         if f"{prefix}.weight_zero_point" in tensors:
-            zeros = window.zeros(self._read_zeros(tensors, prefix, shape, window))
-        codes = in_bands(
-            rows, len(columns), torch.int8, lambda band: self._read_codes(tensors, prefix, shape, band, columns)
-        )
-        return GroupedInteger(codes, window.scales(tensors, scale_name(tensors, prefix)), zeros)
+            zeros = region.zeros_grid(self._read_zeros(tensors, prefix, shape, region))
+        codes = read_in_slabs(rows, len(columns), torch.int8, read_slab)
+        return GroupedInteger(codes, region.read_scales(tensors, scale_name(tensors, prefix)), zeros)
 
-    def _blocks(self, tensors: Tensors, prefix: str, shape: Shape) -> Blocks:
-        return Blocks.of_scale(tensors, scale_name(tensors, prefix), FLOATS, shape, self.scheme.block)
+    def _blocks(self, tensors: Tensors, prefix: str, shape: Shape) -> ScaleBlocks:
+        return ScaleBlocks.from_scale(tensors, scale_name(tensors, prefix), FLOATS, shape, self.scheme.block)
 
-    def _is_declared(self, blocks: Blocks) -> bool:
+    def _has_declared_block(self, blocks: ScaleBlocks) -> bool:
         return self.scheme.block in (None, blocks.block)
 
-    def _check_zeros(self, tensors: Tensors, prefix: str, blocks: Blocks) -> None:
+    def _check_zeros(self, tensors: Tensors, prefix: str, blocks: ScaleBlocks) -> None:
         tensors.check(f"{prefix}.weight_zero_point", SIGNED, tensors.header(scale_name(tensors, prefix)).shape)
 
-    def _read_zeros(self, tensors: Tensors, prefix: str, shape: Shape, window: Window) -> Tensor:
+    def _read_zeros(self, tensors: Tensors, prefix: str, shape: Shape, region: ScaleRegion) -> Tensor:
         name = f"{prefix}.weight_zero_point"
-        return _narrowed(name, window.read(tensors, name))
+        return _checked_int8(name, region.read(tensors, name))
 
 
 class PlainIntegerLoader(_IntegerLoader):
+    """The loader for a `weight` tensor with one signed code in each element."""
+
     def _check_codes(self, tensors: Tensors, prefix: str, shape: Shape) -> tuple[int, tuple[str, ...]]:
         tensors.check(f"{prefix}.weight", SIGNED, shape)
-        declared = self.scheme.bits if self._is_declared(self._blocks(tensors, prefix, shape)) else None
-        return declared or 8, (f"{prefix}.weight",)
+        # The tensor does not show the bit width, so the config's is used if the config is about this layer.
+        declared_bits = self.scheme.bits if self._has_declared_block(self._blocks(tensors, prefix, shape)) else None
+        return declared_bits or 8, (f"{prefix}.weight",)
 
     def _read_codes(self, tensors: Tensors, prefix: str, shape: Shape, rows: range, columns: range) -> Tensor:
-        return _narrowed(f"{prefix}.weight", tensors.read(f"{prefix}.weight", rows, columns))
+        return _checked_int8(f"{prefix}.weight", tensors.read(f"{prefix}.weight", rows, columns))
 
 
 class PackedIntegerLoader(_IntegerLoader):
-    """Codes are offset by half their range. Zero points are too, and are packed along the outputs."""
+    """The loader for a `weight_packed` tensor, whose codes are offset by 2^(bits − 1) and packed along the inputs.
+
+    Zero points are either plain int8, or offset in the same way and packed along the outputs.
+    """
 
     def read(self, tensors: Tensors, prefix: str, shape: Shape, rows: range, columns: range) -> GroupedInteger:
-        for name in tensors.present(prefix, ["weight_shape"]):
-            if (stated := tensors.read(name).tolist()) != list(shape):
-                raise StartupError(f"Tensor {name} holds {stated}, but config.json implies {list(shape)}")
+        name = f"{prefix}.weight_shape"
+        if name in tensors and (stated_shape := tensors.read(name).tolist()) != list(shape):
+            raise StartupError(f"Tensor {name} holds {stated_shape}, but config.json implies {list(shape)}")
         return super().read(tensors, prefix, shape, rows, columns)
 
     def _check_codes(self, tensors: Tensors, prefix: str, shape: Shape) -> tuple[int, tuple[str, ...]]:
-        packing, stated_shape = self._packing(tensors, prefix, shape), tensors.present(prefix, ["weight_shape"])
-        tensors.check(f"{prefix}.weight_packed", ["I32"], [shape[0], packing.words(shape[1])])
-        for name in stated_shape:
-            tensors.check(name, ["I64", "I32"], [2])
-        return packing.bits, (f"{prefix}.weight_packed", *stated_shape)
+        num_outputs, num_inputs = shape
+        packing = self._packing(tensors, prefix, shape)
+        tensors.check(f"{prefix}.weight_packed", ["I32"], [num_outputs, packing.words(num_inputs)])
+        if f"{prefix}.weight_shape" in tensors:
+            tensors.check(f"{prefix}.weight_shape", ["I64", "I32"], [2])
+        return packing.bits, tensors.present(prefix, ["weight_packed", "weight_shape"])
 
     def _read_codes(self, tensors: Tensors, prefix: str, shape: Shape, rows: range, columns: range) -> Tensor:
         packing = self._packing(tensors, prefix, shape)
-        return packing.centre(packing.read_rows(tensors, f"{prefix}.weight_packed", rows, columns))
+        return packing.to_signed(packing.read_rows(tensors, f"{prefix}.weight_packed", rows, columns))
 
-    def _check_zeros(self, tensors: Tensors, prefix: str, blocks: Blocks) -> None:
-        name, (rows, groups) = f"{prefix}.weight_zero_point", blocks.grid
+    def _check_zeros(self, tensors: Tensors, prefix: str, blocks: ScaleBlocks) -> None:
+        name = f"{prefix}.weight_zero_point"
         if tensors.header(name).dtype == "I8":
             super()._check_zeros(tensors, prefix, blocks)
         else:
-            tensors.check(name, ["I32"], [self._packing(tensors, prefix, blocks.shape).words(rows), groups])
+            num_rows, num_groups = blocks.grid
+            tensors.check(name, ["I32"], [self._packing(tensors, prefix, blocks.shape).words(num_rows), num_groups])
 
-    def _read_zeros(self, tensors: Tensors, prefix: str, shape: Shape, window: Window) -> Tensor:
-        name, packing = f"{prefix}.weight_zero_point", self._packing(tensors, prefix, shape)
+    def _read_zeros(self, tensors: Tensors, prefix: str, shape: Shape, region: ScaleRegion) -> Tensor:
+        name = f"{prefix}.weight_zero_point"
         if tensors.header(name).dtype == "I8":
-            return super()._read_zeros(tensors, prefix, shape, window)
-        return packing.centre(packing.read_columns(tensors, name, window.groups, window.rows)).T
+            return super()._read_zeros(tensors, prefix, shape, region)
+        packing = self._packing(tensors, prefix, shape)
+        return packing.to_signed(packing.read_columns(tensors, name, region.groups, region.rows)).T
 
     def _packing(self, tensors: Tensors, prefix: str, shape: Shape) -> Packing:
-        """The tensor's width decides. The config breaks ties, as between 8 bits and 7 that never straddle."""
-        bits, straddles = self.scheme.bits or 4, self.scheme.codes_straddle
-        declared = [Packing(bits, straddles=straddles), Packing(bits, straddles=not straddles)]
-        stored = tensors.header(f"{prefix}.weight_packed").shape[1:]
-        candidates = (*declared, *map(Packing, range(8, 1, -1)))
-        return next((packing for packing in candidates if (packing.words(shape[1]),) == stored), declared[0])
+        """Finds the packing from the width of `weight_packed`. The config breaks ties, and is the fallback.
+
+        There can be ties: a word holds four codes of 8 bits, and also four of 7 bits that do not straddle.
+        """
+        _, num_inputs = shape
+        declared = Packing(self.scheme.bits or 4, straddles=self.scheme.codes_straddle)
+        candidates = [declared, Packing(declared.bits, straddles=not declared.straddles)]
+        candidates += [Packing(bits) for bits in range(8, 1, -1)]
+        stored_shape = tensors.header(f"{prefix}.weight_packed").shape
+        for packing in candidates:
+            if stored_shape[1:] == (packing.words(num_inputs),):
+                return packing
+        return declared
 
 
-def _narrowed(name: str, values: Tensor) -> Tensor:
-    narrow = values.to(torch.int8)
-    if narrow is not values and not torch.equal(narrow.int(), values):
+def _checked_int8(name: str, values: Tensor) -> Tensor:
+    """Converts `values`, which come from the tensor `name`, to int8, and refuses any that does not fit."""
+    if values.dtype == torch.int8:
+        return values
+    narrowed = values.to(torch.int8)
+    if not torch.equal(narrowed.int(), values):
         raise StartupError(f"Tensor {name} holds values that do not fit in 8 bits")
-    return narrow
+    return narrowed

@@ -1,4 +1,4 @@
-"""Codes narrower than the words that they are stored in."""
+"""Bit packing: unpacking quantised codes that are narrower than the words that store them."""
 
 import math
 from collections.abc import Callable
@@ -10,79 +10,93 @@ from torch.nn import functional
 
 from text_generation_server.weights.tensors import Tensors
 
-# How many codes are unpacked at a time, which bounds the temporaries whatever the matrix's size.
-_BAND = 1 << 22
+# About this many codes are unpacked at a time, which bounds the temporaries whatever the matrix's size.
+_SLAB_CODES = 1 << 22
 
 
 @dataclass(frozen=True)
 class Packing:
-    """Unsigned codes end to end, from the lowest bit of each word."""
+    """A bit packing, which lays unsigned codes end to end, starting from the lowest bit of each word."""
 
     bits: int
     word_bits: int = 32
-    # If not, a word's spare high bits are left empty where the next code would not fit.
+    # If false, a code never crosses into the next word, and the high bits that are left over stay empty.
     straddles: bool = True
 
-    def words(self, count: int) -> int:
-        """How many words hold `count` codes."""
-        codes, words = self._period
-        return math.ceil(count * words / codes)
+    def words(self, num_codes: int) -> int:
+        """Returns the number of words that hold `num_codes` codes."""
+        period_codes, period_words = self._period
+        return math.ceil(num_codes * period_words / period_codes)
 
-    def span(self, indices: range) -> range:
-        """The words that `unpack` needs for the codes at `indices`."""
-        codes, words = self._period
-        return range(indices.start // codes * words, self.words(indices.stop))
+    def word_range(self, indices: range) -> range:
+        """Returns the words that `unpack` needs for the codes at `indices`."""
+        period_codes, period_words = self._period
+        return range(indices.start // period_codes * period_words, self.words(indices.stop))
 
     def unpack(self, words: Tensor, indices: range) -> Tensor:
-        """From [streams, `span(indices)`] to [streams, `indices`], in uint8."""
-        codes, period = self._period
-        words = functional.pad(words, (0, -words.shape[1] % period)).contiguous()
-        if self.straddles or not self.word_bits % self.bits:
-            # Words are little-endian, so their bytes are the same stream, and a quarter of the work.
-            unpacked = _fields(words.flatten().view(torch.uint8), self.bits, math.lcm(self.bits, 8) // self.bits)
+        """Unpacks each row of `words`: [rows, `word_range(indices)`] → uint8 [rows, `indices`]."""
+        period_codes, period_words = self._period
+        num_rows, num_words = words.shape
+        words = functional.pad(words, (0, round_up(num_words, period_words) - num_words)).contiguous()
+        has_no_gaps = self.straddles or self.word_bits % self.bits == 0
+        if has_no_gaps:
+            # Words are little-endian, so their bytes hold the same bits in the same order, and are cheaper to unpack.
+            codes_per_byte_period = math.lcm(self.bits, 8) // self.bits
+            codes = _split_fields(words.flatten().view(torch.uint8), self.bits, codes_per_byte_period)
         else:
-            unpacked = _fields(words.flatten(), self.bits, codes)
-        return unpacked.view(len(words), -1).narrow(1, indices.start % codes, len(indices))
+            codes = _split_fields(words.flatten(), self.bits, period_codes)
+        return codes.view(num_rows, -1).narrow(1, indices.start % period_codes, len(indices))
 
     def read_rows(self, tensors: Tensors, name: str, rows: range, indices: range) -> Tensor:
-        """[`rows`, `indices`], from a tensor with a stream along each row."""
-        return self.unpack(tensors.read(name, rows, self.span(indices)), indices)
+        """Returns the codes [`rows`, `indices`] of a tensor that is packed along each row."""
+        return self.unpack(tensors.read(name, rows, self.word_range(indices)), indices)
 
-    def read_columns(self, tensors: Tensors, name: str, columns: range, indices: range, first: int = 0) -> Tensor:
-        """[`columns`, `indices`], from a tensor with a stream down each column from row `first`."""
-        span = self.span(indices)
-        return self.unpack(tensors.read(name, range(first + span.start, first + span.stop), columns).T, indices)
+    def read_columns(self, tensors: Tensors, name: str, columns: range, indices: range, first_row: int = 0) -> Tensor:
+        """Returns the codes [`columns`, `indices`] of a tensor that is packed down each column, from `first_row`."""
+        words = self.word_range(indices)
+        rows = range(first_row + words.start, first_row + words.stop)
+        return self.unpack(tensors.read(name, rows, columns).T, indices)
 
-    def centre(self, codes: Tensor) -> Tensor:
-        """Each code less 2^(bits-1), in int8."""
-        return (codes - (1 << self.bits - 1)).view(torch.int8)
+    def to_signed(self, codes: Tensor) -> Tensor:
+        """Returns code − 2^(bits − 1), in int8."""
+        return (codes - 2 ** (self.bits - 1)).view(torch.int8)
 
     @property
     def _period(self) -> tuple[int, int]:
-        """After this many codes and words, both start together again."""
+        """The numbers of codes and of words after which a code starts at the lowest bit of a word again."""
         if not self.straddles:
             return self.word_bits // self.bits, 1
-        period = math.lcm(self.bits, self.word_bits)
-        return period // self.bits, period // self.word_bits
+        period_bits = math.lcm(self.bits, self.word_bits)
+        return period_bits // self.bits, period_bits // self.word_bits
 
 
-def _fields(units: Tensor, bits: int, count: int) -> Tensor:
-    """Splits each run of `units` that holds `count` codes."""
-    width = 8 * units.element_size()
-    units = units.view(-1, math.ceil(count * bits / width))
-    codes = torch.empty(len(units), count, dtype=torch.uint8)
-    for index in range(count):
-        unit, shift = divmod(index * bits, width)
-        field = units[:, unit] >> shift
-        if shift + bits > width:
-            field |= units[:, unit + 1] << width - shift
-        codes[:, index] = field & (1 << bits) - 1
+def read_in_slabs(rows: range, num_columns: int, dtype: torch.dtype, read: Callable[[range], Tensor]) -> Tensor:
+    """Returns the codes [`rows`, `num_columns`], calling `read` for one slab of consecutive rows at a time."""
+    codes = torch.empty(len(rows), num_columns, dtype=dtype)
+    slab_rows = math.ceil(_SLAB_CODES / num_columns)
+    for start in range(0, len(rows), slab_rows):
+        codes[start : start + slab_rows] = read(rows[start : start + slab_rows])
     return codes
 
 
-def in_bands(rows: range, width: int, dtype: torch.dtype, read: Callable[[range], Tensor]) -> Tensor:
-    """[`rows`, `width`], from calls to `read` for some of the rows at a time."""
-    codes, step = torch.empty(len(rows), width, dtype=dtype), math.ceil(_BAND / width)
-    for top in range(0, len(rows), step):
-        codes[top : top + step] = read(rows[top : top + step])
+def round_down(value: int, multiple: int) -> int:
+    return value // multiple * multiple
+
+
+def round_up(value: int, multiple: int) -> int:
+    return round_down(value + multiple - 1, multiple)
+
+
+def _split_fields(words: Tensor, bits: int, period_codes: int) -> Tensor:
+    """Splits a flat tensor of words of any integer dtype into uint8 [periods, `period_codes`]."""
+    word_bits = 8 * words.element_size()
+    periods = words.view(-1, math.ceil(period_codes * bits / word_bits))
+    mask = (1 << bits) - 1
+    codes = torch.empty(len(periods), period_codes, dtype=torch.uint8)
+    for index in range(period_codes):
+        word, shift = divmod(index * bits, word_bits)
+        field = periods[:, word] >> shift
+        if shift + bits > word_bits:
+            field |= periods[:, word + 1] << (word_bits - shift)
+        codes[:, index] = field & mask
     return codes

@@ -1,4 +1,4 @@
-"""Which weights share a scale, and reading the scales that a part of a matrix needs."""
+"""Quantisation scales: working out which weights share one, and reading those that a shard of a matrix needs."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -12,17 +12,19 @@ from text_generation_kernels.layouts import Grid, Shape, as_slice
 from text_generation_server.system.errors import StartupError
 from text_generation_server.weights.tensors import Tensors
 
-# A byte e stands for 2^(e-127), under either dtype.
+# The dtypes that an E8M0 scale is stored as. In either, the byte e stands for 2^(e − 127).
 E8M0 = ("F8_E8M0", "U8")
+# The microscaling (MX) formats have a scale for each 32 inputs.
 MX_BLOCK = (1, 32)
 
-# All three multiply, whatever the second's name suggests.
+# A scale multiplies the codes under any of these names, `weight_scale_inv` included.
 SCALE_SUFFIXES = ("weight_scale", "weight_scale_inv", "scale")
-# Tried in this order where the config gives no size.
-_USUAL_SIZES = (128, 64, 32, 16, 256, 512, 1024)
+# Group and block sizes are tried in this order when the config's does not fit, or it has none.
+_COMMON_SIZES = (128, 64, 32, 16, 256, 512, 1024)
 
 
 def scale_name(tensors: Tensors, prefix: str) -> str:
+    """Returns the name of a layer's scale tensor."""
     if stored := tensors.present(prefix, SCALE_SUFFIXES):
         return stored[0]
     names = " or ".join(f"{prefix}.{suffix}" for suffix in SCALE_SUFFIXES)
@@ -30,130 +32,176 @@ def scale_name(tensors: Tensors, prefix: str) -> str:
 
 
 @dataclass(frozen=True)
-class Blocks:
-    """A matrix tiled from its origin, with a scale for each block. The last blocks may be short.
+class ScaleBlocks:
+    """The granularity of a matrix's scales: it is tiled with blocks from its origin, and each block has one scale.
 
-    A group is a block of one row. A scale for each channel, or one for all, is a block as large as that.
+    The last blocks may be partial. A group is a block of one row, per-channel scaling has blocks of one whole row, and
+    per-tensor scaling has a single block.
     """
 
     shape: Shape
     block: Shape
 
     @classmethod
-    def of_scale(
-        cls, tensors: Tensors, name: str, dtypes: Collection[str], shape: Shape, declared: Shape | None
+    def from_scale(
+        cls, tensors: Tensors, name: str, dtypes: Collection[str], shape: Shape, declared_block: Shape | None
     ) -> Self:
-        """Goes by the shape of the tensor `name`, which is laid out as the matrix is."""
+        """Infers the blocks from the shape of a scale tensor whose axes are in the same order as the matrix's."""
         header = tensors.check_dtype(name, dtypes)
-        grid = stored = header.shape
-        if stored in ((), (1,)) or (stored == (1, 1) and not declared):
+        stored = header.shape
+        if stored in ((), (1,)) or (stored == (1, 1) and not declared_block):
             return cls(shape, shape)
-        if stored == shape[:1]:
-            grid = (*stored, 1)
-        elif len(stored) == 4 and stored[1::2] == (1, 1):
-            # ModelOpt leaves axes for the inside of a block.
-            grid = stored[::2]
-        # DeepSeek-V4's config gives only the block of its other layers.
+
+        num_outputs, _ = shape
+        grid: tuple[int, ...]
+        match stored:
+            case (num_rows,) if num_rows == num_outputs:
+                grid = num_rows, 1
+            case (num_rows, 1, num_columns, 1):
+                # ModelOpt keeps an axis of size 1 for each dimension of the block.
+                grid = num_rows, num_columns
+            case _:
+                grid = stored
+
+        # DeepSeek-V4's config declares only the block of its FP8 layers, so MX blocks are recognised regardless.
         if header.dtype in E8M0 and grid == cls(shape, MX_BLOCK).grid:
             return cls(shape, MX_BLOCK)
-        if found := cls._of_grid(grid, shape, declared):
+        if found := cls._from_grid(grid, shape, declared_block):
             return found
-        raise _misfit(name, stored, shape, declared and cls(shape, declared).grid)
+        raise _shape_error(name, stored, shape, cls(shape, declared_block).grid if declared_block else None)
 
     @classmethod
-    def _of_grid(cls, grid: Sequence[int], shape: Shape, declared: Shape | None) -> Self | None:
-        """The grid's shape alone cannot tell the block, since 288 inputs make 3 groups of either 96 or 128."""
-        blocks = [declared] if declared else []
-        blocks.append((1, shape[1]))
-        # A size that leaves a short last group is no safe guess where equal groups would fit too.
-        equal_groups_fit = grid[-1] > 0 and not shape[1] % grid[-1]
-        blocks += [(1, size) for size in _USUAL_SIZES if not (shape[1] % size and equal_groups_fit)]
-        if not declared or declared[0] == 1:
-            blocks += [(size, size) for size in _USUAL_SIZES]
-        return next((cls(shape, block) for block in blocks if cls(shape, block).grid == tuple(grid)), None)
-
-    @classmethod
-    def of_groups(cls, tensors: Tensors, name: str, dtypes: Collection[str], shape: Shape, size: int | None) -> Self:
-        """For scales that are stored as [groups, outputs]."""
+    def from_transposed_scale(
+        cls, tensors: Tensors, name: str, dtypes: Collection[str], shape: Shape, group_size: int | None
+    ) -> Self:
+        """Infers the blocks from the shape of a scale tensor that is [groups, outputs], as in GPTQ and AWQ."""
+        num_outputs, num_inputs = shape
         stored = tensors.check_dtype(name, dtypes).shape
-        declared = 1, size or shape[1]
-        if stored[1:] == shape[:1] and (found := cls._of_grid(stored[::-1], shape, declared)):
+        declared_block = 1, group_size or num_inputs
+        if stored[1:] == (num_outputs,) and (found := cls._from_grid(stored[::-1], shape, declared_block)):
             return found
-        raise _misfit(name, stored, shape, cls(shape, declared).grid[::-1])
+        raise _shape_error(name, stored, shape, cls(shape, declared_block).grid[::-1])
+
+    @classmethod
+    def _from_grid(cls, grid: Sequence[int], shape: Shape, declared_block: Shape | None) -> Self | None:
+        """Returns the most likely blocks that give `grid`.
+
+        The grid alone does not determine them: 288 inputs make 3 groups of either 96 or 128.
+        """
+        _, num_inputs = shape
+        num_groups = grid[-1]
+        candidates = [declared_block] if declared_block else []
+        candidates.append((1, num_inputs))
+        # A size that leaves a partial last group is not a safe guess if equal groups would fit too.
+        equal_groups_fit = num_groups > 0 and num_inputs % num_groups == 0
+        candidates += [(1, size) for size in _COMMON_SIZES if num_inputs % size == 0 or not equal_groups_fit]
+        # Square blocks are guessed only if the config does not declare two-dimensional blocks itself.
+        if not declared_block or declared_block[0] == 1:
+            candidates += [(size, size) for size in _COMMON_SIZES]
+
+        for block in candidates:
+            blocks = cls(shape, block)
+            if blocks.grid == tuple(grid):
+                return blocks
+        return None
 
     @property
     def grid(self) -> Shape:
-        return math.ceil(self.shape[0] / self.block[0]), math.ceil(self.shape[1] / self.block[1])
+        """The shape of the scale tensor."""
+        num_outputs, num_inputs = self.shape
+        block_rows, block_columns = self.block
+        return math.ceil(num_outputs / block_rows), math.ceil(num_inputs / block_columns)
+
+    @property
+    def num_groups(self) -> int:
+        """The number of blocks along the inputs."""
+        _, num_groups = self.grid
+        return num_groups
 
     def __str__(self) -> str:
-        rows, columns = self.block
+        _, num_inputs = self.shape
+        block_rows, block_columns = self.block
         if self.block == self.shape:
             return "per tensor"
-        if rows > 1:
-            return f"{rows}×{columns} blocks"
-        return "per channel" if columns == self.shape[1] else f"groups of {columns}"
+        if block_rows > 1:
+            return f"{block_rows}×{block_columns} blocks"
+        return "per channel" if block_columns == num_inputs else f"groups of {block_columns}"
 
-    def window(self, rows: range, columns: range, groups: Tensor | None = None) -> "Window":
-        """`groups` has the group of each of the matrix's inputs, where they are not in order."""
-        groups = torch.arange(self.shape[1]) // self.block[1] if groups is None else groups
-        return Window.covering(torch.arange(rows.start, rows.stop) // self.block[0], groups[as_slice(columns)])
+    def region(self, rows: range, columns: range, group_index: Tensor | None = None) -> "ScaleRegion":
+        """Returns the scales that cover a slice of the matrix. With act-order, `group_index` has each input's group."""
+        _, num_inputs = self.shape
+        block_rows, block_columns = self.block
+        if group_index is None:
+            group_index = torch.arange(num_inputs) // block_columns
+        return ScaleRegion.covering(torch.arange(rows.start, rows.stop) // block_rows, group_index[as_slice(columns)])
 
 
 @dataclass(frozen=True)
-class Window:
-    """The rows and groups of a stored grid that cover a part of the matrix."""
+class ScaleRegion:
+    """The rectangle of a stored scale tensor, [`rows`, `groups`], that covers a slice of the matrix."""
 
     rows: range
     groups: range
-    # Those of `groups` that the part uses, counted from the first, and where each output and input finds its value.
-    _used: Tensor
-    _row_of: Tensor
-    _group_of: Tensor
+    # With act-order, a slice may use only some of `groups`. These are their offsets from the first.
+    _used_groups: Tensor
+    # Each output's row in the rectangle, and each input's index in `_used_groups`.
+    _row_index: Tensor
+    _group_index: Tensor
 
     @classmethod
-    def covering(cls, row_of: Tensor, group_of: Tensor) -> Self:
-        used, group_of = group_of.unique(return_inverse=True)
-        rows, groups = (range(int(indices[0]), int(indices[-1]) + 1) for indices in (row_of, used))
-        return cls(rows, groups, used - groups.start, (row_of - rows.start).int(), group_of.int())
+    def covering(cls, row_index: Tensor, group_index: Tensor) -> Self:
+        """The arguments give the stored scale tensor's row for each output, and its group for each input."""
+        used_groups, compact_group_index = group_index.unique(return_inverse=True)
+        rows = range(int(row_index[0]), int(row_index[-1]) + 1)
+        groups = range(int(used_groups[0]), int(used_groups[-1]) + 1)
+        return cls(rows, groups, used_groups - groups.start, (row_index - rows.start).int(), compact_group_index.int())
 
     def grid(self, values: Tensor) -> Grid:
-        """`values` is [`rows`, `groups`]."""
-        used = values if len(self._used) == len(self.groups) else values[:, self._used]
-        return Grid(used.contiguous(), self._row_of, self._group_of)
+        """Makes a layout's `Grid` from `values`, which is [`rows`, `groups`]."""
+        if len(self._used_groups) < len(self.groups):
+            values = values[:, self._used_groups]
+        return Grid(values.contiguous(), self._row_index, self._group_index)
+
+    def zeros_grid(self, zero_points: Tensor) -> Grid | None:
+        """Makes the `Grid` of zero points, or returns None if they are all zero and so need no memory."""
+        return self.grid(zero_points) if zero_points.any() else None
 
     def read(self, tensors: Tensors, name: str) -> Tensor:
-        """[`rows`, `groups`] of a tensor that `Blocks.of_scale` accepts."""
-        axes = len(tensors.header(name).shape)
-        ranges = (self.rows, range(1), self.groups) if axes == 4 else (self.rows, self.groups)[:axes]
+        """Reads [`rows`, `groups`] of a tensor in any shape that `ScaleBlocks.from_scale` accepts."""
+        num_axes = len(tensors.header(name).shape)
+        ranges = (self.rows, range(1), self.groups) if num_axes == 4 else (self.rows, self.groups)[:num_axes]
         return tensors.read(name, *ranges).view(len(self.rows), len(self.groups))
 
-    def scales(self, tensors: Tensors, name: str, transposed: bool = False) -> Grid:
-        values = tensors.read(name, self.groups, self.rows).T if transposed else self.read(tensors, name)
-        if values.dtype == torch.uint8:
-            values = values.view(torch.float8_e8m0fnu)
-        # bfloat16 holds every 8-bit scale exactly, and every device has it.
-        return self.grid(finite(name, values.bfloat16() if values.element_size() == 1 else values))
-
-    def zeros(self, values: Tensor) -> Grid | None:
-        return self.grid(values) if values.any() else None
-
-
-def _misfit(name: str, stored: Sequence[int], shape: Shape, expected: Sequence[int] | None) -> StartupError:
-    misfit = f"Tensor {name} has shape {list(stored)}, which fits no known grouping of a {shape[0]}×{shape[1]} matrix"
-    return StartupError(f"{misfit}: the config implies {list(expected)}" if expected else misfit)
+    def read_scales(self, tensors: Tensors, name: str, transposed: bool = False) -> Grid:
+        scales = tensors.read(name, self.groups, self.rows).T if transposed else self.read(tensors, name)
+        if scales.dtype == torch.uint8:
+            scales = scales.view(torch.float8_e8m0fnu)
+        if scales.element_size() == 1:
+            # bfloat16 holds every 8-bit scale exactly, and every device supports it.
+            scales = scales.bfloat16()
+        return self.grid(check_finite(name, scales))
 
 
-def finite(name: str, scales: Tensor) -> Tensor:
+def check_finite(name: str, scales: Tensor) -> Tensor:
+    """Returns `scales`, which come from the tensor `name`, unless one is infinite or NaN."""
     if not scales.isfinite().all():
         raise StartupError(f"Tensor {name} gives a scale that is infinite or not a number")
     return scales
 
 
-def read_groups(tensors: Tensors, name: str, count: int) -> Tensor | None:
-    """The group of each input, out of `count`, if the layer stores that."""
+def read_group_index(tensors: Tensors, name: str, num_groups: int) -> Tensor | None:
+    """Reads the group of each input (`g_idx`), or returns None if the layer does not store it."""
     if name not in tensors:
         return None
-    groups = tensors.read(name)
-    if len(strays := groups[(groups < 0) | (groups >= count)]):
-        raise StartupError(f"Tensor {name} names group {int(strays[0])}, but the layer's groups are 0 to {count - 1}")
-    return groups
+    group_index = tensors.read(name)
+    invalid = group_index[(group_index < 0) | (group_index >= num_groups)]
+    if len(invalid) > 0:
+        raise StartupError(
+            f"Tensor {name} names group {int(invalid[0])}, but the layer's groups are 0 to {num_groups - 1}"
+        )
+    return group_index
+
+
+def _shape_error(name: str, stored: Sequence[int], shape: Shape, expected: Sequence[int] | None) -> StartupError:
+    message = f"Tensor {name} has shape {list(stored)}, which fits no known grouping of a {shape[0]}×{shape[1]} matrix"
+    return StartupError(f"{message}: the config implies {list(expected)}" if expected else message)

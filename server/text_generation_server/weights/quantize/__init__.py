@@ -1,1 +1,1 @@
-"""Quantisers: from 16- or 32-bit weights to a compressed layout."""
+"""Quantisers, which turn 16- or 32-bit weights into a compressed layout."""

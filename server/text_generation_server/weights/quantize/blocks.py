@@ -1,4 +1,4 @@
-"""Symmetric rounding to the nearest code, with a scale for each block. It needs no calibration data."""
+"""Block quantisers: symmetric round-to-nearest (RTN) with a scale for each block, which needs no calibration data."""
 
 import math
 from collections.abc import Callable
@@ -11,11 +11,12 @@ from torch.nn import functional
 
 from text_generation_kernels.layouts import Grid, GroupedInteger, Quantized, ScaledFloat, Shape
 from text_generation_server.system.errors import StartupError
+from text_generation_server.weights.packing import round_up
 from text_generation_server.weights.quantize.rounding import (
     ScaleRule,
-    away_from_zero,
-    fitted_to_int4,
-    peak_at,
+    absmax_scale,
+    clamp_away_from_zero,
+    least_squares_int4_scale,
     power_of_two_below,
     to_fp4,
     to_fp8,
@@ -23,65 +24,92 @@ from text_generation_server.weights.quantize.rounding import (
     to_int8,
 )
 
-# Rows are taken about this many weights at a time, so that the float32 copies stay in cache.
-_SLAB = 1 << 19
-# On a GPU, enough that launching is not what takes the time.
-_GPU_SLAB = 1 << 25
-# A block wider than any matrix.
+# A matrix is quantised in slabs of rows with about this many weights. On a CPU, a slab's float32 copies must stay in
+# cache. On a GPU, a slab must be large enough that kernel launches do not dominate.
+_CPU_SLAB_WEIGHTS = 1 << 19
+_GPU_SLAB_WEIGHTS = 1 << 25
+
+# A block that is wider than any matrix, which gives a scale for each output channel.
 WHOLE_ROW = (1, 1 << 30)
+
+_FP8_MAX = 448
+_FP4_MAX = 6
+_INT8_MAX = 127
 
 
 @dataclass(frozen=True)
 class BlockQuantizer:
-    layout: Callable[[Tensor, Grid], Quantized]
+    """A quantiser, which divides each block of weights by its scale and rounds the results to codes."""
+
+    make_layout: Callable[[Tensor, Grid], Quantized]
     block: Shape
     choose_scales: ScaleRule
     encode: Callable[[Tensor], Tensor]
     scale_dtype: torch.dtype = torch.float32
 
     def grid_shape(self, shape: Shape) -> Shape:
-        return math.ceil(shape[0] / self.block[0]), math.ceil(shape[1] / self.block[1])
+        """Returns the shape of a matrix's scales."""
+        num_outputs, num_inputs = shape
+        block_rows, block_columns = self.block
+        return math.ceil(num_outputs / block_rows), math.ceil(num_inputs / block_columns)
 
     def quantize(self, weight: Tensor, given_scales: Tensor | None = None) -> Quantized:
-        """`given_scales`, one for each block, take the place of those that the quantiser would choose."""
-        shape, inputs = (weight.shape[0], weight.shape[1]), weight.shape[1]
-        rows, columns = self.block[0], min(self.block[1], inputs)
-        step = math.ceil((_SLAB if weight.is_cpu else _GPU_SLAB) / (rows * inputs))
-        codes = self.encode(torch.empty(0)).new_empty(shape, device=weight.device)
+        """Quantises a matrix. `given_scales`, one for each block, replace those that the quantiser would choose."""
+        num_outputs, num_inputs = weight.shape
+        shape = num_outputs, num_inputs
+        block_rows, _ = self.block
+        code_dtype = self.encode(torch.empty(0)).dtype
+        codes = torch.empty(shape, dtype=code_dtype, device=weight.device)
         scales = torch.empty(self.grid_shape(shape), dtype=self.scale_dtype, device=weight.device)
-        for top in range(0, len(scales), step):
-            own_blocks, own_rows = slice(top, top + step), slice(top * rows, (top + step) * rows)
-            slab = weight[own_rows]
-            padded = functional.pad(slab, (0, -inputs % columns, 0, -len(slab) % rows)).float()
-            blocks = padded.view(-1, rows, scales.shape[1], columns)
-            chosen = self.choose_scales(blocks) if given_scales is None else given_scales[own_blocks]
-            scales[own_blocks] = away_from_zero(chosen, self.scale_dtype)
-            scaled = blocks.div_(scales[own_blocks, None, :, None].float()).view_as(padded)
-            codes[own_rows] = self.encode(scaled)[: len(slab), :inputs]
-        return self.layout(codes, Grid.of_blocks(scales, shape, self.block))
+
+        slab_weights = _CPU_SLAB_WEIGHTS if weight.is_cpu else _GPU_SLAB_WEIGHTS
+        scale_rows_per_slab = math.ceil(slab_weights / (block_rows * num_inputs))
+        for start in range(0, len(scales), scale_rows_per_slab):
+            scale_rows = slice(start, start + scale_rows_per_slab)
+            rows = slice(scale_rows.start * block_rows, scale_rows.stop * block_rows)
+            slab_scales = None if given_scales is None else given_scales[scale_rows]
+            codes[rows], scales[scale_rows] = self._quantize_slab(weight[rows], slab_scales)
+        return self.make_layout(codes, Grid.of_blocks(scales, shape, self.block))
+
+    def _quantize_slab(self, slab: Tensor, given_scales: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Returns the codes and the scales of a slab that starts at a block's first row."""
+        num_rows, num_columns = slab.shape
+        block_rows, block_columns = self.block
+        block_columns = min(block_columns, num_columns)
+        padded_rows = round_up(num_rows, block_rows)
+        padded_columns = round_up(num_columns, block_columns)
+        # `pad` always copies, so the steps that follow can work in place.
+        padded = functional.pad(slab, (0, padded_columns - num_columns, 0, padded_rows - num_rows)).float()
+        blocks = padded.view(-1, block_rows, padded_columns // block_columns, block_columns)
+
+        scales = self.choose_scales(blocks) if given_scales is None else given_scales
+        # The weights are divided by the scales as they will be stored, so that rounding a scale adds no error.
+        scales = clamp_away_from_zero(scales, self.scale_dtype).to(slab.device, self.scale_dtype)
+        scaled = blocks.div_(scales[:, None, :, None].float()).view_as(padded)
+        return self.encode(scaled)[:num_rows, :num_columns], scales
 
 
 def finite_peak(tensor: Tensor, name: str) -> float:
-    """The largest magnitude. Rounding would turn a NaN or an infinity into plausible codes, so those are refused."""
+    """Returns max |x|. It refuses NaN and infinity, because rounding would turn them into plausible codes."""
     lowest, highest = map(float, tensor.aminmax())
     if not (math.isfinite(lowest) and math.isfinite(highest)):
         raise StartupError(f"Tensor {name} holds NaN or infinite values: the checkpoint is damaged")
     return max(-lowest, highest)
 
 
-_FP4 = partial(ScaledFloat, encoding="e2m1")
+_fp4_layout = partial(ScaledFloat, encoding="e2m1")
 
-FP8_BLOCKS = BlockQuantizer(ScaledFloat, (128, 128), peak_at(448), to_fp8)
-FP8_ROWS = BlockQuantizer(ScaledFloat, WHOLE_ROW, peak_at(448), to_fp8)
-# Also for the output head, where FP8's three bits of mantissa would nearly double the whole model's error.
-INT8_GROUPS = BlockQuantizer(GroupedInteger, (1, 32), peak_at(127), to_int8, torch.bfloat16)
-INT8_ROWS = BlockQuantizer(GroupedInteger, WHOLE_ROW, peak_at(127), to_int8)
-INT4_GROUPS = BlockQuantizer(GroupedInteger, (1, 32), fitted_to_int4, to_int4, torch.bfloat16)
-MXFP8 = BlockQuantizer(ScaledFloat, (1, 32), power_of_two_below(448), to_fp8, torch.float8_e8m0fnu)
-# Up to 7, clipping the peak to 6 costs no more than rounding it would under a scale twice as large.
-MXFP4 = BlockQuantizer(_FP4, (1, 32), power_of_two_below(7), to_fp4, torch.float8_e8m0fnu)
-# Its scales have a narrow range, into which the caller must first bring the weights.
-NVFP4 = BlockQuantizer(_FP4, (1, 16), peak_at(6), to_fp4, torch.float8_e4m3fn)
+FP8_BLOCKS = BlockQuantizer(ScaledFloat, (128, 128), absmax_scale(_FP8_MAX), to_fp8)
+FP8_ROWS = BlockQuantizer(ScaledFloat, WHOLE_ROW, absmax_scale(_FP8_MAX), to_fp8)
+# The output head always uses this one, because FP8's three mantissa bits there would nearly double the model's error.
+INT8_GROUPS = BlockQuantizer(GroupedInteger, (1, 32), absmax_scale(_INT8_MAX), to_int8, torch.bfloat16)
+INT8_ROWS = BlockQuantizer(GroupedInteger, WHOLE_ROW, absmax_scale(_INT8_MAX), to_int8)
+INT4_GROUPS = BlockQuantizer(GroupedInteger, (1, 32), least_squares_int4_scale, to_int4, torch.bfloat16)
+MXFP8 = BlockQuantizer(ScaledFloat, (1, 32), power_of_two_below(_FP8_MAX), to_fp8, torch.float8_e8m0fnu)
+# FP4's largest value is 6, but clipping up to 7 costs no more than rounding under a scale twice as large would.
+MXFP4 = BlockQuantizer(_fp4_layout, (1, 32), power_of_two_below(7), to_fp4, torch.float8_e8m0fnu)
+# E4M3 scales have a narrow range, so the caller must first multiply the weights by a global scale.
+NVFP4 = BlockQuantizer(_fp4_layout, (1, 16), absmax_scale(_FP4_MAX), to_fp4, torch.float8_e4m3fn)
 
-# What `--quantize` does to the linear layers of an unquantised checkpoint.
+# The quantiser that each value of `--quantize` applies to the linear layers of an unquantised checkpoint.
 AT_LOAD = {"fp8": FP8_BLOCKS, "int8": INT8_GROUPS, "int4": INT4_GROUPS}

@@ -1,4 +1,4 @@
-"""Quantising each matrix as it is read, so that the unquantised model is never in memory."""
+"""Quantising at load time. Each matrix is quantised as it is read, so the unquantised model is never in memory."""
 
 from dataclasses import dataclass
 
@@ -6,32 +6,41 @@ import torch
 
 from text_generation_kernels.layouts import Layout, Shape
 from text_generation_server.weights.loader import Format, WeightsLoader
+from text_generation_server.weights.packing import round_down, round_up
 from text_generation_server.weights.quantize.blocks import BlockQuantizer, finite_peak
 from text_generation_server.weights.tensors import Tensors
 
 
 @dataclass(frozen=True)
 class QuantizingLoader(WeightsLoader):
+    """A loader that quantises what `source` reads."""
+
     source: WeightsLoader
     quantizer: BlockQuantizer
-    # Where the rounding is done, and the result left, if that is not the CPU.
+    # The device that does the rounding and holds the result. None means the CPU.
     device: torch.device | None = None
 
     def describe(self, tensors: Tensors, prefix: str, shape: Shape) -> Format:
         return self.source.describe(tensors, prefix, shape)
 
     def read(self, tensors: Tensors, prefix: str, shape: Shape, rows: range, columns: range) -> Layout:
-        # A block that a cut passes through is quantised whole, so every shard count gives the same model.
-        all_rows, all_columns = map(_whole_blocks, (rows, columns), self.quantizer.block, shape)
-        weight = self.source.read(tensors, prefix, shape, all_rows, all_columns).dequantize().to(self.device)
+        # A block that a shard's edge cuts through is quantised whole, so every world size gives the same model.
+        num_outputs, num_inputs = shape
+        block_rows, block_columns = self.quantizer.block
+        aligned_rows = _align_to_blocks(rows, block_rows, num_outputs)
+        aligned_columns = _align_to_blocks(columns, block_columns, num_inputs)
+
+        weight = self.source.read(tensors, prefix, shape, aligned_rows, aligned_columns).dequantize().to(self.device)
+        # Only the check for NaN and infinity is wanted here.
         finite_peak(weight, f"{prefix}.weight")
-        own = self.quantizer.quantize(weight).cut(_within(rows, all_rows), _within(columns, all_columns))
-        return own.to(self.device) if self.device else own
+        quantized = self.quantizer.quantize(weight)
+        shard = quantized.cut(_relative_to(rows, aligned_rows), _relative_to(columns, aligned_columns))
+        return shard.to(self.device) if self.device else shard
 
 
-def _whole_blocks(indices: range, block: int, size: int) -> range:
-    return range(indices.start - indices.start % block, min(indices.stop + -indices.stop % block, size))
+def _align_to_blocks(indices: range, block_size: int, axis_size: int) -> range:
+    return range(round_down(indices.start, block_size), min(round_up(indices.stop, block_size), axis_size))
 
 
-def _within(inner: range, outer: range) -> range:
+def _relative_to(inner: range, outer: range) -> range:
     return range(inner.start - outer.start, inner.stop - outer.start)

@@ -1,6 +1,7 @@
-"""How a block's scale is chosen, and how a scaled weight becomes a code.
+"""The two halves of round-to-nearest quantisation: scale rules and encoders.
 
-`blocks` is [row blocks, rows in a block, column blocks, columns in a block]. Encoders may overwrite their argument.
+A scale rule maps `blocks`, [row blocks, rows in a block, column blocks, columns in a block], to a scale for each block.
+An encoder maps weight / scale to the nearest code, and may overwrite its argument.
 """
 
 from collections.abc import Callable
@@ -10,36 +11,49 @@ from torch import Tensor
 
 ScaleRule = Callable[[Tensor], Tensor]
 
-
-def away_from_zero(scales: Tensor, dtype: torch.dtype) -> Tensor:
-    """Keeps a block of zeros from dividing by zero, with scales that are to be stored as `dtype`."""
-    return scales.abs().clamp_(min=max(torch.finfo(dtype).tiny, torch.finfo().tiny)).copysign_(scales)
+# The axes of `blocks` that lie within one block.
+_BLOCK_AXES = (1, 3)
 
 
-def peak_at(target: float) -> ScaleRule:
-    """Scales a block's largest magnitude to `target`."""
-    return lambda blocks: blocks.abs().amax(3).amax(1) / target
+def clamp_away_from_zero(scales: Tensor, dtype: torch.dtype) -> Tensor:
+    """Keeps scales nonzero when they are stored as `dtype`, so that a block of zeros is not divided by zero."""
+    min_magnitude = max(torch.finfo(dtype).tiny, torch.finfo().tiny)
+    return scales.abs().clamp_(min=min_magnitude).copysign_(scales)
 
 
-def power_of_two_below(limit: float) -> ScaleRule:
-    """The smallest power of two that brings a block's largest magnitude down to `limit`."""
+def absmax_scale(max_value: float) -> ScaleRule:
+    """Returns the rule scale = max |w| / `max_value`."""
 
     def choose(blocks: Tensor) -> Tensor:
-        mantissa, exponent = peak_at(limit)(blocks).frexp()
-        return torch.ldexp(mantissa.ceil(), exponent - (mantissa == 0.5).int())
+        return blocks.abs().amax(3).amax(1) / max_value
 
     return choose
 
 
-def fitted_to_int4(blocks: Tensor) -> Tensor:
-    """Gives the peak the code -8, which has no positive twin, then fits the scale to the codes by least squares.
+def power_of_two_below(max_value: float) -> ScaleRule:
+    """Returns the rule that picks the smallest power of two with max |w| / scale ≤ `max_value`."""
 
-    So half of the scales are negative. With positive ones, SmolLM2's perplexity rises by 22% in place of 18%.
+    def choose(blocks: Tensor) -> Tensor:
+        # The absmax scale is mantissa × 2^exponent, with a mantissa in [0.5, 1), or 0 for a block of zeros.
+        mantissa, exponent = absmax_scale(max_value)(blocks).frexp()
+        is_power_of_two = mantissa == 0.5
+        return torch.ldexp(mantissa.ceil(), torch.where(is_power_of_two, exponent - 1, exponent))
+
+    return choose
+
+
+def least_squares_int4_scale(blocks: Tensor) -> Tensor:
+    """Gives the weight of largest magnitude the code −8, and then fits the scale to the codes by least squares.
+
+    About half of the scales are therefore negative. That lets every block use all 16 codes, although +8 is not one,
+    and costs less perplexity than positive scales do.
     """
-    highest, lowest = blocks.amax((1, 3), keepdim=True), blocks.amin((1, 3), keepdim=True)
-    first_guess = away_from_zero(torch.where(highest > -lowest, highest, lowest) / -8, torch.float32)
-    codes = (blocks / first_guess).round_().clamp_(-8, 7)
-    return (codes * blocks).sum((1, 3)) / codes.square_().sum((1, 3)).clamp_(min=1)
+    highest = blocks.amax(_BLOCK_AXES, keepdim=True)
+    lowest = blocks.amin(_BLOCK_AXES, keepdim=True)
+    extreme = torch.where(highest > -lowest, highest, lowest)
+    codes = (blocks / clamp_away_from_zero(extreme / -8, torch.float32)).round_().clamp_(-8, 7)
+    # scale = Σ code × w / Σ code²
+    return (codes * blocks).sum(_BLOCK_AXES) / codes.square_().sum(_BLOCK_AXES).clamp_(min=1)
 
 
 def to_fp8(x: Tensor) -> Tensor:
@@ -47,10 +61,13 @@ def to_fp8(x: Tensor) -> Tensor:
 
 
 def to_fp4(x: Tensor) -> Tensor:
-    signs = x.signbit().view(torch.uint8) << 3
-    # As a function of the magnitude, the code is the lowest of three lines: steps of 0.5, then 1, then 2.
-    codes = torch.minimum(x.abs_() * 2, x + 2)
-    return codes.clamp_(max=x.mul_(0.5).add_(4)).round_().clamp_(max=7).to(torch.uint8) | signs
+    # The codes 0 to 7 stand for the magnitudes 0, 0.5, 1, 1.5, 2, 3, 4 and 6, and bit 3 is the sign.
+    # So for a magnitude m, code = round(min(2m, m + 2, m / 2 + 4)), up to 7.
+    sign_bits = x.signbit().view(torch.uint8) << 3
+    magnitude = x.abs_()
+    codes = torch.minimum(magnitude * 2, magnitude + 2)
+    codes.clamp_(max=magnitude.mul_(0.5).add_(4))
+    return codes.round_().clamp_(max=7).to(torch.uint8) | sign_bits
 
 
 def to_int8(x: Tensor) -> Tensor:
