@@ -86,7 +86,9 @@ class WeightsLoader(ABC):
         self, weights: Weights, prefixes: Sequence[str], shapes: Sequence[Shape], shards: Sequence[range] = ()
     ) -> Stacked:
         """Reads a column shard of each of several layers, to be multiplied as one."""
-        layers = zip(prefixes, shapes, shards or [None] * len(prefixes), strict=True)
+        if not shards:
+            shards = [weights.ranks.shard_range(num_outputs, SHARD_ALIGNMENT) for num_outputs, _ in shapes]
+        layers = zip(prefixes, shapes, shards, strict=True)
         return Stacked(tuple(self.get_weights_col(weights, prefix, shape, shard) for prefix, shape, shard in layers))
 
     def get_weights_col_packed(self, weights: Weights, prefix: str, shape: Shape, sizes: Sequence[int]) -> Stacked:

@@ -59,7 +59,8 @@ class Packing:
 
     def to_signed(self, codes: Tensor) -> Tensor:
         """Returns code − 2^(bits − 1), in int8."""
-        return (codes - 2 ** (self.bits - 1)).view(torch.int8)
+        offset = 1 << (self.bits - 1)
+        return (codes - offset).view(torch.int8)
 
     @property
     def _period(self) -> tuple[int, int]:
