@@ -7,7 +7,7 @@ from torch import Tensor
 
 from text_generation_kernels.backend import HyperConnectionGates
 from text_generation_kernels.gpu.device import Strided, blocks_of, jit, launch, power_of_two
-from text_generation_kernels.gpu.numbers import narrow
+from text_generation_kernels.gpu.numerics import narrow
 
 # A program takes at least this many values, of several tokens if need be.
 _LEAST_VALUES = 4096

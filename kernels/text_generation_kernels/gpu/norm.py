@@ -4,7 +4,7 @@ import triton.language as tl
 from torch import Tensor
 
 from text_generation_kernels.gpu.device import Strided, blocks_of, jit, launch, power_of_two
-from text_generation_kernels.gpu.numbers import narrow
+from text_generation_kernels.gpu.numerics import narrow
 
 # A program takes whole rows, and at least this many values.
 _LEAST_VALUES = 2048

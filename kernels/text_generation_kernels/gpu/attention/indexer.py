@@ -15,7 +15,7 @@ from text_generation_kernels.gpu.attention import topk
 from text_generation_kernels.gpu.attention.kv_cache import decode, read
 from text_generation_kernels.gpu.attention.paged_cache import Form, Source, locate, most_seen, share
 from text_generation_kernels.gpu.device import Gpu, Strided, blocks_of, jit, launch, power_of_two
-from text_generation_kernels.gpu.numbers import dot
+from text_generation_kernels.gpu.numerics import dot
 
 # Tokens are taken in slabs with at most this many scores, which is 256 MB.
 _MOST_SCORES = 1 << 26

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from text_generation_kernels.backend import Rotation
 from text_generation_kernels.gpu.device import Strided, as_bytes, blocks_of, jit, launch, power_of_two
-from text_generation_kernels.gpu.numbers import FP8_ENCODINGS, decode_float, encode_fp8, narrow
+from text_generation_kernels.gpu.numerics import FP8_ENCODINGS, decode_float, encode_fp8, narrow
 
 # A program takes this many heads of each tensor.
 _HEADS = tl.constexpr(16)

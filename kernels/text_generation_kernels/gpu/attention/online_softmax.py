@@ -13,7 +13,7 @@ from torch import Tensor
 from text_generation_kernels.gpu.attention import split_kv
 from text_generation_kernels.gpu.attention.kv_cache import decode, read
 from text_generation_kernels.gpu.device import Gpu, jit, launch, power_of_two
-from text_generation_kernels.gpu.numbers import FP8_ENCODINGS, dot, narrow
+from text_generation_kernels.gpu.numerics import FP8_ENCODINGS, dot, narrow
 
 # A row's peak before it has seen a key. It is finite, so that a row that sees none gives no NaN.
 NO_PEAK = tl.constexpr(-1e30)

@@ -15,7 +15,7 @@ from text_generation_kernels.gpu.attention.metadata import Spans
 from text_generation_kernels.gpu.attention.online_softmax import Partials, Shape
 from text_generation_kernels.gpu.attention.split_kv import Division
 from text_generation_kernels.gpu.device import Gpu, Strided, blocks_of, jit, launch, power_of_two
-from text_generation_kernels.gpu.numbers import FP8_ENCODINGS
+from text_generation_kernels.gpu.numerics import FP8_ENCODINGS
 
 _TASK_FIELDS = tl.constexpr(split_kv.TASK_FIELDS)
 

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from text_generation_kernels.gpu.attention.kv_cache import Cache
 from text_generation_kernels.gpu.device import jit
-from text_generation_kernels.gpu.numbers import FP8_ENCODINGS
+from text_generation_kernels.gpu.numerics import FP8_ENCODINGS
 from text_generation_kernels.paging import PagedCache
 
 

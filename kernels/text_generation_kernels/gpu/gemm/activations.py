@@ -9,7 +9,7 @@ from torch import Tensor
 from text_generation_kernels.gpu.device import Strided, blocks_of, jit, launch
 from text_generation_kernels.gpu.gemm.dequant import PADDED_TO
 from text_generation_kernels.gpu.gemm.pack import BLOCK, Matrix
-from text_generation_kernels.gpu.numbers import encode_fp8, narrow
+from text_generation_kernels.gpu.numerics import encode_fp8, narrow
 
 _ROWS = 16
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from text_generation_kernels.gpu.device import Gpu, blocks_of, jit, launch
 from text_generation_kernels.gpu.gemm.pack import BLOCK, Matrix, Weights
-from text_generation_kernels.gpu.numbers import decode_float, narrow
+from text_generation_kernels.gpu.numerics import decode_float, narrow
 
 PADDED_TO = tl.constexpr(BLOCK)
 

@@ -21,7 +21,7 @@ from text_generation_kernels.gpu.gemm.dequant import (
 )
 from text_generation_kernels.gpu.gemm.pack import Matrix, Weights
 from text_generation_kernels.gpu.gemm.tiles import Tile
-from text_generation_kernels.gpu.numbers import dot, narrow
+from text_generation_kernels.gpu.numerics import dot, narrow
 
 _MOST_SPLITS = tl.constexpr(tiles.MOST_SPLITS)
 # Programs go through this many tiles of rows before the next outputs, so that both factors stay in the L2 cache.

@@ -16,7 +16,7 @@ from text_generation_kernels.gpu.device import blocks_of, jit, launch
 from text_generation_kernels.gpu.gemm import tiles
 from text_generation_kernels.gpu.gemm.kernel import Products, Schedule
 from text_generation_kernels.gpu.gemm.pack import Matrix, join_outputs, stack
-from text_generation_kernels.gpu.numbers import narrow
+from text_generation_kernels.gpu.numerics import narrow
 from text_generation_kernels.moe import Expert, TopK
 
 _SORTED_AT_ONCE = tl.constexpr(1024)
