@@ -20,31 +20,31 @@ needs_triton = [
 
 
 @cache
-def _quicken_interpreter():
-    """It patches all of Triton's language anew for each call within a kernel, which takes most of its time."""
+def _speed_up_interpreter():
+    """Patches `triton.language` once. The interpreter otherwise spends most of its time doing so for each call."""
     import triton.language as tl
     from triton.runtime import interpreter
 
     interpreter._patch_lang(tl.sum.fn)
-    interpreter.InterpretedFunction.__call__ = lambda self, *given, **named: self.rewrite()(*given, **named)
-    # These checks are worked out even when they are not asserted.
+    interpreter.InterpretedFunction.__call__ = lambda self, *args, **kwargs: self.rewrite()(*args, **kwargs)
+    # The interpreter computes its overflow checks even when it does not assert them.
     builder = interpreter.interpreter_builder
     builder.options = replace(builder.options, sanitize_overflow=False)
 
 
 def triton_backend(dtype, cache_dtype=None, **gpu):
-    """`gpu` overrides fields of the `Gpu` that kernels are chosen for."""
-    # Not every platform has Triton.
+    """Returns a triton back end. `gpu` overrides fields of the `Gpu` that its kernels are chosen for."""
+    # These imports are late because not every platform has Triton.
     from text_generation_kernels.gpu.backend import TritonBackend
     from text_generation_kernels.gpu.device import Gpu
 
     if INTERPRETED:
-        _quicken_interpreter()
+        _speed_up_interpreter()
     return TritonBackend(DEVICE, dtype, cache_dtype, Gpu.current()._replace(**gpu))
 
 
 class FromHost:
-    """A back end whose ops take and give tensors on the CPU. Strides, aliasing and writes in place are all kept."""
+    """Wraps a back end so that its ops take and return CPU tensors. Strides, aliasing and in-place writes are kept."""
 
     def __init__(self, backend):
         self._backend = backend
@@ -57,19 +57,21 @@ class FromHost:
             return op
 
         def call(*arguments, **keywords):
-            copies = {}
+            device_copies = {}
 
-            def send(x):
+            def to_device(x):
                 if not x.is_cpu:
                     return x
                 storage = x.untyped_storage()
-                if storage not in copies:
-                    copies[storage] = storage.to(device=DEVICE)
-                return x.new_empty(0, device=DEVICE).set_(copies[storage], x.storage_offset(), x.shape, x.stride())
+                if storage not in device_copies:
+                    device_copies[storage] = storage.to(device=DEVICE)
+                return x.new_empty(0, device=DEVICE).set_(
+                    device_copies[storage], x.storage_offset(), x.shape, x.stride()
+                )
 
-            arguments, keywords = tree_map_only(torch.Tensor, send, (arguments, keywords))
+            arguments, keywords = tree_map_only(torch.Tensor, to_device, (arguments, keywords))
             result = op(*arguments, **keywords)
-            for storage, copy in copies.items():
+            for storage, copy in device_copies.items():
                 storage.copy_(copy)
             return tree_map_only(torch.Tensor, torch.Tensor.cpu, result)
 

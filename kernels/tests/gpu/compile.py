@@ -2,8 +2,8 @@
 
     compile.py [--verbose] [--floor] [--all | --case NAME...] [TARGET ...]
 
-Fails on a compiler's error, on too much shared memory, and on a 16-bit matrix kernel with no tensor-core instruction.
-Reports register spills.
+It fails on a compiler error, on too much shared memory, and on a 16-bit matrix kernel with no tensor-core instruction.
+It also reports register spills.
 """
 
 import argparse
@@ -25,13 +25,17 @@ from dry_run import GPUS, launches
 from text_generation_server.shard.startup.triton_check import OLDEST_TRITON
 from text_generation_server.system.resources import usable_cores
 
-MATRIX_KERNELS = ("_multiply", "_attend", "_attend_sparsely", "_score_rows")
-TENSOR_CORES = r"\b(mma\.sync|wgmma\.mma_async|tcgen05\.mma|v_mfma)\S*"
-# Blackwell's tensor memory, in columns.
-MOST_TENSOR_MEMORY = 512
+GEMM_KERNEL = "_gemm_kernel"
+ATTENTION_KERNELS = {"_paged_attention_kernel": "attention", "_sparse_attention_kernel": "sparse attention"}
+MATRIX_KERNELS = (GEMM_KERNEL, *ATTENTION_KERNELS, "_indexer_scores_kernel")
+TENSOR_CORE_INSTRUCTION = r"\b(mma\.sync|wgmma\.mma_async|tcgen05\.mma|v_mfma)\S*"
+# The size of Blackwell's tensor memory.
+MAX_TENSOR_MEMORY_COLUMNS = 512
 
 
 class Binary(NamedTuple):
+    """What one compiled variant of a kernel uses, and what is wrong with it."""
+
     description: str
     shared_bytes: int
     registers: int
@@ -44,16 +48,20 @@ class Binary(NamedTuple):
 
 
 def compile_case(target, owners, case):
-    """Cases share most of their variants. Each is compiled by the first case that enters it in `owners`."""
+    """Compiles a case's kernel variants. Cases share most of them, so a case first claims each in `owners`."""
     gpu = GPUS[target]
     with launches(gpu) as seen:
         CASES[case](gpu)
     variants = {launch.key: launch for launch in seen}
-    return [inspect(launch, gpu, case) for key, launch in variants.items() if owners.setdefault(key, case) == case]
+    binaries = []
+    for key, launch in variants.items():
+        if owners.setdefault(key, case) == case:
+            binaries.append(compile_and_check(launch, gpu, case))
+    return binaries
 
 
-def inspect(launch, gpu, case):
-    description, tile, faults = f"{describe(launch)} ({case})", launch.arguments.get("tile"), []
+def compile_and_check(launch, gpu, case):
+    description = f"{describe(launch)} ({case})"
     try:
         kernel = launch.compile()
     except Exception as error:
@@ -62,45 +70,61 @@ def inspect(launch, gpu, case):
             error = error.__cause__
         return Binary(description, 0, 0, 0, [f"it does not compile: {error}"])
     code = kernel.asm["ptx" if gpu.platform == "cuda" else "amdgcn"]
-    instructions = [match[0] for match in re.finditer(TENSOR_CORES, code)]
-    if kernel.metadata.shared > gpu.shared_bytes:
-        faults.append(f"it needs more than the {gpu.shared_bytes >> 10} KB of shared memory")
-    if (getattr(kernel.metadata, "tmem_size", 0) or 0) > MOST_TENSOR_MEMORY:
+    instructions = [match[0] for match in re.finditer(TENSOR_CORE_INSTRUCTION, code)]
+    faults = []
+    if kernel.metadata.shared > gpu.shared_memory_bytes:
+        faults.append(f"it needs more than the {gpu.shared_memory_bytes >> 10} KB of shared memory")
+    if (getattr(kernel.metadata, "tmem_size", 0) or 0) > MAX_TENSOR_MEMORY_COLUMNS:
         faults.append("it needs too much tensor memory")
-    if launch.name in MATRIX_KERNELS and not instructions and not is_exact(launch):
+    if launch.name in MATRIX_KERNELS and not instructions and not is_ieee_float32(launch):
         faults.append("it has no tensor-core instruction")
-    if getattr(tile, "in_fp8", False) and not any(re.search("e4m3|f8f6f4", name) for name in instructions):
+    uses_fp8_mma = launch.name == GEMM_KERNEL and launch.arguments["tile"].use_fp8_mma
+    if uses_fp8_mma and not any(re.search("e4m3|f8f6f4", name) for name in instructions):
         faults.append("it has no FP8 tensor-core instruction")
     return Binary(description, kernel.metadata.shared, *registers_and_spills(kernel, gpu), faults)
 
 
-def is_exact(launch):
-    """Whether a matrix kernel multiplies whole float32 numbers, which tensor cores cannot."""
-    given = launch.arguments
-    if launch.name == "_multiply":
-        return given["x"].data.dtype == torch.float32 and given["tile"].precision == "ieee"
-    return given["queries"].data.dtype == torch.float32
+def is_ieee_float32(launch):
+    """Returns True if a matrix kernel multiplies in full float32 precision, which tensor cores cannot do."""
+    arguments = launch.arguments
+    if launch.name == GEMM_KERNEL:
+        return arguments["x"].data.dtype == torch.float32 and arguments["tile"].precision == "ieee"
+    return arguments["queries"].data.dtype == torch.float32
 
 
 def describe(launch):
-    given = launch.arguments
-    if launch.name == "_multiply":
-        form, tile = given["form"], given["tile"]
-        weights = "dense" if form.encoding == "dense" else f"{form.encoding}/{form.widths[0]} by {form.group}"
-        kind = "experts" if given["schedule"] else "product"
-        return f"{kind} {given['x'].data.dtype} × {weights}, tile {tile.rows}×{tile.outputs}×{tile.inputs}"
-    if launch.name in ("_attend", "_attend_sparsely"):
-        shape, tile = given["shape"], given["tile"]
-        heads = f"{shape.front + shape.back}/{shape.value_width} {shape.encoding or given['queries'].data.dtype}"
-        kind = "attention" if launch.name == "_attend" else "sparse attention"
-        return f"{kind} {heads}, tile {tile.tokens}×{tile.heads} heads×{tile.keys} keys, {tile.stages} stages"
-    return launch.name.lstrip("_")
+    if launch.name == GEMM_KERNEL:
+        return describe_gemm(launch.arguments)
+    if launch.name in ATTENTION_KERNELS:
+        return f"{ATTENTION_KERNELS[launch.name]} {describe_attention(launch.arguments)}"
+    return launch.name.removeprefix("_").removesuffix("_kernel")
+
+
+def describe_gemm(arguments):
+    weight_format = arguments["weight_format"]
+    tile = arguments["tile"]
+    weights = weight_format.encoding
+    if weights != "dense":
+        weights += f"/{weight_format.bit_widths[0]} by {weight_format.group_size}"
+    kind = "grouped GEMM" if arguments["schedule"] else "GEMM"
+    return f"{kind} {arguments['x'].data.dtype} × {weights}, tile {tile.BLOCK_M}×{tile.BLOCK_N}×{tile.BLOCK_K}"
+
+
+def describe_attention(arguments):
+    shape = arguments["shape"]
+    tile = arguments["tile"]
+    head_dims = f"{shape.main_dim + shape.tail_dim}/{shape.v_head_dim}"
+    dtype = shape.encoding or arguments["queries"].data.dtype
+    return (
+        f"{head_dims} {dtype}, tile {tile.BLOCK_Q}×{tile.BLOCK_H} heads×{tile.BLOCK_N} keys, {tile.num_stages} stages"
+    )
 
 
 def registers_and_spills(kernel, gpu):
-    """For each thread."""
+    """Returns the registers and the spilled bytes of each thread."""
     if gpu.platform == "hip":
-        report, patterns = kernel.asm["amdgcn"], (r"\.vgpr_count:\s+(\d+)", r"\.private_segment_fixed_size:\s+(\d+)")
+        report = kernel.asm["amdgcn"]
+        patterns = r"\.vgpr_count:\s+(\d+)", r"\.private_segment_fixed_size:\s+(\d+)"
     else:
         with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
             file.write(kernel.asm["cubin"])
@@ -129,7 +153,9 @@ def parse_arguments():
 
 
 def main():
-    arguments, context, failed = parse_arguments(), get_context("spawn"), False
+    arguments = parse_arguments()
+    context = get_context("spawn")
+    failed = False
     cases = list(dict.fromkeys(arguments.case or (CASES if arguments.all else MAIN_MODELS)))
     # The workers already take a core each.
     os.environ["OMP_NUM_THREADS"] = "1"
@@ -137,15 +163,16 @@ def main():
         targets = arguments.targets or GPUS
         results = {target: pool.map(partial(compile_case, target, manager.dict()), cases) for target in targets}
         for target, by_case in results.items():
-            binaries = sorted(binary for own in by_case for binary in own)
+            binaries = sorted(binary for case_binaries in by_case for binary in case_binaries)
             for binary in binaries:
                 if arguments.verbose or binary.spilled_bytes or binary.faults:
                     print(binary, *(f"\n     FAILED: {fault}" for fault in binary.faults))
-            faulty, spilling = sum(bool(b.faults) for b in binaries), sum(b.spilled_bytes > 0 for b in binaries)
+            faulty = sum(1 for binary in binaries if binary.faults)
+            spilling = sum(1 for binary in binaries if binary.spilled_bytes)
             counts = f"{len(binaries)} kernels, of which {faulty} fail and {spilling} spill registers"
             print(f"{target}, Triton {triton.__version__}: {counts}", flush=True)
             failed |= faulty > 0
-    return int(failed)
+    return 1 if failed else 0
 
 
 if __name__ == "__main__":

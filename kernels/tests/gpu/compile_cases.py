@@ -68,9 +68,12 @@ QWEN3_30B = MISTRAL_7B | {
     "norm_topk_prob": True,
 }
 MTP = {"num_nextn_predict_layers": 1}
-E4M3_CACHE, E5M2_CACHE = {"cache_dtype": torch.float8_e4m3fn}, {"cache_dtype": torch.float8_e5m2}
-FLOAT16, FLOAT32 = {"dtype": torch.float16}, {"dtype": torch.float32}
+E4M3_CACHE = {"cache_dtype": torch.float8_e4m3fn}
+E5M2_CACHE = {"cache_dtype": torch.float8_e5m2}
+FLOAT16 = {"dtype": torch.float16}
+FLOAT32 = {"dtype": torch.float32}
 
+# Each case is a config and the options of `dry_model_runner`. `compile.py` takes the main ones by default.
 MAIN_MODELS = {
     "v2-lite": (V2_LITE, {}),
     "v2-lite-fp8": (V2_LITE, {"quantize": "fp8"} | E4M3_CACHE),
@@ -102,6 +105,7 @@ MODELS = MAIN_MODELS | {
     "qwen3": (QWEN3_8B, {"quantize": "fp8"} | E4M3_CACHE),
     "qwen3-moe": (QWEN3_30B, {}),
 }
+# Between them, these formats take every branch of the dequantisation.
 BRANCHING_FORMATS = (
     "awq",
     "exl2",
@@ -113,7 +117,7 @@ BRANCHING_FORMATS = (
 )
 STEP_TOKENS = 4096
 SHAPE = 1024, 1024
-# One for each height of tile, in a plain product and in that of a lone expert.
+# These reach every BLOCK_M, both in a plain GEMM and in a grouped GEMM of one expert.
 ROWS = 1, 64, STEP_TOKENS
 
 
@@ -123,11 +127,13 @@ def run_model(config: dict[str, Any], options: dict[str, Any], gpu: Gpu) -> None
 
 
 def run_layout(make: Callable[[], Layout], gpu: Gpu, dtype: torch.dtype = torch.bfloat16) -> None:
-    """The weights are real and on the CPU, because packing chooses a kernel's format by their values."""
+    """Launches every kernel that reads a weight. The weight is real, because its values decide its packed format."""
     torch.manual_seed(0)
     ops = TritonBackend(torch.device("cpu"), dtype, None, gpu)
-    matrix = ops.pack_matrix(make())
-    experts = ops.moe.pack_experts([Expert(matrix, matrix, matrix)], None)
+    weight = make()
+    matrix = ops.pack_matrix(weight)
+    projection = ops.moe.pack_projection(weight)
+    experts = ops.moe.pack_experts([Expert(projection, projection, projection)], None)
     for rows in ROWS:
         x = torch.empty(rows, SHAPE[1], dtype=dtype)
         ops.linear(x, matrix)
@@ -136,12 +142,13 @@ def run_layout(make: Callable[[], Layout], gpu: Gpu, dtype: torch.dtype = torch.
 
 
 def load(name: str) -> Layout:
-    """A random matrix, as the server reads it from a checkpoint in that format."""
+    """Returns a random matrix, as the server reads it from a checkpoint in that format."""
     written, _ = FORMATS[name].write(SHAPE, torch.Generator().manual_seed(0))
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "model.safetensors")
         save_file({f"layer.{suffix}": tensor.contiguous() for suffix, tensor in written.items()}, file)
-        loader, tensors = StoredFormatLoader(Config(FORMATS[name].config), None), Tensors(read_headers([file]))
+        loader = StoredFormatLoader(Config(FORMATS[name].config), None)
+        tensors = Tensors(read_headers([file]))
         loader.describe(tensors, "layer", SHAPE)
         return loader.read(tensors, "layer", SHAPE, *map(range, SHAPE))
 
@@ -157,7 +164,7 @@ CASES |= {
     f"{stored} in {dtype}": partial(run_layout, partial(dense, getattr(torch, stored)), dtype=getattr(torch, dtype))
     for stored, dtype in permutations(("bfloat16", "float16", "float32"), 2)
 }
-# In the other dtypes, formats that between them take every branch of the decoding.
+# Only some formats are compiled for the other dtypes.
 CASES |= {
     f"{name} in {dtype}": partial(run_layout, partial(load, name), dtype=getattr(torch, dtype))
     for name, dtype in product(BRANCHING_FORMATS, ("float16", "float32"))

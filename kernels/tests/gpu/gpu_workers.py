@@ -1,4 +1,4 @@
-"""A pytest plugin for xdist's workers, when they share a GPU."""
+"""A pytest plugin for xdist workers that share a GPU. It frees idle memory, and ends a worker after a CUDA error."""
 
 import gc
 import os
@@ -6,7 +6,7 @@ import os
 import pytest
 import torch
 
-_MOST_IDLE_BYTES = 256 << 20
+_MAX_IDLE_BYTES = 256 << 20
 
 
 @pytest.hookimpl(trylast=True)
@@ -18,6 +18,6 @@ def pytest_runtest_teardown() -> None:
     except RuntimeError:
         # After an illegal access, every later test in this process would fail. xdist replaces a worker that exits.
         os._exit(1)
-    if torch.cuda.memory_reserved() > _MOST_IDLE_BYTES:
+    if torch.cuda.memory_reserved() > _MAX_IDLE_BYTES:
         gc.collect()
         torch.cuda.empty_cache()

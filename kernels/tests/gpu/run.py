@@ -1,8 +1,8 @@
-"""Times and proves the triton back end on this machine's GPU, from a clone that need not be built.
+"""Benchmarks and tests the triton back end on this machine's GPU, from a clone that need not be built.
 
     run.py [--tests-only | --timing-only] [--deadline SECONDS]
 
-Exits with 1 if a stage fails or runs out of time. The timings are reported beside their aims, and fail nothing.
+It exits with 1 if a stage fails or runs out of time. Timings are reported beside their targets, and fail nothing.
 """
 
 import argparse
@@ -15,20 +15,21 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[2]
-sys.path[:0] = IMPORTED_FROM = [
-    str(ROOT / folder) for folder in ("server", "kernels", "kernels/tests", "kernels/tests/gpu", "testing")
-]
+IMPORT_PATHS = [str(ROOT / folder) for folder in ("server", "kernels", "kernels/tests", "kernels/tests/gpu", "testing")]
+sys.path[:0] = IMPORT_PATHS
 
 from stages import Stage, run_stages  # noqa: E402
 
 # With the time to import torch and to stop a late stage, this stays within ten minutes.
 DEADLINE = 560
 TESTS = HERE, HERE.parent / "test_ops.py", HERE.parent / "test_sparse_ops.py"
-# The start-up takes all the GPU's memory, and so runs alone.
+# These are expressions for pytest's -k. The start-up test takes all the GPU's memory, and so runs alone.
 START_UP = "test_start_up"
 LARGE = "test_passes or two_billion"
-# The most of the GPU's memory that a worker should need, for large tests and for the others.
-LARGE_WORKER_BYTES, SMALL_WORKER_BYTES = 16 << 30, 1 << 30
+MEMORY_CHECKED = "with_split_k or in_two_stages"
+# The most GPU memory that a worker should need, for the large tests and for the others.
+LARGE_WORKER_BYTES = 16 << 30
+SMALL_WORKER_BYTES = 1 << 30
 
 
 def pytest(selection: str, workers: int = 1) -> list[str]:
@@ -41,9 +42,11 @@ def pytest(selection: str, workers: int = 1) -> list[str]:
 
 
 def count_workers(cores: int, gpu_bytes: int) -> tuple[int, int]:
-    """For the large tests, and for the others. A worker mostly compiles, on one core."""
+    """Returns the numbers of workers for the large tests and for the others. A worker mostly compiles, on one core."""
     large = max(1, min(cores // 4, gpu_bytes // (LARGE_WORKER_BYTES + 3 * SMALL_WORKER_BYTES)))
-    return large, max(1, min(cores - large, (gpu_bytes - large * LARGE_WORKER_BYTES) // SMALL_WORKER_BYTES))
+    bytes_left = gpu_bytes - large * LARGE_WORKER_BYTES
+    small = max(1, min(cores - large, bytes_left // SMALL_WORKER_BYTES))
+    return large, small
 
 
 def timing_stages(cores: int) -> list[Stage]:
@@ -68,7 +71,7 @@ def checking_stages(cores: int, gpu_bytes: int) -> list[Stage]:
     if sanitizer := shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path=toolkit):
         # An access past a tensor's end would otherwise stay within a block of torch's allocator, and go unseen.
         command = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", sanitizer, "--error-exitcode=1", "--report-api-errors=no"]
-        stages.append(Stage("Memory check", [[*command, *pytest("split_among or ranked_in_parts")]], share=60))
+        stages.append(Stage("Memory check", [[*command, *pytest(MEMORY_CHECKED)]], share=60))
     else:
         print("compute-sanitizer is not installed, so there will be no memory check")
     return stages
@@ -94,14 +97,18 @@ def main() -> int:
             parser.error(obstacle)
     except StartupError as error:
         parser.error(str(error))
-    cores, gpu_bytes = len(os.sched_getaffinity(0)), torch.cuda.get_device_properties(0).total_memory
-    stages = [] if arguments.tests_only else timing_stages(cores)
-    stages += [] if arguments.timing_only else checking_stages(cores, gpu_bytes)
-    paths = os.pathsep.join(filter(None, [*IMPORTED_FROM, os.environ.get("PYTHONPATH")]))
+    cores = len(os.sched_getaffinity(0))
+    gpu_bytes = torch.cuda.get_device_properties(0).total_memory
+    stages = []
+    if not arguments.tests_only:
+        stages += timing_stages(cores)
+    if not arguments.timing_only:
+        stages += checking_stages(cores, gpu_bytes)
+    paths = os.pathsep.join(filter(None, [*IMPORT_PATHS, os.environ.get("PYTHONPATH")]))
     os.environ.update(PYTHONPATH=paths, PYTHONUNBUFFERED="1", OMP_NUM_THREADS="1")
     # Exiting by an exception also stops the stage that is running.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    return int(not run_stages(stages, arguments.deadline))
+    return 0 if run_stages(stages, arguments.deadline) else 1
 
 
 if __name__ == "__main__":

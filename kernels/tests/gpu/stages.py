@@ -14,29 +14,35 @@ _SECONDS_TO_STOP = 5
 
 
 class Stage(NamedTuple):
+    """Commands that run at the same time, within a share of the deadline."""
+
     name: str
-    # These run at once.
     commands: Sequence[Sequence[str]]
-    # Its part of the time, relative to the other stages' parts. It also gets the time that earlier stages left.
+    # The stage's time, relative to the other stages' shares. It also gets the time that earlier stages left.
     share: float
     is_required: bool = True
 
 
 def run_stages(stages: Sequence[Stage], seconds: float) -> bool:
-    """Whether all the required stages passed. One that fails or runs out of time does not stop the others."""
-    deadline, shares, passed, summary = time.monotonic(), sum(stage.share for stage in stages), True, []
+    """Returns True if all the required stages passed. One that fails or runs out of time does not stop the others."""
+    deadline = time.monotonic()
+    total_share = sum(stage.share for stage in stages)
+    passed = True
+    summary = []
     for stage in stages:
         print(f"\n== {stage.name}", flush=True)
-        started, deadline = time.monotonic(), deadline + seconds * stage.share / shares
+        started = time.monotonic()
+        deadline += seconds * stage.share / total_share
         outcome = _run(stage.commands, deadline)
-        passed &= outcome == "passed" or not stage.is_required
+        if stage.is_required and outcome != "passed":
+            passed = False
         summary.append(f"{stage.name}: {outcome} after {time.monotonic() - started:.0f} s")
     print("\n== Summary", *summary, sep="\n", flush=True)
     return passed
 
 
 def _run(commands: Sequence[Sequence[str]], deadline: float) -> str:
-    """The first command prints as it goes. The others' output follows it, so that none is mixed with another."""
+    """Runs a stage, and returns its outcome. Only the first command prints as it goes, so that no output is mixed."""
     with ExitStack() as stack:
         logs = [stack.enter_context(tempfile.TemporaryFile("w+", errors="replace")) for _ in commands[1:]]
         processes = []
@@ -58,6 +64,7 @@ def _run(commands: Sequence[Sequence[str]], deadline: float) -> str:
 
 
 def _wait(processes: Sequence[subprocess.Popen[bytes]], deadline: float) -> bool:
+    """Returns True if every process ended before the deadline."""
     try:
         for process in processes:
             process.wait(max(deadline - time.monotonic(), 0))

@@ -1,9 +1,10 @@
-"""The sampling kernel against sorting in float64.
+"""Tests of the sampling kernel, against a reference that sorts in float64.
 
 The server's tests compare it with the host's sampler. These need only torch, so that `run.py` can show on a GPU what
-the interpreter cannot: that a program's threads keep in step.
+the interpreter cannot: that a program's threads are synchronised.
 """
 
+import math
 from array import array
 
 import pytest
@@ -15,38 +16,44 @@ from triton_backends import DEVICE, INTERPRETED, needs_triton, triton_backend
 
 pytestmark = needs_triton
 
-VOCABULARY, ROWS = (5000, 1) if INTERPRETED else (129280, 8)
-GROUPS = -(-VOCABULARY // SAMPLE_GROUP_SIZE)
-TOP = 3
-# Temperature, top_k, top_p, typical_p and min_p.
-DRAWS = [None, (0.7, 0, 0, 0, 0), (1, 40, 0, 0, 0), (1, 0, 0.6, 0, 0), (1, 0, 0, 0.3, 0), (1.2, 900, 0.8, 0.9, 0.02)]
+VOCAB_SIZE = 5000 if INTERPRETED else 129280
+NUM_ROWS = 2 if INTERPRETED else 16
+NUM_GROUPS = math.ceil(VOCAB_SIZE / SAMPLE_GROUP_SIZE)
+NUM_TOP = 3
+# Each is (temperature, top_k, top_p, typical_p, min_p), or None for greedy sampling.
+SETTINGS = [None, (0.7, 0, 0, 0, 0), (1, 40, 0, 0, 0), (1, 0, 0.6, 0, 0), (1, 0, 0, 0.3, 0), (1.2, 900, 0.8, 0.9, 0.02)]
 
 
-def adjusted(logits):
-    """A question's bias, penalties and mask, and the scores that they leave."""
-    best, scores = logits.topk(50).indices, logits.double()
-    biased, added = best[:20], torch.randn(20)
+def process_logits(logits):
+    """Returns a request's fields for a random bias, penalties and grammar mask, and the scores that they leave."""
+    best = logits.topk(50).indices
+    scores = logits.double()
+    biased = best[:20]
+    added = torch.randn(20)
     scores[biased] += added
     bias = array("i", biased.tolist()).tobytes() + array("f", added.tolist()).tobytes()
 
     tokens = best[torch.randint(10, 50, (4500,))]
-    everywhere, in_output = (part.bincount(minlength=VOCABULARY) for part in (tokens, tokens[4450:]))
-    penalized = scores.where(everywhere == 0, torch.where(scores > 0, scores / 1.1, scores * 1.1))
-    scores = penalized - 0.001 * everywhere - 0.2 * in_output - 0.3 * (in_output > 0)
-    penalties = Penalties(array("i", tokens.tolist()), 4450, 1.1, 0.001, 0.2, 0.3)
+    prompt_length = 4450
+    sequence_counts = tokens.bincount(minlength=VOCAB_SIZE)
+    output_counts = tokens[prompt_length:].bincount(minlength=VOCAB_SIZE)
+    penalized = scores.where(sequence_counts == 0, torch.where(scores > 0, scores / 1.1, scores * 1.1))
+    scores = penalized - 0.001 * sequence_counts - 0.2 * output_counts - 0.3 * (output_counts > 0)
+    penalties = Penalties(array("i", tokens.tolist()), prompt_length, 1.1, 0.001, 0.2, 0.3)
 
-    mask = torch.rand(VOCABULARY) < 0.5
+    mask = torch.rand(VOCAB_SIZE) < 0.5
     allowed = bytes((mask.view(-1, 8) << torch.arange(8)).sum(1).tolist())
     return {"bias": bias, "penalties": penalties, "allowed_bits": allowed}, scores.where(mask, -torch.inf)
 
 
-def keep_first(scores, keys, weights, wanted):
+def keep_first(scores, keys, masses, target_mass):
+    """Keeps the fewest scores, in the order of `keys`, whose `masses` reach `target_mass`."""
     order = keys.argsort(stable=True)
-    is_past = weights[order].cumsum(0) - weights[order] >= wanted
+    is_past = masses[order].cumsum(0) - masses[order] >= target_mass
     return scores.index_fill(0, order[is_past], -torch.inf)
 
 
-def filtered(scores, temperature, top_k, top_p, typical_p, min_p):
+def apply_filters(scores, temperature, top_k, top_p, typical_p, min_p):
     scores = scores / temperature
     if top_k:
         scores = keep_first(scores, -scores, torch.ones_like(scores), top_k)
@@ -58,36 +65,42 @@ def filtered(scores, temperature, top_k, top_p, typical_p, min_p):
     return scores.where((scores - scores.max()).exp() >= min_p, -torch.inf)
 
 
-def winner(scores, clocks):
-    weights = functional.pad(scores.softmax(0), (0, -VOCABULARY % SAMPLE_GROUP_SIZE)).view(GROUPS, SAMPLE_GROUP_SIZE)
-    group = int((weights.sum(1) / clocks[SAMPLE_GROUP_SIZE:]).argmax())
-    return group * SAMPLE_GROUP_SIZE + int((weights[group] / clocks[:SAMPLE_GROUP_SIZE]).argmax())
+def draw(scores, noise):
+    """Returns argmax(probability / noise), first over groups of tokens and then within the winning group."""
+    weights = functional.pad(scores.softmax(0), (0, -VOCAB_SIZE % SAMPLE_GROUP_SIZE)).view(
+        NUM_GROUPS, SAMPLE_GROUP_SIZE
+    )
+    group = int((weights.sum(1) / noise[SAMPLE_GROUP_SIZE:]).argmax())
+    return group * SAMPLE_GROUP_SIZE + int((weights[group] / noise[:SAMPLE_GROUP_SIZE]).argmax())
 
 
-@pytest.mark.parametrize("draw", DRAWS, ids=str)
-def test_sampling_matches_sorting(draw):
-    logits, questions, expected = (3 * torch.randn(2 * ROWS, VOCABULARY)).bfloat16(), [], []
-    for row, own in enumerate(logits):
-        fields, scores = adjusted(own) if row % 2 else ({}, own.double())
+@pytest.mark.parametrize("settings", SETTINGS, ids=str)
+def test_sampling_matches_sorting(settings):
+    logits = (3 * torch.randn(NUM_ROWS, VOCAB_SIZE)).bfloat16()
+    requests = []
+    expected = []
+    for row, row_logits in enumerate(logits):
+        fields, scores = process_logits(row_logits) if row % 2 else ({}, row_logits.double())
         token = int(scores.argmax())
-        if draw:
-            clocks, scores = torch.empty(SAMPLE_GROUP_SIZE + GROUPS).exponential_(), filtered(scores, *draw)
-            fields["random"], token = (
-                RandomSampling(*draw, array("f", clocks.tolist()).tobytes()),
-                winner(scores, clocks),
-            )
-        questions.append(
-            SampleRequest(row, **fields, return_logprobs=True, processed_logprobs=True, num_top_logprobs=TOP)
+        if settings:
+            noise = torch.empty(SAMPLE_GROUP_SIZE + NUM_GROUPS).exponential_()
+            scores = apply_filters(scores, *settings)
+            fields["random"] = RandomSampling(*settings, array("f", noise.tolist()).tobytes())
+            token = draw(scores, noise)
+        requests.append(
+            SampleRequest(row, **fields, return_logprobs=True, processed_logprobs=True, num_top_logprobs=NUM_TOP)
         )
         expected.append((token, scores.log_softmax(0)))
 
-    ops, logits = triton_backend(torch.bfloat16), logits.to(DEVICE)
-    answers = ops.sample(logits, questions)()
-    for answer, (token, logprobs) in zip(answers, expected, strict=True):
-        best = [id for id in logprobs.argsort(descending=True, stable=True)[:TOP].tolist() if logprobs[id].isfinite()]
-        assert [answer.token, *(id for id, _ in answer.top)] == [token, *best]
-        given = [answer.logprob, *(logprob for _, logprob in answer.top)]
-        assert given == pytest.approx(logprobs[[token, *best]].tolist(), abs=1e-3)
+    ops = triton_backend(torch.bfloat16)
+    logits = logits.to(DEVICE)
+    results = ops.sample(logits, requests)()
+    for result, (token, logprobs) in zip(results, expected, strict=True):
+        ranked = logprobs.argsort(descending=True, stable=True)[:NUM_TOP].tolist()
+        best = [top_id for top_id in ranked if logprobs[top_id].isfinite()]
+        assert [result.token, *(top_id for top_id, _ in result.top)] == [token, *best]
+        actual = [result.logprob, *(logprob for _, logprob in result.top)]
+        assert actual == pytest.approx(logprobs[[token, *best]].tolist(), abs=1e-3)
     if not INTERPRETED:
-        # Shards sample apart, and must agree to the bit.
-        assert ops.sample(logits, questions)() == answers
+        # Each rank samples for itself, and all must agree to the bit.
+        assert ops.sample(logits, requests)() == results

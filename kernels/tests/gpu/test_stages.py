@@ -1,4 +1,4 @@
-"""How `run.py` keeps to its deadline, and loses no stage's output to another's failure."""
+"""Tests that `run.py` keeps to its deadline, and loses no stage's output to another's failure."""
 
 import os
 import subprocess
@@ -30,9 +30,9 @@ def test_a_stage_that_hangs_is_stopped_with_its_workers(
     capfd: pytest.CaptureFixture[str], monkeypatch: pytest.MonkeyPatch
 ) -> None:
     monkeypatch.setattr("gpu.stages._SECONDS_TO_STOP", 0.1)
-    reading, writing = os.pipe()
+    read_end, write_end = os.pipe()
     popen = subprocess.Popen
-    monkeypatch.setattr(subprocess, "Popen", lambda *given, **named: popen(*given, **named, pass_fds=[writing]))
+    monkeypatch.setattr(subprocess, "Popen", lambda *args, **kwargs: popen(*args, **kwargs, pass_fds=[write_end]))
     # A shell's background job ignores interrupts.
     stages = [Stage("A", [shell("sleep 7200 & wait")], 0.2), Stage("B", [["true"]], AMPLE_SECONDS)]
     assert not run_stages(stages, AMPLE_SECONDS)
@@ -40,6 +40,6 @@ def test_a_stage_that_hangs_is_stopped_with_its_workers(
     assert "A: RAN OUT OF TIME" in output
     assert "B: passed" in output
     # The pipe ends only once every process that inherited it has.
-    os.close(writing)
-    with os.fdopen(reading) as pipe:
+    os.close(write_end)
+    with os.fdopen(read_end) as pipe:
         assert pipe.read() == ""

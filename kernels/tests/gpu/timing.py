@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import math
 import statistics
 import time
 from array import array
@@ -24,24 +25,34 @@ from text_generation_server.layers.forward_batch import ForwardBatch
 from text_generation_server.shard import kv_cache
 from text_generation_server.shard.model_runner import ModelRunner
 
-# The aims on an H100.
-FP8_OVER_BF16, SHARE_OF_BANDWIDTH = 1.4, 0.7
-HIDDEN, WIDTH, EXPERTS, TOP_K, HEADS, VOCABULARY = 2048, 1408, 64, 6, 16, 102400
-# With scales.
+# The targets on an H100: FP8's speed-up over torch's bf16 GEMM, and the fraction of the copy bandwidth in decoding.
+TARGET_FP8_SPEEDUP = 1.4
+TARGET_BANDWIDTH_FRACTION = 0.7
+# The sizes of DeepSeek-V2-Lite.
+HIDDEN_SIZE = 2048
+EXPERT_SIZE = 1408
+NUM_EXPERTS = 64
+TOP_K = 6
+NUM_HEADS = 16
+VOCAB_SIZE = 102400
+BLOCK_SIZE = 32
+# The bytes of one weight in each format, with its share of the scales.
 WEIGHT_BYTES = {None: 2, "fp8": 1, "int8": 1.0625, "int4": 0.5625, "mxfp4": 0.5625}
-# About the mean of the memory that the parts take.
+# A part of the timings takes about this much GPU memory, on average.
 PART_BYTES = 5 << 30
 
 
 def gpu_seconds(run):
-    """The median, in a graph as decoding runs, and with nothing of use in the L2 cache."""
+    """Returns the median time of `run` on the GPU. It runs as a CUDA graph, as decoding does, with a cold L2 cache."""
     run()
-    graph, flush, times = torch.cuda.CUDAGraph(), torch.zeros(1 << 28, dtype=torch.uint8, device="cuda"), []
+    graph = torch.cuda.CUDAGraph()
+    flush = torch.zeros(1 << 28, dtype=torch.uint8, device="cuda")
+    times = []
     with torch.cuda.graph(graph):
         run()
     for _ in range(21):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        # A read leaves nothing to be written back meanwhile, and lasts long enough to hide the graph's launch.
+        # Flushing by a read leaves nothing to be written back, and lasts long enough to hide the graph's launch.
         flush.max()
         start.record()
         graph.replay()
@@ -61,8 +72,12 @@ def wall_seconds(run):
 
 
 class Timing:
+    """The benchmarks. `seconds` times a function on the GPU, and `host_seconds` times it on the host."""
+
     def __init__(self, ops, seconds=gpu_seconds, host_seconds=wall_seconds):
-        self.ops, self.seconds, self.host_seconds = ops, seconds, host_seconds
+        self.ops = ops
+        self.seconds = seconds
+        self.host_seconds = host_seconds
         self.random = partial(torch.randn, device=ops.device, dtype=ops.dtype)
 
     @cached_property
@@ -71,158 +86,182 @@ class Timing:
         # A copy reads each byte and writes it.
         return 2 * source.nbytes / self.seconds(partial(torch.empty_like(source).copy_, source))
 
-    def show(self, name, run, moved=None, beside=None, aim=None):
-        """`moved` is the bytes that must be read and written, and `beside` is torch's way to do the same."""
-        seconds, ratio, notes = self.seconds(run), None, []
-        if moved:
-            ratio = moved / seconds / self.bandwidth
+    def show(self, name, run, num_bytes=None, baseline=None, target=None):
+        """Times `run`, and prints a line.
+
+        `num_bytes` is what it must read and write, and `baseline` is torch's way to do the same. `target` is the least
+        speed-up over the baseline or, with no baseline, the least fraction of the copy bandwidth.
+        """
+        seconds = self.seconds(run)
+        ratio = None
+        notes = []
+        if num_bytes:
+            ratio = num_bytes / seconds / self.bandwidth
             notes.append(f"{ratio:4.0%} of copy bandwidth")
-        if beside:
-            ratio = self.seconds(beside) / seconds
+        if baseline:
+            ratio = self.seconds(baseline) / seconds
             notes.append(f"{ratio:4.2f}× torch's speed")
-        if aim:
-            notes.append(f"aim {aim}: {'met' if ratio >= aim else 'MISSED'}")
+        if target:
+            notes.append(f"target {target}: {'met' if ratio >= target else 'MISSED'}")
         print(f"{name:52} {seconds * 1e6:9.1f} µs  {', '.join(notes)}", flush=True)
 
-    def matrix(self, shape, layout):
-        return self.ops.pack_matrix(random_matrix(shape, self.ops.device, QUANTIZERS.get(layout)))
+    def weight(self, shape, layout):
+        return random_matrix(shape, self.ops.device, QUANTIZERS.get(layout))
 
-    def products(self, layout):
-        for shape in (3072, HIDDEN), (HIDDEN, 10944), (7168, 7168):
-            plain, matrix = self.random(shape), self.matrix(shape, layout)
+    def gemms(self, layout):
+        for shape in (3072, HIDDEN_SIZE), (HIDDEN_SIZE, 10944), (7168, 7168):
+            plain = self.random(shape)
+            matrix = self.ops.pack_matrix(self.weight(shape, layout))
             for rows in 1, 32, 4096:
                 x = self.random(rows, shape[1])
                 self.show(
-                    f"product, {rows} × {shape[1]} → {shape[0]}, {layout or 'bf16'}",
+                    f"GEMM, {rows} × {shape[1]} → {shape[0]}, {layout or 'bf16'}",
                     partial(self.ops.linear, x, matrix),
-                    moved=rows < 4096 and plain.numel() * WEIGHT_BYTES[layout],
-                    beside=partial(functional.linear, x, plain),
-                    aim=(layout, rows) == ("fp8", 4096) and FP8_OVER_BF16,
+                    num_bytes=plain.numel() * WEIGHT_BYTES[layout] if rows < 4096 else None,
+                    baseline=partial(functional.linear, x, plain),
+                    target=TARGET_FP8_SPEEDUP if layout == "fp8" and rows == 4096 else None,
                 )
 
     def experts(self, layout):
-        def expert(width):
-            return Expert(*(self.matrix(shape, layout) for shape in [(width, HIDDEN)] * 2 + [(HIDDEN, width)]))
+        def expert(size):
+            shapes = (size, HIDDEN_SIZE), (size, HIDDEN_SIZE), (HIDDEN_SIZE, size)
+            return Expert(*(self.ops.moe.pack_projection(self.weight(shape, layout)) for shape in shapes))
 
-        experts = self.ops.moe.pack_experts([expert(WIDTH)] * EXPERTS, expert(2 * WIDTH))
+        experts = self.ops.moe.pack_experts([expert(EXPERT_SIZE)] * NUM_EXPERTS, expert(2 * EXPERT_SIZE))
         for tokens in 1, 8, 32, 4096:
-            choice = self.ops.moe.route(self.random(tokens, EXPERTS).float(), Routing(TOP_K))
-            read = 2 + (len(choice.ids.unique()) if not choice.ids.is_meta else TOP_K)
+            topk = self.ops.moe.route(self.random(tokens, NUM_EXPERTS).float(), Routing(TOP_K))
+            num_routed = TOP_K if topk.ids.is_meta else len(topk.ids.unique())
+            # The shared expert is as large as two routed ones.
+            num_experts = num_routed + 2
             self.show(
                 f"experts, {tokens} tokens, {layout or 'bf16'}",
-                partial(self.ops.moe.experts, self.random(tokens, HIDDEN), experts, choice),
-                moved=read * 3 * HIDDEN * WIDTH * WEIGHT_BYTES[layout],
-                aim=layout == "fp8" and tokens < 4096 and SHARE_OF_BANDWIDTH,
+                partial(self.ops.moe.experts, self.random(tokens, HIDDEN_SIZE), experts, topk),
+                num_bytes=num_experts * 3 * HIDDEN_SIZE * EXPERT_SIZE * WEIGHT_BYTES[layout],
+                target=TARGET_BANDWIDTH_FRACTION if layout == "fp8" and tokens < 4096 else None,
             )
 
-    def latent_attention(self):
+    def mla_decode(self):
+        cases = (NUM_HEADS, 1, 4096), (NUM_HEADS, 1, 131072), (NUM_HEADS, 32, 4096), (128, 32, 4096)
         for dtype in self.ops.dtype, torch.float8_e4m3fn:
-            for heads, batch, context in (HEADS, 1, 4096), (HEADS, 1, 131072), (HEADS, 32, 4096), (128, 32, 4096):
-                tables = torch.randperm(batch * context // 32).view(batch, -1).tolist()
-                keys = self.random(batch * context // 32, 1, 32, 576).to(dtype)
-                spans = self.ops.build_attention_metadata([Chunk(context - 1, 1, table) for table in tables])
+            for heads, batch, context in cases:
+                tables = torch.randperm(batch * context // BLOCK_SIZE).view(batch, -1).tolist()
+                keys = self.random(batch * context // BLOCK_SIZE, 1, BLOCK_SIZE, 576).to(dtype)
+                metadata = self.ops.build_attention_metadata([Chunk(context - 1, 1, table) for table in tables])
+                # One short context takes little more than a launch, and 128 heads are bound by arithmetic.
+                has_target = heads == NUM_HEADS and batch * context == 131072 and dtype == self.ops.dtype
                 self.show(
-                    f"latent decoding, {heads} heads, {batch} × {context}, {str(dtype)[6:]}",
-                    partial(self.ops.attention, self.random(batch, heads, 576), keys, keys[..., :512], spans, 0.05),
-                    moved=keys.nbytes,
-                    # One short context takes little more than a launch, and 128 heads are bound by arithmetic.
-                    aim=(heads, batch * context, dtype) == (HEADS, 131072, self.ops.dtype) and SHARE_OF_BANDWIDTH,
+                    f"MLA decode, {heads} heads, {batch} × {context}, {str(dtype).removeprefix('torch.')}",
+                    partial(self.ops.attention, self.random(batch, heads, 576), keys, keys[..., :512], metadata, 0.05),
+                    num_bytes=keys.nbytes,
+                    target=TARGET_BANDWIDTH_FRACTION if has_target else None,
                 )
 
     def attention(self):
-        sdpa, tokens = partial(functional.scaled_dot_product_attention, enable_gqa=True), 4096
-        q, k, v = (self.random(tokens, HEADS, width) for width in (192, 192, 128))
-        spans = self.ops.build_attention_metadata([Chunk(0, tokens, range(tokens))])
+        sdpa = partial(functional.scaled_dot_product_attention, enable_gqa=True)
+        tokens = 4096
+        q, k, v = (self.random(tokens, NUM_HEADS, head_dim) for head_dim in (192, 192, 128))
+        metadata = self.ops.build_attention_metadata([Chunk(0, tokens, range(tokens))])
         self.show(
-            f"expanded prefill, 192/128, {tokens} tokens",
-            partial(self.ops.attention, q, k[:, :, None], v[:, :, None], spans, 0.07),
-            beside=partial(sdpa, *(x.transpose(0, 1)[None] for x in (q, k, v)), is_causal=True),
+            f"expanded MLA prefill, 192/128, {tokens} tokens",
+            partial(self.ops.attention, q, k[:, :, None], v[:, :, None], metadata, 0.07),
+            baseline=partial(sdpa, *(x.transpose(0, 1)[None] for x in (q, k, v)), is_causal=True),
         )
         for batch, length in (1, tokens), (32, 1):
-            q, (k, v) = self.random(batch, 32, length, 128), self.random(2, batch, 8, tokens, 128)
-            paged = [x.unflatten(2, (-1, 32)).transpose(1, 2).flatten(0, 1).contiguous() for x in (k, v)]
+            q = self.random(batch, 32, length, 128)
+            k, v = self.random(2, batch, 8, tokens, 128)
+            paged = [x.unflatten(2, (-1, BLOCK_SIZE)).transpose(1, 2).flatten(0, 1).contiguous() for x in (k, v)]
             tables = torch.arange(len(paged[0])).view(batch, -1).tolist()
-            spans = self.ops.build_attention_metadata([Chunk(tokens - length, length, table) for table in tables])
+            metadata = self.ops.build_attention_metadata([Chunk(tokens - length, length, table) for table in tables])
             self.show(
-                f"grouped queries, {batch} × {length} on {tokens} keys",
-                partial(self.ops.attention, q.transpose(1, 2).flatten(0, 1).contiguous(), *paged, spans, 0.09),
-                moved=length == 1 and 2 * k.nbytes,
-                beside=partial(sdpa, q, k, v, is_causal=length > 1),
+                f"GQA, {batch} × {length} on {tokens} keys",
+                partial(self.ops.attention, q.transpose(1, 2).flatten(0, 1).contiguous(), *paged, metadata, 0.09),
+                num_bytes=2 * k.nbytes if length == 1 else None,
+                baseline=partial(sdpa, q, k, v, is_causal=length > 1),
             )
 
-    def rows(self, batch, length, context, width, stride=1):
-        """As the last `length` tokens of each of `batch` sequences see them."""
-        tables = torch.randperm(batch * context // 32).view(batch, -1).tolist()
-        spans, ids = [Chunk(context - length, length, table) for table in tables], range(batch * length)
-        places = ForwardBatch(self.ops, 32, spans, ids, ids).table(recent=False).block_tables
-        return PagedCache(self.random(batch * context // 32, 1, -(-32 // stride), width), places, stride)
+    def paged_cache(self, batch, length, context, head_dim, compress_ratio=1):
+        """Returns a random cache, as the last `length` tokens of each of `batch` sequences see it."""
+        tables = torch.randperm(batch * context // BLOCK_SIZE).view(batch, -1).tolist()
+        chunks = [Chunk(context - length, length, table) for table in tables]
+        ids = range(batch * length)
+        block_tables = ForwardBatch(self.ops, 32, chunks, ids, ids).table(recent=False).block_tables
+        cache = self.random(batch * context // BLOCK_SIZE, 1, math.ceil(BLOCK_SIZE / compress_ratio), head_dim)
+        return PagedCache(cache, block_tables, compress_ratio)
 
     def sparse_attention(self):
         ops = self.ops
-        for name, stride, count, heads, width in ("V3.2", 1, 2048, HEADS, 576), ("V4", 4, 512, 64, 512):
+        for name, compress_ratio, top_k, heads, head_dim in ("V3.2", 1, 2048, NUM_HEADS, 576), ("V4", 4, 512, 64, 512):
             for batch, length, context in (1, 1, 131072), (32, 1, 32768), (1, 4096, 32768):
-                tokens, case = batch * length, f"{name}, {batch} × {length} at {context}"
-                keys, rows = (self.rows(batch, length, context, own, stride) for own in (128, width))
-                select = partial(ops.indexer_topk, self.random(tokens, 64, 128), self.random(tokens, 64), keys, count)
-                self.show(f"indexer, {case}", select, moved=length == 1 and keys.cache.nbytes)
-                sources, seen = [rows._replace(topk_indices=select())], count
+                tokens = batch * length
+                case = f"{name}, {batch} × {length} at {context}"
+                keys = self.paged_cache(batch, length, context, 128, compress_ratio)
+                entries = self.paged_cache(batch, length, context, head_dim, compress_ratio)
+                select = partial(ops.indexer_topk, self.random(tokens, 64, 128), self.random(tokens, 64), keys, top_k)
+                self.show(f"indexer, {case}", select, num_bytes=keys.cache.nbytes if length == 1 else None)
+                sources = [entries._replace(topk_indices=select())]
+                num_keys = top_k
                 if name == "V4":
-                    sources.insert(0, self.rows(batch, length, context, width)._replace(window=128))
-                    seen += 128
-                attend = partial(ops.sparse_attention, self.random(tokens, heads, width), sources, 512, 0.05)
-                self.show(f"sparse attention, {case}", attend, moved=length == 1 and batch * seen * width * 2)
+                    sources.insert(0, self.paged_cache(batch, length, context, head_dim)._replace(window=128))
+                    num_keys += 128
+                attend = partial(ops.sparse_attention, self.random(tokens, heads, head_dim), sources, 512, 0.05)
+                num_bytes = batch * num_keys * head_dim * 2 if length == 1 else None
+                self.show(f"sparse attention, {case}", attend, num_bytes)
 
-    def compression_and_streams(self):
-        ops, wide = self.ops, partial(self.random, dtype=torch.float32)
+    def compressor_and_hyper_connections(self):
+        ops = self.ops
+        random_float32 = partial(self.random, dtype=torch.float32)
         for tokens in 1, 4096:
-            for run, channels in (4, 1024), (128, 512):
-                projections, entries = self.rows(1, tokens, 4096, 2 * channels), self.rows(1, tokens, 4096, 512, run)
-                how = (
-                    CompressorWeights(wide(run, channels), wide(512), 1e-6),
-                    Rotation(*wide(2, tokens, 32), "interleaved"),
-                )
-                self.show(f"compression by {run}, {tokens} tokens", partial(ops.compress, projections, *how, entries))
-            streams, gates = self.random(tokens, 4, 4096), HyperConnectionGates(wide(24), wide(24), 1e-6, 1e-6, 20)
-            read = partial(ops.hc_pre, streams, wide(tokens, 24), gates)
-            self.show(f"reading streams, {tokens} tokens", read, 1.25 * streams.nbytes)
-            write = partial(ops.hc_post, streams, *read())
-            self.show(f"writing streams, {tokens} tokens", write, 2.25 * streams.nbytes)
+            for ratio, channels in (4, 1024), (128, 512):
+                projections = self.paged_cache(1, tokens, 4096, 2 * channels)
+                entries = self.paged_cache(1, tokens, 4096, 512, ratio)
+                weights = CompressorWeights(random_float32(ratio, channels), random_float32(512), 1e-6)
+                rotation = Rotation(*random_float32(2, tokens, 32), "interleaved")
+                compress = partial(ops.compress, projections, weights, rotation, entries)
+                self.show(f"compression by {ratio}, {tokens} tokens", compress)
+            streams = self.random(tokens, 4, 4096)
+            gates = HyperConnectionGates(random_float32(24), random_float32(24), 1e-6, 1e-6, 20)
+            pre = partial(ops.hc_pre, streams, random_float32(tokens, 24), gates)
+            self.show(f"hc_pre, {tokens} tokens", pre, 1.25 * streams.nbytes)
+            post = partial(ops.hc_post, streams, *pre())
+            self.show(f"hc_post, {tokens} tokens", post, 2.25 * streams.nbytes)
 
     def small_ops(self):
-        ops, table = self.ops, self.matrix((VOCABULARY, HIDDEN), None)
+        ops = self.ops
+        table = ops.pack_matrix(self.weight((VOCAB_SIZE, HIDDEN_SIZE), None))
         for tokens in 1, 4096:
-            x, residual = self.random(2, tokens, HIDDEN)
-            gain, slots = self.random(HIDDEN).float(), torch.arange(tokens, device=ops.device)
+            x, residual = self.random(2, tokens, HIDDEN_SIZE)
+            weight = self.random(HIDDEN_SIZE).float()
+            slots = torch.arange(tokens, device=ops.device)
             self.show(f"embedding, {tokens} tokens", partial(ops.embed, slots, table), 2 * x.nbytes)
-            self.show(f"norm, {tokens} tokens", partial(ops.rms_norm, x, gain, 1e-6, residual), 4 * x.nbytes)
-            logits = self.random(tokens, EXPERTS).float()
+            self.show(f"norm, {tokens} tokens", partial(ops.rms_norm, x, weight, 1e-6, residual), 4 * x.nbytes)
+            logits = self.random(tokens, NUM_EXPERTS).float()
             self.show(f"routing, {tokens} tokens", partial(ops.moe.route, logits, Routing(TOP_K)))
-            parts = [self.random(tokens, *shape) for shape in ((HEADS, 64), (1, 64), (1, 512))]
-            rows, rotation = self.random(128, 1, 32, 576), Rotation(*self.random(2, tokens, 32).float(), "interleaved")
-            run = partial(ops.apply_rope_and_cache, *parts, rotation, slots, (rows[..., 512:], rows[..., :512]))
-            self.show(f"rotary and cache, {tokens} tokens", run, 2 * sum(part.nbytes for part in parts))
+            parts = [self.random(tokens, *shape) for shape in ((NUM_HEADS, 64), (1, 64), (1, 512))]
+            cache = self.random(128, 1, BLOCK_SIZE, 576)
+            rotation = Rotation(*self.random(2, tokens, 32).float(), "interleaved")
+            run = partial(ops.apply_rope_and_cache, *parts, rotation, slots, (cache[..., 512:], cache[..., :512]))
+            self.show(f"RoPE and cache write, {tokens} tokens", run, 2 * sum(part.nbytes for part in parts))
 
-    def sample(self, logits, draw=None):
-        wait = self.ops.sample(logits, [SampleRequest(row, random=draw) for row in range(len(logits))])
+    def sample(self, logits, random=None):
+        wait = self.ops.sample(logits, [SampleRequest(row, random=random) for row in range(len(logits))])
         if not logits.is_meta:
             wait()
 
     def sampling(self):
-        logits, clocks = (
-            3 * self.random(32, VOCABULARY),
-            array("f", [1] * (SAMPLE_GROUP_SIZE + VOCABULARY // SAMPLE_GROUP_SIZE)),
-        )
-        for name, draw in ("greedy", None), ("top_p", RandomSampling(1, 0, 0.9, 0, 0, clocks.tobytes())):
-            seconds = self.host_seconds(partial(self.sample, logits, draw))
+        logits = 3 * self.random(32, VOCAB_SIZE)
+        noise = array("f", [1] * (SAMPLE_GROUP_SIZE + VOCAB_SIZE // SAMPLE_GROUP_SIZE))
+        for name, random in ("greedy", None), ("top_p", RandomSampling(1, 0, 0.9, 0, 0, noise.tobytes())):
+            seconds = self.host_seconds(partial(self.sample, logits, random))
             print(f"{f'sampling, 32 rows, {name}':52} {seconds * 1e6:9.1f} µs", flush=True)
 
     def decoding(self, name, config, quantize, cases):
-        """From Python to Python, as a request sees it."""
+        """Times whole decoding steps on the host, as a request sees them."""
         passes = self.passes(config, quantize, max(batch * context for batch, context in cases))
         for batch, context in cases:
-            tables, ids = torch.arange(batch * context // 32).view(batch, -1).tolist(), range(batch)
-            spans = [Chunk(context - 1, 1, table) for table in tables]
-            step = self.host_seconds(lambda spans=spans, ids=ids: self.sample(next(passes.logits(spans, ids, ids))))
+            tables = torch.arange(batch * context // BLOCK_SIZE).view(batch, -1).tolist()
+            ids = range(batch)
+            chunks = [Chunk(context - 1, 1, table) for table in tables]
+            step = self.host_seconds(lambda chunks=chunks, ids=ids: self.sample(next(passes.logits(chunks, ids, ids))))
             case = f"{name}, {config['num_hidden_layers']} layers, decoding {batch} × {context}"
             print(f"{case:52} {step * 1e6:9.1f} µs  {batch / step:.0f} tokens/s", flush=True)
 
@@ -237,14 +276,14 @@ class Timing:
         return passes
 
     def parts(self, v2_lite):
-        """All the timings, in parts that can run apart."""
+        """Returns all the timings, as functions that can run in separate processes."""
         sparse_cases = [(1, 4096), (1, 131072), (32, 4096)]
         return [
-            *(partial(kernel, layout) for kernel in (self.products, self.experts) for layout in WEIGHT_BYTES),
-            self.latent_attention,
+            *(partial(kernel, layout) for kernel in (self.gemms, self.experts) for layout in WEIGHT_BYTES),
+            self.mla_decode,
             self.attention,
             self.sparse_attention,
-            self.compression_and_streams,
+            self.compressor_and_hyper_connections,
             self.small_ops,
             self.sampling,
             partial(self.decoding, "V2-Lite in fp8", v2_lite, "fp8", [(1, 1024), (8, 1024), (32, 1024)]),
@@ -254,12 +293,13 @@ class Timing:
 
 
 def once(run):
+    """Stands in for a timer, where the kernels only need to be launched."""
     run()
     return 1
 
 
 def untimed_parts():
-    """They launch the same kernels as the timed ones."""
+    """Returns parts that launch the same kernels as the timed ones, once each."""
     return Timing(TritonBackend(torch.device("cuda"), torch.bfloat16), once, once).parts(shortened(V2_LITE))
 
 
@@ -273,7 +313,8 @@ def compile_part(index):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--compile", type=int, metavar="CORES", help="only fill Triton's cache, on so many cores")
-    arguments, gpu_bytes = parser.parse_args(), torch.cuda.mem_get_info()[1]
+    arguments = parser.parse_args()
+    _, gpu_bytes = torch.cuda.mem_get_info()
     if arguments.compile:
         workers = max(1, min(arguments.compile, gpu_bytes // PART_BYTES))
         with ProcessPoolExecutor(workers, get_context("spawn")) as pool:

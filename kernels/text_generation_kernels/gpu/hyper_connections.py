@@ -1,4 +1,7 @@
-"""Reading a sublayer's input from several residual streams, and writing its output back. Each reads them once."""
+"""Hyper-connections: mixing several residual streams into a sublayer's input, and its output back into them.
+
+Each of the two kernels reads the residual streams once. `HyperConnectionGates` has the formulas.
+"""
 
 from typing import NamedTuple, Self
 
@@ -6,110 +9,145 @@ import triton.language as tl
 from torch import Tensor
 
 from text_generation_kernels.backend import HyperConnectionGates
-from text_generation_kernels.gpu.device import Strided, blocks_of, jit, launch, power_of_two
-from text_generation_kernels.gpu.numerics import narrow
+from text_generation_kernels.gpu.launch import Strided, cdiv, jit, launch, next_power_of_2
+from text_generation_kernels.gpu.numerics import downcast
 
-# A program takes at least this many values, of several tokens if need be.
-_LEAST_VALUES = 4096
+# A program takes enough tokens to have this many elements.
+_MIN_ELEMENTS_PER_PROGRAM = 4096
 
 
 class _Shape(NamedTuple):
-    streams: int
-    stream_slots: int
-    width: int
-    # A program's.
-    columns: int
-    tokens: int
+    """The sizes that a kernel is compiled for."""
+
+    num_streams: int
+    num_streams_pow2: int
+    hidden_size: int
+    # A program takes BLOCK_N columns of every residual stream, for BLOCK_M tokens.
+    BLOCK_N: int
+    BLOCK_M: int
 
     @classmethod
     def of(cls, streams: Tensor, whole_rows: bool) -> Self:
-        _, count, width = streams.shape
-        slots = power_of_two(count)
-        columns = power_of_two(width if whole_rows else min(width, _LEAST_VALUES // slots))
-        return cls(count, slots, width, columns, blocks_of(_LEAST_VALUES, slots * columns))
+        _, num_streams, hidden_size = streams.shape
+        num_streams_pow2 = next_power_of_2(num_streams)
+        num_columns = hidden_size if whole_rows else min(hidden_size, _MIN_ELEMENTS_PER_PROGRAM // num_streams_pow2)
+        block_n = next_power_of_2(num_columns)
+        block_m = cdiv(_MIN_ELEMENTS_PER_PROGRAM, num_streams_pow2 * block_n)
+        return cls(num_streams, num_streams_pow2, hidden_size, block_n, block_m)
 
 
 @jit()
-def _gates(
-    logits: tl.tensor, gates: HyperConnectionGates, factor: tl.tensor, at: tl.tensor, exists: tl.tensor
+def _load_gates(
+    logits_ptr: tl.tensor, gates: HyperConnectionGates, inverse_rms: tl.tensor, indices: tl.tensor, mask: tl.tensor
 ) -> tl.tensor:
-    scale, base = tl.load(gates.scale + at, exists, other=0.0), tl.load(gates.base + at, exists, other=0.0)
-    return tl.load(logits + at, exists, other=0.0) * factor * scale + base
+    """Returns logit ÷ RMS × scale + base, at `indices`."""
+    scale = tl.load(gates.scale + indices, mask, other=0.0)
+    base = tl.load(gates.base + indices, mask, other=0.0)
+    return tl.load(logits_ptr + indices, mask, other=0.0) * inverse_rms * scale + base
 
 
 @jit()
-def _balance(logits: tl.tensor, exists: tl.tensor, gates: HyperConnectionGates) -> tl.tensor:
-    """Sinkhorn's iterations, on [tokens, rows, columns]."""
-    logits = tl.where(exists, logits, -float("inf"))
+def _sinkhorn(logits: tl.tensor, mask: tl.tensor, gates: HyperConnectionGates) -> tl.tensor:
+    """Turns `logits`, [tokens, rows, columns], into matrices whose rows and columns each sum to about one."""
+    logits = tl.where(mask, logits, -float("inf"))
     matrix = tl.exp(logits - tl.max(logits, 2, keep_dims=True))
-    matrix = tl.where(exists, matrix / tl.sum(matrix, 2, keep_dims=True) + gates.eps, 0.0)
-    matrix = tl.where(exists, matrix / (tl.sum(matrix, 1, keep_dims=True) + gates.eps), 0.0)
+    matrix = tl.where(mask, matrix / tl.sum(matrix, 2, keep_dims=True) + gates.eps, 0.0)
+    matrix = tl.where(mask, matrix / (tl.sum(matrix, 1, keep_dims=True) + gates.eps), 0.0)
     for _ in range(gates.iterations - 1):
-        matrix = tl.where(exists, matrix / (tl.sum(matrix, 2, keep_dims=True) + gates.eps), 0.0)
-        matrix = tl.where(exists, matrix / (tl.sum(matrix, 1, keep_dims=True) + gates.eps), 0.0)
+        matrix = tl.where(mask, matrix / (tl.sum(matrix, 2, keep_dims=True) + gates.eps), 0.0)
+        matrix = tl.where(mask, matrix / (tl.sum(matrix, 1, keep_dims=True) + gates.eps), 0.0)
     return matrix
 
 
-@jit("tokens")
-def _read_streams(
-    streams: tl.tensor,
+@jit("num_tokens")
+def _hc_pre_kernel(
+    streams_ptr: tl.tensor,
     logits: Strided,
     gates: HyperConnectionGates,
-    out: tl.tensor,
-    mixing: tl.tensor,
-    tokens: tl.tensor,
+    out_ptr: tl.tensor,
+    mixing_ptr: tl.tensor,
+    num_tokens: tl.tensor,
     shape: tl.constexpr,
 ) -> None:
-    count: tl.constexpr = shape.streams
-    token = (tl.program_id(0).to(tl.int64) * shape.tokens + tl.arange(0, shape.tokens))[:, None, None]
-    stream, columns = tl.arange(0, shape.stream_slots)[None, :, None], tl.arange(0, shape.columns)[None, None, :]
-    live, exists = (token < tokens) & (columns < shape.width), stream < count
-    values = tl.load(streams + (token * count + stream) * shape.width + columns, live & exists, other=0.0)
-    values = values.to(tl.float32)
-    squares = tl.sum(tl.sum(values * values, 1, keep_dims=True), 2, keep_dims=True)
-    factor = tl.rsqrt(squares / (count * shape.width) + gates.norm_eps)
-    own = logits.data + tl.minimum(token, tokens - 1) * logits.token_stride
-    pre = tl.sigmoid(_gates(own, gates, factor, stream, exists)) + gates.eps
+    num_streams: tl.constexpr = shape.num_streams
+    token = (tl.program_id(0).to(tl.int64) * shape.BLOCK_M + tl.arange(0, shape.BLOCK_M))[:, None, None]
+    stream = tl.arange(0, shape.num_streams_pow2)[None, :, None]
+    columns = tl.arange(0, shape.BLOCK_N)[None, None, :]
+    mask = (token < num_tokens) & (columns < shape.hidden_size)
+    stream_mask = stream < num_streams
+    stream_ptrs = streams_ptr + (token * num_streams + stream) * shape.hidden_size + columns
+    values = tl.load(stream_ptrs, mask & stream_mask, other=0.0).to(tl.float32)
+    sum_of_squares = tl.sum(tl.sum(values * values, 1, keep_dims=True), 2, keep_dims=True)
+    inverse_rms = tl.rsqrt(sum_of_squares / (num_streams * shape.hidden_size) + gates.norm_eps)
+
+    # A token's logits are those of pre, then of post, then of the mixing matrix by rows.
+    logits_ptr = logits.data + tl.minimum(token, num_tokens - 1) * logits.token_stride
+    pre = tl.sigmoid(_load_gates(logits_ptr, gates, inverse_rms, stream, stream_mask)) + gates.eps
     x = tl.sum(values * pre, 1, keep_dims=True)
-    tl.store(out + token * shape.width + columns, narrow(x, out.dtype.element_ty), live)
-    if mixing is not None:
-        mixing += token * (count + count * count)
-        post = 2 * tl.sigmoid(_gates(own, gates, factor, count + stream, exists))
-        tl.store(mixing + stream, post, (token < tokens) & exists)
-        target = tl.arange(0, shape.stream_slots)[None, None, :]
-        at, is_item = count + stream * count + target, exists & (target < count)
-        matrix = _balance(_gates(own, gates, factor, count + at, is_item), is_item, gates)
-        tl.store(mixing + at, matrix, (token < tokens) & is_item)
+    tl.store(out_ptr + token * shape.hidden_size + columns, downcast(x, out_ptr.dtype.element_ty), mask)
+
+    if mixing_ptr is not None:
+        mixing_ptr += token * (num_streams + num_streams * num_streams)
+        post = 2 * tl.sigmoid(_load_gates(logits_ptr, gates, inverse_rms, num_streams + stream, stream_mask))
+        tl.store(mixing_ptr + stream, post, (token < num_tokens) & stream_mask)
+        target_stream = tl.arange(0, shape.num_streams_pow2)[None, None, :]
+        matrix_offsets = num_streams + stream * num_streams + target_stream
+        matrix_mask = stream_mask & (target_stream < num_streams)
+        matrix_logits = _load_gates(logits_ptr, gates, inverse_rms, num_streams + matrix_offsets, matrix_mask)
+        matrix = _sinkhorn(matrix_logits, matrix_mask, gates)
+        tl.store(mixing_ptr + matrix_offsets, matrix, (token < num_tokens) & matrix_mask)
 
 
-@jit("tokens")
-def _write_streams(streams: tl.tensor, y: Strided, mixing: Strided, tokens: tl.tensor, shape: tl.constexpr) -> None:
-    count: tl.constexpr = shape.streams
-    token = (tl.program_id(0).to(tl.int64) * shape.tokens + tl.arange(0, shape.tokens))[:, None, None]
-    target = tl.arange(0, shape.stream_slots)[None, :, None]
-    columns = (tl.program_id(1) * shape.columns + tl.arange(0, shape.columns))[None, None, :]
-    live, exists = (token < tokens) & (columns < shape.width), (token < tokens) & (target < count)
-    rows, weights = streams + token * count * shape.width + columns, mixing.data + token * mixing.token_stride
-    total = tl.load(weights + target, exists) * tl.load(y.data + token * y.token_stride + columns, live).to(tl.float32)
-    for stream in tl.static_range(count):
-        values = tl.load(rows + stream * shape.width, live).to(tl.float32)
-        total += tl.load(weights + (stream + 1) * count + target, exists) * values
-    # In place, a value may be read by several threads and written by another.
+@jit("num_tokens")
+def _hc_post_kernel(
+    streams_ptr: tl.tensor, y: Strided, mixing: Strided, num_tokens: tl.tensor, shape: tl.constexpr
+) -> None:
+    num_streams: tl.constexpr = shape.num_streams
+    token = (tl.program_id(0).to(tl.int64) * shape.BLOCK_M + tl.arange(0, shape.BLOCK_M))[:, None, None]
+    target_stream = tl.arange(0, shape.num_streams_pow2)[None, :, None]
+    columns = (tl.program_id(1) * shape.BLOCK_N + tl.arange(0, shape.BLOCK_N))[None, None, :]
+    mask = (token < num_tokens) & (columns < shape.hidden_size)
+    stream_mask = (token < num_tokens) & (target_stream < num_streams)
+    stream_ptrs = streams_ptr + token * num_streams * shape.hidden_size + columns
+    mixing_ptr = mixing.data + token * mixing.token_stride
+
+    post = tl.load(mixing_ptr + target_stream, stream_mask)
+    acc = post * tl.load(y.data + token * y.token_stride + columns, mask).to(tl.float32)
+    for stream in tl.static_range(num_streams):
+        values = tl.load(stream_ptrs + stream * shape.hidden_size, mask).to(tl.float32)
+        acc += tl.load(mixing_ptr + (stream + 1) * num_streams + target_stream, stream_mask) * values
+    # The update is in place, and one thread may overwrite a value that others have yet to read.
     tl.debug_barrier()
-    tl.store(rows + target * shape.width, narrow(total, streams.dtype.element_ty), live & exists)
+    out_ptrs = stream_ptrs + target_stream * shape.hidden_size
+    tl.store(out_ptrs, downcast(acc, streams_ptr.dtype.element_ty), mask & stream_mask)
 
 
-def read_streams(streams: Tensor, logits: Tensor, gates: HyperConnectionGates) -> tuple[Tensor, Tensor]:
-    tokens, shape = len(streams), _Shape.of(streams, whole_rows=True)
-    out, mixing = streams.new_empty(tokens, shape.width), logits.new_empty(tokens, logits.shape[1] - shape.streams)
-    gates = gates._replace(norm_eps=float(gates.norm_eps), eps=float(gates.eps))
-    tensors = streams, Strided.of(logits), gates, out, mixing if mixing.shape[1] else None
-    warps = min(max(shape.stream_slots * shape.columns // 2048, 4), 16)
-    launch(_read_streams, (blocks_of(tokens, shape.tokens),), *tensors, tokens, shape, warps=warps)
+def hc_pre(streams: Tensor, logits: Tensor, gates: HyperConnectionGates) -> tuple[Tensor, Tensor]:
+    """Implements `Backend.hc_pre`."""
+    num_tokens = len(streams)
+    # The RMS is over all of a token's values, so a program needs whole rows.
+    shape = _Shape.of(streams, whole_rows=True)
+    out = streams.new_empty(num_tokens, shape.hidden_size)
+    mixing_size = logits.shape[1] - shape.num_streams
+    mixing = logits.new_empty(num_tokens, mixing_size)
+    launch(
+        _hc_pre_kernel,
+        (cdiv(num_tokens, shape.BLOCK_M),),
+        streams,
+        Strided.of(logits),
+        gates._replace(norm_eps=float(gates.norm_eps), eps=float(gates.eps)),
+        out,
+        mixing if mixing_size else None,
+        num_tokens,
+        shape,
+        num_warps=min(max(shape.num_streams_pow2 * shape.BLOCK_N // 2048, 4), 16),
+    )
     return out, mixing
 
 
-def write_streams(streams: Tensor, y: Tensor, mixing: Tensor) -> None:
-    tokens, shape = len(streams), _Shape.of(streams, whole_rows=False)
-    grid = blocks_of(tokens, shape.tokens), blocks_of(shape.width, shape.columns)
-    launch(_write_streams, grid, streams, Strided.of(y), Strided.of(mixing), tokens, shape)
+def hc_post(streams: Tensor, y: Tensor, mixing: Tensor) -> None:
+    """Implements `Backend.hc_post`."""
+    num_tokens = len(streams)
+    shape = _Shape.of(streams, whole_rows=False)
+    grid = cdiv(num_tokens, shape.BLOCK_M), cdiv(shape.hidden_size, shape.BLOCK_N)
+    launch(_hc_post_kernel, grid, streams, Strided.of(y), Strided.of(mixing), num_tokens, shape)

@@ -1,51 +1,66 @@
-"""RMS normalisation, with the residual's addition, and layer normalisation."""
+"""RMSNorm fused with the residual add, and LayerNorm, in one kernel."""
 
 import triton.language as tl
 from torch import Tensor
 
-from text_generation_kernels.gpu.device import Strided, blocks_of, jit, launch, power_of_two
-from text_generation_kernels.gpu.numerics import narrow
+from text_generation_kernels.gpu.launch import Strided, cdiv, jit, launch, next_power_of_2
+from text_generation_kernels.gpu.numerics import downcast
 
-# A program takes whole rows, and at least this many values.
-_LEAST_VALUES = 2048
+# A program takes whole rows, and enough of them to have this many elements.
+_MIN_ELEMENTS_PER_PROGRAM = 2048
 
 
-@jit("count")
-def _norm(
+@jit("num_rows")
+def _norm_kernel(
     x: Strided,
     residual: Strided,
-    gain: tl.tensor,
-    bias: tl.tensor,
-    out: tl.tensor,
+    weight_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    out_ptr: tl.tensor,
     eps: tl.tensor,
-    width: tl.tensor,
-    count: tl.tensor,
-    height: tl.constexpr,
-    slots: tl.constexpr,
+    hidden_size: tl.tensor,
+    num_rows: tl.tensor,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> None:
-    rows = (tl.program_id(0).to(tl.int64) * height + tl.arange(0, height))[:, None]
-    columns = tl.arange(0, slots)[None, :]
-    live = (rows < count) & (columns < width)
-    gains = tl.load(gain + columns, columns < width)
-    values = tl.load(x.data + rows * x.token_stride + columns, live, other=0.0).to(tl.float32)
+    rows = (tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M))[:, None]
+    columns = tl.arange(0, BLOCK_N)[None, :]
+    mask = (rows < num_rows) & (columns < hidden_size)
+    weight = tl.load(weight_ptr + columns, columns < hidden_size)
+    values = tl.load(x.data + rows * x.token_stride + columns, mask, other=0.0).to(tl.float32)
     if residual is not None:
-        places = residual.data + rows * residual.token_stride + columns
-        values += tl.load(places, live, other=0.0).to(tl.float32)
-        tl.store(places, narrow(values, out.dtype.element_ty), live)
-    if bias is not None:
-        values = tl.where(live, values - tl.sum(values, 1)[:, None] / width, 0.0)
-    values = values * tl.rsqrt(tl.sum(values * values, 1) / width + eps)[:, None] * gains
-    if bias is not None:
-        values += tl.load(bias + columns, columns < width)
-    tl.store(out + rows * width + columns, narrow(values, out.dtype.element_ty), live)
+        residual_ptrs = residual.data + rows * residual.token_stride + columns
+        values += tl.load(residual_ptrs, mask, other=0.0).to(tl.float32)
+        tl.store(residual_ptrs, downcast(values, out_ptr.dtype.element_ty), mask)
+    if bias_ptr is not None:
+        mean = tl.sum(values, 1)[:, None] / hidden_size
+        values = tl.where(mask, values - mean, 0.0)
+    mean_square = tl.sum(values * values, 1) / hidden_size
+    values = values * tl.rsqrt(mean_square + eps)[:, None] * weight
+    if bias_ptr is not None:
+        values += tl.load(bias_ptr + columns, columns < hidden_size)
+    tl.store(out_ptr + rows * hidden_size + columns, downcast(values, out_ptr.dtype.element_ty), mask)
 
 
-def normalize(x: Tensor, gain: Tensor, bias: Tensor | None, eps: float, residual: Tensor | None) -> Tensor:
-    """With a `bias`, rows are centred first."""
-    (count, width), out = x.shape, x.new_empty(x.shape)
-    slots = power_of_two(width)
-    height = blocks_of(_LEAST_VALUES, slots)
-    tensors = Strided.of(x), None if residual is None else Strided.of(residual), gain, bias, out
-    warps = min(height * slots // 512, 16)
-    launch(_norm, (blocks_of(count, height),), *tensors, float(eps), width, count, height, slots, warps=warps)
+def normalize(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, residual: Tensor | None) -> Tensor:
+    """Computes LayerNorm if there is a `bias`, and RMSNorm otherwise."""
+    num_rows, hidden_size = x.shape
+    out = x.new_empty(x.shape)
+    block_n = next_power_of_2(hidden_size)
+    block_m = cdiv(_MIN_ELEMENTS_PER_PROGRAM, block_n)
+    launch(
+        _norm_kernel,
+        (cdiv(num_rows, block_m),),
+        Strided.of(x),
+        None if residual is None else Strided.of(residual),
+        weight,
+        bias,
+        out,
+        float(eps),
+        hidden_size,
+        num_rows,
+        block_m,
+        block_n,
+        num_warps=min(block_m * block_n // 512, 16),
+    )
     return out

@@ -1,68 +1,61 @@
-"""A step's spans, with their plans on the device."""
+"""The triton back end's attention metadata: a step's chunks, and their split-KV plans on the device."""
 
-from array import array
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from text_generation_kernels.backend import Chunk
-from text_generation_kernels.gpu.attention import split_kv
-from text_generation_kernels.gpu.attention.split_kv import Division, Room
+from text_generation_kernels.gpu.attention.split_kv import PlanConfig, PlanSizes, make_plan
+from text_generation_kernels.gpu.transfer import pinned_copy, upload
 
-_PADDING = Chunk(0, 1, ())
-
-
-def pinned(values: "array[Any]", dtype: torch.dtype, device: torch.device) -> Tensor:
-    """A copy that can be sent to `device` without waiting for it.
-
-    torch keeps a pool of pinned buffers, and reuses one only once the transfers that read it have finished.
-    """
-    if not values:
-        return torch.empty(0, dtype=dtype)
-    source = torch.frombuffer(values, dtype=dtype)
-    return torch.empty(len(source), dtype=dtype, pin_memory=device.type == "cuda").copy_(source)
+_PADDING_CHUNK = Chunk(start=0, length=1, block_table=())
 
 
-class Spans:
-    """A plan is made for the first layer that needs it, and kept for the others."""
+class TritonAttentionMetadata:
+    """The attention metadata of one forward pass. A plan is made for the first layer that needs it, and then reused."""
 
-    def __init__(self, spans: Sequence[Chunk], device: torch.device) -> None:
-        self.spans, self._device = spans, device
-        # Whether there are spans of one token, and whether there are longer ones.
-        self.kinds = sorted({span.length == 1 for span in spans})
-        self.are_ranges = all(isinstance(span.block_table, range) and span.block_table.step == 1 for span in spans)
-        self._plans: dict[Division, tuple[Tensor, Room]] = {}
+    def __init__(self, chunks: Sequence[Chunk], device: torch.device) -> None:
+        self.chunks = chunks
+        # Each value of `is_decode` that needs a launch: False for chunks of several tokens, and True for those of one.
+        self.launch_kinds = sorted({chunk.length == 1 for chunk in chunks})
+        self.has_consecutive_blocks = all(
+            isinstance(chunk.block_table, range) and chunk.block_table.step == 1 for chunk in chunks
+        )
+        self._device = device
+        self._plans: dict[PlanConfig, tuple[Tensor, PlanSizes]] = {}
 
-    def plan(self, division: Division) -> tuple[Tensor, Room]:
-        if division not in self._plans:
-            self._plans[division] = self._make_plan(division)
-        return self._plans[division]
+    def plan(self, config: PlanConfig) -> tuple[Tensor, PlanSizes]:
+        if config not in self._plans:
+            self._plans[config] = self._create_plan(config)
+        return self._plans[config]
 
-    def _make_plan(self, division: Division) -> tuple[Tensor, Room]:
-        fields, room = split_kv.plan(self.spans, division)
-        return pinned(fields, torch.int32, self._device).to(self._device, non_blocking=True), room
+    def _create_plan(self, config: PlanConfig) -> tuple[Tensor, PlanSizes]:
+        values, sizes = make_plan(self.chunks, config)
+        return upload(values, torch.int32, self._device), sizes
 
 
-class RecordedSpans(Spans):
-    """Its plans have a fixed size and address, so that a graph can be replayed over other spans."""
+class GraphAttentionMetadata(TritonAttentionMetadata):
+    """The attention metadata of a CUDA graph. Its plans keep their size and address, and are refilled for a replay."""
 
-    def __init__(self, spans: Sequence[Chunk], device: torch.device) -> None:
-        super().__init__(spans, device)
-        self.are_ranges = False
+    def __init__(self, chunks: Sequence[Chunk], device: torch.device) -> None:
+        super().__init__(chunks, device)
+        # A replay may bring any block tables.
+        self.has_consecutive_blocks = False
 
-    def refill(self, spans: Sequence[Chunk]) -> None:
-        padded = [*spans, *[_PADDING] * (len(self.spans) - len(spans))]
-        for division, (plan, room) in self._plans.items():
-            self._fill(plan, padded, division, room)
+    def refill(self, chunks: Sequence[Chunk]) -> None:
+        """Rewrites every plan for `chunks`, which are padded to the number that was captured."""
+        padding = [_PADDING_CHUNK] * (len(self.chunks) - len(chunks))
+        padded_chunks = [*chunks, *padding]
+        for config, (plan, sizes) in self._plans.items():
+            self._fill(plan, padded_chunks, config, sizes)
 
-    def _make_plan(self, division: Division) -> tuple[Tensor, Room]:
-        room = Room.for_replays(self.spans, division)
-        plan = torch.empty(room.first_block + room.blocks, dtype=torch.int32, device=self._device)
-        self._fill(plan, self.spans, division, room)
-        return plan, room
+    def _create_plan(self, config: PlanConfig) -> tuple[Tensor, PlanSizes]:
+        sizes = PlanSizes.for_graph(self.chunks, config)
+        plan = torch.empty(sizes.block_tables_offset + sizes.num_block_ids, dtype=torch.int32, device=self._device)
+        self._fill(plan, self.chunks, config, sizes)
+        return plan, sizes
 
-    def _fill(self, plan: Tensor, spans: Sequence[Chunk], division: Division, room: Room) -> None:
-        fields, _ = split_kv.plan(spans, division, room)
-        plan[: len(fields)].copy_(pinned(fields, torch.int32, self._device), non_blocking=True)
+    def _fill(self, plan: Tensor, chunks: Sequence[Chunk], config: PlanConfig, sizes: PlanSizes) -> None:
+        values, _ = make_plan(chunks, config, sizes)
+        plan[: len(values)].copy_(pinned_copy(values, torch.int32, self._device), non_blocking=True)

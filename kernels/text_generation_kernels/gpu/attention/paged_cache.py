@@ -1,79 +1,92 @@
-"""`paging.Rows` as kernels take it: which rows a token sees, and where they lie."""
+"""A `PagedCache` inside a kernel: which of its rows a token sees, and where those rows lie."""
 
 import math
 from typing import Any, NamedTuple, Self
 
 import triton.language as tl
 
-from text_generation_kernels.gpu.attention.kv_cache import Cache
-from text_generation_kernels.gpu.device import jit
+from text_generation_kernels.gpu.attention.kv_cache import StridedCache
+from text_generation_kernels.gpu.launch import jit
 from text_generation_kernels.gpu.numerics import FP8_ENCODINGS
 from text_generation_kernels.paging import PagedCache
 
 
-class Source(NamedTuple):
-    cache: Cache
-    ends: Any
-    firsts: Any
-    blocks: Any
-    chosen: Any
+class PagedTensors(NamedTuple):
+    """The tensors of a `PagedCache` and of its `BlockTables`. Inside a kernel, these are pointers."""
+
+    cache: StridedCache
+    seq_lens: Any
+    table_starts: Any
+    block_ids: Any
+    topk_indices: Any
 
     @classmethod
-    def of(cls, rows: PagedCache) -> Self:
-        chosen = None if rows.topk_indices is None else rows.topk_indices.contiguous()
-        return cls(
-            Cache.of(rows.cache),
-            rows.block_tables.seq_lens,
-            rows.block_tables.table_starts,
-            rows.block_tables.block_ids,
-            chosen,
-        )
+    def of(cls, paged: PagedCache) -> Self:
+        tables = paged.block_tables
+        topk_indices = None if paged.topk_indices is None else paged.topk_indices.contiguous()
+        return cls(StridedCache.of(paged.cache), tables.seq_lens, tables.table_starts, tables.block_ids, topk_indices)
 
 
-class Form(NamedTuple):
-    """What a kernel is compiled for."""
+class PagedConfig(NamedTuple):
+    """The properties of a `PagedCache` that a kernel is compiled for."""
 
     block_size: int
-    stride: int
-    # The size of the window or of the choice, if there is one.
-    most: int | None
-    # Of an FP8 cache.
+    compress_ratio: int
+    # The size of the sliding window or of the top-k. None if a token sees every earlier row.
+    max_rows: int | None
+    # None unless the cache is FP8.
     encoding: str | None
-    # Each row's address is a multiple of this.
+    # Every row's address is a multiple of this many bytes.
     alignment: int
 
     @classmethod
-    def of(cls, rows: PagedCache) -> Self:
-        cache, most = rows.cache, rows.window if rows.topk_indices is None else rows.topk_indices.shape[1]
-        alignment = math.gcd(16, cache.data_ptr(), *(cache.stride(axis) * cache.element_size() for axis in (0, 2)))
-        return cls(rows.block_tables.block_size, rows.compress_ratio, most, FP8_ENCODINGS.get(cache.dtype), alignment)
+    def of(cls, paged: PagedCache) -> Self:
+        cache = paged.cache
+        block_bytes = cache.stride(0) * cache.element_size()
+        row_bytes = cache.stride(2) * cache.element_size()
+        return cls(
+            block_size=paged.block_tables.block_size,
+            compress_ratio=paged.compress_ratio,
+            max_rows=_row_limit(paged),
+            encoding=FP8_ENCODINGS.get(cache.dtype),
+            alignment=math.gcd(16, cache.data_ptr(), block_bytes, row_bytes),
+        )
 
 
-def most_seen(rows: PagedCache) -> int:
-    """No token sees more rows, even in a replay."""
-    whole = rows.block_tables.max_seq_len // rows.compress_ratio
-    return min(whole, Form.of(rows).most or whole)
+def max_visible_rows(paged: PagedCache) -> int:
+    """Returns the most rows that any token sees. The bound also holds when a graph is replayed."""
+    num_rows = paged.block_tables.max_seq_len // paged.compress_ratio
+    limit = _row_limit(paged)
+    return min(num_rows, limit) if limit else num_rows
 
 
-@jit()
-def seen(source: Source, token: tl.tensor, form: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The first row that a token sees, unless they are chosen, and how many it sees."""
-    whole = tl.load(source.ends + token).to(tl.int32) // form.stride
-    count = whole if form.most is None else tl.minimum(whole, form.most)
-    return whole - count, count
-
-
-@jit()
-def locate(source: Source, table: tl.tensor, numbers: tl.tensor, live: tl.tensor, form: tl.constexpr) -> tl.tensor:
-    """Where rows `numbers` start in the cache, for the sequence whose blocks are listed from `table`."""
-    # Unsigned, a division by a power of two is one shift.
-    positions = ((numbers + 1) * form.stride - 1).to(tl.uint32)
-    blocks = tl.load(source.blocks + table + positions // form.block_size, live, other=0)
-    within = (positions % form.block_size // form.stride).to(tl.int32)
-    return blocks * source.cache.block_stride + within * source.cache.token_stride
+def _row_limit(paged: PagedCache) -> int | None:
+    return paged.window if paged.topk_indices is None else paged.topk_indices.shape[1]
 
 
 @jit()
-def share(count: tl.tensor, parts: tl.tensor, least: tl.constexpr, step: tl.constexpr) -> tl.tensor:
-    """How many of `count` rows each of up to `parts` programs takes: at least `least`, and a multiple of `step`."""
-    return tl.maximum((count + parts * step - 1) // (parts * step) * step, least)
+def visible_rows(paged: PagedTensors, token: tl.tensor, config: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Returns the first row that a token sees, and how many it sees. With top-k indices, only the count applies."""
+    num_rows = tl.load(paged.seq_lens + token).to(tl.int32) // config.compress_ratio
+    num_visible = num_rows if config.max_rows is None else tl.minimum(num_rows, config.max_rows)
+    return num_rows - num_visible, num_visible
+
+
+@jit()
+def row_offsets(
+    paged: PagedTensors, table_start: tl.tensor, rows: tl.tensor, mask: tl.tensor, config: tl.constexpr
+) -> tl.tensor:
+    """Returns the offsets in the cache of a sequence's `rows`. Its block table begins at `table_start`."""
+    # A row is stored with the last position that it covers. Unsigned, a division by a power of two is one shift.
+    positions = ((rows + 1) * config.compress_ratio - 1).to(tl.uint32)
+    blocks = tl.load(paged.block_ids + table_start + positions // config.block_size, mask, other=0)
+    rows_in_block = (positions % config.block_size // config.compress_ratio).to(tl.int32)
+    return blocks * paged.cache.block_stride + rows_in_block * paged.cache.token_stride
+
+
+@jit()
+def rows_per_split(
+    num_rows: tl.tensor, num_splits: tl.tensor, min_rows: tl.constexpr, multiple: tl.constexpr
+) -> tl.tensor:
+    """Divides `num_rows` among up to `num_splits` programs, in shares of `min_rows` or more."""
+    return tl.maximum(tl.cdiv(num_rows, num_splits * multiple) * multiple, min_rows)

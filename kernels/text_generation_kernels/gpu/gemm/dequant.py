@@ -1,38 +1,45 @@
-"""Reading a packed matrix inside a kernel, and the kernel that only does that: the embedding."""
+"""Loading and dequantising tiles of a packed matrix, inside a kernel. `pack.py` describes the packed form."""
 
 from typing import Any, NamedTuple, Self
 
-import torch
 import triton.language as tl
-from torch import Tensor
 
-from text_generation_kernels.gpu.device import Gpu, blocks_of, jit, launch
-from text_generation_kernels.gpu.gemm.pack import BLOCK, Matrix, Weights
-from text_generation_kernels.gpu.numerics import decode_float, narrow
+from text_generation_kernels.gpu.gemm.pack import SCALE_BLOCK, GpuMatrix, MatrixTensors
+from text_generation_kernels.gpu.launch import jit
+from text_generation_kernels.gpu.numerics import decode_float
 
-PADDED_TO = tl.constexpr(BLOCK)
-
-_EMBEDDED_ROWS = 16
+# Each segment of a quantised matrix has a multiple of this many inputs.
+K_ALIGNMENT = tl.constexpr(SCALE_BLOCK)
 
 
-class Sizes(NamedTuple):
-    """Of one matrix among its `Weights`."""
+class MatrixSizes(NamedTuple):
+    """The sizes of one matrix of a `GpuMatrix`, as a kernel's argument."""
 
-    outputs: Any
-    row_length: Any
-    ends: Any
+    N: Any
+    # The number of elements of `codes` in a row.
+    row_stride: Any
+    segment_ends: Any
 
     @classmethod
-    def of(cls, matrix: Matrix) -> Self:
-        return cls(matrix.outputs, matrix.weights.codes.shape[2], matrix.ends)
+    def of(cls, matrix: GpuMatrix) -> Self:
+        return cls(matrix.num_outputs, matrix.tensors.codes.shape[2], matrix.segment_ends)
 
 
 @jit()
-def _read_plane(
-    rows: tl.tensor, live: tl.tensor, first: tl.tensor, bits: tl.constexpr, count: tl.constexpr
+def segment_bytes(length: tl.tensor, bit_width: tl.constexpr) -> tl.tensor:
+    """Returns the bytes that `length` codes take in a row."""
+    # In this order of operations, the compiler can tell that the result is a multiple of 16.
+    return length // K_ALIGNMENT * (K_ALIGNMENT * bit_width // 8)
+
+
+@jit()
+def _load_plane(
+    row_ptrs: tl.tensor, row_mask: tl.tensor, k_start: tl.tensor, bits: tl.constexpr, BLOCK_K: tl.constexpr
 ) -> tl.tensor:
-    columns = tl.multiple_of(first // (8 // bits), count * bits // 8) + tl.arange(0, count * bits // 8)
-    fields = tl.load(rows[:, None] + columns[None, :], live[:, None], other=0.0)
+    """Loads BLOCK_K fields of `bits` bits from each row of a bit plane, and unpacks them to a byte each."""
+    num_bytes: tl.constexpr = BLOCK_K * bits // 8
+    offsets = tl.multiple_of(k_start // (8 // bits), num_bytes) + tl.arange(0, num_bytes)
+    fields = tl.load(row_ptrs[:, None] + offsets[None, :], row_mask[:, None], other=0.0)
     if bits <= 4:
         fields = tl.interleave(fields & 15, fields >> 4)
     if bits <= 2:
@@ -43,58 +50,61 @@ def _read_plane(
 
 
 @jit()
-def read_codes(
-    rows: tl.tensor, live: tl.tensor, first: tl.tensor, length: tl.tensor, width: tl.constexpr, count: tl.constexpr
+def load_codes(
+    row_ptrs: tl.tensor,
+    row_mask: tl.tensor,
+    k_start: tl.tensor,
+    segment_length: tl.tensor,
+    bit_width: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ) -> tl.tensor:
-    """[rows, `count`] uint8 codes, from input `first` of a run of `length`. `rows` point to the run's start."""
-    low: tl.constexpr = 8 if width == 8 else 4 if width >= 4 else 2
-    codes = _read_plane(rows, live, first, low, count)
-    if width > low:
-        codes |= _read_plane(rows + run_bytes(length, low), live, first, width - low, count) << low
+    """Loads [rows, BLOCK_K] codes of a byte each. `row_ptrs` point to a segment's start, and `k_start` is within it."""
+    low_bits: tl.constexpr = 8 if bit_width == 8 else 4 if bit_width >= 4 else 2
+    codes = _load_plane(row_ptrs, row_mask, k_start, low_bits, BLOCK_K)
+    if bit_width > low_bits:
+        high_plane_ptrs = row_ptrs + segment_bytes(segment_length, low_bits)
+        codes |= _load_plane(high_plane_ptrs, row_mask, k_start, bit_width - low_bits, BLOCK_K) << low_bits
     return codes
 
 
 @jit()
-def run_bytes(length: tl.tensor, width: tl.constexpr) -> tl.tensor:
-    # In this order, the compiler can tell that it is a multiple of 16.
-    return length // PADDED_TO * (PADDED_TO * width // 8)
-
-
-@jit()
-def read_scales(
-    weights: Weights,
-    sizes: Sizes,
-    matrix: tl.tensor,
-    outputs: tl.tensor,
+def load_scales(
+    weight: MatrixTensors,
+    sizes: MatrixSizes,
+    matrix_id: tl.tensor,
+    offs_n: tl.tensor,
     groups: tl.tensor,
-    live: tl.tensor,
-    form: tl.constexpr,
+    mask: tl.tensor,
+    weight_format: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The float32 scales and zero points at `outputs` and `groups`, which broadcast together."""
-    if form.is_one_group:
-        first, groups = matrix, groups * 0
+    """Loads the float32 scales and zero points of outputs `offs_n` and of `groups`, which broadcast together."""
+    if weight_format.has_one_group:
+        first_group = matrix_id
+        groups = groups * 0
     else:
-        first = matrix * (sizes.ends[len(form.widths) - 1] // form.group)
-    blocks = (sizes.outputs + form.block - 1) // form.block
-    places = groups * blocks + outputs // form.block
-    scales = tl.load(weights.scales + first * blocks + places, live, other=0.0).to(tl.float32)
-    if weights.factors is not None:
-        scales *= tl.load(weights.factors + first + groups)
-    if weights.zeros is None:
+        num_packed_inputs = sizes.segment_ends[len(weight_format.bit_widths) - 1]
+        first_group = matrix_id * (num_packed_inputs // weight_format.group_size)
+    scales_per_group = (sizes.N + weight_format.outputs_per_scale - 1) // weight_format.outputs_per_scale
+    offsets = groups * scales_per_group + offs_n // weight_format.outputs_per_scale
+    scales = tl.load(weight.scales + first_group * scales_per_group + offsets, mask, other=0.0).to(tl.float32)
+    if weight.factors is not None:
+        scales *= tl.load(weight.factors + first_group + groups)
+    if weight.zeros is None:
         zeros = tl.full(scales.shape, 0, tl.float32)
     else:
-        zeros = tl.load(weights.zeros + first * blocks + places, live, other=0).to(tl.float32)
+        zeros = tl.load(weight.zeros + first_group * scales_per_group + offsets, mask, other=0).to(tl.float32)
     return scales, zeros
 
 
 @jit()
-def code_values(
-    codes: tl.tensor, zeros: tl.tensor, encoding: tl.constexpr, width: tl.constexpr, has_fp8: tl.constexpr
+def decode_codes(
+    codes: tl.tensor, zeros: tl.tensor, encoding: tl.constexpr, bit_width: tl.constexpr, has_fp8: tl.constexpr
 ) -> tl.tensor:
-    """In float32, and not yet scaled."""
+    """Returns the float32 values of `codes`, less their zero points but not yet scaled."""
     if encoding == "integer":
-        # As the low bits of 2^23, a code needs no conversion, which is four times slower than arithmetic.
-        offset: tl.constexpr = 2.0**23 + 2.0 ** (width - 1)
+        # 0x4B000000 is the float 2^23, so setting its low bits to a code gives 2^23 + code. That avoids a conversion
+        # from integer to float, which is slower than arithmetic. Packing added 2^(bit_width − 1) to each code.
+        offset: tl.constexpr = 2.0**23 + 2.0 ** (bit_width - 1)
         values = (codes.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True) - (zeros + offset)
     else:
         values = decode_float(codes, encoding, has_fp8)
@@ -104,64 +114,23 @@ def code_values(
 @jit()
 def dequantize(
     codes: tl.tensor,
-    weights: Weights,
-    sizes: Sizes,
-    matrix: tl.tensor,
-    outputs: tl.tensor,
-    first: tl.tensor,
-    form: tl.constexpr,
-    width: tl.constexpr,
+    weight: MatrixTensors,
+    sizes: MatrixSizes,
+    matrix_id: tl.tensor,
+    offs_n: tl.tensor,
+    k_start: tl.tensor,
+    weight_format: tl.constexpr,
+    bit_width: tl.constexpr,
     has_fp8: tl.constexpr,
 ) -> tl.tensor:
-    """The float32 weights for `codes`, which are at `outputs` and the packed inputs from `first` on."""
-    rows: tl.constexpr = codes.shape[0]
-    count: tl.constexpr = codes.shape[1]
-    group: tl.constexpr = form.group if form.group < count else count
-    encoding: tl.constexpr = form.encoding
-    groups = first // form.group + tl.arange(0, count // group)
-    live = (outputs < sizes.outputs)[:, None]
-    scales, zeros = read_scales(weights, sizes, matrix, outputs[:, None], groups[None, :], live, form)
-    values = code_values(codes.reshape(rows, count // group, group), zeros[:, :, None], encoding, width, has_fp8)
-    return (values * scales[:, :, None]).reshape(rows, count)
-
-
-@jit("tokens")
-def _embed(
-    ids: tl.tensor,
-    weights: Weights,
-    sizes: Sizes,
-    order: tl.tensor,
-    out: tl.tensor,
-    inputs: tl.tensor,
-    tokens: tl.tensor,
-    form: tl.constexpr,
-    has_fp8: tl.constexpr,
-    height: tl.constexpr,
-) -> None:
-    token = tl.program_id(0).to(tl.int64) * height + tl.arange(0, height)
-    first, live = tl.program_id(1) * PADDED_TO, token < tokens
-    outputs, columns = tl.load(ids + token, live, other=0), first + tl.arange(0, PADDED_TO)
-    rows = weights.codes + outputs * sizes.row_length
-    targets = columns if order is None else tl.load(order + columns)
-    stored = live[:, None] & ((targets >= 0) & (targets < inputs))[None, :]
-    values, start = tl.zeros((height, PADDED_TO), tl.float32), 0
-    for run in tl.static_range(len(form.widths)):
-        end = sizes.ends[run]
-        if (first >= start) & (first < end):
-            if form.encoding == "dense":
-                values = tl.load(rows[:, None] + columns[None, :], stored).to(tl.float32)
-            else:
-                codes = read_codes(rows, live, first - start, end - start, form.widths[run], PADDED_TO)
-                values = dequantize(codes, weights, sizes, 0, outputs, first, form, form.widths[run], has_fp8)
-        rows += run_bytes(end - start, form.widths[run])
-        start = end
-    # Triton 3.6 fails to assign layouts if each run has a store of its own.
-    tl.store(out + token[:, None] * inputs + targets[None, :], narrow(values, out.dtype.element_ty), stored)
-
-
-def embed(gpu: Gpu, ids: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
-    out = ids.new_empty(len(ids), matrix.inputs, dtype=dtype)
-    grid = blocks_of(len(ids), _EMBEDDED_ROWS), blocks_of(matrix.ends[-1], BLOCK)
-    source = matrix.weights, Sizes.of(matrix), matrix.order
-    launch(_embed, grid, ids, *source, out, matrix.inputs, len(ids), matrix.format, gpu.has_fp8, _EMBEDDED_ROWS)
-    return out
+    """Returns the float32 weights of a tile of `codes`, at outputs `offs_n` and at the packed inputs from `k_start`."""
+    BLOCK_N: tl.constexpr = codes.shape[0]
+    BLOCK_K: tl.constexpr = codes.shape[1]
+    group_size: tl.constexpr = weight_format.group_size if weight_format.group_size < BLOCK_K else BLOCK_K
+    encoding: tl.constexpr = weight_format.encoding
+    groups = k_start // weight_format.group_size + tl.arange(0, BLOCK_K // group_size)
+    mask = (offs_n < sizes.N)[:, None]
+    scales, zeros = load_scales(weight, sizes, matrix_id, offs_n[:, None], groups[None, :], mask, weight_format)
+    grouped_codes = codes.reshape(BLOCK_N, BLOCK_K // group_size, group_size)
+    values = decode_codes(grouped_codes, zeros[:, :, None], encoding, bit_width, has_fp8)
+    return (values * scales[:, :, None]).reshape(BLOCK_N, BLOCK_K)

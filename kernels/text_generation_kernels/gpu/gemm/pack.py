@@ -1,7 +1,11 @@
-"""Packing a layout for the kernels.
+"""Packing a weight's layout into the form that the GEMM kernel reads.
 
-However its groups lie, a quantised matrix is brought to one form: each aligned run of `group` inputs shares a scale.
-Where that takes moving or padding inputs, `order` says how, and activations are rearranged to match before a product.
+Whatever its groups, a quantised matrix is brought to one form, in which each aligned group of `group_size` inputs
+shares a scale. Act-order, odd group sizes and a shard boundary inside a group need inputs to be moved or padded for
+that. The matrix then has a `permutation`, and the activations are permuted to match before each GEMM.
+
+Inputs whose codes have the same bit width lie together, in a *segment*. Only mixed-precision formats such as EXL2 have
+more than one.
 """
 
 from collections.abc import Sequence
@@ -13,231 +17,326 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from text_generation_kernels.gpu.device import blocks_of
+from text_generation_kernels.gpu.launch import cdiv, round_up
 from text_generation_kernels.layouts import Dense, Grid, GroupedInteger, Layout, Quantized, ScaledFloat, as_slice
 
-# The most inputs or outputs that share a packed scale. Quantised inputs are padded to a multiple of it.
-BLOCK = 128
-# Larger groups are faster, and worth this much more memory than the most compact ones.
-_GROUP_ALLOWANCE = 1.15
-# Mixed widths are kept apart only if they take less than this share of the widest.
-_MIXED_SHARE = 0.95
+# The most inputs, or outputs, that share a packed scale. Each segment is padded to a multiple of it.
+SCALE_BLOCK = 128
+# Larger groups are faster, so they are chosen if they take at most this multiple of the most compact choice's memory.
+_MAX_GROUP_OVERHEAD = 1.15
+# Mixed bit widths are kept only if they take less than this fraction of the memory that the widest alone would.
+_MAX_MIXED_FRACTION = 0.95
 # Rows are packed about this many codes at a time, which bounds the temporary copies.
-_SLAB = 1 << 26
+_CODES_PER_SLAB = 1 << 26
+_BIT_WIDTHS = 2, 3, 4, 5, 6, 8
 
 
-class Format(NamedTuple):
-    """What a kernel is compiled for."""
+class WeightFormat(NamedTuple):
+    """The properties of a packed matrix that a kernel is compiled for."""
 
     # "dense", "integer" or a `FloatEncoding`.
     encoding: str
-    # The bits of a code, in each run of inputs.
-    widths: tuple[int, ...] = (8,)
-    # How many inputs share a scale, and how many outputs.
-    group: int = BLOCK
-    block: int = 1
-    # A whole row shares a scale, which is kept once.
-    is_one_group: bool = False
+    # The bits of a code, in each segment.
+    bit_widths: tuple[int, ...] = (8,)
+    # A scale is shared by `group_size` inputs of `outputs_per_scale` outputs.
+    group_size: int = SCALE_BLOCK
+    outputs_per_scale: int = 1
+    # True if all of a row's groups have the same scale, which is then stored once.
+    has_one_group: bool = False
 
 
-class Weights(NamedTuple):
-    """Matrices of one format and shape, along the first axis. In a kernel these are pointers."""
+class MatrixTensors(NamedTuple):
+    """The tensors of one or more matrices of the same format and shape. Inside a kernel, these are pointers."""
 
-    # [matrices, outputs, a row's bytes or dense values]. A row has its runs end to end. A run of 3, 5 or 6 bits has a
-    # plane of each code's low 2 or 4 bits, then a plane of the others. Integer codes are offset to be unsigned.
+    # [matrices, outputs, a row's bytes or dense values]. A row has its segments end to end. A segment of 3, 5 or 6 bits
+    # has a bit plane of each code's low 2 or 4 bits, then a plane of the rest. Integer codes are offset to be unsigned.
     codes: Any
-    # [matrices, groups, outputs / block].
+    # Both are [matrices, groups, outputs / outputs_per_scale].
     scales: Any = None
     zeros: Any = None
-    # [matrices, groups]
+    # Second-level scales: [matrices, groups].
     factors: Any = None
     # [matrices, outputs]
     bias: Any = None
 
 
 @dataclass(frozen=True)
-class Matrix:
-    format: Format
-    weights: Weights
-    inputs: int
-    # Where each run of packed inputs ends.
-    ends: tuple[int, ...]
-    # [matrices, packed inputs]: the input that each one is, or -1 for padding.
-    order: Tensor | None = None
+class GpuMatrix:
+    """A packed weight matrix, or a stack of them: one for each head or expert."""
+
+    format: WeightFormat
+    tensors: MatrixTensors
+    num_inputs: int
+    # The packed input at which each segment ends.
+    segment_ends: tuple[int, ...]
+    # [matrices, packed inputs]: the original index of each packed input, or -1 for padding.
+    permutation: Tensor | None = None
 
     @property
-    def count(self) -> int:
-        return len(self.weights.codes)
+    def num_matrices(self) -> int:
+        return len(self.tensors.codes)
 
     @property
-    def outputs(self) -> int:
-        return int(self.weights.codes.shape[1])
+    def num_outputs(self) -> int:
+        return int(self.tensors.codes.shape[1])
 
     @property
-    def kind(self) -> tuple[object, ...]:
-        """Equal for matrices that can be stacked."""
-        tensors = [None if x is None else (x.dtype, *x.shape[1:]) for x in (*self.weights, self.order)]
-        return self.format, self.inputs, self.ends, *tensors
+    def num_packed_inputs(self) -> int:
+        """The number of inputs, with their padding."""
+        return self.segment_ends[-1]
 
-    def cut_outputs(self, outputs: range) -> Self:
-        """The cut must fall between blocks."""
-        codes, scales, zeros, factors, bias = self.weights
-        rows, blocks = as_slice(outputs), as_slice(_shrunk(outputs, self.format.block))
-        parts = codes[:, rows], _cut(scales, 2, blocks), _cut(zeros, 2, blocks), factors, _cut(bias, 1, rows)
-        return replace(self, weights=Weights(*parts))
+    @property
+    def stack_key(self) -> tuple[object, ...]:
+        """A key that is equal for matrices that can be stacked."""
+        tensor_types = [None if x is None else (x.dtype, *x.shape[1:]) for x in (*self.tensors, self.permutation)]
+        return self.format, self.num_inputs, self.segment_ends, *tensor_types
 
-    def can_cut_inputs(self, step: int) -> bool:
-        has_planes = len(self.ends) > 1 or self.format.widths[0] not in (2, 4, 8)
-        return self.order is None and self.weights.bias is None and not has_planes and not step % BLOCK
+    def slice_outputs(self, outputs: range) -> Self:
+        """Returns a view of some outputs. The range must not divide outputs that share a scale."""
+        codes, scales, zeros, factors, bias = self.tensors
+        rows = as_slice(outputs)
+        scale_rows = _scaled_slice(outputs, self.format.outputs_per_scale)
+        tensors = MatrixTensors(
+            codes=codes[:, rows],
+            scales=_slice(scales, 2, scale_rows),
+            zeros=_slice(zeros, 2, scale_rows),
+            factors=factors,
+            bias=_slice(bias, 1, rows),
+        )
+        return replace(self, tensors=tensors)
 
-    def cut_inputs(self, inputs: range) -> Self:
-        codes, scales, zeros, factors, _ = self.weights
-        groups = slice(None) if self.format.is_one_group else as_slice(_shrunk(inputs, self.format.group))
-        codes = codes[..., as_slice(_shrunk(inputs, 8 // self.format.widths[0]))]
-        weights = Weights(codes, *(_cut(x, 1, groups) for x in (scales, zeros, factors)))
-        return replace(self, weights=weights, inputs=len(inputs), ends=(len(inputs),))
+    def can_slice_inputs(self, step: int) -> bool:
+        """Returns True if `slice_inputs` can cut this matrix at every multiple of `step`."""
+        is_one_plane = len(self.segment_ends) == 1 and self.format.bit_widths[0] in (2, 4, 8)
+        return is_one_plane and self.permutation is None and self.tensors.bias is None and step % SCALE_BLOCK == 0
+
+    def slice_inputs(self, inputs: range) -> Self:
+        """Returns a view of some inputs."""
+        codes, scales, zeros, factors, _ = self.tensors
+        groups = slice(None) if self.format.has_one_group else _scaled_slice(inputs, self.format.group_size)
+        codes_per_element = 8 // self.format.bit_widths[0]
+        tensors = MatrixTensors(
+            codes=codes[..., _scaled_slice(inputs, codes_per_element)],
+            scales=_slice(scales, 1, groups),
+            zeros=_slice(zeros, 1, groups),
+            factors=_slice(factors, 1, groups),
+        )
+        return replace(self, tensors=tensors, num_inputs=len(inputs), segment_ends=(len(inputs),))
 
 
-def stack(matrices: Sequence[Matrix]) -> Matrix:
-    """Matrices of one `kind`, in one."""
-    weights = Weights(*(_join(parts, 0) for parts in zip(*(matrix.weights for matrix in matrices), strict=True)))
-    return replace(matrices[0], weights=weights, order=_join([matrix.order for matrix in matrices], 0))
+class _Segment(NamedTuple):
+    bit_width: int
+    length: int
 
 
-def join_outputs(parts: Sequence[Matrix]) -> list[Matrix]:
-    """The same outputs, from as few matrices as their formats allow."""
-    joined = [parts[0]]
+def stack(matrices: Sequence[GpuMatrix]) -> GpuMatrix:
+    """Stacks matrices that have the same `stack_key`."""
+    fields = zip(*(matrix.tensors for matrix in matrices), strict=True)
+    tensors = MatrixTensors(*(_concat(field, 0) for field in fields))
+    permutation = _concat([matrix.permutation for matrix in matrices], 0)
+    return replace(matrices[0], tensors=tensors, permutation=permutation)
+
+
+def fuse_outputs(parts: Sequence[GpuMatrix]) -> list[GpuMatrix]:
+    """Concatenates neighbouring matrices along their outputs wherever their formats allow, to save launches."""
+    fused = [parts[0]]
     for part in parts[1:]:
-        if _can_join(last := joined[-1], part):
-            codes, scales, zeros, factors, bias = zip(last.weights, part.weights, strict=True)
-            weights = Weights(_join(codes, 1), _join(scales, 2), _join(zeros, 2), factors[0], _join(bias, 1))
-            joined[-1] = replace(last, weights=weights)
-        else:
-            joined.append(part)
-    return joined
+        previous = fused[-1]
+        if not _can_fuse(previous, part):
+            fused.append(part)
+            continue
+        codes, scales, zeros, _, bias = zip(previous.tensors, part.tensors, strict=True)
+        tensors = MatrixTensors(
+            codes=_concat(codes, 1),
+            scales=_concat(scales, 2),
+            zeros=_concat(zeros, 2),
+            factors=previous.tensors.factors,
+            bias=_concat(bias, 1),
+        )
+        fused[-1] = replace(previous, tensors=tensors)
+    return fused
 
 
-def _can_join(first: Matrix, second: Matrix) -> bool:
-    shared = (first.order, second.order), (first.weights.factors, second.weights.factors)
-    return (
-        not first.outputs % first.format.block
-        and first.cut_outputs(range(0)).kind == second.cut_outputs(range(0)).kind
-        and all(a is None or b is None or torch.equal(a, b) for a, b in shared)
-    )
+def _can_fuse(first: GpuMatrix, second: GpuMatrix) -> bool:
+    if first.num_outputs % first.format.outputs_per_scale:
+        return False
+    # Empty slices compare everything but the number of outputs.
+    if first.slice_outputs(range(0)).stack_key != second.slice_outputs(range(0)).stack_key:
+        return False
+    shared_by_outputs = (first.permutation, second.permutation), (first.tensors.factors, second.tensors.factors)
+    return all(a is None or b is None or torch.equal(a, b) for a, b in shared_by_outputs)
 
 
-def pack(weight: Layout, bias: Tensor | None, device: torch.device) -> Matrix:
+def pack(weight: Layout, bias: Tensor | None, device: torch.device) -> GpuMatrix:
+    """Packs a layout, which must not be `Stacked`, onto `device`."""
     if isinstance(weight, Dense):
-        inputs = weight.shape[1]
-        matrix = Matrix(Format("dense"), Weights(weight.to(device).values[None]), inputs, (inputs,))
+        _, num_inputs = weight.shape
+        tensors = MatrixTensors(codes=weight.to(device).values[None])
+        matrix = GpuMatrix(WeightFormat("dense"), tensors, num_inputs, segment_ends=(num_inputs,))
     else:
         assert isinstance(weight, Quantized)
         matrix = _pack_quantized(weight, device)
     if bias is None:
         return matrix
-    return replace(matrix, weights=matrix.weights._replace(bias=bias.to(device, torch.float32).contiguous()[None]))
+    bias = bias.to(device, torch.float32).contiguous()[None]
+    return replace(matrix, tensors=matrix.tensors._replace(bias=bias))
 
 
-def _pack_quantized(weight: Quantized, device: torch.device) -> Matrix:
-    (outputs, inputs), columns, rows = weight.shape, weight.scales.columns.cpu().long(), weight.scales.rows.cpu()
-    block = BLOCK if torch.equal(rows, rows[::BLOCK].repeat_interleave(BLOCK)[:outputs]) else 1
-    sizes = columns.bincount()
-    widths = _widths(weight, columns, sizes)
+def _pack_quantized(weight: Quantized, device: torch.device) -> GpuMatrix:
+    _, num_inputs = weight.shape
+    is_integer = isinstance(weight, GroupedInteger)
     zeros = weight.zeros if isinstance(weight, GroupedInteger) else None
-    group = _group_size(sizes, widths, (weight.scales.values.element_size() + (zeros is not None)) / block)
-    order = _order(columns, sizes, widths, group)
-    # Padding repeats the first input, and meets activations of zero.
-    sources = order.clamp(min=0)
-    block_widths = (widths[columns[sources]] * (order >= 0)).view(-1, BLOCK).amax(1).tolist()
-    runs = [(width, BLOCK * len(list(run))) for width, run in groupby(block_widths)]
-    is_in_place = torch.equal(order[:inputs], torch.arange(inputs))
-    groups = (columns[sources[::group]] if len(sizes) > 1 else columns[:1]).to(device)
 
-    def by_group(grid: Grid) -> Tensor:
-        return grid.values.to(device)[grid.rows[::block].to(device)][:, groups].T.contiguous()[None]
+    # `g_idx`, as in GPTQ, has each input's group in the layout. Packed groups may be smaller than those.
+    g_idx = weight.scales.columns.cpu().long()
+    inputs_per_group = g_idx.bincount()
+    has_one_group = len(inputs_per_group) == 1
+    bit_widths = _choose_bit_widths(weight, g_idx, inputs_per_group)
+    outputs_per_scale = _outputs_per_scale(weight)
+    scale_bytes = weight.scales.values.element_size() + (0 if zeros is None else 1)
+    group_size = _choose_group_size(inputs_per_group, bit_widths, scale_bytes / outputs_per_scale)
+
+    permutation = _permute_inputs(g_idx, inputs_per_group, bit_widths, group_size)
+    is_identity = torch.equal(permutation[:num_inputs], torch.arange(num_inputs))
+    # Padding repeats the first input's codes, which are multiplied by activations of zero.
+    source_inputs = permutation.clamp(min=0)
+    segments = _find_segments(bit_widths[g_idx[source_inputs]].masked_fill(permutation < 0, 0))
+    source_groups = (g_idx[:1] if has_one_group else g_idx[source_inputs[::group_size]]).to(device)
+
+    def pack_grid(grid: Grid) -> Tensor:
+        by_output = grid.values.to(device)[grid.rows[::outputs_per_scale].to(device)]
+        return by_output[:, source_groups].T.contiguous()[None]
 
     codes = weight.codes.to(device)
-    scales = by_group(weight.scales)
+    scales = pack_grid(weight.scales)
     if scales.element_size() == 1:
         scales = scales.bfloat16()
     if isinstance(weight, ScaledFloat) and weight.encoding == "e4m3":
-        # Decoding from bytes loses a NaN, so the scales carry it.
-        scales = scales.masked_fill((codes | 0x80).amax() == 0xFF, torch.nan)
-    moved, is_signed = None if is_in_place else sources.to(device), isinstance(weight, GroupedInteger)
-    slabs = [_pack_codes(slab, moved, runs, is_signed) for slab in codes.split(blocks_of(_SLAB, inputs))]
-    weights = Weights(
-        codes=torch.cat(slabs)[None],
+        # Decoding without FP8 hardware loses a NaN code, so the scales carry the NaN.
+        has_nan = (codes | 0x80).amax() == 0xFF
+        scales = scales.masked_fill(has_nan, torch.nan)
+    columns = None if is_identity else source_inputs.to(device)
+    slabs = codes.split(cdiv(_CODES_PER_SLAB, num_inputs))
+    tensors = MatrixTensors(
+        codes=torch.cat([_pack_codes(slab, columns, segments, is_integer) for slab in slabs])[None],
         scales=scales,
-        zeros=zeros and by_group(zeros),
-        factors=weight.factors and weight.factors.values.to(device, torch.float32)[:1, groups],
+        zeros=None if zeros is None else pack_grid(zeros),
+        factors=None if weight.factors is None else weight.factors.values.to(device, torch.float32)[:1, source_groups],
     )
-    encoding = weight.encoding if isinstance(weight, ScaledFloat) else "integer"
-    run_widths, lengths = zip(*runs, strict=True)
-    kept_order = None if is_in_place else order.to(device, torch.int32)[None]
-    form = Format(encoding, run_widths, group, block, is_one_group=len(sizes) == 1)
-    return Matrix(form, weights, inputs, tuple(accumulate(lengths)), kept_order)
+    weight_format = WeightFormat(
+        encoding=weight.encoding if isinstance(weight, ScaledFloat) else "integer",
+        bit_widths=tuple(segment.bit_width for segment in segments),
+        group_size=group_size,
+        outputs_per_scale=outputs_per_scale,
+        has_one_group=has_one_group,
+    )
+    return GpuMatrix(
+        weight_format,
+        tensors,
+        num_inputs,
+        segment_ends=tuple(accumulate(segment.length for segment in segments)),
+        permutation=None if is_identity else permutation.to(device, torch.int32)[None],
+    )
 
 
-def _widths(weight: Quantized, columns: Tensor, sizes: Tensor) -> Tensor:
-    """The bits that each group's codes are to take."""
+def _outputs_per_scale(weight: Quantized) -> int:
+    """Returns `SCALE_BLOCK` if every aligned block of that many outputs shares its scales, and 1 otherwise."""
+    scale_rows = weight.scales.rows.cpu()
+    blockwise_rows = scale_rows[::SCALE_BLOCK].repeat_interleave(SCALE_BLOCK)[: len(scale_rows)]
+    return SCALE_BLOCK if torch.equal(scale_rows, blockwise_rows) else 1
+
+
+def _choose_bit_widths(weight: Quantized, g_idx: Tensor, inputs_per_group: Tensor) -> Tensor:
+    """Returns the bit width at which to pack each of the layout's groups."""
     if isinstance(weight, ScaledFloat):
-        return torch.full_like(sizes, 4 if weight.encoding == "e2m1" else 8)
-    peaks = torch.maximum(weight.codes.amax(0), ~weight.codes.amin(0)).cpu().long()
-    peaks = torch.zeros_like(sizes).scatter_reduce(0, columns, peaks, "amax")
-    widths = torch.tensor([2, 3, 4, 5, 6, 8])[torch.bucketize(peaks, torch.tensor([2, 4, 8, 16, 32]), right=True)]
-    widest = int(widths.max())
-    return widths if (widths * sizes).sum() < _MIXED_SHARE * widest * len(columns) else torch.full_like(sizes, widest)
+        return torch.full_like(inputs_per_group, 4 if weight.encoding == "e2m1" else 8)
+    # A signed code c fits in b bits if max(c, ~c) < 2^(b − 1).
+    max_by_input = torch.maximum(weight.codes.amax(0), ~weight.codes.amin(0)).cpu().long()
+    max_by_group = torch.zeros_like(inputs_per_group).scatter_reduce(0, g_idx, max_by_input, "amax")
+    choices = torch.tensor(_BIT_WIDTHS)
+    bit_widths = choices[torch.bucketize(max_by_group, 2 ** (choices[:-1] - 1), right=True)]
+    widest = int(bit_widths.max())
+    if (bit_widths * inputs_per_group).sum() < _MAX_MIXED_FRACTION * widest * len(g_idx):
+        return bit_widths
+    return torch.full_like(inputs_per_group, widest)
 
 
-def _group_size(sizes: Tensor, widths: Tensor, scale_bytes: float) -> int:
-    """Each of the layout's groups is padded to a multiple of this, and its scale repeated to match."""
-    candidates = BLOCK >> torch.arange(BLOCK.bit_length())
-    padded = (sizes + -sizes % candidates[:, None]).sum(1)
-    costs = (padded + -padded % BLOCK) * (widths.float().mean() / 8 + scale_bytes / candidates)
-    return int(candidates[costs <= _GROUP_ALLOWANCE * costs.min()][0])
+def _choose_group_size(inputs_per_group: Tensor, bit_widths: Tensor, scale_bytes: float) -> int:
+    """Returns the packed group size. Each of the layout's groups is padded to a multiple of it, and repeats its scale.
+
+    `scale_bytes` is the memory of a group's scale and zero point, for each output.
+    """
+    # These are the powers of two, from the largest down.
+    candidates = SCALE_BLOCK >> torch.arange(SCALE_BLOCK.bit_length())
+    padded_inputs = (inputs_per_group + _padding(inputs_per_group, candidates[:, None])).sum(1)
+    padded_inputs += _padding(padded_inputs, SCALE_BLOCK)
+    row_bytes = padded_inputs * (bit_widths.float().mean() / 8 + scale_bytes / candidates)
+    affordable = candidates[row_bytes <= _MAX_GROUP_OVERHEAD * row_bytes.min()]
+    return int(affordable[0])
 
 
-def _order(columns: Tensor, sizes: Tensor, widths: Tensor, group: int) -> Tensor:
-    """The input at each packed place: group by group, the widest first."""
-    ranked = widths.argsort(descending=True, stable=True)
-    inputs = ranked.argsort()[columns].argsort(stable=True)
-    padding = -sizes[ranked] % group
-    places = torch.arange(len(columns)) + (padding.cumsum(0) - padding).repeat_interleave(sizes[ranked])
-    order = torch.full((BLOCK * blocks_of(int(places[-1]) + 1, BLOCK),), -1)
-    order[places] = inputs
-    return order
+def _permute_inputs(g_idx: Tensor, inputs_per_group: Tensor, bit_widths: Tensor, group_size: int) -> Tensor:
+    """Returns the original index of each packed input, or -1. Inputs go group by group, the widest codes first."""
+    group_order = bit_widths.argsort(descending=True, stable=True)
+    group_ranks = group_order.argsort()
+    sorted_inputs = group_ranks[g_idx].argsort(stable=True)
+    sorted_sizes = inputs_per_group[group_order]
+    padding = _padding(sorted_sizes, group_size)
+    padding_before = (padding.cumsum(0) - padding).repeat_interleave(sorted_sizes)
+    positions = torch.arange(len(g_idx)) + padding_before
+    permutation = torch.full((round_up(int(positions[-1]) + 1, SCALE_BLOCK),), -1)
+    permutation[positions] = sorted_inputs
+    return permutation
 
 
-def _pack_codes(codes: Tensor, sources: Tensor | None, runs: Sequence[tuple[int, int]], is_signed: bool) -> Tensor:
-    lengths = [length for _, length in runs]
+def _find_segments(bits_by_input: Tensor) -> list[_Segment]:
+    """Gives each block of `SCALE_BLOCK` packed inputs its widest bit width, and joins neighbours of equal width."""
+    bits_by_block = bits_by_input.view(-1, SCALE_BLOCK).amax(1).tolist()
+    return [_Segment(bit_width, SCALE_BLOCK * len(list(blocks))) for bit_width, blocks in groupby(bits_by_block)]
+
+
+def _pack_codes(codes: Tensor, columns: Tensor | None, segments: Sequence[_Segment], is_signed: bool) -> Tensor:
+    """Packs rows of one-byte codes into bit planes. It first gathers `columns`, or with none only pads the rows."""
+    lengths = [segment.length for segment in segments]
     codes = codes.view(torch.uint8)
-    codes = functional.pad(codes, (0, sum(lengths) - codes.shape[1])) if sources is None else codes[:, sources]
+    codes = functional.pad(codes, (0, sum(lengths) - codes.shape[1])) if columns is None else codes[:, columns]
     planes = []
-    for (width, _), run in zip(runs, codes.split(lengths, 1), strict=True):
-        unsigned = run + (1 << width - 1) if is_signed else run
-        low = 1 << width.bit_length() - 1
-        planes.append(_plane(unsigned, low))
-        if width > low:
-            planes.append(_plane(unsigned >> low, width - low))
+    for (bit_width, _), segment_codes in zip(segments, codes.split(lengths, 1), strict=True):
+        unsigned = segment_codes + (1 << (bit_width - 1)) if is_signed else segment_codes
+        # The first plane takes the largest power of two that the width has.
+        low_bits = 1 << (bit_width.bit_length() - 1)
+        planes.append(_pack_plane(unsigned, low_bits))
+        if bit_width > low_bits:
+            planes.append(_pack_plane(unsigned >> low_bits, bit_width - low_bits))
     return torch.cat(planes, 1)
 
 
-def _plane(codes: Tensor, bits: int) -> Tensor:
-    """The low `bits` of each code, from each byte's low end up."""
-    fields = (codes & (1 << bits) - 1).unflatten(1, (-1, 8 // bits))
+def _pack_plane(codes: Tensor, bits: int) -> Tensor:
+    """Packs the low `bits` of each code into bytes, filling each byte from its low end."""
+    codes_per_byte = 8 // bits
+    fields = (codes & ((1 << bits) - 1)).unflatten(1, (-1, codes_per_byte))
     plane: Tensor = fields[..., 0]
-    for index in range(1, 8 // bits):
-        plane = plane | fields[..., index] << index * bits
+    for index in range(1, codes_per_byte):
+        plane = plane | (fields[..., index] << (index * bits))
     return plane
 
 
-def _shrunk(indices: range, step: int) -> range:
-    return range(indices.start // step, blocks_of(indices.stop, step))
+def _padding(sizes: Tensor, multiple: Tensor | int) -> Tensor:
+    """Returns what each size lacks to be a multiple of `multiple`."""
+    return -sizes % multiple
 
 
-def _cut(x: Tensor | None, axis: int, part: slice) -> Tensor | None:
-    return None if x is None else x[(*[slice(None)] * axis, part)]
+def _scaled_slice(indices: range, step: int) -> slice:
+    """Returns the slice that covers `indices` on an axis with one element for each `step` of them."""
+    return slice(indices.start // step, cdiv(indices.stop, step))
 
 
-def _join(parts: Sequence[Any], axis: int) -> Tensor | None:
+def _slice(x: Tensor | None, axis: int, part: slice) -> Tensor | None:
+    if x is None:
+        return None
+    leading_axes = (slice(None),) * axis
+    return x[*leading_axes, part]
+
+
+def _concat(parts: Sequence[Any], axis: int) -> Tensor | None:
     return None if parts[0] is None else torch.cat(list(parts), axis)

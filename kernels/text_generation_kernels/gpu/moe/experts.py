@@ -1,7 +1,7 @@
-"""A mixture of experts, with no word to the host: choices are sorted, multiplied and summed on the device.
+"""The fused MoE: sort the rows by expert, run two grouped GEMMs, and sum each token's rows. The host never waits.
 
-Each of a token's choices is a row of the products. Experts of one format and shape form a bank, and a bank takes the
-same few launches however many experts it has. Most checkpoints make one bank.
+Experts of one format and shape are stacked, and a stack takes the same few launches however many experts it has. Most
+checkpoints make one stack a layer.
 """
 
 from collections import defaultdict
@@ -12,196 +12,161 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from text_generation_kernels.gpu.device import blocks_of, jit, launch
-from text_generation_kernels.gpu.gemm import tiles
-from text_generation_kernels.gpu.gemm.kernel import Products, Schedule
-from text_generation_kernels.gpu.gemm.pack import Matrix, join_outputs, stack
-from text_generation_kernels.gpu.numerics import narrow
+from text_generation_kernels.gpu.gemm.kernel import Gemm, GroupedSchedule
+from text_generation_kernels.gpu.gemm.pack import GpuMatrix, fuse_outputs, stack
+from text_generation_kernels.gpu.launch import cdiv, jit, launch
+from text_generation_kernels.gpu.moe.sort import ExpertSorter
+from text_generation_kernels.gpu.numerics import downcast
 from text_generation_kernels.moe import Expert, TopK
 
-_SORTED_AT_ONCE = tl.constexpr(1024)
-_SUMMED_TOKENS = tl.constexpr(4)
-_SUMMED_COLUMNS = tl.constexpr(256)
+# A program of the sum takes this many tokens and columns.
+_SUM_BLOCK_M = tl.constexpr(4)
+_SUM_BLOCK_N = tl.constexpr(256)
 
 
 class _Mlp(NamedTuple):
-    """One expert, or a stack of them."""
+    """The matrices of one expert, or of a stack of experts."""
 
-    gate_and_up: list[Matrix]
-    down: Matrix
+    # This is one fused matrix, or two if their formats differ.
+    gate_up: list[GpuMatrix]
+    down: GpuMatrix
 
     @property
-    def kind(self) -> tuple[object, ...]:
-        return tuple(matrix.kind for matrix in (*self.gate_and_up, self.down))
+    def stack_key(self) -> tuple[object, ...]:
+        return tuple(matrix.stack_key for matrix in (*self.gate_up, self.down))
 
 
-class _Bank(NamedTuple):
-    experts: _Mlp
-    # Each expert's place in this bank, or -1.
-    places: Tensor
+class _ExpertStack(NamedTuple):
+    mlp: _Mlp
+    # The index of each of the layer's experts in this stack, or -1.
+    expert_map: Tensor
 
 
-@jit()
-def _read_places(
-    ids: tl.tensor,
-    places: tl.tensor,
-    rows: tl.tensor,
-    count: tl.tensor,
-    routed: tl.tensor,
+@jit("num_tokens")
+def _moe_sum_kernel(
+    expert_out_ptr: tl.tensor,
+    topk: TopK,
+    shared_out_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    hidden_size: tl.tensor,
+    num_tokens: tl.tensor,
     top_k: tl.constexpr,
-    slices: tl.constexpr,
-) -> tl.tensor:
-    """A token's rows are its `top_k` choices, then the shared expert's `slices`."""
-    token, column = rows // (top_k + slices), rows % (top_k + slices)
-    chosen = tl.load(ids + token * top_k + column, (rows < count) & (column < top_k), other=-1).to(tl.int32)
-    chosen = tl.where(column < top_k, chosen, routed + column - top_k)
-    return tl.load(places + chosen, (rows < count) & (chosen >= 0), other=-1)
-
-
-@jit("count", "capacity")
-def _sort(
-    ids: tl.tensor,
-    places: tl.tensor,
-    schedule: Schedule,
-    tally: tl.tensor,
-    routed: tl.tensor,
-    count: tl.tensor,
-    capacity: tl.tensor,
-    top_k: tl.constexpr,
-    slices: tl.constexpr,
-    height: tl.constexpr,
+    num_shared_slices: tl.constexpr,
 ) -> None:
-    """A program for each expert. Where its tiles go depends on timing, but no row's result does."""
-    expert, steps = tl.program_id(0), tl.arange(0, _SORTED_AT_ONCE)
-    hits = tl.full([_SORTED_AT_ONCE], 0, tl.int32)
-    for first in range(0, count, _SORTED_AT_ONCE):
-        found = _read_places(ids, places, first + steps, count, routed, top_k, slices)
-        if expert == 0:
-            tl.store(schedule.matrices + first + steps, found, first + steps < count)
-        hits += (found == expert).to(tl.int32)
-    own_rows = tl.sum(hits)
-    own_tiles = (own_rows + height - 1) // height
-
-    # One addition both claims tiles, in the high half, and counts the programs that have done so.
-    before = tl.atomic_add(tally, (own_tiles.to(tl.int64) << 32) + 1, sem="relaxed")
-    first_tile = (before >> 32).to(tl.int32)
-    for first in range(0, own_tiles, _SORTED_AT_ONCE):
-        tile = first + steps
-        entries = schedule.tiles + 2 * (first_tile + tile)
-        tl.store(entries, expert, tile < own_tiles)
-        tl.store(entries + 1, tl.minimum(own_rows - tile * height, height), tile < own_tiles)
-    if before.to(tl.int32) == tl.num_programs(0) - 1:
-        tl.store(tally, 0)
-        for first in range(first_tile + own_tiles, capacity, _SORTED_AT_ONCE):
-            tl.store(schedule.tiles + 2 * (first + steps) + 1, 0, first + steps < capacity)
-
-    filled = first_tile * height
-    for first in range(0, tl.where(own_rows > 0, count, 0), _SORTED_AT_ONCE):
-        hits = (_read_places(ids, places, first + steps, count, routed, top_k, slices) == expert).to(tl.int32)
-        tl.store(schedule.rows + filled + tl.cumsum(hits, 0) - 1, first + steps, hits > 0)
-        filled += tl.sum(hits)
-
-
-@jit("tokens")
-def _sum(
-    rows: tl.tensor,
-    choice: TopK,
-    shared: tl.tensor,
-    out: tl.tensor,
-    width: tl.tensor,
-    tokens: tl.tensor,
-    top_k: tl.constexpr,
-    slices: tl.constexpr,
-) -> None:
-    token = (tl.program_id(0).to(tl.int64) * _SUMMED_TOKENS + tl.arange(0, _SUMMED_TOKENS))[:, None]
-    columns = (tl.program_id(1) * _SUMMED_COLUMNS + tl.arange(0, _SUMMED_COLUMNS))[None, :]
-    live = (token < tokens) & (columns < width)
-    total = tl.full(live.shape, 0, tl.float32)
-    if shared is not None:
-        total += tl.load(shared + token * width + columns, live).to(tl.float32)
-    for index in tl.static_range(top_k + slices):
-        places = rows + (token * (top_k + slices) + index) * width + columns
+    """Computes each token's weighted sum of its routed experts' rows, plus the shared expert's."""
+    token = (tl.program_id(0).to(tl.int64) * _SUM_BLOCK_M + tl.arange(0, _SUM_BLOCK_M))[:, None]
+    columns = (tl.program_id(1) * _SUM_BLOCK_N + tl.arange(0, _SUM_BLOCK_N))[None, :]
+    mask = (token < num_tokens) & (columns < hidden_size)
+    acc = tl.full(mask.shape, 0, tl.float32)
+    if shared_out_ptr is not None:
+        acc += tl.load(shared_out_ptr + token * hidden_size + columns, mask).to(tl.float32)
+    for index in tl.static_range(top_k + num_shared_slices):
+        row_ptrs = expert_out_ptr + (token * (top_k + num_shared_slices) + index) * hidden_size + columns
         if index < top_k:
-            # A skipped choice's row was never written.
-            is_used = tl.load(choice.ids + token * top_k + index, token < tokens, other=-1) >= 0
-            weight = tl.load(choice.weights + token * top_k + index, is_used, other=0.0)
-            total += weight * tl.load(places, live & is_used, other=0.0).to(tl.float32)
+            # The row of a negative id was never written, and may hold NaN.
+            is_used = tl.load(topk.ids + token * top_k + index, token < num_tokens, other=-1) >= 0
+            weight = tl.load(topk.weights + token * top_k + index, is_used, other=0.0)
+            acc += weight * tl.load(row_ptrs, mask & is_used, other=0.0).to(tl.float32)
         else:
-            total += tl.load(places, live).to(tl.float32)
-    tl.store(out + token * width + columns, narrow(total, out.dtype.element_ty), live)
+            acc += tl.load(row_ptrs, mask).to(tl.float32)
+    tl.store(out_ptr + token * hidden_size + columns, downcast(acc, out_ptr.dtype.element_ty), mask)
 
 
-class Experts:
-    def __init__(self, routed: Sequence[Expert], shared: Expert | None, limit: float, device: torch.device) -> None:
-        members = [_mlp(expert) for expert in routed]
-        slices = _slices(shared, members[0]) if shared and members else []
-        self._routed, self._slices, self._limit = len(members), len(slices), float(limit)
-        self._shared = _mlp(shared) if shared and not slices else None
-        members += slices
-        kinds = defaultdict[object, list[int]](list)
-        for index, member in enumerate(members):
-            kinds[member.kind].append(index)
-        self._banks = [_bank(members, indices, device) for indices in kinds.values()]
-        # Zero between launches.
-        self._tally = torch.zeros(1, dtype=torch.int64, device=device)
+class FusedExperts:
+    """The packed experts of one MoE layer, or a dense MLP as a shared expert alone.
 
-    def __call__(self, products: Products, x: Tensor, choice: TopK | None) -> Tensor:
-        if choice is None and self._slices:
-            skipped = x.new_full((len(x), 1), -1, dtype=torch.int64)
-            choice = TopK(skipped, skipped.float())
-        shared = None if self._shared is None else self._run(products, x, self._shared)
-        if choice is None:
-            return torch.zeros_like(x) if shared is None else shared
-        choice = TopK(choice.ids.contiguous(), choice.weights.contiguous())
-        (tokens, width), top_k = x.shape, choice.ids.shape[1]
-        rows, out = x.new_empty(tokens * (top_k + self._slices), width), x.new_empty(tokens, width)
-        for bank in self._banks:
-            self._run(products, x, bank.experts, self._schedule(choice.ids, bank, len(rows)), rows)
-        grid = blocks_of(tokens, _SUMMED_TOKENS.value), blocks_of(width, _SUMMED_COLUMNS.value)
-        launch(_sum, grid, rows, choice, shared, out, width, tokens, top_k, self._slices)
+    Where its format allows, the shared expert is sliced into experts of the routed ones' shape, which every token
+    takes with a weight of 1. It then needs no launches of its own.
+    """
+
+    def __init__(
+        self, routed: Sequence[Expert], shared: Expert | None, swiglu_limit: float, device: torch.device
+    ) -> None:
+        routed_mlps = [_fuse_gate_up(expert) for expert in routed]
+        shared_slices = _slice_shared_expert(shared, like=routed_mlps[0]) if shared and routed_mlps else []
+        self._swiglu_limit = float(swiglu_limit)
+        self._num_shared_slices = len(shared_slices)
+        self._unsliced_shared = _fuse_gate_up(shared) if shared and not shared_slices else None
+        self._stacks = _stack_experts(routed_mlps + shared_slices, device)
+        self._sorter = ExpertSorter(len(routed_mlps), len(shared_slices), device)
+
+    def __call__(self, gemm: Gemm, x: Tensor, topk: TopK | None) -> Tensor:
+        num_tokens, hidden_size = x.shape
+        if topk is None and self._num_shared_slices:
+            # The slices run only in the grouped GEMMs, so each token gets one routed expert that is skipped.
+            skipped = x.new_full((num_tokens, 1), -1, dtype=torch.int64)
+            topk = TopK(skipped, skipped.float())
+        shared_out = None if self._unsliced_shared is None else self._run_mlp(gemm, x, self._unsliced_shared)
+        if topk is None:
+            return torch.zeros_like(x) if shared_out is None else shared_out
+
+        topk = TopK(topk.ids.contiguous(), topk.weights.contiguous())
+        top_k = topk.ids.shape[1]
+        expert_out = x.new_empty(num_tokens * (top_k + self._num_shared_slices), hidden_size)
+        out = x.new_empty(num_tokens, hidden_size)
+        for mlp, expert_map in self._stacks:
+            self._run_mlp(gemm, x, mlp, self._sorter.sort(topk.ids, expert_map, mlp.down.num_matrices), expert_out)
+        launch(
+            _moe_sum_kernel,
+            (cdiv(num_tokens, _SUM_BLOCK_M.value), cdiv(hidden_size, _SUM_BLOCK_N.value)),
+            expert_out,
+            topk,
+            shared_out,
+            out,
+            hidden_size,
+            num_tokens,
+            top_k,
+            self._num_shared_slices,
+        )
         return out
 
-    def _schedule(self, ids: Tensor, bank: _Bank, count: int) -> Schedule:
-        experts, height = bank.experts.down.count, tiles.expert_tile_rows(count, len(bank.places))
-        # Enough however the rows fall: only an expert's last tile can be short.
-        capacity = min(count, count // height + experts)
-        shapes = (capacity, 2), (capacity, height), (count,)
-        schedule = Schedule(*(bank.places.new_empty(shape) for shape in shapes))
-        sizes = self._routed, count, capacity, ids.shape[1], self._slices, height
-        launch(_sort, (experts,), ids, bank.places, schedule, self._tally, *sizes, warps=8)
-        return schedule
-
-    def _run(
-        self, products: Products, x: Tensor, mlp: _Mlp, schedule: Schedule | None = None, out: Tensor | None = None
+    def _run_mlp(
+        self, gemm: Gemm, x: Tensor, mlp: _Mlp, schedule: GroupedSchedule | None = None, out: Tensor | None = None
     ) -> Tensor:
-        hidden = products.linear(x, mlp.gate_and_up, schedule=schedule)
-        return products.linear(hidden, [mlp.down], self._limit, schedule, out)
+        gate_up = gemm.linear(x, mlp.gate_up, schedule=schedule)
+        return gemm.linear(gate_up, [mlp.down], self._swiglu_limit, schedule, out)
 
 
-def _mlp(expert: Expert) -> _Mlp:
-    (gate,), (up,), (down,) = expert
-    return _Mlp(join_outputs([gate, up]), down)
+def _projections(expert: Expert) -> tuple[GpuMatrix, GpuMatrix, GpuMatrix]:
+    """Returns gate, up and down. None of them is `Stacked`, so each was packed as a list of one matrix."""
+    [gate], [up], [down] = expert
+    return gate, up, down
 
 
-def _slices(shared: Expert, like: _Mlp) -> list[_Mlp]:
-    """The shared expert as several that are `like` the routed ones, if it can be cut so. It then needs no launches."""
-    (gate,), (up,), (down,) = shared
-    whole, width = down.inputs, like.down.inputs
-    if whole == width:
-        slices = [_mlp(shared)]
-    elif not whole % width and down.can_cut_inputs(width):
-        cuts = (range(first, first + width) for first in range(0, whole, width))
-        slices = [
-            _Mlp(join_outputs([gate.cut_outputs(cut), up.cut_outputs(cut)]), down.cut_inputs(cut)) for cut in cuts
-        ]
+def _fuse_gate_up(expert: Expert) -> _Mlp:
+    gate, up, down = _projections(expert)
+    return _Mlp(fuse_outputs([gate, up]), down)
+
+
+def _slice_shared_expert(shared: Expert, like: _Mlp) -> list[_Mlp]:
+    """Slices the shared expert into experts that stack with `like`. Returns no slices if that cannot be done."""
+    gate, up, down = _projections(shared)
+    shared_size = down.num_inputs
+    intermediate_size = like.down.num_inputs
+    if shared_size == intermediate_size:
+        slices = [_fuse_gate_up(shared)]
+    elif shared_size % intermediate_size == 0 and down.can_slice_inputs(intermediate_size):
+        slices = []
+        for start in range(0, shared_size, intermediate_size):
+            part = range(start, start + intermediate_size)
+            gate_up = fuse_outputs([gate.slice_outputs(part), up.slice_outputs(part)])
+            slices.append(_Mlp(gate_up, down.slice_inputs(part)))
     else:
         return []
-    return slices if all(piece.kind == like.kind for piece in slices) else []
+    return slices if all(mlp.stack_key == like.stack_key for mlp in slices) else []
 
 
-def _bank(members: Sequence[_Mlp], indices: Sequence[int], device: torch.device) -> _Bank:
-    own = [members[index] for index in indices]
-    gate_and_up = [stack(parts) for parts in zip(*(member.gate_and_up for member in own), strict=True)]
-    places = torch.full((len(members),), -1, dtype=torch.int32)
-    places[list(indices)] = torch.arange(len(indices), dtype=torch.int32)
-    return _Bank(_Mlp(gate_and_up, stack([member.down for member in own])), places.to(device))
+def _stack_experts(mlps: Sequence[_Mlp], device: torch.device) -> list[_ExpertStack]:
+    """Makes a stack for each format and shape among `mlps`."""
+    ids_by_key = defaultdict[object, list[int]](list)
+    for expert_id, mlp in enumerate(mlps):
+        ids_by_key[mlp.stack_key].append(expert_id)
+    stacks = []
+    for expert_ids in ids_by_key.values():
+        members = [mlps[expert_id] for expert_id in expert_ids]
+        gate_up = [stack(parts) for parts in zip(*(member.gate_up for member in members), strict=True)]
+        down = stack([member.down for member in members])
+        expert_map = torch.full((len(mlps),), -1, dtype=torch.int32)
+        expert_map[expert_ids] = torch.arange(len(expert_ids), dtype=torch.int32)
+        stacks.append(_ExpertStack(_Mlp(gate_up, down), expert_map.to(device)))
+    return stacks

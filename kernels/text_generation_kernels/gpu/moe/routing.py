@@ -1,4 +1,8 @@
-"""Choosing each token's experts."""
+"""MoE routing: scoring the experts and choosing each token's top-k, with DeepSeek's grouped top-k.
+
+Inside the kernel, both the groups and each group's experts are padded to a power of two. An expert's place in that
+padded table is its *column*.
+"""
 
 from typing import NamedTuple
 
@@ -6,55 +10,42 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from text_generation_kernels.gpu.device import blocks_of, jit, launch, power_of_two
+from text_generation_kernels.gpu.launch import cdiv, jit, launch, next_power_of_2
 from text_generation_kernels.moe import Routing, TopK
 
-# Below every real rank, but above the -inf of an expert that may not be chosen.
-_LOWEST = tl.constexpr(-1e37)
-# The scores that a program takes. Few, since its time goes on one reduction after another.
-_SCORES = 512
+# This is below every real score, but above the -inf of an expert that may not be chosen.
+_MIN_SCORE = tl.constexpr(-1e37)
+# A program takes few scores, since its time goes on one reduction after another.
+_SCORES_PER_PROGRAM = 512
 
 
-class _Shape(NamedTuple):
-    """`Routing`, as the kernel is compiled for it. Sizes that end in `slots` are padded to a power of two."""
+class _Config(NamedTuple):
+    """The parts of a `Routing` that the kernel is compiled for, and its block size."""
 
     top_k: int
-    top_slots: int
-    groups: int
-    group_slots: int
-    members: int
-    member_slots: int
-    kept_groups: int
+    top_k_pow2: int
+    num_groups: int
+    num_groups_pow2: int
+    group_size: int
+    group_size_pow2: int
+    num_kept_groups: int
     group_score_terms: int
     scoring: str
     normalize: bool
-    tokens: int
+    BLOCK_M: int
 
 
 @jit()
-def _drop_groups(ranks: tl.tensor, shape: tl.constexpr) -> tl.tensor:
-    """`ranks` is [tokens, groups, members]. Of equal groups, the first are kept."""
-    members, groups = tl.arange(0, shape.member_slots), tl.arange(0, shape.group_slots)
-    left, totals = ranks, tl.full([shape.tokens, shape.group_slots], 0, tl.float32)
-    terms: tl.constexpr = shape.group_score_terms
-    for _ in tl.static_range(terms):
-        best, member = tl.max(left, 2, return_indices=True)
-        totals += best
-        left = tl.where(members[None, None, :] == member[:, :, None], -float("inf"), left)
-    own, other = totals[:, :, None], totals[:, None, :]
-    is_ahead = (other > own) | ((other == own) & (groups[None, None, :] < groups[None, :, None]))
-    return tl.where((tl.sum(is_ahead.to(tl.int32), 2) < shape.kept_groups)[:, :, None], ranks, -float("inf"))
-
-
-@jit()
-def _score(logits: tl.tensor, scoring: tl.constexpr) -> tl.tensor:
+def _score_experts(logits: tl.tensor, scoring: tl.constexpr) -> tl.tensor:
     if scoring == "sigmoid":
         scores = 1 / (1 + tl.exp(-logits))
     elif scoring == "sqrtsoftplus":
-        # The quotient makes up for the digits that a small number loses when added to 1.
-        small = tl.exp(-tl.abs(logits))
-        kept = (1 + small) - 1
-        scores = tl.sqrt(tl.maximum(logits, 0.0) + tl.where(kept == 0, small, tl.log(1 + small) * (small / kept)))
+        # softplus(x) = max(x, 0) + log1p(e), with e = exp(−|x|). 1 + e loses e's low digits, so log1p(e) is computed as
+        # log(1 + e) × e / ((1 + e) − 1).
+        e = tl.exp(-tl.abs(logits))
+        rounded_e = (1 + e) - 1
+        log1p = tl.where(rounded_e == 0, e, tl.log(1 + e) * (e / rounded_e))
+        scores = tl.sqrt(tl.maximum(logits, 0.0) + log1p)
     else:
         scores = tl.exp(logits - tl.max(logits, 1)[:, None])
         scores /= tl.sum(scores, 1)[:, None]
@@ -62,73 +53,111 @@ def _score(logits: tl.tensor, scoring: tl.constexpr) -> tl.tensor:
 
 
 @jit()
-def _choose(ranks: tl.tensor, exists: tl.tensor, shape: tl.constexpr) -> tl.tensor:
-    """The slots of the best, in order."""
-    # NaN fails the comparison, so that its token still gets real experts.
-    ranks = tl.where(exists, tl.where(ranks > _LOWEST, ranks, _LOWEST), -float("inf"))
-    if shape.kept_groups < shape.groups:
-        grouped = _drop_groups(ranks.reshape(shape.tokens, shape.group_slots, shape.member_slots), shape)
-        ranks = grouped.reshape(ranks.shape)
-    chosen = tl.full([shape.tokens, shape.top_slots], 0, tl.int32)
-    top_k: tl.constexpr = shape.top_k
-    for place in tl.static_range(top_k):
-        slot = tl.argmax(ranks, 1)[:, None]
-        chosen = tl.where(tl.arange(0, shape.top_slots)[None, :] == place, slot, chosen)
-        ranks = tl.where(tl.arange(0, ranks.shape[1])[None, :] == slot, -float("inf"), ranks)
-    return chosen
+def _mask_dropped_groups(scores: tl.tensor, config: tl.constexpr) -> tl.tensor:
+    """Sets `scores`, [tokens, groups, group size], to -inf outside the best groups. Of equal groups, the first wins."""
+    members = tl.arange(0, config.group_size_pow2)
+    groups = tl.arange(0, config.num_groups_pow2)
+    remaining = scores
+    group_scores = tl.full([config.BLOCK_M, config.num_groups_pow2], 0, tl.float32)
+    num_terms: tl.constexpr = config.group_score_terms
+    for _ in tl.static_range(num_terms):
+        best, best_member = tl.max(remaining, 2, return_indices=True)
+        group_scores += best
+        remaining = tl.where(members[None, None, :] == best_member[:, :, None], -float("inf"), remaining)
+    # A group's rank is the number of groups that beat it.
+    own = group_scores[:, :, None]
+    other = group_scores[:, None, :]
+    is_beaten = (other > own) | ((other == own) & (groups[None, None, :] < groups[None, :, None]))
+    ranks = tl.sum(is_beaten.to(tl.int32), 2)
+    return tl.where((ranks < config.num_kept_groups)[:, :, None], scores, -float("inf"))
 
 
-@jit("tokens")
-def _route(
-    logits: tl.tensor,
-    bias: tl.tensor,
-    given: tl.tensor,
-    choice: TopK,
-    stride: tl.tensor,
+@jit()
+def _grouped_topk(scores: tl.tensor, expert_mask: tl.tensor, config: tl.constexpr) -> tl.tensor:
+    """Returns the columns of each token's top-k experts, best first."""
+    # NaN fails the comparison and becomes `_MIN_SCORE`, so that its token still gets real experts.
+    scores = tl.where(expert_mask, tl.where(scores > _MIN_SCORE, scores, _MIN_SCORE), -float("inf"))
+    if config.num_kept_groups < config.num_groups:
+        by_group = scores.reshape(config.BLOCK_M, config.num_groups_pow2, config.group_size_pow2)
+        scores = _mask_dropped_groups(by_group, config).reshape(scores.shape)
+    topk_columns = tl.full([config.BLOCK_M, config.top_k_pow2], 0, tl.int32)
+    top_k: tl.constexpr = config.top_k
+    for rank in tl.static_range(top_k):
+        best_column = tl.argmax(scores, 1)[:, None]
+        topk_columns = tl.where(tl.arange(0, config.top_k_pow2)[None, :] == rank, best_column, topk_columns)
+        scores = tl.where(tl.arange(0, scores.shape[1])[None, :] == best_column, -float("inf"), scores)
+    return topk_columns
+
+
+@jit("num_tokens")
+def _route_kernel(
+    logits_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    given_ids_ptr: tl.tensor,
+    topk: TopK,
+    logits_stride: tl.tensor,
     scale: tl.tensor,
-    tokens: tl.tensor,
-    shape: tl.constexpr,
+    num_tokens: tl.tensor,
+    config: tl.constexpr,
 ) -> None:
-    token = (tl.program_id(0).to(tl.int64) * shape.tokens + tl.arange(0, shape.tokens))[:, None]
-    slots = tl.arange(0, shape.group_slots * shape.member_slots)[None, :]
-    group, member = slots // shape.member_slots, slots % shape.member_slots
-    experts, exists = group * shape.members + member, (group < shape.groups) & (member < shape.members)
-    scores = tl.load(logits + tl.minimum(token, tokens - 1) * stride + experts, exists, other=-float("inf"))
-    scoring: tl.constexpr = shape.scoring
-    scores, places = _score(scores, scoring), tl.arange(0, shape.top_slots)[None, :]
-    stored = (token < tokens) & (places < shape.top_k)
-    if given is None:
-        chosen = _choose(scores if bias is None else scores + tl.load(bias + experts, exists, other=0.0), exists, shape)
-        ids = chosen // shape.member_slots * shape.members + chosen % shape.member_slots
+    token = (tl.program_id(0).to(tl.int64) * config.BLOCK_M + tl.arange(0, config.BLOCK_M))[:, None]
+    columns = tl.arange(0, config.num_groups_pow2 * config.group_size_pow2)[None, :]
+    group = columns // config.group_size_pow2
+    member = columns % config.group_size_pow2
+    experts = group * config.group_size + member
+    expert_mask = (group < config.num_groups) & (member < config.group_size)
+    logits_ptrs = logits_ptr + tl.minimum(token, num_tokens - 1) * logits_stride + experts
+    scoring: tl.constexpr = config.scoring
+    scores = _score_experts(tl.load(logits_ptrs, expert_mask, other=-float("inf")), scoring)
+
+    ranks = tl.arange(0, config.top_k_pow2)[None, :]
+    out_mask = (token < num_tokens) & (ranks < config.top_k)
+    if given_ids_ptr is None:
+        biased_scores = scores if bias_ptr is None else scores + tl.load(bias_ptr + experts, expert_mask, other=0.0)
+        topk_columns = _grouped_topk(biased_scores, expert_mask, config)
+        ids = topk_columns // config.group_size_pow2 * config.group_size + topk_columns % config.group_size_pow2
     else:
-        ids = tl.load(given + token * shape.top_k + places, stored, other=0).to(tl.int32)
-        chosen = ids // shape.members * shape.member_slots + ids % shape.members
-    weights = tl.where(places < shape.top_k, tl.gather(scores, chosen, 1), 0.0)
-    if shape.normalize:
+        ids = tl.load(given_ids_ptr + token * config.top_k + ranks, out_mask, other=0).to(tl.int32)
+        topk_columns = ids // config.group_size * config.group_size_pow2 + ids % config.group_size
+    weights = tl.where(ranks < config.top_k, tl.gather(scores, topk_columns, 1), 0.0)
+    if config.normalize:
         weights /= tl.sum(weights, 1)[:, None] + 1e-20
-    tl.store(choice.ids + token * shape.top_k + places, ids.to(tl.int64), stored)
-    tl.store(choice.weights + token * shape.top_k + places, weights * scale, stored)
+    tl.store(topk.ids + token * config.top_k + ranks, ids.to(tl.int64), out_mask)
+    tl.store(topk.weights + token * config.top_k + ranks, weights * scale, out_mask)
 
 
 def route(logits: Tensor, routing: Routing, ids: Tensor | None) -> TopK:
-    tokens, members = len(logits), logits.shape[1] // routing.groups
-    group_slots, member_slots = power_of_two(routing.groups), power_of_two(members)
-    shape = _Shape(
+    """Implements `MoEOps.route`."""
+    num_tokens, num_experts = logits.shape
+    group_size = num_experts // routing.groups
+    num_groups_pow2 = next_power_of_2(routing.groups)
+    group_size_pow2 = next_power_of_2(group_size)
+    config = _Config(
         top_k=routing.top_k,
-        top_slots=power_of_two(routing.top_k),
-        groups=routing.groups,
-        group_slots=group_slots,
-        members=members,
-        member_slots=member_slots,
-        kept_groups=routing.kept_groups,
+        top_k_pow2=next_power_of_2(routing.top_k),
+        num_groups=routing.groups,
+        num_groups_pow2=num_groups_pow2,
+        group_size=group_size,
+        group_size_pow2=group_size_pow2,
+        num_kept_groups=routing.kept_groups,
         group_score_terms=routing.group_score_terms,
         scoring=routing.scoring,
         normalize=routing.normalize,
-        tokens=blocks_of(_SCORES, group_slots * member_slots),
+        BLOCK_M=cdiv(_SCORES_PER_PROGRAM, num_groups_pow2 * group_size_pow2),
     )
-    weights = logits.new_empty(tokens, routing.top_k)
-    choice = TopK(torch.empty_like(weights, dtype=torch.int64), weights)
-    given = None if ids is None else ids.contiguous()
-    arguments = logits, routing.bias, given, choice, logits.stride(0), float(routing.scale), tokens, shape
-    launch(_route, (blocks_of(tokens, shape.tokens),), *arguments, warps=2)
-    return choice
+    weights = logits.new_empty(num_tokens, routing.top_k)
+    topk = TopK(torch.empty_like(weights, dtype=torch.int64), weights)
+    launch(
+        _route_kernel,
+        (cdiv(num_tokens, config.BLOCK_M),),
+        logits,
+        routing.bias,
+        None if ids is None else ids.contiguous(),
+        topk,
+        logits.stride(0),
+        float(routing.scale),
+        num_tokens,
+        config,
+        num_warps=2,
+    )
+    return topk
