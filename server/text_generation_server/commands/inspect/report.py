@@ -19,7 +19,6 @@ from text_generation_server.distributed.parallel_state import Ranks
 from text_generation_server.model_loader.dry_run import Matrix, Survey, survey
 from text_generation_server.model_loader.from_config import implied_source
 from text_generation_server.model_loader.source import Source
-from text_generation_server.models.registry import parse_model_config
 from text_generation_server.shard import kv_cache
 from text_generation_server.system.errors import StartupError
 from text_generation_server.weights.tensors import Header, read_headers
@@ -112,7 +111,7 @@ def _open_checkpoint(model: str, revision: str | None) -> Source:
 
 
 def _build_report(model: str, source: Source) -> InspectReport:
-    config = parse_model_config(source.config)
+    config = source.model_config
     unsharded = survey(source, Ranks())
     matrices = _distinct_matrices(unsharded)
     max_num_shard = _max_num_shard(source, config.num_heads)

@@ -71,7 +71,7 @@ def make_plan(source: Source, target: Target, ignore: Sequence[LayerPattern]) ->
     # Tensors that belong to no matrix, such as norms and biases, are copied. The exception is AutoGPTQ's all-zero
     # biases, which readers skip only beside GPTQ's codes.
     not_copied = {name for matrix in matrices for name in matrix.format.tensors}
-    not_copied.update(zero_biases(Tensors(source.headers), dry_run.model.build.stored.tensors.skipped))
+    not_copied.update(zero_biases(Tensors(source.headers), dry_run.skipped))
     jobs |= {name: _copy_job(source, name) for name in source.headers if name not in not_copied}
 
     return ConversionPlan(
@@ -160,7 +160,7 @@ def _unserved_matrices(source: Source, served: Collection[Matrix]) -> Iterator[M
         layer_format = source.loader.describe(tensors, prefix, shape)
         stored_bytes = sum(source.headers[name].nbytes for name in layer_format.tensors)
         role = counterpart.role if counterpart else "stored"
-        yield Matrix(prefix, role, shape, layer_format, stored_bytes, 0)
+        yield Matrix(prefix, role, shape, layer_format, stored_bytes, held=0)
 
 
 def _is_quantized(matrix: Matrix) -> bool:
