@@ -33,10 +33,6 @@ class Builder:
         return self.weights.ranks
 
     @property
-    def stored(self) -> Weights:
-        return self.weights
-
-    @property
     def as_stored(self) -> Self:
         """A builder that never quantises, for the small, sensitive layers that model makers also leave alone."""
         return replace(self, loader=self.stored_loader)
