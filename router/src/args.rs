@@ -44,7 +44,7 @@ pub struct Args {
     #[command(flatten)]
     pub serve: Option<ServeArgs>,
     #[command(flatten)]
-    pub caps: RequestLimits,
+    pub request_limits: RequestLimits,
 }
 
 /// The flags that only serving needs. They are absent with `--check`.

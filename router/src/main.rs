@@ -63,7 +63,7 @@ fn run(args: Args, log: &Log) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(num_workers).enable_all().build()?;
     runtime.spawn(log.report_drops());
     // The server is spawned, so that connections and the step loop share a worker and wake no other thread.
-    let outcome = runtime.block_on(runtime.spawn(serve::serve(files, serve_args, args.caps)));
+    let outcome = runtime.block_on(runtime.spawn(serve::serve(files, serve_args, args.request_limits)));
     traces::flush();
     // Blocking tasks are not awaited: one may still be rendering or tokenising for a client that has gone.
     runtime.shutdown_background();

@@ -47,7 +47,8 @@ impl LoadedFiles {
         let defaults =
             SamplingDefaults::resolve(&config.generation_config, args.override_generation_config.as_deref())?;
         let tokenizer = Tokenizer::load(&args.model_path, &config)?;
-        let spelled = if args.caps.allow_control_tokens { SpelledTokens::Control } else { SpelledTokens::Text };
+        let spelled =
+            if args.request_limits.allow_control_tokens { SpelledTokens::Control } else { SpelledTokens::Text };
         let chat = Chat::load(&config, &tokenizer, spelled)?;
         Ok(Self { tokenizer, chat, model_max_length: config.model_max_length, defaults, keys, tls })
     }

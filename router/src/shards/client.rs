@@ -15,14 +15,11 @@ use super::compiler::GrammarCompiler;
 use super::connection::{Client, connect};
 use super::watchdog::{TICK, Watchdog};
 use crate::health::{Health, ShardState};
+use crate::limits::flag_default;
 use crate::protocol::{InfoReply, InfoRequest, StepReply, StepRequest};
 
 /// The launcher has already seen the shards listen, so only a firewall or a frozen shard takes this long.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
-
-/// A step of a large model on a few cores takes minutes.
-const CPU_STEP_TIMEOUT_SECS: u32 = 600;
-const ACCELERATOR_STEP_TIMEOUT_SECS: u32 = 120;
 
 /// A message from one rank.
 struct RankMessage {
@@ -57,8 +54,9 @@ impl Shards {
     /// Also returns rank 0's `Info`, with the smallest block counts of any rank.
     pub async fn connect(addresses: &[String], step_timeout_secs: Option<u32>) -> Result<(Self, InfoReply)> {
         let (clients, info) = connect_all(addresses).await?;
+        // A step of a large model on a few cores takes minutes, so a CPU has a longer default.
         let default_timeout_secs =
-            if info.device_type == "cpu" { CPU_STEP_TIMEOUT_SECS } else { ACCELERATOR_STEP_TIMEOUT_SECS };
+            flag_default(if info.device_type == "cpu" { "step_timeout_on_cpu" } else { "step_timeout_on_accelerator" });
         let watchdog = Watchdog::new(clients.len(), step_timeout_secs.unwrap_or(default_timeout_secs));
         let (step_senders, messages) =
             clients.iter().enumerate().map(|(rank, client)| open_step_call(rank, client.clone())).unzip();
