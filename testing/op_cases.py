@@ -1,12 +1,14 @@
 """Weights in every layout, and what ops should make of them in float64."""
 
+import math
+
 import torch
 from torch.nn import functional
 
 from text_generation_kernels.layouts import Dense, Grid, GroupedInteger, ScaledFloat, Stacked
 
-# Errors as a share of the result's size. A float32 sum of n terms drifts by about √n roundings, and n is up to 3000.
-# Rounded modes have 8 bits in each factor, over a few chained products.
+# These are errors as a share of the result's size. A float32 sum of n ≤ 3000 terms drifts by about √n roundings.
+# The 16-bit modes keep 8 bits of each factor, in bfloat16 or in int8 groups, over a few chained GEMMs.
 TOLERANCES = {torch.float32: 3000**0.5 * 2**-24, torch.bfloat16: 0.02, torch.float16: 0.02}
 
 
@@ -24,15 +26,15 @@ def dense(outputs, inputs):
 
 
 def fp8(outputs, inputs):
-    """Cut from a larger matrix, so that it starts inside a block."""
+    """The weights are cut from a larger matrix, so that they start inside a block."""
     shape = outputs + 50, inputs + 80
     codes = (torch.randn(shape) * 90).clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8)
-    scales = (torch.rand(-(-shape[0] // 128), -(-shape[1] // 128)) + 0.5) / 90 / inputs**0.5
+    scales = (torch.rand(math.ceil(shape[0] / 128), math.ceil(shape[1] / 128)) + 0.5) / 90 / inputs**0.5
     return ScaledFloat(codes, Grid.of_blocks(scales, shape, (128, 128))).cut(range(50, shape[0]), range(80, shape[1]))
 
 
 def grid(outputs, inputs, group, size):
-    scales = (torch.rand(outputs, -(-inputs // group)) + 0.5) / size / inputs**0.5
+    scales = (torch.rand(outputs, math.ceil(inputs / group)) + 0.5) / size / inputs**0.5
     return Grid.of_blocks(scales.bfloat16(), (outputs, inputs), (1, group))
 
 
@@ -41,7 +43,7 @@ def int8(outputs, inputs):
 
 
 def mixed_widths(outputs, inputs):
-    """With zero points, and its inputs out of order."""
+    """The weights have codes of several widths, zero points, and inputs that are out of order."""
     scales = grid(outputs, inputs, 32, 10)
     scales = Grid(scales.values, scales.rows, scales.columns[torch.randperm(inputs)])
     codes = torch.randint(-128, 128, (outputs, inputs), dtype=torch.int8) >> (2 + scales.columns % 5).char()

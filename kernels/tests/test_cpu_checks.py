@@ -78,7 +78,7 @@ BAD_CACHES = {
     "a negative table start": (paged_cache(table_starts=(0, -1)), "outside the list"),
     "a block past the cache": (paged_cache(block_ids=(1, 2)), "outside the cache"),
     "a negative block": (paged_cache(block_ids=(1, -1)), "outside the cache"),
-    "too few lengths": (paged_cache(seq_lens=(3,)), "each token needs a place"),
+    "too few lengths": (paged_cache(seq_lens=(3,)), "each token needs a block table"),
     "narrow rows": (paged_cache(cache=CACHE[..., :7]), "wrong shape"),
     "strided rows": (paged_cache(cache=torch.zeros(2, 1, 4, 16)[..., ::2]), "contiguous"),
 }
@@ -97,16 +97,16 @@ ROUTING = OPS.moe.pack_routing(Routing(1))
 # Each key is a part of the message that its call must raise.
 CAUSES = {
     "cannot see a row": lambda: attend_sparse(paged_cache(topk_indices=torch.tensor([[3], [3]]).int())),
-    "needs its chosen rows": lambda: attend_sparse(paged_cache(topk_indices=torch.tensor([[0]]).int())),
-    "both a window and a choice": lambda: attend_sparse(
+    "needs its top-k indices": lambda: attend_sparse(paged_cache(topk_indices=torch.tensor([[0]]).int())),
+    "both a window and top-k indices": lambda: attend_sparse(
         paged_cache(window=2, topk_indices=torch.tensor([[0], [0]]).int())
     ),
-    "stride must be positive": lambda: attend_sparse(paged_cache(compress_ratio=0)),
+    "compress ratio must be positive": lambda: attend_sparse(paged_cache(compress_ratio=0)),
     "a part of its row": lambda: attend_sparse(paged_cache(), v_head_dim=9),
     "needs a sink": lambda: attend_sparse(paged_cache(), sinks=X[0]),
     "needs a source": lambda: OPS.sparse_attention(X[:, None], [], 8, 1),
     "needs a bias": lambda: compress(paged_cache(), compress_ratio=3),
-    "one run or two": lambda: compress(paged_cache(), bias=X[:, :5]),
+    "one group or two": lambda: compress(paged_cache(), bias=X[:, :5]),
     "angles do not fit": lambda: compress(paged_cache(), angles=ANGLES),
     "the same tokens": lambda: compress(paged_cache(seq_lens=(3, 7))),
     "do not fit the streams": lambda: OPS.hc_pre(RESIDUAL_STREAMS, X[:, :7], GATES),

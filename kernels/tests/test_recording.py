@@ -34,5 +34,5 @@ def test_a_replay_repeats_native_and_torch_ops_on_new_values():
 
 
 def test_a_pass_that_branches_on_values_is_refused():
-    with pytest.raises(RuntimeError, match="__bool__ cannot be recorded"):
+    with pytest.raises(RuntimeError, match="__bool__ cannot be captured"):
         OPS.capture(lambda: bool(torch.ones(1).sum()))

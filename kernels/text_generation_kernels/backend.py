@@ -1,7 +1,7 @@
-"""The op interface: all that a model may ask of the hardware.
+"""The op interface: all that a model may ask of the hardware. The MoE ops are in moe.py.
 
-Ops are coarse, because a call from Python costs microseconds. Activations have the back end's `activation_dtype`,
-hold the tokens of all of a step's sequences end to end, and may be strided views whose last axis is contiguous.
+Ops are coarse, because a call from Python costs microseconds. Activations have the back end's `activation_dtype`, and
+hold the tokens of all of a step's sequences end to end. They may be strided views, if their last axis is contiguous.
 """
 
 from abc import ABC, abstractmethod
@@ -16,27 +16,24 @@ from torch.nn import functional
 from text_generation_kernels.layouts import Dense, Layout
 from text_generation_kernels.moe import MoEOps
 from text_generation_kernels.paging import PagedCache
-from text_generation_kernels.sampling import HostSamplingOps, SampleRequest, SampleResult
+from text_generation_kernels.sampling import DeviceSampleOp, HostSamplingOps
 
-# What the `pack_*` methods return means something only to the back end that made it.
+# These objects mean something only to the back end that made them.
 PackedMatrix = Any
 PackedHeads = Any
 AttentionMetadata = Any
 
-# Starts on questions about some logits. What it returns waits for the answers: None for a row that is not finite.
-Sample = Callable[[Tensor, Sequence[SampleRequest]], Callable[[], list[SampleResult | None]]]
-
-# Which two of a head's 2n values angle i turns: 2i and 2i + 1, or i and i + n.
+# Of a head's 2n values, RoPE's angle i rotates the pair (2i, 2i + 1) if interleaved, and otherwise (i, i + n).
 RopeStyle = Literal["interleaved", "halves"]
 
 
 class Chunk(NamedTuple):
-    """Consecutive tokens of one sequence. Position p is cached in block `blocks[p // block size]`."""
+    """Consecutive tokens of one sequence. Position p is cached in block `block_table[p // block_size]`."""
 
     start: int
     length: int
     block_table: Sequence[int]
-    # Likewise for the tensors that are made of recent blocks, if those are numbered apart. Ops get them as `Places`.
+    # The block table for sliding-window tensors, if their blocks are numbered apart. Ops get it through `BlockTables`.
     sliding_window_block_table: Sequence[int] = ()
 
     @property
@@ -45,7 +42,7 @@ class Chunk(NamedTuple):
 
 
 class Rotation(NamedTuple):
-    """`cos` and `sin` are float32 [tokens, n]."""
+    """RoPE's angles for each token of a batch. `cos` and `sin` are float32 [num_tokens, n]."""
 
     cos: Tensor
     sin: Tensor
@@ -53,41 +50,46 @@ class Rotation(NamedTuple):
 
 
 class CompressorWeights(NamedTuple):
-    """How a run of tokens becomes one row. Both tensors are float32."""
+    """The weights with which DeepSeek-V4's compressor pools a group of tokens into one row. Both are float32."""
 
-    # Added to the gates: [tokens in a run, width or 2 × width].
+    # The position bias of the gates: [compress_ratio, head_dim], or 2 × head_dim wide if groups overlap.
     bias: Tensor
-    # Of the RMS norm: [width].
+    # The RMS norm's weight: [head_dim].
     weight: Tensor
     eps: float
 
 
 class HyperConnectionGates(NamedTuple):
-    """How logits z become the weights of S residual streams. Both tensors are float32, with an item for each logit.
+    """The parameters that turn a token's logits z into the mixing weights of its S residual streams.
 
-    With g = z ÷ RMS(a token's streams) × `scale` + `base`, the first S give pre = sigmoid(g) + `eps`. There may be no
-    more. Otherwise the next S give post = 2 sigmoid(g), and the last S × S a matrix M: softmax(g) + `eps` along its
-    rows, then `iterations` normalisations of its columns with one of its rows between each two. `eps` joins each sum.
+        g    = z ÷ sqrt(mean(streams²) + norm_eps) × scale + base
+        pre  = sigmoid(g[:S]) + eps
+        post = 2 × sigmoid(g[S:2S])
+        M    = Sinkhorn(softmax over each row of g[2S:], taken as S × S, + eps)
+
+    Sinkhorn divides the columns by (their sum + eps) `iterations` times, and does the same to the rows in between.
+    With only S logits, as before the output head, there is no post or M. `scale` and `base` are float32, shaped as z.
     """
 
     scale: Tensor
     base: Tensor
-    # Joins the mean square.
     norm_eps: float
     eps: float
     iterations: int
 
 
 class Backend(ABC):
-    """With a `dtype` of float32 every op is exact. With any other, ops may round."""
+    """One implementation of the ops. With a `dtype` of float32 every op is exact, and with any other it may round."""
 
     name: ClassVar[str]
     moe: MoEOps
-    # Whether a recording can be replayed for fewer tokens than it was made with. The spare rows get the slot -1.
+    # Whether a graph can be replayed for fewer tokens than it was captured with. Padding rows get the slot -1.
     pads_graphs: ClassVar[bool] = False
-    # Whether its kernels are compiled as they are first met, so that start-up should meet them all.
+    # Whether kernels are compiled at their first launch, so that warm-up should launch them all.
     compiles_kernels: ClassVar[bool] = False
-    # The most numbers of keys and values that are worth expanding from latents in a step.
+    # Whether the kernels run on CPU threads of their own, and not on torch's.
+    has_thread_pool: ClassVar[bool] = False
+    # MLA's expanded form may decompress at most this many key and value elements in one step.
     max_expanded_kv_elements: ClassVar[int] = 1 << 27
 
     def __init__(self, device: torch.device, dtype: torch.dtype, activation_dtype: torch.dtype) -> None:
@@ -95,17 +97,23 @@ class Backend(ABC):
         self.dtype = dtype
         self.activation_dtype = activation_dtype
         self.cache_dtype = dtype
-        # Without it, logits are sampled on the host.
-        self.sample: Sample | None = None
-        # Faster twins of the host's own.
+        # The op that samples on the device. If there is none, logits are sampled on the host.
+        self.sample: DeviceSampleOp | None = None
+        # Native argmax and sampling for the host, in place of NumPy's.
         self.host_sampling_ops: HostSamplingOps | None = None
 
+    @property
+    def hardware(self) -> str:
+        """What the ops run on, for the log."""
+        return str(self.device)
+
     def upload(self, values: "array[Any]", dtype: torch.dtype) -> Tensor:
-        """`values`, whose items are of `dtype`, on the device. On a CPU the two may share memory."""
-        return (torch.frombuffer(values, dtype=dtype) if values else torch.empty(0, dtype=dtype)).to(self.device)
+        """Returns `values`, whose items are of `dtype`, as a tensor on the device. A CPU may share their memory."""
+        on_host = torch.frombuffer(values, dtype=dtype) if values else torch.empty(0, dtype=dtype)
+        return on_host.to(self.device)
 
     def allocate_cache(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        """Left uninitialised, so that on a CPU it takes memory only as it is used."""
+        """Allocates a KV cache tensor, uninitialised so that on a CPU it takes memory only as it is used."""
         return torch.empty(shape, dtype=dtype, device=self.device)
 
     @abstractmethod
@@ -113,100 +121,115 @@ class Backend(ABC):
         """Moves a weight to the device, in the form that the kernels want. It stays compressed."""
 
     def pack_embedding(self, weight: Layout) -> PackedMatrix:
-        """As `pack_matrix`, but `embed` can read its exact rows. It is not `Stacked`."""
+        """Packs a weight, which must not be `Stacked`, so that `embed` can also read its exact rows."""
         return self.pack_matrix(weight)
 
     def pack_split_k(self, weight: Dense) -> PackedMatrix:
-        """A matrix with many inputs and too few outputs to share the work by. Only `linear` takes it."""
+        """Packs a weight with many inputs and too few outputs to divide among threads. Only `linear` takes it."""
         return self.pack_matrix(weight)
 
     def pack_heads(self, weights: Sequence[Layout]) -> PackedHeads:
-        """Matrices of one shape, none of them `Stacked`, for `linear_by_head`."""
+        """Packs a weight for each head, for `linear_by_head`. All have one shape, and none is `Stacked`."""
         return [self.pack_matrix(weight) for weight in weights]
 
     @abstractmethod
-    def build_attention_metadata(self, spans: Sequence[Chunk]) -> AttentionMetadata: ...
+    def build_attention_metadata(self, chunks: Sequence[Chunk]) -> AttentionMetadata:
+        """Prepares a batch's lengths and block tables for `attention`, once for all layers."""
 
     def capture(self, run: Callable[[], object]) -> Callable[[AttentionMetadata], None] | None:
-        """Calls `run`, once or more, and returns a faster way to do it again. Or does neither, if there is none.
+        """Captures `run` as a graph, which may call it more than once, and returns the function that replays it.
 
-        A replay reads and writes the very tensors that the last call did, but attends over the spans that it is
-        given. These are of one token each, and list no more blocks than the recorded ones did.
+        A replay reads and writes the very tensors that the last call did, but attends by the metadata that it is
+        given. Its chunks are one token each, and their block tables are no longer than the captured ones were.
+        A back end with no graphs returns None, and does not call `run`.
         """
         return None
 
     def tune(self, decode: Callable[[], object]) -> None:
-        """May call `decode` many times, to choose among ways that differ only in speed."""
+        """Chooses among settings that differ only in speed, for which it may call `decode` many times."""
         return
 
     @abstractmethod
     def embed(self, ids: Tensor, matrix: PackedMatrix) -> Tensor:
-        """Rows `ids` of a matrix from `pack_embedding`."""
+        """Returns rows `ids` of a matrix from `pack_embedding`."""
 
     def gather_rows(self, ids: Tensor, table: Tensor) -> Tensor:
-        """Rows `ids` of an int64 `table`."""
+        """Returns rows `ids` of an int64 `table`."""
         return table[ids]
 
     def concat(self, parts: Sequence[Tensor]) -> Tensor:
-        """Lays `parts`, each [tokens, heads, its own width], side by side."""
+        """Concatenates [num_tokens, num_heads, dim] tensors along their last axis."""
         return torch.cat(tuple(parts), dim=2)
 
     @abstractmethod
     def linear(self, x: Tensor, matrix: PackedMatrix) -> Tensor:
-        """[tokens, inputs] → [tokens, outputs]. `x` may also be float32, and then so is the product."""
+        """Computes the GEMM x Wᵀ + bias: [num_tokens, inputs] → [num_tokens, outputs].
+
+        `x` may also be float32, and then so is the result.
+        """
 
     @abstractmethod
     def linear_by_head(self, x: Tensor, matrices: PackedHeads) -> Tensor:
-        """[tokens, heads, inputs] → [tokens, heads, outputs], with a matrix for each head."""
+        """Computes a GEMM for each head: [num_tokens, num_heads, inputs] → [num_tokens, num_heads, outputs]."""
 
     @abstractmethod
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None) -> Tensor:
-        """With a `residual`, adds `x` to it in place and normalises the sum. `weight` is float32."""
+        """Returns RMSNorm(x). Given a `residual`, it adds `x` to that in place and normalises the sum.
+
+        `weight` is float32.
+        """
 
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
-        """`weight` and `bias` are float32."""
+        """Returns LayerNorm(x). `weight` and `bias` are float32."""
         return functional.layer_norm(x.float(), weight.shape, weight, bias, eps).to(x.dtype)
 
     @abstractmethod
     def hc_pre(self, streams: Tensor, logits: Tensor, gates: HyperConnectionGates) -> tuple[Tensor, Tensor]:
-        """Σ_j pre_j × stream j, and the float32 `mixing` for `hc_post`: post, then M by rows, if there are any.
+        """The hyper-connection before a sublayer. It returns the sublayer's input Σ_j pre_j × stream_j, and `mixing`.
 
-        `streams` is contiguous [tokens, S, hidden], and `logits` is float32.
+        `streams` is contiguous [num_tokens, S, hidden_size], and `logits` is float32. `mixing` is for `hc_post`: it
+        is float32, and holds post and then M row by row, or nothing if there are only S logits.
         """
 
     @abstractmethod
     def hc_post(self, streams: Tensor, y: Tensor, mixing: Tensor) -> None:
-        """In place, stream k becomes post_k × `y` + Σ_j M_jk × stream j."""
+        """The hyper-connection after a sublayer. In place, stream_k ← post_k × y + Σ_j M_jk × stream_j."""
 
     def rope_cos_sin(
         self, positions: Tensor, frequencies: Tensor, amplitude: float, back: int = 0
     ) -> tuple[Tensor, Tensor]:
-        """`amplitude` × the cos and the sin of each position, less `back`, × each frequency, for `apply_rope`."""
+        """Returns amplitude × cos(θ) and amplitude × sin(θ), with θ = (position − back) × frequency."""
         angles = (positions - back if back else positions)[:, None] * frequencies
         return angles.cos() * amplitude, angles.sin() * amplitude
 
     @abstractmethod
     def apply_rope(self, x: Tensor, cos: Tensor, sin: Tensor, style: RopeStyle) -> None:
-        """Turns `x`, [tokens, heads, 2n], in place. `cos` and `sin` are float32 [tokens, n]."""
+        """Applies RoPE in place to `x`, [num_tokens, num_heads, 2n]. `cos` and `sin` are float32 [num_tokens, n]."""
 
     @abstractmethod
-    def write_cache(self, x: Tensor, slots: Tensor, cache: Tensor) -> None:
-        """Stores `x`, [tokens, heads, width], in `cache`, [blocks, heads, block size, width].
+    def write_cache(self, x: Tensor, slot_mapping: Tensor, cache: Tensor) -> None:
+        """Stores `x`, [num_tokens, num_heads, head_dim], in `cache`, [num_blocks, num_heads, block_size, head_dim].
 
-        A token's slot is its block × the block size + its offset in the block.
+        A token's slot is its block × block_size + its offset in the block.
         """
 
     def apply_rope_and_cache(
-        self, queries: Tensor, keys: Tensor, values: Tensor, rotation: Rotation, slots: Tensor, caches: Sequence[Tensor]
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        rotation: Rotation,
+        slot_mapping: Tensor,
+        caches: Sequence[Tensor],
     ) -> None:
-        """Turns `queries` in place, and stores turned `keys` and plain `values` in the two caches.
+        """Applies RoPE to `queries` in place, and stores the rotated `keys` and the `values` in the two caches.
 
         `keys` may be overwritten.
         """
         self.apply_rope(queries, *rotation)
         self.apply_rope(keys, *rotation)
         for x, cache in zip((keys, values), caches, strict=True):
-            self.write_cache(x, slots, cache)
+            self.write_cache(x, slot_mapping, cache)
 
     @abstractmethod
     def attention(
@@ -214,35 +237,39 @@ class Backend(ABC):
         queries: Tensor,
         keys: Tensor,
         values: Tensor,
-        spans: AttentionMetadata,
+        metadata: AttentionMetadata,
         scale: float,
         window: int | None = None,
     ) -> Tensor:
-        """Causal attention of [tokens, heads, key width] over caches, giving [tokens, heads, value width].
+        """Causal paged attention: [num_tokens, num_heads, qk_head_dim] → [num_tokens, num_heads, v_head_dim].
 
-        Query heads share the caches' heads in equal runs. What lies past a span's end is never read.
-        With a `window`, a query sees only that many positions, its own included.
+        `keys` and `values` are caches, whose heads serve equal groups of query heads. MLA's absorbed form is the case
+        of one KV head whose value is the start of its key. Nothing past a chunk's end is read. With a sliding
+        `window`, a query sees only that many positions, its own included.
         """
 
     @abstractmethod
     def compress(
-        self, projections: PagedCache, pooling: CompressorWeights, rotation: Rotation, entries: PagedCache
+        self, projections: PagedCache, compressor: CompressorWeights, rotation: Rotation, entries: PagedCache
     ) -> None:
-        """For each token that ends a run of `entries.stride`, stores that run's row of `entries`.
+        """DeepSeek-V4's compressor. A token that ends a group of `entries.compress_ratio` stores the group's entry.
 
-        A position's row of `projections` is its values, then as many gates. Each channel's values are averaged over the
-        run, under a softmax of its gates plus their bias. If there are twice as many channels as an entry has, it pools
-        two runs: the first half of the channels of the run before, if there is one, and the second half of its own.
-        The result is normalised, and its last values are turned by the token's `rotation`.
+        A position's row of `projections` holds its values v and then as many gates g. For each channel,
+
+            entry = Σ softmax(g + bias) × v, over the group's positions.
+
+        Groups overlap if there are twice as many channels as an entry has. The sum then takes the first half of the
+        channels from the previous group, if there is one, and the second half from its own. Lastly the entry is
+        RMS-normalised, and the token's `rotation` is applied to its last values.
         """
 
     @abstractmethod
-    def indexer_topk(self, queries: Tensor, weights: Tensor, keys: PagedCache, count: int) -> Tensor:
-        """For each token, the `count` rows that it sees with the highest Σ_h weights_h × ReLU(queries_h · key).
+    def indexer_topk(self, queries: Tensor, weights: Tensor, keys: PagedCache, top_k: int) -> Tensor:
+        """The lightning indexer. It returns each token's `top_k` visible rows by Σ_h weights_h × ReLU(queries_h · key).
 
-        `queries` is [tokens, heads, width] and `weights` is [tokens, heads]. The result is int32 [tokens, count], in
-        the rows' order, and then −1 if the token sees too few. Of equal scores, the earlier row wins. Even NaN scores
-        give rows that the token sees.
+        `queries` is [num_tokens, num_heads, head_dim], and `weights` is [num_tokens, num_heads]. The result is int32
+        [num_tokens, top_k], in ascending order, and padded with −1 if a token sees too few rows. A tie goes to the
+        earlier row. Even NaN scores give rows that the token can see.
         """
 
     @abstractmethod
@@ -250,12 +277,12 @@ class Backend(ABC):
         self,
         queries: Tensor,
         sources: Sequence[PagedCache],
-        value_width: int,
+        v_head_dim: int,
         scale: float,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        """Attention of [tokens, heads, width], in one softmax over the rows that a token sees of one or two sources.
+        """Multi-query attention, in one softmax over the rows that each token sees in one or two caches of one dtype.
 
-        A row is every head's key, and its first `value_width` numbers are the value. `sinks`, float32 [heads], are
-        scores that join the softmax unscaled and bring no value. The sources' caches have one dtype.
+        `queries` is [num_tokens, num_heads, head_dim]. A cached row is every head's key, and its first `v_head_dim`
+        numbers are the value. The attention `sinks`, float32 [num_heads], join the softmax unscaled and add no value.
         """

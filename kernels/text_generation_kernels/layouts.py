@@ -1,4 +1,4 @@
-"""The few forms that a weight matrix takes in memory, whichever format it was stored in.
+"""Weight layouts: the few forms that a matrix takes in memory, whichever format it was stored in.
 
 Every layout is exact, is shaped [outputs, inputs], and can be cut anywhere. Codes take a byte each here, whatever
 their width, and a back end packs them for its kernels.
@@ -20,7 +20,7 @@ def as_slice(indices: range) -> slice:
 
 @dataclass(frozen=True)
 class Grid:
-    """A value for each weight, shared within groups: weight [n, k] has `values[rows[n], columns[k]]`.
+    """A grid of scales or zero points, each shared by a group of weights: [n, k] has `values[rows[n], columns[k]]`.
 
     Carrying the indices keeps a cut exact when it falls inside a group, and lets groups be unequal or scattered.
     """
@@ -31,17 +31,18 @@ class Grid:
 
     @classmethod
     def of_blocks(cls, values: Tensor, shape: Shape, block: Shape) -> Self:
-        """Blocks start at the origin, and the last ones may be short."""
-        rows, columns = (torch.arange(size, dtype=torch.int32) // step for size, step in zip(shape, block, strict=True))
+        """Returns the grid for equal blocks that start at the origin. The last ones may be short."""
+        rows = torch.arange(shape[0], dtype=torch.int32) // block[0]
+        columns = torch.arange(shape[1], dtype=torch.int32) // block[1]
         return cls(values, rows, columns)
 
     @classmethod
     def of_groups(cls, values: Tensor, columns: Tensor) -> Self:
-        """`values` is [outputs, groups], and `columns` has each input's group."""
+        """Returns a grid of row-wise groups. `values` is [outputs, groups], and `columns` maps inputs to groups."""
         return cls(values, torch.arange(len(values), dtype=torch.int32), columns.int())
 
     def with_factors(self, factors: Tensor) -> Self:
-        """A grid with these columns and one row of `factors`: one for each column group, or one for all."""
+        """Returns a one-row grid with these columns. `factors` has a value for each column group, or one for all."""
         values = factors.float().flatten().expand(self.values.shape[1])[None]
         return type(self)(values, torch.zeros_like(self.rows), self.columns)
 
@@ -51,10 +52,11 @@ class Grid:
         return type(self)(self.values[kept_rows][:, kept_columns], new_rows.int(), new_columns.int())
 
     def by_row(self) -> Tensor:
-        """[outputs, column groups], in float32."""
+        """Returns the values as float32 [outputs, column groups]."""
         return self.values.float()[self.rows]
 
     def expand(self) -> Tensor:
+        """Returns every weight's value, as float32 [outputs, inputs]."""
         return self.by_row().gather(1, self.columns.long().expand(len(self.rows), -1))
 
     def to(self, device: torch.device) -> Self:
@@ -62,13 +64,15 @@ class Grid:
 
 
 class Layout(ABC):
+    """A weight matrix in memory, before a back end packs it."""
+
     @property
     @abstractmethod
     def shape(self) -> Shape: ...
 
     @abstractmethod
     def dequantize(self) -> Tensor:
-        """The weights, in a float type that holds them without rounding."""
+        """Returns the weights, in a float type that holds them without rounding."""
 
     @abstractmethod
     def cut(self, rows: range, columns: range) -> "Layout": ...
@@ -79,7 +83,7 @@ class Layout(ABC):
 
 @dataclass(frozen=True)
 class Dense(Layout):
-    """bfloat16, float16 or float32."""
+    """Unquantised weights, in bfloat16, float16 or float32."""
 
     values: Tensor
 
@@ -99,12 +103,12 @@ class Dense(Layout):
 
 @dataclass(frozen=True)
 class Quantized(Layout):
-    """A weight is its code's value times its scale."""
+    """Quantised weights: weight = value(code) × scale × factor."""
 
     codes: Tensor
     scales: Grid
-    # Multiplies the scales, with one row of values and the same columns. Formats that store a few bits for each
-    # scale and a float for many of them keep the two apart, so that the scales can stay small.
+    # The second level of scales, such as NVFP4's global scale. It has one row, and the same columns as `scales`.
+    # Keeping the two levels apart lets a back end hold each scale in as few bits as the format does.
     factors: Grid | None = field(default=None, kw_only=True)
 
     @abstractmethod
@@ -143,22 +147,18 @@ FLOAT_VALUES: dict[FloatEncoding, Tensor] = {
 
 @dataclass(frozen=True)
 class ScaledFloat(Quantized):
-    """FP8 or FP4 codes, held as uint8 since not every device has those types."""
+    """FP8 or FP4 codes with scales. The codes are held as uint8 since not every device has those types."""
 
     encoding: FloatEncoding = "e4m3"
 
     def _decode(self) -> Tensor:
-        return (
-            FLOAT_VALUES[self.encoding]
-            .to(self.codes.device)
-            .index_select(0, self.codes.flatten().int())
-            .view(self.shape)
-        )
+        table = FLOAT_VALUES[self.encoding].to(self.codes.device)
+        return table.index_select(0, self.codes.flatten().int()).view(self.shape)
 
 
 @dataclass(frozen=True)
 class GroupedInteger(Quantized):
-    """int8 codes, less an int8 zero point that is grouped as the scales are.
+    """Integer codes with scales and zero points: weight = (code − zero) × scale. Codes and zeros are int8.
 
     Codes of b bits are centred, from -2^(b-1) to 2^(b-1) - 1, which is how a back end knows to pack them in b bits.
     """
@@ -171,7 +171,10 @@ class GroupedInteger(Quantized):
 
 @dataclass(frozen=True)
 class Stacked(Layout):
-    """Matrices with the same inputs, their outputs end to end. Each keeps its own layout and scales."""
+    """A merged projection, such as QKV: matrices with the same inputs and their outputs end to end.
+
+    Each keeps its own layout and scales.
+    """
 
     parts: tuple[Layout, ...]
 
@@ -183,11 +186,12 @@ class Stacked(Layout):
         return torch.cat([part.dequantize() for part in self.parts])
 
     def cut(self, rows: range, columns: range) -> Self:
-        parts, first = [], 0
+        parts = []
+        offset = 0
         for part in self.parts:
-            if own := range(max(rows.start - first, 0), min(rows.stop - first, part.shape[0])):
-                parts.append(part.cut(own, columns))
-            first += part.shape[0]
+            if part_rows := range(max(rows.start - offset, 0), min(rows.stop - offset, part.shape[0])):
+                parts.append(part.cut(part_rows, columns))
+            offset += part.shape[0]
         return type(self)(tuple(parts))
 
     def to(self, device: torch.device) -> Self:

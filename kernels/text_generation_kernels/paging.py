@@ -1,6 +1,6 @@
-"""Caches as each token of a step sees them, for the ops that read only some of a sequence's rows.
+"""The paged KV cache as each token sees it, for the sparse ops, which read only some of a sequence's rows.
 
-All that changes from step to step is in tensors, so a recorded pass needs only to have them refilled.
+All that changes from step to step is in tensors, so a captured graph needs only to have them refilled.
 """
 
 from typing import NamedTuple
@@ -9,33 +9,36 @@ from torch import Tensor
 
 
 class BlockTables(NamedTuple):
-    """Token t sees the first `ends[t]` positions of its sequence, its own being the last. A spare row sees none.
+    """A batch's block tables, end to end, with an entry for each token. The three tensors are int64.
 
-    Its sequence has position p in block `blocks[firsts[t] + p // block_size]`. The three tensors are int64.
+    Token t sees the first `seq_lens[t]` positions of its sequence, of which its own is the last. A padding row sees
+    none. Position p of its sequence is in block `block_ids[table_starts[t] + p // block_size]`.
     """
 
     seq_lens: Tensor
     table_starts: Tensor
     block_ids: Tensor
     block_size: int
-    # No end is above this, even in a replay.
+    # No item of `seq_lens` is above this, even in a replay.
     max_seq_len: int
 
     def of(self, tokens: Tensor) -> "BlockTables":
+        """Returns the block tables of only the batch's rows `tokens`."""
         return self._replace(seq_lens=self.seq_lens[tokens], table_starts=self.table_starts[tokens])
 
 
 class PagedCache(NamedTuple):
-    """A cache, [blocks, 1, ⌈block size / stride⌉, width], with a row for each whole run of `stride` positions.
+    """A KV cache tensor with one head, together with the block tables that say which of its rows each token sees.
 
-    Row r belongs to its run's last position, p = (r + 1) × stride − 1. It is in p's block, at
-    p % block size // stride, and the tokens from p on can see it. Rows that a token does not see may hold NaN, and
-    their blocks may be listed wrongly.
+    With c = `compress_ratio`, `cache` is [num_blocks, 1, ⌈block_size / c⌉, head_dim], and has a row for each whole
+    group of c positions. Row r belongs to its group's last position, p = (r + 1) × c − 1. It lies in p's block at
+    offset p % block_size // c, and the tokens from p on can see it. Rows that a token does not see may hold NaN, and
+    the block table's entries for them may be wrong.
     """
 
     cache: Tensor
     block_tables: BlockTables
     compress_ratio: int = 1
-    # At most one of these narrows what a token sees: to its last so many rows, or to those that `select_rows` gave.
+    # At most one of these two narrows what a token sees: to its last `window` rows, or to the rows from `indexer_topk`.
     window: int | None = None
     topk_indices: Tensor | None = None

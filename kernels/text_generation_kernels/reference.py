@@ -1,4 +1,4 @@
-"""The ops in plain torch: the oracle for the other back ends, and the fallback on any device."""
+"""The reference back end: the ops in plain torch. It is the oracle for the other back ends, and runs on any device."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -14,8 +14,8 @@ from text_generation_kernels.layouts import Layout
 from text_generation_kernels.moe import Expert, MoEOps, Routing, TopK
 from text_generation_kernels.paging import PagedCache
 
-# Bounds the attention scores held at once, whatever the context's length.
-_MOST_SCORES = 1 << 25
+# Attention holds at most this many scores at once, however long the context is.
+_MAX_SCORES = 1 << 25
 
 _SCORINGS: dict[str, Callable[[Tensor], Tensor]] = {
     "softmax": lambda logits: logits.softmax(-1),
@@ -36,6 +36,8 @@ class _Experts(NamedTuple):
 
 
 class ReferenceBackend(Backend):
+    """Holds a byte for each code, and dequantises a matrix each time that it is used."""
+
     name = "reference"
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
@@ -45,8 +47,8 @@ class ReferenceBackend(Backend):
     def pack_matrix(self, weight: Layout, bias: Tensor | None = None) -> _Matrix:
         return _Matrix(weight.to(self.device), None if bias is None else bias.to(self.device))
 
-    def build_attention_metadata(self, spans: Sequence[Chunk]) -> Sequence[Chunk]:
-        return spans
+    def build_attention_metadata(self, chunks: Sequence[Chunk]) -> Sequence[Chunk]:
+        return chunks
 
     def embed(self, ids: Tensor, matrix: _Matrix) -> Tensor:
         return matrix.weight.dequantize()[ids].to(self.dtype)
@@ -59,19 +61,25 @@ class ReferenceBackend(Backend):
         return torch.stack([self.linear(x[:, head], matrix) for head, matrix in enumerate(matrices)], dim=1)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None) -> Tensor:
-        wide = (x if residual is None else residual.add_(x)).float()
-        return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps) * weight).to(x.dtype)
+        x32 = (x if residual is None else residual.add_(x)).float()
+        return (x32 * torch.rsqrt(x32.square().mean(-1, keepdim=True) + eps) * weight).to(x.dtype)
 
     def hc_pre(self, streams: Tensor, logits: Tensor, gates: HyperConnectionGates) -> tuple[Tensor, Tensor]:
-        wide, count = streams.float(), streams.shape[1]
-        g = logits * torch.rsqrt(wide.square().mean((1, 2))[:, None] + gates.norm_eps) * gates.scale + gates.base
-        x = torch.einsum("tj,tjd->td", g[:, :count].sigmoid() + gates.eps, wide).to(streams.dtype)
+        x32 = streams.float()
+        count = streams.shape[1]
+        g = logits * torch.rsqrt(x32.square().mean((1, 2))[:, None] + gates.norm_eps) * gates.scale + gates.base
+        pre = g[:, :count].sigmoid() + gates.eps
+        x = torch.einsum("tj,tjd->td", pre, x32).to(streams.dtype)
         if g.shape[1] == count:
             return x, g[:, count:]
+        post = 2 * g[:, count : 2 * count].sigmoid()
         matrix = g[:, 2 * count :].unflatten(1, (count, count)).softmax(2) + gates.eps
-        for axis in [1] + [2, 1] * (gates.iterations - 1):
-            matrix = matrix / (matrix.sum(axis, keepdim=True) + gates.eps)
-        return x, torch.cat([2 * g[:, count : 2 * count].sigmoid(), matrix.flatten(1)], dim=1)
+        # Sinkhorn's iteration. The softmax has already normalised the rows for the first round.
+        for iteration in range(gates.iterations):
+            if iteration > 0:
+                matrix = matrix / (matrix.sum(2, keepdim=True) + gates.eps)
+            matrix = matrix / (matrix.sum(1, keepdim=True) + gates.eps)
+        return x, torch.cat([post, matrix.flatten(1)], dim=1)
 
     def hc_post(self, streams: Tensor, y: Tensor, mixing: Tensor) -> None:
         count = streams.shape[1]
@@ -83,72 +91,77 @@ class ReferenceBackend(Backend):
         cos, sin = cos[:, None], sin[:, None]
         a[:], b[:] = a * cos - b * sin, b * cos + a * sin
 
-    def write_cache(self, x: Tensor, slots: Tensor, cache: Tensor) -> None:
+    def write_cache(self, x: Tensor, slot_mapping: Tensor, cache: Tensor) -> None:
         block_size = cache.shape[2]
-        cache[slots // block_size, :, slots % block_size] = x.to(cache.dtype)
+        cache[slot_mapping // block_size, :, slot_mapping % block_size] = x.to(cache.dtype)
 
     def attention(
         self,
         queries: Tensor,
         keys: Tensor,
         values: Tensor,
-        spans: Sequence[Chunk],
+        metadata: Sequence[Chunk],
         scale: float,
         window: int | None = None,
     ) -> Tensor:
         outputs = []
-        for span, own in zip(spans, queries.split([span.length for span in spans]), strict=True):
-            positions = torch.arange(span.end, device=self.device)
-            blocks = torch.tensor(span.block_table, device=self.device)[positions // keys.shape[2]]
+        for chunk, chunk_queries in zip(metadata, queries.split([chunk.length for chunk in metadata]), strict=True):
+            positions = torch.arange(chunk.end, device=self.device)
+            blocks = torch.tensor(chunk.block_table, device=self.device)[positions // keys.shape[2]]
             k, v = (cache[blocks, :, positions % keys.shape[2]].float() for cache in (keys, values))
-            step = max(1, _MOST_SCORES // (span.end * queries.shape[1]))
-            for q, q_positions in zip(own.split(step), positions[span.start :].split(step), strict=True):
+            tile = max(1, _MAX_SCORES // (chunk.end * queries.shape[1]))
+            for q, q_positions in zip(chunk_queries.split(tile), positions[chunk.start :].split(tile), strict=True):
                 # t: query, s: key, h: key head, g: query head within its group.
                 scores = torch.einsum("thgd,shd->hgts", q.float().unflatten(1, (k.shape[1], -1)), k) * scale
-                age = q_positions[:, None] - positions
-                weights = scores.masked_fill((age < 0) | (age >= (window or span.end)), -torch.inf).softmax(-1)
+                distance = q_positions[:, None] - positions
+                hidden = (distance < 0) | (distance >= (window or chunk.end))
+                weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
                 outputs.append(torch.einsum("hgts,shd->thgd", weights, v).flatten(1, 2))
         return torch.cat(outputs).to(queries.dtype)
 
     def compress(
-        self, projections: PagedCache, pooling: CompressorWeights, rotation: Rotation, entries: PagedCache
+        self, projections: PagedCache, compressor: CompressorWeights, rotation: Rotation, entries: PagedCache
     ) -> None:
-        run, width = entries.compress_ratio, len(pooling.weight)
-        for token, end in enumerate(entries.block_tables.seq_lens.tolist()):
-            if end == 0 or end % run:
+        ratio = entries.compress_ratio
+        head_dim = len(compressor.weight)
+        for token, seq_len in enumerate(entries.block_tables.seq_lens.tolist()):
+            if seq_len == 0 or seq_len % ratio:
                 continue
-            runs = min(pooling.bias.shape[1] // width, end // run)
-            positions = torch.arange(end - runs * run, end, device=self.device)
-            values, gates = _read(projections, token, positions).view(runs, run, 2, -1).unbind(2)
-            gates = gates + pooling.bias
-            values, gates = (torch.cat([*x[:-1, :, :width], x[-1, :, -width:]]) for x in (values, gates))
-            entry = self.rms_norm((values * gates.softmax(0)).sum(0)[None, None], pooling.weight, pooling.eps)
+            # An entry pools two groups if they overlap, but the first group has none before it.
+            num_groups = min(compressor.bias.shape[1] // head_dim, seq_len // ratio)
+            positions = torch.arange(seq_len - num_groups * ratio, seq_len, device=self.device)
+            values, gates = _read_rows(projections, token, positions).view(num_groups, ratio, 2, -1).unbind(2)
+            gates = gates + compressor.bias
+            # The previous group gives the first half of its channels, and the token's own group gives the second.
+            values, gates = (torch.cat([*x[:-1, :, :head_dim], x[-1, :, -head_dim:]]) for x in (values, gates))
+            pooled = (values * gates.softmax(0)).sum(0)
+            entry = self.rms_norm(pooled[None, None], compressor.weight, compressor.eps)
             cos, sin = rotation.cos[token, None], rotation.sin[token, None]
             self.apply_rope(entry[..., -2 * cos.shape[1] :], cos, sin, rotation.style)
-            entries.cache[_locate(entries, token, positions[-1:] // run)] = entry[0].to(entries.cache.dtype)
+            entries.cache[_locate(entries, token, positions[-1:] // ratio)] = entry[0].to(entries.cache.dtype)
 
-    def indexer_topk(self, queries: Tensor, weights: Tensor, keys: PagedCache, count: int) -> Tensor:
-        chosen = torch.full((len(queries), count), -1, dtype=torch.int32, device=self.device)
+    def indexer_topk(self, queries: Tensor, weights: Tensor, keys: PagedCache, top_k: int) -> Tensor:
+        topk_indices = torch.full((len(queries), top_k), -1, dtype=torch.int32, device=self.device)
         for token, (q, w) in enumerate(zip(queries.float(), weights.float(), strict=True)):
-            scores = (_read(keys, token, _seen(keys, token)) @ q.T).relu() @ w
-            best = scores.argsort(descending=True, stable=True)[:count]
-            chosen[token, : len(best)] = best.sort().values
-        return chosen
+            scores = (_read_rows(keys, token, _visible_rows(keys, token)) @ q.T).relu() @ w
+            best = scores.argsort(descending=True, stable=True)[:top_k]
+            topk_indices[token, : len(best)] = best.sort().values
+        return topk_indices
 
     def sparse_attention(
         self,
         queries: Tensor,
         sources: Sequence[PagedCache],
-        value_width: int,
+        v_head_dim: int,
         scale: float,
         sinks: Tensor | None = None,
     ) -> Tensor:
         outputs = []
         for token, q in enumerate(queries.float()):
-            keys = torch.cat([_read(source, token, _seen(source, token)) for source in sources])
+            keys = torch.cat([_read_rows(source, token, _visible_rows(source, token)) for source in sources])
             scores = q @ keys.T * scale
             scores = scores if sinks is None else torch.cat([scores, sinks[:, None]], dim=1)
-            outputs.append(scores.softmax(1)[:, : len(keys)] @ keys[:, :value_width])
+            outputs.append(scores.softmax(1)[:, : len(keys)] @ keys[:, :v_head_dim])
         return torch.stack(outputs).to(queries.dtype)
 
 
@@ -179,8 +192,8 @@ class ReferenceMoE(MoEOps):
         out = torch.zeros_like(x, dtype=torch.float32)
         if topk is not None:
             for index in topk.ids[topk.ids >= 0].unique().tolist():
-                tokens, places = torch.where(topk.ids == index)
-                weights = topk.weights[tokens, places, None]
+                tokens, choices = torch.where(topk.ids == index)
+                weights = topk.weights[tokens, choices, None]
                 out.index_add_(
                     0, tokens, self._expert(x[tokens], experts.routed[index], experts.swiglu_limit) * weights
                 )
@@ -197,26 +210,30 @@ class ReferenceMoE(MoEOps):
 
 
 def _best_experts(scores: Tensor, routing: Routing) -> Tensor:
-    ranks: Tensor = (scores if routing.bias is None else scores + routing.bias).unflatten(1, (routing.groups, -1))
-    group_ranks = ranks.topk(routing.group_score_terms).values.sum(-1)
-    dropped = torch.ones_like(group_ranks, dtype=torch.bool)
-    dropped.scatter_(1, group_ranks.topk(routing.kept_groups).indices, False)
-    return ranks.masked_fill(dropped[..., None], -torch.inf).flatten(1).topk(routing.top_k).indices
+    """DeepSeek's grouped top-k: keeps the best groups of experts, and returns the best experts within those."""
+    biased = scores if routing.bias is None else scores + routing.bias
+    grouped: Tensor = biased.unflatten(1, (routing.groups, -1))
+    group_scores = grouped.topk(routing.group_score_terms).values.sum(-1)
+    is_dropped = torch.ones_like(group_scores, dtype=torch.bool)
+    is_dropped.scatter_(1, group_scores.topk(routing.kept_groups).indices, False)
+    return grouped.masked_fill(is_dropped[..., None], -torch.inf).flatten(1).topk(routing.top_k).indices
 
 
-def _seen(rows: PagedCache, token: int) -> Tensor:
-    """The numbers of the rows that a token sees."""
-    if rows.topk_indices is not None:
-        return rows.topk_indices[token][rows.topk_indices[token] >= 0].long()
-    count = int(rows.block_tables.seq_lens[token]) // rows.compress_ratio
-    return torch.arange(max(count - (rows.window or count), 0), count, device=rows.cache.device)
+def _visible_rows(paged: PagedCache, token: int) -> Tensor:
+    """Returns the ids of the rows that a token sees."""
+    if paged.topk_indices is not None:
+        return paged.topk_indices[token][paged.topk_indices[token] >= 0].long()
+    count = int(paged.block_tables.seq_lens[token]) // paged.compress_ratio
+    return torch.arange(max(count - (paged.window or count), 0), count, device=paged.cache.device)
 
 
-def _locate(rows: PagedCache, token: int, numbers: Tensor) -> tuple[Tensor, int, Tensor]:
-    places, positions = rows.block_tables, (numbers + 1) * rows.compress_ratio - 1
-    blocks = places.block_ids[places.table_starts[token] + positions // places.block_size]
-    return blocks, 0, positions % places.block_size // rows.compress_ratio
+def _locate(paged: PagedCache, token: int, row_ids: Tensor) -> tuple[Tensor, int, Tensor]:
+    """Returns the index into the cache of some rows of a token's sequence: their blocks, head 0 and their offsets."""
+    tables = paged.block_tables
+    positions = (row_ids + 1) * paged.compress_ratio - 1
+    blocks = tables.block_ids[tables.table_starts[token] + positions // tables.block_size]
+    return blocks, 0, positions % tables.block_size // paged.compress_ratio
 
 
-def _read(rows: PagedCache, token: int, numbers: Tensor) -> Tensor:
-    return rows.cache[_locate(rows, token, numbers)].float()
+def _read_rows(paged: PagedCache, token: int, row_ids: Tensor) -> Tensor:
+    return paged.cache[_locate(paged, token, row_ids)].float()

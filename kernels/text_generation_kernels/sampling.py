@@ -1,71 +1,83 @@
-"""What is asked of a back end that samples on its device, and what it answers."""
+"""The sampling ops that a back end may offer: a batched one on its device, or two native ones for the host."""
 
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-# A draw picks a group of this many tokens, then one in the group.
+import torch
+from torch import Tensor
+
+# A random draw picks a group of this many tokens, and then a token in the group.
 SAMPLE_GROUP_SIZE = 256
-# Scores are clipped to this, so that no difference of two overflows.
-MAX_SCORE = 3.4028234663852886e38 / 4
+# Scores are clipped to this size, so that the difference of two cannot overflow float32.
+MAX_SCORE = torch.finfo(torch.float32).max / 4
 
 
 class HostSamplingOps(NamedTuple):
-    """Each picks an index of some scores, a contiguous float32 array that no other thread is writing to."""
+    """Two ops that pick an index in a row of scores: a contiguous float32 array that no other thread is writing to."""
 
-    # The first NaN, or else the first of the largest.
+    # argmax(scores) returns the first NaN, or else the first of the largest scores.
     argmax: Callable[[Any], int]
-    # From softmax(scores / temperature), given the temperature and a key. Each clock of `Draw` is made from 4 bytes of
-    # the key's SHAKE128.
+    # sample(scores, temperature, key) draws from softmax(scores / temperature). Its noise is laid out as in
+    # `RandomSampling`, and each value is made from 4 bytes of SHAKE128(key).
     sample: Callable[[Any, float, bytes], int]
 
 
 class Penalties(NamedTuple):
-    """`repetition` divides positive scores and multiplies negative ones. The others subtract. Zero is off."""
+    """The penalties on the tokens that a sequence already has. Zero turns one off."""
 
-    # int32: the whole sequence.
+    # The whole sequence, as int32.
     tokens: "array[int]"
     prompt_length: int
+    # This divides a positive score, and multiplies a negative one.
     repetition: float
-    # For each occurrence in the whole sequence, for each in the output, and for any in the output.
+    # score −= frequency × (count in the sequence) + output_frequency × (count in the output) + presence × (1 if that
+    # count is above 0).
     frequency: float
     output_frequency: float
     presence: float
 
 
 class RandomSampling(NamedTuple):
-    """The filters apply in this order. Zero is off."""
+    """The parameters of a random draw. The filters apply in this order, and zero turns one off."""
 
     temperature: float
     top_k: int
     top_p: float
     typical_p: float
     min_p: float
-    # float32 exponential variates: one for each place in a group, then one for each group. The greatest ratio of
-    # weight to clock wins.
+    # Exp(1) variates in float32: one for each place in a group, and then one for each group. Each of the two picks is
+    # argmax(weight / noise).
     exponential_noise: bytes
 
 
 class SampleRequest(NamedTuple):
-    """For one row of logits: the log-probability of `token`, or else a choice, in the order of these fields."""
+    """What to do with one row of logits: score `token` if it is given, or else sample, applying the fields in order."""
 
     row: int
     token: int | None = None
-    # int32 ids, and as many float32 values to add.
+    # The logit bias: int32 ids, and then as many float32 values.
     bias: bytes = b""
     penalties: Penalties | None = None
-    # A bit for each token, from each byte's low end up. Empty allows all.
+    # The grammar mask has a bit for each token, least significant first. An empty one allows every token.
     allowed_bits: bytes = b""
-    # None is greedy. Of equal scores the lowest id wins, here and in the filters.
+    # None means greedy. A tie goes to the lowest id, here and in the filters.
     random: RandomSampling | None = None
-    # Whether log-probabilities are wanted, and if so whether of the scores that were chosen from or of the logits.
     return_logprobs: bool = False
+    # Whether the log-probabilities are those of the processed scores, and not of the raw logits.
     processed_logprobs: bool = False
     num_top_logprobs: int = 0
 
 
 class SampleResult(NamedTuple):
+    """The token that was sampled or scored for one request."""
+
     token: int
     logprob: float
     # The likeliest tokens that no filter removed, best first, with their log-probabilities.
     top: list[tuple[int, float]]
+
+
+# Launches sampling on some logits, and returns a function that waits for the results. A row that is not finite
+# gives None.
+DeviceSampleOp = Callable[[Tensor, Sequence[SampleRequest]], Callable[[], list[SampleResult | None]]]

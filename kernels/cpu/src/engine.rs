@@ -35,7 +35,7 @@ impl Engine {
 
     /// Chooses how weights are prefetched in GEMVs. The choice changes the speed, and never a result.
     pub fn set_prefetch_strategy(&self, index: usize) {
-        assert!(index < Self::NUM_PREFETCH_STRATEGIES, "there is no such way to stream");
+        assert!(index < Self::NUM_PREFETCH_STRATEGIES, "there is no such prefetch strategy");
         self.prefetch_strategy.store(index, Relaxed);
     }
 

@@ -47,13 +47,19 @@ class CpuBackend(Backend):
     """
 
     name = "cpu"
+    has_thread_pool = True
 
     def __init__(self, dtype: torch.dtype, threads: int, instruction_set: str | None = None) -> None:
         super().__init__(torch.device("cpu"), dtype, activation_dtype=torch.float32)
         self.instruction_set = instruction_set or instruction_sets()[-1]
+        self._num_threads = threads
         self._engine = _native.Engine(self.instruction_set, threads, exact=dtype == torch.float32)
         self.host_sampling_ops = HostSamplingOps(self._engine.argmax, self._engine.sample)
         self.moe = CpuMoE(self._engine)
+
+    @property
+    def hardware(self) -> str:
+        return f"{self._num_threads} threads with {self.instruction_set}"
 
     def measure_peaks(self) -> Peaks:
         return Peaks(*self._engine.measure_peaks())
@@ -161,9 +167,9 @@ class CpuBackend(Backend):
         return out
 
     def compress(
-        self, projections: PagedCache, weights: CompressorWeights, rotation: Rotation, entries: PagedCache
+        self, projections: PagedCache, compressor: CompressorWeights, rotation: Rotation, entries: PagedCache
     ) -> None:
-        self._engine.compress(projections, weights, rotation, entries)
+        self._engine.compress(projections, compressor, rotation, entries)
 
     def indexer_topk(self, queries: Tensor, weights: Tensor, keys: PagedCache, top_k: int) -> Tensor:
         out = torch.empty((queries.shape[0], top_k), dtype=torch.int32)

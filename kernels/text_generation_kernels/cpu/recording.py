@@ -63,7 +63,7 @@ class _CaptureMode(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.__name__ in _VALUE_READERS:
-            raise RuntimeError(f"A pass that calls Tensor.{func.__name__} cannot be recorded")
+            raise RuntimeError(f"A forward pass that calls Tensor.{func.__name__} cannot be captured")
         kwargs = kwargs or {}
         call = partial(func, *args, **kwargs)
         inputs = list(_find_tensors([args, list(kwargs.values())]))

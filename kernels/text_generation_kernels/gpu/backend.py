@@ -82,13 +82,13 @@ class TritonBackend(Backend):
         neighbours = groupby(heads, lambda head: head.stack_key if head.permutation is None else id(head))
         return [stack(list(group)) for _, group in neighbours]
 
-    def build_attention_metadata(self, spans: Sequence[Chunk]) -> TritonAttentionMetadata:
+    def build_attention_metadata(self, chunks: Sequence[Chunk]) -> TritonAttentionMetadata:
         if not self._is_capturing:
-            return TritonAttentionMetadata(spans, self.device)
+            return TritonAttentionMetadata(chunks, self.device)
         if self._graph_metadata is None:
-            self._graph_metadata = GraphAttentionMetadata(spans, self.device)
-        if list(spans) != list(self._graph_metadata.chunks):
-            raise RuntimeError("A pass that attends over other spans than its step's cannot be recorded")
+            self._graph_metadata = GraphAttentionMetadata(chunks, self.device)
+        if list(chunks) != list(self._graph_metadata.chunks):
+            raise RuntimeError("A forward pass that attends over other chunks than its batch's cannot be captured")
         return self._graph_metadata
 
     def capture(self, run: Callable[[], object]) -> Callable[[TritonAttentionMetadata], None] | None:
@@ -144,16 +144,22 @@ class TritonBackend(Backend):
     def apply_rope(self, x: Tensor, cos: Tensor, sin: Tensor, style: RopeStyle) -> None:
         rope_and_cache(Rotation(cos, sin, style), None, Operand(x, rotate=True))
 
-    def write_cache(self, x: Tensor, slots: Tensor, cache: Tensor) -> None:
-        rope_and_cache(None, slots, Operand(x, rotate=False, cache=cache))
+    def write_cache(self, x: Tensor, slot_mapping: Tensor, cache: Tensor) -> None:
+        rope_and_cache(None, slot_mapping, Operand(x, rotate=False, cache=cache))
 
     def apply_rope_and_cache(
-        self, queries: Tensor, keys: Tensor, values: Tensor, rotation: Rotation, slots: Tensor, caches: Sequence[Tensor]
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        rotation: Rotation,
+        slot_mapping: Tensor,
+        caches: Sequence[Tensor],
     ) -> None:
         key_cache, value_cache = caches
         rope_and_cache(
             rotation,
-            slots,
+            slot_mapping,
             Operand(queries, rotate=True),
             Operand(keys, rotate=True, cache=key_cache),
             Operand(values, rotate=False, cache=value_cache),
@@ -164,29 +170,29 @@ class TritonBackend(Backend):
         queries: Tensor,
         keys: Tensor,
         values: Tensor,
-        spans: TritonAttentionMetadata,
+        metadata: TritonAttentionMetadata,
         scale: float,
         window: int | None = None,
     ) -> Tensor:
-        return paged_attention(self.gpu, queries, keys, values, spans, scale, window)
+        return paged_attention(self.gpu, queries, keys, values, metadata, scale, window)
 
     def compress(
-        self, projections: PagedCache, pooling: CompressorWeights, rotation: Rotation, entries: PagedCache
+        self, projections: PagedCache, compressor: CompressorWeights, rotation: Rotation, entries: PagedCache
     ) -> None:
-        compress(projections, pooling, rotation, entries)
+        compress(projections, compressor, rotation, entries)
 
-    def indexer_topk(self, queries: Tensor, weights: Tensor, keys: PagedCache, count: int) -> Tensor:
-        return indexer_topk(self.gpu, queries, weights, keys, count)
+    def indexer_topk(self, queries: Tensor, weights: Tensor, keys: PagedCache, top_k: int) -> Tensor:
+        return indexer_topk(self.gpu, queries, weights, keys, top_k)
 
     def sparse_attention(
         self,
         queries: Tensor,
         sources: Sequence[PagedCache],
-        value_width: int,
+        v_head_dim: int,
         scale: float,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        return sparse_attention(self.gpu, queries, sources, value_width, scale, sinks)
+        return sparse_attention(self.gpu, queries, sources, v_head_dim, scale, sinks)
 
 
 class TritonMoE(MoEOps):

@@ -39,8 +39,8 @@ impl Engine {
         let (num_tokens, num_angles) = rotation.cos.dim();
         let head_dim = weights.weight.len();
         let num_channels = weights.bias.ncols();
-        assert!(head_dim > 0 && [head_dim, 2 * head_dim].contains(&num_channels), "an entry pools one run or two");
-        assert_eq!(weights.bias.nrows(), compress_ratio, "each token of a run needs a bias");
+        assert!(head_dim > 0 && [head_dim, 2 * head_dim].contains(&num_channels), "an entry pools one group or two");
+        assert_eq!(weights.bias.nrows(), compress_ratio, "each token of a group needs a bias");
         assert!(rotation.sin.dim() == rotation.cos.dim() && 2 * num_angles <= head_dim, "the angles do not fit");
         assert_eq!(projections.compress_ratio, 1, "each position needs its projections");
         projections.check(num_tokens, 2 * num_channels);

@@ -38,7 +38,7 @@ impl Engine {
         assert_eq!(keys.dim(), (num_blocks, num_kv_heads, block_size, head_dim));
         assert_eq!(out.dim(), (num_tokens, num_heads, v_head_dim));
         let total_length: usize = chunks.iter().map(|chunk| chunk.length).sum();
-        assert_eq!(total_length, num_tokens, "the spans must cover the queries");
+        assert_eq!(total_length, num_tokens, "the chunks must cover the queries");
         assert!(num_heads.is_multiple_of(num_kv_heads), "key heads must have equal shares of the query heads");
         let group_size = num_heads / num_kv_heads;
         let task_tokens = (MAX_TASK_ROWS / group_size).max(1);

@@ -62,19 +62,19 @@ impl<'a, E> PagedCacheView<'a, E> {
     /// Checks the shapes and the block tables' bounds. Block ids and top-k indices are checked as they are used.
     pub(super) fn check(&self, num_tokens: usize, head_dim: usize) {
         let BlockTables { seq_lens, table_starts, block_ids, block_size } = self.block_tables;
-        assert!(block_size > 0 && self.compress_ratio > 0, "the block size and the stride must be positive");
+        assert!(block_size > 0 && self.compress_ratio > 0, "the block size and the compress ratio must be positive");
         let shape = (self.num_blocks(), 1, block_size.div_ceil(self.compress_ratio), head_dim);
         assert_eq!(self.cache.dim(), shape, "the cache has the wrong shape");
-        assert_eq!([seq_lens.len(), table_starts.len()], [num_tokens; 2], "each token needs a place");
+        assert_eq!([seq_lens.len(), table_starts.len()], [num_tokens; 2], "each token needs a block table");
         for (&seq_len, &start) in seq_lens.iter().zip(table_starts) {
             let table_fits = || start as usize + (seq_len as usize).div_ceil(block_size) <= block_ids.len();
             let is_valid = seq_len == 0 || (seq_len > 0 && start >= 0 && table_fits());
-            assert!(is_valid, "a token's place is outside the list of blocks");
+            assert!(is_valid, "a token's block table is outside the list of blocks");
         }
         assert!(self.window != Some(0), "a window must not be empty");
         if let Some(topk_indices) = self.topk_indices {
-            assert!(self.window.is_none(), "rows cannot have both a window and a choice");
-            assert_eq!(topk_indices.nrows(), num_tokens, "each token needs its chosen rows");
+            assert!(self.window.is_none(), "rows cannot have both a window and top-k indices");
+            assert_eq!(topk_indices.nrows(), num_tokens, "each token needs its top-k indices");
         }
     }
 
