@@ -24,29 +24,30 @@ from race import fresh_tokens
 from table import listening
 
 from text_generation_kernels.backend import Chunk
+from text_generation_server.checkpoint.quant_config import Quantize
 from text_generation_server.layers.forward_batch import ForwardBatch
 from text_generation_server.shard import kv_cache
 from text_generation_server.shard.serve import Shard, start_shard
-from text_generation_server.shard.settings import ShardConfig, ShardEndpoint
+from text_generation_server.shard.settings import BackendName, ShardConfig, ShardEndpoint
 
 PROMPT, STEPS, ROUNDS = 32, 32, 101
 BLOCKS = range(kv_cache.blocks_for(PROMPT + STEPS))
-CONFIG = ShardConfig(backend="cpu", max_batch_prefill_tokens=1024, max_concurrent_requests=8)
+CONFIG = ShardConfig(backend=BackendName.CPU, max_batch_prefill_tokens=1024, max_concurrent_requests=8)
 
 
 def kernels_alone(shard: Shard) -> Callable[[], float]:
-    """A timer of recorded decoding steps, which run with no Python."""
+    """Returns a timer of captured decode steps, which replay with no Python."""
     model, ops = shard.model, shard.backend
-    caches = [[tensor.normal_() for tensor in layer] for layer in kv_cache.allocate(model, ops, len(BLOCKS))]
-    step = ForwardBatch(ops, kv_cache.BLOCK_SIZE, [Chunk(0, 1, BLOCKS)], [0], [0])
-    replay = ops.capture(lambda: model.vocabulary.logits(model.forward(step, caches)))
-    assert replay, "the cpu back end records"
+    caches = [[tensor.normal_() for tensor in layer] for layer in kv_cache.allocate(model, ops, len(BLOCKS)).layers]
+    batch = ForwardBatch(ops, kv_cache.BLOCK_SIZE, [Chunk(0, 1, BLOCKS)], [0], [0])
+    replay = ops.capture(lambda: model.vocabulary.logits(model.forward(batch, caches)))
+    assert replay, "the cpu back end captures graphs"
     steps = [ops.build_attention_metadata([Chunk(PROMPT + index, 1, BLOCKS)]) for index in range(STEPS)]
 
     def seconds() -> float:
         times = []
-        for spans in steps:
-            replay(spans)
+        for metadata in steps:
+            replay(metadata)
             times.append(time.perf_counter())
         return steady_interval(times)
 
@@ -67,8 +68,8 @@ def steady_interval(times: list[float]) -> float:
     return (steady[-1] - steady[0]) / (len(steady) - 1)
 
 
-def measure(folder: Path, quantize: str, shard_socket: Path) -> list[tuple[float, float]]:
-    """Each round's seconds for a step: its kernels alone, and served."""
+def measure(folder: Path, quantize: Quantize, shard_socket: Path) -> list[tuple[float, float]]:
+    """Returns each round's seconds for a step: its kernels alone, and served."""
     shard = start_shard(folder, replace(CONFIG, quantize=quantize), ShardEndpoint(shard_socket))
     inside = kernels_alone(shard)
     router = listening(
@@ -87,7 +88,7 @@ def measure(folder: Path, quantize: str, shard_socket: Path) -> list[tuple[float
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--quantize", default="fp8")
+    parser.add_argument("--quantize", type=Quantize, default=Quantize.FP8)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         rounds = measure(args.folder, args.quantize, Path(scratch) / "shard")

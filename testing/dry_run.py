@@ -111,7 +111,7 @@ def dry_model_runner(config, gpu, quantize=None, cache_dtype=None, shards=1, dty
     """Returns rank 0's model runner for a random model, on the meta device."""
     backend = _PackingOnce(torch.device("meta"), dtype, cache_dtype, gpu)
     model = random_model(config, backend, quantize, _Unconnected(0, shards))
-    return ModelRunner(model, backend, kv_cache.allocate(model, backend, blocks=1 << 16))
+    return ModelRunner(model, backend, kv_cache.allocate(model, backend, num_blocks=1 << 16))
 
 
 class _PackingOnce(TritonBackend):

@@ -1,4 +1,4 @@
-"""A shard's runner in the test's own process, driven as the router would drive it."""
+"""A shard's worker in the test's own process, driven as the router would drive it."""
 
 from itertools import count
 
@@ -10,9 +10,11 @@ from text_generation_kernels.reference import ReferenceBackend
 from text_generation_server.distributed.parallel_state import Ranks
 from text_generation_server.model_loader.load import load_model
 from text_generation_server.shard import kv_cache
-from text_generation_server.shard import shard_pb2 as pb
 from text_generation_server.shard.model_runner import ModelRunner
-from text_generation_server.shard.structured_output.masks import Constraints
+from text_generation_server.shard.sampling.params import LogprobsMode, SamplingParams
+from text_generation_server.shard.startup import initialize
+from text_generation_server.shard.step import Admission, ChunkResult, ScheduledChunk, StepInput
+from text_generation_server.shard.structured_output.masks import StructuredOutputManager
 from text_generation_server.shard.worker import Worker
 from triton_backends import triton_backend
 
@@ -28,60 +30,68 @@ class LocalShard:
         ranks = ranks or Ranks()
         ops = BACKENDS[backend](dtype)
         self.model, self.quantization = load_model(folder, ops, ranks, quantize, speculative=speculate > 0)
-        self.caches = kv_cache.allocate(self.model, ops, blocks)
-        self.passes = passes = ModelRunner(self.model, ops, self.caches)
+        self.kv_cache = kv_cache.allocate(self.model, ops, blocks)
+        # With so long a timeout, no mask is ever late.
+        structured_output = StructuredOutputManager(folder, self.model.vocabulary.size, ranks, mask_timeout=TIMEOUT)
+        self.worker = Worker(ModelRunner(self.model, ops, self.kv_cache), structured_output)
         if ranks.world_size == 1:
-            passes.capture_graphs()
-        for layer in self.caches:
-            for tensor in layer:
-                # Reading a position that was never written must show.
-                tensor.fill_(torch.nan)
-        # So patient that no mask is ever late.
-        self.constraints = Constraints(folder, self.model.vocabulary.size, ranks, patience=TIMEOUT)
-        self.runner = Worker(passes, self.constraints)
-        self._blocks, self._ids, self._speculate = blocks, count(), speculate
-        self.accepted_drafts = 0
+            self.worker.capture_graphs(initialize.CPU_GRAPH_SIZES)
+        for tensor in self.kv_cache.tensors():
+            # Reading a position that was never written must show.
+            tensor.fill_(torch.nan)
+        self.num_accepted_drafts = 0
+        self._num_blocks = blocks
+        self._speculate = speculate
+        self._sequence_ids = count()
 
     def run(self, prompts, new_tokens=0, chunks=None, **sampling):
         """Runs the prompts together, each `chunks[i]` tokens a step. Returns each one's scored and sampled tokens."""
-        ids = [next(self._ids) for _ in prompts]
-        settings = pb.SamplingParams(logprobs=pb.LOGPROBS_RAW, **sampling)
-        admitted = [
-            pb.Admission(sequence_id=id, token_ids=prompt, prompt_length=len(prompt), sampling=settings)
-            for id, prompt in zip(ids, prompts, strict=True)
-        ]
-        self.runner.step(pb.StepRequest(admitted=admitted))
-        results, done = {id: pb.ChunkResult() for id in ids}, dict.fromkeys(ids, 0)
-        # From the top down, so that no block table is in order.
-        free, held = list(range(self._blocks)), dict.fromkeys(ids, 0)
-        while True:
-            step = pb.StepRequest()
-            for id, prompt, most in zip(ids, prompts, chunks or map(len, prompts), strict=True):
-                start, known = done[id], len(prompt) + len(results[id].sampled)
-                end = min(start + most, known, len(prompt) + max(new_tokens - 1, 0))
-                if end > start and not results[id].error:
-                    sample = end == known and new_tokens > 0
-                    drafts = min(self._speculate, len(prompt) + new_tokens - end - 1) * (sample and end == start + 1)
-                    blocks = [free.pop() for _ in range(held[id], -(-(end + drafts) // kv_cache.BLOCK_SIZE))]
-                    held[id] += len(blocks)
-                    step.chunks.add(
-                        sequence_id=id,
-                        start=start,
-                        length=end - start,
-                        new_blocks=blocks,
-                        new_sliding_window_blocks=[self._blocks - 1 - block for block in blocks],
-                        sample=sample,
-                        score_prompt=True,
-                        max_drafts=drafts,
-                    )
-                    done[id] = end
-            if not step.chunks:
-                self.runner.step(pb.StepRequest(released=ids))
-                return list(results.values())
-            for result in self.runner.step(step).results:
-                results[result.sequence_id].MergeFrom(result)
-                done[result.sequence_id] += len(result.sampled[1:])
-                self.accepted_drafts += len(result.sampled[1:])
+        ids = [next(self._sequence_ids) for _ in prompts]
+        params = SamplingParams(logprobs=LogprobsMode.RAW, **sampling)
+        admitted = [Admission(id, prompt, len(prompt), params) for id, prompt in zip(ids, prompts, strict=True)]
+        self.worker.step(StepInput(admitted=admitted))
+        totals = {id: ChunkResult(id) for id in ids}
+        num_computed = dict.fromkeys(ids, 0)
+        num_held_blocks = dict.fromkeys(ids, 0)
+        # Blocks are taken from the top down, so that no block table is in ascending order.
+        free_blocks = list(range(self._num_blocks))
+
+        def schedule(id, prompt, chunk_size):
+            start = num_computed[id]
+            num_known = len(prompt) + len(totals[id].sampled)
+            end = min(start + chunk_size, num_known, len(prompt) + max(new_tokens - 1, 0))
+            if end <= start or totals[id].error:
+                return None
+            sample = end == num_known and new_tokens > 0
+            is_decode = sample and end == start + 1
+            max_drafts = min(self._speculate, len(prompt) + new_tokens - end - 1) if is_decode else 0
+            blocks = [free_blocks.pop() for _ in range(num_held_blocks[id], kv_cache.blocks_for(end + max_drafts))]
+            num_held_blocks[id] += len(blocks)
+            num_computed[id] = end
+            sliding_window_blocks = [self._num_blocks - 1 - block for block in blocks]
+            return ScheduledChunk(
+                id,
+                start,
+                end - start,
+                blocks,
+                sliding_window_blocks,
+                sample=sample,
+                score_prompt=True,
+                max_drafts=max_drafts,
+            )
+
+        chunk_sizes = chunks or [len(prompt) for prompt in prompts]
+        while scheduled := [chunk for chunk in map(schedule, ids, prompts, chunk_sizes) if chunk]:
+            for result in self.worker.step(StepInput(chunks=scheduled)):
+                total = totals[result.sequence_id]
+                total.prompt += result.prompt
+                total.sampled += result.sampled
+                total.error = result.error
+                num_accepted = len(result.sampled[1:])
+                num_computed[result.sequence_id] += num_accepted
+                self.num_accepted_drafts += num_accepted
+        self.worker.step(StepInput(released=ids))
+        return list(totals.values())
 
     def logprobs(self, ids, chunk=None):
         (result,) = self.run([ids], chunks=chunk and [chunk])

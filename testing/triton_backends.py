@@ -10,6 +10,8 @@ from torch.utils._pytree import tree_map_only
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = torch.device("cpu" if INTERPRETED else "cuda")
+# The precision budget on a GPU with FP8 activations: the mean error in a log-probability.
+FP8_ACTIVATIONS_BUDGET = 0.17
 
 needs_triton = [
     pytest.mark.triton,

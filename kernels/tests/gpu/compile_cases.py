@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from dry_run import dry_model_runner
+from dry_worker import dry_worker
 from random_models import MISTRAL_7B, V2_LITE, V3, V4_FLASH, V32, shortened
 from stored_formats import FORMATS
 from text_generation_kernels.gpu.backend import TritonBackend
@@ -122,8 +122,8 @@ ROWS = 1, 64, STEP_TOKENS
 
 
 def run_model(config: dict[str, Any], options: dict[str, Any], gpu: Gpu) -> None:
-    passes = dry_model_runner(shortened(config), gpu, **options)
-    warmup.compile_kernels(passes, STEP_TOKENS, config["max_position_embeddings"])
+    worker = dry_worker(shortened(config), gpu, **options)
+    warmup.compile_kernels(worker, STEP_TOKENS, config["max_position_embeddings"])
 
 
 def run_layout(make: Callable[[], Layout], gpu: Gpu, dtype: torch.dtype = torch.bfloat16) -> None:

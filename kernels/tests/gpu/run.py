@@ -25,7 +25,7 @@ DEADLINE = 560
 TESTS = HERE, HERE.parent / "test_ops.py", HERE.parent / "test_sparse_ops.py"
 # These are expressions for pytest's -k. The start-up test takes all the GPU's memory, and so runs alone.
 START_UP = "test_start_up"
-LARGE = "test_passes or two_billion"
+LARGE = "test_model_runner or two_billion"
 MEMORY_CHECKED = "with_split_k or in_two_stages"
 # The most GPU memory that a worker should need, for the large tests and for the others.
 LARGE_WORKER_BYTES = 16 << 30
@@ -93,8 +93,8 @@ def main() -> int:
     if not torch.cuda.is_available():
         parser.error("this needs a GPU that torch can see")
     try:
-        if obstacle := triton_check.obstacle(torch.device("cuda")):
-            parser.error(obstacle)
+        if reason := triton_check.why_unavailable(torch.device("cuda")):
+            parser.error(reason)
     except StartupError as error:
         parser.error(str(error))
     cores = len(os.sched_getaffinity(0))

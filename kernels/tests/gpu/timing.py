@@ -184,7 +184,7 @@ class Timing:
         tables = torch.randperm(batch * context // BLOCK_SIZE).view(batch, -1).tolist()
         chunks = [Chunk(context - length, length, table) for table in tables]
         ids = range(batch * length)
-        block_tables = ForwardBatch(self.ops, 32, chunks, ids, ids).table(recent=False).block_tables
+        block_tables = ForwardBatch(self.ops, 32, chunks, ids, ids).full_blocks().block_tables
         cache = self.random(batch * context // BLOCK_SIZE, 1, math.ceil(BLOCK_SIZE / compress_ratio), head_dim)
         return PagedCache(cache, block_tables, compress_ratio)
 
@@ -256,24 +256,27 @@ class Timing:
 
     def decoding(self, name, config, quantize, cases):
         """Times whole decoding steps on the host, as a request sees them."""
-        passes = self.passes(config, quantize, max(batch * context for batch, context in cases))
+        runner = self.model_runner(config, quantize, max(batch * context for batch, context in cases))
         for batch, context in cases:
             tables = torch.arange(batch * context // BLOCK_SIZE).view(batch, -1).tolist()
             ids = range(batch)
             chunks = [Chunk(context - 1, 1, table) for table in tables]
-            step = self.host_seconds(lambda chunks=chunks, ids=ids: self.sample(next(passes.logits(chunks, ids, ids))))
+            step = self.host_seconds(partial(self.decode_step, runner, chunks, ids))
             case = f"{name}, {config['num_hidden_layers']} layers, decoding {batch} × {context}"
             print(f"{case:52} {step * 1e6:9.1f} µs  {batch / step:.0f} tokens/s", flush=True)
 
-    def passes(self, config, quantize, tokens):
+    def decode_step(self, runner, chunks, ids):
+        (logits,) = runner.execute(chunks, ids, ids).logits
+        self.sample(logits.tensor)
+
+    def model_runner(self, config, quantize, tokens):
         model = random_model(config, self.ops, quantize)
         caches = kv_cache.allocate(model, self.ops, tokens // 32)
-        for layer in caches:
-            for tensor in layer:
-                tensor.normal_()
-        passes = ModelRunner(model, self.ops, caches)
-        passes.capture_graphs([1, 8, 32])
-        return passes
+        for tensor in caches.tensors():
+            tensor.normal_()
+        runner = ModelRunner(model, self.ops, caches)
+        runner.capture_graphs([1, 8, 32])
+        return runner
 
     def parts(self, v2_lite):
         """Returns all the timings, as functions that can run in separate processes."""

@@ -21,7 +21,7 @@ from text_generation_server.shard.structured_output.compile import compile_gramm
 from text_generation_server.shard.structured_output.sandbox import pool, processes
 from text_generation_server.shard.structured_output.sandbox.lanes import Lane
 from text_generation_server.shard.structured_output.sandbox.messages import GrammarError
-from text_generation_server.shard.structured_output.sandbox.session import Grammars, Session
+from text_generation_server.shard.structured_output.sandbox.session import GrammarSandbox, GrammarSession
 from tiny_models import write_llama
 
 TAKES_MINUTES = f"start: /{'a?' * 50_000}/"
@@ -35,23 +35,23 @@ def tokenizer_bytes():
 
 @pytest.fixture(scope="module")
 def grammars(tokenizer_bytes):
-    return Grammars(tokenizer_bytes)
+    return GrammarSandbox(tokenizer_bytes)
 
 
 def walk(grammars, lark, count, seed=0, between=lambda: None):
     """Random tokens that the grammar allows, and the mask after the last."""
-    session, generator, tokens = Session(grammars, lark), random.Random(seed), []
+    session, generator, tokens = GrammarSession(grammars, lark), random.Random(seed), []
     sequence = session.add_sequence()
     try:
         while True:
-            mask = session.ask(sequence, tokens).result(TIMEOUT)
+            mask = session.request_mask(sequence, tokens).result(TIMEOUT)
             allowed = np.flatnonzero(np.unpackbits(np.frombuffer(mask.bits, np.uint8), bitorder="little"))
             if len(tokens) == count or not allowed.size:
                 return tokens, mask
             tokens.append(int(generator.choice(allowed)))
             between()
     finally:
-        session.end(sequence)
+        session.remove_sequence(sequence)
 
 
 def fork_server(grammars):
@@ -105,9 +105,9 @@ def test_a_mask_that_passes_a_bound_late_in_an_answer_fails_only_that_answer(gra
 
 
 def test_a_worker_cannot_allocate_past_its_limit(tokenizer_bytes, monkeypatch):
-    monkeypatch.setattr(processes, "MOST_WORKER_BYTES", 4_000_000)
+    monkeypatch.setattr(processes, "MAX_WORKER_BYTES", 4_000_000)
     with pytest.raises(GrammarError, match="over 4 MB of memory"):
-        walk(Grammars(tokenizer_bytes), f"start: /[0-9]{'a?b?' * 15_000}!/", 3)
+        walk(GrammarSandbox(tokenizer_bytes), f"start: /[0-9]{'a?b?' * 15_000}!/", 3)
 
 
 def test_cheap_grammars_do_not_wait_for_slow_ones_and_a_check_can_be_cancelled(grammars):
@@ -129,30 +129,30 @@ def test_a_running_answer_does_not_wait_for_any_new_grammar(grammars):
 
 def test_a_new_worker_catches_up_with_a_long_answer(tmp_path):
     small, lark = (write_llama(tmp_path) / "tokenizer.json").read_bytes(), r"start: /(\w+ ?){1,500}/"
-    tokens, mask = walk(Grammars(small), lark, 900)
-    resumed = Session(Grammars(small), lark)
-    assert (len(tokens), resumed.ask(resumed.add_sequence(), tokens).result(TIMEOUT)) == (900, mask)
+    tokens, mask = walk(GrammarSandbox(small), lark, 900)
+    resumed = GrammarSession(GrammarSandbox(small), lark)
+    assert (len(tokens), resumed.request_mask(resumed.add_sequence(), tokens).result(TIMEOUT)) == (900, mask)
 
 
 def test_few_workers_are_kept_for_later_requests(grammars):
-    for index in range(3 * pool.MOST_SPARE_WORKERS):
+    for index in range(3 * pool.MAX_SPARE_WORKERS):
         grammars.check(f"start: /a{{{index + 1}}}/")
-    wait_for(lambda: len(workers(grammars)) <= pool.MOST_SPARE_WORKERS, "the spare workers to be closed")
+    wait_for(lambda: len(workers(grammars)) <= pool.MAX_SPARE_WORKERS, "the spare workers to be closed")
 
 
 def test_past_the_pools_bytes_the_oldest_spare_and_the_largest_owned_workers_are_closed():
-    resting, closed = pool.WorkerPool(), []
+    resting, closed = pool.GrammarWorkerPool(), []
     for owner, megabytes in enumerate([40, 40, 100, 100, 250, 50, 60]):
-        resting.put_back(owner, SimpleNamespace(grown_bytes=megabytes * 10**6, close=partial(closed.append, owner)))
+        resting.put_back(owner, SimpleNamespace(allocated_bytes=megabytes * 10**6, close=partial(closed.append, owner)))
         if owner < 3:
-            resting.disown(owner, bytes(owner))
+            resting.release(owner, bytes(owner))
     assert closed == [0, 2, 4]
 
 
 @pytest.mark.parametrize("harm", [psutil.Process.kill, psutil.Process.suspend])
 def test_an_answer_outlives_processes_that_die_or_freeze(tokenizer_bytes, monkeypatch, harm):
-    monkeypatch.setattr(processes, "_SECONDS_TO_ANSWER", 1)
-    grammars, lark = Grammars(tokenizer_bytes), "start: /[a-z]{1,9}( [0-9]{1,9})*/"
+    monkeypatch.setattr(processes, "_REPLY_TIMEOUT_SECONDS", 1)
+    grammars, lark = GrammarSandbox(tokenizer_bytes), "start: /[a-z]{1,9}( [0-9]{1,9})*/"
     expected, harmed = walk(grammars, lark, 4), []
 
     def harm_all_once():

@@ -11,9 +11,10 @@ from references import ABSENT, SHARED
 from simulated_graphs import SimulatedGraphs
 from text_generation_server.commands.quantize.command import convert
 from text_generation_server.commands.quantize.options import Options, Scheme, Target
-from text_generation_server.shard import model_runner as passes
-from text_generation_server.shard import shard_pb2 as pb
+from text_generation_server.shard.sampling.base import SamplerTask
 from text_generation_server.shard.spec_decode import mtp
+from text_generation_server.shard.startup import initialize
+from text_generation_server.shard.step import Admission, ScheduledChunk, StepInput
 from text_generation_server.system.errors import StartupError
 from tiny_models import SPECIAL_TOKENS, V32, edit_config, read_tensors, write_good_drafter, write_tensors
 from triton_backends import needs_triton, triton_backend
@@ -55,19 +56,23 @@ def answers(shard, **sampling):
 
 
 def assert_drafts_match_the_oracle(folder, backend, monkeypatch, prompts, chunks, new_tokens):
-    seen, choose = [], mtp._choose
-
-    def note(passes, forecasts, logits):
-        seen.extend((list(one.tokens), list(one.guesses), logits[row].cpu().clone()) for row, one in forecasts.items())
-        return choose(passes, forecasts, logits)
-
-    monkeypatch.setattr(mtp, "_choose", note)
-    monkeypatch.setattr(mtp, "_FIRST_RATE", 1)
+    monkeypatch.setattr(mtp, "_INITIAL_ACCEPTANCE_RATE", 1)
     shard, oracle = LocalShard(folder, backend, speculate=3), DraftOracle(folder)
+    mtp_proposer, _ = shard.worker.speculator.proposers
+    seen, sample = [], shard.worker.sampler.sample
+
+    def note_drafting(logits, inputs):
+        for row, sequence, _, task, _ in inputs:
+            if task is SamplerTask.DRAFT:
+                earlier_drafts = mtp_proposer._drafts[sequence].tokens
+                seen.append((list(sequence.tokens), list(earlier_drafts), logits.tensor[row].cpu().clone()))
+        return sample(logits, inputs)
+
+    monkeypatch.setattr(shard.worker.sampler, "sample", note_drafting)
     shard.run(prompts, new_tokens, chunks, **SAMPLED)
-    assert {len(guesses) for _, guesses, _ in seen} == {0, 1, 2}
-    for tokens, guesses, logits in seen:
-        torch.testing.assert_close(logits, oracle.logits(tokens, guesses), rtol=0, atol=1e-4)
+    assert {len(earlier_drafts) for _, earlier_drafts, _ in seen} == {0, 1, 2}
+    for tokens, earlier_drafts, logits in seen:
+        torch.testing.assert_close(logits, oracle.logits(tokens, earlier_drafts), rtol=0, atol=1e-4)
     return shard
 
 
@@ -78,7 +83,7 @@ def test_drafts_are_those_of_transformers_decoder_layer(request, monkeypatch, mo
     folder = request.getfixturevalue(model)
     # The first crosses into a new block, and the second is still in its prompt meanwhile.
     shard = assert_drafts_match_the_oracle(folder, backend, monkeypatch, [PROMPT, PROMPT[10:]], [60, 17], 7)
-    assert shard.accepted_drafts or model == "reference"
+    assert shard.num_accepted_drafts or model == "reference"
 
 
 class TestOnTriton:
@@ -92,13 +97,13 @@ class TestOnTriton:
             return backend
 
         monkeypatch.setitem(BACKENDS, "triton", with_graphs)
-        monkeypatch.setattr(passes, "_MOST_REPLAYED", 4)
+        monkeypatch.setattr(initialize, "CPU_GRAPH_SIZES", range(1, 5))
         # Small, for the interpreter.
         attention = {"num_attention_heads": 2, "num_key_value_heads": 2, "q_lora_rank": 24, "kv_lora_rank": 48}
         heads = {"qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 16}
         widths = {"hidden_size": 64, "moe_intermediate_size": 32, "max_position_embeddings": 64, "rope_scaling": None}
         folder = write_good_drafter(tmp_path, **settings, **attention, **heads, **widths)
-        assert assert_drafts_match_the_oracle(folder, "triton", monkeypatch, [PROMPT[:30]], None, 7).accepted_drafts
+        assert assert_drafts_match_the_oracle(folder, "triton", monkeypatch, [PROMPT[:30]], None, 7).num_accepted_drafts
 
 
 @pytest.mark.parametrize("model", ["v3", "v32"])
@@ -117,7 +122,7 @@ def test_accepted_drafts_change_no_bit_of_the_answer(request, model, sampling):
     folder = request.getfixturevalue(model)
     plain, drafting = (LocalShard(folder, "cpu", torch.bfloat16, "fp8", speculate=count) for count in (0, 3))
     assert answers(drafting, top_logprobs=2, **sampling) == answers(plain, top_logprobs=2, **sampling)
-    assert drafting.accepted_drafts > (15 if sampling == SAMPLED else 0)
+    assert drafting.num_accepted_drafts > (15 if sampling == SAMPLED else 0)
 
 
 @pytest.mark.parametrize("scheme", ["fp8-block", "int8", "mxfp4"])
@@ -126,7 +131,7 @@ def test_a_checkpoint_that_we_quantized_still_drafts(tmp_path, scheme):
     convert(Options(source=str(source), out=str(tmp_path / "out"), target=Target.choose(Scheme(scheme), None, None)))
     plain, drafting = (LocalShard(tmp_path / "out", speculate=count) for count in (0, 3))
     assert answers(drafting, **SAMPLED) == answers(plain, **SAMPLED)
-    assert drafting.accepted_drafts > 15
+    assert drafting.num_accepted_drafts > 15
 
 
 def test_the_format_of_the_layer_has_no_say_in_how_the_model_is_held(v3, tmp_path):
@@ -134,33 +139,39 @@ def test_the_format_of_the_layer_has_no_say_in_how_the_model_is_held(v3, tmp_pat
     grafted, _ = write_fp8_twins(v3, tmp_path / "grafted", tmp_path / "f32", keep=["layers.0."])
     drafting = LocalShard(grafted, quantize="fp8", speculate=3)
     assert answers(drafting, **SAMPLED) == answers(LocalShard(grafted, quantize="fp8"), **SAMPLED)
-    assert drafting.accepted_drafts > 15
+    assert drafting.num_accepted_drafts > 15
 
 
 def test_a_layer_that_gives_nan_only_makes_no_drafts(v3, tmp_path):
     shard = LocalShard(edited(v3, tmp_path, {f"{MTP}hnorm.weight": torch.full([168], torch.nan)}), speculate=3)
     assert answers(shard, **SAMPLED) == answers(LocalShard(v3), **SAMPLED)
-    assert not shard.accepted_drafts
+    assert not shard.num_accepted_drafts
 
 
 def test_a_block_that_ends_a_scored_prompt_can_be_drafted_from(v3):
     """No token follows its last row. The cache starts as NaN, so there would be no draft if that was not written."""
-    runner = LocalShard(v3, speculate=1).runner
-    admission = pb.Admission(token_ids=PROMPT[:32], prompt_length=32)
-    runner.step(pb.StepRequest(admitted=[admission], chunks=[pb.Chunk(length=32, new_blocks=[5], score_prompt=True)]))
-    admission = pb.Admission(token_ids=PROMPT[:40], prompt_length=40)
-    chunk = pb.Chunk(start=32, length=8, new_blocks=[5, 6], sample=True)
-    runner.step(pb.StepRequest(released=[0], admitted=[admission], chunks=[chunk]))
-    assert runner._sequences[0].forecast.guesses
+    worker = LocalShard(v3, speculate=1).worker
+    admission = Admission(sequence_id=0, token_ids=PROMPT[:32], prompt_length=32)
+    worker.step(
+        StepInput(
+            admitted=[admission],
+            chunks=[ScheduledChunk(sequence_id=0, start=0, length=32, new_blocks=[5], score_prompt=True)],
+        )
+    )
+    admission = Admission(sequence_id=0, token_ids=PROMPT[:40], prompt_length=40)
+    chunk = ScheduledChunk(sequence_id=0, start=32, length=8, new_blocks=[5, 6], sample=True)
+    worker.step(StepInput(released=[0], admitted=[admission], chunks=[chunk]))
+    mtp_proposer, _ = worker.speculator.proposers
+    assert mtp_proposer.acceptance_probs(worker._sequences[0], max_drafts=1)
 
 
 def test_the_layer_takes_memory_only_when_it_is_asked_for_and_stored(v32, tmp_path):
     stripped = edited(v32, tmp_path, {name: None for name in read_tensors(v32) if MTP in name})
     shards = LocalShard(v32), LocalShard(stripped, speculate=3), LocalShard(v32, speculate=3)
-    assert [(bool(shard.model.draft_model), len(shard.caches)) for shard in shards] == [
-        (False, 1),
-        (False, 1),
-        (True, 2),
+    assert [(bool(shard.model.draft_model), len(shard.kv_cache.draft_layers)) for shard in shards] == [
+        (False, 0),
+        (False, 0),
+        (True, 1),
     ]
 
 

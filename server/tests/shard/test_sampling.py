@@ -5,9 +5,13 @@ import pytest
 import torch
 import transformers
 
+from sampling_cases import sample_row
 from text_generation_kernels.cpu.backend import CpuBackend, instruction_sets
-from text_generation_server.shard import shard_pb2 as pb
-from text_generation_server.shard.sampling.host import Sampler, report
+from text_generation_server.shard.logits import Logits
+from text_generation_server.shard.sampling.base import SamplerInput, SamplerTask
+from text_generation_server.shard.sampling.host import HostSampler, with_logprobs
+from text_generation_server.shard.sampling.params import LogprobsMode, SamplingParams
+from text_generation_server.shard.sequence import SequenceState
 
 VOCABULARY = 1000
 PROMPT, OUTPUT = [3, 3, 7, 500], [7, 9, 9, 9]
@@ -15,11 +19,12 @@ LOGITS = (np.random.default_rng(0).standard_normal(VOCABULARY) * 3).astype(np.fl
 
 
 def sample(logits=LOGITS, position=8, **settings):
-    return Sampler(pb.SamplingParams(**settings), len(logits), PROMPT, OUTPUT).sample(logits, position)
+    (token,) = sample_row(HostSampler(len(logits)), logits, PROMPT + OUTPUT, [SamplingParams(**settings)], position)
+    return token
 
 
 def distribution(logits=LOGITS, **settings):
-    token = sample(logits, logprobs=pb.LOGPROBS_PROCESSED, top_logprobs=len(logits), **settings)
+    token = sample(logits, logprobs=LogprobsMode.PROCESSED, top_logprobs=len(logits), **settings)
     return {candidate.id: candidate.logprob for candidate in token.top}
 
 
@@ -69,9 +74,13 @@ def test_openai_penalties_count_the_output_and_tgi_penalty_the_whole_sequence():
 
 
 def test_penalties_follow_the_tokens_that_are_sampled():
-    sampler = Sampler(pb.SamplingParams(presence_penalty=2), 3, [0], [])
-    logits = np.array([1, 0.5, 0], np.float32)
-    assert [sampler.sample(logits, position).id for position in range(1, 5)] == [0, 1, 2, 0]
+    sampler, sequence = HostSampler(vocab_size=3), SequenceState([0], 1, SamplingParams(presence_penalty=2))
+    sampler.add_sequence(sequence)
+    logits = Logits(torch.tensor([[1, 0.5, 0]]))
+    for position in range(1, 5):
+        (token,) = sampler.sample(logits, [SamplerInput(0, sequence, position, SamplerTask.SAMPLE)])
+        sequence.tokens.append(token.id)
+    assert sequence.tokens[1:] == [0, 1, 2, 0]
 
 
 def test_draws_follow_the_distribution():
@@ -115,8 +124,8 @@ def test_extreme_settings_give_a_token_and_finite_logprobs(temperature, penalty,
 
 
 def test_raw_logprobs_ignore_the_settings_and_agree_with_their_own_top_list():
-    token = sample(logprobs=pb.LOGPROBS_RAW, top_logprobs=3, temperature=0.1, top_k=2, logit_bias={1: -9})
-    assert token == report(LOGITS, token.id, 3)
+    token = sample(logprobs=LogprobsMode.RAW, top_logprobs=3, temperature=0.1, top_k=2, logit_bias={1: -9})
+    assert token == with_logprobs(token.id, LOGITS, 3)
     assert [candidate.id for candidate in token.top] == np.argsort(-LOGITS)[:3].tolist()
     assert token.logprob in [candidate.logprob for candidate in token.top]
     assert token.logprob == pytest.approx(torch.tensor(LOGITS).log_softmax(-1)[token.id].item(), abs=1e-5)
@@ -126,23 +135,20 @@ def test_raw_logprobs_ignore_the_settings_and_agree_with_their_own_top_list():
 @pytest.mark.parametrize("temperature", [0, 1e-6, 0.7, 30])
 @pytest.mark.parametrize("allowed", [None, np.arange(VOCABULARY) % 331 == 6], ids=["all", "few"])
 def test_the_native_draw_picks_the_same_tokens(instruction_set, temperature, allowed):
-    settings, choices = (
-        pb.SamplingParams(temperature=temperature),
-        CpuBackend(torch.float32, 1, instruction_set).host_sampling_ops,
-    )
-    native, plain = (Sampler(settings, VOCABULARY, PROMPT, OUTPUT, own) for own in (choices, None))
+    native = HostSampler(VOCABULARY, CpuBackend(torch.float32, 1, instruction_set).host_sampling_ops)
     for position in range(200):
-        assert native.sample(LOGITS, position, allowed) == plain.sample(LOGITS, position, allowed)
+        case = LOGITS, PROMPT + OUTPUT, [SamplingParams(temperature=temperature)], position, allowed
+        assert sample_row(native, *case) == sample_row(HostSampler(VOCABULARY), *case)
 
 
 @pytest.mark.parametrize("instruction_set", instruction_sets())
-def test_the_native_best_is_numpys_with_ties_infinities_and_nan(instruction_set):
-    best, random = CpuBackend(torch.float32, 1, instruction_set).host_sampling_ops.argmax, np.random.default_rng(0)
+def test_the_native_argmax_is_numpys_with_ties_infinities_and_nan(instruction_set):
+    argmax, random = CpuBackend(torch.float32, 1, instruction_set).host_sampling_ops.argmax, np.random.default_rng(0)
     values = np.array([-np.inf, -2, -0.0, 0.0, 1e-45, 3, np.inf, -np.nan, np.nan], np.float32)
     for _ in range(500):
         scores = np.full(random.choice([1, 15, 256, 257, 1000]), random.choice(values[:2]))
         scores[random.integers(len(scores), size=3)] = random.choice(values[: random.integers(1, 10)], 3)
-        assert best(scores) == scores.argmax(), scores
+        assert argmax(scores) == scores.argmax(), scores
     for refused in (values[:0], values[::2], values.reshape(3, 3)):
         with pytest.raises(TypeError, match="contiguous row"):
-            best(refused)
+            argmax(refused)

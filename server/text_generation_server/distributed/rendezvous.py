@@ -1,4 +1,4 @@
-"""Meeting the other ranks."""
+"""The rendezvous, in which the ranks form torch.distributed's process group."""
 
 import os
 import sys
@@ -13,19 +13,19 @@ from text_generation_server.system.sockets import MASTER_FLAGS, OWN_ADDRESS, bou
 
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 # One rank may load for far longer than another. The launchers notice a dead rank, and the router a stuck one.
-_PATIENCE = timedelta(days=1)
+_COLLECTIVE_TIMEOUT = timedelta(days=1)
 
 
 def ranks_from_environment(expert_parallel: bool) -> Ranks:
-    size = int(os.environ.get("WORLD_SIZE", "1"))
-    hosts = size // int(os.environ.get("LOCAL_WORLD_SIZE", size))
-    return Ranks(int(os.environ.get("RANK", "0")), size, hosts, expert_parallel)
+    world_size = int(os.environ.get("WORLD_SIZE", "1"))
+    num_hosts = world_size // int(os.environ.get("LOCAL_WORLD_SIZE", world_size))
+    return Ranks(int(os.environ.get("RANK", "0")), world_size, num_hosts, expert_parallel)
 
 
-def connect(ranks: Ranks, device: torch.device) -> None:
+def init_process_group(ranks: Ranks, device: torch.device) -> None:
     if ranks.world_size == 1:
         return
-    # Always on loopback. The launchers carry the store between hosts, which have proved their secret.
+    # The store is always on loopback. The launchers tunnel it between hosts that have proved their shared secret.
     host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
     interface = _interface_with(os.environ[OWN_ADDRESS]) if ranks.num_hosts > 1 else _LOOPBACK
     # Left to themselves, the store listens on every interface, and gloo and NCCL on one of their own choosing.
@@ -36,13 +36,13 @@ def connect(ranks: Ranks, device: torch.device) -> None:
     store = torch.distributed.TCPStore(  # type: ignore[attr-defined]
         host, port, ranks.world_size, is_master=ranks.rank == 0, master_listen_fd=listener
     )
-    library = torch.distributed.get_default_backend_for_device(device)
+    collective_backend = torch.distributed.get_default_backend_for_device(device)
     torch.distributed.init_process_group(
-        library,
+        collective_backend,
         store=store,
         rank=ranks.rank,
         world_size=ranks.world_size,
-        timeout=_PATIENCE,
+        timeout=_COLLECTIVE_TIMEOUT,
         device_id=device if device.type == "cuda" else None,
     )
 

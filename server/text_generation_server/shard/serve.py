@@ -1,9 +1,7 @@
-"""A shard's life: load, warm up, serve, stop."""
+"""A shard's entry point, which loads the model, warms up and serves."""
 
 import gc
 import time
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,25 +10,26 @@ import torch
 from loguru import logger
 
 from text_generation_kernels.backend import Backend
-from text_generation_kernels.cpu.backend import CpuBackend
 from text_generation_server.distributed import rendezvous
-from text_generation_server.model_loader.load import load_model
+from text_generation_server.distributed.parallel_state import Ranks
+from text_generation_server.model_loader.load import LoadedModel, load_model
 from text_generation_server.models.model import Model
 from text_generation_server.shard import kv_cache
-from text_generation_server.shard import shard_pb2 as pb
-from text_generation_server.shard.service import ShardService, start_server
+from text_generation_server.shard.service import ShardInfo, ShardService, start_server
 from text_generation_server.shard.settings import ShardConfig, ShardEndpoint
-from text_generation_server.shard.startup import device
-from text_generation_server.shard.startup.initialize import start_passes
-from text_generation_server.shard.structured_output.masks import Constraints
-from text_generation_server.shard.worker import Worker
-from text_generation_server.system.errors import StartupError
+from text_generation_server.shard.startup import warmup
+from text_generation_server.shard.startup.device import choose_backend, num_threads
+from text_generation_server.shard.startup.initialize import initialize_worker
+from text_generation_server.shard.structured_output.masks import StructuredOutputManager
 from text_generation_server.system.logs import ThrottledLog
 
 _SECONDS_BETWEEN_PROGRESS = 3
+_MAX_UINT32 = 2**32 - 1
 
 
 class Shard(NamedTuple):
+    """One rank that is serving."""
+
     model: Model
     backend: Backend
     server: grpc.Server
@@ -42,30 +41,21 @@ def serve(folder: Path, config: ShardConfig, endpoint: ShardEndpoint) -> None:
 
 def start_shard(folder: Path, config: ShardConfig, endpoint: ShardEndpoint) -> Shard:
     ranks = rendezvous.ranks_from_environment(config.expert_parallel)
-    threads = device.thread_count(ranks)
-    torch.set_num_threads(threads)
-    backend = device.choose_backend(folder, config, ranks)
+    torch.set_num_threads(num_threads(ranks))
+    backend = choose_backend(folder, config, ranks)
     dtype = str(backend.dtype).removeprefix("torch.")
-    runs_on = f"{threads} threads with {backend.instruction_set}" if isinstance(backend, CpuBackend) else backend.device
-    logger.info("Using the {} back end on {}, in {}", backend.name, runs_on, dtype)
-    rendezvous.connect(ranks, backend.device)
+    logger.info("Using the {} back end on {}, in {}", backend.name, backend.hardware, dtype)
+    rendezvous.init_process_group(ranks, backend.device)
 
-    started = time.monotonic()
-    model, quantization = load_model(folder, backend, ranks, config.quantize, _progress_log(), config.speculate > 0)
-    logger.info("Loaded the weights ({}) in {:.1f} s", quantization or "unquantised", time.monotonic() - started)
-    if config.speculate > 0 and model.draft_model:
-        logger.info("Drafting with the checkpoint's MTP layer, or by n-gram look-up where that promises more")
-    elif config.speculate > 0:
-        logger.info("Drafting by n-gram look-up, as the checkpoint has no MTP layer that Benthic can run")
-    if isinstance(backend, CpuBackend):
-        # The kernels have threads of their own, and two pools that spin would fight over the cores.
+    model, quantization = _load(folder, backend, ranks, config)
+    if backend.has_thread_pool:
+        # Two thread pools that spin would fight over the cores, so torch's is used only for loading.
         torch.set_num_threads(1)
 
-    passes, blocks = start_passes(model, backend, ranks, config)
-    constraints = Constraints(folder, model.vocabulary.size, ranks)
-    new_runner = partial(Worker, passes, constraints)
-    _warm_up(new_runner())
-    info = pb.InfoReply(
+    structured_output = StructuredOutputManager(folder, model.vocabulary.size, ranks)
+    worker, num_blocks = initialize_worker(model, backend, ranks, config, structured_output)
+    warmup.run_trial_request(worker)
+    info = ShardInfo(
         rank=ranks.rank,
         world_size=ranks.world_size,
         backend=backend.name,
@@ -73,26 +63,29 @@ def start_shard(folder: Path, config: ShardConfig, endpoint: ShardEndpoint) -> S
         dtype=dtype,
         quantization=quantization,
         vocab_size=model.vocabulary.size,
-        max_positions=min(model.max_positions, 2**32 - 1),
+        max_positions=min(model.max_positions, _MAX_UINT32),
         block_size=kv_cache.BLOCK_SIZE,
-        num_blocks=blocks.full,
+        num_blocks=num_blocks.full,
         window_blocks=kv_cache.window_blocks(model),
-        num_sliding_window_blocks=blocks.sliding_window,
+        num_sliding_window_blocks=num_blocks.sliding_window,
     )
-    # A full collection would walk all that torch and the model have built, and stall a step for 100 ms.
+    # A full garbage collection would walk all that torch and the model have built, and stall a step.
     gc.freeze()
-    return Shard(model, backend, start_server(ShardService(info, constraints.grammars, new_runner), config, endpoint))
+    return Shard(model, backend, start_server(ShardService(info, worker), endpoint, config.max_concurrent_requests))
 
 
-def _progress_log() -> Callable[[float], None]:
-    log = ThrottledLog(_SECONDS_BETWEEN_PROGRESS)
-    return lambda done: log.info(f"Loading the weights: {done:.0%}")
+def _load(folder: Path, backend: Backend, ranks: Ranks, config: ShardConfig) -> LoadedModel:
+    progress = ThrottledLog(_SECONDS_BETWEEN_PROGRESS)
 
+    def log_progress(fraction: float) -> None:
+        progress.info(f"Loading the weights: {fraction:.0%}")
 
-def _warm_up(runner: Worker) -> None:
-    """Runs a prompt and a decoding step, so that what cannot work fails now and not on a request."""
-    admission = pb.Admission(token_ids=[0, 0], prompt_length=2, sampling=pb.SamplingParams(temperature=1))
-    runner.step(pb.StepRequest(admitted=[admission], chunks=[pb.Chunk(length=2, new_blocks=[0], sample=True)]))
-    (result,) = runner.step(pb.StepRequest(chunks=[pb.Chunk(start=2, length=1, sample=True)])).results
-    if result.error:
-        raise StartupError(f"A trial step failed: {result.error}. The weights hold NaN, or overflow this --dtype")
+    started = time.monotonic()
+    speculative = config.speculate > 0
+    loaded = load_model(folder, backend, ranks, config.quantize, log_progress, speculative)
+    logger.info("Loaded the weights ({}) in {:.1f} s", loaded.quantization or "unquantised", time.monotonic() - started)
+    if speculative and loaded.model.draft_model:
+        logger.info("Drafting with the checkpoint's MTP layer, or by n-gram look-up where that promises more")
+    elif speculative:
+        logger.info("Drafting by n-gram look-up, as the checkpoint has no MTP layer that Benthic can run")
+    return loaded

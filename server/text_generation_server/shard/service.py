@@ -1,13 +1,14 @@
-"""The gRPC service of proto/shard.proto."""
+"""The gRPC service of proto/shard.proto. Protobuf stops here: the worker sees only plain data."""
 
 import hmac
 import os
 import threading
 import time
 import urllib.parse
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import CancelledError, ThreadPoolExecutor
-from functools import partial
+from contextlib import closing
+from dataclasses import asdict, dataclass
 from queue import SimpleQueue
 from typing import Any, NoReturn, TypeVar
 
@@ -15,20 +16,46 @@ import grpc
 from loguru import logger
 
 from text_generation_server.shard import shard_pb2 as pb
-from text_generation_server.shard.settings import ShardConfig, ShardEndpoint
+from text_generation_server.shard.proto_conversion import reply_to_proto, step_from_proto
+from text_generation_server.shard.settings import ShardEndpoint
+from text_generation_server.shard.step import ChunkResult, StepInput
 from text_generation_server.shard.structured_output.sandbox.messages import GrammarError
 from text_generation_server.shard.structured_output.sandbox.processes import WorkerLostError
-from text_generation_server.shard.structured_output.sandbox.session import Grammars
 from text_generation_server.shard.worker import Worker
 from text_generation_server.system.errors import StartupError
 
+Input = TypeVar("Input")
+Output = TypeVar("Output")
+
+# Every request may hold a thread while its grammar compiles. These are left for the steps and the router's probes.
 _SPARE_THREADS = 16
 
 
+@dataclass(frozen=True, kw_only=True)
+class ShardInfo:
+    """What a rank tells the router about itself. `InfoReply` in shard.proto defines the fields."""
+
+    rank: int
+    world_size: int
+    backend: str
+    device_type: str
+    dtype: str
+    quantization: str | None
+    vocab_size: int
+    max_positions: int
+    block_size: int
+    num_blocks: int
+    window_blocks: int
+    num_sliding_window_blocks: int
+
+
 class ShardService:
-    def __init__(self, info: pb.InfoReply, grammars: Grammars, new_runner: Callable[[], Worker]) -> None:
-        self._info, self._grammars, self._new_runner = info, grammars, new_runner
-        # The cache belongs to one router at a time.
+    """The handlers of the Info, Compile and Step calls."""
+
+    def __init__(self, info: ShardInfo, worker: Worker) -> None:
+        self._info = pb.InfoReply(**asdict(info))
+        self._worker = worker
+        # The KV cache belongs to one router at a time.
         self._in_use = threading.Lock()
 
     def info(self, request: pb.InfoRequest, context: grpc.ServicerContext) -> pb.InfoReply:
@@ -36,7 +63,7 @@ class ShardService:
 
     def compile(self, request: pb.CompileRequest, context: grpc.ServicerContext) -> pb.CompileReply:
         try:
-            self._grammars.check(request.grammar, context.add_callback)
+            self._worker.structured_output.sandbox.check(request.grammar, context.add_callback)
         except (WorkerLostError, CancelledError) as error:
             context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
         except GrammarError as error:
@@ -46,30 +73,59 @@ class ShardService:
     def step(self, requests: Iterator[pb.StepRequest], context: grpc.ServicerContext) -> Iterator[pb.StepReply]:
         if not self._in_use.acquire(blocking=False):
             context.abort(grpc.StatusCode.FAILED_PRECONDITION, "another router is using this shard")
-        runner = self._new_runner()
         try:
-            # The router's call completes on these, which would otherwise wait for the first reply.
+            # The router's call waits for the headers, which gRPC would otherwise send with the first reply.
             context.send_initial_metadata(())
-            yield from overlapped(partial(_run_or_exit, runner), requests)
+            steps = ((request.step_id, step_from_proto(request)) for request in requests)
+            with closing(overlapped(self._run_step, steps)) as outputs:
+                for step_id, results, nanoseconds in outputs:
+                    yield reply_to_proto(step_id, results, nanoseconds)
         finally:
-            runner.close()
+            self._worker.release_all()
             self._in_use.release()
 
+    def _run_step(self, numbered_step: tuple[int, StepInput]) -> tuple[int, list[ChunkResult], int]:
+        """Returns the step's id, its results and the nanoseconds that it took."""
+        step_id, step = numbered_step
+        started = time.perf_counter_ns()
+        try:
+            results = self._worker.step(step)
+        except Exception:
+            # A sequence's own failure is in its result. After any other, the KV cache and the ranks may disagree.
+            logger.exception("Step {} failed", step_id)
+            os._exit(1)
+        return step_id, results, time.perf_counter_ns() - started
 
-def _run_or_exit(runner: Worker, request: pb.StepRequest) -> pb.StepReply:
-    started = time.perf_counter_ns()
+
+def overlapped(function: Callable[[Input], Output], inputs: Iterator[Input]) -> Generator[Output, None, None]:
+    """Works as `map` does, but on two more threads, which overlaps gRPC's I/O with the forward pass.
+
+    One thread reads the inputs and the other calls `function`. The generator ends, or closes, only once `inputs` has
+    ended and `function` has been called on them all.
+    """
+    input_queue: SimpleQueue[Input | None] = SimpleQueue()
+    output_queue: SimpleQueue[Output | None] = SimpleQueue()
+    with ThreadPoolExecutor(2, thread_name_prefix="steps") as threads:
+        stages = [
+            threads.submit(_fill_queue, output_queue, map(function, iter(input_queue.get, None))),
+            threads.submit(_fill_queue, input_queue, inputs),
+        ]
+        yield from iter(output_queue.get, None)
+        for stage in stages:
+            stage.result()
+
+
+def _fill_queue(queue: SimpleQueue[Output | None], items: Iterator[Output]) -> None:
+    """Puts the items on the queue, and then None to mark the end."""
     try:
-        reply = runner.step(request)
-    except Exception:
-        # A sequence's own failure is in the reply. After any other, the cache and the ranks are out of step.
-        logger.exception("Step {} failed", request.step_id)
-        os._exit(1)
-    reply.compute_nanoseconds = time.perf_counter_ns() - started
-    return reply
+        for item in items:
+            queue.put(item)
+    finally:
+        queue.put(None)
 
 
-class _TokenCheck(grpc.ServerInterceptor):
-    """Refuses a call on its headers, before any message of it is read."""
+class _BearerTokenCheck(grpc.ServerInterceptor):
+    """Refuses a call that lacks the router's token, before any of its messages is read."""
 
     def __init__(self, token: str) -> None:
         self._expected = f"Bearer {token}".encode()
@@ -85,15 +141,30 @@ def _refuse(_requests: object, context: grpc.ServicerContext) -> NoReturn:
     context.abort(grpc.StatusCode.UNAUTHENTICATED, "this shard serves another router")
 
 
-def start_server(service: ShardService, config: ShardConfig, endpoint: ShardEndpoint) -> grpc.Server:
-    # Admissions carry whole prompts, which can be past gRPC's usual limit.
-    options = [("grpc.max_receive_message_length", -1), ("grpc.max_send_message_length", -1)]
-    # By default gRPC would share a port with any other process of this user.
-    options.append(("grpc.so_reuseport", 0))
-    checks: list[grpc.ServerInterceptor] = [_TokenCheck(endpoint.token)] if endpoint.token else []
-    # Every request may be waiting for its grammar, and the steps and the router's probes must not wait behind them.
-    threads = ThreadPoolExecutor(config.max_concurrent_requests + _SPARE_THREADS)
-    server = grpc.server(threads, interceptors=checks, options=options)
+def start_server(service: ShardService, endpoint: ShardEndpoint, max_concurrent_requests: int) -> grpc.Server:
+    options = [
+        # Admissions carry whole prompts, which can be larger than gRPC's default limit.
+        ("grpc.max_receive_message_length", -1),
+        ("grpc.max_send_message_length", -1),
+        # By default gRPC would share its port with any other process of this user.
+        ("grpc.so_reuseport", 0),
+    ]
+    interceptors: list[grpc.ServerInterceptor] = [_BearerTokenCheck(endpoint.token)] if endpoint.token else []
+    threads = ThreadPoolExecutor(max_concurrent_requests + _SPARE_THREADS)
+    server = grpc.server(threads, interceptors=interceptors, options=options)
+    _register(service, server)
+    if endpoint.tcp_address:
+        if not endpoint.token:
+            raise StartupError("A shard listens on TCP only with a token for its router")
+        _listen(server, endpoint.tcp_address, "check --master-addr")
+    # The Unix socket comes last, since the launcher takes it to mean that the shard is ready.
+    _listen(server, f"unix:{urllib.parse.quote(str(endpoint.uds_path))}", "choose another --shard-uds-path")
+    server.start()
+    return server
+
+
+def _register(service: ShardService, server: grpc.Server) -> None:
+    """Does the job of grpcio-tools' generated stub, which would refuse any grpcio older than its generator."""
     methods: dict[str, grpc.RpcMethodHandler] = {  # type: ignore[type-arg]
         "Info": grpc.unary_unary_rpc_method_handler(
             service.info, pb.InfoRequest.FromString, pb.InfoReply.SerializeToString
@@ -107,14 +178,6 @@ def start_server(service: ShardService, config: ShardConfig, endpoint: ShardEndp
     }
     name = pb.DESCRIPTOR.services_by_name["Shard"].full_name
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(name, methods)])
-    if endpoint.tcp_address:
-        if not endpoint.token:
-            raise StartupError("A shard listens on TCP only with a token for its router")
-        _listen(server, endpoint.tcp_address, "check --master-addr")
-    # Last, since the launcher takes this socket to mean that the shard is ready.
-    _listen(server, f"unix:{urllib.parse.quote(str(endpoint.uds_path))}", "choose another --shard-uds-path")
-    server.start()
-    return server
 
 
 def _listen(server: grpc.Server, address: str, advice: str) -> None:
@@ -122,32 +185,3 @@ def _listen(server: grpc.Server, address: str, advice: str) -> None:
         server.add_insecure_port(address)
     except RuntimeError:
         raise StartupError(f"Cannot listen on {address}: {advice}") from None
-
-
-Request = TypeVar("Request")
-Reply = TypeVar("Reply")
-
-
-def overlapped(run: Callable[[Request], Reply], requests: Iterator[Request]) -> Iterator[Reply]:
-    """As `map`, but requests are read and replies are taken while `run` works on another thread.
-
-    It ends or closes only once `requests` has ended and `run` is done with them all.
-    """
-    waiting: SimpleQueue[Request | None] = SimpleQueue()
-    replies: SimpleQueue[Reply | None] = SimpleQueue()
-    with ThreadPoolExecutor(2, thread_name_prefix="steps") as threads:
-        stages = [
-            threads.submit(_pour, map(run, iter(waiting.get, None)), replies),
-            threads.submit(_pour, requests, waiting),
-        ]
-        yield from iter(replies.get, None)
-        for stage in stages:
-            stage.result()
-
-
-def _pour(items: Iterator[Reply], queue: SimpleQueue[Reply | None]) -> None:
-    try:
-        for item in items:
-            queue.put(item)
-    finally:
-        queue.put(None)

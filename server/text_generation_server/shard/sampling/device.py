@@ -1,56 +1,86 @@
-"""A sequence's sampling, put as questions to a back end that samples on its device. The tokens are `Sampler`'s."""
+"""The device sampler, which samples a whole batch in one kernel launch so that the logits stay on the GPU."""
 
 from array import array
 from collections.abc import Sequence
 
 import numpy as np
 
-from text_generation_kernels.sampling import Penalties, RandomSampling, SampleRequest, SampleResult
-from text_generation_server.shard import shard_pb2 as pb
-from text_generation_server.shard.sampling.host import Mask, clocks, has_penalties
+from text_generation_kernels.sampling import DeviceSampleOp, Penalties, RandomSampling, SampleRequest, SampleResult
+from text_generation_server.shard.logits import Logits
+from text_generation_server.shard.sampling.base import Sampler, SamplerInput, SamplerTask
+from text_generation_server.shard.sampling.noise import exponential_noise, noise_key
+from text_generation_server.shard.sampling.params import LogprobsMode, SamplingParams
+from text_generation_server.shard.sequence import SequenceState
+from text_generation_server.shard.step import Token, TopLogprob
 
 
-class Questions:
-    def __init__(self, settings: pb.SamplingParams, vocab_size: int, prompt_length: int) -> None:
-        self._settings, self._vocab_size, self._prompt_length = settings, vocab_size, prompt_length
-        bias = settings.logit_bias
-        self._bias = array("i", bias).tobytes() + array("f", bias.values()).tobytes()
-        self._tokens = array("i")
-        self.depends_on_tokens = has_penalties(settings)
+class DeviceSampler(Sampler):
+    """Packs each row's parameters for the back end's sampling op. The host does that while the GPU computes logits."""
 
-    def score(self, row: int, token: int) -> SampleRequest:
-        return SampleRequest(row, token, return_logprobs=True, num_top_logprobs=self._settings.top_logprobs)
+    samples_unverified_drafts = True
 
-    def sample(self, row: int, position: int, tokens: Sequence[int], allowed: Mask | None) -> SampleRequest:
-        """If it `depends_on_tokens`, then `tokens` must be all those before `position`."""
-        settings, penalties, draw = self._settings, None, None
-        if self.depends_on_tokens:
-            self._tokens.extend(tokens[len(self._tokens) :])
-            penalties = Penalties(
-                tokens=self._tokens,
-                prompt_length=self._prompt_length,
-                repetition=settings.repetition_penalty,
-                frequency=settings.relative_frequency_penalty / position,
-                output_frequency=settings.frequency_penalty,
-                presence=settings.presence_penalty,
-            )
-        if settings.temperature:
-            noise = clocks(settings.seed, position, self._vocab_size).astype(np.float32).tobytes()
-            draw = RandomSampling(
-                settings.temperature, settings.top_k, settings.top_p, settings.typical_p, settings.min_p, noise
-            )
+    def __init__(self, vocab_size: int, sample_op: DeviceSampleOp) -> None:
+        self._vocab_size = vocab_size
+        self._sample_op = sample_op
+        self._packed: dict[SequenceState, _PackedSequence] = {}
+
+    def add_sequence(self, sequence: SequenceState) -> None:
+        self._packed[sequence] = _PackedSequence(sequence)
+
+    def remove_sequence(self, sequence: SequenceState) -> None:
+        del self._packed[sequence]
+
+    def sample(self, logits: Logits, inputs: Sequence[SamplerInput]) -> list[Token | None]:
+        wait_for_results = self._sample_op(logits.tensor, [self._request(sampler_input) for sampler_input in inputs])
+        return [None if result is None else _as_token(result) for result in wait_for_results()]
+
+    def _request(self, sampler_input: SamplerInput) -> SampleRequest:
+        row, sequence, position, task, allowed = sampler_input
+        params = sequence.params
+        if task is SamplerTask.CHECK:
+            return SampleRequest(row)
+        if task is SamplerTask.SCORE:
+            token = sequence.tokens[position]
+            return SampleRequest(row, token, return_logprobs=True, num_top_logprobs=params.top_logprobs)
+        packed = self._packed[sequence]
+        return_logprobs = task is SamplerTask.SAMPLE and params.logprobs is not LogprobsMode.NONE
         return SampleRequest(
             row=row,
-            bias=self._bias,
-            penalties=penalties,
+            bias=packed.bias,
+            penalties=packed.penalties(position) if params.has_penalties else None,
             allowed_bits=b"" if allowed is None else np.packbits(allowed, bitorder="little").tobytes(),
-            random=draw,
-            return_logprobs=settings.logprobs != pb.LOGPROBS_NONE,
-            processed_logprobs=settings.logprobs == pb.LOGPROBS_PROCESSED,
-            num_top_logprobs=settings.top_logprobs,
+            random=self._random_sampling(params, position) if params.temperature else None,
+            return_logprobs=return_logprobs,
+            processed_logprobs=params.logprobs is LogprobsMode.PROCESSED,
+            num_top_logprobs=params.top_logprobs if task is SamplerTask.SAMPLE else 0,
+        )
+
+    def _random_sampling(self, params: SamplingParams, position: int) -> RandomSampling:
+        noise = exponential_noise(noise_key(params.seed, position), self._vocab_size).astype(np.float32).tobytes()
+        return RandomSampling(params.temperature, params.top_k, params.top_p, params.typical_p, params.min_p, noise)
+
+
+class _PackedSequence:
+    """One sequence's logit bias and tokens, as the arrays that are copied to the device."""
+
+    def __init__(self, sequence: SequenceState) -> None:
+        self._sequence = sequence
+        bias = sequence.params.logit_bias
+        self.bias = array("i", bias).tobytes() + array("f", bias.values()).tobytes()
+        self._tokens = array("i")
+
+    def penalties(self, position: int) -> Penalties:
+        params = self._sequence.params
+        self._tokens.extend(self._sequence.tokens[len(self._tokens) :])
+        return Penalties(
+            tokens=self._tokens,
+            prompt_length=self._sequence.prompt_length,
+            repetition=params.repetition_penalty,
+            frequency=params.relative_frequency_penalty / position,
+            output_frequency=params.frequency_penalty,
+            presence=params.presence_penalty,
         )
 
 
-def as_token(answer: SampleResult) -> pb.Token:
-    top = [pb.Candidate(id=id, logprob=logprob) for id, logprob in answer.top]
-    return pb.Token(id=answer.token, logprob=answer.logprob, top=top)
+def _as_token(result: SampleResult) -> Token:
+    return Token(result.token, result.logprob, [TopLogprob(*candidate) for candidate in result.top])

@@ -1,141 +1,183 @@
-"""Drafts from a model's predictor, such as DeepSeek-V3's MTP layer.
+"""The MTP proposer, which drafts with a checkpoint's multi-token prediction layer, as in DeepSeek-V3.
 
-The predictor's row at position p takes the model's state at p and the token at p + 1, and predicts the token at p + 2.
-So it follows each of the model's passes, once the tokens have been sampled, and its last row gives the first draft.
-Each further draft takes a pass of its own, on the predictor's last state and draft. Those wait for the next step, which
-brings the blocks for their rows and tells how many drafts would pay.
+At position p, the MTP layer takes the target model's hidden state at p and the token at p + 1, and predicts the token
+at p + 2. So it runs after each of the target's forward passes, once the tokens are sampled, and its last row gives the
+first draft. Each further draft takes one more pass, on the layer's own last hidden state and draft. Those passes wait
+for the next step, which brings the KV cache blocks for their rows and shows how many drafts would pay.
 """
 
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import accumulate, islice
+from itertools import accumulate
 from operator import mul
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from text_generation_kernels.backend import Chunk
+from text_generation_server.layers.forward_batch import ForwardBatch
+from text_generation_server.shard.input_batch import InputBatch
 from text_generation_server.shard.model_runner import ModelRunner
-from text_generation_server.shard.sampling.device import Questions
-from text_generation_server.shard.sampling.host import Sampler
-from text_generation_server.shard.spec_decode.proposer import Order
+from text_generation_server.shard.sampling.base import Sampler, SamplerInput, SamplerTask
+from text_generation_server.shard.sequence import SequenceState
+from text_generation_server.shard.spec_decode.proposer import Proposal, Proposer
 
-_FIRST_RATE = 0.8
+_INITIAL_ACCEPTANCE_RATE = 0.8
 _LEARNING_RATE = 0.1
-# A depth that is no longer drafted teaches nothing. Its rate creeps towards that of the one before, until it is tried.
+# A depth that is no longer drafted gives no evidence. Its rate creeps towards the previous depth's, until it is tried.
 _FORGETTING_RATE = 0.01
 
 
-class MtpProposer:
-    """One sequence's guesses, and how often they come true. `tokens` and `blocks` are lists that their owner updates.
+class MtpRunner(ModelRunner):
+    """The model runner for the MTP layer, whose one extra input is the target model's hidden states."""
 
-    The first guess is made in every step, verified or not, so it takes no row to learn that drafts succeed again.
+    def _forward(self, batch: ForwardBatch, extra_inputs: Sequence[Tensor]) -> Tensor:
+        assert self.model.draft_model
+        (target_hidden_states,) = extra_inputs
+        return self.model.draft_model.forward(batch, self.kv_cache.draft_layers, target_hidden_states)
+
+    def _dummy_extra_inputs(self, num_tokens: int) -> Sequence[Tensor]:
+        shape = num_tokens, self.model.hidden_size
+        return [torch.zeros(shape, dtype=self.backend.activation_dtype, device=self.backend.device)]
+
+
+class MtpDrafts:
+    """One sequence's draft tokens, and its acceptance rate at each depth.
+
+    The first draft is made in every step, verified or not, so no row is spent to find out that drafts work again.
     """
 
-    def __init__(self, tokens: Sequence[int], blocks: Sequence[int], sampler: Sampler | Questions) -> None:
-        self.tokens, self.blocks, self.sampler = tokens, blocks, sampler
-        # At the tokens from `_first` on.
-        self.guesses: list[int] = []
-        self._first = len(tokens)
-        # The predictor's, from which the last guess was made.
-        self.state = torch.empty(0)
-        # For each depth, how often its guess was right when those before it were.
-        self._rates = defaultdict[int, float](lambda: _FIRST_RATE)
+    def __init__(self, sequence: SequenceState) -> None:
+        self.sequence = sequence
+        # The drafts stand for the tokens from position `_start` on.
+        self.tokens: list[int] = []
+        self._start = len(sequence.tokens)
+        # The MTP layer's hidden state from which the last draft was sampled.
+        self.hidden_state = torch.empty(0)
+        # P(the draft at a depth is right | the drafts before it were right).
+        self._acceptance_rates = defaultdict[int, float](lambda: _INITIAL_ACCEPTANCE_RATE)
 
     @property
     def next_position(self) -> int:
-        """Of the token that is to be guessed next."""
-        return self._first + len(self.guesses)
+        """The position of the next token to draft."""
+        return self._start + len(self.tokens)
 
-    def chances(self, most: int) -> list[float]:
-        return list(accumulate((self._rates[depth] for depth in range(most if self.guesses else 0)), mul))
+    def acceptance_probs(self, max_drafts: int) -> list[float]:
+        if not self.tokens:
+            return []
+        return list(accumulate((self._acceptance_rates[depth] for depth in range(max_drafts)), mul))
 
-    def drafts(self, count: int) -> list[int]:
-        return self.guesses[:count]
-
-    def settle(self) -> None:
-        """Learns from the tokens that have been sampled since the guesses, and starts again after them."""
-        rates, outcomes = self._rates, list(zip(self.guesses, self.tokens[self._first :], strict=False))
-        self.guesses, self._first = [], len(self.tokens)
-        for depth, (guess, token) in enumerate(outcomes):
-            rates[depth] += _LEARNING_RATE * ((guess == token) - rates[depth])
-            if guess != token:
+    def restart(self) -> None:
+        """Learns from the tokens that were sampled in the drafts' places, and starts again after those tokens."""
+        outcomes = list(zip(self.tokens, self.sequence.tokens[self._start :], strict=False))
+        self.tokens = []
+        self._start = len(self.sequence.tokens)
+        rates = self._acceptance_rates
+        for depth, (draft, sampled) in enumerate(outcomes):
+            rates[depth] += _LEARNING_RATE * (float(draft == sampled) - rates[depth])
+            if draft != sampled:
                 return
-        if untried := len(outcomes):
-            rates[untried] += _FORGETTING_RATE * (rates[untried - 1] - rates[untried])
+        if untried_depth := len(outcomes):
+            rates[untried_depth] += _FORGETTING_RATE * (rates[untried_depth - 1] - rates[untried_depth])
 
 
-class Computed(NamedTuple):
-    """What stands of a sequence's rows in the model's pass: its chunk, then each accepted draft."""
+class MtpProposer(Proposer):
+    """Runs the MTP layer over its own part of the KV cache, and samples drafts from it."""
 
-    forecast: MtpProposer
-    spans: Sequence[Chunk]
-    first_row: int
-    has_sampled: bool
+    needs_hidden_states = True
+
+    def __init__(self, target: ModelRunner, sampler: Sampler) -> None:
+        self._runner = MtpRunner(target.model, target.backend, target.kv_cache)
+        self._sampler = sampler
+        self._drafts: dict[SequenceState, MtpDrafts] = {}
+
+    def add_sequence(self, sequence: SequenceState) -> None:
+        self._drafts[sequence] = MtpDrafts(sequence)
+
+    def remove_sequence(self, sequence: SequenceState) -> None:
+        del self._drafts[sequence]
+
+    def acceptance_probs(self, sequence: SequenceState, max_drafts: int) -> list[float]:
+        return self._drafts[sequence].acceptance_probs(max_drafts)
+
+    def propose(self, proposals: Sequence[Proposal]) -> list[list[int]]:
+        """Makes the drafts after the first, with one forward pass for each depth."""
+        wanted = [(self._drafts[sequence], num_drafts) for sequence, num_drafts in proposals]
+        depth = 1
+        # A sequence whose logits were not finite has fewer drafts than `depth`, and drops out.
+        while active := [drafts for drafts, count in wanted if len(drafts.tokens) == depth and depth < count]:
+            # `after_step` rewrites these rows from the target's hidden states, before their block can be shared.
+            chunks = [Chunk(drafts.next_position - 2, 1, drafts.sequence.block_table) for drafts in active]
+            token_ids = [drafts.tokens[-1] for drafts in active]
+            hidden_states = torch.stack([drafts.hidden_state for drafts in active])
+            self._draft(active, chunks, token_ids, range(len(active)), hidden_states)
+            depth += 1
+        return [drafts.tokens[:count] for drafts, count in wanted]
+
+    def after_step(self, batch: InputBatch, hidden_states: Tensor) -> None:
+        """Brings the MTP layer's KV cache level with the target's, and makes each sequence's first draft."""
+        owners: list[MtpDrafts | None] = []
+        chunks: list[Chunk] = []
+        token_ids: list[int] = []
+        target_rows: list[int] = []
+        last_rows: list[int] = []
+        for accepted in batch.accepted_rows():
+            drafts = self._drafts[accepted.sequence]
+            drafts.restart()
+            owners.append(drafts if accepted.has_sampled else None)
+            start, end = accepted.chunks[0].start, accepted.chunks[-1].end
+            chunks += accepted.chunks
+            token_ids += _next_tokens(accepted.sequence, start, end)
+            target_rows += range(accepted.first_row, accepted.first_row + end - start)
+            last_rows.append(len(token_ids) - 1)
+        self._draft(owners, chunks, token_ids, last_rows, self._runner.gather_rows(hidden_states, target_rows))
+
+    def capture_graphs(self, batch_sizes: Sequence[int]) -> None:
+        self._runner.capture_graphs(batch_sizes)
+
+    def dummy_run(self, chunks: Sequence[Chunk], hidden_states: Tensor) -> None:
+        num_tokens = len(hidden_states)
+        # The copy stands for the accepted rows, which a real step gathers.
+        output = self._runner.execute(chunks, [0] * num_tokens, range(num_tokens), [hidden_states.clone()])
+        next(iter(output.logits))
+
+    def _draft(
+        self,
+        owners: Sequence[MtpDrafts | None],
+        chunks: Sequence[Chunk],
+        token_ids: Sequence[int],
+        output_rows: Sequence[int],
+        target_hidden_states: Tensor,
+    ) -> None:
+        """Runs the MTP layer, and adds a draft to each output row's owner, unless the row's logits are not finite.
+
+        A draft is sampled with the same noise as the target's token at its position will be. Where the two
+        distributions are close, the two tokens then usually agree.
+        """
+        output = self._runner.execute(chunks, token_ids, output_rows, [target_hidden_states])
+        # The next replay overwrites the graph's outputs, so the hidden states are copied.
+        for drafts, hidden_state in zip(owners, output.hidden_states.clone(), strict=True):
+            if drafts:
+                drafts.hidden_state = hidden_state
+        start = 0
+        for logits in output.logits:
+            inputs = [
+                SamplerInput(row, drafts.sequence, drafts.next_position, SamplerTask.DRAFT)
+                for row, drafts in enumerate(owners[start : start + logits.num_rows])
+                if drafts
+            ]
+            start += logits.num_rows
+            if not inputs:
+                continue
+            for sampler_input, token in zip(inputs, self._sampler.sample(logits, inputs), strict=True):
+                if token is not None:
+                    self._drafts[sampler_input.sequence].tokens.append(token.id)
 
 
-def follow(passes: ModelRunner, sequences: Sequence[Computed], states: Tensor) -> None:
-    """Brings the predictor's cache level with the model's, whose pass gave `states`, and makes the first guesses."""
-    sources, token_ids, last_rows = list[int](), list[int](), list[int]()
-    for forecast, spans, first_row, _ in sequences:
-        forecast.settle()
-        start, end = spans[0].start, spans[-1].end
-        sources += range(first_row, first_row + end - start)
-        # A last token that nothing follows stands in for its follower: the block may be shared, so it must be written.
-        token_ids += [*forecast.tokens[start + 1 : end + 1], forecast.tokens[-1]][: end - start]
-        last_rows.append(len(token_ids) - 1)
-    spans = [span for sequence in sequences for span in sequence.spans]
-    guessers = [sequence.forecast if sequence.has_sampled else None for sequence in sequences]
-    _guess(passes, guessers, spans, token_ids, last_rows, passes.select(states, sources))
-
-
-def look_further(passes: ModelRunner, orders: Sequence[Order]) -> None:
-    """Makes the guesses after the first, for the orders that were placed with a `MtpProposer`."""
-    wanted = [(drafter, length) for drafter, length in orders if isinstance(drafter, MtpProposer)]
-    made = 1
-    while going := [forecast for forecast, length in wanted if len(forecast.guesses) == made < length]:
-        # `follow` writes these rows again from the model's own states, before a block that has them can be shared.
-        spans = [Chunk(forecast.next_position - 2, 1, forecast.blocks) for forecast in going]
-        states = torch.stack([forecast.state for forecast in going])
-        _guess(passes, going, spans, [forecast.guesses[-1] for forecast in going], range(len(going)), states)
-        made += 1
-
-
-def _guess(
-    passes: ModelRunner,
-    forecasts: Sequence[MtpProposer | None],
-    spans: Sequence[Chunk],
-    token_ids: Sequence[int],
-    rows: Sequence[int],
-    earlier: Tensor,
-) -> None:
-    """Runs the predictor, and adds a guess to the forecast of each of `rows`, unless its logits are not finite."""
-    predicted = passes.run(spans, token_ids, rows, earlier)
-    # A copy, as the next replay overwrites them.
-    owners = zip(forecasts, predicted.states.clone(), strict=True)
-    for logits in predicted.logits:
-        asked = {}
-        for row, (forecast, state) in enumerate(islice(owners, len(logits))):
-            if forecast:
-                asked[row], forecast.state = forecast, state
-        for forecast, token in zip(asked.values(), _choose(passes, asked, logits) if asked else (), strict=True):
-            if token is not None:
-                forecast.guesses.append(token)
-
-
-def _choose(passes: ModelRunner, forecasts: dict[int, MtpProposer], logits: Tensor) -> list[int | None]:
-    """With the very draw that will sample the position: where the two distributions are close, so are its results."""
-    if sample := passes.backend.sample:
-        questions = []
-        for row, forecast in forecasts.items():
-            assert isinstance(forecast.sampler, Questions)
-            question = forecast.sampler.sample(row, forecast.next_position, forecast.tokens, None)
-            questions.append(question._replace(return_logprobs=False, num_top_logprobs=0))
-        return [answer.token if answer else None for answer in sample(logits, questions)()]
-    tokens, rows = list[int | None](), logits.float().numpy(force=True)
-    for row, forecast in forecasts.items():
-        assert isinstance(forecast.sampler, Sampler)
-        is_finite = forecast.sampler.can_use(rows[row])
-        tokens.append(forecast.sampler.choose(rows[row], forecast.next_position)[0] if is_finite else None)
+def _next_tokens(sequence: SequenceState, start: int, end: int) -> list[int]:
+    """Returns the token that follows each position in [start, end)."""
+    tokens = sequence.tokens[start + 1 : end + 1]
+    if len(tokens) < end - start:
+        # Nothing follows the last token, but its row must be written since the prefix cache may share its block.
+        tokens.append(sequence.tokens[-1])
     return tokens

@@ -1,49 +1,51 @@
-"""Which guesses at the next tokens are worth a row of the step."""
+"""The interface of a proposer, which guesses the next tokens for speculative decoding."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import ClassVar, NamedTuple
 
-# A step takes about as long as this many rows more than it has, as it reads the weights however few those are.
-# On the low side, for a mixture of experts, where each row brings its own experts to read.
-_FIXED_COST_IN_ROWS = 2
+from torch import Tensor
 
-
-class Drafter(Protocol):
-    """Follows one sequence. Whatever it drafts, the answer is the same; every rank must draft the same."""
-
-    def chances(self, most: int) -> list[float]:
-        """For each draft that it could make: that it will be accepted, which takes all the drafts before it too."""
-
-    def drafts(self, count: int) -> list[int]:
-        """Up to `count` of those whose `chances` it has just given."""
+from text_generation_kernels.backend import Chunk
+from text_generation_server.shard.input_batch import InputBatch
+from text_generation_server.shard.sequence import SequenceState
 
 
-class Order(NamedTuple):
-    """How many drafts to take, and from whom."""
+class Proposal(NamedTuple):
+    """A request for up to `num_drafts` draft tokens of one sequence."""
 
-    drafter: Drafter
-    length: int
-
-
-def worth_verifying(drafters: Sequence[Sequence[Drafter]], limits: Sequence[int]) -> list[Order]:
-    """Given each sequence's drafters and its most drafts, what gives the step the most tokens for its time.
-
-    A sequence's drafts all come from the drafter that promises most. The likeliest are taken while they raise the
-    rate. So the larger the batch, the surer they must be.
-    """
-    offers = [_best_offer(*sequence) for sequence in zip(drafters, limits, strict=True)]
-    counts = [0] * len(offers)
-    expected_tokens, cost = float(len(offers)), len(offers) + _FIXED_COST_IN_ROWS
-    candidates = [(chance, index) for index, (_, chances) in enumerate(offers) for chance in chances]
-    for chance, index in sorted(candidates, key=lambda candidate: -candidate[0]):
-        if chance <= expected_tokens / cost:
-            break
-        counts[index] += 1
-        expected_tokens += chance
-        cost += 1
-    return [Order(drafter, count) for (drafter, _), count in zip(offers, counts, strict=True)]
+    sequence: SequenceState
+    num_drafts: int
 
 
-def _best_offer(drafters: Sequence[Drafter], most: int) -> tuple[Drafter, list[float]]:
-    offers = [(drafter, drafter.chances(most) if most else []) for drafter in drafters]
-    return max(offers, key=lambda offer: sum(offer[1]))
+class Proposer(ABC):
+    """A source of draft tokens. Drafts never change an answer, but every rank must propose the same ones."""
+
+    # Whether `after_step` needs the model's hidden state at every row of the batch.
+    needs_hidden_states: ClassVar[bool] = False
+
+    @abstractmethod
+    def add_sequence(self, sequence: SequenceState) -> None: ...
+
+    @abstractmethod
+    def remove_sequence(self, sequence: SequenceState) -> None: ...
+
+    @abstractmethod
+    def acceptance_probs(self, sequence: SequenceState, max_drafts: int) -> list[float]:
+        """Returns P(the first i drafts are all accepted), for each number i of drafts that could be proposed."""
+
+    @abstractmethod
+    def propose(self, proposals: Sequence[Proposal]) -> list[list[int]]:
+        """Returns each proposal's draft tokens. It is called after `acceptance_probs`, in the same step."""
+
+    def after_step(self, batch: InputBatch, hidden_states: Tensor) -> None:
+        """Is called after every forward pass, once its tokens have been sampled."""
+        return
+
+    def capture_graphs(self, batch_sizes: Sequence[int]) -> None:
+        """Captures the decode steps of the proposer's own model, if it has one."""
+        return
+
+    def dummy_run(self, chunks: Sequence[Chunk], hidden_states: Tensor) -> None:
+        """Runs the proposer's own model, if it has one, as it would run after a warm-up step of `chunks`."""
+        return

@@ -1,10 +1,11 @@
-"""How many blocks the cache gets."""
+"""Sizing the KV cache from the free memory."""
 
 import torch
 from loguru import logger
 from rich.filesize import decimal
 
 from text_generation_kernels.backend import Backend
+from text_generation_server.checkpoint.memory import kv_cache_budget
 from text_generation_server.distributed.parallel_state import Ranks
 from text_generation_server.models.model import Model
 from text_generation_server.shard.kv_cache import BLOCK_SIZE, BlockCounts, block_bytes, blocks_for, window_blocks
@@ -12,77 +13,88 @@ from text_generation_server.shard.settings import ShardConfig
 from text_generation_server.system.errors import StartupError
 from text_generation_server.system.resources import available_memory
 
-# Of the memory that is free once the model is loaded and a step has room.
-_MEMORY_SHARE = 0.9
-# The most of that which goes to recent blocks.
-_RECENT_SHARE = 0.5
-# A step's room: a part for logits and expanded attention, and some hidden states' worth for each token.
-_STEP_BYTES = 768 << 20
-_STEP_STATES_PER_TOKEN = 32
+# At most this share of the KV cache goes to sliding-window blocks.
+_SLIDING_WINDOW_SHARE = 0.5
 
 
-def token_bytes(model: Model, backend: Backend) -> int:
-    """In lasting blocks. A model of windows alone has nothing in them, and they are still counted out."""
+def bytes_per_token(model: Model, backend: Backend) -> int:
+    """Returns the KV bytes per token in the full-attention layers.
+
+    It is at least 1, because the router counts out full-attention blocks even if every layer has a sliding window.
+    """
     return max(1, block_bytes(model, backend.dtype, backend.cache_dtype).full // BLOCK_SIZE)
 
 
-def longest_sequence(model: Model, config: ShardConfig) -> int:
+def max_seq_len(model: Model, config: ShardConfig) -> int:
     return min(config.max_total_tokens or model.max_positions, model.max_positions)
 
 
 def count_blocks(
-    model: Model, backend: Backend, ranks: Ranks, config: ShardConfig, room: int | None = None
+    model: Model, backend: Backend, ranks: Ranks, config: ShardConfig, measured_bytes: int | None = None
 ) -> BlockCounts:
-    """The cache's size, which is the same on every rank. `room` is the bytes that it may take, if that was measured."""
-    size = token_bytes(model, backend)
-    room = max(_estimate_room(model, backend, ranks, config) if room is None else room, 0)
-    asked = config.max_batch_total_tokens
-    if asked and backend.device.type != "cpu":
+    """Returns the sizes of the two block pools, which are the same on every rank.
+
+    `measured_bytes` is the memory that a profile run left for the KV cache. Without one, that is estimated.
+    """
+    token_bytes = bytes_per_token(model, backend)
+    budget = max(_estimate_budget(model, backend, ranks, config) if measured_bytes is None else measured_bytes, 0)
+    requested_tokens = config.max_batch_total_tokens
+    if requested_tokens and backend.device.type != "cpu":
         # TGI ignores the flag on GPUs, so manifests hold stale values that would shrink the cache.
         logger.warning("--max-batch-total-tokens has no effect on {}: the cache is sized from memory", backend.device)
-        asked = None
+        requested_tokens = None
 
-    recent, recent_size = 0, block_bytes(model, backend.dtype, backend.cache_dtype).sliding_window
-    if recent_size:
-        recent = ranks.all_reduce_min(
-            _count_recent(window_blocks(model), config, asked, int(room * _RECENT_SHARE) // recent_size)
-        )
-    fitting = ranks.all_reduce_min(max(room - recent * recent_size, 0) // (size * BLOCK_SIZE))
-    for flag, tokens in (("--max-batch-total-tokens", asked), ("--max-total-tokens", config.max_total_tokens)):
-        if tokens and blocks_for(tokens) > fitting:
+    num_sliding_window = 0
+    if sliding_window_block_bytes := block_bytes(model, backend.dtype, backend.cache_dtype).sliding_window:
+        affordable = int(budget * _SLIDING_WINDOW_SHARE) // sliding_window_block_bytes
+        wanted = _count_sliding_window_blocks(window_blocks(model), config, requested_tokens, affordable)
+        num_sliding_window = ranks.all_reduce_min(wanted)
+    sliding_window_bytes = num_sliding_window * sliding_window_block_bytes
+
+    max_blocks = ranks.all_reduce_min(max(budget - sliding_window_bytes, 0) // (token_bytes * BLOCK_SIZE))
+    limits = {"--max-batch-total-tokens": requested_tokens, "--max-total-tokens": config.max_total_tokens}
+    for flag, tokens in limits.items():
+        if tokens and blocks_for(tokens) > max_blocks:
             raise StartupError(
-                f"{flag} {tokens} needs a cache of {decimal(tokens * size)}, "
-                f"but the free memory holds {fitting * BLOCK_SIZE} tokens: lower it to that or less"
+                f"{flag} {tokens} needs a cache of {decimal(tokens * token_bytes)}, "
+                f"but the free memory holds {max_blocks * BLOCK_SIZE} tokens: lower it to that or less"
             )
-    if not fitting:
-        raise StartupError(f"The model and a step leave {decimal(room)} of memory, which is too little for a cache")
-    longest = longest_sequence(model, config)
-    blocks = blocks_for(asked) if asked else min(fitting, config.max_concurrent_requests * blocks_for(longest))
-    logger.info("The cache holds {} tokens in up to {}", blocks * BLOCK_SIZE, decimal(blocks * BLOCK_SIZE * size))
-    if recent:
-        sequences = recent // (window_blocks(model) + 1)
-        logger.info("Windows take up to {} more, for {} requests at once", decimal(recent * recent_size), sequences)
-    return BlockCounts(blocks, recent)
+    if not max_blocks:
+        raise StartupError(f"The model and a step leave {decimal(budget)} of memory, which is too little for a cache")
+
+    if requested_tokens:
+        num_full = blocks_for(requested_tokens)
+    else:
+        num_full = min(max_blocks, config.max_concurrent_requests * blocks_for(max_seq_len(model, config)))
+    num_tokens = num_full * BLOCK_SIZE
+    logger.info("The cache holds {} tokens in up to {}", num_tokens, decimal(num_tokens * token_bytes))
+    if num_sliding_window:
+        num_requests = num_sliding_window // (window_blocks(model) + 1)
+        logger.info("Windows take up to {} more, for {} requests at once", decimal(sliding_window_bytes), num_requests)
+    return BlockCounts(num_full, num_sliding_window)
 
 
-def _count_recent(reach: int, config: ShardConfig, lasting_tokens: int | None, affordable: int) -> int:
-    """Enough for each request to run and to leave the end of its prompt cached, and for two full steps in flight."""
-    wanted = config.max_concurrent_requests * (2 * reach + 1) + 2 * blocks_for(config.max_batch_prefill_tokens)
-    if lasting_tokens:
-        # A recent block is of use only beside a lasting one. The rest is room for a second request to start.
-        wanted = min(wanted, blocks_for(lasting_tokens) + reach + 1)
-    return max(min(wanted, affordable), reach + 1)
+def _count_sliding_window_blocks(window: int, config: ShardConfig, full_tokens: int | None, affordable: int) -> int:
+    """Returns the size of the sliding-window pool, for a model whose tokens read `window` blocks before their own."""
+    blocks_to_run = window + 1
+    # Each request also leaves the end of its prompt in the prefix cache, and two full steps may be in flight.
+    in_flight = 2 * blocks_for(config.max_batch_prefill_tokens)
+    wanted = config.max_concurrent_requests * (blocks_to_run + window) + in_flight
+    if full_tokens:
+        # A sliding-window block is of use only beside a full-attention one. The rest lets a second request start.
+        wanted = min(wanted, blocks_for(full_tokens) + blocks_to_run)
+    return max(min(wanted, affordable), blocks_to_run)
 
 
-def _estimate_room(model: Model, backend: Backend, ranks: Ranks, config: ShardConfig) -> int:
-    ranks.all_reduce_min(0)  # Free memory means little until every rank has loaded.
-    free = _free_memory(backend.device, ranks)
-    step = _STEP_BYTES + config.max_batch_prefill_tokens * model.hidden_size * _STEP_STATES_PER_TOKEN * 4
-    return int((free - min(step, free // 2)) * _MEMORY_SHARE)
+def _estimate_budget(model: Model, backend: Backend, ranks: Ranks, config: ShardConfig) -> int:
+    # Free memory means little until every rank has loaded its weights.
+    ranks.barrier()
+    return kv_cache_budget(_free_memory(backend.device, ranks), config.max_batch_prefill_tokens, model.hidden_size)
 
 
 def _free_memory(device: torch.device, ranks: Ranks) -> int:
     if device.type in ("cpu", "mps"):
         return available_memory() // ranks.local_world_size
     torch.accelerator.empty_cache()
-    return torch.accelerator.get_memory_info(device)[0]
+    free, _ = torch.accelerator.get_memory_info(device)
+    return free

@@ -1,4 +1,4 @@
-"""Finding out whether the installed Triton can compile and launch kernels, before any weight is loaded."""
+"""The start-up check of whether the installed Triton can compile and launch kernels, before any weight is loaded."""
 
 import importlib
 import os
@@ -14,23 +14,23 @@ from text_generation_kernels.backend import Backend
 from text_generation_kernels.layouts import Dense
 from text_generation_server.system.errors import StartupError
 
-# The version that the oldest torch in pyproject.toml requires. `make check-gpu-floor` compiles the kernels with it.
+# The oldest torch in pyproject.toml requires this version. `make check-gpu-floor` compiles the kernels with it.
 OLDEST_TRITON = "3.6.0"
 
 _INSTALL = "Install the version that torch requires"
 # A compiler's error can quote a whole kernel.
-_LONGEST_ERROR = 500
+_MAX_ERROR_LENGTH = 500
 
 
 class UnusableTritonError(StartupError):
-    """The installation is at fault. Serving slowly on another back end would only hide that."""
+    """A fault in Triton's installation. It stops start-up, since falling back to a slow back end would hide it."""
 
     def __init__(self, fault: str, remedy: str) -> None:
         super().__init__(f"{fault}. {remedy}, or use --backend reference, which is slow")
 
 
-def obstacle(device: torch.device) -> str | None:
-    """Why the triton back end is not for this machine, if it is not. A faulty installation raises an error."""
+def why_unavailable(device: torch.device) -> str | None:
+    """Returns why this machine cannot run the triton back end, or None if it can. A faulty installation raises."""
     if device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) < (8, 0):
         return f"{torch.cuda.get_device_name(device)} is older than compute capability 8.0"
     try:
@@ -41,7 +41,7 @@ def obstacle(device: torch.device) -> str | None:
         raise UnusableTritonError(f"Triton cannot be imported: {_summary(error)}", _INSTALL) from None
     # A folder that an uninstallation left behind imports as a package with no version.
     version = getattr(triton, "__version__", "of an unknown version")
-    if _release(version) < _release(OLDEST_TRITON):
+    if _version_numbers(version) < _version_numbers(OLDEST_TRITON):
         fault = f"Triton {version} is installed, but the kernels need {OLDEST_TRITON} or newer"
         raise UnusableTritonError(fault, _INSTALL)
     if triton.knobs.runtime.interpret:
@@ -53,7 +53,7 @@ def obstacle(device: torch.device) -> str | None:
 
 
 def start_backend(device: torch.device, dtype: torch.dtype, cache_dtype: torch.dtype | None) -> Backend:
-    """The triton back end, once it has computed a small GEMM. That kernel asks the most of the compiler."""
+    """Returns the triton back end once it has computed a small GEMM, the kernel that asks the most of the compiler."""
     remedy = "Check that torch requires this Triton, that the GPU works, and that TRITON_CACHE_DIR is writable"
     weight = torch.arange(256, dtype=dtype).view(16, 16)
     try:
@@ -63,15 +63,15 @@ def start_backend(device: torch.device, dtype: torch.dtype, cache_dtype: torch.d
         result = backend.linear(torch.eye(16, dtype=dtype, device=device), backend.pack_matrix(Dense(weight))).cpu()
     # Triton's driver, compiler, assembler and cache each raise errors of their own types.
     except Exception as error:
-        raise UnusableTritonError(f"{_name()} cannot run a trial kernel: {_summary(error)}", remedy) from None
+        raise UnusableTritonError(f"{_triton_name()} cannot run a trial kernel: {_summary(error)}", remedy) from None
     if not torch.equal(result, weight.T):
-        raise UnusableTritonError(f"{_name()} gets a trial kernel's result wrong", remedy)
+        raise UnusableTritonError(f"{_triton_name()} gets a trial kernel's result wrong", remedy)
     return backend
 
 
 def _check_c_compiler() -> None:
     """Triton builds its launchers in C. A trial launch cannot show that it still can, as they may be in its cache."""
-    fault = f"{_name()} cannot build its launcher"
+    fault = f"{_triton_name()} cannot build its launcher"
     # Triton looks in this order.
     compiler = os.environ.get("CC", shutil.which("gcc") or shutil.which("clang"))
     if not compiler:
@@ -88,11 +88,11 @@ def _check_c_compiler() -> None:
         raise UnusableTritonError(f"{fault}: the C compiler {compiler} cannot include Python.h", remedy)
 
 
-def _name() -> str:
+def _triton_name() -> str:
     return f"Triton {importlib.import_module('triton').__version__}"
 
 
-def _release(version: str) -> list[int]:
+def _version_numbers(version: str) -> list[int]:
     return [int(number) for number in re.findall(r"\d+", version)[:3]]
 
 
@@ -101,4 +101,4 @@ def _summary(error: BaseException) -> str:
     while error.__cause__:
         error = error.__cause__
     message = getattr(error, "error_message", None) or error
-    return textwrap.shorten(f"{type(error).__name__}: {message}", _LONGEST_ERROR).rstrip(".")
+    return textwrap.shorten(f"{type(error).__name__}: {message}", _MAX_ERROR_LENGTH).rstrip(".")

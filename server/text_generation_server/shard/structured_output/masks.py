@@ -1,7 +1,7 @@
-"""Which tokens a sequence may sample next, under its grammar and its least length.
+"""Grammar masks: which tokens a sequence may sample next, under its grammar and its `min_tokens`.
 
-A grammar's next mask is asked for as soon as a token is sampled, and is computed beside the model's next pass. A step
-waits only briefly for it. If it is late, its sequence skips that step, and the others go on.
+A grammar's next mask is requested as soon as a token is sampled, and is computed beside the next forward pass. A step
+waits for it only briefly. If it is late, its sequence skips that step and the other sequences go on.
 """
 
 import time
@@ -15,150 +15,171 @@ import torch
 from numpy.typing import NDArray
 
 from text_generation_server.distributed.parallel_state import Ranks
-from text_generation_server.shard import shard_pb2 as pb
-from text_generation_server.shard.sampling.host import Mask
+from text_generation_server.shard.sampling.base import TokenMask
+from text_generation_server.shard.sequence import SequenceState
 from text_generation_server.shard.structured_output.sandbox.lanes import Lane
-from text_generation_server.shard.structured_output.sandbox.messages import GrammarError, NextTokens
-from text_generation_server.shard.structured_output.sandbox.session import Grammars, Session
+from text_generation_server.shard.structured_output.sandbox.messages import GrammarError, TokenBitmask
+from text_generation_server.shard.structured_output.sandbox.session import GrammarSandbox, GrammarSession
 
-# How long a step waits for masks in all, and how much longer if no sequence of it could sample meanwhile.
-PATIENCE_SECONDS = 0.01
-_IDLE_FACTOR = 10
+# The total time that one step waits for its masks.
+MASK_TIMEOUT_SECONDS = 0.01
+# A step waits this many times as long if none of its sequences could sample in the meantime.
+_WHOLE_BATCH_FACTOR = 10
 
 
-class _State(IntEnum):
+class _MaskState(IntEnum):
     PENDING = 0
     READY = 1
     READY_AND_MAY_END = 2
     FAILED = 3
 
 
-class Constraint:
-    """Follows one sequence's output. Only rank 0 has a `session`, and the other ranks are given its masks."""
+class TokenConstraint:
+    """One sequence's grammar and `min_tokens`. Only rank 0 has a `session`, and it broadcasts the masks."""
 
     def __init__(
-        self,
-        settings: pb.SamplingParams,
-        vocab_size: int,
-        output: Sequence[int],
-        has_grammar: bool,
-        session: Session | None,
+        self, sequence: SequenceState, vocab_size: int, has_grammar: bool, session: GrammarSession | None
     ) -> None:
-        self._vocab_size, self._ends, self._min_tokens = vocab_size, list(settings.end_token_ids), settings.min_tokens
-        self._has_grammar, self.session = has_grammar, session
-        self._id = session.add_sequence() if session else 0
-        self._output = list(output)
-        # Steps that are in flight run on past the end.
-        self._has_ended = any(token in self._ends for token in output)
-        # The next mask as it is sent between ranks: its state, and then its bits.
+        self.session = session
+        self._vocab_size = vocab_size
+        self._has_grammar = has_grammar
+        self._end_token_ids = list(sequence.params.end_token_ids)
+        self._min_tokens = sequence.params.min_tokens
+        self._matcher_id = session.add_sequence() if session else 0
+        # A sequence that returns after preemption already has some output.
+        self._output = sequence.tokens[sequence.prompt_length :]
+        # Steps that are already in flight run on past the end token.
+        self._has_ended = any(token in self._end_token_ids for token in self._output)
+        # The next mask in the form that is broadcast: a byte for its `_MaskState`, and then a bit for each token.
         self.packed: NDArray[np.uint8] = np.zeros(1 + (vocab_size + 7) // 8, np.uint8)
-        self.asked: Future[NextTokens] | None = None
-        self.was_late = False
+        self.future: Future[TokenBitmask] | None = None
+        self._was_late = False
         self._error = ""
-        self._ask()
+        self._request_mask()
 
     @property
     def is_ready(self) -> bool:
-        return not self._has_grammar or self._has_ended or self.packed[0] != _State.PENDING
+        return not self._has_grammar or self._has_ended or self.packed[0] != _MaskState.PENDING
 
     @property
-    def is_due(self) -> bool:
-        """Whether the mask is likely to come within a step's patience."""
-        return not self.was_late and self.session is not None and self.session.lane < Lane.SLOW
+    def is_expected_soon(self) -> bool:
+        """True if the mask is likely to arrive within a step's timeout."""
+        return not self._was_late and self.session is not None and self.session.lane < Lane.SLOW
 
     def poll(self) -> None:
-        """Takes the mask that was asked for, if it has come."""
-        if not (self.asked and self.asked.done()):
-            self.was_late = True
-        elif error := self.asked.exception():
-            self.packed[0], self._error = _State.FAILED, str(error)
+        """Stores the requested mask, if it has arrived."""
+        if not (self.future and self.future.done()):
+            self._was_late = True
+        elif error := self.future.exception():
+            self.packed[0] = _MaskState.FAILED
+            self._error = str(error)
         else:
-            bits, may_end = self.asked.result()
-            kept = np.frombuffer(bits, np.uint8)[: len(self.packed) - 1]
-            self.packed[0] = _State.READY_AND_MAY_END if may_end else _State.READY
-            self.packed[1 : 1 + len(kept)] = kept
+            bits, may_end = self.future.result()
+            # The tokenizer's vocabulary may be larger or smaller than the model's.
+            mask_bytes = np.frombuffer(bits, np.uint8)[: len(self.packed) - 1]
+            self.packed[0] = _MaskState.READY_AND_MAY_END if may_end else _MaskState.READY
+            self.packed[1 : 1 + len(mask_bytes)] = mask_bytes
 
-    def allowed(self) -> Mask | None:
-        """Once it `is_ready`. None if every token is allowed. Raises `GrammarError` if none is."""
+    def allowed_tokens(self) -> TokenMask | None:
+        """Returns the mask once it `is_ready`, or None if every token is allowed. Raises `GrammarError` if none is."""
         is_long_enough = len(self._output) >= self._min_tokens
-        if not self._has_grammar and is_long_enough:
-            return None
-        if not self._has_grammar or self._has_ended:
-            mask, may_end = np.full(self._vocab_size, not self._has_grammar), True
-        elif self.packed[0] == _State.FAILED:
+        may_end = True
+        if not self._has_grammar:
+            if is_long_enough:
+                return None
+            mask = np.ones(self._vocab_size, np.bool_)
+        elif self._has_ended:
+            mask = np.zeros(self._vocab_size, np.bool_)
+        elif self.packed[0] == _MaskState.FAILED:
             raise GrammarError(self._error)
         else:
             mask = np.unpackbits(self.packed[1:], count=self._vocab_size, bitorder="little").view(np.bool_)
-            may_end = self.packed[0] == _State.READY_AND_MAY_END
-        mask[self._ends] = False
-        # The grammar wins over the least length.
-        mask[self._ends] = may_end and (is_long_enough or not mask.any())
+            may_end = self.packed[0] == _MaskState.READY_AND_MAY_END
+        mask[self._end_token_ids] = False
+        # A grammar that can only end wins over `min_tokens`.
+        mask[self._end_token_ids] = may_end and (is_long_enough or not mask.any())
         if not mask.any():
             raise GrammarError("it allows no next token")
         return mask
 
     def advance(self, token: int) -> None:
         self._output.append(token)
-        self._has_ended |= token in self._ends
-        self._ask()
+        self._has_ended |= token in self._end_token_ids
+        self._request_mask()
 
     def close(self) -> None:
         if self.session:
-            self.session.end(self._id)
+            self.session.remove_sequence(self._matcher_id)
 
-    def _ask(self) -> None:
-        self.packed[0], self.was_late = _State.PENDING, False
+    def _request_mask(self) -> None:
+        self.packed[0] = _MaskState.PENDING
+        self._was_late = False
         if self.session and not self._has_ended:
-            self.asked = self.session.ask(self._id, self._output)
+            self.future = self.session.request_mask(self._matcher_id, self._output)
 
 
 class MaskCollector:
-    """Gathers one step's masks. Rank 0 decides which are in time, so that all ranks sample the same rows."""
+    """Gathers one step's masks. Rank 0 decides which arrived in time, so that all ranks sample the same rows."""
 
-    def __init__(self, ranks: Ranks, patience: float) -> None:
-        self._ranks, self._patience = ranks, patience
+    def __init__(self, ranks: Ranks, timeout: float) -> None:
+        self._ranks = ranks
+        self._seconds_left = timeout
 
-    def collect(self, constraints: Sequence[Constraint], is_idle: bool = False) -> None:
-        """Makes as many of them ready as it can. `is_idle` says that the step has nothing else to deliver."""
-        if not (pending := [constraint for constraint in constraints if not constraint.is_ready]):
+    def collect(self, constraints: Sequence[TokenConstraint], is_whole_batch: bool = False) -> None:
+        """Makes as many constraints ready as time allows. `is_whole_batch` says that the step has no other work."""
+        pending = [constraint for constraint in constraints if not constraint.is_ready]
+        if not pending:
             return
         if self._ranks.rank == 0:
-            self._wait(pending, is_idle and len(pending) == len(constraints))
+            self._wait(pending, blocks_whole_batch=is_whole_batch and len(pending) == len(constraints))
             for constraint in pending:
                 constraint.poll()
         if self._ranks.world_size > 1:
-            rows = torch.from_numpy(np.stack([constraint.packed for constraint in pending]))
-            for constraint, row in zip(pending, self._ranks.broadcast(rows).numpy(), strict=True):
-                constraint.packed[:] = row
+            masks = torch.from_numpy(np.stack([constraint.packed for constraint in pending]))
+            for constraint, mask in zip(pending, self._ranks.broadcast(masks).numpy(), strict=True):
+                constraint.packed[:] = mask
 
-    def _wait(self, pending: Sequence[Constraint], is_idle: bool) -> None:
-        if is_idle:
-            wait([one.asked for one in pending if one.asked], _IDLE_FACTOR * self._patience, FIRST_COMPLETED)
+    def _wait(self, pending: Sequence[TokenConstraint], blocks_whole_batch: bool) -> None:
+        if blocks_whole_batch:
+            futures = [constraint.future for constraint in pending if constraint.future]
+            wait(futures, _WHOLE_BATCH_FACTOR * self._seconds_left, FIRST_COMPLETED)
         # A grammar that is known to be slow costs the other sequences no wait at all.
-        due = [one.asked for one in pending if one.asked and one.is_due]
+        expected = [constraint.future for constraint in pending if constraint.future and constraint.is_expected_soon]
         started = time.monotonic()
-        wait(due, self._patience)
-        self._patience = max(0, self._patience - (time.monotonic() - started))
+        wait(expected, self._seconds_left)
+        self._seconds_left = max(0, self._seconds_left - (time.monotonic() - started))
 
 
-class Constraints:
-    def __init__(self, folder: Path, vocab_size: int, ranks: Ranks, patience: float = PATIENCE_SECONDS) -> None:
-        # Read now, since the file may be gone when the first grammar comes. Without it, only grammars are refused.
-        file = folder / "tokenizer.json"
-        self.grammars = Grammars(file.read_bytes() if ranks.rank == 0 and file.is_file() else b"")
-        self._vocab_size, self._ranks, self._patience = vocab_size, ranks, patience
+class StructuredOutputManager:
+    """Keeps the token constraints of the running sequences, and the sandbox that computes their grammar masks."""
 
-    def start(
-        self, settings: pb.SamplingParams, output: Sequence[int], sibling: Constraint | None = None
-    ) -> Constraint | None:
-        """`output` is what a sequence had generated before it was preempted. It has its `sibling`'s grammar."""
-        has_grammar = bool(settings.grammar or sibling)
-        if not has_grammar and not settings.min_tokens:
-            return None
+    def __init__(self, folder: Path, vocab_size: int, ranks: Ranks, mask_timeout: float = MASK_TIMEOUT_SECONDS) -> None:
+        # The file is read now, since it may be gone when the first grammar comes. Without it, only grammars fail.
+        tokenizer = folder / "tokenizer.json"
+        self.sandbox = GrammarSandbox(tokenizer.read_bytes() if ranks.rank == 0 and tokenizer.is_file() else b"")
+        self._vocab_size = vocab_size
+        self._ranks = ranks
+        self._mask_timeout = mask_timeout
+        self._constraints: dict[SequenceState, TokenConstraint] = {}
+
+    def add_sequence(self, sequence: SequenceState, sibling: SequenceState | None = None) -> None:
+        """`sibling` is another sequence of the same request, whose grammar and grammar worker this one shares."""
+        shared = self.constraint_of(sibling) if sibling else None
+        has_grammar = bool(sequence.params.grammar or shared)
+        if not has_grammar and not sequence.params.min_tokens:
+            return
         session = None
         if has_grammar and self._ranks.rank == 0:
-            session = sibling.session if sibling else Session(self.grammars, settings.grammar)
-        return Constraint(settings, self._vocab_size, output, has_grammar, session)
+            session = shared.session if shared else GrammarSession(self.sandbox, sequence.params.grammar)
+        self._constraints[sequence] = TokenConstraint(sequence, self._vocab_size, has_grammar, session)
 
-    def collector(self) -> MaskCollector:
-        return MaskCollector(self._ranks, self._patience)
+    def remove_sequence(self, sequence: SequenceState) -> None:
+        if constraint := self._constraints.pop(sequence, None):
+            constraint.close()
+
+    def constraint_of(self, sequence: SequenceState) -> TokenConstraint | None:
+        return self._constraints.get(sequence)
+
+    def mask_collector(self) -> MaskCollector:
+        """Returns a collector with one step's time to spend."""
+        return MaskCollector(self._ranks, self._mask_timeout)

@@ -1,5 +1,5 @@
-"""Grammars, enforced by llguidance in processes of their own.
+"""The grammar sandbox, which runs llguidance in processes of its own. Nothing here imports torch.
 
 A call into llguidance cannot be interrupted, and some grammars make one take minutes, gigabytes or the whole stack.
-So each request's grammar lives in a worker process with limits on time and memory. Nothing here imports torch.
+So each request's grammar lives in a grammar worker: a process with limits on its time and memory.
 """

@@ -1,4 +1,4 @@
-"""Queues for grammar jobs, by the processor time that they need, so that no job waits behind much longer ones.
+"""Lanes: queues that sort grammar jobs by their CPU time, so that no job waits behind much longer ones.
 
 Each lane runs few jobs at once, which bounds the cores and the memory that grammars take from the model.
 """
@@ -8,13 +8,18 @@ from enum import IntEnum
 
 from text_generation_server.system.resources import usable_cores
 
-_CORES_PER_QUICK_JOB, _CORES_PER_SLOW_JOB, _MOST_SLOW_JOBS = 4, 16, 4
+_CORES_PER_QUICK_JOB = 4
+_CORES_PER_SLOW_JOB = 16
+_MAX_SLOW_JOBS = 4
+_QUICK_JOB_SECONDS = 0.02
 
 
 class Lane(IntEnum):
-    # Only for jobs that are known to be short, such as the next mask of a running answer.
+    """A queue of jobs that have one limit on their CPU time."""
+
+    # This lane takes only jobs that are known to be short, such as the next mask of a running answer.
     QUICK = 0
-    # Where a grammar is first tried.
+    # A new grammar is tried here first.
     TRIAL = 1
     SLOW = 2
     SLOWEST = 3
@@ -23,12 +28,12 @@ class Lane(IntEnum):
     def for_job(cls, expected_seconds: float | None) -> "Lane":
         if expected_seconds is None:
             return cls.TRIAL
-        if expected_seconds <= 0.02:
+        if expected_seconds <= _QUICK_JOB_SECONDS:
             return cls.QUICK
-        return next((lane for lane in (cls.TRIAL, cls.SLOW) if 2 * expected_seconds <= lane.most_seconds), cls.SLOWEST)
+        return next((lane for lane in (cls.TRIAL, cls.SLOW) if 2 * expected_seconds <= lane.max_seconds), cls.SLOWEST)
 
     @property
-    def most_seconds(self) -> float:
+    def max_seconds(self) -> float:
         return {Lane.SLOW: 0.5, Lane.SLOWEST: 2.0}.get(self, 0.1)
 
     @property
@@ -39,5 +44,6 @@ class Lane(IntEnum):
 
 def start_lanes() -> dict[Lane, ThreadPoolExecutor]:
     cores = usable_cores()
-    quick, slow = max(2, cores // _CORES_PER_QUICK_JOB), min(_MOST_SLOW_JOBS, max(1, cores // _CORES_PER_SLOW_JOB))
+    quick = max(2, cores // _CORES_PER_QUICK_JOB)
+    slow = min(_MAX_SLOW_JOBS, max(1, cores // _CORES_PER_SLOW_JOB))
     return {lane: ThreadPoolExecutor(quick if lane < Lane.SLOW else slow, f"grammars-{lane.name}") for lane in Lane}

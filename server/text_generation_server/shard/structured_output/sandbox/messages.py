@@ -1,4 +1,4 @@
-"""What the shard and its grammar processes say to each other."""
+"""The messages between the shard and its grammar workers."""
 
 import pickle
 import socket
@@ -10,39 +10,42 @@ _LENGTH_BYTES = 4
 
 
 class GrammarError(Exception):
-    """Fails one request. The message is for its sender."""
+    """A grammar's failure, which fails only its own request. The message is written for the request's sender."""
 
 
-class Job(NamedTuple):
-    """Asks which tokens may come next in one sequence."""
+class MaskJob(NamedTuple):
+    """A request to a grammar worker for one sequence's next mask."""
 
-    # Only in a worker's first job.
+    # Only a worker's first job carries the grammar.
     lark: str | None
     sequence: int
-    # Those that the worker has not yet been given.
+    # The sequence's tokens that the worker has not seen yet.
     tokens: list[int]
-    # Sequences to forget.
+    # The sequences whose matchers the worker should drop.
     ended: list[int]
-    # Of processor time, so that the verdict does not depend on the load.
-    most_seconds: float
+    # The limit is on CPU time, so that the outcome does not depend on the machine's load.
+    max_seconds: float
 
 
-class NextTokens(NamedTuple):
-    # A bit for each token id, least significant first. No end token's is set.
+class TokenBitmask(NamedTuple):
+    """A grammar mask: the tokens that may come next."""
+
+    # There is a bit for each token id, least significant first. The end token's bit is never set.
     bits: bytes
     may_end: bool
 
 
-class Reply(NamedTuple):
-    # None if the time ran out with tokens left. Another job goes on from there.
-    outcome: NextTokens | GrammarError | None
-    # How many of the job's tokens were taken.
-    taken: int
-    # Of the whole job, and of its mask alone.
+class MaskReply(NamedTuple):
+    """A grammar worker's answer to a job."""
+
+    # This is None if the time ran out with tokens left. The next job goes on from there.
+    outcome: TokenBitmask | GrammarError | None
+    num_consumed: int
+    # The CPU time of the whole job, and of its mask alone.
     seconds: float
     mask_seconds: float
-    # Since the worker was forked.
-    grown_bytes: int
+    # The growth of the worker's memory since it was forked.
+    allocated_bytes: int
 
 
 def send(connection: socket.socket, message: object) -> None:

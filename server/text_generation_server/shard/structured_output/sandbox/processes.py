@@ -10,24 +10,30 @@ from contextlib import suppress
 
 import psutil
 
-from text_generation_server.shard.structured_output.sandbox.messages import GrammarError, Job, Reply, receive, send
+from text_generation_server.shard.structured_output.sandbox.messages import (
+    GrammarError,
+    MaskJob,
+    MaskReply,
+    receive,
+    send,
+)
 
-# What one worker may allocate.
-MOST_WORKER_BYTES = 256_000_000
+# The most that one worker may allocate.
+MAX_WORKER_BYTES = 256_000_000
 
-_WORKER_MODULE = f"{__package__}.worker"
-_SECONDS_TO_START = 30
-# For a fork, and for a job beyond its share of a busy machine.
-_SECONDS_TO_ANSWER = 5
+_WORKER_MODULE = f"{__package__}.child"
+_START_TIMEOUT_SECONDS = 30
+# A fork gets this long. A job gets this plus its CPU time × the worst slowdown of a busy machine.
+_REPLY_TIMEOUT_SECONDS = 5
 _WORST_SLOWDOWN = 8
 
 
 class WorkerLostError(Exception):
-    """A process froze or was killed. That says nothing of the grammar."""
+    """A grammar worker froze or was killed, which says nothing about its grammar."""
 
 
 class ForkServer:
-    """Its process starts when the first worker is needed, and again if it is lost."""
+    """The process that forks grammar workers. It starts when the first is needed, and again if it is lost."""
 
     def __init__(self, tokenizer_bytes: bytes) -> None:
         self._tokenizer_bytes = tokenizer_bytes
@@ -51,7 +57,7 @@ class ForkServer:
             return process, ours
 
     def kill(self, worker: psutil.Process) -> int | None:
-        """Its exit code, which is an earlier signal's if it had already died. None if that cannot be known."""
+        """Kills the worker and returns its exit code, if known. One that had already died keeps its earlier code."""
         with suppress(psutil.Error):
             worker.kill()
         with self._lock:
@@ -72,13 +78,13 @@ class ForkServer:
         with theirs:
             command = [sys.executable, "-P", "-m", _WORKER_MODULE, str(theirs.fileno())]
             self._running = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()]), control
-        control.settimeout(_SECONDS_TO_START)
-        send(control, (self._tokenizer_bytes, MOST_WORKER_BYTES))
+        control.settimeout(_START_TIMEOUT_SECONDS)
+        send(control, (self._tokenizer_bytes, MAX_WORKER_BYTES))
         if error := receive(control):
             self._tokenizer_error = str(error)
             self._stop()
             raise GrammarError(self._tokenizer_error)
-        control.settimeout(_SECONDS_TO_ANSWER)
+        control.settimeout(_REPLY_TIMEOUT_SECONDS)
         return control
 
     def _stop(self) -> None:
@@ -91,30 +97,31 @@ class ForkServer:
         self._children.clear()
 
 
-class Worker:
+class GrammarWorker:
     """One grammar's process. It has a matcher for each sequence that it has been asked about."""
 
     def __init__(self, server: ForkServer, lark: str) -> None:
-        self._server, self._unsent_lark = server, lark
+        self._server = server
+        self._unsent_lark = lark
         self._process, self._connection = server.fork()
-        # How many of each sequence's tokens it has been given.
-        self._given: dict[int, int] = {}
-        self.grown_bytes = 0
+        self._num_tokens_sent: dict[int, int] = {}
+        self.allocated_bytes = 0
 
-    def run(self, sequence: int, tokens: Sequence[int], live: Collection[int], most_seconds: float) -> Reply:
-        """If this raises `GrammarError` or `WorkerLostError`, the worker is gone."""
-        ended = [other for other in self._given if other not in live]
-        self._given = {other: count for other, count in self._given.items() if other in live}
-        given = self._given.get(sequence, 0)
-        job = Job(self._unsent_lark or None, sequence, list(tokens[given:]), ended, most_seconds)
+    def run(self, sequence: int, tokens: Sequence[int], live: Collection[int], max_seconds: float) -> MaskReply:
+        """Runs one job. If this raises `GrammarError` or `WorkerLostError`, the worker is gone."""
+        ended = [other for other in self._num_tokens_sent if other not in live]
+        self._num_tokens_sent = {other: count for other, count in self._num_tokens_sent.items() if other in live}
+        num_sent = self._num_tokens_sent.get(sequence, 0)
+        job = MaskJob(self._unsent_lark or None, sequence, list(tokens[num_sent:]), ended, max_seconds)
         self._unsent_lark = ""
-        self._connection.settimeout(_SECONDS_TO_ANSWER + _WORST_SLOWDOWN * most_seconds)
+        self._connection.settimeout(_REPLY_TIMEOUT_SECONDS + _WORST_SLOWDOWN * max_seconds)
         try:
             send(self._connection, job)
-            reply: Reply = receive(self._connection)
+            reply: MaskReply = receive(self._connection)
         except OSError as error:
-            raise _cause_of_death(self.close(), most_seconds, error) from None
-        self._given[sequence], self.grown_bytes = given + reply.taken, reply.grown_bytes
+            raise _error_for_exit(self.close(), max_seconds, error) from None
+        self._num_tokens_sent[sequence] = num_sent + reply.num_consumed
+        self.allocated_bytes = reply.allocated_bytes
         return reply
 
     def close(self) -> int | None:
@@ -122,12 +129,13 @@ class Worker:
         return self._server.kill(self._process)
 
 
-def _cause_of_death(exit_code: int | None, most_seconds: float, error: OSError) -> Exception:
+def _error_for_exit(exit_code: int | None, max_seconds: float, error: OSError) -> Exception:
+    """Explains a worker's death. A negative exit code is the signal that ended it."""
     match -(exit_code or 0):
         case signal.SIGPROF:
-            return GrammarError(f"it is too complex: one token needs over {most_seconds:g} s of processor time")
+            return GrammarError(f"it is too complex: one token needs over {max_seconds:g} s of processor time")
         case signal.SIGABRT:
-            return GrammarError(f"it is too complex: it needs over {MOST_WORKER_BYTES // 10**6} MB of memory")
+            return GrammarError(f"it is too complex: it needs over {MAX_WORKER_BYTES // 10**6} MB of memory")
         case signal.SIGSEGV | signal.SIGBUS:
             return GrammarError("it is too large or too deeply nested to compile")
     return WorkerLostError(f"the grammar's process did not answer: {error}")

@@ -1,4 +1,4 @@
-"""Runs each request's jobs on its worker, so that no request waits long for another's.
+"""Grammar sessions, which run each request's jobs on its grammar worker, so that none waits long for another.
 
 A job goes to the lane that suits its expected time. One that needs more is tried again in a slower lane. Requests take
 turns in a lane, however many sequences they have.
@@ -14,149 +14,156 @@ from itertools import count
 from typing import NamedTuple
 
 from text_generation_server.shard.structured_output.sandbox.lanes import Lane, start_lanes
-from text_generation_server.shard.structured_output.sandbox.messages import GrammarError, NextTokens
-from text_generation_server.shard.structured_output.sandbox.pool import Verdicts, WorkerPool
-from text_generation_server.shard.structured_output.sandbox.processes import ForkServer, Worker, WorkerLostError
+from text_generation_server.shard.structured_output.sandbox.messages import GrammarError, TokenBitmask
+from text_generation_server.shard.structured_output.sandbox.pool import CompileResultCache, GrammarWorkerPool
+from text_generation_server.shard.structured_output.sandbox.processes import ForkServer, GrammarWorker, WorkerLostError
 
 
-class Grammars:
-    """What all requests share. Any thread may call it."""
+class GrammarSandbox:
+    """The processes, lanes and caches that all grammars share. Any thread may call it."""
 
     def __init__(self, tokenizer_bytes: bytes) -> None:
-        self.server, self.pool, self.verdicts = ForkServer(tokenizer_bytes), WorkerPool(), Verdicts()
-        self.lanes, self.sequence_ids = start_lanes(), count()
+        self.server = ForkServer(tokenizer_bytes)
+        self.pool = GrammarWorkerPool()
+        self.compile_results = CompileResultCache()
+        self.lanes = start_lanes()
+        self.sequence_ids = count()
 
-    def check(self, lark: str, on_leaving: Callable[[Callable[[], None]], object] | None = None) -> None:
-        """Raises `GrammarError` if the grammar is refused. `on_leaving` is given a function that cancels the check."""
-        session = Session(self, lark)
-        if self.verdicts.seconds_to_compile(session.digest) is not None:
+    def check(self, lark: str, on_disconnect: Callable[[Callable[[], None]], object] | None = None) -> None:
+        """Raises `GrammarError` if the grammar is refused. `on_disconnect` is given a function that cancels this."""
+        session = GrammarSession(self, lark)
+        if self.compile_results.seconds_to_compile(session.digest) is not None:
             return
         sequence = session.add_sequence()
         try:
-            first_mask = session.ask(sequence, ())
-            if on_leaving:
-                on_leaving(lambda: session.end(sequence))
+            first_mask = session.request_mask(sequence, ())
+            if on_disconnect:
+                on_disconnect(lambda: session.remove_sequence(sequence))
             first_mask.result()
         finally:
-            session.end(sequence)
+            session.remove_sequence(sequence)
 
 
-class _Ask(NamedTuple):
+class _MaskRequest(NamedTuple):
     sequence: int
     tokens: Sequence[int]
-    answer: Future[NextTokens]
+    future: Future[TokenBitmask]
 
 
-class Session:
+class GrammarSession:
     """One request's grammar. Each of its sequences has a matcher of its own in the worker.
 
     The matchers share a lexer, whose states pile up until llguidance gives up. So a job that fails is tried again on a
-    new worker, and only that failure counts: a sequence's fate depends on its own tokens alone.
+    new worker, and only that failure counts: whether a sequence fails depends on its own tokens alone.
     """
 
-    def __init__(self, grammars: Grammars, lark: str) -> None:
-        self._grammars, self._lark = grammars, lark
+    def __init__(self, sandbox: GrammarSandbox, lark: str) -> None:
+        self._sandbox = sandbox
+        self._lark = lark
         self.digest = hashlib.sha256(lark.encode()).digest()
         self._live: set[int] = set()
-        self._asks: deque[_Ask] = deque()
+        self._requests: deque[_MaskRequest] = deque()
         self._is_in_a_lane = False
         self._lock = threading.Lock()
-        # For the next job.
+        # The lane in which the next job will run.
         self.lane = Lane.QUICK
-        # The last ask that has had a failure, and the last for which a worker was started.
-        self._retried: _Ask | None = None
-        self._started_for: _Ask | None = None
+        # The last mask request that had a failure, and the last one for which a worker was started.
+        self._retried: _MaskRequest | None = None
+        self._started_for: _MaskRequest | None = None
 
     def add_sequence(self) -> int:
         with self._lock:
-            self._live.add(sequence := next(self._grammars.sequence_ids))
+            self._live.add(sequence := next(self._sandbox.sequence_ids))
         return sequence
 
-    def ask(self, sequence: int, tokens: Sequence[int]) -> Future[NextTokens]:
-        """`tokens` is the sequence's whole output, which must not change until the answer has come."""
-        answer: Future[NextTokens] = Future()
+    def request_mask(self, sequence: int, tokens: Sequence[int]) -> Future[TokenBitmask]:
+        """`tokens` is the sequence's whole output, which must not change until the future is done."""
+        future: Future[TokenBitmask] = Future()
         with self._lock:
-            self._asks.append(_Ask(sequence, tokens, answer))
+            self._requests.append(_MaskRequest(sequence, tokens, future))
             self._enter_lane()
-        return answer
+        return future
 
-    def end(self, sequence: int) -> None:
+    def remove_sequence(self, sequence: int) -> None:
         with self._lock:
             self._live.discard(sequence)
-            for ask in self._asks:
-                if ask.sequence == sequence:
-                    ask.answer.cancel()
+            for request in self._requests:
+                if request.sequence == sequence:
+                    request.future.cancel()
             # Letting go of a worker can take a while, so a lane does that too.
             self._enter_lane()
 
     def _enter_lane(self) -> None:
         if not self._is_in_a_lane:
             self._is_in_a_lane = True
-            self._grammars.lanes[self.lane if self._live else Lane.QUICK].submit(self._take_turn)
+            self._sandbox.lanes[self.lane if self._live else Lane.QUICK].submit(self._take_turn)
 
     def _take_turn(self) -> None:
         with self._lock:
-            while self._asks and self._asks[0].answer.done():
-                self._asks.popleft()
-            ask, live = next(iter(self._asks), None), set(self._live)
-        if ask:
-            self._answer(ask, live)
+            while self._requests and self._requests[0].future.done():
+                self._requests.popleft()
+            request = next(iter(self._requests), None)
+            live = set(self._live)
+        if request:
+            self._serve(request, live)
         elif not live:
-            self._grammars.pool.disown(self, self.digest)
+            self._sandbox.pool.release(self, self.digest)
         with self._lock:
             self._is_in_a_lane = False
-            if any(not ask.answer.done() for ask in self._asks) or (live and not self._live):
+            if any(not request.future.done() for request in self._requests) or (live and not self._live):
                 self._enter_lane()
 
-    def _answer(self, ask: _Ask, live: set[int]) -> None:
-        # It may be cancelled at any moment.
+    def _serve(self, request: _MaskRequest, live: set[int]) -> None:
+        # The future may be cancelled at any moment.
         with suppress(InvalidStateError):
             try:
-                if next_tokens := self._try(ask, live):
-                    ask.answer.set_result(next_tokens)
+                if mask := self._attempt(request, live):
+                    request.future.set_result(mask)
             except Exception as error:
-                ask.answer.set_exception(error)
+                request.future.set_exception(error)
 
-    def _try(self, ask: _Ask, live: set[int]) -> NextTokens | None:
-        """None if the ask needs another turn."""
-        grammars, is_retry = self._grammars, self._retried is ask
+    def _attempt(self, request: _MaskRequest, live: set[int]) -> TokenBitmask | None:
+        """Runs one job for the mask, and returns None if another turn is needed."""
+        sandbox = self._sandbox
+        is_retry = self._retried is request
         # This raises if another request has had the grammar refused meanwhile.
-        lane_to_compile = Lane.for_job(grammars.verdicts.seconds_to_compile(self.digest))
-        if not (worker := grammars.pool.take(self, None if is_retry else self.digest)):
+        lane_to_compile = Lane.for_job(sandbox.compile_results.seconds_to_compile(self.digest))
+        if not (worker := sandbox.pool.take(self, None if is_retry else self.digest)):
             if self.lane < lane_to_compile:
                 self.lane = lane_to_compile
                 return None
-            self._started_for = ask
-        is_new = self._started_for is ask
+            self._started_for = request
+        is_new = self._started_for is request
         try:
-            worker = worker or Worker(grammars.server, self._lark)
-            reply = worker.run(ask.sequence, ask.tokens, live, self.lane.most_seconds)
+            worker = worker or GrammarWorker(sandbox.server, self._lark)
+            reply = worker.run(request.sequence, request.tokens, live, self.lane.max_seconds)
         except WorkerLostError:
             if is_retry:
                 raise
-            self._retried = ask
+            self._retried = request
             return None
         except GrammarError as error:
             if self.lane is Lane.SLOWEST and is_new:
-                raise self._refuse(ask, error) from None
-            self.lane, self._retried = self.lane.slower, ask
+                raise self._refuse(request, error) from None
+            self.lane = self.lane.slower
+            self._retried = request
             return None
         if isinstance(reply.outcome, GrammarError):
             worker.close()
             if is_new:
-                raise self._refuse(ask, reply.outcome)
-            self._retried = ask
+                raise self._refuse(request, reply.outcome)
+            self._retried = request
             return None
         if reply.outcome:
             self.lane = Lane.for_job(reply.mask_seconds)
-            grammars.verdicts.record(self.digest, reply.seconds)
+            sandbox.compile_results.record(self.digest, reply.seconds)
         else:
             self.lane = max(self.lane, Lane.TRIAL)
-        grammars.pool.put_back(self, worker)
+        sandbox.pool.put_back(self, worker)
         return reply.outcome
 
-    def _refuse(self, ask: _Ask, error: GrammarError) -> GrammarError:
+    def _refuse(self, request: _MaskRequest, error: GrammarError) -> GrammarError:
         # A failure after some tokens says nothing of the answers that other requests will give.
-        if not ask.tokens:
-            self._grammars.verdicts.record(self.digest, str(error))
+        if not request.tokens:
+            self._sandbox.compile_results.record(self.digest, str(error))
         return error

@@ -9,8 +9,8 @@ import torch
 from text_generation_kernels.reference import ReferenceBackend
 from text_generation_server.distributed.parallel_state import Ranks
 from text_generation_server.shard.settings import ShardConfig
-from text_generation_server.shard.startup import device as hardware
 from text_generation_server.shard.startup import triton_check
+from text_generation_server.shard.startup.device import choose_backend, num_threads
 from text_generation_server.system.errors import StartupError
 
 
@@ -26,15 +26,17 @@ from text_generation_server.system.errors import StartupError
     ],
 )
 def test_a_hosts_cores_are_divided_among_its_shards_unless_a_number_is_asked_for(monkeypatch, ranks, asked, threads):
-    monkeypatch.setattr(hardware, "usable_cores", lambda: 12)
+    monkeypatch.setattr("text_generation_server.shard.startup.device.usable_cores", lambda: 12)
     monkeypatch.setenv("OMP_NUM_THREADS", asked)
-    assert hardware.thread_count(ranks) == threads
+    assert num_threads(ranks) == threads
 
 
 @pytest.fixture
 def choose(tmp_path, monkeypatch):
     """Chooses a back end for a folder that has no weights, on a GPU that is made up."""
-    monkeypatch.setattr(hardware, "_device", lambda settings, _: torch.device(settings.device))
+    monkeypatch.setattr(
+        "text_generation_server.shard.startup.device._choose_device", lambda settings, _: torch.device(settings.device)
+    )
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "The GPU")
     monkeypatch.setattr(torch.version, "hip", None)
@@ -42,7 +44,7 @@ def choose(tmp_path, monkeypatch):
     def choose(backend="auto", device="cuda", asked=None, **config):
         (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama"} | config))
         settings = ShardConfig(dtype=asked, backend=backend, device=device)
-        return hardware.choose_backend(tmp_path, settings, Ranks())
+        return choose_backend(tmp_path, settings, Ranks())
 
     return choose
 
@@ -50,7 +52,7 @@ def choose(tmp_path, monkeypatch):
 class TestDtype:
     @pytest.fixture(autouse=True)
     def _without_triton(self, monkeypatch):
-        monkeypatch.setattr(triton_check, "obstacle", lambda _: None)
+        monkeypatch.setattr(triton_check, "why_unavailable", lambda _: None)
         monkeypatch.setattr(triton_check, "start_backend", lambda device, dtype, _: ReferenceBackend(device, dtype))
 
     @pytest.mark.parametrize("model_type", ["deepseek_v2", "deepseek_v3", "deepseek_v32", "deepseek_v4", "kimi_k2"])
@@ -99,7 +101,7 @@ class TestUnusableTriton:
     def test_a_newer_one_is_taken(self, monkeypatch, version):
         monkeypatch.setitem(sys.modules, "triton", fake_triton(version))
         monkeypatch.setenv("CC", "true")
-        assert triton_check.obstacle(torch.device("cuda")) is None
+        assert triton_check.why_unavailable(torch.device("cuda")) is None
 
     @pytest.mark.parametrize(
         ("source", "message"),

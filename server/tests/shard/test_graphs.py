@@ -1,3 +1,5 @@
+"""Graphs on the cpu back end."""
+
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
@@ -20,8 +22,8 @@ class WithoutTorch(TorchFunctionMode):
 def test_a_decoding_step_on_a_cpu_is_native_throughout(tmp_path, write):
     ops = CpuBackend(torch.bfloat16, threads=1)
     model = load_model(write(tmp_path), ops, Ranks(), None).model
-    passes = ModelRunner(model, ops, kv_cache.allocate(model, ops, 2))
-    passes.capture_graphs([2])
+    runner = ModelRunner(model, ops, kv_cache.allocate(model, ops, 2))
+    runner.capture_graphs([2])
     with WithoutTorch():
-        (logits,) = passes.logits([Chunk(0, 1, [0]), Chunk(0, 1, [1])], [5, 6], [0, 1])
-    assert logits.isfinite().all()
+        (logits,) = runner.execute([Chunk(0, 1, [0]), Chunk(0, 1, [1])], [5, 6], [0, 1]).logits
+    assert logits.tensor.isfinite().all()

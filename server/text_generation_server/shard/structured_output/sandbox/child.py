@@ -1,4 +1,4 @@
-"""The grammar processes' own side: a fork server that loads the tokenizer once, and the workers that it forks."""
+"""The code of the sandbox's processes: a fork server that loads the tokenizer once, and the workers that it forks."""
 
 import gc
 import os
@@ -21,17 +21,17 @@ from text_generation_server.shard.structured_output.compile import (
 )
 from text_generation_server.shard.structured_output.sandbox.messages import (
     GrammarError,
-    Job,
-    NextTokens,
-    Reply,
+    MaskJob,
+    MaskReply,
+    TokenBitmask,
     receive,
     send,
 )
 
 
 def _serve_forks(control: socket.socket) -> None:
-    """Each command is a worker's pid, to reap it, or None and a socket, to fork one."""
-    file_bytes, most_bytes = receive(control)
+    """Serves the shard's commands: a pid asks to reap that worker, and None and then a socket ask to fork one."""
+    file_bytes, max_bytes = receive(control)
     try:
         tokenizer = load_tokenizer(file_bytes)
     except GrammarError as error:
@@ -49,56 +49,57 @@ def _serve_forks(control: socket.socket) -> None:
         with socket.socket(fileno=descriptor) as connection:
             if not (pid := os.fork()):
                 control.close()
-                _be_worker(connection, tokenizer, most_bytes)
+                _run_worker(connection, tokenizer, max_bytes)
         send(control, pid)
 
 
-def _be_worker(connection: socket.socket, tokenizer: LLTokenizer, most_bytes: int) -> NoReturn:
+def _run_worker(connection: socket.socket, tokenizer: LLTokenizer, max_bytes: int) -> NoReturn:
     try:
         # Rust prints a backtrace when it runs out of memory, and the log should not fill with a caller's mistakes.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
-        _serve_jobs(connection, tokenizer, most_bytes)
+        _serve_jobs(connection, tokenizer, max_bytes)
     except MemoryError:
-        # As Rust does.
+        # Rust aborts when it runs out of memory, and the shard tells the cause by that signal.
         os.abort()
     finally:
         os._exit(0)
 
 
-def _serve_jobs(connection: socket.socket, tokenizer: LLTokenizer, most_bytes: int) -> None:
+def _serve_jobs(connection: socket.socket, tokenizer: LLTokenizer, max_bytes: int) -> None:
     process = psutil.Process()
     inherited = process.memory_info().vms
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    # It fails under a lower limit, and on macOS.
+    # Setting the limit fails under a lower one, and on macOS.
     with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_AS, (inherited + most_bytes,) * 2)
+        resource.setrlimit(resource.RLIMIT_AS, (inherited + max_bytes, inherited + max_bytes))
     fresh: LLMatcher | None = None
     matchers: dict[int, LLMatcher] = {}
     while True:
-        job: Job = receive(connection)
+        job: MaskJob = receive(connection)
         started = time.process_time()
         # Nothing handles the signal, so it ends the process even inside native code.
-        signal.setitimer(signal.ITIMER_PROF, job.most_seconds)
+        signal.setitimer(signal.ITIMER_PROF, job.max_seconds)
         fresh = fresh or compile_grammar(tokenizer, job.lark or "")
         for sequence in job.ended:
             del matchers[sequence]
         if job.sequence not in matchers:
             matchers[job.sequence] = fresh.deep_copy()
         # The rest of the time is for the slice that is under way, and for the mask.
-        taken = catch_up(matchers[job.sequence], job.tokens, started + job.most_seconds / 4)
+        num_consumed = catch_up(matchers[job.sequence], job.tokens, started + job.max_seconds / 4)
         caught_up = time.process_time()
-        outcome: NextTokens | GrammarError | None
+        outcome: TokenBitmask | GrammarError | None
         try:
-            outcome = next_tokens(tokenizer, matchers[job.sequence]) if taken == len(job.tokens) else None
+            outcome = next_tokens(tokenizer, matchers[job.sequence]) if num_consumed == len(job.tokens) else None
         except GrammarError as error:
             outcome = error
         signal.setitimer(signal.ITIMER_PROF, 0)
-        ended, grown_bytes = time.process_time(), process.memory_info().vms - inherited
-        send(connection, Reply(outcome, taken, ended - started, ended - caught_up, grown_bytes))
+        ended = time.process_time()
+        allocated_bytes = process.memory_info().vms - inherited
+        send(connection, MaskReply(outcome, num_consumed, ended - started, ended - caught_up, allocated_bytes))
 
 
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    # It ends with the shard, whose end of the socket closes.
+    # The fork server ends with the shard, whose end of the socket then closes.
     with suppress(OSError):
         _serve_forks(socket.socket(fileno=int(sys.argv[1])))

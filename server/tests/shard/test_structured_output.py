@@ -1,4 +1,4 @@
-"""Grammars and least lengths, on a model whose own choices are noise."""
+"""Grammars and `min_tokens`, on a model whose own choices are noise."""
 
 import json
 import re
@@ -11,8 +11,11 @@ from lanes import occupied
 from local_shard import LocalShard
 from oracle import random_ids
 from text_generation_server.distributed.parallel_state import Ranks
-from text_generation_server.shard import shard_pb2 as pb
-from text_generation_server.shard.structured_output.masks import Constraints
+from text_generation_server.shard.sampling.params import SamplingParams
+from text_generation_server.shard.sequence import SequenceState
+from text_generation_server.shard.step import Admission, ScheduledChunk, StepInput
+from text_generation_server.shard.structured_output.compile import compile_grammar, load_tokenizer, next_tokens
+from text_generation_server.shard.structured_output.masks import StructuredOutputManager
 from text_generation_server.shard.structured_output.sandbox.messages import GrammarError
 from text_generation_server.shard.worker import Worker
 from tiny_models import write_llama
@@ -52,7 +55,7 @@ def generate(shard, count, **sampling):
 @pytest.mark.parametrize("sampling", [{}, {"temperature": 1}, {"temperature": 9, "top_k": 50, "top_p": 0.9}])
 def test_the_output_matches_its_schema_and_then_only_ends(shard, decode, sampling):
     grammar = f"start: %json {json.dumps(SCHEMA)}"
-    shard.constraints.grammars.check(grammar)
+    shard.worker.structured_output.sandbox.check(grammar)
     ids = generate(shard, 60, grammar=grammar, **sampling)
     end = ids.index(EOS)
     jsonschema.validate(json.loads(decode(ids[:end])), SCHEMA)
@@ -74,9 +77,11 @@ def test_a_preempted_sequence_goes_on_where_its_grammar_was(shard):
     settings = {"grammar": "start: /[a-c]{3}[0-9]{3}/", "temperature": 1, "end_token_ids": [EOS]}
     whole = [token.id for token in shard.run([PROMPT], new_tokens=5, **settings)[0].sampled]
     tokens = [*PROMPT, *whole[:4]]
-    admission = pb.Admission(token_ids=tokens, prompt_length=len(PROMPT), sampling=pb.SamplingParams(**settings))
-    chunk = pb.Chunk(length=len(tokens), new_blocks=[0], sample=True)
-    (result,) = shard.runner.step(pb.StepRequest(admitted=[admission], chunks=[chunk])).results
+    admission = Admission(
+        sequence_id=0, token_ids=tokens, prompt_length=len(PROMPT), sampling=SamplingParams(**settings)
+    )
+    chunk = ScheduledChunk(sequence_id=0, start=0, length=len(tokens), new_blocks=[0], sample=True)
+    (result,) = shard.worker.step(StepInput(admitted=[admission], chunks=[chunk]))
     assert [token.id for token in result.sampled] == whole[4:]
 
 
@@ -89,23 +94,23 @@ def test_a_late_mask_costs_only_its_own_sequence_a_step_and_changes_no_token(fol
     settings = {"grammar": "start: /[a-c]{3}[0-9]{3}/", "temperature": 1, "end_token_ids": [EOS]}
     shard = LocalShard(folder)
     expected = [token.id for token in shard.run([PROMPT], new_tokens=4, **settings)[0].sampled]
-    constraints = Constraints(folder, shard.model.vocabulary.size, Ranks())
-    runner = Worker(shard.passes, constraints)
+    structured_output = StructuredOutputManager(folder, shard.model.vocabulary.size, Ranks())
+    worker = Worker(shard.worker.model_runner, structured_output)
     admitted = [
-        pb.Admission(
-            sequence_id=id, token_ids=PROMPT, prompt_length=len(PROMPT), sampling=pb.SamplingParams(**sampling)
-        )
+        Admission(sequence_id=id, token_ids=PROMPT, prompt_length=len(PROMPT), sampling=SamplingParams(**sampling))
         for id, sampling in enumerate([settings, {}])
     ]
-    prefill = [pb.Chunk(sequence_id=id, length=len(PROMPT), new_blocks=[id], sample=True) for id in (0, 1)]
-    decode = [pb.Chunk(sequence_id=id, start=99, length=1, sample=True) for id in (0, 1)]
-    with occupied(constraints.grammars):
-        for step in (pb.StepRequest(admitted=admitted, chunks=prefill), pb.StepRequest(chunks=decode)):
-            results = runner.step(step).results
+    prefill = [
+        ScheduledChunk(sequence_id=id, start=0, length=len(PROMPT), new_blocks=[id], sample=True) for id in (0, 1)
+    ]
+    decode = [ScheduledChunk(sequence_id=id, start=99, length=1, sample=True) for id in (0, 1)]
+    with occupied(structured_output.sandbox):
+        for step in (StepInput(admitted=admitted, chunks=prefill), StepInput(chunks=decode)):
+            results = worker.step(step)
             assert [(result.mask_is_late, len(result.sampled)) for result in results] == [(True, 0), (False, 1)]
     ids = []
     while len(ids) < len(expected):
-        (result,) = runner.step(pb.StepRequest(chunks=decode[:1])).results
+        (result,) = worker.step(StepInput(chunks=decode[:1]))
         assert result.mask_is_late != bool(result.sampled)
         ids += [token.id for token in result.sampled]
     assert ids == expected
@@ -113,7 +118,21 @@ def test_a_late_mask_costs_only_its_own_sequence_a_step_and_changes_no_token(fol
 
 def test_a_tokenizer_that_llguidance_cannot_read_refuses_only_grammars(tmp_path):
     (tmp_path / "tokenizer.json").write_text("{}")
-    constraints = Constraints(tmp_path, 10, Ranks())
+    structured_output = StructuredOutputManager(tmp_path, 10, Ranks())
     with pytest.raises(GrammarError, match="tokenizer does not work with grammars"):
-        constraints.grammars.check('start: "a"')
-    assert constraints.start(pb.SamplingParams(min_tokens=1, end_token_ids=[EOS]), []).allowed().sum() == 9
+        structured_output.sandbox.check('start: "a"')
+    sequence = SequenceState([0], 1, SamplingParams(min_tokens=1, end_token_ids=[EOS]))
+    structured_output.add_sequence(sequence)
+    assert structured_output.constraint_of(sequence).allowed_tokens().sum() == 9
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_tokenizer_with_a_byte_order_mark_gives_the_same_masks(folder, encoding):
+    def first_mask(file_bytes):
+        tokenizer = load_tokenizer(file_bytes)
+        return next_tokens(tokenizer, compile_grammar(tokenizer, "start: /[a-f北]+/"))
+
+    text = (folder / "tokenizer.json").read_text("utf-8")
+    expected = first_mask(text.encode())
+    assert any(expected.bits)
+    assert first_mask(text.encode(encoding)) == expected

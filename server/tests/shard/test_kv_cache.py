@@ -1,3 +1,5 @@
+"""The size of the KV cache."""
+
 import psutil
 import pytest
 import torch
@@ -51,15 +53,15 @@ def test_a_limit_beyond_the_memory_is_refused_with_one_that_works(tokens, limit)
 
 def test_allocating_touches_no_memory(model):
     before = psutil.Process().memory_info().rss
-    caches = kv_cache.allocate(model, BACKEND, blocks=10**9 // (TOKEN_BYTES * kv_cache.BLOCK_SIZE))
-    assert psutil.Process().memory_info().rss - before < sum(layer[0].nbytes for layer in caches) / 20
+    caches = kv_cache.allocate(model, BACKEND, 10**9 // (TOKEN_BYTES * kv_cache.BLOCK_SIZE))
+    assert psutil.Process().memory_info().rss - before < sum(layer[0].nbytes for layer in caches.layers) / 20
 
 
-def test_windows_take_memory_by_the_request_and_never_all_of_it(tmp_path, monkeypatch):
+def test_sliding_windows_take_memory_by_the_request_and_never_all_of_it(tmp_path, monkeypatch):
     model = LocalShard(write_deepseek_v4(tmp_path)).model
-    sizes, reach = kv_cache.block_bytes(model, torch.bfloat16, torch.bfloat16), kv_cache.window_blocks(model)
-    # A run of 128 tokens is pooled when its last one arrives.
-    assert reach == 4
+    sizes, window_blocks = kv_cache.block_bytes(model, torch.bfloat16, torch.bfloat16), kv_cache.window_blocks(model)
+    # A group of 128 tokens is pooled when its last one arrives.
+    assert window_blocks == 4
 
     def blocks(free, requests, **limits):
         monkeypatch.setattr(cache_size, "available_memory", lambda: free)
@@ -70,8 +72,8 @@ def test_windows_take_memory_by_the_request_and_never_all_of_it(tmp_path, monkey
             ShardConfig(max_batch_prefill_tokens=64, max_concurrent_requests=requests, **limits),
         )
 
-    assert blocks(10**10, 10).sliding_window - blocks(10**10, 9).sliding_window == 2 * reach + 1
-    assert blocks(10**10, 100, max_batch_total_tokens=320) == (10, 10 + reach + 1)
+    assert blocks(10**10, 10).sliding_window - blocks(10**10, 9).sliding_window == 2 * window_blocks + 1
+    assert blocks(10**10, 100, max_batch_total_tokens=320) == (10, 10 + window_blocks + 1)
     crowded = blocks(10**8, 10**6)
     assert crowded.sliding_window * sizes.sliding_window == pytest.approx(crowded.full * sizes.full, rel=0.02)
     assert crowded.sliding_window * sizes.sliding_window + crowded.full * sizes.full < 10**8

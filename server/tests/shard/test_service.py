@@ -1,0 +1,88 @@
+"""The gRPC service's overlapped I/O, and its conversions to and from protobuf."""
+
+import threading
+from dataclasses import fields
+
+import pytest
+
+from text_generation_server.shard import shard_pb2 as pb
+from text_generation_server.shard.proto_conversion import reply_to_proto, step_from_proto
+from text_generation_server.shard.sampling.params import LogprobsMode, SamplingParams
+from text_generation_server.shard.service import ShardInfo, overlapped
+from text_generation_server.shard.step import Admission, ChunkResult, ScheduledChunk, StepInput, Token, TopLogprob
+
+
+def test_the_next_request_runs_before_the_last_reply_is_taken():
+    second_ran = threading.Event()
+
+    def run(request):
+        if request == 2:
+            second_ran.set()
+        return -request
+
+    replies = overlapped(run, iter([1, 2, 3]))
+    assert next(replies) == -1
+    assert second_ran.wait(300)
+    assert list(replies) == [-2, -3]
+
+
+def test_a_broken_call_is_raised_after_its_replies():
+    def requests():
+        yield 1
+        raise ConnectionError
+
+    replies = overlapped(str, requests())
+    assert next(replies) == "1"
+    with pytest.raises(ConnectionError):
+        next(replies)
+
+
+def test_nothing_runs_once_it_is_closed():
+    ran = []
+    replies = overlapped(lambda request: ran.append(request) or request, iter(range(100)))
+    next(replies)
+    replies.close()
+    assert len(ran) == 100
+
+
+@pytest.mark.parametrize(
+    ("plain_fields", "message"),
+    [
+        (Admission._fields, pb.Admission),
+        (ScheduledChunk._fields, pb.Chunk),
+        (Token._fields, pb.Token),
+        ([field.name for field in fields(SamplingParams)], pb.SamplingParams),
+        ([field.name for field in fields(ChunkResult)], pb.ChunkResult),
+        ([field.name for field in fields(ShardInfo)], pb.InfoReply),
+    ],
+)
+def test_the_plain_data_has_every_field_of_its_message(plain_fields, message):
+    assert set(plain_fields) == set(message.DESCRIPTOR.fields_by_name)
+
+
+def test_every_field_of_a_step_reaches_the_worker():
+    sampling = {field.name: index for index, field in enumerate(fields(SamplingParams), start=1)}
+    sampling |= {"logit_bias": {7: 0.5}, "grammar": "start: /a/", "end_token_ids": [1, 2]}
+    admission = {"sequence_id": 3, "token_ids": [4, 5], "prompt_length": 1, "grammar_of": 0}
+    chunk = ScheduledChunk(3, 4, 5, [6], [7], dropped_blocks=8, sample=True, score_prompt=True, max_drafts=9)
+    request = pb.StepRequest(
+        released=[1],
+        admitted=[admission | {"sampling": sampling | {"logprobs": pb.LOGPROBS_PROCESSED}}, {"sequence_id": 4}],
+        chunks=[chunk._asdict()],
+    )
+    params = SamplingParams(**sampling | {"logprobs": LogprobsMode.PROCESSED})
+    admitted = [Admission(**admission, sampling=params), Admission(4, [], 0, SamplingParams(end_token_ids=[]))]
+    assert step_from_proto(request) == StepInput([1], admitted, [chunk])
+
+
+def test_every_field_of_a_result_reaches_the_router():
+    results = [ChunkResult(1, [Token(2, -0.5, [TopLogprob(3, -0.25)])], [Token(4)], "it failed", True), ChunkResult(5)]
+    first = {
+        "sequence_id": 1,
+        "prompt": [{"id": 2, "logprob": -0.5, "top": [{"id": 3, "logprob": -0.25}]}],
+        "sampled": [{"id": 4}],
+        "error": "it failed",
+        "mask_is_late": True,
+    }
+    expected = pb.StepReply(step_id=6, results=[first, {"sequence_id": 5}], compute_nanoseconds=7)
+    assert reply_to_proto(6, results, 7) == expected

@@ -1,0 +1,84 @@
+"""Conversions between the Step call's protobuf messages and the worker's plain data."""
+
+from collections.abc import Sequence
+
+from text_generation_server.shard import shard_pb2 as pb
+from text_generation_server.shard.sampling.params import LogprobsMode, SamplingParams
+from text_generation_server.shard.step import Admission, ChunkResult, ScheduledChunk, StepInput, Token
+
+_LOGPROBS_MODES = {
+    pb.LOGPROBS_NONE: LogprobsMode.NONE,
+    pb.LOGPROBS_RAW: LogprobsMode.RAW,
+    pb.LOGPROBS_PROCESSED: LogprobsMode.PROCESSED,
+}
+
+
+def step_from_proto(request: pb.StepRequest) -> StepInput:
+    return StepInput(
+        released=list(request.released),
+        admitted=[_admission(admission) for admission in request.admitted],
+        chunks=[_chunk(chunk) for chunk in request.chunks],
+    )
+
+
+def reply_to_proto(step_id: int, results: Sequence[ChunkResult], compute_nanoseconds: int) -> pb.StepReply:
+    reply = pb.StepReply(step_id=step_id, compute_nanoseconds=compute_nanoseconds)
+    for result in results:
+        reply.results.add(
+            sequence_id=result.sequence_id,
+            prompt=[_token(token) for token in result.prompt],
+            sampled=[_token(token) for token in result.sampled],
+            error=result.error,
+            mask_is_late=result.mask_is_late,
+        )
+    return reply
+
+
+def _admission(admission: pb.Admission) -> Admission:
+    return Admission(
+        sequence_id=admission.sequence_id,
+        token_ids=list(admission.token_ids),
+        prompt_length=admission.prompt_length,
+        sampling=_sampling_params(admission.sampling),
+        grammar_of=admission.grammar_of if admission.HasField("grammar_of") else None,
+    )
+
+
+def _sampling_params(params: pb.SamplingParams) -> SamplingParams:
+    return SamplingParams(
+        logit_bias=dict(params.logit_bias),
+        repetition_penalty=params.repetition_penalty,
+        relative_frequency_penalty=params.relative_frequency_penalty,
+        frequency_penalty=params.frequency_penalty,
+        presence_penalty=params.presence_penalty,
+        grammar=params.grammar,
+        min_tokens=params.min_tokens,
+        end_token_ids=list(params.end_token_ids),
+        temperature=params.temperature,
+        top_k=params.top_k,
+        top_p=params.top_p,
+        typical_p=params.typical_p,
+        min_p=params.min_p,
+        seed=params.seed,
+        logprobs=_LOGPROBS_MODES[params.logprobs],
+        top_logprobs=params.top_logprobs,
+    )
+
+
+def _chunk(chunk: pb.Chunk) -> ScheduledChunk:
+    return ScheduledChunk(
+        sequence_id=chunk.sequence_id,
+        start=chunk.start,
+        length=chunk.length,
+        new_blocks=chunk.new_blocks[:],
+        new_sliding_window_blocks=chunk.new_sliding_window_blocks[:],
+        dropped_blocks=chunk.dropped_blocks,
+        sample=chunk.sample,
+        score_prompt=chunk.score_prompt,
+        max_drafts=chunk.max_drafts,
+    )
+
+
+def _token(token: Token) -> pb.Token:
+    top = [pb.Candidate(id=candidate.id, logprob=candidate.logprob) for candidate in token.top]
+    return pb.Token(id=token.id, logprob=token.logprob, top=top)

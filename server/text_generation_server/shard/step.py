@@ -1,0 +1,70 @@
+"""A step's input and output as plain data. They mirror the messages of proto/shard.proto, which has the full rules."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from text_generation_server.shard.sampling.params import SamplingParams
+
+
+class Admission(NamedTuple):
+    """A sequence that is new to the shard, or that returns after preemption."""
+
+    sequence_id: int
+    # The prompt, then any tokens that were generated before a preemption.
+    token_ids: Sequence[int]
+    prompt_length: int
+    sampling: SamplingParams = SamplingParams()
+    # Another sequence of the same request, whose grammar this one shares.
+    grammar_of: int | None = None
+
+
+class ScheduledChunk(NamedTuple):
+    """The scheduler's order to compute positions [start, start + length) of one sequence."""
+
+    sequence_id: int
+    start: int
+    length: int
+    # The block tables first lose their last `dropped_blocks` entries, and then gain the new blocks.
+    new_blocks: Sequence[int] = ()
+    new_sliding_window_blocks: Sequence[int] = ()
+    dropped_blocks: int = 0
+    sample: bool = False
+    score_prompt: bool = False
+    max_drafts: int = 0
+
+
+class StepInput(NamedTuple):
+    """One iteration of the router's scheduler, which vLLM calls the scheduler output. The lists apply in order."""
+
+    released: Sequence[int] = ()
+    admitted: Sequence[Admission] = ()
+    chunks: Sequence[ScheduledChunk] = ()
+
+
+class TopLogprob(NamedTuple):
+    """One of the likeliest tokens at a position."""
+
+    id: int
+    logprob: float
+
+
+class Token(NamedTuple):
+    """A sampled or scored token. Its log-probabilities are filled in only if the request asks for them."""
+
+    id: int
+    logprob: float = 0.0
+    top: Sequence[TopLogprob] = ()
+
+
+@dataclass(slots=True)
+class ChunkResult:
+    """What a step produced for one scheduled chunk."""
+
+    sequence_id: int
+    prompt: list[Token] = field(default_factory=list)
+    # The accepted draft tokens, and then one more token.
+    sampled: list[Token] = field(default_factory=list)
+    error: str | None = None
+    # The grammar mask was not ready, so nothing was sampled and the router schedules the position again.
+    mask_is_late: bool = False
