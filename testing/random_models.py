@@ -10,9 +10,9 @@ from text_generation_server.distributed.parallel_state import Ranks
 from text_generation_server.layers.builder import Builder
 from text_generation_server.model_loader.build import build_model
 from text_generation_server.models.registry import parse_model_config
-from text_generation_server.weights.loader import Format, Weights, WeightsLoader
+from text_generation_server.weights.loader import LayerFormat, Weights, WeightsLoader
 from text_generation_server.weights.quantize import blocks
-from text_generation_server.weights.quantize.rounding import power_of_two_below
+from text_generation_server.weights.quantize.rounding import power_of_two_scale
 from text_generation_server.weights.tensors import Tensors
 
 _MLA = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
@@ -87,8 +87,8 @@ MISTRAL_7B = {
 # With this override, a few layers of V3 or V4 fit on any GPU.
 FEWER_EXPERTS = {"n_routed_experts": 32}
 
-QUANTIZERS = blocks.AT_LOAD | {"mxfp4": blocks.MXFP4}
-_FP8_E8M0 = replace(blocks.FP8_BLOCKS, choose_scales=power_of_two_below(448), scale_dtype=torch.float8_e8m0fnu)
+QUANTIZERS = blocks.LOAD_TIME_QUANTIZERS | {"mxfp4": blocks.MXFP4}
+_FP8_E8M0 = replace(blocks.FP8_BLOCKS, choose_scales=power_of_two_scale(448), scale_dtype=torch.float8_e8m0fnu)
 
 
 def shortened(config):
@@ -183,7 +183,7 @@ class _RandomLoader(WeightsLoader):
     _meta_matrices: dict = field(default_factory=dict, compare=False)
 
     def describe(self, tensors, prefix, shape):
-        return Format("random", (), ())
+        return LayerFormat("random", (), ())
 
     def read(self, tensors, prefix, shape, rows, columns):
         shard_shape = len(rows), len(columns)

@@ -9,8 +9,8 @@ import pytest
 
 from capped_loading import refusals_by_key
 from scripted_shard import ROUTER
-from text_generation_server.checkpoint.config import MOST_CONFIG_BYTES, read_json
-from text_generation_server.model_loader.from_config import implied_source
+from text_generation_server.checkpoint.config import MAX_CONFIG_BYTES, read_json
+from text_generation_server.model_loader.from_config import source_from_config
 from text_generation_server.system.errors import StartupError
 from tiny_models import edit_config, write_deepseek, write_deepseek_v4, write_deepseek_v32, write_llama
 
@@ -35,12 +35,12 @@ def test_a_config_with_no_weights_cannot_imply_millions_of_tensors(tmp_path, mon
     monkeypatch.setattr("text_generation_server.model_loader.from_config._MAX_TENSORS", 5000)
     edit_config(write_deepseek(tmp_path), num_hidden_layers=1024, n_routed_experts=8192)
     with pytest.raises(StartupError, match="num_hidden_layers and the experts imply over 5000 tensors"):
-        implied_source(tmp_path / "config.json")
+        source_from_config(tmp_path / "config.json")
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(" " * MOST_CONFIG_BYTES + "{}", "is over 16 MB"), ("[" * 100_000, "is not valid JSON")],
+    [(" " * MAX_CONFIG_BYTES + "{}", "is over 16 MB"), ("[" * 100_000, "is not valid JSON")],
     ids=["large", "deep"],
 )
 def test_a_file_too_large_or_too_deep_is_named(tmp_path, content, message):

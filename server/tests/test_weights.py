@@ -13,7 +13,7 @@ from oracle import fp8_blocks, write_fp8_twins
 from text_generation_server.distributed.parallel_state import Ranks
 from text_generation_server.layers.sharding import TooManyRanksError, shard_heads
 from text_generation_server.system.errors import StartupError
-from text_generation_server.weights.declared.scheme import Scheme
+from text_generation_server.weights.declared.scheme import LayerScheme
 from text_generation_server.weights.fp8 import Fp8Loader
 from text_generation_server.weights.loader import Weights
 from text_generation_server.weights.quantize.blocks import FP8_BLOCKS, INT8_GROUPS
@@ -32,7 +32,7 @@ def test_the_shards_make_up_the_whole(shape, world_size):
     codes, scales, rounded = fp8_blocks(weight)
     cases = [
         ("plain", UnquantizedLoader(), weight),
-        ("fp8", Fp8Loader(Scheme(block=(128, 128))), rounded),
+        ("fp8", Fp8Loader(LayerScheme(block=(128, 128))), rounded),
         ("plain", QuantizingLoader(UnquantizedLoader(), FP8_BLOCKS), rounded),
     ]
     with tempfile.TemporaryDirectory() as folder:

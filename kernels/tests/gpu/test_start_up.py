@@ -35,14 +35,14 @@ PROMPT, DECODED = 34, 2
 def write_checkpoint(folder):
     from safetensors.torch import save_file
 
-    from text_generation_server.model_loader.from_config import implied_source
+    from text_generation_server.model_loader.from_config import source_from_config
 
     def random(shape):
         values = torch.randn(shape, device=DEVICE)
         return (values / shape[1] ** 0.5 if len(shape) == 2 else 1 + 0.2 * values).half().cpu()
 
     (folder / "config.json").write_text(json.dumps(MODEL_CONFIG))
-    headers = implied_source(folder / "config.json").headers
+    headers = source_from_config(folder / "config.json").headers
     save_file({name: random(header.shape) for name, header in headers.items()}, folder / "model.safetensors")
 
 

@@ -10,19 +10,19 @@ from text_generation_server.checkpoint.memory import (
     weight_bytes,
 )
 from text_generation_server.checkpoint.quant_config import LOAD_TIME_VALUES, Quantize
-from text_generation_server.weights.quantize.blocks import AT_LOAD
+from text_generation_server.weights.quantize.blocks import LOAD_TIME_QUANTIZERS
 
 MIB = 1 << 20
 
 
 def test_every_load_time_value_has_a_quantizer_and_a_width():
-    assert set(LOAD_TIME_VALUES) == AT_LOAD.keys() == BITS_PER_WEIGHT.keys()
+    assert set(LOAD_TIME_VALUES) == LOAD_TIME_QUANTIZERS.keys() == BITS_PER_WEIGHT.keys()
 
 
 @pytest.mark.parametrize("quantize", LOAD_TIME_VALUES)
 def test_the_bits_per_weight_are_those_of_the_quantizer(quantize):
     weight = torch.randn(256, 256, generator=torch.Generator().manual_seed(0))
-    quantized = AT_LOAD[quantize].quantize(weight)
+    quantized = LOAD_TIME_QUANTIZERS[quantize].quantize(weight)
     # A layout gives each code a byte, whereas a back end packs it into the bits that its values need.
     num_distinct_codes = len(quantized.codes.view(torch.uint8).unique())
     code_bits = (num_distinct_codes - 1).bit_length()

@@ -12,8 +12,8 @@ from local_shard import LocalShard
 from oracle import Oracle, random_ids
 from stored_formats import FORMATS, is_projection, method, projections, write_published_v4_twins, write_twins
 from text_generation_server.distributed.parallel_state import Ranks
-from text_generation_server.model_loader.dry_run import survey
-from text_generation_server.model_loader.source import Source
+from text_generation_server.model_loader.dry_run import dry_run_model
+from text_generation_server.model_loader.source import ModelSource
 from text_generation_server.system.errors import StartupError
 from tiny_models import edit_config, read_tensors, write_deepseek_v4, write_deepseek_v32, write_tensors
 
@@ -99,7 +99,7 @@ def test_any_formats_on_unequal_shards(tmp_path):
 
 def test_more_shards_than_groups_are_refused(tmp_path):
     with pytest.raises(StartupError, match="--num-shard 4 is more than the model's 3 o_groups"):
-        survey(Source.open(write_deepseek_v4(tmp_path)), Ranks(0, 4))
+        dry_run_model(ModelSource.open(write_deepseek_v4(tmp_path)), Ranks(0, 4))
 
 
 @pytest.mark.parametrize("expert", [-1, 6])
@@ -143,7 +143,7 @@ def test_a_hash_table_may_name_an_expert_twice(tmp_path):
 def test_a_config_that_does_not_fit_is_refused(tmp_path, settings, message):
     edit_config(write_deepseek_v4(tmp_path), **settings)
     with pytest.raises(StartupError, match=re.escape(message)):
-        survey(Source.open(tmp_path), Ranks())
+        dry_run_model(ModelSource.open(tmp_path), Ranks())
 
 
 def test_a_tensor_under_both_its_names_is_refused(tmp_path):

@@ -8,7 +8,7 @@ from text_generation_kernels.layouts import FLOAT_VALUES
 from text_generation_server.system.errors import StartupError
 from text_generation_server.weights.quantize import blocks
 from text_generation_server.weights.quantize.loader import QuantizingLoader
-from text_generation_server.weights.quantize.rounding import power_of_two_below, to_fp4
+from text_generation_server.weights.quantize.rounding import power_of_two_scale, to_fp4
 from text_generation_server.weights.tensors import Tensors, read_headers
 from text_generation_server.weights.unquantized import UnquantizedLoader
 from tiny_models import read_tensors, write_llama, write_tensors
@@ -49,14 +49,14 @@ def test_fp4_takes_the_nearest_value_and_the_even_code_on_a_tie():
 
 def test_a_power_of_two_is_the_smallest_that_does_not_clip():
     peaks = torch.tensor([448, 448.01, -224, 225]).view(4, 1, 1, 1)
-    assert power_of_two_below(448)(peaks).flatten().tolist() == [1, 2, 0.5, 1]
+    assert power_of_two_scale(448)(peaks).flatten().tolist() == [1, 2, 0.5, 1]
 
 
-@pytest.mark.parametrize("name", blocks.AT_LOAD)
+@pytest.mark.parametrize("name", blocks.LOAD_TIME_QUANTIZERS)
 def test_any_shard_quantized_at_load_has_the_weights_of_the_whole_matrix(tmp_path, name):
     write_tensors(tmp_path, {"layer.weight": normal(200, 300).bfloat16(), "other": torch.zeros(1)})
     tensors = Tensors(read_headers(tmp_path.glob("*.safetensors")))
-    loader = QuantizingLoader(UnquantizedLoader(), blocks.AT_LOAD[name])
+    loader = QuantizingLoader(UnquantizedLoader(), blocks.LOAD_TIME_QUANTIZERS[name])
     whole = loader.read(tensors, "layer", (200, 300), range(200), range(300)).dequantize()
     for top, left, right in [(0, 0, 7), (67, 100, 200), (129, 289, 300)]:
         part = loader.read(tensors, "layer", (200, 300), range(top, 200), range(left, right))

@@ -11,7 +11,7 @@ from text_generation_server.system.errors import StartupError
 
 CONFIG_FILE = "config.json"
 # The router has the same limit. The largest published configs have about 2 MB.
-MOST_CONFIG_BYTES = 16_000_000
+MAX_CONFIG_BYTES = 16_000_000
 
 # These settings decide how much memory and time a model takes before any tensor's shape can contradict them, and some
 # have no tensor at all. Each limit is well above the largest published value.
@@ -49,7 +49,7 @@ _MAX_NUMBER = 1e15
 _MAX_QUOTED_CHARS = 100
 
 
-def read_json(path: Path, max_bytes: int = MOST_CONFIG_BYTES) -> dict[str, Any]:
+def read_json(path: Path, max_bytes: int = MAX_CONFIG_BYTES) -> dict[str, Any]:
     """Returns the JSON object in a file. Any failure is a `StartupError` that names the file."""
     try:
         with path.open("rb") as file:

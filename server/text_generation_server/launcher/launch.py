@@ -11,7 +11,7 @@ from text_generation_server.launcher.addresses import probe_port
 from text_generation_server.launcher.args.settings import Settings
 from text_generation_server.launcher.instruction_set import detect_instruction_set
 from text_generation_server.launcher.node import Node
-from text_generation_server.launcher.preflight import prepare
+from text_generation_server.launcher.preflight import run_preflight
 from text_generation_server.launcher.scratch import fallback_env, reserve_sockets, scratch_folder
 from text_generation_server.launcher.supervisor import Supervisor
 from text_generation_server.system.gpus import query_nvidia_smi
@@ -33,7 +33,7 @@ def launch(settings: Settings) -> None:
         scratch_folder(*fallback_folders) as scratch,
         reserve_sockets(socket_prefix or scratch / "shard", settings.local_ranks) as uds_paths,
     ):
-        checkpoint = prepare(settings, scratch)
+        checkpoint = run_preflight(settings, scratch)
         with Supervisor(os.environ | fallback_env(scratch), json_output=settings.json_output) as supervisor:
             Node(settings, checkpoint, uds_paths, supervisor).run()
 

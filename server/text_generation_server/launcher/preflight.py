@@ -26,7 +26,7 @@ from text_generation_server.system.errors import StartupError
 from text_generation_server.system.resources import available_memory
 
 
-def prepare(settings: Settings, scratch: Path) -> Checkpoint:
+def run_preflight(settings: Settings, scratch: Path) -> Checkpoint:
     """Checks that this host can serve the model, downloads what is missing of it, and returns its checkpoint."""
     checkpoint, download = _resolve(
         settings.model_id,

@@ -15,10 +15,10 @@ from text_generation_kernels.reference import ReferenceBackend
 from text_generation_server.distributed.parallel_state import Ranks
 from text_generation_server.layers.builder import Builder
 from text_generation_server.model_loader.build import build_model
-from text_generation_server.model_loader.source import Source
+from text_generation_server.model_loader.source import ModelSource
 from text_generation_server.models.model import Model
 from text_generation_server.system.errors import StartupError
-from text_generation_server.weights.loader import Format, Weights, WeightsLoader
+from text_generation_server.weights.loader import LayerFormat, Weights, WeightsLoader
 from text_generation_server.weights.tensors import Tensors
 
 # Which of the `Builder`'s loaders reads a matrix. Embeddings and MoE routers are "stored": they are never quantised.
@@ -26,26 +26,26 @@ Role = Literal["linear", "stored", "head"]
 
 
 @dataclass(frozen=True)
-class Matrix:
+class MatrixInfo:
     """A weight matrix of the checkpoint. `shape` and `stored_bytes` are those of the whole matrix, not of a shard."""
 
     prefix: str
     role: Role
     shape: Shape
-    format: Format
+    format: LayerFormat
     stored_bytes: int
     # The number of its weights in this rank's shard.
-    held: int
+    num_local_weights: int
 
 
 @dataclass(frozen=True)
-class Survey:
+class DryRunResult:
     """The result of a dry run."""
 
     # It has shapes but no weights, so it cannot run.
     model: Model
     # A tied matrix is listed twice, once in each role.
-    matrices: list[Matrix]
+    matrices: list[MatrixInfo]
     # The bytes of the matrices that are not listed: derived ones, such as MLA's W_UK and W_UV, and plain tables.
     other_bytes: int
     # The names of the tensors that the model deliberately leaves out.
@@ -56,15 +56,15 @@ class Survey:
         """The `--quantize` values that name the checkpoint's formats, those that cover the most weights first."""
         num_weights = Counter[str]()
         for matrix in self.matrices:
-            num_weights.update(dict.fromkeys(matrix.format.aliases, matrix.held))
+            num_weights.update(dict.fromkeys(matrix.format.aliases, matrix.num_local_weights))
         return [alias for alias, _ in num_weights.most_common()]
 
 
-def survey(source: Source, ranks: Ranks, speculative: bool = False) -> Survey:
+def dry_run_model(source: ModelSource, ranks: Ranks, speculative: bool = False) -> DryRunResult:
     """Makes a dry run of loading one rank's shard."""
     tensors = _ZeroTensors(source.headers)
     backend = DryRunBackend()
-    matrices: list[Matrix] = []
+    matrices: list[MatrixInfo] = []
     builder = Builder(
         backend=backend,
         moe_ops=backend.moe,
@@ -79,7 +79,7 @@ def survey(source: Source, ranks: Ranks, speculative: bool = False) -> Survey:
     if unused := sorted(tensors.unused):
         others = f" and {len(unused) - 1} more" if len(unused) > 1 else ""
         raise StartupError(f"The model that config.json describes has no use for tensor {unused[0]}{others}")
-    return Survey(model, matrices, backend.other_bytes, frozenset(tensors.skipped))
+    return DryRunResult(model, matrices, backend.other_bytes, frozenset(tensors.skipped))
 
 
 class _ZeroTensors(Tensors):
@@ -100,9 +100,9 @@ class _ListingLoader(WeightsLoader):
 
     source: WeightsLoader
     role: Role
-    matrices: list[Matrix] = field(compare=False)
+    matrices: list[MatrixInfo] = field(compare=False)
 
-    def describe(self, tensors: Tensors, prefix: str, shape: Shape) -> Format:
+    def describe(self, tensors: Tensors, prefix: str, shape: Shape) -> LayerFormat:
         return self.source.describe(tensors, prefix, shape)
 
     def read(self, tensors: Tensors, prefix: str, shape: Shape, rows: range, columns: range) -> Dense:
@@ -110,7 +110,9 @@ class _ListingLoader(WeightsLoader):
         for name in stored_format.tensors:
             tensors.use(name)
         stored_bytes = sum(tensors.header(name).nbytes for name in stored_format.tensors)
-        self.matrices.append(Matrix(prefix, self.role, shape, stored_format, stored_bytes, len(rows) * len(columns)))
+        self.matrices.append(
+            MatrixInfo(prefix, self.role, shape, stored_format, stored_bytes, len(rows) * len(columns))
+        )
         return _Placeholder(torch.empty(len(rows), len(columns), device="meta"))
 
 

@@ -14,11 +14,11 @@ from text_generation_server.distributed.parallel_state import Ranks
 from text_generation_server.layers.builder import Builder
 from text_generation_server.model_loader.build import build_model
 from text_generation_server.model_loader.dry_run import DryRunBackend
-from text_generation_server.model_loader.source import Source
+from text_generation_server.model_loader.source import ModelSource
 from text_generation_server.models.registry import parse_model_config
 from text_generation_server.system.errors import StartupError
 from text_generation_server.weights.formats import StoredFormatLoader
-from text_generation_server.weights.loader import Format, Weights, WeightsLoader
+from text_generation_server.weights.loader import LayerFormat, Weights, WeightsLoader
 from text_generation_server.weights.scales import MX_BLOCK, ScaleBlocks
 from text_generation_server.weights.tensors import SAFETENSORS_FLOATS, Header, Tensors
 
@@ -27,7 +27,7 @@ _MAX_TENSORS = 500_000
 _MAX_TABLE_VALUES = 1 << 27
 
 
-def implied_source(file: Path) -> Source:
+def source_from_config(file: Path) -> ModelSource:
     """Returns the checkpoint that DeepSeek would publish with the config in `file`.
 
     It is unquantised, or it is in FP8 blocks with or without MXFP4 experts. The headers are found by building the
@@ -48,7 +48,7 @@ def implied_source(file: Path) -> Source:
         head_loader=unquantized_loader,
     )
     build_model(model_config, builder)
-    return Source(config, model_config, tensors.requested, StoredFormatLoader(config, None))
+    return ModelSource(config, model_config, tensors.requested, StoredFormatLoader(config, None))
 
 
 class _SyntheticTensors(Tensors):
@@ -80,7 +80,7 @@ class _SyntheticLoader(WeightsLoader):
     fp8_block: Shape | None = None
     has_fp4_experts: bool = False
 
-    def describe(self, tensors: Tensors, prefix: str, shape: Shape) -> Format:
+    def describe(self, tensors: Tensors, prefix: str, shape: Shape) -> LayerFormat:
         if self.has_fp4_experts and ".experts." in prefix:
             num_outputs, num_inputs = shape
             packed_shape = num_outputs, math.ceil(num_inputs / 2)
@@ -94,7 +94,7 @@ class _SyntheticLoader(WeightsLoader):
             stored = {"weight": (self.float_dtype, shape)}
         for suffix, (dtype, tensor_shape) in stored.items():
             tensors.check(f"{prefix}.{suffix}", [dtype], tensor_shape)
-        return Format("synthetic", (), tuple(f"{prefix}.{suffix}" for suffix in stored))
+        return LayerFormat("synthetic", (), tuple(f"{prefix}.{suffix}" for suffix in stored))
 
     def read(self, tensors: Tensors, prefix: str, shape: Shape, rows: range, columns: range) -> Dense:
         self.describe(tensors, prefix, shape)

@@ -8,15 +8,16 @@ import torch
 
 from text_generation_kernels.backend import Backend
 from text_generation_kernels.moe import MoEOps
+from text_generation_server.checkpoint.quant_config import check_quantize_flag
 from text_generation_server.distributed.parallel_state import Ranks
 from text_generation_server.layers.builder import Builder
 from text_generation_server.model_loader.build import build_model
-from text_generation_server.model_loader.dry_run import survey
-from text_generation_server.model_loader.source import Source
+from text_generation_server.model_loader.dry_run import dry_run_model
+from text_generation_server.model_loader.source import ModelSource
 from text_generation_server.models.model import Model
 from text_generation_server.system.errors import StartupError
 from text_generation_server.weights.loader import Weights, WeightsLoader
-from text_generation_server.weights.quantize.blocks import AT_LOAD, INT8_GROUPS, BlockQuantizer
+from text_generation_server.weights.quantize.blocks import INT8_GROUPS, LOAD_TIME_QUANTIZERS, BlockQuantizer
 from text_generation_server.weights.quantize.loader import QuantizingLoader
 from text_generation_server.weights.tensors import Tensors
 
@@ -42,9 +43,9 @@ def load_model(
     `on_progress` is told the fraction of the checkpoint that has been read. `speculative` also loads the draft model,
     if there is one. `moe_ops` runs the MoE layers' experts in place of the back end's own ops.
     """
-    source = Source.open(folder)
+    source = ModelSource.open(folder)
     # A dry run finds in a moment what would otherwise stop the load after minutes.
-    stored_formats = survey(source, ranks).aliases
+    stored_formats = dry_run_model(source, ranks).aliases
     if speculative:
         _check_draft_model(source, ranks)
 
@@ -78,19 +79,17 @@ def load_model(
     return LoadedModel(model, quantize or next(iter(stored_formats), None))
 
 
-def _check_draft_model(source: Source, ranks: Ranks) -> None:
+def _check_draft_model(source: ModelSource, ranks: Ranks) -> None:
     """Makes a second dry run, so that the draft model's format does not count as one of the checkpoint's."""
     try:
-        survey(source, ranks, speculative=True)
+        dry_run_model(source, ranks, speculative=True)
     except StartupError as error:
         raise StartupError(f"--speculate cannot use the checkpoint's MTP layer. {error}") from None
 
 
 def _choose_quantizer(quantize: str | None, stored_formats: Sequence[str]) -> BlockQuantizer | None:
-    # A checkpoint that is already quantised runs as it is, including the layers that its maker left unquantised.
-    if not quantize or quantize in stored_formats:
+    if not quantize:
         return None
-    if stored_formats or quantize not in AT_LOAD:
-        stored_as = f"quantised as {', '.join(stored_formats)}" if stored_formats else "not quantised"
-        raise StartupError(f"--quantize {quantize} contradicts the checkpoint, which is {stored_as}: drop the flag")
-    return AT_LOAD[quantize]
+    check_quantize_flag(quantize, stored_formats)
+    # A checkpoint that is already quantised runs as it is, including the layers that its maker left unquantised.
+    return None if stored_formats else LOAD_TIME_QUANTIZERS[quantize]

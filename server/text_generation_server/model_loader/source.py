@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from text_generation_server.checkpoint.config import Config, read_json
+from text_generation_server.checkpoint.config import Config, read_config
 from text_generation_server.checkpoint.files import local_checkpoint
 from text_generation_server.models.configs.base import ModelConfig
 from text_generation_server.models.registry import parse_model_config
@@ -15,7 +15,7 @@ from text_generation_server.weights.tensors import Header, read_headers
 
 
 @dataclass(frozen=True)
-class Source:
+class ModelSource:
     """An opened checkpoint: everything that can be known about it without reading any weights."""
 
     config: Config
@@ -26,7 +26,7 @@ class Source:
     @classmethod
     def open(cls, folder: Path, headers: Mapping[str, Header] | None = None) -> Self:
         """If the weights files have not been downloaded, the caller supplies their `headers`."""
-        config = Config(read_json(folder / "config.json"))
+        config = Config(read_config(folder))
         model_config = parse_model_config(config)
         loader = StoredFormatLoader(config, folder)
         if headers is None:

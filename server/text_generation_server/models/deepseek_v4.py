@@ -65,7 +65,7 @@ class DeepseekV4(Model):
     """The DeepSeek-V4 model. Its multi-token prediction layers are not loaded."""
 
     def __init__(self, config: DeepseekV4Config, builder: Builder) -> None:
-        builder.weights.tensors.respell(published_name)
+        builder.weights.tensors.set_name_mapping(published_name)
         builder.weights.tensors.skip(r"mtp\..*")
         self._backend = builder.backend
         self._hc_mult = config.hyper_connections.hc_mult

@@ -33,7 +33,6 @@ class Model(ABC):
     def __init__(
         self, config: ModelConfig, builder: Builder, max_positions: int, embedding_prefix: str, head_prefix: str
     ) -> None:
-        self.build = builder
         self.hidden_size = config.hidden_size
         self.max_positions = max_positions
         # The largest matrices are loaded before the layers, while there is the most memory to quantise them in.

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from text_generation_kernels.layouts import GroupedInteger, Shape
-from text_generation_server.weights.declared.scheme import Scheme
-from text_generation_server.weights.loader import Format, WeightsLoader
+from text_generation_server.checkpoint.quant_config import FormatFamily
+from text_generation_server.weights.declared.scheme import LayerScheme
+from text_generation_server.weights.loader import LayerFormat, WeightsLoader
 from text_generation_server.weights.packing import Packing, read_in_slabs, round_down, round_up
 from text_generation_server.weights.scales import ScaleBlocks
 from text_generation_server.weights.tensors import FLOATS, Tensors
@@ -27,16 +28,16 @@ _NIBBLE_OF_OUTPUT = torch.tensor([0, 4, 1, 5, 2, 6, 3, 7])
 class AwqLoader(WeightsLoader):
     """The loader for a layer in AWQ int4."""
 
-    scheme: Scheme
+    scheme: LayerScheme
 
-    def describe(self, tensors: Tensors, prefix: str, shape: Shape) -> Format:
+    def describe(self, tensors: Tensors, prefix: str, shape: Shape) -> LayerFormat:
         num_outputs, num_inputs = shape
-        num_words = _PACKING.words(num_outputs)
+        num_words = _PACKING.num_words(num_outputs)
         tensors.check(f"{prefix}.qweight", ["I32"], [num_inputs, num_words])
         blocks = self._blocks(tensors, prefix, shape)
         tensors.check(f"{prefix}.qzeros", ["I32"], [blocks.num_groups, num_words])
         names = tensors.present(prefix, ["qweight", "qzeros", "scales"])
-        return Format(f"AWQ int4, {blocks}", ("awq", "marlin", "int4"), names)
+        return LayerFormat(f"AWQ int4, {blocks}", FormatFamily.AWQ.aliases(), names)
 
     def read(self, tensors: Tensors, prefix: str, shape: Shape, rows: range, columns: range) -> GroupedInteger:
         def read_slab(slab: range) -> Tensor:

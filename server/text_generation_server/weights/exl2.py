@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 
 from text_generation_kernels.layouts import GroupedInteger, Shape, as_slice
+from text_generation_server.checkpoint.quant_config import FormatFamily
 from text_generation_server.system.errors import StartupError
-from text_generation_server.weights.loader import Format, WeightsLoader
+from text_generation_server.weights.loader import LayerFormat, WeightsLoader
 from text_generation_server.weights.packing import Packing, read_in_slabs, round_up
 from text_generation_server.weights.scales import ScaleRegion, check_finite
 from text_generation_server.weights.tensors import FLOATS, Tensors
@@ -38,7 +39,7 @@ class _Group(NamedTuple):
 class Exl2Loader(WeightsLoader):
     """The loader for a layer in exl2."""
 
-    def describe(self, tensors: Tensors, prefix: str, shape: Shape) -> Format:
+    def describe(self, tensors: Tensors, prefix: str, shape: Shape) -> LayerFormat:
         num_outputs, num_inputs = shape
         padded_outputs = round_up(num_outputs, _OUTPUT_ALIGNMENT)
         num_groups = _stored_length(tensors, f"{prefix}.q_scale_max")
@@ -47,9 +48,9 @@ class Exl2Loader(WeightsLoader):
         tensors.check(f"{prefix}.q_invperm", ["I32"], [num_inputs])
         tensors.check(f"{prefix}.q_scale_max", FLOATS, [num_groups])
         tensors.check(f"{prefix}.q_groups", ["I16"], [2 * num_groups])
-        tensors.check(f"{prefix}.q_scale", ["I32"], [num_groups, _SCALE_PACKING.words(padded_outputs)])
+        tensors.check(f"{prefix}.q_scale", ["I32"], [num_groups, _SCALE_PACKING.num_words(padded_outputs)])
         names = tensors.present(prefix, ["q_weight", "q_invperm", "q_scale_max", "q_groups", "q_scale"])
-        return Format("exl2", ("exl2",), names)
+        return LayerFormat("exl2", FormatFamily.EXL2.aliases(), names)
 
     def read(self, tensors: Tensors, prefix: str, shape: Shape, rows: range, columns: range) -> GroupedInteger:
         _, num_inputs = shape
@@ -115,7 +116,7 @@ def _read_groups(tensors: Tensors, prefix: str, num_inputs: int) -> list[_Group]
             leftover_bits = 0
         else:
             group_size, leftover_bits = divmod(num_rows * packing.word_bits, bits)
-        if group_size <= 0 or leftover_bits or packing.words(group_size) != num_rows:
+        if group_size <= 0 or leftover_bits or packing.num_words(group_size) != num_rows:
             raise StartupError(
                 f"Tensor {name} does not fit {num_words} rows of q_weight and {num_inputs} inputs, at group {index}"
             )

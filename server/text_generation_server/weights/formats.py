@@ -12,8 +12,8 @@ from text_generation_server.weights.exl2 import Exl2Loader
 from text_generation_server.weights.fp4 import GLOBAL_SCALES, NIBBLES, Fp4Loader
 from text_generation_server.weights.fp8 import FP8_ENCODINGS, Fp8Loader
 from text_generation_server.weights.gptq import GptqLoader
-from text_generation_server.weights.integer import SIGNED, PackedIntegerLoader, PlainIntegerLoader
-from text_generation_server.weights.loader import Format, WeightsLoader
+from text_generation_server.weights.integer import SIGNED_DTYPES, PackedIntegerLoader, PlainIntegerLoader
+from text_generation_server.weights.loader import LayerFormat, WeightsLoader
 from text_generation_server.weights.scales import SCALE_SUFFIXES
 from text_generation_server.weights.tensors import Header, Tensors
 from text_generation_server.weights.unquantized import UnquantizedLoader
@@ -68,7 +68,7 @@ class StoredFormatLoader(WeightsLoader):
         self._method = quantization.method if quantization else None
         self._scheme_of = parse_schemes(quantization)
 
-    def describe(self, tensors: Tensors, prefix: str, shape: Shape) -> Format:
+    def describe(self, tensors: Tensors, prefix: str, shape: Shape) -> LayerFormat:
         for suffix, format_name in _UNSUPPORTED_FORMATS.items():
             if f"{prefix}.{suffix}" in tensors:
                 raise StartupError(f"Tensor {prefix}.{suffix} belongs to {format_name}, which is not supported")
@@ -85,7 +85,7 @@ class StoredFormatLoader(WeightsLoader):
         aliases = stored.aliases
         if is_quantized and self._method == "compressed-tensors" and self._method not in aliases:
             aliases += (self._method,)
-        return Format(stored.name, aliases, (*stored.tensors, *unused, *_calibration_tensors(tensors, prefix)))
+        return LayerFormat(stored.name, aliases, (*stored.tensors, *unused, *_calibration_tensors(tensors, prefix)))
 
     def read(self, tensors: Tensors, prefix: str, shape: Shape, rows: range, columns: range) -> Layout:
         return self._select_loader(tensors, prefix, shape).read(tensors, prefix, shape, rows, columns)
@@ -106,7 +106,7 @@ class StoredFormatLoader(WeightsLoader):
             return Fp8Loader(scheme)
         if _holds_fp4_pairs(weight, shape):
             return Fp4Loader(scheme, "weight")
-        if weight.dtype in SIGNED:
+        if weight.dtype in SIGNED_DTYPES:
             return PlainIntegerLoader(scheme)
         return UnquantizedLoader()
 
@@ -122,7 +122,7 @@ class StoredFormatLoader(WeightsLoader):
 def _holds_fp4_pairs(weight: Header, shape: Shape) -> bool:
     out_features, in_features = shape
     # DeepSeek-V4 labels its pairs of FP4 codes as I8, so only the halved width tells them from int8 codes.
-    is_half_width = weight.shape == (out_features, NIBBLES.words(in_features))
+    is_half_width = weight.shape == (out_features, NIBBLES.num_words(in_features))
     return weight.dtype == "U8" or (weight.dtype == "I8" and is_half_width)
 
 

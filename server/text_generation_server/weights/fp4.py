@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from text_generation_kernels.layouts import ScaledFloat, Shape
+from text_generation_server.checkpoint.quant_config import FormatFamily
 from text_generation_server.system.errors import StartupError
-from text_generation_server.weights.declared.scheme import Scheme
-from text_generation_server.weights.loader import Format, WeightsLoader
+from text_generation_server.weights.declared.scheme import LayerScheme
+from text_generation_server.weights.loader import LayerFormat, WeightsLoader
 from text_generation_server.weights.packing import Packing, read_in_slabs
 from text_generation_server.weights.scales import E8M0, MX_BLOCK, ScaleBlocks, check_finite, scale_name
 from text_generation_server.weights.tensors import FLOATS, Tensors
@@ -30,28 +31,28 @@ _NVFP4_GROUP_SIZE = 16
 class Fp4Loader(WeightsLoader):
     """The loader for a layer in MXFP4 or NVFP4. It is NVFP4 if it has a global scale."""
 
-    scheme: Scheme
+    scheme: LayerScheme
     # The codes are in the tensor `weight` or `weight_packed`.
     codes_suffix: str
 
-    def describe(self, tensors: Tensors, prefix: str, shape: Shape) -> Format:
+    def describe(self, tensors: Tensors, prefix: str, shape: Shape) -> LayerFormat:
         num_outputs, num_inputs = shape
         codes = f"{prefix}.{self.codes_suffix}"
         scale = scale_name(tensors, prefix)
-        tensors.check(codes, ["U8", "I8"], [num_outputs, NIBBLES.words(num_inputs)])
+        tensors.check(codes, ["U8", "I8"], [num_outputs, NIBBLES.num_words(num_inputs)])
         grid = self._blocks(tensors, prefix, shape).grid
 
         if global_scales := tensors.present(prefix, GLOBAL_SCALES):
             global_scale = global_scales[0]
             tensors.check(scale, ["F8_E4M3"], grid)
             tensors.check(global_scale, FLOATS, [], [1])
-            return Format("NVFP4", ("nvfp4",), (codes, scale, global_scale))
+            return LayerFormat("NVFP4", FormatFamily.NVFP4.aliases(), (codes, scale, global_scale))
 
         if tensors.header(scale).dtype == "F8_E4M3":
             names = " or ".join(f"{prefix}.{suffix}" for suffix in GLOBAL_SCALES)
             raise StartupError(f"{prefix} is NVFP4 but has no global scale: the checkpoint has no tensor {names}")
         tensors.check(scale, E8M0 + FLOATS, grid)
-        return Format("MXFP4", ("mxfp4",), (codes, scale))
+        return LayerFormat("MXFP4", FormatFamily.MXFP4.aliases(), (codes, scale))
 
     def read(self, tensors: Tensors, prefix: str, shape: Shape, rows: range, columns: range) -> ScaledFloat:
         def read_slab(slab: range) -> Tensor:

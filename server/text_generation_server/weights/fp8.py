@@ -5,9 +5,10 @@ from dataclasses import dataclass
 import torch
 
 from text_generation_kernels.layouts import FloatEncoding, ScaledFloat, Shape
+from text_generation_server.checkpoint.quant_config import FormatFamily
 from text_generation_server.system.errors import StartupError
-from text_generation_server.weights.declared.scheme import Scheme
-from text_generation_server.weights.loader import Format, WeightsLoader
+from text_generation_server.weights.declared.scheme import LayerScheme
+from text_generation_server.weights.loader import LayerFormat, WeightsLoader
 from text_generation_server.weights.scales import E8M0, MX_BLOCK, ScaleBlocks, scale_name
 from text_generation_server.weights.tensors import FLOATS, Tensors
 
@@ -18,17 +19,17 @@ FP8_ENCODINGS: dict[str, FloatEncoding] = {"F8_E4M3": "e4m3", "F8_E5M2": "e5m2"}
 class Fp8Loader(WeightsLoader):
     """The loader for a layer in FP8. It is MXFP8 if it has an E8M0 scale for each 32 inputs."""
 
-    scheme: Scheme
+    scheme: LayerScheme
 
-    def describe(self, tensors: Tensors, prefix: str, shape: Shape) -> Format:
+    def describe(self, tensors: Tensors, prefix: str, shape: Shape) -> LayerFormat:
         dtype = tensors.check(f"{prefix}.weight", FP8_ENCODINGS, shape).dtype
         scale = scale_name(tensors, prefix)
         blocks = self._blocks(tensors, scale, shape)
         names = f"{prefix}.weight", scale, *tensors.present(prefix, ["weight_zero_point"])
         variant = "" if dtype == "F8_E4M3" else " E5M2"
         if blocks.block == MX_BLOCK and tensors.header(scale).dtype in E8M0:
-            return Format(f"MXFP8{variant}", ("mxfp8", "fp8"), names)
-        return Format(f"FP8{variant}, {blocks}", ("fp8",), names)
+            return LayerFormat(f"MXFP8{variant}", FormatFamily.MXFP8.aliases(), names)
+        return LayerFormat(f"FP8{variant}, {blocks}", FormatFamily.FP8.aliases(), names)
 
     def read(self, tensors: Tensors, prefix: str, shape: Shape, rows: range, columns: range) -> ScaledFloat:
         # Early compressed-tensors releases saved zero points for symmetric schemes too.

@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 
 from text_generation_kernels.layouts import GroupedInteger, Shape
+from text_generation_server.checkpoint.quant_config import FormatFamily
 from text_generation_server.system.errors import StartupError
-from text_generation_server.weights.declared.scheme import Scheme
-from text_generation_server.weights.integer import integer_aliases
-from text_generation_server.weights.loader import Format, WeightsLoader
+from text_generation_server.weights.declared.scheme import LayerScheme
+from text_generation_server.weights.loader import LayerFormat, WeightsLoader
 from text_generation_server.weights.packing import Packing, read_in_slabs
 from text_generation_server.weights.scales import ScaleBlocks, ScaleRegion, read_group_index
 from text_generation_server.weights.tensors import FLOATS, Tensors
@@ -32,20 +32,20 @@ _WORD_OF_ONES = {2: 0x55555555, 4: 0x11111111, 8: 0x01010101}
 class GptqLoader(WeightsLoader):
     """The loader for a layer in GPTQ, with either the v1 or the v2 convention for zero points."""
 
-    scheme: Scheme
+    scheme: LayerScheme
 
-    def describe(self, tensors: Tensors, prefix: str, shape: Shape) -> Format:
+    def describe(self, tensors: Tensors, prefix: str, shape: Shape) -> LayerFormat:
         num_outputs, num_inputs = shape
         packing = self._packing(tensors, prefix, num_inputs)
-        tensors.check(f"{prefix}.qweight", ["I32"], [packing.words(num_inputs), num_outputs])
+        tensors.check(f"{prefix}.qweight", ["I32"], [packing.num_words(num_inputs), num_outputs])
         blocks = self._blocks(tensors, prefix, shape)
-        tensors.check(f"{prefix}.qzeros", ["I32"], [blocks.num_groups, packing.words(num_outputs)])
-        act_order = "g_idx" in self.scheme.promised and blocks.num_groups > 1
+        tensors.check(f"{prefix}.qzeros", ["I32"], [blocks.num_groups, packing.num_words(num_outputs)])
+        act_order = "g_idx" in self.scheme.required_suffixes and blocks.num_groups > 1
         if act_order or f"{prefix}.g_idx" in tensors:
             tensors.check(f"{prefix}.g_idx", ["I32", "I64"], [num_inputs])
-        return Format(
+        return LayerFormat(
             name=f"GPTQ int{packing.bits}, {blocks}{', act-order' if act_order else ''}",
-            aliases=("gptq", "marlin", *integer_aliases(packing.bits)),
+            aliases=FormatFamily.GPTQ.aliases(packing.bits),
             tensors=tensors.present(prefix, ["qweight", "qzeros", "scales", "g_idx"]),
         )
 
@@ -67,7 +67,7 @@ class GptqLoader(WeightsLoader):
     def _read_zeros(self, tensors: Tensors, prefix: str, packing: Packing, region: ScaleRegion) -> Tensor:
         """Returns the unsigned zero points, [groups, outputs]. The v1 convention stores each one minus 1."""
         words = tensors.read(f"{prefix}.qzeros", region.groups, packing.word_range(region.rows))
-        if not self.scheme.zeros_less_one:
+        if not self.scheme.zeros_minus_one:
             return packing.unpack(words, region.rows)
         if packing.bits in _WORD_OF_ONES:
             # The writer subtracted from whole words, so a zero point of 0 borrowed from its neighbour.
@@ -79,7 +79,7 @@ class GptqLoader(WeightsLoader):
         stored_shape = tensors.header(f"{prefix}.qweight").shape
         candidates = [Packing(bits) for bits in (self.scheme.bits, *_BIT_WIDTHS) if bits in _BIT_WIDTHS]
         for packing in candidates:
-            if stored_shape[:1] == (packing.words(num_inputs),):
+            if stored_shape[:1] == (packing.num_words(num_inputs),):
                 return packing
         return candidates[0]
 

@@ -7,27 +7,23 @@ import torch
 from torch import Tensor
 
 from text_generation_kernels.layouts import GroupedInteger, Shape
+from text_generation_server.checkpoint.quant_config import FormatFamily
 from text_generation_server.system.errors import StartupError
-from text_generation_server.weights.declared.scheme import Scheme
-from text_generation_server.weights.loader import Format, WeightsLoader
+from text_generation_server.weights.declared.scheme import LayerScheme
+from text_generation_server.weights.loader import LayerFormat, WeightsLoader
 from text_generation_server.weights.packing import Packing, read_in_slabs
 from text_generation_server.weights.scales import ScaleBlocks, ScaleRegion, read_group_index, scale_name
 from text_generation_server.weights.tensors import FLOATS, Tensors
 
 # The dtypes that hold unpacked codes and zero points.
-SIGNED = ("I8", "I32")
-
-
-def integer_aliases(bits: int) -> tuple[str, ...]:
-    """Returns the `--quantize` value for integers of this bit width, if there is one."""
-    return (f"int{bits}",) if bits in (4, 8) else ()
+SIGNED_DTYPES = ("I8", "I32")
 
 
 @dataclass(frozen=True)
 class _IntegerLoader(WeightsLoader):
     """A base class that handles the scales, the zero points and the group index. A subclass handles the codes."""
 
-    scheme: Scheme
+    scheme: LayerScheme
 
     @abstractmethod
     def _check_codes(self, tensors: Tensors, prefix: str, shape: Shape) -> tuple[int, tuple[str, ...]]:
@@ -37,7 +33,7 @@ class _IntegerLoader(WeightsLoader):
     def _read_codes(self, tensors: Tensors, prefix: str, shape: Shape, rows: range, columns: range) -> Tensor:
         """Returns signed codes, as int8 [`rows`, `columns`]."""
 
-    def describe(self, tensors: Tensors, prefix: str, shape: Shape) -> Format:
+    def describe(self, tensors: Tensors, prefix: str, shape: Shape) -> LayerFormat:
         _, num_inputs = shape
         bits, code_names = self._check_codes(tensors, prefix, shape)
         blocks = self._blocks(tensors, prefix, shape)
@@ -45,7 +41,7 @@ class _IntegerLoader(WeightsLoader):
         names = [*code_names, scale_name(tensors, prefix)]
         # If a layer has another bit width or grouping than the config declares, the config is not about that layer.
         matches_config = bits == self.scheme.bits and self._has_declared_block(blocks)
-        required = self.scheme.promised if matches_config else ()
+        required = self.scheme.required_suffixes if matches_config else ()
 
         zero_point = f"{prefix}.weight_zero_point"
         if zero_point in tensors or "weight_zero_point" in required:
@@ -58,7 +54,7 @@ class _IntegerLoader(WeightsLoader):
             tensors.check(group_index, ["I32", "I64"], [num_inputs])
             traits.append("act-order")
             names.append(group_index)
-        return Format(", ".join(traits), (*integer_aliases(bits), "compressed-tensors"), tuple(names))
+        return LayerFormat(", ".join(traits), FormatFamily.INTEGER.aliases(bits), tuple(names))
 
     def read(self, tensors: Tensors, prefix: str, shape: Shape, rows: range, columns: range) -> GroupedInteger:
         def read_slab(slab: range) -> Tensor:
@@ -79,7 +75,7 @@ class _IntegerLoader(WeightsLoader):
         return self.scheme.block in (None, blocks.block)
 
     def _check_zeros(self, tensors: Tensors, prefix: str, blocks: ScaleBlocks) -> None:
-        tensors.check(f"{prefix}.weight_zero_point", SIGNED, tensors.header(scale_name(tensors, prefix)).shape)
+        tensors.check(f"{prefix}.weight_zero_point", SIGNED_DTYPES, tensors.header(scale_name(tensors, prefix)).shape)
 
     def _read_zeros(self, tensors: Tensors, prefix: str, shape: Shape, region: ScaleRegion) -> Tensor:
         name = f"{prefix}.weight_zero_point"
@@ -90,7 +86,7 @@ class PlainIntegerLoader(_IntegerLoader):
     """The loader for a `weight` tensor with one signed code in each element."""
 
     def _check_codes(self, tensors: Tensors, prefix: str, shape: Shape) -> tuple[int, tuple[str, ...]]:
-        tensors.check(f"{prefix}.weight", SIGNED, shape)
+        tensors.check(f"{prefix}.weight", SIGNED_DTYPES, shape)
         # The tensor does not show the bit width, so the config's is used if the config is about this layer.
         declared_bits = self.scheme.bits if self._has_declared_block(self._blocks(tensors, prefix, shape)) else None
         return declared_bits or 8, (f"{prefix}.weight",)
@@ -114,7 +110,7 @@ class PackedIntegerLoader(_IntegerLoader):
     def _check_codes(self, tensors: Tensors, prefix: str, shape: Shape) -> tuple[int, tuple[str, ...]]:
         num_outputs, num_inputs = shape
         packing = self._packing(tensors, prefix, shape)
-        tensors.check(f"{prefix}.weight_packed", ["I32"], [num_outputs, packing.words(num_inputs)])
+        tensors.check(f"{prefix}.weight_packed", ["I32"], [num_outputs, packing.num_words(num_inputs)])
         if f"{prefix}.weight_shape" in tensors:
             tensors.check(f"{prefix}.weight_shape", ["I64", "I32"], [2])
         return packing.bits, tensors.present(prefix, ["weight_packed", "weight_shape"])
@@ -129,7 +125,7 @@ class PackedIntegerLoader(_IntegerLoader):
             super()._check_zeros(tensors, prefix, blocks)
         else:
             num_rows, num_groups = blocks.grid
-            tensors.check(name, ["I32"], [self._packing(tensors, prefix, blocks.shape).words(num_rows), num_groups])
+            tensors.check(name, ["I32"], [self._packing(tensors, prefix, blocks.shape).num_words(num_rows), num_groups])
 
     def _read_zeros(self, tensors: Tensors, prefix: str, shape: Shape, region: ScaleRegion) -> Tensor:
         name = f"{prefix}.weight_zero_point"
@@ -149,7 +145,7 @@ class PackedIntegerLoader(_IntegerLoader):
         candidates += [Packing(bits) for bits in range(8, 1, -1)]
         stored_shape = tensors.header(f"{prefix}.weight_packed").shape
         for packing in candidates:
-            if stored_shape[1:] == (packing.words(num_inputs),):
+            if stored_shape[1:] == (packing.num_words(num_inputs),):
                 return packing
         return declared
 

@@ -15,7 +15,7 @@ SHARD_ALIGNMENT = 32
 
 
 @dataclass(frozen=True)
-class Format:
+class LayerFormat:
     """The stored format of one layer."""
 
     # A description for people, such as "GPTQ int4, groups of 32, act-order".
@@ -58,7 +58,7 @@ class WeightsLoader(ABC):
     """
 
     @abstractmethod
-    def describe(self, tensors: Tensors, prefix: str, shape: Shape) -> Format:
+    def describe(self, tensors: Tensors, prefix: str, shape: Shape) -> LayerFormat:
         """Checks the layer's tensors from their headers alone. `read` may assume that this has passed."""
 
     @abstractmethod

@@ -23,7 +23,7 @@ class Packing:
     # If false, a code never crosses into the next word, and the high bits that are left over stay empty.
     straddles: bool = True
 
-    def words(self, num_codes: int) -> int:
+    def num_words(self, num_codes: int) -> int:
         """Returns the number of words that hold `num_codes` codes."""
         period_codes, period_words = self._period
         return math.ceil(num_codes * period_words / period_codes)
@@ -31,7 +31,7 @@ class Packing:
     def word_range(self, indices: range) -> range:
         """Returns the words that `unpack` needs for the codes at `indices`."""
         period_codes, period_words = self._period
-        return range(indices.start // period_codes * period_words, self.words(indices.stop))
+        return range(indices.start // period_codes * period_words, self.num_words(indices.stop))
 
     def unpack(self, words: Tensor, indices: range) -> Tensor:
         """Unpacks each row of `words`: [rows, `word_range(indices)`] → uint8 [rows, `indices`]."""

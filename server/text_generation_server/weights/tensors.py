@@ -58,7 +58,7 @@ def tensor_bytes(dtype: str, shape: Sequence[int]) -> int:
     return math.prod(shape) * bits // 8
 
 
-class Part(NamedTuple):
+class FusedSlice(NamedTuple):
     """The place of a matrix inside a stored 3-D tensor, such as one expert's projection among fused experts.
 
     The matrix is `tensors[name][matrix, first_row : first_row + num_rows]`.
@@ -78,7 +78,7 @@ class Header:
     dtype: str
     shape: tuple[int, ...]
     # This is set if the file holds the tensor only as a part of another one.
-    part: Part | None = None
+    part: FusedSlice | None = None
 
     @property
     def nbytes(self) -> int:
@@ -138,7 +138,7 @@ class Tensors:
         self._stored_to_model_name: dict[str, str] = {}
         self._model_to_stored_name: dict[str, str] = {}
 
-    def respell(self, to_model_name: Callable[[str], str]) -> None:
+    def set_name_mapping(self, to_model_name: Callable[[str], str]) -> None:
         """Lets a model use its own names for tensors and layers in `stored_name`, `has_layer` and `skip`."""
         layer_names = {name.rpartition(".")[0] for name in self.headers}
         stored_names = sorted({*self.headers, *layer_names})

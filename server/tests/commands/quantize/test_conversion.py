@@ -14,8 +14,8 @@ from oracle import fp8_blocks, random_ids, write_fp8_twins
 from stored_formats import FORMATS, compressed, is_projection, projections, write_published_v4_twins, write_twins
 from text_generation_server.commands.quantize import jobs
 from text_generation_server.distributed.parallel_state import Ranks
-from text_generation_server.model_loader.dry_run import survey
-from text_generation_server.model_loader.source import Source
+from text_generation_server.model_loader.dry_run import dry_run_model
+from text_generation_server.model_loader.source import ModelSource
 from text_generation_server.system.errors import StartupError
 from text_generation_server.weights.tensors import Tensors
 from tiny_models import edit_config, read_tensors, write_deepseek, write_deepseek_v4, write_llama, write_tensors
@@ -39,11 +39,11 @@ def ignored(folder):
 
 def our_weights(folder):
     """Returns each served matrix as Benthic's loaders dequantise it, by its layer's name."""
-    source = Source.open(folder)
+    source = ModelSource.open(folder)
     tensors = Tensors(source.headers)
     return {
         matrix.prefix: source.loader.read(tensors, matrix.prefix, matrix.shape, *map(range, matrix.shape)).dequantize()
-        for matrix in survey(source, Ranks()).matrices
+        for matrix in dry_run_model(source, Ranks()).matrices
     }
 
 
@@ -129,7 +129,7 @@ def test_slices_and_files_of_any_size_give_the_same_tensors(source, quantize, mo
     split, _ = quantize(source, scheme, max_file_bytes=300_000)
     assert_same(read_tensors(split), read_tensors(whole))
     index = json.loads((split / "model.safetensors.index.json").read_text())
-    headers = Source.open(split).headers
+    headers = ModelSource.open(split).headers
     assert index["weight_map"] == {name: header.file.name for name, header in headers.items()}
     assert index["metadata"]["total_size"] == sum(header.nbytes for header in headers.values())
     assert len(set(index["weight_map"].values())) > 2

@@ -9,7 +9,7 @@ import struct
 import pytest
 import torch
 
-from text_generation_server.model_loader.source import Source
+from text_generation_server.model_loader.source import ModelSource
 from text_generation_server.weights.tensors import Tensors
 from tiny_models import read_tensors, write_llama, write_tensors
 
@@ -153,6 +153,6 @@ def test_names_dtypes_shapes_bytes_and_config(tmp_path, quantize, arguments):
     for name, (dtype, shape, pattern) in tensors.items():
         content = stored[name][2]
         assert stored[name] == (dtype, shape, pattern * (len(content) // len(pattern)))
-    written = Source.open(out)
+    written = ModelSource.open(out)
     read_back = written.loader.read(Tensors(written.headers), LAYER, SHAPE, *map(range, SHAPE))
     assert torch.equal(read_back.dequantize(), weight)

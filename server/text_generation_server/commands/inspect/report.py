@@ -16,9 +16,9 @@ from text_generation_server.checkpoint.config import CONFIG_FILE
 from text_generation_server.checkpoint.memory import WeightGroup, weight_bytes
 from text_generation_server.checkpoint.resolve import resolve
 from text_generation_server.distributed.parallel_state import Ranks
-from text_generation_server.model_loader.dry_run import Matrix, Survey, survey
-from text_generation_server.model_loader.from_config import implied_source
-from text_generation_server.model_loader.source import Source
+from text_generation_server.model_loader.dry_run import DryRunResult, MatrixInfo, dry_run_model
+from text_generation_server.model_loader.from_config import source_from_config
+from text_generation_server.model_loader.source import ModelSource
 from text_generation_server.shard import kv_cache
 from text_generation_server.system.errors import StartupError
 from text_generation_server.weights.tensors import Header, read_headers
@@ -76,7 +76,7 @@ def inspect_model(model: str, revision: str | None) -> InspectReport:
     """Inspects a folder, a model on the Hub or a lone config file. A refusal to load becomes the report's `problem`."""
     try:
         if config_file := _find_lone_config(model):
-            return replace(_build_report(model, implied_source(config_file)), from_config=True)
+            return replace(_build_report(model, source_from_config(config_file)), from_config=True)
         return _build_report(model, _open_checkpoint(model, revision))
     except StartupError as error:
         return InspectReport(model, problem=str(error))
@@ -94,11 +94,11 @@ def _find_lone_config(model: str) -> Path | None:
     return None
 
 
-def _open_checkpoint(model: str, revision: str | None) -> Source:
+def _open_checkpoint(model: str, revision: str | None) -> ModelSource:
     """Opens a checkpoint. Of the weights files that are not in the cache, only the headers are downloaded."""
     checkpoint, download = resolve(model, revision)
     if download is None:
-        return Source.open(checkpoint.folder)
+        return ModelSource.open(checkpoint.folder)
     headers: dict[str, Header] = {}
     for file_name in checkpoint.weights:
         file = checkpoint.folder / file_name
@@ -107,19 +107,19 @@ def _open_checkpoint(model: str, revision: str | None) -> Source:
         else:
             for name, tensor in download.repository.fetch_header(file_name, download.commit).items():
                 headers[name] = Header(file, tensor.dtype, tuple(tensor.shape))
-    return Source.open(checkpoint.folder, headers)
+    return ModelSource.open(checkpoint.folder, headers)
 
 
-def _build_report(model: str, source: Source) -> InspectReport:
+def _build_report(model: str, source: ModelSource) -> InspectReport:
     config = source.model_config
-    unsharded = survey(source, Ranks())
+    unsharded = dry_run_model(source, Ranks())
     matrices = _distinct_matrices(unsharded)
     max_num_shard = _max_num_shard(source, config.num_heads)
     shards = []
     for num_shard in _LISTED_SHARD_COUNTS:
         if num_shard <= max_num_shard:
             # When the shares are unequal, the last rank has the largest.
-            last_rank = unsharded if num_shard == 1 else survey(source, Ranks(num_shard - 1, num_shard))
+            last_rank = unsharded if num_shard == 1 else dry_run_model(source, Ranks(num_shard - 1, num_shard))
             shards.append(_shard_memory(num_shard, last_rank))
     return InspectReport(
         model,
@@ -134,13 +134,13 @@ def _build_report(model: str, source: Source) -> InspectReport:
     )
 
 
-def _distinct_matrices(dry_run: Survey) -> list[Matrix]:
+def _distinct_matrices(dry_run: DryRunResult) -> list[MatrixInfo]:
     """Lists each matrix once. A dry run lists a tied one twice, as the embedding and as the output head."""
     return list({matrix.prefix: matrix for matrix in dry_run.matrices}.values())
 
 
-def _group_layers(matrices: Sequence[Matrix]) -> list[LayerGroup]:
-    groups: defaultdict[tuple[str, str], list[Matrix]] = defaultdict(list)
+def _group_layers(matrices: Sequence[MatrixInfo]) -> list[LayerGroup]:
+    groups: defaultdict[tuple[str, str], list[MatrixInfo]] = defaultdict(list)
     for matrix in matrices:
         name = re.sub(r"\.\d+\.", ".*.", matrix.prefix)
         groups[name, matrix.format.name].append(matrix)
@@ -150,16 +150,16 @@ def _group_layers(matrices: Sequence[Matrix]) -> list[LayerGroup]:
     ]
 
 
-def _num_weights(matrices: Sequence[Matrix]) -> int:
+def _num_weights(matrices: Sequence[MatrixInfo]) -> int:
     return sum(math.prod(matrix.shape) for matrix in matrices)
 
 
-def _bits_per_weight(matrices: Sequence[Matrix]) -> float:
+def _bits_per_weight(matrices: Sequence[MatrixInfo]) -> float:
     stored_bytes = sum(matrix.stored_bytes for matrix in matrices)
     return round(8 * stored_bytes / _num_weights(matrices), 2)
 
 
-def _max_num_shard(source: Source, num_heads: int) -> int:
+def _max_num_shard(source: ModelSource, num_heads: int) -> int:
     """Returns the largest shard count that loads.
 
     Shares may be unequal, so every count works until some rank would get nothing, and bisection finds that point.
@@ -167,7 +167,7 @@ def _max_num_shard(source: Source, num_heads: int) -> int:
 
     def fails(num_shard: int) -> bool:
         try:
-            survey(source, Ranks(0, num_shard))
+            dry_run_model(source, Ranks(0, num_shard))
         except StartupError:
             return True
         return False
@@ -178,9 +178,9 @@ def _max_num_shard(source: Source, num_heads: int) -> int:
     return bisect_left(range(1, num_heads), True, key=fails)
 
 
-def _shard_memory(num_shard: int, dry_run: Survey) -> ShardMemory:
+def _shard_memory(num_shard: int, dry_run: DryRunResult) -> ShardMemory:
     groups = [
-        WeightGroup(math.prod(matrix.shape), matrix.stored_bytes).shard(matrix.held)
+        WeightGroup(math.prod(matrix.shape), matrix.stored_bytes).shard(matrix.num_local_weights)
         for matrix in _distinct_matrices(dry_run)
     ]
     block_bytes = kv_cache.block_bytes(dry_run.model, torch.bfloat16, torch.bfloat16)

@@ -12,7 +12,7 @@ from text_generation_server.commands.quantize.output_folder import OutputFolder
 from text_generation_server.commands.quantize.plan import make_plan
 from text_generation_server.commands.quantize.summary import format_summary
 from text_generation_server.commands.quantize.writer import write_weights
-from text_generation_server.model_loader.source import Source
+from text_generation_server.model_loader.source import ModelSource
 from text_generation_server.models.registry import parse_model_config
 from text_generation_server.system.errors import StartupError
 
@@ -31,7 +31,7 @@ def convert(options: Options, max_file_bytes: int = _MAX_FILE_BYTES) -> str:
 
 def _convert(options: Options, output: OutputFolder, max_file_bytes: int) -> str:
     checkpoint = _fetch_source(options, output)
-    source = Source.open(checkpoint.folder)
+    source = ModelSource.open(checkpoint.folder)
     plan = make_plan(source, options.target, options.ignore)
     written_bytes = output_bytes(plan.jobs)
     with output.staging(written_bytes, checkpoint.folder) as staging:

@@ -14,9 +14,9 @@ from torch import Tensor
 from text_generation_kernels.layouts import Layout, Quantized
 from text_generation_server.commands.quantize.layer_encoding import LayerEncoding
 from text_generation_server.commands.quantize.safetensors_writer import SafetensorsWriter, TensorSpec, total_bytes
-from text_generation_server.model_loader.dry_run import Matrix
+from text_generation_server.model_loader.dry_run import MatrixInfo
 from text_generation_server.weights.loader import WeightsLoader
-from text_generation_server.weights.quantize.blocks import BlockQuantizer, finite_peak
+from text_generation_server.weights.quantize.blocks import BlockQuantizer, finite_absmax
 from text_generation_server.weights.tensors import FLOATS, Tensors
 
 _WEIGHTS_PER_SLICE = 1 << 21
@@ -52,14 +52,14 @@ class SliceReader:
     tensors: Tensors
     loader: WeightsLoader
 
-    def slices(self, matrix: Matrix, row_multiple: int = 1) -> Iterator[Layout]:
+    def slices(self, matrix: MatrixInfo, row_multiple: int = 1) -> Iterator[Layout]:
         """Yields the matrix from top to bottom. Every slice but the last has a multiple of `row_multiple` rows."""
         num_rows, num_columns = matrix.shape
         for rows in _row_ranges(num_rows, num_columns, row_multiple):
             yield self.loader.read(self.tensors, matrix.prefix, matrix.shape, rows, range(num_columns))
 
-    def absmax(self, matrix: Matrix) -> float:
-        return max(finite_peak(layout.dequantize(), _tensor_names(matrix)) for layout in self.slices(matrix))
+    def absmax(self, matrix: MatrixInfo) -> float:
+        return max(finite_absmax(layout.dequantize(), _tensor_names(matrix)) for layout in self.slices(matrix))
 
 
 class Job(Protocol):
@@ -91,7 +91,7 @@ class CopyJob:
     def run(self, reader: SliceReader, writer: SafetensorsWriter) -> None:
         for values in self._read_slices(reader.tensors):
             if self.spec.dtype in FLOATS:
-                finite_peak(values, self.name)  # This refuses NaN and infinity.
+                finite_absmax(values, self.name)  # This refuses NaN and infinity.
             writer.append(self.name, values)
 
     def _read_slices(self, tensors: Tensors) -> Iterator[Tensor]:
@@ -110,7 +110,7 @@ class DequantizeJob:
     It serves a layer that is to stay out of the new scheme, because the new config could not describe its old format.
     """
 
-    matrix: Matrix
+    matrix: MatrixInfo
     # The dtype's name in safetensors.
     dtype: str
 
@@ -123,7 +123,7 @@ class DequantizeJob:
         for layout in reader.slices(self.matrix):
             weight = layout.dequantize().float()
             rounded = weight.to(_TORCH_FLOATS[self.dtype])
-            finite_peak(rounded, _tensor_names(self.matrix))  # This refuses NaN and infinity.
+            finite_absmax(rounded, _tensor_names(self.matrix))  # This refuses NaN and infinity.
             error.add(weight, rounded)
             writer.append(f"{self.matrix.prefix}.weight", rounded)
         return error
@@ -133,10 +133,10 @@ class DequantizeJob:
 class QuantizeJob:
     """A job that quantises one layer, which may be stored in any format."""
 
-    matrix: Matrix
+    matrix: MatrixInfo
     encoding: LayerEncoding
     # The layers that engines fuse into one GEMM with this one, itself included. They must share a global scale.
-    fused_layers: tuple[Matrix, ...]
+    fused_layers: tuple[MatrixInfo, ...]
 
     @property
     def specs(self) -> dict[str, TensorSpec]:
@@ -153,7 +153,7 @@ class QuantizeJob:
         error = ErrorStats(self.matrix.prefix)
         for layout in reader.slices(self.matrix, block_rows):
             weight = layout.dequantize().float() * global_scale
-            finite_peak(weight, _tensor_names(self.matrix))  # This refuses NaN and infinity.
+            finite_absmax(weight, _tensor_names(self.matrix))  # This refuses NaN and infinity.
             quantized = _requantize_losslessly(quantizer, layout, weight) or quantizer.quantize(weight)
             error.add(weight, quantized.dequantize(), global_scale)
             self._append(writer, self.encoding.pack_rows(quantized))
@@ -197,6 +197,6 @@ def _row_ranges(num_rows: int, row_size: int, row_multiple: int = 1) -> Iterator
         yield range(start, min(start + rows_per_slice, num_rows))
 
 
-def _tensor_names(matrix: Matrix) -> str:
+def _tensor_names(matrix: MatrixInfo) -> str:
     """Names all of a layer's tensors for an error message, since a NaN in its weights may come from any of them."""
     return " or ".join(matrix.format.tensors)

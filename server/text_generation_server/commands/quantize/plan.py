@@ -12,8 +12,8 @@ from text_generation_server.commands.quantize.layer_encoding import encoding_for
 from text_generation_server.commands.quantize.options import LayerPattern, Scheme, Target
 from text_generation_server.commands.quantize.safetensors_writer import TensorSpec
 from text_generation_server.distributed.parallel_state import Ranks
-from text_generation_server.model_loader.dry_run import Matrix, survey
-from text_generation_server.model_loader.source import Source
+from text_generation_server.model_loader.dry_run import MatrixInfo, dry_run_model
+from text_generation_server.model_loader.source import ModelSource
 from text_generation_server.system.errors import StartupError
 from text_generation_server.weights.gptq import zero_biases
 from text_generation_server.weights.tensors import FLOATS, SAFETENSORS_FLOATS, Tensors
@@ -47,15 +47,15 @@ class ConversionPlan:
     """The jobs of a conversion, in the order in which they are written, and what the summary says about them."""
 
     jobs: list[Job]
-    quantized: list[Matrix]
+    quantized: list[MatrixInfo]
     # The layers that are left unquantised, by name.
     unquantized: dict[str, SkipReason]
     # The names of the formats of the source's quantised layers.
     source_formats: list[str]
 
 
-def make_plan(source: Source, target: Target, ignore: Sequence[LayerPattern]) -> ConversionPlan:
-    dry_run = survey(source, Ranks())
+def make_plan(source: ModelSource, target: Target, ignore: Sequence[LayerPattern]) -> ConversionPlan:
+    dry_run = dry_run_model(source, Ranks())
     # A tied matrix is listed twice in a dry run, and must be written once.
     served = list({matrix.prefix: matrix for matrix in dry_run.matrices}.values())
     matrices = [*served, *_unserved_matrices(source, served)]
@@ -83,10 +83,10 @@ def make_plan(source: Source, target: Target, ignore: Sequence[LayerPattern]) ->
 
 
 def _layer_jobs(
-    source: Source, matrices: Sequence[Matrix], quantized: Sequence[Matrix], target: Target
+    source: ModelSource, matrices: Sequence[MatrixInfo], quantized: Sequence[MatrixInfo], target: Target
 ) -> dict[str, Job]:
     """Returns a job for each matrix, by its layer's name."""
-    fused_sets: defaultdict[str, list[Matrix]] = defaultdict(list)
+    fused_sets: defaultdict[str, list[MatrixInfo]] = defaultdict(list)
     for matrix in quantized:
         fused_sets[_fused_set_name(matrix)].append(matrix)
     encoding = encoding_for(target)
@@ -106,12 +106,12 @@ def _layer_jobs(
     return jobs
 
 
-def _copy_job(source: Source, name: str) -> CopyJob:
+def _copy_job(source: ModelSource, name: str) -> CopyJob:
     header = source.headers[name]
     return CopyJob(name, TensorSpec(header.dtype, header.shape))
 
 
-def _check_patterns_match(ignore: Sequence[LayerPattern], matrices: Collection[Matrix]) -> None:
+def _check_patterns_match(ignore: Sequence[LayerPattern], matrices: Collection[MatrixInfo]) -> None:
     layers = {_LM_HEAD, *(matrix.prefix for matrix in matrices)}
     for pattern in ignore:
         if not any(pattern.matches(layer) for layer in layers):
@@ -120,7 +120,7 @@ def _check_patterns_match(ignore: Sequence[LayerPattern], matrices: Collection[M
 
 
 def _choose_unquantized(
-    matrices: Collection[Matrix], target: Target, ignore: Sequence[LayerPattern]
+    matrices: Collection[MatrixInfo], target: Target, ignore: Sequence[LayerPattern]
 ) -> dict[str, SkipReason]:
     group_size = encoding_for(target).group_size
     # Converting FP8 to MXFP8 should lose nothing, so it must not round a layer that the source did not.
@@ -140,7 +140,7 @@ def _choose_unquantized(
     return {name: reasons[name] for name in sorted(reasons, key=_natural_sort_key)}
 
 
-def _unserved_matrices(source: Source, served: Collection[Matrix]) -> Iterator[Matrix]:
+def _unserved_matrices(source: ModelSource, served: Collection[MatrixInfo]) -> Iterator[MatrixInfo]:
     """Yields the matrices of the layers that the model skips, such as MTP's. Other engines run them."""
     served_by_local_name = {_name_within_layer(matrix.prefix): matrix for matrix in served}
     stored_prefixes = {name.rpartition(".")[0] for name in source.headers}
@@ -160,10 +160,10 @@ def _unserved_matrices(source: Source, served: Collection[Matrix]) -> Iterator[M
         layer_format = source.loader.describe(tensors, prefix, shape)
         stored_bytes = sum(source.headers[name].nbytes for name in layer_format.tensors)
         role = counterpart.role if counterpart else "stored"
-        yield Matrix(prefix, role, shape, layer_format, stored_bytes, held=0)
+        yield MatrixInfo(prefix, role, shape, layer_format, stored_bytes, num_local_weights=0)
 
 
-def _is_quantized(matrix: Matrix) -> bool:
+def _is_quantized(matrix: MatrixInfo) -> bool:
     return bool(matrix.format.aliases)
 
 
@@ -172,7 +172,7 @@ def _name_within_layer(prefix: str) -> str:
     return re.sub(r"^(model\.)?(layers|mtp)\.\d+\.", "", prefix)
 
 
-def _fused_set_name(matrix: Matrix) -> str:
+def _fused_set_name(matrix: MatrixInfo) -> str:
     parent, _, name = matrix.prefix.rpartition(".")
     return f"{parent}.{_FUSED_WITH.get(name, name)}"
 

@@ -19,7 +19,7 @@ from text_generation_server.commands.quantize.safetensors_writer import (
     weights_file_names,
     write_index,
 )
-from text_generation_server.model_loader.source import Source
+from text_generation_server.model_loader.source import ModelSource
 from text_generation_server.system.logs import LoggedProgress
 from text_generation_server.system.resources import usable_cores
 from text_generation_server.weights.tensors import Tensors
@@ -28,7 +28,7 @@ from text_generation_server.weights.tensors import Tensors
 _MAX_THREADS = 4
 
 
-def write_weights(source: Source, jobs: Sequence[Job], folder: Path, max_file_bytes: int) -> list[ErrorStats]:
+def write_weights(source: ModelSource, jobs: Sequence[Job], folder: Path, max_file_bytes: int) -> list[ErrorStats]:
     """Writes the weights files and their index, and returns the rounding error of each layer that was converted."""
     jobs_by_file = _assign_to_files(jobs, max_file_bytes)
     specs_by_file = {file_name: _merged_specs(file_jobs) for file_name, file_jobs in jobs_by_file.items()}
@@ -79,7 +79,7 @@ def _merged_specs(jobs: Sequence[Job]) -> dict[str, TensorSpec]:
 class _JobRunner(threading.local):
     """Runs jobs with a separate reader for each thread, because `Tensors` is not thread-safe."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: ModelSource) -> None:
         # `threading.local` calls this again in each thread that uses the object.
         self._reader = SliceReader(Tensors(source.headers), source.loader)
 

@@ -8,7 +8,7 @@ from loguru import logger
 
 from text_generation_kernels.backend import Backend
 from text_generation_kernels.reference import ReferenceBackend
-from text_generation_server.checkpoint.config import read_json, stored_dtype
+from text_generation_server.checkpoint.config import read_config, stored_dtype
 from text_generation_server.distributed.parallel_state import Ranks
 from text_generation_server.models.registry import architecture_of
 from text_generation_server.shard.settings import BackendName, KVCacheDtype, ShardConfig
@@ -51,7 +51,7 @@ def _choose_dtype(folder: Path, config: ShardConfig, has_float32_activations: bo
     if config.dtype:
         requested: torch.dtype = getattr(torch, config.dtype)
         return requested
-    model_config = read_json(folder / "config.json")
+    model_config = read_config(folder)
     if stored_dtype(model_config) != "float16":
         return torch.bfloat16
     # DeepSeek's models were trained in bfloat16, and V2's residual stream and MoE output overflow float16.

@@ -4,7 +4,7 @@ import re
 
 from text_generation_kernels.layouts import Shape
 from text_generation_server.checkpoint.config import Config
-from text_generation_server.weights.declared.scheme import Scheme, compile_pattern, read_group_block
+from text_generation_server.weights.declared.scheme import LayerScheme, compile_pattern, read_group_block
 
 _COMPRESSION_FORMATS = (
     "dense",
@@ -33,8 +33,8 @@ class CompressedTensorsSchemes:
         default_format = config.choice_ignoring_case("format", _COMPRESSION_FORMATS, "mixed-precision")
         codes_straddle = _codes_straddle(config)
 
-        self._schemes_by_name: dict[str, Scheme] = {}
-        schemes_by_pattern: dict[re.Pattern[str], Scheme] = {}
+        self._schemes_by_name: dict[str, LayerScheme] = {}
+        schemes_by_pattern: dict[re.Pattern[str], LayerScheme] = {}
         groups = config.section("config_groups")
         for group_name in groups.values:
             group = groups.section(group_name)
@@ -52,18 +52,18 @@ class CompressedTensorsSchemes:
         self._ignored_names = set(_read_names(config, "ignore"))
         self._ignored_patterns = _read_patterns(config, "ignore")
 
-    def __call__(self, layer: str) -> Scheme:
+    def __call__(self, layer: str) -> LayerScheme:
         module_class = "Embedding" if layer.endswith("embed_tokens") else "Linear"
         if layer in self._ignored_names or module_class in self._ignored_names:
-            return Scheme()
+            return LayerScheme()
         if any(pattern.match(layer) for pattern in self._ignored_patterns):
-            return Scheme()
+            return LayerScheme()
         if layer in self._schemes_by_name:
             return self._schemes_by_name[layer]
         for pattern, scheme in self._schemes_by_pattern.items():
             if pattern.match(layer):
                 return scheme
-        return self._schemes_by_name.get(module_class, Scheme())
+        return self._schemes_by_name.get(module_class, LayerScheme())
 
 
 def _check_supported(config: Config) -> None:
@@ -81,7 +81,7 @@ def _codes_straddle(config: Config) -> bool:
     return not release or release > _LAST_RELEASE_WITHOUT_STRADDLING
 
 
-def _parse_scheme(weights: Config, compression_format: str, codes_straddle: bool) -> Scheme:
+def _parse_scheme(weights: Config, compression_format: str, codes_straddle: bool) -> LayerScheme:
     is_integer = weights.choice_ignoring_case("type", ["int", "float"], "int") == "int"
     bits = weights.integer("num_bits", 8)
     supported_bits = range(2, 9) if is_integer else (4, 8)
@@ -94,10 +94,10 @@ def _parse_scheme(weights: Config, compression_format: str, codes_straddle: bool
         required_suffixes.append("weight_zero_point")
     if weights.values.get("actorder") in ("group", "dynamic", True):
         required_suffixes.append("weight_g_idx")
-    return Scheme(
+    return LayerScheme(
         bits=bits if is_integer else None,
         block=_read_block_structure(weights) if strategy == "block" else read_group_block(weights),
-        promised=tuple(required_suffixes),
+        required_suffixes=tuple(required_suffixes),
         codes_straddle=codes_straddle,
         uncompressed=compression_format == "dense",
     )

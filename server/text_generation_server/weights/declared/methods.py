@@ -9,7 +9,7 @@ from text_generation_server.checkpoint.config import Config
 from text_generation_server.checkpoint.quant_config import QuantizationConfig
 from text_generation_server.weights.declared.compressed_tensors import CompressedTensorsSchemes
 from text_generation_server.weights.declared.scheme import (
-    Scheme,
+    LayerScheme,
     SchemeLookup,
     compile_pattern,
     read_group_block,
@@ -29,15 +29,15 @@ _MODELOPT_ALGORITHMS = (
 
 def parse_schemes(quantization: QuantizationConfig | None) -> SchemeLookup:
     if quantization is None:
-        return same_for_all_layers(Scheme())
+        return same_for_all_layers(LayerScheme())
     return PARSERS[quantization.method](quantization.settings)
 
 
 def _parse_fp8(config: Config) -> SchemeLookup:
     if "weight_block_size" not in config:
-        return same_for_all_layers(Scheme())
+        return same_for_all_layers(LayerScheme())
     rows, columns = config.integers("weight_block_size", 2)
-    return same_for_all_layers(Scheme(block=(rows, columns)))
+    return same_for_all_layers(LayerScheme(block=(rows, columns)))
 
 
 def _parse_gptq(config: Config) -> SchemeLookup:
@@ -59,7 +59,7 @@ def _parse_gptq(config: Config) -> SchemeLookup:
             pattern = compile_pattern(config, "dynamic", key.removeprefix("+:"))
             overrides.append((pattern, _gptq_scheme(dynamic.section(key).with_defaults(config.values), is_v2)))
 
-    def lookup(layer: str) -> Scheme:
+    def lookup(layer: str) -> LayerScheme:
         for pattern, scheme in overrides:
             if pattern.match(layer):
                 return scheme
@@ -68,15 +68,15 @@ def _parse_gptq(config: Config) -> SchemeLookup:
     return lookup
 
 
-def _gptq_scheme(config: Config, is_v2: bool) -> Scheme:
+def _gptq_scheme(config: Config, is_v2: bool) -> LayerScheme:
     bits = config.integer("bits", 4)
     if bits not in (2, 3, 4, 8):
         raise config.refusal("bits", "is not supported. Supported: 2, 3, 4, 8")
-    return Scheme(
+    return LayerScheme(
         bits=bits,
         block=read_group_block(config),
-        promised=("g_idx",) if config.flag("desc_act") else (),
-        zeros_less_one=not is_v2,
+        required_suffixes=("g_idx",) if config.flag("desc_act") else (),
+        zeros_minus_one=not is_v2,
     )
 
 
@@ -88,12 +88,12 @@ def _parse_awq(config: Config) -> SchemeLookup:
         if config.integer(name, 4) != 4:
             raise config.refusal(name, "is not supported. Supported: 4")
     block = read_group_block(config, "group_size") or read_group_block(config, "q_group_size")
-    return same_for_all_layers(Scheme(bits=4, block=block))
+    return same_for_all_layers(LayerScheme(bits=4, block=block))
 
 
 def _parse_exl2(_config: Config) -> SchemeLookup:
     # An exl2 layer's tensors describe it in full.
-    return same_for_all_layers(Scheme())
+    return same_for_all_layers(LayerScheme())
 
 
 def _parse_modelopt(config: Config) -> SchemeLookup:
@@ -103,10 +103,10 @@ def _parse_modelopt(config: Config) -> SchemeLookup:
     return lambda layer: schemes.get(layer, default_scheme)
 
 
-def _modelopt_scheme(config: Config) -> Scheme:
+def _modelopt_scheme(config: Config) -> LayerScheme:
     # `quant_algo` may be missing, which means that only the KV cache was quantised.
     config.choice_ignoring_case("quant_algo", _MODELOPT_ALGORITHMS, "fp8")
-    return Scheme(block=read_group_block(config))
+    return LayerScheme(block=read_group_block(config))
 
 
 # There is a parser for each method in `quant_config.METHOD_FAMILIES`.

@@ -9,7 +9,7 @@ from text_generation_server.checkpoint.config import Config
 
 
 @dataclass(frozen=True)
-class Scheme:
+class LayerScheme:
     """The quantisation scheme that the config declares for one layer.
 
     Configs can be wrong, so a loader consults the scheme only where the layer's tensors are ambiguous.
@@ -20,9 +20,9 @@ class Scheme:
     # The shape of the block of weights that share a scale. A group of g inputs is (1, g).
     block: Shape | None = None
     # The suffixes of tensors that are optional in the format, but without which this layer would load and be wrong.
-    promised: tuple[str, ...] = ()
+    required_suffixes: tuple[str, ...] = ()
     # GPTQ v1 stores each zero point minus one, and v2 stores it as it is.
-    zeros_less_one: bool = True
+    zeros_minus_one: bool = True
     # True if a packed code may span two words, which early compressed-tensors releases never let it do.
     codes_straddle: bool = True
     # True if scales were calibrated and saved, but the weights beside them were left as floats.
@@ -38,10 +38,10 @@ class Scheme:
 
 
 # Returns the scheme of a layer, given the layer's name in the checkpoint.
-SchemeLookup = Callable[[str], Scheme]
+SchemeLookup = Callable[[str], LayerScheme]
 
 
-def same_for_all_layers(scheme: Scheme) -> SchemeLookup:
+def same_for_all_layers(scheme: LayerScheme) -> SchemeLookup:
     return lambda _layer: scheme
 
 

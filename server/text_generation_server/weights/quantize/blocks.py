@@ -17,7 +17,7 @@ from text_generation_server.weights.quantize.rounding import (
     absmax_scale,
     clamp_away_from_zero,
     least_squares_int4_scale,
-    power_of_two_below,
+    power_of_two_scale,
     to_fp4,
     to_fp8,
     to_int4,
@@ -89,7 +89,7 @@ class BlockQuantizer:
         return self.encode(scaled)[:num_rows, :num_columns], scales
 
 
-def finite_peak(tensor: Tensor, name: str) -> float:
+def finite_absmax(tensor: Tensor, name: str) -> float:
     """Returns max |x|. It refuses NaN and infinity, because rounding would turn them into plausible codes."""
     lowest, highest = map(float, tensor.aminmax())
     if not (math.isfinite(lowest) and math.isfinite(highest)):
@@ -105,11 +105,11 @@ FP8_ROWS = BlockQuantizer(ScaledFloat, WHOLE_ROW, absmax_scale(_FP8_MAX), to_fp8
 INT8_GROUPS = BlockQuantizer(GroupedInteger, (1, 32), absmax_scale(_INT8_MAX), to_int8, torch.bfloat16)
 INT8_ROWS = BlockQuantizer(GroupedInteger, WHOLE_ROW, absmax_scale(_INT8_MAX), to_int8)
 INT4_GROUPS = BlockQuantizer(GroupedInteger, (1, 32), least_squares_int4_scale, to_int4, torch.bfloat16)
-MXFP8 = BlockQuantizer(ScaledFloat, (1, 32), power_of_two_below(_FP8_MAX), to_fp8, torch.float8_e8m0fnu)
+MXFP8 = BlockQuantizer(ScaledFloat, (1, 32), power_of_two_scale(_FP8_MAX), to_fp8, torch.float8_e8m0fnu)
 # FP4's largest value is 6, but clipping up to 7 costs no more than rounding under a scale twice as large would.
-MXFP4 = BlockQuantizer(_fp4_layout, (1, 32), power_of_two_below(7), to_fp4, torch.float8_e8m0fnu)
+MXFP4 = BlockQuantizer(_fp4_layout, (1, 32), power_of_two_scale(7), to_fp4, torch.float8_e8m0fnu)
 # E4M3 scales have a narrow range, so the caller must first multiply the weights by a global scale.
 NVFP4 = BlockQuantizer(_fp4_layout, (1, 16), absmax_scale(_FP4_MAX), to_fp4, torch.float8_e4m3fn)
 
 # The quantiser that each value of `--quantize` applies to the linear layers of an unquantised checkpoint.
-AT_LOAD = {"fp8": FP8_BLOCKS, "int8": INT8_GROUPS, "int4": INT4_GROUPS}
+LOAD_TIME_QUANTIZERS = {"fp8": FP8_BLOCKS, "int8": INT8_GROUPS, "int4": INT4_GROUPS}

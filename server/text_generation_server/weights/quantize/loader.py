@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import torch
 
 from text_generation_kernels.layouts import Layout, Shape
-from text_generation_server.weights.loader import Format, WeightsLoader
+from text_generation_server.weights.loader import LayerFormat, WeightsLoader
 from text_generation_server.weights.packing import round_down, round_up
-from text_generation_server.weights.quantize.blocks import BlockQuantizer, finite_peak
+from text_generation_server.weights.quantize.blocks import BlockQuantizer, finite_absmax
 from text_generation_server.weights.tensors import Tensors
 
 
@@ -20,7 +20,7 @@ class QuantizingLoader(WeightsLoader):
     # The device that does the rounding and holds the result. None means the CPU.
     device: torch.device | None = None
 
-    def describe(self, tensors: Tensors, prefix: str, shape: Shape) -> Format:
+    def describe(self, tensors: Tensors, prefix: str, shape: Shape) -> LayerFormat:
         return self.source.describe(tensors, prefix, shape)
 
     def read(self, tensors: Tensors, prefix: str, shape: Shape, rows: range, columns: range) -> Layout:
@@ -32,7 +32,7 @@ class QuantizingLoader(WeightsLoader):
 
         weight = self.source.read(tensors, prefix, shape, aligned_rows, aligned_columns).dequantize().to(self.device)
         # Only the check for NaN and infinity is wanted here.
-        finite_peak(weight, f"{prefix}.weight")
+        finite_absmax(weight, f"{prefix}.weight")
         quantized = self.quantizer.quantize(weight)
         shard = quantized.cut(_relative_to(rows, aligned_rows), _relative_to(columns, aligned_columns))
         return shard.to(self.device) if self.device else shard

@@ -30,7 +30,7 @@ def absmax_scale(max_value: float) -> ScaleRule:
     return choose
 
 
-def power_of_two_below(max_value: float) -> ScaleRule:
+def power_of_two_scale(max_value: float) -> ScaleRule:
     """Returns the rule that picks the smallest power of two with max |w| / scale ≤ `max_value`."""
 
     def choose(blocks: Tensor) -> Tensor:
