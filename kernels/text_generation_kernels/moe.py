@@ -18,7 +18,7 @@ PackedProjection = Any
 PackedExperts = Any
 PackedRouting = Any
 
-Scoring = Literal["softmax", "sigmoid", "sqrtsoftplus"]
+ScoringFunc = Literal["softmax", "sigmoid", "sqrtsoftplus"]
 
 
 class Expert(NamedTuple):
@@ -46,7 +46,7 @@ class Routing:
     """
 
     top_k: int
-    scoring: Scoring = "softmax"
+    scoring: ScoringFunc = "softmax"
     bias: Tensor | None = None
     groups: int = 1
     kept_groups: int = 1

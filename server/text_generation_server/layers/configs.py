@@ -93,7 +93,8 @@ class IndexerConfig:
     index_topk: int
 
 
-@dataclass(frozen=True)
+# Every layer looks up the batch's MLA plan by this config, so it hashes by identity, which is quick.
+@dataclass(frozen=True, eq=False)
 class MLAConfig:
     """The parameters of multi-head latent attention (MLA)."""
 
