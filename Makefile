@@ -62,7 +62,7 @@ run: install
 	@exec $(BIN)/text-generation-launcher --model-id="$$MODEL" --quantize fp8 --hostname 127.0.0.1 --port="$$PORT"
 
 test-quick: install $(VENV)/.test-tools
-	cargo test --workspace --lib $(CARGO_TEST_FLAGS)
+	cargo test --workspace --lib --bins $(CARGO_TEST_FLAGS)
 	$(PYTEST_IN_PARALLEL) $(QUICK_TESTS)
 
 test: install $(VENV)/.test-tools

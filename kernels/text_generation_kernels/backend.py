@@ -83,11 +83,11 @@ class Backend(ABC):
 
     name: ClassVar[str]
     moe: MoEOps
-    # Whether a graph can be replayed for fewer tokens than it was captured with. Padding rows get the slot -1.
+    # True if a graph can be replayed for fewer tokens than it was captured with. Padding rows get the slot -1.
     pads_graphs: ClassVar[bool] = False
-    # Whether kernels are compiled at their first launch, so that warm-up should launch them all.
+    # True if kernels are compiled at their first launch, so that warm-up should launch them all.
     compiles_kernels: ClassVar[bool] = False
-    # Whether the kernels run on CPU threads of their own, and not on torch's.
+    # True if the kernels run on CPU threads of their own, and not on torch's.
     has_thread_pool: ClassVar[bool] = False
     # MLA's expanded form may decompress at most this many key and value elements in one step.
     max_expanded_kv_elements: ClassVar[int] = 1 << 27

@@ -64,7 +64,7 @@ class SampleRequest(NamedTuple):
     # None means greedy. A tie goes to the lowest id, here and in the filters.
     random: RandomSampling | None = None
     return_logprobs: bool = False
-    # Whether the log-probabilities are those of the processed scores, and not of the raw logits.
+    # True if the log-probabilities are those of the processed scores, and not of the raw logits.
     processed_logprobs: bool = False
     num_top_logprobs: int = 0
 

@@ -12,7 +12,7 @@ const STALE_AFTER: Duration = Duration::from_secs(15);
 pub enum ShardState {
     Answering,
     /// A rank has been silent for some seconds, but has not timed out yet.
-    Quiet,
+    Unresponsive,
     Lost,
 }
 

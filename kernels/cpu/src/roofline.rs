@@ -14,7 +14,7 @@ const NUM_ROUNDS: usize = 1 << 21;
 /// The size of the memory that is read: a gigabyte, which no CPU cache holds.
 const NUM_PARTS: usize = 1 << 22;
 
-/// As many bytes as a block of int8 weights has in one stripe.
+/// This type is as large as one stripe's part of a block of int8 weights.
 type BlockPart = [[f32; LANES]; 4];
 
 /// The machine's peak rates, per second, on all of the engine's threads.

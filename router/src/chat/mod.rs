@@ -2,12 +2,12 @@
 //!
 //! Nothing here knows an API dialect. A model family brings a `ChatRenderer` and a `ToolSyntax`.
 
+mod assistant_prefill;
 mod control;
 mod conversation;
 mod deepseek;
 mod output_limit;
 mod parser;
-mod prefill;
 mod prompt;
 mod reasoning;
 mod renderer;
@@ -17,11 +17,11 @@ mod tools;
 
 use std::sync::Arc;
 
+use self::assistant_prefill::AssistantPrefill;
 use self::control::{ControlTokens, RenderedPrompt};
 pub use self::conversation::{Conversation, Message, PromptEnding, Tool, ToolCall, ToolChoice, Tools};
 use self::deepseek::DeepSeekRenderer;
 pub use self::parser::{OutputParser, Segment, SegmentKind};
-use self::prefill::Prefill;
 use self::prompt::Prompt;
 use self::reasoning::ReasoningState;
 use self::renderer::ChatRenderer;
@@ -92,7 +92,7 @@ impl Chat {
         let tools = conversation.tools.clone();
         let structured_output = conversation.structured_output.clone();
 
-        let prefill = Prefill::mark(&mut conversation, renderer);
+        let prefill = AssistantPrefill::mark(&mut conversation, renderer);
         let RenderedPrompt { mut text, untrusted_offsets } = match &self.control {
             Some(control) => control.render(renderer, &loaded.answer_markup, conversation, tokenizer)?,
             None => RenderedPrompt::trusted(renderer.render(&conversation)?),

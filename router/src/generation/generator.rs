@@ -9,13 +9,13 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use super::error::Error;
 use super::options::Options;
 use super::plan::{Plan, Validator};
-use super::slot::{RequestLabel, Slot};
+use super::slot::{RequestLabel, RequestSlot};
 use super::stream::Generation;
 use super::telemetry;
 use crate::engine::RequestQueue;
 use crate::grammar::Grammar;
 use crate::limits::{RequestLimits, TokenLimits};
-use crate::shards::{GrammarCompiler, GrammarVerdict};
+use crate::shards::{CompileResult, GrammarCompiler};
 use crate::text::Tokenizer;
 use crate::traces::{self, Service};
 
@@ -74,8 +74,8 @@ impl Generator {
     }
 
     /// Takes a concurrency slot, or fails at once if the server is overloaded.
-    pub fn reserve(&self, label: RequestLabel) -> Result<Slot, Error> {
-        Ok(Slot { permit: self.acquire_slots(1)?, label, arrived: Instant::now(), trace: Context::current() })
+    pub fn reserve(&self, label: RequestLabel) -> Result<RequestSlot, Error> {
+        Ok(RequestSlot { permit: self.acquire_slots(1)?, label, arrived: Instant::now(), trace: Context::current() })
     }
 
     fn acquire_slots(&self, count: u32) -> Result<OwnedSemaphorePermit, Error> {
@@ -94,7 +94,7 @@ impl Generator {
     }
 
     /// Queues all of a plan's generations, or none if the shards refuse its grammar.
-    pub async fn start(&self, mut slot: Slot, plan: Plan) -> Result<Vec<Generation>, Error> {
+    pub async fn start(&self, mut slot: RequestSlot, plan: Plan) -> Result<Vec<Generation>, Error> {
         let Plan { request, options } = plan;
         if options.slot_for_each_choice {
             slot.permit.merge(self.acquire_slots(options.choices as u32 - 1)?);
@@ -113,8 +113,8 @@ impl Generator {
             () = self.queue.closed() => return Err(Error::Interrupted),
         };
         match verdict {
-            Ok(GrammarVerdict::Accepted) => Ok(()),
-            Ok(GrammarVerdict::Refused(reason)) => {
+            Ok(CompileResult::Accepted) => Ok(()),
+            Ok(CompileResult::Refused(reason)) => {
                 Err(Error::invalid(grammar.parameter, format!("cannot be enforced: {reason}")))
             }
             Err(cause) => {

@@ -19,5 +19,5 @@ pub use self::generator::Generator;
 pub use self::options::{Options, SamplingOptions};
 pub use self::output::{FinishReason, GeneratedToken, Output, Summary, sort_likeliest_first};
 pub use self::plan::Plan;
-pub use self::slot::{RequestLabel, Slot};
+pub use self::slot::{RequestLabel, RequestSlot};
 pub use self::stream::Generation;

@@ -14,7 +14,7 @@ pub struct RequestLabel {
 }
 
 /// A request's share of `--max-concurrent-requests`. It is held until the request's last generation ends.
-pub struct Slot {
+pub struct RequestSlot {
     pub(super) permit: OwnedSemaphorePermit,
     pub label: RequestLabel,
     pub arrived: Instant,

@@ -12,7 +12,7 @@ use tokio::sync::mpsc::Receiver;
 use super::error::Error;
 use super::options::Options;
 use super::output::{FinishReason, GeneratedToken, Output, Summary};
-use super::slot::Slot;
+use super::slot::RequestSlot;
 use super::telemetry;
 use crate::engine::RequestQueue;
 use crate::protocol::Token;
@@ -37,7 +37,7 @@ pub struct Generation {
     has_ended: bool,
     /// The generation's trace context. Its span ends when this is dropped.
     trace: Context,
-    slot: Arc<Slot>,
+    slot: Arc<RequestSlot>,
 }
 
 impl Drop for Generation {
@@ -53,7 +53,7 @@ impl Generation {
     pub(super) fn start_all(
         queue: &RequestQueue,
         tokenizer: &Tokenizer,
-        slot: Slot,
+        slot: RequestSlot,
         request: Request,
         options: &Options,
     ) -> Vec<Self> {

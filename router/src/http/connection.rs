@@ -22,8 +22,8 @@ use tokio::net::TcpStream;
 use tokio::sync::{Notify, watch};
 use tokio::time;
 
-use super::eviction_queue::{EntryGuard, EvictionQueue};
 use super::settings::Settings;
+use super::slow_clients::{EntryGuard, SlowClientQueue};
 use super::upload::{Upload, UploadError};
 
 const MAX_HEADER_BYTES: usize = 64 * 1024;
@@ -59,24 +59,24 @@ pub struct Connections {
     settings: Settings,
     routes: TowerToHyperService<Router>,
     /// The connections that have no admitted request, each with a weight of 1.
-    idle: Arc<EvictionQueue>,
+    idle: Arc<SlowClientQueue>,
     /// The bodies that are arriving, weighed by their buffers' sizes. A slow trickle weighs little, and so evicts
     /// nobody.
-    uploads: Arc<EvictionQueue>,
+    uploads: Arc<SlowClientQueue>,
     /// The large responses that have not been sent, weighed by their sizes.
-    unsent: Arc<EvictionQueue>,
+    unsent: Arc<SlowClientQueue>,
 }
 
 impl Connections {
     pub fn new(settings: Settings, routes: Router) -> Arc<Self> {
         Arc::new(Self {
             routes: TowerToHyperService::new(routes),
-            idle: EvictionQueue::new(SPARE_CONNECTIONS + 2 * settings.max_concurrent_requests, MIN_IDLE_AGE),
-            uploads: EvictionQueue::new(
+            idle: SlowClientQueue::new(SPARE_CONNECTIONS + 2 * settings.max_concurrent_requests, MIN_IDLE_AGE),
+            uploads: SlowClientQueue::new(
                 settings.max_concurrent_requests.saturating_mul(settings.payload_limit),
                 Duration::ZERO,
             ),
-            unsent: EvictionQueue::new(MAX_UNSENT_BYTES, MIN_UNSENT_AGE),
+            unsent: SlowClientQueue::new(MAX_UNSENT_BYTES, MIN_UNSENT_AGE),
             settings,
         })
     }

@@ -1,8 +1,8 @@
 //! The HTTP server: it accepts connections, and shuts down without losing a request that a proxy has already sent.
 
 mod connection;
-mod eviction_queue;
 mod settings;
+mod slow_clients;
 pub mod tls;
 mod upload;
 

@@ -11,7 +11,7 @@ use crate::protocol::CompileRequest;
 pub struct GrammarCompiler(pub(super) Client);
 
 /// The shard's verdict on a grammar.
-pub enum GrammarVerdict {
+pub enum CompileResult {
     Accepted,
     /// The grammar is at fault, for this reason.
     Refused(String),
@@ -19,10 +19,10 @@ pub enum GrammarVerdict {
 
 impl GrammarCompiler {
     /// An error means that the shard reached no verdict.
-    pub async fn compile(&self, grammar: &str) -> Result<GrammarVerdict> {
+    pub async fn compile(&self, grammar: &str) -> Result<CompileResult> {
         let mut client = self.0.clone();
         let request = CompileRequest { grammar: grammar.into() };
         let reply = client.compile(request).await.map_err(|status| anyhow!("{}", status.message()))?;
-        Ok(reply.into_inner().error.map_or(GrammarVerdict::Accepted, GrammarVerdict::Refused))
+        Ok(reply.into_inner().error.map_or(CompileResult::Accepted, CompileResult::Refused))
     }
 }

@@ -6,4 +6,4 @@ mod connection;
 mod watchdog;
 
 pub use self::client::Shards;
-pub use self::compiler::{GrammarCompiler, GrammarVerdict};
+pub use self::compiler::{CompileResult, GrammarCompiler};

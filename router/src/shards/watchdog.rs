@@ -10,10 +10,10 @@ use crate::health::ShardState;
 
 /// The period of `Watchdog::tick`. It is one second, so that a count of ticks is also a count of seconds.
 pub const TICK: Duration = Duration::from_secs(1);
-/// A rank is pinged at this tick of its silence, which is the first that follows a whole silent period.
+/// A rank is pinged after this many silent ticks, so that at least one whole second has passed.
 const PING_TICKS: u32 = 2;
 /// The server is not ready while a rank has been silent for longer than this.
-const QUIET_TICKS: u32 = 5;
+const UNRESPONSIVE_TICKS: u32 = 5;
 /// The server stops when a rank has been silent for longer than this.
 const LOST_TICKS: u32 = 15;
 
@@ -63,8 +63,8 @@ impl Watchdog {
             "a step has not ended in {seconds} s. If the shards are only slow, raise --step-timeout or lower \
              --max-batch-prefill-tokens"
         );
-        let is_quiet = self.silent_ticks.iter().any(|&ticks| ticks > QUIET_TICKS);
-        Ok(if is_quiet { ShardState::Quiet } else { ShardState::Answering })
+        let is_unresponsive = self.silent_ticks.iter().any(|&ticks| ticks > UNRESPONSIVE_TICKS);
+        Ok(if is_unresponsive { ShardState::Unresponsive } else { ShardState::Answering })
     }
 
     /// The ranks to ping at this tick. While tokens flow, there are none.
@@ -99,9 +99,9 @@ mod tests {
     }
 
     #[test]
-    fn a_frozen_rank_is_quiet_and_then_named_in_an_error() {
+    fn a_frozen_rank_is_unresponsive_and_then_named_in_an_error() {
         let (states, error) = run(&mut Watchdog::new(3, 600), 100, &[0, 2]);
-        assert_eq!(states, [[ShardState::Answering; 5].as_slice(), &[ShardState::Quiet; 10]].concat());
+        assert_eq!(states, [[ShardState::Answering; 5].as_slice(), &[ShardState::Unresponsive; 10]].concat());
         assert!(error.unwrap().starts_with("shard 1 has not answered for 15 s"));
     }
 

@@ -9,7 +9,7 @@ import torch
 import torch.distributed
 
 from text_generation_server.distributed.parallel_state import Ranks
-from text_generation_server.system.sockets import MASTER_FLAGS, OWN_ADDRESS, bound_socket
+from text_generation_server.system.sockets import MASTER_FLAGS, OWN_ADDRESS_VARIABLE, bound_socket
 
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 # One rank may load for far longer than another. The launchers notice a dead rank, and the router a stuck one.
@@ -27,7 +27,7 @@ def init_process_group(ranks: Ranks, device: torch.device) -> None:
         return
     # The store is always on loopback. The launchers tunnel it between hosts that have proved their shared secret.
     host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-    interface = _interface_with(os.environ[OWN_ADDRESS]) if ranks.num_hosts > 1 else _LOOPBACK
+    interface = _interface_with(os.environ[OWN_ADDRESS_VARIABLE]) if ranks.num_hosts > 1 else _LOOPBACK
     # Left to themselves, the store listens on every interface, and gloo and NCCL on one of their own choosing.
     listener = _listening_descriptor(host, port) if ranks.rank == 0 else None
     os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)

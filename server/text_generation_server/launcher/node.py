@@ -39,7 +39,7 @@ from text_generation_server.launcher.scratch import is_listening
 from text_generation_server.launcher.supervisor import EXIT_TIMEOUT_SECONDS, Supervisor
 from text_generation_server.launcher.variables import SHARD_TOKEN_VARIABLE
 from text_generation_server.system.logs import should_colorize
-from text_generation_server.system.sockets import MASTER_FLAGS, OWN_ADDRESS, bound_socket
+from text_generation_server.system.sockets import MASTER_FLAGS, OWN_ADDRESS_VARIABLE, bound_socket
 
 
 @dataclass(frozen=True)
@@ -143,7 +143,7 @@ class Node:
         if world_size > 1:
             env |= {"MASTER_ADDR": str(LOOPBACK), "MASTER_PORT": str(store_port)}
         if own_address is not None:
-            env[OWN_ADDRESS] = str(own_address)
+            env[OWN_ADDRESS_VARIABLE] = str(own_address)
         if should_colorize() and not settings.json_output:
             # A shard writes to a pipe, so it cannot tell that the log goes to a terminal.
             env["FORCE_COLOR"] = "1"

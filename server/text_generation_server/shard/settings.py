@@ -1,6 +1,6 @@
 """A shard's configuration, which the launcher builds from its flags and hands over as JSON.
 
-This module needs only the standard library: the launcher imports it without torch, and the GPU tests with torch alone.
+This module needs no third-party package: the launcher imports it without torch, and the GPU tests with torch alone.
 """
 
 import json

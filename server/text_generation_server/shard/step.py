@@ -20,7 +20,7 @@ class Admission(NamedTuple):
 
 
 class ScheduledChunk(NamedTuple):
-    """The scheduler's order to compute positions [start, start + length) of one sequence."""
+    """The scheduler's instruction to compute positions [start, start + length) of one sequence."""
 
     sequence_id: int
     start: int

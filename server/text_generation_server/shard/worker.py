@@ -80,7 +80,7 @@ class Worker:
         self._sequences[admission.sequence_id] = sequence
 
     def _release(self, sequence_id: int) -> None:
-        # The router may release a sequence that it never admitted.
+        # The protocol lets a step release an id that is not known.
         if sequence := self._sequences.pop(sequence_id, None):
             self.sampler.remove_sequence(sequence)
             self.speculator.remove_sequence(sequence)

@@ -18,7 +18,7 @@ class AddressFlags(NamedTuple):
 HTTP_FLAGS = AddressFlags("--hostname", "--port")
 MASTER_FLAGS = AddressFlags("--master-addr", "--master-port")
 # This environment variable tells a shard by which address its host reaches the other hosts.
-OWN_ADDRESS = "BENTHIC_OWN_ADDRESS"
+OWN_ADDRESS_VARIABLE = "BENTHIC_OWN_ADDRESS"
 
 
 def resolve_address(host: str, port: int | None) -> tuple[socket.AddressFamily, tuple[Any, ...]]:

@@ -1,9 +1,9 @@
 //! FP8 weight codes, and their conversion to int8.
 //!
 //! Packing normalises each K block of an output: it multiplies the codes by a power of two, which loses nothing, so
-//! that the largest has the highest exponent. The block can then be rounded to int8 with its top four binades exact
-//! and the rest within half a step. To make that exponent usable, the codes for NaN and infinity count as ordinary
-//! numbers in a normalised block.
+//! that the largest has the highest exponent. The block can then be rounded to int8 exactly for values of the four
+//! highest exponents, and within half a step for the rest. To make the highest exponent usable, the codes for NaN and
+//! infinity count as ordinary numbers in a normalised block.
 
 use crate::math::ROUNDING_OFFSET;
 

@@ -19,7 +19,7 @@ use super::security::api_keys::ApiKeys;
 use super::security::cache_salt::CacheScope;
 use super::validation_workers::ValidationWorkers;
 use crate::chat::Chat;
-use crate::generation::{self, Generation, Generator, Plan, RequestLabel, SamplingDefaults, Slot};
+use crate::generation::{self, Generation, Generator, Plan, RequestLabel, RequestSlot, SamplingDefaults};
 use crate::health::Health;
 use crate::http::Client;
 use crate::limits::{MAX_LISTED_TOKENS, RequestLimits};
@@ -47,7 +47,7 @@ pub struct Server {
 pub struct AdmittedRequest {
     pub json: Bytes,
     /// The request's place among `--max-concurrent-requests`.
-    pub slot: Slot,
+    pub slot: RequestSlot,
     pub scope: CacheScope,
 }
 
@@ -56,7 +56,7 @@ pub struct Prepared<R> {
     pub plan: Plan,
     /// The route's own state for writing the response.
     pub responder: R,
-    /// The sampling defaults that the route applied, against which the settings that it does not read are judged.
+    /// The sampling defaults that the route applied. An unsupported setting is checked against them.
     pub defaults: SamplingDefaults,
 }
 
@@ -78,7 +78,7 @@ impl Server {
     }
 
     /// Takes a concurrency slot, or fails if the server is overloaded.
-    pub fn reserve(&self, label: RequestLabel) -> Result<Slot, ApiError> {
+    pub fn reserve(&self, label: RequestLabel) -> Result<RequestSlot, ApiError> {
         Ok(self.generator.reserve(label).inspect_err(count_overload)?)
     }
 

@@ -48,7 +48,7 @@ class Sampler(ABC):
     of the batch, nor on which implementation samples it.
     """
 
-    # Whether to sample a draft's row before knowing if the draft is accepted. That wastes work to save round trips.
+    # True if a draft's row is sampled before the draft is accepted, which wastes work to save round trips.
     samples_unverified_drafts: ClassVar[bool]
 
     @abstractmethod

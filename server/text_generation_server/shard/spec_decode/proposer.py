@@ -21,7 +21,7 @@ class Proposal(NamedTuple):
 class Proposer(ABC):
     """A source of draft tokens. Drafts never change an answer, but every rank must propose the same ones."""
 
-    # Whether `after_step` needs the model's hidden state at every row of the batch.
+    # True if `after_step` needs the model's hidden state at every row of the batch.
     needs_hidden_states: ClassVar[bool] = False
 
     @abstractmethod
@@ -39,7 +39,7 @@ class Proposer(ABC):
         """Returns each proposal's draft tokens. It is called after `acceptance_probs`, in the same step."""
 
     def after_step(self, batch: InputBatch, hidden_states: Tensor) -> None:
-        """Is called after every forward pass, once its tokens have been sampled."""
+        """Lets the proposer see a forward pass. The speculator calls it once the tokens have been sampled."""
         return
 
     def capture_graphs(self, batch_sizes: Sequence[int]) -> None:

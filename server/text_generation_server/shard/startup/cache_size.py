@@ -20,7 +20,7 @@ _SLIDING_WINDOW_SHARE = 0.5
 def bytes_per_token(model: Model, backend: Backend) -> int:
     """Returns the KV bytes per token in the full-attention layers.
 
-    It is at least 1, because the router counts out full-attention blocks even if every layer has a sliding window.
+    It is at least 1, because the router allocates full-attention blocks even if every layer has a sliding window.
     """
     return max(1, block_bytes(model, backend.dtype, backend.cache_dtype).full // BLOCK_SIZE)
 

@@ -10,14 +10,14 @@ use super::renderer::{ChatRenderer, TemplateError};
 const END_SENTINEL: &str = "BENTHIC_END_OF_MESSAGE ";
 
 /// The part of a last message that the model is to continue.
-pub enum Prefill {
+pub enum AssistantPrefill {
     /// The message's content, which this holds a copy of.
     Content(String),
     /// The reasoning of an assistant's message that has nothing else yet.
     Reasoning,
 }
 
-impl Prefill {
+impl AssistantPrefill {
     /// Appends the sentinel to the last message. Returns `None`, and changes nothing, unless it is to be continued.
     pub fn mark(conversation: &mut Conversation, renderer: &dyn ChatRenderer) -> Option<Self> {
         if conversation.ending != PromptEnding::Continue {

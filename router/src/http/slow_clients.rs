@@ -1,4 +1,4 @@
-//! `EvictionQueue`, which bounds the resources that slow clients hold by evicting the oldest.
+//! `SlowClientQueue`, which bounds the resources that slow clients hold by evicting the oldest.
 //!
 //! Refusing new clients at the bound would let a few stalled ones shut everyone out. Evicting the client that has taken
 //! longest costs a fast client nothing.
@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use tokio::sync::Notify;
 
 /// A queue of weighted entries in order of age, from which the oldest are evicted when the total weight is too high.
-pub struct EvictionQueue {
+pub struct SlowClientQueue {
     /// The limit on the entries' total weight.
     capacity: usize,
     /// No younger entry is evicted, so a burst may exceed the capacity for this long.
@@ -32,13 +32,13 @@ struct Entry {
     evicted: Arc<Notify>,
 }
 
-/// A handle on an entry of an `EvictionQueue`, which removes the entry when it is dropped.
+/// A handle on an entry of a `SlowClientQueue`, which removes the entry when it is dropped.
 pub struct EntryGuard {
-    queue: Arc<EvictionQueue>,
+    queue: Arc<SlowClientQueue>,
     key: u64,
 }
 
-impl EvictionQueue {
+impl SlowClientQueue {
     pub fn new(capacity: usize, min_age: Duration) -> Arc<Self> {
         Arc::new(Self { capacity, min_age, entries: Mutex::default() })
     }
@@ -113,7 +113,7 @@ mod tests {
 
     #[test]
     fn the_oldest_are_evicted_and_a_dropped_entry_weighs_nothing() {
-        let queue = EvictionQueue::new(10, Duration::ZERO);
+        let queue = SlowClientQueue::new(10, Duration::ZERO);
         let signals = signals::<5>();
         let _first = queue.insert(3, &signals[0]);
         drop(queue.insert(7, &signals[1]));
@@ -125,7 +125,7 @@ mod tests {
 
     #[test]
     fn growing_does_not_make_an_entry_younger() {
-        let queue = EvictionQueue::new(10, Duration::ZERO);
+        let queue = SlowClientQueue::new(10, Duration::ZERO);
         let signals = signals::<2>();
         let [old, young] = signals.each_ref().map(|signal| queue.insert(5, signal));
         old.grow(1);
@@ -135,7 +135,7 @@ mod tests {
 
     #[test]
     fn no_entry_is_evicted_before_the_minimum_age() {
-        let queue = EvictionQueue::new(1, Duration::MAX);
+        let queue = SlowClientQueue::new(1, Duration::MAX);
         let signals = signals::<2>();
         let _entries = signals.each_ref().map(|signal| queue.insert(1, signal));
         assert!(!queue.evict_oldest());
