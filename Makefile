@@ -31,8 +31,7 @@ CARGO_TEST_FLAGS := --release $(foreach crate,text-generation-router text-genera
 	--config profile.release.package.$(crate).overflow-checks=true)
 
 # The quick tier leaves out the tests that download a model, start a server or run whole commands.
-QUICK_TESTS := kernels/tests $(addprefix server/tests/,checkpoint formats launcher weights \
-	test_docs.py test_lock_file.py test_models.py)
+QUICK_TESTS := kernels/tests $(addprefix server/tests/,checkpoint launcher models project weights)
 
 .PHONY: help install run test-quick test test-clients test-deploy soak test-install test-avx2 test-neon \
 	check-gpu-kernels check-gpu-floor bench lint format lock toolchain
