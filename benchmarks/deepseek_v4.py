@@ -1,10 +1,10 @@
 #!/usr/bin/env python3
-"""Time a server of four layers at DeepSeek-V4-Flash's widths, at a short and a long context, beside memory's own speed.
+"""Time a four-layer model of DeepSeek-V4-Flash's widths at a short and a long context, against the memory bandwidth.
 
     deepseek_v4.py FOLDER [--contexts 3072 32768] [--rounds 9]
 
-The model, about 1.7 GB, is made in FOLDER and kept for the next run. The server reads each context once, in full. Each
-round then decodes after both, which it finds in the prefix cache, and measures how fast memory streams between the two.
+The model, about 1.7 GB, is made in FOLDER and kept for the next run. The server prefills each context once. Each round
+then decodes after both contexts, which are in the prefix cache, and measures the memory bandwidth between the two.
 """
 
 import argparse
@@ -22,61 +22,77 @@ from table import make, serving
 from text_generation_kernels.cpu.backend import CpuBackend
 from text_generation_server.system.resources import usable_cores
 
-NEW = 64
+NEW_TOKENS = 64
 
 
 class Round(NamedTuple):
-    """Decoding's tokens/s after each context, and memory's bytes/s."""
+    """One round's results: the decoding tokens/s after each context, and the memory bandwidth in bytes/s."""
 
-    short: float
-    long: float
+    short_rate: float
+    long_rate: float
     bandwidth: float
 
 
 def bytes_per_token(model: Path, config: dict[str, Any]) -> float:
-    """Of the weights that a step must read, as stored. The cache's bytes are not credited."""
+    """Returns the stored bytes of the weights that one decoding step must read. The KV cache is not counted."""
 
-    def share(name: str) -> float:
+    def fraction_read(name: str) -> float:
         if name.endswith(("embed.weight", "tid2eid")):
             return float(1 / config["vocab_size"])
-        return float(config["num_experts_per_tok"] / config["n_routed_experts"]) if ".experts." in name else 1
+        if ".experts." in name:
+            return float(config["num_experts_per_tok"] / config["n_routed_experts"])
+        return 1
 
-    files = map(load_file, model.glob("*.safetensors"))
-    return sum(share(name) * tensor.nbytes for tensors in files for name, tensor in tensors.items())
+    total = 0.0
+    for file in model.glob("*.safetensors"):
+        for name, tensor in load_file(file).items():
+            total += fraction_read(name) * tensor.nbytes
+    return total
 
 
-def prefill(server: Server, prompt: list[int]) -> float:
+def prefill_rate(server: Server, prompt: list[int]) -> float:
     return server.run(Work(streams=1, prompt=len(prompt), new=1, timed="prefill", rounds=1), prompt)
 
 
-def decode(server: Server, prompt: list[int]) -> float:
-    return server.run(Work(streams=1, prompt=len(prompt), new=NEW, timed="decode", rounds=1), prompt)
+def decode_rate(server: Server, prompt: list[int]) -> float:
+    return server.run(Work(streams=1, prompt=len(prompt), new=NEW_TOKENS, timed="decode", rounds=1), prompt)
 
 
-def run_rounds(server: Server, prompts: list[list[int]], count: int) -> list[Round]:
-    ops, rounds = CpuBackend(torch.bfloat16, usable_cores()), []
-    for number in range(count):
-        order = -1 if number % 2 else 1
-        first, second = prompts[::order]
-        before, bandwidth, after = decode(server, first), ops.measure_peaks().bytes, decode(server, second)
-        short, long = [before, after][::order]
-        rounds.append(Round(short, long, bandwidth))
+def run_rounds(server: Server, prompts: list[list[int]], num_rounds: int) -> list[Round]:
+    short_prompt, long_prompt = prompts
+    ops = CpuBackend(torch.bfloat16, usable_cores())
+    rounds = []
+    for index in range(num_rounds):
+        # The order alternates, so that a drift in the machine's speed favours neither context.
+        if index % 2 == 0:
+            short_rate = decode_rate(server, short_prompt)
+            bandwidth = ops.measure_peaks().bytes
+            long_rate = decode_rate(server, long_prompt)
+        else:
+            long_rate = decode_rate(server, long_prompt)
+            bandwidth = ops.measure_peaks().bytes
+            short_rate = decode_rate(server, short_prompt)
+        rounds.append(Round(short_rate, long_rate, bandwidth))
     return rounds
 
 
-def summary(values: Iterable[float], form: str) -> str:
+def summary(values: Iterable[float], format_spec: str) -> str:
+    """Formats values as "median (min to max)"."""
     ordered = sorted(values)
-    return f"{statistics.median(ordered):{form}} ({ordered[0]:{form}} to {ordered[-1]:{form}})"
+    return f"{statistics.median(ordered):{format_spec}} ({ordered[0]:{format_spec}} to {ordered[-1]:{format_spec}})"
 
 
-def print_table(contexts: list[int], prefills: list[float], rounds: list[Round], size: float) -> None:
-    short, long, bandwidths = zip(*rounds, strict=True)
-    print(f"A token reads {size / 1e9:.2f} GB. Memory streams {summary((b / 1e9 for b in bandwidths), '.1f')} GB/s.\n")
-    print(f"| Context | Prefill, tokens/s | Decoding, tokens/s | Share of memory's speed |\n|{' --- |' * 4}")
-    for context, prefilled, rates in zip(contexts, prefills, (short, long), strict=True):
-        shares = (rate * size / bandwidth for rate, bandwidth in zip(rates, bandwidths, strict=True))
-        print(f"| {context:,} | {prefilled:.0f} | {summary(rates, '.1f')} | {summary(shares, '.0%')} |")
-    print(f"\nDecoding, long ÷ short: {summary((each.long / each.short for each in rounds), '.2f')}")
+def print_table(contexts: list[int], prefill_rates: list[float], rounds: list[Round], token_bytes: float) -> None:
+    short_rates, long_rates, bandwidths = zip(*rounds, strict=True)
+    gigabytes_per_second = summary((bandwidth / 1e9 for bandwidth in bandwidths), ".1f")
+    print(f"A token reads {token_bytes / 1e9:.2f} GB. Memory streams {gigabytes_per_second} GB/s.\n")
+    print("| Context | Prefill, tokens/s | Decoding, tokens/s | Share of memory's speed |")
+    print("| --- | --- | --- | --- |")
+    for context, prefill, rates in zip(contexts, prefill_rates, (short_rates, long_rates), strict=True):
+        shares = (rate * token_bytes / bandwidth for rate, bandwidth in zip(rates, bandwidths, strict=True))
+        print(f"| {context:,} | {prefill:.0f} | {summary(rates, '.1f')} | {summary(shares, '.0%')} |")
+    ratios = (result.long_rate / result.short_rate for result in rounds)
+    print(f"\nDecoding, long ÷ short: {summary(ratios, '.2f')}")
 
 
 def main() -> None:
@@ -89,12 +105,13 @@ def main() -> None:
         parser.error("the contexts and the rounds must be positive")
     model = make(args.folder / "v4-flash-4", "make_deepseek_v4.py")
     config = json.loads((model / "config.json").read_text())
-    size = bytes_per_token(model, config)
+    token_bytes = bytes_per_token(model, config)
     prompts = [fresh_tokens(context, config["vocab_size"]) for context in args.contexts]
     with serving(model) as url:
         server = Server(url)
-        prefills = [prefill(server, prompt) for prompt in prompts]
-        print_table(args.contexts, prefills, run_rounds(server, prompts, args.rounds), size)
+        prefill_rates = [prefill_rate(server, prompt) for prompt in prompts]
+        rounds = run_rounds(server, prompts, args.rounds)
+        print_table(args.contexts, prefill_rates, rounds, token_bytes)
 
 
 if __name__ == "__main__":

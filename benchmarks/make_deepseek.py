@@ -3,7 +3,7 @@
 
     make_deepseek.py OUT [--layers 4]      # 27 layers is the full 31 GB model
 
-Needs torch, safetensors and huggingface_hub. The tokenizer is SmolLM2's, padded to the model's
+This needs torch, safetensors and huggingface_hub. The tokenizer is SmolLM2's, padded to the model's
 vocabulary. The text it generates is noise: use it for speed and memory, never for quality.
 """
 
@@ -52,40 +52,49 @@ V2_LITE: dict[str, Any] = {
     "routed_scaling_factor": 1.0,
 }
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+# Both are (name, value) pairs. They are lazy, so that only one file's weights are in memory at a time.
 Shapes = Iterator[tuple[str, tuple[int, ...]]]
 Tensors = Iterator[tuple[str, torch.Tensor]]
 
 
-def mlp_shapes(prefix: str, hidden: int, width: int) -> Shapes:
-    yield f"{prefix}.gate_proj", (width, hidden)
-    yield f"{prefix}.up_proj", (width, hidden)
-    yield f"{prefix}.down_proj", (hidden, width)
+def mlp_shapes(prefix: str, hidden_size: int, intermediate_size: int) -> Shapes:
+    yield f"{prefix}.gate_proj", (intermediate_size, hidden_size)
+    yield f"{prefix}.up_proj", (intermediate_size, hidden_size)
+    yield f"{prefix}.down_proj", (hidden_size, intermediate_size)
 
 
-def layer_shapes(c: dict[str, Any], index: int) -> Shapes:
-    p, hidden, heads = f"model.layers.{index}", c["hidden_size"], c["num_attention_heads"]
-    nope, rope, value = c["qk_nope_head_dim"], c["qk_rope_head_dim"], c["v_head_dim"]
-    latent, width = c["kv_lora_rank"], c["moe_intermediate_size"]
-    yield f"{p}.input_layernorm", (hidden,)
-    yield f"{p}.post_attention_layernorm", (hidden,)
-    yield f"{p}.self_attn.q_proj", (heads * (nope + rope), hidden)
-    yield f"{p}.self_attn.kv_a_proj_with_mqa", (latent + rope, hidden)
-    yield f"{p}.self_attn.kv_a_layernorm", (latent,)
-    yield f"{p}.self_attn.kv_b_proj", (heads * (nope + value), latent)
-    yield f"{p}.self_attn.o_proj", (hidden, heads * value)
-    if index < c["first_k_dense_replace"]:
-        yield from mlp_shapes(f"{p}.mlp", hidden, c["intermediate_size"])
+def mla_shapes(config: dict[str, Any], prefix: str) -> Shapes:
+    hidden_size = config["hidden_size"]
+    num_heads = config["num_attention_heads"]
+    kv_lora_rank = config["kv_lora_rank"]
+    yield f"{prefix}.q_proj", (num_heads * (config["qk_nope_head_dim"] + config["qk_rope_head_dim"]), hidden_size)
+    yield f"{prefix}.kv_a_proj_with_mqa", (kv_lora_rank + config["qk_rope_head_dim"], hidden_size)
+    yield f"{prefix}.kv_a_layernorm", (kv_lora_rank,)
+    yield f"{prefix}.kv_b_proj", (num_heads * (config["qk_nope_head_dim"] + config["v_head_dim"]), kv_lora_rank)
+    yield f"{prefix}.o_proj", (hidden_size, num_heads * config["v_head_dim"])
+
+
+def layer_shapes(config: dict[str, Any], index: int) -> Shapes:
+    prefix = f"model.layers.{index}"
+    hidden_size = config["hidden_size"]
+    yield f"{prefix}.input_layernorm", (hidden_size,)
+    yield f"{prefix}.post_attention_layernorm", (hidden_size,)
+    yield from mla_shapes(config, f"{prefix}.self_attn")
+    if index < config["first_k_dense_replace"]:
+        yield from mlp_shapes(f"{prefix}.mlp", hidden_size, config["intermediate_size"])
         return
-    yield f"{p}.mlp.gate", (c["n_routed_experts"], hidden)
-    yield from mlp_shapes(f"{p}.mlp.shared_experts", hidden, width * c["n_shared_experts"])
-    for expert in range(c["n_routed_experts"]):
-        yield from mlp_shapes(f"{p}.mlp.experts.{expert}", hidden, width)
+    intermediate_size = config["moe_intermediate_size"]
+    yield f"{prefix}.mlp.gate", (config["n_routed_experts"], hidden_size)
+    yield from mlp_shapes(f"{prefix}.mlp.shared_experts", hidden_size, intermediate_size * config["n_shared_experts"])
+    for expert in range(config["n_routed_experts"]):
+        yield from mlp_shapes(f"{prefix}.mlp.experts.{expert}", hidden_size, intermediate_size)
 
 
-def outer_shapes(c: dict[str, Any]) -> Shapes:
-    yield "model.embed_tokens", (c["vocab_size"], c["hidden_size"])
-    yield "model.norm", (c["hidden_size"],)
-    yield "lm_head", (c["vocab_size"], c["hidden_size"])
+def embedding_and_head_shapes(config: dict[str, Any]) -> Shapes:
+    yield "model.embed_tokens", (config["vocab_size"], config["hidden_size"])
+    yield "model.norm", (config["hidden_size"],)
+    yield "lm_head", (config["vocab_size"], config["hidden_size"])
 
 
 def random_weight(name: str, shape: tuple[int, ...]) -> torch.Tensor:
@@ -101,8 +110,10 @@ def random_weights(shapes: Shapes) -> Tensors:
 
 
 def write_weights(out: Path, files: list[Tensors]) -> None:
+    """Writes a safetensors file for each entry of `files`, and their index."""
     weight_map: dict[str, str] = {}
-    for number, tensors in enumerate(map(dict, files), 1):
+    for number, lazy_tensors in enumerate(files, 1):
+        tensors = dict(lazy_tensors)
         file = f"model-{number:05}-of-{len(files):05}.safetensors"
         save_file(tensors, out / file, metadata={"format": "pt"})
         weight_map |= dict.fromkeys(tensors, file)
@@ -111,9 +122,9 @@ def write_weights(out: Path, files: list[Tensors]) -> None:
 
 
 def write_tokenizer(out: Path, vocab_size: int) -> None:
-    """SmolLM2's, cut or padded to the size."""
+    """Writes SmolLM2's tokenizer, with its vocabulary cut or padded to `vocab_size`."""
     settings = json.loads(Path(hf_hub_download(TOKENIZER, "tokenizer_config.json")).read_text())
-    # It would cap requests at SmolLM2's length.
+    # This key would cap requests at SmolLM2's context length.
     del settings["model_max_length"]
     (out / "tokenizer_config.json").write_text(json.dumps(settings))
     tokenizer = json.loads(Path(hf_hub_download(TOKENIZER, "tokenizer.json")).read_text())
@@ -134,7 +145,7 @@ def main() -> None:
     args.out.mkdir(parents=True, exist_ok=True)
     write_tokenizer(args.out, config["vocab_size"])
     torch.manual_seed(0)
-    files = [outer_shapes(config)] + [layer_shapes(config, i) for i in range(args.layers)]
+    files = [embedding_and_head_shapes(config)] + [layer_shapes(config, i) for i in range(args.layers)]
     write_weights(args.out, [random_weights(shapes) for shapes in files])
     (args.out / "config.json").write_text(json.dumps(config, indent=2))
 

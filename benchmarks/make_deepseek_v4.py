@@ -4,11 +4,12 @@
     make_deepseek_v4.py OUT [--layers 4] [--experts 16]
 
 Layers alternate between the two compression ratios, as 41 of the real model's 43 do, and the first routes by token id.
-The vocabulary shrinks with the layers, so that the output head keeps its real share of a step.
+The vocabulary shrinks with the layers, so that the output head takes the same share of a step as in the real model.
 """
 
 import argparse
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -64,77 +65,94 @@ def bf16(name: str, *shape: int) -> Tensors:
     yield f"{name}.weight", random_weight(name, shape)
 
 
-def scales(name: str, shape: tuple[int, int], near: float) -> Tensors:
-    yield f"{name}.scale", (torch.empty(shape).uniform_(0.5, 2) * near).to(torch.float8_e8m0fnu)
+def e8m0_scales(name: str, shape: tuple[int, int], typical: float) -> Tensors:
+    yield f"{name}.scale", (torch.empty(shape).uniform_(0.5, 2) * typical).to(torch.float8_e8m0fnu)
 
 
-def fp8(name: str, outputs: int, inputs: int) -> Tensors:
-    yield f"{name}.weight", (torch.randn(outputs, inputs) * 64).to(torch.float8_e4m3fn)
-    yield from scales(name, (outputs // 128, inputs // 128), inputs**-0.5 / 64)
+def fp8(name: str, num_outputs: int, num_inputs: int) -> Tensors:
+    """Yields an FP8 matrix, and a scale for each block of 128 × 128."""
+    yield f"{name}.weight", (torch.randn(num_outputs, num_inputs) * 64).to(torch.float8_e4m3fn)
+    yield from e8m0_scales(name, (num_outputs // 128, num_inputs // 128), num_inputs**-0.5 / 64)
 
 
-def mxfp4(name: str, outputs: int, inputs: int) -> Tensors:
-    yield f"{name}.weight", torch.randint(-128, 128, (outputs, inputs // 2), dtype=torch.int8)
-    yield from scales(name, (outputs, inputs // 32), inputs**-0.5 / 3)
+def mxfp4(name: str, num_outputs: int, num_inputs: int) -> Tensors:
+    """Yields an FP4 matrix with two codes in each byte, and a scale for every 32 inputs."""
+    yield f"{name}.weight", torch.randint(-128, 128, (num_outputs, num_inputs // 2), dtype=torch.int8)
+    yield from e8m0_scales(name, (num_outputs, num_inputs // 32), num_inputs**-0.5 / 3)
 
 
-def connection(c: dict[str, Any], name: str, logits: int, parts: int) -> Tensors:
-    yield f"{name}_fn", random_weight(name, (logits, c["hc_mult"] * c["hidden_size"])).float()
-    yield f"{name}_base", torch.randn(logits)
-    yield f"{name}_scale", torch.ones(parts)
+def hyper_connection(config: dict[str, Any], name: str, num_logits: int, num_scales: int) -> Tensors:
+    yield f"{name}_fn", random_weight(name, (num_logits, config["hc_mult"] * config["hidden_size"])).float()
+    yield f"{name}_base", torch.randn(num_logits)
+    yield f"{name}_scale", torch.ones(num_scales)
 
 
-def compressor(c: dict[str, Any], name: str, ratio: int, width: int) -> Tensors:
-    channels = 2 * width if ratio == 4 else width
-    yield from bf16(f"{name}.wkv", channels, c["hidden_size"])
-    yield from bf16(f"{name}.wgate", channels, c["hidden_size"])
-    yield from bf16(f"{name}.norm", width)
-    yield f"{name}.ape", torch.randn(ratio, channels)
+def compressor(config: dict[str, Any], name: str, ratio: int, head_dim: int) -> Tensors:
+    # At a compression ratio of 4 the windows overlap, so each token is projected for two of them.
+    num_channels = 2 * head_dim if ratio == 4 else head_dim
+    yield from bf16(f"{name}.wkv", num_channels, config["hidden_size"])
+    yield from bf16(f"{name}.wgate", num_channels, config["hidden_size"])
+    yield from bf16(f"{name}.norm", head_dim)
+    yield f"{name}.ape", torch.randn(ratio, num_channels)
 
 
-def attention(c: dict[str, Any], name: str, ratio: int) -> Tensors:
-    hidden, heads, width, rank = c["hidden_size"], c["num_attention_heads"], c["head_dim"], c["q_lora_rank"]
-    yield from fp8(f"{name}.wq_a", rank, hidden)
-    yield from bf16(f"{name}.q_norm", rank)
-    yield from fp8(f"{name}.wq_b", heads * width, rank)
-    yield from fp8(f"{name}.wkv", width, hidden)
-    yield from bf16(f"{name}.kv_norm", width)
-    yield from fp8(f"{name}.wo_a", c["o_groups"] * c["o_lora_rank"], heads * width // c["o_groups"])
-    yield from fp8(f"{name}.wo_b", hidden, c["o_groups"] * c["o_lora_rank"])
-    yield f"{name}.attn_sink", torch.randn(heads)
-    yield from compressor(c, f"{name}.compressor", ratio, width)
+def attention(config: dict[str, Any], name: str, ratio: int) -> Tensors:
+    hidden_size = config["hidden_size"]
+    num_heads = config["num_attention_heads"]
+    head_dim = config["head_dim"]
+    q_lora_rank = config["q_lora_rank"]
+    o_groups = config["o_groups"]
+    yield from fp8(f"{name}.wq_a", q_lora_rank, hidden_size)
+    yield from bf16(f"{name}.q_norm", q_lora_rank)
+    yield from fp8(f"{name}.wq_b", num_heads * head_dim, q_lora_rank)
+    yield from fp8(f"{name}.wkv", head_dim, hidden_size)
+    yield from bf16(f"{name}.kv_norm", head_dim)
+    yield from fp8(f"{name}.wo_a", o_groups * config["o_lora_rank"], num_heads * head_dim // o_groups)
+    yield from fp8(f"{name}.wo_b", hidden_size, o_groups * config["o_lora_rank"])
+    yield f"{name}.attn_sink", torch.randn(num_heads)
+    yield from compressor(config, f"{name}.compressor", ratio, head_dim)
     if ratio == 4:
-        yield from fp8(f"{name}.indexer.wq_b", c["index_n_heads"] * c["index_head_dim"], rank)
-        yield from bf16(f"{name}.indexer.weights_proj", c["index_n_heads"], hidden)
-        yield from compressor(c, f"{name}.indexer.compressor", ratio, c["index_head_dim"])
+        yield from fp8(f"{name}.indexer.wq_b", config["index_n_heads"] * config["index_head_dim"], q_lora_rank)
+        yield from bf16(f"{name}.indexer.weights_proj", config["index_n_heads"], hidden_size)
+        yield from compressor(config, f"{name}.indexer.compressor", ratio, config["index_head_dim"])
 
 
-def mixture(c: dict[str, Any], name: str, is_hashed: bool) -> Tensors:
-    hidden, width, count = c["hidden_size"], c["moe_intermediate_size"], c["n_routed_experts"]
-    yield from bf16(f"{name}.gate", count, hidden)
-    if is_hashed:
-        yield f"{name}.gate.tid2eid", torch.rand(c["vocab_size"], count).topk(c["num_experts_per_tok"]).indices
+def expert(config: dict[str, Any], name: str, matrix: Callable[[str, int, int], Tensors]) -> Tensors:
+    hidden_size = config["hidden_size"]
+    intermediate_size = config["moe_intermediate_size"]
+    yield from matrix(f"{name}.w1", intermediate_size, hidden_size)
+    yield from matrix(f"{name}.w3", intermediate_size, hidden_size)
+    yield from matrix(f"{name}.w2", hidden_size, intermediate_size)
+
+
+def moe(config: dict[str, Any], name: str, routes_by_token_id: bool) -> Tensors:
+    num_experts = config["n_routed_experts"]
+    yield from bf16(f"{name}.gate", num_experts, config["hidden_size"])
+    if routes_by_token_id:
+        scores = torch.rand(config["vocab_size"], num_experts)
+        yield f"{name}.gate.tid2eid", scores.topk(config["num_experts_per_tok"]).indices
     else:
-        yield f"{name}.gate.bias", torch.zeros(count)
-    for expert, matrix in [("shared_experts", fp8), *((f"experts.{index}", mxfp4) for index in range(count))]:
-        yield from matrix(f"{name}.{expert}.w1", width, hidden)
-        yield from matrix(f"{name}.{expert}.w3", width, hidden)
-        yield from matrix(f"{name}.{expert}.w2", hidden, width)
+        yield f"{name}.gate.bias", torch.zeros(num_experts)
+    yield from expert(config, f"{name}.shared_experts", fp8)
+    for index in range(num_experts):
+        yield from expert(config, f"{name}.experts.{index}", mxfp4)
 
 
-def layer(c: dict[str, Any], index: int) -> Tensors:
+def layer(config: dict[str, Any], index: int) -> Tensors:
+    prefix = f"layers.{index}"
+    hc_mult = config["hc_mult"]
     for part in ("attn", "ffn"):
-        yield from bf16(f"layers.{index}.{part}_norm", c["hidden_size"])
-        yield from connection(c, f"layers.{index}.hc_{part}", c["hc_mult"] * (c["hc_mult"] + 2), 3)
-    yield from attention(c, f"layers.{index}.attn", c["compress_ratios"][index])
-    yield from mixture(c, f"layers.{index}.ffn", index < c["num_hash_layers"])
+        yield from bf16(f"{prefix}.{part}_norm", config["hidden_size"])
+        yield from hyper_connection(config, f"{prefix}.hc_{part}", num_logits=hc_mult * (hc_mult + 2), num_scales=3)
+    yield from attention(config, f"{prefix}.attn", config["compress_ratios"][index])
+    yield from moe(config, f"{prefix}.ffn", routes_by_token_id=index < config["num_hash_layers"])
 
 
-def outer(c: dict[str, Any]) -> Tensors:
-    yield "embed.weight", random_weight("embed_tokens", (c["vocab_size"], c["hidden_size"]))
-    yield from connection(c, "hc_head", c["hc_mult"], 1)
-    yield from bf16("norm", c["hidden_size"])
-    yield from bf16("head", c["vocab_size"], c["hidden_size"])
+def embedding_and_head(config: dict[str, Any]) -> Tensors:
+    yield "embed.weight", random_weight("embed_tokens", (config["vocab_size"], config["hidden_size"]))
+    yield from hyper_connection(config, "hc_head", num_logits=config["hc_mult"], num_scales=1)
+    yield from bf16("norm", config["hidden_size"])
+    yield from bf16("head", config["vocab_size"], config["hidden_size"])
 
 
 def main() -> None:
@@ -156,7 +174,7 @@ def main() -> None:
     args.out.mkdir(parents=True, exist_ok=True)
     write_tokenizer(args.out, config["vocab_size"])
     torch.manual_seed(0)
-    write_weights(args.out, [outer(config), *(layer(config, index) for index in range(args.layers))])
+    write_weights(args.out, [embedding_and_head(config), *(layer(config, index) for index in range(args.layers))])
     (args.out / "config.json").write_text(json.dumps(config, indent=2))
 
 
