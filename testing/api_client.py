@@ -1,4 +1,4 @@
-"""Clients for a test's own server, which no proxy in the environment may intercept."""
+"""HTTP clients for a server under test. They ignore any proxy that the environment sets."""
 
 import contextlib
 import json
@@ -26,6 +26,7 @@ def anthropic_client(server):
 
 
 def send_without_reading(server, route, body, headers=None):
+    """Sends a POST with a JSON body on a bare socket, and returns the socket with the response unread."""
     content = json.dumps(body).encode()
     connection = send_headers(server, route, len(content), headers)
     connection.sendall(content)
@@ -33,7 +34,7 @@ def send_without_reading(server, route, body, headers=None):
 
 
 def send_headers(server, route, length, headers=None):
-    """A connection on which a POST has been sent up to its body."""
+    """Sends only the headers of a POST that announces `length` bytes, and returns the socket."""
     connection = socket.create_connection(("127.0.0.1", server.port), TIMEOUT)
     fields = {"Host": "localhost", "Content-Type": "application/json", "Content-Length": length} | (headers or {})
     lines = "".join(f"{name}: {value}\r\n" for name, value in fields.items())
@@ -42,7 +43,7 @@ def send_headers(server, route, length, headers=None):
 
 
 def status_on(connection):
-    """That of the next response, or None if the server closes the connection."""
+    """Returns the status code of the socket's next response, or None if the server closes the connection."""
     with contextlib.suppress(ConnectionError), connection.makefile("rb") as lines:
         if line := lines.readline():
             return int(line.split()[1])
@@ -50,17 +51,18 @@ def status_on(connection):
 
 
 def operations(model):
-    """The method, path and description of each route in the OpenAPI document."""
+    """Returns the method, the path and the operation object of each route in the OpenAPI document."""
     paths = model.http.get("/api-doc/openapi.json").json()["paths"]
     return [(method, path, operation) for path, methods in paths.items() for method, operation in methods.items()]
 
 
 def example(operation):
+    """Returns the example of an OpenAPI operation's request body, or None if it has none."""
     return operation.get("requestBody", {}).get("content", {}).get("application/json", {}).get("example")
 
 
 def events(response):
-    """The data of each server-sent event: parsed, or `[DONE]`."""
+    """Yields the data of each server-sent event, as parsed JSON or as the string "[DONE]"."""
     assert response.status_code == 200, response.read()
     assert response.headers["content-type"] == "text/event-stream"
     for line in response.iter_lines():

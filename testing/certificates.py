@@ -1,4 +1,4 @@
-"""A certificate for a test's own server."""
+"""TLS certificates for a server under test."""
 
 import shutil
 import subprocess
@@ -7,7 +7,7 @@ import pytest
 
 
 def write_certificate(folder, name="server"):
-    """The files of a self-signed certificate for 127.0.0.1, and of its key."""
+    """Writes a self-signed certificate for 127.0.0.1, and returns the paths of the certificate and its key."""
     if not shutil.which("openssl"):
         pytest.skip("needs openssl")
     certificate, key = folder / f"{name}.crt", folder / f"{name}.key"

@@ -1,4 +1,4 @@
-"""A chat template for each family of models, written for tests, with what such a model says to call tools."""
+"""Model families for the API tests: each has a small chat template, and the syntax of its tool calls."""
 
 import json
 from dataclasses import dataclass
@@ -29,28 +29,33 @@ CALLS = [("dive", {"sea": "東海", "metres": 30}), ("dive_home", {})]
 
 @dataclass
 class Family:
-    # None for a family whose prompts the router writes itself.
+    """A family of models that share a chat template and a tool-call syntax."""
+
+    # This is None for a family whose prompts the router builds itself.
     template: str | None
+    # These strings are single tokens in the family's real tokenizer.
     markers: tuple[str, ...]
-    # The text of one call, with # for its number, what stands between two, and what surrounds them all.
+    # One call is `call % (name, arguments)`, with the call's index in place of any "#".
     call: str
+    # All the calls of a turn are `frame % separator.join(calls)`.
     separator: str
     frame: str = "%s"
     model_type: str | None = None
 
     @staticmethod
-    def spell(arguments):
+    def format_arguments(arguments):
         return json.dumps(arguments, ensure_ascii=False)
 
     def write(self, calls):
-        written = (
-            self.call.replace("#", str(number)) % (name, self.spell(arguments))
-            for number, (name, arguments) in enumerate(calls)
-        )
-        return self.frame % self.separator.join(written)
+        """Returns the text that a model of this family generates to make `calls`, which are (name, arguments) pairs."""
+        texts = []
+        for index, (name, arguments) in enumerate(calls):
+            pattern = self.call.replace("#", str(index))
+            texts.append(pattern % (name, self.format_arguments(arguments)))
+        return self.frame % self.separator.join(texts)
 
     def save(self, folder, markers_are="added"):
-        """Markers may be `added` tokens, `special` ones, or `text`."""
+        """Writes the tokenizer and the config. The markers are "added" tokens, "special" tokens, or plain "text"."""
         tokens = {} if markers_are == "text" else {markers_are: self.markers}
         write_tokenizer(folder, chat_template=self.template, **tokens)
         (folder / "config.json").write_text(json.dumps({"model_type": self.model_type}))
@@ -58,22 +63,27 @@ class Family:
 
 
 class DsmlFamily(Family):
-    """Has an element for each argument, in place of their JSON."""
+    """A family that calls tools in DeepSeek's DSML, where each argument is an XML-like element."""
 
     @staticmethod
-    def spell(arguments):
-        def element(name, value):
+    def format_arguments(arguments):
+        elements = []
+        for name, value in arguments.items():
             is_string = isinstance(value, str)
-            return _PARAMETER % (name, json.dumps(is_string), value if is_string else Family.spell(value))
+            text = value if is_string else Family.format_arguments(value)
+            elements.append(_PARAMETER % (name, json.dumps(is_string), text))
+        return "\n".join(elements)
 
-        return "\n".join(element(*argument) for argument in arguments.items())
 
+def _template(calls, *, calls_if="true", opening="", result="", ending=""):
+    """Builds a chat template from pieces of Jinja. The template skips a message whose role it does not know.
 
-def _template(calls, *, opening="", result="", ending=""):
-    """`calls` writes a turn that has some, and `result` a tool's turn. A role with no branch is skipped."""
+    `calls` renders an assistant's message that has tool calls, if the condition `calls_if` holds. `result` renders a
+    tool's message. `opening` comes before the messages, and `ending` ends the generation prompt.
+    """
     return (
         f"{opening}{{% for turn in messages %}}"
-        f"{{% if turn.tool_calls and {calls[0]} %}}assistant: {calls[1]}"
+        f"{{% if turn.tool_calls and {calls_if} %}}assistant: {calls}"
         f"{{% elif turn.role == 'tool' %}}{result}"
         "{% elif turn.role in ('system', 'user', 'assistant') %}{{ turn.role + ': ' + turn.content }}"
         "{% endif %}{{ eos_token }}{% endfor %}"
@@ -81,107 +91,153 @@ def _template(calls, *, opening="", result="", ending=""):
     )
 
 
-def _each(call, separator, arguments, name="call.function.name"):
+def _call_loop(call, separator, arguments, name="call.function.name"):
+    """Returns a Jinja loop over a message's tool calls. `arguments` and `name` are Jinja expressions."""
     text = call % (f"{{{{ {name} }}}}", f"{{{{ {arguments} }}}}")
     return f"{{% for call in turn.tool_calls %}}{text}{{{{ {separator!r} if not loop.last }}}}{{% endfor %}}"
 
 
-_LISTING = "{% if tools %}tools: {{ tools | tojson }}{% endif %}"
+_TOOL_LIST = "{% if tools %}tools: {{ tools | tojson }}{% endif %}"
 _RESULT = "result: {{ turn.content }}"
-_AS_OBJECT, _AS_TEXT = "call.function.arguments | tojson", "'' + call.function.arguments"
+# Some templates expect a call's arguments as an object, and others as a JSON string.
+_AS_OBJECT = "call.function.arguments | tojson"
+_AS_TEXT = "'' + call.function.arguments"
 _THINK = ("<think>", "</think>")
-_DEEPSEEK = (*(f"<｜tool▁{name}｜>" for name in ("calls▁begin", "calls▁end", "call▁begin", "call▁end", "sep")), *_THINK)
+
+_DEEPSEEK_MARKERS = (
+    "<｜tool▁calls▁begin｜>",
+    "<｜tool▁calls▁end｜>",
+    "<｜tool▁call▁begin｜>",
+    "<｜tool▁call▁end｜>",
+    "<｜tool▁sep｜>",
+    *_THINK,
+)
 _DEEPSEEK_FRAME = "<｜tool▁calls▁begin｜>%s<｜tool▁calls▁end｜>"
 _V3_CALL = "<｜tool▁call▁begin｜>function<｜tool▁sep｜>%s\n```json\n%s\n```<｜tool▁call▁end｜>"
 _V3_1_CALL = "<｜tool▁call▁begin｜>%s<｜tool▁sep｜>%s<｜tool▁call▁end｜>"
-_DSML = ("｜DSML｜", "<｜User｜>", "<｜Assistant｜>", *_THINK)
+
+_DSML_MARKERS = ("｜DSML｜", "<｜User｜>", "<｜Assistant｜>", *_THINK)
 _INVOKE = '<｜DSML｜invoke name="%s">\n%s\n</｜DSML｜invoke>'
 _PARAMETER = '<｜DSML｜parameter name="%s" string="%s">%s</｜DSML｜parameter>'
-_V3_2_FRAME, _V4_FRAME = (f"<｜DSML｜{name}>\n%s\n</｜DSML｜{name}>" for name in ("function_calls", "tool_calls"))
+_V3_2_FRAME = "<｜DSML｜function_calls>\n%s\n</｜DSML｜function_calls>"
+_V4_FRAME = "<｜DSML｜tool_calls>\n%s\n</｜DSML｜tool_calls>"
 _PARAMETERS_MACRO = (
     "{% macro parameters(given) %}{% for name, value in ({'arguments': given} if given is string else given).items() %}"
     + _PARAMETER
     % ("{{ name }}", "{{ (value is string) | tojson }}", "{{ value if value is string else value | tojson }}")
     + "{{ '\\n' if not loop.last }}{% endfor %}{% endmacro %}"
 )
-# Jinja would drop a line end that followed a block.
-_DSML_CALLS = _each(_INVOKE, "\n", "parameters(call.function.arguments)") + "{{ '' }}"
-_KIMI = tuple(f"<|tool_{name}|>" for name in ("calls_section_begin", "calls_section_end", "call_begin", "call_end"))
+# Jinja drops a newline that directly follows a block tag, so an empty expression comes between them.
+_DSML_CALLS = _call_loop(_INVOKE, "\n", "parameters(call.function.arguments)") + "{{ '' }}"
+
+_KIMI_MARKERS = (
+    "<|tool_calls_section_begin|>",
+    "<|tool_calls_section_end|>",
+    "<|tool_call_begin|>",
+    "<|tool_call_end|>",
+    "<|tool_call_argument_begin|>",
+)
 _KIMI_FRAME = "<|tool_calls_section_begin|>%s<|tool_calls_section_end|>"
 _KIMI_CALL = "<|tool_call_begin|>%s<|tool_call_argument_begin|>%s<|tool_call_end|>"
+
 _HERMES_CALL = '<tool_call>\n{"name": "%s", "arguments": %s}\n</tool_call>'
 _LLAMA_CALL = '{"name": "%s", "parameters": %s}'
 _MISTRAL_CALL = '{"name": "%s", "arguments": %s}'
 
 FAMILIES = {
-    # Lists no tools, joins arguments as text, and writes calls only for a null content.
+    # This template lists no tools, takes arguments as text, and renders calls only if the content is null.
     "deepseek-v3": Family(
-        _template(("turn.content is none", _DEEPSEEK_FRAME % _each(_V3_CALL, "\n", _AS_TEXT)), result=_RESULT),
-        *(_DEEPSEEK, _V3_CALL, "\n", _DEEPSEEK_FRAME),
+        template=_template(
+            _DEEPSEEK_FRAME % _call_loop(_V3_CALL, "\n", _AS_TEXT), calls_if="turn.content is none", result=_RESULT
+        ),
+        markers=_DEEPSEEK_MARKERS,
+        call=_V3_CALL,
+        separator="\n",
+        frame=_DEEPSEEK_FRAME,
     ),
     "deepseek-v3.1": Family(
-        _template(
-            ("true", "{{ turn.content }}" + _DEEPSEEK_FRAME % _each(_V3_1_CALL, "", _AS_TEXT)),
+        template=_template(
+            "{{ turn.content }}" + _DEEPSEEK_FRAME % _call_loop(_V3_1_CALL, "", _AS_TEXT),
             result=_RESULT,
             ending="{{ '<think>' if thinking else '</think>' }}",
         ),
-        *(_DEEPSEEK, _V3_1_CALL, "", _DEEPSEEK_FRAME),
+        markers=_DEEPSEEK_MARKERS,
+        call=_V3_1_CALL,
+        separator="",
+        frame=_DEEPSEEK_FRAME,
     ),
-    "deepseek-v3.2": DsmlFamily(None, _DSML, _INVOKE, "\n", _V3_2_FRAME, "deepseek_v32"),
-    "deepseek-v4": DsmlFamily(None, _DSML, _INVOKE, "\n", _V4_FRAME, "deepseek_v4"),
-    # As a quantiser adds. It takes arguments that are given as text for a single one.
+    "deepseek-v3.2": DsmlFamily(
+        template=None, markers=_DSML_MARKERS, call=_INVOKE, separator="\n", frame=_V3_2_FRAME, model_type="deepseek_v32"
+    ),
+    "deepseek-v4": DsmlFamily(
+        template=None, markers=_DSML_MARKERS, call=_INVOKE, separator="\n", frame=_V4_FRAME, model_type="deepseek_v4"
+    ),
+    # Quantisers add such a template to V4. Given the arguments as text, it renders them as a single argument.
     "dsml-template": DsmlFamily(
-        _template(
-            ("true", "{{ turn.content }}" + _V4_FRAME % _DSML_CALLS),
-            opening=_PARAMETERS_MACRO + _LISTING,
-            result=_RESULT,
+        template=_template(
+            "{{ turn.content }}" + _V4_FRAME % _DSML_CALLS, opening=_PARAMETERS_MACRO + _TOOL_LIST, result=_RESULT
         ),
-        *(_DSML, _INVOKE, "\n", _V4_FRAME, "deepseek_v4"),
+        markers=_DSML_MARKERS,
+        call=_INVOKE,
+        separator="\n",
+        frame=_V4_FRAME,
+        model_type="deepseek_v4",
     ),
-    # Writes a call's id in place of its name.
+    # This template renders a call's id in place of its name.
     "kimi-k2": Family(
-        _template(
-            ("true", "{{ turn.content }}" + _KIMI_FRAME % _each(_KIMI_CALL, "", _AS_TEXT, name="call.id")),
-            opening=_LISTING,
+        template=_template(
+            "{{ turn.content }}" + _KIMI_FRAME % _call_loop(_KIMI_CALL, "", _AS_TEXT, name="call.id"),
+            opening=_TOOL_LIST,
             result="{{ turn.tool_call_id }} gave {{ turn.content }}",
         ),
-        *((*_KIMI, "<|tool_call_argument_begin|>"), _KIMI_CALL % ("functions.%s:#", "%s"), "", _KIMI_FRAME),
+        markers=_KIMI_MARKERS,
+        call=_KIMI_CALL % ("functions.%s:#", "%s"),
+        separator="",
+        frame=_KIMI_FRAME,
     ),
-    # Opens its own reasoning, unless the prompt has closed it.
+    # The model opens its reasoning itself, unless the prompt has already closed it.
     "qwen": Family(
-        _template(
-            ("true", "{{ turn.reasoning_content }}|{{ turn.content }}" + _each(_HERMES_CALL, "\n", _AS_OBJECT)),
-            opening=_LISTING,
+        template=_template(
+            "{{ turn.reasoning_content }}|{{ turn.content }}" + _call_loop(_HERMES_CALL, "\n", _AS_OBJECT),
+            opening=_TOOL_LIST,
             result=_RESULT,
             ending="{{ '<think></think>' if enable_thinking is false }}",
         ),
-        *(("<tool_call>", "</tool_call>", *_THINK), _HERMES_CALL, "\n"),
+        markers=("<tool_call>", "</tool_call>", *_THINK),
+        call=_HERMES_CALL,
+        separator="\n",
     ),
+    # This template refuses a message with more than one call.
     "llama": Family(
-        _template(
-            ("true", "{{ raise_exception('One call') if turn.tool_calls[1] }}" + _each(_LLAMA_CALL, "", _AS_OBJECT)),
-            opening=_LISTING,
+        template=_template(
+            "{{ raise_exception('One call') if turn.tool_calls[1] }}" + _call_loop(_LLAMA_CALL, "", _AS_OBJECT),
+            opening=_TOOL_LIST,
             result=_RESULT,
         ),
-        *(("<|python_tag|>",), _LLAMA_CALL, "; "),
+        markers=("<|python_tag|>",),
+        call=_LLAMA_CALL,
+        separator="; ",
     ),
+    # This template refuses a call id that does not have nine characters.
     "mistral": Family(
-        _template(
-            (
-                "true",
-                "{{ raise_exception('Long id') if turn.tool_calls[0].id | length != 9 }}"
-                f"[TOOL_CALLS][{_each(_MISTRAL_CALL, ', ', _AS_OBJECT)}]",
-            ),
-            opening=_LISTING,
+        template=_template(
+            "{{ raise_exception('Long id') if turn.tool_calls[0].id | length != 9 }}"
+            f"[TOOL_CALLS][{_call_loop(_MISTRAL_CALL, ', ', _AS_OBJECT)}]",
+            opening=_TOOL_LIST,
             result="{{ raise_exception('Long id') if turn.tool_call_id | length != 9 }}" + _RESULT,
         ),
-        *(("[TOOL_CALLS]",), _MISTRAL_CALL, ", ", "[TOOL_CALLS][%s]"),
+        markers=("[TOOL_CALLS]",),
+        call=_MISTRAL_CALL,
+        separator=", ",
+        frame="[TOOL_CALLS][%s]",
     ),
-    # Knows nothing of tools or a system prompt, and demands that turns alternate.
+    # This template supports neither tools nor a system prompt, and requires the roles to alternate.
     "plain": Family(
-        "{% for turn in messages %}"
+        template="{% for turn in messages %}"
         "{{ raise_exception('Out of turn') if turn.role != ['user', 'assistant'][loop.index0 % 2] }}"
         "{{ turn.role }}: {{ turn.content }}{{ eos_token }}{% endfor %}assistant: ",
-        *((), _HERMES_CALL, "\n"),
+        markers=(),
+        call=_HERMES_CALL,
+        separator="\n",
     ),
 }

@@ -1,17 +1,34 @@
-"""Answers that a grammar allows, as a model that knows nothing would write them."""
+"""Random walks through a grammar, which generate answers by picking any token that the grammar mask allows."""
 
 import numpy as np
 
 from text_generation_server.shard.structured_output.compile import next_tokens
 
+STOP_PROBABILITY = 0.5
+PREFERRED_PROBABILITY = 0.3
 
-def random_walk(shard, generator, favourites=()):
-    """The ids of a whole answer to a scripted shard's latest request. `favourites` help it to end."""
-    matcher, tokenizer, ids = shard.matcher(), shard.grammar_tokenizer, []
-    while not (matcher.is_stopped() or (matcher.is_accepting() and generator.random() < 0.5)):
-        bits = np.frombuffer(next_tokens(tokenizer, matcher).bits, np.uint8)
-        allowed = np.flatnonzero(np.unpackbits(bits, count=tokenizer.vocab_size, bitorder="little")).tolist()
-        liked = [token for token in favourites if token in allowed]
-        ids.append(generator.choice(liked if liked and generator.random() < 0.3 else allowed))
-        matcher.consume_token(ids[-1])
+
+def random_walk(shard, generator, preferred_tokens=()):
+    """Returns the token ids of a random, complete answer under the grammar of a scripted shard's latest request.
+
+    The walk favours `preferred_tokens`. Closing quotes and brackets there make it end sooner.
+    """
+    matcher = shard.matcher()
+    ids = []
+    while not matcher.is_stopped():
+        if matcher.is_accepting() and generator.random() < STOP_PROBABILITY:
+            break
+        candidates = _allowed_tokens(shard.grammar_tokenizer, matcher)
+        preferred = [token for token in preferred_tokens if token in candidates]
+        if preferred and generator.random() < PREFERRED_PROBABILITY:
+            candidates = preferred
+        token = generator.choice(candidates)
+        matcher.consume_token(token)
+        ids.append(token)
     return ids
+
+
+def _allowed_tokens(tokenizer, matcher):
+    packed_mask = np.frombuffer(next_tokens(tokenizer, matcher).bits, np.uint8)
+    mask = np.unpackbits(packed_mask, count=tokenizer.vocab_size, bitorder="little")
+    return np.flatnonzero(mask).tolist()

@@ -1,7 +1,8 @@
-"""Callers who would cost others their answers, their time or the server's memory, if the server let them.
+"""Abusive clients for the soak test. Each tries to take the server's time or memory from the other clients.
 
-Each is a context manager that takes a server. The harm is under way during the block, which is given a function that
-says whether the caller has no more to wait for. The caller's own outcome is checked after the block.
+Each function in `CALLERS` takes a server and returns a context manager. The abuse is under way during the `with` block.
+The block is given a function that returns True once the caller has no request pending. The caller's own responses
+are checked after the block.
 """
 
 import contextlib
@@ -15,28 +16,31 @@ from api_client import http_client, send_headers, send_without_reading
 from serving import scrape, wait_for
 
 PAYLOAD_LIMIT = 2_000_000
-# The server must take at least this many tokens.
+# The server under test must accept prompts of this many tokens.
 LONG_PROMPT = 20_000
 
 
-def regex(pattern, tokens, **more):
-    return {"prompt": "x", "max_tokens": tokens, "response_format": {"type": "regex", "value": pattern}} | more
+def regex(pattern, max_tokens, **fields):
+    """Returns the body of a completion request whose answer must match `pattern`."""
+    return {"prompt": "x", "max_tokens": max_tokens, "response_format": {"type": "regex", "value": pattern}} | fields
 
 
 @contextlib.contextmanager
 def sending(server, bodies, statuses, at_once=True):
-    """Sends completions, each of which must end with one of `statuses`."""
-    with http_client(server) as http, ThreadPoolExecutor(len(bodies) if at_once else 1) as threads:
+    """Sends completion requests in the background, and checks afterwards that each got one of `statuses`."""
+    with http_client(server) as http, ThreadPoolExecutor(len(bodies) if at_once else 1) as pool:
         headers = {"Content-Type": "application/json"}
         contents = [json.dumps(body, separators=(",", ":")) for body in bodies]
-        sent = [threads.submit(http.post, "/v1/completions", content=content, headers=headers) for content in contents]
-        yield lambda: all(one.done() for one in sent)
-        for reply in (one.result() for one in sent):
+        futures = [pool.submit(http.post, "/v1/completions", content=content, headers=headers) for content in contents]
+        yield lambda: all(future.done() for future in futures)
+        for future in futures:
+            reply = future.result()
             assert reply.status_code in statuses, reply.text[:300]
 
 
 @contextlib.contextmanager
 def holding(connect, count):
+    """Opens `count` connections with `connect`, and holds them open during the block."""
     with contextlib.ExitStack() as stack:
         for _ in range(count):
             stack.enter_context(connect())
@@ -44,12 +48,14 @@ def holding(connect, count):
 
 
 def grammars_that_fill_a_lexer(server):
+    """Sends patterns whose lexers gain states with every token."""
     bodies = [regex(r"(\w+ ?){1,500}", tokens) for tokens in (5, 100, 5)]
     bodies += [regex("[a-z ]*[aeiou][a-z ]{20}!", 100, seed=seed) for seed in range(5)]
     return sending(server, bodies, {200}, at_once=False)
 
 
 def masks_that_explode_late(server):
+    """Sends patterns whose grammar masks are cheap for 30 digits, and then very costly."""
     return sending(server, [regex("[0-9]{30}" + "a?b?" * size + "!", 40) for size in (15_000, 60_000)], {200, 500})
 
 
@@ -59,6 +65,7 @@ def slow_grammars(server):
 
 
 def large_grammars_with_short_texts(server):
+    """Sends patterns of a few characters that compile to large grammars."""
     return sending(server, [regex(f"(ab){{{100_000 + number}}}", 1) for number in range(12)], {200, 400}, at_once=False)
 
 
@@ -67,14 +74,15 @@ def many_distinct_slow_grammars(server):
 
 
 def a_large_enum_for_many_choices(server):
-    dice = random.Random(0)
-    schema = {"enum": [f"{dice.getrandbits(64):016x}" for _ in range(24_000)]}
+    generator = random.Random(0)
+    schema = {"enum": [f"{generator.getrandbits(64):016x}" for _ in range(24_000)]}
     body = {"prompt": "x", "max_tokens": 2, "n": 128, "response_format": {"type": "json", "value": schema}}
     return sending(server, [body] * 6, {200})
 
 
 @contextlib.contextmanager
 def frozen_grammar_processes_and_a_moved_tokenizer(server):
+    """Suspends the grammar workers, so that the shard must replace them while tokenizer.json is missing."""
     with sending(server, [regex("[a-z]{5}", 3)], {200}):
         pass
     tokenizer = server.model / "tokenizer.json"
@@ -107,7 +115,9 @@ def a_scored_prompt_for_many_choices(server):
 def idle_and_half_sent_connections(server):
     def connect():
         connection = socket.create_connection((server.address, server.port))
-        connection.sendall(b"POST /generate HTTP/1.1\r\n" * (connection.fileno() % 2))
+        # About half of the connections send a request line, and the rest send nothing.
+        if connection.fileno() % 2:
+            connection.sendall(b"POST /generate HTTP/1.1\r\n")
         return connection
 
     return holding(connect, 1050)

@@ -1,4 +1,4 @@
-"""Holding up the grammar workers' jobs, with no help from the clock."""
+"""Blocks the grammar sandbox's lanes, so that a test can keep a grammar job waiting without sleeping."""
 
 import contextlib
 import threading
@@ -8,11 +8,12 @@ from text_generation_server.shard.structured_output.sandbox.lanes import Lane
 
 @contextlib.contextmanager
 def occupied(sandbox, lanes=tuple(Lane)):
-    """No job starts in these lanes during the block."""
+    """Keeps every thread of these lanes busy during the `with` block, so that no job can start in them."""
     done = threading.Event()
-    for threads in map(sandbox.lanes.get, lanes):
-        for _ in range(threads._max_workers):
-            threads.submit(done.wait)
+    for lane in lanes:
+        executor = sandbox.lanes[lane]
+        for _ in range(executor._max_workers):
+            executor.submit(done.wait)
     try:
         yield
     finally:

@@ -1,4 +1,4 @@
-"""Several ranks that score one checkpoint after another, so that their processes start only once."""
+"""Tensor-parallel ranks as local processes, for testing sharded models without a server."""
 
 import os
 import sys
@@ -15,23 +15,29 @@ from serving import TIMEOUT
 from text_generation_server.distributed.parallel_state import Ranks
 
 
-def logprobs_on_ranks(count, cases, expert_parallel=False):
-    """The first rank's float32 log-probabilities for each of `cases`: a folder, a back end and token ids."""
-    with tempfile.TemporaryDirectory() as scratch, ProcessPoolExecutor(count, get_context("spawn")) as pool:
-        everyone = (Ranks(rank, count, expert_parallel=expert_parallel) for rank in range(count))
-        ranks = [pool.submit(_score, rank, f"{scratch}/store", cases) for rank in everyone]
-        first, *_ = (rank.result() for rank in ranks)
-    return first
+def logprobs_on_ranks(world_size, cases, expert_parallel=False):
+    """Returns rank 0's float32 log-probabilities for each case, which is a (folder, back end, token ids) tuple.
+
+    The processes are slow to start, so one call scores many cases.
+    """
+    with tempfile.TemporaryDirectory() as scratch, ProcessPoolExecutor(world_size, get_context("spawn")) as pool:
+        futures = []
+        for rank in range(world_size):
+            ranks = Ranks(rank, world_size, expert_parallel=expert_parallel)
+            futures.append(pool.submit(_score, ranks, f"{scratch}/store", cases))
+        # Every result is read, so that an error on any rank is raised here.
+        results = [future.result() for future in futures]
+    return results[0]
 
 
-def _score(ranks, store, cases):
+def _score(ranks, store_file, cases):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     torch.set_num_threads(1)
     torch.distributed.init_process_group(
-        "gloo", f"file://{store}", timedelta(seconds=TIMEOUT), world_size=ranks.world_size, rank=ranks.rank
+        "gloo", f"file://{store_file}", timedelta(seconds=TIMEOUT), world_size=ranks.world_size, rank=ranks.rank
     )
     try:
         return [LocalShard(folder, backend, ranks=ranks).logprobs(ids) for folder, backend, ids in cases]
     finally:
-        # Wakes any rank that is waiting for this one.
+        # This wakes any rank that is waiting for this one.
         torch.distributed.destroy_process_group()

@@ -1,6 +1,7 @@
-"""Random matrices in every stored format, written from the formats' definitions and sharing no code with the loaders.
+"""Writers of random matrices in every stored format, against which the weight loaders are tested.
 
-A writer takes a shape and a generator. It returns the layer's tensors by suffix, and the weights that they stand for.
+They follow the formats' definitions, and share no code with the loaders. A writer takes a shape, [outputs, inputs], and
+a torch generator. It returns the layer's tensors by suffix, and the float32 weights that they encode.
 """
 
 import math
@@ -17,92 +18,152 @@ from torch.nn import functional
 from tiny_models import edit_config, read_tensors, write_tensors
 
 FP4_VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
-# Blocks that cover a whole axis, however long.
-CHANNEL, TENSOR = (1, 10**6), (10**6, 10**6)
+# A block is the [rows, columns] that share a scale. These two are longer than any axis, so they give one scale for each
+# output channel, and one for the whole tensor.
+_WHOLE_AXIS = 10**6
+CHANNEL = (1, _WHOLE_AXIS)
+TENSOR = (_WHOLE_AXIS, _WHOLE_AXIS)
+
+_E8M0_BIAS = 127
+_AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]
+_PROJECTION = re.compile(r"(?<!weights)_proj|\.w([123k]|q_[ab]|o_[ab]|kv)$")
 _COMPRESSOR = re.compile(r"\.compressor\.(indexer\.)?(wkv|kv_proj|gate_proj)$")
 
 
 def pack(codes, bits, straddle=True, word=numpy.int32):
-    """Writes out each row's bits one by one, lowest first, and cuts them into words."""
-    width = 8 * numpy.dtype(word).itemsize
-    stream = (codes.long()[..., None] >> torch.arange(bits) & 1).flatten(1)
-    used = width if straddle else width // bits * bits
-    words = functional.pad(stream, (0, -stream.shape[1] % used)).reshape(len(codes), -1, used)
-    stream = functional.pad(words, (0, width - used)).flatten(1)
-    return torch.from_numpy(numpy.ascontiguousarray(numpy.packbits(stream.numpy(), 1, bitorder="little")).view(word))
+    """Packs each row of codes into words, lowest bit first.
+
+    With `straddle`, a code may continue in the next word. Without it, each word holds whole codes and then zeros.
+    """
+    word_bits = 8 * numpy.dtype(word).itemsize
+    used_bits = word_bits if straddle else word_bits // bits * bits
+    # Each element of these tensors is one bit.
+    rows = ((codes.long()[..., None] >> torch.arange(bits)) & 1).flatten(1)
+    words = _pad_columns(rows, used_bits).reshape(len(codes), -1, used_bits)
+    rows = functional.pad(words, (0, word_bits - used_bits)).flatten(1)
+    packed_bytes = numpy.packbits(rows.numpy(), 1, bitorder="little")
+    return torch.from_numpy(numpy.ascontiguousarray(packed_bytes).view(word))
 
 
-def _codes(count, shape, random):
-    return torch.randint(count, shape, generator=random)
+def _round_up(number, multiple):
+    return math.ceil(number / multiple) * multiple
 
 
-def _scales(shape, block, typical_code, random):
-    """Unequal, and such that the weights are about as large as a model's."""
-    grid = math.ceil(shape[0] / block[0]), math.ceil(shape[1] / block[1])
-    return (0.3 + torch.rand(grid, generator=random)) / typical_code / shape[1] ** 0.5
+def _pad_columns(matrix, multiple):
+    num_columns = matrix.shape[1]
+    return functional.pad(matrix, (0, _round_up(num_columns, multiple) - num_columns))
 
 
-def _spread(grid, shape, block, groups=None):
-    groups = torch.arange(shape[1]) // block[1] if groups is None else groups
-    return grid.float()[torch.arange(shape[0]) // block[0]][:, groups]
+def _random_codes(num_values, shape, random):
+    return torch.randint(num_values, shape, generator=random)
 
 
-def _exponents(scales, dtype):
-    """The nearest powers of two: as stored, and as numbers."""
+def _random_choice(options, random):
+    return options[_random_codes(len(options), (), random)]
+
+
+def _random_scales(shape, block, typical_code, random):
+    """Returns a different scale for each block, sized so that the weights are about as large as a model's."""
+    num_outputs, num_inputs = shape
+    block_rows, block_columns = block
+    grid_shape = math.ceil(num_outputs / block_rows), math.ceil(num_inputs / block_columns)
+    return (0.3 + torch.rand(grid_shape, generator=random)) / typical_code / num_inputs**0.5
+
+
+def _expand(grid, shape, block, groups=None):
+    """Expands a value for each block to one for each weight. `groups` gives each input's column of the grid."""
+    num_outputs, num_inputs = shape
+    block_rows, block_columns = block
+    if groups is None:
+        groups = torch.arange(num_inputs) // block_columns
+    return grid.float()[torch.arange(num_outputs) // block_rows][:, groups]
+
+
+def _to_e8m0(scales, dtype):
+    """Rounds scales to powers of two. Returns their E8M0 bytes, viewed as `dtype`, and their values."""
     exponents = scales.log2().round()
-    return (exponents + 127).byte().view(dtype), 2**exponents
+    return (exponents + _E8M0_BIAS).byte().view(dtype), 2**exponents
 
 
-def _groups(inputs, size, shuffled, random):
-    groups = (torch.arange(inputs) // size).int()
-    return groups[torch.randperm(inputs, generator=random)] if shuffled else groups
+def _group_index(num_inputs, group_size, shuffled, random):
+    """Returns the group of each input. Act-order checkpoints have them shuffled."""
+    groups = (torch.arange(num_inputs) // group_size).int()
+    return groups[torch.randperm(num_inputs, generator=random)] if shuffled else groups
 
 
 def fp8(shape, random, block, name="weight_scale", dtype=torch.float32, codes=torch.float8_e4m3fn, view=None):
-    """`view` gives the shape that the grid of scales is stored in."""
+    """Writes FP8 weights of dtype `codes`, with a scale for each block.
+
+    `name` and `dtype` are the scale tensor's, and a one-byte dtype means E8M0. `view(rows, columns)` maps the shape of
+    the grid of scales to the shape that it is stored in.
+    """
     weight = (torch.randn(shape, generator=random) * 64).clamp(-448, 448).to(codes)
-    scales = _scales(shape, block, 64, random)
-    stored, scales = _exponents(scales, dtype) if dtype.itemsize == 1 else (scales.to(dtype),) * 2
-    stored = stored.reshape(view(*stored.shape)) if view else stored
-    return {"weight": weight, name: stored}, weight.float() * _spread(scales, shape, block)
+    scales = _random_scales(shape, block, 64, random)
+    if dtype.itemsize == 1:
+        stored_scales, scales = _to_e8m0(scales, dtype)
+    else:
+        stored_scales = scales = scales.to(dtype)
+    if view:
+        stored_scales = stored_scales.reshape(view(*stored_scales.shape))
+    return {"weight": weight, name: stored_scales}, weight.float() * _expand(scales, shape, block)
 
 
 def mxfp4(shape, random, name, scale, codes_dtype=torch.uint8, dtype=torch.uint8):
-    codes = _codes(16, shape, random)
-    stored, scales = _exponents(_scales(shape, (1, 32), 3, random), dtype)
-    tensors = {name: pack(codes, 4, word=numpy.uint8).view(codes_dtype), scale: stored}
-    return tensors, FP4_VALUES[codes] * _spread(scales, shape, (1, 32))
+    """Writes FP4 codes under the suffix `name`, and an E8M0 scale for every 32 inputs under the suffix `scale`."""
+    block = (1, 32)
+    codes = _random_codes(16, shape, random)
+    stored_scales, scales = _to_e8m0(_random_scales(shape, block, 3, random), dtype)
+    tensors = {name: pack(codes, 4, word=numpy.uint8).view(codes_dtype), scale: stored_scales}
+    return tensors, FP4_VALUES[codes] * _expand(scales, shape, block)
 
 
 def nvfp4(shape, random, modelopt):
-    codes, overall = _codes(16, shape, random), 2000 + 1000 * torch.rand((), generator=random)
-    scales = (_scales(shape, (1, 16), 3, random) * overall).to(torch.float8_e4m3fn)
+    """Writes FP4 codes, an FP8 scale for every 16 inputs, and a global scale, as ModelOpt or compressed-tensors does.
+
+    compressed-tensors divides by its global scale, and ModelOpt stores the reciprocal.
+    """
+    block = (1, 16)
+    codes = _random_codes(16, shape, random)
+    global_scale = 2000 + 1000 * torch.rand((), generator=random)
+    scales = (_random_scales(shape, block, 3, random) * global_scale).to(torch.float8_e4m3fn)
     packed = pack(codes, 4, word=numpy.uint8)
     if modelopt:
-        tensors = {"weight": packed, "weight_scale_2": 1 / overall, "input_scale": torch.ones(())}
+        tensors = {"weight": packed, "weight_scale_2": 1 / global_scale, "input_scale": torch.ones(())}
     else:
-        tensors = {"weight_packed": packed, "weight_global_scale": overall[None], "input_global_scale": torch.ones(1)}
-    return tensors | {"weight_scale": scales}, FP4_VALUES[codes] * _spread(scales, shape, (1, 16)) / overall
+        tensors = {
+            "weight_packed": packed,
+            "weight_global_scale": global_scale[None],
+            "input_global_scale": torch.ones(1),
+        }
+    tensors["weight_scale"] = scales
+    return tensors, FP4_VALUES[codes] * _expand(scales, shape, block) / global_scale
 
 
-def _integers(shape, random, bits, block, symmetric, dtype, groups=None):
-    """Unsigned codes and zero points, the scales, and the weights."""
-    codes, scales = _codes(2**bits, shape, random), _scales(shape, block, 2**bits / 3, random).to(dtype)
-    zeros = torch.full(scales.shape, 2 ** (bits - 1)) if symmetric else _codes(2**bits, scales.shape, random)
-    return codes, zeros, scales, (codes - _spread(zeros, shape, block, groups)) * _spread(scales, shape, block, groups)
+def _random_integers(shape, random, bits, block, symmetric, dtype, groups=None):
+    """Returns unsigned codes, unsigned zero points, scales, and the weights, which are (code - zero) * scale."""
+    codes = _random_codes(2**bits, shape, random)
+    scales = _random_scales(shape, block, 2**bits / 3, random).to(dtype)
+    zeros = torch.full(scales.shape, 2 ** (bits - 1)) if symmetric else _random_codes(2**bits, scales.shape, random)
+    weights = (codes - _expand(zeros, shape, block, groups)) * _expand(scales, shape, block, groups)
+    return codes, zeros, scales, weights
 
 
 def plain_integers(shape, random, bits, block, symmetric=True, dtype=torch.int8):
-    codes, zeros, scales, weights = _integers(shape, random, bits, block, symmetric, torch.bfloat16)
+    """Writes compressed-tensors' `int-quantized` format, which has one signed code in each element."""
+    codes, zeros, scales, weights = _random_integers(shape, random, bits, block, symmetric, torch.bfloat16)
     if block == TENSOR:
         zeros, scales = zeros[0], scales[0]
-    tensors = {"weight": (codes - 2 ** (bits - 1)).to(dtype), "weight_scale": scales}
-    return tensors if symmetric else tensors | {"weight_zero_point": (zeros - 2 ** (bits - 1)).char()}, weights
+    midpoint = 2 ** (bits - 1)
+    tensors = {"weight": (codes - midpoint).to(dtype), "weight_scale": scales}
+    if not symmetric:
+        tensors["weight_zero_point"] = (zeros - midpoint).char()
+    return tensors, weights
 
 
 def packed_integers(shape, random, bits, block, symmetric=True, shuffled=False, straddle=True, with_shape=True):
-    groups = _groups(shape[1], block[1], shuffled, random)
-    codes, zeros, scales, weights = _integers(shape, random, bits, block, symmetric, torch.bfloat16, groups)
+    """Writes compressed-tensors' `pack-quantized` format, which packs unsigned codes into int32 words."""
+    groups = _group_index(shape[1], block[1], shuffled, random)
+    codes, zeros, scales, weights = _random_integers(shape, random, bits, block, symmetric, torch.bfloat16, groups)
     tensors = {"weight_packed": pack(codes, bits, straddle), "weight_scale": scales}
     if with_shape:
         tensors["weight_shape"] = torch.tensor(shape)
@@ -114,50 +175,68 @@ def packed_integers(shape, random, bits, block, symmetric=True, shuffled=False, 
 
 
 def gptq(shape, random, bits, size, symmetric=False, shuffled=False, v2=False, with_index=True):
-    groups = _groups(shape[1], size, shuffled, random)
-    codes, zeros, scales, weights = _integers(shape, random, bits, (1, size), symmetric, torch.float16, groups)
+    """Writes GPTQ with groups of `size` inputs. Version 1 stores each zero point minus one, and `v2` does not."""
+    groups = _group_index(shape[1], size, shuffled, random)
+    codes, zeros, scales, weights = _random_integers(shape, random, bits, (1, size), symmetric, torch.float16, groups)
     if v2:
         qzeros = pack(zeros.T, bits)
     elif bits == 3:
         qzeros = pack((zeros.T - 1) % 8, bits)
     else:
+        # The ones are subtracted from whole words, so a zero point of 0 borrows from its neighbour.
         qzeros = pack(zeros.T, bits) - pack(torch.ones(1, 32 // bits), bits)
     tensors = {"qweight": pack(codes, bits).T, "qzeros": qzeros, "scales": scales.T}
-    return tensors | {"g_idx": groups} if with_index else tensors, weights
+    if with_index:
+        tensors["g_idx"] = groups
+    return tensors, weights
 
 
 def awq(shape, random, size):
-    def interleaved(codes):
-        eights = functional.pad(codes.T, (0, -len(codes) % 8)).unflatten(1, (-1, 8))
-        return pack(eights[:, :, [0, 2, 4, 6, 1, 3, 5, 7]].flatten(1), 4)
+    """Writes AWQ's GEMM format with groups of `size` inputs. A word holds the 4-bit codes of eight outputs."""
 
-    codes, zeros, scales, weights = _integers(shape, random, 4, (1, size), False, torch.float16)
-    return {"qweight": interleaved(codes), "qzeros": interleaved(zeros), "scales": scales.T}, weights
+    def pack_interleaved(codes):
+        words = _pad_columns(codes.T, 8).unflatten(1, (-1, 8))
+        return pack(words[:, :, _AWQ_ORDER].flatten(1), 4)
+
+    codes, zeros, scales, weights = _random_integers(shape, random, 4, (1, size), False, torch.float16)
+    return {"qweight": pack_interleaved(codes), "qzeros": pack_interleaved(zeros), "scales": scales.T}, weights
 
 
 def exl2(shape, random, group_sizes=(32, 32, 64, 128), widths=(2, 3, 4, 5, 6, 8)):
-    outputs, inputs = shape[0] + -shape[0] % 32, shape[1]
+    """Writes exl2, whose inputs are permuted. Each group draws a size from `group_sizes` and bits from `widths`."""
+    num_outputs, num_inputs = shape
+    padded_outputs = _round_up(num_outputs, 32)
     sizes = []
-    while sum(sizes) < inputs:
-        sizes.append(min(group_sizes[_codes(len(group_sizes), (), random)], inputs - sum(sizes)))
-    plan = sorted((widths[_codes(len(widths), (), random)] for _ in sizes), reverse=True)
-    words, table, steps, largest, stored = [], [], [], [], []
-    for size, bits in zip(sizes, plan, strict=True):
-        codes = _codes(2**bits, (outputs, size), random)
-        table += [bits, sum(map(len, words))]
-        words.append(pack(codes, bits).T)
-        steps.append(_codes(16, (outputs,), random))
-        largest.append(((6 + torch.rand((), generator=random)) / 2**bits / inputs**0.5).half())
-        stored.append((codes - 2 ** (bits - 1)) * ((steps[-1][:, None] + 1) ** 2 * largest[-1].float() / 256))
-    places = torch.randperm(inputs, generator=random)
+    while sum(sizes) < num_inputs:
+        sizes.append(min(_random_choice(group_sizes, random), num_inputs - sum(sizes)))
+    bits_of_groups = sorted((_random_choice(widths, random) for _ in sizes), reverse=True)
+
+    packed_groups = []
+    group_table = []
+    scale_codes = []
+    max_scales = []
+    group_weights = []
+    for size, bits in zip(sizes, bits_of_groups, strict=True):
+        codes = _random_codes(2**bits, (padded_outputs, size), random)
+        scale_code = _random_codes(16, (padded_outputs,), random)
+        max_scale = ((6 + torch.rand((), generator=random)) / 2**bits / num_inputs**0.5).half()
+        scale = (scale_code[:, None] + 1) ** 2 * max_scale.float() / 256
+        first_row = sum(len(group) for group in packed_groups)
+        group_table += [bits, first_row]
+        packed_groups.append(pack(codes, bits).T)
+        scale_codes.append(scale_code)
+        max_scales.append(max_scale)
+        group_weights.append((codes - 2 ** (bits - 1)) * scale)
+
+    inverse_permutation = torch.randperm(num_inputs, generator=random)
     tensors = {
-        "q_weight": torch.cat(words),
-        "q_groups": torch.tensor(table).short(),
-        "q_scale": pack(torch.stack(steps), 4),
-        "q_scale_max": torch.stack(largest),
-        "q_invperm": places.int(),
+        "q_weight": torch.cat(packed_groups),
+        "q_groups": torch.tensor(group_table).short(),
+        "q_scale": pack(torch.stack(scale_codes), 4),
+        "q_scale_max": torch.stack(max_scales),
+        "q_invperm": inverse_permutation.int(),
     }
-    return tensors, torch.cat(stored, 1)[: shape[0], places]
+    return tensors, torch.cat(group_weights, 1)[:num_outputs, inverse_permutation]
 
 
 def unquantized(shape, random):
@@ -166,21 +245,25 @@ def unquantized(shape, random):
 
 
 def method(name, **settings):
+    """Returns the config.json entry that declares a quantisation method."""
     return {"quantization_config": {"quant_method": name, **settings}}
 
 
 def compressed(stored_as, kind, bits, strategy, version="0.20.1", **weights):
+    """Returns the config.json entry of compressed-tensors, with one scheme for every linear layer."""
     group = {"targets": ["Linear"], "weights": {"type": kind, "num_bits": bits, "strategy": strategy, **weights}}
     return method("compressed-tensors", format=stored_as, config_groups={"group_0": group}, version=version)
 
 
 def lightcompress(*arguments, **weights):
+    """Returns the same entry as LightCompress writes it: under `compression_config`, and with no version."""
     return {"compression_config": compressed(*arguments, version=None, **weights)["quantization_config"]}
 
 
 class StoredFormat(NamedTuple):
+    """A stored format: its writer, and the entries that it adds to config.json."""
+
     write: Callable
-    # What it adds to config.json.
     config: dict
 
 
@@ -198,7 +281,9 @@ def _packed(bits, symmetric=True, shuffled=False, straddle=True):
 def _gptq(bits, size, v2=False, shuffled=False, **options):
     stored_as = "gptq_v2" if v2 else "gptq"
     config = method("gptq", bits=bits, group_size=size, desc_act=shuffled, checkpoint_format=stored_as)
-    return _format(config, gptq, bits=bits, size=size if size > 0 else CHANNEL[1], v2=v2, shuffled=shuffled, **options)
+    # A group size of -1 means one group over all inputs.
+    group_size = size if size > 0 else _WHOLE_AXIS
+    return _format(config, gptq, bits=bits, size=group_size, v2=v2, shuffled=shuffled, **options)
 
 
 _DEEPSEEK = method("fp8", weight_block_size=[128, 128])
@@ -206,6 +291,8 @@ _BLOCKS = {"block": (128, 128), "name": "weight_scale_inv"}
 _LIGHT_FP8 = lightcompress("float-quantized", "float", 8, "channel")
 _E8M0 = torch.float8_e8m0fnu
 
+# In these names, "ct" is compressed-tensors, "light" is LightCompress and "v4" is DeepSeek-V4. "X called Y" stores X
+# under a config that declares Y.
 FORMATS = {
     "bf16": _format({}, unquantized),
     "fp8 blocks": _format(_DEEPSEEK, fp8, **_BLOCKS),
@@ -283,38 +370,49 @@ FORMATS = {
 
 
 def write_twins(source, scratch, config, writer_for, seed=0):
-    """Copies a checkpoint twice with new matrices: as `writer_for(layer)` stores them, and in float32.
+    """Copies a checkpoint twice with new random matrices, and returns the stored copy and the dequantised one.
 
-    A layer for which it gives None is kept.
+    `writer_for(layer)` gives the writer of each layer, or None to leave that layer as it is. `config` is added to the
+    stored copy's config.json.
     """
-    random, stored, plain = torch.Generator().manual_seed(seed), read_tensors(source), read_tensors(source)
-    for name in sorted(name for name, tensor in plain.items() if tensor.dim() == 2):
+    random = torch.Generator().manual_seed(seed)
+    stored = read_tensors(source)
+    dequantized = read_tensors(source)
+    for name in sorted(name for name, tensor in dequantized.items() if tensor.dim() == 2):
         layer = name.removesuffix(".weight")
         if write := writer_for(layer):
-            tensors, plain[name] = write(tuple(stored.pop(name).shape), random)
+            shape = tuple(stored.pop(name).shape)
+            tensors, dequantized[name] = write(shape, random)
             stored |= {f"{layer}.{suffix}": tensor.contiguous() for suffix, tensor in tensors.items()}
-    folders = [shutil.copytree(source, scratch / name) for name in ("stored", "dequantized")]
-    write_tensors(folders[0], stored)
-    write_tensors(folders[1], {name: tensor.contiguous() for name, tensor in plain.items()})
-    edit_config(folders[0], **config)
-    return folders
+
+    stored_folder = shutil.copytree(source, scratch / "stored")
+    write_tensors(stored_folder, stored)
+    edit_config(stored_folder, **config)
+    dequantized_folder = shutil.copytree(source, scratch / "dequantized")
+    write_tensors(dequantized_folder, {name: tensor.contiguous() for name, tensor in dequantized.items()})
+    return [stored_folder, dequantized_folder]
 
 
 def projections(write):
-    """For `write_twins`: what quantisers convert unless told otherwise."""
+    """Returns a `writer_for` that applies `write` to the projections, which quantisers convert by default."""
     return lambda layer: write if is_projection(layer) else None
 
 
 def is_projection(layer):
-    """By any model's names. Compressors and the indexer's head weights are published unquantised."""
-    return bool(re.search(r"(?<!weights)_proj|\.w([123k]|q_[ab]|o_[ab]|kv)$", layer)) and not _COMPRESSOR.search(layer)
+    """Returns True for a projection that published checkpoints quantise, under any model's names.
+
+    They leave the compressors and the indexer's head weights unquantised.
+    """
+    return bool(_PROJECTION.search(layer)) and not _COMPRESSOR.search(layer)
 
 
 def write_published_v4_twins(source, scratch):
-    """FP8 blocks with exponents for scales, and routed experts in MXFP4."""
+    """Runs `write_twins` with DeepSeek-V4's formats: MXFP4 routed experts, and elsewhere FP8 with E8M0 block scales."""
 
     def writer_for(layer):
-        return is_projection(layer) and FORMATS["v4 mxfp4" if ".experts." in layer else "v4 fp8"].write
+        if not is_projection(layer):
+            return None
+        return FORMATS["v4 mxfp4" if ".experts." in layer else "v4 fp8"].write
 
     config = method("fp8", fmt="e4m3", scale_fmt="ue8m0", weight_block_size=[128, 128]) | {"expert_dtype": "fp4"}
     return write_twins(source, scratch, config, writer_for)

@@ -1,4 +1,7 @@
-"""Tiny random checkpoints in the published formats."""
+"""Tiny checkpoints with random weights, under the tensor names and config keys of the published models.
+
+Each `write_*` function takes a folder and overrides for config.json. The same arguments always give the same files.
+"""
 
 import json
 from pathlib import Path
@@ -13,7 +16,7 @@ CHAT_TEMPLATE = (
     "{% if add_generation_prompt %}<|assistant|>{% endif %}"
 )
 
-# No value is trivial, and no width is a whole number of FP8 blocks.
+# No setting has a trivial value that could hide a bug, and no size is a whole number of FP8 blocks.
 COMMON = {
     "vocab_size": 301,
     "hidden_size": 168,
@@ -68,7 +71,7 @@ QWEN3_MOE = {
     "norm_topk_prob": True,
 }
 V3_ROUTING = {"model_type": "deepseek_v3", "topk_method": "noaux_tc", "scoring_func": "sigmoid", "norm_topk_prob": True}
-# With fewer heads, ReLU leaves scores tied at zero, and transformers breaks ties in no fixed way.
+# With fewer indexer heads, ReLU leaves scores tied at zero, and transformers' top-k breaks ties in no fixed way.
 INDEXER = {"index_n_heads": 64, "index_head_dim": 80}
 V32 = V3_ROUTING | INDEXER | {"model_type": "deepseek_v32", "index_topk": 40}
 V4 = (
@@ -108,12 +111,12 @@ V4 = (
 
 def write_llama(folder, **overrides):
     config = LLAMA | overrides
-    return _write(Path(folder), config, _llama_layer)
+    return _write_decoder(Path(folder), config, _llama_layer)
 
 
 def write_deepseek(folder, **overrides):
     config = DEEPSEEK | overrides
-    return _write(Path(folder), config, _deepseek_layer)
+    return _write_decoder(Path(folder), config, _deepseek_layer)
 
 
 def write_deepseek_v32(folder, **overrides):
@@ -121,15 +124,24 @@ def write_deepseek_v32(folder, **overrides):
 
 
 def write_good_drafter(folder, **overrides):
-    """A V3 of one layer, whose MTP layer is mostly right: it nearly is the model, run without the first token."""
+    """Writes a one-layer DeepSeek-V3 whose MTP layer proposes mostly correct draft tokens.
+
+    A random MTP layer would nearly always be wrong. This one is a near copy of the model, so it computes about what
+    the model would without the first token.
+    """
     layers = {"num_hidden_layers": 1, "num_nextn_predict_layers": 1, "first_k_dense_replace": 0}
     tensors = read_tensors(write_deepseek(folder, **V3_ROUTING | layers | overrides))
     tensors |= {name.replace("layers.0.", "layers.1."): x for name, x in tensors.items() if "layers.0." in name}
-    # Of one size, so that `eh_proj` can undo `enorm`. It lets a little of the hidden state through.
+
+    # Every embedding gets the same RMS, so that a linear map can undo `enorm`.
+    rms = 0.3
     embedding = tensors["model.embed_tokens.weight"]
-    embedding *= 0.3 / embedding.square().mean(1, keepdim=True).sqrt()
-    projection = tensors["model.layers.1.eh_proj.weight"].mul_(0.02)
-    projection[:, : len(projection)] += (0.3 / tensors["model.layers.1.enorm.weight"]).diag()
+    embedding *= rms / embedding.square().mean(1, keepdim=True).sqrt()
+    # `eh_proj` restores the embedding, which is the first half of its input, and adds a little of the hidden state.
+    eh_proj = tensors["model.layers.1.eh_proj.weight"]
+    hidden_size = len(eh_proj)
+    eh_proj *= 0.02
+    eh_proj[:, :hidden_size] += (rms / tensors["model.layers.1.enorm.weight"]).diag()
     tensors["model.layers.1.shared_head.norm.weight"].lerp_(tensors["model.norm.weight"], 0.9)
     write_tensors(folder, tensors)
     return folder
@@ -137,11 +149,14 @@ def write_good_drafter(folder, **overrides):
 
 def write_deepseek_v4(folder, **overrides):
     config = V4 | overrides
-    hidden, layers = config["hidden_size"], config["num_hidden_layers"]
-    shapes = _linear("embed", config["vocab_size"], hidden) | _linear("head", config["vocab_size"], hidden)
-    shapes |= {"norm.weight": (hidden,)} | _hyper_connection("hc_head", config, config["hc_mult"], 1)
-    for index in range(layers + config["num_nextn_predict_layers"]):
-        prefix = f"layers.{index}" if index < layers else f"mtp.{index - layers}"
+    hidden_size = config["hidden_size"]
+    num_layers = config["num_hidden_layers"]
+    shapes = _linear("embed", config["vocab_size"], hidden_size)
+    shapes |= _linear("head", config["vocab_size"], hidden_size)
+    shapes["norm.weight"] = (hidden_size,)
+    shapes |= _hyper_connection("hc_head", config, num_logits=config["hc_mult"], num_scales=1)
+    for index in range(num_layers + config["num_nextn_predict_layers"]):
+        prefix = f"layers.{index}" if index < num_layers else f"mtp.{index - num_layers}"
         shapes |= {f"{prefix}.{name}": shape for name, shape in _v4_layer(config, index).items()}
     return _write_folder(Path(folder), config, shapes)
 
@@ -151,7 +166,8 @@ def read_tensors(folder):
 
 
 def write_tensors(folder, tensors):
-    """Replaces the weights, in two files with an index, as the Hub has them."""
+    """Replaces a checkpoint's weights. They go in two files with an index, as a large model's do on the Hub."""
+    # safetensors refuses tensors that share memory.
     tensors = {name: tensor.clone() for name, tensor in tensors.items()}
     files = {name: f"model-0000{1 + index % 2}-of-00002.safetensors" for index, name in enumerate(sorted(tensors))}
     for file in set(files.values()):
@@ -164,14 +180,18 @@ def edit_config(folder, **changes):
     file.write_text(json.dumps(json.loads(file.read_text()) | changes))
 
 
-def _write(folder, config, layer_shapes):
-    hidden = config["hidden_size"]
-    shapes = {"model.embed_tokens.weight": (config["vocab_size"], hidden), "model.norm.weight": (hidden,)}
+def _write_decoder(folder, config, layer_shapes):
+    """Writes a model with transformers' tensor names. `layer_shapes(config, index)` gives a layer's shapes by name."""
+    hidden_size = config["hidden_size"]
+    num_layers = config["num_hidden_layers"]
+    shapes = {"model.embed_tokens.weight": (config["vocab_size"], hidden_size), "model.norm.weight": (hidden_size,)}
     if not config["tie_word_embeddings"]:
-        shapes["lm_head.weight"] = (config["vocab_size"], hidden)
-    for index in range(config["num_hidden_layers"] + config.get("num_nextn_predict_layers", 0)):
-        norms = {"input_layernorm.weight": (hidden,), "post_attention_layernorm.weight": (hidden,)}
-        layer = norms | layer_shapes(config, index) | (_mtp(config) if index >= config["num_hidden_layers"] else {})
+        shapes["lm_head.weight"] = (config["vocab_size"], hidden_size)
+    for index in range(num_layers + config.get("num_nextn_predict_layers", 0)):
+        layer = {"input_layernorm.weight": (hidden_size,), "post_attention_layernorm.weight": (hidden_size,)}
+        layer |= layer_shapes(config, index)
+        if index >= num_layers:
+            layer |= _mtp(config)
         shapes |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
     return _write_folder(folder, config, shapes)
 
@@ -188,141 +208,190 @@ def _write_folder(folder, config, shapes):
 
 def _random_tensor(name, shape, config, random):
     if name.endswith("tid2eid"):
-        return torch.rand(shape[0], config["n_routed_experts"], generator=random).topk(shape[1]).indices
+        # This is V4's hash-routing table, which lists distinct experts for each token id.
+        vocab_size, top_k = shape
+        return torch.rand(vocab_size, config["n_routed_experts"], generator=random).topk(top_k).indices
     noise = torch.randn(shape, generator=random)
     if name.endswith(("_base", "_scale", "attn_sink", "ape")):
         return noise
     if name.endswith("e_score_correction_bias"):
-        # Below zero, so that an excluded expert given the score 0 would be chosen.
+        # Negative biases catch a router that masks experts with a score of 0, since it would then choose them.
         return 0.2 * noise - 1
     if len(shape) == 1:
-        return (0.2 * noise + name.endswith("weight")).bfloat16()
-    # Peaked logits keep greedy choices clear of ties.
-    return (noise * (2 if "embed" in name or "head.weight" in name else 1) / shape[1] ** 0.5).bfloat16()
+        # A norm's weights are near 1, and biases are near 0.
+        mean = 1 if name.endswith("weight") else 0
+        return (0.2 * noise + mean).bfloat16()
+    # Larger embeddings and output heads give peaked logits, which keep greedy choices clear of ties.
+    scale = 2 if "embed" in name or "head.weight" in name else 1
+    return (noise * scale / shape[1] ** 0.5).bfloat16()
 
 
-def _linear(name, outputs, inputs, bias=False):
-    return {f"{name}.weight": (outputs, inputs)} | ({f"{name}.bias": (outputs,)} if bias else {})
+# The functions below return the shapes of one part of a model, by tensor name. The random weights are drawn in the
+# order of those entries, so reordering them changes every checkpoint.
 
 
-def _mlp(name, hidden, width, bias=False):
-    return (
-        _linear(f"{name}.gate_proj", width, hidden, bias)
-        | _linear(f"{name}.up_proj", width, hidden, bias)
-        | _linear(f"{name}.down_proj", hidden, width, bias)
-    )
-
-
-def _llama_layer(config, index):
-    hidden, kind, output_bias = config["hidden_size"], config["model_type"], config.get("attention_bias")
-    bias = output_bias or kind == "qwen2"
-    queries, keys = (config[heads] * config["head_dim"] for heads in ("num_attention_heads", "num_key_value_heads"))
-    shapes = (
-        _linear("self_attn.q_proj", queries, hidden, bias)
-        | _linear("self_attn.k_proj", keys, hidden, bias)
-        | _linear("self_attn.v_proj", keys, hidden, bias)
-        | _linear("self_attn.o_proj", hidden, queries, output_bias)
-    )
-    if kind.startswith("qwen3"):
-        shapes |= {f"self_attn.{part}_norm.weight": (config["head_dim"],) for part in "qk"}
-    if kind != "qwen3_moe" or index in config.get("mlp_only_layers", []) or (index + 1) % config["decoder_sparse_step"]:
-        return shapes | _mlp("mlp", hidden, config["intermediate_size"], config.get("mlp_bias"))
-    return shapes | _experts(config["num_experts"], hidden, config["moe_intermediate_size"])
-
-
-def _experts(count, hidden, width):
-    shapes = _linear("mlp.gate", count, hidden)
-    for expert in range(count):
-        shapes |= _mlp(f"mlp.experts.{expert}", hidden, width)
+def _linear(name, num_outputs, num_inputs, bias=False):
+    shapes = {f"{name}.weight": (num_outputs, num_inputs)}
+    if bias:
+        shapes[f"{name}.bias"] = (num_outputs,)
     return shapes
 
 
-def _deepseek_layer(config, index):
-    hidden, heads, bias = config["hidden_size"], config["num_attention_heads"], config.get("attention_bias")
-    nope, rope, value = config["qk_nope_head_dim"], config["qk_rope_head_dim"], config["v_head_dim"]
-    latent, rank = config["kv_lora_rank"], config["q_lora_rank"]
-    shapes = (
-        _linear("self_attn.q_b_proj" if rank else "self_attn.q_proj", heads * (nope + rope), rank or hidden)
-        | _linear("self_attn.kv_a_proj_with_mqa", latent + rope, hidden, bias)
-        | {"self_attn.kv_a_layernorm.weight": (latent,)}
-        | _linear("self_attn.kv_b_proj", heads * (nope + value), latent)
-        | _linear("self_attn.o_proj", hidden, heads * value, bias)
+def _mlp(name, hidden_size, intermediate_size, bias=False):
+    return (
+        _linear(f"{name}.gate_proj", intermediate_size, hidden_size, bias)
+        | _linear(f"{name}.up_proj", intermediate_size, hidden_size, bias)
+        | _linear(f"{name}.down_proj", hidden_size, intermediate_size, bias)
     )
-    if rank:
-        shapes |= _linear("self_attn.q_a_proj", rank, hidden, bias) | {"self_attn.q_a_layernorm.weight": (rank,)}
+
+
+def _experts(num_experts, hidden_size, intermediate_size):
+    shapes = _linear("mlp.gate", num_experts, hidden_size)
+    for expert in range(num_experts):
+        shapes |= _mlp(f"mlp.experts.{expert}", hidden_size, intermediate_size)
+    return shapes
+
+
+def _llama_layer(config, index):
+    hidden_size = config["hidden_size"]
+    model_type = config["model_type"]
+    q_size = config["num_attention_heads"] * config["head_dim"]
+    kv_size = config["num_key_value_heads"] * config["head_dim"]
+    output_bias = config.get("attention_bias")
+    qkv_bias = output_bias or model_type == "qwen2"
+    shapes = (
+        _linear("self_attn.q_proj", q_size, hidden_size, qkv_bias)
+        | _linear("self_attn.k_proj", kv_size, hidden_size, qkv_bias)
+        | _linear("self_attn.v_proj", kv_size, hidden_size, qkv_bias)
+        | _linear("self_attn.o_proj", hidden_size, q_size, output_bias)
+    )
+    if model_type.startswith("qwen3"):
+        shapes["self_attn.q_norm.weight"] = (config["head_dim"],)
+        shapes["self_attn.k_norm.weight"] = (config["head_dim"],)
+
+    is_moe = (
+        model_type == "qwen3_moe"
+        and index not in config.get("mlp_only_layers", [])
+        and (index + 1) % config["decoder_sparse_step"] == 0
+    )
+    if is_moe:
+        return shapes | _experts(config["num_experts"], hidden_size, config["moe_intermediate_size"])
+    return shapes | _mlp("mlp", hidden_size, config["intermediate_size"], config.get("mlp_bias"))
+
+
+def _deepseek_layer(config, index):
+    hidden_size = config["hidden_size"]
+    shapes = _mla(config)
     if "index_topk" in config:
-        width = config["index_head_dim"]
-        shapes |= _indexer("self_attn.indexer", config) | _linear("self_attn.indexer.wk", width, hidden)
-        shapes |= {f"self_attn.indexer.k_norm.{name}": (width,) for name in ("weight", "bias")}
-    if index < config["first_k_dense_replace"] or index % config.get("moe_layer_freq", 1):
-        return shapes | _mlp("mlp", hidden, config["intermediate_size"])
-    experts, width = config["n_routed_experts"], config["moe_intermediate_size"]
-    shapes |= _experts(experts, hidden, width)
+        index_head_dim = config["index_head_dim"]
+        shapes |= _indexer("self_attn.indexer", config)
+        shapes |= _linear("self_attn.indexer.wk", index_head_dim, hidden_size)
+        shapes |= {f"self_attn.indexer.k_norm.{name}": (index_head_dim,) for name in ("weight", "bias")}
+
+    is_moe = index >= config["first_k_dense_replace"] and index % config.get("moe_layer_freq", 1) == 0
+    if not is_moe:
+        return shapes | _mlp("mlp", hidden_size, config["intermediate_size"])
+    num_experts = config["n_routed_experts"]
+    intermediate_size = config["moe_intermediate_size"]
+    shapes |= _experts(num_experts, hidden_size, intermediate_size)
     if config["topk_method"] == "noaux_tc":
-        shapes["mlp.gate.e_score_correction_bias"] = (experts,)
+        shapes["mlp.gate.e_score_correction_bias"] = (num_experts,)
     if config["n_shared_experts"]:
-        shapes |= _mlp("mlp.shared_experts", hidden, width * config["n_shared_experts"])
+        shapes |= _mlp("mlp.shared_experts", hidden_size, intermediate_size * config["n_shared_experts"])
+    return shapes
+
+
+def _mla(config):
+    hidden_size = config["hidden_size"]
+    num_heads = config["num_attention_heads"]
+    q_lora_rank = config["q_lora_rank"]
+    kv_lora_rank = config["kv_lora_rank"]
+    q_size = num_heads * (config["qk_nope_head_dim"] + config["qk_rope_head_dim"])
+    kv_size = num_heads * (config["qk_nope_head_dim"] + config["v_head_dim"])
+    bias = config.get("attention_bias")
+
+    shapes = _linear("self_attn.q_b_proj" if q_lora_rank else "self_attn.q_proj", q_size, q_lora_rank or hidden_size)
+    shapes |= _linear("self_attn.kv_a_proj_with_mqa", kv_lora_rank + config["qk_rope_head_dim"], hidden_size, bias)
+    shapes["self_attn.kv_a_layernorm.weight"] = (kv_lora_rank,)
+    shapes |= _linear("self_attn.kv_b_proj", kv_size, kv_lora_rank)
+    shapes |= _linear("self_attn.o_proj", hidden_size, num_heads * config["v_head_dim"], bias)
+    if q_lora_rank:
+        shapes |= _linear("self_attn.q_a_proj", q_lora_rank, hidden_size, bias)
+        shapes["self_attn.q_a_layernorm.weight"] = (q_lora_rank,)
     return shapes
 
 
 def _mtp(config):
-    hidden = config["hidden_size"]
-    shapes = {f"{name}.weight": (hidden,) for name in ("enorm", "hnorm", "shared_head.norm")}
-    shapes |= {f"{name}.weight": (config["vocab_size"], hidden) for name in ("embed_tokens", "shared_head.head")}
-    return shapes | _linear("eh_proj", hidden, 2 * hidden)
+    hidden_size = config["hidden_size"]
+    shapes = {f"{name}.weight": (hidden_size,) for name in ("enorm", "hnorm", "shared_head.norm")}
+    shapes |= {f"{name}.weight": (config["vocab_size"], hidden_size) for name in ("embed_tokens", "shared_head.head")}
+    return shapes | _linear("eh_proj", hidden_size, 2 * hidden_size)
 
 
 def _indexer(name, config):
-    heads = config["index_n_heads"]
-    queries = _linear(f"{name}.wq_b", heads * config["index_head_dim"], config["q_lora_rank"])
-    return queries | _linear(f"{name}.weights_proj", heads, config["hidden_size"])
+    num_heads = config["index_n_heads"]
+    queries = _linear(f"{name}.wq_b", num_heads * config["index_head_dim"], config["q_lora_rank"])
+    return queries | _linear(f"{name}.weights_proj", num_heads, config["hidden_size"])
 
 
-def _hyper_connection(name, config, logits, scales):
-    inputs = config["hc_mult"] * config["hidden_size"]
-    return {f"{name}_fn": (logits, inputs), f"{name}_base": (logits,), f"{name}_scale": (scales,)}
+def _hyper_connection(name, config, num_logits, num_scales):
+    num_inputs = config["hc_mult"] * config["hidden_size"]
+    return {f"{name}_fn": (num_logits, num_inputs), f"{name}_base": (num_logits,), f"{name}_scale": (num_scales,)}
 
 
-def _compressor(name, hidden, width, run):
-    channels = width * (2 if run == 4 else 1)
-    projections = _linear(f"{name}.wkv", channels, hidden) | _linear(f"{name}.wgate", channels, hidden)
-    return projections | {f"{name}.ape": (run, channels), f"{name}.norm.weight": (width,)}
+def _compressor(name, hidden_size, head_dim, ratio):
+    # At a compression ratio of 4 the windows overlap, so each token is projected for two of them.
+    num_channels = 2 * head_dim if ratio == 4 else head_dim
+    shapes = _linear(f"{name}.wkv", num_channels, hidden_size) | _linear(f"{name}.wgate", num_channels, hidden_size)
+    return shapes | {f"{name}.ape": (ratio, num_channels), f"{name}.norm.weight": (head_dim,)}
 
 
 def _v4_layer(config, index):
-    hidden, heads, width = config["hidden_size"], config["num_attention_heads"], config["head_dim"]
-    rank, groups, run = config["q_lora_rank"], config["o_groups"], config["compress_ratios"][index]
+    hidden_size = config["hidden_size"]
+    num_heads = config["num_attention_heads"]
+    head_dim = config["head_dim"]
+    q_lora_rank = config["q_lora_rank"]
+    o_groups = config["o_groups"]
     shapes = (
-        {"attn.q_norm.weight": (rank,), "attn.kv_norm.weight": (width,), "attn.attn_sink": (heads,)}
-        | _linear("attn.wq_a", rank, hidden)
-        | _linear("attn.wq_b", heads * width, rank)
-        | _linear("attn.wkv", width, hidden)
-        | _linear("attn.wo_a", groups * config["o_lora_rank"], heads * width // groups)
-        | _linear("attn.wo_b", hidden, groups * config["o_lora_rank"])
+        {"attn.q_norm.weight": (q_lora_rank,), "attn.kv_norm.weight": (head_dim,), "attn.attn_sink": (num_heads,)}
+        | _linear("attn.wq_a", q_lora_rank, hidden_size)
+        | _linear("attn.wq_b", num_heads * head_dim, q_lora_rank)
+        | _linear("attn.wkv", head_dim, hidden_size)
+        | _linear("attn.wo_a", o_groups * config["o_lora_rank"], num_heads * head_dim // o_groups)
+        | _linear("attn.wo_b", hidden_size, o_groups * config["o_lora_rank"])
     )
+    hc_mult = config["hc_mult"]
     for part in ("attn", "ffn"):
-        shapes[f"{part}_norm.weight"] = (hidden,)
-        shapes |= _hyper_connection(f"hc_{part}", config, config["hc_mult"] * (config["hc_mult"] + 2), 3)
-    if run:
-        shapes |= _compressor("attn.compressor", hidden, width, run)
-    if run == 4:
-        shapes |= _indexer("attn.indexer", config)
-        shapes |= _compressor("attn.indexer.compressor", hidden, config["index_head_dim"], run)
+        shapes[f"{part}_norm.weight"] = (hidden_size,)
+        shapes |= _hyper_connection(f"hc_{part}", config, num_logits=hc_mult * (hc_mult + 2), num_scales=3)
 
-    experts, inner = config["n_routed_experts"], config["moe_intermediate_size"]
-    shapes |= _linear("ffn.gate", experts, hidden)
+    ratio = config["compress_ratios"][index]
+    if ratio:
+        shapes |= _compressor("attn.compressor", hidden_size, head_dim, ratio)
+    if ratio == 4:
+        shapes |= _indexer("attn.indexer", config)
+        shapes |= _compressor("attn.indexer.compressor", hidden_size, config["index_head_dim"], ratio)
+    return shapes | _v4_moe(config, index)
+
+
+def _v4_moe(config, index):
+    hidden_size = config["hidden_size"]
+    intermediate_size = config["moe_intermediate_size"]
+    num_experts = config["n_routed_experts"]
+    shapes = _linear("ffn.gate", num_experts, hidden_size)
     if index < config["num_hash_layers"]:
         shapes["ffn.gate.tid2eid"] = (config["vocab_size"], config["num_experts_per_tok"])
     else:
-        shapes["ffn.gate.bias"] = (experts,)
-    for name in ["ffn.shared_experts", *(f"ffn.experts.{expert}" for expert in range(experts))]:
-        shapes |= _linear(f"{name}.w1", inner, hidden) | _linear(f"{name}.w3", inner, hidden)
-        shapes |= _linear(f"{name}.w2", hidden, inner)
+        shapes["ffn.gate.bias"] = (num_experts,)
+    for name in ["ffn.shared_experts", *(f"ffn.experts.{expert}" for expert in range(num_experts))]:
+        shapes |= _linear(f"{name}.w1", intermediate_size, hidden_size)
+        shapes |= _linear(f"{name}.w3", intermediate_size, hidden_size)
+        shapes |= _linear(f"{name}.w2", hidden_size, intermediate_size)
     return shapes
 
 
 def _write_tokenizer(folder, max_length):
-    """A token for each byte and no merges. The model's last ids have no token, as in real checkpoints."""
+    """Writes a byte-level tokenizer with no merges. The model's last ids have no token, as in real checkpoints."""
     vocabulary = {token: id for id, token in enumerate(SPECIAL_TOKENS + sorted(pre_tokenizers.ByteLevel.alphabet()))}
     tokenizer = Tokenizer(models.BPE(vocabulary, []))
     tokenizer.add_special_tokens(SPECIAL_TOKENS)
