@@ -1,4 +1,4 @@
-"""Who may call, and what callers can learn of each other: keys, TLS, origins, hosts and the prefix cache."""
+"""Access control: API keys, TLS, allowed origins and hosts, and the isolation of callers in the prefix cache."""
 
 import codecs
 import itertools
@@ -25,6 +25,7 @@ def folder(tmp_path_factory):
 
 
 def refusal(folder, *flags, **variables):
+    """Runs the router's `--check`, which must fail, and returns its error message."""
     command = [ROUTER, "--check", "--model-path", folder, *flags]
     done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
     assert done.returncode == 1
@@ -62,7 +63,7 @@ def test_a_key_file_is_read_as_an_editor_saves_it(folder, tmp_path):
     ("content", "message"),
     [(None, "does not exist"), ("\n# none yet\n", "holds no key"), ("a\nalice hunter2", "line 2")],
 )
-def test_a_source_of_keys_that_holds_none_opens_nothing(folder, tmp_path, content, message):
+def test_a_missing_empty_or_malformed_source_of_keys_is_refused(folder, tmp_path, content, message):
     if content:
         (tmp_path / "keys").write_text(content)
     error = refusal(folder, "--api-key-file", tmp_path / "keys")
@@ -87,7 +88,7 @@ def test_by_default_no_other_sites_page_can_call(folder):
     with scripted_model(folder) as model:
         replies = model.http.get("/info", headers=ORIGIN), model.http.options("/generate", headers=ORIGIN | PREFLIGHT)
         assert not any("access-control-allow-origin" in reply.headers for reply in replies)
-        # A form needs no preflight.
+        # A browser posts a form without a CORS preflight, so the router must refuse its content type.
         form = model.http.post("/generate", content='{"inputs": "x"}', headers={"Content-Type": "text/plain"})
         assert form.status_code == 415
         for method, path, operation in operations(model):
@@ -119,7 +120,7 @@ def chat(text):
     return {"messages": [{"role": "user", "content": text}], "max_tokens": 1}
 
 
-# A route, and its body for a text and the fields that hold the salt.
+# Each entry is a route, and a function that builds its body from a prompt and the `cache_salt` field.
 SALTED = [
     ("/v1/chat/completions", lambda text, salt: chat(text) | salt),
     ("/v1/completions", lambda text, salt: {"prompt": text, "max_tokens": 1} | salt),

@@ -1,4 +1,4 @@
-"""Callers who stall, flood or never read, beside one who behaves."""
+"""Connection limits: clients that stall, flood or never read cannot starve a well-behaved client."""
 
 import contextlib
 import json
@@ -16,6 +16,7 @@ from scripted_shard import launch_router, scripted_model
 from serving import TIMEOUT, scrape, wait_for
 
 GENERATE = {"inputs": "x", "parameters": {"max_new_tokens": 3}}
+# This is the default of --payload-limit.
 LIMIT = 2_000_000
 
 
@@ -29,7 +30,7 @@ def connect(model):
 
 
 def peak_bytes(model):
-    """The most memory that the router has had so far."""
+    """Returns the router's peak resident memory."""
     lines = Path(f"/proc/{model.router.process.pid}/status").read_text().splitlines()
     return next(int(line.split()[1]) * 1024 for line in lines if line.startswith("VmHWM"))
 
@@ -47,7 +48,7 @@ def test_headers_bodies_and_idle_connections_have_deadlines(folder):
         while idle.recv(1000):
             pass
 
-        # An answer may take longer than both.
+        # Neither timeout applies while the client waits for its answer.
         model.shard.may_run.clear()
         patient = stack.enter_context(send_without_reading(model.router, "/generate", GENERATE))
         for _ in range(3):
@@ -172,7 +173,7 @@ def test_a_log_that_nobody_reads_holds_up_no_request_and_no_exit(folder, reader_
             pipe.close()
         router.wait_until_ready()
         http = stack.enter_context(http_client(router))
-        # Each choice has a line.
+        # Each choice logs a line, so these requests overflow the pipe and the log's queue.
         for _ in range(90):
             http.post("/v1/completions", json={"prompt": "x", "max_tokens": 1, "n": 128}).raise_for_status()
         assert http.get("/health").is_success

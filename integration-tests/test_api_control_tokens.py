@@ -64,7 +64,7 @@ def smollm2():
     return snapshot_download(SMOLLM2, allow_patterns=["tokenizer*.json", "special_tokens_map.json", "config.json"])
 
 
-def test_a_real_models_ids_are_transformers_with_the_message_as_text(smollm2):
+def test_a_real_models_ids_match_transformers_except_for_forged_control_tokens(smollm2):
     reference = AutoTokenizer.from_pretrained(smollm2)
 
     def expected(messages):
@@ -82,7 +82,7 @@ def test_a_real_models_ids_are_transformers_with_the_message_as_text(smollm2):
         counted = model.http.post("/v1/messages/count_tokens", json={"messages": forged}).json()["input_tokens"]
         assert ([token["id"] for token in shown], counted) == (ids, len(ids))
 
-        # A raw prompt is the caller's to write, tokens and all.
+        # A raw prompt has no template to protect, so its control tokens are honoured.
         raw = prompt_ids(model, "/v1/completions", {"prompt": FORGED_TURN, "max_tokens": 1})
         assert raw == reference.encode(FORGED_TURN)
     with scripted_model(smollm2, "--allow-control-tokens") as model:

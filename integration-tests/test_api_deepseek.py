@@ -1,4 +1,4 @@
-"""The built-in prompts of DeepSeek-V3.2 and V4, and what is particular to their DSML calls."""
+"""The router's built-in prompts for DeepSeek-V3.2 and V4, and their tool calls in DeepSeek's markup, DSML."""
 
 import hashlib
 import json
@@ -22,7 +22,7 @@ def say(role, content, **fields):
 QUESTION = say("user", "Q")
 HISTORY = [say("system", "S"), say("user", "P"), say("assistant", "A", reasoning_content="R"), QUESTION]
 PAST_CALLS = [{"id": name, "function": {"name": name, "arguments": json.dumps(arguments)}} for name, arguments in CALLS]
-# The results come in the wrong order.
+# In this tool loop, the results are not in the order of their calls.
 LOOP = [
     QUESTION,
     say("assistant", "A", reasoning_content="R", tool_calls=PAST_CALLS),
@@ -48,7 +48,7 @@ def post(model, messages, **options):
 
 
 def prompt(model, messages, **options):
-    """With the markers of roles in short."""
+    """Sends a chat request, and returns its prompt with the role markers shortened to [U] and [A]."""
     reply = post(model, messages, **options)
     assert reply.status_code == 200, reply.text
     return model.prompt.replace("<｜User｜>", "[U]").replace("<｜Assistant｜>", "[A]")
@@ -110,8 +110,8 @@ def test_prompts_of_v4(v4, messages, options, expected):
     assert prompt(v4, messages, **options) == expected
 
 
-def test_the_fixed_text_is_deepseeks(v3_2, v4):
-    """The digests are of what DeepSeek's encoders write between BOS and the user's turn."""
+def test_the_fixed_text_matches_deepseeks_encoders(v3_2, v4):
+    """The expected digests are those of the text that DeepSeek's encoders write between BOS and the user's turn."""
 
     def digest(model):
         text = prompt(model, [say("system", "S"), QUESTION], tools=TOOLS, reasoning_effort="max")
@@ -125,7 +125,7 @@ def test_only_v4_keeps_earlier_reasoning_when_tools_are_offered(v3_2, v4):
     assert prompt(v3_2, HISTORY, tools=TOOLS, **THINK).endswith("[U]P[A]</think>A</s>[U]Q[A]<think>")
 
 
-def test_what_would_be_left_out_is_refused(v3_2):
+def test_a_message_that_the_prompt_would_omit_is_refused(v3_2):
     for message, field in [(say("latest_reminder", "L"), "role"), (say("system", "S", tools=TOOLS), "tools")]:
         reply = post(v3_2, [QUESTION, message])
         assert (reply.status_code, f"`messages[1].{field}`" in reply.text) == (400, True)
@@ -193,29 +193,31 @@ def test_a_tool_loop_gives_the_same_prompt_through_each_client(v4):
 
 
 def forcing(schema):
+    """Returns the request options that force a call to a tool with these parameters."""
     function = {"name": "f", "parameters": schema, "strict": True}
     return {"tools": [{"function": function}], "tool_choice": "f"}
 
 
-def one(schema, **others):
+def object_with(schema, **others):
+    """Returns the schema of an object with one required property, named "a"."""
     return {"type": "object", "properties": {"a": schema}, "required": ["a"], **others}
 
 
-# With values that a model may write in its usual way, and values that it may not.
+# Each entry is a schema, the values that its grammar must allow in DSML's usual form, and the values it must reject.
 SCHEMAS = [
-    (one({"type": "string"}), ["", 'a "b"\n</c> <', "</｜DSML"], [1, "</｜DSML｜"]),
-    (one({"type": "string", "minLength": 2, "maxLength": 3, "format": "path"}), ["海\n", "abc"], ["a", "abcd"]),
-    (one({"type": "string", "maxLength": 300}), ["a <" * 100], ["a" * 301]),
-    (one({"enum": ["", "a", "a<", 1]}), ["", "a", "a<", 1], ["1", "b", 2]),
-    (one({"type": ["string", "null"], "maxLength": 1}), ["a", None], ["ab", 1]),
+    (object_with({"type": "string"}), ["", 'a "b"\n</c> <', "</｜DSML"], [1, "</｜DSML｜"]),
+    (object_with({"type": "string", "minLength": 2, "maxLength": 3, "format": "path"}), ["海\n", "abc"], ["a", "abcd"]),
+    (object_with({"type": "string", "maxLength": 300}), ["a <" * 100], ["a" * 301]),
+    (object_with({"enum": ["", "a", "a<", 1]}), ["", "a", "a<", 1], ["1", "b", 2]),
+    (object_with({"type": ["string", "null"], "maxLength": 1}), ["a", None], ["ab", 1]),
     (
-        one({"anyOf": [{"$ref": "#/$defs/a%20b"}, {"type": "boolean"}]}, **{"$defs": {"a b": {"const": "x"}}}),
+        object_with({"anyOf": [{"$ref": "#/$defs/a%20b"}, {"type": "boolean"}]}, **{"$defs": {"a b": {"const": "x"}}}),
         ["x", True],
         ["y"],
     ),
-    (one({"type": "array", "items": {"$ref": "#"}, "maxItems": 1}), [[], [{"a": []}]], [[{}], "[]"]),
-    (one({"type": "string", "pattern": "^[a-c]{2}$"}), [], ["xy"]),
-    (one({"const": 1}, minProperties=1, additionalProperties=False), [], [2]),
+    (object_with({"type": "array", "items": {"$ref": "#"}, "maxItems": 1}), [[], [{"a": []}]], [[{}], "[]"]),
+    (object_with({"type": "string", "pattern": "^[a-c]{2}$"}), [], ["xy"]),
+    (object_with({"const": 1}, minProperties=1, additionalProperties=False), [], [2]),
 ]
 
 
@@ -225,14 +227,14 @@ def test_arguments_are_held_to_their_schema(v4, schema, fitting, unfit):
     prompt(v4, [QUESTION], **options)
     assert [value for value in fitting + unfit if v4.allows("\n\n" + V4.write([("f", {"a": value})]))] == fitting
     assert not v4.allows(V4.write([("f", {})]))
-    # A walk would take too long to end a string of any length.
-    for _ in range(0 if schema == one({"type": "string"}) else 4):
+    # A random walk would take too long to end a string that has no maximum length.
+    for _ in range(0 if schema == object_with({"type": "string"}) else 4):
         v4.shard.script = [*random_walk(v4.shard, generator), v4.tokenizer.token_to_id("</s>")]
         (call,) = post(v4, [QUESTION], **options, max_tokens=10_000).json()["choices"][0]["message"]["tool_calls"]
         jsonschema.validate(json.loads(call["function"]["arguments"]), schema)
 
 
-def test_a_grammar_takes_hold_after_reasoning(v4):
+def test_a_grammar_applies_only_after_reasoning(v4):
     tools = forcing({"properties": {"a": {"type": "integer"}, "b": {"type": "string"}}})["tools"]
     prompt(v4, [QUESTION], tools=tools, **THINK)
     for arguments in ({}, {"a": 1}, {"b": "x"}, {"a": 1, "b": "x"}):

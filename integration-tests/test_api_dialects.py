@@ -1,4 +1,4 @@
-"""Reasoning, text and calls from a scripted model, as chat completions, responses and messages."""
+"""A scripted model's reasoning, text and tool calls, through OpenAI's chat and Responses APIs and Anthropic's API."""
 
 import pytest
 from anthropic.types import Message, RawMessageStreamEvent
@@ -40,7 +40,7 @@ def chat(model, **options):
 
 
 def second_prompt(model):
-    """The prompt once chat's answer and its results have been added."""
+    """Runs a tool loop through chat completions, and returns the prompt of its second request."""
     message = chat(model).choices[0].message
     results = [{"role": "tool", "tool_call_id": call.id, "content": "Done"} for call in message.tool_calls]
     chat(model, messages=[*CHAT["messages"], message, *results])
@@ -49,7 +49,7 @@ def second_prompt(model):
 
 
 def named_events(reply, type_):
-    """Each is checked against the client's own types, and against the name that it came under."""
+    """Parses a stream's events as the client's own types, and checks that each SSE event name equals its type."""
     names = [line.removeprefix("event: ") for line in reply.text.splitlines() if line.startswith("event: ")]
     parsed = TypeAdapter(list[type_]).validate_python(events(reply))
     assert [event.type for event in parsed] == names

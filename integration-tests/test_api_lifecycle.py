@@ -52,7 +52,7 @@ def test_a_client_that_never_reads_holds_up_nobody(folder):
 
 
 def test_a_stalled_reader_is_cut_off_with_an_error(folder):
-    # Large chunks, to fill the connection's buffers sooner.
+    # A long model name makes each event large, which fills the connection's buffers sooner.
     request = {"prompt": "x", "stream": True, "model": "m" * 1000}
     with serve_scripted(folder) as (router, shard), http_client(router) as http:
         with http.stream("POST", "/v1/completions", json=request) as stalled:
@@ -148,6 +148,7 @@ def test_a_model_with_no_template_refuses_only_chat(folder):
 
 
 def check(folder):
+    """Runs the router's `--check`, which reads the model's files and exits."""
     return subprocess.run([ROUTER, "--check", "--model-path", folder], capture_output=True, text=True)
 
 

@@ -1,4 +1,4 @@
-"""The official clients of OpenAI, Anthropic and Hugging Face against a real model."""
+"""The official clients of OpenAI, Anthropic and Hugging Face work against a server of a real model."""
 
 import math
 import re

@@ -69,6 +69,7 @@ def test_a_reply_names_the_model_that_gave_it(folder):
 
 
 def logged(model, request_id):
+    """Waits for a request's line in the JSON log, and returns it parsed."""
     return json.loads(model.router.wait_for_log(f'"request_id":{json.dumps(request_id)}'))
 
 
@@ -132,7 +133,7 @@ def test_a_suffix_uses_the_models_infill_tokens(tmp_path):
 
 
 def scrape(model):
-    """Each sample by its name as written, with its labels' values. The parser only checks the format."""
+    """Returns the value of each series at /metrics, by its name and labels. Prometheus's parser checks the format."""
     text = model.http.get("/metrics").text
     assert list(text_string_to_metric_families(text))
     samples = (line.rsplit(" ", 1) for line in text.splitlines() if line and not line.startswith("#"))
@@ -140,6 +141,7 @@ def scrape(model):
 
 
 def failures(samples):
+    """Returns the count of failed requests for each value of the `err` label."""
     prefix = "tgi_request_failure"
     return {name.split('"')[1]: value for name, value in samples.items() if name.startswith(prefix)}
 

@@ -1,4 +1,4 @@
-"""Whatever the grammar of a generated schema allows fits that schema, or the schema is refused with the reason."""
+"""Structured output from generated JSON schemas: all that the grammar allows is valid, or the schema is refused."""
 
 import json
 import random
@@ -26,9 +26,9 @@ class Ray(BaseModel):
     young: list["Ray"] = Field([], max_length=1)
 
 
-# As some versions of pydantic write it.
+# Some versions of pydantic write this schema for a Decimal.
 DECIMAL = {"anyOf": [{"type": "number", "minimum": 0, "maximum": 9}, {"type": "string", "pattern": r"^(?!\.$)[\d.]+$"}]}
-# As zod writes it.
+# zod writes this schema for a record.
 RECORD = {"type": "object", "propertyNames": {"type": "string"}, "additionalProperties": {"type": "boolean"}}
 TYPES = {
     "tagged-union": Annotated[Eel | Ray, Field(discriminator="kind")],

@@ -1,4 +1,4 @@
-"""What fills the settings that a request leaves out, and what becomes of those that its route does not read."""
+"""Sampling defaults for the settings that a request omits, and refusals of the settings that its route ignores."""
 
 import json
 
@@ -33,6 +33,7 @@ def model(folder):
 
 
 def sampling(model, route, body):
+    """Sends a request, and returns the temperature, top_p and top_k that the shard got."""
     model.http.post(route, json=body).raise_for_status()
     settings = model.shard.admitted[-1].sampling
     return settings.temperature, settings.top_p, settings.top_k
@@ -44,7 +45,7 @@ def test_the_models_recommendations_fill_what_a_request_leaves_out(model, route)
     assert sampling(model, route, V1[route] | {"temperature": 1, "top_p": 1, "top_k": 0}) == (1, 0, 0)
 
 
-def test_they_are_logged_and_echoed_and_leave_tgis_routes_and_lengths_alone(model):
+def test_the_recommendations_are_logged_and_echoed_and_leave_tgis_routes_and_lengths_alone(model):
     model.router.wait_for_log("temperature 0.25, top_k 20, top_p 0.75")
     assert model.http.post("/v1/responses", json=V1["/v1/responses"]).json()["temperature"] == 0.25
     assert sampling(model, "/generate", {"inputs": "x", "parameters": {"do_sample": True, "max_new_tokens": 1}}) == (
@@ -56,7 +57,7 @@ def test_they_are_logged_and_echoed_and_leave_tgis_routes_and_lengths_alone(mode
     assert model.openai.completions.create(model="tgi", prompt="x").choices[0].text == "abcde"
 
 
-def test_a_flag_overrides_them(folder):
+def test_a_flag_overrides_the_recommendations(folder):
     with scripted_model(folder, "--override-generation-config", '{"temperature": 0.5, "top_k": null}') as model:
         assert sampling(model, "/v1/chat/completions", CHAT) == (0.5, 0.75, 0)
 
@@ -97,7 +98,7 @@ def test_another_servers_setting_is_refused_by_name_unless_it_asks_for_nothing(m
         ("/generate", {"parameters": {"num_beams": 4}}, "`parameters.num_beams` is not supported"),
     ],
 )
-def test_so_is_one_of_another_route_or_in_the_wrong_place(model, route, more, message):
+def test_a_setting_of_another_route_or_in_the_wrong_place_is_refused(model, route, more, message):
     assert message in model.http.post(route, json=EVERY_ROUTE[route] | more).text
 
 

@@ -1,4 +1,4 @@
-"""Structured output from a tiny random model on two shards, which writes nonsense unless a grammar holds it."""
+"""Structured output from a tiny random model on two shards, which writes nonsense unless a grammar constrains it."""
 
 import json
 import re
@@ -127,7 +127,7 @@ def test_a_call_is_forced_from_any_model(http, choice):
         jsonschema.validate(json.loads(call["function"]["arguments"]), schemas[call["function"]["name"]])
 
 
-def test_min_tokens_holds_the_end_back(http):
+def test_min_tokens_delays_the_end_token(http):
     options = {"prompt": "Hi", "logit_bias": {"1": 100}, "seed": 1}
     for least in (0, 7):
         usage = http.post("/v1/completions", json=options | {"min_tokens": least}).json()["usage"]

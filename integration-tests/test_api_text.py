@@ -1,4 +1,4 @@
-"""How tokens become text and how answers end, with a shard that says exactly what each test needs."""
+"""Detokenisation, stop conditions and finish reasons, with a scripted shard that generates the tokens a test sets."""
 
 import json
 
@@ -11,6 +11,8 @@ TEMPLATE = "{{ bos_token }}{% for message in messages %}{{ message.content }}{% 
 
 
 class Model:
+    """A scripted model that is asked through several routes, all of which must give the same answer."""
+
     def __init__(self, scripted):
         self.tokenizer, self.shard, self.http, self.says = (
             scripted.tokenizer,
@@ -20,7 +22,7 @@ class Model:
         )
 
     def openai(self, **options):
-        """The text and finish reason, once both routes are seen to agree on them, streamed and whole."""
+        """Returns the text and the finish reason, on which OpenAI's two routes must agree, streamed and whole."""
         answers = set()
         for route, body, whole_text, chunk_text in [
             ("completions", {"prompt": "x"}, lambda c: c["text"], lambda c: c["text"]),
@@ -43,7 +45,7 @@ class Model:
         return answer
 
     def tgi(self, **parameters):
-        """The same, for TGI's routes."""
+        """Returns the text and the finish reason, on which /generate and /generate_stream must agree."""
         body = {"inputs": "x", "parameters": {"details": True, "max_new_tokens": 100} | parameters}
         whole = self.http.post("/generate", json=body).json()
         stream = list(events(self.http.post("/generate_stream", json=body)))
@@ -102,14 +104,14 @@ def test_the_end_can_be_ignored_and_special_tokens_kept(model):
     assert model.openai(ignore_eos=True, max_tokens=3, skip_special_tokens=False) == ("a</s>a", "length")
 
 
-def test_no_stop_string_ends_an_answer_before_its_least_length(model):
+def test_no_stop_string_ends_an_answer_before_min_tokens(model):
     model.says("a.b.c.")
     assert model.openai(stop=".", min_tokens=2) == ("a.b", "stop")
     sampling = model.shard.admitted[-1].sampling
     assert (sampling.min_tokens, set(sampling.end_token_ids)) == (2, set(model.tokenizer.encode("</s><end>").ids))
 
 
-def test_only_tgi_calls_an_end_at_the_limit_length(model):
+def test_only_tgi_reports_length_for_an_end_token_at_the_limit(model):
     model.says("a</s>")
     assert model.openai(max_tokens=2) == ("a", "stop")
     assert model.tgi(max_new_tokens=2) == ("a", "length")

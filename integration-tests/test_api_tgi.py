@@ -1,4 +1,4 @@
-"""TGI's routes against a tiny model."""
+"""TGI's routes, on a server of a tiny random model."""
 
 import json
 import statistics
@@ -171,7 +171,7 @@ def test_length_errors_are_worded_as_tgis(http):
 
 
 def with_nullable(schema):
-    """OpenAPI 3.0's `nullable`, in JSON Schema's terms."""
+    """Translates OpenAPI 3.0's `nullable` into JSON Schema."""
     if isinstance(schema, dict) and schema.pop("nullable", False):
         return {"anyOf": [schema, {"type": "null"}]}
     return schema

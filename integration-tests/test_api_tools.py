@@ -1,4 +1,4 @@
-"""Tool calls in each family's syntax: read from a scripted model, held to a grammar, and written into prompts."""
+"""Tool calls in each model family's syntax: parsed from answers, constrained by grammars, and rendered in prompts."""
 
 import json
 import random
@@ -26,6 +26,7 @@ VARIANTS = [
 def model(request, tmp_path_factory):
     name, markers_are = request.param
     with scripted_model(FAMILIES[name].save(tmp_path_factory.mktemp("model"), markers_are)) as model:
+        # Llama's calls are bare JSON with no marker, so they cannot follow text.
         model.family, model.is_bare = FAMILIES[name], name == "llama"
         yield model
 
@@ -52,7 +53,7 @@ def test_several_calls_whole_and_streamed(model):
     assert not model.shard.admitted[-1].sampling.grammar
 
 
-def test_a_calls_first_piece_alone_has_its_id_and_name(model):
+def test_only_a_calls_first_delta_has_its_id_and_name(model):
     model.says(model.family.write(CALLS[:1]) + "</s>")
     *chunks, _ = events(model.http.post("/v1/chat/completions", json=REQUEST | {"stream": True}))
     deltas = [ChatCompletionChunk.model_validate(chunk, strict=True).choices[0].delta for chunk in chunks]

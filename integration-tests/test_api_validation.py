@@ -24,9 +24,9 @@ IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
 
 @pytest.fixture(scope="module")
 def http(tmp_path_factory):
-    """A client, beside which a bystander keeps asking one question and must keep getting one answer."""
+    """Yields a client. Meanwhile a background thread repeats one request, whose answer must never change."""
     folder = write_llama(tmp_path_factory.mktemp("model"))
-    # So many that the last is beyond the model's vocabulary.
+    # There are enough of these tokens that the last one's id is beyond the model's vocabulary.
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.add_special_tokens([f"<extra_{index}>" for index in range(1000)])
     tokenizer.save(str(folder / "tokenizer.json"))
@@ -54,6 +54,7 @@ def tool(parameters, name="dive"):
 
 
 def short(value):
+    """Returns a short test id for a parameter that may be huge."""
     return str(value)[:30]
 
 
@@ -299,7 +300,7 @@ def test_a_bad_body_gets_the_routes_own_error_shape(http, content, content_type,
     ],
 )
 def test_a_refused_body_leaves_its_connection_usable(http, route, content_type, status):
-    # This client, unlike httpx, neither survives a broken pipe nor reconnects unasked.
+    # This client, unlike httpx, neither hides a broken pipe nor reconnects by itself.
     with closing(HTTPConnection(http.base_url.host, http.base_url.port, timeout=TIMEOUT)) as connection:
         for _ in range(2):
             connection.request("POST", route, b" " * 20_000_000, {"Content-Type": content_type})

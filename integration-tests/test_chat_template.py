@@ -1,4 +1,4 @@
-"""The ids that reach the shard are those that transformers makes of the same conversation or text."""
+"""Chat templates and tokenisation: the shard gets the same token ids as transformers gives for the same input."""
 
 import contextlib
 import json
@@ -14,7 +14,7 @@ from scripted_shard import serve_scripted, write_tokenizer
 
 SHARED_MODEL = SHARED / "reference/tiny-deepseek-v2"
 
-# Turns as DeepSeek marks them, with the system prompt gathered first and earlier reasoning dropped.
+# This template marks turns as DeepSeek's does, puts the system prompts first, and drops earlier reasoning.
 REASONING_TEMPLATE = """\
 {%- set state = namespace(system=[]) -%}
 {%- for turn in messages | selectattr('role', 'equalto', 'system') -%}
@@ -31,7 +31,7 @@ REASONING_TEMPLATE = """\
 {%- endif -%}
 """
 
-# Leans on block trimming, macros, Python's methods and printing, and the functions that transformers adds.
+# This template uses block trimming, macros, Python's methods and printing, and the functions that transformers adds.
 ORNATE_TEMPLATE = """\
 {% macro header(turn) %}
 <mark>{{ turn['role'] | upper }}{{ ' (%s)' | format(turn.name) if 'name' in turn else '' }}
@@ -77,7 +77,7 @@ CALL = {
     "function": {"name": "深度", "arguments": {"at": "<'a'>", "m": [0.5, 2.0, None]}},
 }
 CONVERSATIONS = [
-    # In chat, the last text's control tokens stay text, unlike in transformers. test_api_control_tokens.py has that.
+    # The last text is left out, since in a chat its control tokens stay text. test_api_control_tokens.py covers that.
     *([{"role": "user", "content": text}] for text in TEXTS[:-1]),
     [
         {"role": "system", "content": "Be brief."},
@@ -90,7 +90,7 @@ CONVERSATIONS = [
 
 
 def sentencepiece(folder, metaspace):
-    """A Llama 2 style tokenizer, in the older or the newer of its two forms."""
+    """Writes a tokenizer like Llama 2's. Its newer form has a Metaspace pre-tokenizer, and its older a normalizer."""
     merges = [("▁", "a"), ("l", "l"), ("▁", "t"), ("▁", "▁")]
     tokens = ["<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁alt", *map("".join, merges)]
     tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, merges, byte_fallback=True))
@@ -135,7 +135,7 @@ MODELS = {
 
 
 class Pair:
-    """The router and transformers, on the same files."""
+    """The router and transformers' tokenizer, both loaded from the same folder."""
 
     def __init__(self, folder, shard, http):
         self.reference, self.shard, self.http = AutoTokenizer.from_pretrained(folder), shard, http
@@ -166,7 +166,7 @@ def pair(request, tmp_path_factory):
 
 @pytest.mark.parametrize("messages", CONVERSATIONS)
 def test_chat_ids(pair, messages):
-    # What a template would leave out is added to the text, so there the two differ on purpose.
+    # Unlike transformers, the router adds to the text the tool calls that a template would omit.
     if "tool_calls" not in pair.reference.get_chat_template():
         messages = [message | {"tool_calls": None} for message in messages if message["role"] != "tool"]
     assert pair.chat(messages) == pair.expected(messages, add_generation_prompt=True)
@@ -216,7 +216,7 @@ def test_tool_calls_reach_a_template_that_wants_their_content_null(tmp_path):
 
     write_tokenizer(tmp_path, chat_template=EITHER_TEMPLATE)
     with serve_pair(tmp_path) as pair:
-        # Written out, since transformers 5 removes a null content and then fails on such a template.
+        # The expected prompt is written out, since transformers 5 removes a null content and fails on this template.
         expected = pair.reference.encode("assistant \ncalls 深度\ntool 11 km\n")
         for content in [{"content": None}, {"content": ""}, {}]:
             assert pair.chat(history(**content)) == expected

@@ -1,4 +1,4 @@
-"""The reference checkpoints, written by the tools themselves, give the numbers that those tools' own weights give."""
+"""Checkpoints that real quantisers wrote give the same log-probabilities as the quantisers' own weights do."""
 
 import json
 

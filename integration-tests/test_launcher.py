@@ -1,4 +1,4 @@
-"""The launcher, the router and the shards live and die as one."""
+"""Process supervision: the launcher, the router and the shards start together, and stop together on any failure."""
 
 import json
 import os
@@ -14,6 +14,7 @@ import pytest
 from serving import launch, refusal, serve, stream, wait_for
 from tiny_models import read_tensors, write_deepseek, write_tensors
 
+# No test waits long enough for an answer of this many tokens to end.
 ENDLESS = 16_000
 
 
@@ -57,7 +58,7 @@ def test_two_sharded_servers_need_only_different_ports(model):
 @pytest.mark.parametrize("as_systemd_does", [False, True])
 def test_sigterm_lets_running_requests_finish(model, as_systemd_does):
     with serve(model) as server, stream(server, 300) as events:
-        # Paused, so that the request is certain to be running when the signal comes.
+        # The shard is paused, so that the request is certain to be running when the signal comes.
         server.shard().suspend()
         for process in [server.process, *server.children() * as_systemd_does]:
             process.terminate()
@@ -154,7 +155,7 @@ def test_nan_logits_fail_only_their_own_request(copy):
     tensors, poison = read_tensors(copy), 300
     tensors["model.embed_tokens.weight"][poison] = float("nan")
     write_tensors(copy, tensors)
-    # Two blocks in common, and so small a cache that the poisoned blocks are soon another request's.
+    # The prompts share two blocks, and the KV cache is so small that another request soon reuses the NaN blocks.
     prefix = list(range(5, 75))
     with serve(copy, "--dtype", "float32", "--max-batch-total-tokens", 384) as server:
 
@@ -193,12 +194,12 @@ def test_a_wrong_cap_on_the_instruction_set_is_found_before_the_model_is_looked_
     assert 'BENTHIC_MAX_ISA must be one of portable, neon, avx2, avx512, not "sse2"' in log
 
 
-def test_missing_weights(copy):
+def test_a_missing_weights_file_is_named(copy):
     max(copy.glob("*.safetensors")).unlink()
     assert ".safetensors" in refusal(copy)
 
 
-def test_cut_off_weights(copy):
+def test_a_truncated_weights_file_is_named(copy):
     file = max(copy.glob("*.safetensors"))
     os.truncate(file, file.stat().st_size - 100)
     log = refusal(copy)
@@ -206,6 +207,6 @@ def test_cut_off_weights(copy):
     assert "Shard 0 exited with status 1" in log
 
 
-def test_an_unknown_architecture(copy):
+def test_an_unknown_architecture_is_refused(copy):
     (copy / "config.json").write_text('{"model_type": "mamba"}')
     assert "'mamba' is not supported. Supported: deepseek_v2" in refusal(copy)

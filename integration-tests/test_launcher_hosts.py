@@ -1,4 +1,4 @@
-"""Two launchers as two hosts, on loopback. deploy/test_hosts.py has real networks."""
+"""Multi-node serving, with two launchers on loopback as the hosts. deploy/test_hosts.py uses network namespaces."""
 
 import json
 import re
@@ -25,6 +25,7 @@ def master():
 
 
 def status_of(address, method, metadata):
+    """Calls a gRPC method of a shard, and returns the status code."""
     with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
         call = channel.stream_stream(f"/benthic.Shard/{method}", pb.InfoRequest.SerializeToString)
         replies = call(iter([pb.InfoRequest()]), metadata=metadata, timeout=60)
@@ -40,14 +41,14 @@ def test_shards_refuse_strangers_and_either_host_can_begin_the_drain(model, mast
             for metadata in ([], [("authorization", "Bearer " + "0" * 64)]):
                 assert status_of(address, method, metadata) == grpc.StatusCode.UNAUTHENTICATED
 
-        # Only node 0 computes masks, and the other's shard must sample the same tokens.
+        # Only node 0 computes grammar masks, and node 1's shard must sample the same tokens.
         request = {"prompt": "x", "n": 3, "response_format": {"type": "regex", "value": "[0-9]{4}[a-f]{4}"}}
         with http_client(first) as http:
             choices = http.post("/v1/completions", json=request).json()["choices"]
         assert [bool(re.fullmatch("[0-9]{4}[a-f]{4}", choice["text"])) for choice in choices] == [True] * 3
 
         with stream(first, 100) as events:
-            # Paused, so that the request is certain to be running when the signal comes.
+            # The shard is paused, so that the request is certain to be running when the signal comes.
             second.shard(1).suspend()
             second.process.terminate()
             first.wait_for_log("Stopping once")

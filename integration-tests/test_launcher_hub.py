@@ -1,4 +1,4 @@
-"""The real launcher and checkpoint tools against a Hub on loopback."""
+"""Downloads and the Hub cache: the real launcher and checkpoint commands, against a fake Hub on loopback."""
 
 import json
 import os
@@ -36,7 +36,7 @@ def hub():
 
 @pytest.fixture
 def env(hub, tmp_path):
-    """Shuts out the user's own cache, token and proxy."""
+    """Returns variables that point at the fake Hub, and hide the user's own cache, token and proxy."""
     unset = ["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE", "HF_TOKEN_PATH"]
     unset += ["HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_API_TOKEN"]
     return dict.fromkeys(unset) | {"HF_ENDPOINT": hub.url, "HF_HOME": tmp_path, "no_proxy": "127.0.0.1"}

@@ -1,4 +1,4 @@
-"""The numbers that come over HTTP are the oracle's, however the work was cut up."""
+"""Served log-probabilities match transformers', under chunked prefill, sharding, prefix caching and preemption."""
 
 import json
 import shutil
@@ -22,23 +22,26 @@ from tiny_models import V3_ROUTING, edit_config, write_deepseek, write_deepseek_
 EXACT = ("--dtype", "float32")
 WHOLE_ON_ONE_SHARD = ("--num-shard", "1")
 CHUNKED_ON_TWO_SHARDS = ("--num-shard", "2", "--max-batch-prefill-tokens", "23")
-# Twelve blocks. Requests for one prompt of 300 tokens share nine, and two cannot both go on past 320.
+# This KV cache has twelve blocks. Requests for one 300-token prompt share nine, so two cannot both pass 320 tokens.
 CROWDED = ("--max-batch-total-tokens", "384")
 
 
 class Case(NamedTuple):
+    """A prompt's token ids, the oracle's greedy answer, and the log-probabilities of the prompt and then the answer."""
+
     ids: list
     logprobs: list
     greedy: list
 
 
 def score(client, ids):
+    """Returns the served log-probability of each prompt token but the first."""
     reply = client.completions.create(model="tgi", prompt=ids, echo=True, logprobs=0, max_tokens=0)
     return reply.choices[0].logprobs.token_logprobs[1:]
 
 
 def generate(client, ids, count):
-    """The greedy answer's log-probabilities, which identify its tokens, and how much of the prompt was cached."""
+    """Returns the greedy answer's log-probabilities, which identify its tokens, and the number of cached tokens."""
     reply = client.completions.create(
         model="tgi", prompt=ids, max_tokens=count, temperature=0, logprobs=0, extra_body={"ignore_eos": True}
     )
@@ -46,7 +49,7 @@ def generate(client, ids, count):
 
 
 def assert_exact(server, cases):
-    """Each case's `logprobs` cover its prompt and then its greedy answer."""
+    """Checks the first case alone, then again from the prefix cache, and then all the cases concurrently."""
     client = openai_client(server)
 
     def check(case):
@@ -63,7 +66,7 @@ def assert_exact(server, cases):
 
 
 def assert_exact_after_preemption(server, case):
-    """For a `CROWDED` server. The prompts go in one request, so that they run together."""
+    """Forces a preemption on a `CROWDED` server. The prompts go in one request, so that they run together."""
     before = scrape(server)["benthic_preemptions_total"]
     reply = openai_client(server).completions.create(
         model="tgi", prompt=[case.ids] * 4, max_tokens=24, temperature=0, logprobs=0, extra_body={"ignore_eos": True}
@@ -80,7 +83,7 @@ def case_of(oracle, ids, count=12):
 
 def cases_from(folder):
     oracle = Oracle(folder)
-    # The last shares a prefix with the first.
+    # The last prompt shares a prefix with the first.
     prompts = [random_ids(100), random_ids(1, seed=1), random_ids(33, seed=2), random_ids(70) + random_ids(50, seed=3)]
     return [case_of(oracle, ids) for ids in prompts]
 
@@ -90,7 +93,7 @@ def cases_from(folder):
     [
         WHOLE_ON_ONE_SHARD,
         CHUNKED_ON_TWO_SHARDS,
-        # Room for one long request, so that the others are preempted and cached prefixes evicted.
+        # The KV cache holds one long request, so the others are preempted and cached prefixes are evicted.
         ("--backend", "reference", "--max-batch-total-tokens", "160", "--max-batch-prefill-tokens", "64"),
     ],
     ids=["whole", "chunked on two shards", "reference with a tiny cache"],
@@ -112,7 +115,7 @@ def test_sparse_models(tmp_path, model, flags):
         stored, dequantized = write_fp8_twins(write_deepseek_v32(tmp_path / "source"), tmp_path / "a", tmp_path / "b")
     oracle = Oracle(dequantized)
     long = case_of(oracle, random_ids(300), 24)
-    # These leave it before the first long run is pooled, and while the second is unfinished.
+    # These diverge from the long prompt at its start, and inside V4's first and second compressed 128-token windows.
     forks = [case_of(oracle, long.ids[:shared] + random_ids(45, seed=shared), 4) for shared in (0, 100, 230)]
     with serve(stored, *EXACT, *CROWDED, *flags) as server:
         assert_exact(server, [long, *forks])
@@ -177,7 +180,7 @@ def test_the_sparse_reference_checkpoints(name, flags):
 
 
 def budget_passages(folder):
-    """The precision budget's text: the first 384 tokens of four topics of Python's own help."""
+    """Returns the text that the precision budget is measured on: 384 tokens each of four topics of Python's help."""
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     names = ("execmodel", "objects", "exceptions", "naming")
     return [tokenizer.encode(" ".join(topics[name].split())).ids[:384] for name in names]

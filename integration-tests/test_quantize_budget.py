@@ -1,4 +1,4 @@
-"""The precision of `--quantize int8` and `int4`, as the cpu back end serves a real model."""
+"""`--quantize int8` and `int4` stay within their precision budgets, when the cpu back end serves a real model."""
 
 from pathlib import Path
 

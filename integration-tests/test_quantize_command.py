@@ -40,7 +40,7 @@ def source(tmp_path_factory):
 
 @pytest.fixture
 def out(tmp_path):
-    """An earlier output, alone in its parent."""
+    """An output folder from an earlier run, with nothing else in its parent folder."""
     (tmp_path / "out").mkdir()
     (tmp_path / "out/config.json").write_text(EARLIER_CONFIG)
     return tmp_path / "out"

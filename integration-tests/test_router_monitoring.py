@@ -1,4 +1,4 @@
-"""The scheduler's metrics and the traces, as a scraper and a collector get them."""
+"""The scheduler's metrics as Prometheus scrapes them, and the traces as an OpenTelemetry collector receives them."""
 
 import contextlib
 import re
@@ -14,7 +14,7 @@ from scripted_shard import FAILURE, serve_scripted, write_tokenizer
 from serving import free_port, scrape, wait_for
 
 TRACE, PARENT = "4bf92f3577b34da6a3ce929d0e0e4736", "00f067aa0ba902b7"
-# Two whole blocks of the scripted shard's, and a half.
+# This prompt fills two and a half of the scripted shard's blocks.
 REQUEST = {"inputs": "s3cr3t, " * 5, "parameters": {"max_new_tokens": 4}}
 
 
@@ -69,6 +69,8 @@ def test_steps_tokens_and_blocks_are_counted(folder):
 
 
 class Collector(trace_service_pb2_grpc.TraceServiceServicer):
+    """An OTLP collector that keeps each trace span with the name of its service."""
+
     def __init__(self):
         self.spans = []
 
@@ -107,7 +109,7 @@ def test_a_callers_trace_continues_through_the_router_and_the_shard(folder):
         http.get("/health").raise_for_status()
         shard.script = [FAILURE]
         assert http.post("/generate", json=REQUEST, headers={"traceparent": "nonsense"}).status_code == 424
-        # What has not been exported yet is, on the way out.
+        # The router exports its remaining spans as it exits.
         router.drain()
 
     continued = [(service, span) for service, span in spans if span.trace_id.hex() == TRACE]

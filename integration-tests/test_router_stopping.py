@@ -60,7 +60,7 @@ def test_requests_that_the_kernel_had_accepted_before_sigterm_are_answered(folde
     body = json.dumps(SHORT)
     request = f"POST /generate HTTP/1.1\r\nContent-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n{body}"
     with serve_scripted(folder) as (router, _):
-        # Paused, so that the connections wait in the backlog.
+        # The router is paused, so that the connections wait in the listen backlog.
         process = psutil.Process(router.process.pid)
         process.suspend()
         connections = [socket.create_connection((router.address, router.port)) for _ in range(20)]

@@ -1,4 +1,4 @@
-"""Many clients at once, for minutes, on a cache that holds a few of their requests."""
+"""The soak test: many concurrent clients for minutes, on a KV cache that holds only a few of their requests."""
 
 import contextlib
 import http.client
@@ -22,36 +22,38 @@ MOST_GROWTH = 5 << 20
 
 
 class Request(NamedTuple):
+    """A request's route and body, and whether the server should accept it."""
+
     route: str
     body: bytes
     is_valid: bool = True
 
 
-def valid_request(dice):
-    """Prompts share their starts, so that the prefix cache is hit, and differ enough for it to be evicted."""
-    prompt = f"Topic {dice.randrange(12)}. " * dice.choice([0, 4, 9]) + "".join(
-        dice.choices("abc dé", k=dice.randint(1, 40))
+def valid_request(generator):
+    """Returns a random request. Prompts are alike enough for prefix cache hits, and differ enough for evictions."""
+    prompt = f"Topic {generator.randrange(12)}. " * generator.choice([0, 4, 9]) + "".join(
+        generator.choices("abc dé", k=generator.randint(1, 40))
     )
     # A few answers outgrow the room that they were admitted into, and cause preemptions.
-    [length] = dice.choices([1, 4, 10, 150], weights=[4, 4, 4, 1])
-    seed, streams = dice.randrange(1000), dice.random() < 0.5
-    if dice.random() < 0.4:
+    [length] = generator.choices([1, 4, 10, 150], weights=[4, 4, 4, 1])
+    seed, streams = generator.randrange(1000), generator.random() < 0.5
+    if generator.random() < 0.4:
         extras = [{}, {"do_sample": True, "seed": seed, "top_k": 20}, {"repetition_penalty": 1.3}, {"truncate": 9}]
         extras += [{"stop": ["e", "A"]}, {"grammar": {"type": "regex", "value": "[a-f]{2,9}"}}]
-        body = {"inputs": prompt, "parameters": {"max_new_tokens": length, **dice.choice(extras)}}
+        body = {"inputs": prompt, "parameters": {"max_new_tokens": length, **generator.choice(extras)}}
         return Request("/generate_stream" if streams else "/generate", json.dumps(body).encode())
     extras = [{}, {"temperature": 1, "seed": seed, "top_p": 0.9}, {"temperature": 1, "seed": seed, "n": 2}]
     body = {
         "max_tokens": length,
         "temperature": 0,
         "stream": streams,
-        **dice.choice([*extras, {"presence_penalty": 1}]),
+        **generator.choice([*extras, {"presence_penalty": 1}]),
     }
-    if dice.random() < 0.5:
+    if generator.random() < 0.5:
         return Request(
             "/v1/chat/completions", json.dumps(body | {"messages": [{"role": "user", "content": prompt}]}).encode()
         )
-    scoring = dice.choice([{}, {"echo": True, "logprobs": 2}])
+    scoring = generator.choice([{}, {"echo": True, "logprobs": 2}])
     return Request("/v1/completions", json.dumps(body | {"prompt": prompt} | scoring).encode())
 
 
@@ -78,7 +80,7 @@ def sent(server, request):
 
 
 def answer(server, request):
-    """The status, and each choice's text and reason for ending, or else the error's type."""
+    """Returns the status, with each choice's text and finish reason, or else with the error's type."""
     with sent(server, request) as connection:
         response = connection.getresponse()
         text = response.read().decode()
@@ -97,23 +99,23 @@ def answer(server, request):
 
 
 def test_every_answer_is_the_one_given_alone_and_nothing_leaks(tmp_path):
-    dice = random.Random(0)
-    catalogue = [valid_request(dice) for _ in range(240)] + BAD_REQUESTS * 3
+    generator = random.Random(0)
+    catalogue = [valid_request(generator) for _ in range(240)] + BAD_REQUESTS * 3
     flags = ("--dtype", "float32", "--max-batch-total-tokens", CACHE_TOKENS, "--max-batch-prefill-tokens", 256)
     env = {"LOG_LEVEL": "warn", "SPECULATE": 2}
     with serve(write_deepseek(tmp_path), *flags, env=env) as server, ThreadPoolExecutor(CLIENTS) as pool:
         alone = {request: answer(server, request) for request in catalogue}
         assert all(status == 200 if request.is_valid else 400 <= status < 500 for request, (status, _) in alone.items())
 
-        def attempt(request, luck):
+        def run_client(request, luck):
             if luck < 0.1:
-                # Leaves while queued, or once the answer has begun.
+                # This client disconnects, either while it is queued or once its answer has begun.
                 with sent(server, request if luck < 0.05 else ENDLESS) as connection:
                     if luck >= 0.05:
                         with connection.getresponse() as response:
                             response.readline()
                 return "left"
-            # Those who have just left may still hold their places.
+            # Clients that have just disconnected may still hold their slots.
             if (given := answer(server, request)) == (429, "overloaded"):
                 return "overloaded"
             assert given == alone[request], request
@@ -125,8 +127,8 @@ def test_every_answer_is_the_one_given_alone_and_nothing_leaks(tmp_path):
 
         outcomes, memory = Counter(), []
         for _ in range(ROUNDS):
-            requests = dice.choices(catalogue, k=REQUESTS // ROUNDS)
-            outcomes.update(pool.map(attempt, requests, [dice.random() for _ in requests]))
+            requests = generator.choices(catalogue, k=REQUESTS // ROUNDS)
+            outcomes.update(pool.map(run_client, requests, [generator.random() for _ in requests]))
             wait_for(is_idle, "the abandoned requests to end")
             memory.append([process.memory_info().rss for process in (server.router(), server.shard())])
         metrics = scrape(server)
@@ -142,6 +144,6 @@ def test_every_answer_is_the_one_given_alone_and_nothing_leaks(tmp_path):
         assert (held, cached + free) == (0, CACHE_TOKENS // BLOCK_SIZE)
         # The first two rounds fill the allocators' pools.
         assert all(sizes[-1] - max(sizes[:2]) < MOST_GROWTH for sizes in zip(*memory, strict=True))
-        # Every block can really be had: this needs them all.
+        # This request needs every block, so it shows that none has leaked.
         longest = {"prompt": [5] * (CACHE_TOKENS - 1), "max_tokens": 1}
         assert answer(server, Request("/v1/completions", json.dumps(longest).encode()))[0] == 200

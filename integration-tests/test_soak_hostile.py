@@ -1,4 +1,4 @@
-"""Each hostile caller in turn, beside a client whose answers must not change, on a server whose log nobody reads."""
+"""Runs each abusive client beside a normal one, whose answers must not change. Nobody reads the server's log."""
 
 import contextlib
 import os
@@ -15,9 +15,10 @@ from tiny_models import write_deepseek
 
 pytestmark = pytest.mark.soak
 
-# Beyond what each process has when it is ready. Past this an allocation fails, and the server stops.
+# Each process may allocate this much more than it has when ready. Past that an allocation fails, and the server stops.
 SPARE_BYTES = {"router": 400_000_000, "shard": 1_500_000_000}
-# What the shard and its grammar processes may have gained once a caller has gone, beside the KV cache's 100 MB or so.
+# The shard and its grammar workers may keep this much more memory after a caller has gone. The KV cache accounts for
+# about 100 MB.
 MOST_KEPT_BYTES = 500_000_000
 OPEN_FILES = 1024
 
@@ -50,7 +51,7 @@ def answers(http):
 
 
 def shard_bytes(server):
-    """The pages that forked processes share count once."""
+    """Returns the memory of the shard and its grammar workers. PSS counts the pages that they share only once."""
     total = 0
     for process in [server.shard(), *server.shard().children(recursive=True)]:
         with contextlib.suppress(psutil.Error):
@@ -60,6 +61,7 @@ def shard_bytes(server):
 
 @pytest.fixture(scope="module")
 def alone(server):
+    """The normal client's answers, and the shard's memory, before any abuse."""
     with http_client(server) as http:
         return answers(http), shard_bytes(server)
 
@@ -69,7 +71,7 @@ def test_a_well_behaved_client_is_served_as_if_it_were_alone(server, alone, call
     (expected, bytes_before), waits = alone, []
     with caller(server) as has_ended:
         while len(waits) < 3 or not has_ended():
-            # A new connection each time, since an open one would hide a port that is shut.
+            # Each round opens a new connection, since a kept one would hide a server that has stopped accepting.
             with http_client(server) as http:
                 started = time.monotonic()
                 assert answers(http) == expected
@@ -80,7 +82,7 @@ def test_a_well_behaved_client_is_served_as_if_it_were_alone(server, alone, call
     assert shard_bytes(server) - bytes_before < MOST_KEPT_BYTES
 
 
-def test_a_short_prompt_is_answered_while_a_long_one_is_being_read(server, alone):
+def test_a_short_prompt_is_answered_while_a_long_one_is_prefilled(server, alone):
     before = scrape(server)["benthic_prompt_tokens_total"]
     body = {"prompt": [7] * hostile_callers.LONG_PROMPT, "max_tokens": 1}
     with hostile_callers.sending(server, [body], {200}) as has_ended, http_client(server) as http:

@@ -41,7 +41,7 @@ def complete(server, body):
 
 
 def accepted_share(server):
-    """Of all the tokens that a drained server generated."""
+    """Returns the fraction of the generated tokens that were accepted draft tokens, from a drained server's log."""
     generated, accepted = (
         sum(map(int, re.findall(rf"{field}=(\d+)", server.log))) for field in ("generated_tokens", "accepted_drafts")
     )
@@ -74,7 +74,7 @@ def test_crowded_sharded_and_chunked_answers_are_those_of_a_plain_server(tmp_pat
 @pytest.mark.parametrize(("settings", "shards"), [({}, 1), (V32, 2)], ids=["v3", "v3.2 on two shards"])
 def test_an_mtp_layer_saves_steps_and_changes_no_answer(tmp_path, settings, shards):
     model = write_good_drafter(tmp_path, **settings)
-    # The second goes on from the first one's cached blocks, with another token than their last row was made from.
+    # The second prompt reuses the first one's cached blocks. Their last MTP row was made from a different next token.
     prompts = [random_ids(70), random_ids(64) + random_ids(9, seed=2), random_ids(1, seed=1)]
     common = {"max_tokens": 60, "ignore_eos": True, "logprobs": 2}
     samplings = [{"temperature": 1, "seed": 4}, {"temperature": 0}]

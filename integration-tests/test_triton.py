@@ -15,7 +15,7 @@ from tiny_models import write_deepseek, write_deepseek_v4, write_llama
 from triton_backends import INTERPRETED, needs_triton
 
 EXACT = ("--backend", "triton", "--dtype", "float32")
-# The interpreter takes seconds for a step of even these.
+# Triton's interpreter takes seconds for one step, even with models this small.
 SMALL = {"num_hidden_layers": 2, "hidden_size": 96, "intermediate_size": 160, "num_attention_heads": 2}
 SMALL_DEEPSEEK = SMALL | {
     "num_key_value_heads": 2,
@@ -27,7 +27,7 @@ SMALL_DEEPSEEK = SMALL | {
 
 
 def logprobs(server, ids, new_tokens):
-    """Of the prompt and of its greedy answer."""
+    """Returns the served log-probabilities of the prompt and of its greedy answer."""
     reply = openai_client(server).completions.create(
         model="tgi",
         prompt=ids,
@@ -41,6 +41,7 @@ def logprobs(server, ids, new_tokens):
 
 
 def assert_serves(folder, twin, *flags):
+    """Serves `folder`, and compares its log-probabilities with transformers' on `twin`, its dequantised copy."""
     oracle, ids = Oracle(twin), random_ids(12)
     expected = oracle.logprobs(ids + oracle.greedy(ids, 2))
     with serve(folder, *EXACT, *flags) as server:
@@ -82,9 +83,9 @@ class TestServing:
         ("name", "tokens"),
         [
             ("reference/tiny-deepseek-v2", 40),
-            # Past the 48 rows that its indexer keeps.
+            # This prompt is longer than the indexer's top-k of 48.
             ("reference/tiny-deepseek-v32", 60),
-            # Past its first entry of 128 tokens.
+            # This prompt is longer than the 128 tokens of one compressed entry.
             ("reference/tiny-deepseek-v4", 132),
             ("checkpoints/fp8-block", 40),
             ("checkpoints/ct-nvfp4", 40),

@@ -1,4 +1,4 @@
-"""V4's built-in prompts, against those of DeepSeek's own library."""
+"""The router's built-in prompts for DeepSeek-V4 equal those of DeepSeek's own library, on random conversations."""
 
 import json
 import random
@@ -35,12 +35,12 @@ def random_request(generator):
         messages.append(say("user"))
     # The library adds an empty description to a tool that has none.
     options = {"tools": TOOLS[:1]} if has_tools else generator.choice([{}, {"response_format": FORMAT}])
-    # Its other levels are those of later checkpoints.
+    # The library's other levels of effort are for later checkpoints.
     effort = generator.choice(["none", "low", "xhigh"])
     return {"model": "DeepSeek-V4-Pro", "messages": messages, "reasoning_effort": effort} | options
 
 
-def test_prompts_are_deepseeks(tmp_path):
+def test_prompts_match_deepseeks_library(tmp_path):
     from deepseek_recipe import ChatCompletionRequest, ConversionOptions, DeepseekV4Encoding
 
     generator = random.Random(0)

@@ -1,4 +1,4 @@
-"""schemathesis over our own OpenAPI document: no server error, no hang, and no reply outside its schema."""
+"""Fuzzes the API with schemathesis. No request may cause a server error, a hang, or a reply outside its schema."""
 
 import subprocess
 import sys

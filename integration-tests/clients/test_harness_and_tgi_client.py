@@ -1,4 +1,4 @@
-"""lm-evaluation-harness and TGI's own client against a real model."""
+"""lm-evaluation-harness and TGI's Python client work against a server of a real model."""
 
 import asyncio
 import json
@@ -56,7 +56,7 @@ def test_the_harness_scores_as_it_does_through_transformers(server, tmp_path):
     assert set(are_greedy) == {True, False}
 
 
-def test_text_generation(server):
+def test_tgis_python_client(server):
     from text_generation import AsyncClient, Client, errors, types
 
     client = Client(server.url, timeout=120)

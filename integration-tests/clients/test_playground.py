@@ -1,4 +1,4 @@
-"""The playground and the API's pages in headless Chromium."""
+"""Drives the playground and the API's documentation page in headless Chromium."""
 
 import os
 import re
@@ -38,13 +38,15 @@ def model(tmp_path_factory):
 
 
 class Page:
+    """A web page that is open in the browser."""
+
     def __init__(self, browser, url):
         browser.get_log("browser")
         browser.get(url)
         self.browser = browser
 
     def find(self, selector):
-        """The last match, once there is one."""
+        """Waits until an element matches the CSS selector, and returns the last match."""
         wait_for(lambda: self.browser.find_elements("css selector", selector), selector)
         return self.browser.find_elements("css selector", selector)[-1]
 

@@ -1,4 +1,4 @@
-"""The published chat templates of the families that we serve, of which the trl package keeps copies."""
+"""The router renders the model families' published chat templates as transformers does. trl ships copies of them."""
 
 import json
 from importlib.metadata import distribution
@@ -12,7 +12,7 @@ from scripted_shard import scripted_model, write_tokenizer
 
 pytestmark = pytest.mark.clients
 
-# Each with the family whose calls it writes. The number after a name is trl's, not the model's version.
+# Each template maps to the family whose tool-call syntax it uses. A suffix such as _v2 is trl's, not a model version.
 TEMPLATES = {
     **dict.fromkeys(["deepseek_r1_distill", "deepseekv3", *(f"deepseekv3_v{n}" for n in (2, 3, 4))], "deepseek-v3"),
     **dict.fromkeys(["deepseekv3_v5", "deepseekv3_v6"], "deepseek-v3.1"),
@@ -40,6 +40,7 @@ def model(request, tmp_path_factory):
 
 
 def ids(model, messages, **options):
+    """Sends a chat request, and returns the token ids of the prompt that the shard got."""
     reply = model.http.post("/v1/chat/completions", json={"messages": messages, "max_tokens": 1} | options)
     assert reply.status_code == 200, reply.text
     return list(model.shard.admitted[-1].token_ids)
@@ -51,9 +52,10 @@ def assert_same_prompt(model, actual, messages, **options):
     assert actual == expected
 
 
-def history(count, spell, content=None):
+def history(count, format_arguments, content=None):
+    """Returns a conversation with `count` tool calls and their results."""
     calls = [
-        {"id": f"call_{name}", "type": "function", "function": {"name": name, "arguments": spell(arguments)}}
+        {"id": f"call_{name}", "type": "function", "function": {"name": name, "arguments": format_arguments(arguments)}}
         for name, arguments in CALLS[:count]
     ]
     results = [{"role": "tool", "content": f"{call['id']} is done", "tool_call_id": call["id"]} for call in calls]
@@ -71,12 +73,12 @@ def test_conversations(model, messages):
 
 
 def test_tools_and_their_history_as_the_template_writes_them(model):
-    """As OpenAI's clients send them, against the form that the template itself wants."""
+    """The router converts tool calls from the form that OpenAI's clients send to the form that the template expects."""
     if model.family in ("qwen", "llama"):
         assert_same_prompt(model, ids(model, history(1, as_text), tools=TOOLS), history(1, dict, ""), tools=TOOLS)
     elif model.family != "plain":
         ids(model, history(2, dict))
-        # Directly, since `apply_chat_template` removes the null content that the older ones look for.
+        # This bypasses `apply_chat_template`, which removes the null content that older templates look for.
         content = None if "message['content'] is not none %}" in model.template else ""
         options = {"chat_template": model.template, "add_generation_prompt": True, "bos_token": "<s>"}
         [expected], _ = render_jinja_template([history(2, as_text, content)], eos_token="</s>", **options)

@@ -37,7 +37,7 @@ def cluster(tmp_path_factory):
 
 @pytest.fixture
 def start(cluster, files, tmp_path):
-    """Runs pods, each on a host of its own, with the model in a read-only claim that belongs to root."""
+    """Returns a context manager that runs each pod on its own host, with the model in a read-only claim of root's."""
     write_cache(tmp_path / "models/hub", "acme/tiny", files)
     image = from_checkout("cpu", tmp_path / "image")
 
@@ -62,6 +62,7 @@ def dns_name(pod):
 
 
 def selected(cluster, namespace, selector):
+    """Returns the names of the pods that a label selector matches."""
     return [pod["metadata"]["name"] for pod in cluster.list(namespace, "pods", selector=selector)]
 
 

@@ -21,6 +21,7 @@ KEEP_ALIVE_ERROR = "(Connection timed out|No route to host)"
 
 @contextlib.contextmanager
 def two_hosts(model, *flags):
+    """Serves the model across two hosts, and yields their network and then each host's launcher."""
     with network(2) as lan, contextlib.ExitStack() as stack:
         nodes = []
         for rank, host in enumerate(lan.hosts):

@@ -50,7 +50,7 @@ def test_an_init_container_downloads_and_the_entry_point_serves_on_port_80(image
                 assert download.wait() == 0
         assert (tmp_path / "data/hub/models--acme--tiny").is_dir()
 
-        # Only /dev/shm can be written to.
+        # In this container, only /dev/shm is writable.
         env = {"HOSTNAME": "tgi-7d9f8b6c5-x2x4z", "MODEL_ID": "acme/tiny", "HF_HUB_OFFLINE": "1"}
         command = [*image.entrypoint, "--max-input-length", "100", "--trust-remote-code", "--device=cpu"]
         mounts = {"/data": (tmp_path / "data", False)}
