@@ -10,7 +10,7 @@ from api_client import events, http_client
 from oracle import random_ids
 from references import SMOLLM2
 from serving import scrape, serve
-from tiny_models import V32, write_deepseek, write_good_drafter
+from tiny_models import V32, write_accurate_mtp, write_deepseek
 
 PASSAGE = (
     "The lighthouse keeper climbed ninety-one steps each evening, trimmed the wick, polished the brass, "
@@ -73,7 +73,7 @@ def test_crowded_sharded_and_chunked_answers_are_those_of_a_plain_server(tmp_pat
 
 @pytest.mark.parametrize(("settings", "shards"), [({}, 1), (V32, 2)], ids=["v3", "v3.2 on two shards"])
 def test_an_mtp_layer_saves_steps_and_changes_no_answer(tmp_path, settings, shards):
-    model = write_good_drafter(tmp_path, **settings)
+    model = write_accurate_mtp(tmp_path, **settings)
     # The second prompt reuses the first one's cached blocks. Their last MTP row was made from a different next token.
     prompts = [random_ids(70), random_ids(64) + random_ids(9, seed=2), random_ids(1, seed=1)]
     common = {"max_tokens": 60, "ignore_eos": True, "logprobs": 2}

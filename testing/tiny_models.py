@@ -123,7 +123,7 @@ def write_deepseek_v32(folder, **overrides):
     return write_deepseek(folder, **V32 | overrides)
 
 
-def write_good_drafter(folder, **overrides):
+def write_accurate_mtp(folder, **overrides):
     """Writes a one-layer DeepSeek-V3 whose MTP layer proposes mostly correct draft tokens.
 
     A random MTP layer would nearly always be wrong. This one is a near copy of the model, so it computes about what

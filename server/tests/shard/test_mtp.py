@@ -16,7 +16,7 @@ from text_generation_server.shard.spec_decode import mtp
 from text_generation_server.shard.startup import initialize
 from text_generation_server.shard.step import Admission, ScheduledChunk, StepInput
 from text_generation_server.system.errors import StartupError
-from tiny_models import SPECIAL_TOKENS, V32, edit_config, read_tensors, write_good_drafter, write_tensors
+from tiny_models import SPECIAL_TOKENS, V32, edit_config, read_tensors, write_accurate_mtp, write_tensors
 from triton_backends import needs_triton, triton_backend
 
 REFERENCE = SHARED / "reference/tiny-deepseek-v32"
@@ -30,12 +30,12 @@ PRINTABLE = range(len(SPECIAL_TOKENS), len(SPECIAL_TOKENS) + 94)
 
 @pytest.fixture(scope="module")
 def v3(tmp_path_factory):
-    return write_good_drafter(tmp_path_factory.mktemp("v3"))
+    return write_accurate_mtp(tmp_path_factory.mktemp("v3"))
 
 
 @pytest.fixture(scope="module")
 def v32(tmp_path_factory):
-    return write_good_drafter(tmp_path_factory.mktemp("v32"), **V32)
+    return write_accurate_mtp(tmp_path_factory.mktemp("v32"), **V32)
 
 
 @pytest.fixture
@@ -102,7 +102,7 @@ class TestOnTriton:
         attention = {"num_attention_heads": 2, "num_key_value_heads": 2, "q_lora_rank": 24, "kv_lora_rank": 48}
         heads = {"qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 16}
         widths = {"hidden_size": 64, "moe_intermediate_size": 32, "max_position_embeddings": 64, "rope_scaling": None}
-        folder = write_good_drafter(tmp_path, **settings, **attention, **heads, **widths)
+        folder = write_accurate_mtp(tmp_path, **settings, **attention, **heads, **widths)
         assert assert_drafts_match_the_oracle(folder, "triton", monkeypatch, [PROMPT[:30]], None, 7).num_accepted_drafts
 
 
@@ -127,7 +127,7 @@ def test_accepted_drafts_change_no_bit_of_the_answer(request, model, sampling):
 
 @pytest.mark.parametrize("scheme", ["fp8-block", "int8", "mxfp4"])
 def test_a_checkpoint_that_we_quantized_still_drafts(tmp_path, scheme):
-    source = write_good_drafter(tmp_path / "source", hidden_size=160, moe_intermediate_size=64, q_lora_rank=64, **V32)
+    source = write_accurate_mtp(tmp_path / "source", hidden_size=160, moe_intermediate_size=64, q_lora_rank=64, **V32)
     convert(Options(source=str(source), out=str(tmp_path / "out"), target=Target.choose(Scheme(scheme), None, None)))
     plain, drafting = (LocalShard(tmp_path / "out", speculate=count) for count in (0, 3))
     assert answers(drafting, **SAMPLED) == answers(plain, **SAMPLED)
