@@ -26,7 +26,7 @@ impl Fp8Format {
         0x7f >> self.mantissa_bits
     }
 
-    /// Returns a code's value in int8 steps, scaled so that the top binade starts at 64.
+    /// Returns a code's value in int8 steps, scaled so that the highest exponent's values start at 64.
     #[inline(always)]
     pub const fn to_steps(&self, code: u8) -> f32 {
         // Once the fields are shifted into an `f32`'s, only the exponent's bias is wrong, for subnormals too.
@@ -41,7 +41,7 @@ impl Fp8Format {
         (self.to_steps(code) + ROUNDING_OFFSET).to_bits() as u8
     }
 
-    /// Doubles `codes` until the largest is in the top binade, and returns the value of one step.
+    /// Doubles `codes` until the largest has the highest exponent, and returns the value of one step.
     ///
     /// If a code is NaN or infinite the step is infinite, so that the GEMM's result is not finite either.
     #[inline(always)]
@@ -51,11 +51,11 @@ impl Fp8Format {
             return f32::INFINITY;
         }
         // A subnormal doubles its mantissa; a normal code increments its exponent.
-        let binade = 1 << self.mantissa_bits;
-        let doubled = |code: u8| code + (code & 0x7f).min(binade);
+        let codes_per_exponent = 1 << self.mantissa_bits;
+        let doubled = |code: u8| code + (code & 0x7f).min(codes_per_exponent);
         let bias = self.max_exponent() / 2;
         let mut step = power_of_two(self.max_exponent() - bias - 6);
-        while (1..0x80 - binade).contains(&max_magnitude) {
+        while (1..0x80 - codes_per_exponent).contains(&max_magnitude) {
             codes.iter_mut().for_each(|code| *code = doubled(*code));
             max_magnitude = doubled(max_magnitude);
             step /= 2.0;
