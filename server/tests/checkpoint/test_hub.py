@@ -92,3 +92,20 @@ def test_a_new_revision_goes_into_the_old_tgi_cache_that_has_the_model(hub, tmp_
     write_cache(tmp_path, REPO, FILES)
     hub.publish(REPO, FILES, "v2")
     assert download_model("v2").folder.is_relative_to(tmp_path / "models--acme--tiny")
+
+
+def test_files_that_an_old_tgi_cache_holds_under_another_commit_are_not_fetched_again(hub, tmp_path):
+    pinned_commit = hub.publish(REPO, FILES)
+    _, download = resolve(REPO, pinned_commit, cache=tmp_path)
+    download.finish()
+    hub.publish(REPO, FILES | {"README.md": b"news"})
+    hub.downloads.clear()
+    assert download_model().folder.is_relative_to(tmp_path / "models--acme--tiny")
+    assert hub.downloads == []
+
+
+def test_the_size_of_a_download_is_known_with_no_request_for_its_weights(hub):
+    hub.publish(REPO, FILES)
+    _, download = resolve(REPO, None)
+    assert download.missing_bytes == len(b"weights")
+    assert not [path for path in hub.requests if path.endswith(".safetensors")]

@@ -7,16 +7,15 @@ import os
 import secrets
 import sys
 from collections.abc import Collection, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cached_property, partial
 from http import HTTPStatus
 from pathlib import Path
 from typing import Literal
 
 import httpx2
 from huggingface_hub import HfApi, RepoFile, ResolvedRevision, constants, errors, get_token, snapshot_download
+from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils import TensorInfo  # type: ignore[attr-defined]
 from loguru import logger
 from rich.filesize import decimal
@@ -36,7 +35,6 @@ from text_generation_server.system.logs import LoggedProgress
 DEFAULT_REVISION = "main"
 # This limits how long a silent Hub can delay the start of a model that is already cached.
 _FIRST_REQUEST_TIMEOUT_SECONDS = 10
-_MAX_CONCURRENT_DRY_RUNS = 8
 
 
 class HubError(StartupError):
@@ -49,7 +47,12 @@ class Repository:
     def __init__(self, repo_id: str, revision: str, cache: Path | None = None) -> None:
         self.id = repo_id
         self.revision = revision
-        self.cache = _choose_cache(repo_id, revision, Path(cache or constants.HF_HUB_CACHE).absolute())
+        # Older TGI images kept the cache directly in the folder that is HF_HOME in newer ones. A cache that has any
+        # commit of the model is preferred, because another commit may share most of its files.
+        caches = [Path(cache or constants.HF_HUB_CACHE).absolute(), Path(constants.HF_HOME).absolute()]
+        folder_name = repo_folder_name(repo_id=repo_id, repo_type="model")
+        self.cache = next((cache for cache in caches if os.access(cache / folder_name, os.R_OK)), caches[0])
+        self._folder = self.cache / folder_name
 
     def __str__(self) -> str:
         return f"revision {self.revision} of {self.id}"
@@ -65,7 +68,8 @@ class Repository:
             if commit is None:
                 raise HubError(f"The Hub names no commit for {self}")
             tree = api.list_repo_tree(self.id, revision=commit, recursive=True)
-            sizes = {entry.path: entry.size for entry in tree if isinstance(entry, RepoFile)}
+            files = {entry.path: entry for entry in tree if isinstance(entry, RepoFile)}
+        sizes = {name: file.size for name, file in files.items()}
         check_is_model(self.id, sizes)
 
         paths: dict[str, Path] = {}
@@ -79,7 +83,8 @@ class Repository:
 
         snapshot = paths[CONFIG_FILE].parent
         weights = {name: sizes[name] for name in select_weights_files(self.id, snapshot, sizes)}
-        return Download(self, commit, Checkpoint(self.id, snapshot, weights, commit), tuple(sizes))
+        missing = {name: size for name, size in weights.items() if not self._is_cached(files[name], snapshot)}
+        return Download(self, commit, Checkpoint(self.id, snapshot, weights, commit), tuple(sizes), missing)
 
     def fetch(self, name: str, commit: str, *, show_progress: bool = False) -> Path:
         """Downloads one file, unless it is cached, and returns its path.
@@ -91,11 +96,6 @@ class Repository:
         with self._api() as api:
             return Path(api.hf_hub_download(self.id, name, revision=commit, cache_dir=self.cache, tqdm_class=progress))
 
-    def needs_download(self, name: str, commit: str) -> bool:
-        """Tells whether `fetch` would transfer the file. A new commit shares its unchanged files with earlier ones."""
-        with self._api() as api:
-            return api.hf_hub_download(self.id, name, revision=commit, cache_dir=self.cache, dry_run=True).will_download
-
     def fetch_header(self, name: str, commit: str) -> Mapping[str, TensorInfo]:
         """Returns the header of a safetensors file, without downloading its tensors."""
         with self._api() as api:
@@ -103,6 +103,31 @@ class Repository:
                 return api.parse_safetensors_file_metadata(self.id, name, revision=commit).tensors
             except errors.SafetensorsParsingError as error:
                 raise StartupError(f"{name} of {self.id} is damaged: {error}") from None
+
+    def update_ref(self, commit: str) -> None:
+        """Records in the cache that the revision means `commit`, for later starts without the Hub.
+
+        huggingface_hub writes a ref only as it asks the Hub for a branch's head. That is either before the weights
+        arrive, or after the branch may have moved on.
+        """
+        if self.revision == commit:
+            return
+        ref = self._folder / "refs" / self.revision
+        # Other servers may share the cache, so the ref is renamed into place. A process id would not make the
+        # temporary name unique, since it is 1 in every container.
+        temporary = ref.with_name(f"{ref.name}.{secrets.token_hex(8)}.tmp")
+        with suppress(OSError):  # The cache may be read-only.
+            ref.parent.mkdir(parents=True, exist_ok=True)
+            temporary.write_text(commit)
+            temporary.replace(ref)
+
+    def _is_cached(self, file: RepoFile, snapshot: Path) -> bool:
+        """True if `fetch` would transfer nothing. A new commit shares the blobs of its unchanged files.
+
+        The library's dry run would make a request for each file, and a large model has hundreds.
+        """
+        blob = self._folder / "blobs" / (file.lfs.sha256 if file.lfs else file.blob_id)
+        return (snapshot / file.path).exists() or blob.exists()
 
     @contextmanager
     def _api(self) -> Iterator[HfApi]:
@@ -137,15 +162,8 @@ class Download:
     checkpoint: Checkpoint
     # The paths of all the files in the commit.
     files: Collection[str]
-
-    @cached_property
-    def missing_weights(self) -> Mapping[str, int]:
-        """The size in bytes of each weights file that is not in the cache."""
-        sizes = self.checkpoint.weights
-        # Each file that is not in the snapshot costs a request, and a large model has hundreds.
-        with ThreadPoolExecutor(_MAX_CONCURRENT_DRY_RUNS) as pool:
-            answers = pool.map(partial(self.repository.needs_download, commit=self.commit), sizes)
-            return {name: sizes[name] for name, is_missing in zip(sizes, answers, strict=True) if is_missing}
+    # The size in bytes of each weights file that is not in the cache.
+    missing_weights: Mapping[str, int]
 
     @property
     def missing_bytes(self) -> int:
@@ -167,39 +185,8 @@ class Download:
             # A file that an earlier commit brought is only linked into this commit's snapshot.
             self.repository.fetch(name, self.commit, show_progress=True)
         # This comes last, so that an update which fails half way leaves the earlier commit in use.
-        self.update_ref()
+        self.repository.update_ref(self.commit)
         logger.info("Commit {} is in the cache at {}", self.commit, self.repository.cache)
-
-    def update_ref(self) -> None:
-        """Records in the cache that the revision means this commit, for later starts without the Hub.
-
-        This is the one place that relies on the cache's layout. huggingface_hub writes a ref only as it asks the Hub
-        for a branch's head: that is either before the weights arrive, or after the branch may have moved on.
-        """
-        revision = self.repository.revision
-        if revision == self.commit:
-            return
-        # The layout is <repository>/snapshots/<commit>/ and <repository>/refs/<revision>.
-        ref = self.checkpoint.folder.parent.parent / "refs" / revision
-        # Other servers may share the cache, so the ref is renamed into place. A process id would not make the
-        # temporary name unique, since it is 1 in every container.
-        temporary = ref.with_name(f"{ref.name}.{secrets.token_hex(8)}.tmp")
-        with suppress(OSError):  # The cache may be read-only.
-            ref.parent.mkdir(parents=True, exist_ok=True)
-            temporary.write_text(self.commit)
-            temporary.replace(ref)
-
-
-def _choose_cache(repo_id: str, revision: str, standard_cache: Path) -> Path:
-    """Returns the cache that has the model already, or else the standard one."""
-    # Older TGI images kept the cache directly in the folder that is HF_HOME in newer ones.
-    old_tgi_cache = Path(constants.HF_HOME).absolute()
-    # A new revision goes beside the default one, with which it may share most of its files.
-    for cached_revision in (revision, DEFAULT_REVISION):
-        for cache in (standard_cache, old_tgi_cache):
-            if _find_snapshot(repo_id, cached_revision, cache):
-                return cache
-    return standard_cache
 
 
 def _find_snapshot(repo_id: str, revision: str, cache: Path) -> Path | None:

@@ -98,7 +98,7 @@ def _from_hub(repository: Repository, override: WeightsOverride | None) -> tuple
     if override is None:
         return download.checkpoint, download
     checkpoint = override.link_checkpoint(repository.id, download.checkpoint.folder)
-    download.update_ref()
+    repository.update_ref(download.commit)
     return checkpoint, None
 
 

@@ -54,7 +54,8 @@ class GraphRunner:
         smallest = 1 if self._backend.pads_graphs else batch_size
         for size in range(smallest, batch_size + 1):
             inputs = [tensor[:size] for tensor in extra_inputs]
-            self._graphs[size] = Graph(replay, batch, inputs, hidden_states[:size], Logits(logits[:size]))
+            static_logits = Logits(logits[:size], is_static=True)
+            self._graphs[size] = Graph(replay, batch, inputs, hidden_states[:size], static_logits)
 
     def replay(self, chunks: Sequence[Chunk], token_ids: Sequence[int], extra_inputs: Sequence[Tensor]) -> Graph | None:
         """Replays the graph that fits the batch, and returns it for its outputs. Returns None if no graph fits."""

@@ -13,22 +13,27 @@ if TYPE_CHECKING:
 
 
 class Logits:
-    """A [rows, vocab_size] tensor of logits, with a NumPy view for sampling on the host."""
+    """A [rows, vocab_size] tensor of logits, with its rows in NumPy for sampling on the host.
 
-    def __init__(self, tensor: Tensor) -> None:
+    `is_static` marks a graph's output, which every replay overwrites.
+    """
+
+    def __init__(self, tensor: Tensor, is_static: bool = False) -> None:
         self.tensor = tensor
         self.num_rows = len(tensor)
-        self._shared_rows: Sequence[NDArray[np.float32]] | None = None
+        self._is_static = is_static
+        self._rows: Sequence[NDArray[np.float32]] | None = None
 
     def on_host(self) -> "Sequence[NDArray[np.float32]]":
         """Returns the rows as float32 arrays.
 
-        A graph writes to the same tensor in every replay, so rows that share its memory are kept for the next step.
-        Making them is slow after a forward pass, which has flushed torch's code from the CPU's caches.
+        They are kept for the next call, unless they are copies that a replay would make stale. Even views are slow to
+        make after a forward pass, which has flushed torch's code from the CPU's caches.
         """
-        if self._shared_rows is not None:
-            return self._shared_rows
+        if self._rows is not None:
+            return self._rows
         rows = list(self.tensor.float().numpy(force=True))
-        if self.tensor.is_cpu and self.tensor.dtype == torch.float32:
-            self._shared_rows = rows
+        shares_memory = self.tensor.is_cpu and self.tensor.dtype == torch.float32
+        if shares_memory or not self._is_static:
+            self._rows = rows
         return rows

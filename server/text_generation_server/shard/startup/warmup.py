@@ -87,7 +87,7 @@ def _dummy_run(worker: Worker, chunks: Sequence[Chunk]) -> None:
     for proposer in worker.speculator.proposers:
         proposer.dummy_run(chunks, output.hidden_states)
     if sample_on_device := worker.model_runner.backend.sample:
-        # Sampling takes the most memory with penalties.
+        # The op is called directly, since the sampler would need sequences. It takes the most memory with penalties.
         penalties = Penalties(
             array("i", [0]), prompt_length=1, repetition=1, frequency=0, output_frequency=0, presence=0
         )
