@@ -185,6 +185,17 @@ def test_a_bad_config_is_refused_before_the_weights(hub, env, files, weights):
     assert not set(weights) & set(hub.downloads)
 
 
+@pytest.mark.parametrize("tool", ["download-weights", "quantize"])
+def test_the_tools_refuse_an_unsupported_method_before_the_weights(hub, env, files, weights, tmp_path, tool):
+    config = json.loads(files["config.json"]) | {"quantization_config": {"quant_method": "bitsandbytes"}}
+    hub.publish(REPO, files | {"config.json": json.dumps(config).encode()})
+    output = [str(tmp_path / "out"), "--scheme", "int8"] if tool == "quantize" else []
+    result = run_tool(tool, REPO, *output, env=env)
+    assert result.returncode == 1
+    assert "quant_method ('bitsandbytes') is not supported" in result.stdout
+    assert not set(weights) & set(hub.downloads)
+
+
 def test_the_router_gets_the_tool_template_from_the_hub(hub, env, files):
     # The router names a template that it cannot decode, which shows that it has read the file.
     templates = {

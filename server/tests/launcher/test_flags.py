@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 
 from serving import LAUNCHER
 from text_generation_server.checkpoint.files import Checkpoint
+from text_generation_server.checkpoint.resolve import SHORT_NAMES
 from text_generation_server.launcher import cli
 from text_generation_server.launcher.args.declare import flag_name, flag_specs
 from text_generation_server.launcher.args.flags import Flags
@@ -253,3 +254,9 @@ def test_the_manual_lists_every_flag():
 def test_imports_stay_light(module, heavy):
     code = f"import sys, text_generation_server.launcher.{module}; sys.exit({heavy!r} in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_the_help_lists_every_short_name():
+    """The help spells them out, because importing them would make --help wait for the Hub client."""
+    words = CliRunner().invoke(cli.build_app(), ["--help"], terminal_width=1000).output.replace(",", " ")
+    assert set(SHORT_NAMES) <= {word.strip("()") for word in words.split()}

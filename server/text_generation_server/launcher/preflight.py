@@ -9,19 +9,19 @@ from huggingface_hub import constants
 from loguru import logger
 from rich.filesize import decimal
 
-from text_generation_server.checkpoint.config import Config, read_config, stored_dtype
+from text_generation_server.checkpoint.config import stored_dtype
 from text_generation_server.checkpoint.files import Checkpoint
 from text_generation_server.checkpoint.hub import Download
 from text_generation_server.checkpoint.memory import groups_from_file_size
-from text_generation_server.checkpoint.quant_config import check_quantize_flag_against_method, read_quantization_config
+from text_generation_server.checkpoint.quant_config import check_quantize_flag_against_method
 from text_generation_server.checkpoint.resolve import WeightsOverride, resolve
 from text_generation_server.launcher.args.settings import Settings
 from text_generation_server.launcher.capacity import Capacity, Footprint, free_disk_bytes
 from text_generation_server.launcher.commands import tokenizer_check_command
 from text_generation_server.launcher.scratch import scratch_folder
 from text_generation_server.launcher.supervisor import describe_exit
+from text_generation_server.model_loader.configs import read_configs
 from text_generation_server.models.configs.base import ModelConfig
-from text_generation_server.models.registry import parse_model_config
 from text_generation_server.system.errors import StartupError
 from text_generation_server.system.resources import available_memory
 
@@ -35,10 +35,8 @@ def run_preflight(settings: Settings, scratch: Path) -> Checkpoint:
         cache=settings.huggingface_hub_cache,
         override_folder=settings.weights_cache_override,
     )
-    # The shard makes the same two calls, so a bad config gets the same error here.
-    config = Config(read_config(checkpoint.folder))
-    model_config = parse_model_config(config)
-    quantization = read_quantization_config(config, checkpoint.folder)
+    # The shard makes the same call, so a bad config gets the same error here.
+    config, model_config, quantization = read_configs(checkpoint.folder)
 
     download_bytes = download.missing_bytes if download else 0
     # With nothing to download, this check is left to the shard, which sees the tensors. They are surer than the config.
@@ -63,7 +61,7 @@ def download_only(model_id: str, revision: str | None, override_folder: Path | N
     """Runs `download-weights`. It checks the disk but not the memory, because another machine may do the serving."""
     with scratch_folder(Path(constants.HF_HOME)) as scratch:
         checkpoint, download = _resolve(model_id, revision, scratch, cache=None, override_folder=override_folder)
-        parse_model_config(Config(read_config(checkpoint.folder)))
+        read_configs(checkpoint.folder)
         if download is None:
             logger.info("There is nothing to download")
             return

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from text_generation_server.checkpoint.config import Config, read_config
+from text_generation_server.checkpoint.config import Config
 from text_generation_server.checkpoint.files import local_checkpoint
+from text_generation_server.model_loader.configs import read_configs
 from text_generation_server.models.configs.base import ModelConfig
-from text_generation_server.models.registry import parse_model_config
 from text_generation_server.weights.formats import StoredFormatLoader
 from text_generation_server.weights.fused_experts import split_experts
 from text_generation_server.weights.tensors import Header, read_headers
@@ -26,8 +26,7 @@ class ModelSource:
     @classmethod
     def open(cls, folder: Path, headers: Mapping[str, Header] | None = None) -> Self:
         """If the weights files have not been downloaded, the caller supplies their `headers`."""
-        config = Config(read_config(folder))
-        model_config = parse_model_config(config)
+        config, model_config, _ = read_configs(folder)
         loader = StoredFormatLoader(config, folder)
         if headers is None:
             headers = read_headers(folder / file for file in local_checkpoint(str(folder), folder).weights)

@@ -2,7 +2,6 @@
 
 from loguru import logger
 
-from text_generation_server.checkpoint.config import Config, read_config
 from text_generation_server.checkpoint.files import Checkpoint
 from text_generation_server.checkpoint.resolve import resolve
 from text_generation_server.commands.quantize.jobs import output_bytes
@@ -12,8 +11,8 @@ from text_generation_server.commands.quantize.output_folder import OutputFolder
 from text_generation_server.commands.quantize.plan import make_plan
 from text_generation_server.commands.quantize.summary import format_summary
 from text_generation_server.commands.quantize.writer import write_weights
+from text_generation_server.model_loader.configs import read_configs
 from text_generation_server.model_loader.source import ModelSource
-from text_generation_server.models.registry import parse_model_config
 from text_generation_server.system.errors import StartupError
 
 _MAX_FILE_BYTES = 2 * 10**9
@@ -49,7 +48,7 @@ def _fetch_source(options: Options, output: OutputFolder) -> Checkpoint:
     """Returns the source checkpoint. Its weights are downloaded only if its config and the output folder are usable."""
     checkpoint, download = resolve(options.source, options.revision)
     output.check_apart_from([checkpoint.folder, *(checkpoint.folder / file for file in checkpoint.weights)])
-    parse_model_config(Config(read_config(checkpoint.folder)))
+    read_configs(checkpoint.folder)
     if download:
         # The next check recognises an earlier output's companion files by comparing them with these.
         download.fetch_companions()
