@@ -14,23 +14,27 @@ _LOGPROBS_MODES = {
 
 
 def step_from_proto(request: pb.StepRequest) -> StepInput:
+    # Slicing a repeated field makes a list, more quickly than iterating over it does.
     return StepInput(
-        released=list(request.released),
-        admitted=[_admission(admission) for admission in request.admitted],
-        chunks=[_chunk(chunk) for chunk in request.chunks],
+        released=request.released[:],
+        admitted=[_admission(admission) for admission in request.admitted[:]],
+        chunks=[_chunk(chunk) for chunk in request.chunks[:]],
     )
 
 
 def reply_to_proto(step_id: int, results: Sequence[ChunkResult], compute_nanoseconds: int) -> pb.StepReply:
     reply = pb.StepReply(step_id=step_id, compute_nanoseconds=compute_nanoseconds)
     for result in results:
-        reply.results.add(
-            sequence_id=result.sequence_id,
-            prompt=[_token(token) for token in result.prompt],
-            sampled=[_token(token) for token in result.sampled],
-            error=result.error,
-            mask_is_late=result.mask_is_late,
-        )
+        # This runs in every step, and filling a message in place is quicker than copying its parts into it.
+        message = reply.results.add()
+        message.sequence_id = result.sequence_id
+        message.mask_is_late = result.mask_is_late
+        if result.error is not None:
+            message.error = result.error
+        for token in result.prompt:
+            _fill_token(message.prompt.add(), token)
+        for token in result.sampled:
+            _fill_token(message.sampled.add(), token)
     return reply
 
 
@@ -79,6 +83,8 @@ def _chunk(chunk: pb.Chunk) -> ScheduledChunk:
     )
 
 
-def _token(token: Token) -> pb.Token:
-    top = [pb.Candidate(id=candidate.id, logprob=candidate.logprob) for candidate in token.top]
-    return pb.Token(id=token.id, logprob=token.logprob, top=top)
+def _fill_token(message: pb.Token, token: Token) -> None:
+    message.id = token.id
+    message.logprob = token.logprob
+    for candidate in token.top:
+        message.top.add(id=candidate.id, logprob=candidate.logprob)
