@@ -51,7 +51,7 @@ class _MaskRequest(NamedTuple):
 
 
 class GrammarSession:
-    """One request's grammar. Each of its sequences has a matcher of its own in the worker.
+    """One request's grammar, and its queue of mask requests. Each sequence has its own matcher in the worker.
 
     The matchers share a lexer, whose states pile up until llguidance gives up. So a job that fails is tried again on a
     new worker, and only that failure counts: whether a sequence fails depends on its own tokens alone.
@@ -77,7 +77,7 @@ class GrammarSession:
         return sequence
 
     def request_mask(self, sequence: int, tokens: Sequence[int]) -> Future[TokenBitmask]:
-        """`tokens` is the sequence's whole output, which must not change until the future is done."""
+        """Queues a job for the next mask. `tokens` is the whole output, and must not change until the job is done."""
         future: Future[TokenBitmask] = Future()
         with self._lock:
             self._requests.append(_MaskRequest(sequence, tokens, future))
@@ -94,11 +94,13 @@ class GrammarSession:
             self._enter_lane()
 
     def _enter_lane(self) -> None:
+        """Queues this session's next turn, unless it has one queued or running. The caller holds the lock."""
         if not self._is_in_a_lane:
             self._is_in_a_lane = True
             self._sandbox.lanes[self.lane if self._live else Lane.QUICK].submit(self._take_turn)
 
     def _take_turn(self) -> None:
+        """Runs one job on a lane's thread, and goes to the back of a lane if there is more to do."""
         with self._lock:
             while self._requests and self._requests[0].future.done():
                 self._requests.popleft()
