@@ -93,8 +93,7 @@ class IndexerConfig:
     index_topk: int
 
 
-# Every layer looks up the batch's MLA plan by this config, so it hashes by identity, which is quick.
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class MLAConfig:
     """The parameters of multi-head latent attention (MLA)."""
 
