@@ -112,7 +112,7 @@ class Flags:
     max_concurrent_requests: int = _BATCHING.integer(
         ShardConfig.max_concurrent_requests, "Requests queued or running. More get status 429.", to_router=True
     )
-    max_batch_size: int | None = _BATCHING.integer(None, "Requests running at once.", to_router=True)
+    max_batch_size: int | None = _BATCHING.integer(None, "Sequences running at once.", to_router=True)
     max_batch_prefill_tokens: int = _BATCHING.integer(
         ShardConfig.max_batch_prefill_tokens, "Tokens in one step. Longer prompts run in chunks.", to_router=True
     )
