@@ -18,6 +18,7 @@ from text_generation_kernels.gpu.device import Gpu
 from text_generation_kernels.layouts import Dense, Layout
 from text_generation_kernels.moe import Expert, TopK
 from text_generation_server.checkpoint.config import Config
+from text_generation_server.checkpoint.quant_config import read_quantization_config
 from text_generation_server.shard.startup import warmup
 from text_generation_server.weights.formats import StoredFormatLoader
 from text_generation_server.weights.tensors import Tensors, read_headers
@@ -147,7 +148,7 @@ def load(name: str) -> Layout:
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "model.safetensors")
         save_file({f"layer.{suffix}": tensor.contiguous() for suffix, tensor in written.items()}, file)
-        loader = StoredFormatLoader(Config(FORMATS[name].config), None)
+        loader = StoredFormatLoader(read_quantization_config(Config(FORMATS[name].config), None))
         tensors = Tensors(read_headers([file]))
         loader.describe(tensors, "layer", SHAPE)
         return loader.read(tensors, "layer", SHAPE, *map(range, SHAPE))

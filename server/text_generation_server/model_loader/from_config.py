@@ -10,6 +10,7 @@ from torch import Tensor
 
 from text_generation_kernels.layouts import Dense, Shape
 from text_generation_server.checkpoint.config import Config, read_json, stored_dtype
+from text_generation_server.checkpoint.quant_config import read_quantization_config
 from text_generation_server.distributed.parallel_state import Ranks
 from text_generation_server.layers.builder import Builder
 from text_generation_server.model_loader.build import build_model
@@ -48,7 +49,8 @@ def source_from_config(file: Path) -> ModelSource:
         head_loader=unquantized_loader,
     )
     build_model(model_config, builder)
-    return ModelSource(config, model_config, tensors.requested, StoredFormatLoader(config, None))
+    loader = StoredFormatLoader(read_quantization_config(config, None))
+    return ModelSource(config, model_config, tensors.requested, loader)
 
 
 class _SyntheticTensors(Tensors):

@@ -26,8 +26,8 @@ class ModelSource:
     @classmethod
     def open(cls, folder: Path, headers: Mapping[str, Header] | None = None) -> Self:
         """If the weights files have not been downloaded, the caller supplies their `headers`."""
-        config, model_config, _ = read_configs(folder)
-        loader = StoredFormatLoader(config, folder)
+        config, model_config, quantization = read_configs(folder)
+        loader = StoredFormatLoader(quantization)
         if headers is None:
             headers = read_headers(folder / file for file in local_checkpoint(str(folder), folder).weights)
         return cls(config, model_config, split_experts(headers), loader)

@@ -1,10 +1,7 @@
 """Detects each layer's stored format from its tensors, and hands the layer to that format's loader."""
 
-from pathlib import Path
-
 from text_generation_kernels.layouts import Layout, Shape
-from text_generation_server.checkpoint.config import Config
-from text_generation_server.checkpoint.quant_config import read_quantization_config
+from text_generation_server.checkpoint.quant_config import QuantizationConfig
 from text_generation_server.system.errors import StartupError
 from text_generation_server.weights.awq import AwqLoader
 from text_generation_server.weights.declared.methods import parse_schemes
@@ -62,9 +59,7 @@ class StoredFormatLoader(WeightsLoader):
     unreliable.
     """
 
-    def __init__(self, config: Config, folder: Path | None) -> None:
-        """`folder` is searched for side files of quantisation settings."""
-        quantization = read_quantization_config(config, folder)
+    def __init__(self, quantization: QuantizationConfig | None) -> None:
         self._method = quantization.method if quantization else None
         self._scheme_of = parse_schemes(quantization)
 

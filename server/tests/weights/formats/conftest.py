@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import save_file
 
 from text_generation_server.checkpoint.config import Config
+from text_generation_server.checkpoint.quant_config import read_quantization_config
 from text_generation_server.weights.formats import StoredFormatLoader
 from text_generation_server.weights.tensors import Tensors, read_headers
 
@@ -20,7 +21,7 @@ class StoredLayer:
         save_file({f"layer.{suffix}": tensor.contiguous() for suffix, tensor in tensors.items()}, file)
         for name, settings in (side_files or {}).items():
             (folder / name).write_text(json.dumps(settings, indent=2), encoding="utf-8-sig", newline="\r\n")
-        self.loader = StoredFormatLoader(Config(config), folder)
+        self.loader = StoredFormatLoader(read_quantization_config(Config(config), folder))
         self.tensors = Tensors(read_headers([file]))
         self.shape = shape
         self.format = self.loader.describe(self.tensors, "layer", shape)
