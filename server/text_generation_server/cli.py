@@ -20,7 +20,7 @@ from text_generation_server.launcher.variables import SHARD_TOKEN_VARIABLE
 from text_generation_server.shard.settings import ShardConfig, ShardEndpoint
 from text_generation_server.system.errors import StartupError
 from text_generation_server.system.logs import configure_logging
-from text_generation_server.system.signals import stop_signals
+from text_generation_server.system.signals import interrupt_on_stop_signals
 
 app = typer.Typer(
     add_completion=False,
@@ -75,7 +75,7 @@ def quantize(
 ) -> None:
     """Write a quantised copy of a checkpoint, with no GPU or calibration data."""
     configure_logging()
-    _interrupt_on_stop_signals()
+    interrupt_on_stop_signals()
     with _exit_on_startup_error():
         options = Options(
             source=source,
@@ -124,7 +124,7 @@ def download_weights(
 ) -> None:
     """Download into the Hub cache what serving a model needs."""
     configure_logging(json_output=json_output, level=logger_level)
-    _interrupt_on_stop_signals()
+    interrupt_on_stop_signals()
     with _exit_on_startup_error():
         check_download_options(
             extension=extension, merge_lora=merge_lora, auto_convert=auto_convert, trust_remote_code=trust_remote_code
@@ -152,12 +152,6 @@ def serve(
     endpoint = ShardEndpoint(uds_path, tcp_address, os.environ.get(SHARD_TOKEN_VARIABLE))
     with _exit_on_startup_error():
         serve(folder, ShardConfig.from_json(config), endpoint)
-
-
-def _interrupt_on_stop_signals() -> None:
-    """Makes every stop signal raise KeyboardInterrupt, as Ctrl-C does, so that unfinished files are removed."""
-    for signal_number in stop_signals():
-        signal.signal(signal_number, signal.default_int_handler)
 
 
 @contextmanager

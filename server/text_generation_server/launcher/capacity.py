@@ -1,10 +1,7 @@
 """Refuses a model that the host's disk or memory cannot hold, before time is spent on downloading or loading it."""
 
-import math
-import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Self
 
 from rich.filesize import decimal
@@ -54,12 +51,6 @@ _SMALLER_MODELS = {
         270_000_000, vocab_size=49_152, hidden_size=576, is_tied=True
     ),
 }
-
-
-def free_disk_bytes(folder: Path) -> float:
-    usage = shutil.disk_usage(folder)
-    # Some network and object-store mounts report no size at all.
-    return usage.free if usage.total else math.inf
 
 
 @dataclass(frozen=True)

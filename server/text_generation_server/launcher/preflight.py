@@ -16,14 +16,14 @@ from text_generation_server.checkpoint.memory import groups_from_file_size
 from text_generation_server.checkpoint.quant_config import check_quantize_flag_against_method
 from text_generation_server.checkpoint.resolve import WeightsOverride, resolve
 from text_generation_server.launcher.args.settings import Settings
-from text_generation_server.launcher.capacity import Capacity, Footprint, free_disk_bytes
+from text_generation_server.launcher.capacity import Capacity, Footprint
 from text_generation_server.launcher.commands import tokenizer_check_command
 from text_generation_server.launcher.scratch import scratch_folder
 from text_generation_server.launcher.supervisor import describe_exit
 from text_generation_server.model_loader.configs import read_configs
 from text_generation_server.models.configs.base import ModelConfig
 from text_generation_server.system.errors import StartupError
-from text_generation_server.system.resources import available_memory
+from text_generation_server.system.resources import available_memory, free_disk_bytes
 
 
 def run_preflight(settings: Settings, scratch: Path) -> Checkpoint:

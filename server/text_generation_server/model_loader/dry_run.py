@@ -52,6 +52,11 @@ class DryRunResult:
     skipped: frozenset[str]
 
     @property
+    def distinct_matrices(self) -> list[MatrixInfo]:
+        """The matrices as the checkpoint stores them, with a tied one listed once."""
+        return list({matrix.prefix: matrix for matrix in self.matrices}.values())
+
+    @property
     def aliases(self) -> list[str]:
         """The `--quantize` values that name the checkpoint's formats, those that cover the most weights first."""
         num_weights = Counter[str]()

@@ -1,6 +1,8 @@
-"""The memory and CPU cores that this process may use, within the limits of its cgroup (v1 or v2)."""
+"""The memory, CPU cores and disk space that this process may use, within the limits of its cgroup (v1 or v2)."""
 
+import math
 import os
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -31,6 +33,12 @@ def usable_cores(root: Path = Path("/")) -> int:
             case [quota, period] if quota > 0:
                 num_cores = min(num_cores, max(1, quota // period))
     return num_cores
+
+
+def free_disk_bytes(folder: Path) -> float:
+    usage = shutil.disk_usage(folder)
+    # Some network and object-store mounts report no size at all.
+    return usage.free if usage.total else math.inf
 
 
 def _count_physical_cores(root: Path) -> int:

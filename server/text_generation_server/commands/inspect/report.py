@@ -113,7 +113,7 @@ def _open_checkpoint(model: str, revision: str | None) -> ModelSource:
 def _build_report(model: str, source: ModelSource) -> InspectReport:
     config = source.model_config
     unsharded = dry_run_model(source, Ranks())
-    matrices = _distinct_matrices(unsharded)
+    matrices = unsharded.distinct_matrices
     max_num_shard = _max_num_shard(source, config.num_heads)
     shards = []
     for num_shard in _LISTED_SHARD_COUNTS:
@@ -132,11 +132,6 @@ def _build_report(model: str, source: ModelSource) -> InspectReport:
         shard_counts=list(range(1, max_num_shard + 1)),
         shards=shards,
     )
-
-
-def _distinct_matrices(dry_run: DryRunResult) -> list[MatrixInfo]:
-    """Lists each matrix once. A dry run lists a tied one twice, as the embedding and as the output head."""
-    return list({matrix.prefix: matrix for matrix in dry_run.matrices}.values())
 
 
 def _group_layers(matrices: Sequence[MatrixInfo]) -> list[LayerGroup]:
@@ -181,7 +176,7 @@ def _max_num_shard(source: ModelSource, num_heads: int) -> int:
 def _shard_memory(num_shard: int, dry_run: DryRunResult) -> ShardMemory:
     groups = [
         WeightGroup(math.prod(matrix.shape), matrix.stored_bytes).shard(matrix.num_local_weights)
-        for matrix in _distinct_matrices(dry_run)
+        for matrix in dry_run.distinct_matrices
     ]
     block_bytes = kv_cache.block_bytes(dry_run.model, torch.bfloat16, torch.bfloat16)
     # A request holds the blocks that its window reaches back over, and the one that it is filling.

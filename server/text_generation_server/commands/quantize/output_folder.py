@@ -2,7 +2,6 @@
 
 import fcntl
 import os
-import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import islice
@@ -20,6 +19,7 @@ from text_generation_server.commands.quantize.deletable_files import (
     is_staged_file,
 )
 from text_generation_server.system.errors import StartupError
+from text_generation_server.system.resources import free_disk_bytes
 
 _MAX_FOREIGN_FILES_NAMED = 3
 
@@ -94,11 +94,10 @@ class OutputFolder:
             )
 
     def _check_disk_space(self, needed_bytes: int) -> None:
-        usage = shutil.disk_usage(self._staging)
-        # Some network and object-store mounts report no size at all.
-        if usage.total and usage.free < needed_bytes:
+        free_bytes = free_disk_bytes(self._staging)
+        if free_bytes < needed_bytes:
             raise StartupError(
-                f"{self.path} needs {decimal(needed_bytes)} of disk space, with {decimal(usage.free)} free"
+                f"{self.path} needs {decimal(needed_bytes)} of disk space, with {decimal(int(free_bytes))} free"
             )
 
     @contextmanager

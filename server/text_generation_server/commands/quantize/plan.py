@@ -56,8 +56,7 @@ class ConversionPlan:
 
 def make_plan(source: ModelSource, target: Target, ignore: Sequence[LayerPattern]) -> ConversionPlan:
     dry_run = dry_run_model(source, Ranks())
-    # A tied matrix is listed twice in a dry run, and must be written once.
-    served = list({matrix.prefix: matrix for matrix in dry_run.matrices}.values())
+    served = dry_run.distinct_matrices
     matrices = [*served, *_unserved_matrices(source, served)]
 
     _check_patterns_match(ignore, matrices)
