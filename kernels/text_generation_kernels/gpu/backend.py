@@ -57,7 +57,7 @@ class TritonBackend(Backend):
         self.gpu = gpu or Gpu.current()
         self.graphs = Graphs() if device.type == "cuda" else None
         self._gemm = Gemm(self.gpu, device, exact=dtype == torch.float32)
-        self.moe = TritonMoE(self, self._gemm)
+        self.moe = TritonMoE(device, self._gemm)
         self._is_capturing = False
         # The attention metadata of the graph that is being captured, once its forward pass has asked for it.
         self._graph_metadata: GraphAttentionMetadata | None = None
@@ -198,20 +198,20 @@ class TritonBackend(Backend):
 class TritonMoE(MoEOps):
     """The triton back end's fused MoE."""
 
-    def __init__(self, backend: TritonBackend, gemm: Gemm) -> None:
-        self._backend = backend
+    def __init__(self, device: torch.device, gemm: Gemm) -> None:
+        self._device = device
         self._gemm = gemm
 
-    def pack_projection(self, weight: Layout, bias: Tensor | None = None) -> list[GpuMatrix]:
-        return self._backend.pack_matrix(weight, bias)
+    def pack_projection(self, weight: Layout, bias: Tensor | None = None) -> GpuMatrix:
+        return pack(weight, bias, self._device)
 
     def pack_experts(
         self, routed: Sequence[Expert], shared: Expert | None, swiglu_limit: float = math.inf
     ) -> FusedExperts:
-        return FusedExperts(routed, shared, swiglu_limit, self._backend.device)
+        return FusedExperts(routed, shared, swiglu_limit, self._device)
 
     def pack_routing(self, routing: Routing) -> Routing:
-        return routing if routing.bias is None else replace(routing, bias=routing.bias.to(self._backend.device))
+        return routing if routing.bias is None else replace(routing, bias=routing.bias.to(self._device))
 
     def route(self, logits: Tensor, routing: Routing, ids: Tensor | None = None) -> TopK:
         return route(logits, routing, ids)

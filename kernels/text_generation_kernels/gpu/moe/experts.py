@@ -127,20 +127,13 @@ class FusedExperts:
         return gemm.linear(gate_up, [mlp.down], self._swiglu_limit, schedule, out)
 
 
-def _projections(expert: Expert) -> tuple[GpuMatrix, GpuMatrix, GpuMatrix]:
-    """Returns gate, up and down. None of them is `Stacked`, so each was packed as a list of one matrix."""
-    [gate], [up], [down] = expert
-    return gate, up, down
-
-
 def _fuse_gate_up(expert: Expert) -> _Mlp:
-    gate, up, down = _projections(expert)
-    return _Mlp(fuse_outputs([gate, up]), down)
+    return _Mlp(fuse_outputs([expert.gate, expert.up]), expert.down)
 
 
 def _slice_shared_expert(shared: Expert, like: _Mlp) -> list[_Mlp]:
     """Slices the shared expert into experts that stack with `like`. Returns no slices if that cannot be done."""
-    gate, up, down = _projections(shared)
+    gate, up, down = shared
     shared_size = down.num_inputs
     intermediate_size = like.down.num_inputs
     if shared_size == intermediate_size:
