@@ -8,7 +8,15 @@ from pathlib import Path
 import pytest
 
 MAKE = shutil.which("make")
-SOURCES = ["Cargo.lock", "pyproject.toml", "setup.py", "proto/a.proto", "router/src/a.rs", "kernels/cpu/src/isa/a.rs"]
+SOURCES = [
+    "Cargo.lock",
+    "pyproject.toml",
+    "setup.py",
+    "proto/a.proto",
+    "router/src/a.rs",
+    "kernels/cpu/src/isa/a.rs",
+    "server/text_generation_server/launcher/args/router_defaults.json",
+]
 OTHER_FILES = ["router/tests/a.rs", "server/text_generation_server/shard/shard_pb2.py"]
 TOOLS = {
     "tools/cargo": "echo cargo 1.100.0",
