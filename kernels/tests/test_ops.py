@@ -217,7 +217,7 @@ def test_a_negative_id_is_skipped(ops):
 )
 @pytest.mark.parametrize("window", [None, 40])
 def test_attention(ops, window, num_heads, num_kv_heads, qk_head_dim, v_head_dim, values_in_keys):
-    # Unwritten slot_mapping hold NaN, as a failed request may have left there.
+    # Unwritten slots hold NaN, as a failed request may have left there.
     keys, values = (
         torch.full((40, num_kv_heads, 32, n), torch.nan, dtype=ops.dtype) for n in (qk_head_dim, v_head_dim)
     )

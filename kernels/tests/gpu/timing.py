@@ -23,6 +23,7 @@ from text_generation_kernels.paging import PagedCache
 from text_generation_kernels.sampling import SAMPLE_GROUP_SIZE, RandomSampling, SampleRequest
 from text_generation_server.layers.forward_batch import ForwardBatch
 from text_generation_server.shard import kv_cache
+from text_generation_server.shard.kv_cache import BLOCK_SIZE
 from text_generation_server.shard.model_runner import ModelRunner
 
 # The targets on an H100: FP8's speed-up over torch's bf16 GEMM, and the fraction of the copy bandwidth in decoding.
@@ -35,7 +36,6 @@ NUM_EXPERTS = 64
 TOP_K = 6
 NUM_HEADS = 16
 VOCAB_SIZE = 102400
-BLOCK_SIZE = 32
 # The bytes of one weight in each format, with its share of the scales.
 WEIGHT_BYTES = {None: 2, "fp8": 1, "int8": 1.0625, "int4": 0.5625, "mxfp4": 0.5625}
 # A part of the timings takes about this much GPU memory, on average.
@@ -184,7 +184,7 @@ class Timing:
         tables = torch.randperm(batch * context // BLOCK_SIZE).view(batch, -1).tolist()
         chunks = [Chunk(context - length, length, table) for table in tables]
         ids = range(batch * length)
-        block_tables = ForwardBatch(self.ops, 32, chunks, ids, ids).full_blocks().block_tables
+        block_tables = ForwardBatch(self.ops, BLOCK_SIZE, chunks, ids, ids).full_blocks().block_tables
         cache = self.random(batch * context // BLOCK_SIZE, 1, math.ceil(BLOCK_SIZE / compress_ratio), head_dim)
         return PagedCache(cache, block_tables, compress_ratio)
 
@@ -271,7 +271,7 @@ class Timing:
 
     def model_runner(self, config, quantize, tokens):
         model = random_model(config, self.ops, quantize)
-        caches = kv_cache.allocate(model, self.ops, tokens // 32)
+        caches = kv_cache.allocate(model, self.ops, tokens // BLOCK_SIZE)
         for tensor in caches.tensors():
             tensor.normal_()
         runner = ModelRunner(model, self.ops, caches)

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from serving import LAUNCHER
+from scripted_shard import ROUTER
 from text_generation_server.checkpoint.files import Checkpoint
 from text_generation_server.checkpoint.resolve import SHORT_NAMES
 from text_generation_server.launcher import cli
@@ -92,7 +92,6 @@ IGNORED = {
     "disable-custom-kernels": "true",
 }
 EVERY_FLAG = FLAGS | FOR_THE_SHARDS | FOR_THE_ROUTER | dict.fromkeys(SWITCHES, "true")
-ROUTER = LAUNCHER.with_name("text-generation-router")
 CHECKPOINT = Checkpoint("-odd name", Path("/models/m"), {}, "abc")
 
 

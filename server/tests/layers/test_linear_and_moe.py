@@ -5,28 +5,19 @@ from unittest.mock import Mock
 import pytest
 import torch
 
+from local_shard import BACKENDS
 from oracle import Oracle, random_ids
 from text_generation_kernels.backend import Chunk
-from text_generation_kernels.cpu.backend import CpuBackend
-from text_generation_kernels.reference import ReferenceBackend
 from text_generation_server.distributed.parallel_state import Ranks
 from text_generation_server.layers.forward_batch import ForwardBatch
 from text_generation_server.model_loader.load import load_model
+from text_generation_server.shard.kv_cache import BLOCK_SIZE, allocate
 from tiny_models import V3_ROUTING, write_deepseek, write_llama
-
-BACKENDS = {
-    "cpu": lambda: CpuBackend(torch.float32, threads=1),
-    "reference": lambda: ReferenceBackend(torch.device("cpu"), torch.float32),
-}
-BLOCK_SIZE = 32
 
 
 def prompt_logprobs(model, backend, token_ids):
     """Runs one eager forward pass, over a prompt that fits in one block."""
-    caches = [
-        [torch.zeros(1, spec.num_kv_heads, BLOCK_SIZE, spec.head_dim) for spec in layer_specs]
-        for layer_specs in model.kv_cache_specs
-    ]
+    caches = allocate(model, backend, num_blocks=1).layers
     batch = ForwardBatch(backend, BLOCK_SIZE, [Chunk(0, len(token_ids), [0])], token_ids, range(len(token_ids)))
     logprobs = model.vocabulary.logits(model.forward(batch, caches)).log_softmax(1)
     return [float(logprobs[row, next_id]) for row, next_id in enumerate(token_ids[1:])]
@@ -35,8 +26,8 @@ def prompt_logprobs(model, backend, token_ids):
 @pytest.mark.parametrize(("backend_name", "moe_name"), [("cpu", "reference"), ("reference", "cpu")])
 def test_moe_layers_run_on_the_ops_of_another_back_end(tmp_path, backend_name, moe_name):
     folder = write_deepseek(tmp_path, **V3_ROUTING, num_hidden_layers=3, first_k_dense_replace=1)
-    backend = BACKENDS[backend_name]()
-    moe_ops = Mock(wraps=BACKENDS[moe_name]().moe)
+    backend = BACKENDS[backend_name](torch.float32)
+    moe_ops = Mock(wraps=BACKENDS[moe_name](torch.float32).moe)
     model = load_model(folder, backend, Ranks(), moe_ops=moe_ops).model
 
     token_ids = random_ids(20)
@@ -47,7 +38,7 @@ def test_moe_layers_run_on_the_ops_of_another_back_end(tmp_path, backend_name, m
 
 def test_a_linear_layer_knows_its_names_and_its_shard(tmp_path):
     folder = write_llama(tmp_path, num_attention_heads=4, num_key_value_heads=2, head_dim=40)
-    model = load_model(folder, BACKENDS["reference"](), Ranks(rank=1, world_size=2)).model
+    model = load_model(folder, BACKENDS["reference"](torch.float32), Ranks(rank=1, world_size=2)).model
     attention = model.stack.layers[1].self_attn
     prefix = "model.layers.1.self_attn"
 

@@ -40,7 +40,7 @@ MASK = RANDOM.random(VOCABULARY) < 0.1
 def on_device(cases, logits=LOGITS, allowed=None):
     """Samples all the cases in one launch."""
     sampler = DeviceSampler(len(logits), triton_backend(torch.float32).sample)
-    return sample_row(sampler, logits, PROMPT + OUTPUT, cases, allowed=allowed, device=DEVICE)
+    return sample_row(sampler, logits, PROMPT, OUTPUT, cases, allowed=allowed, device=DEVICE)
 
 
 def assert_same(ours, theirs):
@@ -76,7 +76,7 @@ def test_the_host_and_the_device_agree(settings, allowed):
         SamplingParams(**settings, seed=2**64 - 1 - index, logprobs=mode, top_logprobs=2 * index)
         for index, mode in enumerate(LogprobsMode)
     ]
-    on_host = sample_row(HostSampler(VOCABULARY), LOGITS, PROMPT + OUTPUT, cases, allowed=allowed)
+    on_host = sample_row(HostSampler(VOCABULARY), LOGITS, PROMPT, OUTPUT, cases, allowed=allowed)
     for token, expected in zip(on_device(cases, allowed=allowed), on_host, strict=True):
         assert_same(token, expected)
 

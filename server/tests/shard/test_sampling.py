@@ -19,7 +19,7 @@ LOGITS = (np.random.default_rng(0).standard_normal(VOCABULARY) * 3).astype(np.fl
 
 
 def sample(logits=LOGITS, position=8, **settings):
-    (token,) = sample_row(HostSampler(len(logits)), logits, PROMPT + OUTPUT, [SamplingParams(**settings)], position)
+    (token,) = sample_row(HostSampler(len(logits)), logits, PROMPT, OUTPUT, [SamplingParams(**settings)], position)
     return token
 
 
@@ -137,7 +137,7 @@ def test_raw_logprobs_ignore_the_settings_and_agree_with_their_own_top_list():
 def test_the_native_draw_picks_the_same_tokens(instruction_set, temperature, allowed):
     native = HostSampler(VOCABULARY, CpuBackend(torch.float32, 1, instruction_set).host_sampling_ops)
     for position in range(200):
-        case = LOGITS, PROMPT + OUTPUT, [SamplingParams(temperature=temperature)], position, allowed
+        case = LOGITS, PROMPT, OUTPUT, [SamplingParams(temperature=temperature)], position, allowed
         assert sample_row(native, *case) == sample_row(HostSampler(VOCABULARY), *case)
 
 

@@ -42,7 +42,7 @@ def sources(tmp_path_factory):
 
 
 def twins(source, scratch, name):
-    """Writes `source` in the format `name`, and again with those weights dequantised. Rewriters both folders."""
+    """Writes `source` in the format `name`, and again with those weights dequantised. Returns both folders."""
     return write_twins(source, scratch, FORMATS[name].config, projections(FORMATS[name].write))
 
 
