@@ -17,6 +17,8 @@ const TOOL_TEMPLATE: &str = "tool_use";
 #[derive(Debug, Default)]
 pub struct ModelConfig {
     pub model_type: Option<String>,
+    /// True if the config describes a DSpark draft head, which tells V4-Flash-0731 from the first V4 models.
+    pub has_dspark_head: bool,
     /// The number of rows in the model's embedding.
     pub vocab_size: Option<u64>,
     /// The text of each named special token, by a name such as `bos_token`.
@@ -76,6 +78,7 @@ impl ModelConfig {
         let model_max_length = model_max_length.filter(|&length| length > 1.0).map(|length| length as usize);
         Ok(Self {
             model_type: config.get("model_type").and_then(Value::as_str).map(String::from),
+            has_dspark_head: config.keys().any(|key| key.starts_with("dspark_")),
             vocab_size: config.get("vocab_size").and_then(Value::as_u64),
             special_tokens: merge_special_tokens(&tokenizer_config, &special_tokens_map),
             add_bos_token: tokenizer_config.get("add_bos_token").and_then(Value::as_bool),

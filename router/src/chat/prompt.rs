@@ -67,10 +67,10 @@ impl Prompt {
 
     /// Creates the parser for an answer to this prompt.
     pub fn parser(&self) -> OutputParser {
-        let tools = self.tools.as_ref().map(|tools| CallableTools {
-            syntax: self.syntax,
-            names: tools.offered.iter().map(|tool| tool.name.clone()).collect(),
-        });
+        let tools = self
+            .tools
+            .as_ref()
+            .map(|tools| CallableTools { syntax: self.syntax, offered: tools.offered.as_slice().into() });
         OutputParser::new(self.reasoning, tools)
     }
 

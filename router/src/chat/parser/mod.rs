@@ -11,6 +11,7 @@ use std::mem;
 use std::sync::Arc;
 
 pub use self::segment::{Segment, SegmentKind};
+use super::conversation::Tool;
 use super::reasoning::{self, ReasoningState};
 use super::tools::{ArgumentReader, Cursor, ScanError, ToolSyntax, find_marker_or_prefix};
 
@@ -32,11 +33,11 @@ enum State {
     AfterCall,
 }
 
-/// The model's tool-call syntax, and the names of the request's tools.
+/// The model's tool-call syntax, and the request's tools.
 #[derive(Clone)]
 pub struct CallableTools {
     pub syntax: &'static dyn ToolSyntax,
-    pub names: Arc<[String]>,
+    pub offered: Arc<[Tool]>,
 }
 
 /// A state machine that parses one answer as its tokens arrive.
@@ -231,7 +232,7 @@ impl OutputParser {
         let header = self.scan(rest, |cursor| {
             let header = tools.syntax.read_header(cursor)?;
             // Without a marker, only a known name tells a call from an answer in JSON.
-            let is_call = header.has_marker || tools.names.contains(&header.name);
+            let is_call = header.has_marker || tools.offered.iter().any(|tool| tool.name == header.name);
             if is_call { Ok(header) } else { Err(ScanError::Mismatch) }
         })?;
         let kind = SegmentKind::Call { index: self.num_calls, name: header.name.into() };

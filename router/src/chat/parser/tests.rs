@@ -9,8 +9,13 @@ use crate::chat::tojson::dumps;
 use crate::chat::tools::{DEEPSEEK_V3, DEEPSEEK_V3_1, DSML_V4, HERMES, KIMI_K2, LLAMA, MISTRAL, SYNTAXES};
 
 fn parse(start: ReasoningState, syntax: &'static dyn ToolSyntax, tokens: &[&str]) -> Vec<Segment> {
-    let mut parser =
-        OutputParser::new(start, Some(CallableTools { syntax, names: ["dive".into(), "深".into()].into() }));
+    let mut parser = OutputParser::new(
+        start,
+        Some(CallableTools {
+            syntax,
+            offered: ["dive", "深"].map(|name| Tool { name: name.into(), function: Default::default() }).into(),
+        }),
+    );
     let mut whole = Vec::new();
     for (index, &token) in tokens.iter().enumerate() {
         parser.read([token], index + 1 == tokens.len()).into_iter().for_each(|segment| segment.append_to(&mut whole));
@@ -140,7 +145,8 @@ fn dsml_loses_nothing_however_it_is_broken() {
 
 #[test]
 fn arguments_are_streamed_before_their_call_ends() {
-    let mut parser = OutputParser::new(ReasoningState::Open, Some(CallableTools { syntax: &HERMES, names: [].into() }));
+    let mut parser =
+        OutputParser::new(ReasoningState::Open, Some(CallableTools { syntax: &HERMES, offered: [].into() }));
     let segments = parser.read(["a", "</think>", "<tool_call>", r#"{"name": "dive", "arguments": {"m": "de"#], false);
     assert_eq!(segments[1].text, r#"{"m": "de"#);
     assert_eq!(parser.reasoning_tokens(), 2);
@@ -149,8 +155,9 @@ fn arguments_are_streamed_before_their_call_ends() {
 #[test]
 fn an_answer_in_json_is_streamed_even_if_calls_are_plain_json() {
     let text = r#"{"story": "Once"#;
-    let segments = OutputParser::new(ReasoningState::Closed, Some(CallableTools { syntax: &LLAMA, names: [].into() }))
-        .read([text], false);
+    let segments =
+        OutputParser::new(ReasoningState::Closed, Some(CallableTools { syntax: &LLAMA, offered: [].into() }))
+            .read([text], false);
     assert_eq!(segments, [Segment { kind: SegmentKind::Text, text: text.into() }]);
 }
 

@@ -5,13 +5,11 @@
 use serde_json::{Value, json};
 
 use super::call_ids::CallIdStyle;
-use crate::chat::tools::{HERMES, SYNTAXES, ToolSyntax};
+use crate::chat::tools::{SAMPLE_ARGUMENTS as ARGUMENTS, SAMPLE_NAME as NAME, ToolSyntax, detect_syntax};
 use crate::text::Tokenizer;
 
 // The texts that the samples carry, and that are then searched for.
 const SENTINEL: &str = "benthic_mark";
-const NAME: &str = "benthic_function";
-const ARGUMENTS: &str = r#"{"benthic_key": 1}"#;
 const ID: &str = "call_123456789";
 
 /// The features of a conversation that a template renders by itself. `inputs` makes up for the others.
@@ -104,19 +102,4 @@ fn probe_calls(support: CallSupport, render: impl Fn(Value) -> String) -> Option
     let support =
         CallSupport { accepts_string_arguments, accepts_object_arguments, supports_parallel_calls, ..support };
     Some((support, turn(&arguments, 1)))
-}
-
-/// Chooses the syntax in which the template rendered the sample call. Failing that, it chooses one whose start marker
-/// is in the template, then one whose start marker is in the tokenizer, and finally `HERMES`.
-fn detect_syntax(sample: &str, source: &str, tokenizer: &Tokenizer) -> &'static dyn ToolSyntax {
-    let without_whitespace = |text: &str| text.split_whitespace().collect::<String>();
-    let sample = without_whitespace(sample);
-    let matches_sample = |syntax: &&dyn ToolSyntax| {
-        let call = without_whitespace(&syntax.write(&[(NAME, ARGUMENTS)]));
-        call.split_once("benthic_key").is_some_and(|(head, _)| sample.contains(head))
-    };
-    let with_marker = || SYNTAXES.into_iter().filter(|syntax| !syntax.is_plain_json());
-    let in_template = || with_marker().find(|syntax| source.contains(syntax.start_marker()));
-    let in_tokenizer = || with_marker().find(|syntax| tokenizer.marker_id(syntax.start_marker()).is_some());
-    SYNTAXES.into_iter().find(matches_sample).or_else(in_template).or_else(in_tokenizer).unwrap_or(&HERMES)
 }
