@@ -15,6 +15,7 @@ from text_generation_server.weights.scales import SCALE_SUFFIXES
 from text_generation_server.weights.tensors import Header, Tensors
 from text_generation_server.weights.unquantized import UnquantizedLoader
 
+_WEIGHT_SUFFIXES = ("weight", "weight_packed", "qweight", "q_weight")
 # Each of these tensors changes what the weights mean, so it is an error if the layer's format does not use it.
 _DEQUANTIZATION_SUFFIXES = (
     *SCALE_SUFFIXES,
@@ -35,8 +36,15 @@ _ACTIVATION_SCALES = (
     "output_scale",
     "output_zero_point",
 )
-_KV_CACHE_SCALES = ("k_scale", "v_scale", "kv_scale", "k_zero_point", "v_zero_point")
-_ATTENTION_SCALES = (*_KV_CACHE_SCALES, "q_scale", "q_zero_point", "prob_scale")
+_ATTENTION_SCALES = (
+    *(f"{operand}_{kind}" for operand in ("q", "k", "v", "kv", "prob") for kind in ("scale", "zero_point")),
+    "prob_output_scale",
+)
+# ModelOpt's affine KV cache has offsets. They are not the projections' biases, which are named `bias`.
+_KV_CACHE_OFFSETS = ("k_bias", "v_bias")
+# Tools file the attention scales under these children of an attention module, even if the module has no such child:
+# ModelOpt writes `k_proj.k_scale` for latent attention too.
+_ATTENTION_SCALE_OWNERS = ("q_proj", "k_proj", "v_proj", "qkv_proj", "attn", "mla_attn")
 _ATTENTION_OUTPUT_PROJECTIONS = ("o_proj", "o_b_proj", "wo_b")
 # The unsupported formats, by the suffix of a tensor that gives each away, whatever the config says.
 _UNSUPPORTED_FORMATS = {
@@ -123,9 +131,17 @@ def _holds_fp4_pairs(weight: Header, shape: Shape) -> bool:
 
 def _calibration_tensors(tensors: Tensors, prefix: str) -> tuple[str, ...]:
     """Returns the names of the activation and KV cache scales that count as this layer's."""
-    names = tensors.present(prefix, _ACTIVATION_SCALES + _KV_CACHE_SCALES)
+    names = _module_scales(tensors, prefix)
     parent, _, layer = prefix.rpartition(".")
     # The scales of an attention module as a whole are counted with its output projection.
     if layer in _ATTENTION_OUTPUT_PROJECTIONS:
         names += tensors.present(parent, _ATTENTION_SCALES)
+        for owner in _ATTENTION_SCALE_OWNERS:
+            # A child that has weights is a layer, and counts its own scales.
+            if not tensors.present(f"{parent}.{owner}", _WEIGHT_SUFFIXES):
+                names += _module_scales(tensors, f"{parent}.{owner}")
     return names
+
+
+def _module_scales(tensors: Tensors, prefix: str) -> tuple[str, ...]:
+    return tensors.present(prefix, _ACTIVATION_SCALES + _ATTENTION_SCALES + _KV_CACHE_OFFSETS)

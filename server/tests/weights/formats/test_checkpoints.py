@@ -131,6 +131,19 @@ def test_scales_for_activations_and_the_cache_change_nothing(sources, tmp_path):
     assert_same(stored, dequantized)
 
 
+def test_cache_scales_under_layers_that_latent_attention_lacks_change_nothing(sources, tmp_path):
+    stored, dequantized = twins(sources["deepseek"], tmp_path, "fp8 tensor")
+    names = ["k_proj.k_scale", "v_proj.v_scale", "k_proj.k_bias", "v_proj.v_bias", "k_proj.output_scale"]
+    names += ["attn.k_scale", "qkv_proj.v_scale", "kv_b_proj.k_bias", "prob_output_scale"]
+    extra = {f"model.layers.1.self_attn.{name}": torch.tensor([0.5]) for name in names}
+    write_tensors(stored, read_tensors(stored) | extra)
+    assert_same(stored, dequantized)
+
+    write_tensors(stored, read_tensors(stored) | {"model.layers.1.self_attn.k_proj.bias": torch.tensor([0.5])})
+    with pytest.raises(StartupError, match=r"has no use for tensor model.layers.1.self_attn.k_proj.bias$"):
+        LocalShard(stored)
+
+
 def test_quantize_may_name_the_stored_format_but_not_another(sources, tmp_path):
     stored, _ = twins(sources["llama"], tmp_path, "awq")
     plain = LocalShard(stored)
