@@ -83,9 +83,24 @@ METHOD_FAMILIES = {
     "mxfp4": _FLOAT_FAMILIES,
     "gptq": (FormatFamily.GPTQ,),
     "awq": (FormatFamily.AWQ,),
+    "auto-round": (FormatFamily.GPTQ, FormatFamily.AWQ),
     "exl2": (FormatFamily.EXL2,),
     "compressed-tensors": (FormatFamily.INTEGER, *_FLOAT_FAMILIES),
     "modelopt": _FLOAT_FAMILIES,
+}
+# Other names for those methods. Most name the kernel that an engine should use, and say nothing about the tensors.
+METHOD_SYNONYMS = {
+    "gptq_marlin": "gptq",
+    "gptq_bitblas": "gptq",
+    "auto_gptq": "gptq",
+    "awq_marlin": "awq",
+    "auto_awq": "awq",
+    "auto_round": "auto-round",
+    "intel/auto-round": "auto-round",
+    "compressed_tensors": "compressed-tensors",
+    "modelopt_fp4": "modelopt",
+    "modelopt_mxfp8": "modelopt",
+    "modelopt_mixed": "modelopt",
 }
 
 
@@ -116,7 +131,8 @@ def read_quantization_config(config: Config, folder: Path | None) -> Quantizatio
     else:
         return None
 
-    method = settings.choice_ignoring_case("quant_method", METHOD_FAMILIES)
+    declared = settings.choice_ignoring_case("quant_method", [*METHOD_FAMILIES, *METHOD_SYNONYMS])
+    method = METHOD_SYNONYMS.get(declared, declared)
     if method == "gptq" and method in side_files:
         # A tool that rewrites config.json may drop the zero points' convention, which the tensors do not show.
         settings = settings.with_defaults(_read_side_file(side_files[method]).values)

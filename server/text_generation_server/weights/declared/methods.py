@@ -7,11 +7,13 @@ from collections.abc import Callable
 
 from text_generation_server.checkpoint.config import Config
 from text_generation_server.checkpoint.quant_config import QuantizationConfig
+from text_generation_server.weights.declared.auto_round import parse_auto_round
 from text_generation_server.weights.declared.compressed_tensors import CompressedTensorsSchemes
 from text_generation_server.weights.declared.scheme import (
     LayerScheme,
     SchemeLookup,
     compile_pattern,
+    read_gptq_bits,
     read_group_block,
     same_for_all_layers,
 )
@@ -69,11 +71,8 @@ def _parse_gptq(config: Config) -> SchemeLookup:
 
 
 def _gptq_scheme(config: Config, is_v2: bool) -> LayerScheme:
-    bits = config.integer("bits", 4)
-    if bits not in (2, 3, 4, 8):
-        raise config.refusal("bits", "is not supported. Supported: 2, 3, 4, 8")
     return LayerScheme(
-        bits=bits,
+        bits=read_gptq_bits(config),
         block=read_group_block(config),
         required_suffixes=("g_idx",) if config.flag("desc_act") else (),
         zeros_minus_one=not is_v2,
@@ -117,6 +116,7 @@ PARSERS: dict[str, Callable[[Config], SchemeLookup]] = {
     "mxfp4": _parse_fp8,
     "gptq": _parse_gptq,
     "awq": _parse_awq,
+    "auto-round": parse_auto_round,
     "exl2": _parse_exl2,
     "compressed-tensors": CompressedTensorsSchemes,
     "modelopt": _parse_modelopt,

@@ -51,6 +51,13 @@ def read_group_block(config: Config, name: str = "group_size") -> Shape | None:
     return (1, group_size) if group_size > 0 else None
 
 
+def read_gptq_bits(config: Config) -> int:
+    bits = config.integer("bits", 4)
+    if bits not in (2, 3, 4, 8):
+        raise config.refusal("bits", "is not supported. Supported: 2, 3, 4, 8")
+    return bits
+
+
 def compile_pattern(config: Config, name: str, pattern: str) -> re.Pattern[str]:
     """Compiles a regular expression that was found in the setting `name`."""
     try:
