@@ -174,6 +174,14 @@ def test_refusals_come_before_the_weights(hub, env, files, weights):
     assert not [name for name in hub.downloads if name.endswith((".safetensors", ".bin"))]
 
 
+def test_a_length_beyond_the_models_context_is_refused_before_the_weights(hub, env, files, weights):
+    hub.publish(REPO, files)
+    for flag, largest in [("--max-total-tokens", 2048), ("--max-input-tokens", 2047)]:
+        log = refusal(REPO, f"{flag}={largest + 1}", env=env)
+        assert f"{flag} is {largest + 1}, but the model takes 2048 tokens: set it to {largest} or less" in log
+    assert not set(weights) & set(hub.downloads)
+
+
 def test_a_bad_config_is_refused_before_the_weights(hub, env, files, weights):
     config = json.loads(files["config.json"])
     for change, message in [

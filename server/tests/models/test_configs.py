@@ -55,3 +55,28 @@ def test_a_key_that_only_the_mtp_layer_reads_is_checked_with_that_layer():
     config = parse(V3 | {"first_k_dense_replace": 61, "num_nextn_predict_layers": 1, "topk_method": "bad"})
     with pytest.raises(StartupError, match=r"topk_method \('bad'\) is not supported"):
         config.parse_mtp_mlp()
+
+
+ORIGINAL = {"original_max_position_embeddings": 32768}
+LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1, "high_freq_factor": 4}
+
+
+@pytest.mark.parametrize("values", [MISTRAL_7B, V3, V4_FLASH], ids=lambda values: values["model_type"])
+@pytest.mark.parametrize("section", ["rope_scaling", "rope_parameters"])
+@pytest.mark.parametrize(
+    ("rope", "max_positions"),
+    [
+        (ORIGINAL | {"rope_type": "yarn", "factor": 4.0}, 131_072),
+        (ORIGINAL | {"type": "yarn", "factor": 1.1}, 40_960),
+        (ORIGINAL | {"type": "yarn", "factor": 1e9}, 1 << 24),
+        (ORIGINAL | {"type": "yarn"}, 40_960),
+        ({"type": "yarn", "factor": 2}, 81_920),
+        (ORIGINAL | {"type": "linear", "factor": 4}, 131_072),
+        ({"type": "linear", "factor": 4}, 40_960),
+        ({"type": "dynamic", "factor": 4}, 40_960),
+        (ORIGINAL | LLAMA3 | {"factor": 32}, 40_960),
+    ],
+)
+def test_the_context_that_each_rope_scaling_allows(values, section, rope, max_positions):
+    config = parse(values | {"max_position_embeddings": 40_960, "rope_scaling": None, section: rope})
+    assert config.max_positions == max_positions

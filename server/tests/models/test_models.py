@@ -73,6 +73,10 @@ LLAMA_VARIANTS = {
     "linear": {"rope_scaling": {"type": "linear", "factor": 3.0}},
     "dynamic": {"rope_scaling": {"rope_type": "dynamic", "factor": 3.0}},
     "yarn": {"rope_scaling": ORIGINAL_CONTEXT | {"rope_type": "yarn", "factor": 32.0}},
+    "yarn-beyond-max-position-embeddings": {
+        "max_position_embeddings": 64,
+        "rope_scaling": ORIGINAL_CONTEXT | {"rope_type": "yarn", "factor": 4.0},
+    },
     "yarn-untruncated": {
         "rope_parameters": ORIGINAL_CONTEXT
         | {"rope_type": "yarn", "factor": 32.0, "truncate": False, "attention_factor": 0.8, "rope_theta": 700.0}

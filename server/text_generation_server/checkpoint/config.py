@@ -12,6 +12,7 @@ from text_generation_server.system.errors import StartupError
 CONFIG_FILE = "config.json"
 # The router has the same limit. The largest published configs have about 2 MB.
 MAX_CONFIG_BYTES = 16_000_000
+MAX_POSITIONS = 1 << 24
 
 # These settings decide how much memory and time a model takes before any tensor's shape can contradict them, and some
 # have no tensor at all. Each limit is well above the largest published value.
@@ -37,8 +38,8 @@ _MAX_INTEGERS = {
     "index_topk": 1 << 16,
     "hc_mult": 32,
     "hc_sinkhorn_iters": 1000,
-    "max_position_embeddings": 1 << 24,
-    "original_max_position_embeddings": 1 << 24,
+    "max_position_embeddings": MAX_POSITIONS,
+    "original_max_position_embeddings": MAX_POSITIONS,
     # A window only narrows attention, and "no window" may be written as a huge one.
     "sliding_window": math.inf,
 }

@@ -37,6 +37,7 @@ def run_preflight(settings: Settings, scratch: Path) -> Checkpoint:
     )
     # The shard makes the same call, so a bad config gets the same error here.
     config, model_config, quantization = read_configs(checkpoint.folder)
+    _check_lengths(settings, model_config.max_positions)
 
     download_bytes = download.missing_bytes if download else 0
     # With nothing to download, this check is left to the shard, which sees the tensors. They are surer than the config.
@@ -82,6 +83,18 @@ def _resolve(
         os.environ.setdefault("HF_XET_CACHE", str(scratch / "xet"))
     override = WeightsOverride(override_folder, links_folder=scratch / "model") if override_folder else None
     return resolve(model_id, revision, cache, override)
+
+
+def _check_lengths(settings: Settings, max_positions: int) -> None:
+    """Refuses limits beyond the model's context. The KV cache's size is known only after loading."""
+    for flag, tokens, largest in (
+        ("--max-total-tokens", settings.max_total_tokens, max_positions),
+        ("--max-input-tokens", settings.max_prompt_tokens, max_positions - 1),
+    ):
+        if tokens and tokens > largest:
+            raise StartupError(
+                f"{flag} is {tokens}, but the model takes {max_positions} tokens: set it to {largest} or less"
+            )
 
 
 def _unquantized_footprint(download_bytes: int, file_bytes: int, dtype: str, config: ModelConfig) -> Footprint:

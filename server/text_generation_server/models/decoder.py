@@ -74,7 +74,7 @@ class Decoder(Model):
         builder.weights.tensors.skip(r".*\.rotary_emb\.(inv_freq|cos_cached|sin_cached)")
         self.config = config
         self.rotary_emb = RotaryEmbedding(builder.backend, config.rope)
-        super().__init__(config, builder, config.rope.max_positions, "model.embed_tokens", "lm_head")
+        super().__init__(config, builder, "model.embed_tokens", "lm_head")
         layers = [self.load_layer(builder, index, mlp_config) for index, mlp_config in enumerate(config.mlps)]
         self.stack = DecoderStack(layers, self.load_norm(builder, "model.norm"))
 

@@ -72,8 +72,7 @@ class DeepseekV4(Model):
         rotary_emb = RotaryEmbedding(builder.backend, config.rope)
         compress_rotary_emb = RotaryEmbedding(builder.backend, config.compress_rope)
 
-        max_positions = min(config.rope.max_positions, config.compress_rope.max_positions)
-        super().__init__(config, builder, max_positions, "embed", "head")
+        super().__init__(config, builder, "embed", "head")
         self.layers = [
             DeepseekV4Layer(builder, config, index, compress_rotary_emb if compression else rotary_emb)
             for index, compression in enumerate(config.compressions)

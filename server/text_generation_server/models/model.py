@@ -30,11 +30,9 @@ class Model(ABC):
 
     draft_model: DraftModel | None = None
 
-    def __init__(
-        self, config: ModelConfig, builder: Builder, max_positions: int, embedding_prefix: str, head_prefix: str
-    ) -> None:
+    def __init__(self, config: ModelConfig, builder: Builder, embedding_prefix: str, head_prefix: str) -> None:
         self.hidden_size = config.hidden_size
-        self.max_positions = max_positions
+        self.max_positions = config.max_positions
         # The largest matrices are loaded before the layers, while there is the most memory to quantise them in.
         shape = config.vocab_size, config.hidden_size
         self.vocabulary = Vocabulary(builder, embedding_prefix, head_prefix, shape, config.tie_word_embeddings)

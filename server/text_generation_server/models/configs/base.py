@@ -19,6 +19,11 @@ class ModelConfig:
     rms_norm_eps: float
     tie_word_embeddings: bool
 
+    @property
+    def max_positions(self) -> int:
+        """The length of the longest sequence that can be served, which follows from the architecture's RoPE."""
+        raise NotImplementedError
+
 
 @dataclass(frozen=True)
 class DecoderConfig(ModelConfig):
@@ -27,6 +32,10 @@ class DecoderConfig(ModelConfig):
     rope: RopeConfig
     # One for each layer.
     mlps: tuple[MLPConfig | MoEConfig, ...]
+
+    @property
+    def max_positions(self) -> int:
+        return self.rope.max_positions
 
 
 def parse_common(config: Config) -> ModelConfig:

@@ -47,6 +47,13 @@ class DeepseekV4Config(ModelConfig):
     # The layers that look a token's experts up by its id (hash routing).
     hash_layers: frozenset[int]
 
+    @property
+    def max_positions(self) -> int:
+        # With no scaling, `rope` limits nothing, because its layers see no further than their window.
+        if self.rope.scaling is None:
+            return self.compress_rope.max_positions
+        return min(self.rope.max_positions, self.compress_rope.max_positions)
+
 
 def parse_deepseek_v4_config(config: Config) -> DeepseekV4Config:
     common = parse_common(config)

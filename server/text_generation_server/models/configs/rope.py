@@ -2,7 +2,7 @@
 
 import math
 
-from text_generation_server.checkpoint.config import Config
+from text_generation_server.checkpoint.config import MAX_POSITIONS, Config
 from text_generation_server.layers.configs import (
     LinearScaling,
     Llama3Scaling,
@@ -27,17 +27,11 @@ def parse_rope(config: Config, rotary_dim: int, style: RopeStyle) -> RopeConfig:
         if rope.number(name) <= 1:
             raise rope.refusal(name, "must be above 1")
 
-    # Past some length, `dynamic` and `longrope` change the angles of tokens that are already cached, so a result would
-    # depend on how the prompt was chunked. Each is served only up to that length, where `dynamic` scales nothing.
-    max_positions = _max_position_embeddings(config)
-    if rope_type == "longrope":
-        max_positions = min(max_positions, rope.integer("original_max_position_embeddings"))
-
     return RopeConfig(
         rotary_dim=rotary_dim,
         style=style,
         rope_theta=rope.number("rope_theta"),
-        max_positions=max_positions,
+        max_positions=_max_positions(config, rope, rope_type),
         scaling=_parse_scaling(rope, rope_type, rotary_dim),
         attention_factor=_parse_attention_factor(rope, rope_type),
     )
@@ -68,6 +62,21 @@ def yarn_mscale(rope: Config, key: str, default: float) -> float:
 
 def _max_position_embeddings(config: Config) -> int:
     return config.integer("max_position_embeddings", 2048)
+
+
+def _max_positions(config: Config, rope: Config, rope_type: str) -> int:
+    """Returns the length of the longest sequence that can be served."""
+    declared = _max_position_embeddings(config)
+    original = rope.integer("original_max_position_embeddings")
+    # Past some length, `dynamic` and `longrope` change the angles of tokens that are already cached, so a result would
+    # depend on how the prompt was chunked. Each is served only up to that length, where `dynamic` scales nothing.
+    if rope_type == "longrope":
+        return min(declared, original)
+    # Qwen's model cards say to add YaRN and leave `max_position_embeddings` as it is. With `linear`, that setting may
+    # already include the factor, as DeepSeek-Coder's does, so only a stated original length is multiplied.
+    if rope_type == "yarn" or (rope_type == "linear" and "original_max_position_embeddings" in rope_section(config)):
+        return max(declared, min(int(original * rope.number("factor")), MAX_POSITIONS))
+    return declared
 
 
 def _log_factor(rope: Config) -> float:
