@@ -77,7 +77,7 @@ def test_what_the_grammar_allows_is_valid(model, name):
     ],
 )
 def test_what_cannot_be_enforced_is_refused(model, type_, reason):
-    reply = ask(model, {"schema": create_model("Answer", value=(type_, ...)).model_json_schema()})
+    reply = ask(model, {"schema": create_model("Answer", value=(type_, ...)).model_json_schema(), "strict": True})
     assert reply.status_code == 400
     assert reason in reply.json()["error"]["message"]
 

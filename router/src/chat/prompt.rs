@@ -123,7 +123,7 @@ impl Prompt {
     fn answer_rule(&self, lark: &mut Lark) -> Option<AnswerRule> {
         let Some(tools) = &self.tools else {
             let output = self.structured_output.as_ref()?;
-            return Some(AnswerRule { parameter: output.parameter, expression: lark.constraint(&output.constraint) });
+            return Some(AnswerRule { parameter: output.parameter, expression: lark.structured_output(output) });
         };
         let must_call = tools.choice != ToolChoice::Auto;
         let constrains_calls = !tools.parallel || tools.offered.iter().any(|tool| tool.is_strict());
@@ -136,7 +136,7 @@ impl Prompt {
         let only_calls = format!("{gap} {} {calls}", lark.markup(start_marker));
         let (parameter, expression) = match &self.structured_output {
             _ if must_call => ("tools", only_calls),
-            Some(output) => (output.parameter, format!("{} | {only_calls}", lark.constraint(&output.constraint))),
+            Some(output) => (output.parameter, format!("{} | {only_calls}", lark.structured_output(output))),
             // Text may not start with a brace, which would be read as a call.
             None if self.syntax.is_plain_json() => ("tools", format!(r"/[^{{](?s:.*)/ | {only_calls}")),
             None => {

@@ -10,4 +10,8 @@ pub type Schema = Map<String, Value>;
 pub enum Constraint {
     JsonSchema(Schema),
     Regex(String),
+    /// Exactly one of these texts. There is at least one.
+    Choice(Vec<String>),
+    /// A context-free grammar, in Lark or in GBNF.
+    Grammar(String),
 }

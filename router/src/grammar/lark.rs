@@ -6,6 +6,7 @@ use std::num::NonZeroU32;
 
 use serde_json::Value;
 
+use super::StructuredOutput;
 use super::constraint::{Constraint, Schema};
 use super::schema;
 use crate::limits::MAX_GRAMMAR_BYTES;
@@ -25,6 +26,8 @@ pub struct Lark<'a> {
     /// The name of each rule, by its definition, so that each is written only once.
     names: HashMap<String, String>,
     defined_bytes: usize,
+    /// A NUL and the request's own grammar, if it has one. It is compiled apart, so that it cannot reach these rules.
+    user_grammar: String,
 }
 
 impl<'a> Lark<'a> {
@@ -32,12 +35,12 @@ impl<'a> Lark<'a> {
     pub const ANY_TOKENS: &'static str = "<[*]>*";
 
     pub fn new(tokenizer: &'a Tokenizer) -> Self {
-        Self { tokenizer, rules: String::new(), names: HashMap::new(), defined_bytes: 0 }
+        Self { tokenizer, rules: String::new(), names: HashMap::new(), defined_bytes: 0, user_grammar: String::new() }
     }
 
     /// Returns the grammar's text, with `start` as the expression of its start rule.
     pub fn finish(self, start: &str) -> String {
-        format!("start: {start}\n{}", self.rules)
+        format!("start: {start}\n{}{}", self.rules, self.user_grammar)
     }
 
     /// True if the grammar will be refused for its size, so that building more of it is wasted work.
@@ -131,10 +134,18 @@ impl<'a> Lark<'a> {
         self.tokenizer.marker_id(marker).map_or_else(|| any.into(), |id| format!("(<[^{id}]> {any})?"))
     }
 
-    pub fn constraint(&mut self, constraint: &Constraint) -> String {
-        match constraint {
-            Constraint::JsonSchema(schema) => self.json(schema, true),
+    /// Matches the text that `output` asks for.
+    pub fn structured_output(&mut self, output: &StructuredOutput) -> String {
+        match &output.constraint {
+            Constraint::JsonSchema(schema) => self.json(schema, output.is_strict),
             Constraint::Regex(regex) => self.rule(&regex_literal(regex)),
+            Constraint::Choice(texts) => {
+                self.rule(&Vec::from_iter(texts.iter().map(|text| Self::text(text))).join(" | "))
+            }
+            Constraint::Grammar(grammar) => {
+                self.user_grammar = format!("\0{grammar}");
+                "@user".into()
+            }
         }
     }
 
@@ -145,7 +156,7 @@ impl<'a> Lark<'a> {
     }
 }
 
-/// Writes a regex as a Lark literal. Slashes and newlines are escaped, since they would end it, and `\d` becomes
+/// Writes a regex as a Lark literal. Slashes, newlines and NULs are escaped, since they would end it, and `\d` becomes
 /// `[0-9]`, since it would match the digits of every script.
 fn regex_literal(regex: &str) -> String {
     let mut literal = String::from("/");
@@ -155,6 +166,7 @@ fn regex_literal(regex: &str) -> String {
         match (next, escaped) {
             ('/', _) | (_, Some('/')) => literal.push_str(r"\x2F"),
             ('\n', _) | (_, Some('\n')) => literal.push_str(r"\n"),
+            ('\0', _) | (_, Some('\0')) => literal.push_str(r"\x00"),
             (_, Some('d')) => literal.push_str("[0-9]"),
             (_, Some(escaped)) => literal.extend(['\\', escaped]),
             // A trailing backslash stays invalid, but must not escape the closing slash.

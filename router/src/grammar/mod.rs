@@ -27,13 +27,15 @@ pub struct StructuredOutput {
     /// The request field that asked for it.
     pub parameter: &'static str,
     pub constraint: Constraint,
+    /// Whether a schema that cannot be enforced in full is refused. Any other constraint always is.
+    pub is_strict: bool,
 }
 
 impl StructuredOutput {
     /// The grammar of an answer that has no reasoning or tool calls beside its constrained text.
     pub fn grammar(&self, tokenizer: &Tokenizer) -> Grammar {
         let mut lark = Lark::new(tokenizer);
-        let answer = lark.constraint(&self.constraint);
+        let answer = lark.structured_output(self);
         Grammar { parameter: self.parameter, lark: lark.finish(&answer) }
     }
 }

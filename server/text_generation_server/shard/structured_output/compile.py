@@ -1,9 +1,11 @@
 """Compiling grammars and computing their masks with llguidance. Only the sandbox's processes call this."""
 
 import json
+import re
 import time
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance.gbnf_to_lark import GrammarParser, resolve
 
 from text_generation_server.shard.structured_output.sandbox.messages import GrammarError, TokenBitmask
 
@@ -13,6 +15,9 @@ _LIMITS = LLParserLimits(step_lexer_fuel=20_000_000, verbose_errors=False)
 _SLICE_TOKENS = 32
 # llguidance quotes the grammar in its errors, however long that is.
 _MAX_REASON_LENGTH = 300
+_GBNF_RULE = re.compile(r"^[ \t]*[\w-]+[ \t]*::=", re.MULTILINE)
+# llguidance's converter spoils a `\u` escape that starts with a zero. An escaped backslash starts no escape.
+_SHORT_ESCAPE = re.compile(r"\\\\|\\u(0[0-9a-fA-F]{3})")
 
 
 def load_tokenizer(file_bytes: bytes) -> LLTokenizer:
@@ -28,7 +33,35 @@ def load_tokenizer(file_bytes: bytes) -> LLTokenizer:
 
 def compile_grammar(tokenizer: LLTokenizer, lark: str) -> LLMatcher:
     """Returns the grammar's matcher. llguidance defers much of the work, and its errors, to the first mask."""
-    return LLMatcher(tokenizer, LLMatcher.grammar_from_lark(lark), log_level=0, limits=_LIMITS)
+    main, has_user_grammar, user_grammar = lark.partition("\0")
+    grammars = [{"lark_grammar": main}]
+    if has_user_grammar:
+        grammars.append({"name": "user", "lark_grammar": _as_lark(user_grammar)})
+    return LLMatcher(tokenizer, json.dumps({"grammars": grammars}), log_level=0, limits=_LIMITS)
+
+
+def _as_lark(grammar: str) -> str:
+    """Converts a grammar that is in GBNF, and returns any other as it is."""
+    if not _GBNF_RULE.search(grammar):
+        return grammar
+    try:
+        rules = GrammarParser().parse(_SHORT_ESCAPE.sub(_spell_out, grammar))
+        resolve(rules)
+        start = rules["start"]
+        # Each terminal takes all the text that it can, which GBNF's rules do not. Within one terminal they backtrack.
+        if start.alternatives.is_terminal():
+            start.name = "WHOLE__TEXT"
+            return "\n".join([f"start: {start.name}", *map(str, rules.values())])
+        return "\n".join(map(str, rules.values()))
+    # The converter raises plain exceptions.
+    except Exception as error:
+        raise GrammarError(f"invalid GBNF: {str(error)[:_MAX_REASON_LENGTH]}") from None
+
+
+def _spell_out(escape: re.Match[str]) -> str:
+    if not escape[1]:
+        return escape[0]
+    return f"\\x{escape[1][2:]}" if escape[1].startswith("00") else chr(int(escape[1], 16))
 
 
 def catch_up(matcher: LLMatcher, tokens: list[int], deadline: float) -> int:

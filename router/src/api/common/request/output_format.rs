@@ -7,6 +7,9 @@ use utoipa::ToSchema;
 use crate::api::common::error::ApiError;
 use crate::grammar::{Constraint, StructuredOutput};
 
+/// The request fields of OpenAI's API, in which a schema is not strict unless it says so.
+const OPENAI_PARAMETERS: [&str; 2] = ["response_format", "text.format"];
+
 /// A form that the answer must have.
 #[derive(Deserialize, ToSchema)]
 #[serde(expecting = "an object")]
@@ -18,6 +21,8 @@ pub struct OutputFormat {
     json_schema: Option<NamedSchema>,
     /// The schema, as responses and messages give it.
     schema: Option<Map<String, Value>>,
+    /// Whether a schema that cannot be enforced in full is refused.
+    strict: Option<bool>,
 }
 
 #[derive(Deserialize, PartialEq, ToSchema)]
@@ -35,6 +40,7 @@ enum FormatType {
 struct NamedSchema {
     /// If it is left out, the answer may be any JSON object.
     schema: Option<Map<String, Value>>,
+    strict: Option<bool>,
     /// Read only to refuse a schema that is put here by mistake.
     #[serde(flatten)]
     other: Map<String, Value>,
@@ -46,8 +52,17 @@ impl OutputFormat {
         let Some(given) = given.filter(|given| given.r#type != FormatType::Text) else {
             return Ok(None);
         };
+        let is_strict = given.is_strict(parameter);
         let constraint = given.constraint().map_err(|rule| ApiError::invalid(parameter, rule))?;
-        Ok(Some(StructuredOutput { parameter, constraint }))
+        Ok(Some(StructuredOutput { parameter, constraint, is_strict }))
+    }
+
+    /// A `strict` beside the schema decides. TGI and Anthropic have no such flag, and promise an answer that fits.
+    fn is_strict(&self, parameter: &str) -> bool {
+        let named_value = self.value.as_ref().filter(|_| self.r#type == FormatType::JsonSchema);
+        let flag = self.json_schema.as_ref().and_then(|named| named.strict).or(self.strict);
+        let flag = flag.or_else(|| named_value?.get("strict")?.as_bool());
+        flag.unwrap_or(self.value.is_some() || !OPENAI_PARAMETERS.contains(&parameter))
     }
 
     /// Finds the regex or the schema, wherever the client put it. An error completes a sentence about the parameter.

@@ -79,7 +79,11 @@ def _serve_jobs(connection: socket.socket, tokenizer: LLTokenizer, max_bytes: in
         started = time.process_time()
         # Nothing handles the signal, so it ends the process even inside native code.
         signal.setitimer(signal.ITIMER_PROF, job.max_seconds)
-        fresh = fresh or compile_grammar(tokenizer, job.lark or "")
+        try:
+            fresh = fresh or compile_grammar(tokenizer, job.lark or "")
+        except GrammarError as error:
+            send(connection, MaskReply(error, num_consumed=0, seconds=0, mask_seconds=0, allocated_bytes=0))
+            return
         for sequence in job.ended:
             del matchers[sequence]
         if job.sequence not in matchers:
