@@ -20,7 +20,7 @@ pub struct Info {
     max_best_of: usize,
     max_stop_sequences: usize,
     pub max_input_tokens: usize,
-    max_total_tokens: usize,
+    pub max_total_tokens: usize,
     validation_workers: usize,
     max_client_batch_size: usize,
     /// Clients recognise TGI by this.
@@ -73,6 +73,10 @@ impl Info {
             quantize: shard.quantization,
             num_shard: shard.world_size,
         }
+    }
+
+    pub fn token_limits(&self) -> TokenLimits {
+        TokenLimits { input: self.max_input_tokens, total: self.max_total_tokens }
     }
 
     /// Returns the `model` field of a response. A request may give any name, and always gets the served model's.
