@@ -142,7 +142,7 @@ def test_parsing_and_tokenising_are_bounded(folder):
             ("/generate", {"inputs": long}, 422, "must have less than 2047 tokens"),
             ("/generate", {"inputs": long, "parameters": {"truncate": 9, "max_new_tokens": 1}}, 200, "generated_text"),
             ("/v1/completions", {"prompt": [long[:30_000]] * 64}, 400, "context_length_exceeded"),
-            ("/v1/messages", {"messages": [{"role": "user", "content": long}], "max_tokens": 1}, 400, "less than"),
+            ("/v1/messages", {"messages": [{"role": "user", "content": long}], "max_tokens": 1}, 400, "too long"),
             ("/v1/completions", {"prompt": long[:2000], "echo": True, "logprobs": 20, "n": 128}, 400, "5000000"),
         ]:
             reply = model.http.post(route, json=body)

@@ -34,6 +34,7 @@ use self::common::server::AdmittedRequest;
 pub use self::common::server::Server;
 pub use self::common::validation_workers::ValidationWorkers;
 use self::openai::OpenAiError;
+use self::openai::failed_stream::{accepts_only_events, failed_stream};
 use self::tgi::TgiError;
 use crate::traces;
 
@@ -85,11 +86,18 @@ where
 {
     post(move |State(server): State<Arc<Server>>, Extension(label), Extension(client), head: Request| async move {
         let dialect = Dialect::from_uri(head.uri());
+        let overflows_in_stream = head.uri().path() == "/v1/responses" && accepts_only_events(head.headers());
         let reply = async {
             let request = server.admit(label, client, head).await?;
-            handler(server, request).await
+            handler(server.clone(), request).await
         };
-        reply.await.unwrap_or_else(|error| dialect.error_response(error))
+        match reply.await {
+            Ok(response) => response,
+            Err(error) if overflows_in_stream && error.is_overflow() => {
+                (Extension(Refusal::from(&error)), failed_stream(&server.info.served_model_name, error)).into_response()
+            }
+            Err(error) => dialect.error_response(error),
+        }
     })
 }
 
@@ -119,7 +127,7 @@ impl Dialect {
     }
 
     fn error_response(self, error: ApiError) -> Response {
-        let refusal = Extension(Refusal { error_type: error.error_type, parameter: error.parameter.clone() });
+        let refusal = Extension(Refusal::from(&error));
         let headers = AppendHeaders(match error.kind.v1_status() {
             StatusCode::UNAUTHORIZED => Some((header::WWW_AUTHENTICATE, "Bearer")),
             StatusCode::TOO_MANY_REQUESTS => Some((header::RETRY_AFTER, "1")),
@@ -130,8 +138,12 @@ impl Dialect {
             // TGI's 401 has no body.
             Self::Tgi if is_unauthorized => StatusCode::UNAUTHORIZED.into_response(),
             Self::Tgi => (error.kind.tgi_status(), Json(TgiError::from(error))).into_response(),
-            Self::OpenAi => (error.kind.v1_status(), Json(OpenAiError::from(error))).into_response(),
-            Self::Anthropic => (error.kind.v1_status(), Json(AnthropicError::from(error))).into_response(),
+            Self::OpenAi => {
+                (error.kind.v1_status(), Json(OpenAiError::from(error.worded_for_openai()))).into_response()
+            }
+            Self::Anthropic => {
+                (error.kind.v1_status(), Json(AnthropicError::from(error.worded_for_anthropic()))).into_response()
+            }
         };
         (refusal, headers, response).into_response()
     }

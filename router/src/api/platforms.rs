@@ -98,7 +98,7 @@ async fn predict(server: &Arc<Server>, instance: AdmittedRequest) -> Result<Stri
             let Prepared { plan, responder, defaults } = generate::prepare(server, body, RouteOptions::VERTEX)?;
             return Ok(Prepared { plan, responder: Some(responder), defaults });
         }
-        body.refuse_unsupported(&[("n", |count| count == 1)])?;
+        body.refuse_unsupported(&[("n", |count| count == 1.0)])?;
         let Prepared { plan, defaults, .. } = chat::prepare(server, body)?;
         Ok(Prepared { plan, responder: None, defaults })
     };

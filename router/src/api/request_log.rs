@@ -55,17 +55,18 @@ impl RefusalLog {
 
     /// Counts and logs a response if it is a refusal. The error's message is left out, since it may quote the request.
     fn record(&self, label: &RequestLabel, response: &Response) {
-        let Some(status) = REFUSAL_STATUSES.into_iter().find(|&status| status == response.status().as_str()) else {
+        let refusal = response.extensions().get::<Refusal>();
+        let code = refusal.filter(|_| response.status().is_success()).map_or(response.status(), |sent| sent.status);
+        let Some(status) = REFUSAL_STATUSES.into_iter().find(|&status| status == code.as_str()) else {
             return;
         };
         counter!(monitoring::REFUSALS, "status" => status).increment(1);
         let Some(suppressed) = self.try_log(status, Instant::now()) else { return };
-        let refusal = response.extensions().get::<Refusal>();
         let parameter = refusal.and_then(|refusal| refusal.parameter.as_ref());
         tracing::warn!(
             request_id = &*label.id,
             route = &*label.route,
-            status = response.status().as_u16(),
+            status = code.as_u16(),
             error_type = refusal.map(|refusal| refusal.error_type),
             parameter = parameter.map(|name| format!("{name:.MAX_LOGGED_CHARACTERS$}")),
             suppressed = (suppressed > 0).then_some(suppressed),

@@ -74,7 +74,7 @@ impl Options {
     }
 
     fn check_grammar(&self, limits: &RequestLimits) -> Result<(), Error> {
-        let Some(Grammar { parameter, lark }) = &self.grammar else {
+        let Some(Grammar { parameter, lark, .. }) = &self.grammar else {
             return Ok(());
         };
         if limits.disable_grammar_support {

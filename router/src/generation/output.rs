@@ -10,6 +10,8 @@ pub struct Output {
     /// The log-probability of every prompt token but the first, if the request asked. Only the first item has them.
     pub prompt_logprobs: Vec<Token>,
     pub tokens: Vec<GeneratedToken>,
+    /// The number of prompt tokens that came from the prefix cache.
+    pub cached_tokens: usize,
     /// Only the last item has a summary.
     pub summary: Option<Summary>,
 }
@@ -18,6 +20,7 @@ impl Output {
     pub fn append(&mut self, later: Self) {
         self.prompt_logprobs.extend(later.prompt_logprobs);
         self.tokens.extend(later.tokens);
+        self.cached_tokens = later.cached_tokens;
         self.summary = later.summary;
     }
 

@@ -2,13 +2,11 @@
 
 use super::error::Error;
 use super::options::{Options, check_token_ids};
+use super::overflow::resolve_max_new_tokens;
 use crate::limits::{MAX_PROMPT_SCORES, RequestLimits, TokenLimits};
 use crate::protocol::SamplingParams;
 use crate::scheduler::{Prompt, Request};
 use crate::text::Tokenizer;
-
-/// An oversized `max_new_tokens` is clamped, not refused, if this many new tokens still fit. TGI's clients rely on it.
-const MIN_CLAMPED_NEW_TOKENS: usize = 1024;
 
 /// The distance between the seeds of one prompt's choices. It is odd and irregular, which keeps them far apart.
 const SEED_STRIDE: u64 = 0x9E37_79B9_7F4A_7C15;
@@ -119,37 +117,4 @@ fn check_num_prompt_logprobs(prompts: &[Prompt], options: &Options) -> Result<()
         return Err(Error::invalid("prompt", rule));
     }
     Ok(())
-}
-
-/// Checks a prompt's length, and returns the number of tokens that may be generated after it.
-fn resolve_max_new_tokens(limits: TokenLimits, prompt_length: usize, requested: Option<usize>) -> Result<usize, Error> {
-    if let Some(max_new_tokens) = requested
-        && prompt_length + max_new_tokens.min(MIN_CLAMPED_NEW_TOKENS) > limits.total
-    {
-        return Err(Error::TotalTooLong { max_tokens: limits.total, prompt_length, max_new_tokens });
-    }
-    if prompt_length > limits.input {
-        return Err(Error::InputTooLong { max_tokens: limits.input, prompt_length });
-    }
-    Ok(requested.unwrap_or(usize::MAX).min(limits.total - prompt_length))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn max_new_tokens_is_clamped_or_refused_as_in_tgi() {
-        let limits = TokenLimits { input: 1500, total: 2000 };
-        let resolve = |prompt_length, requested| resolve_max_new_tokens(limits, prompt_length, requested);
-        assert_eq!(resolve(1500, None), Ok(500));
-        assert_eq!(resolve(1500, Some(500)), Ok(500));
-        assert_eq!(resolve(976, Some(usize::MAX)), Ok(1024));
-        assert_eq!(
-            resolve(977, Some(5000)),
-            Err(Error::TotalTooLong { max_tokens: 2000, prompt_length: 977, max_new_tokens: 5000 })
-        );
-        assert_eq!(resolve(1501, Some(1)), Err(Error::InputTooLong { max_tokens: 1500, prompt_length: 1501 }));
-        assert_eq!(resolve(9999, None), Err(Error::InputTooLong { max_tokens: 1500, prompt_length: 9999 }));
-    }
 }

@@ -160,6 +160,7 @@ impl Generation {
                 None => return Err(Error::ClientTooSlow),
             }
         }
+        output.cached_tokens = self.summary.cached_tokens;
         Ok(output)
     }
 

@@ -22,9 +22,12 @@ struct Tail {
 }
 
 impl Tokenizer {
-    /// Returns a lower bound on a text's tokens, if the text is long and certainly has more than `limit`.
-    pub fn min_tokens_if_over(&self, text: &str, limit: usize) -> Result<Option<usize>, EncodeError> {
-        Ok(self.tail_over_limit(text, limit)?.map(|tail| tail.min_tokens))
+    /// If a text is long and certainly has more than `limit` tokens, returns a lower bound on them and an estimate.
+    ///
+    /// The estimate supposes that the rest of the text is as dense as the part that was counted.
+    pub fn count_if_over(&self, text: &str, limit: usize) -> Result<Option<(usize, usize)>, EncodeError> {
+        let tail = self.tail_over_limit(text, limit)?;
+        Ok(tail.map(|Tail { start, min_tokens }| (min_tokens, min_tokens * text.len() / (text.len() - start))))
     }
 
     /// Returns an end of the text whose last `count` tokens are those of the whole text.
@@ -70,9 +73,10 @@ mod tests {
         for json in [byte_level(), sentencepiece()] {
             let tokenizer = build(&json, Some(false));
             let ids = tokenizer.encode(&text).unwrap();
-            assert_eq!(tokenizer.min_tokens_if_over(&text, ids.len()).unwrap(), None);
-            let min_tokens = tokenizer.min_tokens_if_over(&text, 1000).unwrap().unwrap();
+            assert_eq!(tokenizer.count_if_over(&text, ids.len()).unwrap(), None);
+            let (min_tokens, estimate) = tokenizer.count_if_over(&text, 1000).unwrap().unwrap();
             assert!((1001..ids.len() / 4).contains(&min_tokens), "{min_tokens}");
+            assert!(estimate.abs_diff(ids.len()) < ids.len() / 20, "{estimate}");
             assert_eq!(tokenizer.encode_prompt(&text, Some(9000)).unwrap(), ids[ids.len() - 9000..]);
         }
     }

@@ -6,9 +6,12 @@ use super::server::Server;
 use crate::chat::{Conversation, OutputParser, Segment};
 use crate::generation::{Options, Output, Plan};
 
+/// The parser of one answer.
+pub type AnswerParser = OutputParser;
+
 /// What a chat route needs from the prompt in order to write its response.
 pub struct PreparedChat {
-    pub parser: OutputParser,
+    pub parser: AnswerParser,
     pub prompt_tokens: usize,
     pub headers: StatsHeaders,
 }

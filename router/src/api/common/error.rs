@@ -7,7 +7,7 @@ use axum::http::StatusCode;
 use tokio::task::JoinError;
 
 use crate::chat::TemplateError;
-use crate::generation;
+use crate::generation::{self, Overflow};
 use crate::http::UploadError;
 use crate::limits::RequestLimits;
 use crate::monitoring::Failure;
@@ -16,8 +16,16 @@ use crate::text::EncodeError;
 /// What the request log reports about an error. It travels as an extension of the error's response.
 #[derive(Clone)]
 pub struct Refusal {
+    /// The status that the error stands for. It is not the response's own if the error is sent in a stream.
+    pub status: StatusCode,
     pub error_type: &'static str,
     pub parameter: Option<String>,
+}
+
+impl From<&ApiError> for Refusal {
+    fn from(error: &ApiError) -> Self {
+        Self { status: error.kind.v1_status(), error_type: error.error_type, parameter: error.parameter.clone() }
+    }
 }
 
 /// The class of an error, which decides its HTTP status, its `error_type` and the metric that counts it.
@@ -93,6 +101,8 @@ pub struct ApiError {
     pub message: String,
     /// The request field that caused the error, if there is one.
     pub parameter: Option<String>,
+    /// The token counts of a `TooLong` error, which each dialect words in its own way.
+    pub overflow: Option<Overflow>,
 }
 
 impl ApiError {
@@ -102,7 +112,7 @@ impl ApiError {
             ErrorKind::Template => format!("Template error: {message}"),
             _ => message.to_string(),
         };
-        Self { kind, error_type: kind.error_type(), message, parameter: None }
+        Self { kind, error_type: kind.error_type(), message, parameter: None, overflow: None }
     }
 
     pub fn http(status: StatusCode, message: impl Display) -> Self {
@@ -162,7 +172,7 @@ impl From<generation::Error> for ApiError {
         use generation::Error::*;
         let kind = match &error {
             Invalid { parameter, rule } => return Self::invalid(parameter, rule),
-            InputTooLong { .. } | InputFarTooLong { .. } | TotalTooLong { .. } => ErrorKind::TooLong,
+            TooLong(overflow) => return Self { overflow: Some(*overflow), ..Self::new(ErrorKind::TooLong, overflow) },
             Overloaded => ErrorKind::Overloaded,
             Failed(_) => ErrorKind::Generation,
             Interrupted | ClientTooSlow => ErrorKind::Incomplete,

@@ -5,6 +5,7 @@ pub mod content_blocks;
 pub mod error;
 pub mod info;
 pub mod openapi_builder;
+mod overflow;
 pub mod request;
 pub mod response;
 pub mod security;

@@ -14,15 +14,16 @@ use serde::Serialize;
 use super::error::ApiError;
 use super::info::Info;
 use super::request::body::Body;
+use super::request::surrogates::replace_lone_surrogates;
 use super::request::unsupported_settings::refuse_unsupported_settings;
 use super::security::api_keys::ApiKeys;
 use super::security::cache_salt::CacheScope;
 use super::validation_workers::ValidationWorkers;
 use crate::chat::Chat;
-use crate::generation::{self, Generation, Generator, Plan, RequestLabel, RequestSlot, SamplingDefaults};
+use crate::generation::{self, Generation, Generator, Overflow, Plan, RequestLabel, RequestSlot, SamplingDefaults};
 use crate::health::Health;
 use crate::http::Client;
-use crate::limits::{MAX_LISTED_TOKENS, RequestLimits};
+use crate::limits::{MAX_LISTED_TOKENS, RequestLimits, TokenLimits};
 use crate::monitoring::{self, Failure};
 
 /// Prose has about this many bytes per token. A prompt within the token limit at this rate is cheap to tokenise,
@@ -91,6 +92,7 @@ impl Server {
         let server = self.clone();
         let json = request.json.clone();
         let parse_and_run = move || {
+            let json = replace_lone_surrogates(&json);
             let body = Body::new(&json, server.request_limits.payload_limit)?;
             job(&server, &body)
         };
@@ -140,18 +142,21 @@ impl Server {
         if text.len() <= max_tokens.saturating_mul(TYPICAL_BYTES_PER_TOKEN) {
             return Ok(());
         }
-        self.check_token_count(text, max_tokens)
+        self.check_token_count(text, self.info.token_limits())
     }
 
     /// Refuses a text that is far too long for a route that only tokenises. The limit is higher than a prompt's,
     /// because clients use those routes to learn by how much a prompt is too long.
     pub fn check_tokenize_length(&self, text: &str) -> Result<(), ApiError> {
-        self.check_token_count(text, MAX_LISTED_TOKENS.max(self.info.max_input_tokens))
+        let input = MAX_LISTED_TOKENS.max(self.info.max_input_tokens);
+        self.check_token_count(text, TokenLimits { input, ..self.info.token_limits() })
     }
 
-    fn check_token_count(&self, text: &str, max_tokens: usize) -> Result<(), ApiError> {
-        match self.generator.tokenizer().min_tokens_if_over(text, max_tokens)? {
-            Some(min_tokens) => Err(generation::Error::InputFarTooLong { max_tokens, min_tokens }.into()),
+    fn check_token_count(&self, text: &str, limits: TokenLimits) -> Result<(), ApiError> {
+        match self.generator.tokenizer().count_if_over(text, limits.input)? {
+            Some((min_tokens, estimate)) => {
+                Err(generation::Error::from(Overflow::UncountedPrompt { limits, min_tokens, estimate }).into())
+            }
             None => Ok(()),
         }
     }

@@ -6,6 +6,8 @@ use utoipa::ToSchema;
 
 use crate::api::common::error::{ApiError, ErrorKind};
 
+pub const CONTEXT_LENGTH_EXCEEDED: &str = "context_length_exceeded";
+
 // The body of an error on OpenAI's routes.
 #[derive(Serialize, ToSchema)]
 pub struct OpenAiError {
@@ -27,8 +29,10 @@ impl From<ApiError> for OpenAiError {
         let bad_request = "invalid_request_error";
         let (r#type, code) = match error.kind {
             ErrorKind::Http(StatusCode::UNAUTHORIZED) => (bad_request, Some("invalid_api_key")),
+            ErrorKind::TooLong | ErrorKind::Http(StatusCode::PAYLOAD_TOO_LARGE) => {
+                (bad_request, Some(CONTEXT_LENGTH_EXCEEDED))
+            }
             ErrorKind::Http(_) | ErrorKind::Validation | ErrorKind::Template => (bad_request, None),
-            ErrorKind::TooLong => (bad_request, Some("context_length_exceeded")),
             ErrorKind::Overloaded => ("rate_limit_error", Some("rate_limit_exceeded")),
             ErrorKind::Generation | ErrorKind::Incomplete => ("server_error", None),
         };

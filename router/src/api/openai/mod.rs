@@ -3,6 +3,7 @@
 pub mod chat;
 pub mod completions;
 mod error;
+pub mod failed_stream;
 pub mod models;
 mod parameters;
 mod responder;

@@ -1,21 +1,24 @@
 //! The request fields that OpenAI's routes share. Any of them may be null.
 
 use std::collections::HashMap;
+use std::fmt;
 
-use serde::Deserialize;
+use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
+use serde::de::{MapAccess, SeqAccess, Visitor};
+use serde::{Deserialize, Deserializer};
 use serde_json::json;
 use utoipa::ToSchema;
 
 use crate::api::common::error::{ApiError, check_range};
 use crate::api::common::request::body::{Body, UnsupportedFields};
 use crate::api::common::request::content::TextOr;
+use crate::api::common::request::numbers::{Limit, Seed};
 use crate::generation::{Options, SamplingDefaults, SamplingOptions};
 use crate::limits::MAX_CHOICES;
 use crate::protocol::Logprobs;
 
 const UNSUPPORTED: UnsupportedFields = &[
     ("modalities", |modalities| *modalities == json!(["text"])),
-    ("verbosity", |verbosity| verbosity == "medium"),
     ("audio", |_| false),
     ("moderation", |_| false),
     ("web_search_options", |_| false),
@@ -30,7 +33,7 @@ pub struct DecodingParameters {
     /// Until the answer has this many tokens, no token or string stops it.
     min_tokens: Option<u32>,
     #[schema(value_type = Option<TextOr<String>>)]
-    stop: Option<Stop>,
+    stop: Option<Vec<String>>,
     stop_token_ids: Option<Vec<u32>>,
     ignore_eos: Option<bool>,
     include_stop_str_in_output: Option<bool>,
@@ -44,34 +47,49 @@ pub struct DecodingParameters {
     /// 0 is greedy. The default is that of the model's generation_config.json, or 1.
     #[schema(minimum = 0)]
     temperature: Option<f64>,
-    /// 0 and -1 mean no limit.
-    #[schema(minimum = -1)]
-    top_k: Option<i64>,
+    /// 0 also means no limit.
+    top_k: Option<Limit>,
     #[schema(minimum = 0, maximum = 1)]
     top_p: Option<f64>,
     #[schema(minimum = 0, maximum = 1)]
     typical_p: Option<f64>,
     #[schema(minimum = 0, maximum = 1)]
     min_p: Option<f64>,
-    /// The seed may be signed or unsigned.
-    #[schema(value_type = Option<i64>)]
-    seed: Option<i128>,
+    seed: Option<Seed>,
 }
 
-#[derive(Deserialize)]
-#[serde(untagged, expecting = "expected a string or a list of strings")]
-enum Stop {
-    One(String),
-    Many(Vec<String>),
-}
-
-#[derive(Deserialize, ToSchema)]
-#[serde(untagged, expecting = "expected a map from token id to bias")]
+#[derive(ToSchema)]
+#[serde(untagged)]
 enum LogitBias {
     /// From token id to a bias of -100 to 100.
     ById(HashMap<String, f64>),
     /// As in TGI's schema: a bias for each token id, from 0.
     List(Vec<f64>),
+}
+
+// This is not derived, because a derived untagged enum would refuse a bias such as `"5"`.
+impl<'de> Deserialize<'de> for LogitBias {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct BiasVisitor;
+
+        impl<'de> Visitor<'de> for BiasVisitor {
+            type Value = LogitBias;
+
+            fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+                formatter.write_str("an object with a bias for each token id")
+            }
+
+            fn visit_map<A: MapAccess<'de>>(self, biases: A) -> Result<LogitBias, A::Error> {
+                HashMap::deserialize(MapAccessDeserializer::new(biases)).map(LogitBias::ById)
+            }
+
+            fn visit_seq<A: SeqAccess<'de>>(self, biases: A) -> Result<LogitBias, A::Error> {
+                Vec::deserialize(SeqAccessDeserializer::new(biases)).map(LogitBias::List)
+            }
+        }
+
+        deserializer.deserialize_any(BiasVisitor)
+    }
 }
 
 impl DecodingParameters {
@@ -92,12 +110,9 @@ impl DecodingParameters {
         max_new_tokens: Option<usize>,
         top_logprobs: Option<u32>,
     ) -> Result<Options, ApiError> {
-        if self.top_k.is_some_and(|k| k < -1) {
-            return Err(ApiError::invalid("top_k", "must be positive, or 0 or -1 for no limit"));
-        }
         let given = SamplingDefaults {
             temperature: self.temperature,
-            top_k: self.top_k,
+            top_k: self.top_k.map(Limit::as_top_k),
             top_p: self.top_p,
             typical_p: self.typical_p,
             min_p: self.min_p,
@@ -108,18 +123,14 @@ impl DecodingParameters {
         Ok(Options {
             max_new_tokens,
             min_tokens: self.min_tokens.unwrap_or(0),
-            stop: match &self.stop {
-                Some(Stop::One(stop)) => [stop.clone()].into(),
-                Some(Stop::Many(stops)) => stops.as_slice().into(),
-                None => [].into(),
-            },
+            stop: self.stop.as_deref().unwrap_or_default().into(),
             stop_token_ids: self.stop_token_ids.clone().unwrap_or_default(),
             ignore_eos: self.ignore_eos.unwrap_or(false),
             keep_stop: self.include_stop_str_in_output.unwrap_or(false),
             keep_special: !self.skip_special_tokens.unwrap_or(true),
             sampling: SamplingOptions {
                 logit_bias: self.logit_bias()?,
-                seed: self.seed.map(|seed| seed as u64),
+                seed: self.seed.and_then(Seed::get),
                 logprobs: if top_logprobs.is_some() { Logprobs::Raw } else { Logprobs::None },
                 top_logprobs: top_logprobs.unwrap_or(0),
                 ..defaults.fill(given)
@@ -149,9 +160,9 @@ pub struct ChoiceParameters {
     #[schema(minimum = 1, maximum = 128)]
     n: Option<usize>,
     /// The default is the rest of the context.
-    max_completion_tokens: Option<usize>,
+    max_completion_tokens: Option<Limit>,
     /// The older name of `max_completion_tokens`.
-    max_tokens: Option<usize>,
+    max_tokens: Option<Limit>,
     stream_options: Option<StreamOptions>,
 }
 
@@ -172,8 +183,8 @@ impl ChoiceParameters {
     /// Returns the name of the field that limits the answer's length, and its value.
     pub fn max_tokens(&self) -> (&'static str, Option<usize>) {
         match self.max_completion_tokens {
-            Some(count) => ("max_completion_tokens", Some(count)),
-            None => ("max_tokens", self.max_tokens),
+            Some(count) => ("max_completion_tokens", count.get()),
+            None => ("max_tokens", self.max_tokens.and_then(Limit::get)),
         }
     }
 

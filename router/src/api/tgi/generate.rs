@@ -101,11 +101,11 @@ pub fn prepare(server: &Server, body: &Body, route: RouteOptions) -> Result<Prep
         options.score_prompt = false;
         warn_once_about_prefill();
     }
-    check_range("truncate", parameters.truncate, 1..=server.info.max_input_tokens)?;
-    if parameters.truncate.is_none() {
+    check_range("truncate", parameters.truncate(), 1..=server.info.max_input_tokens)?;
+    if parameters.truncate().is_none() {
         server.check_prompt_length(&inputs)?;
     }
-    let prompts = [tokenizer.encode_prompt(&inputs, parameters.truncate)?];
+    let prompts = [tokenizer.encode_prompt(&inputs, parameters.truncate())?];
 
     let headers = StatsHeaders::new(&server.info, inputs.chars().count());
     let returns_full_text = parameters.return_full_text.unwrap_or(route.is_root);

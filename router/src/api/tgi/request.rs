@@ -4,6 +4,7 @@ use serde::Deserialize;
 use utoipa::ToSchema;
 
 use crate::api::common::error::{ApiError, check_positive, check_range};
+use crate::api::common::request::numbers::{Limit, Seed};
 use crate::api::common::request::output_format::OutputFormat;
 use crate::generation::{Options, SamplingOptions};
 use crate::limits::RequestLimits;
@@ -24,8 +25,7 @@ pub struct GenerateParameters {
     pub do_sample: Option<bool>,
     #[schema(minimum = 0)]
     temperature: Option<f64>,
-    #[schema(minimum = 1)]
-    top_k: Option<u64>,
+    top_k: Option<Limit>,
     #[schema(exclusive_minimum = 0, maximum = 1)]
     top_p: Option<f64>,
     #[schema(exclusive_minimum = 0, maximum = 1)]
@@ -33,14 +33,12 @@ pub struct GenerateParameters {
     repetition_penalty: Option<f64>,
     #[schema(minimum = -2, maximum = 2)]
     frequency_penalty: Option<f64>,
-    seed: Option<u64>,
+    seed: Option<Seed>,
     /// The default is the rest of the context.
-    #[schema(minimum = 1)]
-    max_new_tokens: Option<usize>,
+    max_new_tokens: Option<Limit>,
     stop: Option<Vec<String>>,
     /// Keeps this many tokens of the prompt: BOS, and the last ones.
-    #[schema(minimum = 1)]
-    pub truncate: Option<usize>,
+    truncate: Option<Limit>,
     pub return_full_text: Option<bool>,
     details: Option<bool>,
     /// Adds details with the prompt's scored tokens, under --enable-prefill-logprobs.
@@ -57,6 +55,14 @@ impl GenerateParameters {
         self.details == Some(true) || self.decoder_input_details == Some(true)
     }
 
+    pub fn truncate(&self) -> Option<usize> {
+        self.truncate.and_then(Limit::get)
+    }
+
+    fn top_k(&self) -> Option<u64> {
+        self.top_k.and_then(Limit::get).map(|count| count as u64)
+    }
+
     /// Validates the parameters, and converts them to the generator's options.
     pub fn options(&self, is_streaming: bool, request_limits: &RequestLimits) -> Result<Options, ApiError> {
         self.check(is_streaming, request_limits)?;
@@ -65,7 +71,7 @@ impl GenerateParameters {
         Ok(Options {
             choices,
             slot_for_each_choice: true,
-            max_new_tokens: self.max_new_tokens,
+            max_new_tokens: self.max_new_tokens.and_then(Limit::get),
             stop: self.stop.as_deref().unwrap_or_default().into(),
             keep_stop: true,
             score_prompt: self.decoder_input_details.unwrap_or(false),
@@ -73,10 +79,10 @@ impl GenerateParameters {
                 repetition_penalty: self.repetition_penalty,
                 relative_frequency_penalty: self.frequency_penalty,
                 temperature: if self.is_sampling() { self.temperature.unwrap_or(1.0) } else { 0.0 },
-                top_k: self.top_k,
+                top_k: self.top_k(),
                 top_p: self.top_p,
                 typical_p: self.typical_p,
-                seed: self.seed,
+                seed: self.seed.and_then(Seed::get),
                 logprobs: if reports_tokens || choices > 1 { Logprobs::Processed } else { Logprobs::None },
                 top_logprobs: self.top_n_tokens.filter(|_| reports_tokens).unwrap_or(0),
                 ..Default::default()
@@ -90,13 +96,13 @@ impl GenerateParameters {
     fn is_sampling(&self) -> bool {
         let reshapes =
             [self.temperature, self.top_p, self.typical_p].iter().any(|value| value.is_some_and(|value| value != 1.0));
-        reshapes || self.top_k.is_some() || self.do_sample == Some(true)
+        reshapes || self.top_k().is_some() || self.do_sample == Some(true)
     }
 
     /// Checks the rules that only this dialect has. The generator checks those that all dialects share.
     fn check(&self, is_streaming: bool, request_limits: &RequestLimits) -> Result<(), ApiError> {
-        check_positive("max_new_tokens", self.max_new_tokens)?;
-        check_positive("top_k", self.top_k)?;
+        check_positive("max_new_tokens", self.max_new_tokens.and_then(Limit::get))?;
+        check_positive("top_k", self.top_k())?;
         check_positive("top_p", self.top_p)?;
         check_positive("typical_p", self.typical_p)?;
         check_range("top_n_tokens", self.top_n_tokens, 0..=request_limits.max_top_n_tokens)?;
@@ -111,7 +117,7 @@ impl GenerateParameters {
             if !self.is_sampling() || self.temperature == Some(0.0) {
                 return Err(ApiError::invalid("best_of", "> 1 needs sampling"));
             }
-            if self.seed.is_some() {
+            if self.seed.and_then(Seed::get).is_some() {
                 return Err(ApiError::invalid("seed", "must not be set when `best_of` > 1"));
             }
         }

@@ -14,11 +14,8 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 
 use super::json_size::JsonSize;
+use super::lenient::Lenient;
 use crate::api::common::error::ApiError;
-
-/// The longest message from serde that an error repeats. serde quotes the offending value, which may be as long as the
-/// body.
-const MAX_REASON_CHARACTERS: usize = 200;
 
 const MAX_FIELDS: usize = 1024;
 
@@ -68,21 +65,16 @@ impl<'a> Body<'a> {
         })
     }
 
-    /// Reads the fields that the struct `T` has, and ignores the rest.
+    /// Reads the fields that the struct `T` has, and ignores the rest. A null field counts as absent.
     pub fn parse<'b, T: Deserialize<'b>>(&'b self) -> Result<T, ApiError> {
         let mut fields = Vec::new();
         for &name in field_names::<T>() {
             self.read_paths.borrow_mut().push(name.into());
-            if let Some(value) = self.field(name)? {
-                fields.push((name, value));
+            if let Some(value) = self.get(name)? {
+                fields.push((name, Lenient(value)));
             }
         }
-        serde_path_to_error::deserialize(MapDeserializer::new(fields.into_iter())).map_err(|error| {
-            let path = error.path().to_string();
-            let reason: String = error.inner().to_string().chars().take(MAX_REASON_CHARACTERS).collect();
-            let parameter = if path == "." { "body" } else { &path };
-            ApiError::invalid(parameter, format_args!("is not valid: {reason}"))
-        })
+        Ok(serde_path_to_error::deserialize(MapDeserializer::new(fields.into_iter()))?)
     }
 
     /// The value at a path such as `text.format`, unless it is absent or null.

@@ -2,11 +2,14 @@
 
 use std::slice;
 
-use serde::Deserialize;
+use serde::de::Error as _;
+use serde::{Deserialize, Deserializer};
+use serde_json::Value;
 use utoipa::ToSchema;
 
 use crate::api::common::error::{ApiError, check_range};
 use crate::api::common::request::body::{Body, UnsupportedFields};
+use crate::api::common::request::lenient::Lenient;
 use crate::api::common::request::output_format::OutputFormat;
 use crate::api::common::server::Server;
 use crate::api::openai::parameters::max_choices_per_prompt;
@@ -22,6 +25,8 @@ pub struct CompletionInput {
     /// Puts the prompt before the answer. With `logprobs`, its tokens are scored too.
     echo: Option<bool>,
     /// How many alternatives to list for each token.
+    #[schema(value_type = Option<u32>)]
+    #[serde(default, deserialize_with = "count_or_switch")]
     pub logprobs: Option<u32>,
     /// The text that is to follow the answer, for a model with fill-in-the-middle tokens.
     suffix: Option<String>,
@@ -42,7 +47,23 @@ enum Prompts {
 #[serde(untagged)]
 pub enum Prompt {
     Text(String),
+    #[serde(deserialize_with = "token_ids")]
     Ids(Vec<u32>),
+}
+
+/// Reads token ids that may be written as `7.0`. Strings are left for a list of prompts.
+fn token_ids<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<u32>, D::Error> {
+    let to_id = |number: f64| Some(number as u32).filter(|&id| f64::from(id) == number);
+    let ids: Option<_> = Vec::deserialize(deserializer)?.into_iter().map(to_id).collect();
+    ids.ok_or_else(|| D::Error::custom("expected token ids"))
+}
+
+/// Reads `logprobs` as a count, or as the switch that it is in chat. True is 1, as in vLLM.
+fn count_or_switch<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u32>, D::Error> {
+    match Value::deserialize(deserializer)? {
+        Value::Bool(is_on) => Ok(is_on.then_some(1)),
+        count => Option::deserialize(Lenient(&count)).map_err(|_| D::Error::custom("expected a count, true or false")),
+    }
 }
 
 impl Prompt {

@@ -1,0 +1,44 @@
+//! Integer fields in which -1 has a meaning of its own, as it has in vLLM and llama.cpp.
+
+use serde::de::{Error, Unexpected};
+use serde::{Deserialize, Deserializer};
+use utoipa::ToSchema;
+
+/// A count, or -1 for no limit.
+#[derive(Clone, Copy, ToSchema)]
+#[schema(value_type = i64)]
+pub struct Limit(Option<usize>);
+
+impl Limit {
+    /// The count, or `None` for no limit.
+    pub fn get(self) -> Option<usize> {
+        self.0
+    }
+
+    /// The limit as the `top_k` of `SamplingDefaults`, in which 0 is off and overrides the model's default.
+    pub fn as_top_k(self) -> i64 {
+        self.0.and_then(|count| count.try_into().ok()).unwrap_or(0)
+    }
+}
+
+impl<'de> Deserialize<'de> for Limit {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        match i128::deserialize(deserializer)? {
+            -1 => Ok(Self(None)),
+            count @ ..0 => Err(Error::invalid_value(Unexpected::Signed(count as i64), &"a count, or -1 for no limit")),
+            count => Ok(Self(Some(count as usize))),
+        }
+    }
+}
+
+/// A signed or unsigned integer of 64 bits, or -1 for a random seed.
+#[derive(Clone, Copy, Deserialize, ToSchema)]
+#[schema(value_type = i64)]
+pub struct Seed(i128);
+
+impl Seed {
+    /// The seed, or `None` for a random one.
+    pub fn get(self) -> Option<u64> {
+        (self.0 != -1).then_some(self.0 as u64)
+    }
+}
