@@ -19,7 +19,7 @@ PYTEST_IN_PARALLEL := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist lo
 GENERATED_PROTO := server/text_generation_server/shard/shard_pb2.py
 BUILD_INPUTS := pyproject.toml setup.py Cargo.toml Cargo.lock \
 	server/text_generation_server/launcher/args/router_defaults.json $(shell find proto router kernels/cpu \
-	-name tests -prune -o \( -name '*.rs' -o -name '*.proto' -o -name 'page.*' -o -name Cargo.toml \) -print)
+	-name tests -prune -o \( -name '*.rs' -o -name '*.proto' -o -path '*/playground/*' -o -name Cargo.toml \) -print)
 
 # The oldest torch that pyproject.toml allows requires this Triton. It is installed beside the current one.
 OLDEST_TRITON := 3.6.0

@@ -3,11 +3,15 @@
 use axum::http::header;
 use axum::response::{Html, IntoResponse};
 
+/// The scripts form one module, so each sees what the others declare.
 const PAGE: &str = concat!(
     include_str!("page.html"),
     "<style>\n",
     include_str!("page.css"),
     "</style>\n<script type=\"module\">\n",
+    include_str!("markdown-inline.js"),
+    include_str!("markdown-blocks.js"),
+    include_str!("markdown-view.js"),
     include_str!("page.js"),
     "</script>\n",
 );

@@ -1,5 +1,5 @@
 // The playground's script: a chat client for /v1/chat/completions.
-// Whatever the model or the server says is set as text, never as markup.
+// Whatever the model or the server says becomes text nodes, and is never parsed as HTML.
 const byId = (id) => document.getElementById(id);
 const chat = byId("chat");
 const form = byId("form");
@@ -76,8 +76,8 @@ function setRunning(controller) {
 async function ask(question) {
   const view = byId("answer").content.firstElementChild.cloneNode(true);
   const thoughts = view.querySelector(".thoughts");
-  const reasoning = view.querySelector(".reasoning");
-  const content = view.querySelector(".content");
+  const reasoning = new MarkdownView(view.querySelector(".reasoning"));
+  const content = new MarkdownView(view.querySelector(".content"));
   const error = view.querySelector(".error");
   const figures = view.querySelector(".figures");
   chat.append(Object.assign(document.createElement("p"), { className: "user", textContent: question }), view);
@@ -89,13 +89,17 @@ async function ask(question) {
   const timing = { sent: performance.now(), tokens: 0 };
   const notes = [];
   const pendingDeltas = [];
+  // The reasoning folds away when the answer starts, unless the reader has opened or closed it.
+  let foldsItself = true;
+  thoughts.querySelector("summary").addEventListener("click", () => (foldsItself = false));
   const show = () =>
     update(() => {
       const deltas = pendingDeltas.splice(0);
       const thought = deltas.map((delta) => delta.reasoning_content ?? "").join("");
-      if (thought) thoughts.hidden = false;
       reasoning.append(thought);
       content.append(deltas.map((delta) => delta.content ?? "").join(""));
+      thoughts.hidden = !reasoning.text.trim();
+      if (foldsItself) thoughts.open = !content.text.trim();
       figures.textContent = [...describeTiming(timing), ...notes].join(" · ");
     });
   setRunning(new AbortController());
@@ -115,7 +119,7 @@ async function ask(question) {
     else update(() => Object.assign(error, { hidden: false, textContent: failure.message }));
   }
   show();
-  if (timing.tokens) conversation.push(turn, { role: "assistant", content: content.textContent });
+  if (timing.tokens) conversation.push(turn, { role: "assistant", content: content.text });
   else if (conversation === history) input.value ||= question;
   setRunning(null);
   input.focus();
