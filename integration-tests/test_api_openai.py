@@ -151,6 +151,22 @@ def test_echo_scores_the_whole_prompt_even_when_it_is_cached(client, tokenizer):
     assert [offset for chunk in chunks for offset in chunk.logprobs.text_offset] == logprobs.text_offset
 
 
+def test_prompt_logprobs_are_those_of_echo_in_vllms_form(client, tokenizer):
+    ids = tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True, return_dict=False)
+    request = GREEDY | {"max_tokens": 1, "extra_body": {"prompt_logprobs": 2}}
+    echoed = client.completions.create(**GREEDY, prompt=ids, max_tokens=0, echo=True, logprobs=2).choices[0].logprobs
+    [completion] = client.completions.create(**request, prompt=ids, logprobs=0).choices
+    chat = client.chat.completions.create(**request, messages=QUESTION, logprobs=True)
+    assert (len(completion.logprobs.top_logprobs[0]), chat.choices[0].logprobs.content[0].top_logprobs) == (1, [])
+    for first, *positions in (completion.prompt_logprobs, chat.prompt_logprobs):
+        assert first is None
+        for token, scores, expected in zip(ids[1:], positions, echoed.top_logprobs[1:], strict=True):
+            assert scores[str(token)]["decoded_token"] == tokenizer.decode(token)
+            ranked = sorted(scores.values(), key=lambda score: -score["logprob"])
+            assert [score["logprob"] for score in ranked] == pytest.approx(list(expected.values()), abs=1e-3)
+            assert [score["rank"] for score in ranked] in ([1, 2], [1, 2, None])
+
+
 def test_an_over_long_prompt_raises_the_clients_own_error(client):
     with pytest.raises(openai.BadRequestError) as raised:
         client.chat.completions.create(model="tgi", messages=[{"role": "user", "content": "a " * 9000}], stream=True)

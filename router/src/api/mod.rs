@@ -46,6 +46,7 @@ impl Server {
             .route("/generate", post_json(tgi::generate))
             .route("/generate_stream", post_json(tgi::generate_stream))
             .route("/tokenize", post_json(tokenize::tokenize))
+            .route("/detokenize", post_json(tokenize::detokenize))
             .route("/chat_tokenize", post_json(tokenize::chat_tokenize))
             .route("/invocations", post_json(platforms::invocations))
             .route("/vertex", post_json(platforms::vertex))

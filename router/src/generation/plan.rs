@@ -18,6 +18,11 @@ pub struct Plan {
 }
 
 impl Plan {
+    /// The tokens of the first prompt, which in chat is the only one.
+    pub fn first_prompt(&self) -> &[u32] {
+        &self.request.prompts[0].tokens
+    }
+
     /// Makes the request share cached prefixes only with requests that have the same salt. The default is all zeros.
     pub fn with_cache_salt(mut self, salt: [u8; 32]) -> Self {
         self.request.cache_salt = salt;

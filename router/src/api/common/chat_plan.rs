@@ -1,6 +1,7 @@
 //! The steps that all chat routes share: from a conversation to a plan, and from generated tokens to segments.
 
 use super::error::ApiError;
+use super::request::prompt_edits::PromptEdits;
 use super::response::headers::StatsHeaders;
 use super::server::Server;
 use crate::chat::{Conversation, OutputParser, Segment};
@@ -20,18 +21,30 @@ pub struct PreparedChat {
 pub fn plan_chat(
     server: &Server,
     conversation: Conversation,
-    mut options: Options,
+    options: Options,
 ) -> Result<(Plan, PreparedChat), ApiError> {
+    let (plan, chat, _) = plan_edited_chat(server, conversation, &PromptEdits::default(), options)?;
+    Ok((plan, chat))
+}
+
+/// Does as `plan_chat`, with `edits` applied to the prompt's tokens. It also returns the rendered text.
+pub fn plan_edited_chat(
+    server: &Server,
+    conversation: Conversation,
+    edits: &PromptEdits,
+    mut options: Options,
+) -> Result<(Plan, PreparedChat, String), ApiError> {
     let tokenizer = server.generator.tokenizer();
     let prompt = server.chat.prompt(conversation, tokenizer)?;
-    server.check_prompt_length(&prompt.text)?;
+    edits.check_length(server, &prompt.text)?;
     options.grammar = prompt.grammar(tokenizer)?;
     options.markers = prompt.markers(tokenizer);
-    let ids = prompt.ids(tokenizer)?;
+    let mut ids = edits.add_chat_bos(server, prompt.ids(tokenizer)?)?;
+    edits.truncate(server, &mut ids, options.max_new_tokens)?;
     let headers = StatsHeaders::new(&server.info, prompt.text.chars().count());
     let chat = PreparedChat { parser: prompt.parser(), prompt_tokens: ids.len(), headers };
     let plan = server.generator.plan(&[ids], options)?;
-    Ok((plan, chat))
+    Ok((plan, chat, prompt.text))
 }
 
 /// Feeds the next output of a generation to its parser, and returns the segments that can be sent.

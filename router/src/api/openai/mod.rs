@@ -8,6 +8,8 @@ pub mod models;
 mod parameters;
 mod responder;
 pub mod responses;
+mod structured_outputs;
+mod token_reports;
 mod tool_choice;
 
 pub use self::error::OpenAiError;

@@ -13,6 +13,7 @@ use utoipa::ToSchema;
 
 use super::error::OpenAiError;
 use super::parameters::{ChoiceParameters, DecodingParameters};
+use super::token_reports::{PromptReport, TokenReporter};
 use crate::api::common::error::ApiError;
 use crate::api::common::response::headers::StatsHeaders;
 use crate::api::common::response::ids::unique_id;
@@ -65,6 +66,8 @@ pub struct Envelope<Choice> {
     #[schema(inline)]
     choices: Vec<Choice>,
     usage: Option<Usage>,
+    #[serde(flatten)]
+    prompt: PromptReport,
 }
 
 #[derive(Clone, Copy, Default, Serialize, ToSchema)]
@@ -119,6 +122,8 @@ struct EnvelopeWriter<W> {
     choices_per_prompt: usize,
     usage: Usage,
     include_usage: bool,
+    /// The writer of the fields about the prompt, if they go in the envelope. The first envelope takes it.
+    prompt_reporter: Option<TokenReporter>,
 }
 
 impl<W: ChoiceWriter> Responder<W> {
@@ -137,6 +142,7 @@ impl<W: ChoiceWriter> Responder<W> {
             writers: writers.into_iter().flatten().collect(),
             usage: Usage::default(),
             include_usage: choices.include_usage(),
+            prompt_reporter: None,
             identity: Identity {
                 id: unique_id(W::ID_PREFIX),
                 object: if is_streaming { W::CHUNK_OBJECT } else { W::OBJECT },
@@ -146,6 +152,12 @@ impl<W: ChoiceWriter> Responder<W> {
             },
         };
         Ok(Self { writer, headers, is_streaming })
+    }
+
+    /// Reports on the request's one prompt at the top of the response, or of a stream's first chunk.
+    pub fn with_prompt_reporter(mut self, reporter: TokenReporter) -> Self {
+        self.writer.prompt_reporter = Some(reporter);
+        self
     }
 
     /// Answers as a stream or as one JSON body. Under `best_of` there are more generations than choices, and the
@@ -180,7 +192,8 @@ impl<W: ChoiceWriter> EnvelopeWriter<W> {
         for (index, (output, _)) in chosen.enumerate() {
             choices.push(self.writers[index].full_choice(index, output));
         }
-        let body = self.envelope(choices, Some(self.final_usage()));
+        let prompt = self.take_prompt_report(&outputs[0].0);
+        let body = Envelope { prompt, ..self.envelope(choices, Some(self.final_usage())) };
         (headers.for_full_response(self.usage.prompt_tokens, &summaries), Json(body)).into_response()
     }
 
@@ -213,7 +226,15 @@ impl<W: ChoiceWriter> EnvelopeWriter<W> {
             self.usage.add(summary, index.is_multiple_of(self.choices_per_prompt));
         }
         let chunks = self.writers[index].chunks(index, output);
-        chunks.into_iter().map(|chunk| sse::event(&self.envelope(vec![chunk], None))).collect()
+        let event = |chunk| {
+            let prompt = self.take_prompt_report(output);
+            sse::event(&Envelope { prompt, ..self.envelope(vec![chunk], None) })
+        };
+        chunks.into_iter().map(event).collect()
+    }
+
+    fn take_prompt_report(&mut self, output: &Output) -> PromptReport {
+        self.prompt_reporter.take().map(|mut reporter| reporter.prompt_report(output)).unwrap_or_default()
     }
 
     fn usage_event(&self) -> Option<Event> {
@@ -226,6 +247,6 @@ impl<W: ChoiceWriter> EnvelopeWriter<W> {
     }
 
     fn envelope<Choice>(&self, choices: Vec<Choice>, usage: Option<Usage>) -> Envelope<Choice> {
-        Envelope { identity: self.identity.clone(), choices, usage }
+        Envelope { identity: self.identity.clone(), choices, usage, prompt: PromptReport::default() }
     }
 }

@@ -7,6 +7,7 @@ mod json_size;
 pub mod lenient;
 pub mod numbers;
 pub mod output_format;
+pub mod prompt_edits;
 pub mod surrogates;
 pub mod thinking;
 pub mod tools;

@@ -11,29 +11,35 @@ use serde_json::json;
 use utoipa::ToSchema;
 
 pub use self::request::ChatInput;
-use self::response::{ChatChoice, ChatChoiceWriter, ChatChunkChoice};
+use self::response::{ChatChoice, ChatChoiceWriter, ChatChunkChoice, ChoiceExtras};
 use super::error::OpenAiError;
 use super::parameters::{ChoiceParameters, DecodingParameters};
 use super::responder::{Envelope, Responder};
-use crate::api::common::chat_plan::plan_chat;
+use super::structured_outputs::VllmConstraints;
+use super::token_reports::TokenReportRequest;
+use crate::api::common::chat_plan::plan_edited_chat;
 use crate::api::common::error::{ApiError, check_positive, check_range};
 use crate::api::common::openapi_builder::Document;
-use crate::api::common::request::body::{Body, UnsupportedFields};
+use crate::api::common::request::body::Body;
+use crate::api::common::request::prompt_edits::PromptEdits;
 use crate::api::common::response::sse;
 use crate::api::common::security::cache_salt::CacheSaltField;
 use crate::api::common::server::{AdmittedRequest, Prepared, Server};
 use crate::generation::Options;
 
-const UNSUPPORTED: UnsupportedFields = &[("add_special_tokens", |adds| adds == false)];
-
+// What a response shows beside the answer.
 #[derive(Deserialize, ToSchema)]
-struct ChatLogprobsRequest {
+struct ChatOutputRequest {
     logprobs: Option<bool>,
     /// How many alternatives to list for each token.
     top_logprobs: Option<u32>,
+    /// False leaves the reasoning out of the response. The model still reasons.
+    include_reasoning: Option<bool>,
+    /// Adds the rendered conversation as `prompt_text`.
+    return_prompt_text: Option<bool>,
 }
 
-impl ChatLogprobsRequest {
+impl ChatOutputRequest {
     /// Returns how many alternatives to list for each token, or `None` if log-probabilities are not wanted.
     fn num_top_logprobs(&self, max_top_logprobs: u32) -> Result<Option<u32>, ApiError> {
         check_range("top_logprobs", self.top_logprobs, 0..=max_top_logprobs)?;
@@ -53,21 +59,28 @@ pub async fn respond(server: Arc<Server>, request: AdmittedRequest) -> Result<Re
 
 /// Validates a chat completion request, and renders and tokenises its prompt.
 pub fn prepare(server: &Server, body: &Body) -> Result<Prepared<Responder<ChatChoiceWriter>>, ApiError> {
-    body.refuse_unsupported(UNSUPPORTED)?;
     let decoding = DecodingParameters::parse(body)?;
     let choices: ChoiceParameters = body.parse()?;
-    let top_logprobs = body.parse::<ChatLogprobsRequest>()?.num_top_logprobs(server.request_limits.max_top_n_tokens)?;
+    let shown: ChatOutputRequest = body.parse()?;
+    let reports: TokenReportRequest = body.parse()?;
+    let top_logprobs = shown.num_top_logprobs(server.request_limits.max_top_n_tokens)?;
     let (max_tokens_field, max_tokens) = choices.max_tokens();
     check_positive(max_tokens_field, max_tokens)?;
     let num_choices = choices.num_choices(1)?;
-    let options = Options { choices: num_choices, ..decoding.options(&server.defaults, max_tokens, top_logprobs)? };
-    let conversation = body.parse::<ChatInput>()?.into_conversation()?;
-    let (plan, chat) = plan_chat(server, conversation, options)?;
+    let mut options = Options { choices: num_choices, ..decoding.options(&server.defaults, max_tokens, top_logprobs)? };
+    reports.apply(server, decoding.is_streaming(), &mut options)?;
+    let mut conversation = body.parse::<ChatInput>()?.into_conversation()?;
+    conversation.structured_output = VllmConstraints::resolve(body, conversation.structured_output)?;
+    let (plan, chat, prompt_text) = plan_edited_chat(server, conversation, &body.parse()?, options)?;
+    reports.check_size(chat.prompt_tokens, 1)?;
 
-    let vocabulary = top_logprobs.is_some().then(|| server.generator.tokenizer().vocabulary());
-    let writers =
-        (0..num_choices).map(|_| ChatChoiceWriter::new(chat.parser.fresh_copy(), vocabulary.cloned())).collect();
-    let responder = Responder::new(server, decoding, &choices, chat.headers, vec![writers])?;
+    let reporter = reports.reporter(server, plan.first_prompt());
+    let include_reasoning = shown.include_reasoning.unwrap_or(true);
+    let extras = ChoiceExtras { include_reasoning, top_logprobs, reporter: reporter.clone() };
+    let writers = (0..num_choices).map(|_| ChatChoiceWriter::new(chat.parser.fresh_copy(), extras.clone())).collect();
+    let prompt_text = (shown.return_prompt_text == Some(true)).then_some(prompt_text);
+    let responder = Responder::new(server, decoding, &choices, chat.headers, vec![writers])?
+        .with_prompt_reporter(reporter.with_prompt_text(prompt_text));
     Ok(Prepared { plan, responder, defaults: server.defaults })
 }
 
@@ -79,7 +92,10 @@ pub fn describe(document: &mut Document) {
         .request_fields::<ChoiceParameters>()
         .request_fields::<DecodingParameters>()
         .request_fields::<CacheSaltField>()
-        .request_fields::<ChatLogprobsRequest>()
+        .request_fields::<ChatOutputRequest>()
+        .request_fields::<VllmConstraints>()
+        .request_fields::<PromptEdits>()
+        .request_fields::<TokenReportRequest>()
         .response::<Envelope<ChatChoice>>()
         .event_stream::<Envelope<ChatChunkChoice>>(Some(sse::DONE));
 }

@@ -1,11 +1,14 @@
 //! The fields of a chat completion request that make the prompt.
 
+use std::num::NonZeroU32;
+
 use serde::Deserialize;
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
 use crate::api::common::error::{ApiError, required};
 use crate::api::common::request::content::{TextOr, TextPart};
+use crate::api::common::request::numbers::Limit;
 use crate::api::common::request::output_format::OutputFormat;
 use crate::api::common::request::thinking::{Effort, ReasoningRequest, Thinking};
 use crate::api::common::request::tools::{RequestedTools, check_tool_type};
@@ -27,6 +30,8 @@ pub struct ChatInput {
     reasoning: Option<ReasoningRequest>,
     /// Qwen's switch for reasoning.
     enable_thinking: Option<bool>,
+    /// vLLM's limit on the tokens of reasoning. 0 turns reasoning off.
+    thinking_token_budget: Option<Limit>,
     add_generation_prompt: Option<bool>,
     continue_final_message: Option<bool>,
     /// More variables for the chat template.
@@ -109,6 +114,7 @@ impl ChatInput {
         let explicit_switch =
             self.thinking.as_ref().map(Thinking::is_on).or(self.enable_thinking).or(reasoning.enabled);
         let implied_switch = effort.map(Effort::is_on).or(reasoning.max_tokens.map(|_| true));
+        let token_budget = self.thinking_token_budget.and_then(Limit::get).and_then(|count| u32::try_from(count).ok());
         let mut variables = Effort::variables(effort);
         variables.extend(self.chat_template_kwargs.unwrap_or_default());
         Ok(Conversation {
@@ -116,8 +122,12 @@ impl ChatInput {
             ending,
             tools: tools.resolve()?,
             structured_output: OutputFormat::resolve(self.response_format, "response_format")?,
-            thinking: explicit_switch.or(implied_switch),
-            reasoning_budget: self.thinking.and_then(|thinking| thinking.budget_tokens).or(reasoning.max_tokens),
+            thinking: if token_budget == Some(0) { Some(false) } else { explicit_switch.or(implied_switch) },
+            reasoning_budget: self
+                .thinking
+                .and_then(|thinking| thinking.budget_tokens)
+                .or(reasoning.max_tokens)
+                .or(token_budget.and_then(NonZeroU32::new)),
             variables,
         })
     }

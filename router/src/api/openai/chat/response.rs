@@ -1,16 +1,14 @@
 //! The choices of a chat completion, whole and as stream chunks.
 
-use std::sync::Arc;
-
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use crate::api::common::chat_plan::parse_output;
+use crate::api::common::chat_plan::{AnswerParser, parse_output};
 use crate::api::common::response::ids::unique_id;
 use crate::api::openai::responder::{ChoiceWriter, finish_reason};
-use crate::chat::{OutputParser, Segment, SegmentKind};
+use crate::api::openai::token_reports::TokenReporter;
+use crate::chat::{Segment, SegmentKind};
 use crate::generation::Output;
-use crate::text::Vocabulary;
 
 // A choice of a response that is not streamed.
 #[derive(Serialize, ToSchema)]
@@ -20,6 +18,8 @@ pub struct ChatChoice {
     logprobs: Option<ChatLogprobs>,
     /// `stop`, `length` or `tool_calls`.
     finish_reason: Option<&'static str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    token_ids: Option<Vec<u32>>,
 }
 
 // A choice of a stream's chunk.
@@ -29,6 +29,8 @@ pub struct ChatChunkChoice {
     delta: ChatReply,
     logprobs: Option<ChatLogprobs>,
     finish_reason: Option<&'static str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    token_ids: Option<Vec<u32>>,
 }
 
 /// A message, or a piece of one. Clients join the pieces' strings, so names and ids come only once.
@@ -86,18 +88,32 @@ struct Logprob {
     bytes: Vec<u8>,
 }
 
+/// What a choice shows beside its answer.
+#[derive(Clone)]
+pub struct ChoiceExtras {
+    pub include_reasoning: bool,
+    /// How many alternatives to list for each token, or `None` if log-probabilities are not wanted.
+    pub top_logprobs: Option<u32>,
+    pub reporter: TokenReporter,
+}
+
 /// A writer of one chat choice, which it splits into reasoning, content and tool calls.
 pub struct ChatChoiceWriter {
-    parser: OutputParser,
-    /// `None` unless log-probabilities are wanted.
-    vocabulary: Option<Arc<Vocabulary>>,
+    parser: AnswerParser,
+    extras: ChoiceExtras,
     has_sent_role: bool,
     num_calls_started: usize,
 }
 
 impl ChatChoiceWriter {
-    pub fn new(parser: OutputParser, vocabulary: Option<Arc<Vocabulary>>) -> Self {
-        Self { parser, vocabulary, has_sent_role: false, num_calls_started: 0 }
+    pub fn new(parser: AnswerParser, extras: ChoiceExtras) -> Self {
+        Self { parser, extras, has_sent_role: false, num_calls_started: 0 }
+    }
+
+    fn parse(&mut self, output: &Output) -> Vec<Segment> {
+        let mut segments = parse_output(&mut self.parser, output);
+        segments.retain(|segment| self.extras.include_reasoning || segment.kind != SegmentKind::Reasoning);
+        segments
     }
 
     fn reply(&mut self, segments: Vec<Segment>, is_streaming: bool) -> ChatReply {
@@ -134,15 +150,16 @@ impl ChatChoiceWriter {
     }
 
     fn logprobs(&self, output: &Output) -> Option<ChatLogprobs> {
-        let vocabulary = self.vocabulary.as_ref()?;
+        let num_top = self.extras.top_logprobs? as usize;
+        let reporter = &self.extras.reporter;
         let logprob = |id, logprob| Logprob {
-            token: vocabulary.text(id).into_owned(),
+            token: reporter.token_name(id).unwrap_or_else(|| reporter.vocabulary.text(id).into_owned()),
             logprob,
-            bytes: vocabulary.bytes(id).to_vec(),
+            bytes: reporter.vocabulary.bytes(id).to_vec(),
         };
         let content = output.tokens.iter().map(|generated| ChosenLogprob {
             chosen: logprob(generated.token.id, generated.token.logprob),
-            top_logprobs: generated.token.top.iter().map(|top| logprob(top.id, top.logprob)).collect(),
+            top_logprobs: generated.token.top.iter().take(num_top).map(|top| logprob(top.id, top.logprob)).collect(),
         });
         Some(ChatLogprobs { content: content.collect(), refusal: None })
     }
@@ -156,9 +173,15 @@ impl ChoiceWriter for ChatChoiceWriter {
     type Chunk = ChatChunkChoice;
 
     fn full_choice(&mut self, index: usize, output: &Output) -> ChatChoice {
-        let segments = parse_output(&mut self.parser, output);
+        let segments = self.parse(output);
         let message = ChatReply { role: Some("assistant"), ..self.reply(segments, false) };
-        ChatChoice { index, message, logprobs: self.logprobs(output), finish_reason: self.finish_reason(output) }
+        ChatChoice {
+            index,
+            message,
+            logprobs: self.logprobs(output),
+            finish_reason: self.finish_reason(output),
+            token_ids: self.extras.reporter.token_ids(output),
+        }
     }
 
     fn chunks(&mut self, index: usize, output: &Output) -> Vec<ChatChunkChoice> {
@@ -168,13 +191,20 @@ impl ChoiceWriter for ChatChoiceWriter {
         if !self.has_sent_role {
             self.has_sent_role = true;
             let delta = ChatReply { role: Some("assistant"), ..self.reply(Vec::new(), true) };
-            chunks.push(ChatChunkChoice { index, delta, logprobs: None, finish_reason: None });
+            chunks.push(ChatChunkChoice { index, delta, logprobs: None, finish_reason: None, token_ids: None });
         }
-        let segments = parse_output(&mut self.parser, output);
+        let segments = self.parse(output);
         let logprobs = self.logprobs(output);
         let finish_reason = self.finish_reason(output);
-        if !segments.is_empty() || logprobs.is_some() || finish_reason.is_some() {
-            chunks.push(ChatChunkChoice { index, delta: self.reply(segments, true), logprobs, finish_reason });
+        let token_ids = self.extras.reporter.token_ids(output);
+        if !segments.is_empty() || logprobs.is_some() || token_ids.is_some() || finish_reason.is_some() {
+            chunks.push(ChatChunkChoice {
+                index,
+                delta: self.reply(segments, true),
+                logprobs,
+                finish_reason,
+                token_ids,
+            });
         }
         chunks
     }

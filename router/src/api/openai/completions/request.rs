@@ -8,15 +8,14 @@ use serde_json::Value;
 use utoipa::ToSchema;
 
 use crate::api::common::error::{ApiError, check_range};
-use crate::api::common::request::body::{Body, UnsupportedFields};
+use crate::api::common::request::body::Body;
 use crate::api::common::request::lenient::Lenient;
 use crate::api::common::request::output_format::OutputFormat;
+use crate::api::common::request::prompt_edits::PromptEdits;
 use crate::api::common::server::Server;
 use crate::api::openai::parameters::max_choices_per_prompt;
 use crate::limits::RequestLimits;
 use crate::text::infill_prompt;
-
-const UNSUPPORTED: UnsupportedFields = &[("add_special_tokens", |adds| adds == true)];
 
 // The prompts of a completion request, and the options that chat does not have.
 #[derive(Deserialize, ToSchema)]
@@ -66,6 +65,9 @@ fn count_or_switch<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<
     }
 }
 
+/// A prompt's text, unless it came as ids or was truncated, and its tokens.
+type EncodedPrompt<'a> = (Option<&'a str>, Vec<u32>);
+
 impl Prompt {
     pub fn text(&self) -> Option<&str> {
         match self {
@@ -77,7 +79,6 @@ impl Prompt {
 
 impl CompletionInput {
     pub fn parse(body: &Body, request_limits: &RequestLimits) -> Result<Self, ApiError> {
-        body.refuse_unsupported(UNSUPPORTED)?;
         let input: Self = body.parse()?;
         request_limits.check_batch_size("prompt", input.prompts().len())?;
         check_range("logprobs", input.logprobs, 0..=request_limits.max_top_n_tokens)?;
@@ -116,12 +117,18 @@ impl CompletionInput {
     }
 
     /// Tokenises the prompts, and stops after the first that is too long, since the request will be refused.
-    pub fn encode(&self, server: &Server) -> Result<Vec<Vec<u32>>, ApiError> {
+    pub fn encode(
+        &self,
+        server: &Server,
+        edits: &PromptEdits,
+        max_new_tokens: Option<usize>,
+    ) -> Result<Vec<EncodedPrompt<'_>>, ApiError> {
         let mut encoded = Vec::new();
         for prompt in self.prompts() {
-            let ids = self.encode_prompt(server, prompt)?;
+            let mut ids = self.encode_prompt(server, edits, prompt)?;
+            let is_truncated = edits.truncate(server, &mut ids, max_new_tokens)?;
             let is_too_long = ids.len() > server.info.max_input_tokens;
-            encoded.push(ids);
+            encoded.push((prompt.text().filter(|_| !is_truncated), ids));
             if is_too_long {
                 break;
             }
@@ -130,11 +137,11 @@ impl CompletionInput {
     }
 
     /// Tokenises one prompt. Token ids are taken as they are, with no BOS added.
-    fn encode_prompt(&self, server: &Server, prompt: &Prompt) -> Result<Vec<u32>, ApiError> {
+    fn encode_prompt(&self, server: &Server, edits: &PromptEdits, prompt: &Prompt) -> Result<Vec<u32>, ApiError> {
         let tokenizer = server.generator.tokenizer();
         let encode_text = |text: &str| {
-            server.check_prompt_length(text)?;
-            Ok(tokenizer.encode_prompt(text, None)?)
+            edits.check_length(server, text)?;
+            edits.encode_raw(server, text)
         };
         let suffix_error = |rule| ApiError::invalid("suffix", rule).with_type("suffix not supported");
         let suffix = self.suffix.as_deref().filter(|suffix| !suffix.is_empty());

@@ -7,9 +7,9 @@ use utoipa::ToSchema;
 
 use super::echo::Echo;
 use crate::api::openai::responder::{ChoiceWriter, finish_reason};
+use crate::api::openai::token_reports::{PromptReport, TokenReporter};
 use crate::generation::Output;
 use crate::protocol::Token;
-use crate::text::Vocabulary;
 
 // A choice of a response, or of a stream's chunk.
 #[derive(Serialize, ToSchema)]
@@ -18,6 +18,10 @@ pub struct CompletionChoice {
     text: String,
     logprobs: Option<CompletionLogprobs>,
     finish_reason: Option<&'static str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    token_ids: Option<Vec<u32>>,
+    #[serde(flatten)]
+    prompt: PromptReport,
 }
 
 /// Four lists with an entry for each token.
@@ -42,8 +46,9 @@ impl Serialize for TopLogprobs {
 /// A writer of one completion choice.
 #[derive(Clone)]
 pub struct CompletionChoiceWriter {
-    pub vocabulary: Arc<Vocabulary>,
-    pub with_logprobs: bool,
+    pub reporter: TokenReporter,
+    /// How many alternatives to list for each token, or `None` if log-probabilities are not wanted.
+    pub top_logprobs: Option<u32>,
     /// The prompt to echo. It is taken when the first text is written.
     pub echo: Option<Arc<Echo>>,
     /// The length of the echoed prompt, by which the generated tokens' offsets are shifted.
@@ -56,8 +61,15 @@ impl CompletionChoiceWriter {
         let mut text = echo.as_ref().map_or_else(String::new, |echo| echo.text.clone());
         self.echoed_characters += text.chars().count();
         text += &output.text();
-        let logprobs = self.with_logprobs.then(|| self.logprobs(echo.as_deref(), output));
-        CompletionChoice { index, text, logprobs, finish_reason: finish_reason(output) }
+        let logprobs = self.top_logprobs.is_some().then(|| self.logprobs(echo.as_deref(), output));
+        CompletionChoice {
+            index,
+            text,
+            logprobs,
+            finish_reason: finish_reason(output),
+            token_ids: self.reporter.token_ids(output),
+            prompt: self.reporter.prompt_report(output),
+        }
     }
 
     fn logprobs(&self, echo: Option<&Echo>, output: &Output) -> CompletionLogprobs {
@@ -83,7 +95,8 @@ impl CompletionChoiceWriter {
 
     /// Lists the alternatives and the token itself. If two have the same text, only the likelier is kept.
     fn top_logprobs(&self, token: &Token) -> TopLogprobs {
-        let alternatives = token.top.iter().map(|top| (top.id, top.logprob));
+        let alternatives =
+            token.top.iter().take(self.top_logprobs.unwrap_or(0) as usize).map(|top| (top.id, top.logprob));
         let mut entries: Vec<(String, f32)> = Vec::new();
         for (id, logprob) in alternatives.chain([(token.id, token.logprob)]) {
             let token_text = self.token_text(id);
@@ -96,7 +109,10 @@ impl CompletionChoiceWriter {
 
     /// A token's text, or OpenAI's `bytes:\xe6\xb5` if it is not whole characters.
     fn token_text(&self, id: u32) -> String {
-        let bytes = self.vocabulary.bytes(id);
+        if let Some(name) = self.reporter.token_name(id) {
+            return name;
+        }
+        let bytes = self.reporter.vocabulary.bytes(id);
         str::from_utf8(bytes).map_or_else(|_| format!("bytes:{}", bytes.escape_ascii()), String::from)
     }
 }
@@ -114,7 +130,8 @@ impl ChoiceWriter for CompletionChoiceWriter {
 
     fn chunks(&mut self, index: usize, output: &Output) -> Vec<CompletionChoice> {
         let chunk = self.write(index, output);
-        let is_empty = chunk.text.is_empty() && !self.with_logprobs && output.summary.is_none();
+        let is_empty =
+            chunk.text.is_empty() && chunk.logprobs.is_none() && chunk.token_ids.is_none() && output.summary.is_none();
         if is_empty { Vec::new() } else { vec![chunk] }
     }
 }
