@@ -61,11 +61,9 @@ def test_a_lone_string_is_a_list_of_one(model, route):
 
 
 @pytest.mark.parametrize("route", [route for route in BODIES if route != "/v1/messages"])
-def test_a_seed_may_be_negative_and_minus_one_is_random(model, route):
-    def seeds(seed):
-        return {ask(model, route, seed=seed, temperature=0.5)[1].seed for _ in range(2)}
-
-    assert (seeds(-2), seeds("7"), seeds(2**64 - 1), len(seeds(-1))) == ({2**64 - 2}, {7}, {2**64 - 1}, 2)
+def test_a_seed_may_be_signed_or_unsigned(model, route):
+    seeds = [ask(model, route, seed=seed, temperature=0.5)[1].seed for seed in (-2, "7", 2**64 - 1)]
+    assert seeds == [2**64 - 2, 7, 2**64 - 1]
 
 
 def test_the_same_holds_inside_lists_and_objects(model):

@@ -12,7 +12,7 @@ use utoipa::ToSchema;
 use crate::api::common::error::{ApiError, check_range};
 use crate::api::common::request::body::{Body, UnsupportedFields};
 use crate::api::common::request::content::TextOr;
-use crate::api::common::request::numbers::{Limit, Seed};
+use crate::api::common::request::numbers::Limit;
 use crate::generation::{Options, SamplingDefaults, SamplingOptions};
 use crate::limits::MAX_CHOICES;
 use crate::protocol::Logprobs;
@@ -33,7 +33,7 @@ pub struct DecodingParameters {
     /// Until the answer has this many tokens, no token or string stops it.
     min_tokens: Option<u32>,
     #[schema(value_type = Option<TextOr<String>>)]
-    stop: Option<Vec<String>>,
+    stop: Option<Stop>,
     stop_token_ids: Option<Vec<u32>>,
     ignore_eos: Option<bool>,
     include_stop_str_in_output: Option<bool>,
@@ -55,7 +55,16 @@ pub struct DecodingParameters {
     typical_p: Option<f64>,
     #[schema(minimum = 0, maximum = 1)]
     min_p: Option<f64>,
-    seed: Option<Seed>,
+    /// The seed may be signed or unsigned.
+    #[schema(value_type = Option<i64>)]
+    seed: Option<i128>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected a string or a list of strings")]
+enum Stop {
+    One(String),
+    Many(Vec<String>),
 }
 
 #[derive(ToSchema)]
@@ -123,14 +132,18 @@ impl DecodingParameters {
         Ok(Options {
             max_new_tokens,
             min_tokens: self.min_tokens.unwrap_or(0),
-            stop: self.stop.as_deref().unwrap_or_default().into(),
+            stop: match &self.stop {
+                Some(Stop::One(stop)) => [stop.clone()].into(),
+                Some(Stop::Many(stops)) => stops.as_slice().into(),
+                None => [].into(),
+            },
             stop_token_ids: self.stop_token_ids.clone().unwrap_or_default(),
             ignore_eos: self.ignore_eos.unwrap_or(false),
             keep_stop: self.include_stop_str_in_output.unwrap_or(false),
             keep_special: !self.skip_special_tokens.unwrap_or(true),
             sampling: SamplingOptions {
                 logit_bias: self.logit_bias()?,
-                seed: self.seed.and_then(Seed::get),
+                seed: self.seed.map(|seed| seed as u64),
                 logprobs: if top_logprobs.is_some() { Logprobs::Raw } else { Logprobs::None },
                 top_logprobs: top_logprobs.unwrap_or(0),
                 ..defaults.fill(given)

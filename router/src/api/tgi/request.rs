@@ -4,7 +4,7 @@ use serde::Deserialize;
 use utoipa::ToSchema;
 
 use crate::api::common::error::{ApiError, check_positive, check_range};
-use crate::api::common::request::numbers::{Limit, Seed};
+use crate::api::common::request::numbers::Limit;
 use crate::api::common::request::output_format::OutputFormat;
 use crate::generation::{Options, SamplingOptions};
 use crate::limits::RequestLimits;
@@ -33,7 +33,9 @@ pub struct GenerateParameters {
     repetition_penalty: Option<f64>,
     #[schema(minimum = -2, maximum = 2)]
     frequency_penalty: Option<f64>,
-    seed: Option<Seed>,
+    /// The seed may be signed or unsigned.
+    #[schema(value_type = Option<i64>)]
+    seed: Option<i128>,
     /// The default is the rest of the context.
     max_new_tokens: Option<Limit>,
     stop: Option<Vec<String>>,
@@ -82,7 +84,7 @@ impl GenerateParameters {
                 top_k: self.top_k(),
                 top_p: self.top_p,
                 typical_p: self.typical_p,
-                seed: self.seed.and_then(Seed::get),
+                seed: self.seed.map(|seed| seed as u64),
                 logprobs: if reports_tokens || choices > 1 { Logprobs::Processed } else { Logprobs::None },
                 top_logprobs: self.top_n_tokens.filter(|_| reports_tokens).unwrap_or(0),
                 ..Default::default()
@@ -117,7 +119,7 @@ impl GenerateParameters {
             if !self.is_sampling() || self.temperature == Some(0.0) {
                 return Err(ApiError::invalid("best_of", "> 1 needs sampling"));
             }
-            if self.seed.and_then(Seed::get).is_some() {
+            if self.seed.is_some() {
                 return Err(ApiError::invalid("seed", "must not be set when `best_of` > 1"));
             }
         }

@@ -1,4 +1,4 @@
-//! Integer fields in which -1 has a meaning of its own, as it has in vLLM and llama.cpp.
+//! A count for which -1 means no limit, as it does in vLLM and llama.cpp.
 
 use serde::de::{Error, Unexpected};
 use serde::{Deserialize, Deserializer};
@@ -28,17 +28,5 @@ impl<'de> Deserialize<'de> for Limit {
             count @ ..0 => Err(Error::invalid_value(Unexpected::Signed(count as i64), &"a count, or -1 for no limit")),
             count => Ok(Self(Some(count as usize))),
         }
-    }
-}
-
-/// A signed or unsigned integer of 64 bits, or -1 for a random seed.
-#[derive(Clone, Copy, Deserialize, ToSchema)]
-#[schema(value_type = i64)]
-pub struct Seed(i128);
-
-impl Seed {
-    /// The seed, or `None` for a random one.
-    pub fn get(self) -> Option<u64> {
-        (self.0 != -1).then_some(self.0 as u64)
     }
 }
