@@ -120,7 +120,10 @@ def test_a_message_whole_and_streamed(model):
         thinking, text, *calls = message.content
         assert (thinking.thinking, text.text, message.stop_reason) == ("It is 深.", "Down we go.", "tool_use")
         assert [(call.name, call.input) for call in calls] == CALLS
-        assert (message.usage.input_tokens, message.usage.output_tokens) == (prompt_tokens, len(model.shard.script))
+        usage = message.usage
+        assert usage.input_tokens + usage.cache_read_input_tokens + usage.cache_creation_input_tokens == prompt_tokens
+        assert usage.output_tokens == len(model.shard.script)
+        assert usage.output_tokens_details.thinking_tokens == len(model.tokenizer.encode(REASONING).ids)
 
     results = [{"type": "tool_result", "tool_use_id": call.id, "content": "Done"} for call in calls]
     turns = [QUESTION, {"role": "assistant", "content": streamed.content}, {"role": "user", "content": results}]

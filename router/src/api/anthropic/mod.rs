@@ -1,8 +1,12 @@
 //! Anthropic's dialect: `/v1/messages` and `/v1/messages/count_tokens`.
 
+mod built_in_tools;
+mod context_management;
 mod error;
+mod history;
 mod request;
 mod response;
+mod tools;
 
 use std::sync::Arc;
 
@@ -11,6 +15,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 use utoipa::ToSchema;
 
+use self::context_management::ContextManagementField;
 pub use self::error::AnthropicError;
 use self::request::{MessagesInput, MessagesParameters};
 use self::response::{MessageReply, MessageWriter};
@@ -22,6 +27,7 @@ use super::common::request::body::Body;
 use super::common::response::ids::unique_id;
 use super::common::security::cache_salt::CacheSaltField;
 use super::common::server::{AdmittedRequest, Prepared, Server};
+use crate::chat::Conversation;
 
 /// `POST /v1/messages`.
 pub async fn respond(server: Arc<Server>, request: AdmittedRequest) -> Result<Response, ApiError> {
@@ -32,15 +38,33 @@ fn prepare(server: &Server, body: &Body) -> Result<PreparedBlocks<MessageWriter>
     let parameters: MessagesParameters = body.parse()?;
     let options = parameters.options(&server.defaults)?;
     let stop_sequences = options.stop.clone();
-    let (plan, chat) = plan_chat(server, MessagesInput::conversation(body)?, options)?;
+    let (conversation, applied_edits) = edited_conversation(server, body)?;
+    let (plan, chat) = plan_chat(server, conversation, options)?;
     let writer = MessageWriter {
         id_stem: unique_id(""),
         model: server.info.response_model_name(parameters.model)?,
         is_streaming: parameters.stream.unwrap_or(false),
-        input_tokens: chat.prompt_tokens,
+        prompt_tokens: chat.prompt_tokens,
         stop_sequences,
+        applied_edits,
     };
     Ok(Prepared { plan, responder: (chat, writer), defaults: server.defaults })
+}
+
+/// Returns the request's conversation, and the edits that its `context_management` made, if it has that field.
+fn edited_conversation(server: &Server, body: &Body) -> Result<(Conversation, Option<Vec<Value>>), ApiError> {
+    let mut conversation = MessagesInput::conversation(body)?;
+    let ContextManagementField { context_management } = body.parse()?;
+    let count_tokens = |conversation| count_prompt_tokens(server, conversation);
+    let applied_edits = context_management.map(|edits| edits.apply(&mut conversation, &count_tokens)).transpose()?;
+    Ok((conversation, applied_edits))
+}
+
+fn count_prompt_tokens(server: &Server, conversation: Conversation) -> Result<usize, ApiError> {
+    let tokenizer = server.generator.tokenizer();
+    let prompt = server.chat.prompt(conversation, tokenizer)?;
+    server.check_tokenize_length(&prompt.text)?;
+    Ok(prompt.ids(tokenizer)?.len())
 }
 
 #[derive(Serialize, ToSchema)]
@@ -51,10 +75,8 @@ struct TokenCount {
 /// `POST /v1/messages/count_tokens`.
 pub async fn count_tokens(server: Arc<Server>, request: AdmittedRequest) -> Result<Response, ApiError> {
     let job = |server: &Server, body: &Body| {
-        let tokenizer = server.generator.tokenizer();
-        let prompt = server.chat.prompt(MessagesInput::conversation(body)?, tokenizer)?;
-        server.check_tokenize_length(&prompt.text)?;
-        Ok(TokenCount { input_tokens: prompt.ids(tokenizer)?.len() })
+        let (conversation, _) = edited_conversation(server, body)?;
+        Ok(TokenCount { input_tokens: count_prompt_tokens(server, conversation)? })
     };
     server.respond_without_model(request, job).await
 }
@@ -64,6 +86,7 @@ pub fn describe(document: &mut Document) {
     document
         .post::<AnthropicError>("/v1/messages", "Answer a conversation", example.clone())
         .request_fields::<MessagesInput>()
+        .request_fields::<ContextManagementField>()
         .request_fields::<MessagesParameters>()
         .request_fields::<CacheSaltField>()
         .response::<MessageReply>()
@@ -71,5 +94,6 @@ pub fn describe(document: &mut Document) {
     document
         .post::<AnthropicError>("/v1/messages/count_tokens", "Count the tokens of a conversation's prompt", example)
         .request_fields::<MessagesInput>()
+        .request_fields::<ContextManagementField>()
         .response::<TokenCount>();
 }

@@ -2,22 +2,29 @@
 //!
 //! A content block holds reasoning, text or one tool call. In a stream, each block has start, delta and stop events.
 
+use std::mem;
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::Json;
 use axum::response::sse::Event;
 use axum::response::{IntoResponse, Response};
+use futures_util::stream::BoxStream;
 use futures_util::{Stream, StreamExt, stream};
 use serde::Serialize;
 use serde_json::Value;
+use tokio::time::{self, Instant};
 
-use super::chat_plan::{PreparedChat, parse_output};
+use super::chat_plan::{AnswerParser, PreparedChat, parse_output};
 use super::error::ApiError;
 use super::request::body::Body;
 use super::response::sse;
 use super::server::{AdmittedRequest, Prepared, Server};
-use crate::chat::{OutputParser, Segment, SegmentKind};
-use crate::generation::{Generation, Output, Summary};
+use crate::chat::{Segment, SegmentKind};
+use crate::generation::{Error, Generation, Output, Summary};
+
+/// The longest time for which a stream sends no event. Agents give up on a silent stream, and do not count SSE comments.
+const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(5);
 
 /// The content blocks and the token counts of an answer that has ended.
 pub struct FinishedAnswer<'a> {
@@ -31,19 +38,27 @@ pub trait ContentBlockWriter: Send + 'static {
     /// The body of a response that is not streamed.
     type FullResponse: Serialize;
 
+    /// True if the first event reports the prompt's cached tokens. It then waits for the first token, or for the first
+    /// heartbeat.
+    const STARTS_WITH_USAGE: bool;
+
     fn is_streaming(&self) -> bool;
 
     fn full_response(&self, answer: &FinishedAnswer) -> Self::FullResponse;
 
-    /// The events that come before the first block.
-    fn start_events(&self) -> Vec<Value>;
+    /// The events that come before the first block. `cached_tokens` is 0 if it is not known yet.
+    fn start_events(&self, cached_tokens: usize) -> Vec<Value>;
 
-    fn block_start_events(&self, index: usize, kind: &SegmentKind) -> Vec<Value>;
+    /// The event that shows that the stream is alive while the request is queued, is prefilled or holds text back.
+    fn heartbeat_event(&self, blocks: &[Segment]) -> Value;
 
-    fn block_delta_event(&self, index: usize, delta: &Segment) -> Value;
+    fn block_start_events(&mut self, index: usize, kind: &SegmentKind) -> Vec<Value>;
+
+    /// Returns `None` if the writer holds the text back.
+    fn block_delta_event(&mut self, index: usize, delta: &Segment) -> Option<Value>;
 
     /// `summary` is set only for the answer's last block.
-    fn block_stop_events(&self, index: usize, block: &Segment, summary: Option<&Summary>) -> Vec<Value>;
+    fn block_stop_events(&mut self, index: usize, block: &Segment, summary: Option<&Summary>) -> Vec<Value>;
 
     /// The events that come after the last block.
     fn end_events(&self, answer: &FinishedAnswer) -> Vec<Value>;
@@ -67,7 +82,7 @@ pub async fn respond<W: ContentBlockWriter>(
 ) -> Result<Response, ApiError> {
     let (mut generations, (chat, writer)) = server.start(request, prepare).await?;
     let generation = generations.remove(0);
-    let mut assembler = BlockAssembler { writer, parser: chat.parser, blocks: Vec::new() };
+    let mut assembler = BlockAssembler { writer, parser: chat.parser, blocks: Vec::new(), has_started: false };
     if assembler.writer.is_streaming() {
         return Ok(sse::respond(chat.headers, assembler.stream(generation)));
     }
@@ -85,22 +100,44 @@ pub async fn respond<W: ContentBlockWriter>(
 /// Groups the parser's segments into content blocks, and asks the writer for their events.
 struct BlockAssembler<W> {
     writer: W,
-    parser: OutputParser,
+    parser: AnswerParser,
     /// The blocks so far. The last one may still grow.
     blocks: Vec<Segment>,
+    /// Whether the stream's first events have been written.
+    has_started: bool,
 }
 
 impl<W: ContentBlockWriter> BlockAssembler<W> {
     fn stream(mut self, generation: Generation) -> impl Stream<Item = Event> {
-        let start = self.encode(self.writer.start_events());
-        let rest = generation.into_stream().flat_map(move |output| {
-            let events = match output {
+        let start = if W::STARTS_WITH_USAGE { Vec::new() } else { self.start(0) };
+        let start = self.encode(start);
+        let rest = stream::unfold((self, generation.into_stream().boxed()), |(mut assembler, mut outputs)| async {
+            let events = assembler.next_events(&mut outputs).await?;
+            Some((stream::iter(assembler.encode(events)), (assembler, outputs)))
+        });
+        stream::iter(start).chain(rest.flatten())
+    }
+
+    /// Waits for outputs until they make events or a heartbeat is due. Returns `None` once the answer has ended.
+    async fn next_events(&mut self, outputs: &mut BoxStream<'_, Result<Output, Error>>) -> Option<Vec<Value>> {
+        let deadline = Instant::now() + HEARTBEAT_INTERVAL;
+        while let Ok(output) = time::timeout_at(deadline, outputs.next()).await {
+            let events = match output? {
                 Ok(output) => self.events(&output),
                 Err(error) => vec![self.writer.error_event(error.into())],
             };
-            stream::iter(self.encode(events))
-        });
-        stream::iter(start).chain(rest)
+            if !events.is_empty() {
+                return Some(events);
+            }
+        }
+        let mut events = self.start(0);
+        events.push(self.writer.heartbeat_event(&self.blocks));
+        Some(events)
+    }
+
+    /// Returns the stream's first events, unless they have been written.
+    fn start(&mut self, cached_tokens: usize) -> Vec<Value> {
+        if mem::replace(&mut self.has_started, true) { Vec::new() } else { self.writer.start_events(cached_tokens) }
     }
 
     fn parse(&mut self, output: &Output) -> Vec<Segment> {
@@ -113,7 +150,7 @@ impl<W: ContentBlockWriter> BlockAssembler<W> {
     }
 
     fn events(&mut self, output: &Output) -> Vec<Value> {
-        let mut events = Vec::new();
+        let mut events = self.start(output.cached_tokens);
         for delta in self.parse(output) {
             let starts_block = self.blocks.last().is_none_or(|block| block.kind != delta.kind);
             if starts_block {
@@ -122,7 +159,7 @@ impl<W: ContentBlockWriter> BlockAssembler<W> {
                 self.blocks.push(Segment { kind: delta.kind.clone(), text: String::new() });
             }
             if !delta.text.is_empty() {
-                events.push(self.writer.block_delta_event(self.blocks.len() - 1, &delta));
+                events.extend(self.writer.block_delta_event(self.blocks.len() - 1, &delta));
             }
             delta.append_to(&mut self.blocks);
         }
@@ -133,7 +170,7 @@ impl<W: ContentBlockWriter> BlockAssembler<W> {
         events
     }
 
-    fn stop_last_block(&self, summary: Option<&Summary>) -> Vec<Value> {
+    fn stop_last_block(&mut self, summary: Option<&Summary>) -> Vec<Value> {
         match self.blocks.last() {
             Some(block) => self.writer.block_stop_events(self.blocks.len() - 1, block, summary),
             None => Vec::new(),

@@ -70,7 +70,7 @@ pub async fn tokenize(server: Arc<Server>, request: AdmittedRequest) -> Result<R
 pub async fn chat_tokenize(server: Arc<Server>, request: AdmittedRequest) -> Result<Response, ApiError> {
     let job = |server: &Server, body: &Body| {
         let tokenizer = server.generator.tokenizer();
-        let conversation = body.parse::<ChatInput>()?.into_conversation()?;
+        let (conversation, _) = body.parse::<ChatInput>()?.into_conversation()?;
         let prompt = server.chat.prompt(conversation, tokenizer)?;
         server.check_tokenize_length(&prompt.text)?;
         let tokenize_response = token_spans(prompt.encode_with_offsets(tokenizer)?, &prompt.text);

@@ -53,7 +53,8 @@ pub fn token_ids(server: &Server, body: &Body) -> Result<TokenIds, ApiError> {
     let request: PromptRequest = body.parse()?;
     let edits: PromptEdits = body.parse()?;
     let mut tokens = if request.prompt.is_none() && body.raw("messages").is_some() {
-        let prompt = server.chat.prompt(body.parse::<ChatInput>()?.into_conversation()?, tokenizer)?;
+        let (conversation, _) = body.parse::<ChatInput>()?.into_conversation()?;
+        let prompt = server.chat.prompt(conversation, tokenizer)?;
         server.check_tokenize_length(&prompt.text)?;
         edits.add_chat_bos(server, prompt.ids(tokenizer)?)?
     } else {

@@ -2,6 +2,7 @@
 
 mod request;
 mod response;
+mod tools;
 
 use std::sync::Arc;
 
@@ -69,7 +70,7 @@ pub fn prepare(server: &Server, body: &Body) -> Result<Prepared<Responder<ChatCh
     let num_choices = choices.num_choices(1)?;
     let mut options = Options { choices: num_choices, ..decoding.options(&server.defaults, max_tokens, top_logprobs)? };
     reports.apply(server, decoding.is_streaming(), &mut options)?;
-    let mut conversation = body.parse::<ChatInput>()?.into_conversation()?;
+    let (mut conversation, tools) = body.parse::<ChatInput>()?.into_conversation()?;
     conversation.structured_output = VllmConstraints::resolve(body, conversation.structured_output)?;
     let (plan, chat, prompt_text) = plan_edited_chat(server, conversation, &body.parse()?, options)?;
     reports.check_size(chat.prompt_tokens, 1)?;
@@ -77,7 +78,9 @@ pub fn prepare(server: &Server, body: &Body) -> Result<Prepared<Responder<ChatCh
     let reporter = reports.reporter(server, plan.first_prompt());
     let include_reasoning = shown.include_reasoning.unwrap_or(true);
     let extras = ChoiceExtras { include_reasoning, top_logprobs, reporter: reporter.clone() };
-    let writers = (0..num_choices).map(|_| ChatChoiceWriter::new(chat.parser.fresh_copy(), extras.clone())).collect();
+    let writers = (0..num_choices)
+        .map(|_| ChatChoiceWriter::new(chat.parser.fresh_copy(), tools.clone(), extras.clone()))
+        .collect();
     let prompt_text = (shown.return_prompt_text == Some(true)).then_some(prompt_text);
     let responder = Responder::new(server, decoding, &choices, chat.headers, vec![writers])?
         .with_prompt_reporter(reporter.with_prompt_text(prompt_text));

@@ -4,6 +4,8 @@ use serde::Serialize;
 use utoipa::ToSchema;
 
 use crate::api::common::chat_plan::{AnswerParser, parse_output};
+use crate::api::common::request::tools::{ClientTools, ToolKind};
+use crate::api::common::response::custom_input::CustomInputDecoder;
 use crate::api::common::response::ids::unique_id;
 use crate::api::openai::responder::{ChoiceWriter, finish_reason};
 use crate::api::openai::token_reports::TokenReporter;
@@ -56,7 +58,17 @@ struct ChatCall {
     id: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     r#type: Option<&'static str>,
-    function: ChatFunction,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    function: Option<ChatFunction>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    custom: Option<ChatCustomCall>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct ChatCustomCall {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    name: Option<String>,
+    input: String,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -103,11 +115,14 @@ pub struct ChatChoiceWriter {
     extras: ChoiceExtras,
     has_sent_role: bool,
     num_calls_started: usize,
+    tools: ClientTools,
+    /// The decoder for the last call, if that is to a custom tool and may not have ended.
+    custom_input: Option<CustomInputDecoder>,
 }
 
 impl ChatChoiceWriter {
-    pub fn new(parser: AnswerParser, extras: ChoiceExtras) -> Self {
-        Self { parser, extras, has_sent_role: false, num_calls_started: 0 }
+    pub fn new(parser: AnswerParser, tools: ClientTools, extras: ChoiceExtras) -> Self {
+        Self { parser, extras, has_sent_role: false, num_calls_started: 0, tools, custom_input: None }
     }
 
     fn parse(&mut self, output: &Output) -> Vec<Segment> {
@@ -116,7 +131,7 @@ impl ChatChoiceWriter {
         segments
     }
 
-    fn reply(&mut self, segments: Vec<Segment>, is_streaming: bool) -> ChatReply {
+    fn reply(&mut self, segments: Vec<Segment>, is_streaming: bool, has_ended: bool) -> ChatReply {
         let mut reply = ChatReply::default();
         for Segment { kind, text } in segments {
             match kind {
@@ -124,15 +139,18 @@ impl ChatChoiceWriter {
                 SegmentKind::Text => *reply.content.get_or_insert_default() += &text,
                 SegmentKind::Call { index, name } => {
                     let is_new_call = index == self.num_calls_started;
-                    self.num_calls_started = index + 1;
-                    reply.tool_calls.get_or_insert_default().push(ChatCall {
-                        index: is_streaming.then_some(index),
-                        id: is_new_call.then(|| unique_id("call_")),
-                        r#type: is_new_call.then_some("function"),
-                        function: ChatFunction { name: is_new_call.then(|| name.to_string()), arguments: text },
-                    });
+                    if is_new_call {
+                        self.finish_custom_call(&mut reply, is_streaming);
+                        self.num_calls_started += 1;
+                        self.custom_input = (self.tools.called(&name).kind == ToolKind::Custom).then(Default::default);
+                    }
+                    let call = self.call(is_streaming.then_some(index), is_new_call.then(|| name.to_string()), text);
+                    reply.tool_calls.get_or_insert_default().push(call);
                 }
             }
+        }
+        if has_ended {
+            self.finish_custom_call(&mut reply, is_streaming);
         }
         // `content` is null only if the answer is tool calls, or in a stream, if it may yet turn out to be.
         let may_be_null = if is_streaming { self.parser.expects_calls() } else { self.parser.has_calls() };
@@ -140,6 +158,34 @@ impl ChatChoiceWriter {
             reply.content.get_or_insert_default();
         }
         ChatReply { reasoning_content: reply.reasoning.clone(), ..reply }
+    }
+
+    /// Writes a piece of the last call. Only its first piece has a `name`.
+    fn call(&mut self, index: Option<usize>, name: Option<String>, arguments: String) -> ChatCall {
+        let id = name.is_some().then(|| unique_id("call_"));
+        let r#type = name.is_some().then_some(if self.custom_input.is_some() { "custom" } else { "function" });
+        let (function, custom) = match &mut self.custom_input {
+            Some(decoder) => (None, Some(ChatCustomCall { name, input: decoder.push(&arguments) })),
+            None => (Some(ChatFunction { name, arguments }), None),
+        };
+        ChatCall { index, id, r#type, function, custom }
+    }
+
+    /// Adds what the decoder has held back of the last call's input.
+    fn finish_custom_call(&mut self, reply: &mut ChatReply, is_streaming: bool) {
+        let held_back = self.custom_input.take().map(CustomInputDecoder::finish);
+        let Some(input) = held_back.filter(|input| !input.is_empty()) else { return };
+        let calls = reply.tool_calls.get_or_insert_default();
+        match calls.last_mut().and_then(|call| call.custom.as_mut()) {
+            Some(piece) => piece.input += &input,
+            None => calls.push(ChatCall {
+                index: is_streaming.then_some(self.num_calls_started - 1),
+                id: None,
+                r#type: None,
+                function: None,
+                custom: Some(ChatCustomCall { name: None, input }),
+            }),
+        }
     }
 
     fn finish_reason(&self, output: &Output) -> Option<&'static str> {
@@ -174,7 +220,7 @@ impl ChoiceWriter for ChatChoiceWriter {
 
     fn full_choice(&mut self, index: usize, output: &Output) -> ChatChoice {
         let segments = self.parse(output);
-        let message = ChatReply { role: Some("assistant"), ..self.reply(segments, false) };
+        let message = ChatReply { role: Some("assistant"), ..self.reply(segments, false, true) };
         ChatChoice {
             index,
             message,
@@ -190,7 +236,7 @@ impl ChoiceWriter for ChatChoiceWriter {
         // twice.
         if !self.has_sent_role {
             self.has_sent_role = true;
-            let delta = ChatReply { role: Some("assistant"), ..self.reply(Vec::new(), true) };
+            let delta = ChatReply { role: Some("assistant"), ..self.reply(Vec::new(), true, false) };
             chunks.push(ChatChunkChoice { index, delta, logprobs: None, finish_reason: None, token_ids: None });
         }
         let segments = self.parse(output);
@@ -200,7 +246,7 @@ impl ChoiceWriter for ChatChoiceWriter {
         if !segments.is_empty() || logprobs.is_some() || token_ids.is_some() || finish_reason.is_some() {
             chunks.push(ChatChunkChoice {
                 index,
-                delta: self.reply(segments, true),
+                delta: self.reply(segments, true, finish_reason.is_some()),
                 logprobs,
                 finish_reason,
                 token_ids,

@@ -8,9 +8,11 @@ use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Value, json};
 use utoipa::ToSchema;
 
+use super::items::ItemWriter;
 use crate::api::common::content_blocks::{ContentBlockWriter, FinishedAnswer};
 use crate::api::common::error::ApiError;
 use crate::api::common::request::body::Body;
+use crate::api::common::request::tools::ClientTools;
 use crate::api::common::response::ids::unique_id;
 use crate::api::common::response::sse;
 use crate::api::openai::responder::ReasoningDetails;
@@ -26,7 +28,7 @@ pub struct ResponseObject {
     model: String,
     /// `in_progress`, `completed`, `incomplete` or `failed`.
     status: &'static str,
-    /// Items of type `reasoning`, `message` and `function_call`.
+    /// Items of type `reasoning`, `message`, `function_call`, `custom_tool_call` and `tool_search_call`.
     output: Vec<Value>,
     usage: Option<ResponseUsage>,
     incomplete_details: Option<Value>,
@@ -69,8 +71,7 @@ struct InputTokensDetails {
 
 /// A writer of content blocks as the output items of OpenAI's `Response`, and as its stream events.
 pub struct ResponseWriter {
-    /// The random part of the response's id and of its items' ids.
-    id_stem: String,
+    items: ItemWriter,
     /// The response before any output. It lacks the settings, which are added as it is serialised.
     empty: ResponseObject,
     settings: Settings,
@@ -82,6 +83,7 @@ impl ResponseWriter {
     pub fn new(
         model: String,
         is_streaming: bool,
+        tools: ClientTools,
         request: &Body,
         sampling: &SamplingDefaults,
     ) -> Result<Self, ApiError> {
@@ -96,6 +98,7 @@ impl ResponseWriter {
             ("tool_choice", json!("auto")),
             ("tools", json!([])),
             ("top_p", json!(sampling.top_p.unwrap_or(1.0))),
+            ("truncation", json!("disabled")),
         ];
         let mut settings = Settings::new();
         for (name, default) in defaults {
@@ -116,19 +119,15 @@ impl ResponseWriter {
             store: false,
             settings: Settings::new(),
         };
-        Ok(Self { id_stem, empty, settings, is_streaming, num_events_sent: 0 })
+        Ok(Self { items: ItemWriter::new(id_stem, tools), empty, settings, is_streaming, num_events_sent: 0 })
     }
 
     fn finished(&self, &FinishedAnswer { blocks, summary, reasoning_tokens }: &FinishedAnswer) -> ResponseObject {
-        let items = blocks.iter().enumerate().map(|(index, block)| {
-            let is_last = index + 1 == blocks.len();
-            self.item(index, &block.kind, Some(&block.text), status(is_last.then_some(summary)))
-        });
         ResponseObject {
             status: status(Some(summary)),
             incomplete_details: (summary.reason == FinishReason::Length)
                 .then(|| json!({"reason": "max_output_tokens"})),
-            output: items.collect(),
+            output: self.output(blocks, status(Some(summary))),
             usage: Some(ResponseUsage {
                 input_tokens: summary.prompt_tokens,
                 output_tokens: summary.generated_tokens,
@@ -143,75 +142,10 @@ impl ResponseWriter {
         }
     }
 
-    fn item_id(&self, index: usize, kind: &SegmentKind) -> String {
-        let prefix = match kind {
-            SegmentKind::Reasoning => "rs",
-            SegmentKind::Text => "msg",
-            SegmentKind::Call { .. } => "fc",
-        };
-        format!("{prefix}_{}{index}", self.id_stem)
-    }
-
-    /// Builds an output item. `text` is `None` for an item that has only just been added.
-    fn item(&self, index: usize, kind: &SegmentKind, text: Option<&str>, status: &str) -> Value {
-        let id = self.item_id(index, kind);
-        let content = Vec::from_iter(text.and_then(|text| content_part(kind, text)));
-        match kind {
-            SegmentKind::Reasoning => {
-                json!({"type": "reasoning", "id": id, "status": status, "summary": [], "content": content})
-            }
-            SegmentKind::Text => {
-                json!({"type": "message", "id": id, "status": status, "role": "assistant", "content": content})
-            }
-            SegmentKind::Call { index, name } => json!({
-                "type": "function_call", "id": id, "status": status, "call_id": format!("call_{}{index}", self.id_stem),
-                "name": &**name, "arguments": text.unwrap_or_default(),
-            }),
-        }
-    }
-
-    /// Builds an event about an item's content, with `field` set to `value`.
-    fn item_event(&self, name: &str, index: usize, kind: &SegmentKind, field: &str, value: Value) -> Value {
-        let mut event =
-            json!({"type": format!("response.{name}"), "item_id": self.item_id(index, kind), "output_index": index});
-        if !matches!(kind, SegmentKind::Call { .. }) {
-            event["content_index"] = json!(0);
-        }
-        event[field] = value;
-        event
-    }
-
-    /// Builds the event that adds text to an item, where `stage` is `delta`, or that repeats all of it, where `stage`
-    /// is `done`.
-    fn text_event(&self, stage: &str, index: usize, segment: &Segment) -> Value {
-        let (subject, full_text_field) = match segment.kind {
-            SegmentKind::Reasoning => ("reasoning_text", "text"),
-            SegmentKind::Text => ("output_text", "text"),
-            SegmentKind::Call { .. } => ("function_call_arguments", "arguments"),
-        };
-        let is_done = stage == "done";
-        let field = if is_done { full_text_field } else { "delta" };
-        let mut event =
-            self.item_event(&format!("{subject}.{stage}"), index, &segment.kind, field, json!(segment.text));
-        match &segment.kind {
-            SegmentKind::Text => event["logprobs"] = json!([]),
-            SegmentKind::Call { name, .. } if is_done => event["name"] = json!(&**name),
-            _ => {}
-        }
-        event
-    }
-
-    fn part_event(&self, name: &str, index: usize, kind: &SegmentKind, text: &str) -> Option<Value> {
-        content_part(kind, text).map(|part| self.item_event(name, index, kind, "part", part))
-    }
-}
-
-/// The one content part of a reasoning or message item. A function call has none.
-fn content_part(kind: &SegmentKind, text: &str) -> Option<Value> {
-    match kind {
-        SegmentKind::Reasoning => Some(json!({"type": "reasoning_text", "text": text})),
-        SegmentKind::Text => Some(json!({"type": "output_text", "text": text, "annotations": [], "logprobs": []})),
-        SegmentKind::Call { .. } => None,
+    /// The output items for `blocks`, of which all but the last are complete.
+    fn output(&self, blocks: &[Segment], last_status: &str) -> Vec<Value> {
+        let status_of = |index| if index + 1 == blocks.len() { last_status } else { "completed" };
+        blocks.iter().enumerate().map(|(index, block)| self.items.item(index, block, status_of(index))).collect()
     }
 }
 
@@ -228,6 +162,8 @@ fn response_event(name: &str, response: &ResponseObject) -> Value {
 impl ContentBlockWriter for ResponseWriter {
     type FullResponse = ResponseObject;
 
+    const STARTS_WITH_USAGE: bool = false;
+
     fn is_streaming(&self) -> bool {
         self.is_streaming
     }
@@ -236,26 +172,26 @@ impl ContentBlockWriter for ResponseWriter {
         ResponseObject { settings: self.settings.clone(), ..self.finished(answer) }
     }
 
-    fn start_events(&self) -> Vec<Value> {
+    fn start_events(&self, _: usize) -> Vec<Value> {
         ["created", "in_progress"].map(|name| response_event(name, &self.empty)).into()
     }
 
-    fn block_start_events(&self, index: usize, kind: &SegmentKind) -> Vec<Value> {
-        let item = self.item(index, kind, None, "in_progress");
-        let added = json!({"type": "response.output_item.added", "output_index": index, "item": item});
-        [added].into_iter().chain(self.part_event("content_part.added", index, kind, "")).collect()
+    /// The event has the output so far, because a client may replace its own copy of the response with it.
+    fn heartbeat_event(&self, blocks: &[Segment]) -> Value {
+        let response = ResponseObject { output: self.output(blocks, "in_progress"), ..self.empty.clone() };
+        response_event("in_progress", &response)
     }
 
-    fn block_delta_event(&self, index: usize, delta: &Segment) -> Value {
-        self.text_event("delta", index, delta)
+    fn block_start_events(&mut self, index: usize, kind: &SegmentKind) -> Vec<Value> {
+        self.items.start_events(index, kind)
     }
 
-    fn block_stop_events(&self, index: usize, block: &Segment, summary: Option<&Summary>) -> Vec<Value> {
-        let item = self.item(index, &block.kind, Some(&block.text), status(summary));
-        let mut events = vec![self.text_event("done", index, block)];
-        events.extend(self.part_event("content_part.done", index, &block.kind, &block.text));
-        events.push(json!({"type": "response.output_item.done", "output_index": index, "item": item}));
-        events
+    fn block_delta_event(&mut self, index: usize, delta: &Segment) -> Option<Value> {
+        self.items.delta_event(index, delta)
+    }
+
+    fn block_stop_events(&mut self, index: usize, block: &Segment, summary: Option<&Summary>) -> Vec<Value> {
+        self.items.stop_events(index, block, status(summary))
     }
 
     fn end_events(&self, answer: &FinishedAnswer) -> Vec<Value> {

@@ -1,5 +1,8 @@
 //! A message's content, which every dialect lets be a string or a list of parts.
 
+mod parts;
+mod typed_object;
+
 use std::fmt;
 use std::marker::PhantomData;
 
@@ -8,7 +11,8 @@ use serde::de::{SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
 use utoipa::ToSchema;
 
-use crate::api::common::error::ApiError;
+pub use self::parts::{BLANK_LINE, NonText, append_paragraph};
+pub use self::typed_object::{ObjectReader, TypedObject};
 
 // A string, or a list of `T`.
 #[derive(Serialize, ToSchema)]
@@ -41,35 +45,4 @@ impl<'de, T: Deserialize<'de>> Deserialize<'de> for TextOr<T> {
 
         deserializer.deserialize_any(TextOrVisitor(PhantomData))
     }
-}
-
-/// Only parts that hold text are supported.
-#[derive(Deserialize, ToSchema)]
-#[serde(expecting = "a content part")]
-pub struct TextPart {
-    #[schema(example = "text")]
-    r#type: String,
-    #[serde(alias = "refusal")]
-    text: Option<String>,
-}
-
-impl TextOr<TextPart> {
-    /// Joins the parts' text. `parameter` names the content in errors.
-    pub fn into_text(self, parameter: &str) -> Result<String, ApiError> {
-        let text_of = |part: TextPart| match part.r#type.as_str() {
-            "text" | "input_text" | "output_text" | "reasoning_text" | "refusal" => {
-                part.text.ok_or_else(|| ApiError::invalid(parameter, "has a text part with no `text`"))
-            }
-            other => Err(unsupported_part(parameter, other)),
-        };
-        match self {
-            Self::Text(text) => Ok(text),
-            Self::List(parts) => parts.into_iter().map(text_of).collect(),
-        }
-    }
-}
-
-/// The error for a content part that is not text, such as an image.
-pub fn unsupported_part(parameter: &str, r#type: &str) -> ApiError {
-    ApiError::invalid(parameter, format_args!("has a part of type `{type:.40}`: only text is supported"))
 }
