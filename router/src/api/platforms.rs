@@ -100,7 +100,7 @@ async fn predict(server: &Arc<Server>, instance: AdmittedRequest) -> Result<Stri
         }
         body.refuse_unsupported(&[("n", |count| count == 1.0)])?;
         let Prepared { plan, defaults, .. } = chat::prepare(server, body)?;
-        Ok(Prepared { plan, responder: None, defaults })
+        Ok(Prepared { plan: plan.with_raw_stop_strings(), responder: None, defaults })
     };
     let (mut generations, responder) = server.start(instance, prepare).await?;
     if let Some(responder) = responder {

@@ -17,7 +17,7 @@ mod telemetry;
 pub use self::defaults::SamplingDefaults;
 pub use self::error::Error;
 pub use self::generator::Generator;
-pub use self::options::{Options, SamplingOptions};
+pub use self::options::{Options, SamplingOptions, StopDetector};
 pub use self::output::{FinishReason, GeneratedToken, Output, Summary, sort_likeliest_first};
 pub use self::overflow::Overflow;
 pub use self::plan::Plan;

@@ -15,8 +15,16 @@ const MAX_SCALE: f64 = 1e6;
 const MIN_MASS: f64 = 1e-6;
 const PENALTY_RANGE: RangeInclusive<f64> = -2.0..=2.0;
 
+/// Finds a generation's stop strings for a route in which only a part of the text counts.
+pub trait StopDetector: Send {
+    /// Takes the next token's text, and returns the index of the stop string at which the generation ends, if it does.
+    fn push(&mut self, token_text: &str, is_last: bool) -> Option<usize>;
+
+    /// Creates a detector that has seen no token.
+    fn for_new_choice(&self) -> Box<dyn StopDetector>;
+}
+
 /// The options of a generation request. Each API dialect translates its own parameters into these.
-#[derive(Debug)]
 pub struct Options {
     /// The number of independent outputs for each prompt: OpenAI's `n`.
     pub choices: usize,
@@ -27,6 +35,8 @@ pub struct Options {
     /// No stop token or stop string ends an output before it has this many tokens.
     pub min_tokens: u32,
     pub stop: Arc<[String]>,
+    /// If this is set, it finds the stop strings, and the text is passed on uncut. Otherwise they match anywhere.
+    pub stop_detector: Option<Box<dyn StopDetector>>,
     pub stop_token_ids: Vec<u32>,
     pub ignore_eos: bool,
     /// True to keep the stop string or stop token in the text.
@@ -49,6 +59,7 @@ impl Default for Options {
             max_new_tokens: None,
             min_tokens: 0,
             stop: Arc::default(),
+            stop_detector: None,
             stop_token_ids: Vec::new(),
             ignore_eos: false,
             keep_stop: false,

@@ -23,6 +23,12 @@ impl Plan {
         &self.request.prompts[0].tokens
     }
 
+    /// Makes stop strings match anywhere in the text, for a route that returns a chat answer unparsed.
+    pub fn with_raw_stop_strings(mut self) -> Self {
+        self.options.stop_detector = None;
+        self
+    }
+
     /// Makes the request share cached prefixes only with requests that have the same salt. The default is all zeros.
     pub fn with_cache_salt(mut self, salt: [u8; 32]) -> Self {
         self.request.cache_salt = salt;
@@ -92,6 +98,9 @@ impl Validator<'_> {
             // A special token that is left out of the text could never match as a stop string.
             ids.extend(options.stop.iter().filter_map(|stop| self.tokenizer.special_id(stop)));
         }
+        // A chat parser removes its markers, such as `</think>`, from the text in which it looks for stop strings.
+        let is_stop_string = |&&id: &&u32| options.stop.iter().any(|stop| self.tokenizer.marker_id(stop) == Some(id));
+        ids.extend(options.markers.iter().filter(is_stop_string));
         ids
     }
 

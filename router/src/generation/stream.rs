@@ -10,7 +10,7 @@ use opentelemetry::Context;
 use tokio::sync::mpsc::Receiver;
 
 use super::error::Error;
-use super::options::Options;
+use super::options::{Options, StopDetector};
 use super::output::{FinishReason, GeneratedToken, Output, Summary};
 use super::slot::RequestSlot;
 use super::telemetry;
@@ -27,6 +27,7 @@ pub struct Generation {
     vocabulary: Arc<Vocabulary>,
     detokenizer: Detokenizer,
     stop_strings: StopStrings,
+    stop_detector: Option<Box<dyn StopDetector>>,
     keep_stop: bool,
     min_tokens: usize,
     eos_ids: Vec<u32>,
@@ -93,6 +94,7 @@ impl Generation {
                 vocabulary: vocabulary.clone(),
                 detokenizer,
                 stop_strings: StopStrings::new(options.stop.clone(), options.keep_stop),
+                stop_detector: options.stop_detector.as_ref().map(|detector| detector.for_new_choice()),
                 keep_stop: options.keep_stop,
                 min_tokens: options.min_tokens as usize,
                 eos_ids: tokenizer.eos_ids().to_vec(),
@@ -191,8 +193,7 @@ impl Generation {
         if stop_reason.is_some() {
             decoded += &self.detokenizer.finish();
         }
-        let may_stop = self.summary.generated_tokens >= self.min_tokens;
-        let (text, finish_reason) = match (self.stop_strings.push(&decoded, may_stop), stop_reason) {
+        let (text, finish_reason) = match (self.find_stop_string(&decoded, stop_reason.is_some()), stop_reason) {
             (ControlFlow::Break((text, index)), _) => (text, Some(FinishReason::Stop(Some(index)))),
             (ControlFlow::Continue(text), None) => (text, None),
             (ControlFlow::Continue(text), Some(stop_reason)) => {
@@ -204,6 +205,17 @@ impl Generation {
         let offset = self.num_decoded_chars;
         self.num_decoded_chars += decoded.chars().count();
         (GeneratedToken { token, text, offset }, finish_reason)
+    }
+
+    /// Returns the text that is now certain, and with `Break` the index of the stop string that ends the generation.
+    fn find_stop_string(&mut self, decoded: &str, is_last: bool) -> ControlFlow<(String, usize), String> {
+        let Some(detector) = &mut self.stop_detector else {
+            return self.stop_strings.push(decoded, self.summary.generated_tokens >= self.min_tokens);
+        };
+        match detector.push(decoded, is_last) {
+            Some(index) => ControlFlow::Break((decoded.into(), index)),
+            None => ControlFlow::Continue(decoded.into()),
+        }
     }
 
     fn finish_reason(&self, stop_reason: StopReason, last_token: u32) -> FinishReason {
