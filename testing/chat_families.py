@@ -74,6 +74,15 @@ class DsmlFamily(Family):
             elements.append(_PARAMETER % (name, json.dumps(is_string), text))
         return "\n".join(elements)
 
+    def write(self, calls):
+        text = super().write(calls)
+        # V3.2 gives a call with no arguments a blank line, and V4 does not.
+        return (
+            text.replace('">\n\n</｜DSML｜invoke>', '">\n</｜DSML｜invoke>')
+            if self.template is None and self.model_type == "deepseek_v4"
+            else text
+        )
+
 
 def _template(calls, *, calls_if="true", opening="", result="", ending=""):
     """Builds a chat template from pieces of Jinja. The template skips a message whose role it does not know.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::control::ControlTokens;
 use super::conversation::{ToolChoice, Tools};
 use super::parser::{CallableTools, OutputParser};
-use super::reasoning::{self, ReasoningState};
+use super::reasoning::{ReasoningState, ReasoningTags};
 use super::tools::{ToolSignature, ToolSyntax};
 use crate::generation::Error;
 use crate::grammar::{Grammar, Lark, MAX_DEFINED_BYTES, StructuredOutput};
@@ -76,7 +76,8 @@ impl Prompt {
 
     /// The ids of the marker tokens that the parser must see, and that must be detokenised even if they are special.
     pub fn markers(&self, tokenizer: &Tokenizer) -> Vec<u32> {
-        let mut markup = [reasoning::OPEN, reasoning::CLOSE].concat();
+        let tags = ReasoningTags::of(tokenizer);
+        let mut markup = [tags.open, tags.close].concat();
         if self.tools.is_some() {
             markup += &self.syntax.sample();
         }
@@ -87,6 +88,7 @@ impl Prompt {
     /// in its length.
     pub fn grammar(&self, tokenizer: &Tokenizer) -> Result<Option<Grammar>, Error> {
         let mut lark = Lark::new(tokenizer);
+        let tags = ReasoningTags::of(tokenizer);
         let is_reasoning_open = self.reasoning == ReasoningState::Open;
         let allows_reasoning = is_reasoning_open || (self.reasoning == ReasoningState::Possible && self.may_reason);
         let budget = self.reasoning_budget.filter(|_| allows_reasoning);
@@ -97,7 +99,7 @@ impl Prompt {
             }
             // Only the budget needs a grammar, so the answer itself is free.
             None if budget.is_some() => {
-                (BUDGET_PARAMETER, lark.tokens_not_starting_with(reasoning::OPEN), Lark::ANY_TOKENS.into())
+                (BUDGET_PARAMETER, lark.tokens_not_starting_with(tags.open), Lark::ANY_TOKENS.into())
             }
             None => return Ok(None),
         };
@@ -109,11 +111,11 @@ impl Prompt {
         let start = if !allows_reasoning {
             without_reasoning
         } else {
-            let with_reasoning = format!("{} {after_reasoning}", reasoning_rule(&mut lark, budget)?);
+            let with_reasoning = format!("{} {after_reasoning}", reasoning_rule(&mut lark, tags, budget)?);
             if is_reasoning_open {
                 with_reasoning
             } else {
-                format!("{} {with_reasoning} | {without_reasoning}", lark.markup(reasoning::OPEN))
+                format!("{} {with_reasoning} | {without_reasoning}", lark.markup(tags.open))
             }
         };
         Ok(Some(Grammar { parameter, lark: lark.finish(&start) }))
@@ -130,40 +132,31 @@ impl Prompt {
         if !must_call && !constrains_calls && self.structured_output.is_none() {
             return None;
         }
-        let start_marker = self.syntax.start_marker();
-        let calls = self.calls_rule(lark, tools);
-        let gap = if self.syntax.follows_blank_line() { GAP } else { "" };
-        let only_calls = format!("{gap} {} {calls}", lark.markup(start_marker));
-        let (parameter, expression) = match &self.structured_output {
-            _ if must_call => ("tools", only_calls),
-            Some(output) => (output.parameter, format!("{} | {only_calls}", lark.structured_output(output))),
-            // Text may not start with a brace, which would be read as a call.
-            None if self.syntax.is_plain_json() => ("tools", format!(r"/[^{{](?s:.*)/ | {only_calls}")),
-            None => {
-                let only_text = lark.text_without(start_marker);
-                let text_before_calls = lark.text_through(start_marker);
-                ("tools", format!("{only_text} | {text_before_calls} {calls}"))
-            }
-        };
-        Some(AnswerRule { parameter, expression })
-    }
-
-    /// The expression for the tool calls that follow the syntax's start marker.
-    fn calls_rule(&self, lark: &mut Lark, tools: &Tools) -> String {
         let named = if let ToolChoice::Named(name) = &tools.choice { Some(name) } else { None };
         let callable = tools.offered.iter().filter(|tool| named.is_none_or(|name| *name == tool.name));
         let signatures: Vec<_> = callable.map(ToolSignature::new).collect();
-        self.syntax.rule(lark, &signatures, tools.parallel && named.is_none())
+        let allows_parallel = tools.parallel && named.is_none();
+        let only_calls = |lark: &mut Lark| {
+            let gap = if self.syntax.follows_blank_line() { GAP } else { "" };
+            let calls = self.syntax.rule(lark, &signatures, allows_parallel);
+            format!("{gap} {} {calls}", lark.markup(self.syntax.start_marker()))
+        };
+        let (parameter, expression) = match &self.structured_output {
+            _ if must_call => ("tools", only_calls(lark)),
+            Some(output) => (output.parameter, format!("{} | {}", lark.structured_output(output), only_calls(lark))),
+            None => ("tools", self.syntax.text_or_calls_rule(lark, &signatures, allows_parallel)),
+        };
+        Some(AnswerRule { parameter, expression })
     }
 }
 
 /// The expression for reasoning and its closing tag, which is forced once `budget` tokens have been generated.
-fn reasoning_rule(lark: &mut Lark, budget: Option<NonZeroU32>) -> Result<String, Error> {
+fn reasoning_rule(lark: &mut Lark, tags: ReasoningTags, budget: Option<NonZeroU32>) -> Result<String, Error> {
     let Some(max_tokens) = budget else {
-        return Ok(lark.text_through(reasoning::CLOSE));
+        return Ok(lark.text_through(tags.close));
     };
-    lark.max_tokens_through(reasoning::CLOSE, max_tokens).ok_or_else(|| {
-        let rule = format!("is not supported: this model has no token for `{}`", reasoning::CLOSE);
+    lark.max_tokens_through(tags.close, max_tokens).ok_or_else(|| {
+        let rule = format!("is not supported: this model has no token for `{}`", tags.close);
         Error::invalid(BUDGET_PARAMETER, rule)
     })
 }

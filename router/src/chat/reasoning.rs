@@ -1,9 +1,31 @@
 //! The tags around a model's reasoning, and whether a prompt ends before, inside or after it.
 
+use crate::text::Tokenizer;
+
 pub const OPEN: &str = "<think>";
 pub const CLOSE: &str = "</think>";
 /// The text that closes reasoning right after a prompt has opened it.
 pub const SKIP: &str = "\n</think>\n\n";
+
+/// The tags of DeepSeek, Qwen and most others.
+pub const THINK: ReasoningTags = ReasoningTags { open: OPEN, close: CLOSE };
+/// The tags of Magistral, and of Mistral's later models.
+const MISTRAL: ReasoningTags = ReasoningTags { open: "[THINK]", close: "[/THINK]" };
+pub const ALL_TAGS: [ReasoningTags; 2] = [THINK, MISTRAL];
+
+/// The tags that open and close a model's reasoning.
+#[derive(Clone, Copy)]
+pub struct ReasoningTags {
+    pub open: &'static str,
+    pub close: &'static str,
+}
+
+impl ReasoningTags {
+    /// The tags that the model has tokens for, or else `THINK`.
+    pub fn of(tokenizer: &Tokenizer) -> Self {
+        ALL_TAGS.into_iter().find(|tags| tokenizer.marker_id(tags.open).is_some()).unwrap_or(THINK)
+    }
+}
 
 /// The state of reasoning at the point where the model starts to generate.
 #[derive(Clone, Copy, Debug, PartialEq)]

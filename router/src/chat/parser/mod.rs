@@ -12,8 +12,8 @@ use std::sync::Arc;
 
 pub use self::segment::{Segment, SegmentKind};
 use super::conversation::Tool;
-use super::reasoning::{self, ReasoningState};
-use super::tools::{ArgumentReader, Cursor, ScanError, ToolSyntax, find_marker_or_prefix};
+use super::reasoning::{self, ReasoningState, ReasoningTags};
+use super::tools::{ArgumentReader, CallContext, Cursor, PYTHON_TAG, ScanError, ToolSyntax, find_any_marker_or_prefix};
 
 /// The parser's position in an answer.
 enum State {
@@ -24,13 +24,13 @@ enum State {
     Reasoning,
     /// Skipping the white space after `</think>`.
     AfterReasoning,
-    /// At the start of the answer proper, the only place for a call in plain JSON.
+    /// At the start of the answer proper, where a call needs no marker in a bare syntax.
     AnswerStart,
     Text,
     /// Inside a tool call's arguments.
     Arguments(SegmentKind, Box<dyn ArgumentReader>),
-    /// After a call's arguments, where end markers or another call may come.
-    AfterCall,
+    /// After a call's arguments, where another call may come, or the end markers from this index on.
+    AfterCall(usize),
 }
 
 /// The model's tool-call syntax, and the request's tools.
@@ -43,6 +43,8 @@ pub struct CallableTools {
 /// A state machine that parses one answer as its tokens arrive.
 pub struct OutputParser {
     initial_reasoning: ReasoningState,
+    /// The tags with which this answer opened its reasoning.
+    tags: ReasoningTags,
     /// `None` if the request has no tools, in which case a call's markup is ordinary text.
     tools: Option<CallableTools>,
     state: State,
@@ -50,6 +52,8 @@ pub struct OutputParser {
     buffer: String,
     has_ended: bool,
     num_calls: usize,
+    /// See `calls_text`.
+    calls_text: Option<String>,
     num_tokens: usize,
     reasoning_tokens: usize,
 }
@@ -59,11 +63,13 @@ impl OutputParser {
         let state = if initial_reasoning == ReasoningState::Closed { State::AnswerStart } else { State::Start };
         Self {
             initial_reasoning,
+            tags: reasoning::THINK,
             tools,
             state,
             buffer: String::new(),
             has_ended: false,
             num_calls: 0,
+            calls_text: None,
             num_tokens: 0,
             reasoning_tokens: 0,
         }
@@ -82,6 +88,13 @@ impl OutputParser {
         self.num_calls > 0
     }
 
+    /// The model's own text of its calls, from the white space before the first. `None` if there is no call, if the
+    /// calls began inside reasoning, or if text followed one.
+    #[allow(dead_code)]
+    pub fn calls_text(&self) -> Option<&str> {
+        self.calls_text.as_deref()
+    }
+
     /// The number of tokens so far that were reasoning, its tags included.
     pub fn reasoning_tokens(&self) -> usize {
         self.reasoning_tokens
@@ -93,6 +106,9 @@ impl OutputParser {
         for text in tokens {
             self.num_tokens += 1;
             self.buffer.push_str(text);
+            if let Some(calls_text) = &mut self.calls_text {
+                calls_text.push_str(text);
+            }
             self.advance(&mut segments);
         }
         if is_last {
@@ -119,8 +135,11 @@ impl OutputParser {
         }
         match &mut self.state {
             State::Start => {
-                let opens_reasoning = match self.scan(rest, |cursor| cursor.expect(reasoning::OPEN)) {
-                    Ok(()) => true,
+                let opens_reasoning = match self.scan(rest, read_opening_tag) {
+                    Ok(tags) => {
+                        self.tags = tags;
+                        true
+                    }
                     Err(ScanError::Mismatch) => false,
                     Err(ScanError::Incomplete) => return None,
                 };
@@ -138,7 +157,7 @@ impl OutputParser {
                 (!rest.is_empty()).then_some(State::AnswerStart)
             }
             State::AnswerStart => match &self.tools {
-                Some(tools) if tools.syntax.is_plain_json() => self.call_or_text(rest, segments),
+                Some(tools) if tools.syntax.is_bare() => self.call_or_text(rest, segments),
                 _ => Some(State::Text),
             },
             State::Text => self.read_text(rest, segments),
@@ -149,49 +168,42 @@ impl OutputParser {
                     reader.finish_truncated(rest, &mut json);
                 }
                 emit(segments, kind, &json);
-                (is_complete || self.has_ended).then_some(State::AfterCall)
+                (is_complete || self.has_ended).then_some(State::AfterCall(0))
             }
-            State::AfterCall => self.read_after_call(rest, segments),
+            &mut State::AfterCall(first_marker) => self.read_after_call(first_marker, rest, segments),
         }
     }
 
-    /// The marker with which tool calls begin. `None` if there are no tools, or if calls are plain JSON.
-    fn start_marker(&self) -> Option<&'static str> {
-        let syntax = self.tools.as_ref()?.syntax;
-        (!syntax.is_plain_json()).then(|| syntax.start_marker())
+    /// The markers at which a tool call may begin. There are none if there are no tools.
+    fn call_markers(&self) -> &'static [&'static str] {
+        self.tools.as_ref().map_or(&[], |tools| tools.syntax.markers())
     }
 
     fn read_reasoning(&mut self, rest: &mut &str, segments: &mut Vec<Segment>) -> Option<State> {
+        let close = [self.tags.close];
+        let markers = self.call_markers();
         // Models sometimes go straight from reasoning to calls. Those count only if reasoning is never closed, so
         // everything from their marker on is held back until `</think>` comes or the answer ends.
-        if let Some(marker) = self.start_marker()
-            && !rest.contains(reasoning::CLOSE)
-            && find_marker_or_prefix(rest, marker) < find_marker_or_prefix(rest, reasoning::CLOSE)
+        if !rest.contains(self.tags.close)
+            && find_any_marker_or_prefix(rest, markers) < find_any_marker_or_prefix(rest, &close)
         {
-            let is_at_marker = self.emit_until(marker, SegmentKind::Reasoning, rest, segments);
-            if !is_at_marker || !self.has_ended {
-                return None;
-            }
+            let marker = self.emit_until(markers, SegmentKind::Reasoning, rest, segments).filter(|_| self.has_ended)?;
             return Some(self.start_call(rest, segments).unwrap_or_else(|_| {
                 emit_marker(marker, &SegmentKind::Reasoning, rest, segments);
                 State::Reasoning
             }));
         }
-        if !self.emit_until(reasoning::CLOSE, SegmentKind::Reasoning, rest, segments) {
-            return None;
-        }
-        *rest = &rest.trim_start()[reasoning::CLOSE.len()..];
+        let tag = self.emit_until(&close, SegmentKind::Reasoning, rest, segments)?;
+        *rest = &rest.trim_start()[tag.len()..];
         Some(State::AfterReasoning)
     }
 
     fn read_text(&mut self, rest: &mut &str, segments: &mut Vec<Segment>) -> Option<State> {
-        let Some(marker) = self.start_marker() else {
+        if self.tools.is_none() {
             emit(segments, &SegmentKind::Text, mem::take(rest));
             return None;
-        };
-        if !self.emit_until(marker, SegmentKind::Text, rest, segments) {
-            return None;
         }
+        let marker = self.emit_until(self.call_markers(), SegmentKind::Text, rest, segments)?;
         match self.start_call(rest, segments) {
             Ok(state) => Some(state),
             Err(ScanError::Incomplete) => None,
@@ -202,19 +214,23 @@ impl OutputParser {
         }
     }
 
-    fn read_after_call(&mut self, rest: &mut &str, segments: &mut Vec<Segment>) -> Option<State> {
+    fn read_after_call(&mut self, first_marker: usize, rest: &mut &str, segments: &mut Vec<Segment>) -> Option<State> {
         *rest = rest.trim_start();
-        for end_marker in self.tools.as_ref()?.syntax.end_markers() {
+        for (index, end_marker) in self.tools.as_ref()?.syntax.end_markers().iter().enumerate().skip(first_marker) {
             // The start of an end marker is held back, and never shown even if the answer is cut off there.
             if end_marker.starts_with(*rest) && end_marker.len() > rest.len() {
                 return None;
             }
             if let Some(after) = rest.strip_prefix(end_marker) {
                 *rest = after;
-                return Some(State::AfterCall);
+                return Some(State::AfterCall(index + 1));
             }
         }
-        self.call_or_text(rest, segments)
+        let next = self.call_or_text(rest, segments)?;
+        if matches!(next, State::Text) && !rest.is_empty() {
+            self.calls_text = None;
+        }
+        Some(next)
     }
 
     /// Starts a tool call if one comes next, and otherwise goes on to text.
@@ -229,12 +245,17 @@ impl OutputParser {
     /// Reads a tool call up to its arguments, emits its first segment, and returns the state that reads the rest.
     fn start_call(&mut self, rest: &mut &str, segments: &mut Vec<Segment>) -> Result<State, ScanError> {
         let tools = self.tools.as_ref().ok_or(ScanError::Mismatch)?;
+        let context = CallContext { tools: &tools.offered, follows_call: matches!(self.state, State::AfterCall(_)) };
+        let from_call = *rest;
         let header = self.scan(rest, |cursor| {
-            let header = tools.syntax.read_header(cursor)?;
+            let header = tools.syntax.read_header(cursor, context)?;
             // Without a marker, only a known name tells a call from an answer in JSON.
             let is_call = header.has_marker || tools.offered.iter().any(|tool| tool.name == header.name);
             if is_call { Ok(header) } else { Err(ScanError::Mismatch) }
         })?;
+        if self.num_calls == 0 && !matches!(self.state, State::Reasoning) {
+            self.calls_text = Some(from_call.into());
+        }
         let kind = SegmentKind::Call { index: self.num_calls, name: header.name.into() };
         self.num_calls += 1;
         Segment { kind: kind.clone(), text: String::new() }.append_to(segments);
@@ -250,24 +271,41 @@ impl OutputParser {
         Ok(found)
     }
 
-    /// Emits the text that certainly comes before `marker`, without the white space just before it. Returns true if the
-    /// whole marker has arrived.
-    fn emit_until(&self, marker: &str, kind: SegmentKind, rest: &mut &str, segments: &mut Vec<Segment>) -> bool {
-        let (before, after) = rest.split_at(find_marker_or_prefix(rest, marker));
-        let has_marker = after.starts_with(marker);
-        let certain_length = if self.has_ended && !has_marker { rest.len() } else { before.trim_end().len() };
+    /// Emits the text that certainly comes before any of `markers`, without the white space just before it. Returns the
+    /// marker once all of it has arrived.
+    fn emit_until(
+        &self,
+        markers: &[&'static str],
+        kind: SegmentKind,
+        rest: &mut &str,
+        segments: &mut Vec<Segment>,
+    ) -> Option<&'static str> {
+        let (before, after) = rest.split_at(find_any_marker_or_prefix(rest, markers));
+        let marker = markers.iter().copied().find(|marker| after.starts_with(marker));
+        let certain_length = if self.has_ended && marker.is_none() { rest.len() } else { before.trim_end().len() };
         emit(segments, &kind, &rest[..certain_length]);
         *rest = &rest[certain_length..];
-        has_marker
+        marker
     }
 }
 
-/// Emits a start marker that began no call after all, with the white space before it, so that the client sees it.
+/// Emits a marker that began no call after all, with the white space before it, so that the client sees it.
 fn emit_marker(marker: &str, kind: &SegmentKind, rest: &mut &str, segments: &mut Vec<Segment>) {
     let num_spaces = rest.len() - rest.trim_start().len();
     let (text, after) = rest.split_at(num_spaces + marker.len());
-    emit(segments, kind, text);
+    // Llama also writes its tag before plain code, where it is no part of the text.
+    emit(segments, kind, text.trim_end_matches(PYTHON_TAG));
     *rest = after;
+}
+
+/// Reads the tag that opens reasoning, and returns the pair that it belongs to.
+fn read_opening_tag(cursor: &mut Cursor) -> Result<ReasoningTags, ScanError> {
+    for tags in reasoning::ALL_TAGS {
+        if cursor.accept(tags.open)? {
+            return Ok(tags);
+        }
+    }
+    Err(ScanError::Mismatch)
 }
 
 fn emit(segments: &mut Vec<Segment>, kind: &SegmentKind, text: &str) {

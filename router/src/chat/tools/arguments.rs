@@ -2,6 +2,8 @@
 
 use std::mem;
 
+use serde_json::Value;
+
 use super::cursor::{Cursor, ScanError};
 
 /// An incremental reader of one call's arguments.
@@ -79,4 +81,10 @@ impl ArgumentReader for JsonArguments {
         }
         false
     }
+}
+
+/// Appends `text` to a JSON string that is open.
+pub fn push_escaped(text: &str, json: &mut String) {
+    let quoted = Value::from(text).to_string();
+    *json += &quoted[1..quoted.len() - 1];
 }

@@ -15,7 +15,7 @@ pub enum ScanError {
     Mismatch,
 }
 
-/// A position in a text that may be incomplete. Every method but `until` skips white space first.
+/// A position in a text that may be incomplete. Every method but `until` and `accept_adjacent` skips white space first.
 pub struct Cursor<'a> {
     /// The text that has not been consumed.
     pub rest: &'a str,
@@ -31,6 +31,11 @@ impl<'a> Cursor<'a> {
     /// Consumes `literal` if it comes next, and returns whether it did.
     pub fn accept(&mut self, literal: &str) -> Result<bool, ScanError> {
         self.rest = self.rest.trim_start();
+        self.accept_adjacent(literal)
+    }
+
+    /// Like `accept`, but white space is not skipped.
+    pub fn accept_adjacent(&mut self, literal: &str) -> Result<bool, ScanError> {
         match self.rest.strip_prefix(literal) {
             Some(rest) => {
                 self.rest = rest;
@@ -46,17 +51,38 @@ impl<'a> Cursor<'a> {
         self.accept(literal)?.then_some(()).ok_or(ScanError::Mismatch)
     }
 
+    /// Consumes the first of `literals` that comes next, and returns whether there was one.
+    pub fn accept_any(&mut self, literals: &[&str]) -> Result<bool, ScanError> {
+        for literal in literals {
+            if self.accept(literal)? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
     /// Reads a tool's name, which ends at markup or at the end of its line.
     pub fn name(&mut self) -> Result<&'a str, ScanError> {
+        self.name_before(&[])
+    }
+
+    /// Reads a tool's name, which also ends at any of `terminators`.
+    pub fn name_before(&mut self, terminators: &[&str]) -> Result<&'a str, ScanError> {
         self.peek()?;
-        let end = self.rest.find(['<', '`', '"', '\n']);
-        let length = end.unwrap_or(self.rest.len());
-        if length == 0 || length > MAX_NAME_BYTES {
-            return Err(ScanError::Mismatch);
+        for (end, next) in self.rest.char_indices() {
+            if end > MAX_NAME_BYTES {
+                return Err(ScanError::Mismatch);
+            }
+            let (name, rest) = self.rest.split_at(end);
+            if matches!(next, '<' | '`' | '"' | '\n') || terminators.iter().any(|text| rest.starts_with(text)) {
+                self.rest = rest;
+                return if name.is_empty() { Err(ScanError::Mismatch) } else { Ok(name.trim_end()) };
+            }
+            if terminators.iter().any(|text| text.starts_with(rest)) {
+                break;
+            }
         }
-        let (name, rest) = self.rest.split_at(end.ok_or(ScanError::Incomplete)?);
-        self.rest = rest;
-        Ok(name.trim_end())
+        Err(ScanError::Incomplete)
     }
 
     /// Consumes text through `literal`, and returns what came before it, which may have at most `max_bytes`.
@@ -88,4 +114,9 @@ impl<'a> Cursor<'a> {
 pub fn find_marker_or_prefix(text: &str, marker: &str) -> usize {
     let could_begin = || text.char_indices().map(|(start, _)| start).find(|&start| marker.starts_with(&text[start..]));
     text.find(marker).or_else(could_begin).unwrap_or(text.len())
+}
+
+/// The least `find_marker_or_prefix` of any of `markers`.
+pub fn find_any_marker_or_prefix(text: &str, markers: &[&str]) -> usize {
+    markers.iter().map(|marker| find_marker_or_prefix(text, marker)).min().unwrap_or(text.len())
 }

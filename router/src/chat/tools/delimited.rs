@@ -1,8 +1,16 @@
 //! `DelimitedSyntax`, which describes any tool-call syntax that puts fixed text around a name and JSON arguments.
 
+use std::slice;
+
+use super::call_id::CallId;
 use super::cursor::{Cursor, ScanError};
-use super::syntax::{CallHeader, ToolSignature, ToolSyntax};
+use super::mistral::ARGS;
+use super::python::PYTHON_TAG;
+use super::syntax::{CallContext, CallHeader, ToolSignature, ToolSyntax};
+use crate::chat::conversation::ToolCall;
 use crate::grammar::Lark;
+
+type HeaderReader = fn(&DelimitedSyntax, &mut Cursor, CallContext) -> Result<CallHeader, ScanError>;
 
 /// A tool-call syntax of this form:
 ///
@@ -16,6 +24,7 @@ use crate::grammar::Lark;
 /// JSON's own terminals are: llguidance takes the longest terminal that fits, and would otherwise commit an answer in
 /// JSON to being a call.
 pub struct DelimitedSyntax {
+    pub gap_after_text: &'static str,
     pub start_marker: &'static str,
     pub before_first_name: &'static [&'static str],
     pub before_arguments: &'static [&'static str],
@@ -23,16 +32,26 @@ pub struct DelimitedSyntax {
     pub after_last_call: &'static str,
     /// The text on each side of a name.
     pub quote: &'static str,
-    /// Whether a colon and the call's number follow its name.
-    pub is_numbered: bool,
+    pub id: CallId,
     /// The parser of a call's header, which accepts more variations than `write` produces.
-    pub read_header: fn(&Self, &mut Cursor) -> Result<CallHeader, ScanError>,
+    pub read_header: HeaderReader,
     pub end_markers: &'static [&'static str],
 }
 
 impl DelimitedSyntax {
     fn quoted(&self, name: &str) -> String {
         format!("{0}{name}{0}", self.quote)
+    }
+
+    /// Writes the answer's call number `index`, from its name to the end of its arguments and id.
+    fn write_call(&self, index: usize, id: Option<&str>, name: &str, json: &str) -> String {
+        let [after_name, after_arguments] = self.id.write(index, id, name);
+        format!("{}{after_name}{}{json}{after_arguments}", self.quoted(name), self.before_arguments.concat())
+    }
+
+    fn enclose(&self, calls: impl Iterator<Item = String>) -> String {
+        let calls = Vec::from_iter(calls).join(self.between_calls);
+        format!("{}{}{calls}{}", self.start_marker, self.before_first_name.concat(), self.after_last_call)
     }
 }
 
@@ -41,12 +60,20 @@ impl ToolSyntax for DelimitedSyntax {
         self.start_marker
     }
 
-    fn is_plain_json(&self) -> bool {
-        self.start_marker == "{"
+    fn gap_after_text(&self) -> &'static str {
+        self.gap_after_text
     }
 
-    fn read_header(&self, cursor: &mut Cursor) -> Result<CallHeader, ScanError> {
-        (self.read_header)(self, cursor)
+    fn distinctive_marker(&self) -> &'static str {
+        if self.before_arguments == [ARGS] { ARGS } else { self.start_marker }
+    }
+
+    fn markers(&self) -> &[&'static str] {
+        if self.is_bare() { &[PYTHON_TAG] } else { slice::from_ref(&self.start_marker) }
+    }
+
+    fn read_header(&self, cursor: &mut Cursor, context: CallContext) -> Result<CallHeader, ScanError> {
+        (self.read_header)(self, cursor, context)
     }
 
     fn end_markers(&self) -> &[&'static str] {
@@ -54,18 +81,14 @@ impl ToolSyntax for DelimitedSyntax {
     }
 
     fn write(&self, calls: &[(&str, &str)]) -> String {
-        let call = |(index, (name, json)): (usize, &(&str, &str))| {
-            let number = if self.is_numbered { format!(":{index}") } else { String::new() };
-            self.quoted(name) + &number + &self.before_arguments.concat() + json
+        self.enclose(calls.iter().enumerate().map(|(index, (name, json))| self.write_call(index, None, name, json)))
+    }
+
+    fn write_history(&self, calls: &[ToolCall]) -> String {
+        let write = |(index, call): (usize, &ToolCall)| {
+            self.write_call(index, call.id.as_deref(), &call.name, &call.arguments_text())
         };
-        let calls: Vec<_> = calls.iter().enumerate().map(call).collect();
-        format!(
-            "{}{}{}{}",
-            self.start_marker,
-            self.before_first_name.concat(),
-            calls.join(self.between_calls),
-            self.after_last_call
-        )
+        self.enclose(calls.iter().enumerate().map(write))
     }
 
     fn rule(&self, lark: &mut Lark, tools: &[ToolSignature], allows_parallel: bool) -> String {
@@ -74,10 +97,11 @@ impl ToolSyntax for DelimitedSyntax {
         let before_arguments = join(self.before_arguments);
         let between_calls = lark.markup(self.between_calls);
         let after_last_call = lark.markup(self.after_last_call);
-        let number = if self.is_numbered { "/:[0-9]{1,5}/" } else { "" };
+        let [after_name, after_arguments] = self.id.rule(lark);
         let calls = tools.iter().map(|tool| {
             let arguments = lark.json(&tool.parameters, tool.is_strict);
-            format!("{} {number} {before_arguments} {arguments}", Lark::text(&self.quoted(tool.name)))
+            let name = Lark::text(&self.quoted(tool.name));
+            format!("{name} {after_name} {before_arguments} {arguments} {after_arguments}")
         });
         let any_call = Vec::from_iter(calls).join(" | ");
         let call = lark.rule(&any_call);

@@ -6,18 +6,30 @@ use crate::text::Tokenizer;
 // The call that a template is given to render at start-up.
 pub const SAMPLE_NAME: &str = "benthic_function";
 pub const SAMPLE_ARGUMENTS: &str = r#"{"benthic_key": 1}"#;
+const SAMPLE_ID: &str = "call_123456789";
+const SAMPLE_KEY: &str = "benthic_key";
 
-/// Chooses the syntax in which the template rendered the sample call. Failing that, it chooses one whose start marker
-/// is in the template, then one whose start marker is in the tokenizer, and finally `HERMES`.
+/// Chooses the syntax in which the template rendered the sample call. Failing that, it chooses one whose markers are in
+/// the template, then one whose markers are in the tokenizer, and finally `HERMES`.
 pub fn detect_syntax(sample: &str, source: &str, tokenizer: &Tokenizer) -> &'static dyn ToolSyntax {
-    let without_whitespace = |text: &str| text.split_whitespace().collect::<String>();
-    let sample = without_whitespace(sample);
-    let matches_sample = |syntax: &&dyn ToolSyntax| {
-        let call = without_whitespace(&syntax.write(&[(SAMPLE_NAME, SAMPLE_ARGUMENTS)]));
-        call.split_once("benthic_key").is_some_and(|(head, _)| sample.contains(head))
+    let marked = || SYNTAXES.into_iter().filter(|syntax| !syntax.is_bare());
+    let bare = || SYNTAXES.into_iter().filter(|syntax| syntax.is_bare());
+    let with_markers = |is_present: &dyn Fn(&str) -> bool| {
+        marked().find(|syntax| is_present(syntax.start_marker()) && is_present(syntax.distinctive_marker()))
     };
-    let with_marker = || SYNTAXES.into_iter().filter(|syntax| !syntax.is_plain_json());
-    let in_template = || with_marker().find(|syntax| source.contains(syntax.start_marker()));
-    let in_tokenizer = || with_marker().find(|syntax| tokenizer.marker_id(syntax.start_marker()).is_some());
-    SYNTAXES.into_iter().find(matches_sample).or_else(in_template).or_else(in_tokenizer).unwrap_or(&HERMES)
+    // Some syntaxes differ only in their white space, so an exact match comes first.
+    (marked().find(|syntax| wrote(*syntax, sample, |_| true)))
+        .or_else(|| marked().chain(bare()).find(|syntax| wrote(*syntax, sample, |next| !next.is_whitespace())))
+        .or_else(|| with_markers(&|marker| source.contains(marker)))
+        .or_else(|| with_markers(&|marker| tokenizer.marker_id(marker).is_some()))
+        .unwrap_or(&HERMES)
+}
+
+/// True if `sample` has the sample call as `syntax` writes it, up to its first key. Only the characters that pass
+/// `counts` are compared, and no digits, which would be those of an id.
+fn wrote(syntax: &dyn ToolSyntax, sample: &str, counts: fn(char) -> bool) -> bool {
+    let reduce = |text: &str| String::from_iter(text.chars().filter(|&next| counts(next) && !next.is_ascii_digit()));
+    let call = reduce(&syntax.write(&[(SAMPLE_NAME, SAMPLE_ARGUMENTS)]));
+    let sample = reduce(&sample.replace(SAMPLE_ID, ""));
+    call.split_once(SAMPLE_KEY).is_some_and(|(head, _)| sample.contains(head))
 }

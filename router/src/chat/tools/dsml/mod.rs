@@ -5,34 +5,54 @@ mod grammar;
 mod reader;
 mod tags;
 
-use serde_json::{Map, Value};
+use std::slice;
+
+use serde_json::Value;
 
 use self::reader::ParameterReader;
 use self::tags::{AS_JSON, AS_STRING, INVOKE, INVOKE_END, PARAMETER, PARAMETER_END, TAG_END};
 use super::arguments::JsonArguments;
 use super::cursor::{Cursor, ScanError};
-use super::syntax::{CallHeader, ToolSignature, ToolSyntax};
+use super::syntax::{CallContext, CallHeader, ToolSignature, ToolSyntax, arguments_object};
 use crate::chat::tojson::dumps;
 use crate::grammar::Lark;
 
 /// The syntax of DeepSeek-V3.2.
-pub static DSML_V3_2: DsmlSyntax =
-    DsmlSyntax { start_marker: "<｜DSML｜function_calls>", end_markers: [INVOKE_END, "</｜DSML｜function_calls>"] };
+pub static DSML_V3_2: DsmlSyntax = DsmlSyntax {
+    start_marker: "<｜DSML｜function_calls>",
+    end_markers: [INVOKE_END, "</｜DSML｜function_calls>"],
+    no_arguments: "\n",
+};
 /// The syntax of DeepSeek-V4.
-pub static DSML_V4: DsmlSyntax =
-    DsmlSyntax { start_marker: "<｜DSML｜tool_calls>", end_markers: [INVOKE_END, "</｜DSML｜tool_calls>"] };
+pub static DSML_V4: DsmlSyntax = DsmlSyntax {
+    start_marker: "<｜DSML｜tool_calls>",
+    end_markers: [INVOKE_END, "</｜DSML｜tool_calls>"],
+    no_arguments: "",
+};
 
-/// One version of DSML. The versions differ only in the element that encloses the calls.
+/// One version of DSML.
 pub struct DsmlSyntax {
     start_marker: &'static str,
     /// The closing tag of one call, then that of the enclosing element.
     end_markers: [&'static str; 2],
+    /// What a call with no arguments has in place of them.
+    no_arguments: &'static str,
 }
 
 impl DsmlSyntax {
     fn enclosing_end_tag(&self) -> &'static str {
         let [_, tag] = self.end_markers;
         tag
+    }
+
+    fn write_call(&self, name: &str, json: &str) -> String {
+        let parameter = |(key, value): (String, Value)| match value {
+            Value::String(text) => format!("{PARAMETER}{key}{AS_STRING}{TAG_END}{text}{PARAMETER_END}\n"),
+            other => format!("{PARAMETER}{key}{AS_JSON}{TAG_END}{}{PARAMETER_END}\n", dumps(&other)),
+        };
+        let parameters: String = arguments_object(json).into_iter().map(parameter).collect();
+        let body = if parameters.is_empty() { self.no_arguments } else { &parameters };
+        format!("{INVOKE}{name}{TAG_END}\n{body}{INVOKE_END}\n")
     }
 }
 
@@ -41,11 +61,19 @@ impl ToolSyntax for DsmlSyntax {
         self.start_marker
     }
 
+    fn gap_after_text(&self) -> &'static str {
+        "\n\n"
+    }
+
+    fn markers(&self) -> &[&'static str] {
+        slice::from_ref(&self.start_marker)
+    }
+
     fn follows_blank_line(&self) -> bool {
         true
     }
 
-    fn read_header(&self, cursor: &mut Cursor) -> Result<CallHeader, ScanError> {
+    fn read_header(&self, cursor: &mut Cursor, _: CallContext) -> Result<CallHeader, ScanError> {
         cursor.accept(self.start_marker)?;
         cursor.expect(INVOKE)?;
         let name = cursor.name()?.into();
@@ -62,7 +90,7 @@ impl ToolSyntax for DsmlSyntax {
     }
 
     fn write(&self, calls: &[(&str, &str)]) -> String {
-        let calls: String = calls.iter().map(|(name, json)| write_call(name, json)).collect();
+        let calls: String = calls.iter().map(|(name, json)| self.write_call(name, json)).collect();
         format!("{}\n{calls}{}", self.start_marker, self.enclosing_end_tag())
     }
 
@@ -74,16 +102,4 @@ impl ToolSyntax for DsmlSyntax {
         let close = lark.markup(&format!("{INVOKE_END}\n"));
         format!("{} ({open} {call} {close}){repeat} {}", Lark::text("\n"), lark.markup(self.enclosing_end_tag()))
     }
-}
-
-fn write_call(name: &str, json: &str) -> String {
-    // Arguments that are not a JSON object become one string parameter, as in V4's encoder.
-    let arguments: Map<String, Value> =
-        serde_json::from_str(json).unwrap_or_else(|_| Map::from_iter([("arguments".into(), json.into())]));
-    let parameter = |(key, value): (String, Value)| match value {
-        Value::String(text) => format!("{PARAMETER}{key}{AS_STRING}{TAG_END}{text}{PARAMETER_END}"),
-        other => format!("{PARAMETER}{key}{AS_JSON}{TAG_END}{}{PARAMETER_END}", dumps(&other)),
-    };
-    let parameters: Vec<_> = arguments.into_iter().map(parameter).collect();
-    format!("{INVOKE}{name}{TAG_END}\n{}\n{INVOKE_END}\n", parameters.join("\n"))
 }

@@ -6,7 +6,7 @@ use serde::de::IgnoredAny;
 use serde_json::Value;
 
 use super::tags::{AS_JSON, AS_STRING, CLOSING_TAG_START, MAX_KEY_BYTES, PARAMETER, PARAMETER_END, TAG_END};
-use crate::chat::tools::arguments::ArgumentReader;
+use crate::chat::tools::arguments::{ArgumentReader, push_escaped};
 use crate::chat::tools::cursor::{Cursor, ScanError, find_marker_or_prefix};
 
 #[derive(Default)]
@@ -52,9 +52,7 @@ impl ParameterReader {
         if let State::InJson(held) = &mut self.state {
             *held += text;
         } else {
-            // The text is escaped as a JSON string, and added without that string's quotes.
-            let quoted = Value::from(text).to_string();
-            *json += &quoted[1..quoted.len() - 1];
+            push_escaped(text, json);
         }
     }
 

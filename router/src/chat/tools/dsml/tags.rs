@@ -1,5 +1,7 @@
 //! The tags of DSML, the markup in which DeepSeek-V3.2 and V4 write tool calls.
 
+pub use crate::chat::tools::syntax::MAX_KEY_BYTES;
+
 /// The start of every closing tag, and so the end of a string value.
 pub const CLOSING_TAG_START: &str = "</｜DSML｜";
 pub const INVOKE: &str = "<｜DSML｜invoke name=\"";
@@ -11,6 +13,3 @@ pub const AS_STRING: &str = "\" string=\"true";
 /// The attribute after a parameter's name that says its value is JSON.
 pub const AS_JSON: &str = "\" string=\"false";
 pub const TAG_END: &str = "\">";
-
-/// The longest name of a parameter. Longer text is not read as a tag.
-pub const MAX_KEY_BYTES: usize = 1024;

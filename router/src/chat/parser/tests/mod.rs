@@ -1,21 +1,34 @@
 //! Tests of the output parser, in every tool-call syntax and however the text is divided into tokens.
 
+mod elements;
+mod python;
+
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::select;
+use serde_json::{Map, Value, json};
 
 use super::*;
 use crate::chat::tojson::dumps;
-use crate::chat::tools::{DEEPSEEK_V3, DEEPSEEK_V3_1, DSML_V4, HERMES, KIMI_K2, LLAMA, MISTRAL, SYNTAXES};
+use crate::chat::tools::*;
+
+fn parser(start: ReasoningState, syntax: &'static dyn ToolSyntax) -> OutputParser {
+    let properties = json!({
+        "text": {"type": "string"},
+        "count": {"type": "integer"},
+        "list": {"$ref": "#/$defs/list"},
+        "note": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+        "either": {"type": ["string", "integer"]},
+        "level": {"enum": ["1", 2]},
+    });
+    let parameters = json!({"properties": properties, "$defs": {"list": {"type": "array"}}});
+    let function = Map::from_iter([("parameters".into(), parameters)]);
+    let offered = ["dive", "深"].map(|name| Tool { name: name.into(), function: function.clone() });
+    OutputParser::new(start, Some(CallableTools { syntax, offered: offered.into() }))
+}
 
 fn parse(start: ReasoningState, syntax: &'static dyn ToolSyntax, tokens: &[&str]) -> Vec<Segment> {
-    let mut parser = OutputParser::new(
-        start,
-        Some(CallableTools {
-            syntax,
-            offered: ["dive", "深"].map(|name| Tool { name: name.into(), function: Default::default() }).into(),
-        }),
-    );
+    let mut parser = parser(start, syntax);
     let mut whole = Vec::new();
     for (index, &token) in tokens.iter().enumerate() {
         parser.read([token], index + 1 == tokens.len()).into_iter().for_each(|segment| segment.append_to(&mut whole));
@@ -50,6 +63,8 @@ fn reasoning_is_split_from_the_answer() {
         (ReasoningState::Open, "<tool_call>{\"name\": \"dive\"}</think>", &["(<tool_call>{\"name\": \"dive\"})"]),
         (ReasoningState::Possible, "<think>\n\n</think>\n\nYes", &["Yes"]),
         (ReasoningState::Possible, " <thin ice> <think>", &[" <thin ice> <think>"]),
+        (ReasoningState::Possible, "[THINK]Hm </think>[/THINK]Yes", &["(Hm </think>)", "Yes"]),
+        (ReasoningState::Possible, "[THIN] [THINK]", &["[THIN] [THINK]"]),
         (ReasoningState::Closed, "<think>Yes ", &["<think>Yes "]),
     ] {
         assert_eq!(outline(start, &HERMES, text), expected);
@@ -58,7 +73,7 @@ fn reasoning_is_split_from_the_answer() {
 
 #[test]
 fn a_call_counts_if_its_reasoning_is_never_closed() {
-    for syntax in SYNTAXES.into_iter().filter(|syntax| !syntax.is_plain_json()) {
+    for syntax in SYNTAXES.into_iter().filter(|syntax| !syntax.is_bare()) {
         let start_marker = syntax.start_marker();
         let call = syntax.write(&[("dive", r#"{"m": 1}"#)]);
         let read = |text: String| outline(ReasoningState::Open, syntax, &text);
@@ -87,6 +102,18 @@ fn calls_are_read_as_models_write_them() {
         (&LLAMA, r#" {"name": "Ann", "parameters": {}}"#, &[r#" {"name": "Ann", "parameters": {}}"#]),
         (&LLAMA, r#"Say {"name": "dive", "parameters": {}}"#, &[r#"Say {"name": "dive", "parameters": {}}"#]),
         (&MISTRAL, r#"[TOOL_CALLS] [{"name": "dive", "arguments": {}, "id": "}"}]"#, &["dive:{}"]),
+        (&HERMES, r#"<tool_call>[{"name": "dive"}, {"name": "深"}]</tool_call>], so"#, &["dive:{}", "深:{}", "], so"]),
+        (&LLAMA, r#"{"name": "dive", "parameters": {}}; {"name": "深", "parameters": {}}"#, &["dive:{}", "深:{}"]),
+        (&LLAMA, r#"Wait. <|python_tag|>{"name": "dive", "parameters": {}}"#, &["Wait.", "dive:{}"]),
+        (&LLAMA, "<|python_tag|>print(1)", &["print(1)"]),
+        (&XLAM, r#"[{"name": "Ann"}]"#, &[r#"[{"name": "Ann"}]"#]),
+        (&MISTRAL_ARGS, r#"So[TOOL_CALLS]a[0][ARGS]{"m": "[ARGS]"}"#, &["So", r#"a[0]:{"m": "[ARGS]"}"#]),
+        (&MISTRAL_ARGS, "[TOOL_CALLS]dive[CALL_ID]a1b2c3d4e[ARGS]{}[TOOL_CALLS]fly[ARGS]{}", &["dive:{}", "fly:{}"]),
+        (&MISTRAL_ARGS, r#"[TOOL_CALLS][{"name": "dive", "arguments": {}}]"#, &["dive:{}"]),
+        (&MISTRAL, "[TOOL_CALLS]dive{}", &["dive:{}"]),
+        (&MISTRAL, "[TOOL_CALLS] opens {calls}", &["[TOOL_CALLS] opens {calls}"]),
+        (&NEMOTRON, r#"<TOOLCALL>[{"name": "dive", "arguments": "{}"}]</TOOLCALL>"#, &["dive:{}"]),
+        (&FUNCTIONARY, r#"So<function=dive>{"m": "</function>"}</function>"#, &["So", r#"dive:{"m": "</function>"}"#]),
         (
             &DEEPSEEK_V3,
             "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>dive\n```json\n{\"m\": \"```\"}\n```\
@@ -110,6 +137,29 @@ fn calls_are_read_as_models_write_them() {
     ];
     for (syntax, text, expected) in cases {
         assert_eq!(outline(ReasoningState::Possible, *syntax, text), *expected);
+    }
+}
+
+#[test]
+fn text_after_the_calls_keeps_what_looks_like_an_end_marker() {
+    for syntax in SYNTAXES.into_iter().filter(|syntax| !syntax.is_bare()) {
+        let call = syntax.write(&[("dive", "{}")]);
+        let after = "```sh\nls\n```";
+        assert_eq!(outline(ReasoningState::Closed, syntax, &format!("{call}\n{after}")), ["dive:{}", after]);
+    }
+}
+
+#[test]
+fn the_text_of_calls_is_kept_if_they_end_the_answer() {
+    let call = r#"<tool_call>{"name":"dive"}</tool_call>"#;
+    for (start, text, expected) in [
+        (ReasoningState::Closed, format!("So \n{call}{call}\n"), Some(format!(" \n{call}{call}\n"))),
+        (ReasoningState::Closed, format!("{call}So{call}"), None),
+        (ReasoningState::Open, call.into(), None),
+    ] {
+        let mut parser = parser(start, &HERMES);
+        parser.read(characters(&text), true);
+        assert_eq!(parser.calls_text(), expected.as_deref());
     }
 }
 
@@ -169,14 +219,52 @@ fn any_syntax() -> impl Strategy<Value = usize> {
 fn fragments() -> Vec<String> {
     let calls = SYNTAXES.iter().map(|syntax| syntax.write(&[("dive", r#"{"m": [1e3, "\""]}"#), ("深", "{}")]));
     let pieces = |text: String| {
-        let cuts = text.split_inclusive(['>', ' ', '\n', ']']).map(String::from).collect::<Vec<_>>();
+        let cuts = text.split_inclusive(['>', ' ', '\n', ']', '=', '(']).map(String::from).collect::<Vec<_>>();
         cuts.into_iter().chain([text])
     };
-    calls.chain(["<think> </think> <thi a \n".into()]).flat_map(pieces).collect()
+    let others = ["<think> </think> <thi a \n", "<|python_tag|> ' ''' \\ \\u00 None <![CDATA[ ]]>"];
+    calls.chain(others.map(String::from)).flat_map(pieces).collect()
+}
+
+/// Arguments of each type, whose strings look like code, markup and other values.
+fn any_arguments() -> impl Strategy<Value = Value> {
+    const PIECES: &[&str] = &[
+        " ",
+        "\n",
+        "\t",
+        "\r\n",
+        "{",
+        "}",
+        "[",
+        "]",
+        ")",
+        "\"",
+        "'",
+        "\\",
+        "```",
+        "海",
+        "<",
+        "&amp;",
+        "1",
+        "null",
+        "True",
+        "\u{1}",
+        "</parameter>",
+        "</arg_value>",
+        "</param>",
+        "<![CDATA[",
+        "]]>",
+        "<tool_call>",
+        "</think>",
+    ];
+    let text = || vec(select(PIECES), 0..6).prop_map(|pieces| pieces.concat());
+    (text(), text(), any::<i32>(), any::<Option<bool>>()).prop_map(|(text, nested, count, constant)| {
+        json!({"text": text, "count": count, "list": [{&nested: [constant, 0.5]}, nested], "other": constant})
+    })
 }
 
 proptest! {
-    #![proptest_config(crate::fixed_seed(1024))]
+    #![proptest_config(crate::fixed_seed(2048))]
 
     #[test]
     fn segments_do_not_depend_on_token_boundaries(
@@ -202,9 +290,9 @@ proptest! {
     #[test]
     fn written_calls_are_read_back(
         syntax in any_syntax(),
-        calls in vec((select(vec!["dive", "深"]), r#"[{}\["\\`海 a]{0,8}"#), 1..4),
+        calls in vec((select(vec!["dive", "深"]), any_arguments()), 1..4),
     ) {
-        let calls: Vec<_> = calls.iter().map(|(name, text)| (*name, dumps(&serde_json::json!({"m": text})))).collect();
+        let calls: Vec<_> = calls.iter().map(|(name, arguments)| (*name, dumps(arguments))).collect();
         let text = SYNTAXES[syntax].write(&Vec::from_iter(calls.iter().map(|(name, json)| (*name, json.as_str()))));
         let expected: Vec<_> = calls.iter().map(|(name, json)| format!("{name}:{json}")).collect();
         prop_assert_eq!(outline(ReasoningState::Possible, SYNTAXES[syntax], &text), expected);
