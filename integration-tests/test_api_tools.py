@@ -123,7 +123,7 @@ def test_tools_calls_and_results_reach_the_prompt(model, content, count, spell):
     turn = {"role": "assistant", "content": content, "tool_calls": calls}
     ask(model, messages=[QUESTION, turn, *results, {"role": "user", "content": "Well?"}])
     rest = model.prompt
-    listed = json.dumps(TOOLS[0]["function"], ensure_ascii=False)
+    listed = json.dumps(TOOLS[0]["function"]["parameters"], ensure_ascii=False)
     for text in [
         listed,
         "Dive!",
