@@ -158,7 +158,7 @@ def test_a_failure_ends_each_dialects_stream(model):
 def test_every_dialect_makes_the_same_grammars(model):
     model.says("</s>")
     schema = FUNCTIONS[0]["parameters"]
-    flat = {"type": "json_schema", "name": "dive", "schema": schema}
+    flat = {"type": "json_schema", "name": "dive", "schema": schema, "strict": True}
     for spellings in [
         [{"tool_choice": "required"}, {"tool_choice": "required"}, {"tool_choice": {"type": "any"}}],
         [{"tool_choice": choice} for choice in ("dive", *({"type": t, "name": "dive"} for t in ("function", "tool")))],

@@ -200,7 +200,7 @@ def test_responses_and_messages_give_the_chat_answer(client, server):
     assert (response.output_text, response.usage.input_tokens) == expected
     with anthropic_client(server) as anthropic:
         message = anthropic.messages.create(model="tgi", messages=QUESTION, max_tokens=8, extra_body=GREEDY)
-        assert (message.content[0].text, message.usage.input_tokens) == expected
+        assert (message.content[0].text, message.usage.input_tokens + message.usage.cache_read_input_tokens) == expected
         parsed = anthropic.messages.parse(
             model="tgi", messages=QUESTION, max_tokens=20, output_format=Capital, extra_body=GREEDY
         )

@@ -49,6 +49,8 @@ impl History {
         // A hosted tool search is skipped like any hosted tool's call.
         let is_hosted = item.peek("execution").is_some_and(|execution| execution == "server");
         match item.r#type.as_str() {
+            // An `item_reference` may leave out its type, as a message may.
+            "" if item.peek("id").is_some() && item.peek("role").is_none() && item.peek("content").is_none() => {}
             "" | "message" => self.read_message(item, non_text)?,
             "agent_message" => self.messages.push(Message::new("user", agent_message_text(item)?)),
             "reasoning" => self.read_reasoning(item)?,
@@ -130,7 +132,10 @@ impl History {
     }
 
     fn add_result(&mut self, text: String, mut item: ObjectReader) -> Result<(), ApiError> {
-        self.messages.push(Message { call_id: item.optional("call_id")?, ..Message::new("tool", text) });
+        // A tool may report in the middle of a conversation without having been called.
+        let call_id =
+            if self.messages.is_empty() { Some(item.required("call_id")?) } else { item.optional("call_id")? };
+        self.messages.push(Message { call_id, ..Message::new("tool", text) });
         Ok(())
     }
 
