@@ -119,6 +119,16 @@ def test_another_providers_items_are_skipped(model):
         assert post(model, "responses", turns).json()["error"]["param"] == parameter
 
 
+def test_chat_takes_reasoning_parts_and_a_null_result(model):
+    call = {"id": "call_1", "function": {"name": "run", "arguments": "{}"}}
+    parts = [{"type": "thinking", "thinking": "Hm."}, {"type": "redacted_thinking", "data": "AAAA"}, text("Down.")]
+    result = {"role": "tool", "tool_call_id": "call_1", "content": None}
+    plain = [QUESTION, ANSWER | {"reasoning_content": "Hm.", "tool_calls": [call]}, result | {"content": ""}]
+    turns = [QUESTION, ANSWER | {"content": parts, "tool_calls": [call]}, result]
+    assert prompt(model, "chat/completions", turns) == prompt(model, "chat/completions", plain)
+    assert "Hm.|Down." in model.prompt
+
+
 def test_a_message_from_another_agent_reaches_the_prompt(model):
     parts = [text("Task:", "input_text"), {"type": "encrypted_content", "encrypted_content": "Look"}]
     assert "user: Task:\n\nLook</s>" in prompt(model, "responses", [{"type": "agent_message", "content": parts}])

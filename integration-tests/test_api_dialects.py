@@ -119,6 +119,7 @@ def test_a_message_whole_and_streamed(model):
     for message in (whole, streamed):
         thinking, text, *calls = message.content
         assert (thinking.thinking, text.text, message.stop_reason) == ("It is 深.", "Down we go.", "tool_use")
+        assert thinking.signature
         assert [(call.name, call.input) for call in calls] == CALLS
         usage = message.usage
         assert usage.input_tokens + usage.cache_read_input_tokens + usage.cache_creation_input_tokens == prompt_tokens
@@ -192,7 +193,9 @@ def test_a_template_that_opens_reasoning_itself(tmp_path, markers_are):
         model.says("Hm.</think>42</s>")
         for switch in [
             {"thinking": {"type": "enabled"}},
+            {"thinking": {"type": "between_tools", "budget_tokens": -1}},
             {"reasoning_effort": "low"},
+            {"reasoning_effort": "ultra"},
             {"chat_template_kwargs": {"thinking": True}},
             {"chat_template_kwargs": {"enable_thinking": True}},
         ]:

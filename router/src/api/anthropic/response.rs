@@ -36,7 +36,7 @@ pub struct MessageReply {
 #[derive(Serialize, ToSchema)]
 #[serde(tag = "type", rename_all = "snake_case")]
 enum ReplyBlock {
-    Thinking { thinking: String, signature: &'static str },
+    Thinking { thinking: String, signature: String },
     Text { text: String },
     ToolUse { id: String, name: String, input: Map<String, Value> },
 }
@@ -94,9 +94,18 @@ impl MessageWriter {
         }
     }
 
+    /// Some clients send reasoning back only if it has a signature. It is never checked.
+    fn signature(&self) -> String {
+        self.id_stem.clone()
+    }
+
     fn block(&self, kind: &SegmentKind, text: &str) -> ReplyBlock {
         match kind {
-            SegmentKind::Reasoning => ReplyBlock::Thinking { thinking: text.into(), signature: "" },
+            SegmentKind::Reasoning => {
+                // A block that has only just started gets its signature in a later event.
+                let signature = if text.is_empty() { String::new() } else { self.signature() };
+                ReplyBlock::Thinking { thinking: text.into(), signature }
+            }
             SegmentKind::Text => ReplyBlock::Text { text: text.into() },
             SegmentKind::Call { index, name } => {
                 let input = tool_input(text);
@@ -164,8 +173,12 @@ impl ContentBlockWriter for MessageWriter {
         Some(json!({"type": "content_block_delta", "index": index, "delta": {"type": r#type, field: delta.text}}))
     }
 
-    fn block_stop_events(&mut self, index: usize, _: &Segment, _: Option<&Summary>) -> Vec<Value> {
-        vec![json!({"type": "content_block_stop", "index": index})]
+    fn block_stop_events(&mut self, index: usize, block: &Segment, _: Option<&Summary>) -> Vec<Value> {
+        let signature = (block.kind == SegmentKind::Reasoning).then(|| {
+            let delta = json!({"type": "signature_delta", "signature": self.signature()});
+            json!({"type": "content_block_delta", "index": index, "delta": delta})
+        });
+        signature.into_iter().chain([json!({"type": "content_block_stop", "index": index})]).collect()
     }
 
     fn end_events(&self, answer: &FinishedAnswer) -> Vec<Value> {

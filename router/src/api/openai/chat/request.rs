@@ -109,10 +109,12 @@ impl ChatInput {
     }
 }
 
-fn convert_message((index, (given, non_text)): (usize, (ChatMessage, NonText))) -> Result<Message, ApiError> {
+fn convert_message((index, (mut given, non_text)): (usize, (ChatMessage, NonText))) -> Result<Message, ApiError> {
     let parameter = format!("messages[{index}].content");
+    let is_answer = given.role == "assistant";
+    let reasoning_in_parts = given.content.as_mut().filter(|_| is_answer).and_then(TextOr::take_reasoning);
     let content = match given.content {
-        None if given.role == "assistant" => String::new(),
+        None if is_answer || given.role == "tool" => String::new(),
         content => required(&parameter, content)?.into_text_with(non_text, &parameter)?,
     };
     let convert_call =
@@ -122,7 +124,7 @@ fn convert_message((index, (given, non_text)): (usize, (ChatMessage, NonText))) 
     other.extend(given.prefix.map(|prefix| ("prefix".into(), prefix.into())));
     let thinking = other.get("thinking").and_then(Value::as_str).map(String::from);
     Ok(Message {
-        reasoning: given.reasoning_content.or(given.reasoning).or(thinking),
+        reasoning: given.reasoning_content.or(given.reasoning).or(thinking).or(reasoning_in_parts),
         calls: given.tool_calls.into_iter().flatten().enumerate().map(convert_call).collect::<Result<_, _>>()?,
         call_id: given.tool_call_id,
         other,

@@ -87,12 +87,11 @@ impl History {
 
     fn read_message(&mut self, mut item: ObjectReader, non_text: NonText) -> Result<(), ApiError> {
         let role: String = item.required("role")?;
-        let content: TextOr<TypedObject> = item.required("content")?;
-        let text = content.into_text_with(non_text, &item.path_of("content"))?;
         if role == "assistant" {
-            append_paragraph(&mut self.assistant_turn().content, &text);
+            append_paragraph(&mut self.assistant_turn().content, &item.text("content")?);
         } else {
-            self.messages.push(Message::new(&role, text));
+            let content: TextOr<TypedObject> = item.required("content")?;
+            self.messages.push(Message::new(&role, content.into_text_with(non_text, &item.path_of("content"))?));
         }
         Ok(())
     }

@@ -112,6 +112,19 @@ impl NonText {
 }
 
 impl TextOr<TypedObject> {
+    /// Takes out the parts that hold reasoning, which clients that also speak other dialects leave in an answer.
+    pub fn take_reasoning(&mut self) -> Option<String> {
+        let Self::List(parts) = self else { return None };
+        let is_reasoning = |part: &mut TypedObject| {
+            matches!(part.r#type.as_deref(), Some("thinking" | "redacted_thinking" | "reasoning"))
+        };
+        let text_of = |part: TypedObject| {
+            ["thinking", "text"].iter().find_map(|&name| part.fields.get(name)?.as_str().map(String::from))
+        };
+        let thoughts = Vec::from_iter(parts.extract_if(.., is_reasoning).filter_map(text_of));
+        (!thoughts.is_empty()).then(|| thoughts.join(BLANK_LINE))
+    }
+
     /// Joins the parts' text, with a note for each part that is not text. `parameter` names the content in errors.
     pub fn into_text(self, parameter: &str) -> Result<String, ApiError> {
         self.into_text_with(NonText::Note, parameter)
