@@ -20,6 +20,7 @@ def say(role, content, **fields):
 
 
 QUESTION = say("user", "Q")
+REMINDER = "<system-reminder>\nS\n</system-reminder>"
 HISTORY = [say("system", "S"), say("user", "P"), say("assistant", "A", reasoning_content="R"), QUESTION]
 PAST_CALLS = [{"id": name, "function": {"name": name, "arguments": json.dumps(arguments)}} for name, arguments in CALLS]
 # In this tool loop, the results are not in the order of their calls.
@@ -65,12 +66,19 @@ def prompt(model, messages, **options):
         ([QUESTION], {"add_generation_prompt": False}, "<s>[U]Q"),
         (HISTORY[:3], THINK, "<s>S[U]P[A]<think>R</think>A"),
         ([say("developer", "D"), QUESTION], THINK, "<s>[U]\n\n# The user's message is: D[A]</think>[U]Q[A]<think>"),
-        ([QUESTION, say("system", "S")], THINK, "<s>[U]QS[A]<think>"),
+        ([QUESTION, say("system", "S")], THINK, f"<s>[U]Q\n\n{REMINDER}[A]<think>"),
+        ([say("system", "R"), *HISTORY[:2]], THINK, "<s>R\n\nS[U]P[A]<think>"),
         (
             LOOP,
             THINK,
             f"<s>[U]Q[A]<think>R</think>A\n\n{FAMILIES['deepseek-v3.2'].write(CALLS)}</s>"
             "\n\n<function_results>\n<result>1</result>\n<result>2</result>\n</function_results>\n\n<think>",
+        ),
+        (
+            [*LOOP, say("system", "S")],
+            THINK,
+            f"<s>[U]Q[A]<think>R</think>A\n\n{FAMILIES['deepseek-v3.2'].write(CALLS)}</s>\n\n<function_results>"
+            f"\n<result>1</result>\n<result>2\n\n{REMINDER}</result>\n</function_results>\n\n<think>",
         ),
     ],
 )
@@ -90,7 +98,8 @@ def test_prompts_of_v3_2(v3_2, messages, options, expected):
         ),
         ([QUESTION, say("assistant", "A")], THINK, "<s>[U]Q[A]<think></think>A"),
         ([say("system", "S"), say("assistant", "A"), QUESTION], THINK, "<s>S[A]</think>A</s>[U]Q[A]<think>"),
-        ([say("developer", "D"), QUESTION, QUESTION], THINK, "<s>[U]D[U]Q\n\nQ[A]<think>"),
+        ([say("developer", "D"), QUESTION, QUESTION], THINK, "<s>[U]D\n\nQ\n\nQ[A]<think>"),
+        ([*HISTORY[1:3], say("system", "S"), QUESTION], CHAT, f"<s>[U]P[A]</think>A</s>[U]{REMINDER}\n\nQ[A]</think>"),
         ([say("latest_reminder", "L"), QUESTION], CHAT, "<s><｜latest_reminder｜>L[U]Q[A]</think>"),
         (
             [*LOOP, QUESTION],
@@ -100,9 +109,15 @@ def test_prompts_of_v3_2(v3_2, messages, options, expected):
         ),
         (
             [QUESTION],
-            {"response_format": {"type": "json_object"}},
+            {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "array"}}}},
             "<s>\n\n## Response Format:\n\nYou MUST strictly adhere to the following schema to reply:\n"
-            '{"type": "object"}[U]Q[A]</think>',
+            '{"type": "array"}[U]Q[A]</think>',
+        ),
+        (
+            [QUESTION],
+            {"response_format": {"type": "json_object"}},
+            "<s>\n\nYou are a helpful assistant designed to output JSON.\n## Response Format:\n\n"
+            "Reply with JSON object ONLY.[U]Q[A]</think>",
         ),
     ],
 )
@@ -113,11 +128,28 @@ def test_prompts_of_v4(v4, messages, options, expected):
 def test_the_fixed_text_matches_deepseeks_encoders(v3_2, v4):
     """The expected digests are those of the text that DeepSeek's encoders write between BOS and the user's turn."""
 
-    def digest(model):
-        text = prompt(model, [say("system", "S"), QUESTION], tools=TOOLS, reasoning_effort="max")
+    def digest(model, tools):
+        text = prompt(model, [say("system", "S"), QUESTION], tools=tools, reasoning_effort="max")
         return hashlib.sha256(text.removeprefix("<s>").partition("[U]")[0].encode()).hexdigest()[:16]
 
-    assert (digest(v3_2), digest(v4)) == ("1db2fa581480a836", "7454c0eeec181eb6")
+    assert (digest(v3_2, TOOLS), digest(v4, TOOLS[:1])) == ("1db2fa581480a836", "9808896fa3e50c65")
+
+
+def test_v4_lists_every_tool_with_the_same_three_keys(v4):
+    tool = {"type": "function", "function": {"strict": False, "name": "f"}}
+    assert '\n{"name": "f", "description": "", "parameters": {}}\n' in prompt(v4, [QUESTION], tools=[tool])
+
+
+def test_a_checkpoint_with_a_dspark_head_has_its_own_levels_of_effort(v4, tmp_path):
+    def levels(model):
+        efforts = [None, "low", "medium", "high", "xhigh", "max"]
+        prompts = [prompt(model, [QUESTION], reasoning_effort=effort, **THINK) for effort in efforts]
+        return [next((level for level in ("Absolute", "Beyond") if level in text), None) for text in prompts]
+
+    assert levels(v4) == [None, None, None, None, "Absolute", "Absolute"]
+    (V4.save(tmp_path) / "config.json").write_text(json.dumps({"model_type": "deepseek_v4", "dspark_block_size": 5}))
+    with scripted_model(tmp_path) as later:
+        assert levels(later) == [None, None, "Absolute", "Absolute", "Absolute", "Beyond"]
 
 
 def test_only_v4_keeps_earlier_reasoning_when_tools_are_offered(v3_2, v4):

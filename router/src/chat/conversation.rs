@@ -87,6 +87,14 @@ impl ToolCall {
             object => dumps(object),
         }
     }
+
+    /// The arguments as an object, or `None` if they are not one.
+    pub fn arguments_object(&self) -> Option<Map<String, Value>> {
+        match &self.arguments {
+            Value::Object(object) => Some(object.clone()),
+            _ => serde_json::from_str(&self.arguments_text()).ok(),
+        }
+    }
 }
 
 /// The tools that the model may call, and the rules for calling them.

@@ -6,6 +6,7 @@ mod assistant_prefill;
 mod control;
 mod conversation;
 mod deepseek;
+mod normalize;
 mod output_limit;
 mod parser;
 mod prompt;

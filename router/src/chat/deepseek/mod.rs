@@ -5,10 +5,12 @@ mod prompt_text;
 mod turns;
 mod version;
 
+use serde_json::{Value, json};
+
 use self::options::ReasoningOptions;
 use self::turns::TurnWriter;
 use self::version::Version;
-use super::conversation::{Conversation, PromptEnding};
+use super::conversation::{Conversation, Message, PromptEnding};
 use super::renderer::{ChatRenderer, TemplateError};
 use super::tojson::dumps;
 use super::tools::ToolSyntax;
@@ -22,6 +24,8 @@ const UNSUPPORTED_FIELDS: [&str; 5] = ["tools", "response_format", "content_bloc
 /// A renderer that writes the same prompts as DeepSeek's encoders.
 pub struct DeepSeekRenderer {
     version: Version,
+    /// True for V4-Flash-0731 and its successors, which have three levels of effort in place of two.
+    has_three_efforts: bool,
     bos: String,
     eos: String,
 }
@@ -36,14 +40,19 @@ impl DeepSeekRenderer {
         };
         let token =
             |name: &str, default: &str| config.special_tokens.get(name).cloned().unwrap_or_else(|| default.into());
-        Some(Self { version, bos: token("bos_token", prompt_text::BOS), eos: token("eos_token", prompt_text::EOS) })
+        Some(Self {
+            version,
+            has_three_efforts: config.has_dspark_head,
+            bos: token("bos_token", prompt_text::BOS),
+            eos: token("eos_token", prompt_text::EOS),
+        })
     }
 
     /// The sections that follow the system prompt, on the tools and on the response format.
     fn instructions(&self, conversation: &Conversation) -> Vec<String> {
         let mut sections = Vec::new();
         if let Some(tools) = &conversation.tools {
-            let schemas: Vec<_> = tools.offered.iter().map(|tool| dumps(&tool.function.clone().into())).collect();
+            let schemas: Vec<_> = tools.offered.iter().map(|tool| dumps(&self.version.tool_json(tool))).collect();
             let [before, after] =
                 if self.version == Version::V4 { prompt_text::V4_TOOLS } else { prompt_text::V3_2_TOOLS };
             sections.extend(tools.preamble.clone());
@@ -53,16 +62,21 @@ impl DeepSeekRenderer {
             conversation.structured_output.as_ref().map(|output| &output.constraint)
             && !schema.is_empty()
         {
-            sections.push([prompt_text::RESPONSE_FORMAT, &dumps(&schema.clone().into())].concat());
+            let schema = Value::from(schema.clone());
+            sections.push(if self.version == Version::V4 && schema == json!({"type": "object"}) {
+                prompt_text::V4_JSON_OBJECT.into()
+            } else {
+                [prompt_text::RESPONSE_FORMAT, &dumps(&schema)].concat()
+            });
         }
         sections
     }
 
     /// The index of the first message after the user's last one.
-    fn start_of_last_answer(&self, conversation: &Conversation) -> usize {
+    fn start_of_last_answer(&self, messages: &[Message]) -> usize {
         let is_v4 = self.version == Version::V4;
         let is_from_user = |role: &str| matches!(role, "user" | "developer") || (is_v4 && role == "tool");
-        conversation.messages.iter().rposition(|message| is_from_user(&message.role)).map_or(0, |last| last + 1)
+        messages.iter().rposition(|message| is_from_user(&message.role)).map_or(0, |last| last + 1)
     }
 
     fn check_messages(&self, conversation: &Conversation) -> Result<(), TemplateError> {
@@ -83,16 +97,17 @@ impl DeepSeekRenderer {
 impl ChatRenderer for DeepSeekRenderer {
     fn render(&self, conversation: &Conversation) -> Result<String, TemplateError> {
         self.check_messages(conversation)?;
-        let ReasoningOptions { is_thinking, keeps_reasoning, has_maximum_effort } =
+        let ReasoningOptions { is_thinking, keeps_reasoning, effort } =
             ReasoningOptions::resolve(conversation, self.version)?;
         let mut text = self.bos.clone();
-        if has_maximum_effort {
-            text += prompt_text::MAXIMUM_EFFORT;
+        if is_thinking && self.version == Version::V4 {
+            text += effort.instruction(self.has_three_efforts);
         }
+        let messages = self.version.normalize(conversation.messages.clone());
 
         // The index of the next message to write.
         let mut index = 0;
-        if let Some(system) = conversation.messages.first().filter(|first| first.role == "system") {
+        if let Some(system) = messages.first().filter(|first| first.role == "system") {
             text += &system.content;
             index += 1;
         }
@@ -100,9 +115,9 @@ impl ChatRenderer for DeepSeekRenderer {
             text.extend(["\n\n", &section]);
         }
 
-        let first_with_reasoning = if keeps_reasoning { 0 } else { self.start_of_last_answer(conversation) };
+        let first_with_reasoning = if keeps_reasoning { 0 } else { self.start_of_last_answer(&messages) };
         let mut writer = TurnWriter::new(self.version, &self.eos, text);
-        for turn in conversation.messages[index..].chunk_by(|first, second| self.version.share_turn(first, second)) {
+        for turn in messages[index..].chunk_by(|first, second| self.version.share_turn(first, second)) {
             writer.write(turn, is_thinking && index >= first_with_reasoning);
             index += turn.len();
         }

@@ -3,6 +3,7 @@
 
 use serde_json::Value;
 
+use super::prompt_text::{BEYOND_MAXIMUM_EFFORT, MAXIMUM_EFFORT};
 use super::version::Version;
 use crate::chat::conversation::{Conversation, THINKING_SWITCHES};
 use crate::chat::renderer::TemplateError;
@@ -13,8 +14,27 @@ pub struct ReasoningOptions {
     pub is_thinking: bool,
     /// Whether the model sees the reasoning of earlier turns.
     pub keeps_reasoning: bool,
-    /// Whether the prompt starts with V4's instruction to reason at length.
-    pub has_maximum_effort: bool,
+    pub effort: Effort,
+}
+
+/// The levels of `reasoning_effort` that some V4 model tells apart.
+#[derive(Clone, Copy)]
+pub enum Effort {
+    Low,
+    High,
+    ExtraHigh,
+    Max,
+}
+
+impl Effort {
+    /// The paragraph that opens V4's prompt when it reasons at this level.
+    pub fn instruction(self, has_three_efforts: bool) -> &'static str {
+        match (self, has_three_efforts) {
+            (Self::Low, _) | (Self::High, false) => "",
+            (Self::Max, true) => BEYOND_MAXIMUM_EFFORT,
+            _ => MAXIMUM_EFFORT,
+        }
+    }
 }
 
 impl ReasoningOptions {
@@ -27,9 +47,11 @@ impl ReasoningOptions {
             }
         }
         let is_v4 = version == Version::V4;
-        let is_maximum = match variable("reasoning_effort").map(Value::as_str) {
-            None | Some(Some("none" | "minimal" | "low" | "medium" | "high")) => false,
-            Some(Some("xhigh" | "max")) => true,
+        let effort = match variable("reasoning_effort").map(Value::as_str) {
+            None | Some(Some("none" | "minimal" | "low")) => Effort::Low,
+            Some(Some("medium" | "high")) => Effort::High,
+            Some(Some("xhigh")) => Effort::ExtraHigh,
+            Some(Some("max")) => Effort::Max,
             Some(_) => return Err(invalid("reasoning_effort", "must be a level from `none` to `max`")),
         };
         let is_thinking = match variable("thinking_mode").map(Value::as_str) {
@@ -42,10 +64,6 @@ impl ReasoningOptions {
         if asks_to_keep && !is_v4 {
             return Err(invalid("drop_thinking", "cannot be false: DeepSeek-V3.2 never sees earlier turns' reasoning"));
         }
-        Ok(Self {
-            is_thinking,
-            keeps_reasoning: asks_to_keep || (is_v4 && conversation.tools.is_some()),
-            has_maximum_effort: is_v4 && is_thinking && is_maximum,
-        })
+        Ok(Self { is_thinking, keeps_reasoning: asks_to_keep || (is_v4 && conversation.tools.is_some()), effort })
     }
 }

@@ -13,11 +13,22 @@ pub const V3_2_DEVELOPER: &str = "\n\n# The user's message is: ";
 
 pub const RESPONSE_FORMAT: &str = "## Response Format:\n\nYou MUST strictly adhere to the following schema to reply:\n";
 
+pub const V4_JSON_OBJECT: &str =
+    "You are a helpful assistant designed to output JSON.\n## Response Format:\n\nReply with JSON object ONLY.";
+
 pub const MAXIMUM_EFFORT: &str = "Reasoning Effort: Absolute maximum with no shortcuts permitted.\n\
     You MUST be very thorough in your thinking and comprehensively decompose the problem to resolve the root cause, \
     rigorously stress-testing your logic against all potential paths, edge cases, and adversarial scenarios.\n\
     Explicitly write out your entire deliberation process, documenting every intermediate step, considered \
     alternative, and rejected hypothesis to ensure absolutely no assumption is left unchecked.\n\n";
+
+pub const BEYOND_MAXIMUM_EFFORT: &str = "Reasoning Effort: Beyond maximum — exhaustive, relentless, and \
+    uncompromising.\n\
+    You MUST reason with the utmost depth and rigor, leaving absolutely nothing to chance: exhaustively decompose the \
+    problem into its most fundamental components, trace every causal chain to its root, and resolve the underlying \
+    cause rather than any surface symptom.\n\
+    Do not stop reasoning until you have independently verified the solution from multiple angles and are certain that \
+    no assumption remains unchecked and no error remains undiscovered.\n\n";
 
 /// V3.2's text before the tools' schemas, and after them. The blank lines are DeepSeek's: vLLM's and SGLang's copies
 /// lack them.

@@ -1,6 +1,9 @@
 //! The versions of DeepSeek's prompt format, and the rules in which they differ.
 
-use crate::chat::conversation::Message;
+use serde_json::{Value, json};
+
+use crate::chat::conversation::{Message, Tool};
+use crate::chat::normalize::{SystemRole, TurnRules, normalize};
 use crate::chat::tools::{DSML_V3_2, DSML_V4, ToolSyntax};
 
 /// A DeepSeek model whose prompt format is built in.
@@ -15,6 +18,36 @@ impl Version {
         match self {
             Self::V3_2 => &DSML_V3_2,
             Self::V4 => &DSML_V4,
+        }
+    }
+
+    /// Rewrites messages as this version's turns.
+    pub fn normalize(self, mut messages: Vec<Message>) -> Vec<Message> {
+        // Neither version has a marker for a late system message, or writes ids.
+        let common = TurnRules { system_role: SystemRole::First, result_ids: false, ..TurnRules::ANY };
+        let rules = match self {
+            // V3.2 drops a tool loop's reasoning at the user's next turn.
+            Self::V3_2 => TurnRules { user_keeps_tool_loop: false, ..common },
+            Self::V4 => {
+                for message in messages.iter_mut().filter(|message| message.role == "developer") {
+                    message.role = "user".into();
+                }
+                TurnRules { repeated_users: false, ..common }
+            }
+        };
+        normalize(messages, &rules, self.tool_syntax())
+    }
+
+    /// A tool's definition, as the prompt lists it. V4's always has the same three keys.
+    pub fn tool_json(self, tool: &Tool) -> Value {
+        let field = |key, default| tool.function.get(key).cloned().unwrap_or(default);
+        match self {
+            Self::V3_2 => tool.function.clone().into(),
+            Self::V4 => json!({
+                "name": field("name", json!("")),
+                "description": field("description", json!("")),
+                "parameters": field("parameters", json!({})),
+            }),
         }
     }
 

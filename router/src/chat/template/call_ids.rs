@@ -24,6 +24,7 @@ impl CallIdStyle {
     pub fn adapt(self, id: Option<&str>, name: &str, number: usize) -> Option<String> {
         match (self, id) {
             (Self::Numbered, _) if id.is_none_or(|id| name_in_id(id) != name) => Some(numbered_id(name, number)),
+            (Self::Short, None) => Some(format!("{number:0>SHORT_LENGTH$}")),
             (Self::Short, Some(id)) => {
                 let letters: String = id.chars().filter(char::is_ascii_alphanumeric).collect();
                 let tail = &letters[letters.len().saturating_sub(SHORT_LENGTH)..];

@@ -1,105 +1,108 @@
-//! Detects what a chat template supports, by rendering sample conversations and searching the result.
+//! What a chat template supports, as found by rendering probes at start-up.
 //!
-//! Many templates silently skip tools, calls or results, and each expects its own form of them.
+//! The search starts from plain alternating text, which every template takes. It then hands one feature at a time back
+//! to the template, and keeps the change if no probe loses or moves anything.
 
-use serde_json::{Value, json};
+use super::call_form::CallForm;
+use super::probes::Prober;
+use crate::chat::normalize::{SystemRole, TurnRules};
+use crate::chat::tools::ToolSyntax;
 
-use super::call_ids::CallIdStyle;
-use crate::chat::tools::{SAMPLE_ARGUMENTS as ARGUMENTS, SAMPLE_NAME as NAME, ToolSyntax, detect_syntax};
-use crate::text::Tokenizer;
-
-// The texts that the samples carry, and that are then searched for.
-const SENTINEL: &str = "benthic_mark";
-const ID: &str = "call_123456789";
-
-/// The features of a conversation that a template renders by itself. `inputs` makes up for the others.
+/// The form in which a template must be given a conversation for it to render all of it.
+#[derive(Clone, Copy)]
 pub struct Capabilities {
-    pub supports_system_role: bool,
-    pub renders_tools: bool,
-    /// `None` if the template does not render the assistant's earlier tool calls.
-    pub calls: Option<CallSupport>,
-    pub renders_tool_results: bool,
+    pub turns: TurnRules,
+    pub tool_list: ToolList,
+    pub call_form: CallForm,
+    /// True if the template drops the text that comes with calls, so that `CallTexts` must put it back.
+    pub inserts_call_text: bool,
     /// The syntax in which the model writes tool calls.
     pub syntax: &'static dyn ToolSyntax,
 }
 
-/// The form in which a template must be given a message for it to render the message's tool calls.
-#[derive(Clone, Copy, Default)]
-pub struct CallSupport {
-    /// DeepSeek-V3's template renders calls only if the content is null. Most others would fail on null, or print it.
-    pub needs_null_content: bool,
-    pub id_style: CallIdStyle,
-    /// Whether arguments render correctly when they are given as JSON text.
-    pub accepts_string_arguments: bool,
-    /// Whether arguments render correctly when they are given as an object.
-    pub accepts_object_arguments: bool,
-    /// Whether every call of a message is rendered, and not only the first.
-    pub supports_parallel_calls: bool,
+/// How the tools reach the prompt.
+#[derive(Clone, Copy, PartialEq)]
+pub enum ToolList {
+    /// The template lists them.
+    AsGiven,
+    /// The template lists them, if each has a description and parameters.
+    Completed,
+    /// The router describes them in the system prompt.
+    InSystemPrompt,
+}
+
+/// A change that leaves more of the rendering to the template.
+type Change = fn(&mut Capabilities);
+
+/// Each entry lists the alternatives for one feature, the best first. Tool calls come before the system role, because a
+/// model suffers more from a foreign form of those.
+const FEATURES: &[&[Change]] = &[
+    &[|found| found.tool_list = ToolList::AsGiven, |found| found.tool_list = ToolList::Completed],
+    // Calls and results are tried together, because a template may take one only with the other.
+    &[
+        |found| found.set_tool_turns(Calls::WithText, true),
+        |found| found.set_tool_turns(Calls::WithTextInserted, true),
+        |found| found.set_tool_turns(Calls::WithoutText, true),
+        |found| found.set_tool_turns(Calls::None, true),
+        |found| found.set_tool_turns(Calls::WithText, false),
+        |found| found.set_tool_turns(Calls::WithoutText, false),
+    ],
+    &[|found| found.turns.system_role = SystemRole::Anywhere, |found| found.turns.system_role = SystemRole::First],
+    &[|found| found.turns.parallel_calls = true],
+    &[|found| found.turns.unanswered_calls = true],
+    &[|found| found.turns.unmatched_results = true],
+    &[|found| found.turns.user_after_result = true],
+    &[|found| found.turns.repeated_users = true],
+    &[|found| found.turns.repeated_assistants = true],
+    &[|found| found.turns.empty_answers = true],
+    &[|found| found.turns.assistant_first = true],
+    &[|found| found.turns.no_user = true],
+];
+
+/// The messages whose calls are left to the template.
+#[derive(PartialEq)]
+enum Calls {
+    WithText,
+    WithTextInserted,
+    WithoutText,
+    None,
 }
 
 impl Capabilities {
-    /// Probes the template whose text is `source`. `render` takes `messages` and `tools`, and returns an empty string
-    /// if the template fails.
-    pub fn probe(source: &str, tokenizer: &Tokenizer, render: impl Fn(Value, Value) -> String) -> Self {
-        let message = |role: &str, content: &str| json!({"role": role, "content": content});
-        let question = message("user", "?");
-        let tools = |name: &str| {
-            let parameters = json!({"type": "object", "properties": {"a": {"type": "string", "description": "A"}}});
-            json!([{"type": "function", "function": {"name": name, "description": "F", "parameters": parameters}}])
-        };
-        let after_question = |turns: &[Value]| {
-            let messages = [std::slice::from_ref(&question), turns].concat();
-            render(messages.into(), tools("f"))
-        };
+    /// The capabilities of a template that takes only a user's and an assistant's text, in turn.
+    pub fn plain(call_form: CallForm, syntax: &'static dyn ToolSyntax) -> Self {
+        let turns = TurnRules { malformed_arguments: call_form.accepts_string_arguments, ..TurnRules::PLAIN };
+        Self { turns, tool_list: ToolList::InSystemPrompt, call_form, inserts_call_text: false, syntax }
+    }
 
-        let plain = CallSupport::default();
-        let candidates = [
-            plain,
-            CallSupport { needs_null_content: true, ..plain },
-            CallSupport { id_style: CallIdStyle::Short, ..plain },
-            CallSupport { id_style: CallIdStyle::Numbered, ..plain },
-        ];
-        let found = candidates.into_iter().find_map(|candidate| probe_calls(candidate, |turn| after_question(&[turn])));
-        let (calls, turn, sample) = match found {
-            Some((support, turn)) => (Some(support), turn.clone(), after_question(&[turn])),
-            None => (None, message("assistant", "!"), String::new()),
-        };
-        let result = json!({"role": "tool", "content": SENTINEL, "tool_call_id": "123456789"});
-        let with_system = render(json!([message("system", SENTINEL), question]), Value::Null);
-        Self {
-            supports_system_role: with_system.contains(SENTINEL),
-            renders_tools: render(json!([question]), tools(SENTINEL)).contains(SENTINEL),
-            calls,
-            renders_tool_results: after_question(&[turn, result]).contains(SENTINEL),
-            syntax: detect_syntax(&sample, source, tokenizer),
+    /// Starts from `plain`, and returns the most that can be left to the template.
+    pub fn probe(plain: Self, prober: &Prober) -> Self {
+        let mut found = plain;
+        // The second pass finds a feature that needs a later one, such as tools that are listed in the system turn.
+        for alternatives in FEATURES.iter().chain(FEATURES) {
+            let mut candidates = alternatives.iter().map(|change| {
+                let mut candidate = found;
+                change(&mut candidate);
+                candidate
+            });
+            found = candidates.find(|candidate| prober.renders_all(candidate)).unwrap_or(found);
         }
+        found.turns.result_ids = prober.shows_result_ids(&found);
+        found.turns.user_keeps_tool_loop = prober.user_keeps_tool_loop(&found);
+        found
     }
-}
 
-/// Tries the null content and id style of `support`. If the template renders a call in that form, returns `support`
-/// with its other fields filled in, and a message that worked.
-fn probe_calls(support: CallSupport, render: impl Fn(Value) -> String) -> Option<(CallSupport, Value)> {
-    let turn = |arguments: &Value, count| {
-        let id = support.id_style.adapt(Some(ID), NAME, 0);
-        let call = json!({"id": id, "type": "function", "function": {"name": NAME, "arguments": arguments}});
-        let content = if support.needs_null_content { Value::Null } else { json!("") };
-        json!({"role": "assistant", "content": content, "tool_calls": vec![call; count]})
-    };
-    let text = json!(ARGUMENTS);
-    let object = json!({"benthic_key": 1});
-    let from_text = render(turn(&text, 1));
-    let from_object = render(turn(&object, 1));
-    let prints_python = from_object.contains("'benthic_key'") && !from_object.contains(r#""benthic_key""#);
-    let accepts_object_arguments = from_object.contains(NAME) && !prints_python;
-    // A template that takes an object apart, as DSML's do, may render text as if it were a single argument.
-    let copies_text = from_text.contains(ARGUMENTS) && from_object.contains(r#""benthic_key":"#);
-    let accepts_string_arguments = from_text.contains(NAME) && (copies_text || !accepts_object_arguments);
-    if !accepts_object_arguments && !accepts_string_arguments {
-        return None;
+    /// The plainer forms to try, in order, if the template raises an error on what no probe had, such as a schema.
+    pub fn fallbacks(self) -> [Self; 2] {
+        [Self { tool_list: ToolList::InSystemPrompt, ..self }, Self::plain(self.call_form, self.syntax)]
     }
-    let arguments = if accepts_object_arguments { object } else { text };
-    let supports_parallel_calls = render(turn(&arguments, 2)).matches(NAME).count() > 1;
-    let support =
-        CallSupport { accepts_string_arguments, accepts_object_arguments, supports_parallel_calls, ..support };
-    Some((support, turn(&arguments, 1)))
+
+    fn set_tool_turns(&mut self, calls: Calls, results: bool) {
+        self.turns.calls = calls != Calls::None && self.call_form.renders_calls();
+        self.turns.calls_with_text = matches!(calls, Calls::WithText | Calls::WithTextInserted);
+        self.inserts_call_text = calls == Calls::WithTextInserted;
+        self.turns.results = results;
+        // A template that renders no calls has only results that follow none.
+        self.turns.unmatched_results = results && (!self.turns.calls || calls == Calls::WithoutText);
+    }
 }

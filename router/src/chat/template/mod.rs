@@ -1,25 +1,30 @@
 //! A model's Jinja chat template, rendered as transformers' `apply_chat_template` renders it.
 
+mod call_form;
 mod call_ids;
+mod call_texts;
 mod capabilities;
 mod inputs;
 mod jinja;
+mod probes;
+mod tool_list;
 
-use std::cell::RefCell;
 use std::collections::{BTreeMap, HashSet};
 
 use anyhow::anyhow;
-use minijinja::Environment;
 use minijinja::value::Serde;
+use minijinja::{Environment, Error, ErrorKind};
 use serde_json::{Map, Value, json};
 
-use self::capabilities::Capabilities;
+use self::call_form::CallForm;
+use self::capabilities::{Capabilities, ToolList};
 use self::inputs::TemplateInputs;
+use self::probes::{Prober, sample_tools};
 use super::conversation::{Conversation, PromptEnding, THINKING_SWITCHES};
 use super::output_limit::BoundedText;
 use super::reasoning;
 use super::renderer::{ChatRenderer, TemplateError};
-use super::tools::ToolSyntax;
+use super::tools::{ToolSyntax, detect_syntax};
 use crate::model_config::TemplateSource;
 use crate::text::Tokenizer;
 
@@ -27,20 +32,21 @@ const TEMPLATE_NAME: &str = "chat template";
 
 /// The number of instructions that one rendering may run: ample for any conversation, and about a second's work.
 const FUEL: u64 = 20_000_000;
-/// The number of instructions for each sample that `Capabilities::probe` renders at start-up.
+/// The number of instructions for each probe that is rendered at start-up.
 const PROBE_FUEL: u64 = 200_000;
 
 /// The text that `check_roles` puts around a number, to find out whether a role's messages reach the prompt.
 const ROLE_SENTINEL: &str = "BENTHIC_ROLE";
 
-/// Every template renders these roles or raises an error, once `inputs` has adapted `tool` and `developer`. Many
-/// templates silently skip any other role.
+/// The normaliser sees to it that these roles reach the prompt. Many templates silently skip any other role.
 const COMMON_ROLES: [&str; 5] = ["system", "user", "assistant", "tool", "developer"];
 
 /// A compiled chat template, and what is known about it from probing.
 pub struct ChatTemplate {
     environment: Environment<'static>,
-    capabilities: Capabilities,
+    without_tools: Capabilities,
+    /// A template may be stricter once it has tools, as Llama 3.1's is.
+    with_tools: Capabilities,
     /// The template's source and its rendered samples. The source alone is not enough, since a template may build a
     /// token from parts.
     markup: String,
@@ -62,27 +68,27 @@ impl ChatTemplate {
             .add_template_owned(TEMPLATE_NAME, jinja::adapt_source(&source.text))
             .map_err(|error| anyhow!("the chat template in {} is invalid: {error}", source.file))?;
         environment.set_fuel(Some(PROBE_FUEL));
-        let markup = RefCell::new(source.text.clone());
-        let capabilities = Capabilities::probe(&source.text, tokenizer, |messages, tools| {
-            let variables = Map::from_iter([("tools".into(), tools)]);
-            let prompt = render_template(&environment, messages, variables, PromptEnding::NewTurn).unwrap_or_default();
-            markup.borrow_mut().push_str(&prompt);
-            prompt
+        let (call_form, sample) = probe_call_form(&environment);
+        let plain = Capabilities::plain(call_form, detect_syntax(&sample, &source.text, tokenizer));
+        let mut markup = format!("{}{sample}", source.text);
+        let render = |conversation: &Conversation, capabilities: &Capabilities| {
+            render_conversation(&environment, conversation, capabilities).unwrap_or_default()
+        };
+        let [without_tools, with_tools] = [false, true].map(|has_tools| {
+            let prober = Prober::new(&render, has_tools, &plain);
+            let found = Capabilities::probe(plain, &prober);
+            markup += &prober.prompts(&found);
+            found
         });
         environment.set_fuel(Some(FUEL));
         let may_reason = source.text.contains(reasoning::CLOSE) && tokenizer.marker_id(reasoning::OPEN).is_some();
         let variables = environment.get_template(TEMPLATE_NAME)?.undeclared_variables(false);
         let has_reasoning_switch = THINKING_SWITCHES.iter().any(|&name| variables.contains(name));
-        Ok(Self { environment, capabilities, markup: markup.into_inner(), may_reason, has_reasoning_switch })
+        Ok(Self { environment, without_tools, with_tools, markup, may_reason, has_reasoning_switch })
     }
 
     /// Refuses a role that the template skips: the model would answer without having seen it.
-    fn check_roles(
-        &self,
-        conversation: &Conversation,
-        messages: &[Value],
-        variables: &Map<String, Value>,
-    ) -> Result<(), TemplateError> {
+    fn check_roles(&self, conversation: &Conversation, capabilities: &Capabilities) -> Result<(), TemplateError> {
         let roles = conversation.messages.iter().map(|message| message.role.as_str()).enumerate();
         let uncommon: Vec<_> = roles.filter(|(_, role)| !COMMON_ROLES.contains(role)).collect();
         if uncommon.is_empty() {
@@ -90,15 +96,14 @@ impl ChatTemplate {
         }
         // Each uncommon role's messages are replaced by the role's own number, which is then looked for in the prompt.
         let numbers: BTreeMap<_, _> = uncommon.iter().map(|&(index, role)| (role, index.to_string())).collect();
-        let mut marked = messages.to_vec();
+        let TemplateInputs { messages: mut marked, variables, .. } = TemplateInputs::new(conversation, capabilities);
         for message in &mut marked {
             if let Some(number) = message["role"].as_str().and_then(|role| numbers.get(role)) {
                 message["content"] = json!(format!("{ROLE_SENTINEL}{number}{ROLE_SENTINEL}"));
             }
         }
         // If the error is not caused by the sentinels, the real rendering will report it.
-        let Ok(prompt) = render_template(&self.environment, marked.into(), variables.clone(), PromptEnding::Closed)
-        else {
+        let Ok(prompt) = render_template(&self.environment, marked.into(), variables, PromptEnding::Closed) else {
             return Ok(());
         };
         let written: HashSet<_> = prompt.split(ROLE_SENTINEL).collect();
@@ -111,18 +116,16 @@ impl ChatTemplate {
 
 impl ChatRenderer for ChatTemplate {
     fn render(&self, conversation: &Conversation) -> Result<String, TemplateError> {
-        let TemplateInputs { messages, tools } = TemplateInputs::new(conversation, &self.capabilities);
-        let mut variables = conversation.variables.clone();
-        if let Some(tools) = tools {
-            variables.insert("tools".into(), tools.into());
-        }
-        if let Some(thinking) = conversation.reasoning_switch() {
-            for name in THINKING_SWITCHES {
-                variables.entry(name).or_insert(thinking.into());
+        let capabilities = if conversation.tools.is_some() { self.with_tools } else { self.without_tools };
+        self.check_roles(conversation, &capabilities)?;
+        let render = |capabilities| render_conversation(&self.environment, conversation, &capabilities);
+        match render(capabilities) {
+            Err(TemplateError::Render(error)) if error.kind() != ErrorKind::OutOfFuel => {
+                let mut fallbacks = capabilities.fallbacks().into_iter();
+                fallbacks.find_map(|plainer| render(plainer).ok()).ok_or(error.into())
             }
+            outcome => outcome,
         }
-        self.check_roles(conversation, &messages, &variables)?;
-        render_template(&self.environment, messages.into(), variables, conversation.ending)
     }
 
     fn markup(&self) -> String {
@@ -130,7 +133,7 @@ impl ChatRenderer for ChatTemplate {
     }
 
     fn tool_syntax(&self) -> &'static dyn ToolSyntax {
-        self.capabilities.syntax
+        self.with_tools.syntax
     }
 
     fn may_reason(&self) -> bool {
@@ -140,6 +143,27 @@ impl ChatRenderer for ChatTemplate {
     fn has_reasoning_switch(&self) -> bool {
         self.has_reasoning_switch
     }
+}
+
+/// Returns the result of `CallForm::probe` for a call that follows a question.
+fn probe_call_form(environment: &Environment) -> (CallForm, String) {
+    let tools = tool_list::variable(&sample_tools(), ToolList::Completed);
+    CallForm::probe(|answer| {
+        let messages = json!([{"role": "user", "content": "?"}, answer]);
+        let variables = Map::from_iter([("tools".into(), json!(tools))]);
+        render_template(environment, messages, variables, PromptEnding::NewTurn).unwrap_or_default()
+    })
+}
+
+fn render_conversation(
+    environment: &Environment,
+    conversation: &Conversation,
+    capabilities: &Capabilities,
+) -> Result<String, TemplateError> {
+    let TemplateInputs { messages, variables, call_texts } = TemplateInputs::new(conversation, capabilities);
+    let prompt = render_template(environment, messages.into(), variables, conversation.ending)?;
+    let whole = call_texts.insert(prompt, capabilities.syntax);
+    whole.ok_or_else(|| Error::new(ErrorKind::InvalidOperation, "the chat template leaves out a tool call").into())
 }
 
 /// Renders the template with the variables that transformers defines, within the limit on its output.
