@@ -8,6 +8,7 @@ from transformers import AutoTokenizer
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from chat_families import CALLS, FAMILIES, TOOLS
+from conversations import assert_nothing_is_lost, assert_prompts_extend
 from scripted_shard import scripted_model, write_tokenizer
 
 pytestmark = pytest.mark.clients
@@ -29,10 +30,14 @@ CONVERSATIONS = [
 ]
 
 
+def published(name):
+    return distribution("trl").locate_file(f"trl/chat_templates/{name}.jinja").read_text()
+
+
 @pytest.fixture(scope="module", params=TEMPLATES)
 def model(request, tmp_path_factory):
     folder, family = tmp_path_factory.mktemp("model"), TEMPLATES[request.param]
-    template = distribution("trl").locate_file(f"trl/chat_templates/{request.param}.jinja").read_text()
+    template = published(request.param)
     write_tokenizer(folder, added=FAMILIES[family].markers, chat_template=template, add_bos_token=True)
     with scripted_model(folder) as model:
         model.family, model.template, model.reference = family, template, AutoTokenizer.from_pretrained(folder)
@@ -125,3 +130,20 @@ def test_turning_reasoning_off_leaves_a_templates_own_switch_to_act(model):
 def test_the_syntax_of_calls_is_recognised(model):
     ids(model, [QUESTION], tools=TOOLS, tool_choice="required", reasoning_effort="none")
     assert model.allows(FAMILIES[model.family].write(CALLS))
+
+
+# These formats list the tools before the user's last message, so a new question changes the earlier turns.
+MOVES_TOOLS = ["mistral_7b_v0_3", "mistral_nemo"]
+# Some of these are for architectures that do not load. A fine-tune may bring any template, so they are tried too.
+OTHER_TEMPLATES = [
+    *["qwen3_coder", "qwen3_coder_v2", "qwen2_base", "mistral_v3", "mistral_medium_3_5", "llama3_1_v2", "tinyllama"],
+    *["minicpm5", "deepseekv4_1_flash", "glm4_7", "gemma", "gemma4", "phi4_mini", "cohere2", "gptoss", "smollm3"],
+]
+
+
+@pytest.mark.parametrize("name", [*TEMPLATES, *MOVES_TOOLS, *OTHER_TEMPLATES])
+def test_nothing_is_lost_and_each_prompt_extends_the_last(tmp_path, name):
+    write_tokenizer(tmp_path, chat_template=published(name))
+    with scripted_model(tmp_path) as model:
+        assert_nothing_is_lost(model)
+        assert_prompts_extend(model, has_later_users=name not in MOVES_TOOLS)
