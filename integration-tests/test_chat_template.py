@@ -195,7 +195,7 @@ def test_a_last_assistant_message_is_continued(pair):
 
 
 def test_other_spellings_of_a_conversation_give_the_same_prompt(pair):
-    parts = [{"type": "text", "text": "How "}, {"type": "text", "text": "deep?"}]
+    parts = [{"type": "text", "text": "How"}, {"type": "text", "text": "deep?"}]
     spelled = [
         {"role": "developer", "content": "Be brief.", "name": None},
         {"role": "assistant", "content": None, "tool_calls": [CALL]},
@@ -204,7 +204,7 @@ def test_other_spellings_of_a_conversation_give_the_same_prompt(pair):
     plain = [
         {"role": "system", "content": "Be brief."},
         {"role": "assistant", "content": "", "tool_calls": [CALL]},
-        {"role": "user", "content": "How deep?"},
+        {"role": "user", "content": "How\n\ndeep?"},
     ]
     assert pair.chat(spelled) == pair.chat(plain)
 
