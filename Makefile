@@ -42,7 +42,7 @@ help:
 	@echo 'make install            only build, and install the commands in $(BIN)'
 	@echo 'make test-quick         run the fast unit tests, with no download'
 	@echo 'make test               run the Rust and Python tests'
-	@echo 'make test-clients       check against lm-eval, schemathesis, Chromium and the published chat templates'
+	@echo 'make test-clients       check against Codex, Claude Code, lm-eval, schemathesis, Chromium and chat templates; needs root'
 	@echo 'make test-deploy        check the image, the chart, the dashboard and several hosts; needs root'
 	@echo 'make test-install       install from a wheel and from a git URL, and serve with each'
 	@echo 'make test-avx2          run the kernels with no instruction set above AVX2'
@@ -68,8 +68,9 @@ test: install $(VENV)/.test-tools
 	cargo test --workspace $(CARGO_TEST_FLAGS)
 	$(PYTEST_IN_PARALLEL)
 
-# This needs Debian's chromium and chromium-driver. TGI's client, text-generation, is installed without its
-# dependencies: it pins an old huggingface_hub, but works with ours.
+# This needs Debian's chromium, chromium-driver and iproute2, and root for the coding agents' network namespaces.
+# TGI's client, text-generation, is installed without its dependencies: it pins an old huggingface_hub, but works
+# with ours.
 test-clients: install $(VENV)/.test-tools $(VENV)/.clients-tools
 	$(PIP) install --quiet --no-deps text-generation
 	$(BIN)/pytest -m clients integration-tests/clients

@@ -74,6 +74,13 @@ def network(count):
 
 
 @contextlib.contextmanager
+def loopback_only():
+    """Runs the block in a new namespace, from which nothing can be reached but what the block itself starts."""
+    with _host("127.0.0.1") as host, host.entered():
+        yield
+
+
+@contextlib.contextmanager
 def _host(address):
     host = Host(f"benthic-{uuid.uuid4().hex[:8]}", address)
     run("ip", "netns", "add", host.namespace)

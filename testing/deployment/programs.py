@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[2]
 def program(name):
     """Returns a program's path. A missing program fails the test, because a skip would hide that nothing ran."""
     found = shutil.which(name, path=os.pathsep.join([str(ROOT / "target/deploy-tools/bin"), os.environ["PATH"]]))
-    assert found, f"{name} is not installed: CONTRIBUTING.md lists what `make test-deploy` needs"
+    assert found, f"{name} is not installed: CONTRIBUTING.md lists what each test tier needs"
     return found
 
 
