@@ -20,9 +20,12 @@ pub struct Args {
     /// The folder with the model's tokenizer and configuration files.
     #[arg(long)]
     pub model_path: PathBuf,
-    /// A file to read in place of tokenizer_config.json. Its chat template beats any other.
+    /// A file to read in place of tokenizer_config.json. Its chat template beats the model's.
     #[arg(long)]
     pub tokenizer_config_path: Option<PathBuf>,
+    /// A Jinja file to use in place of every other chat template.
+    #[arg(long)]
+    pub chat_template: Option<PathBuf>,
     /// A JSON object whose sampling settings replace those of generation_config.json. A null removes one.
     #[arg(long)]
     pub override_generation_config: Option<String>,
@@ -41,6 +44,9 @@ pub struct Args {
     /// Only check that the model's files, the keys and the certificate load.
     #[arg(long, conflicts_with = "ServeArgs")]
     pub check: bool,
+    /// Write the tokenizer to this file as a tokenizer.json, which is the one form that the shards read.
+    #[arg(long, requires = "check")]
+    pub save_tokenizer: Option<PathBuf>,
     #[command(flatten)]
     pub serve: Option<ServeArgs>,
     #[command(flatten)]

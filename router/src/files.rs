@@ -8,7 +8,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use jiter::JsonValue;
 use serde_json::{Map, Value};
 
-/// The size limit of any file but `tokenizer.json`. The largest published configs have about 2 MB.
+/// The size limit of any file but a tokenizer's. The largest published configs have about 2 MB.
 pub const MAX_CONFIG_BYTES: u64 = 16_000_000;
 
 /// A JSON object, with its keys in the order of the file.

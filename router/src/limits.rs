@@ -86,14 +86,7 @@ pub struct TokenLimits {
 
 impl TokenLimits {
     /// Checks the limits that flags gave against the model and the KV cache, and makes the others as large as possible.
-    ///
-    /// `model_max_length` is the tokenizer's setting of that name.
-    pub fn resolve(
-        input: Option<usize>,
-        total: Option<usize>,
-        shard: &InfoReply,
-        model_max_length: Option<usize>,
-    ) -> Result<Self> {
+    pub fn resolve(input: Option<usize>, total: Option<usize>, shard: &InfoReply) -> Result<Self> {
         let cache_size = cache_tokens(shard);
         let max_positions = shard.max_positions as usize;
         ensure!(cache_size >= 2, "the cache holds {cache_size} tokens: no memory is left for it");
@@ -113,11 +106,7 @@ impl TokenLimits {
                 );
                 total
             }
-            // The tokenizer's length is only advice, so a --max-input-tokens that does not fit in it overrides it.
-            None => match model_max_length {
-                Some(length) if length > input.unwrap_or(0) => length.min(max_servable),
-                _ => max_servable,
-            },
+            None => max_servable,
         };
         let max_input = total.saturating_sub(1);
         let input = input.unwrap_or(max_input);
@@ -144,17 +133,11 @@ mod tests {
     }
 
     #[test]
-    fn the_default_is_the_minimum_of_cache_model_and_tokenizer() {
-        for (num_blocks, model_max_length, total) in [(10, None, 160), (99, None, 1000), (99, Some(500), 500)] {
-            let limits = TokenLimits::resolve(None, None, &shard(num_blocks), model_max_length).unwrap();
+    fn the_default_is_the_minimum_of_cache_and_model() {
+        for (num_blocks, total) in [(10, 160), (99, 1000)] {
+            let limits = TokenLimits::resolve(None, None, &shard(num_blocks)).unwrap();
             assert_eq!(limits, TokenLimits { input: total - 1, total });
         }
-    }
-
-    #[test]
-    fn a_given_limit_overrides_the_tokenizer() {
-        let limits = TokenLimits::resolve(Some(700), None, &shard(99), Some(500)).unwrap();
-        assert_eq!(limits, TokenLimits { input: 700, total: 1000 });
     }
 
     #[test]
@@ -165,7 +148,7 @@ mod tests {
             (Some(160), None, 10, "between 1 and 159"),
             (Some(50), Some(50), 10, "between 1 and 49"),
         ] {
-            let error = TokenLimits::resolve(input, total, &shard(num_blocks), None).unwrap_err();
+            let error = TokenLimits::resolve(input, total, &shard(num_blocks)).unwrap_err();
             assert!(error.to_string().contains(advice), "{error}");
         }
     }

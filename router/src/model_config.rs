@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use serde_json::Value;
 
-use crate::files::{JsonObject, MAX_CONFIG_BYTES, read_json_object, read_text};
+use crate::files::{JsonObject, MAX_CONFIG_BYTES, read_flag_file, read_json_object, read_text};
 use crate::limits::MAX_STOP_TOKEN_IDS;
 
 // The names that transformers gives to a model's chat templates.
@@ -26,7 +26,9 @@ pub struct ModelConfig {
     pub add_bos_token: Option<bool>,
     /// The ids that end an output, besides the tokenizer's `eos_token`.
     pub eos_token_ids: Vec<u32>,
-    pub model_max_length: Option<usize>,
+    pub tokenizer_class: Option<String>,
+    /// The tokens that `added_tokens_decoder` lists, by id. Only a model with no `tokenizer.json` needs them.
+    pub listed_tokens: BTreeMap<u32, ListedToken>,
     /// All of `generation_config.json`.
     pub generation_config: JsonObject,
     pub chat_template: Option<TemplateSource>,
@@ -41,11 +43,26 @@ pub struct TemplateSource {
     pub text: String,
 }
 
+/// An entry of `added_tokens_decoder` in `tokenizer_config.json`.
+#[derive(Debug)]
+pub struct ListedToken {
+    pub text: String,
+    pub special: bool,
+}
+
+/// The files that flags give in place of a model's own.
+#[derive(Clone, Copy, Default)]
+pub struct Replacements<'a> {
+    /// Replaces `tokenizer_config.json`. If it has a chat template, that one beats the folder's.
+    pub tokenizer_config: Option<&'a Path>,
+    /// Replaces every chat template.
+    pub chat_template: Option<&'a Path>,
+}
+
 impl ModelConfig {
     /// Loads the config. Any of the folder's files may be missing, but none may be broken.
-    ///
-    /// `tokenizer_config_path` replaces the folder's `tokenizer_config.json`. If it has a chat template, that one wins.
-    pub fn load(folder: &Path, tokenizer_config_path: Option<&Path>) -> Result<Self> {
+    pub fn load(folder: &Path, replacements: Replacements) -> Result<Self> {
+        let tokenizer_config_path = replacements.tokenizer_config;
         ensure!(folder.is_dir(), "{} is not a folder", folder.display());
         if let Some(path) = tokenizer_config_path {
             ensure!(path.is_file(), "--tokenizer-config-path is {}, which is not a file", path.display());
@@ -73,9 +90,10 @@ impl ModelConfig {
             }
             _ => template_in_folder(folder, name),
         };
-        // transformers writes "no limit" as 1e30, which the cast saturates to `usize::MAX`.
-        let model_max_length = tokenizer_config.get("model_max_length").and_then(Value::as_f64);
-        let model_max_length = model_max_length.filter(|&length| length > 1.0).map(|length| length as usize);
+        let (chat_template, tool_template) = match replacements.chat_template {
+            Some(path) => (Some(template_from_flag(path)?), None),
+            None => (load_template(DEFAULT_TEMPLATE)?, load_template(TOOL_TEMPLATE)?),
+        };
         Ok(Self {
             model_type: config.get("model_type").and_then(Value::as_str).map(String::from),
             has_dspark_head: config.keys().any(|key| key.starts_with("dspark_")),
@@ -83,10 +101,11 @@ impl ModelConfig {
             special_tokens: merge_special_tokens(&tokenizer_config, &special_tokens_map),
             add_bos_token: tokenizer_config.get("add_bos_token").and_then(Value::as_bool),
             eos_token_ids,
-            model_max_length,
+            tokenizer_class: tokenizer_config.get("tokenizer_class").and_then(Value::as_str).map(String::from),
+            listed_tokens: parse_listed_tokens(&tokenizer_config),
             generation_config,
-            chat_template: load_template(DEFAULT_TEMPLATE)?,
-            tool_template: load_template(TOOL_TEMPLATE)?,
+            chat_template,
+            tool_template,
         })
     }
 }
@@ -119,17 +138,47 @@ fn merge_special_tokens(tokenizer_config: &JsonObject, special_tokens_map: &Json
         .collect()
 }
 
+fn parse_listed_tokens(tokenizer_config: &JsonObject) -> BTreeMap<u32, ListedToken> {
+    let entries = tokenizer_config.get("added_tokens_decoder").and_then(Value::as_object).into_iter().flatten();
+    let named_special = tokenizer_config.get("additional_special_tokens").and_then(Value::as_array);
+    entries
+        .filter_map(|(id, token)| {
+            let content = &token["content"];
+            let special = token["special"] == true || named_special.is_some_and(|named| named.contains(content));
+            Some((id.parse().ok()?, ListedToken { text: content.as_str()?.into(), special }))
+        })
+        .collect()
+}
+
+/// Reads the file of `--chat-template`. Nearly any text is valid Jinja, so the wrong file would otherwise be served.
+fn template_from_flag(path: &Path) -> Result<TemplateSource> {
+    let file = path.display().to_string();
+    let text = read_flag_file("--chat-template", path)?;
+    ensure!(
+        serde_json::from_str::<JsonObject>(&text).is_err(),
+        "--chat-template is {file}, which holds JSON and not Jinja: give such a file as --tokenizer-config-path"
+    );
+    let has_tags = text.contains("{{") || text.contains("{%");
+    ensure!(
+        has_tags && text.contains("messages"),
+        "--chat-template is {file}, which is not a Jinja template that reads `messages`"
+    );
+    Ok(TemplateSource { file, text })
+}
+
 /// Finds the chat template of this name among a folder's Jinja and JSON files.
 fn template_in_folder(folder: &Path, name: &str) -> Result<Option<TemplateSource>> {
-    // As in transformers, the templates in JSON files are ignored once the default one has a Jinja file.
     let default_path = folder.join("chat_template.jinja");
+    let path = match name {
+        DEFAULT_TEMPLATE => default_path.clone(),
+        _ => folder.join(format!("additional_chat_templates/{name}.jinja")),
+    };
+    if let Some(text) = read_text(&path, MAX_CONFIG_BYTES)? {
+        return Ok(Some(TemplateSource { file: path.display().to_string(), text }));
+    }
+    // As in transformers, the templates in JSON files are ignored once the default one has a Jinja file.
     if default_path.exists() {
-        let path = match name {
-            DEFAULT_TEMPLATE => default_path,
-            _ => folder.join(format!("additional_chat_templates/{name}.jinja")),
-        };
-        let text = read_text(&path, MAX_CONFIG_BYTES)?;
-        return Ok(text.map(|text| TemplateSource { file: path.display().to_string(), text }));
+        return Ok(None);
     }
     for file in ["tokenizer_config.json", "chat_template.json"] {
         let path = folder.join(file);
@@ -160,16 +209,17 @@ mod tests {
     fn load(files: &[(&str, &str)]) -> Result<ModelConfig> {
         let folder = tempfile::tempdir()?;
         for (name, text) in files {
-            fs::write(folder.path().join(name), text)?;
+            let path = folder.path().join(name);
+            fs::create_dir_all(path.parent().unwrap())?;
+            fs::write(path, text)?;
         }
-        ModelConfig::load(folder.path(), None)
+        ModelConfig::load(folder.path(), Replacements::default())
     }
 
     #[test]
     fn reads_json_as_python_and_windows_write_it() {
         let text = "\u{feff}{\r\n\"chat_template\": \"\\\" NaN \\\\\", \"model_max_length\": Infinity}";
         let config = load(&[("tokenizer_config.json", text)]).unwrap();
-        assert_eq!(config.model_max_length, None);
         assert_eq!(config.chat_template.unwrap().text, "\" NaN \\");
     }
 
@@ -180,20 +230,16 @@ mod tests {
             let folder = tempfile::tempdir().unwrap();
             let file = folder.path().join("tokenizer_config.json");
             fs::write(&file, &bytes).unwrap();
-            assert_eq!(ModelConfig::load(folder.path(), None).unwrap().special_tokens["eos_token"], "海🌊");
+            assert_eq!(
+                ModelConfig::load(folder.path(), Replacements::default()).unwrap().special_tokens["eos_token"],
+                "海🌊"
+            );
 
             bytes.pop();
             fs::write(&file, &bytes).unwrap();
-            let error = ModelConfig::load(folder.path(), None).unwrap_err().to_string();
+            let error = ModelConfig::load(folder.path(), Replacements::default()).unwrap_err().to_string();
             assert!(error.contains("tokenizer_config.json is not UTF-8 or UTF-16"), "{error}");
         }
-    }
-
-    #[test]
-    fn a_length_of_1e30_limits_nothing() {
-        let text = r#"{"model_max_length": 1000000000000000019884624838656}"#;
-        let config = load(&[("tokenizer_config.json", text)]).unwrap();
-        assert_eq!(config.model_max_length, Some(usize::MAX));
     }
 
     #[test]
@@ -224,6 +270,14 @@ mod tests {
         assert_eq!(load(&files[..1]).unwrap().chat_template.unwrap().text, "listed");
         assert_eq!(load(&files[..1]).unwrap().tool_template.unwrap().text, "tools");
         assert_eq!(load(&files).unwrap().chat_template.unwrap().text, "own file");
+    }
+
+    #[test]
+    fn a_named_jinja_file_is_read_beside_a_default_template_in_json() {
+        let default = ("tokenizer_config.json", r#"{"chat_template": "plain"}"#);
+        let config = load(&[default, ("additional_chat_templates/tool_use.jinja", "tools")]).unwrap();
+        assert_eq!(config.chat_template.unwrap().text, "plain");
+        assert_eq!(config.tool_template.unwrap().text, "tools");
     }
 
     #[test]

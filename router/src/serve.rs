@@ -18,7 +18,7 @@ use crate::engine::step_loop;
 use crate::generation::{Generator, SamplingDefaults};
 use crate::http::{self, Http};
 use crate::limits::{RequestLimits, TokenLimits};
-use crate::model_config::ModelConfig;
+use crate::model_config::{ModelConfig, Replacements};
 use crate::protocol::InfoReply;
 use crate::shards::Shards;
 use crate::text::Tokenizer;
@@ -30,7 +30,6 @@ use crate::{monitoring, scheduler, traces};
 pub struct LoadedFiles {
     tokenizer: Tokenizer,
     chat: Chat,
-    model_max_length: Option<usize>,
     defaults: SamplingDefaults,
     keys: ApiKeys,
     tls: Option<TlsAcceptor>,
@@ -43,27 +42,33 @@ impl LoadedFiles {
             (Some(certificate), Some(key)) => Some(http::tls::acceptor(certificate, key)?),
             _ => None,
         };
-        let config = ModelConfig::load(&args.model_path, args.tokenizer_config_path.as_deref())?;
+        let replacements = Replacements {
+            tokenizer_config: args.tokenizer_config_path.as_deref(),
+            chat_template: args.chat_template.as_deref(),
+        };
+        let config = ModelConfig::load(&args.model_path, replacements)?;
         let defaults =
             SamplingDefaults::resolve(&config.generation_config, args.override_generation_config.as_deref())?;
         let tokenizer = Tokenizer::load(&args.model_path, &config)?;
         let spelled =
             if args.request_limits.allow_control_tokens { SpelledTokens::Control } else { SpelledTokens::Text };
         let chat = Chat::load(&config, &tokenizer, spelled)?;
-        Ok(Self { tokenizer, chat, model_max_length: config.model_max_length, defaults, keys, tls })
+        if let Some(path) = &args.save_tokenizer {
+            tokenizer.save(path)?;
+        }
+        Ok(Self { tokenizer, chat, defaults, keys, tls })
     }
 }
 
 /// Connects to the shards and serves HTTP. Returns after a graceful shutdown, or with an error if a shard is lost.
 pub async fn serve(files: LoadedFiles, args: ServeArgs, request_limits: RequestLimits) -> Result<()> {
-    let LoadedFiles { tokenizer, chat, model_max_length, defaults, keys, tls } = files;
+    let LoadedFiles { tokenizer, chat, defaults, keys, tls } = files;
     let mut stop_signal = pin!(stop_signal()?);
     let (shards, shard_info) = tokio::select! {
         connected = Shards::connect(&args.shard_address, args.step_timeout) => connected?,
         () = &mut stop_signal => return Ok(()),
     };
-    let token_limits =
-        TokenLimits::resolve(args.max_input_tokens, args.max_total_tokens, &shard_info, model_max_length)?;
+    let token_limits = TokenLimits::resolve(args.max_input_tokens, args.max_total_tokens, &shard_info)?;
     tracing::info!("Prompts may have {} tokens, and requests {} in all", token_limits.input, token_limits.total);
     tracing::info!("Sampling defaults on /v1: {defaults}");
     tracing::info!("{keys}");

@@ -140,6 +140,7 @@ def serve(
     config: Annotated[str, typer.Option(metavar="JSON", help="The ShardConfig that all ranks share.")],
     uds_path: Annotated[Path, typer.Option()],
     tcp_address: str | None = None,
+    tokenizer_folder: Annotated[Path | None, typer.Option(help="Where tokenizer.json is, if not in FOLDER.")] = None,
     json_output: bool = False,
 ) -> None:
     """Run one rank. Internal: only the launcher of the same version knows these options."""
@@ -151,7 +152,7 @@ def serve(
 
     endpoint = ShardEndpoint(uds_path, tcp_address, os.environ.get(SHARD_TOKEN_VARIABLE))
     with _exit_on_startup_error():
-        serve(folder, ShardConfig.from_json(config), endpoint)
+        serve(folder, ShardConfig.from_json(config), endpoint, tokenizer_folder)
 
 
 @contextmanager

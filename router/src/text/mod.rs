@@ -7,6 +7,7 @@ mod length;
 mod stop;
 #[cfg(test)]
 pub mod test_tokenizers;
+mod tiktoken;
 mod tokenizer;
 mod vocabulary;
 

@@ -1,4 +1,4 @@
-//! `Tokenizer`: a model's `tokenizer.json`, with the settings that its other files add.
+//! `Tokenizer`: a model's `tokenizer.json` or `tiktoken.model`, with the settings that its other files add.
 
 use std::cmp::Reverse;
 use std::ops::Range;
@@ -8,11 +8,12 @@ use std::sync::Arc;
 use anyhow::{Context, Result, anyhow};
 use tokenizers::AddedToken;
 
+use super::tiktoken;
 use super::vocabulary::Vocabulary;
 use crate::files::read_text;
 use crate::model_config::ModelConfig;
 
-/// The size limit of `tokenizer.json`. The largest published files have about 35 MB.
+/// The size limit of a tokenizer's file. The largest published files have about 35 MB.
 const MAX_FILE_BYTES: u64 = 200_000_000;
 /// The limit on token ids. The largest published vocabularies have about 262,000 tokens.
 const MAX_TOKEN_IDS: u32 = 1 << 22;
@@ -46,12 +47,28 @@ pub struct Tokenizer {
 impl Tokenizer {
     pub fn load(folder: &Path, config: &ModelConfig) -> Result<Self> {
         let path = folder.join("tokenizer.json");
-        let json = read_text(&path, MAX_FILE_BYTES)?.with_context(|| format!("{} is missing", path.display()))?;
-        Self::from_json(&json, config).map_err(|error| anyhow!("{} is not a valid tokenizer: {error}", path.display()))
+        let invalid = |path: &Path, error| anyhow!("{} is not a valid tokenizer: {error}", path.display());
+        if let Some(json) = read_text(&path, MAX_FILE_BYTES)? {
+            return Self::from_json(&json, config).map_err(|error| invalid(&path, error));
+        }
+        let ranks_path = folder.join("tiktoken.model");
+        let ranks = read_text(&ranks_path, MAX_FILE_BYTES)?
+            .with_context(|| format!("{} is missing, and there is no tiktoken.model beside it", path.display()))?;
+        let converted = tiktoken::convert(&ranks, config);
+        converted.and_then(|inner| Self::new(inner, config)).map_err(|error| invalid(&ranks_path, error))
+    }
+
+    /// Writes the tokenizer in the format of `tokenizer.json`.
+    pub fn save(&self, path: &Path) -> Result<()> {
+        let pretty = false;
+        self.inner.save(path, pretty).map_err(|error| anyhow!("cannot write {}: {error}", path.display()))
     }
 
     pub(super) fn from_json(json: &str, config: &ModelConfig) -> tokenizers::Result<Self> {
-        let mut inner: tokenizers::Tokenizer = json.parse()?;
+        Self::new(json.parse()?, config)
+    }
+
+    fn new(mut inner: tokenizers::Tokenizer, config: &ModelConfig) -> tokenizers::Result<Self> {
         check_ids(&inner, config.vocab_size)?;
         // Truncation and padding that are left over from training would silently change prompts.
         inner.with_truncation(None)?.with_padding(None);

@@ -78,7 +78,7 @@ fn decoder_stages(decoder: &DecoderWrapper) -> Vec<&DecoderWrapper> {
 
 /// The byte that a symbol of byte-level BPE stands for. A printable Latin-1 byte is written as itself, and the others
 /// in order from U+0100.
-fn byte_level_byte(symbol: char) -> Option<u8> {
+pub(super) fn byte_level_byte(symbol: char) -> Option<u8> {
     let is_printable = |byte: &u8| matches!(byte, b'!'..=b'~' | 0xA1..=0xAC | 0xAE..=0xFF);
     match u8::try_from(symbol) {
         Ok(byte) => Some(byte).filter(is_printable),

@@ -57,6 +57,7 @@ FOR_THE_SHARDS = {
 }
 FOR_THE_CHECK = {
     "tokenizer-config-path": "/config.json",
+    "chat-template": "/template.jinja",
     "api-key-file": "/keys",
     "tls-cert": "/tls.crt",
     "tls-key": "/tls.key",

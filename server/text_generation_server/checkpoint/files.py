@@ -11,6 +11,7 @@ from text_generation_server.system.errors import StartupError
 
 SINGLE_WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
+TOKENIZER_FILE = "tokenizer.json"
 TOKENIZER_CONFIG_FILE = "tokenizer_config.json"
 TEMPLATES_FOLDER = "additional_chat_templates"
 _ADAPTER_CONFIG_FILE = "adapter_config.json"
@@ -21,7 +22,8 @@ MAX_METADATA_BYTES = 200_000_000
 # The router reads these, as well as config.json. A test compares the list with the router's source.
 _ROUTER_FILES = (
     "generation_config.json",
-    "tokenizer.json",
+    TOKENIZER_FILE,
+    "tiktoken.model",
     TOKENIZER_CONFIG_FILE,
     "special_tokens_map.json",
     "chat_template.jinja",
@@ -89,6 +91,8 @@ class Checkpoint:
     weights: Mapping[str, int]
     # The Hub commit, or None for a local folder.
     commit: str | None = None
+    # The folder of the tokenizer.json that was made for a model which has none.
+    converted_tokenizer_folder: Path | None = None
 
     def can_chat(self) -> bool:
         """Tells whether the router will have a chat template or a built-in chat encoder for this model."""

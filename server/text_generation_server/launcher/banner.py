@@ -32,7 +32,7 @@ def _base_url(settings: Settings) -> str:
 
 def _curl_command(settings: Settings, checkpoint: Checkpoint) -> str:
     body: dict[str, object]
-    if checkpoint.can_chat():
+    if settings.chat_template or checkpoint.can_chat():
         route = "/v1/chat/completions"
         body = {"messages": [{"role": "user", "content": "Why is the sea salty?"}], "max_tokens": 64}
     else:

@@ -7,7 +7,7 @@ import sysconfig
 from collections.abc import Sequence
 from pathlib import Path
 
-from text_generation_server.checkpoint.files import Checkpoint
+from text_generation_server.checkpoint.files import TOKENIZER_FILE, Checkpoint
 from text_generation_server.launcher.args.declare import flag_name, flag_specs
 from text_generation_server.launcher.args.flags import Flags
 from text_generation_server.launcher.args.settings import Settings
@@ -24,6 +24,7 @@ def shard_command(settings: Settings, checkpoint: Checkpoint, uds_path: Path, tc
     arguments = _as_arguments(
         uds_path=uds_path,
         tcp_address=tcp_address,
+        tokenizer_folder=checkpoint.converted_tokenizer_folder,
         json_output=settings.json_output,
         config=settings.shard_config.to_json(),
     )
@@ -62,7 +63,14 @@ def router_env(settings: Settings) -> dict[str, str]:
 def tokenizer_check_command(settings: Settings, checkpoint: Checkpoint) -> list[str]:
     """Returns a command that only loads the tokenizer, the chat template, the API keys and the certificate."""
     forwarded = {name: getattr(settings, name) for name, spec in flag_specs(Flags).items() if spec.to_router_check}
-    return [_find_router(), *_as_arguments(check=True, model_path=checkpoint.folder, **forwarded)]
+    folder = checkpoint.converted_tokenizer_folder
+    arguments = _as_arguments(
+        check=True,
+        model_path=checkpoint.folder,
+        save_tokenizer=folder / TOKENIZER_FILE if folder else None,
+        **forwarded,
+    )
+    return [_find_router(), *arguments]
 
 
 def _as_arguments(**values: object) -> list[str]:

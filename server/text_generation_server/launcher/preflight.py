@@ -3,6 +3,7 @@
 import math
 import os
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 from huggingface_hub import constants
@@ -10,7 +11,7 @@ from loguru import logger
 from rich.filesize import decimal
 
 from text_generation_server.checkpoint.config import stored_dtype
-from text_generation_server.checkpoint.files import Checkpoint
+from text_generation_server.checkpoint.files import TOKENIZER_FILE, Checkpoint
 from text_generation_server.checkpoint.hub import Download
 from text_generation_server.checkpoint.memory import groups_from_file_size
 from text_generation_server.checkpoint.quant_config import check_quantize_flag_against_method
@@ -51,6 +52,9 @@ def run_preflight(settings: Settings, scratch: Path) -> Checkpoint:
     else:
         footprint = _unquantized_footprint(download_bytes, file_bytes, stored_dtype(config.values), model_config)
     _measure_capacity(settings, checkpoint.folder).check(checkpoint.name, footprint, settings.quantize)
+    # The router converts a tiktoken.model, and leaves the result for the shards. The model's folder may be read-only.
+    if not (checkpoint.folder / TOKENIZER_FILE).exists():
+        checkpoint = replace(checkpoint, converted_tokenizer_folder=scratch)
     _check_tokenizer(settings, checkpoint)
 
     if download:

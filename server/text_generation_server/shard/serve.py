@@ -35,11 +35,13 @@ class Shard(NamedTuple):
     server: grpc.Server
 
 
-def serve(folder: Path, config: ShardConfig, endpoint: ShardEndpoint) -> None:
-    start_shard(folder, config, endpoint).server.wait_for_termination()
+def serve(folder: Path, config: ShardConfig, endpoint: ShardEndpoint, tokenizer_folder: Path | None = None) -> None:
+    start_shard(folder, config, endpoint, tokenizer_folder).server.wait_for_termination()
 
 
-def start_shard(folder: Path, config: ShardConfig, endpoint: ShardEndpoint) -> Shard:
+def start_shard(
+    folder: Path, config: ShardConfig, endpoint: ShardEndpoint, tokenizer_folder: Path | None = None
+) -> Shard:
     ranks = rendezvous.ranks_from_environment(config.expert_parallel)
     torch.set_num_threads(num_threads(ranks))
     backend = choose_backend(folder, config, ranks)
@@ -52,7 +54,7 @@ def start_shard(folder: Path, config: ShardConfig, endpoint: ShardEndpoint) -> S
         # Two thread pools that spin would fight over the cores, so torch's is used only for loading.
         torch.set_num_threads(1)
 
-    structured_output = StructuredOutputManager(folder, model.vocabulary.size, ranks)
+    structured_output = StructuredOutputManager(tokenizer_folder or folder, model.vocabulary.size, ranks)
     worker, num_blocks = initialize_worker(model, backend, ranks, config, structured_output)
     warmup.run_trial_request(worker)
     info = ShardInfo(

@@ -99,6 +99,9 @@ class Flags:
     tokenizer_config_path: Path | None = _FILES.flag(
         None, "A tokenizer_config.json, with its chat template, to use instead.", to_router=True, to_router_check=True
     )
+    chat_template: Path | None = _FILES.file(
+        "A Jinja file to use in place of the model's chat templates.", to_router=True, to_router_check=True
+    )
     huggingface_hub_cache: Path | None = _FILES.flag(
         None, "The cache of Hub models.", envvar=["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"], show_default="$HF_HOME/hub"
     )
