@@ -24,7 +24,7 @@ pub use self::conversation::{Conversation, Message, PromptEnding, Tool, ToolCall
 use self::deepseek::DeepSeekRenderer;
 pub use self::parser::{OutputParser, Segment, SegmentKind};
 use self::prompt::Prompt;
-use self::reasoning::ReasoningState;
+use self::reasoning::{ReasoningState, ReasoningTags};
 use self::renderer::ChatRenderer;
 pub use self::renderer::TemplateError;
 use self::template::ChatTemplate;
@@ -103,7 +103,7 @@ impl Chat {
             None => ReasoningState::after(&text, ""),
         };
         if is_reasoning_off && starts_new_turn {
-            reasoning = skip_reasoning(&mut text, reasoning, renderer);
+            reasoning = skip_reasoning(&mut text, reasoning, ReasoningTags::of(tokenizer), renderer);
         }
         Ok(Prompt {
             text,
@@ -122,14 +122,19 @@ impl Chat {
 /// Ends the prompt with an empty reasoning block, if the model would otherwise reason. Returns the new state.
 ///
 /// DeepSeek-R1's templates have no switch for reasoning: some always open it, and the rest leave it to the model.
-fn skip_reasoning(prompt: &mut String, state: ReasoningState, renderer: &dyn ChatRenderer) -> ReasoningState {
+fn skip_reasoning(
+    prompt: &mut String,
+    state: ReasoningState,
+    tags: ReasoningTags,
+    renderer: &dyn ChatRenderer,
+) -> ReasoningState {
     match state {
         ReasoningState::Open => {}
         ReasoningState::Possible if renderer.may_reason() && !renderer.has_reasoning_switch() => {
-            prompt.push_str(reasoning::OPEN);
+            prompt.push_str(tags.open);
         }
         _ => return state,
     }
-    prompt.push_str(reasoning::SKIP);
+    prompt.extend(["\n", tags.close, "\n\n"]);
     ReasoningState::Closed
 }

@@ -4,8 +4,6 @@ use crate::text::Tokenizer;
 
 pub const OPEN: &str = "<think>";
 pub const CLOSE: &str = "</think>";
-/// The text that closes reasoning right after a prompt has opened it.
-pub const SKIP: &str = "\n</think>\n\n";
 
 /// The tags of DeepSeek, Qwen and most others.
 pub const THINK: ReasoningTags = ReasoningTags { open: OPEN, close: CLOSE };
@@ -24,6 +22,10 @@ impl ReasoningTags {
     /// The tags that the model has tokens for, or else `THINK`.
     pub fn of(tokenizer: &Tokenizer) -> Self {
         ALL_TAGS.into_iter().find(|tags| tokenizer.marker_id(tags.open).is_some()).unwrap_or(THINK)
+    }
+
+    pub fn pair(self) -> [&'static str; 2] {
+        [self.open, self.close]
     }
 }
 

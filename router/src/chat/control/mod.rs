@@ -18,7 +18,7 @@ use std::collections::HashSet;
 pub use self::sentinel::RenderedPrompt;
 use self::sentinel::{Sentinel, bare_name};
 use super::conversation::Conversation;
-use super::reasoning;
+use super::reasoning::ReasoningTags;
 use super::renderer::{ChatRenderer, TemplateError};
 use super::tools::SYNTAXES;
 use crate::text::{EncodeError, LocatedToken, Tokenizer};
@@ -37,7 +37,7 @@ impl ControlTokens {
     /// chat markup uses. Added tokens that are ordinary text, such as runs of spaces or HTML tags, are left out.
     pub fn find<'a>(tokenizer: &Tokenizer, renderers: impl Iterator<Item = &'a dyn ChatRenderer>) -> Self {
         let mut markup = String::from_iter(renderers.map(ChatRenderer::markup));
-        markup.extend([reasoning::OPEN, reasoning::CLOSE]);
+        markup.extend(ReasoningTags::of(tokenizer).pair());
         markup.extend(SYNTAXES.map(|syntax| syntax.sample()));
         let is_control = |&(id, name): &(u32, &str)| {
             let is_tag = name.contains(char::is_alphanumeric) && start_char(name).is_some();
@@ -78,7 +78,7 @@ impl ControlTokens {
     pub fn answer_markup(&self, renderer: &dyn ChatRenderer, tokenizer: &Tokenizer) -> Vec<String> {
         let calls = renderer.tool_syntax().sample();
         let in_calls = tokenizer.added_tokens().filter(|(id, name)| self.ids.contains(id) && calls.contains(name));
-        in_calls.map(|(_, name)| name).chain([reasoning::OPEN, reasoning::CLOSE]).map(String::from).collect()
+        in_calls.map(|(_, name)| name).chain(ReasoningTags::of(tokenizer).pair()).map(String::from).collect()
     }
 
     /// The ids of a prompt's control tokens, in order, without those that the request spelled out.

@@ -22,9 +22,9 @@ use self::inputs::TemplateInputs;
 use self::probes::{Prober, sample_tools};
 use super::conversation::{Conversation, PromptEnding, THINKING_SWITCHES};
 use super::output_limit::BoundedText;
-use super::reasoning;
+use super::reasoning::ReasoningTags;
 use super::renderer::{ChatRenderer, TemplateError};
-use super::tools::{ToolSyntax, detect_syntax};
+use super::tools::{SAMPLE_NAME, ToolSyntax, detect_syntax};
 use crate::model_config::TemplateSource;
 use crate::text::Tokenizer;
 
@@ -68,8 +68,9 @@ impl ChatTemplate {
             .add_template_owned(TEMPLATE_NAME, jinja::adapt_source(&source.text))
             .map_err(|error| anyhow!("the chat template in {} is invalid: {error}", source.file))?;
         environment.set_fuel(Some(PROBE_FUEL));
-        let (call_form, sample) = probe_call_form(&environment);
-        let plain = Capabilities::plain(call_form, detect_syntax(&sample, &source.text, tokenizer));
+        let (call_form, sample) = CallForm::probe(|answer| render_answer(&environment, answer));
+        let text_sample = render_answer(&environment, json!({"role": "assistant", "content": SAMPLE_NAME}));
+        let plain = Capabilities::plain(call_form, detect_syntax(&sample, &text_sample, &source.text, tokenizer));
         let mut markup = format!("{}{sample}", source.text);
         let render = |conversation: &Conversation, capabilities: &Capabilities| {
             render_conversation(&environment, conversation, capabilities).unwrap_or_default()
@@ -81,9 +82,12 @@ impl ChatTemplate {
             found
         });
         environment.set_fuel(Some(FUEL));
-        let may_reason = source.text.contains(reasoning::CLOSE) && tokenizer.marker_id(reasoning::OPEN).is_some();
+        let tags = ReasoningTags::of(tokenizer);
+        let may_reason = source.text.contains(tags.close) && tokenizer.marker_id(tags.open).is_some();
         let variables = environment.get_template(TEMPLATE_NAME)?.undeclared_variables(false);
-        let has_reasoning_switch = THINKING_SWITCHES.iter().any(|&name| variables.contains(name));
+        // Mistral's templates have no switch of their own, but a level of effort that means off.
+        let has_effort_none = source.text.contains("reasoning_effort = 'none'");
+        let has_reasoning_switch = has_effort_none || THINKING_SWITCHES.iter().any(|&name| variables.contains(name));
         Ok(Self { environment, without_tools, with_tools, markup, may_reason, has_reasoning_switch })
     }
 
@@ -145,14 +149,12 @@ impl ChatRenderer for ChatTemplate {
     }
 }
 
-/// Returns the result of `CallForm::probe` for a call that follows a question.
-fn probe_call_form(environment: &Environment) -> (CallForm, String) {
+/// Renders an assistant's message after a question, with tools on offer. The result is empty if the template fails.
+fn render_answer(environment: &Environment, answer: Value) -> String {
+    let messages = json!([{"role": "user", "content": "?"}, answer]);
     let tools = tool_list::variable(&sample_tools(), ToolList::Completed);
-    CallForm::probe(|answer| {
-        let messages = json!([{"role": "user", "content": "?"}, answer]);
-        let variables = Map::from_iter([("tools".into(), json!(tools))]);
-        render_template(environment, messages, variables, PromptEnding::NewTurn).unwrap_or_default()
-    })
+    let variables = Map::from_iter([("tools".into(), json!(tools))]);
+    render_template(environment, messages, variables, PromptEnding::NewTurn).unwrap_or_default()
 }
 
 fn render_conversation(

@@ -9,6 +9,7 @@ mod detect;
 mod dsml;
 mod element;
 mod functionary;
+mod inferred;
 mod json_object;
 mod kimi;
 mod mistral;
