@@ -39,6 +39,10 @@ class FakeHub(ThreadingHTTPServer):
         self.gate_token: str | None = None
         # If this is set, every request gets this status.
         self.outage_status: int | None = None
+        # The next requests that match a pattern, as "METHOD /path", get its statuses in turn. None drops the connection.
+        self.faults: dict[str, list[int | None]] = {}
+        # The responses to those requests have these headers.
+        self.fault_headers: dict[str, str] = {}
         # Listings give these sizes, by file name, in place of the true ones.
         self.listed_sizes: dict[str, int] = {}
         # The transfer of this file stops half way, until the server closes.
@@ -87,6 +91,10 @@ class _Handler(BaseHTTPRequestHandler):
         self.server.requests.append(self.path)
         if self.server.outage_status:
             return self._reply(self.server.outage_status)
+        for request_pattern, statuses in self.server.faults.items():
+            if statuses and re.search(request_pattern, f"{self.command} {self.path}"):
+                status = statuses.pop(0)
+                return self._reply(status, self.server.fault_headers) if status else None
         for route, pattern in _ROUTES.items():
             if match := pattern.fullmatch(urlsplit(self.path).path):
                 return self._serve(route, **{key: unquote(value) for key, value in match.groupdict().items()})

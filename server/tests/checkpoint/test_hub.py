@@ -1,11 +1,16 @@
 """Downloads from a fake Hub, and the cache that they leave behind."""
 
+import time
+
+import numpy
 import pytest
+import safetensors.numpy
 from huggingface_hub import constants
 
 from fake_hub import fake_hub, write_cache
 from text_generation_server.checkpoint.hub import HubError
 from text_generation_server.checkpoint.resolve import WeightsOverride, resolve
+from text_generation_server.system.errors import StartupError
 
 REPO = "acme/tiny"
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
@@ -30,6 +35,14 @@ def hub(tmp_path, monkeypatch):
         for name, value in overrides.items():
             monkeypatch.setattr(constants, name, value)
         yield hub
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    """Lists the pauses between attempts, which take no time."""
+    waits = []
+    monkeypatch.setattr(time, "sleep", waits.append)
+    return waits
 
 
 def download_model(revision=None):
@@ -109,3 +122,52 @@ def test_the_size_of_a_download_is_known_with_no_request_for_its_weights(hub):
     _, download = resolve(REPO, None)
     assert download.missing_bytes == len(b"weights")
     assert not [path for path in hub.requests if path.endswith(".safetensors")]
+
+
+@pytest.mark.parametrize("fault", [429, 500, 503, None], ids=lambda status: str(status or "dropped"))
+@pytest.mark.parametrize("request_pattern", ["/revision/", "/tree/", "HEAD .*json", "GET .*json", "GET .*safetensors"])
+def test_a_passing_fault_is_retried(hub, waits, request_pattern, fault):
+    hub.publish(REPO, FILES)
+    hub.faults[request_pattern] = [fault] * 2
+    folder = download_model().folder
+    assert {name: (folder / name).read_bytes() for name in FILES} == FILES
+    assert hub.faults[request_pattern] == []
+
+
+def test_the_read_of_a_header_is_retried(hub, waits):
+    commit = hub.publish(REPO, FILES | {"model.safetensors": safetensors.numpy.save({"x": numpy.zeros(3)})})
+    _, download = resolve(REPO, None)
+    hub.faults["safetensors"] = [429, None, 502]
+    assert download.repository.fetch_header("model.safetensors", commit)["x"].shape == [3]
+
+
+@pytest.mark.parametrize(
+    ("headers", "wait"),
+    [({"Retry-After": "7"}, 7), ({"RateLimit": '"api";r=0;t=9'}, 9), ({"Retry-After": "9999"}, 300)],,
+)
+def test_a_retry_waits_as_long_as_the_hub_asks_within_reason(hub, waits, headers, wait):
+    hub.publish(REPO, FILES)
+    hub.faults["/revision/"] = [429]
+    hub.fault_headers = headers
+    download_model()
+    assert waits == [wait]
+
+
+@pytest.mark.parametrize(("status", "num_requests", "message"), [(503, 6, "answered 503"), (401, 1, "was not found")])
+def test_retries_end_and_a_refusal_gets_none(hub, waits, status, num_requests, message):
+    hub.outage_status = status
+    with pytest.raises(StartupError, match=message):
+        resolve(REPO, None)
+    assert len([path for path in hub.requests if "/revision/" in path]) == num_requests
+
+
+def test_only_a_complete_cached_copy_is_used_without_waiting(hub, waits):
+    hub.publish(REPO, FILES)
+    folder = download_model().folder
+    hub.faults["/revision/"] = [503]
+    assert resolve(REPO, None)[1] is None
+    assert waits == []
+
+    (folder / "model.safetensors").unlink()
+    hub.faults["/revision/"] = [503]
+    assert (download_model().folder / "model.safetensors").exists()

@@ -29,6 +29,7 @@ from text_generation_server.checkpoint.files import (
     is_companion,
     select_weights_files,
 )
+from text_generation_server.checkpoint.hub_retries import is_server_error, is_transient, retrying
 from text_generation_server.system.errors import StartupError
 from text_generation_server.system.logs import LoggedProgress
 
@@ -61,10 +62,14 @@ class Repository:
         """Returns the revision's folder in the cache, which may be incomplete. It makes no network request."""
         return _find_snapshot(self.id, self.revision, self.cache)
 
-    def begin_download(self) -> "Download":
-        """Fetches the metadata files of the revision's current commit, and returns the rest of the download."""
+    def begin_download(self, *, has_fallback: bool = False) -> "Download":
+        """Fetches the metadata files of the revision's current commit, and returns the rest of the download.
+
+        If the caller `has_fallback`, the first request is not retried, so that an outage does not delay the start.
+        """
+        retry = retrying(lambda error: not has_fallback and is_transient(error))
         with self._api() as api:
-            commit = api.model_info(self.id, revision=self.revision, timeout=_FIRST_REQUEST_TIMEOUT_SECONDS).sha
+            commit = retry(api.model_info, self.id, revision=self.revision, timeout=_FIRST_REQUEST_TIMEOUT_SECONDS).sha
             if commit is None:
                 raise HubError(f"The Hub names no commit for {self}")
             tree = api.list_repo_tree(self.id, revision=commit, recursive=True)
@@ -94,13 +99,19 @@ class Repository:
         """
         progress = None if show_progress and sys.stdout.isatty() else LoggedProgress
         with self._api() as api:
-            return Path(api.hf_hub_download(self.id, name, revision=commit, cache_dir=self.cache, tqdm_class=progress))
+            return retrying(is_server_error)(
+                lambda: Path(
+                    api.hf_hub_download(self.id, name, revision=commit, cache_dir=self.cache, tqdm_class=progress)
+                )
+            )
 
     def fetch_header(self, name: str, commit: str) -> Mapping[str, TensorInfo]:
         """Returns the header of a safetensors file, without downloading its tensors."""
         with self._api() as api:
             try:
-                return api.parse_safetensors_file_metadata(self.id, name, revision=commit).tensors
+                return retrying(is_transient)(
+                    api.parse_safetensors_file_metadata, self.id, name, revision=commit
+                ).tensors
             except errors.SafetensorsParsingError as error:
                 raise StartupError(f"{name} of {self.id} is damaged: {error}") from None
 

@@ -9,6 +9,7 @@ from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 from loguru import logger
 
+from text_generation_server.checkpoint.config import CONFIG_FILE
 from text_generation_server.checkpoint.files import METADATA_FILES, Checkpoint, local_checkpoint
 from text_generation_server.checkpoint.hub import DEFAULT_REVISION, Download, HubError, Repository
 from text_generation_server.system.errors import StartupError
@@ -92,7 +93,7 @@ def _from_hub(repository: Repository, override: WeightsOverride | None) -> tuple
     if is_offline_mode():
         return _from_cache(repository, override, reason="HF_HUB_OFFLINE is set"), None
     try:
-        download = repository.begin_download()
+        download = repository.begin_download(has_fallback=_is_cached(repository, override))
     except HubError as error:
         return _from_cache(repository, override, reason=str(error)), None
     if override is None:
@@ -100,6 +101,20 @@ def _from_hub(repository: Repository, override: WeightsOverride | None) -> tuple
     checkpoint = override.link_checkpoint(repository.id, download.checkpoint.folder)
     repository.update_ref(download.commit)
     return checkpoint, None
+
+
+def _is_cached(repository: Repository, override: WeightsOverride | None) -> bool:
+    """True if the cache has the files that are needed from the Hub."""
+    snapshot = repository.cached_snapshot()
+    if snapshot is None:
+        return False
+    if override:
+        return (snapshot / CONFIG_FILE).exists()
+    try:
+        local_checkpoint(repository.id, snapshot)
+    except StartupError:
+        return False
+    return True
 
 
 def _from_cache(repository: Repository, override: WeightsOverride | None, reason: str) -> Checkpoint:
