@@ -17,6 +17,7 @@ from loguru import logger
 from text_generation_server.commands.quantize.options import Activations, Dialect, LayerPattern, Options, Scheme, Target
 from text_generation_server.launcher.args.tgi_compat import check_download_options
 from text_generation_server.launcher.variables import SHARD_TOKEN_VARIABLE
+from text_generation_server.launcher.version import VERSION_HELP, print_version
 from text_generation_server.shard.settings import ShardConfig, ShardEndpoint
 from text_generation_server.system.errors import StartupError
 from text_generation_server.system.logs import configure_logging
@@ -35,8 +36,16 @@ _MODEL_HELP = "A folder, else a short name, else a Hub id, as for the launcher's
 Revision = Annotated[str | None, typer.Option(help="Branch, tag or commit on the Hub.", show_default="main")]
 
 
+def _print_version(is_requested: bool) -> None:
+    print_version("text-generation-server", is_requested)
+
+
 @app.callback()
-def commands() -> None:
+def commands(
+    version: Annotated[
+        bool, typer.Option("--version", "-V", help=VERSION_HELP, is_eager=True, callback=_print_version)
+    ] = False,
+) -> None:
     """Benthic's checkpoint tools and model shard. To serve a model, run text-generation-launcher."""
 
 

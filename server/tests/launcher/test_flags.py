@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from importlib import metadata
 from ipaddress import ip_address
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from text_generation_server.launcher import cli
 from text_generation_server.launcher.args.declare import flag_name, flag_specs
 from text_generation_server.launcher.args.flags import Flags
 from text_generation_server.launcher.args.tgi_compat import TgiFlags
+from text_generation_server.launcher.args.vllm_compat import VllmFlags
 from text_generation_server.launcher.commands import (
     router_command,
     router_env,
@@ -244,9 +246,16 @@ def test_help_begins_with_what_matters_and_shows_no_secret():
     assert "hunter2" not in output
 
 
+@pytest.mark.parametrize("name", ["launcher", "server", "router"])
+def test_every_command_prints_its_version(name):
+    command = Path(ROUTER).with_name(f"text-generation-{name}")
+    output = subprocess.run([command, "--version"], capture_output=True, text=True, check=True).stdout
+    assert output == f"{command.name} {metadata.version('benthic')}\n"
+
+
 def test_the_manual_lists_every_flag():
     manual = (Path(__file__).parents[3] / "docs/launcher.md").read_text()
-    flags = [flag_name(name) for name in flag_specs(Flags) | flag_specs(TgiFlags)]
+    flags = [flag_name(name) for name in flag_specs(Flags) | flag_specs(TgiFlags) | flag_specs(VllmFlags)]
     assert [flag for flag in flags if f"`{flag}`" not in manual] == []
 
 

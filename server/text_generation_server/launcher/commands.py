@@ -11,7 +11,6 @@ from text_generation_server.checkpoint.files import TOKENIZER_FILE, Checkpoint
 from text_generation_server.launcher.args.declare import flag_name, flag_specs
 from text_generation_server.launcher.args.flags import Flags
 from text_generation_server.launcher.args.settings import Settings
-from text_generation_server.launcher.args.tgi_compat import is_prefix_caching_enabled
 from text_generation_server.system.errors import StartupError
 
 _ROUTER = "text-generation-router"
@@ -45,7 +44,7 @@ def router_command(settings: Settings, checkpoint: Checkpoint, shard_addresses: 
         allowed_host=settings.allowed_hosts,
         cors_allow_origin=settings.cors_origins,
         max_input_tokens=settings.max_prompt_tokens,
-        no_prefix_caching=not is_prefix_caching_enabled(),
+        no_prefix_caching=not settings.caches_prefixes,
         **forwarded,
         shard_address=list(shard_addresses),
     )

@@ -11,6 +11,8 @@ from typing import Any, Self, get_args
 
 from text_generation_server.checkpoint.quant_config import Quantize
 
+MAX_DRAFT_TOKENS = 32
+
 
 class Dtype(StrEnum):
     """The precision of the computation. Each value is the name of a torch dtype."""

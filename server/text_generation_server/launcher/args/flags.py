@@ -1,4 +1,4 @@
-"""The launcher's flags, under TGI's names. Those that TGI has and Benthic lacks are in `tgi_compat.py`.
+"""The launcher's flags, under TGI's names. TGI's others are in `tgi_compat.py`, and vLLM's in `vllm_compat.py`.
 
 A flag's declaration here also decides where its value goes:
 
@@ -13,7 +13,7 @@ A value of None is not passed on, which leaves the choice to the router or the s
 # ruff: noqa: RUF009
 
 import json
-from dataclasses import MISSING, dataclass
+from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 
@@ -21,10 +21,11 @@ from text_generation_server.checkpoint.quant_config import Quantize
 from text_generation_server.launcher.args.declare import Section
 from text_generation_server.launcher.args.parsers import parse_batch_sizes, parse_fraction, parse_otlp_endpoint
 from text_generation_server.launcher.args.tgi_compat import DEFAULT_MASTER_PORT, parse_quantize
-from text_generation_server.shard.settings import BackendName, Dtype, KVCacheDtype, ShardConfig
+from text_generation_server.launcher.args.vllm_values import parse_dtype, parse_kv_cache_dtype
+from text_generation_server.launcher.version import VERSION_HELP, print_version
+from text_generation_server.shard.settings import MAX_DRAFT_TOKENS, BackendName, Dtype, KVCacheDtype, ShardConfig
 
 _ROUTER_DEFAULTS = json.loads(Path(__file__).with_name("router_defaults.json").read_text())
-_MAX_DRAFT_TOKENS = 32
 
 _MAIN = Section("Main options")
 _ACCESS = Section("Who may call")
@@ -48,14 +49,19 @@ def _router_default(name: str) -> str:
     return str(_ROUTER_DEFAULTS[name])
 
 
+def _print_version(is_requested: bool) -> bool:
+    print_version("text-generation-launcher", is_requested)
+    return is_requested
+
+
 @dataclass(frozen=True, kw_only=True)
 class Flags:
     """The value of each of the launcher's flags, in the order of --help."""
 
     model_id: str = _MAIN.flag(
-        MISSING,
+        None,
         "A folder, else a short name (deepseek-v2, deepseek-v2-lite, deepseek-v2-236b, deepseek-v3, deepseek-r1, "
-        "deepseek-v3.2, deepseek-v4-flash), else a Hub id.",
+        "deepseek-v3.2, deepseek-v4-flash), else a Hub id. Required.",
     )
     quantize: Quantize | None = _MAIN.flag(
         None,
@@ -126,7 +132,7 @@ class Flags:
         ShardConfig.speculate,
         "Tokens to guess and verify in each step, by MTP or n-gram look-up. Answers do not change. 0 is off.",
         min=0,
-        max=_MAX_DRAFT_TOKENS,
+        max=MAX_DRAFT_TOKENS,
         to_router=True,
     )
 
@@ -184,14 +190,21 @@ class Flags:
         None, "Threads that tokenise.", show_default=_router_default("validation_workers"), to_router=True
     )
 
-    dtype: Dtype | None = _HARDWARE.flag(None, "Precision of the computation; float32 is exact.")
+    dtype: Dtype | None = _HARDWARE.flag(
+        None,
+        "Precision of the computation; float32 is exact.",
+        parser=parse_dtype,
+        metavar=f"[auto|{'|'.join(Dtype)}]",
+    )
     backend: BackendName = _HARDWARE.flag(
         ShardConfig.backend,
         "Kernels: cpu is native code, triton is for GPUs, reference is plain torch on any device.",
         envvar="BENTHIC_BACKEND",
     )
     device: str | None = _HARDWARE.flag(None, "A torch device, such as cpu, cuda or mps.", envvar="BENTHIC_DEVICE")
-    kv_cache_dtype: KVCacheDtype | None = _HARDWARE.flag(None, "An 8-bit cache, on a GPU.")
+    kv_cache_dtype: KVCacheDtype | None = _HARDWARE.flag(
+        None, "An 8-bit cache, on a GPU.", parser=parse_kv_cache_dtype, metavar=f"[auto|{'|'.join(KVCacheDtype)}]"
+    )
     cuda_graphs: tuple[int, ...] | None = _HARDWARE.flag(
         None, "Batch sizes to capture as CUDA graphs, or 0 for none.", parser=parse_batch_sizes, metavar="N,N,..."
     )
@@ -233,6 +246,9 @@ class Flags:
         to_router=True,
     )
     env: bool = _OPERATION.flag(False, "Log versions and hardware, then start as usual.", short="-e", envvar=None)
+    version: bool = _OPERATION.flag(
+        False, VERSION_HELP, short="-V", envvar=None, is_eager=True, callback=_print_version
+    )
     # The launcher needs this value too, to know how long to wait for the router.
     graceful_termination_timeout: int = _OPERATION.integer(
         _ROUTER_DEFAULTS["graceful_termination_timeout"],

@@ -9,7 +9,11 @@ from typing import NamedTuple
 from text_generation_server.launcher.addresses import LOOPBACK, IpAddress
 from text_generation_server.launcher.args.declare import flag_name
 from text_generation_server.launcher.args.flags import BoolValue, Flags
-from text_generation_server.launcher.args.tgi_compat import DEFAULT_MASTER_PORT, read_wiggle_room
+from text_generation_server.launcher.args.tgi_compat import (
+    DEFAULT_MASTER_PORT,
+    is_prefix_caching_enabled,
+    read_wiggle_room,
+)
 from text_generation_server.launcher.hostname import parse_ip_address, resolve_hostname
 from text_generation_server.shard.settings import BackendName, ShardConfig
 from text_generation_server.system.errors import StartupError
@@ -33,6 +37,10 @@ class MasterAddress(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class Settings(Flags):
     """The launcher's validated settings. Flags that contradict each other raise StartupError."""
+
+    # Only vLLM's flags set these two. With None, PREFIX_CACHING decides.
+    prefix_caching: bool | None = None
+    has_wiggle_room: bool = True
 
     def __post_init__(self) -> None:
         self._check_credentials()
@@ -92,6 +100,10 @@ class Settings(Flags):
         return self.max_input_tokens or self.max_input_length
 
     @property
+    def caches_prefixes(self) -> bool:
+        return is_prefix_caching_enabled() if self.prefix_caching is None else self.prefix_caching
+
+    @property
     def device_type(self) -> str | None:
         """The value of --device without its index, such as "cuda" for "cuda:1"."""
         return self.device.partition(":")[0] if self.device else None
@@ -106,6 +118,8 @@ class Settings(Flags):
     @cached_property
     def wiggle_room(self) -> float:
         """The value of TGI_WIGGLE_ROOM. Only Triton on a GPU uses it, so a wrong value stops no other server."""
+        if not self.has_wiggle_room:
+            return 1.0
         if self.backend is BackendName.AUTO:
             uses_triton = self.device_type in (None, "cuda")
         else:

@@ -7,7 +7,7 @@ import typer
 from loguru import logger
 
 from text_generation_server.checkpoint.quant_config import Quantize
-from text_generation_server.launcher.args.declare import Section, flag_name, flag_specs
+from text_generation_server.launcher.args.declare import Section, flag_name, given_in
 from text_generation_server.launcher.args.parsers import parse_fraction
 from text_generation_server.shard.settings import ShardConfig
 from text_generation_server.system.errors import StartupError
@@ -21,7 +21,7 @@ _UNSUPPORTED_QUANTIZERS = ("bitsandbytes", "bitsandbytes-fp4", "bitsandbytes-nf4
 _ALWAYS_CHUNKED = "Prompts always run in chunks, beside decoding."
 _NO_WATERMARK = "Requests for a watermark are refused."
 _NO_TUNNEL = "There is no built-in tunnel."
-_NO_ROPE_OVERRIDE = "A model runs with the rope scaling in its config.json."
+_NO_ROPE_OVERRIDE = "A model runs with the rope scaling in its config.json: add it there, as `rope_scaling`."
 _USE_BACKEND = "--backend chooses the kernels."
 
 _IGNORED_VARIABLES = {
@@ -68,11 +68,7 @@ class TgiFlags:
 
     def _given_in(self, section: Section) -> dict[str, str]:
         """Maps "--flag (VARIABLE)" to its help, for each flag that was given. It omits values, which may be tokens."""
-        return {
-            f"{flag_name(name)} ({name.upper()})": spec.help
-            for name, spec in flag_specs(TgiFlags).items()
-            if spec.section == section.title and getattr(self, name)
-        }
+        return {f"{flag_name(name)} ({name.upper()})": help for name, help in given_in(self, section).items()}
 
 
 def parse_quantize(value: str) -> Quantize:
