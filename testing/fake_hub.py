@@ -39,7 +39,7 @@ class FakeHub(ThreadingHTTPServer):
         self.gate_token: str | None = None
         # If this is set, every request gets this status.
         self.outage_status: int | None = None
-        # The next requests that match a pattern, as "METHOD /path", get its statuses in turn. None drops the connection.
+        # Requests whose "METHOD /path" matches a pattern get its statuses in turn. None drops the connection.
         self.faults: dict[str, list[int | None]] = {}
         # The responses to those requests have these headers.
         self.fault_headers: dict[str, str] = {}

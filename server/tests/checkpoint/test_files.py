@@ -18,7 +18,8 @@ def files_named_by_the_router() -> set[str]:
     """Returns a glob for each file name in the router's code, apart from its tests and the files that it embeds."""
     names = set()
     for file in ROUTER_SOURCE.rglob("*.rs"):
-        if "tests" in file.relative_to(ROUTER_SOURCE).with_suffix("").parts:
+        # The routes read no files, and a request's field may look like one: `structured_outputs.json`.
+        if {"tests", "api"} & set(file.relative_to(ROUTER_SOURCE).with_suffix("").parts):
             continue
         code, _, _ = file.read_text().partition("#[cfg(test)]\nmod tests {")
         names.update(FILE_LITERAL.findall(re.sub(r"include_\w+!\(.*?\)", "", code)))

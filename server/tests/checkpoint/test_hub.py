@@ -143,7 +143,7 @@ def test_the_read_of_a_header_is_retried(hub, waits):
 
 @pytest.mark.parametrize(
     ("headers", "wait"),
-    [({"Retry-After": "7"}, 7), ({"RateLimit": '"api";r=0;t=9'}, 9), ({"Retry-After": "9999"}, 300)],,
+    [({"Retry-After": "7"}, 7), ({"RateLimit": '"api";r=0;t=9'}, 9), ({"Retry-After": "9999"}, 300)],
 )
 def test_a_retry_waits_as_long_as_the_hub_asks_within_reason(hub, waits, headers, wait):
     hub.publish(REPO, FILES)

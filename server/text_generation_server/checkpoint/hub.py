@@ -99,19 +99,18 @@ class Repository:
         """
         progress = None if show_progress and sys.stdout.isatty() else LoggedProgress
         with self._api() as api:
-            return retrying(is_server_error)(
-                lambda: Path(
-                    api.hf_hub_download(self.id, name, revision=commit, cache_dir=self.cache, tqdm_class=progress)
-                )
-            )
+
+            def download() -> str:
+                return api.hf_hub_download(self.id, name, revision=commit, cache_dir=self.cache, tqdm_class=progress)
+
+            return Path(retrying(is_server_error)(download))
 
     def fetch_header(self, name: str, commit: str) -> Mapping[str, TensorInfo]:
         """Returns the header of a safetensors file, without downloading its tensors."""
+        retry = retrying(is_transient)
         with self._api() as api:
             try:
-                return retrying(is_transient)(
-                    api.parse_safetensors_file_metadata, self.id, name, revision=commit
-                ).tensors
+                return retry(api.parse_safetensors_file_metadata, self.id, name, revision=commit).tensors
             except errors.SafetensorsParsingError as error:
                 raise StartupError(f"{name} of {self.id} is damaged: {error}") from None
 

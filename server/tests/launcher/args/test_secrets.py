@@ -9,7 +9,7 @@ from text_generation_server.launcher.args.tgi_compat import TgiFlags
 
 
 def test_secrets_are_moved_from_the_command_line_to_variables():
-    arguments = ["--api-key", "a=b", "--port", "80", "--master-secret=c", "--api-key-file", "keys"]
+    arguments = ["--api-key", "a=b", "--port", "80", "--master_secret=c", "--api-key-file", "keys"]
     others, variables = split_secrets(arguments)
     assert (others, variables) == (["--port", "80", "--api-key-file", "keys"], {"API_KEY": "a=b", "MASTER_SECRET": "c"})
 

@@ -18,7 +18,7 @@ from text_generation_server.launcher.args.parsers import parse_path
 MAX_INT32 = 2**31 - 1
 _MAX_PORT = 2**16 - 1
 # The bounds that typer appends to an integer's help. Most are only those of an int32, and an error still states them.
-_BOUNDS_IN_HELP = re.compile(r"; \d+<=x<=\d+")
+_BOUNDS_IN_HELP = re.compile(r"; \d+<=x<=\d+| +\[\d+<=x<=\d+\]")
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ def given_in(flags: object, section: Section) -> dict[str, str]:
 
 
 def build_command(flags_classes: Sequence[type], run: Callable[..., None]) -> typer.Typer:
-    """Returns a command that calls `run` with its `context`, and a keyword argument for each field of the dataclasses."""
+    """Returns a command that calls `run` with its `context`, and each field of the dataclasses as a keyword."""
     # typer takes a command's options from its function's signature, and has no public way to add one otherwise.
     parameters = [_as_parameter(declared) for flags_class in flags_classes for declared in fields(flags_class)]
     context = inspect.Parameter("context", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context)

@@ -29,9 +29,9 @@ def split_secrets(arguments: Sequence[str]) -> tuple[list[str], dict[str, str]]:
     words = iter(arguments)
     for word in words:
         name, equals_sign, attached_value = word.partition("=")
-        if name in SECRET_FLAGS:
+        if variable := SECRET_FLAGS.get(name.replace("_", "-")):
             # A missing value becomes an empty one, which is refused.
-            variables[SECRET_FLAGS[name]] = attached_value if equals_sign else next(words, "")
+            variables[variable] = attached_value if equals_sign else next(words, "")
         else:
             public_arguments.append(word)
     return public_arguments, variables
