@@ -1,7 +1,8 @@
-"""Structured output from generated JSON schemas: all that the grammar allows is valid, or the schema is refused."""
+"""Structured output from generated JSON schemas: a strict one is enforced or refused, and no other is refused."""
 
 import json
 import random
+import re
 from datetime import date
 from decimal import Decimal
 from pathlib import Path
@@ -13,6 +14,7 @@ from pydantic import UUID4, BaseModel, Field, SecretStr, WithJsonSchema, create_
 
 from chat_families import FAMILIES
 from grammar_walks import random_walk
+from random_schemas import ODD_KEYWORDS, random_schema
 from scripted_shard import scripted_model
 
 
@@ -30,7 +32,10 @@ class Ray(BaseModel):
 DECIMAL = {"anyOf": [{"type": "number", "minimum": 0, "maximum": 9}, {"type": "string", "pattern": r"^(?!\.$)[\d.]+$"}]}
 # zod writes this schema for a record.
 RECORD = {"type": "object", "propertyNames": {"type": "string"}, "additionalProperties": {"type": "boolean"}}
+# zod writes this schema for an optional value.
+OPTIONAL = {"anyOf": [{"not": {}}, {"type": "boolean"}]}
 TYPES = {
+    "zod-optional": Annotated[bool, WithJsonSchema(OPTIONAL)],
     "tagged-union": Annotated[Eel | Ray, Field(discriminator="kind")],
     "optional": Eel | None,
     "recursive": Ray,
@@ -55,14 +60,18 @@ def ask(model, json_schema):
     return model.http.post("/v1/completions", json={"prompt": "a", "max_tokens": 1, "response_format": response_format})
 
 
+def walk(model, generator):
+    return model.tokenizer.decode(random_walk(model.shard, generator, model.tokenizer.encode('"]}').ids))
+
+
 @pytest.mark.parametrize("name", TYPES)
 def test_what_the_grammar_allows_is_valid(model, name):
     answer = create_model("Answer", value=(TYPES[name], ...))
     schema, generator = answer.model_json_schema(), random.Random(0)
-    reply = ask(model, {"schema": schema})
+    reply = ask(model, {"schema": schema, "strict": True})
     assert reply.status_code == 200, reply.text
     for _ in range(10):
-        text = model.tokenizer.decode(random_walk(model.shard, generator, model.tokenizer.encode('"]}').ids))
+        text = walk(model, generator)
         jsonschema.validate(json.loads(text), schema)
         answer.model_validate_json(text)
 
@@ -80,6 +89,103 @@ def test_what_cannot_be_enforced_is_refused(model, type_, reason):
     reply = ask(model, {"schema": create_model("Answer", value=(type_, ...)).model_json_schema(), "strict": True})
     assert reply.status_code == 400
     assert reason in reply.json()["error"]["message"]
+
+
+def test_random_strict_schemas_are_enforced_or_refused(model):
+    generator, num_served = random.Random(0), 0
+    for _ in range(100):
+        schema = random_schema(generator)
+        reply = ask(model, {"schema": schema, "strict": True})
+        assert reply.is_success or re.search("no value fits|oneOf|`enum` of objects|Unsatisfiable", reply.text), (
+            reply.text
+        )
+        num_served += reply.is_success
+        for _ in range(3 * reply.is_success):
+            jsonschema.validate(json.loads(walk(model, generator)), schema)
+    assert num_served > 60
+
+
+def test_random_schemas_that_are_not_strict_are_served(model):
+    generator = random.Random(0)
+    for _ in range(100):
+        reply = ask(model, {"schema": random_schema(generator, is_odd=True)})
+        assert reply.status_code == 200, reply.text
+        json.loads(walk(model, generator))
+
+
+@pytest.mark.parametrize("keywords", ODD_KEYWORDS, ids=json.dumps)
+def test_the_rest_of_a_schema_is_enforced_beside_what_is_ignored(model, keywords):
+    schema = {"properties": {"odd": {"allOf": [keywords]}, "sea": {"enum": ["red"]}}, "required": ["sea"]}
+    assert ask(model, {"schema": schema, "strict": False}).status_code == 200
+    assert list(map(model.allows, ['{"sea": "red"}', '{"sea": "dead"}', "{}"])) == [True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("schema", "allowed", "forbidden"),
+    [
+        ({"type": "array", "items": {"type": "integer"}, "uniqueItems": True}, [1, 2], ["a"]),
+        ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, 2.5, "a"),
+        ({"type": "string", "format": "url", "maxLength": 3}, "a.b", "a.bc"),
+        ({"type": "string", "pattern": "^(?!a)", "minLength": 1}, "b", ""),
+        ({"properties": {"a": {"type": "any", "required": True}}}, {"a": [1]}, {}),
+        ({"type": "integer", "minimum": 1, "exclusiveMinimum": True}, 2, 1),
+        ({"items": [{"type": "null"}], "additionalItems": False}, [None], [None, None]),
+        ({"properties": {"a": {"$ref": "#/nowhere"}, "b": False}}, {"a": 1}, {"b": 1}),
+        ({"properties": {"a": {"type": "string", "enum": [1]}, "b": {"const": 1}}}, {"a": 1}, {"b": 2}),
+        ({"required": ["a"], "additionalProperties": False}, {"a": 1}, {}),
+        ({"properties": {"a": {"$ref": "#"}}, "required": ["a"]}, {"a": 1}, {}),
+        (
+            {
+                "$id": "urn:a",
+                "items": {"$ref": "urn:b#n"},
+                "$defs": {"b": {"$id": "urn:b", "$anchor": "n", "const": 1}},
+            },
+            [1],
+            [2],
+        ),
+        ({"properties": {"a": {"enum": list(range(100_000))}, "b": {"const": 1}}}, {"a": 1}, {"b": 2}),
+        ({"type": "object", "allOf": [{"anyOf": [{"required": [f"a{i}"]}, {}]} for i in range(40)]}, {"a1": 1}, []),
+    ],
+)
+def test_a_schema_that_is_not_strict_keeps_its_meaning(model, schema, allowed, forbidden):
+    assert ask(model, {"schema": schema}).status_code == 200
+    assert model.allows(json.dumps(allowed))
+    assert not model.allows(json.dumps(forbidden))
+
+
+def test_a_schema_with_no_flag_is_strict_except_in_openais_form(model):
+    schema = {"type": "array", "uniqueItems": True}
+    messages = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
+    json_schema = {"type": "json_schema", "schema": schema}
+    for route, body, is_served in [
+        ("/generate", {"inputs": "Hi", "parameters": {"grammar": {"type": "json", "value": schema}}}, False),
+        ("/v1/messages", messages | {"output_config": {"format": json_schema}}, False),
+        ("/v1/chat/completions", messages | {"guided_json": schema}, False),
+        ("/v1/responses", {"input": "Hi", "max_output_tokens": 1, "text": {"format": json_schema}}, True),
+        ("/v1/responses", {"input": "Hi", "text": {"format": json_schema | {"strict": True}}}, False),
+    ]:
+        reply = model.http.post(route, json=body)
+        assert reply.is_success if is_served else "uniqueItems" in reply.text, (route, reply.text)
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [
+        {"properties": {"a": {"pattern": r"\p{Nonsense}"}}},
+        {"properties": {f"{i:0200}": {} for i in range(4000)}},
+        {"type": "string"},
+    ],
+    ids=["refused-by-llguidance", "too-large", "not-an-object"],
+)
+def test_a_bad_tool_does_not_weaken_a_strict_one(model, bad):
+    good = {"properties": {"a": {"type": "string", "pattern": "^x$"}}}
+    functions = [{"name": "bad", "parameters": bad}, {"name": "good", "parameters": good, "strict": True}]
+    tools = [{"type": "function", "function": function} for function in functions]
+    body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1, "tools": tools, "tool_choice": "required"}
+    reply = model.http.post("/v1/chat/completions", json=body)
+    assert reply.status_code == 200, reply.text
+    calls = [("bad", {"a": "y"}), ("good", {"a": "x"}), ("good", {"a": "y"}), ("bad", "y")]
+    assert [model.allows(FAMILIES["plain"].write([call])) for call in calls] == [True, True, False, False]
 
 
 def test_descriptions_do_not_count_against_a_grammars_size(model):

@@ -6,6 +6,7 @@ from text_generation_server.shard.structured_output.compile import next_tokens
 
 STOP_PROBABILITY = 0.5
 PREFERRED_PROBABILITY = 0.3
+MAX_TOKENS = 10_000
 
 
 def random_walk(shard, generator, preferred_tokens=()):
@@ -25,6 +26,7 @@ def random_walk(shard, generator, preferred_tokens=()):
         token = generator.choice(candidates)
         matcher.consume_token(token)
         ids.append(token)
+        assert len(ids) < MAX_TOKENS, f"the walk does not end: {shard.grammar_tokenizer.decode_str(ids[:500])}"
     return ids
 
 

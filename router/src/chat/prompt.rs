@@ -9,7 +9,7 @@ use super::parser::{CallableTools, OutputParser};
 use super::reasoning::{ReasoningState, ReasoningTags};
 use super::tools::{ToolSignature, ToolSyntax};
 use crate::generation::Error;
-use crate::grammar::{Grammar, Lark, MAX_DEFINED_BYTES, StructuredOutput};
+use crate::grammar::{Grammar, Lark, StartRule, StructuredOutput};
 use crate::text::{EncodeError, LocatedToken, Tokenizer};
 
 /// The optional newlines between the parts of an answer. All white space in a grammar must be bounded, or the model
@@ -87,12 +87,14 @@ impl Prompt {
     /// The grammar that the model's output must match, or `None` if it is unconstrained. Reasoning is constrained only
     /// in its length.
     pub fn grammar(&self, tokenizer: &Tokenizer) -> Result<Option<Grammar>, Error> {
-        let mut lark = Lark::new(tokenizer);
-        let tags = ReasoningTags::of(tokenizer);
+        Grammar::build(tokenizer, |lark| self.start_rule(lark, ReasoningTags::of(tokenizer)))
+    }
+
+    fn start_rule(&self, lark: &mut Lark, tags: ReasoningTags) -> Result<Option<StartRule>, Error> {
         let is_reasoning_open = self.reasoning == ReasoningState::Open;
         let allows_reasoning = is_reasoning_open || (self.reasoning == ReasoningState::Possible && self.may_reason);
         let budget = self.reasoning_budget.filter(|_| allows_reasoning);
-        let (parameter, without_reasoning, after_reasoning) = match self.answer_rule(&mut lark) {
+        let (parameter, without_reasoning, after_reasoning) = match self.answer_rule(lark) {
             Some(AnswerRule { parameter, expression }) => {
                 let answer = lark.rule(&expression);
                 (parameter, answer.clone(), format!("{GAP} {answer}"))
@@ -103,22 +105,17 @@ impl Prompt {
             }
             None => return Ok(None),
         };
-        if lark.is_too_repetitive() {
-            let rule =
-                format!("may have up to {MAX_DEFINED_BYTES} bytes of schemas, with each use of a `$ref` written out");
-            return Err(Error::invalid(parameter, rule));
-        }
         let start = if !allows_reasoning {
             without_reasoning
         } else {
-            let with_reasoning = format!("{} {after_reasoning}", reasoning_rule(&mut lark, tags, budget)?);
+            let with_reasoning = format!("{} {after_reasoning}", reasoning_rule(lark, tags, budget)?);
             if is_reasoning_open {
                 with_reasoning
             } else {
                 format!("{} {with_reasoning} | {without_reasoning}", lark.markup(tags.open))
             }
         };
-        Ok(Some(Grammar { parameter, lark: lark.finish(&start) }))
+        Ok(Some(StartRule { parameter, expression: start }))
     }
 
     /// The rule for the answer's text and tool calls, or `None` if the request constrains neither.

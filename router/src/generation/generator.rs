@@ -1,5 +1,6 @@
 //! The generator: the entry point through which the HTTP handlers start generations.
 
+use std::iter;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -84,6 +85,9 @@ impl Generator {
 
     /// Validates a request, with every check that needs no shard.
     pub fn plan(&self, prompts: &[Vec<u32>], options: Options) -> Result<Plan, Error> {
+        if let Some(Grammar { parameter, refusal: Some(reason), .. }) = &options.grammar {
+            return Err(cannot_be_enforced(parameter, reason));
+        }
         let validator = Validator {
             tokenizer: &self.tokenizer,
             token_limits: self.token_limits,
@@ -95,33 +99,40 @@ impl Generator {
 
     /// Queues all of a plan's generations, or none if the shards refuse its grammar.
     pub async fn start(&self, mut slot: RequestSlot, plan: Plan) -> Result<Vec<Generation>, Error> {
-        let Plan { request, options } = plan;
+        let Plan { mut request, mut options } = plan;
         if options.slot_for_each_choice {
             slot.permit.merge(self.acquire_slots(options.choices as u32 - 1)?);
         }
-        if let Some(grammar) = &options.grammar {
-            self.compile_grammar(grammar, &slot.label).await?;
+        if let Some(grammar) = options.grammar.take() {
+            request.grammar = Some(self.compile_grammar(grammar, &slot.label).await?);
         }
         traces::record_span(Service::Router, &slot.trace, "validation", slot.arrived..Instant::now(), []);
         Ok(Generation::start_all(&self.queue, &self.tokenizer, slot, request, &options))
     }
 
-    async fn compile_grammar(&self, grammar: &Grammar, label: &RequestLabel) -> Result<(), Error> {
-        let verdict = tokio::select! {
-            verdict = self.grammar_compiler.compile(&grammar.lark) => verdict,
-            // A frozen shard would never answer, but the watchdog then ends the step loop.
-            () = self.queue.closed() => return Err(Error::Interrupted),
-        };
-        match verdict {
-            Ok(CompileResult::Accepted) => Ok(()),
-            Ok(CompileResult::Refused(reason)) => {
-                Err(Error::invalid(grammar.parameter, format!("cannot be enforced: {reason}")))
-            }
-            Err(cause) => {
-                let error = Error::Failed(cause.to_string());
-                telemetry::log_error(&error, label);
-                Err(error)
+    /// Returns the first of a grammar's versions that the shards accept.
+    async fn compile_grammar(&self, grammar: Grammar, label: &RequestLabel) -> Result<String, Error> {
+        let mut last_reason = String::new();
+        for lark in iter::once(grammar.lark).chain(grammar.fallbacks) {
+            let verdict = tokio::select! {
+                verdict = self.grammar_compiler.compile(&lark) => verdict,
+                // A frozen shard would never answer, but the watchdog then ends the step loop.
+                () = self.queue.closed() => return Err(Error::Interrupted),
+            };
+            match verdict {
+                Ok(CompileResult::Accepted) => return Ok(lark),
+                Ok(CompileResult::Refused(reason)) => last_reason = reason,
+                Err(cause) => {
+                    let error = Error::Failed(cause.to_string());
+                    telemetry::log_error(&error, label);
+                    return Err(error);
+                }
             }
         }
+        Err(cannot_be_enforced(grammar.parameter, &last_reason))
     }
+}
+
+fn cannot_be_enforced(parameter: &'static str, reason: &str) -> Error {
+    Error::invalid(parameter, format!("cannot be enforced: {reason}"))
 }

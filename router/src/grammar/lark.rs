@@ -8,15 +8,13 @@ use serde_json::Value;
 
 use super::StructuredOutput;
 use super::constraint::{Constraint, Schema};
-use super::schema;
-use crate::limits::MAX_GRAMMAR_BYTES;
+use super::schema::{Budget, ElementSyntax, Enforcement, Refusal, Types, ValueGraph};
 use crate::text::Tokenizer;
 
 const ANY_TEXT: &str = "/(?s:.*)/";
 
-/// The limit on the total size of all definitions, repeats included. A repeat adds nothing to the grammar's length, but
-/// takes time to build.
-pub const MAX_DEFINED_BYTES: usize = 20 * MAX_GRAMMAR_BYTES;
+/// Stands for the name of rules that are yet to be numbered. No expression contains it.
+const UNNUMBERED: &str = "\0";
 
 /// A grammar under construction. Its methods return Lark expressions, for use in later rules.
 pub struct Lark<'a> {
@@ -25,7 +23,15 @@ pub struct Lark<'a> {
     rules: String,
     /// The name of each rule, by its definition, so that each is written only once.
     names: HashMap<String, String>,
-    defined_bytes: usize,
+    num_names: usize,
+    /// How much is enforced of a schema that is not strict.
+    leniency: Enforcement,
+    has_lenient_schema: bool,
+    /// The budgets are separate, so that no schema that may be weakened can get a strict one refused.
+    strict_budget: Budget,
+    lenient_budget: Budget,
+    /// The reason why the first strict schema that failed cannot be enforced.
+    refusal: Option<Refusal>,
     /// A NUL and the request's own grammar, if it has one. It is compiled apart, so that it cannot reach these rules.
     user_grammar: String,
 }
@@ -34,22 +40,29 @@ impl<'a> Lark<'a> {
     /// Matches any tokens, including special ones, which no expression of text matches.
     pub const ANY_TOKENS: &'static str = "<[*]>*";
 
-    pub fn new(tokenizer: &'a Tokenizer) -> Self {
-        Self { tokenizer, rules: String::new(), names: HashMap::new(), defined_bytes: 0, user_grammar: String::new() }
+    pub(super) fn new(tokenizer: &'a Tokenizer, leniency: Enforcement) -> Self {
+        Self {
+            tokenizer,
+            rules: String::new(),
+            names: HashMap::new(),
+            num_names: 0,
+            leniency,
+            has_lenient_schema: false,
+            strict_budget: Budget::default(),
+            lenient_budget: Budget::default(),
+            refusal: None,
+            user_grammar: String::new(),
+        }
+    }
+
+    /// True if a lower `leniency` could give another grammar.
+    pub(super) fn has_lenient_schema(&self) -> bool {
+        self.has_lenient_schema
     }
 
     /// Returns the grammar's text, with `start` as the expression of its start rule.
-    pub fn finish(self, start: &str) -> String {
-        format!("start: {start}\n{}{}", self.rules, self.user_grammar)
-    }
-
-    /// True if the grammar will be refused for its size, so that building more of it is wasted work.
-    pub fn is_too_long(&self) -> bool {
-        self.rules.len() > MAX_GRAMMAR_BYTES || self.is_too_repetitive()
-    }
-
-    pub fn is_too_repetitive(&self) -> bool {
-        self.defined_bytes > MAX_DEFINED_BYTES
+    pub(super) fn finish(self, start: &str) -> Result<String, Refusal> {
+        self.refusal.map_or_else(|| Ok(format!("start: {start}\n{}{}", self.rules, self.user_grammar)), Err)
     }
 
     /// Defines a rule, and returns its name, which can be used twice or be repeated.
@@ -57,15 +70,44 @@ impl<'a> Lark<'a> {
         self.define("rule", "", body)
     }
 
-    /// Defines `{prefix}_{number}`. In Lark, a name in capitals is a terminal, which is matched as one regex.
+    /// Defines a terminal, which is matched as one regex, and returns its name.
+    pub fn terminal(&mut self, body: &str) -> String {
+        self.define("TEXT", "", body)
+    }
+
+    /// Returns the name of a rule that `define_declared` defines later, so that rules can refer to it before then.
+    pub(super) fn declare(&mut self) -> String {
+        self.new_name("rule")
+    }
+
+    pub(super) fn define_declared(&mut self, name: &str, body: &str) {
+        let _ = writeln!(self.rules, "{name}: {body}");
+    }
+
+    /// Adds the lines that `write` returns, which define rules whose names start with the name that it is given.
+    pub(super) fn recursive_rules(&mut self, write: impl FnOnce(&str) -> String) -> String {
+        let lines = write(UNNUMBERED);
+        self.define_once("rule", lines.clone(), |name| lines.replace(UNNUMBERED, name))
+    }
+
+    /// Defines `{prefix}_{number}`. In Lark, a name in capitals is a terminal.
     fn define(&mut self, prefix: &str, options: &str, body: &str) -> String {
-        self.defined_bytes += body.len();
-        let number = self.names.len() + 1;
-        let name = self.names.entry(format!("{prefix}{options}: {body}")).or_insert_with(|| {
-            let _ = writeln!(self.rules, "{prefix}_{number}{options}: {body}");
-            format!("{prefix}_{number}")
-        });
-        name.clone()
+        self.define_once(prefix, format!("{prefix}{options}: {body}"), |name| format!("{name}{options}: {body}\n"))
+    }
+
+    fn define_once(&mut self, prefix: &str, definition: String, write: impl FnOnce(&str) -> String) -> String {
+        if let Some(name) = self.names.get(&definition) {
+            return name.clone();
+        }
+        let name = self.new_name(prefix);
+        self.rules += &write(&name);
+        self.names.insert(definition, name.clone());
+        name
+    }
+
+    fn new_name(&mut self, prefix: &str) -> String {
+        self.num_names += 1;
+        format!("{prefix}_{}", self.num_names)
     }
 
     /// Matches exactly this text, in ordinary tokens.
@@ -91,14 +133,7 @@ impl<'a> Lark<'a> {
 
     /// Matches any text that does not contain `marker`.
     pub fn text_without(&mut self, marker: &str) -> String {
-        self.define("TEXT", "", &format!("{ANY_TEXT} & ~({ANY_TEXT} {} {ANY_TEXT})", Self::text(marker)))
-    }
-
-    /// Matches `min` to `max` characters, none of which is `excluded`. If a whole marker were excluded in place of one
-    /// character, llguidance would run out of fuel at a bound of a few hundred.
-    pub fn sized_text_without(excluded: char, min: u64, max: Option<u64>) -> String {
-        let max = max.map(|max| max.to_string()).unwrap_or_default();
-        format!("/[^{excluded}]{{{min},{max}}}/")
+        self.terminal(&format!("{ANY_TEXT} & ~({ANY_TEXT} {} {ANY_TEXT})", Self::text(marker)))
     }
 
     /// Matches the expression of terminals `text`, then `markup`. Up to the first marker token they are one terminal,
@@ -107,7 +142,7 @@ impl<'a> Lark<'a> {
         let first_marker = self.tokenizer.find_marker(markup);
         let (plain, rest) = markup.split_at(first_marker.map_or(markup.len(), |marker| marker.bytes.start));
         let text = if plain.is_empty() { text.into() } else { format!("({text}) {}", Self::text(plain)) };
-        format!("{} {}", self.define("TEXT", "", &text), self.markup(rest))
+        format!("{} {}", self.terminal(&text), self.markup(rest))
     }
 
     /// Matches any text, up to and including the first occurrence of `marker`.
@@ -137,7 +172,7 @@ impl<'a> Lark<'a> {
     /// Matches the text that `output` asks for.
     pub fn structured_output(&mut self, output: &StructuredOutput) -> String {
         match &output.constraint {
-            Constraint::JsonSchema(schema) => self.json(schema, output.is_strict),
+            Constraint::JsonSchema(schema) => self.json_of_types(schema, Types::ALL, output.is_strict),
             Constraint::Regex(regex) => self.rule(&regex_literal(regex)),
             Constraint::Choice(texts) => {
                 self.rule(&Vec::from_iter(texts.iter().map(|text| Self::text(text))).join(" | "))
@@ -149,16 +184,45 @@ impl<'a> Lark<'a> {
         }
     }
 
-    /// Matches JSON that fits `schema`. Unless `is_strict`, a keyword that cannot be enforced is ignored rather than
+    /// Matches a tool's arguments as one JSON object. Unless `is_strict`, what cannot be enforced is ignored rather than
     /// refused.
     pub fn json(&mut self, schema: &Schema, is_strict: bool) -> String {
-        self.rule(&format!("%json {}", schema::prepare(schema, is_strict)))
+        self.json_of_types(schema, Types::OBJECT, is_strict)
+    }
+
+    fn json_of_types(&mut self, schema: &Schema, types: Types, is_strict: bool) -> String {
+        self.compile(schema, types, is_strict).map(|graph| graph.write_json(self)).unwrap_or_default()
+    }
+
+    /// Matches a tool's arguments as one element each, in any order, and then the expression `end`. Returns `None` if
+    /// the syntax cannot write them, as when a name contains its `name_end`, or cannot hold them to a strict schema.
+    pub fn try_elements(
+        &mut self,
+        syntax: &ElementSyntax,
+        schema: &Schema,
+        is_strict: bool,
+        end: &str,
+    ) -> Option<String> {
+        let graph = self.compile(schema, Types::OBJECT, is_strict)?;
+        let fits = graph.fits_elements(syntax) && !(is_strict && graph.loses_keywords(syntax));
+        fits.then(|| graph.write_elements(self, syntax, end))
+    }
+
+    /// Returns `None` if the schema is refused, which `finish` then reports.
+    fn compile<'s>(&mut self, schema: &'s Schema, types: Types, is_strict: bool) -> Option<ValueGraph<'s>> {
+        self.has_lenient_schema |= !is_strict;
+        let graph = if is_strict {
+            ValueGraph::build(schema, types, Enforcement::Strict, &mut self.strict_budget)
+        } else {
+            self.lenient_budget.with_half(|budget| ValueGraph::build(schema, types, self.leniency, budget))
+        };
+        graph.map_err(|refusal| self.refusal.get_or_insert(refusal)).ok()
     }
 }
 
 /// Writes a regex as a Lark literal. Slashes, newlines and NULs are escaped, since they would end it, and `\d` becomes
 /// `[0-9]`, since it would match the digits of every script.
-fn regex_literal(regex: &str) -> String {
+pub(super) fn regex_literal(regex: &str) -> String {
     let mut literal = String::from("/");
     let mut characters = regex.chars();
     while let Some(next) = characters.next() {

@@ -1,0 +1,156 @@
+//! Multiplies out `$ref`, `allOf`, `anyOf` and `oneOf`, so that what remains of a schema is a choice between lists of
+//! plain nodes.
+
+use std::collections::HashSet;
+
+use serde_json::Value;
+
+use super::document::Document;
+use super::node::{Node, NodeId, Types, Union};
+use super::scalars::{self, Numbers, Strings};
+use super::{Budget, Refusal};
+
+/// How many more branches a value may have than nodes. Only unions that multiply one another exceed this.
+const MAX_EXTRA_BRANCHES: usize = 256;
+/// How many levels of objects are searched for the property that tells two options apart.
+const MAX_TAG_DEPTH: usize = 3;
+/// The steps that a byte of a name costs when it is matched against a pattern.
+const MATCH_STEPS_PER_BYTE: usize = 20;
+/// The bytes of listed values that one step compares.
+const BYTES_PER_STEP: usize = 4;
+
+/// One way to satisfy some nodes, with one option chosen from each union.
+#[derive(Clone, Default)]
+pub struct Branch<'d> {
+    /// The nodes whose own keywords all apply.
+    pub parts: Vec<NodeId>,
+    pub types: Types,
+    /// The unions that have been decided, each with the index of its option.
+    pub choices: Vec<(&'d Union, usize)>,
+    /// The unions that have yet to be decided.
+    pub undecided: Vec<&'d Union>,
+    seen: HashSet<NodeId>,
+}
+
+/// The questions about a document that need its unions multiplied out. All are paid for from one budget.
+pub struct Solver<'d, 'a> {
+    pub document: &'d Document<'a>,
+    pub budget: &'d mut Budget,
+}
+
+impl<'d, 'a> Solver<'d, 'a> {
+    pub fn nodes(&self, branch: &Branch) -> Vec<&'d Node<'a>> {
+        branch.parts.iter().map(|&id| &self.document[id]).collect()
+    }
+
+    /// Adds some nodes to a copy of `base`, with all that they refer to. Their unions are left undecided.
+    pub fn extend(&mut self, base: &Branch<'d>, ids: &[NodeId]) -> Result<Branch<'d>, Refusal> {
+        self.budget.spend_steps(1 + base.seen.len() + base.undecided.len())?;
+        let mut branch = base.clone();
+        let mut pending: Vec<_> = ids.iter().rev().copied().collect();
+        while let Some(id) = pending.pop() {
+            if branch.seen.insert(id) {
+                let node = &self.document[id];
+                self.budget.spend_steps(1 + node.all_of.len())?;
+                branch.parts.extend(node.has_own_constraints.then_some(id));
+                branch.types = branch.types & node.types;
+                branch.undecided.extend(&node.unions);
+                pending.extend(node.all_of.iter().rev());
+            }
+        }
+        Ok(branch)
+    }
+
+    /// Decides the unions of `start` in every way that leaves some type. Returns `None` if there are too many ways.
+    pub fn decide(&mut self, start: Branch<'d>) -> Result<Option<Vec<Branch<'d>>>, Refusal> {
+        let mut decided = Vec::new();
+        let mut options_seen: HashSet<NodeId> = HashSet::new();
+        let mut pending = vec![start];
+        while let Some(mut branch) = pending.pop() {
+            if branch.types == Types::NONE {
+                continue;
+            }
+            let Some(union) = branch.undecided.pop() else {
+                decided.push(branch);
+                continue;
+            };
+            options_seen.extend(&union.options);
+            for (index, &option) in union.options.iter().enumerate().rev() {
+                let mut chosen = self.extend(&branch, &[option])?;
+                chosen.choices.push((union, index));
+                pending.push(chosen);
+            }
+            if decided.len() + pending.len() > options_seen.len() + MAX_EXTRA_BRANCHES {
+                return Ok(None);
+            }
+        }
+        Ok(Some(decided))
+    }
+
+    /// True if it is certain that no value fits both `branch` and the node `other`.
+    pub fn excludes(&mut self, branch: &Branch<'d>, other: NodeId) -> Result<bool, Refusal> {
+        let both = self.extend(branch, &[other])?;
+        self.is_unsatisfiable(both, MAX_TAG_DEPTH)
+    }
+
+    fn is_unsatisfiable(&mut self, start: Branch<'d>, depth: usize) -> Result<bool, Refusal> {
+        let Some(branches) = self.decide(start)? else {
+            return Ok(false);
+        };
+        for branch in branches {
+            if self.may_have_value(&branch, depth)? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    fn may_have_value(&mut self, branch: &Branch<'d>, depth: usize) -> Result<bool, Refusal> {
+        let (nodes, types) = (self.nodes(branch), branch.types);
+        if let Some(values) = self.listed_values(&nodes, types)? {
+            return Ok(!values.is_empty());
+        }
+        if types.intersects(Types::NULL | Types::BOOLEAN | Types::ARRAY)
+            || (types.intersects(Types::NUMBER) && !Numbers::merge(&nodes, types).is_empty())
+            || (types.intersects(Types::STRING) && !Strings::merge(&nodes).length.is_empty())
+        {
+            return Ok(true);
+        }
+        if !types.intersects(Types::OBJECT) {
+            return Ok(false);
+        }
+        for name in nodes.iter().flat_map(|node| &node.required).take_while(|_| depth > 0) {
+            let ids = self.property_nodes(&nodes, name)?;
+            let value = self.extend(&Branch::default(), &ids)?;
+            if self.is_unsatisfiable(value, depth - 1)? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    /// See `scalars::listed_values`.
+    pub fn listed_values(&mut self, nodes: &[&Node<'a>], types: Types) -> Result<Option<Vec<&'a Value>>, Refusal> {
+        for values in nodes.iter().flat_map(|node| &node.enums) {
+            self.budget.spend_steps(values.iter().map(scalars::size).sum::<usize>() / BYTES_PER_STEP)?;
+        }
+        Ok(scalars::listed_values(nodes, types))
+    }
+
+    /// The nodes that apply to the property `name` of an object that `nodes` describe.
+    pub fn property_nodes(&mut self, nodes: &[&Node], name: &str) -> Result<Vec<NodeId>, Refusal> {
+        let mut ids = Vec::new();
+        for node in nodes {
+            let match_steps = node.pattern_properties.len() * (1 + name.len()) * MATCH_STEPS_PER_BYTE;
+            self.budget.spend_steps(1 + name.len() / 64 + match_steps)?;
+            let matching = node.pattern_properties.iter().filter(|pattern| pattern.matcher.is_match(name));
+            let mut own: Vec<_> =
+                node.properties.get(name).copied().into_iter().chain(matching.map(|pattern| pattern.value)).collect();
+            if own.is_empty() {
+                own.extend(node.additional_properties);
+            }
+            ids.extend(own);
+        }
+        Ok(ids)
+    }
+}

@@ -1,0 +1,49 @@
+//! The limits on the work of compiling a request's schemas, and on the size of the result.
+
+use super::Refusal;
+use crate::limits::MAX_GRAMMAR_BYTES;
+
+/// A step is about one look-up in a hash map, so this is a fraction of a second.
+const MAX_STEPS: usize = 3_000_000;
+
+/// What some schemas may still use.
+#[derive(Clone, Copy)]
+pub struct Budget {
+    steps: usize,
+    /// An estimate of the grammar's text.
+    bytes: usize,
+}
+
+impl Default for Budget {
+    fn default() -> Self {
+        Self { steps: MAX_STEPS, bytes: MAX_GRAMMAR_BYTES }
+    }
+}
+
+impl Budget {
+    /// Lends half of the budget to `task`, so that one huge schema leaves something for those after it.
+    pub fn with_half<T>(&mut self, task: impl FnOnce(&mut Self) -> T) -> T {
+        let mut half = Self { steps: self.steps / 2, bytes: self.bytes / 2 };
+        let kept = half;
+        let result = task(&mut half);
+        *self = Self { steps: kept.steps + half.steps, bytes: kept.bytes + half.bytes };
+        result
+    }
+
+    pub(super) fn spend_steps(&mut self, steps: usize) -> Result<(), Refusal> {
+        self.steps = self.steps.saturating_sub(steps);
+        if self.steps == 0 {
+            return Err(Refusal(
+                "the schema is too complex: its unions and references have too many combinations".into(),
+            ));
+        }
+        Ok(())
+    }
+
+    /// Spends nothing if `bytes` are too many, since something smaller may still fit.
+    pub(super) fn spend_bytes(&mut self, bytes: usize) -> Result<(), Refusal> {
+        let too_long = || Refusal(format!("the schema needs a grammar of over {MAX_GRAMMAR_BYTES} bytes"));
+        self.bytes = self.bytes.checked_sub(bytes).ok_or_else(too_long)?;
+        Ok(())
+    }
+}
