@@ -23,7 +23,7 @@ use super::server::{AdmittedRequest, Prepared, Server};
 use crate::chat::{Segment, SegmentKind};
 use crate::generation::{Error, Generation, Output, Summary};
 
-/// The longest time for which a stream sends no event. Agents give up on a silent stream, and do not count SSE comments.
+/// The longest pause between events. Agents give up on a silent stream, and do not count SSE comments.
 const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(5);
 
 /// The content blocks and the token counts of an answer that has ended.
