@@ -1,7 +1,7 @@
 //! A context overflow on the Responses route, for a client that accepts only server-sent events.
 //!
-//! OpenAI reports it inside the stream, and Codex looks for it only there: as a `response.failed` event with the code
-//! `context_length_exceeded`. After an HTTP error, Codex does not compact.
+//! Codex looks for the code `context_length_exceeded` in a `response.failed` event. Its older versions do not look for
+//! it in an HTTP error.
 
 use std::convert::Infallible;
 
