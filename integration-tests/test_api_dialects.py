@@ -15,6 +15,7 @@ ANSWER = f"{REASONING}\n\nDown we go.\n{FAMILIES['qwen'].write(CALLS)}</s>"
 FUNCTIONS = [tool["function"] for tool in TOOLS]
 
 CHAT = {"model": "tgi", "messages": [{"role": "system", "content": "Be brave."}, QUESTION], "tools": TOOLS}
+BARE = {"messages": [QUESTION], "tools": []}
 RESPONSES = {
     "model": "tgi",
     "instructions": "Be brave.",
@@ -219,8 +220,8 @@ def test_reasoning_can_be_turned_off_where_the_template_has_no_switch(tmp_path):
     write_tokenizer(tmp_path, chat_template="{{ messages[-1].content }}<think>\n{{ '' }}")
     with scripted_model(tmp_path) as model:
         model.says("Yes</s>")
-        assert chat(model).choices[0].message.reasoning_content == "Yes"
-        assert chat(model, reasoning_effort="none").choices[0].message.content == "Yes"
+        assert chat(model, **BARE).choices[0].message.reasoning_content == "Yes"
+        assert chat(model, **BARE, reasoning_effort="none").choices[0].message.content == "Yes"
         assert model.prompt == "Dive!<think>\n\n</think>\n\n"
 
 
@@ -229,7 +230,7 @@ def test_reasoning_can_be_turned_off_where_the_model_opens_it_and_the_template_h
     with scripted_model(tmp_path) as model:
         model.says("Yes</s>")
         for effort, prompt in [("low", "Dive!"), ("none", "Dive!<think>\n</think>\n\n")]:
-            assert chat(model, reasoning_effort=effort).choices[0].message.content == "Yes"
+            assert chat(model, **BARE, reasoning_effort=effort).choices[0].message.content == "Yes"
             assert model.prompt == prompt
 
 
