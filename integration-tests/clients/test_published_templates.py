@@ -10,6 +10,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from chat_families import CALLS, FAMILIES, TOOLS
 from conversations import assert_nothing_is_lost, assert_prompts_extend
 from scripted_shard import scripted_model, write_tokenizer
+from tool_loops import AGENTS, assert_loop_hits_the_cache
 
 pytestmark = pytest.mark.clients
 
@@ -147,3 +148,20 @@ def test_nothing_is_lost_and_each_prompt_extends_the_last(tmp_path, name):
     with scripted_model(tmp_path) as model:
         assert_nothing_is_lost(model)
         assert_prompts_extend(model, has_later_users=name not in MOVES_TOOLS)
+
+
+DEEPSEEK_END = "<｜end▁of▁sentence｜>"
+DEEPSEEK_TOKENS = ("<｜User｜>", "<｜Assistant｜>", "<｜tool▁output▁begin｜>", "<｜tool▁output▁end｜>")
+
+
+@pytest.mark.parametrize("name", [name for name in TEMPLATES if name.startswith("deepseek")])
+def test_a_tool_loop_hits_the_prefix_cache(tmp_path, name):
+    family, template = FAMILIES[TEMPLATES[name]], published(name)
+    added = [*family.markers, *DEEPSEEK_TOKENS]
+    write_tokenizer(tmp_path, special=[DEEPSEEK_END], added=added, chat_template=template, eos_token=DEEPSEEK_END)
+    # R1 always reasons, and its format drops that reasoning from earlier turns.
+    is_r1 = name in ("deepseek_r1_distill", "deepseekv3", "deepseekv3_v2")
+    options = {"reasoning": "<think>\nHm.\n</think>\n\n", "keeps_answers": False} if is_r1 else {}
+    with scripted_model(tmp_path) as model:
+        for agent in AGENTS:
+            assert_loop_hits_the_cache(model, family, agent, end_of_turn=DEEPSEEK_END, **options)

@@ -41,6 +41,8 @@ pub struct Message {
     pub content: String,
     pub reasoning: Option<String>,
     pub calls: Vec<ToolCall>,
+    /// The model's own text of `calls`, which `CallCache` fills in if it remembers it.
+    pub calls_text: Option<String>,
     /// In a `tool` message, the id of the call whose result it holds.
     pub call_id: Option<String>,
     /// Any other fields that the client sent, such as `name`. Templates see them all.

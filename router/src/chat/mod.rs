@@ -3,6 +3,7 @@
 //! Nothing here knows an API dialect. A model family brings a `ChatRenderer` and a `ToolSyntax`.
 
 mod assistant_prefill;
+mod call_cache;
 mod control;
 mod conversation;
 mod deepseek;
@@ -19,6 +20,7 @@ mod tools;
 use std::sync::Arc;
 
 use self::assistant_prefill::AssistantPrefill;
+pub use self::call_cache::CallCache;
 use self::control::{ControlTokens, RenderedPrompt};
 pub use self::conversation::{Conversation, Message, PromptEnding, Tool, ToolCall, ToolChoice, Tools};
 use self::deepseek::DeepSeekRenderer;
@@ -48,6 +50,7 @@ pub struct Chat {
     for_tools: Option<LoadedRenderer>,
     /// `None` if requests may spell out control tokens.
     control: Option<Arc<ControlTokens>>,
+    pub call_cache: Arc<CallCache>,
 }
 
 struct LoadedRenderer {
@@ -73,7 +76,12 @@ impl Chat {
             let answer_markup = control.as_ref().map(|control| control.answer_markup(renderer.as_ref(), tokenizer));
             LoadedRenderer { renderer, answer_markup: answer_markup.unwrap_or_default() }
         };
-        Ok(Self { default: default.map(with_markup), for_tools: for_tools.map(with_markup), control })
+        Ok(Self {
+            default: default.map(with_markup),
+            for_tools: for_tools.map(with_markup),
+            control,
+            call_cache: Arc::default(),
+        })
     }
 
     /// False if the model has no renderer, so that chat requests are refused.
@@ -93,10 +101,14 @@ impl Chat {
         let tools = conversation.tools.clone();
         let structured_output = conversation.structured_output.clone();
 
+        self.call_cache.recall(&mut conversation.messages, &loaded.answer_markup);
+        let render = |conversation: &Conversation| {
+            Ok(call_cache::write_back(renderer.render(conversation)?, conversation, renderer.tool_syntax()))
+        };
         let prefill = AssistantPrefill::mark(&mut conversation, renderer);
         let RenderedPrompt { mut text, untrusted_offsets } = match &self.control {
-            Some(control) => control.render(renderer, &loaded.answer_markup, conversation, tokenizer)?,
-            None => RenderedPrompt::trusted(renderer.render(&conversation)?),
+            Some(control) => control.render(render, &loaded.answer_markup, conversation, tokenizer)?,
+            None => RenderedPrompt::trusted(render(&conversation)?),
         };
         let mut reasoning = match prefill {
             Some(prefill) => prefill.cut(&mut text)?,

@@ -24,7 +24,6 @@ use super::common::content_blocks::{self, PreparedBlocks};
 use super::common::error::ApiError;
 use super::common::openapi_builder::Document;
 use super::common::request::body::Body;
-use super::common::response::ids::unique_id;
 use super::common::security::cache_salt::CacheSaltField;
 use super::common::server::{AdmittedRequest, Prepared, Server};
 use crate::chat::Conversation;
@@ -41,7 +40,7 @@ fn prepare(server: &Server, body: &Body) -> Result<PreparedBlocks<MessageWriter>
     let (conversation, applied_edits) = edited_conversation(server, body)?;
     let (plan, chat) = plan_chat(server, conversation, options)?;
     let writer = MessageWriter {
-        id_stem: unique_id(""),
+        id_stem: chat.parser.id_stem().into(),
         model: server.info.response_model_name(parameters.model)?,
         is_streaming: parameters.stream.unwrap_or(false),
         prompt_tokens: chat.prompt_tokens,

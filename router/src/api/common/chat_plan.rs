@@ -1,12 +1,12 @@
-//! The steps that all chat routes share: from a conversation to a plan, and from generated tokens to segments.
+//! The steps that all chat routes share: from a conversation to a plan, and to the parser of its answer.
 
-pub use super::answer_parser::AnswerParser;
+use super::answer_parser::AnswerParser;
 use super::error::ApiError;
 use super::request::prompt_edits::PromptEdits;
 use super::response::headers::StatsHeaders;
 use super::server::Server;
-use crate::chat::{Conversation, Segment};
-use crate::generation::{Options, Output, Plan, StopDetector};
+use crate::chat::Conversation;
+use crate::generation::{Options, Plan, StopDetector};
 
 /// What a chat route needs from the prompt in order to write its response.
 pub struct PreparedChat {
@@ -40,15 +40,9 @@ pub fn plan_edited_chat(
     let mut ids = edits.add_chat_bos(server, prompt.ids(tokenizer)?)?;
     edits.truncate(server, &mut ids, options.max_new_tokens)?;
     let headers = StatsHeaders::new(&server.info, prompt.text.chars().count());
-    let parser = AnswerParser::new(prompt.parser(), &options);
+    let parser = AnswerParser::new(prompt.parser(), &options, server.chat.call_cache.clone());
     options.stop_detector = (!options.stop.is_empty()).then(|| parser.for_new_choice());
     let chat = PreparedChat { parser, prompt_tokens: ids.len(), headers };
     let plan = server.generator.plan(&[ids], options)?;
     Ok((plan, chat, prompt.text))
-}
-
-/// Feeds the next output of a generation to its parser, and returns the segments that can be sent.
-pub fn parse_output(parser: &mut AnswerParser, output: &Output) -> Vec<Segment> {
-    let is_last = output.summary.is_some();
-    parser.read(output.tokens.iter().map(|token| token.text.as_str()), is_last)
 }

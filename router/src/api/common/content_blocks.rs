@@ -15,7 +15,8 @@ use serde::Serialize;
 use serde_json::Value;
 use tokio::time::{self, Instant};
 
-use super::chat_plan::{AnswerParser, PreparedChat, parse_output};
+use super::answer_parser::AnswerParser;
+use super::chat_plan::PreparedChat;
 use super::error::ApiError;
 use super::request::body::Body;
 use super::response::sse;
@@ -141,7 +142,7 @@ impl<W: ContentBlockWriter> BlockAssembler<W> {
     }
 
     fn parse(&mut self, output: &Output) -> Vec<Segment> {
-        let mut segments = parse_output(&mut self.parser, output);
+        let mut segments = self.parser.parse(output);
         // Clients expect at least one block, so an empty answer gets an empty text block.
         if output.summary.is_some() && self.blocks.is_empty() && segments.is_empty() {
             segments.push(Segment { kind: SegmentKind::Text, text: String::new() });

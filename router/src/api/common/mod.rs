@@ -1,6 +1,6 @@
 //! The server's state and the request handling that all dialects share. Nothing here imports a dialect.
 
-mod answer_parser;
+pub mod answer_parser;
 pub mod chat_plan;
 pub mod content_blocks;
 pub mod error;

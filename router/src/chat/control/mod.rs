@@ -55,17 +55,17 @@ impl ControlTokens {
     /// Renders a conversation, and finds the start characters in the prompt that came from the request.
     pub fn render(
         &self,
-        renderer: &dyn ChatRenderer,
+        render: impl Fn(&Conversation) -> Result<String, TemplateError>,
         answer_markup: &[String],
         mut conversation: Conversation,
         tokenizer: &Tokenizer,
     ) -> Result<RenderedPrompt, TemplateError> {
-        let plain = RenderedPrompt::trusted(renderer.render(&conversation)?);
+        let plain = RenderedPrompt::trusted(render(&conversation)?);
         let mut sentinel = Sentinel::new(&self.start_chars, &self.names, answer_markup);
         if !sentinel.mark(&mut conversation) {
             return Ok(plain);
         }
-        let guarded = sentinel.remove_from(&renderer.render(&conversation)?);
+        let guarded = sentinel.remove_from(&render(&conversation)?);
         // The texts differ only if the template looks inside messages. The plain text is then the one that the model
         // expects, and it is safe if both have the same control tokens.
         let prefers_plain =

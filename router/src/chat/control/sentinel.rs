@@ -89,9 +89,9 @@ impl<'a> Sentinel<'a> {
     }
 
     fn mark_message(&mut self, message: &mut Message) {
-        let Message { role, content, reasoning, calls, call_id, other } = message;
+        let Message { role, content, reasoning, calls, calls_text, call_id, other } = message;
         let allows_answer_markup = matches!(role.as_str(), "assistant" | "system");
-        for text in reasoning.iter_mut().chain([content]) {
+        for text in reasoning.iter_mut().chain(calls_text).chain([content]) {
             self.mark_start_chars(text, allows_answer_markup);
         }
         for text in call_id.iter_mut().chain([role]) {

@@ -26,8 +26,16 @@ impl Version {
         // Neither version has a marker for a late system message, or writes ids.
         let common = TurnRules { system_role: SystemRole::First, result_ids: false, ..TurnRules::ANY };
         let rules = match self {
-            // V3.2 drops a tool loop's reasoning at the user's next turn.
-            Self::V3_2 => TurnRules { user_keeps_tool_loop: false, ..common },
+            // V3.2 drops a tool loop's reasoning at the next turn of the user or the developer.
+            Self::V3_2 => {
+                for round in messages.chunk_by_mut(|first, _| matches!(first.role.as_str(), "tool" | "developer")) {
+                    let is_in_loop = round[0].role == "tool";
+                    for message in round.iter_mut().filter(|message| is_in_loop && message.role == "developer") {
+                        message.role = "system".into();
+                    }
+                }
+                TurnRules { user_keeps_tool_loop: false, ..common }
+            }
             Self::V4 => {
                 for message in messages.iter_mut().filter(|message| message.role == "developer") {
                     message.role = "user".into();

@@ -90,7 +90,6 @@ impl OutputParser {
 
     /// The model's own text of its calls, from the white space before the first. `None` if there is no call, if the
     /// calls began inside reasoning, or if text followed one.
-    #[allow(dead_code)]
     pub fn calls_text(&self) -> Option<&str> {
         self.calls_text.as_deref()
     }

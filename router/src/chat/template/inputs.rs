@@ -48,7 +48,7 @@ impl TemplateInputs {
 }
 
 fn message_json(message: Message, form: CallForm) -> Value {
-    let Message { role, content, reasoning, calls, call_id, other } = message;
+    let Message { role, content, reasoning, calls, call_id, other, calls_text: _ } = message;
     let is_null = form.needs_null_content && content.is_empty() && !calls.is_empty();
     let content = if is_null { Value::Null } else { content.into() };
     let mut fields = Map::from_iter([("role".into(), role.into()), ("content".into(), content)]);

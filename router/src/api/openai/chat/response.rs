@@ -3,10 +3,10 @@
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use crate::api::common::chat_plan::{AnswerParser, parse_output};
+use crate::api::common::answer_parser::AnswerParser;
 use crate::api::common::request::tools::{ClientTools, ToolKind};
 use crate::api::common::response::custom_input::CustomInputDecoder;
-use crate::api::common::response::ids::unique_id;
+use crate::api::common::response::ids::call_id;
 use crate::api::openai::responder::{ChoiceWriter, finish_reason};
 use crate::api::openai::token_reports::TokenReporter;
 use crate::chat::{Segment, SegmentKind};
@@ -126,7 +126,7 @@ impl ChatChoiceWriter {
     }
 
     fn parse(&mut self, output: &Output) -> Vec<Segment> {
-        let mut segments = parse_output(&mut self.parser, output);
+        let mut segments = self.parser.parse(output);
         segments.retain(|segment| self.extras.include_reasoning || segment.kind != SegmentKind::Reasoning);
         segments
     }
@@ -162,7 +162,7 @@ impl ChatChoiceWriter {
 
     /// Writes a piece of the last call. Only its first piece has a `name`.
     fn call(&mut self, index: Option<usize>, name: Option<String>, arguments: String) -> ChatCall {
-        let id = name.is_some().then(|| unique_id("call_"));
+        let id = name.is_some().then(|| call_id("call_", self.parser.id_stem(), self.num_calls_started - 1));
         let r#type = name.is_some().then_some(if self.custom_input.is_some() { "custom" } else { "function" });
         let (function, custom) = match &mut self.custom_input {
             Some(decoder) => (None, Some(ChatCustomCall { name, input: decoder.push(&arguments) })),

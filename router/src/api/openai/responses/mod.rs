@@ -46,7 +46,7 @@ fn prepare(server: &Server, body: &Body) -> Result<PreparedBlocks<ResponseWriter
     let (plan, chat) = plan_chat(server, conversation, options)?;
     let is_streaming = decoding.is_streaming();
     let model = server.info.response_model_name(decoding.model)?;
-    let writer = ResponseWriter::new(model, is_streaming, tools, body, &server.defaults)?;
+    let writer = ResponseWriter::new(chat.parser.id_stem().into(), model, is_streaming, tools, body, &server.defaults)?;
     Ok(Prepared { plan, responder: (chat, writer), defaults: server.defaults })
 }
 

@@ -13,7 +13,6 @@ use crate::api::common::content_blocks::{ContentBlockWriter, FinishedAnswer};
 use crate::api::common::error::ApiError;
 use crate::api::common::request::body::Body;
 use crate::api::common::request::tools::ClientTools;
-use crate::api::common::response::ids::unique_id;
 use crate::api::common::response::sse;
 use crate::api::openai::responder::ReasoningDetails;
 use crate::chat::{Segment, SegmentKind};
@@ -81,6 +80,7 @@ pub struct ResponseWriter {
 
 impl ResponseWriter {
     pub fn new(
+        id_stem: String,
         model: String,
         is_streaming: bool,
         tools: ClientTools,
@@ -105,7 +105,6 @@ impl ResponseWriter {
             let value = request.get(name)?.unwrap_or(&default);
             settings.insert(name, to_raw_value(value).expect("a JSON value always serialises"));
         }
-        let id_stem = unique_id("");
         let empty = ResponseObject {
             id: format!("resp_{id_stem}"),
             object: "response",
