@@ -124,8 +124,6 @@ def write_weights(out: Path, files: list[Tensors]) -> None:
 def write_tokenizer(out: Path, vocab_size: int) -> None:
     """Writes SmolLM2's tokenizer, with its vocabulary cut or padded to `vocab_size`."""
     settings = json.loads(Path(hf_hub_download(TOKENIZER, "tokenizer_config.json")).read_text())
-    # This key would cap requests at SmolLM2's context length.
-    del settings["model_max_length"]
     (out / "tokenizer_config.json").write_text(json.dumps(settings))
     tokenizer = json.loads(Path(hf_hub_download(TOKENIZER, "tokenizer.json")).read_text())
     vocab = {token: i for token, i in tokenizer["model"]["vocab"].items() if i < vocab_size}
