@@ -18,6 +18,7 @@ pub struct AnswerParser {
     settings: StopSettings,
     stop_strings: StopStrings,
     num_tokens: usize,
+    /// Unlike the parser's own flag, this leaves out a call that comes after the stop string.
     has_calls: bool,
     /// The index of the stop string that has ended the answer.
     stopped_by: Option<usize>,
@@ -117,7 +118,7 @@ impl AnswerParser {
             if segment.kind != SegmentKind::Text {
                 // A stop string cannot span a tool call.
                 push_text(self.stop_strings.finish(), certain);
-                self.has_calls |= segment.kind != SegmentKind::Reasoning;
+                self.has_calls = self.parser.has_calls();
                 segment.append_to(certain);
                 continue;
             }
