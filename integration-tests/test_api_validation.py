@@ -49,8 +49,8 @@ def generate(http, **parameters):
     return http.post("/generate", json={"inputs": "Hi", "parameters": {"max_new_tokens": 3} | parameters})
 
 
-def tool(parameters, name="dive"):
-    return {"type": "function", "function": {"name": name, "parameters": parameters}}
+def tool(parameters, name="dive", **more):
+    return {"type": "function", "function": {"name": name, "parameters": parameters, **more}}
 
 
 def short(value):
@@ -101,7 +101,7 @@ def assert_refused(reply, parameter):
         ("response_format", {"type": "json_schema"}),
         ("response_format", {"type": "json_object", "value": {"type": "sea"}}),
         ("response_format", {"type": "json", "value": '{"type": '}),
-        ("response_format", {"type": "json", "value": {"$ref": "#"}}),
+        ("response_format", {"type": "json", "value": {"$ref": "#/$defs/missing"}}),
         ("response_format", {"type": "json", "value": {"type": "array", "uniqueItems": True}}),
         ("response_format", {"type": "json", "value": {"enum": ["sea" * 200_000]}}),
         ("response_format", {"type": "regex", "value": "(a"}),
@@ -129,7 +129,7 @@ def test_openai_refuses_a_field_by_name(http, route, field, value):
         (CHAT, {"tools": [{"type": "custom"}]}, "tools[0].type"),
         (CHAT, {"tools": [TOOL, {"function": {"name": 'a"b'}}]}, "tools[1]"),
         (CHAT, {"tools": [TOOL], "tool_choice": "fly"}, "tool_choice"),
-        (CHAT, {"tools": [tool({"type": "sea"})], "tool_choice": "required"}, "tools"),
+        (CHAT, {"tools": [tool({"type": "sea"}, strict=True)], "tool_choice": "required"}, "tools"),
         (CHAT, {"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "messages[0].tool_calls[0]"),
         (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id"),
         (RESPONSES, {"n": 2}, "n"),

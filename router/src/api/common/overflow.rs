@@ -9,9 +9,6 @@ use super::error::{ApiError, ErrorKind};
 use crate::generation::Overflow;
 use crate::limits::TokenLimits;
 
-/// The note on a count that was extrapolated from a part of the prompt.
-const ESTIMATE_NOTE: &str = " (an estimate)";
-
 impl ApiError {
     /// True if the request would be served if its conversation were shorter. A history of images or files can reach the
     /// payload limit before the token limit.
@@ -24,7 +21,7 @@ impl ApiError {
         let message = match self.overflow.map(Overflow::without_answer_if_prompt_is_over) {
             Some(Overflow::Prompt { limits, prompt_length }) => openai_prompt_message(limits, prompt_length, ""),
             Some(Overflow::UncountedPrompt { limits, estimate, .. }) => {
-                openai_prompt_message(limits, estimate, ESTIMATE_NOTE)
+                openai_prompt_message(limits, estimate, &estimate_note(limits))
             }
             Some(Overflow::Total { limits, prompt_length, max_new_tokens }) => format!(
                 "This model's maximum context length is {} tokens. However, you requested {} tokens ({prompt_length} \
@@ -49,7 +46,7 @@ impl ApiError {
         let message = match self.overflow.map(Overflow::without_answer_if_prompt_is_over) {
             Some(Overflow::Prompt { limits, prompt_length }) => too_long(prompt_length, limits.input),
             Some(Overflow::UncountedPrompt { limits, estimate, .. }) => {
-                too_long(estimate, limits.input) + ESTIMATE_NOTE
+                too_long(estimate, limits.input) + &estimate_note(limits)
             }
             // So little room is left that the second phrase alone, which asks for a lower limit, would be a dead end.
             Some(Overflow::Total { limits, prompt_length, max_new_tokens }) => format!(
@@ -63,6 +60,11 @@ impl ApiError {
         };
         Self { message, ..self }
     }
+}
+
+/// The note on a count that was extrapolated from a part of the prompt.
+fn estimate_note(limits: TokenLimits) -> String {
+    format!(" (an estimate, since counting stopped past {} tokens)", limits.input)
 }
 
 fn openai_prompt_message(limits: TokenLimits, prompt_length: usize, note: &str) -> String {
