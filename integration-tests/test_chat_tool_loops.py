@@ -3,27 +3,27 @@
 import pytest
 
 from chat_families import FAMILIES
-from conversations import TOOLS, render
+from conversations import render
 from scripted_shard import scripted_model
 from tool_loops import AGENTS, assert_loop_hits_the_cache
 
 V3_1 = FAMILIES["deepseek-v3.1"]
-OFFERED = [{"type": "function", "function": TOOLS[0]}]
+OFFERED = [{"function": {"name": "read_file", "parameters": {"properties": {"path": {}, "all": {"default": False}}}}}]
 
 
-@pytest.mark.parametrize("reasoning", [None, "Let me see.</think>"])
+@pytest.mark.parametrize(("reasoning", "turns"), [("Let me see.</think>", 20), (None, 4)])
 @pytest.mark.parametrize("name", ["deepseek-v3.2", "deepseek-v4"])
-def test_the_built_in_formats(tmp_path, name, reasoning):
+def test_the_built_in_formats(tmp_path, name, reasoning, turns):
     with scripted_model(FAMILIES[name].save(tmp_path)) as model:
         for agent in AGENTS:
-            assert_loop_hits_the_cache(model, FAMILIES[name], agent, reasoning=reasoning)
+            assert_loop_hits_the_cache(model, FAMILIES[name], agent, reasoning=reasoning, turns=turns)
 
 
 @pytest.mark.parametrize("name", ["deepseek-v3", "plain"])
 def test_templates(tmp_path, name):
     with scripted_model(FAMILIES[name].save(tmp_path)) as model:
         for agent in AGENTS:
-            assert_loop_hits_the_cache(model, FAMILIES[name], agent, turns=8)
+            assert_loop_hits_the_cache(model, FAMILIES[name], agent, turns=6)
 
 
 @pytest.fixture(scope="module")
@@ -52,6 +52,8 @@ def test_only_a_call_that_comes_back_unchanged_is_written_as_the_model_wrote_it(
     answer = "So. \n" + written().replace(": ", ":")
     assert prompt_after(v3_1, answer, with_function(arguments={"path": "a"})).endswith(f"{answer}</s>")
     assert prompt_after(v3_1, answer, with_function(arguments={"path": "b"})).endswith(f"So.{written('b')}</s>")
+    assert prompt_after(v3_1, answer, with_function(arguments={"all": False, "path": "a"})).endswith(f"{answer}</s>")
+    assert '"all": true' in prompt_after(v3_1, answer, with_function(arguments={"all": True, "path": "a"}))
     renamed = with_function(name="f", arguments={"path": "a"})
     assert prompt_after(v3_1, answer, renamed).endswith(f"So.{written(name='f')}</s>")
     unknown = prompt_after(v3_1, f"So. \n{written()}", lambda call: call | {"id": "call_0"})

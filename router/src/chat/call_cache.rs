@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use lru::LruCache;
 
-use super::conversation::{Conversation, Message, ToolCall};
+use super::conversation::{Conversation, Tool, ToolCall};
 use super::parser::{Segment, SegmentKind};
 use super::tools::ToolSyntax;
 
@@ -67,18 +67,19 @@ impl CallCache {
         }
     }
 
-    /// Gives each message the text of its calls, if they are remembered and the client has not changed them.
+    /// Gives each message the text of its calls, if they are remembered and the client has not changed them. An
+    /// argument that it has added with its schema's default, as Claude Code does, is no change.
     ///
     /// `answer_markup` is the markup that is tokenised as such in that text. Arguments that spell any are left in the
     /// usual form, in which they stay text.
-    pub fn recall(&self, messages: &mut [Message], answer_markup: &[String]) {
-        for message in messages {
+    pub fn recall(&self, conversation: &mut Conversation, answer_markup: &[String]) {
+        let tools = conversation.tools.as_ref().map_or(&[][..], |tools| &tools.offered);
+        for message in &mut conversation.messages {
             let key = message.calls.first().and_then(|call| call.id.as_deref()?.rsplit('_').next());
             let Some(written) = key.and_then(|key| self.lock().by_key.get(key).cloned()) else { continue };
             let is_usable = |(sent, written): (&ToolCall, &ToolCall)| {
                 let spells_markup = answer_markup.iter().any(|markup| written.arguments_text().contains(markup));
-                let is_same = sent.arguments_object().is_some_and(|sent| Some(sent) == written.arguments_object());
-                sent.name == written.name && is_same && !spells_markup
+                !spells_markup && is_same_call(sent, written, tools)
             };
             if message.calls.len() == written.calls.len() && message.calls.iter().zip(&written.calls).all(is_usable) {
                 for (sent, written) in message.calls.iter_mut().zip(&written.calls) {
@@ -92,6 +93,16 @@ impl CallCache {
     fn lock(&self) -> MutexGuard<'_, Entries> {
         self.0.lock().expect("nothing panics while it holds the lock")
     }
+}
+
+fn is_same_call(sent: &ToolCall, written: &ToolCall, tools: &[Tool]) -> bool {
+    let (Some(mut arguments), Some(original)) = (sent.arguments_object(), written.arguments_object()) else {
+        return false;
+    };
+    let schema = tools.iter().find(|tool| tool.name == sent.name).and_then(Tool::parameters);
+    let default_of = |key: &str| schema?.get("properties")?.get(key)?.get("default");
+    arguments.retain(|key, value| original.contains_key(key) || default_of(key) != Some(value));
+    sent.name == written.name && arguments == original
 }
 
 /// Replaces the calls in a rendered prompt with the model's own text of them, for each message that has that text.
@@ -121,6 +132,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+    use crate::chat::Message;
 
     #[test]
     fn the_calls_that_were_used_least_recently_are_forgotten() {
@@ -131,9 +143,10 @@ mod tests {
         };
         let recalls = |key: &str| {
             let call = ToolCall { id: Some(format!("call_{key}")), name: "f".into(), arguments: json!({}) };
-            let mut messages = [Message { calls: vec![call], ..Message::new("assistant", "") }];
-            cache.recall(&mut messages, &[]);
-            messages[0].calls_text.is_some()
+            let messages = vec![Message { calls: vec![call], ..Message::new("assistant", "") }];
+            let mut conversation = Conversation { messages, ..Default::default() };
+            cache.recall(&mut conversation, &[]);
+            conversation.messages[0].calls_text.is_some()
         };
         insert("a");
         insert("b");

@@ -101,7 +101,7 @@ impl Chat {
         let tools = conversation.tools.clone();
         let structured_output = conversation.structured_output.clone();
 
-        self.call_cache.recall(&mut conversation.messages, &loaded.answer_markup);
+        self.call_cache.recall(&mut conversation, &loaded.answer_markup);
         let render = |conversation: &Conversation| {
             Ok(call_cache::write_back(renderer.render(conversation)?, conversation, renderer.tool_syntax()))
         };
