@@ -22,6 +22,7 @@ use tokio::net::TcpStream;
 use tokio::sync::{Notify, watch};
 use tokio::time;
 
+use super::inline_media::{MAX_MEDIA_BYTES, MediaFilter};
 use super::settings::Settings;
 use super::slow_clients::{EntryGuard, SlowClientQueue};
 use super::upload::{Upload, UploadError};
@@ -238,20 +239,22 @@ pub struct Client {
 
 impl Client {
     /// Reads the whole body. From then until its response is complete, the connection is not evicted to make room for
-    /// others.
-    pub async fn read_body(&self) -> Result<Bytes, UploadError> {
+    /// others. A conversation that is over the payload limit loses the data of its images first.
+    pub async fn read_body(&self, is_conversation: bool) -> Result<Bytes, UploadError> {
         let Connections { settings, uploads, .. } = &*self.connection.shared;
         let limit = settings.payload_limit;
         let mut upload = self.upload.lock().await;
         let upload = upload.as_mut().expect("the upload is taken only after the route has answered");
-        if upload.declared_length() > limit as u64 {
+        let max_length = if is_conversation { limit.saturating_add(MAX_MEDIA_BYTES) } else { limit };
+        if upload.declared_length() > max_length as u64 {
             return Err(UploadError::TooLarge(limit));
         }
         let max_capacity = match upload.declared_length() {
             0 => limit,
-            declared => declared as usize,
+            declared => limit.min(declared as usize),
         };
         let mut bytes = Vec::new();
+        let mut media = MediaFilter::default();
         let evicted = Arc::default();
         let entry = uploads.insert(0, &evicted);
         loop {
@@ -263,16 +266,19 @@ impl Client {
             self.connection.set_idle(chunk.is_some());
             let Some(chunk) = chunk else { return Ok(bytes.into()) };
             let length = bytes.len() + chunk.len();
-            if length > limit {
+            if length > limit && !is_conversation {
                 return Err(UploadError::TooLarge(limit));
             }
             // Reserving the declared length at once would let a caller take memory without sending anything.
             if length > bytes.capacity() {
-                let capacity = length.saturating_mul(GROWTH_FACTOR).min(max_capacity);
+                let capacity = length.saturating_mul(GROWTH_FACTOR).min(max_capacity).max(length);
                 entry.grow(capacity - bytes.capacity());
                 bytes.reserve_exact(capacity - bytes.len());
             }
             bytes.extend_from_slice(&chunk);
+            if length > limit && !(media.apply(&mut bytes) && bytes.len() <= limit) {
+                return Err(UploadError::TooLarge(limit));
+            }
         }
     }
 }

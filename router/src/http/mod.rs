@@ -1,6 +1,7 @@
 //! The HTTP server: it accepts connections, and shuts down without losing a request that a proxy has already sent.
 
 mod connection;
+mod inline_media;
 mod settings;
 mod slow_clients;
 pub mod tls;

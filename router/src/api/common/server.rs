@@ -30,6 +30,10 @@ use crate::monitoring::{self, Failure};
 /// compared with serving it.
 const TYPICAL_BYTES_PER_TOKEN: usize = 4;
 
+/// The routes to which agents send their history, with its images.
+const CONVERSATION_ROUTES: [&str; 4] =
+    ["/v1/chat/completions", "/v1/responses", "/v1/messages", "/v1/messages/count_tokens"];
+
 /// The state that all routes share.
 pub struct Server {
     pub generator: Generator,
@@ -67,13 +71,14 @@ impl Server {
     /// The body is buffered only once the request has passed every check that can be made without it.
     pub async fn admit(&self, label: RequestLabel, client: Client, head: Request) -> Result<AdmittedRequest, ApiError> {
         let scope = CacheScope::for_key(self.keys.authenticate(head.headers())?);
+        let is_conversation = CONVERSATION_ROUTES.contains(&head.uri().path());
         // A web page can send other content types to any site without a CORS preflight.
         if let Err(JsonRejection::MissingJsonContentType(rejection)) = Json::<()>::from_request(head, &()).await {
             return Err(ApiError::http(rejection.status(), rejection.body_text()));
         }
         // The slot is taken only after the upload, or slow uploads could hold every slot. `http` bounds the uploads.
         self.generator.check_capacity().inspect_err(count_overload)?;
-        let json = client.read_body().await?;
+        let json = client.read_body(is_conversation).await?;
         let slot = self.reserve(label)?;
         Ok(AdmittedRequest { json, slot, scope })
     }
