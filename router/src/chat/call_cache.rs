@@ -4,6 +4,7 @@
 //! spelling of their JSON. A call may hold a whole file, which one space out of place would have the server prefill
 //! again. So the router remembers the text of recent calls. One that it has forgotten is written in the usual form.
 
+use std::collections::HashSet;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use lru::LruCache;
@@ -74,8 +75,11 @@ impl CallCache {
     /// usual form, in which they stay text.
     pub fn recall(&self, conversation: &mut Conversation, answer_markup: &[String]) {
         let tools = conversation.tools.as_ref().map_or(&[][..], |tools| &tools.offered);
+        // Each entry is used once, so that a short request cannot cost a long answer's work many times over.
+        let mut seen = HashSet::new();
         for message in &mut conversation.messages {
             let key = message.calls.first().and_then(|call| call.id.as_deref()?.rsplit('_').next());
+            let key = key.filter(|key| seen.insert(key.to_string()));
             let Some(written) = key.and_then(|key| self.lock().by_key.get(key).cloned()) else { continue };
             let is_usable = |(sent, written): (&ToolCall, &ToolCall)| {
                 let spells_markup = answer_markup.iter().any(|markup| written.arguments_text().contains(markup));
