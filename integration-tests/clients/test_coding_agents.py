@@ -78,8 +78,8 @@ def look_and_edit(agent):
     return [
         ("Read", {"file_path": path}),
         ("Read", {"file_path": str(agent.project / "chart.png")}),
-        # Claude Code puts this default into its history of a call that leaves it out, which changes the prompt.
-        ("Edit", {"replace_all": False, "file_path": path, "old_string": BEFORE, "new_string": AFTER}),
+        # Claude Code adds `replace_all` to this call in its history, and the call must still hit the cache.
+        ("Edit", {"file_path": path, "old_string": BEFORE, "new_string": AFTER}),
     ]
 
 
