@@ -17,8 +17,8 @@ QUESTION = {"role": "user", "content": "Dive!"}
 REQUEST = {"model": "tgi", "messages": [QUESTION], "tools": TOOLS, "max_tokens": 1000}
 VARIANTS = [
     *((name, "added") for name in FAMILIES),
-    *((name, "special") for name in ("deepseek-v3", "deepseek-v3.2", "mistral")),
-    *((name, "text") for name in ("deepseek-v3.1", "deepseek-v3.2")),
+    *((name, "special") for name in ("deepseek-v3", "deepseek-v3.2", "mistral", "devstral")),
+    *((name, "text") for name in ("deepseek-v3.1", "deepseek-v3.2", "glm-4.7", "minicpm")),
 ]
 
 
@@ -26,8 +26,8 @@ VARIANTS = [
 def model(request, tmp_path_factory):
     name, markers_are = request.param
     with scripted_model(FAMILIES[name].save(tmp_path_factory.mktemp("model"), markers_are)) as model:
-        # Llama's calls are bare JSON with no marker, so they cannot follow text.
-        model.family, model.is_bare = FAMILIES[name], name == "llama"
+        # These families' calls have no marker, so they cannot follow text.
+        model.family, model.is_bare = FAMILIES[name], name in ("llama", "xlam", "pythonic")
         yield model
 
 
@@ -73,8 +73,8 @@ def test_prose_is_not_a_call(model):
 def test_a_call_that_is_cut_off_says_so(model):
     text = model.family.write(CALLS[:1])
     model.says(text)
-    choice = ask(model, max_tokens=len(model.tokenizer.encode(text[: text.index("東")]).ids))
-    assert (choice.message.tool_calls[0].function.arguments, choice.finish_reason) == ('{"sea": "', "length")
+    choice = ask(model, max_tokens=len(model.tokenizer.encode(text[: text.index("海")]).ids))
+    assert (choice.message.tool_calls[0].function.arguments, choice.finish_reason) == ('{"sea": "東', "length")
 
 
 def test_the_grammar_follows_tool_choice(model):

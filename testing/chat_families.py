@@ -84,6 +84,27 @@ class DsmlFamily(Family):
         )
 
 
+@dataclass(kw_only=True)
+class ElementFamily(Family):
+    """A family that writes each argument as `element % (name, value)`, with a string as it is and any other as JSON."""
+
+    element: str
+
+    def format_arguments(self, arguments):
+        def spell(value):
+            return value if isinstance(value, str) else Family.format_arguments(value)
+
+        return "".join(self.element % (name, spell(value)) for name, value in arguments.items())
+
+
+class PythonicFamily(Family):
+    """A family that writes arguments as Python's keyword arguments."""
+
+    @staticmethod
+    def format_arguments(arguments):
+        return ", ".join(f"{name}={Family.format_arguments(value)}" for name, value in arguments.items())
+
+
 def _template(calls, *, calls_if="true", opening="", result="", ending=""):
     """Builds a chat template from pieces of Jinja. The template skips a message whose role it does not know.
 
@@ -152,6 +173,27 @@ _KIMI_CALL = "<|tool_call_begin|>%s<|tool_call_argument_begin|>%s<|tool_call_end
 _HERMES_CALL = '<tool_call>\n{"name": "%s", "arguments": %s}\n</tool_call>'
 _LLAMA_CALL = '{"name": "%s", "parameters": %s}'
 _MISTRAL_CALL = '{"name": "%s", "arguments": %s}'
+
+
+def _json_family(call, separator="", frame="%s", markers=()):
+    """Returns a family whose template renders tools, text and calls, with the arguments as JSON."""
+    calls = "{{ turn.content }}" + frame % (_call_loop(call, separator, _AS_OBJECT) + "{{ '' }}")
+    return Family(_template(calls, opening=_TOOL_LIST, result=_RESULT), markers, call, separator, frame)
+
+
+def _argument_loop(element, value, separator=""):
+    """Returns the Jinja macro `arguments`, which writes `element` for each. `value` is a Jinja expression."""
+    text = element % ("{{ name }}", f"{{{{ {value} }}}}")
+    loop = f"{{% for name, value in given.items() %}}{text}{{{{ {separator!r} if not loop.last }}}}{{% endfor %}}"
+    return f"{{% macro arguments(given) %}}{loop}{{% endmacro %}}"
+
+
+def _element_family(call, element, separator, markers):
+    opening = _argument_loop(element, "value if value is string else value | tojson") + _TOOL_LIST
+    calls = "{{ turn.content }}" + _call_loop(call, separator, "arguments(call.function.arguments)")
+    template = _template(calls, opening=opening, result=_RESULT)
+    return ElementFamily(template, markers, call, separator, element=element)
+
 
 FAMILIES = {
     # This template lists no tools, takes arguments as text, and renders calls only if the content is null.
@@ -239,6 +281,45 @@ FAMILIES = {
         call=_MISTRAL_CALL,
         separator=", ",
         frame="[TOOL_CALLS][%s]",
+    ),
+    "devstral": _json_family("[TOOL_CALLS]%s[ARGS]%s", markers=("[TOOL_CALLS]", "[ARGS]")),
+    "mistral-small-3.2": _json_family(
+        "[TOOL_CALLS]%s[CALL_ID]123456789[ARGS]%s", markers=("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]")
+    ),
+    "nemotron": _json_family(_MISTRAL_CALL, ", ", "<TOOLCALL>[%s]</TOOLCALL>"),
+    "functionary": _json_family("<function=%s>%s</function>"),
+    "xlam": _json_family(_MISTRAL_CALL, ", ", "[%s]"),
+    # The router has no definition of these two syntaxes, and infers them from the template.
+    "gigachat": _json_family(f"<|function_call|>{_MISTRAL_CALL}", markers=("<|function_call|>",)),
+    "apriel": _json_family(_MISTRAL_CALL, ", ", "<tool_calls>[%s]</tool_calls>", ("<tool_calls>", "</tool_calls>")),
+    "qwen3-coder": _element_family(
+        "<tool_call>\n<function=%s>\n%s</function>\n</tool_call>",
+        "<parameter=%s>\n%s\n</parameter>\n",
+        separator="\n",
+        markers=("<tool_call>", "</tool_call>"),
+    ),
+    "glm-4.7": _element_family(
+        "<tool_call>%s%s</tool_call>",
+        "<arg_key>%s</arg_key><arg_value>%s</arg_value>",
+        separator="",
+        markers=("<tool_call>", "</tool_call>", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>", *_THINK),
+    ),
+    "minicpm": _element_family(
+        '<function name="%s">%s</function>',
+        '<param name="%s">%s</param>',
+        separator="\n",
+        markers=("<function", "</function>", "<param", "</param>"),
+    ),
+    "pythonic": PythonicFamily(
+        template=_template(
+            f"[{_call_loop('%s(%s)', ', ', 'arguments(call.function.arguments)')}]",
+            opening=_argument_loop("%s=%s", "value | tojson", ", ") + _TOOL_LIST,
+            result=_RESULT,
+        ),
+        markers=("<|python_tag|>",),
+        call="%s(%s)",
+        separator=", ",
+        frame="[%s]",
     ),
     # This template supports neither tools nor a system prompt, and requires the roles to alternate.
     "plain": Family(

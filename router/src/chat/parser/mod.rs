@@ -17,7 +17,7 @@ use super::tools::{ArgumentReader, CallContext, Cursor, PYTHON_TAG, ScanError, T
 
 /// The parser's position in an answer.
 enum State {
-    /// No text has been read, and `<think>` may come.
+    /// No text has been read, and reasoning may open.
     Start,
     /// Skipping the newlines at the start of reasoning.
     BeforeReasoning,

@@ -88,3 +88,29 @@ fn read_header(syntax: &DelimitedSyntax, cursor: &mut Cursor, _: CallContext) ->
     let has_marker = cursor.accept(syntax.start_marker)?;
     Ok(CallHeader { has_marker: false, ..read_object(cursor, has_marker)? })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::chat::tools::{SAMPLE_ARGUMENTS, ToolSyntax};
+
+    #[test]
+    fn the_markup_around_a_call_is_inferred() {
+        let object = format!(r#"{{"name": "{SAMPLE_NAME}", "arguments": {SAMPLE_ARGUMENTS}}}"#);
+        let with_text = format!("<user>?<bot>\n{SAMPLE_NAME}<end><bot>\n");
+        // @ stands for a call's object.
+        for (turn, expected) in [
+            ("<a>\n[\n@\n]\n</a><end>", Some(("<a>", "<a>\n[\n@, @\n]\n</a>"))),
+            ("<think></think>\n<a>@</a><other end>", Some(("<a>", "<a>@</a><a>@</a>"))),
+            (" functools[@]<end>", Some(("functools[", "functools[@, @]"))),
+            ("[@]<end>", None),
+            ("@<end>", None),
+        ] {
+            let syntax = infer_syntax(&format!("<user>?<bot>\n{}<bot>\n", turn.replace('@', &object)), &with_text);
+            let found = syntax.map(|syntax| {
+                (syntax.start_marker, syntax.write(&[(SAMPLE_NAME, SAMPLE_ARGUMENTS); 2]).replace(&object, "@"))
+            });
+            assert_eq!(found, expected.map(|(marker, calls)| (marker, calls.to_owned())), "{turn}");
+        }
+    }
+}

@@ -13,7 +13,7 @@ use crate::grammar::{Lark, Schema};
 /// The longest name of a parameter. Longer text is not read as one.
 pub const MAX_KEY_BYTES: usize = 1024;
 
-const ANY_TEXT: &str = "/(?s:.*)/";
+pub const ANY_TEXT: &str = "/(?s:.*)/";
 
 /// The way in which one model family writes tool calls.
 pub trait ToolSyntax: Sync {
@@ -40,7 +40,6 @@ pub trait ToolSyntax: Sync {
     }
 
     /// What the model's template writes between a message's text and its calls.
-    #[allow(dead_code)]
     fn gap_after_text(&self) -> &'static str;
 
     /// Reads a call up to its arguments, starting at a marker or after the previous call's end markers.

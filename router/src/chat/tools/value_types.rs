@@ -10,6 +10,9 @@ use crate::grammar::Schema;
 /// The most schema nodes that one parameter's types are gathered from, since `$ref`s may form a cycle.
 const MAX_NODES: usize = 256;
 
+/// The keywords that exclude no value of a kind that they allow.
+const PLAIN_KEYWORDS: [&str; 7] = ["type", "anyOf", "$ref", "title", "description", "default", "examples"];
+
 /// A set of kinds of value, as bits.
 type Kinds = u8;
 const NULL: Kinds = 1;
@@ -26,14 +29,16 @@ const ALL: Kinds = Kinds::MAX;
 pub struct ValueTypes {
     kinds: Kinds,
     listed_strings: Vec<String>,
+    /// Whether the schema has a keyword that the kinds do not account for.
+    is_narrowed: bool,
 }
 
 impl ValueTypes {
     /// The types of the parameter `key` of the object schema `root`. One that is not described may have any.
     pub fn of(root: &Schema, key: &str) -> Self {
-        let mut walk = Walk { root, nodes_left: MAX_NODES, listed_strings: Vec::new() };
+        let mut walk = Walk { root, nodes_left: MAX_NODES, listed_strings: Vec::new(), is_narrowed: false };
         let kinds = walk.property(root, key).unwrap_or(ALL);
-        Self { kinds, listed_strings: walk.listed_strings }
+        Self { kinds, listed_strings: walk.listed_strings, is_narrowed: walk.is_narrowed }
     }
 
     pub fn allows_strings(&self) -> bool {
@@ -43,6 +48,11 @@ impl ValueTypes {
     /// True if the value may be a number, an array or an object.
     pub fn allows_numbers_or_containers(&self) -> bool {
         self.has(INTEGER | FRACTION | ARRAY | OBJECT)
+    }
+
+    /// True if a string may look like another value, which only a validator could tell from one that fits.
+    pub fn is_ambiguous(&self) -> bool {
+        self.allows_strings() && self.allows_numbers_or_containers() && self.is_narrowed
     }
 
     pub fn lists(&self, text: &str) -> bool {
@@ -78,6 +88,7 @@ struct Walk<'a> {
     root: &'a Schema,
     nodes_left: usize,
     listed_strings: Vec<String>,
+    is_narrowed: bool,
 }
 
 impl<'a> Walk<'a> {
@@ -98,6 +109,8 @@ impl<'a> Walk<'a> {
             return ALL;
         };
         self.nodes_left = nodes_left;
+        self.is_narrowed |= node.keys().any(|keyword| !PLAIN_KEYWORDS.contains(&keyword.as_str()));
+        self.is_narrowed |= node.contains_key("$ref") && self.ref_target(node).is_none();
         let mut kinds = match node.get("type") {
             Some(Value::Array(names)) => names.iter().fold(0, |kinds, name| kinds | kinds_named(name)),
             Some(name) => kinds_named(name),
@@ -123,6 +136,7 @@ impl<'a> Walk<'a> {
         }
     }
 
+    /// The target of a `$ref` that is a JSON pointer from the root. Any other is not followed.
     fn ref_target(&self, node: &Schema) -> Option<&'a Schema> {
         let pointer = node.get("$ref")?.as_str()?.strip_prefix('#')?;
         if pointer.is_empty() {

@@ -58,6 +58,14 @@ fn qwen3_coder_loses_nothing_however_it_is_broken() {
         ("<function=dive><parameter=text>\na\n</param", &[r#"dive:{"text": "a\n</param"#]),
         ("<function=dive><parameter=text>\na\n</parameter>\n</fun", &[r#"dive:{"text": "a""#]),
         ("<function=dive><parameter=list>\n[1,", &[r#"dive:{"list": [1,"#]),
+        (
+            "<function=dive><parameter=text>\na\n<parameter=count>\n1\n</function>\n</tool_call>\n",
+            &[r#"dive:{"text": "a", "count": 1}"#],
+        ),
+        (
+            "<function=dive><parameter=text>\n\n<parameter=text>\n<parameter=b>\n</function>\n</tool_call>\n</parameter></function>",
+            &[r#"dive:{"text": "\n<parameter=text>\n<parameter=b>\n</function>\n</tool_call>"}"#],
+        ),
         ("Write <function=NAME></function>.", &["Write <function=NAME></function>."]),
         ("Write <tool_call><function=dive> first.", &["Write <tool_call><function=dive> first."]),
     ] {

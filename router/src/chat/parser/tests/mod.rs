@@ -288,6 +288,15 @@ proptest! {
     }
 
     #[test]
+    fn an_element_is_read_alike_in_any_tokens(
+        pieces in vec(select(&["\n", "a", "<", "</parameter>", "<parameter=count>", "</function>", "</tool_call>"][..]), 0..10),
+    ) {
+        let text = format!("<function=dive><parameter=text>{}", pieces.concat());
+        let read = |tokens: &[&str]| parse(ReasoningState::Closed, &QWEN3_CODER, tokens);
+        prop_assert_eq!(read(&[&text]), read(&characters(&text)));
+    }
+
+    #[test]
     fn written_calls_are_read_back(
         syntax in any_syntax(),
         calls in vec((select(vec!["dive", "深"]), any_arguments()), 1..4),

@@ -49,6 +49,14 @@ impl ElementMarkup {
         self.after_value.trim()
     }
 
+    /// The texts that may end a value, of which the first is the one that the syntax writes.
+    fn closers(&self, is_cdata: bool) -> Vec<String> {
+        if is_cdata {
+            return vec![format!("{CDATA_END}{}", self.value_end())];
+        }
+        vec![self.after_value.trim_end().into(), self.value_end().into()]
+    }
+
     /// The tags that may come after a value's closing tag.
     fn tags_after_value(&self) -> impl Iterator<Item = &'static str> {
         [self.before_key].into_iter().chain(self.end_markers.iter().copied())

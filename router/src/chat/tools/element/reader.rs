@@ -1,12 +1,13 @@
 //! The streaming reader that converts a call's parameter elements to a JSON object.
 
+use std::collections::HashSet;
 use std::mem;
 use std::sync::Arc;
 
 use serde_json::Value;
 
 use super::value::ValueWriter;
-use super::{CDATA, CDATA_END, ElementMarkup};
+use super::{CDATA, ElementMarkup};
 use crate::chat::conversation::Tool;
 use crate::chat::tools::arguments::ArgumentReader;
 use crate::chat::tools::cursor::{Cursor, ScanError, find_any_marker_or_prefix};
@@ -16,8 +17,10 @@ use crate::chat::tools::value_types::ValueTypes;
 /// A value that is being read.
 struct OpenValue {
     writer: ValueWriter,
-    /// The texts that may end it, the longest first.
+    /// See `ElementMarkup::closers`.
     closers: Vec<String>,
+    /// Whether the value may end with no closing tag, which models sometimes leave out.
+    may_be_unclosed: bool,
 }
 
 /// The `ArgumentReader` for one call.
@@ -27,61 +30,96 @@ struct OpenValue {
 pub struct ElementReader {
     markup: ElementMarkup,
     tools: Arc<[Tool]>,
-    name: String,
+    /// The index of the tool that is called, if it is on offer.
+    tool_index: Option<usize>,
     value: Option<OpenValue>,
-    has_parameters: bool,
+    given_keys: HashSet<String>,
 }
 
 impl ElementReader {
     pub fn new(markup: ElementMarkup, tools: Arc<[Tool]>, name: &str) -> Self {
-        Self { markup, tools, name: name.into(), value: None, has_parameters: false }
+        let tool_index = tools.iter().position(|tool| tool.name == name);
+        Self { markup, tools, tool_index, value: None, given_keys: HashSet::new() }
     }
 
-    /// Reads a parameter's tags, up to its value.
-    fn open_value(&mut self, text: &mut &str, json: &mut String) -> Result<OpenValue, ScanError> {
-        let markup = &self.markup;
-        let mut cursor = Cursor { rest: text };
-        cursor.expect(markup.before_key)?;
-        let mut tags = markup.after_key.split_inclusive('>').map(str::trim).filter(|tag| !tag.is_empty());
+    fn tool(&self) -> Option<&Tool> {
+        self.tools.get(self.tool_index?)
+    }
+
+    /// Reads a parameter's tags up to its value, and returns its key.
+    fn read_key<'a>(&self, cursor: &mut Cursor<'a>) -> Result<&'a str, ScanError> {
+        cursor.expect(self.markup.before_key)?;
+        let mut tags = self.markup.after_key.split_inclusive('>').map(str::trim).filter(|tag| !tag.is_empty());
         let key = cursor.until(tags.next().unwrap_or_default(), MAX_KEY_BYTES)?;
         tags.try_for_each(|tag| cursor.expect(tag))?;
         // White space belongs to the value, but for the one newline that the syntax itself writes.
-        if markup.after_key.ends_with('\n') {
+        if self.markup.after_key.ends_with('\n') {
             cursor.accept_adjacent("\n")?;
         }
-        let is_cdata = markup.has_cdata && cursor.accept_adjacent(CDATA)?;
-        *text = cursor.rest;
-
-        let separator = if mem::replace(&mut self.has_parameters, true) { ", " } else { "{" };
-        *json += &format!("{separator}{}: ", Value::from(key));
-        let schema = self.tools.iter().find(|tool| tool.name == self.name).and_then(Tool::parameters);
-        let types = ValueTypes::of(schema.unwrap_or(&Default::default()), key);
-        let closers = match is_cdata {
-            true => vec![format!("{CDATA_END}{}", markup.value_end())],
-            false => vec![markup.after_value.trim_end().into(), markup.value_end().into()],
-        };
-        Ok(OpenValue { writer: ValueWriter::new(types, is_cdata, json), closers })
+        Ok(key)
     }
 
-    /// Consumes what it can of a value. Returns true once it has consumed the closing tag.
+    fn open_value(&mut self, text: &mut &str, json: &mut String) -> Result<OpenValue, ScanError> {
+        let mut cursor = Cursor { rest: text };
+        let key = self.read_key(&mut cursor)?;
+        let is_cdata = self.markup.has_cdata && cursor.accept_adjacent(CDATA)?;
+        *text = cursor.rest;
+
+        let separator = if self.given_keys.is_empty() { "{" } else { ", " };
+        *json += &format!("{separator}{}: ", Value::from(key));
+        self.given_keys.insert(key.into());
+        let types = ValueTypes::of(self.tool().and_then(Tool::parameters).unwrap_or(&Default::default()), key);
+        Ok(OpenValue {
+            writer: ValueWriter::new(types, is_cdata, json),
+            closers: self.markup.closers(is_cdata),
+            // A strict tool's grammar forces the tag.
+            may_be_unclosed: !is_cdata && !self.tool().is_some_and(Tool::is_strict),
+        })
+    }
+
+    /// Consumes what it can of a value. Returns true once the value has ended.
     fn read_value(&self, value: &mut OpenValue, text: &mut &str, json: &mut String) -> bool {
-        let closers: Vec<_> = value.closers.iter().map(String::as_str).collect();
+        let mut possible_ends: Vec<_> = value.closers.iter().map(String::as_str).collect();
+        if value.may_be_unclosed {
+            possible_ends.push("\n<");
+        }
         loop {
-            let (content, rest) = text.split_at(find_any_marker_or_prefix(text, &closers));
+            let (content, rest) = text.split_at(find_any_marker_or_prefix(text, &possible_ends));
             value.writer.push(content, json);
             *text = rest;
-            let Some(after) = closers.iter().find_map(|closer| rest.strip_prefix(closer)) else {
-                return false;
-            };
-            let Ok(is_end) = self.markup.follows_value(after) else {
-                return false;
-            };
-            *text = after;
-            if is_end {
-                return true;
+            match self.end_of_value(value, rest) {
+                Ok(after) => {
+                    *text = after;
+                    return true;
+                }
+                Err(ScanError::Incomplete) => return false,
+                // Every possible end starts with an ASCII character.
+                Err(ScanError::Mismatch) => {
+                    value.writer.push(&rest[..1], json);
+                    *text = &rest[1..];
+                }
             }
-            value.writer.push(&rest[..rest.len() - after.len()], json);
         }
+    }
+
+    /// Returns what follows the value, if it ends at the start of `text`.
+    fn end_of_value<'a>(&self, value: &OpenValue, text: &'a str) -> Result<&'a str, ScanError> {
+        let mut cursor = Cursor { rest: text };
+        for closer in &value.closers {
+            if cursor.accept_adjacent(closer)? {
+                return self.markup.follows_value(cursor.rest)?.then_some(cursor.rest).ok_or(ScanError::Mismatch);
+            }
+        }
+        if !value.may_be_unclosed || !cursor.accept_adjacent("\n")? {
+            return Err(ScanError::Mismatch);
+        }
+        // The call's own end counts only if the answer ends there too, which `finish_truncated` finds out.
+        if cursor.accept_adjacent(&self.markup.call_end())? {
+            return cursor.peek().and(Err(ScanError::Mismatch));
+        }
+        let key = self.read_key(&mut cursor)?;
+        let is_listed = self.tool().and_then(|tool| tool.parameters()?.get("properties")?.get(key)).is_some();
+        if is_listed && !self.given_keys.contains(key) { Ok(text) } else { Err(ScanError::Mismatch) }
     }
 }
 
@@ -92,7 +130,7 @@ impl ArgumentReader for ElementReader {
                 Ok(value) => value,
                 Err(ScanError::Incomplete) => return false,
                 Err(ScanError::Mismatch) => {
-                    *json += if self.has_parameters { "}" } else { "{}" };
+                    *json += if self.given_keys.is_empty() { "{}" } else { "}" };
                     return true;
                 }
             };
@@ -104,13 +142,16 @@ impl ArgumentReader for ElementReader {
         }
     }
 
-    /// Leaves the object open, so that no client mistakes it for complete arguments.
+    /// Leaves the object open unless the call has ended, so that no client mistakes it for complete arguments.
     fn finish_truncated(&mut self, text: &mut &str, json: &mut String) {
-        let Some(OpenValue { mut writer, closers }) = self.value.take() else {
+        let Some(OpenValue { mut writer, closers, .. }) = self.value.take() else {
             return;
         };
         let held = mem::take(text);
-        if closers.iter().any(|closer| held.starts_with(closer)) {
+        if held.trim() == self.markup.call_end() {
+            writer.finish(json);
+            json.push('}');
+        } else if closers.iter().any(|closer| held.starts_with(closer)) {
             writer.finish(json);
         } else {
             writer.push(held, json);

@@ -1,5 +1,6 @@
 //! Pythonic tool calls, `[NAME(KEY=VALUE, …), …]`, as Llama 3.2 and ToolACE write them.
 
+mod grammar;
 mod literal;
 mod reader;
 mod string;
@@ -18,6 +19,9 @@ use crate::grammar::Lark;
 
 /// The token with which Llama 3 may open a call, or code.
 pub const PYTHON_TAG: &str = "<|python_tag|>";
+
+/// The characters that no key contains, beside white space.
+const PUNCTUATION: &str = "()[]{},:='\"*";
 
 pub static PYTHONIC: PythonicSyntax = PythonicSyntax;
 
@@ -50,7 +54,7 @@ impl ToolSyntax for PythonicSyntax {
     }
 
     fn rule(&self, lark: &mut Lark, tools: &[ToolSignature], allows_parallel: bool) -> String {
-        let calls: Vec<_> = tools.iter().map(|tool| call_rule(lark, tool)).collect();
+        let calls: Vec<_> = tools.iter().map(|tool| grammar::call_rule(lark, tool)).collect();
         let call = lark.rule(&calls.join(" | "));
         let more_calls = if allows_parallel { format!("({} {call})*", Lark::text(", ")) } else { String::new() };
         format!("{call} {more_calls} {}", Lark::text("]"))
@@ -99,7 +103,7 @@ fn is_key(text: &str) -> bool {
 }
 
 fn is_key_char(character: char) -> bool {
-    character.is_alphanumeric() || "_-.$".contains(character)
+    !character.is_whitespace() && !PUNCTUATION.contains(character)
 }
 
 fn write_arguments(json: &str) -> String {
@@ -112,9 +116,4 @@ fn write_arguments(json: &str) -> String {
         _ => format!("{key}={}", dumps(value)),
     };
     Vec::from_iter(arguments.iter().map(write)).join(", ")
-}
-
-fn call_rule(lark: &mut Lark, tool: &ToolSignature) -> String {
-    let json = lark.json(&tool.parameters, tool.is_strict);
-    format!("{} {json} {}", Lark::text(&format!("{}(**", tool.name)), Lark::text(")"))
 }

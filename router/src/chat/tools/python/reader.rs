@@ -2,7 +2,8 @@
 
 use std::mem;
 
-use serde_json::{Number, Value};
+use serde::de::IgnoredAny;
+use serde_json::Value;
 
 use super::string::StringReader;
 use crate::chat::tools::arguments::{ArgumentReader, push_escaped};
@@ -50,7 +51,7 @@ impl LiteralReader {
             "True" | "true" => "true".into(),
             "False" | "false" => "false".into(),
             "None" | "null" => "null".into(),
-            number if number.parse::<Number>().is_ok() => number.into(),
+            number if serde_json::from_str::<IgnoredAny>(number).is_ok() => number.into(),
             other => {
                 self.has_unquoted_text = true;
                 Value::from(other).to_string()
