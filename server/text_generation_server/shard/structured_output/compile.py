@@ -10,7 +10,10 @@ from llguidance.gbnf_to_lark import GrammarParser, resolve
 from text_generation_server.shard.structured_output.sandbox.messages import GrammarError, TokenBitmask
 
 # llguidance's default fuel for one mask fails ordinary regexes. This much lasts about as long as a job may take.
-_LIMITS = LLParserLimits(step_lexer_fuel=20_000_000, verbose_errors=False)
+# Any key of an object may come next, and each is a parser item, so wide objects and unions need more of those too.
+_LIMITS = LLParserLimits(
+    step_lexer_fuel=20_000_000, max_items_in_row=100_000, step_max_items=5_000_000, verbose_errors=False
+)
 # A long answer is replayed this many tokens at a time.
 _SLICE_TOKENS = 32
 # llguidance quotes the grammar in its errors, however long that is.
