@@ -197,3 +197,17 @@ def test_descriptions_do_not_count_against_a_grammars_size(model):
 def test_a_schema_in_the_wrong_place_is_refused(model):
     reply = ask(model, Eel.model_json_schema())
     assert (reply.status_code, reply.json()["error"]["param"]) == (400, "response_format")
+
+
+def test_a_reasoning_budget_goes_with_many_bounded_values(tmp_path):
+    schema = {"properties": {f"a{bound}": {"type": "integer", "maximum": bound} for bound in range(300)}}
+    body = {
+        "messages": [{"role": "user", "content": "Hi"}],
+        "max_tokens": 9,
+        "thinking": {"type": "enabled", "budget_tokens": 3},
+        "response_format": {"type": "json", "value": schema},
+    }
+    with scripted_model(FAMILIES["deepseek-v3.1"].save(tmp_path)) as model:
+        reply = model.http.post("/v1/chat/completions", json=body)
+        assert reply.status_code == 200, reply.text
+        assert list(map(model.allows, ['Hm</think>{"a7": 7}', 'Hm</think>{"a7": 8}'])) == [True, False]

@@ -108,7 +108,8 @@ impl Prompt {
         let start = if !allows_reasoning {
             without_reasoning
         } else {
-            let with_reasoning = format!("{} {after_reasoning}", reasoning_rule(lark, tags, budget)?);
+            let answer_first = budget.map(|_| Lark::compiled_first(&after_reasoning)).unwrap_or_default();
+            let with_reasoning = format!("{answer_first} {} {after_reasoning}", reasoning_rule(lark, tags, budget)?);
             if is_reasoning_open {
                 with_reasoning
             } else {

@@ -48,8 +48,8 @@ impl<'a> Lark<'a> {
             num_names: 0,
             leniency,
             has_lenient_schema: false,
-            strict_budget: Budget::default(),
-            lenient_budget: Budget::default(),
+            strict_budget: Budget::new(Enforcement::Strict),
+            lenient_budget: Budget::new(leniency),
             refusal: None,
             user_grammar: String::new(),
         }
@@ -133,7 +133,7 @@ impl<'a> Lark<'a> {
 
     /// Matches any text that does not contain `marker`.
     pub fn text_without(&mut self, marker: &str) -> String {
-        self.terminal(&format!("{ANY_TEXT} & ~({ANY_TEXT} {} {ANY_TEXT})", Self::text(marker)))
+        self.terminal(&without(marker))
     }
 
     /// Matches the expression of terminals `text`, then `markup`. Up to the first marker token they are one terminal,
@@ -158,9 +158,16 @@ impl<'a> Lark<'a> {
     /// token.
     pub fn max_tokens_through(&mut self, marker: &str, max_tokens: NonZeroU32) -> Option<String> {
         let id = self.tokenizer.marker_id(marker)?;
-        let text = self.text_without(marker);
-        let bounded_text = self.define("rule", &format!("[max_tokens={max_tokens}]"), &text);
+        let text = without(marker);
+        // After a `max_tokens`, llguidance has room for only 255 more nested grammars, and each bounded string or number
+        // is one. So this is nested too, and `compiled_first` can put the others before it.
+        let bounded_text = self.rule(&format!("%lark {{ start[max_tokens={max_tokens}]: {text}\n}}"));
         Some(format!("{bounded_text} <[{id}]>"))
+    }
+
+    /// Matches nothing, but makes llguidance compile `expression` before what follows. See `max_tokens_through`.
+    pub fn compiled_first(expression: &str) -> String {
+        format!("({expression})~0")
     }
 
     /// Matches any tokens, of which the first is not `marker`.
@@ -218,6 +225,10 @@ impl<'a> Lark<'a> {
         };
         graph.map_err(|refusal| self.refusal.get_or_insert(refusal)).ok()
     }
+}
+
+fn without(marker: &str) -> String {
+    format!("{ANY_TEXT} & ~({ANY_TEXT} {} {ANY_TEXT})", Lark::text(marker))
 }
 
 /// Writes a regex as a Lark literal. Slashes, newlines and NULs are escaped, since they would end it, and `\d` becomes

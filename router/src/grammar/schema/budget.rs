@@ -1,10 +1,10 @@
 //! The limits on the work of compiling a request's schemas, and on the size of the result.
 
-use super::Refusal;
+use super::{Enforcement, Refusal};
 use crate::limits::MAX_GRAMMAR_BYTES;
 
 /// A step is about one look-up in a hash map, so this is a fraction of a second.
-const MAX_STEPS: usize = 3_000_000;
+const MAX_STEPS: usize = 2_000_000;
 
 /// What some schemas may still use.
 #[derive(Clone, Copy)]
@@ -14,13 +14,18 @@ pub struct Budget {
     bytes: usize,
 }
 
-impl Default for Budget {
-    fn default() -> Self {
-        Self { steps: MAX_STEPS, bytes: MAX_GRAMMAR_BYTES }
-    }
-}
-
 impl Budget {
+    /// The budget of all of a request's schemas that have this `enforcement`.
+    pub fn new(enforcement: Enforcement) -> Self {
+        // The estimate leaves out the rest of the grammar. If that proves too long, the next attempt aims much lower.
+        let bytes = match enforcement {
+            Enforcement::Strict => MAX_GRAMMAR_BYTES,
+            Enforcement::Lenient => MAX_GRAMMAR_BYTES / 10 * 9,
+            Enforcement::Structure | Enforcement::Type => MAX_GRAMMAR_BYTES / 3,
+        };
+        Self { steps: MAX_STEPS, bytes }
+    }
+
     /// Lends half of the budget to `task`, so that one huge schema leaves something for those after it.
     pub fn with_half<T>(&mut self, task: impl FnOnce(&mut Self) -> T) -> T {
         let mut half = Self { steps: self.steps / 2, bytes: self.bytes / 2 };
