@@ -123,7 +123,7 @@ fn add_special_tokens(tokenizer: &mut Tokenizer, first_id: u32, config: &ModelCo
     };
     if let Some(id) = listed.keys().find(|id| !(first_id..first_id + MAX_ADDED).contains(id)) {
         return Err(format!(
-            "it has {first_id} tokens, which the id {id} in added_tokens_decoder of tokenizer_config.json does not follow"
+            "the id {id} in added_tokens_decoder of tokenizer_config.json does not follow its {first_id} tokens"
         )
         .into());
     }
