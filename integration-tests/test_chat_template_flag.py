@@ -8,7 +8,7 @@ import pytest
 from scripted_shard import ROUTER, scripted_model, write_tokenizer
 
 TEMPLATE = (
-    "{% for tool in tools or [] %}\n[{{ tool.function.name }}]\n{% endfor %}\n"
+    "{% for tool in tools or [] %}\n{{ tool | tojson }}\n{% endfor %}\n"
     "{% for message in messages %}\n{{ message.role }} → {{ message.content }}\n{% endfor %}\n"
 )
 REQUEST = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
@@ -32,7 +32,7 @@ def test_the_file_replaces_the_models_templates_or_the_built_in_renderer(tmp_pat
         model.http.post("/v1/chat/completions", json=REQUEST).raise_for_status()
         assert model.prompt == "user → Hi\n"
         model.http.post("/v1/chat/completions", json=REQUEST | {"tools": [TOOL]}).raise_for_status()
-        assert model.prompt == "[look]\nuser → Hi\n"
+        assert model.prompt == f"{json.dumps(TOOL)}\nuser → Hi\n"
 
 
 @pytest.mark.parametrize(
