@@ -153,6 +153,11 @@ def test_a_schema_that_is_not_strict_keeps_its_meaning(model, schema, allowed, f
     assert not model.allows(json.dumps(forbidden))
 
 
+def test_true_is_a_schema(model):
+    assert ask(model, {"schema": True}).status_code == 200
+    assert list(map(model.allows, ["[1]", "[1"])) == [True, False]
+
+
 def test_a_schema_with_no_flag_is_strict_except_in_openais_form(model):
     schema = {"type": "array", "uniqueItems": True}
     messages = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}

@@ -159,8 +159,8 @@ impl<'a> Lark<'a> {
     pub fn max_tokens_through(&mut self, marker: &str, max_tokens: NonZeroU32) -> Option<String> {
         let id = self.tokenizer.marker_id(marker)?;
         let text = without(marker);
-        // After a `max_tokens`, llguidance has room for only 255 more nested grammars, and each bounded string or number
-        // is one. So this is nested too, and `compiled_first` can put the others before it.
+        // After a `max_tokens`, llguidance has room for only 255 more nested grammars, and each bounded string or
+        // number is one. So this is nested too, and `compiled_first` can put the others before it.
         let bounded_text = self.rule(&format!("%lark {{ start[max_tokens={max_tokens}]: {text}\n}}"));
         Some(format!("{bounded_text} <[{id}]>"))
     }
@@ -191,8 +191,8 @@ impl<'a> Lark<'a> {
         }
     }
 
-    /// Matches a tool's arguments as one JSON object. Unless `is_strict`, what cannot be enforced is ignored rather than
-    /// refused.
+    /// Matches a tool's arguments as one JSON object. Unless `is_strict`, what cannot be enforced is ignored rather
+    /// than refused.
     pub fn json(&mut self, schema: &Schema, is_strict: bool) -> String {
         self.json_of_types(schema, Types::OBJECT, is_strict)
     }

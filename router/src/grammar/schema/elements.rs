@@ -163,7 +163,6 @@ impl ElementWriter<'_, '_, '_> {
         let lark = &mut *self.json.lark;
         let is_listed =
             |value: &Value| forms.iter().any(|form| matches!(form, Form::Listed(values) if values.contains(&value)));
-        let is_any_string = |form: &Form| matches!(form, Form::String(strings) if strings.length == Count::default() && !strings.needs_regex());
         Element {
             name: String::new(),
             text: (!texts.is_empty()).then(|| lark.terminal(&texts.join(" | "))),
@@ -172,6 +171,10 @@ impl ElementWriter<'_, '_, '_> {
             allows_any_string: forms.iter().any(is_any_string),
         }
     }
+}
+
+fn is_any_string(form: &Form) -> bool {
+    matches!(form, Form::String(strings) if strings.length == Count::default() && !strings.needs_regex())
 }
 
 fn is_long(length: Count) -> bool {

@@ -1,10 +1,11 @@
 //! Compiles a JSON schema to Lark rules.
 //!
-//! llguidance's own compiler fixes the order of an object's keys, and refuses a whole schema for one keyword. So objects,
-//! arrays, unions and references are compiled here, and llguidance gets only the schemas of strings and numbers.
+//! llguidance's own compiler fixes the order of an object's keys, and refuses a whole schema for one keyword. So
+//! objects, arrays, unions and references are compiled here, and llguidance gets only the schemas of strings and
+//! numbers.
 //!
-//! `document` reads each node's keywords, `branches` multiplies out the unions, `builder` merges the nodes that apply to
-//! each value into a `ValueGraph`, and `json` or `elements` writes that as rules.
+//! `document` reads each node's keywords, `branches` multiplies out the unions, `builder` merges the nodes that apply
+//! to each value into a `ValueGraph`, and `json` or `elements` writes that as rules.
 
 mod branches;
 mod budget;

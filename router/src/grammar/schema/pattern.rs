@@ -104,11 +104,15 @@ fn padding(side: Side) -> &'static str {
 }
 
 fn is_start(ast: &Ast) -> bool {
-    matches!(ast, Ast::Assertion(assertion) if matches!(assertion.kind, AssertionKind::StartLine | AssertionKind::StartText))
+    matches!(assertion(ast), Some(AssertionKind::StartLine | AssertionKind::StartText))
 }
 
 fn is_end(ast: &Ast) -> bool {
-    matches!(ast, Ast::Assertion(assertion) if matches!(assertion.kind, AssertionKind::EndLine | AssertionKind::EndText))
+    matches!(assertion(ast), Some(AssertionKind::EndLine | AssertionKind::EndText))
+}
+
+fn assertion(ast: &Ast) -> Option<&AssertionKind> {
+    if let Ast::Assertion(assertion) = ast { Some(&assertion.kind) } else { None }
 }
 
 #[cfg(test)]

@@ -20,7 +20,7 @@ pub struct OutputFormat {
     /// The schema, as chat completions give it.
     json_schema: Option<NamedSchema>,
     /// The schema, as responses and messages give it.
-    schema: Option<Map<String, Value>>,
+    schema: Option<Value>,
     /// Whether a schema that cannot be enforced in full is refused.
     strict: Option<bool>,
 }
@@ -39,7 +39,7 @@ enum FormatType {
 #[serde(expecting = "an object")]
 struct NamedSchema {
     /// If it is left out, the answer may be any JSON object.
-    schema: Option<Map<String, Value>>,
+    schema: Option<Value>,
     strict: Option<bool>,
     /// Read only to refuse a schema that is put here by mistake.
     #[serde(flatten)]
@@ -73,8 +73,8 @@ impl OutputFormat {
             return Err("needs its schema in `json_schema.schema`, not in `json_schema` itself".into());
         }
         let any_object = || json!({"type": "object"});
-        let nested_schema = self.json_schema.map(|named| named.schema.map_or_else(any_object, Value::from));
-        let openai_schema = self.schema.map(Value::from).or(nested_schema);
+        let nested_schema = self.json_schema.map(|named| named.schema.unwrap_or_else(any_object));
+        let openai_schema = self.schema.or(nested_schema);
         let schema = match (self.r#type, self.value) {
             (FormatType::Regex, Some(Value::String(regex))) if !regex.is_empty() => {
                 return Ok(Constraint::Regex(regex));
@@ -89,6 +89,8 @@ impl OutputFormat {
             Value::String(text) => {
                 serde_json::from_str(&text).map_err(|error| format!("has a schema that is not JSON: {error}"))?
             }
+            Value::Bool(true) => json!({}),
+            Value::Bool(false) => json!({"not": {}}),
             schema => schema,
         };
         let Value::Object(schema) = schema else {
