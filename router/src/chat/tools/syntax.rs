@@ -88,8 +88,8 @@ pub fn text_without_any(markers: &[&str]) -> String {
     format!("{ANY_TEXT}{}", String::from_iter(exclusions))
 }
 
-/// Parses a call's arguments, for a syntax that writes each on its own. Any that are not a JSON object become one string
-/// parameter, as in DeepSeek-V4's encoder.
+/// Parses a call's arguments, for a syntax that writes each on its own. Any that are not a JSON object become one
+/// string parameter, as in DeepSeek-V4's encoder.
 pub fn arguments_object(json: &str) -> Map<String, Value> {
     serde_json::from_str(json).unwrap_or_else(|_| Map::from_iter([("arguments".into(), json.into())]))
 }

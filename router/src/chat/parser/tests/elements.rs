@@ -63,7 +63,8 @@ fn qwen3_coder_loses_nothing_however_it_is_broken() {
             &[r#"dive:{"text": "a", "count": 1}"#],
         ),
         (
-            "<function=dive><parameter=text>\n\n<parameter=text>\n<parameter=b>\n</function>\n</tool_call>\n</parameter></function>",
+            "<function=dive><parameter=text>\n\n<parameter=text>\n<parameter=b>\n\
+             </function>\n</tool_call>\n</parameter></function>",
             &[r#"dive:{"text": "\n<parameter=text>\n<parameter=b>\n</function>\n</tool_call>"}"#],
         ),
         ("Write <function=NAME></function>.", &["Write <function=NAME></function>."]),
@@ -86,7 +87,8 @@ fn glm_is_read_with_any_white_space_between_tags() {
 #[test]
 fn a_cdata_section_is_a_string_if_the_schema_allows_one() {
     let text = r#"<function name="dive"><param name="note"><![CDATA[None]]></param>
-        <param name="text"><![CDATA[</param></function>]]></param><param name="list"><![CDATA[['<']]]></param></function>"#;
+        <param name="text"><![CDATA[</param></function>]]></param><param name="list"><![CDATA[['<']]]></param>
+        </function>"#;
     assert_eq!(read(&MINICPM, text), [r#"dive:{"note": "None", "text": "</param></function>", "list": ["<"]}"#]);
 }
 

@@ -289,7 +289,10 @@ proptest! {
 
     #[test]
     fn an_element_is_read_alike_in_any_tokens(
-        pieces in vec(select(&["\n", "a", "<", "</parameter>", "<parameter=count>", "</function>", "</tool_call>"][..]), 0..10),
+        pieces in vec(
+            select(vec!["\n", "a", "<", "</parameter>", "<parameter=count>", "</function>", "</tool_call>"]),
+            0..10,
+        ),
     ) {
         let text = format!("<function=dive><parameter=text>{}", pieces.concat());
         let read = |tokens: &[&str]| parse(ReasoningState::Closed, &QWEN3_CODER, tokens);
