@@ -81,13 +81,12 @@ impl ChatTemplate {
             markup += &prober.prompts(&found);
             found
         });
-        environment.set_fuel(Some(FUEL));
         let tags = ReasoningTags::of(tokenizer);
         let may_reason = source.text.contains(tags.close) && tokenizer.marker_id(tags.open).is_some();
         let variables = environment.get_template(TEMPLATE_NAME)?.undeclared_variables(false);
-        // Mistral's templates have no switch of their own, but a level of effort that means off.
-        let has_effort_none = source.text.contains("reasoning_effort = 'none'");
-        let has_reasoning_switch = has_effort_none || THINKING_SWITCHES.iter().any(|&name| variables.contains(name));
+        let has_reasoning_switch =
+            THINKING_SWITCHES.iter().any(|&name| variables.contains(name)) || knows_effort_none(&environment);
+        environment.set_fuel(Some(FUEL));
         Ok(Self { environment, without_tools, with_tools, markup, may_reason, has_reasoning_switch })
     }
 
@@ -147,6 +146,16 @@ impl ChatRenderer for ChatTemplate {
     fn has_reasoning_switch(&self) -> bool {
         self.has_reasoning_switch
     }
+}
+
+/// True if the template reads the level of effort `none`. Mistral's have that in place of a switch for reasoning.
+fn knows_effort_none(environment: &Environment) -> bool {
+    let [none, high] = ["none", "high"].map(|effort| {
+        let messages = json!([{"role": "user", "content": "?"}]);
+        let variables = Map::from_iter([("reasoning_effort".into(), json!(effort))]);
+        render_template(environment, messages, variables, PromptEnding::NewTurn).ok()
+    });
+    none.is_some() && none != high
 }
 
 /// Renders an assistant's message after a question, with tools on offer. The result is empty if the template fails.
