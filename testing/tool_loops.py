@@ -58,7 +58,9 @@ AGENTS = [chat_agent, responses_agent, messages_agent]
 
 def _answer(family, generator):
     """Returns calls, perhaps after text, in the spellings that a model may choose."""
-    arguments = [{"path": f"海/{generator.randrange(99)}", "lines": [1, 2.5]} for _ in range(generator.choice([1, 1, 2]))]
+    arguments = [
+        {"path": f"海/{generator.randrange(99)}", "lines": [1, 2.5]} for _ in range(generator.choice([1, 1, 2]))
+    ]
     calls = family.write([(TOOL["name"], given) for given in arguments])
     if generator.random() < 0.5:
         calls = calls.replace('": ', '":').replace(", 2.5", ",2.50")
