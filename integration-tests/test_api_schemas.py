@@ -153,6 +153,12 @@ def test_a_schema_that_is_not_strict_keeps_its_meaning(model, schema, allowed, f
     assert not model.allows(json.dumps(forbidden))
 
 
+def test_a_pattern_may_rule_out_all_of_an_option(model):
+    schema = {"anyOf": [{"const": "bool"}, {"const": "integer"}], "pattern": "^int"}
+    assert ask(model, {"schema": schema, "strict": True}).status_code == 200
+    assert list(map(model.allows, ['"integer"', '"bool"'])) == [True, False]
+
+
 def test_true_is_a_schema(model):
     assert ask(model, {"schema": True}).status_code == 200
     assert list(map(model.allows, ["[1]", "[1"])) == [True, False]

@@ -8,14 +8,16 @@ use serde_json::Value;
 use super::document::Document;
 use super::node::{Node, NodeId, Types, Union};
 use super::scalars::{self, Numbers, Strings};
-use super::{Budget, Refusal};
+use super::{Budget, Refusal, pattern};
 
 /// How many more branches a value may have than nodes. Only unions that multiply one another exceed this.
 const MAX_EXTRA_BRANCHES: usize = 256;
 /// How many levels of objects are searched for the property that tells two options apart.
 const MAX_TAG_DEPTH: usize = 3;
-/// The steps that a byte of a name costs when it is matched against a pattern.
+/// The steps that a byte of text costs when it is matched against a pattern.
 const MATCH_STEPS_PER_BYTE: usize = 20;
+/// The steps that compiling a pattern costs.
+const MATCHER_STEPS: usize = 500;
 /// The bytes of listed values that one step compares.
 const BYTES_PER_STEP: usize = 4;
 
@@ -129,12 +131,22 @@ impl<'d, 'a> Solver<'d, 'a> {
         Ok(true)
     }
 
-    /// See `scalars::listed_values`.
+    /// As `scalars::listed_values`, and without the strings that a pattern certainly rules out.
     pub fn listed_values(&mut self, nodes: &[&Node<'a>], types: Types) -> Result<Option<Vec<&'a Value>>, Refusal> {
         for values in nodes.iter().flat_map(|node| &node.enums) {
             self.budget.spend_steps(values.iter().map(scalars::size).sum::<usize>() / BYTES_PER_STEP)?;
         }
-        Ok(scalars::listed_values(nodes, types))
+        let Some(mut values) = scalars::listed_values(nodes, types) else {
+            return Ok(None);
+        };
+        for text in nodes.iter().filter_map(|node| node.pattern) {
+            let bytes: usize = values.iter().filter_map(|value| value.as_str()).map(|text| 1 + text.len()).sum();
+            self.budget.spend_steps(MATCHER_STEPS + text.len() + bytes * MATCH_STEPS_PER_BYTE)?;
+            if let Ok(matcher) = pattern::matcher(text) {
+                values.retain(|value| value.as_str().is_none_or(|text| matcher.is_match(text)));
+            }
+        }
+        Ok(Some(values))
     }
 
     /// The nodes that apply to the property `name` of an object that `nodes` describe.

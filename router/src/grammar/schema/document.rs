@@ -5,7 +5,6 @@ use std::collections::{HashMap, HashSet};
 use std::ops::Index;
 use std::{ptr, slice};
 
-use regex_lite::RegexBuilder;
 use serde_json::{Value, json};
 
 use super::node::{Bound, Node, NodeId, PatternProperty, Types, Union};
@@ -56,8 +55,7 @@ const REFINEMENTS: [&str; 13] = [
 const MAX_BOUND: f64 = 9.2e18;
 /// The largest count. No answer is nearly so long.
 const MAX_COUNT: u32 = 1 << 30;
-/// The limits on the compiled patterns of `patternProperties`: the size of each, and their number.
-const MAX_MATCHER_BYTES: usize = 32 * 1024;
+/// The most patterns of `patternProperties` that are compiled for one schema.
 const MAX_MATCHERS: usize = 256;
 
 /// All the subschemas that a schema's root can reach.
@@ -277,8 +275,7 @@ impl<'a> Reader<'a> {
             return Err(format!("a schema may have up to {MAX_MATCHERS} such patterns"));
         }
         let terminal = pattern::terminal(pattern)?;
-        let matcher =
-            RegexBuilder::new(pattern).size_limit(MAX_MATCHER_BYTES).build().map_err(|error| error.to_string())?;
+        let matcher = pattern::matcher(pattern)?;
         Ok(PatternProperty { matcher, terminal, value: self.subschema(value).ok_or("it has no valid schema")? })
     }
 }

@@ -1,10 +1,13 @@
 //! Translates a schema's `pattern`, which may match anywhere in a string, to a regex for the whole string.
 
+use regex_lite::{Regex, RegexBuilder};
 use regex_syntax::ast::parse::Parser;
 use regex_syntax::ast::{self, AssertionKind, Ast};
 
 use crate::grammar::lark::regex_literal;
 
+/// The limit on a compiled pattern, which bounds the time of a match too.
+const MAX_MATCHER_BYTES: usize = 32 * 1024;
 const ANY_TEXT: &str = "(?s:.*)";
 const MISPLACED_ASSERTION: &str = "word boundaries, and anchors inside a pattern, are not supported";
 
@@ -25,6 +28,11 @@ pub fn terminal(pattern: &str) -> Result<String, String> {
     let ast = Parser::new().parse(&pattern).map_err(|error| error.kind().to_string())?;
     let regex = pad(&pattern, &ast, Side::Open, Side::Open).ok_or(MISPLACED_ASSERTION)?;
     Ok(regex_literal(&regex))
+}
+
+/// Compiles `pattern`, to test the names and values that a schema lists.
+pub fn matcher(pattern: &str) -> Result<Regex, String> {
+    RegexBuilder::new(pattern).size_limit(MAX_MATCHER_BYTES).build().map_err(|error| error.to_string())
 }
 
 /// Spells out `\d` and `\w`, which are ASCII in JSON Schema.
@@ -119,7 +127,6 @@ fn assertion(ast: &Ast) -> Option<&AssertionKind> {
 mod tests {
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
-    use regex_lite::Regex;
 
     use super::*;
 

@@ -9,10 +9,14 @@ from llguidance.gbnf_to_lark import GrammarParser, resolve
 
 from text_generation_server.shard.structured_output.sandbox.messages import GrammarError, TokenBitmask
 
-# llguidance's default fuel for one mask fails ordinary regexes. This much lasts about as long as a job may take.
+# llguidance's default fuel fails ordinary regexes and large schemas. This much lasts about as long as a job may take.
 # Any key of an object may come next, and each is a parser item, so wide objects and unions need more of those too.
 _LIMITS = LLParserLimits(
-    step_lexer_fuel=20_000_000, max_items_in_row=100_000, step_max_items=5_000_000, verbose_errors=False
+    initial_lexer_fuel=20_000_000,
+    step_lexer_fuel=20_000_000,
+    max_items_in_row=100_000,
+    step_max_items=5_000_000,
+    verbose_errors=False,
 )
 # A long answer is replayed this many tokens at a time.
 _SLICE_TOKENS = 32
