@@ -124,6 +124,31 @@ def test_a_bias_steers_the_answer_but_not_its_log_probability(client, tokenizer)
     assert top[" squid"] == logprob < max(top.values()) - 5
 
 
+def test_allowed_token_ids_leave_the_likeliest_of_them(client, tokenizer):
+    request = GREEDY | {"prompt": "The capital of France is", "logprobs": 5}
+    [top] = client.completions.create(**request, max_tokens=1).choices[0].logprobs.top_logprobs
+    _, *others = top
+    allowed = {"allowed_token_ids": [token for text in others for token in tokenizer.encode(text)]}
+    [choice] = client.completions.create(**request, max_tokens=6, extra_body=allowed).choices
+    assert (choice.logprobs.tokens[0], set(choice.logprobs.tokens) - set(others)) == (others[0], set())
+
+    under_grammar = {"allowed_token_ids": tokenizer.encode("7"), "guided_regex": r"\d{3}"}
+    assert client.completions.create(**request, max_tokens=6, extra_body=under_grammar).choices[0].text == "777"
+
+
+def test_a_bad_word_loses_only_its_last_token(client):
+    prompt = "one two three four five six seven " * 3 + "one two three four"
+
+    def tokens(*bad_words):
+        request = GREEDY | {"prompt": prompt, "max_tokens": 3, "logprobs": 0}
+        return client.completions.create(**request, extra_body={"bad_words": bad_words}).choices[0].logprobs.tokens
+
+    assert tokens() == tokens("four five") == [" five", " six", " seven"]
+    assert " five" not in tokens("five")
+    *kept, last = tokens("six seven")
+    assert (kept, last != " seven") == ([" five", " six"], True)
+
+
 def test_echo_scores_the_whole_prompt_even_when_it_is_cached(client, tokenizer):
     prompt = "The 海 is deep. " * 20
     ids = tokenizer.encode(prompt)

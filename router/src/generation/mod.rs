@@ -13,6 +13,7 @@ mod plan;
 mod slot;
 mod stream;
 mod telemetry;
+mod token_filter;
 
 pub use self::defaults::SamplingDefaults;
 pub use self::error::Error;
@@ -23,3 +24,4 @@ pub use self::overflow::Overflow;
 pub use self::plan::Plan;
 pub use self::slot::{RequestLabel, RequestSlot};
 pub use self::stream::Generation;
+pub use self::token_filter::TokenFilter;

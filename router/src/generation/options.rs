@@ -5,6 +5,7 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use super::error::Error;
+use super::token_filter::TokenFilter;
 use crate::grammar::Grammar;
 use crate::limits::{MAX_GRAMMAR_BYTES, MAX_LOGIT_BIASES, MAX_STOP_BYTES, MAX_STOP_TOKEN_IDS, RequestLimits};
 use crate::protocol::{Logprobs, SamplingParams};
@@ -48,6 +49,7 @@ pub struct Options {
     /// True to report the log-probability of every prompt token but the first.
     pub score_prompt: bool,
     pub grammar: Option<Grammar>,
+    pub filter: TokenFilter,
     pub sampling: SamplingOptions,
 }
 
@@ -67,6 +69,7 @@ impl Default for Options {
             markers: Vec::new(),
             score_prompt: false,
             grammar: None,
+            filter: TokenFilter::default(),
             sampling: SamplingOptions::default(),
         }
     }
@@ -183,7 +186,7 @@ fn check_range(parameter: &'static str, value: f64, range: RangeInclusive<f64>) 
     Ok(())
 }
 
-fn check_count(parameter: &'static str, count: usize, max_count: usize) -> Result<(), Error> {
+pub(super) fn check_count(parameter: &'static str, count: usize, max_count: usize) -> Result<(), Error> {
     if count > max_count {
         return Err(Error::invalid(parameter, format!("supports up to {max_count} entries. Given: {count}")));
     }

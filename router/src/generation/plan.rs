@@ -48,9 +48,18 @@ impl Validator<'_> {
     pub fn validate(&self, prompts: &[Vec<u32>], options: Options) -> Result<Plan, Error> {
         options.validate(self.vocab_size, self.request_limits)?;
         let stop_token_ids = self.stop_token_ids(&options);
+        let num_choices = prompts.len() * options.choices;
+        let mut allowed_token_ids = options.filter.allowed_ids(self.vocab_size, num_choices)?;
+        let end_token_ids = self.end_token_ids(&options, &stop_token_ids);
+        if !allowed_token_ids.is_empty() && options.grammar.is_some() {
+            // A complete grammar allows nothing else.
+            allowed_token_ids.extend(&end_token_ids);
+        }
         let sampling = SamplingParams {
             min_tokens: options.min_tokens,
-            end_token_ids: self.end_token_ids(&options, &stop_token_ids),
+            end_token_ids,
+            allowed_token_ids,
+            bad_words: options.filter.encode_bad_words(self.tokenizer, self.vocab_size, num_choices)?,
             ..options.sampling.to_params(self.vocab_size)?
         };
         let prompts: Vec<_> =

@@ -58,6 +58,8 @@ def _sampling_params(params: pb.SamplingParams) -> SamplingParams:
         grammar=params.grammar,
         min_tokens=params.min_tokens,
         end_token_ids=list(params.end_token_ids),
+        allowed_token_ids=list(params.allowed_token_ids),
+        bad_words=[list(word.token_ids) for word in params.bad_words],
         temperature=params.temperature,
         top_k=params.top_k,
         top_p=params.top_p,

@@ -13,7 +13,7 @@ use crate::api::common::error::{ApiError, check_range};
 use crate::api::common::request::body::{Body, UnsupportedFields};
 use crate::api::common::request::content::TextOr;
 use crate::api::common::request::numbers::Limit;
-use crate::generation::{Options, SamplingDefaults, SamplingOptions};
+use crate::generation::{Options, SamplingDefaults, SamplingOptions, TokenFilter};
 use crate::limits::MAX_CHOICES;
 use crate::protocol::Logprobs;
 
@@ -39,6 +39,10 @@ pub struct DecodingParameters {
     include_stop_str_in_output: Option<bool>,
     skip_special_tokens: Option<bool>,
     logit_bias: Option<LogitBias>,
+    /// No other token is generated, not even the end-of-sequence token.
+    allowed_token_ids: Option<Vec<u32>>,
+    /// Words whose tokens are never generated in a row.
+    bad_words: Option<Vec<String>>,
     repetition_penalty: Option<f64>,
     #[schema(minimum = -2, maximum = 2)]
     frequency_penalty: Option<f64>,
@@ -141,6 +145,10 @@ impl DecodingParameters {
             ignore_eos: self.ignore_eos.unwrap_or(false),
             keep_stop: self.include_stop_str_in_output.unwrap_or(false),
             keep_special: !self.skip_special_tokens.unwrap_or(true),
+            filter: TokenFilter {
+                allowed_token_ids: self.allowed_token_ids.clone(),
+                bad_words: self.bad_words.clone().unwrap_or_default(),
+            },
             sampling: SamplingOptions {
                 logit_bias: self.logit_bias()?,
                 seed: self.seed.map(|seed| seed as u64),

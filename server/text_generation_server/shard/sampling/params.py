@@ -27,6 +27,8 @@ class SamplingParams:
     grammar: str = ""
     min_tokens: int = 0
     end_token_ids: Sequence[int] = ()
+    allowed_token_ids: Sequence[int] = ()
+    bad_words: Sequence[Sequence[int]] = ()
     temperature: float = 0.0
     top_k: int = 0
     top_p: float = 0.0
@@ -40,6 +42,10 @@ class SamplingParams:
     def has_penalties(self) -> bool:
         additive = self.relative_frequency_penalty, self.frequency_penalty, self.presence_penalty
         return self.repetition_penalty not in (0, 1) or any(additive)
+
+    @property
+    def bans_tokens(self) -> bool:
+        return bool(self.allowed_token_ids or self.bad_words)
 
     @property
     def has_filters(self) -> bool:

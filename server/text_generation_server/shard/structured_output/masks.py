@@ -1,4 +1,4 @@
-"""Grammar masks: which tokens a sequence may sample next, under its grammar and its `min_tokens`.
+"""Grammar masks: which tokens a sequence may sample next, under its grammar, its token filter and `min_tokens`.
 
 A grammar's next mask is requested as soon as a token is sampled, and is computed beside the next forward pass. A step
 waits for it only briefly. If it is late, its sequence skips that step and the other sequences go on.
@@ -20,6 +20,7 @@ from text_generation_server.shard.sequence import SequenceState
 from text_generation_server.shard.structured_output.sandbox.lanes import Lane
 from text_generation_server.shard.structured_output.sandbox.messages import GrammarError, TokenBitmask
 from text_generation_server.shard.structured_output.sandbox.session import GrammarSandbox, GrammarSession
+from text_generation_server.shard.structured_output.token_filter import TokenFilter
 
 # The total time that one step waits for its masks.
 MASK_TIMEOUT_SECONDS = 0.01
@@ -35,7 +36,7 @@ class _MaskState(IntEnum):
 
 
 class TokenConstraint:
-    """One sequence's grammar and `min_tokens`. Only rank 0 has a `session`, and it broadcasts the masks."""
+    """One sequence's grammar, filter and `min_tokens`. Only rank 0 has a `session`, and it broadcasts the masks."""
 
     def __init__(
         self, sequence: SequenceState, vocab_size: int, has_grammar: bool, session: GrammarSession | None
@@ -45,6 +46,7 @@ class TokenConstraint:
         self._has_grammar = has_grammar
         self._end_token_ids = list(sequence.params.end_token_ids)
         self._min_tokens = sequence.params.min_tokens
+        self._filter = TokenFilter(sequence.params, vocab_size) if sequence.params.bans_tokens else None
         self._matcher_id = session.add_sequence() if session else 0
         # A sequence that returns after preemption already has some output.
         self._output = sequence.tokens[sequence.prompt_length :]
@@ -85,7 +87,7 @@ class TokenConstraint:
         is_long_enough = len(self._output) >= self._min_tokens
         may_end = True
         if not self._has_grammar:
-            if is_long_enough:
+            if is_long_enough and not self._filter:
                 return None
             mask = np.ones(self._vocab_size, np.bool_)
         elif self._has_ended:
@@ -95,9 +97,12 @@ class TokenConstraint:
         else:
             mask = np.unpackbits(self.packed[1:], count=self._vocab_size, bitorder="little").view(np.bool_)
             may_end = self.packed[0] == _MaskState.READY_AND_MAY_END
+        unbanned = self._filter.mask_after(self._output) if self._filter and not self._has_ended else np.True_
         mask[self._end_token_ids] = False
+        mask &= unbanned
         # A grammar that can only end wins over `min_tokens`.
         mask[self._end_token_ids] = may_end and (is_long_enough or not mask.any())
+        mask &= unbanned
         if not mask.any():
             raise GrammarError("it allows no next token")
         return mask
@@ -166,7 +171,7 @@ class StructuredOutputManager:
         """`sibling` is another sequence of the same request, whose grammar and grammar worker this one shares."""
         shared = self.constraint_of(sibling) if sibling else None
         has_grammar = bool(sequence.params.grammar or shared)
-        if not has_grammar and not sequence.params.min_tokens:
+        if not (has_grammar or sequence.params.min_tokens or sequence.params.bans_tokens):
             return
         session = None
         if has_grammar and self._ranks.rank == 0:
