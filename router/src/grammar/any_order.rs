@@ -13,10 +13,21 @@ const STATE_BITS: u32 = 64;
 const MAX_EARLY_UNLISTED: usize = 15;
 const NEVER: &str = "not(true)";
 
+/// The order of an object's required members among themselves. No order loses any, since all must be written.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum RequiredOrder {
+    /// The model chooses, which suits a tool's arguments.
+    #[default]
+    Any,
+    /// The schema's order, which OpenAI promises for an answer. Authors rely on it to put reasons before a verdict.
+    AsListed,
+}
+
 /// The members of one object, as Lark expressions.
 #[derive(Default)]
 pub struct Members {
     pub required: Vec<String>,
+    pub required_order: RequiredOrder,
     pub optional: Vec<String>,
     /// Members whose keys the schema does not list. Each expression may be used many times.
     pub unlisted: Vec<String>,
@@ -70,11 +81,12 @@ impl State {
         let num_others = Bits::counter(STATE_BITS, members.max_others.unwrap_or(members.min_others) as usize);
         let may_stall = !members.required.is_empty() && !members.unlisted.is_empty();
         let num_unlisted = Bits::counter(num_others.start, if may_stall { MAX_EARLY_UNLISTED } else { 0 });
-        let required_fit = members.required.len() <= num_unlisted.start as usize;
+        let num_free = if members.required_order == RequiredOrder::Any { members.required.len() } else { 0 };
+        let required_fit = num_free == members.required.len() && num_free <= num_unlisted.start as usize;
         let num_ordered = Bits::counter(num_unlisted.start, if required_fit { 0 } else { members.required.len() });
         let flags =
             |start: u32, count: usize| Bits { start, len: count.min((num_ordered.start - start) as usize) as u32 };
-        let required = flags(0, members.required.len());
+        let required = flags(0, num_free);
         Self { required, optional: flags(required.len, members.optional.len()), num_ordered, num_others, num_unlisted }
     }
 }

@@ -7,6 +7,7 @@ use std::num::NonZeroU32;
 use serde_json::Value;
 
 use super::StructuredOutput;
+use super::any_order::RequiredOrder;
 use super::constraint::{Constraint, Schema};
 use super::schema::{Budget, ElementSyntax, Enforcement, Refusal, Types, ValueGraph};
 use crate::text::Tokenizer;
@@ -179,7 +180,9 @@ impl<'a> Lark<'a> {
     /// Matches the text that `output` asks for.
     pub fn structured_output(&mut self, output: &StructuredOutput) -> String {
         match &output.constraint {
-            Constraint::JsonSchema(schema) => self.json_of_types(schema, Types::ALL, output.is_strict),
+            Constraint::JsonSchema(schema) => {
+                self.json_of_types(schema, Types::ALL, output.is_strict, RequiredOrder::AsListed)
+            }
             Constraint::Regex(regex) => self.rule(&regex_literal(regex)),
             Constraint::Choice(texts) => {
                 self.rule(&Vec::from_iter(texts.iter().map(|text| Self::text(text))).join(" | "))
@@ -194,11 +197,11 @@ impl<'a> Lark<'a> {
     /// Matches a tool's arguments as one JSON object. Unless `is_strict`, what cannot be enforced is ignored rather
     /// than refused.
     pub fn json(&mut self, schema: &Schema, is_strict: bool) -> String {
-        self.json_of_types(schema, Types::OBJECT, is_strict)
+        self.json_of_types(schema, Types::OBJECT, is_strict, RequiredOrder::Any)
     }
 
-    fn json_of_types(&mut self, schema: &Schema, types: Types, is_strict: bool) -> String {
-        self.compile(schema, types, is_strict).map(|graph| graph.write_json(self)).unwrap_or_default()
+    fn json_of_types(&mut self, schema: &Schema, types: Types, is_strict: bool, order: RequiredOrder) -> String {
+        self.compile(schema, types, is_strict).map(|graph| graph.write_json(self, order)).unwrap_or_default()
     }
 
     /// Matches a tool's arguments as one element each, in any order, and then the expression `end`. Returns `None` if

@@ -10,6 +10,7 @@ use super::json::{JsonWriter, members_of, unlisted_name};
 use super::node::Count;
 use super::pattern;
 use super::scalars::Strings;
+use crate::grammar::any_order::RequiredOrder;
 use crate::grammar::lark::Lark;
 
 /// The longest name of an element that every reader takes.
@@ -92,8 +93,12 @@ impl ValueGraph<'_> {
 
     /// Matches the elements of the root's objects, and then the expression `end`.
     pub fn write_elements(&self, lark: &mut Lark, syntax: &ElementSyntax, end: &str) -> String {
-        let mut writer =
-            ElementWriter { graph: self, json: JsonWriter::new(self, lark), syntax, values: HashMap::new() };
+        let mut writer = ElementWriter {
+            graph: self,
+            json: JsonWriter::new(self, lark, RequiredOrder::Any),
+            syntax,
+            values: HashMap::new(),
+        };
         let options: Vec<_> = self.root_objects().map(|object| writer.object(object, end)).collect();
         lark.rule(&options.join(" | "))
     }

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::graph::{ANY, Array, Form, Object, ROOT, SetId, ValueGraph};
-use crate::grammar::any_order::Members;
+use crate::grammar::any_order::{Members, RequiredOrder};
 use crate::grammar::lark::Lark;
 
 /// The JSON is kept on one line, because a weak model that may write any white space can write nothing else.
@@ -17,8 +17,8 @@ const UNESCAPED_KEY_TEXT: &str = r#"/[^"\\\x00-\x1F\x7F]*/"#;
 
 impl ValueGraph<'_> {
     /// Matches the JSON of the root's values.
-    pub fn write_json(&self, lark: &mut Lark) -> String {
-        let mut writer = JsonWriter::new(self, lark);
+    pub fn write_json(&self, lark: &mut Lark, required_order: RequiredOrder) -> String {
+        let mut writer = JsonWriter::new(self, lark, required_order);
         writer.define(ROOT);
         writer.set(ROOT)
     }
@@ -27,14 +27,15 @@ impl ValueGraph<'_> {
 pub(super) struct JsonWriter<'w, 't, 'a> {
     graph: &'w ValueGraph<'a>,
     pub lark: &'w mut Lark<'t>,
+    required_order: RequiredOrder,
     /// The rule of each set that has been defined, or that a cycle has referred to before its definition.
     names: Vec<Option<String>>,
 }
 
 impl<'w, 't, 'a> JsonWriter<'w, 't, 'a> {
     /// Defines every set but the root, to which none refers. Inner sets go first, so that equal ones share a rule.
-    pub fn new(graph: &'w ValueGraph<'a>, lark: &'w mut Lark<'t>) -> Self {
-        let mut writer = Self { graph, lark, names: vec![None; graph.sets.len()] };
+    pub fn new(graph: &'w ValueGraph<'a>, lark: &'w mut Lark<'t>, required_order: RequiredOrder) -> Self {
+        let mut writer = Self { graph, lark, required_order, names: vec![None; graph.sets.len()] };
         (ROOT + 1..graph.sets.len())
             .rev()
             .filter(|&set| !graph.sets[set].is_empty())
@@ -107,7 +108,7 @@ impl<'w, 't, 'a> JsonWriter<'w, 't, 'a> {
     }
 
     fn object(&mut self, object: &Object) -> String {
-        let mut members = members_of(object);
+        let mut members = Members { required_order: self.required_order, ..members_of(object) };
         let key = |name: &&str| Lark::text(&Value::from(*name).to_string());
         for property in &object.properties {
             let member = format!("{} /{COLON}/ {}", key(&property.name), self.set(property.value));
