@@ -136,6 +136,52 @@ def test_tools_are_left_to_the_template_unless_it_fails_on_them(tmp_path):
         assert prompt(untyped).startswith(f"[system]You can call these tools:\n{json.dumps(untyped)}\n")
 
 
+@pytest.mark.parametrize(
+    ("accepted", "expected"),
+    [
+        (["none", "high"], "none high high high high high high"),
+        (["low", "medium", "xhigh"], "low low low medium xhigh xhigh xhigh"),
+    ],
+)
+def test_a_level_of_effort_that_the_template_refuses_becomes_the_nearest(tmp_path, accepted, expected):
+    check = f"{{{{ raise_exception('No') if reasoning_effort is defined and reasoning_effort not in {accepted} }}}}"
+    write_tokenizer(tmp_path, chat_template=check + "{{ reasoning_effort }}")
+    with scripted_model(tmp_path) as model:
+        levels = ["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+        assert [render(model, {"messages": [U], "reasoning_effort": level}) for level in levels] == expected.split()
+
+
+def test_only_a_tag_that_ends_reasoning_lets_the_template_drop_text(tmp_path):
+    template = (
+        "{% for turn in messages %}[{{ turn.role }}]"
+        "{{ turn.content.split('</think>')[-1] if turn.role == 'assistant' else turn.content }}{% endfor %}"
+    )
+    write_tokenizer(tmp_path, added=["<think>", "</think>"], chat_template=template)
+    quoting_call = {"function": {"name": "f", "arguments": {"a": "</think>"}}}
+    with scripted_model(tmp_path) as model:
+        for answer, expected in [
+            ({"content": "Hm.</think>A"}, "A"),
+            ({"content": "<think>Hm.</think>A", "reasoning_content": "Hm."}, "A"),
+            ({"content": "<think>Hm.</think>A </think> B"}, "A </think> B"),
+            ({"content": "A </think> B", "reasoning_content": "Hm."}, "A </think> B"),
+            ({"content": "A", "tool_calls": [quoting_call]}, "A\n" + CALL.replace("{}", '{"a": "</think>"}')),
+        ]:
+            prompt = render(model, {"messages": [U, {"role": "assistant"} | answer, U]})
+            assert prompt == f"[user]U[assistant]{expected}[user]U"
+
+
+def test_a_late_system_message_keeps_reasoning_that_is_written_only_while_reasoning_is_on(tmp_path):
+    reasoning = (
+        "{{ turn.reasoning_content if thinking and 'user' not in messages[loop.index:] | map(attribute='role') }}"
+    )
+    turns = "{% for turn in messages %}{% if turn.role != 'system' %}[{{ turn.role }}]%s{% endif %}{% endfor %}"
+    write_tokenizer(tmp_path, chat_template=turns.replace("%s", reasoning + "{{ turn.content }}" + CALLS))
+    messages = [U, call("") | {"reasoning_content": "Hm."}, result("R"), LATE]
+    with scripted_model(tmp_path) as model:
+        prompt = render(model, {"messages": messages, "reasoning_effort": "high"})
+    assert prompt == f"[user]U[assistant]Hm.{CALL}[tool]R\n\n{REMINDER}"
+
+
 def test_v3_1_gets_its_tools_in_the_words_of_its_model_card(tmp_path):
     with scripted_model(save(tmp_path, "deepseek-v3.1")) as model:
         prompt = render(model, {"messages": [S, U], "tools": [{"function": tool} for tool in TOOLS[:2]]})

@@ -19,7 +19,7 @@ def test_the_built_in_formats(tmp_path, name, reasoning, turns):
             assert_loop_hits_the_cache(model, FAMILIES[name], agent, reasoning=reasoning, turns=turns)
 
 
-@pytest.mark.parametrize("name", ["deepseek-v3", "plain"])
+@pytest.mark.parametrize("name", ["deepseek-v3", "plain", "functionary"])
 def test_templates(tmp_path, name):
     with scripted_model(FAMILIES[name].save(tmp_path)) as model:
         for agent in AGENTS:

@@ -102,6 +102,7 @@ impl Chat {
         let structured_output = conversation.structured_output.clone();
 
         self.call_cache.recall(&mut conversation, &loaded.answer_markup);
+        renderer.prepare(&mut conversation);
         let render = |conversation: &Conversation| {
             Ok(call_cache::write_back(renderer.render(conversation)?, conversation, renderer.tool_syntax()))
         };

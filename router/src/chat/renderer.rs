@@ -6,6 +6,10 @@ use super::tools::ToolSyntax;
 
 /// A model's prompt format: its Jinja chat template, or built-in code for a model that ships none.
 pub trait ChatRenderer: Send + Sync {
+    /// Converts values that the format cannot take as they are. Calls' arguments are then spelled as in the prompt, so
+    /// that the cache of calls can find them there.
+    fn prepare(&self, _conversation: &mut Conversation) {}
+
     /// Renders every message whole, and opens the assistant's turn if the ending is `NewTurn`.
     fn render(&self, conversation: &Conversation) -> Result<String, TemplateError>;
 

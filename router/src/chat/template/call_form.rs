@@ -36,10 +36,19 @@ impl CallForm {
         self.accepts_string_arguments || self.accepts_object_arguments
     }
 
-    /// Converts a call, with its arguments as text or as an object, whichever the template accepts.
+    /// Parses a call's arguments, if the template takes only an object.
+    pub fn adapt_arguments(self, call: &mut ToolCall) {
+        if self.accepts_object_arguments
+            && !self.accepts_string_arguments
+            && let Some(object) = call.arguments_object()
+        {
+            call.arguments = object.into();
+        }
+    }
+
+    /// Converts a call that has been through `adapt_arguments`.
     pub fn call_json(self, call: &ToolCall) -> Value {
         let arguments = match &call.arguments {
-            Value::String(_) if !self.accepts_string_arguments => call.arguments_object().into(),
             Value::Object(_) if self.accepts_object_arguments => call.arguments.clone(),
             _ => json!(call.arguments_text()),
         };

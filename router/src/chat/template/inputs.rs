@@ -5,6 +5,7 @@ use serde_json::{Map, Value, json};
 use super::call_form::CallForm;
 use super::call_texts::CallTexts;
 use super::capabilities::Capabilities;
+use super::quoted_tags::QuotedTags;
 use super::tool_list;
 use crate::chat::conversation::{Conversation, Message, THINKING_SWITCHES};
 use crate::chat::normalize::normalize;
@@ -15,6 +16,7 @@ pub struct TemplateInputs {
     /// The other variables, such as `tools`.
     pub variables: Map<String, Value>,
     pub call_texts: CallTexts,
+    pub quoted_tags: QuotedTags,
 }
 
 impl TemplateInputs {
@@ -39,10 +41,12 @@ impl TemplateInputs {
         let mut messages = normalize(messages, &capabilities.turns, capabilities.syntax);
         let call_texts =
             if capabilities.inserts_call_text { CallTexts::take(&mut messages) } else { CallTexts::default() };
+        let quoted_tags = QuotedTags::hide(&mut messages, capabilities.syntax);
         Self {
             messages: messages.into_iter().map(|message| message_json(message, form)).collect(),
             variables,
             call_texts,
+            quoted_tags,
         }
     }
 }

@@ -4,9 +4,11 @@ mod call_form;
 mod call_ids;
 mod call_texts;
 mod capabilities;
+mod effort;
 mod inputs;
 mod jinja;
 mod probes;
+mod quoted_tags;
 mod tool_list;
 
 use std::collections::{BTreeMap, HashSet};
@@ -18,6 +20,7 @@ use serde_json::{Map, Value, json};
 
 use self::call_form::CallForm;
 use self::capabilities::{Capabilities, ToolList};
+use self::effort::EffortLevels;
 use self::inputs::TemplateInputs;
 use self::probes::{Prober, sample_tools};
 use super::conversation::{Conversation, PromptEnding, THINKING_SWITCHES};
@@ -50,6 +53,7 @@ pub struct ChatTemplate {
     /// The template's source and its rendered samples. The source alone is not enough, since a template may build a
     /// token from parts.
     markup: String,
+    effort_levels: EffortLevels,
     may_reason: bool,
     has_reasoning_switch: bool,
 }
@@ -84,10 +88,14 @@ impl ChatTemplate {
         let tags = ReasoningTags::of(tokenizer);
         let may_reason = source.text.contains(tags.close) && tokenizer.marker_id(tags.open).is_some();
         let variables = environment.get_template(TEMPLATE_NAME)?.undeclared_variables(false);
+        let effort_levels = EffortLevels::probe(|variables| {
+            render_template(&environment, json!([{"role": "user", "content": "?"}]), variables, PromptEnding::NewTurn)
+                .ok()
+        });
         let has_reasoning_switch =
-            THINKING_SWITCHES.iter().any(|&name| variables.contains(name)) || knows_effort_none(&environment);
+            THINKING_SWITCHES.iter().any(|&name| variables.contains(name)) || effort_levels.reads_none;
         environment.set_fuel(Some(FUEL));
-        Ok(Self { environment, without_tools, with_tools, markup, may_reason, has_reasoning_switch })
+        Ok(Self { environment, without_tools, with_tools, markup, effort_levels, may_reason, has_reasoning_switch })
     }
 
     /// Refuses a role that the template skips: the model would answer without having seen it.
@@ -118,6 +126,13 @@ impl ChatTemplate {
 }
 
 impl ChatRenderer for ChatTemplate {
+    fn prepare(&self, conversation: &mut Conversation) {
+        self.effort_levels.adapt(&mut conversation.variables);
+        for call in conversation.messages.iter_mut().flat_map(|message| &mut message.calls) {
+            self.with_tools.call_form.adapt_arguments(call);
+        }
+    }
+
     fn render(&self, conversation: &Conversation) -> Result<String, TemplateError> {
         let capabilities = if conversation.tools.is_some() { self.with_tools } else { self.without_tools };
         self.check_roles(conversation, &capabilities)?;
@@ -148,16 +163,6 @@ impl ChatRenderer for ChatTemplate {
     }
 }
 
-/// True if the template reads the level of effort `none`. Mistral's have that in place of a switch for reasoning.
-fn knows_effort_none(environment: &Environment) -> bool {
-    let [none, high] = ["none", "high"].map(|effort| {
-        let messages = json!([{"role": "user", "content": "?"}]);
-        let variables = Map::from_iter([("reasoning_effort".into(), json!(effort))]);
-        render_template(environment, messages, variables, PromptEnding::NewTurn).ok()
-    });
-    none.is_some() && none != high
-}
-
 /// Renders an assistant's message after a question, with tools on offer. The result is empty if the template fails.
 fn render_answer(environment: &Environment, answer: Value) -> String {
     let messages = json!([{"role": "user", "content": "?"}, answer]);
@@ -171,9 +176,10 @@ fn render_conversation(
     conversation: &Conversation,
     capabilities: &Capabilities,
 ) -> Result<String, TemplateError> {
-    let TemplateInputs { messages, variables, call_texts } = TemplateInputs::new(conversation, capabilities);
+    let TemplateInputs { messages, variables, call_texts, quoted_tags } =
+        TemplateInputs::new(conversation, capabilities);
     let prompt = render_template(environment, messages.into(), variables, conversation.ending)?;
-    let whole = call_texts.insert(prompt, capabilities.syntax);
+    let whole = call_texts.insert(quoted_tags.restore(&prompt), capabilities.syntax);
     whole.ok_or_else(|| Error::new(ErrorKind::InvalidOperation, "the chat template leaves out a tool call").into())
 }
 

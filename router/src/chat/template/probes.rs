@@ -156,6 +156,8 @@ impl<'a> Prober<'a> {
         let render = |shape| {
             let mut conversation = Probe::new(shape, self.has_tools).conversation;
             conversation.messages[1].reasoning = Some("Reasoning.".into());
+            // Some templates write earlier reasoning only while reasoning is on.
+            conversation.thinking = Some(true);
             (self.render)(&Conversation { ending: PromptEnding::Closed, ..conversation }, form)
         };
         render(&[User, Call, Result, User]).starts_with(&render(&[User, Call, Result]))
