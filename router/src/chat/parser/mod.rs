@@ -13,7 +13,9 @@ use std::sync::Arc;
 pub use self::segment::{Segment, SegmentKind};
 use super::conversation::Tool;
 use super::reasoning::{self, ReasoningState, ReasoningTags};
-use super::tools::{ArgumentReader, CallContext, Cursor, PYTHON_TAG, ScanError, ToolSyntax, find_any_marker_or_prefix};
+use super::tools::{
+    ArgumentReader, CallContext, CallHeader, Cursor, PYTHON_TAG, ScanError, ToolSyntax, find_any_marker_or_prefix,
+};
 
 /// The parser's position in an answer.
 enum State {
@@ -165,6 +167,8 @@ impl OutputParser {
                 let is_complete = reader.read(rest, &mut json);
                 if !is_complete && self.has_ended {
                     reader.finish_truncated(rest, &mut json);
+                    // What is left is the start of a parameter's tag.
+                    *rest = "";
                 }
                 emit(segments, kind, &json);
                 (is_complete || self.has_ended).then_some(State::AfterCall(0))
@@ -225,8 +229,12 @@ impl OutputParser {
                 return Some(State::AfterCall(index + 1));
             }
         }
+        // The same goes for the start of another call.
+        if matches!(self.read_header(&mut Cursor { rest }), Err(ScanError::Incomplete)) {
+            return None;
+        }
         let next = self.call_or_text(rest, segments)?;
-        if matches!(next, State::Text) && !rest.is_empty() {
+        if matches!(next, State::Text) {
             self.calls_text = None;
         }
         Some(next)
@@ -243,15 +251,8 @@ impl OutputParser {
 
     /// Reads a tool call up to its arguments, emits its first segment, and returns the state that reads the rest.
     fn start_call(&mut self, rest: &mut &str, segments: &mut Vec<Segment>) -> Result<State, ScanError> {
-        let tools = self.tools.as_ref().ok_or(ScanError::Mismatch)?;
-        let context = CallContext { tools: &tools.offered, follows_call: matches!(self.state, State::AfterCall(_)) };
         let from_call = *rest;
-        let header = self.scan(rest, |cursor| {
-            let header = tools.syntax.read_header(cursor, context)?;
-            // Without a marker, only a known name tells a call from an answer in JSON.
-            let is_call = header.has_marker || tools.offered.iter().any(|tool| tool.name == header.name);
-            if is_call { Ok(header) } else { Err(ScanError::Mismatch) }
-        })?;
+        let header = self.scan(rest, |cursor| self.read_header(cursor))?;
         if self.num_calls == 0 && !matches!(self.state, State::Reasoning) {
             self.calls_text = Some(from_call.into());
         }
@@ -259,6 +260,15 @@ impl OutputParser {
         self.num_calls += 1;
         Segment { kind: kind.clone(), text: String::new() }.append_to(segments);
         Ok(State::Arguments(kind, header.arguments))
+    }
+
+    fn read_header(&self, cursor: &mut Cursor) -> Result<CallHeader, ScanError> {
+        let tools = self.tools.as_ref().ok_or(ScanError::Mismatch)?;
+        let context = CallContext { tools: &tools.offered, follows_call: matches!(self.state, State::AfterCall(_)) };
+        let header = tools.syntax.read_header(cursor, context)?;
+        // Without a marker, only a known name tells a call from an answer in JSON.
+        let is_call = header.has_marker || tools.offered.iter().any(|tool| tool.name == header.name);
+        if is_call { Ok(header) } else { Err(ScanError::Mismatch) }
     }
 
     /// Runs `read` on `rest`, which is consumed only on success. Once the answer has ended, no more text can come, so

@@ -28,7 +28,7 @@ pub use self::json_object::{HERMES, LLAMA, NEMOTRON, XLAM};
 pub use self::kimi::{KIMI_K2, name_in_id, numbered_id};
 pub use self::mistral::{MISTRAL, MISTRAL_7B, MISTRAL_ARGS, MISTRAL_CALL_ID};
 pub use self::python::{PYTHON_TAG, PYTHONIC};
-pub use self::syntax::{CallContext, ToolSignature, ToolSyntax};
+pub use self::syntax::{CallContext, CallHeader, ToolSignature, ToolSyntax};
 
 /// Every syntax, in the order in which a template is tested for them. A model with none is prompted to use `HERMES`.
 pub static SYNTAXES: [&dyn ToolSyntax; 19] = [

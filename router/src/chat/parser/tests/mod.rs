@@ -150,6 +150,18 @@ fn text_after_the_calls_keeps_what_looks_like_an_end_marker() {
 }
 
 #[test]
+fn no_markup_follows_a_call_wherever_the_answer_is_cut_off() {
+    for syntax in SYNTAXES {
+        let calls = syntax.write(&[("dive", r#"{"text": "a", "count": 1}"#); 2]);
+        for (end, _) in calls.char_indices() {
+            let segments = parse(ReasoningState::Closed, syntax, &[&calls[..end]]);
+            let mut from_call = segments.iter().skip_while(|segment| segment.kind == SegmentKind::Text);
+            assert!(from_call.all(|segment| segment.kind != SegmentKind::Text), "{}: {segments:?}", &calls[..end]);
+        }
+    }
+}
+
+#[test]
 fn the_text_of_calls_is_kept_if_they_end_the_answer() {
     let call = r#"<tool_call>{"name":"dive"}</tool_call>"#;
     for (start, text, expected) in [
@@ -181,7 +193,7 @@ fn dsml_loses_nothing_however_it_is_broken() {
         (r#"<¦parameter name="a">1</¦parameter> or 2"#, &[r#"dive:{"a": 1}"#, "or 2"]),
         (r#"<¦parameter name="a" string="true">1 <"#, &[r#"dive:{"a": "1 <"#]),
         (r#"<¦parameter name="a" string="false">[1, 2"#, &[r#"dive:{"a": [1, 2"#]),
-        (r#"<¦parameter name="a">1</¦parameter><¦parameter name="b"#, &[r#"dive:{"a": 1"#, r#"<¦parameter name="b"#]),
+        (r#"<¦parameter name="a">1</¦parameter><¦parameter name="b"#, &[r#"dive:{"a": 1"#]),
         ("now", &[r#"<¦tool_calls><¦invoke name="dive">now"#]),
     ] {
         let spell = |text: &str| text.replace('¦', "｜DSML｜");
