@@ -165,6 +165,10 @@ def test_markdown_is_shown_and_goes_back_to_the_model_as_written(page, model):
     ("text", "tags", "shown"),
     [
         (r"\(a_1 * b_2*c\) and \[x \, y\]", [], r"\(a_1 * b_2*c\) and \[x \, y\]"),
+        (r"$\{a\,b\} *c*$", [], r"$\{a\,b\} *c*$"),
+        ("$5 or **half** of $6, *not* $7", ["strong", "em"], "$5 or half of $6, not $7"),
+        ("2*3*4, (a+b)*c*(d) and **2**8 + 3**4**", ["strong"], "2*3*4, (a+b)*c*(d) and 2**8 + 3**4"),
+        ("So\n\\[\nx = a\n- b\n\\]\n- c", ["ul", "li"], "So\n\\[\nx = a\n- b\n\\]\nc"),
         ("**注意：**很深", ["strong"], "注意：很深"),
         ("1. a\n  - b", ["ol", "li", "ul", "li"], "a\nb"),
         ("See https://example.com/a_b_c.", ["a"], "See https://example.com/a_b_c."),
@@ -252,6 +256,7 @@ HOSTILE = {
     "unmatched": "_a " * 50_000 + "b* " * 50_000,
     "links": "[" * 100_000 + "[a](" * 50_000,
     "math": "\\(" * 100_000,
+    "dollars": "$a " * 70_000,
     "spaces": "# a" + " " * 200_000 + "b",
     "table": "|a|a\n|-|-\n" + "|b" * 5_000 + "\nb" * 5_000,
 }

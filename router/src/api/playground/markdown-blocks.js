@@ -6,6 +6,8 @@ const HEADING = /^\s*(#{1,6})(?:\s|$)/;
 const RULE = /^\s*(?:-\s*-\s*-[-\s]*|\*\s*\*\s*\*[*\s]*|_\s*_\s*_[_\s]*)$/;
 const QUOTE = /^\s*> ?/;
 const LIST_ITEM = /^\s*(?:[-*+]|(\d{1,9})[.)])(?:\s+|$)/;
+const MATH_OPENER = /^\s*(?:\$\$(?!.*\$\$)|\\\[(?!.*\\\]))/;
+const MATH_CLOSER = /\$\$|\\\]/;
 const TAB_WIDTH = 4;
 // A browser's layout of a table costs its columns times its rows, however few cells the rows have.
 const MAX_COLUMNS = 64;
@@ -142,7 +144,12 @@ function parseTable(lines, start) {
   return { block: element("table", [element("thead", [row(lines[start], "th")]), element("tbody", body)]), end };
 }
 
+// Within a displayed formula only a blank line ends the paragraph, so that a minus sign does not become a bullet.
 function parseParagraph(lines, start) {
-  const end = skipLines(lines, start + 1, (line, index) => isProse(line) && !tableAlignments(lines, index));
+  let isInMath = false;
+  const end = skipLines(lines, start + 1, (line, index) => {
+    isInMath = isInMath ? !MATH_CLOSER.test(lines[index - 1]) : MATH_OPENER.test(lines[index - 1]);
+    return isInMath ? line.trim() : isProse(line) && !tableAlignments(lines, index);
+  });
   return { block: element("p", parseInline(lines.slice(start, end).join("\n").trim())), end };
 }

@@ -6,9 +6,14 @@ const MAX_NESTING = 12;
 const LINK_PROTOCOLS = ["http:", "https:", "mailto:"];
 
 // No pattern here may scan far ahead and then fail from many starting points.
+// Those with no named group match mathematics, which stays as it was written.
 const INLINE_TOKEN = new RegExp(
   [
-    /(?<math>\\\((?:(?!\\[()])[^]){1,2000}\\\)|\\\[(?:(?!\\[[\]])[^]){1,2000}\\\]|\$\$[^$]+\$\$)/,
+    /\\\((?:(?!\\[()])[^]){1,2000}\\\)|\\\[(?:(?!\\[[\]])[^]){1,2000}\\\]|\$\$[^$]+\$\$/,
+    // As in Pandoc, a formula's dollars have no space on the inside and no word after, which tells it from prices.
+    /\$(?!\s)[^$`\n]{1,2000}(?<!\s)\$(?!\w)/,
+    // Models multiply with stars far more often than they stress part of a word: 2*3*4 must not show as 234.
+    /(?<=[a-zA-Z\d)])(?:\*(?=[a-zA-Z\d(])|\*\*(?=\d))/,
     /\\(?<escaped>[!-/:-@[-`{-~\n])/,
     /(?<backticks>`+)/,
     /(?<delimiters>\*+|_+|~~+)/,
@@ -67,13 +72,13 @@ class InlineParser {
       this.#nodes.push(this.#text.slice(this.#position, token?.index));
       if (!token) return joinText(this.#nodes);
       this.#position = INLINE_TOKEN.lastIndex;
-      const { math, escaped, backticks, delimiters, openBracket, closeBracket, autolink, url } = token.groups;
+      const { escaped, backticks, delimiters, openBracket, closeBracket, autolink, url } = token.groups;
       if (backticks) this.#code(backticks);
       else if (delimiters) this.#emphasis(delimiters);
       else if (openBracket) this.#open("[", openBracket);
       else if (closeBracket) this.#link();
       else if (autolink ?? url) this.#address(autolink ?? url);
-      else this.#nodes.push(math ?? escaped);
+      else this.#nodes.push(escaped ?? token[0]);
     }
   }
 
