@@ -18,6 +18,7 @@ def auto_round(**settings):
     [
         method("awq_marlin", bits=4, group_size=96, version="gemm"),
         auto_round(packing_format="auto_round:auto_awq"),
+        auto_round(version="gemm"),
         method("intel/auto-round", bits=4, group_size=96, backend="auto_round:awq"),
     ],
 )
@@ -33,6 +34,8 @@ def test_awq_tensors(store, random, config):
         (method("gptq_marlin", bits=4, group_size=96, checkpoint_format="gptq_v2"), True),
         (auto_round(), False),
         (auto_round(backend="auto"), False),
+        (auto_round(checkpoint_format="gptq"), False),
+        (auto_round(checkpoint_format="gptq_v2"), True),
         (auto_round(packing_format="auto_round:auto_gptq"), False),
         (auto_round(packing_format="auto_round"), True),
         (auto_round(packing_format="auto_round:gptqmodel"), True),
@@ -57,6 +60,8 @@ def test_extra_config_overrides_one_layer(store, random, key):
     ("config", "setting"),
     [
         (auto_round(packing_format="auto_round:mlx"), "packing_format"),
+        (auto_round(checkpoint_format="marlin"), "checkpoint_format"),
+        (auto_round(version="gemv"), "version"),
         (auto_round(data_type="mx_fp"), "data_type"),
         (auto_round(rotation_config={"block_size": 32}), "rotation_config"),
         (auto_round(extra_config={"layer": {"bits": 5}}), "extra_config.layer.bits"),

@@ -27,6 +27,8 @@ _ZEROS_MINUS_ONE = {
     "auto_round:awq": False,
     "auto_round:awq:gemm": False,
 }
+# The packing that each layout of GPTQ's and AWQ's own settings amounts to.
+_PACKING_OF_LAYOUT = {"gptq": _DEFAULT_PACKING, "gptq_v2": "auto_round:gptqmodel", "gemm": "auto_round:auto_awq"}
 _INTEGER_TYPES = ("int", "int_sym", "int_asym")
 # These rotate a layer's inputs at run time, so its weights alone would give wrong results.
 _ROTATIONS = ("rotation_config", "hadamard_config", "spinquant_config", "transform_config")
@@ -59,9 +61,15 @@ def parse_auto_round(config: Config) -> SchemeLookup:
 
 
 def _read_packing(config: Config) -> str:
+    if "packing_format" in config:
+        return config.choice_ignoring_case("packing_format", _ZEROS_MINUS_ONE)
     # Early releases wrote the packing as `backend`, which in later ones names a kernel.
-    is_early = "packing_format" not in config and str(config.values.get("backend")).startswith("auto_round")
-    return config.choice_ignoring_case("backend" if is_early else "packing_format", _ZEROS_MINUS_ONE, _DEFAULT_PACKING)
+    if str(config.values.get("backend")).startswith("auto_round"):
+        return config.choice_ignoring_case("backend", _ZEROS_MINUS_ONE)
+    for name in ("checkpoint_format", "format", "version"):
+        if name in config:
+            return _PACKING_OF_LAYOUT[config.choice_ignoring_case(name, _PACKING_OF_LAYOUT)]
+    return _DEFAULT_PACKING
 
 
 def _parse_scheme(config: Config, zeros_minus_one: bool) -> LayerScheme:
