@@ -36,6 +36,7 @@ from text_generation_server.launcher.commands import router_command
         ("--ssl-certfile c --ssl-keyfile k", "--tls-cert c --tls-key k"),
         ("--enforce-eager", "--cuda-graphs 0"),
         ("""--speculative-config '{"method": "deepseek_mtp", "num_speculative_tokens": 2}'""", "--speculate 2"),
+        ("""--speculative-config '{"num_speculative_tokens": 1}'""", "--speculate 1"),
         ("--enable-auto-tool-choice --tool-call-parser kimi_k2 --reasoning-parser deepseek_r1", ""),
         ("--tokenizer m/ --tokenizer-mode deepseek_v32 --block-size 256 --enable-chunked-prefill", ""),
     ],

@@ -65,8 +65,9 @@ def parse_speculative_config(text: str) -> int:
     except ValueError as error:
         raise typer.BadParameter(f"it is not JSON: {error}.") from None
     match config:
-        case {"method": str(method), "num_speculative_tokens": int(count)} if (
-            (method == "ngram" or method.endswith("mtp")) and "model" not in config and 0 <= count <= MAX_DRAFT_TOKENS
+        # With no method, vLLM takes the checkpoint's MTP layer.
+        case {"num_speculative_tokens": int(count)} if (
+            _has_proposer(config.get("method", "mtp")) and "model" not in config and 0 <= count <= MAX_DRAFT_TOKENS
         ):
             return int(count)
     raise typer.BadParameter(
@@ -84,6 +85,10 @@ def only(*accepted: str, otherwise: str) -> Callable[[str], str]:
         return text
 
     return parse
+
+
+def _has_proposer(method: object) -> bool:
+    return method == "ngram" or str(method).endswith("mtp")
 
 
 def _look_up(text: str, values: Mapping[str, _Value]) -> _Value:
