@@ -98,6 +98,13 @@ def test_ids_and_text_are_those_of_tiktoken(tmp_path, ranks, oracle):
         assert list(shard.admitted[-1].token_ids) == [user, *oracle.encode_ordinary("海[EOT]"), end, assistant]
 
 
+def test_tokens_that_a_fine_tune_added_keep_their_ids(tmp_path, ranks):
+    listed = {NUM_ORDINARY + offset: {"content": f"<|new_{offset}|>"} for offset in (0, *range(258, 262))}
+    write_tokenizer(tmp_path, ranks, added_tokens_decoder=listed, bos_token=None, eos_token="<|new_0|>")
+    with serve_scripted(tmp_path) as (router, _), http_client(router) as http:
+        assert http.post("/tokenize", json={"prompt": "<|new_261|>"}).json()["tokens"] == [NUM_ORDINARY + 261]
+
+
 @pytest.mark.parametrize(
     ("change_file", "settings", "message"),
     [
@@ -105,6 +112,7 @@ def test_ids_and_text_are_those_of_tiktoken(tmp_path, ranks, oracle):
         (lambda text: text + "not base64!\n", {}, "line 4001 is not a base64 token and a rank"),
         (lambda text: text.replace(" 300\n", " 301\n"), {}, "a rank is missing or repeated at 300"),
         (lambda text: text.replace("AA== 0\n", "enp6eg== 0\n"), {}, "no token for the byte 0x00"),
+        (lambda text: "".join(text.splitlines(True)[:-10]), {}, "does not follow its 3990 tokens"),
         (str, {"added_tokens_decoder": {}}, "has no added_tokens_decoder"),
         (str, {"added_tokens_decoder": {7: {"content": "[BOS]"}}}, "the id 7 in added_tokens_decoder"),
         (str, {"added_tokens_decoder": {4000: {"content": "a"}}}, "repeats another token"),

@@ -19,8 +19,8 @@ use crate::model_config::ModelConfig;
 const MOONSHOT_CLASS: &str = "TikTokenTokenizer";
 /// The number of ids after the ordinary tokens that are special, whether or not the config names them.
 const NUM_RESERVED: u32 = 256;
-/// The most ids after the ordinary tokens that a config may use. Every id up to its last one becomes a token.
-const MAX_ADDED: u32 = 4096;
+/// Some releases of Moonshot's code reserve two more.
+const MAX_RESERVED: u32 = NUM_RESERVED + 2;
 /// Finding a token's merges takes time that is quadratic in its length. Real tokens are far shorter.
 const MAX_TOKEN_BYTES: usize = 4096;
 
@@ -121,9 +121,12 @@ fn add_special_tokens(tokenizer: &mut Tokenizer, first_id: u32, config: &ModelCo
     let Some(&last_listed) = listed.keys().last() else {
         return Err("its special tokens are unknown, as tokenizer_config.json has no added_tokens_decoder".into());
     };
-    if let Some(id) = listed.keys().find(|id| !(first_id..first_id + MAX_ADDED).contains(id)) {
+    // Tokens beyond the reserved ids were added one by one, so a gap there means that the file has lost its end.
+    let follows = |id: u32| id >= first_id && (id <= first_id + MAX_RESERVED || listed.contains_key(&(id - 1)));
+    if let Some(id) = listed.keys().find(|&&id| !follows(id)) {
         return Err(format!(
-            "the id {id} in added_tokens_decoder of tokenizer_config.json does not follow its {first_id} tokens"
+            "the id {id} in added_tokens_decoder of tokenizer_config.json does not follow its {first_id} tokens: \
+             the file is cut short, or belongs to another model"
         )
         .into());
     }
