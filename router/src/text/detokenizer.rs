@@ -3,7 +3,6 @@
 use std::mem;
 use std::sync::Arc;
 
-use super::tokenizer::Tokenizer;
 use super::vocabulary::Vocabulary;
 
 /// Turns one sequence's tokens into text as they are generated.
@@ -55,13 +54,6 @@ impl Detokenizer {
     }
 }
 
-impl Tokenizer {
-    /// A token as the vocabulary spells it, such as `Ġsea`, before any decoding.
-    pub fn token_str(&self, id: u32) -> Option<String> {
-        self.inner.id_to_token(id)
-    }
-}
-
 /// The number of bytes at the end that begin a character, and that more bytes could complete.
 fn incomplete_tail_length(bytes: &[u8]) -> usize {
     let tail = bytes.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
@@ -77,6 +69,7 @@ mod tests {
     use serde_json::Value;
 
     use super::*;
+    use crate::text::Tokenizer;
     use crate::text::test_tokenizers::{build, byte_level, metaspace, sentencepiece};
 
     fn pieces(tokenizer: &Tokenizer, context: &[u32], ids: &[u32], special: bool) -> Vec<String> {

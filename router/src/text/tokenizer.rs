@@ -134,6 +134,11 @@ impl Tokenizer {
         Ok(added.chain(located_tokens(&encoding)).collect())
     }
 
+    /// A token as the vocabulary spells it, such as `Ġsea`, before any decoding.
+    pub fn token_str(&self, id: u32) -> Option<String> {
+        self.inner.id_to_token(id)
+    }
+
     /// The id and the text of each added token.
     pub fn added_tokens(&self) -> impl Iterator<Item = (u32, &str)> {
         self.inner.get_added_vocabulary().get_added_tokens_decoder().iter().map(|(&id, token)| (id, &*token.content))
