@@ -14,11 +14,14 @@ pub const MAX_MEDIA_BYTES: usize = 64_000_000;
 /// The text before the data: OpenAI's data URL, or Anthropic's `data` with the signature of a PNG, JPEG, GIF, WebP or
 /// PDF file. It cannot match inside a string, where the quotes would be escaped.
 static HEAD: LazyLock<Regex> = LazyLock::new(|| {
-    let url = r#""(url|image_url|file_data)": ?"data:[a-z0-9.+\\/-]{0,100};base64,"#;
-    let signature = r#""data": ?"(iVBORw0K|\\?/9j\\?/|R0lGOD|UklGR|JVBERi)"#;
+    let url = r#""(url|image_url|file_data)" ?: ?"data:[a-zA-Z0-9.+;=\\/-]{0,100};base64,"#;
+    let signature = r#""data" ?: ?"(iVBORw0K|\\?/9j\\?/|R0lGOD|UklGR|JVBERi)"#;
     Regex::new(&format!("{url}|{signature}")).expect("the pattern is valid")
 });
-/// No match of `HEAD` is longer than this.
+/// Base64 text in a JSON string. PHP escapes a slash, .NET a plus sign and Gson the padding, and MIME breaks lines.
+static DATA: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r"^(?:[A-Za-z0-9+/=]|\\[/rn]|\\u00(?:2[BbFf]|3[Dd]))*").expect("the pattern is valid"));
+/// No match of `HEAD` is longer than this, even with an unfinished escape after it.
 const MAX_HEAD_BYTES: usize = 200;
 
 /// The state of dropping media from one body.
@@ -37,7 +40,7 @@ impl MediaFilter {
         let mut rest = unsearched.as_slice();
         while let Some(head) = HEAD.find(rest) {
             body.extend_from_slice(&rest[..head.end()]);
-            let data_length = base64_length(&rest[head.end()..]);
+            let data_length = DATA.find(&rest[head.end()..]).map_or(0, |data| data.len());
             self.dropped += data_length;
             rest = &rest[head.end() + data_length..];
         }
@@ -45,15 +48,6 @@ impl MediaFilter {
         self.searched = body.len();
         self.dropped <= MAX_MEDIA_BYTES
     }
-}
-
-/// The length of the base64 text at the start of a JSON string's contents. Some encoders escape a slash.
-fn base64_length(json: &[u8]) -> usize {
-    let is_data = |&(index, byte): &(usize, &u8)| match byte {
-        b'\\' => json.get(index + 1) == Some(&b'/'),
-        _ => byte.is_ascii_alphanumeric() || b"+/=".contains(byte),
-    };
-    json.iter().enumerate().take_while(is_data).count()
 }
 
 #[cfg(test)]
@@ -64,9 +58,9 @@ mod tests {
     fn only_the_data_is_dropped_however_the_body_is_divided() {
         let kept = r#""text": "\"url\": \"data:image/png;base64,AAAA\"", "data": "AAAA", "url": "https://a/b""#;
         let body = |data: &str| {
-            format!(r#"{{"image_url":"data:image\/png;base64,{data}", {kept}, "source": {{"data": "/9j/{data}"}}}}"#)
+            format!(r#"{{"image_url":"data:image\/png;base64,{data}", {kept}, "source": {{"data" : "/9j/{data}"}}}}"#)
         };
-        let sent = body(&r"ab+/\/9=".repeat(40));
+        let sent = body(&r"ab+/\/9=\u002B\r\n".repeat(40));
         for chunk_length in [1, 2, 7, 200, sent.len()] {
             let (mut filter, mut received) = (MediaFilter::default(), Vec::new());
             for chunk in sent.as_bytes().chunks(chunk_length) {

@@ -1,6 +1,6 @@
 //! Anthropic's `context_management`, which clears old reasoning and old tool results from the prompt.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -140,24 +140,32 @@ impl ToolUseFilter {
 
     /// Returns the number of tool uses that it cleared.
     fn clear(&self, messages: &mut [Message]) -> usize {
-        let calls = messages.iter_mut().flat_map(|message| &mut message.calls);
-        let mut cleared_ids = HashSet::new();
-        for call in calls.rev().skip(self.num_kept).filter(|call| !self.excluded_tools.contains(&call.name)) {
-            let clears_input = match &self.cleared_inputs {
-                ClearedInputs::All(clears) => *clears,
-                ClearedInputs::Of(names) => names.contains(&call.name),
-            };
-            if clears_input {
-                call.arguments = json!({});
+        let num_uses: usize = messages.iter().map(|message| message.calls.len()).sum();
+        let mut is_old = (0..num_uses).rev().map(|num_later| num_later >= self.num_kept);
+        // Some providers use the same ids in every turn, so a result belongs to the latest call with its id.
+        let mut is_cleared_by_id = HashMap::new();
+        let mut num_cleared = 0;
+        for message in messages {
+            for (call, is_old) in message.calls.iter_mut().zip(&mut is_old) {
+                let is_cleared = is_old && !self.excluded_tools.contains(&call.name);
+                if is_cleared && self.clears_input_of(&call.name) {
+                    call.arguments = json!({});
+                }
+                num_cleared += usize::from(is_cleared);
+                is_cleared_by_id.insert(call.id.clone(), is_cleared);
             }
-            cleared_ids.extend(call.id.clone());
-        }
-        for result in messages.iter_mut().filter(|message| message.role == "tool") {
-            if result.call_id.as_ref().is_some_and(|id| cleared_ids.contains(id)) {
-                result.content = CLEARED_RESULT.into();
+            if message.role == "tool" && is_cleared_by_id.get(&message.call_id) == Some(&true) {
+                message.content = CLEARED_RESULT.into();
             }
         }
-        cleared_ids.len()
+        num_cleared
+    }
+
+    fn clears_input_of(&self, tool: &str) -> bool {
+        match &self.cleared_inputs {
+            ClearedInputs::All(clears) => *clears,
+            ClearedInputs::Of(names) => names.contains(tool),
+        }
     }
 }
 

@@ -9,7 +9,9 @@ use utoipa::ToSchema;
 use super::response::INVALID_JSON;
 use super::tools;
 use crate::api::common::error::ApiError;
-use crate::api::common::request::content::{BLANK_LINE, NonText, ObjectReader, TextOr, TypedObject, append_paragraph};
+use crate::api::common::request::content::{
+    BLANK_LINE, Content, NonText, ObjectReader, TextOr, TypedObject, append_paragraph,
+};
 use crate::api::common::request::tools::ToolSet;
 use crate::chat::{Message, ToolCall};
 
@@ -23,17 +25,20 @@ pub struct InputMessage {
     #[schema(example = "user")]
     role: String,
     /// Blocks such as `text`, `thinking`, `tool_use`, `tool_result` and `document`.
-    content: TextOr<TypedObject>,
+    content: Option<Content>,
 }
 
 /// Converts the `system` field. Returns `None` if it has no text.
-pub fn system_message(mut system: TextOr<TypedObject>) -> Result<Option<Message>, ApiError> {
-    if let TextOr::List(blocks) = &mut system
-        && blocks.first().is_some_and(is_billing_header)
-    {
-        blocks.remove(0);
-    }
-    let text = system.into_text("system")?;
+pub fn system_message(system: TextOr<TypedObject>) -> Result<Option<Message>, ApiError> {
+    let text = match system {
+        TextOr::Text(text) => text,
+        TextOr::List(mut blocks) => {
+            if blocks.first().is_some_and(is_billing_header) {
+                blocks.remove(0);
+            }
+            Content(blocks).into_text(NonText::Note, "system")?
+        }
+    };
     Ok((!text.is_empty()).then(|| Message::new("system", text)))
 }
 
@@ -50,14 +55,11 @@ pub struct History {
 
 impl History {
     pub fn read_messages(&mut self, messages: Vec<InputMessage>) -> Result<(), ApiError> {
-        let rules = NonText::for_roles(messages.iter().map(|message| message.role.as_str()));
+        let rules = NonText::for_roles(messages.iter().map(|message| message.role.as_str()), !self.tools.is_empty());
         for (index, (InputMessage { role, content }, non_text)) in messages.into_iter().zip(rules).enumerate() {
-            match content {
-                TextOr::Text(text) => self.messages.push(Message::new(&role, text)),
-                TextOr::List(blocks) => {
-                    self.read_blocks(&role, blocks, non_text, &format!("messages[{index}].content"))?
-                }
-            }
+            let parameter = format!("messages[{index}].content");
+            let Content(blocks) = non_text.content(content, &parameter)?;
+            self.read_blocks(&role, blocks, non_text, &parameter)?;
         }
         Ok(())
     }
@@ -76,10 +78,11 @@ impl History {
         let mut needs_content = false;
         for mut block in ObjectReader::list(blocks, parameter) {
             match block.r#type.as_str() {
-                "thinking" => thoughts.push(block.required("thinking")?),
+                "thinking" => thoughts.extend(block.optional("thinking")?),
                 "tool_use" => message.calls.push(read_call(block)?),
                 "tool_result" => {
-                    self.messages.push(Message::tool_result(block.required("tool_use_id")?, block.text("content")?));
+                    let result = Message::new("tool", block.result_text("content")?);
+                    self.messages.push(Message { call_id: block.optional("tool_use_id")?, ..result });
                     needs_content = true;
                 }
                 "tool_addition" | "tool_removal" => {

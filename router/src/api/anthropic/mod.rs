@@ -54,16 +54,19 @@ fn prepare(server: &Server, body: &Body) -> Result<PreparedBlocks<MessageWriter>
 fn edited_conversation(server: &Server, body: &Body) -> Result<(Conversation, Option<Vec<Value>>), ApiError> {
     let mut conversation = MessagesInput::conversation(body)?;
     let ContextManagementField { context_management } = body.parse()?;
-    let count_tokens = |conversation| count_prompt_tokens(server, conversation);
+    let count_tokens = |conversation| estimate_prompt_tokens(server, conversation);
     let applied_edits = context_management.map(|edits| edits.apply(&mut conversation, &count_tokens)).transpose()?;
     Ok((conversation, applied_edits))
 }
 
-fn count_prompt_tokens(server: &Server, conversation: Conversation) -> Result<usize, ApiError> {
+/// Counts a prompt's tokens. The count is an estimate for one that is far too long, which an edit may yet make fit.
+fn estimate_prompt_tokens(server: &Server, conversation: Conversation) -> Result<usize, ApiError> {
     let tokenizer = server.generator.tokenizer();
     let prompt = server.chat.prompt(conversation, tokenizer)?;
-    server.check_tokenize_length(&prompt.text)?;
-    Ok(prompt.ids(tokenizer)?.len())
+    match tokenizer.count_if_over(&prompt.text, server.info.max_input_tokens)? {
+        Some((_, estimate)) => Ok(estimate),
+        None => Ok(prompt.ids(tokenizer)?.len()),
+    }
 }
 
 #[derive(Serialize, ToSchema)]
@@ -75,7 +78,10 @@ struct TokenCount {
 pub async fn count_tokens(server: Arc<Server>, request: AdmittedRequest) -> Result<Response, ApiError> {
     let job = |server: &Server, body: &Body| {
         let (conversation, _) = edited_conversation(server, body)?;
-        Ok(TokenCount { input_tokens: count_prompt_tokens(server, conversation)? })
+        let tokenizer = server.generator.tokenizer();
+        let prompt = server.chat.prompt(conversation, tokenizer)?;
+        server.check_tokenize_length(&prompt.text)?;
+        Ok(TokenCount { input_tokens: prompt.ids(tokenizer)?.len() })
     };
     server.respond_without_model(request, job).await
 }

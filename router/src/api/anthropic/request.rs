@@ -102,7 +102,7 @@ impl MessagesInput {
             tools: input.tool_choice.unwrap_or_default().resolve(tools)?,
             structured_output: structured_output.or(OutputFormat::resolve(input.output_format, "output_format")?),
             thinking: input.thinking.as_ref().map(Thinking::is_on).or(config.effort.map(Effort::is_on)),
-            reasoning_budget: input.thinking.as_ref().and_then(Thinking::budget),
+            reasoning_budget: input.thinking.as_ref().map_or(Ok(None), Thinking::budget)?,
             variables: Effort::variables(config.effort),
         })
     }

@@ -43,7 +43,8 @@ impl InputToolChoice {
 
 /// Adds a tool to `set`, whatever its `defer_loading`. A server tool, such as web search, is left out.
 pub fn declare(set: &mut ToolSet, mut tool: ObjectReader) -> Result<(), ApiError> {
-    let is_clients_own = matches!(tool.r#type.as_str(), "" | "custom") || tool.peek("input_schema").is_some();
+    let is_clients_own =
+        matches!(tool.r#type.as_str(), "" | "custom" | "function") || tool.peek("input_schema").is_some();
     let (description, parameters) = if is_clients_own {
         (tool.optional("description")?, tool.optional::<Value>("input_schema")?.unwrap_or_default())
     } else if let Some((description, parameters)) = built_in_tools::definition(&tool.r#type) {

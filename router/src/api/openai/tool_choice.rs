@@ -40,7 +40,7 @@ impl WireToolChoice {
 }
 
 fn mode(word: &str) -> Option<RequestedChoice> {
-    match word {
+    match word.to_ascii_lowercase().as_str() {
         "none" => Some(RequestedChoice::None),
         "auto" => Some(RequestedChoice::Auto),
         "required" => Some(RequestedChoice::Required),

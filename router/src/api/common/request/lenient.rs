@@ -18,7 +18,7 @@ pub struct Lenient<'de>(pub &'de Value);
 
 impl Lenient<'_> {
     /// The value as a number, if it is one or is a string that spells one.
-    fn number(self) -> Option<Number> {
+    pub fn number(self) -> Option<Number> {
         match self.0 {
             Value::Number(number) => Some(number.clone()),
             Value::String(text) => text.trim().parse().ok(),
@@ -26,7 +26,7 @@ impl Lenient<'_> {
         }
     }
 
-    fn boolean(self) -> Option<bool> {
+    pub fn boolean(self) -> Option<bool> {
         match self.0 {
             Value::Bool(given) => Some(*given),
             Value::String(text) if text.eq_ignore_ascii_case("true") => Some(true),

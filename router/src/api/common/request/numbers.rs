@@ -1,5 +1,7 @@
 //! A count for which -1 means no limit, as it does in vLLM and llama.cpp.
 
+use std::num::NonZeroU32;
+
 use serde::de::{Error, Unexpected};
 use serde::{Deserialize, Deserializer};
 use utoipa::ToSchema;
@@ -13,6 +15,11 @@ impl Limit {
     /// The count, or `None` for no limit.
     pub fn get(self) -> Option<usize> {
         self.0
+    }
+
+    /// The limit as a reasoning budget. No answer is so long that it could reach one beyond 32 bits.
+    pub fn as_budget(self) -> Option<NonZeroU32> {
+        NonZeroU32::new(self.0?.try_into().ok()?)
     }
 
     /// The limit as the `top_k` of `SamplingDefaults`, in which 0 is off and overrides the model's default.

@@ -2,34 +2,20 @@
 
 use std::num::NonZeroU32;
 
-use serde::de::{Error, Unexpected};
-use serde::{Deserialize, Deserializer, Serialize};
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 
 use super::numbers::Limit;
+use crate::api::common::error::ApiError;
 
 /// DeepSeek's and Anthropic's switch for reasoning.
 #[derive(Deserialize, ToSchema)]
 #[serde(expecting = "an object")]
 pub struct Thinking {
     r#type: ThinkingMode,
-    budget_tokens: Option<Budget>,
-}
-
-/// Reasoning is closed once it has this many tokens. -1 means no limit.
-#[derive(Clone, Copy, ToSchema)]
-#[schema(value_type = i64)]
-pub struct Budget(pub Option<NonZeroU32>);
-
-impl<'de> Deserialize<'de> for Budget {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        match Limit::deserialize(deserializer)?.get() {
-            Some(0) => Err(D::Error::invalid_value(Unexpected::Signed(0), &"a positive integer, or -1 for no limit")),
-            // No answer is so long that it could reach a budget beyond 32 bits.
-            count => Ok(Self(count.and_then(|count| NonZeroU32::new(count.try_into().ok()?)))),
-        }
-    }
+    /// Reasoning is closed once it has this many tokens.
+    budget_tokens: Option<Limit>,
 }
 
 #[derive(Deserialize, PartialEq, ToSchema)]
@@ -46,8 +32,11 @@ impl Thinking {
         self.r#type != ThinkingMode::Disabled
     }
 
-    pub fn budget(&self) -> Option<NonZeroU32> {
-        self.budget_tokens?.0
+    pub fn budget(&self) -> Result<Option<NonZeroU32>, ApiError> {
+        if self.is_on() && self.budget_tokens.and_then(Limit::get) == Some(0) {
+            return Err(ApiError::invalid("thinking.budget_tokens", "cannot be 0 while reasoning is on"));
+        }
+        Ok(self.budget_tokens.and_then(Limit::as_budget))
     }
 }
 
@@ -57,8 +46,8 @@ impl Thinking {
 pub struct ReasoningRequest {
     pub enabled: Option<bool>,
     pub effort: Option<Effort>,
-    /// The same as `thinking.budget_tokens`.
-    pub max_tokens: Option<Budget>,
+    /// The same as `thinking_token_budget`.
+    pub max_tokens: Option<Limit>,
 }
 
 /// `none` turns reasoning off, and the rest turn it on.

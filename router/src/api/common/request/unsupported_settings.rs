@@ -8,6 +8,7 @@ use std::iter;
 use serde_json::{Value, json};
 
 use super::body::Body;
+use super::lenient::Lenient;
 use crate::api::common::error::ApiError;
 use crate::generation::SamplingDefaults;
 
@@ -206,9 +207,13 @@ impl<'a> Checker<'a> {
     }
 }
 
-/// Compares two values, counting `1` and `1.0` as the same number.
+/// Compares two values, counting `1`, `1.0` and `"1"` as the same number.
 fn is_same(one: &Value, other: &Value) -> bool {
-    one == other || one.as_f64().is_some_and(|number| other == number)
+    one == other || number(one).is_some_and(|one| number(other) == Some(one))
+}
+
+fn number(value: &Value) -> Option<f64> {
+    Lenient(value).number()?.as_f64()
 }
 
 fn never_neutral(_: &Value) -> bool {
@@ -216,30 +221,30 @@ fn never_neutral(_: &Value) -> bool {
 }
 
 fn is_true(value: &Value) -> bool {
-    value == true
+    Lenient(value).boolean() == Some(true)
 }
 
-fn is_false(value: &Value) -> bool {
-    value == false
+pub fn is_false(value: &Value) -> bool {
+    Lenient(value).boolean() == Some(false)
 }
 
-fn is_zero(value: &Value) -> bool {
-    value == 0.0 || value == false
+pub fn is_zero(value: &Value) -> bool {
+    number(value) == Some(0.0) || value == false
 }
 
 fn is_one(value: &Value) -> bool {
-    value == 1.0
+    number(value) == Some(1.0)
 }
 
 fn is_negative(value: &Value) -> bool {
-    value.as_f64().is_some_and(|number| number < 0.0)
+    number(value).is_some_and(|number| number < 0.0)
 }
 
 fn is_zero_or_negative(value: &Value) -> bool {
     is_zero(value) || is_negative(value)
 }
 
-fn is_empty(value: &Value) -> bool {
+pub fn is_empty(value: &Value) -> bool {
     [json!(""), json!([]), json!({})].contains(value)
 }
 

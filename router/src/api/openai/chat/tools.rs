@@ -33,8 +33,9 @@ pub struct PastCall {
 
 #[derive(Deserialize, ToSchema)]
 #[serde(expecting = "an object")]
-struct PastFunction {
-    name: String,
+pub struct PastFunction {
+    /// A client that missed the start of a streamed call has no name for it.
+    name: Option<String>,
     /// JSON text, or an object.
     arguments: Option<Value>,
 }
@@ -46,15 +47,22 @@ struct PastCustomCall {
     input: Option<String>,
 }
 
+impl PastFunction {
+    pub fn into_call(self, id: Option<String>) -> ToolCall {
+        ToolCall { id, name: self.name.unwrap_or_default(), arguments: self.arguments.unwrap_or_else(|| json!({})) }
+    }
+}
+
 impl PastCall {
     /// `path` names the call in errors.
     pub fn convert(self, path: &str) -> Result<ToolCall, ApiError> {
-        let (name, arguments) = match (self.custom, self.function) {
-            (Some(custom), _) => (custom.name, custom_arguments(custom.input.unwrap_or_default())),
-            (None, Some(function)) => (function.name, function.arguments.unwrap_or_else(|| json!({}))),
-            (None, None) => return Err(ApiError::invalid(path, "needs `function`")),
-        };
-        Ok(ToolCall { id: self.id, name, arguments })
+        match (self.custom, self.function) {
+            (Some(PastCustomCall { name, input }), _) => {
+                Ok(ToolCall { id: self.id, name, arguments: custom_arguments(input.unwrap_or_default()) })
+            }
+            (None, Some(function)) => Ok(function.into_call(self.id)),
+            (None, None) => Err(ApiError::invalid(path, "needs `function`")),
+        }
     }
 }
 

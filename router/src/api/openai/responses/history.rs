@@ -6,7 +6,7 @@ use serde_json::{Map, Value};
 
 use super::tools::{self, TOOL_SEARCH};
 use crate::api::common::error::ApiError;
-use crate::api::common::request::content::{BLANK_LINE, NonText, ObjectReader, TextOr, TypedObject, append_paragraph};
+use crate::api::common::request::content::{BLANK_LINE, NonText, ObjectReader, TypedObject, append_paragraph};
 use crate::api::common::request::tools::{ToolName, ToolSet, custom_arguments};
 use crate::chat::{Message, ToolCall};
 
@@ -31,10 +31,9 @@ impl History {
         let Some(first_type) = items.first().map(|first| first.r#type.clone()) else {
             return Err(ApiError::invalid("input", "cannot be empty"));
         };
-        let rules = NonText::for_roles(items.iter().map(|item| {
-            let role = item.peek("role").and_then(Value::as_str);
-            role.unwrap_or(&item.r#type)
-        }));
+        let roles = items.iter().map(|item| item.peek("role").and_then(Value::as_str).unwrap_or(&item.r#type));
+        let has_tools = !self.tools.is_empty() || items.iter().any(|item| item.r#type == "additional_tools");
+        let rules = NonText::for_roles(roles, has_tools);
         for (item, non_text) in items.into_iter().zip(rules) {
             self.read_item(item, non_text)?;
         }
@@ -66,7 +65,7 @@ impl History {
                 let arguments = item.optional("arguments")?.unwrap_or_else(|| Map::new().into());
                 self.add_call(ToolName::plain(TOOL_SEARCH), arguments, item)?;
             }
-            "function_call_output" | "custom_tool_call_output" => self.add_result(item.text("output")?, item)?,
+            "function_call_output" | "custom_tool_call_output" => self.add_result(item.result_text("output")?, item)?,
             "tool_search_output" => {
                 let found = tools::declare(&mut self.tools, item.objects("tools")?)?;
                 if !is_hosted {
@@ -90,8 +89,9 @@ impl History {
         if role == "assistant" {
             append_paragraph(&mut self.assistant_turn().content, &item.text("content")?);
         } else {
-            let content: TextOr<TypedObject> = item.required("content")?;
-            self.messages.push(Message::new(&role, content.into_text_with(non_text, &item.path_of("content"))?));
+            let parameter = item.path_of("content");
+            let content = non_text.content(item.optional("content")?, &parameter)?;
+            self.messages.push(Message::new(&role, content.into_text(non_text, &parameter)?));
         }
         Ok(())
     }

@@ -13,15 +13,16 @@ use crate::api::common::request::numbers::Limit;
 use crate::api::common::request::output_format::OutputFormat;
 use crate::api::common::request::thinking::Effort;
 use crate::api::common::request::tools::{ClientTools, ToolSet};
+use crate::api::common::request::unsupported_settings::{is_empty, is_false, is_zero};
 use crate::api::openai::tool_choice::WireToolChoice;
 use crate::chat::{Conversation, Message, PromptEnding};
 
 const UNSUPPORTED: UnsupportedFields = &[
-    ("previous_response_id", |_| false),
+    ("previous_response_id", is_empty),
     ("conversation", |_| false),
     ("prompt", |_| false),
-    ("background", |background| background == false),
-    ("top_logprobs", |count| count == 0),
+    ("background", is_false),
+    ("top_logprobs", is_zero),
     ("include", |names| names.as_array().is_some_and(|names| !names.contains(&"message.output_text.logprobs".into()))),
 ];
 

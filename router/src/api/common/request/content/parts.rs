@@ -3,8 +3,8 @@
 //! The model reads only text, and a client cannot take a part back out of its history. So a part that is not text
 //! becomes a note. The notes are those of DeepSeek's `deepseek-recipe` library, which its models are served with.
 
-use super::{ObjectReader, TextOr, TypedObject};
-use crate::api::common::error::ApiError;
+use super::{Content, ObjectReader, TypedObject};
+use crate::api::common::error::{ApiError, required};
 
 /// The separator of a message's parts.
 pub const BLANK_LINE: &str = "\n\n";
@@ -22,7 +22,9 @@ enum Part {
 impl Part {
     fn read(mut part: ObjectReader) -> Result<Self, ApiError> {
         Ok(match part.r#type.as_str() {
-            "" | "text" | "input_text" | "output_text" | "reasoning_text" => Self::Text(part.required("text")?),
+            "" | "text" | "input_text" | "output_text" | "reasoning_text" => {
+                Self::Text(if part.is_null("text") { String::new() } else { part.required("text")? })
+            }
             "refusal" => Self::Text(part.required("refusal")?),
             "tool_reference" => Self::Text(part.required("tool_name")?),
             "search_result" => {
@@ -57,12 +59,12 @@ fn read_document(mut document: ObjectReader) -> Result<Part, ApiError> {
 /// The text of the `content` of a search result or a document. Those cannot nest, which bounds the time to read them.
 fn inner_text(mut outer: ObjectReader) -> Result<String, ApiError> {
     let parameter = outer.path_of("content");
-    let content: TextOr<TypedObject> = outer.required("content")?;
+    let content: Content = outer.optional("content")?.unwrap_or_default();
     let has_content = |part: &TypedObject| matches!(part.r#type.as_deref(), Some("document" | "search_result"));
-    if matches!(&content, TextOr::List(parts) if parts.iter().any(has_content)) {
+    if content.0.iter().any(has_content) {
         return Err(ApiError::invalid(&parameter, "cannot hold a document or a search result"));
     }
-    content.into_text(&parameter)
+    content.into_text(NonText::Note, &parameter)
 }
 
 fn under_heading(heading: [Option<String>; 2], text: String) -> String {
@@ -88,14 +90,28 @@ pub enum NonText {
 
 impl NonText {
     /// The rule for each of a conversation's messages, given their roles.
-    pub fn for_roles<'a>(roles: impl IntoIterator<Item = &'a str>) -> Vec<Self> {
+    ///
+    /// Nothing is refused in a request that `has_tools`. An agent keeps a refused message in its history, and may join
+    /// the user's next one to it.
+    pub fn for_roles<'a>(roles: impl IntoIterator<Item = &'a str>, has_tools: bool) -> Vec<Self> {
         let roles = Vec::from_iter(roles);
         let mut rules = vec![Self::Note; roles.len()];
         let is_unanswered = roles.iter().all(|role| matches!(*role, "system" | "developer" | "user"));
-        if is_unanswered && let Some(question) = roles.iter().rposition(|role| *role == "user") {
+        if is_unanswered
+            && !has_tools
+            && let Some(question) = roles.iter().rposition(|role| *role == "user")
+        {
             rules[question] = Self::Refuse;
         }
         rules
+    }
+
+    /// Returns a message's content, which only the opening question must have.
+    pub fn content(self, given: Option<Content>, parameter: &str) -> Result<Content, ApiError> {
+        match self {
+            Self::Note => Ok(given.unwrap_or_default()),
+            Self::Refuse => required(parameter, given),
+        }
     }
 
     /// Returns a part's text. `parameter` names the content that it is in.
@@ -107,36 +123,6 @@ impl NonText {
                 format_args!("has a part of type `{type:.40}`: only text is supported"),
             )),
             Part::Text(text) | Part::Note(text) => Ok(text),
-        }
-    }
-}
-
-impl TextOr<TypedObject> {
-    /// Takes out the parts that hold reasoning, which clients that also speak other dialects leave in an answer.
-    pub fn take_reasoning(&mut self) -> Option<String> {
-        let Self::List(parts) = self else { return None };
-        let is_reasoning = |part: &mut TypedObject| {
-            matches!(part.r#type.as_deref(), Some("thinking" | "redacted_thinking" | "reasoning"))
-        };
-        let text_of = |part: TypedObject| {
-            ["thinking", "text"].iter().find_map(|&name| part.fields.get(name)?.as_str().map(String::from))
-        };
-        let thoughts = Vec::from_iter(parts.extract_if(.., is_reasoning).filter_map(text_of));
-        (!thoughts.is_empty()).then(|| thoughts.join(BLANK_LINE))
-    }
-
-    /// Joins the parts' text, with a note for each part that is not text. `parameter` names the content in errors.
-    pub fn into_text(self, parameter: &str) -> Result<String, ApiError> {
-        self.into_text_with(NonText::Note, parameter)
-    }
-
-    pub fn into_text_with(self, non_text: NonText, parameter: &str) -> Result<String, ApiError> {
-        match self {
-            Self::Text(text) => Ok(text),
-            Self::List(parts) => {
-                let texts = ObjectReader::list(parts, parameter).into_iter().map(|part| non_text.read(part, parameter));
-                Ok(texts.collect::<Result<Vec<_>, _>>()?.join(BLANK_LINE))
-            }
         }
     }
 }

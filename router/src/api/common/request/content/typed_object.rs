@@ -12,7 +12,7 @@ use serde::de::value::MapDeserializer;
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
-use super::TextOr;
+use super::{Content, NonText, data_as_text};
 use crate::api::common::error::{ApiError, required};
 use crate::api::common::request::lenient::Lenient;
 
@@ -54,6 +54,11 @@ impl ObjectReader {
         self.fields.get(name).filter(|value| !value.is_null())
     }
 
+    /// True if the field is present, and null.
+    pub fn is_null(&self, name: &str) -> bool {
+        self.fields.get(name).is_some_and(Value::is_null)
+    }
+
     /// Takes a field out of the object and parses it. Returns `None` if it is absent or null.
     pub fn optional<T: DeserializeOwned>(&mut self, name: &str) -> Result<Option<T>, ApiError> {
         let Some(value) = self.fields.get_mut(name).map(Value::take).filter(|value| !value.is_null()) else {
@@ -81,7 +86,12 @@ impl ObjectReader {
 
     /// Takes a field that is a string or a list of content parts, as text. Absent content is empty.
     pub fn text(&mut self, name: &str) -> Result<String, ApiError> {
-        let content: Option<TextOr<TypedObject>> = self.optional(name)?;
-        content.map_or(Ok(String::new()), |content| content.into_text(&self.path_of(name)))
+        let content: Content = self.optional(name)?.unwrap_or_default();
+        content.into_text(NonText::Note, &self.path_of(name))
+    }
+
+    /// Takes a field that is a tool's result, as text.
+    pub fn result_text(&mut self, name: &str) -> Result<String, ApiError> {
+        self.peek(name).and_then(data_as_text).map_or_else(|| self.text(name), Ok)
     }
 }

@@ -65,8 +65,9 @@ impl ToolSet {
                 format!("needs a `name` of 1 to {MAX_TOOL_NAME_BYTES} bytes, on one line and without \" \\ < or `");
             return Err(ApiError::invalid(path, rule));
         }
-        if function.get("parameters").is_some_and(|parameters| !parameters.is_object()) {
-            return Err(ApiError::invalid(path, "has parameters that are not a JSON schema object"));
+        if let Some(parameters) = function.get_mut("parameters") {
+            let not_a_schema = || ApiError::invalid(path, "has parameters that are not a JSON schema object");
+            *parameters = schema_object(parameters.take()).ok_or_else(not_a_schema)?.into();
         }
         let function_name = self.find(&name).map_or_else(|| self.unused_name(&name), |known| known.tool.name.clone());
         function["name"] = function_name.clone().into();
@@ -80,6 +81,10 @@ impl ToolSet {
         }
         check_count(self.declared.len())?;
         Ok(function_name)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.declared.is_empty()
     }
 
     pub fn contains(&self, name: &ToolName) -> bool {
@@ -151,6 +156,17 @@ pub fn function(name: String, description: Option<String>, parameters: Value, is
         ("parameters".into(), parameters),
         ("strict".into(), is_strict.then_some(true).into()),
     ])
+}
+
+/// Reads a function's `parameters`. The schema `true` allows anything, and PHP writes an empty object as `[]`.
+fn schema_object(parameters: Value) -> Option<Map<String, Value>> {
+    match parameters {
+        Value::Object(schema) => Some(schema),
+        Value::String(text) => serde_json::from_str(&text).ok(),
+        Value::Bool(true) => Some(Map::new()),
+        Value::Array(items) if items.is_empty() => Some(Map::new()),
+        _ => None,
+    }
 }
 
 fn check_count(count: usize) -> Result<(), ApiError> {
