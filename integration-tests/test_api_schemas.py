@@ -96,9 +96,7 @@ def test_random_strict_schemas_are_enforced_or_refused(model):
     for _ in range(100):
         schema = random_schema(generator)
         reply = ask(model, {"schema": schema, "strict": True})
-        assert reply.is_success or re.search("no value fits|oneOf|`enum` of objects|Unsatisfiable", reply.text), (
-            reply.text
-        )
+        assert reply.is_success or re.search("no value fits|oneOf|Unsatisfiable", reply.text), reply.text
         num_served += reply.is_success
         for _ in range(3 * reply.is_success):
             jsonschema.validate(json.loads(walk(model, generator)), schema)
@@ -151,6 +149,59 @@ def test_a_schema_that_is_not_strict_keeps_its_meaning(model, schema, allowed, f
     assert ask(model, {"schema": schema}).status_code == 200
     assert model.allows(json.dumps(allowed))
     assert not model.allows(json.dumps(forbidden))
+
+
+INTEGER = {"type": "integer"}
+CLOSED_MAP = {"type": "object", "additionalProperties": False}
+
+
+@pytest.mark.parametrize(
+    ("schema", "allowed", "forbidden"),
+    [
+        ({"items": {"type": "string"}, "enum": [["a"], [1], None]}, ["a"], [1]),
+        ({"properties": {"a": {"minimum": 2}}, "enum": [{"a": 1}, {"a": 2.5, "b": []}]}, {"a": 2.5, "b": []}, {"a": 1}),
+        ({"oneOf": [{"const": []}, {"type": "array", "minItems": 1, "items": INTEGER}]}, [], ["a"]),
+        ({"oneOf": [{"enum": [index], "title": "Port"} for index in range(2000)]}, 1999, 2000),
+        ({"properties": {"a\x7f": {"const": "\x7f"}}}, {"a\x7f": "\x7f"}, {"a": "\x7f"}),
+        (CLOSED_MAP | {"patternProperties": {r"^\p{L}+$": INTEGER}}, {"é": 1}, {"1": 1}),
+        (CLOSED_MAP | {"patternProperties": {"^.{1,1024}$": INTEGER}}, {"a": 1}, {"": 1}),
+        (CLOSED_MAP | {"patternProperties": {r"^[\w-.]+$": INTEGER}, "required": ["a-b"]}, {"a-b": 1}, {"a-b": ""}),
+        ({"items": {"id": "row", "items": {"$ref": "#/definitions/n"}}, "definitions": {"n": INTEGER}}, [[1]], [[""]]),
+        ({"type": "integer", "extends": "Number"}, 1, ""),
+    ],
+)
+def test_an_unusual_strict_schema_is_enforced(model, schema, allowed, forbidden):
+    reply = ask(model, {"schema": schema, "strict": True})
+    assert reply.status_code == 200, reply.text
+    assert [model.allows(json.dumps(value, ensure_ascii=False)) for value in (allowed, forbidden)] == [True, False]
+
+
+def test_an_answer_has_inherited_keys_where_the_schema_has_them(model):
+    base = {"allOf": [{"properties": {"reason": INTEGER}, "required": ["reason"]}]}
+    own = {"properties": {"verdict": INTEGER}, "required": ["verdict"]}
+    texts = ['{"reason": 1, "verdict": 1}', '{"verdict": 1, "reason": 1}']
+    for schema, expected in [(base | own, [True, False]), (own | base, [False, True])]:
+        assert ask(model, {"schema": schema, "strict": True}).status_code == 200
+        assert list(map(model.allows, texts)) == expected
+
+
+def test_no_comma_is_allowed_once_a_pattern_has_no_name_left(model):
+    schema = CLOSED_MAP | {"patternProperties": {"^(x|y)$": INTEGER}, "required": ["x", "y"]}
+    assert ask(model, {"schema": schema, "strict": True}).status_code == 200
+    ids = model.tokenizer.encode('{"x": 1, "y": 2,').ids
+    assert model.shard.matcher().try_consume_tokens(ids) == len(ids) - 1
+
+
+def test_only_so_many_subschemas_are_read(model):
+    schema = {"properties": {"a": {"const": [0] * 70_000}, "b": INTEGER}}
+    assert ask(model, {"schema": schema, "strict": True}).status_code == 400
+    assert ask(model, {"schema": schema}).status_code == 200
+    assert list(map(model.allows, ['{"a": [0], "b": 1}', '{"b": ""}'])) == [True, False]
+
+
+def test_a_grammar_that_nothing_fits_is_refused_in_plain_words(model):
+    reply = model.http.post("/v1/completions", json={"prompt": "a", "guided_grammar": "start: start"})
+    assert reply.json()["error"]["message"].endswith("it allows no next token")
 
 
 def test_a_pattern_may_rule_out_all_of_an_option(model):

@@ -78,3 +78,23 @@ def test_whatever_a_strict_grammar_allows_is_read_as_a_value_that_fits(model, sc
         model.shard.script = [*random_walk(model.shard, generator), model.tokenizer.token_to_id("</s>")]
         [value] = values_of(ask(model, schema, tool_choice="f"))
         jsonschema.validate(value, schema, format_checker=jsonschema.FormatChecker())
+
+
+@pytest.mark.parametrize(
+    "parameters",
+    [
+        {"const": {"a": "1"}},
+        {"patternProperties": {"^a$": {"const": "1"}}, "required": ["a"], "additionalProperties": False},
+        {"allOf": [{"properties": {"a": {"anyOf": [{"const": "1"}, {"const": [2]}]}}, "required": ["a"]}]},
+    ],
+    ids=json.dumps,
+)
+def test_a_strict_parameter_keeps_its_type_wherever_it_is_described(model, parameters):
+    model.says("</s>")
+    generator = random.Random(0)
+    tools = [{"type": "function", "function": {"name": "f", "parameters": parameters, "strict": True}}]
+    ask(model, {}, tools=tools, tool_choice="f")
+    for _ in range(5):
+        model.shard.script = [*random_walk(model.shard, generator), model.tokenizer.token_to_id("</s>")]
+        [value] = values_of(ask(model, {}, tools=tools, tool_choice="f"))
+        jsonschema.validate({"a": value}, parameters)

@@ -113,7 +113,8 @@ impl<'a> Lark<'a> {
 
     /// Matches exactly this text, in ordinary tokens.
     pub fn text(text: &str) -> String {
-        Value::from(text).to_string()
+        // llguidance takes JSON's string literals, but DEL only as an escape.
+        Value::from(text).to_string().replace('\x7F', r"\u007F")
     }
 
     /// Matches exactly this text, with each marker in it as the model's own token if it has one.
@@ -185,7 +186,9 @@ impl<'a> Lark<'a> {
             }
             Constraint::Regex(regex) => self.rule(&regex_literal(regex)),
             Constraint::Choice(texts) => {
-                self.rule(&Vec::from_iter(texts.iter().map(|text| Self::text(text))).join(" | "))
+                // One terminal is far quicker to match than one for each text.
+                let choices = self.terminal(&Vec::from_iter(texts.iter().map(|text| Self::text(text))).join(" | "));
+                self.rule(&choices)
             }
             Constraint::Grammar(grammar) => {
                 self.user_grammar = format!("\0{grammar}");

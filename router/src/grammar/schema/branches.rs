@@ -6,7 +6,7 @@ use std::collections::HashSet;
 use serde_json::Value;
 
 use super::document::Document;
-use super::node::{Node, NodeId, Types, Union};
+use super::node::{Count, Node, NodeId, Types, Union};
 use super::scalars::{self, Numbers, Strings};
 use super::{Budget, Refusal, pattern};
 
@@ -34,6 +34,12 @@ pub struct Branch<'d> {
     seen: HashSet<NodeId>,
 }
 
+/// A step of the walk that puts a branch's parts in the schema's order.
+enum Visit {
+    Enter(NodeId),
+    AddPart(NodeId),
+}
+
 /// The questions about a document that need its unions multiplied out. All are paid for from one budget.
 pub struct Solver<'d, 'a> {
     pub document: &'d Document<'a>,
@@ -49,15 +55,21 @@ impl<'d, 'a> Solver<'d, 'a> {
     pub fn extend(&mut self, base: &Branch<'d>, ids: &[NodeId]) -> Result<Branch<'d>, Refusal> {
         self.budget.spend_steps(1 + base.seen.len() + base.undecided.len())?;
         let mut branch = base.clone();
-        let mut pending: Vec<_> = ids.iter().rev().copied().collect();
-        while let Some(id) = pending.pop() {
-            if branch.seen.insert(id) {
-                let node = &self.document[id];
-                self.budget.spend_steps(1 + node.all_of.len())?;
-                branch.parts.extend(node.has_own_constraints.then_some(id));
-                branch.types = branch.types & node.types;
-                branch.undecided.extend(&node.unions);
-                pending.extend(node.all_of.iter().rev());
+        let mut pending: Vec<_> = ids.iter().rev().copied().map(Visit::Enter).collect();
+        while let Some(visit) = pending.pop() {
+            match visit {
+                Visit::Enter(id) if branch.seen.insert(id) => {
+                    let node = &self.document[id];
+                    self.budget.spend_steps(1 + node.all_of.len())?;
+                    branch.types = branch.types & node.types;
+                    branch.undecided.extend(&node.unions);
+                    let (before, after) = node.all_of.split_at(node.num_inherited);
+                    pending.extend(after.iter().rev().copied().map(Visit::Enter));
+                    pending.extend(node.has_own_constraints.then_some(Visit::AddPart(id)));
+                    pending.extend(before.iter().rev().copied().map(Visit::Enter));
+                }
+                Visit::Enter(_) => {}
+                Visit::AddPart(id) => branch.parts.push(id),
             }
         }
         Ok(branch)
@@ -112,7 +124,9 @@ impl<'d, 'a> Solver<'d, 'a> {
         if let Some(values) = self.listed_values(&nodes, types)? {
             return Ok(!values.is_empty());
         }
-        if types.intersects(Types::NULL | Types::BOOLEAN | Types::ARRAY)
+        if types.intersects(Types::NULL | Types::BOOLEAN)
+            || (types.intersects(Types::ARRAY)
+                && !Count::intersection(nodes.iter().map(|node| node.num_items)).is_empty())
             || (types.intersects(Types::NUMBER) && !Numbers::merge(&nodes, types).is_empty())
             || (types.intersects(Types::STRING) && !Strings::merge(&nodes).length.is_empty())
         {
@@ -155,9 +169,11 @@ impl<'d, 'a> Solver<'d, 'a> {
         for node in nodes {
             let match_steps = node.pattern_properties.len() * (1 + name.len()) * MATCH_STEPS_PER_BYTE;
             self.budget.spend_steps(1 + name.len() / 64 + match_steps)?;
-            let matching = node.pattern_properties.iter().filter(|pattern| pattern.matcher.is_match(name));
-            let mut own: Vec<_> =
-                node.properties.get(name).copied().into_iter().chain(matching.map(|pattern| pattern.value)).collect();
+            let mut own = Vec::from_iter(node.properties.get(name).copied());
+            for pattern in &node.pattern_properties {
+                let matcher = pattern.matcher.as_ref().map_err(|reason| Refusal(reason.clone()))?;
+                own.extend(matcher.is_match(name).then_some(pattern.value));
+            }
             if own.is_empty() {
                 own.extend(node.additional_properties);
             }

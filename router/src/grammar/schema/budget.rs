@@ -1,10 +1,16 @@
 //! The limits on the work of compiling a request's schemas, and on the size of the result.
 
-use super::{Enforcement, Refusal};
+use serde_json::Value;
+
+use super::graph::Form;
+use super::{Enforcement, Refusal, scalars};
 use crate::limits::MAX_GRAMMAR_BYTES;
 
 /// A step is about one look-up in a hash map, so this is a fraction of a second.
 const MAX_STEPS: usize = 2_000_000;
+/// Estimates of the grammar's text for an object or array, and for each of its parts, beyond their names.
+const CONTAINER_BYTES: usize = 150;
+const PART_BYTES: usize = 70;
 
 /// What some schemas may still use.
 #[derive(Clone, Copy)]
@@ -47,8 +53,38 @@ impl Budget {
 
     /// Spends nothing if `bytes` are too many, since something smaller may still fit.
     pub(super) fn spend_bytes(&mut self, bytes: usize) -> Result<(), Refusal> {
-        let too_long = || Refusal(format!("the schema needs a grammar of over {MAX_GRAMMAR_BYTES} bytes"));
-        self.bytes = self.bytes.checked_sub(bytes).ok_or_else(too_long)?;
+        self.check_bytes(bytes)?;
+        self.bytes -= bytes;
         Ok(())
+    }
+
+    pub(super) fn check_bytes(&self, bytes: usize) -> Result<(), Refusal> {
+        if bytes > self.bytes {
+            return Err(Refusal(format!("the schema needs a grammar of over {MAX_GRAMMAR_BYTES} bytes")));
+        }
+        Ok(())
+    }
+}
+
+/// About the text that a form adds to a grammar. The rules for plain strings and numbers are shared, and count as none.
+pub(super) fn estimated_bytes(form: &Form) -> usize {
+    let schema_bytes = |schema: &Value| {
+        if schema.as_object().is_some_and(|keywords| keywords.len() == 1) {
+            0
+        } else {
+            PART_BYTES + scalars::size(schema)
+        }
+    };
+    match form {
+        Form::Listed(values) => values.iter().copied().map(scalars::size).sum(),
+        Form::String(strings) => schema_bytes(&strings.schema()),
+        Form::Delegated(schema) => schema_bytes(schema),
+        Form::Array(array) => PART_BYTES * (1 + array.prefix.len()),
+        Form::Object(object) => {
+            let uses_of_name = if object.unlisted.is_empty() { 1 } else { 2 };
+            let names = object.listed_names.iter().map(|name| PART_BYTES + uses_of_name * name.len());
+            let conditions = object.unlisted.iter().flat_map(|unlisted| &unlisted.conditions).map(String::len);
+            CONTAINER_BYTES + PART_BYTES * object.unlisted.len() + names.chain(conditions).sum::<usize>()
+        }
     }
 }

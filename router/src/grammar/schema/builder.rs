@@ -5,10 +5,11 @@ use std::collections::HashMap;
 use serde_json::{Value, json};
 
 use super::branches::{Branch, Solver};
+use super::budget::estimated_bytes;
 use super::document::{self, Document};
 use super::graph::{ANY, Array, FORBIDDEN, Form, Object, ROOT, SetId, UnlistedProperties, ValueGraph};
 use super::node::{Count, Node, NodeId, Types};
-use super::scalars::{self, Numbers, Strings};
+use super::scalars::{Numbers, Strings};
 use super::{Budget, Enforcement, Refusal};
 use crate::grammar::Schema;
 
@@ -17,9 +18,6 @@ static BOOLEANS: [Value; 2] = [Value::Bool(true), Value::Bool(false)];
 
 /// The longest chain of bare `$ref`s that is skipped, so that all uses of a definition share its set.
 const MAX_ALIASES: usize = 8;
-/// Estimates of the grammar's text for an object or array, and for each of its parts, beyond their names.
-const CONTAINER_BYTES: usize = 150;
-const PART_BYTES: usize = 70;
 
 impl<'a> ValueGraph<'a> {
     /// Finds the values of `root_types` that `schema` allows. Only `Enforcement::Strict` can fail.
@@ -104,7 +102,7 @@ impl<'d, 'a> Builder<'d, 'a> {
             None if self.is_strict => return Err(Refusal("the unions of one value have too many combinations".into())),
             None => vec![start],
         };
-        let mut forms = Vec::new();
+        let (mut forms, mut bytes) = (Vec::new(), 0);
         for mut branch in branches {
             let nodes = self.solver.nodes(&branch);
             branch.types = intended_types(&nodes);
@@ -112,15 +110,18 @@ impl<'d, 'a> Builder<'d, 'a> {
             if self.is_strict && !own_forms.is_empty() {
                 self.check_enforced(&branch, &nodes)?;
             }
+            // Checking each branch bounds the memory of the forms too.
+            bytes += own_forms.iter().map(estimated_bytes).sum::<usize>();
+            self.solver.budget.check_bytes(bytes)?;
             forms.extend(own_forms);
         }
-        let bytes = forms.iter().map(estimated_bytes).sum();
         self.solver.budget.spend_bytes(bytes)?;
         Ok(forms)
     }
 
     /// Checks that every value of the branch's forms fits the schema.
     fn check_enforced(&mut self, branch: &Branch<'d>, nodes: &[&Node]) -> Result<(), Refusal> {
+        self.solver.budget.spend_steps(nodes.iter().map(|node| node.unsupported.len()).sum())?;
         let mut unsupported = nodes.iter().flat_map(|node| &node.unsupported);
         if let Some((_, reason)) = unsupported.find(|(types, _)| types.intersects(branch.types)) {
             return Err(Refusal(reason.clone()));
@@ -142,7 +143,7 @@ impl<'d, 'a> Builder<'d, 'a> {
         let (strings, numbers) = (Strings::merge(nodes), Numbers::merge(nodes, types));
         self.solver.budget.spend_steps(strings.patterns.iter().map(|pattern| pattern.len()).sum())?;
         if let Some(values) = self.solver.listed_values(nodes, types)? {
-            return self.listed_forms(values, nodes, &strings, &numbers);
+            return Ok(listed_forms(values, &strings, &numbers));
         }
         let mut forms = scalar_forms(types, strings, &numbers);
         if types.intersects(Types::ARRAY) {
@@ -150,37 +151,6 @@ impl<'d, 'a> Builder<'d, 'a> {
         }
         if types.intersects(Types::OBJECT) {
             forms.extend(self.object(branch, nodes)?.map(Form::Object));
-        }
-        Ok(forms)
-    }
-
-    /// The forms of an `enum`. llguidance checks the values against any pattern, format or `multipleOf`.
-    fn listed_forms(
-        &self,
-        values: Vec<&'a Value>,
-        nodes: &[&Node],
-        strings: &Strings,
-        numbers: &Numbers,
-    ) -> Result<Vec<Form<'a>>, Refusal> {
-        let is_container = |value: &Value| value.is_array() || value.is_object();
-        if self.is_strict
-            && values.iter().any(|value| is_container(value))
-            && nodes.iter().any(|node| node.constrains_contents())
-        {
-            return Err(Refusal(
-                "an `enum` of objects or arrays cannot be combined with rules for their contents".into(),
-            ));
-        }
-        let is_literal = |value: &&Value| match value {
-            Value::String(_) => !strings.needs_regex(),
-            Value::Number(number) => !number.is_f64() && !numbers.has_factors(),
-            _ => !is_container(value),
-        };
-        let (literals, others): (Vec<_>, Vec<_>) = values.into_iter().partition(is_literal);
-        let mut forms = Vec::from_iter((!literals.is_empty()).then_some(Form::Listed(literals)));
-        if !others.is_empty() {
-            let kinds = json!([strings.schema(), numbers.schema(), {"type": ["array", "object"]}]);
-            forms.push(Form::Delegated(json!({"enum": others, "anyOf": kinds})));
         }
         Ok(forms)
     }
@@ -215,6 +185,21 @@ fn stated_types(document: &Document, ids: &[NodeId]) -> Option<Types> {
     Some(intended_types(&Vec::from_iter(ids.iter().map(|&id| &document[id])))).filter(|&types| types != Types::NONE)
 }
 
+/// The forms of an `enum`. llguidance checks the values against any pattern, format or `multipleOf`.
+fn listed_forms<'a>(values: Vec<&'a Value>, strings: &Strings, numbers: &Numbers) -> Vec<Form<'a>> {
+    let is_literal = |value: &&Value| match value {
+        Value::String(_) => !strings.needs_regex(),
+        Value::Number(number) => !number.is_f64() && !numbers.has_factors(),
+        _ => true,
+    };
+    let (literals, others): (Vec<_>, Vec<_>) = values.into_iter().partition(is_literal);
+    let mut forms = Vec::from_iter((!literals.is_empty()).then_some(Form::Listed(literals)));
+    if !others.is_empty() {
+        forms.push(Form::Delegated(json!({"enum": others, "anyOf": [strings.schema(), numbers.schema()]})));
+    }
+    forms
+}
+
 fn scalar_forms<'a>(types: Types, strings: Strings<'a>, numbers: &Numbers) -> Vec<Form<'a>> {
     let mut forms = Vec::new();
     if types.intersects(Types::NULL) {
@@ -243,27 +228,4 @@ fn unconstrained<'a>(types: Types) -> Vec<Form<'a>> {
         forms.push(Form::Object(Object { unlisted, ..Object::default() }));
     }
     forms
-}
-
-/// About the text that a form adds to a grammar. The rules for plain strings and numbers are shared, and count as none.
-fn estimated_bytes(form: &Form) -> usize {
-    let schema_bytes = |schema: &Value| {
-        if schema.as_object().is_some_and(|keywords| keywords.len() == 1) {
-            0
-        } else {
-            PART_BYTES + scalars::size(schema)
-        }
-    };
-    match form {
-        Form::Listed(values) => values.iter().copied().map(scalars::size).sum(),
-        Form::String(strings) => schema_bytes(&strings.schema()),
-        Form::Delegated(schema) => schema_bytes(schema),
-        Form::Array(array) => PART_BYTES * (1 + array.prefix.len()),
-        Form::Object(object) => {
-            let uses_of_name = if object.unlisted.is_empty() { 1 } else { 2 };
-            let names = object.listed_names.iter().map(|name| PART_BYTES + uses_of_name * name.len());
-            let conditions = object.unlisted.iter().flat_map(|unlisted| &unlisted.conditions).map(String::len);
-            CONTAINER_BYTES + PART_BYTES * object.unlisted.len() + names.chain(conditions).sum::<usize>()
-        }
-    }
 }

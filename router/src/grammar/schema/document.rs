@@ -7,9 +7,10 @@ use std::{ptr, slice};
 
 use serde_json::{Value, json};
 
-use super::node::{Bound, Node, NodeId, PatternProperty, Types, Union};
+use super::node::{Bound, Count, Node, NodeId, PatternProperty, Types, Union};
 use super::references::{References, Target};
-use super::{Enforcement, pattern};
+use super::support::{is_always_true, note_if_unsupported, quote, read_format, read_pattern};
+use super::{Enforcement, pattern, scalars};
 use crate::grammar::Schema;
 
 /// The schema `true`.
@@ -18,23 +19,10 @@ pub const ANYTHING: NodeId = 0;
 pub const NOTHING: NodeId = 1;
 /// The types that the caller allows at the root.
 pub const ROOT_TYPES: NodeId = 2;
-pub const ROOT: NodeId = 3;
+/// Stands for every subschema beyond `MAX_NODES`.
+const UNREAD: NodeId = 3;
+pub const ROOT: NodeId = 4;
 
-/// The formats that llguidance enforces.
-const FORMATS: [&str; 10] =
-    ["date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"];
-/// Formats that only say how a string is used, and that every string satisfies.
-const FREE_FORMATS: [&str; 5] = ["binary", "password", "path", "file-path", "directory-path"];
-/// pydantic's formats for the versions of a UUID, each with the pattern for its version and variant.
-const UUID_FORMATS: [(&str, &str); 7] = [
-    ("uuid1", "^.{14}1.{4}[89ab]"),
-    ("uuid3", "^.{14}3.{4}[89ab]"),
-    ("uuid4", "^.{14}4.{4}[89ab]"),
-    ("uuid5", "^.{14}5.{4}[89ab]"),
-    ("uuid6", "^.{14}6.{4}[89ab]"),
-    ("uuid7", "^.{14}7.{4}[89ab]"),
-    ("uuid8", "^.{14}8.{4}[89ab]"),
-];
 /// The keywords that `Enforcement::Structure` leaves out.
 const REFINEMENTS: [&str; 13] = [
     "minimum",
@@ -55,6 +43,8 @@ const REFINEMENTS: [&str; 13] = [
 const MAX_BOUND: f64 = 9.2e18;
 /// The largest count. No answer is nearly so long.
 const MAX_COUNT: u32 = 1 << 30;
+/// The most subschemas that are read. A node takes far more memory than its text, and no grammar has room for so many.
+const MAX_NODES: usize = 65_536;
 /// The most patterns of `patternProperties` that are compiled for one schema.
 const MAX_MATCHERS: usize = 256;
 
@@ -66,13 +56,18 @@ pub struct Document<'a> {
 impl<'a> Document<'a> {
     pub fn read(root: &'a Schema, root_types: Types, enforcement: Enforcement) -> Self {
         let of_types = |types| Node { types, has_own_constraints: true, ..Node::default() };
-        let mut nodes = vec![Node::default(), of_types(Types::NONE), of_types(root_types)];
+        let too_many = (Types::ALL, format!("the schema has over {MAX_NODES} subschemas"));
+        let unread = Node { unsupported: vec![too_many], may_name_others: true, ..of_types(Types::ALL) };
+        let mut nodes = vec![Node::default(), of_types(Types::NONE), of_types(root_types), unread];
         let references = References::index(root);
         let mut reader = Reader { references, enforcement, found: Vec::new(), ids: HashMap::new(), num_matchers: 0 };
         reader.id_of(root);
         // Reading one node may find more.
-        while let Some(&schema) = reader.found.get(nodes.len() - ROOT) {
-            nodes.push(reader.read(schema));
+        while let Some(&source) = reader.found.get(nodes.len() - ROOT) {
+            nodes.push(match source {
+                Source::Schema(schema) => reader.read(schema),
+                Source::Constant(value) => reader.read_constant(value),
+            });
         }
         Self { nodes }
     }
@@ -86,21 +81,39 @@ impl<'a> Index<NodeId> for Document<'a> {
     }
 }
 
+/// What a node is read from.
+#[derive(Clone, Copy)]
+enum Source<'a> {
+    Schema(&'a Schema),
+    /// A value of an `enum`, or a part of one. Only that value fits its node.
+    Constant(&'a Value),
+}
+
 struct Reader<'a> {
     references: References<'a>,
     enforcement: Enforcement,
-    /// The subschemas, from `ROOT` on.
-    found: Vec<&'a Schema>,
+    /// The source of each node, from `ROOT` on.
+    found: Vec<Source<'a>>,
     ids: HashMap<*const Schema, NodeId>,
     num_matchers: usize,
 }
 
 impl<'a> Reader<'a> {
     fn id_of(&mut self, schema: &'a Schema) -> NodeId {
-        *self.ids.entry(ptr::from_ref(schema)).or_insert_with(|| {
-            self.found.push(schema);
-            ROOT + self.found.len() - 1
-        })
+        if let Some(&id) = self.ids.get(&ptr::from_ref(schema)) {
+            return id;
+        }
+        let id = self.add(Source::Schema(schema));
+        self.ids.insert(schema, id);
+        id
+    }
+
+    fn add(&mut self, source: Source<'a>) -> NodeId {
+        if self.found.len() == MAX_NODES {
+            return UNREAD;
+        }
+        self.found.push(source);
+        ROOT + self.found.len() - 1
     }
 
     fn subschema(&mut self, value: &'a Value) -> Option<NodeId> {
@@ -137,14 +150,15 @@ impl<'a> Reader<'a> {
     fn read_keyword(&mut self, node: &mut Node<'a>, schema: &'a Schema, keyword: &str, value: &'a Value) -> Option<()> {
         match keyword {
             "$ref" => return self.read_reference(node, schema, value.as_str()?),
-            // `extends` is draft 3's `allOf`.
+            // `extends` is draft 3's `allOf`. In later drafts it is free to name a class.
+            "extends" if value.is_string() => return Some(()),
             "allOf" | "extends" => {
                 node.all_of.extend(self.subschemas(value).or_else(|| Some(vec![self.subschema(value)?]))?);
                 return Some(());
             }
             "type" => node.types = node.types & read_types(value)?,
-            "enum" => node.enums.push(value.as_array()?),
-            "const" => node.enums.push(slice::from_ref(value)),
+            "enum" => self.read_enum(node, value.as_array()?),
+            "const" => self.read_enum(node, slice::from_ref(value)),
             "anyOf" | "oneOf" => self.read_union(node, schema, keyword == "anyOf", value)?,
             "not" if is_always_true(value) => node.types = Types::NONE,
 
@@ -187,6 +201,35 @@ impl<'a> Reader<'a> {
         }
         node.has_own_constraints = true;
         Some(())
+    }
+
+    /// Objects and arrays become subschemas, so that the rules for their contents apply to them as to any others.
+    fn read_enum(&mut self, node: &mut Node<'a>, values: &'a [Value]) {
+        if values.iter().any(|value| value.is_object() || value.is_array()) {
+            let options = values.iter().map(|value| self.add(Source::Constant(value))).collect();
+            node.unions.push(Union { options, is_exclusive: false, is_any_of: false });
+        } else {
+            node.enums.push(values);
+        }
+    }
+
+    fn read_constant(&mut self, value: &'a Value) -> Node<'a> {
+        let mut node = Node { types: Types::of(value), has_own_constraints: true, ..Node::default() };
+        match value {
+            Value::Array(items) => {
+                node.prefix_items = items.iter().map(|item| self.add(Source::Constant(item))).collect();
+                node.num_items = Count { min: items.len() as u32, max: Some(items.len() as u32) };
+            }
+            Value::Object(members) => {
+                node.names = members.keys().map(String::as_str).collect();
+                node.required.clone_from(&node.names);
+                node.properties =
+                    members.iter().map(|(name, value)| (name.as_str(), self.add(Source::Constant(value)))).collect();
+                node.additional_properties = Some(NOTHING);
+            }
+            _ => node.enums.push(slice::from_ref(value)),
+        }
+        node
     }
 
     fn read_reference(&mut self, node: &mut Node<'a>, schema: &'a Schema, reference: &'a str) -> Option<()> {
@@ -242,6 +285,7 @@ impl<'a> Reader<'a> {
 
     fn read_properties(&mut self, node: &mut Node<'a>, properties: &'a Schema) {
         node.describes_object = true;
+        node.num_inherited = node.all_of.len();
         for (name, value) in properties {
             let id = self.subschema(value).unwrap_or_else(|| {
                 node.unsupported.push((Types::OBJECT, format!("the property {} has no valid schema", quote(name))));
@@ -262,8 +306,7 @@ impl<'a> Reader<'a> {
                 Err(reason) => {
                     // Any name may be one that the pattern was meant to allow.
                     node.additional_properties = Some(ANYTHING);
-                    node.unsupported
-                        .push((Types::OBJECT, format!("{} in `patternProperties`: {reason}", quote(pattern))));
+                    node.unsupported.push((Types::OBJECT, pattern_property_fault(pattern, &reason)));
                 }
             }
         }
@@ -275,9 +318,17 @@ impl<'a> Reader<'a> {
             return Err(format!("a schema may have up to {MAX_MATCHERS} such patterns"));
         }
         let terminal = pattern::terminal(pattern)?;
-        let matcher = pattern::matcher(pattern)?;
+        // A strict schema is refused only once a listed name has to be matched.
+        let matcher = match pattern::matcher(pattern) {
+            Err(reason) if self.enforcement != Enforcement::Strict => return Err(reason),
+            matcher => matcher.map_err(|reason| pattern_property_fault(pattern, &reason)),
+        };
         Ok(PatternProperty { matcher, terminal, value: self.subschema(value).ok_or("it has no valid schema")? })
     }
+}
+
+fn pattern_property_fault(pattern: &str, reason: &str) -> String {
+    format!("{} in `patternProperties`: {reason}", quote(pattern))
 }
 
 fn read_types(value: &Value) -> Option<Types> {
@@ -289,64 +340,11 @@ fn read_count(value: &Value) -> Option<u32> {
     value.as_f64().filter(|count| *count >= 0.0 && count.fract() == 0.0).map(|count| (count as u32).min(MAX_COUNT))
 }
 
-fn read_pattern<'a>(node: &mut Node<'a>, text: &'a str) {
-    match pattern::terminal(text) {
-        Ok(_) => node.pattern = Some(text),
-        Err(reason) => node.unsupported.push((Types::STRING, format!("the `pattern` {}: {reason}", quote(text)))),
-    }
-}
-
-fn read_format<'a>(node: &mut Node<'a>, schema: &Schema, format: &'a str) {
-    let uuid = UUID_FORMATS.iter().find(|(name, _)| *name == format && !schema.contains_key("pattern"));
-    if let Some(&(_, pattern)) = uuid {
-        (node.format, node.pattern) = (Some("uuid"), Some(pattern));
-    } else if FORMATS.contains(&format) {
-        node.format = Some(format);
-    } else if !FREE_FORMATS.contains(&format) {
-        node.unsupported.push((Types::STRING, format!("the `format` {} is unknown", quote(format))));
-    }
-}
-
-/// Notes a keyword that rules out values and that no grammar here enforces. Any other is an annotation.
-fn note_if_unsupported(node: &mut Node, schema: &Schema, keyword: &str, value: &Value) {
-    let types = match keyword {
-        "uniqueItems" if value == true => Types::ARRAY,
-        "contains" => Types::ARRAY,
-        "unevaluatedItems" if !is_always_true(value) => Types::ARRAY,
-        "propertyNames" if *value == json!({"type": "string"}) => return,
-        "unevaluatedProperties" if is_always_true(value) => {
-            (node.may_name_others, node.has_own_constraints) = (true, true);
-            return;
-        }
-        "propertyNames" | "dependencies" | "dependentRequired" | "dependentSchemas" | "unevaluatedProperties"
-            if !is_always_true(value) =>
-        {
-            node.may_name_others |= value != false;
-            Types::OBJECT
-        }
-        "not" if value != false => Types::ALL,
-        "if" if !schema.contains_key("then") && !schema.contains_key("else") => return,
-        "if" | "$dynamicRef" | "$recursiveRef" => {
-            node.may_name_others = true;
-            Types::ALL
-        }
-        _ => return,
-    };
-    node.unsupported.push((types, format!("`{keyword}` is not supported")));
-}
-
-fn is_always_true(schema: &Value) -> bool {
-    schema == true || schema.as_object().is_some_and(Schema::is_empty)
-}
-
 /// True for the usual way to give each value of an enum a title. Such a union may be too long to compare in pairs.
 fn are_distinct_constants(options: &[Value]) -> bool {
     let mut seen = HashSet::new();
-    options.iter().all(|option| option.get("const").is_some_and(|value| seen.insert(super::scalars::identity(value))))
-}
-
-/// Quotes the start of a text from the schema, for an error message.
-fn quote(text: &str) -> Value {
-    const MAX_CHARS: usize = 100;
-    text.chars().take(MAX_CHARS).collect::<String>().into()
+    options.iter().all(|option| {
+        let values = option.get("const").map(slice::from_ref).or_else(|| option["enum"].as_array().map(Vec::as_slice));
+        values.is_some_and(|values| values.iter().all(|value| seen.insert(scalars::identity(value))))
+    })
 }

@@ -67,11 +67,10 @@ pub struct Element {
 }
 
 impl ValueGraph<'_> {
-    /// True if `syntax` can write the names of all the root's properties, and the root is no `enum` of whole objects.
+    /// True if `syntax` can write the names of all the root's properties.
     pub fn fits_elements(&self, syntax: &ElementSyntax) -> bool {
         let is_writable = |name: &str| name.len() <= MAX_NAME_BYTES && !name.contains(syntax.name_end);
         self.root_objects().flat_map(|object| &object.properties).all(|property| is_writable(property.name))
-            && self.root_objects().count() == self.sets[ROOT].len()
     }
 
     /// True if `syntax` has no way to enforce the format or the length of one of the root's properties.

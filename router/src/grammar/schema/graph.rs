@@ -23,7 +23,7 @@ pub struct ValueGraph<'a> {
 pub enum Form<'a> {
     Listed(Vec<&'a Value>),
     String(Strings<'a>),
-    /// A schema that llguidance compiles, in which the order of keys cannot lose any.
+    /// A schema of numbers, or of listed numbers and strings, which llguidance compiles.
     Delegated(Value),
     Array(Array),
     Object(Object<'a>),

@@ -19,6 +19,7 @@ mod object;
 mod pattern;
 mod references;
 mod scalars;
+mod support;
 
 pub use self::budget::Budget;
 pub use self::elements::{Element, ElementSyntax, Unquoted};

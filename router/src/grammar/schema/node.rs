@@ -120,7 +120,8 @@ pub struct Union {
 
 /// One entry of `patternProperties`.
 pub struct PatternProperty {
-    pub matcher: regex_lite::Regex,
+    /// Tests the names that the schema lists. It is an error if the pattern is beyond `pattern::matcher`.
+    pub matcher: Result<regex_lite::Regex, String>,
     /// The Lark terminal for a whole name that has a match.
     pub terminal: String,
     pub value: NodeId,
@@ -131,10 +132,12 @@ pub struct Node<'a> {
     /// Whether the node has a keyword that rules something out, other than those in `all_of`.
     pub has_own_constraints: bool,
     pub types: Types,
-    /// The lists of `enum` and `const`.
+    /// The lists of `enum` and `const`. One that has an object or an array is among `unions` instead.
     pub enums: Vec<&'a [Value]>,
     /// The members of `allOf`, and the target of `$ref`.
     pub all_of: Vec<NodeId>,
+    /// How many of `all_of` come before `properties` in the schema, as their keys then do in an answer.
+    pub num_inherited: usize,
     pub unions: Vec<Union>,
 
     pub lower_bounds: Vec<Bound>,
@@ -163,15 +166,4 @@ pub struct Node<'a> {
 
     /// What cannot be enforced, with the types of value to which it applies.
     pub unsupported: Vec<(Types, String)>,
-}
-
-impl Node<'_> {
-    /// True if the node has a rule for the items of an array or the properties of an object.
-    pub fn constrains_contents(&self) -> bool {
-        self.items.is_some()
-            || self.additional_properties.is_some()
-            || !(self.prefix_items.is_empty() && self.names.is_empty() && self.required.is_empty())
-            || !self.pattern_properties.is_empty()
-            || [self.num_items, self.num_properties] != [Count::default(); 2]
-    }
 }

@@ -2,17 +2,19 @@
 
 use std::collections::HashSet;
 
-use super::Refusal;
 use super::branches::Branch;
 use super::builder::Builder;
 use super::document::NOTHING;
 use super::graph::{Object, Property, UnlistedProperties};
 use super::node::{Count, Node, NodeId};
+use super::{Refusal, pattern};
 
 /// The most patterns for which a name may match several. Each combination needs a terminal.
 const MAX_COMBINED_PATTERNS: usize = 4;
 /// The most options of an `anyOf` that share their properties. Each option is compared with every other.
 const MAX_SHARING_OPTIONS: usize = 16;
+/// The steps that a byte of a pattern costs when it is parsed.
+const PARSE_STEPS_PER_BYTE: usize = 20;
 
 impl<'d, 'a> Builder<'d, 'a> {
     /// Returns `None` if the object cannot have a number of properties that is allowed.
@@ -41,7 +43,7 @@ impl<'d, 'a> Builder<'d, 'a> {
                 object.listed_names.push(name);
             }
         }
-        object.unlisted = self.unlisted_properties(nodes, is_open)?;
+        object.unlisted = self.unlisted_properties(nodes, &seen, is_open)?;
         Ok(Some(object))
     }
 
@@ -65,13 +67,21 @@ impl<'d, 'a> Builder<'d, 'a> {
     }
 
     /// Divides the unlisted names by the patterns that they match.
-    fn unlisted_properties(&mut self, nodes: &[&Node], is_open: bool) -> Result<Vec<UnlistedProperties>, Refusal> {
+    fn unlisted_properties(
+        &mut self,
+        nodes: &[&Node],
+        listed: &HashSet<&str>,
+        is_open: bool,
+    ) -> Result<Vec<UnlistedProperties>, Refusal> {
         let mut patterns: Vec<_> =
             nodes.iter().flat_map(|node| &node.pattern_properties).map(|pattern| &pattern.terminal).collect();
         let pattern_bytes: usize = patterns.iter().map(|pattern| pattern.len()).sum();
-        self.solver.budget.spend_steps(pattern_bytes)?;
+        self.solver.budget.spend_steps(pattern_bytes * PARSE_STEPS_PER_BYTE)?;
         patterns.sort();
         patterns.dedup();
+        // A pattern that matches only listed names would allow a comma that no key can follow.
+        let are_listed = |names: Vec<String>| names.iter().all(|name| listed.contains(name.as_str()));
+        patterns.retain(|terminal| !pattern::few_matches(terminal).is_some_and(are_listed));
         let mut combinations = Vec::from_iter(is_open.then(Vec::new));
         if patterns.len() <= MAX_COMBINED_PATTERNS {
             let members = |bits: usize| {

@@ -1,8 +1,10 @@
 //! Translates a schema's `pattern`, which may match anywhere in a string, to a regex for the whole string.
 
 use regex_lite::{Regex, RegexBuilder};
+use regex_syntax::ParserBuilder;
 use regex_syntax::ast::parse::Parser;
 use regex_syntax::ast::{self, AssertionKind, Ast};
+use regex_syntax::hir::literal::Extractor;
 
 use crate::grammar::lark::regex_literal;
 
@@ -30,9 +32,21 @@ pub fn terminal(pattern: &str) -> Result<String, String> {
     Ok(regex_literal(&regex))
 }
 
-/// Compiles `pattern`, to test the names and values that a schema lists.
+/// Compiles `pattern`, to test the names and values that a schema lists. The `regex` crate would not do, since it expands
+/// Unicode classes before its size limit applies, at a cost in time and memory that nothing bounds.
 pub fn matcher(pattern: &str) -> Result<Regex, String> {
-    RegexBuilder::new(pattern).size_limit(MAX_MATCHER_BYTES).build().map_err(|error| error.to_string())
+    // In JavaScript, `[\w-.]` has a hyphen and no range.
+    let pattern = pattern.replace(r"\w-", r"\w\-").replace(r"\d-", r"\d\-");
+    RegexBuilder::new(&pattern).size_limit(MAX_MATCHER_BYTES).build().map_err(|error| error.to_string())
+}
+
+/// Returns all the texts that a result of `terminal` matches, if they are few.
+pub fn few_matches(terminal: &str) -> Option<Vec<String>> {
+    // A flag could turn Unicode on, whose classes are slow to expand.
+    let regex = Some(terminal.trim_matches('/').replace("(?:", "(")).filter(|regex| !regex.contains("(?"))?;
+    let hir = ParserBuilder::new().unicode(false).build().parse(&regex).ok()?;
+    let texts = Some(Extractor::new().extract(&hir)).filter(|texts| texts.is_exact())?;
+    texts.literals()?.iter().map(|text| String::from_utf8(text.as_bytes().to_vec()).ok()).collect()
 }
 
 /// Spells out `\d` and `\w`, which are ASCII in JSON Schema.

@@ -47,8 +47,10 @@ impl<'a> References<'a> {
         };
         let pointer = percent_decode_str(pointer).decode_utf8().ok()?;
         let (key, rest) = pointer.split_at(pointer.find('/').unwrap_or(pointer.len()));
-        let resource = self.named.get(&(base, ""))?;
-        resource.get(&key.replace("~1", "/").replace("~0", "~"))?.pointer(rest).map(Target::Value)
+        let key = key.replace("~1", "/").replace("~0", "~");
+        let find_in = |base| self.named.get(&(base, ""))?.get(&key)?.pointer(rest);
+        // Generators give every subschema an `id`, and still mean the whole schema by `#`.
+        find_in(base).or_else(|| find_in(address.is_empty().then(|| ROOT_URI.into())?)).map(Target::Value)
     }
 
     /// Every object is taken for a schema, since a pointer may lead into any keyword. A body's nesting is bounded.

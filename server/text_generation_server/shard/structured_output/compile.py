@@ -94,6 +94,8 @@ def next_tokens(tokenizer: LLTokenizer, matcher: LLMatcher) -> TokenBitmask:
 
 def _reason(error: str) -> str:
     """Returns llguidance's error without its line number and quotation, which refer to text that the router wrote."""
+    if error.startswith("NoExtension"):
+        return "it allows no next token"
     reason = " ".join(error.partition("\n   ")[0].split())
     if reason.startswith("at "):
         reason = reason.partition(": ")[2]

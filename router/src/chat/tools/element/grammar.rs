@@ -58,9 +58,12 @@ fn call_rule(markup: &ElementMarkup, lark: &mut Lark, tool: &ToolSignature) -> S
 /// True if the reader could take a string that fits some parameter for a value that does not.
 fn has_ambiguous_parameter(schema: &Schema) -> bool {
     let mut keys = schema.get("properties").and_then(Value::as_object).into_iter().flat_map(Schema::keys);
-    // In a union of objects, one parameter's type may depend on the others.
-    let is_union = schema.contains_key("anyOf") || schema.contains_key("oneOf");
-    is_union || keys.any(|key| ValueTypes::of(schema, key).is_ambiguous())
+    // These describe parameters that `properties` does not, or make one parameter's type depend on the others.
+    let describes_others = ["anyOf", "oneOf", "allOf", "$ref", "enum", "const", "patternProperties"]
+        .iter()
+        .any(|&keyword| schema.contains_key(keyword))
+        || schema.get("additionalProperties").and_then(Value::as_object).is_some_and(|others| !others.is_empty());
+    describes_others || keys.any(|key| ValueTypes::of(schema, key).is_ambiguous())
 }
 
 /// The expression for one parameter's element.
