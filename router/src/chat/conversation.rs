@@ -53,10 +53,6 @@ impl Message {
     pub fn new(role: &str, content: impl Into<String>) -> Self {
         Self { role: role.into(), content: content.into(), ..Self::default() }
     }
-
-    pub fn tool_result(call_id: String, content: String) -> Self {
-        Self { call_id: Some(call_id), ..Self::new("tool", content) }
-    }
 }
 
 /// Where a prompt ends.
