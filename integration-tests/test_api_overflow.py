@@ -58,6 +58,12 @@ def test_messages_names_the_sum_when_the_answer_has_too_little_room(model):
     assert f"input length and `max_tokens` exceed context limit: {count} + 900 > 4000" in raised.value.message
 
 
+def test_messages_does_not_blame_the_prompt_if_none_would_be_short_enough(tmp_path):
+    with scripted_model(FAMILIES["qwen"].save(tmp_path), "--max-total-tokens=512") as small:
+        message = ask(small, "/v1/messages", 1).json()["error"]["message"]
+    assert message.startswith("input length and `max_tokens` exceed context limit: ")
+
+
 @pytest.mark.parametrize("route", OPENAI_ROUTES)
 @pytest.mark.parametrize(("length", "limit"), [(3200, MAX_TOTAL), (3600, MAX_INPUT), (FAR_TOO_LONG, MAX_INPUT)])
 def test_openai_names_the_maximum_context_length(model, route, length, limit):

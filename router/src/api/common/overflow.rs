@@ -48,13 +48,19 @@ impl ApiError {
             Some(Overflow::UncountedPrompt { limits, estimate, .. }) => {
                 too_long(estimate, limits.input) + &estimate_note(limits)
             }
-            // So little room is left that the second phrase alone, which asks for a lower limit, would be a dead end.
-            Some(Overflow::Total { limits, prompt_length, max_new_tokens }) => format!(
-                "{}; input length and `max_tokens` exceed context limit: {prompt_length} + {max_new_tokens} > {}, \
-                 decrease input length or `max_tokens` and try again",
-                too_long(prompt_length, Overflow::max_prompt_length(limits, max_new_tokens)),
-                limits.total
-            ),
+            Some(Overflow::Total { limits, prompt_length, max_new_tokens }) => {
+                let sum = format!(
+                    "input length and `max_tokens` exceed context limit: {prompt_length} + {max_new_tokens} > {}, \
+                     decrease input length or `max_tokens` and try again",
+                    limits.total
+                );
+                match Overflow::max_prompt_length(limits, max_new_tokens) {
+                    // Compacting cannot help if no prompt is short enough.
+                    0 => sum,
+                    // So little room is left that asking only for a lower limit would be a dead end.
+                    max_length => format!("{}; {sum}", too_long(prompt_length, max_length)),
+                }
+            }
             None if self.is_overflow() => format!("prompt is too long. {}", self.message),
             None => return self,
         };
