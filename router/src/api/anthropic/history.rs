@@ -36,7 +36,7 @@ pub fn system_message(system: TextOr<TypedObject>) -> Result<Option<Message>, Ap
             if blocks.first().is_some_and(is_billing_header) {
                 blocks.remove(0);
             }
-            Content(blocks).into_text(NonText::Note, "system")?
+            Content::from(blocks).into_text(NonText::Note, "system")?
         }
     };
     Ok((!text.is_empty()).then(|| Message::new("system", text)))
@@ -58,25 +58,19 @@ impl History {
         let rules = NonText::for_roles(messages.iter().map(|message| message.role.as_str()), !self.tools.is_empty());
         for (index, (InputMessage { role, content }, non_text)) in messages.into_iter().zip(rules).enumerate() {
             let parameter = format!("messages[{index}].content");
-            let Content(blocks) = non_text.content(content, &parameter)?;
+            let blocks = non_text.content(content, &parameter)?;
             self.read_blocks(&role, blocks, non_text, &parameter)?;
         }
         Ok(())
     }
 
     /// Converts one message. Each `tool_result` block becomes a `tool` message of its own, before the rest.
-    fn read_blocks(
-        &mut self,
-        role: &str,
-        blocks: Vec<TypedObject>,
-        non_text: NonText,
-        parameter: &str,
-    ) -> Result<(), ApiError> {
+    fn read_blocks(&mut self, role: &str, blocks: Content, non_text: NonText, parameter: &str) -> Result<(), ApiError> {
         let mut message = Message::new(role, "");
         let mut thoughts: Vec<String> = Vec::new();
         // A message that only carries results or changes the tools is no turn of its own.
         let mut needs_content = false;
-        for mut block in ObjectReader::list(blocks, parameter) {
+        for mut block in blocks.into_parts(parameter) {
             match block.r#type.as_str() {
                 "thinking" => thoughts.extend(block.optional("thinking")?),
                 "tool_use" => message.calls.push(read_call(block)?),

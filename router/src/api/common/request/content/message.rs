@@ -10,47 +10,70 @@ use crate::api::common::error::ApiError;
 // The parts of a message. A string is one text part, whether it stands alone or in the list.
 #[derive(Default, ToSchema)]
 #[schema(value_type = TextOr<TypedObject>)]
-pub struct Content(pub Vec<TypedObject>);
+pub struct Content(Vec<GivenPart>);
 
 #[derive(Deserialize)]
 #[serde(untagged, expecting = "expected a string or an object")]
 enum GivenPart {
     Text(String),
-    Object(TypedObject),
+    Object(Box<TypedObject>),
 }
 
 impl<'de> Deserialize<'de> for Content {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let parts = match TextOr::deserialize(deserializer)? {
+        Ok(Self(match TextOr::deserialize(deserializer)? {
             TextOr::Text(text) => vec![GivenPart::Text(text)],
             TextOr::List(parts) => parts,
-        };
-        let as_object = |part| match part {
-            GivenPart::Text(text) => {
+        }))
+    }
+}
+
+impl From<Vec<TypedObject>> for Content {
+    fn from(parts: Vec<TypedObject>) -> Self {
+        Self(parts.into_iter().map(|part| GivenPart::Object(part.into())).collect())
+    }
+}
+
+impl GivenPart {
+    fn is_any_of(&self, types: &[&str]) -> bool {
+        matches!(self, Self::Object(part) if types.contains(&part.r#type.as_deref().unwrap_or_default()))
+    }
+
+    fn into_object(self) -> TypedObject {
+        match self {
+            Self::Text(text) => {
                 TypedObject { r#type: Some("text".into()), fields: Map::from_iter([("text".into(), text.into())]) }
             }
-            GivenPart::Object(object) => object,
-        };
-        Ok(Self(parts.into_iter().map(as_object).collect()))
+            Self::Object(object) => *object,
+        }
     }
 }
 
 impl Content {
+    /// True if a part has one of these types.
+    pub fn has_any_of(&self, types: &[&str]) -> bool {
+        self.0.iter().any(|part| part.is_any_of(types))
+    }
+
     /// Takes out the parts that hold reasoning, which clients that also speak other dialects leave in an answer.
     pub fn take_reasoning(&mut self) -> Option<String> {
-        let is_reasoning = |part: &mut TypedObject| {
-            matches!(part.r#type.as_deref(), Some("thinking" | "redacted_thinking" | "reasoning"))
-        };
+        let parts = self.0.extract_if(.., |part| part.is_any_of(&["thinking", "redacted_thinking", "reasoning"]));
         let text_of = |part: TypedObject| {
             ["thinking", "text"].iter().find_map(|&name| part.fields.get(name)?.as_str().map(String::from))
         };
-        let thoughts = Vec::from_iter(self.0.extract_if(.., is_reasoning).filter_map(text_of));
+        let thoughts = Vec::from_iter(parts.map(GivenPart::into_object).filter_map(text_of));
         (!thoughts.is_empty()).then(|| thoughts.join(BLANK_LINE))
+    }
+
+    /// Yields a reader for each part. They are made one at a time, since a reader is far larger than a short string.
+    pub fn into_parts(self, parameter: &str) -> impl Iterator<Item = ObjectReader> {
+        let locate = move |(index, part)| ObjectReader::new(part, format!("{parameter}[{index}]"));
+        self.0.into_iter().map(GivenPart::into_object).enumerate().map(locate)
     }
 
     /// Joins the parts' text. `parameter` names the content in errors.
     pub fn into_text(self, non_text: NonText, parameter: &str) -> Result<String, ApiError> {
-        let texts = ObjectReader::list(self.0, parameter).into_iter().map(|part| non_text.read(part, parameter));
+        let texts = self.into_parts(parameter).map(|part| non_text.read(part, parameter));
         Ok(texts.collect::<Result<Vec<_>, _>>()?.join(BLANK_LINE))
     }
 }

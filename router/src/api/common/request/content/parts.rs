@@ -3,7 +3,7 @@
 //! The model reads only text, and a client cannot take a part back out of its history. So a part that is not text
 //! becomes a note. The notes are those of DeepSeek's `deepseek-recipe` library, which its models are served with.
 
-use super::{Content, ObjectReader, TypedObject};
+use super::{Content, ObjectReader};
 use crate::api::common::error::{ApiError, required};
 
 /// The separator of a message's parts.
@@ -60,8 +60,7 @@ fn read_document(mut document: ObjectReader) -> Result<Part, ApiError> {
 fn inner_text(mut outer: ObjectReader) -> Result<String, ApiError> {
     let parameter = outer.path_of("content");
     let content: Content = outer.optional("content")?.unwrap_or_default();
-    let has_content = |part: &TypedObject| matches!(part.r#type.as_deref(), Some("document" | "search_result"));
-    if content.0.iter().any(has_content) {
+    if content.has_any_of(&["document", "search_result"]) {
         return Err(ApiError::invalid(&parameter, "cannot hold a document or a search result"));
     }
     content.into_text(NonText::Note, &parameter)
