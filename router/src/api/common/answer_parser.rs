@@ -1,7 +1,7 @@
 //! The parser of a chat answer, which also applies the request's stop strings.
 //!
-//! They apply only to the answer's text. In reasoning, a stop string would leave no answer at all, and in a tool call it
-//! would leave arguments that are not JSON. The white space and the markup between those parts are not text either.
+//! They apply only to the answer's text. In reasoning, a stop string would leave no answer at all, and in a tool call
+//! it would leave arguments that are not JSON. The white space and the markup between those parts are not text either.
 
 use std::mem;
 use std::ops::ControlFlow;

@@ -54,8 +54,8 @@ impl PromptEdits {
         Ok([server.generator.tokenizer().encode_prompt("", None)?, ids].concat())
     }
 
-    /// Applies `truncate_prompt_tokens` to a prompt whose answer may have `max_new_tokens`. Returns true if that removed
-    /// any token.
+    /// Applies `truncate_prompt_tokens` to a prompt whose answer may have `max_new_tokens`. Returns true if that
+    /// removed any token.
     pub fn truncate(
         &self,
         server: &Server,
