@@ -63,15 +63,18 @@ def test_the_plain_data_has_every_field_of_its_message(plain_fields, message):
 def test_every_field_of_a_step_reaches_the_worker():
     sampling = {field.name: index for index, field in enumerate(fields(SamplingParams), start=1)}
     sampling |= {"logit_bias": {7: 0.5}, "grammar": "start: /a/", "end_token_ids": [1, 2]}
+    sampling |= {"allowed_token_ids": [3], "bad_words": [[4, 5]]}
+    on_the_wire = sampling | {"logprobs": pb.LOGPROBS_PROCESSED, "bad_words": [{"token_ids": [4, 5]}]}
     admission = {"sequence_id": 3, "token_ids": [4, 5], "prompt_length": 1, "grammar_of": 0}
     chunk = ScheduledChunk(3, 4, 5, [6], [7], dropped_blocks=8, sample=True, score_prompt=True, max_drafts=9)
     request = pb.StepRequest(
         released=[1],
-        admitted=[admission | {"sampling": sampling | {"logprobs": pb.LOGPROBS_PROCESSED}}, {"sequence_id": 4}],
+        admitted=[admission | {"sampling": on_the_wire}, {"sequence_id": 4}],
         chunks=[chunk._asdict()],
     )
     params = SamplingParams(**sampling | {"logprobs": LogprobsMode.PROCESSED})
-    admitted = [Admission(**admission, sampling=params), Admission(4, [], 0, SamplingParams(end_token_ids=[]))]
+    defaults = SamplingParams(end_token_ids=[], allowed_token_ids=[], bad_words=[])
+    admitted = [Admission(**admission, sampling=params), Admission(4, [], 0, defaults)]
     assert step_from_proto(request) == StepInput([1], admitted, [chunk])
 
 
