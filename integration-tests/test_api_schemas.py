@@ -256,6 +256,12 @@ def test_descriptions_do_not_count_against_a_grammars_size(model):
     assert list(map(model.allows, ['{"description": 1}', '{"description": 2}'])) == [True, False]
 
 
+def test_a_long_enum_takes_no_more_room_than_its_json(model):
+    values = [f"{number:016x}" for number in range(24_000)]
+    assert ask(model, {"schema": {"enum": values}, "strict": True}).status_code == 200
+    assert [model.allows(json.dumps(text)) for text in (values[0], values[-1], "f" * 16)] == [True, True, False]
+
+
 def test_a_schema_in_the_wrong_place_is_refused(model):
     reply = ask(model, Eel.model_json_schema())
     assert (reply.status_code, reply.json()["error"]["param"]) == (400, "response_format")

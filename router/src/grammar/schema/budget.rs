@@ -1,6 +1,6 @@
 //! The limits on the work of compiling a request's schemas, and on the size of the result.
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::graph::Form;
 use super::{Enforcement, Refusal, scalars};
@@ -76,6 +76,7 @@ pub(super) fn estimated_bytes(form: &Form) -> usize {
         }
     };
     match form {
+        Form::Listed(values) if scalars::are_many_strings(values) => json!(values).to_string().len(),
         Form::Listed(values) => values.iter().copied().map(scalars::size).sum(),
         Form::String(strings) => schema_bytes(&strings.schema()),
         Form::Delegated(schema) => schema_bytes(schema),

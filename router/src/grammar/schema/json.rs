@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 
 use super::graph::{ANY, Array, Form, Object, ROOT, SetId, ValueGraph};
+use super::scalars::are_many_strings;
 use crate::grammar::any_order::{Members, RequiredOrder};
 use crate::grammar::lark::Lark;
 
@@ -64,6 +65,9 @@ impl<'w, 't, 'a> JsonWriter<'w, 't, 'a> {
         let mut options = Vec::new();
         for form in forms {
             match form {
+                Form::Listed(values) if are_many_strings(values) => {
+                    options.push(self.delegate(json!({"enum": values})))
+                }
                 Form::Listed(values) => literals.extend(values.iter().map(|value| Lark::text(&value.to_string()))),
                 Form::String(strings) => options.push(self.delegate(strings.schema())),
                 Form::Delegated(schema) => options.push(self.delegate(schema.clone())),

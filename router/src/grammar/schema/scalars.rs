@@ -144,6 +144,12 @@ pub fn identity(value: &Value) -> String {
     }
 }
 
+/// True for a long list of strings. That is written as a JSON `enum`, which takes six bytes less for each than Lark does.
+pub fn are_many_strings(values: &[&Value]) -> bool {
+    const MAX_LITERALS: usize = 1000;
+    values.len() > MAX_LITERALS && values.iter().all(|value| value.is_string())
+}
+
 /// About the length of a value's JSON.
 pub fn size(value: &Value) -> usize {
     const PUNCTUATION: usize = 8;
