@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import json
 import re
-from importlib.metadata import distribution
 
 import pytest
 from PIL import Image
@@ -12,6 +11,7 @@ from PIL import Image
 from chat_families import FAMILIES
 from coding_agents import REASONING, ClaudeCode, Codex, Dialogue
 from deployment.network import loopback_only
+from published_templates import published_template
 from scripted_shard import scripted_model, write_tokenizer
 from serving import scrape
 
@@ -44,9 +44,7 @@ def serve(folder, format_name, *flags, **options):
     """Serves a scripted model in a network namespace, which the agents that the block runs then share."""
     family_name, template_name = FORMATS[format_name]
     family = FAMILIES[family_name]
-    template = (
-        template_name and distribution("trl").locate_file(f"trl/chat_templates/{template_name}.jinja").read_text()
-    )
+    template = template_name and published_template(template_name)
     write_tokenizer(folder, special=[END], added=family.markers, chat_template=template, eos_token=END)
     (folder / "config.json").write_text(json.dumps({"model_type": family.model_type}))
     with loopback_only(), scripted_model(folder, *flags, **options) as model:

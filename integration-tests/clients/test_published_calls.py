@@ -2,12 +2,12 @@
 
 import json
 from functools import partial
-from importlib.metadata import distribution
 
 import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from chat_families import FAMILIES
+from published_templates import published_template
 from scripted_shard import scripted_model, write_tokenizer
 
 pytestmark = pytest.mark.clients
@@ -60,7 +60,7 @@ NESTED = {"edits": [{"old": 'it\'s "a"\n', "all": False, "at": [1, None]}], "not
 @pytest.fixture(scope="module", params=TEMPLATES)
 def model(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
-    template = distribution("trl").locate_file(f"trl/chat_templates/{request.param}.jinja").read_text()
+    template = published_template(request.param)
     ends_of_turn = ["<｜end▁of▁sentence｜>", "<|im_end|>", "<|eot_id|>"]
     write_tokenizer(
         folder, special=[*FAMILIES[TEMPLATES[request.param]].markers, *ends_of_turn], chat_template=template

@@ -1,7 +1,6 @@
 """The router renders the model families' published chat templates as transformers does. trl ships copies of them."""
 
 import json
-from importlib.metadata import distribution
 
 import pytest
 from transformers import AutoTokenizer
@@ -9,6 +8,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from chat_families import CALLS, FAMILIES, TOOLS
 from conversations import assert_nothing_is_lost, assert_prompts_extend
+from published_templates import published_template
 from scripted_shard import scripted_model, write_tokenizer
 from tool_loops import AGENTS, assert_loop_hits_the_cache
 
@@ -31,14 +31,10 @@ CONVERSATIONS = [
 ]
 
 
-def published(name):
-    return distribution("trl").locate_file(f"trl/chat_templates/{name}.jinja").read_text()
-
-
 @pytest.fixture(scope="module", params=TEMPLATES)
 def model(request, tmp_path_factory):
     folder, family = tmp_path_factory.mktemp("model"), TEMPLATES[request.param]
-    template = published(request.param)
+    template = published_template(request.param)
     write_tokenizer(folder, added=FAMILIES[family].markers, chat_template=template, add_bos_token=True)
     with scripted_model(folder) as model:
         model.family, model.template, model.reference = family, template, AutoTokenizer.from_pretrained(folder)
@@ -144,7 +140,7 @@ OTHER_TEMPLATES = [
 
 @pytest.mark.parametrize("name", [*TEMPLATES, *MOVES_TOOLS, *OTHER_TEMPLATES])
 def test_nothing_is_lost_and_each_prompt_extends_the_last(tmp_path, name):
-    write_tokenizer(tmp_path, chat_template=published(name))
+    write_tokenizer(tmp_path, chat_template=published_template(name))
     with scripted_model(tmp_path) as model:
         assert_nothing_is_lost(model)
         assert_prompts_extend(model, has_later_users=name not in MOVES_TOOLS)
@@ -156,7 +152,7 @@ DEEPSEEK_TOKENS = ("<｜User｜>", "<｜Assistant｜>", "<｜tool▁output▁beg
 
 @pytest.mark.parametrize("name", [name for name in TEMPLATES if name.startswith("deepseek")])
 def test_a_tool_loop_hits_the_prefix_cache(tmp_path, name):
-    family, template = FAMILIES[TEMPLATES[name]], published(name)
+    family, template = FAMILIES[TEMPLATES[name]], published_template(name)
     added = [*family.markers, *DEEPSEEK_TOKENS]
     write_tokenizer(tmp_path, special=[DEEPSEEK_END], added=added, chat_template=template, eos_token=DEEPSEEK_END)
     # R1 always reasons, and its format drops that reasoning from earlier turns.

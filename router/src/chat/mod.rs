@@ -24,6 +24,7 @@ pub use self::call_cache::CallCache;
 use self::control::{ControlTokens, RenderedPrompt};
 pub use self::conversation::{Conversation, Message, PromptEnding, Tool, ToolCall, ToolChoice, Tools};
 use self::deepseek::DeepSeekRenderer;
+pub use self::normalize::append;
 pub use self::parser::{OutputParser, Segment, SegmentKind};
 use self::prompt::Prompt;
 use self::reasoning::{ReasoningState, ReasoningTags};

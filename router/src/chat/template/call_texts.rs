@@ -5,6 +5,7 @@
 
 use std::mem;
 
+use super::random_sentinel;
 use crate::chat::conversation::Message;
 use crate::chat::normalize::append;
 use crate::chat::tools::ToolSyntax;
@@ -12,14 +13,13 @@ use crate::chat::tools::ToolSyntax;
 /// The texts that were taken out of a conversation's messages, in order.
 #[derive(Default)]
 pub struct CallTexts {
-    /// Random digits, so that no caller can send them.
     sentinel: String,
     texts: Vec<String>,
 }
 
 impl CallTexts {
     pub fn take(messages: &mut [Message]) -> Self {
-        let sentinel = format!("{:020}", fastrand::u64(..));
+        let sentinel = random_sentinel();
         let mut texts = Vec::new();
         for message in messages.iter_mut().filter(|message| !message.content.is_empty()) {
             if let Some(call) = message.calls.first_mut() {

@@ -163,6 +163,11 @@ impl ChatRenderer for ChatTemplate {
     }
 }
 
+/// A text that marks a place in a prompt. It is random digits, so that no caller can send it.
+fn random_sentinel() -> String {
+    format!("{:020}", fastrand::u64(..))
+}
+
 /// Renders an assistant's message after a question, with tools on offer. The result is empty if the template fails.
 fn render_answer(environment: &Environment, answer: Value) -> String {
     let messages = json!([{"role": "user", "content": "?"}, answer]);

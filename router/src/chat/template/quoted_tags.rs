@@ -3,19 +3,19 @@
 //! The templates of DeepSeek-R1 and V3.1 drop all that comes before that tag in an earlier answer. An answer may also
 //! quote the tag, or have it in the arguments of a call that was written as text.
 
+use super::random_sentinel;
 use crate::chat::conversation::Message;
 use crate::chat::reasoning::{CLOSE, OPEN};
 use crate::chat::tools::ToolSyntax;
 
 /// The text that stands for a quoted tag while the template runs.
 pub struct QuotedTags {
-    /// Random digits, so that no caller can send them.
     sentinel: String,
 }
 
 impl QuotedTags {
     pub fn hide(messages: &mut [Message], syntax: &dyn ToolSyntax) -> Self {
-        let sentinel = format!("{:020}", fastrand::u64(..));
+        let sentinel = random_sentinel();
         for message in messages.iter_mut().filter(|message| message.role == "assistant") {
             let answer = message.content.split_off(inline_reasoning_length(message, syntax));
             message.content += &answer.replace(CLOSE, &sentinel);

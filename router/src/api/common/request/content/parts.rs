@@ -5,6 +5,7 @@
 
 use super::{Content, ObjectReader};
 use crate::api::common::error::{ApiError, required};
+use crate::chat::append;
 
 /// The separator of a message's parts.
 pub const BLANK_LINE: &str = "\n\n";
@@ -72,10 +73,7 @@ fn under_heading(heading: [Option<String>; 2], text: String) -> String {
 
 /// Appends a paragraph to `text`, after a blank line unless either is empty.
 pub fn append_paragraph(text: &mut String, paragraph: &str) {
-    if !text.is_empty() && !paragraph.is_empty() {
-        text.push_str(BLANK_LINE);
-    }
-    text.push_str(paragraph);
+    append(text, BLANK_LINE, paragraph);
 }
 
 /// What to do with a part that is not text.
