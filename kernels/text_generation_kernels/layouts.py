@@ -6,6 +6,7 @@ their width, and a back end packs them for its kernels.
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Literal, Self
 
 import torch
@@ -107,8 +108,8 @@ class Quantized(Layout):
 
     codes: Tensor
     scales: Grid
-    # The second level of scales, such as NVFP4's global scale. It has one row, and the same columns as `scales`.
-    # Keeping the two levels apart lets a back end hold each scale in as few bits as the format does.
+    # The second level of scales, such as NVFP4's global scale or the scale of a GGUF super-block. Each of its groups is
+    # made of whole groups of `scales`. Keeping the levels apart lets a back end hold each in as few bits as the format.
     factors: Grid | None = field(default=None, kw_only=True)
 
     @abstractmethod
@@ -119,12 +120,10 @@ class Quantized(Layout):
         return self.codes.shape[0], self.codes.shape[1]
 
     def dequantize(self) -> Tensor:
-        scales = self.scales.expand()
-        return self._decode() * (scales if self.factors is None else scales * self.factors.expand())
+        return self._decode() * _expand_levels(self.scales, self.factors)
 
     def cut(self, rows: range, columns: range) -> Self:
-        grids: dict[str, Any] = {name: grid.cut(rows, columns) for name, grid in self._grids().items()}
-        return replace(self, codes=self.codes[as_slice(rows), as_slice(columns)], **grids)
+        return replace(self, codes=self.codes[as_slice(rows), as_slice(columns)], **self._cut_grids(rows, columns))
 
     def to(self, device: torch.device) -> Self:
         grids: dict[str, Any] = {name: grid.to(device) for name, grid in self._grids().items()}
@@ -132,6 +131,18 @@ class Quantized(Layout):
 
     def _grids(self) -> dict[str, Grid]:
         return {name: value for name, value in vars(self).items() if isinstance(value, Grid)}
+
+    def _cut_grids(self, rows: range, columns: range) -> dict[str, Any]:
+        return {name: grid.cut(rows, columns) for name, grid in self._grids().items()}
+
+
+def _expand_levels(values: Grid, factors: Grid | None) -> Tensor:
+    return values.expand() if factors is None else values.expand() * factors.expand()
+
+
+def _look_up(table: Tensor, indices: Tensor) -> Tensor:
+    """Returns `table[indices]`, faster than indexing does."""
+    return table.to(indices.device).index_select(0, indices.flatten().int()).unflatten(0, indices.shape)
 
 
 FloatEncoding = Literal["e4m3", "e5m2", "e2m1"]
@@ -152,8 +163,7 @@ class ScaledFloat(Quantized):
     encoding: FloatEncoding = "e4m3"
 
     def _decode(self) -> Tensor:
-        table = FLOAT_VALUES[self.encoding].to(self.codes.device)
-        return table.index_select(0, self.codes.flatten().int()).view(self.shape)
+        return _look_up(FLOAT_VALUES[self.encoding], self.codes)
 
 
 @dataclass(frozen=True)
@@ -167,6 +177,113 @@ class GroupedInteger(Quantized):
 
     def _decode(self) -> Tensor:
         return self.codes.float() if self.zeros is None else self.codes - self.zeros.expand()
+
+
+@dataclass(frozen=True)
+class OffsetInteger(Quantized):
+    """Unsigned codes with a float offset for each group: weight = code × scale × factor + offset × offset factor.
+
+    The codes are uint8, and below 32. `offsets` has the same groups as `scales`, and `offset_factors` as `factors`.
+    """
+
+    offsets: Grid
+    offset_factors: Grid | None = None
+
+    def _decode(self) -> Tensor:
+        return self.codes.float()
+
+    def dequantize(self) -> Tensor:
+        return super().dequantize() + _expand_levels(self.offsets, self.offset_factors)
+
+
+# A table's entries are selected by codes of four bits.
+TABLE_SIZE = 16
+
+
+@dataclass(frozen=True)
+class TableInteger(Quantized):
+    """Non-uniform codes: weight = table[code] × scale × factor. The codes are uint8, and the table has 16 int8s."""
+
+    table: tuple[int, ...]
+
+    def _decode(self) -> Tensor:
+        return _look_up(torch.tensor(self.table, dtype=torch.float32), self.codes)
+
+
+@dataclass(frozen=True, eq=False)
+class Codebook:
+    """The vectors that a `VectorQuantized` matrix is made of. Matrices share one object, so back ends pack it once."""
+
+    # int8 [entries, 4 or 8], with at most 4,096 entries. Their items lie between -63 and 63.
+    vectors: Tensor
+    # True if each weight has a sign bit. The items are then up to 8 distinct magnitudes, and otherwise up to 16 values.
+    has_signs: bool
+
+    @property
+    def vector_size(self) -> int:
+        return self.vectors.shape[1]
+
+    @cached_property
+    def table(self) -> tuple[int, ...]:
+        """The values that a weight can have before it is scaled. With signs, entry i + 8 is entry i negated."""
+        values: list[int] = self.vectors.unique().tolist()
+        size = TABLE_SIZE // 2 if self.has_signs else TABLE_SIZE
+        assert len(values) <= size, "the codebook has too many distinct items"
+        values += values[-1:] * (size - len(values))
+        return (*values, *(-value for value in values)) if self.has_signs else tuple(values)
+
+    @cached_property
+    def codes(self) -> Tensor:
+        """The vectors with each item replaced by its index in `table`, in uint8."""
+        return self.vectors.unique(return_inverse=True)[1].to(torch.uint8)  # type: ignore[no-any-return]
+
+
+# The inputs whose sign bits share a byte.
+SIGNS_PER_BYTE = 8
+# For each byte of signs, what its eight weights add to their indices in `Codebook.table`.
+_SIGN_CODES = (_BYTES[:, None] >> torch.arange(SIGNS_PER_BYTE, dtype=torch.uint8) & 1) * (TABLE_SIZE // 2)
+
+
+@dataclass(frozen=True)
+class VectorQuantized(Quantized):
+    """Weights in short vectors from a codebook: weight = ± item of the vector × scale × factor.
+
+    `codes` is int16 [outputs, inputs / vector size], and holds indices into the codebook. The number of inputs is a
+    multiple of 8, and so is that of each group, whose inputs are consecutive.
+    """
+
+    codebook: Codebook
+    # uint8 [outputs, inputs / 8], if the codebook has signs. Bit i of byte j is set if input 8j + i is negative.
+    signs: Tensor | None = None
+
+    @property
+    def shape(self) -> Shape:
+        return self.codes.shape[0], self.codes.shape[1] * self.codebook.vector_size
+
+    def as_table(self) -> TableInteger:
+        """Returns the same weights with a code for each, which takes four bits when it is packed."""
+        codes = _look_up(self.codebook.codes, self.codes).flatten(1)
+        if self.signs is not None:
+            codes |= _look_up(_SIGN_CODES, self.signs).flatten(1)
+        return TableInteger(codes, self.scales, self.codebook.table, factors=self.factors)
+
+    def _decode(self) -> Tensor:
+        return self.as_table()._decode()
+
+    def cut(self, rows: range, columns: range) -> "Quantized":  # type: ignore[override]
+        # A vector cannot be divided, but its items can.
+        if columns.start % SIGNS_PER_BYTE or columns.stop % SIGNS_PER_BYTE:
+            return self.as_table().cut(rows, columns)
+
+        def part(values: Tensor, inputs_per_value: int) -> Tensor:
+            return values[as_slice(rows), columns.start // inputs_per_value : columns.stop // inputs_per_value]
+
+        codes = part(self.codes, self.codebook.vector_size)
+        signs = None if self.signs is None else part(self.signs, SIGNS_PER_BYTE)
+        return replace(self, codes=codes, signs=signs, **self._cut_grids(rows, columns))
+
+    def to(self, device: torch.device) -> Self:
+        return replace(super().to(device), signs=None if self.signs is None else self.signs.to(device).contiguous())
 
 
 @dataclass(frozen=True)
