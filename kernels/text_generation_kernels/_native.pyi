@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from text_generation_kernels.backend import CompressorWeights, HyperConnectionGates, RopeStyle, Rotation
+from text_generation_kernels.cpu.unpacked import QuantizedMatrix
 from text_generation_kernels.moe import TopK
 from text_generation_kernels.paging import PagedCache
 
@@ -17,6 +18,11 @@ class PackedMatrix:
 
     @property
     def nbytes(self) -> int: ...
+
+class Codebook:
+    """A packed codebook. `codes` holds the index in `table` of each item of each vector."""
+
+    def __init__(self, codes: Tensor, table: Sequence[int]) -> None: ...
 
 class Experts:
     """The experts of one MoE layer. Each is its gate, up and down projections."""
@@ -55,17 +61,7 @@ class Engine:
 
     # Packing and GEMM.
     def pack_dense(self, weight: Tensor, bias: list[float] | None) -> PackedMatrix: ...
-    def pack_quantized(
-        self,
-        encoding: str,
-        codes: Tensor,
-        groups: Tensor,
-        scales: Tensor,
-        factors: list[float] | None,
-        zeros: Tensor | None,
-        is_embedding: bool,
-        bias: list[float] | None,
-    ) -> PackedMatrix: ...
+    def pack_quantized(self, weight: QuantizedMatrix, bias: list[float] | None) -> PackedMatrix: ...
     def linear(self, x: Tensor, parts: Sequence[PackedMatrix], out: Tensor) -> None: ...
     def linear_split_k(self, x: Tensor, slices: Sequence[PackedMatrix], out: Tensor) -> None: ...
     def linear_by_head(self, x: Tensor, matrices: Sequence[PackedMatrix], out: Tensor) -> None: ...

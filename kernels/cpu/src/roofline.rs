@@ -101,14 +101,14 @@ fn multiply_floats<S: Simd>(simd: S) -> usize {
 #[inline(always)]
 fn multiply_int8<S: Simd>(simd: S) -> usize {
     let mut sums = [[simd.splat_int(0); 2]; 6];
-    let (codes, x): ([[Quads; 2]; 2], _) = black_box(([[[1; 64]; 2]; 2], [[[[1; 4]; 2]; 6]; 16]));
+    let (codes, x): ([Quads; 2], _) = black_box(([[1; 64]; 2], [[[1; 4]; 6]; 16]));
     for round in 0..NUM_ROUNDS {
         for (sums, x) in sums[..S::MR].iter_mut().zip(x[round % 16]) {
             for (sum, codes) in sums.iter_mut().zip(&codes) {
-                *sum = simd.dot_i8(*sum, codes, x, false);
+                *sum = simd.dot_i8(*sum, codes, x);
             }
         }
     }
     black_box(sums.to_vec());
-    NUM_ROUNDS * 2 * S::MR * LANES * 8
+    NUM_ROUNDS * 2 * S::MR * LANES * 4
 }

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from text_generation_kernels import _native
-from text_generation_kernels.layouts import Dense, GroupedInteger, Layout, ScaledFloat, Stacked
+from text_generation_kernels.cpu.unpacked import QuantizedMatrix
+from text_generation_kernels.layouts import Dense, Layout, Quantized, Stacked
 
 
 class CpuMatrix(NamedTuple):
@@ -51,16 +52,5 @@ def _pack_parts(
     bias_values = None if bias is None else bias.tolist()
     if isinstance(weight, Dense):
         return [engine.pack_dense(weight.values, bias_values)]
-    assert isinstance(weight, ScaledFloat | GroupedInteger)
-    zeros = weight.zeros if isinstance(weight, GroupedInteger) else None
-    packed = engine.pack_quantized(
-        encoding=weight.encoding if isinstance(weight, ScaledFloat) else "integer",
-        codes=weight.codes.view(torch.uint8),
-        groups=weight.scales.columns.view(torch.uint32),
-        scales=weight.scales.by_row(),
-        factors=None if weight.factors is None else weight.factors.values[0].tolist(),
-        zeros=None if zeros is None else zeros.values[zeros.rows],
-        is_embedding=is_embedding,
-        bias=bias_values,
-    )
-    return [packed]
+    assert isinstance(weight, Quantized)
+    return [engine.pack_quantized(QuantizedMatrix.of(weight, is_embedding), bias_values)]

@@ -46,7 +46,7 @@ enum Destination<'a> {
 impl Engine {
     fn multiplies_in_int8(&self, matrix: &PackedMatrix) -> bool {
         self.precision == Precision::Rounded
-            && matches!(&matrix.panels, Panels::Quantized(panels) if panels.encoding.fp8().is_none())
+            && matches!(&matrix.panels, Panels::Quantized(panels) if panels.fp8().is_none())
     }
 
     /// Returns true if activations that are packed for one of the matrices also suit the other.

@@ -18,6 +18,10 @@ use crate::runtime::stripes::StripedSlice;
 pub enum Encoding {
     /// A signed byte. A packed block takes only as many bits as its codes need.
     Integer,
+    /// An unsigned integer below 32, whose group has a float offset.
+    Unsigned,
+    /// An index into this table, in the low four bits.
+    Table(Table),
     E4M3,
     E5M2,
     /// FP4, in the low four bits.
@@ -27,8 +31,15 @@ pub enum Encoding {
 /// A block of b-bit codes is stored in b times this many vectors.
 pub const VECTORS_PER_BIT: usize = K_BLOCK / 4 * 2 / 8;
 
-/// The E2M1 look-up table: 2 × value + 12, which makes every entry a non-negative integer.
-const E2M1_TABLE: [u8; 16] = [12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0];
+/// The values of the 16 codes of four bits.
+pub type Table = [i8; 16];
+
+/// The E2M1 look-up table: 2 × value, which makes every entry an integer.
+pub const E2M1_TABLE: Table = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
+/// The bits of an entry of [`E2M1_TABLE`].
+pub const E2M1_VALUE_BITS: usize = 5;
+/// The most bits that a code of [`Encoding::Unsigned`] has.
+pub const MAX_UNSIGNED_BITS: usize = 5;
 
 /// The stored vectors of one or more bit-packed blocks.
 pub type PackedCodes<'a> = StripedSlice<'a, Quads>;
@@ -41,21 +52,38 @@ macro_rules! unroll {
 }
 pub(super) use unroll;
 
+/// Returns what is added to a value of `bits` bits to make the byte that [`Simd::dot_i8`] takes.
+pub const fn byte_offset(bits: usize, is_signed: bool) -> u8 {
+    match (is_signed, bits) {
+        (false, _) => 0,
+        (true, 8) => BYTE_OFFSET,
+        (true, _) => 1 << (bits - 1),
+    }
+}
+
 /// A reader that unpacks one block's codes to bytes, in registers. There is one for each way of storing a block.
 pub trait CodeReader {
-    /// Each byte that is read is its code plus this offset. Unless that is [`BYTE_OFFSET`], the bytes are below 128.
-    const OFFSET: u8;
+    /// The bytes that are read have this many bits. The fewer they are, the more products fit in a 16-bit sum.
+    const BITS: usize;
+    /// False for [`Encoding::Unsigned`].
+    const IS_SIGNED: bool = true;
+    /// Each byte that is read is its code's value plus this offset.
+    const OFFSET: u8 = byte_offset(Self::BITS, Self::IS_SIGNED);
 
     /// Returns one of the block's 16 unpacked vectors.
     fn read<S: Simd>(&self, simd: S, vector: usize) -> Quads;
 }
 
-impl CodeReader for CodeBlock {
-    const OFFSET: u8 = BYTE_OFFSET;
+/// The reader of a block that has been unpacked with this reader's offset.
+pub struct UnpackedReader<'a, const BITS: usize, const IS_SIGNED: bool>(pub &'a CodeBlock);
+
+impl<const BITS: usize, const IS_SIGNED: bool> CodeReader for UnpackedReader<'_, BITS, IS_SIGNED> {
+    const BITS: usize = BITS;
+    const IS_SIGNED: bool = IS_SIGNED;
 
     #[inline(always)]
     fn read<S: Simd>(&self, _: S, vector: usize) -> Quads {
-        self.as_flattened()[vector]
+        self.0.as_flattened()[vector]
     }
 }
 
@@ -63,7 +91,7 @@ impl CodeReader for CodeBlock {
 pub struct ByteReader<'a>(pub PackedCodes<'a>);
 
 impl CodeReader for ByteReader<'_> {
-    const OFFSET: u8 = BYTE_OFFSET;
+    const BITS: usize = 8;
 
     #[inline(always)]
     fn read<S: Simd>(&self, _: S, vector: usize) -> Quads {
@@ -71,23 +99,45 @@ impl CodeReader for ByteReader<'_> {
     }
 }
 
-/// The reader of FP4 codes, which gives twice their values.
-pub struct Fp4Reader<'a>(pub PackedCodes<'a>);
+/// The reader of 4-bit codes that index a table, whose entries have `BITS` bits.
+pub struct TableReader<'a, const BITS: usize> {
+    codes: PackedCodes<'a>,
+    bytes: [u8; 16],
+}
 
-impl CodeReader for Fp4Reader<'_> {
-    const OFFSET: u8 = E2M1_TABLE[0];
-
+impl<'a, const BITS: usize> TableReader<'a, BITS> {
+    /// Returns the constructor of readers with this table.
     #[inline(always)]
-    fn read<S: Simd>(&self, simd: S, vector: usize) -> Quads {
-        simd.look_up(&SubByteReader::<4>(self.0).read(simd, vector), &E2M1_TABLE)
+    pub fn with_table(table: &Table) -> impl Fn(PackedCodes<'a>) -> Self {
+        let bytes = table_bytes(table, Self::OFFSET);
+        #[inline(always)]
+        move |codes| Self { codes, bytes }
     }
 }
 
-/// The reader of integer codes of fewer than eight bits.
-pub struct SubByteReader<'a, const BITS: usize>(pub PackedCodes<'a>);
+impl<const BITS: usize> CodeReader for TableReader<'_, BITS> {
+    const BITS: usize = BITS;
 
-impl<const BITS: usize> CodeReader for SubByteReader<'_, BITS> {
-    const OFFSET: u8 = 1 << (BITS - 1);
+    #[inline(always)]
+    fn read<S: Simd>(&self, simd: S, vector: usize) -> Quads {
+        simd.look_up(&SubByteReader::<4, false>(self.codes).read(simd, vector), &self.bytes)
+    }
+}
+
+/// Returns each entry of `table` plus `offset`.
+#[inline(always)]
+pub fn table_bytes(table: &Table, offset: u8) -> [u8; 16] {
+    let mut bytes = [offset; 16];
+    zip(&mut bytes, table).for_each(|(byte, &value)| *byte = byte.wrapping_add_signed(value));
+    bytes
+}
+
+/// The reader of integer codes of fewer than eight bits.
+pub struct SubByteReader<'a, const BITS: usize, const IS_SIGNED: bool>(pub PackedCodes<'a>);
+
+impl<const BITS: usize, const IS_SIGNED: bool> CodeReader for SubByteReader<'_, BITS, IS_SIGNED> {
+    const BITS: usize = BITS;
+    const IS_SIGNED: bool = IS_SIGNED;
 
     #[inline(always)]
     fn read<S: Simd>(&self, _: S, vector: usize) -> Quads {
@@ -110,15 +160,20 @@ impl<const BITS: usize> CodeReader for SubByteReader<'_, BITS> {
 /// constructor, and `$num_vectors` to the number of vectors that store a block, as a constant.
 macro_rules! with_reader {
     ($encoding:expr, $bits:expr, |$new_reader:ident, $num_vectors:ident| $body:expr) => {{
-        use $crate::gemm::codes::{ByteReader, Encoding::*, Fp4Reader, SubByteReader, VECTORS_PER_BIT};
+        use $crate::gemm::codes::Encoding::*;
+        use $crate::gemm::codes::{ByteReader, E2M1_TABLE, E2M1_VALUE_BITS, SubByteReader, TableReader, VECTORS_PER_BIT};
         with_reader!(($encoding, $bits), $new_reader, $num_vectors, $body;
             Integer, 8 => ByteReader,
-            Integer, 6 => SubByteReader::<6>,
-            Integer, 5 => SubByteReader::<5>,
-            Integer, 4 => SubByteReader::<4>,
-            Integer, 3 => SubByteReader::<3>,
-            Integer, 2 => SubByteReader::<2>,
-            E2M1, 4 => Fp4Reader)
+            Integer, 6 => SubByteReader::<6, true>,
+            Integer, 5 => SubByteReader::<5, true>,
+            Integer, 4 => SubByteReader::<4, true>,
+            Integer, 3 => SubByteReader::<3, true>,
+            Integer, 2 => SubByteReader::<2, true>,
+            Unsigned, 5 => SubByteReader::<5, false>,
+            Unsigned, 4 => SubByteReader::<4, false>,
+            Unsigned, 2 => SubByteReader::<2, false>,
+            Table(table), 4 => TableReader::<8>::with_table(table),
+            E2M1, 4 => TableReader::<E2M1_VALUE_BITS>::with_table(&E2M1_TABLE))
     }};
     ($key:expr, $new_reader:ident, $num_vectors:ident, $body:expr; $($encoding:pat, $bits:literal => $new:expr),*) => {
         match $key {
@@ -138,7 +193,7 @@ impl Encoding {
         match self {
             Self::E4M3 => Some(&E4M3),
             Self::E5M2 => Some(&E5M2),
-            Self::Integer | Self::E2M1 => None,
+            Self::Integer | Self::Unsigned | Self::Table(_) | Self::E2M1 => None,
         }
     }
 
@@ -149,11 +204,25 @@ impl Encoding {
 
     /// Returns the bit width that a block is stored in, given the OR of all its codes' [`magnitude_bits`].
     pub(super) fn bit_width(self, magnitudes: u8) -> usize {
-        let bits_with_sign = 9 - magnitudes.leading_zeros() as usize;
-        match (self, bits_with_sign) {
-            (Self::E2M1, _) => 4,
+        match (self, signed_bits(magnitudes)) {
+            (Self::E2M1 | Self::Table(_), _) => 4,
             (Self::Integer, bits @ ..=6) => bits.max(2),
+            // An unsigned code has no sign bit. No format has 3 bits with offsets, so that width has no reader.
+            (Self::Unsigned, bits) => match bits - 1 {
+                ..=2 => 2,
+                3 | 4 => 4,
+                _ => MAX_UNSIGNED_BITS,
+            },
             _ => 8,
+        }
+    }
+
+    /// Returns the bits of the values that codes of `bit_width` bits stand for.
+    pub(super) fn value_bits(self, bit_width: usize) -> usize {
+        match self {
+            Self::E2M1 => E2M1_VALUE_BITS,
+            Self::Table(_) => 8,
+            _ => bit_width,
         }
     }
 
@@ -180,12 +249,12 @@ impl Encoding {
     }
 }
 
-/// Unpacks a whole block into `block`, where each byte is its code plus [`BYTE_OFFSET`].
+/// Unpacks a whole block into `block`, where each byte is its code's value plus `offset`.
 #[inline(always)]
-pub fn unpack_block<S: Simd, R: CodeReader>(simd: S, reader: &R, block: &mut CodeBlock) {
+pub fn unpack_block<S: Simd, R: CodeReader>(simd: S, reader: &R, offset: u8, block: &mut CodeBlock) {
     unroll!(|vector| in [0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15] {
         for (code, byte) in zip(&mut block.as_flattened_mut()[vector], reader.read(simd, vector)) {
-            *code = byte.wrapping_add(BYTE_OFFSET.wrapping_sub(R::OFFSET));
+            *code = byte.wrapping_add(offset.wrapping_sub(R::OFFSET));
         }
     });
 }
@@ -194,6 +263,11 @@ pub fn unpack_block<S: Simd, R: CodeReader>(simd: S, reader: &R, block: &mut Cod
 #[inline(always)]
 pub fn magnitude_bits(code: u8) -> u8 {
     code ^ (code as i8 >> 7) as u8
+}
+
+/// Returns the bits that signed bytes need, given the OR of their [`magnitude_bits`].
+pub fn signed_bits(magnitudes: u8) -> usize {
+    9 - magnitudes.leading_zeros() as usize
 }
 
 /// The most bit fields that one code is split into. A 7-bit code would need seven, so it is stored in 8 bits.

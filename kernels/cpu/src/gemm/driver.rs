@@ -6,7 +6,8 @@
 //!         for each MR rows                      one call of the micro-kernel
 //! ```
 //!
-//! An int8 product with only a few rows goes to the GEMV kernel instead.
+//! An int8 product with only a few rows goes to the GEMV kernel instead, unless its weights come from a codebook.
+//! Gathering those takes longer than reading them, so they gain nothing from a loop that keeps memory busy.
 
 use std::cell::RefCell;
 use std::iter::zip;
@@ -14,10 +15,13 @@ use std::ops::Range;
 
 use super::activations::PackedActivations::{Float, Int8};
 use super::block::{DenseBlock, NR, PerOutput, load_per_output, store_per_output};
+use super::codes::{MAX_UNSIGNED_BITS, byte_offset};
 use super::gemv::{self, Gemv};
+use super::int8::Int8Block;
 use super::matrix::Panels;
 use super::microkernel::{DenseKernel, Int8Kernel, MicroKernel};
 use super::panel_product::PanelProduct;
+use super::quantized::{PanelCodes, QuantizedPanels};
 use crate::engine::Engine;
 use crate::isa::{Simd, dispatch};
 use crate::runtime::prefetch::{PrefetchStrategy, Prefetcher};
@@ -35,7 +39,6 @@ const TASKS_PER_THREAD: usize = 8;
 struct UnpackScratch {
     weights: Scratch,
     scales: Scratch,
-    zeros: Scratch,
 }
 
 thread_local! {
@@ -71,22 +74,27 @@ impl Engine {
         sums.fill(product.matrix.bias.get(product.panel).copied().unwrap_or_default());
         let num_blocks = product.matrix.k_layout.num_blocks();
         let strategy = if sums.len() <= gemv::MAX_ROWS { self.prefetch_strategy() } else { PrefetchStrategy::EAGER };
-        dispatch!(self.isa, |simd| match (&product.matrix.panels, product.activations) {
-            (Panels::Quantized(panels), Int8(x)) if gemv::supports(simd, sums.len()) => {
-                Gemv { product, panels, x, strategy }.run(simd, sums)
-            }
-            _ => UNPACKED.with_borrow_mut(|scratch| simd.vectorize(
-                #[inline(always)]
-                || {
-                    let end = product.extent(num_blocks..num_blocks);
-                    let plan = PrefetchPlan { strategy, panel_end: end.start, next_panel: next_panel.unwrap_or(end) };
-                    for first in (0..num_blocks).step_by(KC_BLOCKS) {
-                        let blocks = first..num_blocks.min(first + KC_BLOCKS);
-                        let prefetcher = plan.ahead_of(product.extent(blocks.clone()));
-                        MacroKernel { simd, product, blocks, prefetcher, sums }.run(scratch);
-                    }
+        UNPACKED.with_borrow_mut(|scratch| {
+            dispatch!(self.isa, |simd| match (&product.matrix.panels, product.activations) {
+                (Panels::Quantized(QuantizedPanels { codes: PanelCodes::Scalar(codes), scales, .. }), Int8(x))
+                    if gemv::supports(simd, sums.len()) =>
+                {
+                    Gemv { product, codes, scales, x, strategy }.run(simd, sums, &mut scratch.scales)
                 }
-            )),
+                _ => simd.vectorize(
+                    #[inline(always)]
+                    || {
+                        let end = product.extent(num_blocks..num_blocks);
+                        let plan =
+                            PrefetchPlan { strategy, panel_end: end.start, next_panel: next_panel.unwrap_or(end) };
+                        for first in (0..num_blocks).step_by(KC_BLOCKS) {
+                            let blocks = first..num_blocks.min(first + KC_BLOCKS);
+                            let prefetcher = plan.ahead_of(product.extent(blocks.clone()));
+                            MacroKernel { simd, product, blocks, prefetcher, sums }.run(scratch);
+                        }
+                    }
+                ),
+            })
         })
     }
 }
@@ -128,7 +136,7 @@ struct MacroKernel<'a, S> {
 impl<S: Simd> MacroKernel<'_, S> {
     /// Puts the blocks in the form that a micro-kernel reads, and runs it over the rows.
     #[inline(always)]
-    fn run(mut self, scratch: &mut UnpackScratch) {
+    fn run(self, scratch: &mut UnpackScratch) {
         let &PanelProduct { matrix, panel, activations, .. } = self.product;
         let (simd, k_layout) = (self.simd, &matrix.k_layout);
         let blocks = self.blocks.clone();
@@ -140,27 +148,40 @@ impl<S: Simd> MacroKernel<'_, S> {
             (Panels::Quantized(panels), Float(x)) => {
                 let weights = scratch.weights.slice::<DenseBlock<f32>>(blocks.len());
                 for (block, weights) in zip(blocks, &mut *weights) {
-                    panels.dequantize(simd, k_layout, panel, block, weights);
+                    panels.exact_block(simd, k_layout, panel, block, &mut scratch.scales).dequantize(weights);
                 }
                 self.run_rows(&DenseKernel::from_blocks(weights), x)
             }
-            (Panels::Quantized(panels), Int8(x)) => {
-                let per_block = k_layout.sub_blocks_per_block;
-                let num_blocks = blocks.len();
-                let scales = scratch.scales.slice(num_blocks * per_block);
-                let zeros = scratch.zeros.slice(num_blocks * per_block);
-                let scales =
-                    panels.scales.of_panel(k_layout, panel).widen(simd, blocks.start * per_block, scales, zeros);
-                // Unpacking advances the prefetcher as often as one more tile would.
-                self.prefetcher.spread_over((self.sums.len().div_ceil(S::MR) + 1) * num_blocks);
-                let codes = scratch.weights.slice(num_blocks);
-                panels.unpack(simd, panel, blocks.start, codes, &mut self.prefetcher);
-                match per_block {
-                    1 => self.run_rows(&Int8Kernel::<1> { codes, scales }, x),
-                    _ => self.run_rows(&Int8Kernel::<2> { codes, scales }, x),
-                }
-            }
+            // Only 16-bit sums gain from knowing that the values are narrow.
+            (Panels::Quantized(panels), Int8(x)) => match panels.value_bits {
+                _ if panels.is_unsigned() => self.run_int8::<MAX_UNSIGNED_BITS, false>(panels, x, scratch),
+                ..=5 if const { S::SUMS_IN_16_BITS } => self.run_int8::<5, true>(panels, x, scratch),
+                6 if const { S::SUMS_IN_16_BITS } => self.run_int8::<6, true>(panels, x, scratch),
+                7 if const { S::SUMS_IN_16_BITS } => self.run_int8::<7, true>(panels, x, scratch),
+                _ => self.run_int8::<8, true>(panels, x, scratch),
+            },
             _ => panic!("the input was prepared for another matrix"),
+        }
+    }
+
+    /// Unpacks the blocks to bytes, for values of up to `BITS` bits, and runs the int8 micro-kernel over the rows.
+    #[inline(always)]
+    fn run_int8<const BITS: usize, const IS_SIGNED: bool>(
+        mut self,
+        panels: &QuantizedPanels,
+        x: &[Int8Block],
+        scratch: &mut UnpackScratch,
+    ) {
+        let &PanelProduct { matrix, panel, .. } = self.product;
+        let (simd, blocks) = (self.simd, self.blocks.clone());
+        let scales = panels.scales.widen(simd, &matrix.k_layout, panel, blocks.clone(), &mut scratch.scales);
+        // Unpacking advances the prefetcher as often as one more tile would.
+        self.prefetcher.spread_over((self.sums.len().div_ceil(S::MR) + 1) * blocks.len());
+        let codes = scratch.weights.slice(blocks.len());
+        panels.unpack(simd, panel, blocks.start, byte_offset(BITS, IS_SIGNED), codes, &mut self.prefetcher);
+        match matrix.k_layout.sub_blocks_per_block {
+            1 => self.run_rows(&Int8Kernel::<BITS, IS_SIGNED, 1> { codes, scales }, x),
+            _ => self.run_rows(&Int8Kernel::<BITS, IS_SIGNED, 2> { codes, scales }, x),
         }
     }
 

@@ -1,7 +1,7 @@
 //! The GEMV kernel: a quantised panel times so few rows that memory bandwidth is the limit, as in decoding.
 //!
-//! It is one loop, which unpacks codes and scales in registers as it reads them, so that the loads never pause. A core
-//! runs ahead by only so many instructions, so every instruction in that loop costs bandwidth.
+//! Its inner loop unpacks the codes in registers as it reads them. A core runs ahead by only so many instructions, so
+//! every instruction in that loop costs bandwidth. The scales are widened before it, a few blocks at a time.
 
 use std::sync::atomic::{Ordering, compiler_fence};
 
@@ -10,12 +10,17 @@ use super::codes::{CodeReader, PackedCodes, with_reader};
 use super::int8::Int8Block;
 use super::microkernel::accumulate_block;
 use super::panel_product::PanelProduct;
-use super::quantized::{BitWidthRun, QuantizedPanels};
+use super::scalar_codes::{BitWidthRun, ScalarCodes};
+use super::scales::Scales;
 use crate::isa::{CacheLevel, Quads, Simd};
 use crate::runtime::prefetch::PrefetchStrategy;
+use crate::runtime::scratch::Scratch;
 
 /// The most rows that this kernel takes. With more, it pays to unpack the weights once for all of them.
 pub const MAX_ROWS: usize = 4;
+
+/// The blocks whose scales are widened at once. No codes are loaded meanwhile, so the pause must be short.
+const BLOCKS_PER_WIDENING: usize = 8;
 
 /// Returns true if this kernel takes `num_rows` rows, which must also fit in one tile of registers.
 pub fn supports<S: Simd>(_: S, num_rows: usize) -> bool {
@@ -27,7 +32,8 @@ pub fn supports<S: Simd>(_: S, num_rows: usize) -> bool {
 struct InOrderReader<'a, R>(&'a R);
 
 impl<R: CodeReader> CodeReader for InOrderReader<'_, R> {
-    const OFFSET: u8 = R::OFFSET;
+    const BITS: usize = R::BITS;
+    const IS_SIGNED: bool = R::IS_SIGNED;
 
     #[inline(always)]
     fn read<S: Simd>(&self, simd: S, vector: usize) -> Quads {
@@ -38,35 +44,46 @@ impl<R: CodeReader> CodeReader for InOrderReader<'_, R> {
     }
 }
 
-/// A GEMV: a panel product whose weights are the quantised `panels`, and whose activations are the int8 blocks `x`.
+/// A GEMV: a panel product whose weights are `codes` and `scales`, and whose activations are the int8 blocks `x`.
 pub struct Gemv<'a> {
     pub product: &'a PanelProduct<'a>,
-    pub panels: &'a QuantizedPanels,
+    pub codes: &'a ScalarCodes,
+    pub scales: &'a Scales,
     pub x: &'a [Int8Block],
     pub strategy: PrefetchStrategy,
 }
 
 impl Gemv<'_> {
     /// Adds the product to `sums`.
-    pub fn run<S: Simd>(&self, simd: S, sums: &mut [PerOutput<f32>]) {
+    pub fn run<S: Simd>(&self, simd: S, sums: &mut [PerOutput<f32>], scratch: &mut Scratch) {
         match self.product.matrix.k_layout.sub_blocks_per_block {
-            1 => self.dispatch_rows::<S, 1>(simd, sums),
-            _ => self.dispatch_rows::<S, 2>(simd, sums),
+            1 => self.dispatch_rows::<S, 1>(simd, sums, scratch),
+            _ => self.dispatch_rows::<S, 2>(simd, sums, scratch),
         }
     }
 
-    fn dispatch_rows<S: Simd, const SUB_BLOCKS: usize>(&self, simd: S, sums: &mut [PerOutput<f32>]) {
+    fn dispatch_rows<S: Simd, const SUB_BLOCKS: usize>(
+        &self,
+        simd: S,
+        sums: &mut [PerOutput<f32>],
+        scratch: &mut Scratch,
+    ) {
         match sums.len() {
-            1 => self.accumulate::<S, SUB_BLOCKS, 1>(simd, sums),
-            2 => self.accumulate::<S, SUB_BLOCKS, 2>(simd, sums),
-            3 if const { S::MR >= 3 } => self.accumulate::<S, SUB_BLOCKS, 3>(simd, sums),
-            4 if const { S::MR >= 4 } => self.accumulate::<S, SUB_BLOCKS, 4>(simd, sums),
+            1 => self.accumulate::<S, SUB_BLOCKS, 1>(simd, sums, scratch),
+            2 => self.accumulate::<S, SUB_BLOCKS, 2>(simd, sums, scratch),
+            3 if const { S::MR >= 3 } => self.accumulate::<S, SUB_BLOCKS, 3>(simd, sums, scratch),
+            4 if const { S::MR >= 4 } => self.accumulate::<S, SUB_BLOCKS, 4>(simd, sums, scratch),
             _ => unreachable!("the rows fit in one tile"),
         }
     }
 
-    fn accumulate<S: Simd, const SUB_BLOCKS: usize, const ROWS: usize>(&self, simd: S, sums: &mut [PerOutput<f32>]) {
-        let Self { product, panels, x, strategy } = *self;
+    fn accumulate<S: Simd, const SUB_BLOCKS: usize, const ROWS: usize>(
+        &self,
+        simd: S,
+        sums: &mut [PerOutput<f32>],
+        scratch: &mut Scratch,
+    ) {
+        let Self { product, codes, scales, x, strategy } = *self;
         let PanelProduct { matrix, panel, ref rows, .. } = *product;
         let blocks_per_row = matrix.k_layout.num_blocks();
         let x: [_; ROWS] = std::array::from_fn(|row| &x[(rows.start + row) * blocks_per_row..][..blocks_per_row]);
@@ -77,28 +94,31 @@ impl Gemv<'_> {
         simd.vectorize(
             #[inline(always)]
             || {
-                // Slicing again here, and the assertion below, let the compiler drop the loop's bounds checks.
-                let x = x.map(|row| &row[..blocks_per_row]);
-                let scales = panels.scales.of_panel(&matrix.k_layout, panel);
                 let [l1_distance, l2_distance] = distances;
-                let mut rest = panels.codes_from(panel, 0);
-                let mut first_block = 0;
+                let mut rest = codes.codes_from(panel, 0);
+                let mut run_start = 0;
                 let mut tile = [[simd.splat(0.0); 2]; ROWS];
                 for row in 0..ROWS {
                     tile[row] = load_per_output(simd, &sums[row]);
                 }
-                for &BitWidthRun { bits, num_blocks } in &panels.bit_width_runs {
-                    assert!(first_block + num_blocks <= blocks_per_row);
-                    with_reader!(panels.encoding, bits, |new_reader, num_vectors| {
-                        for block in first_block..first_block + num_blocks {
-                            let codes = rest.take_first(num_vectors);
-                            prefetch(simd, codes, num_vectors, CacheLevel::L1, l1_distance);
-                            prefetch(simd, codes, num_vectors, CacheLevel::L2, l2_distance);
-                            let reader = InOrderReader(&new_reader(codes));
-                            accumulate_block::<_, _, SUB_BLOCKS, ROWS>(simd, &reader, &scales, x, block, &mut tile);
-                        }
-                    });
-                    first_block += num_blocks;
+                for &BitWidthRun { bits, num_blocks } in &codes.bit_width_runs {
+                    let run_end = run_start + num_blocks;
+                    for first in (run_start..run_end).step_by(BLOCKS_PER_WIDENING) {
+                        let len = BLOCKS_PER_WIDENING.min(run_end - first);
+                        let scales = scales.widen(simd, &matrix.k_layout, panel, first..first + len, scratch);
+                        // Slicing here lets the compiler drop the loop's bounds checks.
+                        let x = x.map(|row| &row[first..][..len]);
+                        with_reader!(&codes.encoding, bits, |new_reader, num_vectors| {
+                            for block in 0..len {
+                                let codes = rest.take_first(num_vectors);
+                                prefetch(simd, codes, num_vectors, CacheLevel::L1, l1_distance);
+                                prefetch(simd, codes, num_vectors, CacheLevel::L2, l2_distance);
+                                let reader = InOrderReader(&new_reader(codes));
+                                accumulate_block::<_, _, SUB_BLOCKS, ROWS>(simd, &reader, &scales, x, block, &mut tile);
+                            }
+                        });
+                    }
+                    run_start = run_end;
                 }
                 for (sums, registers) in sums.iter_mut().zip(tile) {
                     *sums = store_per_output(simd, registers);

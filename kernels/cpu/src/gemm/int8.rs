@@ -29,6 +29,13 @@ impl Int8Block {
         let correction = self.corrections[SUB_BLOCKS - 1 + sub_block];
         if offset == 128 { correction } else { (correction >> 7) * offset }
     }
+
+    /// Returns Σ codes over one sub-block, in every lane.
+    #[inline(always)]
+    pub fn sum<S: Simd, const SUB_BLOCKS: usize>(&self, simd: S, sub_block: usize) -> S::Floats {
+        let correction = simd.to_floats(simd.splat_int(self.correction::<SUB_BLOCKS>(sub_block, 128)));
+        simd.mul(correction, simd.splat(-1.0 / 128.0))
+    }
 }
 
 /// Quantises a row into `blocks`. It makes two passes, so that the CPU overlaps the work on several blocks.

@@ -81,6 +81,16 @@ impl KLayout {
         (input < self.num_inputs).then_some(input)
     }
 
+    /// Returns, for each sub-block, an input that is in its quantisation group.
+    pub fn an_input_of_each_sub_block(&self) -> impl Iterator<Item = usize> {
+        let starts = (0..self.num_blocks() * K_BLOCK).step_by(K_BLOCK / self.sub_blocks_per_block);
+        // A sub-block that is only padding belongs to the group before it.
+        starts.scan(0, |input, k| {
+            *input = self.input_at(k).unwrap_or(*input);
+            Some(*input)
+        })
+    }
+
     /// Permutes and pads a row of weights or activations into blocks. The result is in `buffer`, unless the row
     /// already has this layout.
     #[inline(always)]

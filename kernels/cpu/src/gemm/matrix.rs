@@ -2,10 +2,11 @@
 
 use half::{bf16, f16};
 
-use super::block::{DenseBlock, DensePart, K_BLOCK, NR, PerOutput};
+use super::block::{DensePart, K_BLOCK, NR, PerOutput};
 use super::k_layout::KLayout;
 use super::quantized::QuantizedPanels;
 use crate::isa::{LANES, Simd};
+use crate::runtime::scratch::Scratch;
 use crate::runtime::stripes::{STRIPES, Striped};
 
 /// A weight matrix and its bias, packed into panels for GEMM. `Engine::pack` makes one.
@@ -74,12 +75,12 @@ impl PackedMatrix {
             Panels::Bf16(parts) => read_dense!(parts),
             Panels::F16(parts) => read_dense!(parts),
             Panels::Quantized(panels) => {
-                let mut dequantized = DenseBlock::default();
+                let mut scratch = Scratch::default();
                 for block in 0..self.k_layout.num_blocks() {
-                    panels.dequantize(simd, &self.k_layout, panel, block, &mut dequantized);
-                    for (k, weights) in (block * K_BLOCK..).zip(dequantized.as_flattened()) {
-                        if let Some(input) = self.k_layout.input_at(k) {
-                            row[input] = weights[half][lane];
+                    let exact = panels.exact_block(simd, &self.k_layout, panel, block, &mut scratch);
+                    for k in 0..K_BLOCK {
+                        if let Some(input) = self.k_layout.input_at(block * K_BLOCK + k) {
+                            row[input] = exact.weight(k, half, lane);
                         }
                     }
                 }

@@ -3,11 +3,11 @@
 use std::iter::zip;
 
 use super::block::{CodeBlock, DenseBlock, DensePart, K_BLOCK, load_per_output};
-use super::codes::{CodeReader, unroll};
+use super::codes::{CodeReader, UnpackedReader, unroll};
 use super::int8::Int8Block;
-use super::scales::{ScaleReader, WidenedScales};
+use super::scales::WidenedScales;
 use crate::element::Element;
-use crate::isa::{BYTE_OFFSET, Simd};
+use crate::isa::Simd;
 use crate::runtime::prefetch::Prefetcher;
 use crate::runtime::stripes::{STRIPES, Striped, Stripes};
 
@@ -76,13 +76,16 @@ impl<E: Element> MicroKernel for DenseKernel<'_, E> {
     }
 }
 
-/// The int8 micro-kernel, for unpacked codes whose blocks have `SUB_BLOCKS` scales each: one or two.
-pub struct Int8Kernel<'a, const SUB_BLOCKS: usize> {
+/// The int8 micro-kernel, for codes that were unpacked for an [`UnpackedReader`]. Their blocks have `SUB_BLOCKS` scales
+/// each: one or two.
+pub struct Int8Kernel<'a, const BITS: usize, const IS_SIGNED: bool, const SUB_BLOCKS: usize> {
     pub codes: &'a [CodeBlock],
     pub scales: WidenedScales<'a>,
 }
 
-impl<const SUB_BLOCKS: usize> MicroKernel for Int8Kernel<'_, SUB_BLOCKS> {
+impl<const BITS: usize, const IS_SIGNED: bool, const SUB_BLOCKS: usize> MicroKernel
+    for Int8Kernel<'_, BITS, IS_SIGNED, SUB_BLOCKS>
+{
     type ActivationBlock = Int8Block;
 
     #[inline(always)]
@@ -95,30 +98,31 @@ impl<const SUB_BLOCKS: usize> MicroKernel for Int8Kernel<'_, SUB_BLOCKS> {
     ) {
         for (block, codes) in self.codes.iter().enumerate() {
             prefetcher.advance(simd);
-            accumulate_block::<_, _, SUB_BLOCKS, ROWS>(simd, codes, &self.scales, x, block, tile);
+            let reader = UnpackedReader::<BITS, IS_SIGNED>(codes);
+            accumulate_block::<_, _, SUB_BLOCKS, ROWS>(simd, &reader, &self.scales, x, block, tile);
         }
     }
 }
 
 /// Adds to `tile` the product of one block of `codes` with block number `block` of `x` and of `scales`.
 ///
-/// For each sub-block, tile += (Σ w × x - zero × Σ x) × weight scale × activation scale. The integer sums are exact, so
-/// GEMM and GEMV give the same bits although their readers differ.
+/// For each sub-block, tile += ((Σ w × x - zero × Σ x) × weight scale + offset × Σ x) × activation scale. The integer
+/// sums are exact, so GEMM and GEMV give the same bits although their readers differ.
 #[inline(always)]
 pub fn accumulate_block<S: Simd, R: CodeReader, const SUB_BLOCKS: usize, const ROWS: usize>(
     simd: S,
     codes: &R,
-    scales: &impl ScaleReader,
+    scales: &WidenedScales,
     x: [&[Int8Block]; ROWS],
     block: usize,
     tile: &mut [[S::Floats; 2]; ROWS],
 ) {
     // The compiler would not unroll a loop over the sub-blocks, and would then locate each vector at run time.
     let dots = dot_sub_block::<_, _, SUB_BLOCKS, ROWS>(simd, codes, x, block, 0);
-    scale_and_add::<_, SUB_BLOCKS, ROWS>(simd, dots, scales, x, block, 0, tile);
+    scale_and_add::<_, R, SUB_BLOCKS, ROWS>(simd, dots, scales, x, block, 0, tile);
     if SUB_BLOCKS == 2 {
         let dots = dot_sub_block::<_, _, SUB_BLOCKS, ROWS>(simd, codes, x, block, 1);
-        scale_and_add::<_, SUB_BLOCKS, ROWS>(simd, dots, scales, x, block, 1, tile);
+        scale_and_add::<_, R, SUB_BLOCKS, ROWS>(simd, dots, scales, x, block, 1, tile);
     }
 }
 
@@ -131,32 +135,42 @@ fn dot_sub_block<S: Simd, R: CodeReader, const SUB_BLOCKS: usize, const ROWS: us
     block: usize,
     sub_block: usize,
 ) -> [[S::Ints; 2]; ROWS] {
-    // One `dot_i8` takes a pair of quads, which is eight inputs, for one half of the panel.
-    let pairs_per_sub_block = K_BLOCK / 8 / SUB_BLOCKS;
+    let quads_per_sub_block = K_BLOCK / 4 / SUB_BLOCKS;
+    // Each quad adds less than 2^BITS × 128 to a 16-bit sum, so this many fit in one.
+    let quads_per_partial_sum = quads_per_sub_block.min(1 << (8 - R::BITS));
     let mut dots = [[simd.splat_int(0); 2]; ROWS];
+    let mut partial_sums = dots;
     for (dots, x) in zip(&mut dots, x) {
         *dots = [simd.splat_int(x[block].correction::<SUB_BLOCKS>(sub_block, R::OFFSET.into())); 2];
     }
-    unroll!(|index| in [0 1 2 3 4 5 6 7] {
-        let (pair, half) = (index / 2, index % 2);
-        if pair / pairs_per_sub_block == sub_block {
-            let [first_quad, second_quad] = [2 * pair, 2 * pair + 1];
-            let codes = [reader.read(simd, 2 * first_quad + half), reader.read(simd, 2 * second_quad + half)];
-            for (dots, x) in zip(&mut dots, x) {
-                let x = [x[block].codes[first_quad], x[block].codes[second_quad]];
-                dots[half] = simd.dot_i8(dots[half], &codes, x, R::OFFSET != BYTE_OFFSET);
+    unroll!(|vector| in [0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15] {
+        let (quad, half) = (vector / 2, vector % 2);
+        if quad / quads_per_sub_block == sub_block {
+            let codes = reader.read(simd, vector);
+            for row in 0..ROWS {
+                let (dot, partial_sum) = (&mut dots[row][half], &mut partial_sums[row][half]);
+                let x = x[row][block].codes[quad];
+                if !S::SUMS_IN_16_BITS {
+                    *dot = simd.dot_i8(*dot, &codes, x);
+                    continue;
+                }
+                *partial_sum = simd.dot_i8(*partial_sum, &codes, x);
+                if (quad + 1).is_multiple_of(quads_per_partial_sum) {
+                    *dot = simd.add_partial_sums(*dot, *partial_sum);
+                    *partial_sum = simd.splat_int(0);
+                }
             }
         }
     });
     dots
 }
 
-/// Applies the zero points and both scales to one sub-block's `dots`, and adds the result to `tile`.
+/// Applies the zero points or offsets, and both scales, to one sub-block's `dots`, and adds the result to `tile`.
 #[inline(always)]
-fn scale_and_add<S: Simd, const SUB_BLOCKS: usize, const ROWS: usize>(
+fn scale_and_add<S: Simd, R: CodeReader, const SUB_BLOCKS: usize, const ROWS: usize>(
     simd: S,
     dots: [[S::Ints; 2]; ROWS],
-    scales: &impl ScaleReader,
+    scales: &WidenedScales,
     x: [&[Int8Block]; ROWS],
     block: usize,
     sub_block: usize,
@@ -166,7 +180,21 @@ fn scale_and_add<S: Simd, const SUB_BLOCKS: usize, const ROWS: usize>(
     for (product, &dot) in zip(products.as_flattened_mut(), dots.as_flattened()) {
         *product = simd.to_floats(dot);
     }
-    if let Some(zeros) = scales.zeros(simd, block * SUB_BLOCKS + sub_block) {
+    let index = block * SUB_BLOCKS + sub_block;
+    let weight_scales = load_per_output(simd, &scales.scales[index]);
+    if !R::IS_SIGNED {
+        let offsets = load_per_output(simd, &scales.offsets[index]);
+        for row in 0..ROWS {
+            let sum_x = x[row][block].sum::<S, SUB_BLOCKS>(simd, sub_block);
+            for half in 0..2 {
+                let product = simd.mul_add(products[row][half], weight_scales[half], simd.mul(offsets[half], sum_x));
+                tile[row][half] = simd.mul_add(product, simd.splat(x[row][block].scale), tile[row][half]);
+            }
+        }
+        return;
+    }
+    if let Some(zeros) = scales.zeros {
+        let zeros = load_per_output(simd, &zeros[index]);
         for (products, x) in zip(&mut products, x) {
             let minus_sum_x = simd.to_floats(simd.splat_int(x[block].correction::<SUB_BLOCKS>(sub_block, 1)));
             for half in 0..2 {
@@ -174,7 +202,6 @@ fn scale_and_add<S: Simd, const SUB_BLOCKS: usize, const ROWS: usize>(
             }
         }
     }
-    let weight_scales = scales.scales(simd, block * SUB_BLOCKS + sub_block);
     for row in 0..ROWS {
         for half in 0..2 {
             let scale = simd.mul(weight_scales[half], simd.splat(x[row][block].scale));

@@ -39,12 +39,14 @@
 //! # Where things are
 //!
 //! - `pack` turns an `unpacked` matrix into a packed `matrix`, whose dimensions are in `block` and `k_layout`. A
-//!   `quantized` one consists of `codes` and `scales`.
+//!   `quantized` one has `scales`, each level in a `scale_storage`, and either `scalar_codes` or indices into a
+//!   `codebook`. `codes` has the bit packing of scalar codes.
 //! - `linear` is the op. It packs the `activations`, as `f32` or `int8`, and divides the panels among the threads.
 //! - `driver` computes one `panel_product` at a time, with `gemv` for a few rows and the `microkernel` for more.
 
 pub mod activations;
 pub mod block;
+pub mod codebook;
 pub mod codes;
 pub mod driver;
 mod fp8;
@@ -57,5 +59,7 @@ mod microkernel;
 mod pack;
 pub mod panel_product;
 mod quantized;
+mod scalar_codes;
+mod scale_storage;
 mod scales;
 pub mod unpacked;

@@ -20,7 +20,7 @@ impl Engine {
             UnpackedMatrix::F32(weight) => weight.dim(),
             UnpackedMatrix::Bf16(weight) => weight.dim(),
             UnpackedMatrix::F16(weight) => weight.dim(),
-            UnpackedMatrix::Quantized(weight) => weight.codes.dim(),
+            UnpackedMatrix::Quantized(weight) => weight.dim(),
         };
         assert!(num_outputs > 0 && num_inputs > 0, "the matrix is empty");
         let k_layout = match unpacked {

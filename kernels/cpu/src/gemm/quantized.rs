@@ -1,223 +1,178 @@
-//! The panels of a quantised matrix: packing them, and unpacking or dequantising a few blocks for a GEMM.
+//! The panels of a quantised matrix, which are its codes and its scales, and their exact dequantisation.
 
-use std::iter::zip;
 use std::ops::Range;
 
 use bytemuck::Zeroable;
-use ndarray::Axis;
 
 use super::block::{CodeBlock, DenseBlock, K_BLOCK, NR, PerOutput};
-use super::codes::{ByteReader, Encoding, PackedCodes, VECTORS_PER_BIT, magnitude_bits, unpack_block, with_reader};
+use super::codebook::CodebookIndices;
+use super::codes::{ByteReader, Encoding, unpack_block};
+use super::fp8::Fp8Format;
 use super::k_layout::KLayout;
-use super::scales::Scales;
-use super::unpacked::QuantizedMatrix;
+use super::scalar_codes::ScalarCodes;
+use super::scales::{Scales, WidenedScales};
+use super::unpacked::{Codes, QuantizedMatrix};
 use crate::engine::{Engine, Precision};
-use crate::isa::{BYTE_OFFSET, LANES, Quads, Simd, dispatch};
+use crate::isa::{BYTE_OFFSET, LANES, Simd};
 use crate::runtime::arena::Buffer;
 use crate::runtime::prefetch::Prefetcher;
-use crate::runtime::stripes::{Extent, STRIPES, Striped};
-use crate::runtime::views::slice;
+use crate::runtime::scratch::Scratch;
+use crate::runtime::stripes::{Extent, STRIPES};
 
-/// The bit-packed codes and the scales of a quantised matrix.
-///
-/// The bit width may change along K, as it does in exl2, but it is the same in every panel.
+/// The packed codes and scales of a quantised matrix.
 pub struct QuantizedPanels {
-    pub encoding: Encoding,
-    vectors: Striped<Quads>,
-    /// This includes any padding that makes the next panel start in the first stripe.
-    vectors_per_panel: usize,
-    /// The offset of each block in a panel's vectors, and lastly the offset of the panel's end.
-    block_offsets: Box<[u32]>,
-    /// The blocks' bit widths, run-length encoded.
-    pub bit_width_runs: Box<[BitWidthRun]>,
+    pub codes: PanelCodes,
     pub scales: Scales,
+    /// The bits of the widest value that a code stands for.
+    pub value_bits: usize,
 }
 
-/// A run of consecutive blocks that have the same bit width.
-#[derive(Clone, Copy)]
-pub struct BitWidthRun {
-    pub bits: usize,
-    pub num_blocks: usize,
+/// The packed form of [`Codes`].
+pub enum PanelCodes {
+    Scalar(ScalarCodes),
+    Vector(CodebookIndices),
 }
 
 impl QuantizedPanels {
     pub fn pack(engine: &Engine, weight: &QuantizedMatrix, k_layout: &KLayout) -> Self {
-        let QuantizedMatrix { encoding, codes, .. } = *weight;
-        assert_eq!(weight.scales.nrows(), codes.nrows(), "each output needs its scales");
-        assert!(weight.zeros.is_none_or(|zeros| encoding == Encoding::Integer && zeros.dim() == weight.scales.dim()));
-        let rounds_fp8 = encoding.fp8().is_some() && engine.precision == Precision::Rounded && !weight.is_embedding;
-        let stored_encoding = if rounds_fp8 { Encoding::Integer } else { encoding };
-
-        let num_panels = codes.nrows().div_ceil(NR);
-        let num_blocks = k_layout.num_blocks();
-        let block_offsets = block_offsets(weight, k_layout);
-        let vectors_per_panel = (block_offsets[num_blocks] as usize).next_multiple_of(STRIPES);
-        let mut vectors = Striped::zeroed(num_panels * vectors_per_panel);
-        let mut scales = Scales::new(weight, k_layout);
-        scales.fp8_exponents = encoding.fp8().map(|_| Buffer::zeroed(num_panels * num_blocks));
-
-        let mut exponents_by_panel = scales.fp8_exponents.as_mut().map(|exponents| exponents.chunks_mut(num_blocks));
-        let tasks = zip(codes.axis_chunks_iter(Axis(0), NR), vectors.chunks_mut(vectors_per_panel))
-            .map(|(rows, panel)| (rows, panel, exponents_by_panel.as_mut().and_then(Iterator::next)));
-        engine.pool.for_each(tasks, |(rows, mut panel, mut exponents)| {
-            let mut buffers = Default::default();
-            let rows = k_layout.arrange_panel(&rows, &mut buffers);
-            dispatch!(engine.isa, |_| {
-                for (index, bounds) in block_offsets.windows(2).enumerate() {
-                    let exponents = exponents.as_mut().map(|exponents| &mut exponents[index]);
-                    let mut block = interleave(encoding, &rows, index, exponents);
-                    if let Some(format) = encoding.fp8().filter(|_| rounds_fp8) {
-                        for code in block.as_flattened_mut().as_flattened_mut() {
-                            *code = format.to_int8(*code);
-                        }
-                    }
-                    let offsets = bounds[0] as usize..bounds[1] as usize;
-                    let mut packed = CodeBlock::zeroed();
-                    stored_encoding.pack(&block, &mut packed.as_flattened_mut()[..offsets.len()]);
-                    zip(offsets, packed.as_flattened()).for_each(|(offset, vector)| *panel.get_mut(offset) = *vector);
-                }
-            })
-        });
-
-        let bit_widths: Vec<_> = block_offsets.windows(2).map(first_bit_width).collect();
-        let runs = bit_widths.chunk_by(usize::eq).map(|run| BitWidthRun { bits: run[0], num_blocks: run.len() });
-        Self {
-            encoding: stored_encoding,
-            vectors,
-            vectors_per_panel,
-            block_offsets: block_offsets.into(),
-            bit_width_runs: runs.collect(),
-            scales,
+        let encoding = if let Codes::Scalar(encoding, _) = weight.codes { Some(encoding) } else { None };
+        assert!(weight.zeros.is_none() || encoding == Some(Encoding::Integer), "only integers have zero points");
+        assert_eq!(weight.offsets.is_some(), encoding == Some(Encoding::Unsigned), "offsets go with unsigned codes");
+        let mut scales = Scales::new(weight, k_layout, encoding.map_or(1.0, Encoding::step));
+        match &weight.codes {
+            &Codes::Scalar(encoding, codes) => {
+                let num_blocks = codes.nrows().div_ceil(NR) * k_layout.num_blocks();
+                scales.fp8_exponents = encoding.fp8().map(|_| Buffer::zeroed(num_blocks));
+                let rounds_fp8 = engine.precision == Precision::Rounded && !weight.is_embedding;
+                let exponents = scales.fp8_exponents.as_deref_mut();
+                let codes = ScalarCodes::pack(engine, encoding, codes, k_layout, exponents, rounds_fp8);
+                Self { value_bits: codes.value_bits(), codes: PanelCodes::Scalar(codes), scales }
+            }
+            Codes::Vector(codes) => {
+                let indices = CodebookIndices::pack(engine, codes, k_layout);
+                Self { value_bits: codes.codebook.value_bits(), codes: PanelCodes::Vector(indices), scales }
+            }
         }
     }
 
     pub fn num_bytes(&self) -> usize {
-        let index_bytes = size_of_val(&*self.block_offsets) + size_of_val(&*self.bit_width_runs);
-        self.vectors.num_bytes() + index_bytes + self.scales.num_bytes()
+        let code_bytes = match &self.codes {
+            PanelCodes::Scalar(codes) => codes.num_bytes(),
+            PanelCodes::Vector(indices) => indices.num_bytes(),
+        };
+        code_bytes + self.scales.num_bytes()
     }
 
-    /// Returns the addresses of some blocks' codes, for prefetching.
+    /// Returns the codes and their format, if they are still FP8.
+    #[inline(always)]
+    pub fn fp8(&self) -> Option<(&ScalarCodes, &'static Fp8Format)> {
+        match &self.codes {
+            PanelCodes::Scalar(codes) => Some((codes, codes.encoding.fp8()?)),
+            PanelCodes::Vector(_) => None,
+        }
+    }
+
+    #[inline(always)]
+    pub fn is_unsigned(&self) -> bool {
+        matches!(&self.codes, PanelCodes::Scalar(ScalarCodes { encoding: Encoding::Unsigned, .. }))
+    }
+
+    /// Returns the addresses of some blocks' codes, for prefetching. A codebook's indices prefetch themselves.
     #[inline(always)]
     pub fn extent(&self, panel: usize, blocks: Range<usize>) -> Extent {
-        let panel_start = panel * self.vectors_per_panel;
-        let start = panel_start + self.block_offsets[blocks.start] as usize;
-        let end = panel_start + self.block_offsets[blocks.end] as usize;
-        self.vectors.extent(start..end)
+        match &self.codes {
+            PanelCodes::Scalar(codes) => codes.extent(panel, blocks),
+            PanelCodes::Vector(_) => Extent::EMPTY,
+        }
     }
 
-    /// Returns the stored vectors from the start of a block on.
+    /// Unpacks a panel's blocks to bytes, from `first_block` on, until `out` is full. Each byte is its code's value
+    /// plus `offset`. The codes must not be FP8.
     #[inline(always)]
-    pub fn codes_from(&self, panel: usize, block: usize) -> PackedCodes<'_> {
-        self.vectors.slice_from(panel * self.vectors_per_panel + self.block_offsets[block] as usize)
-    }
-
-    /// Unpacks a panel's blocks to bytes, from `first_block` on, until `out` is full. The encoding must not be FP8.
-    // This is not inlined, because it has a long body for every bit width, and several callers.
-    #[inline(never)]
     pub fn unpack<S: Simd>(
         &self,
         simd: S,
         panel: usize,
         first_block: usize,
+        offset: u8,
         out: &mut [CodeBlock],
         prefetcher: &mut Prefetcher<STRIPES>,
     ) {
-        simd.vectorize(
-            #[inline(always)]
-            || {
-                let mut rest = self.codes_from(panel, first_block);
-                for (block, out) in zip(first_block.., out) {
-                    prefetcher.advance(simd);
-                    let bits = first_bit_width(&self.block_offsets[block..]);
-                    with_reader!(self.encoding, bits, |new_reader, num_vectors| {
-                        unpack_block(simd, &new_reader(rest.take_first(num_vectors)), out)
-                    });
-                }
-            },
-        )
+        match &self.codes {
+            PanelCodes::Scalar(codes) => codes.unpack(simd, panel, first_block, offset, out, prefetcher),
+            PanelCodes::Vector(indices) => indices.unpack(simd, panel, first_block, offset, out),
+        }
     }
 
-    /// Dequantises one block exactly, into `out`.
+    /// Returns one block in the form from which its weights can be read exactly.
     #[inline(always)]
-    pub fn dequantize<S: Simd>(
+    pub fn exact_block<S: Simd>(
         &self,
         simd: S,
         k_layout: &KLayout,
         panel: usize,
         block: usize,
-        out: &mut DenseBlock<f32>,
-    ) {
-        let num_sub_blocks = k_layout.sub_blocks_per_block;
-        let mut scales = [PerOutput::default(); 2];
-        let mut zeros = [PerOutput::default(); 2];
-        let panel_scales = self.scales.of_panel(k_layout, panel);
-        panel_scales.widen(simd, block * num_sub_blocks, &mut scales[..num_sub_blocks], &mut zeros[..num_sub_blocks]);
-
-        let mut codes = [CodeBlock::zeroed()];
-        if self.encoding.fp8().is_some() {
-            unpack_block(simd, &ByteReader(self.codes_from(panel, block)), &mut codes[0]);
-        } else {
-            self.unpack(simd, panel, block, &mut codes, &mut Prefetcher::default());
+        scratch: &mut Scratch,
+    ) -> ExactBlock {
+        let mut out = ExactBlock {
+            codes: [CodeBlock::zeroed()],
+            fp8: self.fp8().map(|(_, format)| format),
+            sub_blocks_per_block: k_layout.sub_blocks_per_block,
+            scales: Default::default(),
+            zeros: Default::default(),
+            offsets: Default::default(),
+        };
+        let WidenedScales { scales, zeros, offsets } =
+            self.scales.widen(simd, k_layout, panel, block..block + 1, scratch);
+        for (out, widened) in
+            [(&mut out.scales, scales), (&mut out.zeros, zeros.unwrap_or(&[])), (&mut out.offsets, offsets)]
+        {
+            out[..widened.len()].copy_from_slice(widened);
         }
+        match self.fp8() {
+            Some((codes, _)) => {
+                unpack_block(simd, &ByteReader(codes.codes_from(panel, block)), BYTE_OFFSET, &mut out.codes[0])
+            }
+            None => self.unpack(simd, panel, block, BYTE_OFFSET, &mut out.codes, &mut Prefetcher::default()),
+        }
+        out
+    }
+}
+
+/// One block's unpacked codes, with the scales of each of its sub-blocks. What a matrix lacks is zero here.
+pub struct ExactBlock {
+    codes: [CodeBlock; 1],
+    fp8: Option<&'static Fp8Format>,
+    sub_blocks_per_block: usize,
+    scales: [PerOutput<f32>; 2],
+    zeros: [PerOutput<f32>; 2],
+    offsets: [PerOutput<f32>; 2],
+}
+
+impl ExactBlock {
+    /// Returns the weight of the block's input `k`, for the output in one `lane` of one `half` of the panel.
+    #[inline(always)]
+    pub fn weight(&self, k: usize, half: usize, lane: usize) -> f32 {
+        // The quads are taken as words, so that one load and one shift extract every lane's code.
+        let quad = u32::from_le_bytes(self.codes[0][k / 4][half].as_chunks().0[lane]);
+        let code = (quad >> (8 * (k % 4))) as u8;
+        let integer = f32::from(code.wrapping_sub(BYTE_OFFSET) as i8);
+        let value = self.fp8.map_or(integer, |format| format.to_steps(code));
+        let sub_block = k * self.sub_blocks_per_block / K_BLOCK;
+        let scaled = (value - self.zeros[sub_block][half][lane]) * self.scales[sub_block][half][lane];
+        scaled + self.offsets[sub_block][half][lane]
+    }
+
+    #[inline(always)]
+    pub fn dequantize(&self, out: &mut DenseBlock<f32>) {
         for (k, weights) in out.as_flattened_mut().iter_mut().enumerate() {
             for (half, weights) in weights.iter_mut().enumerate() {
-                // The quads are taken as words, so that one load and one shift extract every lane's code.
-                let quads: [u32; LANES] = bytemuck::must_cast(codes[0][k / 4][half]);
-                let sub_block = k * num_sub_blocks / K_BLOCK;
-                let (scales, zeros) = (&scales[sub_block][half], &zeros[sub_block][half]);
-                let code = |lane: usize| (u32::from_le(quads[lane]) >> (8 * (k % 4))) as u8;
-                for lane in 0..LANES {
-                    let integer = f32::from(code(lane).wrapping_sub(BYTE_OFFSET) as i8);
-                    let value = self.encoding.fp8().map_or(integer, |format| format.to_steps(code(lane)));
-                    weights[lane] = (value - zeros[lane]) * scales[lane];
+                let mut values = [0.0; LANES];
+                for (lane, value) in values.iter_mut().enumerate() {
+                    *value = self.weight(k, half, lane);
                 }
+                *weights = values;
             }
         }
     }
-}
-
-/// Chooses the smallest bit width for each block, and returns the offsets at which the blocks start and the last ends.
-fn block_offsets(weight: &QuantizedMatrix, k_layout: &KLayout) -> Vec<u32> {
-    let mut magnitudes = vec![0; weight.codes.ncols()];
-    if weight.encoding == Encoding::Integer {
-        for row in weight.codes.outer_iter() {
-            zip(&mut magnitudes, slice(row)).for_each(|(magnitude, &code)| *magnitude |= magnitude_bits(code));
-        }
-    }
-    let mut offsets = vec![0];
-    for (block, magnitudes) in k_layout.arrange(&magnitudes, &mut Vec::new()).iter().enumerate() {
-        let bits = weight.encoding.bit_width(magnitudes.iter().fold(0, |all, magnitude| all | magnitude));
-        offsets.push(offsets[block] + (bits * VECTORS_PER_BIT) as u32);
-    }
-    offsets
-}
-
-/// Returns the bit width of the block that lies between the first two `offsets`.
-#[inline(always)]
-fn first_bit_width(offsets: &[u32]) -> usize {
-    (offsets[1] - offsets[0]) as usize / VECTORS_PER_BIT
-}
-
-/// Interleaves block `index` of a panel's `rows` into quads. FP8 codes are normalised, and the exponent of each
-/// output's step is stored in `fp8_exponents`.
-#[inline(always)]
-fn interleave(
-    encoding: Encoding,
-    rows: &[&[[u8; K_BLOCK]]],
-    index: usize,
-    mut fp8_exponents: Option<&mut PerOutput<u8>>,
-) -> CodeBlock {
-    let mut block = CodeBlock::zeroed();
-    for (output, row) in rows.iter().enumerate() {
-        let (half, lane) = (output / LANES, output % LANES);
-        let mut codes = row[index];
-        if let (Some(format), Some(exponents)) = (encoding.fp8(), &mut fp8_exponents) {
-            let step = format.normalize(&mut codes);
-            exponents[half][lane] = (step.to_bits() >> 23) as u8;
-        }
-        for (quads, quad) in zip(&mut block, codes.as_chunks::<4>().0) {
-            quads[half].as_chunks_mut().0[lane] = *quad;
-        }
-    }
-    block
 }

@@ -1,8 +1,11 @@
 //! Weight matrices as they are given for packing: row-major views that mirror `text_generation_kernels.layouts`.
 
+use std::sync::Arc;
+
 use half::{bf16, f16};
 use ndarray::ArrayView2;
 
+use super::codebook::Codebook;
 use super::codes::Encoding;
 
 /// A row-major weight matrix of shape `[outputs, inputs]`.
@@ -13,21 +16,61 @@ pub enum UnpackedMatrix<'a> {
     Quantized(QuantizedMatrix<'a>),
 }
 
-/// A row-major quantised weight matrix, with one byte for each code.
-///
-/// `weight[n, k] = (value(codes[n, k]) - zeros[n, g]) × scales[n, g] × factors[g]`, where `g = groups[k]`.
+/// A row-major quantised weight matrix: `weight[n, k] = (value of the code - zeros[n, g]) × scale + offset`, where `g`
+/// is the quantisation group of input `k`.
 pub struct QuantizedMatrix<'a> {
-    pub encoding: Encoding,
-    pub codes: ArrayView2<'a, u8>,
+    pub codes: Codes<'a>,
     /// The quantisation group of each input.
     pub groups: &'a [u32],
-    pub scales: ArrayView2<'a, f32>,
-    pub factors: Option<&'a [f32]>,
-    /// The zero points. Only integer codes may have them.
+    pub scales: ScaleGrid<'a>,
+    /// The zero points. Only [`Encoding::Integer`] may have them.
     pub zeros: Option<ArrayView2<'a, i8>>,
+    /// The offsets, which [`Encoding::Unsigned`] must have, and no other encoding may.
+    pub offsets: Option<ScaleGrid<'a>>,
     /// An embedding keeps its FP8 codes, so that its rows can be read exactly. With `Precision::Rounded`, any other
     /// matrix has its FP8 codes rounded to int8 as it is packed.
     pub is_embedding: bool,
+}
+
+impl QuantizedMatrix<'_> {
+    pub(super) fn dim(&self) -> (usize, usize) {
+        match &self.codes {
+            Codes::Scalar(_, codes) => codes.dim(),
+            Codes::Vector(codes) => (codes.indices.nrows(), codes.indices.ncols() * codes.codebook.vector_size()),
+        }
+    }
+}
+
+/// The codes of a quantised matrix.
+pub enum Codes<'a> {
+    /// One byte for each weight.
+    Scalar(Encoding, ArrayView2<'a, u8>),
+    Vector(VectorCodes<'a>),
+}
+
+/// The codes of a vector-quantised matrix. Each group must be consecutive inputs, and a multiple of eight of them.
+pub struct VectorCodes<'a> {
+    pub codebook: Arc<Codebook>,
+    /// An index into the codebook for each vector of a row.
+    pub indices: ArrayView2<'a, u16>,
+    /// Bit i of byte j adds 8 to the code of input 8j + i. Those codes are the negative values of the codebook's table.
+    pub signs: Option<ArrayView2<'a, u8>>,
+}
+
+/// The scales or the offsets of a matrix, in one or two levels: each is `values[n, g]` times its factor.
+#[derive(Clone, Copy)]
+pub struct ScaleGrid<'a> {
+    pub values: ArrayView2<'a, f32>,
+    pub factors: Option<Factors<'a>>,
+}
+
+/// The second level of a [`ScaleGrid`], whose groups are made of whole quantisation groups.
+#[derive(Clone, Copy)]
+pub struct Factors<'a> {
+    /// One row for each output, or one row for all of them.
+    pub values: ArrayView2<'a, f32>,
+    /// The column of `values` for each input.
+    pub groups: &'a [u32],
 }
 
 macro_rules! impl_from_dense {

@@ -122,19 +122,9 @@ impl Simd for Avx2 {
             cast(halves!(|h| _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(cast(*table)), indices[h])))
         }
 
-        fn dot_i8(self, sum: Self::Ints, codes: &[Quads; 2], x: [[i8; 4]; 2], codes_below_128: bool) -> Self::Ints {
-            let codes: [[__m256i; 2]; 2] = cast(*codes);
-            let x = [_mm256_set1_epi32(cast(x[0])), _mm256_set1_epi32(cast(x[1]))];
-            let ones = _mm256_set1_epi16(1);
-            halves!(|h| {
-                let pair_sums = [_mm256_maddubs_epi16(codes[0][h], x[0]), _mm256_maddubs_epi16(codes[1][h], x[1])];
-                let lane_sums = if codes_below_128 {
-                    _mm256_madd_epi16(_mm256_add_epi16(pair_sums[0], pair_sums[1]), ones)
-                } else {
-                    _mm256_add_epi32(_mm256_madd_epi16(pair_sums[0], ones), _mm256_madd_epi16(pair_sums[1], ones))
-                };
-                _mm256_add_epi32(sum[h], lane_sums)
-            })
+        fn dot_i8(self, sum: Self::Ints, codes: &Quads, x: [i8; 4]) -> Self::Ints {
+            let codes: [__m256i; 2] = cast(*codes);
+            halves!(|h| _mm256_add_epi16(sum[h], _mm256_maddubs_epi16(codes[h], _mm256_set1_epi32(cast(x)))))
         }
 
         fn dot_i16(self, sum: Self::Ints, pairs: &[I16Pair; LANES], x: I16Pair) -> Self::Ints {

@@ -101,9 +101,8 @@ impl Simd for Avx512 {
             cast(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(cast(*table)), cast(*indices)))
         }
 
-        fn dot_i8(self, sum: __m512i, codes: &[Quads; 2], x: [[i8; 4]; 2], _codes_below_128: bool) -> __m512i {
-            let sum = _mm512_dpbusd_epi32(sum, cast(codes[0]), _mm512_set1_epi32(cast(x[0])));
-            _mm512_dpbusd_epi32(sum, cast(codes[1]), _mm512_set1_epi32(cast(x[1])))
+        fn dot_i8(self, sum: __m512i, codes: &Quads, x: [i8; 4]) -> __m512i {
+            _mm512_dpbusd_epi32(sum, cast(*codes), _mm512_set1_epi32(cast(x)))
         }
 
         fn dot_i16(self, sum: __m512i, pairs: &[I16Pair; LANES], x: I16Pair) -> __m512i {

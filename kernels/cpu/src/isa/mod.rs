@@ -40,7 +40,7 @@ pub type I16Pair = i32;
 pub trait Simd: Copy + Send + Sync {
     /// The height of the GEMM micro-kernel's tile: how many rows of two vectors fit in the accumulator registers.
     const MR: usize;
-    /// True if [`Simd::dot_i8`] adds neighbouring products in 16 bits, where they may saturate.
+    /// True if [`Simd::dot_i8`] adds its products in 16 bits, where they may overflow.
     const SUMS_IN_16_BITS: bool = false;
     /// True if [`Simd::dot_i16`] takes no longer than one [`Simd::mul_add`].
     const HAS_FAST_I16_DOT: bool = false;
@@ -73,11 +73,16 @@ pub trait Simd: Copy + Send + Sync {
     fn to_floats(self, a: Self::Ints) -> Self::Floats;
     /// Replaces each byte of `indices`, which must be below 16, with that entry of `table`.
     fn look_up(self, indices: &Quads, table: &[u8; 16]) -> Quads;
-    /// Adds to each lane of `sum` the dot product of that lane's eight codes with `x`.
+    /// Adds to each lane of `sum` the dot product of that lane's four codes with `x`.
     ///
-    /// The codes are unsigned if [`BYTE_OFFSET`] is not zero. With [`Simd::SUMS_IN_16_BITS`], neither half of a quad of
-    /// `x` may sum to more than ±128. `codes_below_128` leaves room to add more products in 16 bits, which is faster.
-    fn dot_i8(self, sum: Self::Ints, codes: &[Quads; 2], x: [[i8; 4]; 2], codes_below_128: bool) -> Self::Ints;
+    /// The codes are unsigned if [`BYTE_OFFSET`] is not zero. With [`Simd::SUMS_IN_16_BITS`], each lane of `sum` is two
+    /// 16-bit partial sums, one for each half of the quad, and the caller must keep them from overflowing.
+    fn dot_i8(self, sum: Self::Ints, codes: &Quads, x: [i8; 4]) -> Self::Ints;
+    /// Adds to each lane of `sum` both of that lane's 16-bit `partial_sums`.
+    #[inline(always)]
+    fn add_partial_sums(self, sum: Self::Ints, partial_sums: Self::Ints) -> Self::Ints {
+        self.dot_i16(sum, &bytemuck::cast(partial_sums), 0x0001_0001)
+    }
     /// Adds to each lane of `sum` the dot product of that lane's pair with `x`. The sum must not overflow.
     #[inline(always)]
     fn dot_i16(self, sum: Self::Ints, pairs: &[I16Pair; LANES], x: I16Pair) -> Self::Ints {

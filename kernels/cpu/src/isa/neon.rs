@@ -148,10 +148,9 @@ impl Simd for Neon {
             cast(quarters!(|q| vqtbl1q_u8(cast(*table), indices[q])))
         }
 
-        fn dot_i8(self, sum: Self::Ints, codes: &[Quads; 2], x: [[i8; 4]; 2], _codes_below_128: bool) -> Self::Ints {
-            let codes: [[int8x16_t; 4]; 2] = cast(*codes);
-            let x = [cast(vdupq_n_s32(cast(x[0]))), cast(vdupq_n_s32(cast(x[1])))];
-            quarters!(|q| sdot(sdot(sum[q], codes[0][q], x[0]), codes[1][q], x[1]))
+        fn dot_i8(self, sum: Self::Ints, codes: &Quads, x: [i8; 4]) -> Self::Ints {
+            let codes: [int8x16_t; 4] = cast(*codes);
+            quarters!(|q| sdot(sum[q], codes[q], cast(vdupq_n_s32(cast(x)))))
         }
 
         fn prefetch(self, address: *const u8, level: CacheLevel) {

@@ -77,10 +77,10 @@ impl Simd for Portable {
         indices.map(|index| table[usize::from(index & 15)])
     }
 
-    fn dot_i8(self, sum: Self::Ints, codes: &[Quads; 2], x: [[i8; 4]; 2], _codes_below_128: bool) -> Self::Ints {
+    fn dot_i8(self, sum: Self::Ints, codes: &Quads, x: [i8; 4]) -> Self::Ints {
         let value = |code: u8| if BYTE_OFFSET == 0 { i32::from(code as i8) } else { i32::from(code) };
-        let product = |i: usize, k: usize| value(codes[k / 4][4 * i + k % 4]) * i32::from(x[k / 4][k % 4]);
-        array::from_fn(|i| sum[i] + (0..8).map(|k| product(i, k)).sum::<i32>())
+        let product = |i: usize, k: usize| value(codes[4 * i + k]) * i32::from(x[k]);
+        array::from_fn(|i| sum[i] + (0..4).map(|k| product(i, k)).sum::<i32>())
     }
 
     fn prefetch(self, _address: *const u8, _level: CacheLevel) {}

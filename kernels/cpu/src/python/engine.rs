@@ -13,10 +13,10 @@ use super::errors::run_checked;
 use super::graph::{Capture, Graph, Op};
 use super::packed::{AttentionMetadata, PyExperts, PyPackedMatrix, PyRouting};
 use super::tensor::{NumpyRow, Tensor, dispatch_dtype};
+use super::unpacked::PyQuantizedMatrix;
 use crate::engine::{Engine, Precision};
-use crate::gemm::codes::Encoding;
 use crate::gemm::linear::Gemm;
-use crate::gemm::unpacked::{QuantizedMatrix, UnpackedMatrix};
+use crate::gemm::unpacked::UnpackedMatrix;
 use crate::isa::Isa;
 use crate::ops::rope::Rotation;
 use crate::runtime::views::slice;
@@ -68,34 +68,13 @@ impl PyEngine {
         })
     }
 
-    #[expect(clippy::too_many_arguments, reason = "they are the fields of `QuantizedMatrix`")]
     fn pack_quantized(
         &self,
         py: Python,
-        encoding: &str,
-        codes: Tensor<u8, Ix2>,
-        groups: Tensor<u32, Ix1>,
-        scales: Floats<Ix2>,
-        factors: Option<Vec<f32>>,
-        zeros: Option<Tensor<i8, Ix2>>,
-        is_embedding: bool,
+        weight: PyQuantizedMatrix,
         bias: Option<Vec<f32>>,
     ) -> PyResult<PyPackedMatrix> {
-        let unpacked = UnpackedMatrix::Quantized(QuantizedMatrix {
-            encoding: match encoding {
-                "integer" => Encoding::Integer,
-                "e4m3" => Encoding::E4M3,
-                "e5m2" => Encoding::E5M2,
-                "e2m1" => Encoding::E2M1,
-                other => return Err(PyValueError::new_err(format!("there is no encoding {other}"))),
-            },
-            codes: codes.view(),
-            groups: slice(groups.view()),
-            scales: scales.view(),
-            factors: factors.as_deref(),
-            zeros: zeros.as_ref().map(Tensor::view),
-            is_embedding,
-        });
+        let unpacked = UnpackedMatrix::Quantized(weight.view()?);
         run_checked(py, || PyPackedMatrix(self.engine.pack(&unpacked, bias.as_deref())))
     }
 

@@ -6,6 +6,7 @@ mod errors;
 mod graph;
 mod packed;
 mod tensor;
+mod unpacked;
 
 #[pyo3::pymodule]
 mod _native {
@@ -15,4 +16,6 @@ mod _native {
     use super::graph::Graph;
     #[pymodule_export]
     use super::packed::{AttentionMetadata, PyExperts, PyPackedMatrix, PyRouting};
+    #[pymodule_export]
+    use super::unpacked::PyCodebook;
 }

@@ -30,7 +30,7 @@ macro_rules! scalars {
     )*};
 }
 scalars!(f32: "float32", bf16: "bfloat16", f16: "float16");
-scalars!(i64: "int64", i32: "int32", u32: "uint32", u8: "uint8", i8: "int8");
+scalars!(i64: "int64", i32: "int32", u32: "uint32", u16: "uint16", u8: "uint8", i8: "int8");
 
 /// Evaluates `$body` with `$element` as the float type of `$tensor`. Any other dtype is taken for `f32`, and is then
 /// refused when the tensor is extracted.

@@ -52,7 +52,7 @@ impl<const RANGES: usize> Default for Prefetcher<RANGES> {
     /// Returns a prefetcher that fetches nothing.
     #[inline(always)]
     fn default() -> Self {
-        Self::striped(CacheLevel::L2, Extent { start: std::ptr::null(), bytes: 0, stride: 0 })
+        Self::striped(CacheLevel::L2, Extent::EMPTY)
     }
 }
 

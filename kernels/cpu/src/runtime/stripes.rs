@@ -29,6 +29,10 @@ pub struct Extent {
     pub stride: usize,
 }
 
+impl Extent {
+    pub const EMPTY: Self = Self { start: std::ptr::null(), bytes: 0, stride: 0 };
+}
+
 impl<T: Pod> Striped<T> {
     pub fn zeroed(len: usize) -> Self {
         Self(Buffer::zeroed(len.next_multiple_of(STRIPES)))
