@@ -32,7 +32,9 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
 
-_MODEL_HELP = "A folder, else a short name, else a Hub id, as for the launcher's --model-id."
+_MODEL_HELP = (
+    "A folder or a GGUF file, else a short name, else a Hub id or owner/repo:TAG, as for the launcher's --model-id."
+)
 Revision = Annotated[str | None, typer.Option(help="Branch, tag or commit on the Hub.", show_default="main")]
 
 
@@ -145,11 +147,11 @@ def download_weights(
 
 @app.command()
 def serve(
-    folder: Path,
+    path: Annotated[Path, typer.Argument(help="The model's folder, or its GGUF file.")],
     config: Annotated[str, typer.Option(metavar="JSON", help="The ShardConfig that all ranks share.")],
     uds_path: Annotated[Path, typer.Option()],
     tcp_address: str | None = None,
-    tokenizer_folder: Annotated[Path | None, typer.Option(help="Where tokenizer.json is, if not in FOLDER.")] = None,
+    tokenizer_folder: Annotated[Path | None, typer.Option(help="Where tokenizer.json is, if not in PATH.")] = None,
     json_output: bool = False,
 ) -> None:
     """Run one rank. Internal: only the launcher of the same version knows these options."""
@@ -161,7 +163,7 @@ def serve(
 
     endpoint = ShardEndpoint(uds_path, tcp_address, os.environ.get(SHARD_TOKEN_VARIABLE))
     with _exit_on_startup_error():
-        serve(folder, ShardConfig.from_json(config), endpoint, tokenizer_folder)
+        serve(path, ShardConfig.from_json(config), endpoint, tokenizer_folder)
 
 
 @contextmanager

@@ -1,12 +1,16 @@
 """The files that make up a checkpoint. The Hub download, the weights override and `quantize` all use these lists."""
 
+import os
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Self
 
 from text_generation_server.checkpoint.config import CONFIG_FILE, read_config, read_json
+from text_generation_server.checkpoint.gguf.model import GgufModel, read_gguf
+from text_generation_server.checkpoint.gguf.selection import list_models
 from text_generation_server.system.errors import StartupError
 
 SINGLE_WEIGHTS_FILE = "model.safetensors"
@@ -82,25 +86,46 @@ def has_standard_name(name: str) -> bool:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A model's folder on disk. Its metadata files are present, but its weights may still await download."""
+    """A model on disk. Its metadata files or GGUF headers have been read, but its weights may still await download."""
 
-    # The Hub id, or the folder as the user wrote it.
+    # The Hub id, or the path as the user wrote it.
     name: str
     folder: Path
-    # The size in bytes of each weights file, by name.
+    # The size in bytes of each weights file, by its path from `folder`.
     weights: Mapping[str, int]
     # The Hub commit, or None for a local folder.
     commit: str | None = None
-    # The folder of the tokenizer.json that was made for a model which has none.
-    converted_tokenizer_folder: Path | None = None
+    # The headers of a GGUF model, which take the place of the metadata files.
+    gguf: GgufModel | None = None
+    # The folder of the tokenizer.json that was made for a model which has none. For a GGUF model it has the other
+    # metadata files too.
+    converted_folder: Path | None = None
+
+    @classmethod
+    def of_gguf(cls, name: str, folder: Path, gguf: GgufModel, sizes: Mapping[str, int], commit: str | None) -> Self:
+        if not gguf.tensors:
+            raise StartupError(f"{name} has no tensors: it holds a vocabulary or other metadata, and not a model")
+        files = (file.relative_to(folder).as_posix() for file in gguf.files)
+        return cls(name, folder, {file: sizes[file] for file in files}, commit, gguf)
+
+    @property
+    def path(self) -> Path:
+        """The path from which the model is loaded: its folder, or its first GGUF file."""
+        return self.gguf.files[0] if self.gguf else self.folder
+
+    @property
+    def metadata_folder(self) -> Path:
+        """The folder from which the router reads the config and the chat templates."""
+        return self.converted_folder if self.gguf and self.converted_folder else self.folder
 
     def can_chat(self) -> bool:
         """Tells whether the router will have a chat template or a built-in chat encoder for this model."""
-        if read_config(self.folder).get("model_type") in _BUILT_IN_CHAT_MODEL_TYPES:
+        folder = self.metadata_folder
+        if read_config(folder).get("model_type") in _BUILT_IN_CHAT_MODEL_TYPES:
             return True
-        if any(self.folder.glob("chat_template.*")):
+        if any(folder.glob("chat_template.*")):
             return True
-        tokenizer_config = self.folder / TOKENIZER_CONFIG_FILE
+        tokenizer_config = folder / TOKENIZER_CONFIG_FILE
         return tokenizer_config.exists() and bool(read_json(tokenizer_config).get("chat_template"))
 
 
@@ -115,6 +140,32 @@ def local_checkpoint(name: str, folder: Path, commit: str | None = None) -> Chec
     return Checkpoint(name, folder, weights, commit)
 
 
+def gguf_checkpoint(name: str, file: Path, commit: str | None = None) -> Checkpoint:
+    """Returns the checkpoint that a GGUF file on disk holds, or is a part of."""
+    gguf = read_gguf(file)
+    sizes = {part.name: part.stat().st_size for part in gguf.files}
+    return Checkpoint.of_gguf(name, gguf.files[0].parent, gguf, sizes, commit)
+
+
+def list_files(folder: Path, max_depth: int) -> list[str]:
+    """Returns the relative paths of the files in `folder`, and in its readable subfolders down to `max_depth`."""
+    files = []
+    for parent, subfolders, names in os.walk(folder, followlinks=True):
+        relative = Path(parent).relative_to(folder)
+        subfolders[:] = [name for name in subfolders if len(relative.parts) < max_depth and not name.startswith(".")]
+        files += [(relative / name).as_posix() for name in names]
+    return files
+
+
+def holds_only_gguf(files: Collection[str]) -> bool:
+    """Tells whether a listing has GGUF models and no safetensors model, which would be served in their place.
+
+    A config.json does not make one: many GGUF repositories keep a copy of it.
+    """
+    has_safetensors = CONFIG_FILE in files and bool(_safetensors_files(files))
+    return not has_safetensors and bool(list_models(files))
+
+
 def check_is_model(name: str, files: Collection[str]) -> None:
     """Refuses a listing of files that has a LoRA adapter or lacks config.json."""
     # transformers applies an adapter that lies beside the weights, so the base model's answers would be wrong ones.
@@ -124,7 +175,7 @@ def check_is_model(name: str, files: Collection[str]) -> None:
             "(PEFT's merge_and_unload), or remove that file to use the base model alone"
         )
     if CONFIG_FILE not in files:
-        raise StartupError(f"{name} has no {CONFIG_FILE}")
+        raise StartupError(f"{name} has no {CONFIG_FILE}, and no GGUF file")
 
 
 def select_weights_files(name: str, folder: Path, files: Collection[str]) -> list[str]:
@@ -132,11 +183,9 @@ def select_weights_files(name: str, folder: Path, files: Collection[str]) -> lis
 
     Only the index, if there is one, has to be in `folder` already.
     """
-    # Hidden files are left out, because macOS copies a file's attributes to other file systems as "._<name>".
-    visible = (file for file in files if "/" not in file and not file.startswith("."))
-    candidates = {file for file in visible if file.endswith(".safetensors")}
+    candidates = _safetensors_files(files)
     if not candidates:
-        raise StartupError(f"{name} has no .safetensors weights, and no other format is read")
+        raise StartupError(f"{name} has no .safetensors or .gguf weights, and no other format is read")
 
     indexed = _indexed_files(folder / INDEX_FILE) if INDEX_FILE in files else set()
     # An index that names none of the files is ignored, because some converters copy the index of their input.
@@ -150,6 +199,12 @@ def select_weights_files(name: str, folder: Path, files: Collection[str]) -> lis
     # Mistral publishes a second copy of the weights, in its own layout, as consolidated.safetensors.
     preferred = {file for file in candidates if not file.startswith("consolidated")}
     return sorted(preferred or candidates)
+
+
+def _safetensors_files(files: Collection[str]) -> set[str]:
+    # Hidden files are left out, because macOS copies a file's attributes to other file systems as "._<name>".
+    visible = (file for file in files if "/" not in file and not file.startswith("."))
+    return {file for file in visible if file.endswith(".safetensors")}
 
 
 def _indexed_files(index: Path) -> set[str]:

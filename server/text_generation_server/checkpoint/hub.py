@@ -1,6 +1,7 @@
 """Downloads models from the Hugging Face Hub, and finds them in its cache.
 
-A download has two phases. The metadata files come first, so that a model can be refused before its weights are fetched.
+A download has two phases. The metadata files or the GGUF headers come first, so that a model can be refused before its
+weights are fetched.
 """
 
 import os
@@ -9,12 +10,22 @@ import sys
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from http import HTTPStatus
 from pathlib import Path
 from typing import Literal
 
 import httpx2
-from huggingface_hub import HfApi, RepoFile, ResolvedRevision, constants, errors, get_token, snapshot_download
+from huggingface_hub import (
+    HfApi,
+    RepoFile,
+    ResolvedRevision,
+    constants,
+    errors,
+    get_token,
+    hf_hub_url,
+    snapshot_download,
+)
 from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils import TensorInfo  # type: ignore[attr-defined]
 from loguru import logger
@@ -26,9 +37,15 @@ from text_generation_server.checkpoint.files import (
     METADATA_FILES,
     Checkpoint,
     check_is_model,
+    holds_only_gguf,
     is_companion,
     select_weights_files,
 )
+from text_generation_server.checkpoint.gguf.header import GgufHeader, parse_header
+from text_generation_server.checkpoint.gguf.model import read_gguf, read_local_header
+from text_generation_server.checkpoint.gguf.names import check_is_not_piece
+from text_generation_server.checkpoint.gguf.selection import list_models, select_by_tag, select_default
+from text_generation_server.checkpoint.hub_ranges import fetch_range
 from text_generation_server.checkpoint.hub_retries import is_server_error, is_transient, retrying
 from text_generation_server.system.errors import StartupError
 from text_generation_server.system.logs import LoggedProgress
@@ -45,9 +62,12 @@ class HubError(StartupError):
 class Repository:
     """One revision of a model repository on the Hub, and its copy in the cache."""
 
-    def __init__(self, repo_id: str, revision: str, cache: Path | None = None) -> None:
+    def __init__(self, repo_id: str, revision: str, cache: Path | None = None, tag: str | None = None) -> None:
+        """`tag` chooses among the repository's GGUF models."""
         self.id = repo_id
         self.revision = revision
+        self.tag = tag
+        self.model_name = f"{repo_id}:{tag}" if tag else repo_id
         # Older TGI images kept the cache directly in the folder that is HF_HOME in newer ones. A cache that has any
         # commit of the model is preferred, because another commit may share most of its files.
         caches = [Path(cache or constants.HF_HUB_CACHE).absolute(), Path(constants.HF_HOME).absolute()]
@@ -56,14 +76,20 @@ class Repository:
         self._folder = self.cache / folder_name
 
     def __str__(self) -> str:
-        return f"revision {self.revision} of {self.id}"
+        return f"revision {self.revision} of {self.model_name}"
+
+    def select_gguf(self, files: Collection[str]) -> str | None:
+        """Returns the first file of the GGUF model that is meant, or None if the repository's safetensors are."""
+        if self.tag:
+            return select_by_tag(self.id, list_models(files), self.tag)
+        return select_default(self.id, list_models(files)) if holds_only_gguf(files) else None
 
     def cached_snapshot(self) -> Path | None:
         """Returns the revision's folder in the cache, which may be incomplete. It makes no network request."""
         return _find_snapshot(self.id, self.revision, self.cache)
 
     def begin_download(self, *, has_fallback: bool = False) -> "Download":
-        """Fetches the metadata files of the revision's current commit, and returns the rest of the download.
+        """Fetches the metadata of the revision's current commit, and returns the rest of the download.
 
         If the caller `has_fallback`, the first request is not retried, so that an outage does not delay the start.
         """
@@ -74,9 +100,19 @@ class Repository:
                 raise HubError(f"The Hub names no commit for {self}")
             tree = api.list_repo_tree(self.id, revision=commit, recursive=True)
             files = {entry.path: entry for entry in tree if isinstance(entry, RepoFile)}
-        sizes = {name: file.size for name, file in files.items()}
-        check_is_model(self.id, sizes)
+        if gguf_file := self.select_gguf(files):
+            checkpoint = self._fetch_gguf_headers(gguf_file, files, commit)
+        else:
+            checkpoint = self._fetch_metadata_files({name: file.size for name, file in files.items()}, commit)
+        snapshot = checkpoint.folder
+        missing = {
+            name: size for name, size in checkpoint.weights.items() if not self._find_cached(files[name], snapshot)
+        }
+        # The other files of a GGUF repository have no bearing on the model.
+        return Download(self, commit, checkpoint, tuple(checkpoint.weights if gguf_file else files), missing)
 
+    def _fetch_metadata_files(self, sizes: Mapping[str, int], commit: str) -> Checkpoint:
+        check_is_model(self.id, sizes)
         paths: dict[str, Path] = {}
         for name in METADATA_FILES:
             if name not in sizes:
@@ -88,8 +124,29 @@ class Repository:
 
         snapshot = paths[CONFIG_FILE].parent
         weights = {name: sizes[name] for name in select_weights_files(self.id, snapshot, sizes)}
-        missing = {name: size for name, size in weights.items() if not self._is_cached(files[name], snapshot)}
-        return Download(self, commit, Checkpoint(self.id, snapshot, weights, commit), tuple(sizes), missing)
+        return Checkpoint(self.id, snapshot, weights, commit)
+
+    def _fetch_gguf_headers(self, first_file: str, files: Mapping[str, RepoFile], commit: str) -> Checkpoint:
+        logger.info("Choosing {} of {}", first_file, self.id)
+        check_is_not_piece(first_file)
+        snapshot = self._folder / "snapshots" / commit
+
+        def read_header(path: Path) -> GgufHeader:
+            name = path.relative_to(snapshot).as_posix()
+            if name not in files:
+                raise StartupError(f"{name} is missing from {self.id}")
+            if cached := self._find_cached(files[name], snapshot):
+                return read_local_header(cached)
+            return parse_header(f"{name} of {self.id}", files[name].size, partial(self._fetch_range, name, commit))
+
+        gguf = read_gguf(snapshot / first_file, read_header)
+        sizes = {name: file.size for name, file in files.items()}
+        return Checkpoint.of_gguf(self.model_name, snapshot, gguf, sizes, commit)
+
+    def _fetch_range(self, name: str, commit: str, offset: int, count: int) -> bytes:
+        with self._api() as api:
+            url = hf_hub_url(self.id, name, revision=commit, endpoint=api.endpoint)
+            return retrying(is_transient)(fetch_range, url, api.token, offset, count)
 
     def fetch(self, name: str, commit: str, *, show_progress: bool = False) -> Path:
         """Downloads one file, unless it is cached, and returns its path.
@@ -131,13 +188,13 @@ class Repository:
             temporary.write_text(commit)
             temporary.replace(ref)
 
-    def _is_cached(self, file: RepoFile, snapshot: Path) -> bool:
-        """True if `fetch` would transfer nothing. A new commit shares the blobs of its unchanged files.
+    def _find_cached(self, file: RepoFile, snapshot: Path) -> Path | None:
+        """Returns the file's copy in the cache, if any. A new commit shares the blobs of its unchanged files.
 
         The library's dry run would make a request for each file, and a large model has hundreds.
         """
         blob = self._folder / "blobs" / (file.lfs.sha256 if file.lfs else file.blob_id)
-        return (snapshot / file.path).exists() or blob.exists()
+        return next((path for path in (snapshot / file.path, blob) if path.exists()), None)
 
     @contextmanager
     def _api(self) -> Iterator[HfApi]:
@@ -165,12 +222,12 @@ class Repository:
 
 @dataclass(frozen=True)
 class Download:
-    """A download whose metadata files have arrived, and whose weights are still to be fetched."""
+    """A download whose metadata has arrived, and whose weights are still to be fetched."""
 
     repository: Repository
     commit: str
     checkpoint: Checkpoint
-    # The paths of all the files in the commit.
+    # The paths of the model's files in the commit.
     files: Collection[str]
     # The size in bytes of each weights file that is not in the cache.
     missing_weights: Mapping[str, int]

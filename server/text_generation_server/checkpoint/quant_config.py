@@ -28,6 +28,7 @@ class Quantize(StrEnum):
     MXFP8 = "mxfp8"
     MXFP4 = "mxfp4"
     NVFP4 = "nvfp4"
+    GGUF = "gguf"
 
     @property
     def works_at_load(self) -> bool:
@@ -50,6 +51,8 @@ class FormatFamily(Enum):
     EXL2 = auto()
     # The packed and plain integers of compressed-tensors.
     INTEGER = auto()
+    # The block types of a GGUF file, which has no config and so declares no method.
+    GGUF = auto()
 
     def aliases(self, bits: int | None = None) -> tuple[str, ...]:
         """Returns the `--quantize` values that name a layer of this family, the most specific first.
@@ -69,6 +72,7 @@ _FAMILY_ALIASES = {
     FormatFamily.AWQ: (Quantize.AWQ, Quantize.MARLIN, Quantize.INT4),
     FormatFamily.EXL2: (Quantize.EXL2,),
     FormatFamily.INTEGER: (Quantize.INT8, Quantize.INT4, Quantize.COMPRESSED_TENSORS),
+    FormatFamily.GGUF: (Quantize.GGUF,),
 }
 # These aliases apply only to codes of one width.
 _ALIAS_BITS = {Quantize.INT8: 8, Quantize.INT4: 4}

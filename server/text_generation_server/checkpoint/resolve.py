@@ -1,4 +1,4 @@
-"""Resolves `--model-id` to a checkpoint. It is tried as a folder, then as a short name, then as a Hub id."""
+"""Resolves `--model-id` to a checkpoint. It is tried as a local path, then as a short name, then as a Hub id."""
 
 import os
 from dataclasses import dataclass
@@ -10,7 +10,16 @@ from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 from loguru import logger
 
 from text_generation_server.checkpoint.config import CONFIG_FILE
-from text_generation_server.checkpoint.files import METADATA_FILES, Checkpoint, local_checkpoint
+from text_generation_server.checkpoint.files import (
+    METADATA_FILES,
+    Checkpoint,
+    gguf_checkpoint,
+    holds_only_gguf,
+    list_files,
+    local_checkpoint,
+)
+from text_generation_server.checkpoint.gguf.model import is_gguf
+from text_generation_server.checkpoint.gguf.selection import list_models, select_by_tag, select_only
 from text_generation_server.checkpoint.hub import DEFAULT_REVISION, Download, HubError, Repository
 from text_generation_server.system.errors import StartupError
 
@@ -24,6 +33,8 @@ SHORT_NAMES = {
     "deepseek-v3.2": "deepseek-ai/DeepSeek-V3.2",
     "deepseek-v4-flash": "deepseek-ai/DeepSeek-V4-Flash",
 }
+# A repository keeps a GGUF model at most a few folders deep. The limit only ends a loop of links.
+_MAX_SNAPSHOT_DEPTH = 8
 
 
 @dataclass(frozen=True)
@@ -50,35 +61,83 @@ class WeightsOverride:
         except (OSError, StartupError) as error:
             raise StartupError(f"--weights-cache-override {self.weights_folder} cannot be used: {error}") from None
 
+    def gguf_refusal(self) -> StartupError:
+        return StartupError(
+            "--weights-cache-override cannot be used with a GGUF model, which needs nothing from the Hub beside its "
+            f"weights: drop the flag, or give {self.weights_folder} as --model-id"
+        )
+
 
 def resolve(
     model_id: str, revision: str | None, cache: Path | None = None, override: WeightsOverride | None = None
 ) -> tuple[Checkpoint, Download | None]:
-    """Returns a checkpoint whose metadata files are on disk, and the download of its weights if they are on the Hub."""
-    # Unlike Path's methods, os.path's do not raise for an unknown ~user, an over-long name or a private folder.
-    path = os.path.expanduser(model_id)  # noqa: PTH111
-    if os.path.isdir(path):  # noqa: PTH112
-        folder = Path(path).absolute()
-        logger.info("Model: the folder {}", folder)
+    """Returns a checkpoint whose metadata has been read, and the download of its weights if they are on the Hub."""
+    if checkpoint := _from_disk(model_id):
         if revision:
-            logger.warning("--revision {} has no effect on a folder", revision)
+            logger.warning("--revision {} has no effect on a local model", revision)
         if override:
-            logger.warning("--weights-cache-override has no effect on a folder")
-        return local_checkpoint(model_id, folder), None
+            logger.warning("--weights-cache-override has no effect on a local model")
+        return checkpoint, None
 
-    if repo_id := SHORT_NAMES.get(model_id.lower()):
-        logger.info("Model: {} is short for {} on the Hub", model_id, repo_id)
-    elif os.path.isfile(path):  # noqa: PTH113
-        raise StartupError(f"{model_id} is a file: give the folder that holds config.json and the .safetensors files")
-    elif _is_hub_id(model_id):
-        repo_id = model_id
-        logger.info("Model: {} on the Hub, since no folder has that name", repo_id)
+    name, tag = _split_tag(model_id)
+    if repo_id := SHORT_NAMES.get(name.lower()):
+        logger.info("Model: {} is short for {} on the Hub", name, repo_id)
+    elif os.path.isfile(_local_path(model_id)):  # noqa: PTH113
+        raise StartupError(
+            f"{model_id} is a file: give the folder that holds config.json and the .safetensors files, or a GGUF file"
+        )
+    elif _is_hub_id(name):
+        repo_id = name
+        logger.info("Model: {} on the Hub, since no folder or file has that name", model_id)
     else:
-        raise StartupError(f"There is no folder {model_id!r}, and that is not a Hub id such as owner/name either")
+        raise StartupError(
+            f"There is no folder or file {model_id!r}, and that is not a Hub id such as owner/name or owner/name:TAG "
+            "either"
+        )
 
     if cache is not None:
         cache = Path(os.path.expandvars(os.path.expanduser(cache)))  # noqa: PTH111
-    return _from_hub(Repository(repo_id, revision or DEFAULT_REVISION, cache), override)
+    if override and tag:
+        raise override.gguf_refusal()
+    return _from_hub(Repository(repo_id, revision or DEFAULT_REVISION, cache, tag), override)
+
+
+def _split_tag(model_id: str) -> tuple[str, str | None]:
+    name, _, tag = model_id.rpartition(":")
+    return (name, tag) if name and tag else (model_id, None)
+
+
+def _local_path(name: str) -> str:
+    # Unlike Path's methods, os.path's do not raise for an unknown ~user, an over-long name or a private folder.
+    return os.path.expanduser(name)  # noqa: PTH111
+
+
+def _from_disk(model_id: str) -> Checkpoint | None:
+    """Returns the checkpoint, if `model_id` is a GGUF file, a folder, or a folder and a tag."""
+    for name, tag in ((model_id, None), _split_tag(model_id)):
+        if os.path.isdir(folder := _local_path(name)):  # noqa: PTH112
+            return _from_folder(model_id, Path(folder).absolute(), tag)
+    file = Path(_local_path(model_id)).absolute()
+    # A repository's name may end in .gguf too, but a missing file is more likely if its folder exists.
+    is_local = os.path.lexists(file) or (_split_tag(model_id)[1] is None and os.path.isdir(file.parent))  # noqa: PTH112
+    if is_local and is_gguf(file):
+        logger.info("Model: the file {}", file)
+        return gguf_checkpoint(model_id, file)
+    return None
+
+
+def _from_folder(model_id: str, folder: Path, tag: str | None) -> Checkpoint:
+    # A large model's parts are in a subfolder that is named for its quantisation.
+    files = list_files(folder, max_depth=1)
+    if tag:
+        file = select_by_tag(str(folder), list_models(files), tag)
+    elif holds_only_gguf(files):
+        file = select_only(str(folder), list_models(files))
+    else:
+        logger.info("Model: the folder {}", folder)
+        return local_checkpoint(model_id, folder)
+    logger.info("Model: {} in the folder {}", file, folder)
+    return gguf_checkpoint(model_id, folder / file)
 
 
 def _is_hub_id(model_id: str) -> bool:
@@ -98,6 +157,8 @@ def _from_hub(repository: Repository, override: WeightsOverride | None) -> tuple
         return _from_cache(repository, override, reason=str(error)), None
     if override is None:
         return download.checkpoint, download
+    if download.checkpoint.gguf:
+        raise override.gguf_refusal()
     checkpoint = override.link_checkpoint(repository.id, download.checkpoint.folder)
     repository.update_ref(download.commit)
     return checkpoint, None
@@ -111,7 +172,7 @@ def _is_cached(repository: Repository, override: WeightsOverride | None) -> bool
     if override:
         return (snapshot / CONFIG_FILE).exists()
     try:
-        local_checkpoint(repository.id, snapshot)
+        _cached_checkpoint(repository, snapshot)
     except StartupError:
         return False
     return True
@@ -126,10 +187,17 @@ def _from_cache(repository: Repository, override: WeightsOverride | None, reason
         raise StartupError(f"{reason}, and {repository} is not in the cache at {repository.cache}{hint}")
     try:
         if override is None:
-            checkpoint = local_checkpoint(repository.id, snapshot, commit=snapshot.name)
+            checkpoint = _cached_checkpoint(repository, snapshot)
         else:
             checkpoint = override.link_checkpoint(repository.id, snapshot)
     except StartupError as error:
         raise StartupError(f"{reason}, and the copy in {repository.cache} is incomplete: {error}") from None
-    logger.log("INFO" if is_offline_mode() else "WARNING", "{}: using the cached copy in {}", reason, snapshot)
+    cached = checkpoint.path if checkpoint.gguf else snapshot
+    logger.log("INFO" if is_offline_mode() else "WARNING", "{}: using the cached copy in {}", reason, cached)
     return checkpoint
+
+
+def _cached_checkpoint(repository: Repository, snapshot: Path) -> Checkpoint:
+    if file := repository.select_gguf(list_files(snapshot, _MAX_SNAPSHOT_DEPTH)):
+        return gguf_checkpoint(repository.model_name, snapshot / file, commit=snapshot.name)
+    return local_checkpoint(repository.id, snapshot, commit=snapshot.name)

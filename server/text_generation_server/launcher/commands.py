@@ -23,12 +23,12 @@ def shard_command(settings: Settings, checkpoint: Checkpoint, uds_path: Path, tc
     arguments = _as_arguments(
         uds_path=uds_path,
         tcp_address=tcp_address,
-        tokenizer_folder=checkpoint.converted_tokenizer_folder,
+        tokenizer_folder=checkpoint.converted_folder,
         json_output=settings.json_output,
         config=settings.shard_config.to_json(),
     )
     # -P keeps the working directory off sys.path: it may be a model folder, whose code must never run.
-    return [sys.executable, "-P", "-m", "text_generation_server", "serve", str(checkpoint.folder), *arguments]
+    return [sys.executable, "-P", "-m", "text_generation_server", "serve", str(checkpoint.path), *arguments]
 
 
 def router_command(settings: Settings, checkpoint: Checkpoint, shard_addresses: Sequence[str]) -> list[str]:
@@ -37,7 +37,7 @@ def router_command(settings: Settings, checkpoint: Checkpoint, shard_addresses: 
     # Only the values that the launcher works out are named here.
     arguments = _as_arguments(
         model_id=checkpoint.name,
-        model_path=checkpoint.folder,
+        model_path=checkpoint.metadata_folder,
         model_sha=checkpoint.commit,
         served_model_name=settings.served_model_name or None,
         hostname=settings.bind_address,
@@ -62,10 +62,11 @@ def router_env(settings: Settings) -> dict[str, str]:
 def tokenizer_check_command(settings: Settings, checkpoint: Checkpoint) -> list[str]:
     """Returns a command that only loads the tokenizer, the chat template, the API keys and the certificate."""
     forwarded = {name: getattr(settings, name) for name, spec in flag_specs(Flags).items() if spec.to_router_check}
-    folder = checkpoint.converted_tokenizer_folder
+    # The router converts a tiktoken.model. A GGUF model's tokenizer has been written already.
+    folder = None if checkpoint.gguf else checkpoint.converted_folder
     arguments = _as_arguments(
         check=True,
-        model_path=checkpoint.folder,
+        model_path=checkpoint.metadata_folder,
         save_tokenizer=folder / TOKENIZER_FILE if folder else None,
         **forwarded,
     )

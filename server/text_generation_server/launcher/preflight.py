@@ -54,7 +54,7 @@ def run_preflight(settings: Settings, scratch: Path) -> Checkpoint:
     _measure_capacity(settings, checkpoint.folder).check(checkpoint.name, footprint, settings.quantize)
     # The router converts a tiktoken.model, and leaves the result for the shards. The model's folder may be read-only.
     if not (checkpoint.folder / TOKENIZER_FILE).exists():
-        checkpoint = replace(checkpoint, converted_tokenizer_folder=scratch)
+        checkpoint = replace(checkpoint, converted_folder=scratch)
     _check_tokenizer(settings, checkpoint)
 
     if download:

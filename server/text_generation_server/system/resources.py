@@ -36,7 +36,8 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 
 def free_disk_bytes(folder: Path) -> float:
-    usage = shutil.disk_usage(folder)
+    """Returns the free space on the disk that holds `folder`, or that would hold it once it is created."""
+    usage = shutil.disk_usage(next((path for path in (folder, *folder.parents) if path.exists()), folder))
     # Some network and object-store mounts report no size at all.
     return usage.free if usage.total else math.inf
 

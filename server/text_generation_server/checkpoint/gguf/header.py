@@ -1,15 +1,13 @@
 """Parses the header of one GGUF file, within limits on time and memory.
 
-The `gguf` package's reader takes about ten seconds over a large vocabulary, trusts the counts in a header, and needs
-the whole file on disk. This parser asks for ranges of bytes, so it also reads a file that is still on the Hub.
+The `gguf` package's reader takes many seconds over a large vocabulary, trusts the counts in a header, and needs the
+whole file on disk. This parser asks for ranges of bytes, so it also reads a file that is still on the Hub.
 """
 
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
-
-from gguf import GGUFValueType
 
 from text_generation_server.system.errors import StartupError
 
@@ -28,19 +26,10 @@ _MAX_RANK = 4
 
 # Each later read doubles the bytes at hand, so that a header on the Hub takes few requests.
 _FIRST_READ_BYTES = 1 << 18
-_SCALAR_FORMATS: dict[int, str] = {
-    GGUFValueType.UINT8: "B",
-    GGUFValueType.INT8: "b",
-    GGUFValueType.UINT16: "H",
-    GGUFValueType.INT16: "h",
-    GGUFValueType.UINT32: "I",
-    GGUFValueType.INT32: "i",
-    GGUFValueType.UINT64: "Q",
-    GGUFValueType.INT64: "q",
-    GGUFValueType.FLOAT32: "f",
-    GGUFValueType.FLOAT64: "d",
-    GGUFValueType.BOOL: "?",
-}
+# A value is a string, an array, or a scalar with one of these formats of `struct`. The keys are the ids of the types.
+_SCALAR_FORMATS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+_STRING_TYPE = 8
+_ARRAY_TYPE = 9
 _STRING_LENGTH = struct.Struct("<Q")
 
 # These are the first bytes, in lower case, of files that people mistake for a GGUF file.
@@ -144,9 +133,9 @@ class _Parser:
     def _values(self, key: str, value_type: int, count: int, depth: int = 0) -> list[Any]:
         if value_type in _SCALAR_FORMATS:
             return list(self._scalars(_SCALAR_FORMATS[value_type], count))
-        if value_type == GGUFValueType.STRING:
+        if value_type == _STRING_TYPE:
             return self._strings(key, count)
-        if value_type == GGUFValueType.ARRAY:
+        if value_type == _ARRAY_TYPE:
             return [self._array(key, depth + 1) for _ in range(count)]
         raise self._damaged(f"{key} has the unknown value type {value_type}")
 

@@ -8,14 +8,13 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from gguf import GGUF_DEFAULT_ALIGNMENT
-
 from text_generation_server.checkpoint.config import Config
 from text_generation_server.checkpoint.gguf.header import MAGIC, GgufHeader, TensorInfo, parse_header
 from text_generation_server.checkpoint.gguf.names import SplitName, check_is_not_piece, has_gguf_name
-from text_generation_server.checkpoint.gguf.types import BLOCK_SIZES, TYPE_NAMES
+from text_generation_server.checkpoint.gguf.types import BLOCK_SIZES, TYPE_NAMES, UNQUANTIZED_TYPES
 from text_generation_server.system.errors import StartupError
 
+_DEFAULT_ALIGNMENT = 32
 _MAX_TENSOR_SIZE = 1 << 32
 _MAX_PARTS = 65_535
 # ik_llama.cpp numbers its own types from here.
@@ -52,6 +51,10 @@ class GgufModel:
     # The values are numbers, booleans, strings and lists of those.
     metadata: Mapping[str, Any] = field(repr=False)
     tensors: Mapping[str, GgufTensor] = field(repr=False)
+
+    @property
+    def is_quantized(self) -> bool:
+        return any(tensor.type not in UNQUANTIZED_TYPES for tensor in self.tensors.values())
 
 
 def is_gguf(path: Path) -> bool:
@@ -158,7 +161,7 @@ def _check_part(header: GgufHeader, index: int, num_parts: int, first: GgufHeade
 def _locate_tensors(file: Path, header: GgufHeader) -> list[tuple[str, GgufTensor]]:
     """Returns a file's tensors, once it is sure that each has bytes of its own within the file."""
     keys = Config(header.metadata, header.name)
-    alignment = keys.integer("general.alignment", default=GGUF_DEFAULT_ALIGNMENT, maximum=1 << 31)
+    alignment = keys.integer("general.alignment", default=_DEFAULT_ALIGNMENT, maximum=1 << 31)
     if alignment.bit_count() != 1:
         raise keys.refusal("general.alignment", "must be a power of two")
     data_start = header.header_bytes + -header.header_bytes % alignment

@@ -37,6 +37,12 @@ def has_gguf_name(name: str) -> bool:
     return name.lower().endswith(".gguf") or _PIECE_NAME.fullmatch(name) is not None
 
 
+def whole_name(name: str) -> str:
+    """Returns the name of the file that `name` is a piece of, or else `name` itself."""
+    piece = _PIECE_NAME.fullmatch(name)
+    return piece["whole"] if piece else name
+
+
 def check_is_not_piece(path: str) -> None:
     """Refuses a piece of a file that was cut into ranges of bytes."""
     if piece := _PIECE_NAME.fullmatch(path):

@@ -60,8 +60,9 @@ class Flags:
 
     model_id: str = _MAIN.flag(
         None,
-        "A folder, else a short name (deepseek-v2, deepseek-v2-lite, deepseek-v2-236b, deepseek-v3, deepseek-r1, "
-        "deepseek-v3.2, deepseek-v4-flash), else a Hub id. Required.",
+        "A folder or a GGUF file, else a short name (deepseek-v2, deepseek-v2-lite, deepseek-v2-236b, deepseek-v3, "
+        "deepseek-r1, deepseek-v3.2, deepseek-v4-flash), else a Hub id. owner/repo:TAG chooses a GGUF model on the "
+        "Hub. Required.",
     )
     quantize: Quantize | None = _MAIN.flag(
         None,

@@ -33,8 +33,10 @@ _USE_LOG_LEVEL = "LOG_LEVEL chooses what is logged."
 _USE_TENSOR_PARALLELISM = (
     "Split a model with --num-shard, --expert-parallel and --nnodes, or run several servers behind a load balancer."
 )
-_OWN_TOKENIZER = "The tokenizer in the model's folder is used. --tokenizer-config-path replaces its settings."
-_EDIT_CONFIG = "A model runs as its config.json says: edit that in a copy of the model's folder."
+_OWN_TOKENIZER = (
+    "The tokenizer in the model's folder or GGUF file is used. --tokenizer-config-path replaces its settings."
+)
+_EDIT_CONFIG = "A model runs as its config.json or GGUF header says: edit that in a copy of the model."
 _MERGE_ADAPTERS = "Merge an adapter into its model's weights, and serve those."
 
 _HONOURED = Section("vLLM's spellings", has_variables=False)
@@ -109,7 +111,9 @@ class VllmFlags:
     generation_config: str | None = _needless(
         "The model's own sampling defaults apply. --override-generation-config replaces them.", "auto"
     )
-    load_format: str | None = _needless("Only .safetensors weights are read.", "auto", "safetensors")
+    load_format: str | None = _needless(
+        "The model's files decide between .safetensors and GGUF.", "auto", "safetensors", "gguf"
+    )
     language_model_only: bool = _IGNORED.flag(False, "Only text is served.")
     enable_prompt_tokens_details: bool = _IGNORED.flag(False, "The usage always counts cached tokens.")
     enable_chunked_prefill: bool = _IGNORED.flag(False, _ALWAYS_CHUNKED)
@@ -137,6 +141,7 @@ class VllmFlags:
     # A server that ignored these would give other answers, or be open to other callers, than was asked.
     hf_overrides: str | None = _REFUSED.flag(None, _EDIT_CONFIG)
     rope_theta: str | None = _REFUSED.flag(None, _EDIT_CONFIG)
+    hf_config_path: str | None = _REFUSED.flag(None, _EDIT_CONFIG)
     tokenizer_revision: str | None = _REFUSED.flag(None, "--revision chooses the commit of all of a model's files.")
     default_chat_template_kwargs: str | None = _REFUSED.flag(
         None, "Give chat_template_kwargs in each request, or set the variables in a --chat-template."

@@ -174,7 +174,11 @@ def _config_fields(config: ShardConfig) -> dict[str, Any]:
 
 def _checkpoint_digest(checkpoint: Checkpoint) -> str:
     """Hashes the config and samples of the weights, which tell two fine-tunes apart without reading whole files."""
-    digest = hashlib.sha256((checkpoint.folder / "config.json").read_bytes())
+    if checkpoint.gguf:
+        # A GGUF file's metadata is its config.
+        digest = hashlib.sha256(json.dumps(checkpoint.gguf.metadata).encode())
+    else:
+        digest = hashlib.sha256((checkpoint.folder / "config.json").read_bytes())
     for name, size in sorted(checkpoint.weights.items()):
         with (checkpoint.folder / name).open("rb") as file:
             for sample in range(_SAMPLES_PER_FILE):
