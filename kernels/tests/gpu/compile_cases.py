@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import save_file
 
 from dry_worker import dry_worker
+from gguf_blocks import random_blocks
 from random_models import MISTRAL_7B, V2_LITE, V3, V4_FLASH, V32, shortened
 from stored_formats import FORMATS
 from text_generation_kernels.gpu.backend import TritonBackend
@@ -21,6 +22,7 @@ from text_generation_server.checkpoint.config import Config
 from text_generation_server.checkpoint.quant_config import read_quantization_config
 from text_generation_server.shard.startup import warmup
 from text_generation_server.weights.formats import StoredFormatLoader
+from text_generation_server.weights.gguf.blocks import decode_blocks
 from text_generation_server.weights.tensors import Tensors, read_headers
 
 V2 = V2_LITE | {
@@ -116,6 +118,8 @@ BRANCHING_FORMATS = (
     "light e5m2 over an old config",
     "modelopt nvfp4",
 )
+# These GGUF types take the other branches: offsets and scales in nibbles, a table and scales in bytes, and a codebook.
+GGUF_TYPES = "Q2_K", "IQ4_XS", "IQ2_XS"
 STEP_TOKENS = 4096
 SHAPE = 1024, 1024
 # These reach every BLOCK_M, both in a plain GEMM and in a grouped GEMM of one expert.
@@ -154,12 +158,17 @@ def load(name: str) -> Layout:
         return loader.read(tensors, "layer", SHAPE, *map(range, SHAPE))
 
 
+def decode(type_name: str) -> Layout:
+    return decode_blocks(type_name, torch.from_numpy(random_blocks(type_name, SHAPE)))
+
+
 def dense(dtype: torch.dtype) -> Layout:
     return Dense(torch.zeros(SHAPE, dtype=dtype))
 
 
 CASES: dict[str, Callable[[Gpu], None]] = {name: partial(run_model, *model) for name, model in MODELS.items()}
 CASES |= {name: partial(run_layout, partial(load, name)) for name in FORMATS}
+CASES |= {name: partial(run_layout, partial(decode, name)) for name in GGUF_TYPES}
 # Weights stay as they are stored, whatever the dtype of the activations.
 CASES |= {
     f"{stored} in {dtype}": partial(run_layout, partial(dense, getattr(torch, stored)), dtype=getattr(torch, dtype))

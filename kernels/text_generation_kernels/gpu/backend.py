@@ -23,7 +23,8 @@ from text_generation_kernels.gpu.attention.sparse import sparse_attention
 from text_generation_kernels.gpu.device import Gpu
 from text_generation_kernels.gpu.embedding import embed
 from text_generation_kernels.gpu.gemm.kernel import Gemm
-from text_generation_kernels.gpu.gemm.pack import GpuMatrix, fuse_outputs, pack, stack
+from text_generation_kernels.gpu.gemm.matrix import GpuMatrix, fuse_outputs, stack
+from text_generation_kernels.gpu.gemm.pack import pack
 from text_generation_kernels.gpu.graphs import Graphs
 from text_generation_kernels.gpu.hyper_connections import hc_post, hc_pre
 from text_generation_kernels.gpu.moe.experts import FusedExperts

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from text_generation_kernels.gpu.device import Gpu
 from text_generation_kernels.gpu.gemm.dequant import K_ALIGNMENT, MatrixSizes, dequantize, load_codes, segment_bytes
-from text_generation_kernels.gpu.gemm.pack import SCALE_BLOCK, GpuMatrix, MatrixTensors
+from text_generation_kernels.gpu.gemm.matrix import SCALE_BLOCK, GpuMatrix, MatrixTensors
 from text_generation_kernels.gpu.launch import cdiv, jit, launch
 from text_generation_kernels.gpu.numerics import downcast
 
@@ -45,7 +45,14 @@ def _embedding_kernel(
                 values = tl.load(row_ptrs[:, None] + offs_k[None, :], mask).to(tl.float32)
             else:
                 codes = load_codes(
-                    row_ptrs, token_mask, k_start - start, end - start, weight_format.bit_widths[segment], K_ALIGNMENT
+                    row_ptrs,
+                    token_mask,
+                    k_start - start,
+                    end - start,
+                    weight,
+                    weight_format,
+                    weight_format.bit_widths[segment],
+                    K_ALIGNMENT,
                 )
                 values = dequantize(
                     codes, weight, sizes, 0, ids, k_start, weight_format, weight_format.bit_widths[segment], has_fp8

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from text_generation_kernels.gpu.gemm.dequant import K_ALIGNMENT
-from text_generation_kernels.gpu.gemm.pack import SCALE_BLOCK, GpuMatrix
+from text_generation_kernels.gpu.gemm.matrix import SCALE_BLOCK, GpuMatrix
 from text_generation_kernels.gpu.launch import Strided, cdiv, jit, launch
 from text_generation_kernels.gpu.numerics import E4M3_MAX, downcast, encode_fp8
 

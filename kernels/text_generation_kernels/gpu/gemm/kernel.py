@@ -19,7 +19,7 @@ from text_generation_kernels.gpu.gemm.dequant import (
     load_scales,
     segment_bytes,
 )
-from text_generation_kernels.gpu.gemm.pack import GpuMatrix, MatrixTensors
+from text_generation_kernels.gpu.gemm.matrix import GpuMatrix, MatrixTensors
 from text_generation_kernels.gpu.gemm.tiles import GemmTile
 from text_generation_kernels.gpu.launch import Strided, cdiv, jit, launch
 from text_generation_kernels.gpu.numerics import dot, downcast
@@ -85,14 +85,24 @@ def _accumulate_segment(
                 weight_ptrs.to(tl.pointer_type(tl.float8e4nv), bitcast=True) if tile.use_fp8_mma else weight_ptrs
             )
             segment_length = segment_end - segment_start
-            codes = load_codes(code_ptrs, mask_n, k_start - segment_start, segment_length, bit_width, tile.BLOCK_K)
-            if weight_format.group_size == tile.BLOCK_K and (tile.use_fp8_mma or tile.BLOCK_M < tile.BLOCK_N):
-                # The K block is one scale group, so the scales can be applied after the dot. That takes fewer
-                # multiplications than scaling the weights, and rounds none of them.
+            codes = load_codes(
+                code_ptrs,
+                mask_n,
+                k_start - segment_start,
+                segment_length,
+                weight,
+                weight_format,
+                bit_width,
+                tile.BLOCK_K,
+            )
+            can_scale_sums: tl.constexpr = weight_format.group_size == tile.BLOCK_K and encoding != "unsigned"
+            if can_scale_sums and (tile.use_fp8_mma or tile.BLOCK_M < tile.BLOCK_N):
+                # The K block is one group with no offset, so the scales can be applied after the dot. That takes
+                # fewer multiplications than scaling the weights, and rounds none of them.
                 if weight_format.outputs_per_scale >= tile.BLOCK_N:
-                    scales, zeros = load_scales(weight, sizes, matrix_id, n_start, k_block, True, weight_format)
+                    scales, zeros, _ = load_scales(weight, sizes, matrix_id, n_start, k_block, True, weight_format)
                 else:
-                    scales, zeros = load_scales(weight, sizes, matrix_id, offs_n, k_block, mask_n, weight_format)
+                    scales, zeros, _ = load_scales(weight, sizes, matrix_id, offs_n, k_block, mask_n, weight_format)
                     scales = scales[None, :]
                     zeros = zeros[:, None]
                 if tile.use_fp8_mma:

@@ -1,27 +1,32 @@
-"""Packing a weight's layout into the form that the GEMM kernel reads.
+"""Packing a weight's layout into a `GpuMatrix`: choosing its groups and bit widths, and packing its codes."""
 
-Whatever its groups, a quantised matrix is brought to one form, in which each aligned group of `group_size` inputs
-shares a scale. Act-order, odd group sizes and a shard boundary inside a group need inputs to be moved or padded for
-that. The matrix then has a `permutation`, and the activations are permuted to match before each GEMM.
-
-Inputs whose codes have the same bit width lie together, in a *segment*. Only mixed-precision formats such as EXL2 have
-more than one.
-"""
-
+import struct
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import cache
 from itertools import accumulate, groupby
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from text_generation_kernels.gpu.gemm.matrix import ITEM_BIAS, SCALE_BLOCK, GpuMatrix, MatrixTensors, WeightFormat
+from text_generation_kernels.gpu.gemm.pack_scales import outputs_per_scale, pack_scales, scale_bytes
 from text_generation_kernels.gpu.launch import cdiv, round_up
-from text_generation_kernels.layouts import Dense, Grid, GroupedInteger, Layout, Quantized, ScaledFloat, as_slice
+from text_generation_kernels.layouts import (
+    SIGNS_PER_BYTE,
+    Codebook,
+    Dense,
+    GroupedInteger,
+    Layout,
+    OffsetInteger,
+    Quantized,
+    ScaledFloat,
+    TableInteger,
+    VectorQuantized,
+)
 
-# The most inputs, or outputs, that share a packed scale. Each segment is padded to a multiple of it.
-SCALE_BLOCK = 128
 # Larger groups are faster, so they are chosen if they take at most this multiple of the most compact choice's memory.
 _MAX_GROUP_OVERHEAD = 1.15
 # Mixed bit widths are kept only if they take less than this fraction of the memory that the widest alone would.
@@ -29,142 +34,13 @@ _MAX_MIXED_FRACTION = 0.95
 # Rows are packed about this many codes at a time, which bounds the temporary copies.
 _CODES_PER_SLAB = 1 << 26
 _BIT_WIDTHS = 2, 3, 4, 5, 6, 8
-
-
-class WeightFormat(NamedTuple):
-    """The properties of a packed matrix that a kernel is compiled for."""
-
-    # "dense", "integer" or a `FloatEncoding`.
-    encoding: str
-    # The bits of a code, in each segment.
-    bit_widths: tuple[int, ...] = (8,)
-    # A scale is shared by `group_size` inputs of `outputs_per_scale` outputs.
-    group_size: int = SCALE_BLOCK
-    outputs_per_scale: int = 1
-    # True if all of a row's groups have the same scale, which is then stored once.
-    has_one_group: bool = False
-
-
-class MatrixTensors(NamedTuple):
-    """The tensors of one or more matrices of the same format and shape. Inside a kernel, these are pointers."""
-
-    # [matrices, outputs, a row's bytes or dense values]. A row has its segments end to end. A segment of 3, 5 or 6 bits
-    # has a bit plane of each code's low 2 or 4 bits, then a plane of the rest. Integer codes are offset to be unsigned.
-    codes: Any
-    # Both are [matrices, groups, outputs / outputs_per_scale].
-    scales: Any = None
-    zeros: Any = None
-    # Second-level scales: [matrices, groups].
-    factors: Any = None
-    # [matrices, outputs]
-    bias: Any = None
-
-
-@dataclass(frozen=True)
-class GpuMatrix:
-    """A packed weight matrix, or a stack of them: one for each head or expert."""
-
-    format: WeightFormat
-    tensors: MatrixTensors
-    num_inputs: int
-    # The packed input at which each segment ends.
-    segment_ends: tuple[int, ...]
-    # [matrices, packed inputs]: the original index of each packed input, or -1 for padding.
-    permutation: Tensor | None = None
-
-    @property
-    def num_matrices(self) -> int:
-        return len(self.tensors.codes)
-
-    @property
-    def num_outputs(self) -> int:
-        return int(self.tensors.codes.shape[1])
-
-    @property
-    def num_packed_inputs(self) -> int:
-        """The number of inputs, with their padding."""
-        return self.segment_ends[-1]
-
-    @property
-    def stack_key(self) -> tuple[object, ...]:
-        """A key that is equal for matrices that can be stacked."""
-        tensor_types = [None if x is None else (x.dtype, *x.shape[1:]) for x in (*self.tensors, self.permutation)]
-        return self.format, self.num_inputs, self.segment_ends, *tensor_types
-
-    def slice_outputs(self, outputs: range) -> Self:
-        """Returns a view of some outputs. The range must not divide outputs that share a scale."""
-        codes, scales, zeros, factors, bias = self.tensors
-        rows = as_slice(outputs)
-        scale_rows = _scaled_slice(outputs, self.format.outputs_per_scale)
-        tensors = MatrixTensors(
-            codes=codes[:, rows],
-            scales=_slice(scales, 2, scale_rows),
-            zeros=_slice(zeros, 2, scale_rows),
-            factors=factors,
-            bias=_slice(bias, 1, rows),
-        )
-        return replace(self, tensors=tensors)
-
-    def can_slice_inputs(self, step: int) -> bool:
-        """Returns True if `slice_inputs` can cut this matrix at every multiple of `step`."""
-        is_one_plane = len(self.segment_ends) == 1 and self.format.bit_widths[0] in (2, 4, 8)
-        return is_one_plane and self.permutation is None and self.tensors.bias is None and step % SCALE_BLOCK == 0
-
-    def slice_inputs(self, inputs: range) -> Self:
-        """Returns a view of some inputs."""
-        codes, scales, zeros, factors, _ = self.tensors
-        groups = slice(None) if self.format.has_one_group else _scaled_slice(inputs, self.format.group_size)
-        codes_per_element = 8 // self.format.bit_widths[0]
-        tensors = MatrixTensors(
-            codes=codes[..., _scaled_slice(inputs, codes_per_element)],
-            scales=_slice(scales, 1, groups),
-            zeros=_slice(zeros, 1, groups),
-            factors=_slice(factors, 1, groups),
-        )
-        return replace(self, tensors=tensors, num_inputs=len(inputs), segment_ends=(len(inputs),))
+# The widths of an index into a codebook.
+_INDEX_BIT_WIDTHS = 8, 9, 10, 12
 
 
 class _Segment(NamedTuple):
     bit_width: int
     length: int
-
-
-def stack(matrices: Sequence[GpuMatrix]) -> GpuMatrix:
-    """Stacks matrices that have the same `stack_key`."""
-    fields = zip(*(matrix.tensors for matrix in matrices), strict=True)
-    tensors = MatrixTensors(*(_concat(field, 0) for field in fields))
-    permutation = _concat([matrix.permutation for matrix in matrices], 0)
-    return replace(matrices[0], tensors=tensors, permutation=permutation)
-
-
-def fuse_outputs(parts: Sequence[GpuMatrix]) -> list[GpuMatrix]:
-    """Concatenates neighbouring matrices along their outputs wherever their formats allow, to save launches."""
-    fused = [parts[0]]
-    for part in parts[1:]:
-        previous = fused[-1]
-        if not _can_fuse(previous, part):
-            fused.append(part)
-            continue
-        codes, scales, zeros, _, bias = zip(previous.tensors, part.tensors, strict=True)
-        tensors = MatrixTensors(
-            codes=_concat(codes, 1),
-            scales=_concat(scales, 2),
-            zeros=_concat(zeros, 2),
-            factors=previous.tensors.factors,
-            bias=_concat(bias, 1),
-        )
-        fused[-1] = replace(previous, tensors=tensors)
-    return fused
-
-
-def _can_fuse(first: GpuMatrix, second: GpuMatrix) -> bool:
-    if first.num_outputs % first.format.outputs_per_scale:
-        return False
-    # Empty slices compare everything but the number of outputs.
-    if first.slice_outputs(range(0)).stack_key != second.slice_outputs(range(0)).stack_key:
-        return False
-    shared_by_outputs = (first.permutation, second.permutation), (first.tensors.factors, second.tensors.factors)
-    return all(a is None or b is None or torch.equal(a, b) for a, b in shared_by_outputs)
 
 
 def pack(weight: Layout, bias: Tensor | None, device: torch.device) -> GpuMatrix:
@@ -184,52 +60,35 @@ def pack(weight: Layout, bias: Tensor | None, device: torch.device) -> GpuMatrix
 
 def _pack_quantized(weight: Quantized, device: torch.device) -> GpuMatrix:
     _, num_inputs = weight.shape
-    is_integer = isinstance(weight, GroupedInteger)
-    zeros = weight.zeros if isinstance(weight, GroupedInteger) else None
+    weight_format = _code_format(weight)
 
     # `g_idx`, as in GPTQ, has each input's group in the layout. Packed groups may be smaller than those.
     g_idx = weight.scales.columns.cpu().long()
     inputs_per_group = g_idx.bincount()
-    has_one_group = len(inputs_per_group) == 1
     bit_widths = _choose_bit_widths(weight, g_idx, inputs_per_group)
-    outputs_per_scale = _outputs_per_scale(weight)
-    scale_bytes = weight.scales.values.element_size() + (0 if zeros is None else 1)
-    group_size = _choose_group_size(inputs_per_group, bit_widths, scale_bytes / outputs_per_scale)
+    bits_per_weight = bit_widths / weight_format.vector_size + weight_format.has_signs
+    group_size = _choose_group_size(inputs_per_group, bits_per_weight, scale_bytes(weight))
 
     permutation = _permute_inputs(g_idx, inputs_per_group, bit_widths, group_size)
     is_identity = torch.equal(permutation[:num_inputs], torch.arange(num_inputs))
     # Padding repeats the first input's codes, which are multiplied by activations of zero.
     source_inputs = permutation.clamp(min=0)
     segments = _find_segments(bit_widths[g_idx[source_inputs]].masked_fill(permutation < 0, 0))
-    source_groups = (g_idx[:1] if has_one_group else g_idx[source_inputs[::group_size]]).to(device)
-
-    def pack_grid(grid: Grid) -> Tensor:
-        by_output = grid.values.to(device)[grid.rows[::outputs_per_scale].to(device)]
-        return by_output[:, source_groups].T.contiguous()[None]
-
-    codes = weight.codes.to(device)
-    scales = pack_grid(weight.scales)
-    if scales.element_size() == 1:
-        scales = scales.bfloat16()
-    if isinstance(weight, ScaledFloat) and weight.encoding == "e4m3":
-        # Decoding without FP8 hardware loses a NaN code, so the scales carry the NaN.
-        has_nan = (codes | 0x80).amax() == 0xFF
-        scales = scales.masked_fill(has_nan, torch.nan)
-    columns = None if is_identity else source_inputs.to(device)
-    slabs = codes.split(cdiv(_CODES_PER_SLAB, num_inputs))
-    tensors = MatrixTensors(
-        codes=torch.cat([_pack_codes(slab, columns, segments, is_integer) for slab in slabs])[None],
-        scales=scales,
-        zeros=None if zeros is None else pack_grid(zeros),
-        factors=None if weight.factors is None else weight.factors.values.to(device, torch.float32)[:1, source_groups],
-    )
-    weight_format = WeightFormat(
-        encoding=weight.encoding if isinstance(weight, ScaledFloat) else "integer",
+    weight_format = weight_format._replace(
         bit_widths=tuple(segment.bit_width for segment in segments),
         group_size=group_size,
-        outputs_per_scale=outputs_per_scale,
-        has_one_group=has_one_group,
+        outputs_per_scale=outputs_per_scale(weight),
+        has_one_group=len(inputs_per_group) == 1,
     )
+
+    if isinstance(weight, VectorQuantized):
+        tensors = _pack_vectors(weight, source_inputs.to(device), *weight_format.bit_widths)
+    else:
+        columns = None if is_identity else source_inputs.to(device)
+        is_signed = isinstance(weight, GroupedInteger)
+        slabs = weight.codes.to(device).split(cdiv(_CODES_PER_SLAB, num_inputs))
+        tensors = MatrixTensors(torch.cat([_pack_codes(slab, columns, segments, is_signed) for slab in slabs])[None])
+    weight_format, tensors = pack_scales(weight, permutation, weight_format, tensors)
     return GpuMatrix(
         weight_format,
         tensors,
@@ -239,17 +98,34 @@ def _pack_quantized(weight: Quantized, device: torch.device) -> GpuMatrix:
     )
 
 
-def _outputs_per_scale(weight: Quantized) -> int:
-    """Returns `SCALE_BLOCK` if every aligned block of that many outputs shares its scales, and 1 otherwise."""
-    scale_rows = weight.scales.rows.cpu()
-    blockwise_rows = scale_rows[::SCALE_BLOCK].repeat_interleave(SCALE_BLOCK)[: len(scale_rows)]
-    return SCALE_BLOCK if torch.equal(scale_rows, blockwise_rows) else 1
+def _code_format(weight: Quantized) -> WeightFormat:
+    """Returns the part of the format that says what a code stands for."""
+    match weight:
+        case ScaledFloat():
+            return WeightFormat(weight.encoding)
+        case GroupedInteger():
+            return WeightFormat("integer")
+        case OffsetInteger():
+            return WeightFormat("unsigned")
+        case TableInteger():
+            return WeightFormat("table", table=struct.unpack("<2q", bytes(item + ITEM_BIAS for item in weight.table)))
+        case VectorQuantized(codebook=codebook):
+            return WeightFormat("codebook", vector_size=codebook.vector_size, has_signs=codebook.has_signs)
+    raise TypeError(f"The triton back end cannot pack a {type(weight).__name__}")
 
 
 def _choose_bit_widths(weight: Quantized, g_idx: Tensor, inputs_per_group: Tensor) -> Tensor:
     """Returns the bit width at which to pack each of the layout's groups."""
     if isinstance(weight, ScaledFloat):
         return torch.full_like(inputs_per_group, 4 if weight.encoding == "e2m1" else 8)
+    if isinstance(weight, TableInteger):
+        return torch.full_like(inputs_per_group, 4)
+    if isinstance(weight, VectorQuantized):
+        num_entries = len(weight.codebook.vectors)
+        return torch.full_like(inputs_per_group, min(bits for bits in _INDEX_BIT_WIDTHS if num_entries <= 1 << bits))
+    if isinstance(weight, OffsetInteger):
+        largest = int(weight.codes.amax())
+        return torch.full_like(inputs_per_group, min(bits for bits in _BIT_WIDTHS if largest < 1 << bits))
     # A signed code c fits in b bits if max(c, ~c) < 2^(b − 1).
     max_by_input = torch.maximum(weight.codes.amax(0), ~weight.codes.amin(0)).cpu().long()
     max_by_group = torch.zeros_like(inputs_per_group).scatter_reduce(0, g_idx, max_by_input, "amax")
@@ -261,16 +137,16 @@ def _choose_bit_widths(weight: Quantized, g_idx: Tensor, inputs_per_group: Tenso
     return torch.full_like(inputs_per_group, widest)
 
 
-def _choose_group_size(inputs_per_group: Tensor, bit_widths: Tensor, scale_bytes: float) -> int:
+def _choose_group_size(inputs_per_group: Tensor, bits_per_weight: Tensor, group_bytes: float) -> int:
     """Returns the packed group size. Each of the layout's groups is padded to a multiple of it, and repeats its scale.
 
-    `scale_bytes` is the memory of a group's scale and zero point, for each output.
+    `group_bytes` is the memory of a group's scale, zero point and offset, for each output.
     """
     # These are the powers of two, from the largest down.
     candidates = SCALE_BLOCK >> torch.arange(SCALE_BLOCK.bit_length())
     padded_inputs = (inputs_per_group + _padding(inputs_per_group, candidates[:, None])).sum(1)
     padded_inputs += _padding(padded_inputs, SCALE_BLOCK)
-    row_bytes = padded_inputs * (bit_widths.float().mean() / 8 + scale_bytes / candidates)
+    row_bytes = padded_inputs * (bits_per_weight.mean() / 8 + group_bytes / candidates)
     affordable = candidates[row_bytes <= _MAX_GROUP_OVERHEAD * row_bytes.min()]
     return int(affordable[0])
 
@@ -311,6 +187,27 @@ def _pack_codes(codes: Tensor, columns: Tensor | None, segments: Sequence[_Segme
     return torch.cat(planes, 1)
 
 
+def _pack_vectors(weight: VectorQuantized, source_inputs: Tensor, bit_width: int) -> MatrixTensors:
+    """Packs the indices and signs of `source_inputs`. Every group is a multiple of 8, so no vector is divided."""
+    device = source_inputs.device
+
+    def gather(values: Tensor, inputs_per_value: int) -> Tensor:
+        return values.to(device)[:, source_inputs[::inputs_per_value] // inputs_per_value]
+
+    indices = gather(weight.codes, weight.codebook.vector_size)
+    planes = [(indices & 255).byte()]
+    if bit_width > 8:
+        planes.append(_pack_plane((indices >> 8).byte(), bit_width - 8))
+    if weight.signs is not None:
+        planes.append(gather(weight.signs, SIGNS_PER_BYTE))
+    return MatrixTensors(torch.cat(planes, 1)[None], codebook=_pack_codebook(weight.codebook, device))
+
+
+@cache
+def _pack_codebook(codebook: Codebook, device: torch.device) -> Tensor:
+    return (codebook.vectors.int() + ITEM_BIAS).to(device, torch.uint8).contiguous()
+
+
 def _pack_plane(codes: Tensor, bits: int) -> Tensor:
     """Packs the low `bits` of each code into bytes, filling each byte from its low end."""
     codes_per_byte = 8 // bits
@@ -324,19 +221,3 @@ def _pack_plane(codes: Tensor, bits: int) -> Tensor:
 def _padding(sizes: Tensor, multiple: Tensor | int) -> Tensor:
     """Returns what each size lacks to be a multiple of `multiple`."""
     return -sizes % multiple
-
-
-def _scaled_slice(indices: range, step: int) -> slice:
-    """Returns the slice that covers `indices` on an axis with one element for each `step` of them."""
-    return slice(indices.start // step, cdiv(indices.stop, step))
-
-
-def _slice(x: Tensor | None, axis: int, part: slice) -> Tensor | None:
-    if x is None:
-        return None
-    leading_axes = (slice(None),) * axis
-    return x[*leading_axes, part]
-
-
-def _concat(parts: Sequence[Any], axis: int) -> Tensor | None:
-    return None if parts[0] is None else torch.cat(list(parts), axis)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from text_generation_kernels.gpu.device import Gpu
-from text_generation_kernels.gpu.gemm.pack import SCALE_BLOCK, GpuMatrix
+from text_generation_kernels.gpu.gemm.matrix import SCALE_BLOCK, GpuMatrix
 
 SMALL_BLOCK_M = 16
 MEDIUM_BLOCK_M = 64

@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from text_generation_kernels.gpu.gemm.kernel import Gemm, GroupedSchedule
-from text_generation_kernels.gpu.gemm.pack import GpuMatrix, fuse_outputs, stack
+from text_generation_kernels.gpu.gemm.matrix import GpuMatrix, fuse_outputs, stack
 from text_generation_kernels.gpu.launch import cdiv, jit, launch
 from text_generation_kernels.gpu.moe.sort import ExpertSorter
 from text_generation_kernels.gpu.numerics import downcast
