@@ -112,7 +112,7 @@ def vectors(outputs, inputs):
     return from_inside_a_super_block(make, outputs, inputs)
 
 
-LAYOUTS = [dense, fp8, e5m2, fp4, int8, mixed_widths]
+LAYOUTS = [dense, fp8, e5m2, fp4, int8, mixed_widths, offsets, table, vectors]
 
 
 def stacked(outputs, inputs):

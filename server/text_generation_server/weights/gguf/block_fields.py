@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_FLOATS = {4: torch.float32, 8: torch.float64}
 
 
 @dataclass(frozen=True)
@@ -22,13 +23,15 @@ class Blocks:
         return stored.clone(memory_format=torch.contiguous_format).view(dtype)
 
     def half(self, start: int) -> Tensor:
-        return self.values(start, 1, torch.float16)
+        # Two long copies are faster than one of two bytes for each block.
+        low, high = self.data[:, start].short(), self.data[:, start + 1].short()
+        return (low | high << 8).view(torch.float16)[:, None]
 
     def bits(self, start: int, count: int, *, width: int, run: int, shift: int = 0) -> Tensor:
         """Returns codes of `width` bits in uint8, shifted left by `shift`.
 
-        They are stored in runs of `run` bytes. A run gives the lowest code of each of its bytes, then the next code of
-        each, and so on.
+        They are stored in runs of `run` bytes, which is 1, 4 or a multiple of 8. A run gives the lowest code of each of
+        its bytes, then the next code of each, and so on.
         """
         stored = self.values(start, count * width // 8)
         if run == 1:
@@ -39,7 +42,9 @@ class Blocks:
             words = stored.view(-1, run).view(_WORDS[word_bytes])
             mask = int.from_bytes(bytes([(1 << width) - 1 << shift]) * word_bytes, signed=True)
             moved = [words >> low - shift if low >= shift else words << shift - low for low in range(0, 8, width)]
-            codes = torch.cat(moved, dim=1).bitwise_and_(mask)
+            # `cat` has a fast path for floats, and only copies their bits.
+            joined = torch.cat([part.view(_FLOATS[word_bytes]) for part in moved], dim=1)
+            codes = joined.view(words.dtype).bitwise_and_(mask)
         return codes.view(torch.uint8).view(-1, count)
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, quants
+from gguf import quants
 from torch import Tensor
 
 from text_generation_kernels.layouts import (
@@ -22,6 +22,7 @@ from text_generation_kernels.layouts import (
     TableInteger,
     VectorQuantized,
 )
+from text_generation_server.checkpoint.gguf.types import BLOCK_SIZES
 from text_generation_server.weights.gguf.block_fields import Blocks, split_bits
 from text_generation_server.weights.gguf.codebooks import iq1_codebook, signed_codebook
 
@@ -41,7 +42,7 @@ def decode_blocks(type_name: str, rows: Tensor) -> Quantized:
     A scale that is infinite or not a number is passed on, for the caller to refuse.
     """
     layout, read = _TYPES[type_name]
-    block_weights, block_bytes = GGML_QUANT_SIZES[GGMLQuantizationType[type_name]]
+    block_weights, block_bytes = BLOCK_SIZES[type_name]
     num_outputs, row_bytes = rows.shape
     num_inputs = row_bytes // block_bytes * block_weights
 
