@@ -24,7 +24,7 @@ from text_generation_server.layers.linear import (
 )
 from text_generation_server.layers.norm import RMSNorm
 from text_generation_server.layers.rotary import RotaryEmbedding
-from text_generation_server.layers.sharding import TooManyRanksError, head_columns
+from text_generation_server.layers.sharding import TooManyRanksError, head_columns, split_heads
 
 
 class CompressedAttention:
@@ -126,8 +126,4 @@ def _load_wo_a(builder: Builder, prefix: str, config: CompressedAttentionConfig,
     group_size = config.num_heads // config.o_groups * config.head_dim
     shape = config.o_groups * o_lora_rank, group_size
     stacked = builder.loader.get_weights_col(builder.weights, prefix, shape, head_columns(groups, o_lora_rank))
-    matrices = [
-        stacked.cut(range(index * o_lora_rank, (index + 1) * o_lora_rank), range(group_size))
-        for index in range(len(groups))
-    ]
-    return builder.backend.pack_heads(matrices)
+    return builder.backend.pack_heads(split_heads(stacked, len(groups)))

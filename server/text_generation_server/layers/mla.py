@@ -15,15 +15,15 @@ In DeepSeek-V3.2, a lightning indexer selects the top-k rows that the absorbed f
 import torch
 from torch import Tensor
 
-from text_generation_kernels.layouts import Dense
 from text_generation_kernels.paging import PagedCache
 from text_generation_server.layers.builder import Builder
 from text_generation_server.layers.configs import MLAConfig
 from text_generation_server.layers.forward_batch import ForwardBatch
 from text_generation_server.layers.indexer import TokenIndexer
 from text_generation_server.layers.kv_cache_spec import KVCacheSpec, LayerKVCache
-from text_generation_server.layers.linear import ColumnParallelLinear, Linear, ReplicatedLinear, RowParallelLinear
+from text_generation_server.layers.linear import ColumnParallelLinear, ReplicatedLinear, RowParallelLinear
 from text_generation_server.layers.mla_plan import AbsorbedChunks, ExpandedChunks, plan_mla
+from text_generation_server.layers.mla_up_projection import load_up_projection
 from text_generation_server.layers.norm import RMSNorm
 from text_generation_server.layers.rotary import RotaryEmbedding
 from text_generation_server.layers.sharding import head_columns, shard_heads
@@ -79,24 +79,7 @@ class MLAAttention:
             builder, f"{prefix}.kv_a_proj_with_mqa", kv_a_shape, config.attention_bias
         )
         self.kv_a_layernorm = RMSNorm(builder, f"{prefix}.kv_a_layernorm", config.kv_lora_rank, _LATENT_NORM_EPS)
-
-        # `kv_b_proj` holds W_UK_h and then W_UV_h for each head. The expanded form uses it as it is.
-        kv_head_dim = config.qk_nope_head_dim + config.v_head_dim
-        kv_b_prefix = f"{prefix}.kv_b_proj"
-        kv_b_shape = config.num_heads * kv_head_dim, config.kv_lora_rank
-        kv_b = builder.loader.get_weights_col(
-            builder.weights, kv_b_prefix, kv_b_shape, head_columns(heads, kv_head_dim)
-        )
-        self.kv_b_proj = Linear(builder, kv_b_prefix, kv_b)
-
-        # The absorbed form applies W_UK transposed, across its groups of scales, so it keeps a dequantised copy.
-        dense = kv_b.dequantize()
-        if not isinstance(kv_b, Dense):
-            dense = dense.to(self._backend.dtype)
-        dense = dense.view(len(heads), kv_head_dim, config.kv_lora_rank)
-        w_uk, w_uv = dense.split_with_sizes([config.qk_nope_head_dim, config.v_head_dim], 1)
-        self.w_uk_t = self._backend.pack_heads([Dense(head.T) for head in w_uk])
-        self.w_uv = self._backend.pack_heads([Dense(head) for head in w_uv])
+        self.up_projection = load_up_projection(builder, prefix, config, heads)
 
     def __call__(self, x: Tensor, cache: LayerKVCache, batch: ForwardBatch) -> Tensor:
         config = self._config
@@ -142,7 +125,7 @@ class MLAAttention:
         config = self._config
         q_nope, q_rope = q.split_with_sizes([config.qk_nope_head_dim, config.qk_rope_head_dim], 2)
         # [tokens, heads, kv_lora_rank + qk_rope_head_dim]
-        q = ops.concat([ops.linear_by_head(q_nope, self.w_uk_t), q_rope])
+        q = ops.concat([ops.linear_by_head(q_nope, self.up_projection.w_uk_t), q_rope])
 
         if topk_indices is None:
             latents = kv_cache[..., : config.kv_lora_rank]
@@ -155,7 +138,7 @@ class MLAAttention:
             selected = PagedCache(kv_cache, block_tables, topk_indices=topk_indices)
             output = ops.sparse_attention(q, [selected], config.kv_lora_rank, config.softmax_scale)
         # [tokens, heads, kv_lora_rank] → [tokens, heads, v_head_dim]
-        return ops.linear_by_head(output, self.w_uv)
+        return ops.linear_by_head(output, self.up_projection.w_uv)
 
     def _attend_expanded(self, q: Tensor, kv_cache: Tensor, chunks: ExpandedChunks) -> Tensor:
         """Multi-head attention over keys and values that are computed from the cached rows."""
@@ -165,7 +148,6 @@ class MLAAttention:
         latent, k_rope = context.split_with_sizes([config.kv_lora_rank, config.qk_rope_head_dim], 1)
 
         # The axis of size 1 gives k and v the shape of a paged cache: [blocks, heads, block size, head size].
-        kv = self.kv_b_proj(latent).view(len(context), num_heads, 1, -1)
-        k_nope, v = kv.split_with_sizes([config.qk_nope_head_dim, config.v_head_dim], 3)
+        k_nope, v = (x[:, :, None] for x in self.up_projection.expand(latent))
         k = torch.cat([k_nope, k_rope[:, None, None].expand(-1, num_heads, 1, -1)], dim=3)
         return self._backend.attention(q, k, v, chunks.metadata, config.softmax_scale)

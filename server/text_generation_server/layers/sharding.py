@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from text_generation_kernels.layouts import Layout
 from text_generation_server.distributed.parallel_state import Ranks
 
 
@@ -24,6 +25,13 @@ class HeadShard(NamedTuple):
 def head_columns(heads: range, head_dim: int) -> range:
     """Returns the columns that `heads` occupy in an activation of shape [tokens, num_heads × head_dim]."""
     return range(heads.start * head_dim, heads.stop * head_dim)
+
+
+def split_heads(weight: Layout, num_heads: int) -> list[Layout]:
+    """Cuts a weight whose outputs are those of `num_heads` equal matrices, end to end, into those matrices."""
+    num_outputs, num_inputs = weight.shape
+    size = num_outputs // num_heads
+    return [weight.cut(range(start, start + size), range(num_inputs)) for start in range(0, num_outputs, size)]
 
 
 def shard_heads(ranks: Ranks, num_heads: int, num_kv_heads: int) -> HeadShard:

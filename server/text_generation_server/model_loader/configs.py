@@ -4,6 +4,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from text_generation_server.checkpoint.config import Config, read_config
+from text_generation_server.checkpoint.gguf.config import derived_config
+from text_generation_server.checkpoint.gguf.model import GgufModel, is_gguf, read_gguf
 from text_generation_server.checkpoint.quant_config import QuantizationConfig, read_quantization_config
 from text_generation_server.models.configs.base import ModelConfig
 from text_generation_server.models.registry import parse_model_config
@@ -17,7 +19,18 @@ class CheckpointConfigs(NamedTuple):
     quantization: QuantizationConfig | None
 
 
-def read_configs(folder: Path) -> CheckpointConfigs:
-    """Raises a `StartupError` for an architecture, a setting or a quantisation method that cannot be served."""
-    raw = Config(read_config(folder))
-    return CheckpointConfigs(raw, parse_model_config(raw), read_quantization_config(raw, folder))
+def read_configs(path: Path) -> CheckpointConfigs:
+    """Reads the configs of a folder or of a GGUF file.
+
+    It raises a `StartupError` for an architecture, a setting or a quantisation method that cannot be served.
+    """
+    if is_gguf(path):
+        return gguf_configs(read_gguf(path))
+    raw = Config(read_config(path))
+    return CheckpointConfigs(raw, parse_model_config(raw), read_quantization_config(raw, path))
+
+
+def gguf_configs(gguf: GgufModel) -> CheckpointConfigs:
+    """Returns the configs that a GGUF header implies. None is for quantisation, since each tensor states its type."""
+    raw = derived_config(gguf)
+    return CheckpointConfigs(raw, parse_model_config(raw), None)

@@ -67,7 +67,7 @@ class DryRunResult:
 
 def dry_run_model(source: ModelSource, ranks: Ranks, speculative: bool = False) -> DryRunResult:
     """Makes a dry run of loading one rank's shard."""
-    tensors = _ZeroTensors(source.headers)
+    tensors = _ZeroTensors(source.headers, container=source.container())
     backend = DryRunBackend()
     matrices: list[MatrixInfo] = []
     builder = Builder(
@@ -83,7 +83,9 @@ def dry_run_model(source: ModelSource, ranks: Ranks, speculative: bool = False) 
     # A tensor that nothing read would mean that the model silently differs from the checkpoint.
     if unused := sorted(tensors.unused):
         others = f" and {len(unused) - 1} more" if len(unused) > 1 else ""
-        raise StartupError(f"The model that config.json describes has no use for tensor {unused[0]}{others}")
+        raise StartupError(
+            f"The model that {tensors.config_name} describes has no use for tensor {tensors.label(unused[0])}{others}"
+        )
     return DryRunResult(model, matrices, backend.other_bytes, frozenset(tensors.skipped))
 
 

@@ -1,4 +1,4 @@
-"""Loading a model from a checkpoint's folder, and quantising it on the way if `--quantize` asks for that."""
+"""Loading a model from a checkpoint, and quantising it on the way if `--quantize` asks for that."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -19,7 +19,6 @@ from text_generation_server.system.errors import StartupError
 from text_generation_server.weights.loader import Weights, WeightsLoader
 from text_generation_server.weights.quantize.blocks import INT8_GROUPS, LOAD_TIME_QUANTIZERS, BlockQuantizer
 from text_generation_server.weights.quantize.loader import QuantizingLoader
-from text_generation_server.weights.tensors import Tensors
 
 
 class LoadedModel(NamedTuple):
@@ -30,7 +29,7 @@ class LoadedModel(NamedTuple):
 
 
 def load_model(
-    folder: Path,
+    path: Path,
     backend: Backend,
     ranks: Ranks,
     quantize: str | None = None,
@@ -38,12 +37,12 @@ def load_model(
     speculative: bool = False,
     moe_ops: MoEOps | None = None,
 ) -> LoadedModel:
-    """Loads this rank's shard of the model.
+    """Loads this rank's shard of the model in `path`, which is a folder or a GGUF file.
 
     `on_progress` is told the fraction of the checkpoint that has been read. `speculative` also loads the draft model,
     if there is one. `moe_ops` runs the MoE layers' experts in place of the back end's own ops.
     """
-    source = ModelSource.open(folder)
+    source = ModelSource.open(path)
     # A dry run finds in a moment what would otherwise stop the load after minutes.
     stored_formats = dry_run_model(source, ranks).aliases
     if speculative:
@@ -59,7 +58,7 @@ def load_model(
         if backend.dtype != torch.float32:
             head_loader = QuantizingLoader(source.loader, INT8_GROUPS, device)
 
-    tensors = Tensors(source.headers, on_progress)
+    tensors = source.open_tensors(on_progress)
     builder = Builder(
         backend=backend,
         moe_ops=moe_ops or backend.moe,

@@ -101,5 +101,8 @@ def _load_hash_table(builder: Builder, name: str, config: DeepseekV4Config) -> T
     shape = config.vocab_size, config.moe.num_experts_per_tok
     table = builder.weights.get_table(name, shape, ["I64", "I32"]).long()
     if table.min() < 0 or table.max() >= num_experts:
-        raise StartupError(f"Tensor {name} names an expert that is not among the {num_experts} of config.json")
+        tensors = builder.weights.tensors
+        raise StartupError(
+            f"Tensor {tensors.label(name)} names an expert that is not among the {num_experts} of {tensors.config_name}"
+        )
     return table.to(builder.backend.device)

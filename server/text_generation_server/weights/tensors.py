@@ -1,11 +1,11 @@
-"""Reads a checkpoint's tensors by name from its safetensors files."""
+"""Reads a checkpoint's tensors by name from its files, which are safetensors unless a `Container` says otherwise."""
 
 import math
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -118,6 +118,46 @@ class _MappedFile:
         return tensor
 
 
+class Container(Protocol):
+    """A kind of weights file, such as safetensors or GGUF. Tensors go by their names in Hugging Face checkpoints."""
+
+    # What messages call the place where the model's sizes are declared.
+    config_name: str
+
+    def label(self, name: str) -> str:
+        """Returns what messages call a tensor, whether or not it exists."""
+
+    def read(self, name: str, header: Header, ranges: Sequence[range]) -> Tensor:
+        """Does the work of `Tensors.read`."""
+
+    def close(self) -> None:
+        """Releases what `read` holds open. A later `read` opens its file again."""
+
+
+class SafetensorsFiles:
+    """The `Container` for safetensors files, which it reads through a memory map."""
+
+    config_name = "config.json"
+
+    def __init__(self) -> None:
+        self._open_file: _MappedFile | None = None
+
+    def label(self, name: str) -> str:
+        return name
+
+    def read(self, name: str, header: Header, ranges: Sequence[range]) -> Tensor:
+        if self._open_file is None or self._open_file.path != header.file:
+            self._open_file = _MappedFile(header.file)
+        view = self._open_file.view(name, header)
+        if self._open_file.mapped_bytes > _MAX_MAPPED_BYTES:
+            self.close()
+        slices = tuple(as_slice(indices) for indices in ranges)
+        return view[slices].clone(memory_format=torch.contiguous_format)
+
+    def close(self) -> None:
+        self._open_file = None
+
+
 class Tensors:
     """A reader of a checkpoint's tensors by name, whichever files they are in. It is not thread-safe.
 
@@ -125,7 +165,12 @@ class Tensors:
     from the checkpoint's.
     """
 
-    def __init__(self, headers: Mapping[str, Header], on_progress: Callable[[float], None] = lambda _: None) -> None:
+    def __init__(
+        self,
+        headers: Mapping[str, Header],
+        on_progress: Callable[[float], None] = lambda _: None,
+        container: Container | None = None,
+    ) -> None:
         """`on_progress` is called with the fraction of the checkpoint's bytes that has been used."""
         self.headers = headers
         # The size in bytes of each tensor that has been neither read nor skipped.
@@ -134,7 +179,8 @@ class Tensors:
         self._total_bytes = sum(self.unused.values())
         self._used_bytes = 0
         self._on_progress = on_progress
-        self._open_file: _MappedFile | None = None
+        self._container = container or SafetensorsFiles()
+        self.config_name = self._container.config_name
         self._stored_to_model_name: dict[str, str] = {}
         self._model_to_stored_name: dict[str, str] = {}
 
@@ -149,6 +195,10 @@ class Tensors:
         """Returns the checkpoint's name for a tensor or layer that the model calls `name`."""
         return self._model_to_stored_name.get(name, name)
 
+    def label(self, name: str) -> str:
+        """Returns what messages call a tensor. A GGUF file has names of its own, and they are what its user knows."""
+        return self._container.label(name)
+
     def __contains__(self, name: str) -> bool:
         return name in self.headers
 
@@ -158,7 +208,7 @@ class Tensors:
 
     def header(self, name: str) -> Header:
         if name not in self:
-            raise StartupError(f"The checkpoint has no tensor {name}")
+            raise StartupError(f"The checkpoint has no tensor {self.label(name)}")
         return self.headers[name]
 
     def present(self, prefix: str, suffixes: Iterable[str]) -> tuple[str, ...]:
@@ -170,7 +220,7 @@ class Tensors:
         """Returns the header of a tensor, which must have one of `dtypes`."""
         header = self.header(name)
         if header.dtype not in dtypes:
-            raise StartupError(f"Tensor {name} is {header.dtype}, but should be {' or '.join(dtypes)}")
+            raise StartupError(f"Tensor {self.label(name)} is {header.dtype}, but should be {' or '.join(dtypes)}")
         return header
 
     def check(self, name: str, dtypes: Collection[str], *shapes: Sequence[int]) -> Header:
@@ -178,20 +228,16 @@ class Tensors:
         header = self.check_dtype(name, dtypes)
         if not any(header.shape == tuple(shape) for shape in shapes):
             expected = " or ".join(str(list(shape)) for shape in shapes)
-            raise StartupError(f"Tensor {name} has shape {list(header.shape)}, but config.json implies {expected}")
+            raise StartupError(
+                f"Tensor {self.label(name)} has shape {list(header.shape)}, but {self.config_name} implies {expected}"
+            )
         return header
 
     def read(self, name: str, *ranges: range) -> Tensor:
         """Returns a copy of a tensor, in its stored dtype, with its leading axes sliced to `ranges`."""
-        header = self.header(name)
-        if self._open_file is None or self._open_file.path != header.file:
-            self._open_file = _MappedFile(header.file)
-        view = self._open_file.view(name, header)
-        if self._open_file.mapped_bytes > _MAX_MAPPED_BYTES:
-            self.close()
+        values = self._container.read(name, self.header(name), ranges)
         self.use(name)
-        slices = tuple(as_slice(indices) for indices in ranges)
-        return view[slices].clone(memory_format=torch.contiguous_format)
+        return values
 
     def use(self, name: str) -> None:
         """Marks a tensor as used, and reports the progress."""
@@ -207,7 +253,7 @@ class Tensors:
 
     def close(self) -> None:
         """Releases the memory map. A later `read` opens its file again."""
-        self._open_file = None
+        self._container.close()
 
 
 def _open(file: Path) -> "safe_open":

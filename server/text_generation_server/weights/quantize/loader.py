@@ -32,7 +32,7 @@ class QuantizingLoader(WeightsLoader):
 
         weight = self.source.read(tensors, prefix, shape, aligned_rows, aligned_columns).dequantize().to(self.device)
         # Only the check for NaN and infinity is wanted here.
-        finite_absmax(weight, f"{prefix}.weight")
+        finite_absmax(weight, tensors.label(f"{prefix}.weight"))
         quantized = self.quantizer.quantize(weight)
         shard = quantized.cut(_relative_to(rows, aligned_rows), _relative_to(columns, aligned_columns))
         return shard.to(self.device) if self.device else shard
