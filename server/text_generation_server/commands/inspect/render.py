@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.table import Table
 
-from text_generation_server.commands.inspect.report import InspectReport, LayerGroup, ShardMemory
+from text_generation_server.commands.inspect.report import InspectReport, LayerGroup, ShardMemory, TensorType
 
 # Output that goes to a file or a pipe is given this width, so that no table row is wrapped.
 _UNWRAPPED_WIDTH = 1000
@@ -30,11 +30,23 @@ def _print_text(report: InspectReport) -> None:
         console.print(f"{report.model} would not load: {report.problem}", soft_wrap=True)
         return
     console.print(f"{report.model}: {report.model_type}, {report.weights:,} weights of {report.bits_per_weight} bits\n")
+    if report.gguf_files:
+        first, *others = report.gguf_files
+        console.print(f"GGUF file {first!r}" + (f", the first of {1 + len(others)} parts\n" if others else "\n"))
+        console.print(_types_table(report.tensor_types))
+        console.print()
     console.print(_layers_table(report.layers))
     console.print()
     console.print(_shards_table(report.shards))
     subject = "No weights were read. Stored as this config says, it" if report.from_config else "It"
     console.print(f"\n{subject} would load, with --num-shard from 1 to {report.shard_counts[-1]}.")
+
+
+def _types_table(tensor_types: Sequence[TensorType]) -> Table:
+    table = _new_table(text_columns=["Type"], number_columns=["Tensors", "Size"])
+    for tensor_type in tensor_types:
+        table.add_row(tensor_type.name, str(tensor_type.tensors), decimal(tensor_type.bytes))
+    return table
 
 
 def _layers_table(groups: Sequence[LayerGroup]) -> Table:

@@ -13,6 +13,10 @@ from pathlib import Path
 import torch
 
 from text_generation_server.checkpoint.config import CONFIG_FILE
+from text_generation_server.checkpoint.files import Checkpoint
+from text_generation_server.checkpoint.gguf.model import GgufModel
+from text_generation_server.checkpoint.gguf.tokenizer import tokenizer_files
+from text_generation_server.checkpoint.hub import Download
 from text_generation_server.checkpoint.memory import WeightGroup, weight_bytes
 from text_generation_server.checkpoint.resolve import resolve
 from text_generation_server.distributed.parallel_state import Ranks
@@ -35,6 +39,15 @@ class LayerGroup:
     matrices: int
     weights: int
     bits_per_weight: float
+
+
+@dataclass(frozen=True)
+class TensorType:
+    """The tensors of one type in a GGUF model. They count as they are stored, so a projection's experts are one."""
+
+    name: str
+    tensors: int
+    bytes: int
 
 
 @dataclass(frozen=True)
@@ -67,17 +80,23 @@ class InspectReport:
     # The `--quantize` values that name the checkpoint's formats.
     quantize: list[str] = field(default_factory=list)
     layers: list[LayerGroup] = field(default_factory=list)
+    # These two are empty unless the model is in GGUF files. The names show which model a folder or a tag selected.
+    gguf_files: list[str] = field(default_factory=list)
+    tensor_types: list[TensorType] = field(default_factory=list)
     # Every `--num-shard` that would load.
     shard_counts: list[int] = field(default_factory=list)
     shards: list[ShardMemory] = field(default_factory=list)
 
 
 def inspect_model(model: str, revision: str | None) -> InspectReport:
-    """Inspects a folder, a model on the Hub or a lone config file. A refusal to load becomes the report's `problem`."""
+    """Inspects what `--model-id` takes, or a lone config file. A refusal to load becomes the report's `problem`."""
     try:
         if config_file := _find_lone_config(model):
             return replace(_build_report(model, source_from_config(config_file)), from_config=True)
-        return _build_report(model, _open_checkpoint(model, revision))
+        checkpoint, download = resolve(model, revision)
+        if checkpoint.gguf:
+            return replace(_build_gguf_report(model, checkpoint.gguf), gguf_files=list(checkpoint.weights))
+        return _build_report(model, _open_checkpoint(checkpoint, download))
     except StartupError as error:
         return InspectReport(model, problem=str(error))
 
@@ -94,9 +113,8 @@ def _find_lone_config(model: str) -> Path | None:
     return None
 
 
-def _open_checkpoint(model: str, revision: str | None) -> ModelSource:
+def _open_checkpoint(checkpoint: Checkpoint, download: Download | None) -> ModelSource:
     """Opens a checkpoint. Of the weights files that are not in the cache, only the headers are downloaded."""
-    checkpoint, download = resolve(model, revision)
     if download is None:
         return ModelSource.open(checkpoint.folder)
     headers: dict[str, Header] = {}
@@ -108,6 +126,18 @@ def _open_checkpoint(model: str, revision: str | None) -> ModelSource:
             for name, tensor in download.repository.fetch_header(file_name, download.commit).items():
                 headers[name] = Header(file, tensor.dtype, tuple(tensor.shape))
     return ModelSource.open(checkpoint.folder, headers)
+
+
+def _build_gguf_report(model: str, gguf: GgufModel) -> InspectReport:
+    source = ModelSource.from_gguf(gguf)
+    # The header holds the tokenizer too, and the launcher would refuse one that cannot be built.
+    tokenizer_files(gguf)
+    sizes: defaultdict[str, list[int]] = defaultdict(list)
+    for tensor in gguf.tensors.values():
+        sizes[tensor.type].append(tensor.nbytes)
+    tensor_types = [TensorType(name, len(members), sum(members)) for name, members in sizes.items()]
+    tensor_types.sort(key=lambda tensor_type: tensor_type.bytes, reverse=True)
+    return replace(_build_report(model, source), tensor_types=tensor_types)
 
 
 def _build_report(model: str, source: ModelSource) -> InspectReport:

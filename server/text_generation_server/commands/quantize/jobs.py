@@ -11,12 +11,12 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from text_generation_kernels.layouts import Layout, Quantized
+from text_generation_kernels.layouts import Grid, Layout, Quantized
 from text_generation_server.commands.quantize.layer_encoding import LayerEncoding
 from text_generation_server.commands.quantize.safetensors_writer import SafetensorsWriter, TensorSpec, total_bytes
 from text_generation_server.model_loader.dry_run import MatrixInfo
 from text_generation_server.weights.loader import WeightsLoader
-from text_generation_server.weights.quantize.blocks import BlockQuantizer, finite_absmax
+from text_generation_server.weights.quantize.blocks import finite_absmax
 from text_generation_server.weights.tensors import FLOATS, Tensors
 
 _WEIGHTS_PER_SLICE = 1 << 21
@@ -59,7 +59,11 @@ class SliceReader:
             yield self.loader.read(self.tensors, matrix.prefix, matrix.shape, rows, range(num_columns))
 
     def absmax(self, matrix: MatrixInfo) -> float:
-        return max(finite_absmax(layout.dequantize(), _tensor_names(matrix)) for layout in self.slices(matrix))
+        return max(finite_absmax(layout.dequantize(), self.label(matrix)) for layout in self.slices(matrix))
+
+    def label(self, matrix: MatrixInfo) -> str:
+        """Names all of a layer's tensors for an error message, since a NaN in its weights may come from any of them."""
+        return " or ".join(map(self.tensors.label, matrix.format.tensors))
 
 
 class Job(Protocol):
@@ -91,7 +95,7 @@ class CopyJob:
     def run(self, reader: SliceReader, writer: SafetensorsWriter) -> None:
         for values in self._read_slices(reader.tensors):
             if self.spec.dtype in FLOATS:
-                finite_absmax(values, self.name)  # This refuses NaN and infinity.
+                finite_absmax(values, reader.tensors.label(self.name))  # This refuses NaN and infinity.
             writer.append(self.name, values)
 
     def _read_slices(self, tensors: Tensors) -> Iterator[Tensor]:
@@ -123,7 +127,7 @@ class DequantizeJob:
         for layout in reader.slices(self.matrix):
             weight = layout.dequantize().float()
             rounded = weight.to(_TORCH_FLOATS[self.dtype])
-            finite_absmax(rounded, _tensor_names(self.matrix))  # This refuses NaN and infinity.
+            finite_absmax(rounded, reader.label(self.matrix))  # This refuses NaN and infinity.
             error.add(weight, rounded)
             writer.append(f"{self.matrix.prefix}.weight", rounded)
         return error
@@ -153,8 +157,8 @@ class QuantizeJob:
         error = ErrorStats(self.matrix.prefix)
         for layout in reader.slices(self.matrix, block_rows):
             weight = layout.dequantize().float() * global_scale
-            finite_absmax(weight, _tensor_names(self.matrix))  # This refuses NaN and infinity.
-            quantized = _requantize_losslessly(quantizer, layout, weight) or quantizer.quantize(weight)
+            finite_absmax(weight, reader.label(self.matrix))  # This refuses NaN and infinity.
+            quantized = _requantize_losslessly(self.encoding, layout, weight) or quantizer.quantize(weight)
             error.add(weight, quantized.dequantize(), global_scale)
             self._append(writer, self.encoding.pack_rows(quantized))
         self._append(writer, self.encoding.pack_constants(self.matrix.shape, global_scale))
@@ -165,18 +169,23 @@ class QuantizeJob:
             writer.append(f"{self.matrix.prefix}.{suffix}", values)
 
 
-def _requantize_losslessly(quantizer: BlockQuantizer, stored: Layout, weight: Tensor) -> Quantized | None:
+def _requantize_losslessly(encoding: LayerEncoding, stored: Layout, weight: Tensor) -> Quantized | None:
     """Quantises `weight` with the scales that it was stored with. Returns None if that would change any weight.
 
     When the old and new codes are of one type, they then stay the same bit for bit.
     """
     if not isinstance(stored, Quantized):
         return None
-    block_rows, block_columns = quantizer.block
-    # Each new block takes the stored scale of its first weight.
-    scale_columns = stored.scales.columns[::block_columns]
-    scales = stored.scales.by_row()[::block_rows, scale_columns]
-    quantized = quantizer.quantize(weight, scales)
+    block_rows, block_columns = encoding.quantizer.block
+
+    def at_first_weights(grid: Grid) -> Tensor:
+        return grid.by_row()[::block_rows, grid.columns[::block_columns]]
+
+    # Each new block takes the stored scale of its first weight. Only a global scale can take the place of a factor.
+    scales = at_first_weights(stored.scales)
+    if stored.factors is not None and not encoding.has_global_scale:
+        scales = scales * at_first_weights(stored.factors)
+    quantized = encoding.quantizer.quantize(weight, scales)
     return quantized if torch.equal(quantized.dequantize(), weight) else None
 
 
@@ -195,8 +204,3 @@ def _row_ranges(num_rows: int, row_size: int, row_multiple: int = 1) -> Iterator
     rows_per_slice = row_multiple * math.ceil(_WEIGHTS_PER_SLICE / (row_multiple * row_size))
     for start in range(0, num_rows, rows_per_slice):
         yield range(start, min(start + rows_per_slice, num_rows))
-
-
-def _tensor_names(matrix: MatrixInfo) -> str:
-    """Names all of a layer's tensors for an error message, since a NaN in its weights may come from any of them."""
-    return " or ".join(matrix.format.tensors)

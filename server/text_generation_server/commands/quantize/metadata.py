@@ -1,16 +1,15 @@
-"""Writes the output's files other than its weights: the companion files, and config.json."""
+"""Writes the output's config.json."""
 
 import json
-import shutil
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from text_generation_server.checkpoint.config import CONFIG_FILE, read_config
-from text_generation_server.checkpoint.files import COMPANION_GLOBS
+from text_generation_server.checkpoint.config import CONFIG_FILE
 from text_generation_server.commands.quantize.layer_encoding import LayerEncoding, encoding_for
 from text_generation_server.commands.quantize.options import Activations, Dialect, Target
+from text_generation_server.commands.quantize.source_metadata import SourceMetadata
 from text_generation_server.weights.quantize.blocks import WHOLE_ROW
 
 # These keys describe how the source was quantised, and would be wrong for the output.
@@ -19,17 +18,10 @@ _SOURCE_QUANTIZATION_KEYS = ("quantization_config", "compression_config", "exper
 _SCALE_DTYPE_NAMES = {torch.float8_e8m0fnu: "torch.uint8", torch.float8_e4m3fn: "torch.float8_e4m3fn"}
 
 
-def copy_companions(source: Path, out: Path) -> None:
-    files = {file for glob in COMPANION_GLOBS for file in source.glob(glob) if file.is_file()}
-    for file in files:
-        copy = out / file.relative_to(source)
-        copy.parent.mkdir(exist_ok=True)
-        shutil.copyfile(file, copy)
-
-
-def write_config(source: Path, out: Path, target: Target, unquantized_layers: list[str]) -> None:
-    """Writes the source's config with a new `quantization_config`. Call it after `copy_companions`."""
-    config = read_config(source)
+def write_config(source: SourceMetadata, out: Path, target: Target, unquantized_layers: list[str]) -> None:
+    """Writes the source's config with a new `quantization_config`. Call it after `source.write_companions`."""
+    config = source.config()
+    unquantized_layers = source.module_names(unquantized_layers)
     for key in _SOURCE_QUANTIZATION_KEYS:
         config.pop(key, None)
     if not any(out.glob("*.py")):

@@ -30,7 +30,7 @@ class OutputFolder:
     Files are written to the staging folder, `.OUT.partial`. Once they are all on disk, an existing OUT is renamed to
     the backup folder, `.OUT.replaced`. Then the staging folder is renamed to OUT, and the backup is deleted.
 
-    In every method, `source` is the folder of the checkpoint that is being converted.
+    In every method, `source` is the folder from which the run copies companion files, if it copies any.
     """
 
     def __init__(self, out: str, overwrite: bool) -> None:

@@ -7,20 +7,22 @@ from dataclasses import dataclass
 from enum import Enum
 
 from text_generation_server.checkpoint.config import stored_dtype
+from text_generation_server.checkpoint.gguf.types import BLOCK_SIZES
 from text_generation_server.commands.quantize.jobs import CopyJob, DequantizeJob, Job, QuantizeJob
 from text_generation_server.commands.quantize.layer_encoding import encoding_for
 from text_generation_server.commands.quantize.options import LayerPattern, Scheme, Target
 from text_generation_server.commands.quantize.safetensors_writer import TensorSpec
+from text_generation_server.commands.quantize.up_projection import join_up_projections
 from text_generation_server.distributed.parallel_state import Ranks
 from text_generation_server.model_loader.dry_run import MatrixInfo, dry_run_model
 from text_generation_server.model_loader.source import ModelSource
 from text_generation_server.system.errors import StartupError
 from text_generation_server.weights.gptq import zero_biases
-from text_generation_server.weights.tensors import FLOATS, SAFETENSORS_FLOATS, Tensors
+from text_generation_server.weights.tensors import FLOATS, SAFETENSORS_FLOATS
 
 _LM_HEAD = "lm_head"
-# A weight of one of these dtypes has an element for each weight, so its shape is that of the matrix.
-_UNPACKED_DTYPES = (*FLOATS, "F8_E4M3", "F8_E5M2")
+# A tensor of one of these dtypes, or of GGUF's blocks, has the shape of its matrix.
+_UNPACKED_DTYPES = (*FLOATS, "F8_E4M3", "F8_E5M2", *(name for name, block in BLOCK_SIZES.items() if block.weights > 1))
 # vLLM and SGLang fuse some projections into one matrix. This maps each of them to the first of its set.
 _FUSED_WITH = {
     "k_proj": "q_proj",
@@ -57,7 +59,8 @@ class ConversionPlan:
 def make_plan(source: ModelSource, target: Target, ignore: Sequence[LayerPattern]) -> ConversionPlan:
     dry_run = dry_run_model(source, Ranks())
     served = dry_run.distinct_matrices
-    matrices = [*served, *_unserved_matrices(source, served)]
+    stored = [*served, *_unserved_matrices(source, served)]
+    matrices = join_up_projections(stored)
 
     _check_patterns_match(ignore, matrices)
     unquantized = _choose_unquantized(matrices, target, ignore)
@@ -70,14 +73,14 @@ def make_plan(source: ModelSource, target: Target, ignore: Sequence[LayerPattern
     # Tensors that belong to no matrix, such as norms and biases, are copied. The exception is AutoGPTQ's all-zero
     # biases, which readers skip only beside GPTQ's codes.
     not_copied = {name for matrix in matrices for name in matrix.format.tensors}
-    not_copied.update(zero_biases(Tensors(source.headers), dry_run.skipped))
+    not_copied.update(zero_biases(source.open_tensors(), dry_run.skipped))
     jobs |= {name: _copy_job(source, name) for name in source.headers if name not in not_copied}
 
     return ConversionPlan(
         jobs=[jobs[name] for name in sorted(jobs, key=_natural_sort_key)],
         quantized=quantized,
         unquantized=unquantized,
-        source_formats=sorted({matrix.format.name for matrix in matrices if _is_quantized(matrix)}),
+        source_formats=sorted({matrix.format.name for matrix in stored if _is_quantized(matrix)}),
     )
 
 
@@ -99,6 +102,9 @@ def _layer_jobs(
             continue
         if _is_quantized(matrix):
             jobs[matrix.prefix] = DequantizeJob(matrix, float_dtype)
+        elif f"{matrix.prefix}.weight" not in source.headers:
+            # A matrix that is joined from two tensors cannot be copied, but it keeps their dtype.
+            jobs[matrix.prefix] = DequantizeJob(matrix, matrix.format.name)
         else:
             # Only the weight is copied. Any scales beside it belong to the source's quantisation config.
             jobs[matrix.prefix] = _copy_job(source, f"{matrix.prefix}.weight")
@@ -144,7 +150,7 @@ def _unserved_matrices(source: ModelSource, served: Collection[MatrixInfo]) -> I
     served_by_local_name = {_name_within_layer(matrix.prefix): matrix for matrix in served}
     stored_prefixes = {name.rpartition(".")[0] for name in source.headers}
     served_prefixes = {matrix.prefix for matrix in served}
-    tensors = Tensors(source.headers)
+    tensors = source.open_tensors()
     for prefix in sorted(stored_prefixes - served_prefixes):
         counterpart = served_by_local_name.get(_name_within_layer(prefix))
         weight = source.headers.get(f"{prefix}.weight")

@@ -19,10 +19,10 @@ from text_generation_server.commands.quantize.safetensors_writer import (
     weights_file_names,
     write_index,
 )
+from text_generation_server.commands.quantize.up_projection import JoiningLoader
 from text_generation_server.model_loader.source import ModelSource
 from text_generation_server.system.logs import LoggedProgress
 from text_generation_server.system.resources import usable_cores
-from text_generation_server.weights.tensors import Tensors
 
 # This bounds the memory. Each thread takes up to about 200 MB, for its slices and for mapped pages of the source.
 _MAX_THREADS = 4
@@ -81,7 +81,7 @@ class _JobRunner(threading.local):
 
     def __init__(self, source: ModelSource) -> None:
         # `threading.local` calls this again in each thread that uses the object.
-        self._reader = SliceReader(Tensors(source.headers), source.loader)
+        self._reader = SliceReader(source.open_tensors(), JoiningLoader(source.loader))
 
     def run(self, writer: SafetensorsWriter, job: Job) -> ErrorStats | None:
         return job.run(self._reader, writer)
