@@ -47,6 +47,8 @@ class FakeHub(ThreadingHTTPServer):
         self.listed_sizes: dict[str, int] = {}
         # The transfer of this file stops half way, until the server closes.
         self.stalled_file: str | None = None
+        # Some mirrors answer a request for a range with the whole file.
+        self.serves_ranges = True
 
         # The path of every request, and the name of every file whose whole content was requested.
         self.requests: list[str] = []
@@ -135,7 +137,8 @@ class _Handler(BaseHTTPRequestHandler):
             return self._reply(HTTPStatus.UNAUTHORIZED, {"X-Error-Code": "GatedRepo"})
         content = commit.files[name]
         headers = {"X-Repo-Commit": commit.sha, "ETag": f'"{_sha1(content)}"'}
-        if byte_range := re.fullmatch(r"bytes=(?P<first>\d+)-(?P<last>\d+)", self.headers["Range"] or ""):
+        byte_range = re.fullmatch(r"bytes=(?P<first>\d+)-(?P<last>\d+)", self.headers["Range"] or "")
+        if byte_range and hub.serves_ranges:
             part = content[int(byte_range["first"]) : int(byte_range["last"]) + 1]
             return self._reply(HTTPStatus.PARTIAL_CONTENT, headers, part)
         if self.command == "GET":
@@ -156,7 +159,9 @@ class _Handler(BaseHTTPRequestHandler):
             self.wfile.write(body[: len(body) // 2])
             self.server.closing.wait()
         else:
-            self.wfile.write(body)
+            # A client that has all that it wants may hang up.
+            with contextlib.suppress(ConnectionError):
+                self.wfile.write(body)
 
 
 def _sha1(content: bytes) -> str:

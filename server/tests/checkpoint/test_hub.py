@@ -7,7 +7,7 @@ import pytest
 import safetensors.numpy
 from huggingface_hub import constants
 
-from fake_hub import fake_hub, write_cache
+from fake_hub import write_cache
 from text_generation_server.checkpoint.hub import HubError
 from text_generation_server.checkpoint.resolve import WeightsOverride, resolve
 from text_generation_server.system.errors import StartupError
@@ -15,26 +15,6 @@ from text_generation_server.system.errors import StartupError
 REPO = "acme/tiny"
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 FILES = {"config.json": b"{}", "model.safetensors": b"weights"}
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    """Points huggingface_hub, which read the environment when it was imported, at a fake Hub and an empty cache."""
-    for variable in ("HF_API_TOKEN", "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"):
-        monkeypatch.delenv(variable, raising=False)
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    with fake_hub() as hub:
-        overrides = {
-            "ENDPOINT": hub.url,
-            "HUGGINGFACE_CO_URL_TEMPLATE": hub.url + "/{repo_id}/resolve/{revision}/{filename}",
-            "HF_HOME": str(tmp_path),
-            "HF_HUB_CACHE": str(tmp_path / "hub"),
-            "HF_TOKEN_PATH": str(tmp_path / "token"),
-            "HF_HUB_OFFLINE": False,
-        }
-        for name, value in overrides.items():
-            monkeypatch.setattr(constants, name, value)
-        yield hub
 
 
 @pytest.fixture

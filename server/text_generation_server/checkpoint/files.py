@@ -104,7 +104,7 @@ class Checkpoint:
     @classmethod
     def of_gguf(cls, name: str, folder: Path, gguf: GgufModel, sizes: Mapping[str, int], commit: str | None) -> Self:
         if not gguf.tensors:
-            raise StartupError(f"{name} has no tensors: it holds a vocabulary or other metadata, and not a model")
+            raise StartupError(f"{gguf.files[0]} has no tensors: it holds only metadata, such as a vocabulary")
         files = (file.relative_to(folder).as_posix() for file in gguf.files)
         return cls(name, folder, {file: sizes[file] for file in files}, commit, gguf)
 

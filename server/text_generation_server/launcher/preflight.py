@@ -12,17 +12,22 @@ from rich.filesize import decimal
 
 from text_generation_server.checkpoint.config import stored_dtype
 from text_generation_server.checkpoint.files import TOKENIZER_FILE, Checkpoint
+from text_generation_server.checkpoint.gguf.metadata_files import write_metadata_files
 from text_generation_server.checkpoint.hub import Download
 from text_generation_server.checkpoint.memory import groups_from_file_size
-from text_generation_server.checkpoint.quant_config import check_quantize_flag_against_method
+from text_generation_server.checkpoint.quant_config import (
+    FormatFamily,
+    Quantize,
+    check_quantize_flag,
+    check_quantize_flag_against_method,
+)
 from text_generation_server.checkpoint.resolve import WeightsOverride, resolve
 from text_generation_server.launcher.args.settings import Settings
 from text_generation_server.launcher.capacity import Capacity, Footprint
 from text_generation_server.launcher.commands import tokenizer_check_command
 from text_generation_server.launcher.scratch import scratch_folder
 from text_generation_server.launcher.supervisor import describe_exit
-from text_generation_server.model_loader.configs import read_configs
-from text_generation_server.models.configs.base import ModelConfig
+from text_generation_server.model_loader.configs import CheckpointConfigs, gguf_configs, read_configs
 from text_generation_server.system.errors import StartupError
 from text_generation_server.system.resources import available_memory, free_disk_bytes
 
@@ -36,25 +41,17 @@ def run_preflight(settings: Settings, scratch: Path) -> Checkpoint:
         cache=settings.huggingface_hub_cache,
         override_folder=settings.weights_cache_override,
     )
-    # The shard makes the same call, so a bad config gets the same error here.
-    config, model_config, quantization = read_configs(checkpoint.folder)
-    _check_lengths(settings, model_config.max_positions)
+    configs = _read_configs(checkpoint)
+    _check_lengths(settings, configs.model.max_positions)
 
     download_bytes = download.missing_bytes if download else 0
     # With nothing to download, this check is left to the shard, which sees the tensors. They are surer than the config.
     if settings.quantize and download_bytes:
-        method = quantization.method if quantization else None
-        check_quantize_flag_against_method(settings.quantize, method, checkpoint.name)
+        _check_quantize_flag(settings.quantize, checkpoint, configs)
 
-    file_bytes = sum(checkpoint.weights.values())
-    if quantization:
-        footprint = Footprint(download_bytes, file_bytes)
-    else:
-        footprint = _unquantized_footprint(download_bytes, file_bytes, stored_dtype(config.values), model_config)
+    footprint = _footprint(download_bytes, checkpoint, configs)
     _measure_capacity(settings, checkpoint.folder).check(checkpoint.name, footprint, settings.quantize)
-    # The router converts a tiktoken.model, and leaves the result for the shards. The model's folder may be read-only.
-    if not (checkpoint.folder / TOKENIZER_FILE).exists():
-        checkpoint = replace(checkpoint, converted_folder=scratch)
+    checkpoint = _with_converted_folder(checkpoint, scratch)
     _check_tokenizer(settings, checkpoint)
 
     if download:
@@ -66,7 +63,7 @@ def download_only(model_id: str, revision: str | None, override_folder: Path | N
     """Runs `download-weights`. It checks the disk but not the memory, because another machine may do the serving."""
     with scratch_folder(Path(constants.HF_HOME)) as scratch:
         checkpoint, download = _resolve(model_id, revision, scratch, cache=None, override_folder=override_folder)
-        read_configs(checkpoint.folder)
+        _read_configs(checkpoint)
         if download is None:
             logger.info("There is nothing to download")
             return
@@ -89,6 +86,35 @@ def _resolve(
     return resolve(model_id, revision, cache, override)
 
 
+def _read_configs(checkpoint: Checkpoint) -> CheckpointConfigs:
+    # The shard reads the configs in the same way, so a bad one gets the same error here.
+    return gguf_configs(checkpoint.gguf) if checkpoint.gguf else read_configs(checkpoint.folder)
+
+
+def _with_converted_folder(checkpoint: Checkpoint, scratch: Path) -> Checkpoint:
+    """Gives the metadata files that a model lacks a place in `scratch`, because its own folder may be read-only."""
+    if checkpoint.gguf:
+        folder = scratch / "gguf"
+        try:
+            write_metadata_files(checkpoint.gguf, folder)
+        except OSError as error:
+            raise StartupError(f"{folder} cannot be written: {error.strerror}. Name another folder in TMPDIR") from None
+        return replace(checkpoint, converted_folder=folder)
+    if not (checkpoint.folder / TOKENIZER_FILE).exists():
+        # The router converts a tiktoken.model, and leaves the result for the shards.
+        return replace(checkpoint, converted_folder=scratch)
+    return checkpoint
+
+
+def _check_quantize_flag(quantize: Quantize, checkpoint: Checkpoint, configs: CheckpointConfigs) -> None:
+    if checkpoint.gguf is None:
+        method = configs.quantization.method if configs.quantization else None
+        check_quantize_flag_against_method(quantize, method, checkpoint.name)
+    elif quantize is not Quantize.GGUF:
+        aliases = FormatFamily.GGUF.aliases() if checkpoint.gguf.is_quantized else ()
+        check_quantize_flag(quantize, aliases, checkpoint.name)
+
+
 def _check_lengths(settings: Settings, max_positions: int) -> None:
     """Refuses limits beyond the model's context. The KV cache's size is known only after loading."""
     for flag, tokens, largest in (
@@ -101,10 +127,14 @@ def _check_lengths(settings: Settings, max_positions: int) -> None:
             )
 
 
-def _unquantized_footprint(download_bytes: int, file_bytes: int, dtype: str, config: ModelConfig) -> Footprint:
+def _footprint(download_bytes: int, checkpoint: Checkpoint, configs: CheckpointConfigs) -> Footprint:
+    file_bytes = sum(checkpoint.weights.values())
+    gguf, config = checkpoint.gguf, configs.model
+    if configs.quantization or (gguf and gguf.is_quantized):
+        return Footprint(download_bytes, file_bytes)
     groups = groups_from_file_size(
         file_bytes,
-        dtype,
+        gguf.stored_dtype if gguf else stored_dtype(configs.raw.values),
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
         tie_word_embeddings=config.tie_word_embeddings,

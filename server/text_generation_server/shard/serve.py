@@ -10,6 +10,8 @@ import torch
 from loguru import logger
 
 from text_generation_kernels.backend import Backend
+from text_generation_server.checkpoint.gguf.model import is_gguf
+from text_generation_server.checkpoint.quant_config import Quantize
 from text_generation_server.distributed import rendezvous
 from text_generation_server.distributed.parallel_state import Ranks
 from text_generation_server.model_loader.load import LoadedModel, load_model
@@ -35,26 +37,26 @@ class Shard(NamedTuple):
     server: grpc.Server
 
 
-def serve(folder: Path, config: ShardConfig, endpoint: ShardEndpoint, tokenizer_folder: Path | None = None) -> None:
-    start_shard(folder, config, endpoint, tokenizer_folder).server.wait_for_termination()
+def serve(path: Path, config: ShardConfig, endpoint: ShardEndpoint, tokenizer_folder: Path | None = None) -> None:
+    start_shard(path, config, endpoint, tokenizer_folder).server.wait_for_termination()
 
 
 def start_shard(
-    folder: Path, config: ShardConfig, endpoint: ShardEndpoint, tokenizer_folder: Path | None = None
+    path: Path, config: ShardConfig, endpoint: ShardEndpoint, tokenizer_folder: Path | None = None
 ) -> Shard:
     ranks = rendezvous.ranks_from_environment(config.expert_parallel)
     torch.set_num_threads(num_threads(ranks))
-    backend = choose_backend(folder, config, ranks)
+    backend = choose_backend(path, config, ranks)
     dtype = str(backend.dtype).removeprefix("torch.")
     logger.info("Using the {} back end on {}, in {}", backend.name, backend.hardware, dtype)
     rendezvous.init_process_group(ranks, backend.device)
 
-    model, quantization = _load(folder, backend, ranks, config)
+    model, quantization = _load(path, backend, ranks, config)
     if backend.has_thread_pool:
         # Two thread pools that spin would fight over the cores, so torch's is used only for loading.
         torch.set_num_threads(1)
 
-    structured_output = StructuredOutputManager(tokenizer_folder or folder, model.vocabulary.size, ranks)
+    structured_output = StructuredOutputManager(tokenizer_folder or path, model.vocabulary.size, ranks)
     worker, num_blocks = initialize_worker(model, backend, ranks, config, structured_output)
     warmup.run_trial_request(worker)
     info = ShardInfo(
@@ -76,7 +78,7 @@ def start_shard(
     return Shard(model, backend, start_server(ShardService(info, worker), endpoint, config.max_concurrent_requests))
 
 
-def _load(folder: Path, backend: Backend, ranks: Ranks, config: ShardConfig) -> LoadedModel:
+def _load(path: Path, backend: Backend, ranks: Ranks, config: ShardConfig) -> LoadedModel:
     progress = ThrottledLog(_SECONDS_BETWEEN_PROGRESS)
 
     def log_progress(fraction: float) -> None:
@@ -84,7 +86,9 @@ def _load(folder: Path, backend: Backend, ranks: Ranks, config: ShardConfig) -> 
 
     started = time.monotonic()
     speculative = config.speculate > 0
-    loaded = load_model(folder, backend, ranks, config.quantize, log_progress, speculative)
+    # As in vLLM, "gguf" names any GGUF file, even an unquantised one.
+    quantize = None if config.quantize is Quantize.GGUF and is_gguf(path) else config.quantize
+    loaded = load_model(path, backend, ranks, quantize, log_progress, speculative)
     logger.info("Loaded the weights ({}) in {:.1f} s", loaded.quantization or "unquantised", time.monotonic() - started)
     if speculative and loaded.model.draft_model:
         logger.info("Drafting with the checkpoint's MTP layer, or by n-gram look-up where that promises more")

@@ -56,6 +56,12 @@ class GgufModel:
     def is_quantized(self) -> bool:
         return any(tensor.type not in UNQUANTIZED_TYPES for tensor in self.tensors.values())
 
+    @property
+    def stored_dtype(self) -> str:
+        """The dtype of an unquantised model's weights. The largest tensor tells, since the norms are always F32."""
+        largest = max(self.tensors.values(), key=lambda tensor: math.prod(tensor.shape))
+        return {"F32": "float32", "F16": "float16"}.get(largest.type, "bfloat16")
+
 
 def is_gguf(path: Path) -> bool:
     """Tells whether `path` is meant as a GGUF file: by its name, or else by its first bytes, as for Ollama's blobs."""

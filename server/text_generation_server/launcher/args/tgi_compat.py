@@ -101,7 +101,10 @@ def read_wiggle_room() -> float:
 def check_download_options(*, extension: str, merge_lora: bool, auto_convert: bool, trust_remote_code: bool) -> None:
     """Refuses or warns about the options of TGI's `download-weights`, which its init containers pass."""
     if extension != ".safetensors" or merge_lora:
-        raise StartupError("Only .safetensors weights are read: --extension and --merge-lora are not supported")
+        raise StartupError(
+            "--extension and --merge-lora are not supported. Only .safetensors and GGUF weights are read, and "
+            "owner/repo:TAG chooses a GGUF model"
+        )
     if auto_convert:
         logger.warning("--auto-convert has no effect")
     if trust_remote_code:

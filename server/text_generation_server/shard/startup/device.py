@@ -9,7 +9,9 @@ from loguru import logger
 from text_generation_kernels.backend import Backend
 from text_generation_kernels.reference import ReferenceBackend
 from text_generation_server.checkpoint.config import read_config, stored_dtype
+from text_generation_server.checkpoint.gguf.model import is_gguf
 from text_generation_server.distributed.parallel_state import Ranks
+from text_generation_server.model_loader.configs import read_configs
 from text_generation_server.models.registry import architecture_of
 from text_generation_server.shard.settings import BackendName, KVCacheDtype, ShardConfig
 from text_generation_server.shard.startup import triton_check
@@ -26,10 +28,10 @@ def num_threads(ranks: Ranks) -> int:
     return max(1, int(requested) if requested.isdecimal() else usable_cores() // ranks.local_world_size)
 
 
-def choose_backend(folder: Path, config: ShardConfig, ranks: Ranks) -> Backend:
+def choose_backend(path: Path, config: ShardConfig, ranks: Ranks) -> Backend:
     device = _choose_device(config, ranks)
     uses_cpu_kernels = device.type == "cpu" and config.backend in (BackendName.AUTO, BackendName.CPU)
-    dtype = _choose_dtype(folder, config, has_float32_activations=uses_cpu_kernels)
+    dtype = _choose_dtype(path, config, has_float32_activations=uses_cpu_kernels)
     if config.backend is BackendName.TRITON or (config.backend is BackendName.AUTO and device.type == "cuda"):
         if not (reason := triton_check.why_unavailable(device)):
             cache_dtype = _CACHE_DTYPES[config.kv_cache_dtype] if config.kv_cache_dtype else None
@@ -47,11 +49,11 @@ def choose_backend(folder: Path, config: ShardConfig, ranks: Ranks) -> Backend:
     return ReferenceBackend(device, dtype)
 
 
-def _choose_dtype(folder: Path, config: ShardConfig, has_float32_activations: bool) -> torch.dtype:
+def _choose_dtype(path: Path, config: ShardConfig, has_float32_activations: bool) -> torch.dtype:
     if config.dtype:
         requested: torch.dtype = getattr(torch, config.dtype)
         return requested
-    model_config = read_config(folder)
+    model_config = read_configs(path).raw.values if is_gguf(path) else read_config(path)
     if stored_dtype(model_config) != "float16":
         return torch.bfloat16
     # DeepSeek's models were trained in bfloat16, and V2's residual stream and MoE output overflow float16.
