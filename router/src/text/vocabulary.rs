@@ -33,8 +33,10 @@ impl Vocabulary {
             let bytes = if special {
                 token.into_bytes()
             } else if byte_level {
-                let bytes: Option<_> = token.chars().map(byte_level_byte).collect();
-                bytes.unwrap_or_else(|| token.into_bytes())
+                let bytes: Option<Vec<_>> = token.chars().map(byte_level_byte).collect();
+                // An added token is plain text, even if its letters are also symbols of bytes, as DeepSeek's `ü` is.
+                let is_spelled = |bytes: &Vec<_>| !added.contains_key(&id) || may_be_in_text(bytes);
+                bytes.filter(is_spelled).unwrap_or_else(|| token.into_bytes())
             } else if let Some(byte) = fallback_byte(&token).filter(|_| byte_fallback) {
                 vec![byte]
             } else {
@@ -86,8 +88,37 @@ pub(super) fn byte_level_byte(symbol: char) -> Option<u8> {
     }
 }
 
+/// True for whole characters, and for one byte of a character.
+fn may_be_in_text(bytes: &[u8]) -> bool {
+    matches!(bytes, [0x80..=0xBF | 0xC2..=0xF4]) || str::from_utf8(bytes).is_ok()
+}
+
 /// The byte of a SentencePiece byte-fallback token, such as `<0xE4>`.
 fn fallback_byte(token: &str) -> Option<u8> {
     let digits = token.strip_prefix("<0x")?.strip_suffix('>')?;
     u8::from_str_radix(digits, 16).ok().filter(|_| digits.len() == 2)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use crate::text::test_tokenizers::{build, byte_level};
+
+    #[test]
+    fn an_added_token_of_latin_letters_is_plain_text_unless_it_is_a_byte_of_a_character() {
+        let mut json = byte_level();
+        for content in ["ü", "café", "é"] {
+            json["added_tokens"].as_array_mut().unwrap().push(json!({
+                "id": 0, "content": content, "special": false, "normalized": false,
+                "single_word": false, "lstrip": false, "rstrip": false,
+            }));
+        }
+        let tokenizer = build(&json, None);
+        // The first byte of 雨 has the symbol é.
+        let text = "für café 雨";
+        let ids = tokenizer.encode(text).unwrap();
+        let bytes: Vec<_> = ids.iter().flat_map(|&id| tokenizer.vocabulary().bytes(id)).copied().collect();
+        assert_eq!(bytes, text.as_bytes());
+    }
 }
