@@ -8,9 +8,11 @@ from collections import Counter
 
 import pytest
 import tiktoken
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from api_client import http_client
 from fake_hub import fake_hub
+from gguf_vocabularies import header, load_tokenizer
 from scripted_shard import ROUTER, serve_scripted
 from serving import serve
 from tiny_models import V3_ROUTING, write_deepseek
@@ -96,6 +98,15 @@ def test_ids_and_text_are_those_of_tiktoken(tmp_path, ranks, oracle):
         http.post("/v1/chat/completions", json={"messages": messages, "max_tokens": 1}).raise_for_status()
         user, end, assistant = (NUM_ORDINARY + offset for offset in (3, 2, 4))
         assert list(shard.admitted[-1].token_ids) == [user, *oracle.encode_ordinary("海[EOT]"), end, assistant]
+
+
+def test_a_gguf_file_with_no_merges_gives_the_ids_of_tiktoken(ranks, oracle):
+    symbols = bytes_to_unicode()
+    tokens = ["".join(symbols[byte] for byte in token) for token in ranks]
+    tokenizer = load_tokenizer(header(model="gpt2", pre="kimi-k2", tokens=tokens))
+    for seed in range(1, 41):
+        text = random_text(seed, 500)
+        assert tokenizer.encode(text).ids == oracle.encode(text), seed
 
 
 def test_tokens_that_a_fine_tune_added_keep_their_ids(tmp_path, ranks):

@@ -154,21 +154,22 @@ def _mark_padding(keys: Config, tokens: list[str], types: list[int]) -> None:
 
 
 def _mark_control(tokens: list[str], types: list[int], named_ids: Mapping[str, int], chat_templates: str) -> None:
-    """Types as control the markers that a file has as ordinary tokens, which would be cut up in a prompt."""
+    """Types as control the markers that old converters did not, which would be cut up in a prompt or shown as text."""
     for role, token_id in named_ids.items():
         # A role is sometimes given to whatever has id 0, such as "!".
         if role in ("bos", *_STOP_ROLES) and len(tokens[token_id]) > 1 and types[token_id] != TokenType.BYTE:
             types[token_id] = TokenType.CONTROL
+    # Qwen has "</s>" as an ordinary token, so only a name with bars proves that such a token is a marker.
     markers = {*_BARRED_NAME.findall(chat_templates), *filter(_BARRED_NAME.fullmatch, _END_TOKENS)}
     for token_id, token in enumerate(tokens):
-        if token in markers and types[token_id] == TokenType.NORMAL:
+        is_untyped_marker = types[token_id] == TokenType.NORMAL and token in markers
+        if is_untyped_marker or (types[token_id] == TokenType.USER_DEFINED and token in _END_TOKENS):
             types[token_id] = TokenType.CONTROL
 
 
 def _stop_ids(tokens: list[str], types: list[int], named_ids: Mapping[str, int]) -> list[int]:
-    # Qwen has "</s>" as an ordinary token, so a name alone is not enough.
-    added = (TokenType.CONTROL, TokenType.USER_DEFINED)
-    ends = {token: index for index, token in enumerate(tokens) if token in _END_TOKENS and types[index] in added}
+    control = ((token, index) for index, token in enumerate(tokens) if types[index] == TokenType.CONTROL)
+    ends = {token: index for token, index in control if token in _END_TOKENS}
     # In the Harmony format, this token ends one message of an answer that goes on.
     if "<|return|>" in ends:
         ends.pop("<|end|>", None)
