@@ -2,9 +2,12 @@
 
 import json
 import shutil
+from collections import Counter
 
 import pytest
+from gguf import GGUFReader
 
+from gguf_models import ARCHITECTURES, write_gguf
 from local_shard import LocalShard
 from oracle import write_fp8_twins
 from references import SHARED, needs_shared
@@ -106,6 +109,65 @@ def test_a_config_alone_is_not_guessed_at(tmp_path, inspect):
     for file in tmp_path.glob("*.safetensors"):
         file.unlink()
     assert "no .safetensors weights" in inspect(tmp_path)[1]["problem"]
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_a_gguf_model_has_its_types_and_the_shape_of_its_twin(tmp_path, inspect, architecture):
+    path, twin = write_gguf(tmp_path, architecture, ["Q4_K", "IQ2_XXS"], parts=2)
+    parts = sorted(path.parent.iterdir())
+    counts, sizes = Counter(), Counter()
+    for tensor in (tensor for part in parts for tensor in GGUFReader(part).tensors):
+        counts[tensor.tensor_type.name] += 1
+        sizes[tensor.tensor_type.name] += tensor.n_bytes
+
+    loads, report = inspect(parts[1])
+    assert loads
+    assert report["gguf_files"] == [part.name for part in parts]
+    assert report["tensor_types"] == [
+        {"name": name, "tensors": counts[name], "bytes": size} for name, size in sizes.most_common()
+    ]
+    assert report["quantize"] == ["gguf"]
+    _, expected = inspect(twin)
+    assert (expected["gguf_files"], expected["tensor_types"]) == ([], [])
+    assert all(report[key] == expected[key] for key in ("model_type", "weights", "shard_counts"))
+    assert report["shards"][0]["cache_bytes_per_token"] == expected["shards"][0]["cache_bytes_per_token"]
+
+
+def test_the_memory_of_a_gguf_model_is_its_matrices_and_a_copy_of_w_uk(tmp_path, inspect):
+    path, _ = write_gguf(tmp_path, "deepseek2", "Q4_K")
+    matrices = [tensor for tensor in GGUFReader(path).tensors if len(tensor.shape) > 1]
+    copies = sum(2 * tensor.n_elements for tensor in matrices if "attn_k_b" in tensor.name)
+    assert inspect(path)[1]["shards"][0]["weight_bytes"] == sum(tensor.n_bytes for tensor in matrices) + copies
+
+
+def test_a_tag_on_the_hub_is_inspected_with_no_download(tmp_path, inspect, hub):
+    path, _ = write_gguf(tmp_path, parts=2)
+    parts = {f"Q8_0/{part.name}": part.read_bytes() for part in sorted(path.parent.iterdir())}
+    hub.publish("acme/tiny", parts | {"tiny-Q2_K.gguf": b"other"})
+    _, expected = inspect(path.parent)
+    assert inspect("acme/tiny:Q8_0") == (True, expected | {"model": "acme/tiny:Q8_0", "gguf_files": list(parts)})
+    assert hub.downloads == []
+    _, text = inspect("acme/tiny:Q8_0", as_json=False)
+    assert "'Q8_0/tiny-00001-of-00002.gguf', the first of 2 parts" in text
+    assert ["F32", "5", "5.1", "kB"] in [line.split() for line in text.splitlines()]
+
+
+@pytest.mark.parametrize(
+    ("metadata", "cause"),
+    [
+        ({"tokenizer.ggml.pre": "novel"}, "tokenizer.ggml.pre"),
+        ({"llama.logit_scale": 2.0}, "llama.logit_scale"),
+        ({"llama.feed_forward_length": 512}, "blk.0.ffn_gate.weight"),
+    ],
+)
+def test_a_refusal_names_the_gguf_file_and_the_cause(tmp_path, inspect, metadata, cause):
+    path, _ = write_gguf(tmp_path, num_hidden_layers=1, metadata=metadata)
+    loads, report = inspect(path)
+    assert not loads
+    assert str(path) in report["problem"]
+    assert cause in report["problem"]
+    path.write_bytes(path.read_bytes()[:-1000])
+    assert f"{path} is cut off" in inspect(path)[1]["problem"]
 
 
 @needs_shared
