@@ -7,7 +7,7 @@ image:
   pullSecrets: []
 
 model:
-  # A Hub id, a short name, or a folder in one of the volumes.
+  # A Hub id, a short name, owner/repo:TAG for a GGUF model, or a folder or a GGUF file in one of the volumes.
   id: HuggingFaceTB/SmolLM2-135M-Instruct
   revision: ""
   # fp8, int8 or int4 quantises while loading. A quantised checkpoint needs none.
