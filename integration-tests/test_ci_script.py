@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 SCRIPT = Path(__file__).parents[1] / ".ci/run"
-REFERENCE_FOLDERS = ["shared/reference", "shared/checkpoints"]
+REFERENCE_FOLDERS = ["shared/reference", "shared/checkpoints", "shared/gguf"]
 
 
 def run_script(parent: Path, folders: list[str]) -> subprocess.CompletedProcess[str]:
@@ -26,7 +26,7 @@ def run_script(parent: Path, folders: list[str]) -> subprocess.CompletedProcess[
     return subprocess.run([script], env={"PATH": f"{stub.parent}:{os.defpath}"}, capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("folders", [[], ["shared"], ["shared/reference"], ["shared/checkpoints"]], ids=str)
+@pytest.mark.parametrize("folders", [[], ["shared"], REFERENCE_FOLDERS[1:], REFERENCE_FOLDERS[:-1]], ids=str)
 def test_missing_reference_files_fail_the_run_before_anything_is_installed(tmp_path: Path, folders: list[str]) -> None:
     result = run_script(tmp_path, folders)
     assert result.returncode == 1
