@@ -1,23 +1,31 @@
 #!/usr/bin/env python3
-"""Convert an unquantised Llama or DeepSeek-V2-Lite checkpoint to GGUF, so that race.py can run llama.cpp on it.
+"""Convert an unquantised Llama or DeepSeek-V2-Lite checkpoint to GGUF, for race.py.
 
-    make_gguf.py MODEL_DIR OUT.gguf [--type Q8_0|Q4_0]
+    make_gguf.py MODEL_DIR OUT.gguf [--type Q8_0|Q4_0|Q4_K_M|Q2_K|IQ2_XXS]
 
-This needs torch, safetensors and gguf. The file has no tokenizer, since race.py gives llama.cpp token ids.
+The last three are llama.cpp's own recipes, and need llama-cpp-python. They start from Q8_0 and from an importance
+matrix of ones, so use the file for timing and never for quality. The tokenizer is taken to be SmolLM2's.
 """
 
 import argparse
+import ctypes
 import json
 from collections.abc import Iterator
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import gguf
+import numpy as np
 import torch
 from safetensors import safe_open
 
 Tensors = Iterator[tuple[str, torch.Tensor]]
 MLP_PROJECTIONS = ("gate", "up", "down")
+# The `gguf` package can quantise to these types.
+PLAIN_TYPES = ("Q8_0", "Q4_0")
+# These mix several types, by llama.cpp's rules.
+RECIPES = ("Q4_K_M", "Q2_K", "IQ2_XXS")
 
 
 class Checkpoint:
@@ -90,7 +98,6 @@ def all_tensors(weights: Checkpoint) -> Tensors:
 
 
 def write_metadata(out: gguf.GGUFWriter, config: dict[str, Any]) -> None:
-    out.add_tokenizer_model("none")
     out.add_vocab_size(config["vocab_size"])
     out.add_block_count(config["num_hidden_layers"])
     out.add_context_length(config["max_position_embeddings"])
@@ -125,18 +132,27 @@ def write_metadata(out: gguf.GGUFWriter, config: dict[str, Any]) -> None:
     out.add_rope_scaling_yarn_log_mul(0.1 * yarn["mscale_all_dim"])
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("model", type=Path)
-    parser.add_argument("out", type=Path)
-    parser.add_argument("--type", default="Q8_0", choices=["Q8_0", "Q4_0"])
-    args = parser.parse_args()
+def write_tokenizer(out: gguf.GGUFWriter, model: Path, config: dict[str, Any]) -> None:
+    tokenizer = json.loads((model / "tokenizer.json").read_text())
+    vocab = tokenizer["model"]["vocab"]
+    tokens = sorted(vocab, key=vocab.get)
+    control = {token["content"] for token in tokenizer["added_tokens"]}
+    out.add_tokenizer_model("gpt2")
+    out.add_tokenizer_pre("smollm")
+    out.add_token_list(tokens)
+    out.add_token_types([gguf.TokenType.CONTROL if token in control else gguf.TokenType.NORMAL for token in tokens])
+    out.add_token_merges(tokenizer["model"]["merges"])
+    out.add_bos_token_id(config["bos_token_id"])
+    out.add_eos_token_id(config["eos_token_id"])
+    out.add_add_bos_token(False)
 
-    weights = Checkpoint(args.model)
-    quant_type = gguf.GGMLQuantizationType[args.type]
+
+def convert(model: Path, file: Path, quant_type: gguf.GGMLQuantizationType) -> None:
+    weights = Checkpoint(model)
     arch = "llama" if weights.config["model_type"] == "llama" else "deepseek2"
-    out = gguf.GGUFWriter(args.out, arch, use_temp_file=True)
+    out = gguf.GGUFWriter(file, arch, use_temp_file=True)
     write_metadata(out, weights.config)
+    write_tokenizer(out, model, weights.config)
     for name, tensor in all_tensors(weights):
         values = tensor.float().contiguous().numpy()
         if values.ndim == 1 or name.endswith("ffn_gate_inp"):
@@ -149,6 +165,39 @@ def main() -> None:
     out.write_kv_data_to_file()
     out.write_tensors_to_file()
     out.close()
+
+
+def requantize(source: Path, file: Path, recipe: str) -> None:
+    import llama_cpp
+
+    params = llama_cpp.llama_model_quantize_default_params()
+    params.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{recipe}")
+    params.allow_requantize = True
+    if recipe.startswith("IQ"):
+        # An importance matrix has a value for each input of each expert, and its list ends with a null entry.
+        tensors = gguf.GGUFReader(source).tensors
+        sizes = {tensor.name: tensor.n_elements // int(tensor.shape[1]) for tensor in tensors if len(tensor.shape) > 1}
+        ones = np.ones(max(sizes.values()), np.float32).ctypes.data_as(ctypes.POINTER(ctypes.c_float))
+        entries = [(name.encode(), ones, size) for name, size in sizes.items()]
+        params.imatrix = (llama_cpp.llama_model_imatrix_data * (len(entries) + 1))(*entries)
+    if llama_cpp.llama_model_quantize(bytes(source), bytes(file), params):
+        raise SystemExit(f"llama.cpp could not make {recipe}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("model", type=Path)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("--type", default="Q8_0", choices=[*PLAIN_TYPES, *RECIPES])
+    args = parser.parse_args()
+
+    if args.type in PLAIN_TYPES:
+        convert(args.model, args.out, gguf.GGMLQuantizationType[args.type])
+        return
+    with TemporaryDirectory(dir=args.out.parent) as folder:
+        source = Path(folder) / "Q8_0.gguf"
+        convert(args.model, source, gguf.GGMLQuantizationType.Q8_0)
+        requantize(source, args.out, args.type)
 
 
 if __name__ == "__main__":

@@ -33,11 +33,13 @@ const SIGN_BITS: u32 = 0x8888_8888;
 /// One index, or some bits of one, for each output in half of a panel.
 type LaneIndices<I> = [I; LANES];
 
+/// A word for each entry of a codebook. There is room for every `u16`, so that a look-up needs no bounds check.
+type Words = [u32; 1 << u16::BITS];
+
 /// The vectors that the weights of some matrices are made of.
 pub struct Codebook {
-    /// The word of each vector. Item i is in the low nibble of byte i, and item 4 + i in its high nibble. There is room
-    /// for every `u16`, so that a look-up needs no bounds check.
-    words: Box<[u32; 1 << u16::BITS]>,
+    /// The word of each vector. Item i is in the low nibble of byte i, and item 4 + i in its high nibble.
+    words: Box<Words>,
     num_entries: usize,
     vector_size: usize,
     table: Table,
@@ -50,7 +52,7 @@ impl Codebook {
         assert!((1..=MAX_ENTRIES).contains(&num_entries), "a codebook has 1 to {MAX_ENTRIES} entries");
         assert!(vector_size == 4 || vector_size == 8, "a codebook's vectors have 4 or 8 items");
         assert!(codes.iter().all(|&code| usize::from(code) < table.len()), "a code is past the table");
-        let mut words: Box<[u32; 1 << u16::BITS]> = bytemuck::zeroed_box();
+        let mut words: Box<Words> = bytemuck::zeroed_box();
         for (word, vector) in zip(&mut *words, codes.outer_iter()) {
             *word = vector.indexed_iter().fold(0, |word, (item, &code)| word | u32::from(code) << shift_of(item));
         }
@@ -82,15 +84,15 @@ impl Codebook {
             _ => 4,
         }
     }
+}
 
-    #[inline(always)]
-    fn gather<S: Simd, I: Copy + Into<u16>>(&self, _: S, indices: &LaneIndices<I>) -> [u32; LANES] {
-        let mut words = [0; LANES];
-        for lane in 0..LANES {
-            words[lane] = self.words[usize::from(indices[lane].into())];
-        }
-        words
+#[inline(always)]
+fn gather<I: Copy + Into<u16>>(words: &Words, indices: &LaneIndices<I>) -> [u32; LANES] {
+    let mut gathered = [0; LANES];
+    for lane in 0..LANES {
+        gathered[lane] = words[usize::from(indices[lane].into())];
     }
+    gathered
 }
 
 /// Returns the position in a word of the code of one of its eight weights.
@@ -172,6 +174,7 @@ impl CodebookIndices {
             #[inline(always)]
             || {
                 let codebook = &*self.codebook;
+                let words = &*codebook.words;
                 let table = table_bytes(&codebook.table, offset);
                 let bits = codebook.high_bits();
                 let low_bytes = self.low_bytes.as_chunks::<N>().0;
@@ -182,7 +185,7 @@ impl CodebookIndices {
                         None => &[[0; LANES]; 2],
                     };
                     if bits == 0 {
-                        expand_block(simd, codebook, low_bytes, signs, &table, out);
+                        expand_block(simd, words, low_bytes, signs, &table, out);
                         continue;
                     }
                     let mut indices = [[0_u16; LANES]; N];
@@ -194,7 +197,7 @@ impl CodebookIndices {
                             indices[lane] = u16::from(low_bytes[lane]) | high << 8;
                         }
                     }
-                    expand_block(simd, codebook, &indices, signs, &table, out);
+                    expand_block(simd, words, &indices, signs, &table, out);
                 }
             },
         )
@@ -205,7 +208,7 @@ impl CodebookIndices {
 #[inline(always)]
 fn expand_block<S: Simd, I: Copy + Into<u16>, const N: usize>(
     simd: S,
-    codebook: &Codebook,
+    words: &Words,
     indices: &[LaneIndices<I>; N],
     signs: &PerOutput<u32>,
     table: &[u8; 16],
@@ -215,9 +218,9 @@ fn expand_block<S: Simd, I: Copy + Into<u16>, const N: usize>(
     for (word, quads) in out.as_chunks_mut::<2>().0.iter_mut().enumerate() {
         for half in 0..2 {
             let position = 2 * word * vectors_per_word + half;
-            let mut codes = codebook.gather(simd, &indices[position]);
+            let mut codes = gather(words, &indices[position]);
             if vectors_per_word == 2 {
-                let second = codebook.gather(simd, &indices[position + 2]);
+                let second = gather(words, &indices[position + 2]);
                 zip(&mut codes, second).for_each(|(codes, second)| *codes |= second << 4);
             }
             let [mut low, mut high] = [[0; LANES]; 2];

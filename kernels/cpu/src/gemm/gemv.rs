@@ -20,7 +20,7 @@ use crate::runtime::scratch::Scratch;
 pub const MAX_ROWS: usize = 4;
 
 /// The blocks whose scales are widened at once. No codes are loaded meanwhile, so the pause must be short.
-const BLOCKS_PER_WIDENING: usize = 8;
+const BLOCKS_PER_WIDENING: usize = 16;
 
 /// Returns true if this kernel takes `num_rows` rows, which must also fit in one tile of registers.
 pub fn supports<S: Simd>(_: S, num_rows: usize) -> bool {

@@ -113,17 +113,21 @@ pub fn accumulate_block<S: Simd, R: CodeReader, const SUB_BLOCKS: usize, const R
     simd: S,
     codes: &R,
     scales: &WidenedScales,
-    x: [&[Int8Block]; ROWS],
+    rows: [&[Int8Block]; ROWS],
     block: usize,
     tile: &mut [[S::Floats; 2]; ROWS],
 ) {
-    // The compiler would not unroll a loop over the sub-blocks, and would then locate each vector at run time.
-    let dots = dot_sub_block::<_, _, SUB_BLOCKS, ROWS>(simd, codes, x, block, 0);
-    scale_and_add::<_, R, SUB_BLOCKS, ROWS>(simd, dots, scales, x, block, 0, tile);
-    if SUB_BLOCKS == 2 {
-        let dots = dot_sub_block::<_, _, SUB_BLOCKS, ROWS>(simd, codes, x, block, 1);
-        scale_and_add::<_, R, SUB_BLOCKS, ROWS>(simd, dots, scales, x, block, 1, tile);
+    let mut x = [&rows[0][block]; ROWS];
+    for (x, row) in zip(&mut x, rows) {
+        *x = &row[block];
     }
+    // The compiler would not unroll a loop over the sub-blocks, and would then locate each vector at run time.
+    unroll!(|sub_block| in [0 1] {
+        if sub_block < SUB_BLOCKS {
+            let dots = dot_sub_block::<_, _, SUB_BLOCKS, ROWS>(simd, codes, x, sub_block);
+            scale_and_add::<_, R, SUB_BLOCKS, ROWS>(simd, dots, scales, x, block, sub_block, tile);
+        }
+    });
 }
 
 /// Returns Σ w × x over one sub-block of a block, for each row and output.
@@ -131,30 +135,33 @@ pub fn accumulate_block<S: Simd, R: CodeReader, const SUB_BLOCKS: usize, const R
 fn dot_sub_block<S: Simd, R: CodeReader, const SUB_BLOCKS: usize, const ROWS: usize>(
     simd: S,
     reader: &R,
-    x: [&[Int8Block]; ROWS],
-    block: usize,
+    x: [&Int8Block; ROWS],
     sub_block: usize,
 ) -> [[S::Ints; 2]; ROWS] {
     let quads_per_sub_block = K_BLOCK / 4 / SUB_BLOCKS;
     // Each quad adds less than 2^BITS × 128 to a 16-bit sum, so this many fit in one.
-    let quads_per_partial_sum = quads_per_sub_block.min(1 << (8 - R::BITS));
+    let quads_per_partial_sum = if S::SUMS_IN_16_BITS { quads_per_sub_block.min(1 << (8 - R::BITS)) } else { 1 };
+    // Both halves of the panel share each activation that is loaded. But there are too few registers for both to have
+    // partial sums beside their totals, so then they take turns.
+    let quads_per_turn = if quads_per_partial_sum < quads_per_sub_block { quads_per_partial_sum } else { 1 };
+
     let mut dots = [[simd.splat_int(0); 2]; ROWS];
     let mut partial_sums = dots;
     for (dots, x) in zip(&mut dots, x) {
-        *dots = [simd.splat_int(x[block].correction::<SUB_BLOCKS>(sub_block, R::OFFSET.into())); 2];
+        *dots = [simd.splat_int(x.correction::<SUB_BLOCKS>(sub_block, R::OFFSET.into())); 2];
     }
-    unroll!(|vector| in [0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15] {
-        let (quad, half) = (vector / 2, vector % 2);
+    unroll!(|step| in [0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15] {
+        let turn = step / quads_per_turn;
+        let (quad, half) = (turn / 2 * quads_per_turn + step % quads_per_turn, turn % 2);
         if quad / quads_per_sub_block == sub_block {
-            let codes = reader.read(simd, vector);
+            let codes = reader.read(simd, 2 * quad + half);
             for row in 0..ROWS {
                 let (dot, partial_sum) = (&mut dots[row][half], &mut partial_sums[row][half]);
-                let x = x[row][block].codes[quad];
                 if !S::SUMS_IN_16_BITS {
-                    *dot = simd.dot_i8(*dot, &codes, x);
+                    *dot = simd.dot_i8(*dot, &codes, x[row].codes[quad]);
                     continue;
                 }
-                *partial_sum = simd.dot_i8(*partial_sum, &codes, x);
+                *partial_sum = simd.dot_i8(*partial_sum, &codes, x[row].codes[quad]);
                 if (quad + 1).is_multiple_of(quads_per_partial_sum) {
                     *dot = simd.add_partial_sums(*dot, *partial_sum);
                     *partial_sum = simd.splat_int(0);
@@ -171,7 +178,7 @@ fn scale_and_add<S: Simd, R: CodeReader, const SUB_BLOCKS: usize, const ROWS: us
     simd: S,
     dots: [[S::Ints; 2]; ROWS],
     scales: &WidenedScales,
-    x: [&[Int8Block]; ROWS],
+    x: [&Int8Block; ROWS],
     block: usize,
     sub_block: usize,
     tile: &mut [[S::Floats; 2]; ROWS],
@@ -181,14 +188,14 @@ fn scale_and_add<S: Simd, R: CodeReader, const SUB_BLOCKS: usize, const ROWS: us
         *product = simd.to_floats(dot);
     }
     let index = block * SUB_BLOCKS + sub_block;
-    let weight_scales = load_per_output(simd, &scales.scales[index]);
     if !R::IS_SIGNED {
-        let offsets = load_per_output(simd, &scales.offsets[index]);
-        for row in 0..ROWS {
-            let sum_x = x[row][block].sum::<S, SUB_BLOCKS>(simd, sub_block);
-            for half in 0..2 {
-                let product = simd.mul_add(products[row][half], weight_scales[half], simd.mul(offsets[half], sum_x));
-                tile[row][half] = simd.mul_add(product, simd.splat(x[row][block].scale), tile[row][half]);
+        let (weight_scales, offsets) = (&scales.scales[index], &scales.offsets[index]);
+        for half in 0..2 {
+            let (weight_scale, offset) = (simd.load(&weight_scales[half]), simd.load(&offsets[half]));
+            for row in 0..ROWS {
+                let sum_x = x[row].sum::<S, SUB_BLOCKS>(simd, sub_block);
+                let product = simd.mul_add(products[row][half], weight_scale, simd.mul(offset, sum_x));
+                tile[row][half] = simd.mul_add(product, simd.splat(x[row].scale), tile[row][half]);
             }
         }
         return;
@@ -196,15 +203,16 @@ fn scale_and_add<S: Simd, R: CodeReader, const SUB_BLOCKS: usize, const ROWS: us
     if let Some(zeros) = scales.zeros {
         let zeros = load_per_output(simd, &zeros[index]);
         for (products, x) in zip(&mut products, x) {
-            let minus_sum_x = simd.to_floats(simd.splat_int(x[block].correction::<SUB_BLOCKS>(sub_block, 1)));
+            let minus_sum_x = simd.to_floats(simd.splat_int(x.correction::<SUB_BLOCKS>(sub_block, 1)));
             for half in 0..2 {
                 products[half] = simd.mul_add(zeros[half], minus_sum_x, products[half]);
             }
         }
     }
+    let weight_scales = load_per_output(simd, &scales.scales[index]);
     for row in 0..ROWS {
         for half in 0..2 {
-            let scale = simd.mul(weight_scales[half], simd.splat(x[row][block].scale));
+            let scale = simd.mul(weight_scales[half], simd.splat(x[row].scale));
             tile[row][half] = simd.mul_add(products[row][half], scale, tile[row][half]);
         }
     }

@@ -11,6 +11,7 @@ use ndarray::ArrayView2;
 use super::block::{NR, PerOutput, load_per_output};
 use crate::element::Element;
 use crate::isa::{CACHE_LINE, CacheLevel, LANES, Simd};
+use crate::math::ROUNDING_OFFSET;
 use crate::runtime::arena::Buffer;
 
 /// How many bytes ahead scales and zero points are prefetched.
@@ -22,7 +23,12 @@ const E4M3_TO_F16_FACTOR: f32 = 256.0;
 pub enum StoredScales {
     /// One scale for all of a panel's outputs, as with 128×128 blocks.
     Shared(Buffer<f32>),
-    Nibbles(Nibbles),
+    /// Scales that are among 16 evenly spaced values, as in the first level of Q2_K and the IQ types. The low nibbles
+    /// are for the left half of a panel, and the high nibbles for the right half.
+    Nibbles {
+        items: Buffer<[u8; LANES]>,
+        spacing: Spacing,
+    },
     /// Small integers, as in the first level of GGUF's K types.
     I8(Buffer<PerOutput<i8>>),
     /// Powers of two, as in the MX formats.
@@ -38,22 +44,26 @@ pub enum StoredScales {
 /// scales in registers. Those scales must still be multiplied by [`StoredScales::factor`].
 macro_rules! with_loader {
     ($simd:expr, $stored:expr, |$load:ident| $body:expr) => {{
-        use $crate::gemm::scale_storage::{StoredScales::*, get_and_prefetch as get, load_e4m3, load_e8m0, load_i8};
+        use $crate::gemm::scale_storage::{StoredScales::*, get_and_prefetch, load_e4m3, load_e8m0, load_i8};
         let simd = $simd;
-        with_loader!($stored, $load, $body, index;
-            Shared(items) => [simd.splat(*get(simd, items, index)); 2],
-            Nibbles(nibbles) => nibbles.load(simd, index),
-            I8(items) => load_i8(simd, get(simd, items, index)),
-            E8M0(items) => load_e8m0(simd, get(simd, items, index)),
-            E4M3(items) => load_e4m3(simd, get(simd, items, index)),
-            Bf16(items) => $crate::gemm::block::load_per_output(simd, get(simd, items, index)),
-            F16(items) => $crate::gemm::block::load_per_output(simd, get(simd, items, index)),
-            F32(items) => $crate::gemm::block::load_per_output(simd, get(simd, items, index)))
+        with_loader!(simd, $stored, $load, $body, item;
+            Shared(items), items => [simd.splat(*item); 2],
+            &Nibbles { ref items, spacing }, items => spacing.load(simd, item),
+            I8(items), items => load_i8(simd, item),
+            E8M0(items), items => load_e8m0(simd, item),
+            E4M3(items), items => load_e4m3(simd, item),
+            Bf16(items), items => $crate::gemm::block::load_per_output(simd, item),
+            F16(items), items => $crate::gemm::block::load_per_output(simd, item),
+            F32(items), items => $crate::gemm::block::load_per_output(simd, item))
     }};
-    ($stored:expr, $load:ident, $body:expr, $index:ident; $($pattern:pat => $scales:expr),*) => {
+    ($simd:ident, $stored:expr, $load:ident, $body:expr, $item:ident; $($pattern:pat, $items:ident => $scales:expr),*) => {
         match $stored {
             $($pattern => {
-                let $load = { #[inline(always)] |$index: usize| $scales };
+                let items = &$items[..];
+                let $load = { #[inline(always)] |index: usize| {
+                    let $item = get_and_prefetch($simd, items, index);
+                    $scales
+                }};
                 $body
             })*
         }
@@ -67,8 +77,8 @@ impl StoredScales {
         let scales = &by_panel_and_group(scales, groups);
         if scales.iter().all(|outputs| outputs.iter().all(|&scale| scale == outputs[0])) {
             Self::Shared(Buffer::collect(scales.iter().map(|outputs| outputs[0])))
-        } else if let Some(nibbles) = Nibbles::try_new(scales) {
-            Self::Nibbles(nibbles)
+        } else if let Some(spacing) = Spacing::fitting(scales) {
+            Self::Nibbles { items: Buffer::collect(scales.iter().map(|outputs| spacing.pack(outputs))), spacing }
         } else if let Some(bytes) = try_encode(scales, to_i8) {
             Self::I8(bytes)
         } else if let Some(bytes) = try_encode(scales, to_e8m0) {
@@ -93,7 +103,7 @@ impl StoredScales {
     pub fn num_bytes(&self) -> usize {
         match self {
             Self::Shared(scales) => scales.num_bytes(),
-            Self::Nibbles(nibbles) => nibbles.items.num_bytes(),
+            Self::Nibbles { items, .. } => items.num_bytes(),
             Self::I8(scales) => scales.num_bytes(),
             Self::E8M0(scales) | Self::E4M3(scales) => scales.num_bytes(),
             Self::Bf16(scales) => scales.num_bytes(),
@@ -103,53 +113,49 @@ impl StoredScales {
     }
 }
 
-/// Scales that are among 16 evenly spaced values, as in the first level of Q2_K and the IQ types: `first + n × step`.
-pub struct Nibbles {
-    /// The low nibbles hold n for the left half of a panel, and the high nibbles for the right half.
-    items: Buffer<[u8; LANES]>,
+/// The 16 values that a nibble n stands for: `first + n × step`.
+#[derive(Clone, Copy)]
+pub struct Spacing {
     first: f32,
     step: f32,
 }
 
-impl Nibbles {
-    fn try_new(scales: &[[f32; NR]]) -> Option<Self> {
-        let all = scales.as_flattened();
-        // The first item is tried alone, since it rules out most matrices at once.
-        Self::find_spacing(&scales[0])?;
-        let (first, step) = Self::find_spacing(all)?;
-        let to_nibble = |scale: f32| ((scale - first) / step + 0.5) as u8 & 15;
-        let is_exact = |scale: f32| {
-            // Some instruction sets fuse the multiplication and the addition, so the product must be exact by itself.
-            let product = f32::from(to_nibble(scale)) * step;
-            (f64::from(product) == f64::from(to_nibble(scale)) * f64::from(step)) & (product + first == scale)
-        };
-        if !all.iter().fold(true, |all_exact, &scale| all_exact & is_exact(scale)) {
-            return None;
-        }
-        let pack =
-            |outputs: &[f32; NR]| std::array::from_fn(|i| to_nibble(outputs[i]) | to_nibble(outputs[LANES + i]) << 4);
-        Some(Self { items: Buffer::collect(scales.iter().map(pack)), first, step })
-    }
-
-    /// Returns the least of `scales` and the least gap between two, or `None` if there are over 16 distinct ones.
-    fn find_spacing(scales: &[f32]) -> Option<(f32, f32)> {
-        let mut distinct = [scales[0]; 16];
+impl Spacing {
+    /// Returns a spacing that has each of `scales` exactly, if there is one.
+    fn fitting(scales: &[[f32; NR]]) -> Option<Self> {
+        let mut distinct = [scales[0][0]; 16];
         let mut count = 1;
-        for &scale in scales {
+        for &scale in scales.as_flattened() {
+            // Unlike `contains`, this has no branch for each value.
             if !distinct.iter().fold(false, |found, &known| found | (known == scale)) {
                 *distinct.get_mut(count)? = scale;
                 count += 1;
             }
         }
-        distinct[..count].sort_by(f32::total_cmp);
-        let gaps = distinct[..count].windows(2).map(|pair| pair[1] - pair[0]);
-        Some((distinct[0], gaps.reduce(f32::min).unwrap_or(1.0)))
+        let distinct = &mut distinct[..count];
+        distinct.sort_by(f32::total_cmp);
+        let step = distinct.windows(2).map(|pair| pair[1] - pair[0]).reduce(f32::min)?;
+        let spacing = Self { first: distinct[0], step };
+        // Only some instruction sets fuse the multiplication with the addition, so both ways must be exact.
+        let is_exact = |&scale: &f32| {
+            let n = f32::from(spacing.nibble(scale));
+            n * step + spacing.first == scale && n.mul_add(step, spacing.first) == scale
+        };
+        distinct.iter().all(is_exact).then_some(spacing)
+    }
+
+    fn nibble(self, scale: f32) -> u8 {
+        ((scale - self.first) / self.step + ROUNDING_OFFSET).to_bits() as u8 & 15
+    }
+
+    fn pack(self, outputs: &[f32; NR]) -> [u8; LANES] {
+        std::array::from_fn(|lane| self.nibble(outputs[lane]) | self.nibble(outputs[LANES + lane]) << 4)
     }
 
     #[inline(always)]
-    pub fn load<S: Simd>(&self, simd: S, index: usize) -> [S::Floats; 2] {
+    pub fn load<S: Simd>(self, simd: S, nibbles: &[u8; LANES]) -> [S::Floats; 2] {
         let mut halves = [[0_i32; LANES]; 2];
-        for (lane, &byte) in get_and_prefetch(simd, &self.items, index).iter().enumerate() {
+        for (lane, &byte) in nibbles.iter().enumerate() {
             halves[0][lane] = i32::from(byte) & 15;
             halves[1][lane] = i32::from(byte) >> 4;
         }

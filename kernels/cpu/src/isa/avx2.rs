@@ -1,5 +1,6 @@
 //! [`Simd`] for x86-64 with AVX2, FMA and F16C: Haswell, Zen and later.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 
 use bytemuck::must_cast as cast;
@@ -22,6 +23,16 @@ impl Avx2 {
 #[target_feature(enable = "avx2,fma,f16c")]
 fn with_features<R>(body: impl FnOnce() -> R) -> R {
     body()
+}
+
+/// Returns `sum` unchanged, but keeps the compiler from reordering the additions around it. The compiler would finish
+/// one row of a tile before it began the next, and spill the codes that they share.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn in_order(mut sum: __m256i) -> __m256i {
+    // SAFETY: there is no instruction.
+    unsafe { asm!("/* {0} */", inout(ymm_reg) sum, options(nomem, nostack, preserves_flags)) };
+    sum
 }
 
 /// Evaluates `$body` for both registers of a vector.
@@ -124,7 +135,11 @@ impl Simd for Avx2 {
 
         fn dot_i8(self, sum: Self::Ints, codes: &Quads, x: [i8; 4]) -> Self::Ints {
             let codes: [__m256i; 2] = cast(*codes);
-            halves!(|h| _mm256_add_epi16(sum[h], _mm256_maddubs_epi16(codes[h], _mm256_set1_epi32(cast(x)))))
+            halves!(|h| in_order(_mm256_add_epi16(sum[h], _mm256_maddubs_epi16(codes[h], _mm256_set1_epi32(cast(x))))))
+        }
+
+        fn add_partial_sums(self, sum: Self::Ints, partial_sums: Self::Ints) -> Self::Ints {
+            halves!(|h| in_order(_mm256_add_epi32(sum[h], _mm256_madd_epi16(partial_sums[h], _mm256_set1_epi16(1)))))
         }
 
         fn dot_i16(self, sum: Self::Ints, pairs: &[I16Pair; LANES], x: I16Pair) -> Self::Ints {
