@@ -53,7 +53,7 @@ _UNSUPPORTED_KEYS: dict[str, tuple[object, ...]] = {
     "hidden_activation": ("silu", "swish", "swiglu"),
     "logit_scale": (0, 1),
     "num_loops": (0, 1),
-    "pooling_type": (0,),
+    "pooling_type": (-1, 0),
     "residual_scale": (0, 1),
     "rope.dimension_sections": ([0, 0, 0, 0],),
     "rope.scaling.alpha": (0,),

@@ -36,10 +36,10 @@ def _scaling(keys: ArchitectureKeys, context_length: int) -> dict[str, Any] | No
     scaling_type = keys.choice("rope.scaling.type", ["none", "linear", "yarn"], "linear")
     factor_key = "rope.scaling.factor" if "rope.scaling.factor" in keys else "rope.scale_linear"
     factor = keys.number(factor_key, 1, allow_zero=True)
-    if scaling_type == "none" or factor in (0, 1):
+    if scaling_type == "none" or factor == 0:
         return None
     if scaling_type == "linear":
-        return {"rope_type": "linear", "factor": factor}
+        return None if factor == 1 else {"rope_type": "linear", "factor": factor}
 
     keys.require("rope.scaling.yarn_ext_factor", 1)
     original_length = keys.integer("rope.scaling.original_context_length", context_length, 2, MAX_POSITIONS)
