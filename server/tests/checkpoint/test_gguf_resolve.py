@@ -67,6 +67,12 @@ def test_an_ambiguous_tag_is_refused_with_the_choices():
         select_by_tag(REPO, list_models(LISTING), "Q4_0")
 
 
+def test_a_model_that_is_both_whole_and_split_is_one_model():
+    models = list_models(["m-q4_k_m-00001-of-00002.gguf", "m-q4_k_m-00002-of-00002.gguf", "m-q4_k_m.gguf"])
+    assert select_by_tag(REPO, models, "Q4_K_M") == select_default(REPO, models) == "m-q4_k_m.gguf"
+    assert select_by_tag(REPO, models, "m-q4_k_m-00001-of-00002.gguf") == "m-q4_k_m-00001-of-00002.gguf"
+
+
 @pytest.mark.parametrize(
     ("files", "chosen"),
     [
@@ -84,6 +90,8 @@ def test_with_no_tag_the_default_is_that_of_llama_cpp(files, chosen):
 @pytest.mark.parametrize("name", ["model.gguf", "MODEL.GGUF", "sha256-0123", "a [b]* é:Q4.gguf", "mmproj-not.gguf"])
 def test_a_file_is_a_model(tmp_path, monkeypatch, name):
     [path] = write_file(tmp_path / name)
+    # What precedes a colon may be a folder too.
+    (tmp_path / "a [b]* é").mkdir()
     monkeypatch.chdir(tmp_path)
     checkpoint, download = resolve(name, None)
     assert (checkpoint.name, checkpoint.path, download) == (name, path, None)
@@ -119,7 +127,7 @@ def test_a_folder_with_two_models_is_refused_with_the_choices(tmp_path):
 
 def test_a_folder_that_lacks_the_first_part_is_refused_by_its_name(tmp_path):
     write_file(tmp_path / "m.gguf", tensors_per_part=2)[0].unlink()
-    with pytest.raises(StartupError, match=r"m-00001-of-00002\.gguf is missing"):
+    with pytest.raises(StartupError, match=r"m-00001-of-00002\.gguf is missing: it is part 1 of 2"):
         resolve(str(tmp_path), None)
 
 
@@ -200,6 +208,17 @@ def test_the_cache_serves_only_the_tags_that_it_has_whole(hub, files, monkeypatc
     checkpoint.gguf.files[1].unlink()
     with pytest.raises(StartupError, match=r"00002-of-00002\.gguf is missing"):
         resolve(f"{REPO}:Q8_0", None)
+
+
+def test_a_cached_tag_outlasts_the_download_of_another_from_a_later_commit(hub, files, monkeypatch):
+    hub.publish(REPO, files)
+    download_model(f"{REPO}:Q8_0")
+    commit = hub.publish(REPO, files | {"README.md": b"new"})
+    hub.downloads.clear()
+    download_model(f"{REPO}:Q4_K_M")
+    assert hub.downloads == ["m-Q4_K_M.gguf"]
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert resolve(f"{REPO}:Q8_0", None)[0].commit == commit
 
 
 @pytest.mark.parametrize(

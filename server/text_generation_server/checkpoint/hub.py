@@ -42,8 +42,8 @@ from text_generation_server.checkpoint.files import (
     select_weights_files,
 )
 from text_generation_server.checkpoint.gguf.header import GgufHeader, parse_header
-from text_generation_server.checkpoint.gguf.model import read_gguf, read_local_header
-from text_generation_server.checkpoint.gguf.names import check_is_not_piece
+from text_generation_server.checkpoint.gguf.model import missing_file_error, read_gguf, read_local_header
+from text_generation_server.checkpoint.gguf.names import check_is_not_piece, has_gguf_name
 from text_generation_server.checkpoint.gguf.selection import list_models, select_by_tag, select_default
 from text_generation_server.checkpoint.hub_ranges import fetch_range
 from text_generation_server.checkpoint.hub_retries import is_server_error, is_transient, retrying
@@ -108,8 +108,11 @@ class Repository:
         missing = {
             name: size for name, size in checkpoint.weights.items() if not self._find_cached(files[name], snapshot)
         }
+        others = (name for name in files if has_gguf_name(name) and name not in checkpoint.weights)
+        cached_others = tuple(name for name in others if self._find_cached(files[name], snapshot))
         # The other files of a GGUF repository have no bearing on the model.
-        return Download(self, commit, checkpoint, tuple(checkpoint.weights if gguf_file else files), missing)
+        model_files = tuple(checkpoint.weights if gguf_file else files)
+        return Download(self, commit, checkpoint, model_files, missing, cached_others)
 
     def _fetch_metadata_files(self, sizes: Mapping[str, int], commit: str) -> Checkpoint:
         check_is_model(self.id, sizes)
@@ -134,7 +137,7 @@ class Repository:
         def read_header(path: Path) -> GgufHeader:
             name = path.relative_to(snapshot).as_posix()
             if name not in files:
-                raise StartupError(f"{name} is missing from {self.id}")
+                raise missing_file_error(name, f"{name} is missing from {self.id}")
             if cached := self._find_cached(files[name], snapshot):
                 return read_local_header(cached)
             return parse_header(f"{name} of {self.id}", files[name].size, partial(self._fetch_range, name, commit))
@@ -231,6 +234,8 @@ class Download:
     files: Collection[str]
     # The size in bytes of each weights file that is not in the cache.
     missing_weights: Mapping[str, int]
+    # The files of the commit's other GGUF models that are in the cache, perhaps from an earlier commit.
+    other_cached_files: Collection[str]
 
     @property
     def missing_bytes(self) -> int:
@@ -251,6 +256,10 @@ class Download:
                 logger.info("Downloading file {} of {}: {}, {}", number, len(sizes), name, decimal(size))
             # A file that an earlier commit brought is only linked into this commit's snapshot.
             self.repository.fetch(name, self.commit, show_progress=True)
+        # These are only linked too. An offline start sees just the ref's snapshot, and would lose the other tags.
+        for name in self.other_cached_files:
+            with suppress(HubError):
+                self.repository.fetch(name, self.commit)
         # This comes last, so that an update which fails half way leaves the earlier commit in use.
         self.repository.update_ref(self.commit)
         logger.info("Commit {} is in the cache at {}", self.commit, self.repository.cache)

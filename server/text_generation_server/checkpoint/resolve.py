@@ -114,15 +114,16 @@ def _local_path(name: str) -> str:
 
 def _from_disk(model_id: str) -> Checkpoint | None:
     """Returns the checkpoint, if `model_id` is a GGUF file, a folder, or a folder and a tag."""
-    for name, tag in ((model_id, None), _split_tag(model_id)):
-        if os.path.isdir(folder := _local_path(name)):  # noqa: PTH112
-            return _from_folder(model_id, Path(folder).absolute(), tag)
-    file = Path(_local_path(model_id)).absolute()
+    path = Path(_local_path(model_id))
+    # A path that exists has no tag, whatever colons are in it.
+    exists = os.path.lexists(path)
+    name, tag = (model_id, None) if exists else _split_tag(model_id)
+    if os.path.isdir(folder := _local_path(name)):  # noqa: PTH112
+        return _from_folder(model_id, Path(folder).absolute(), tag)
     # A repository's name may end in .gguf too, but a missing file is more likely if its folder exists.
-    is_local = os.path.lexists(file) or (_split_tag(model_id)[1] is None and os.path.isdir(file.parent))  # noqa: PTH112
-    if is_local and is_gguf(file):
-        logger.info("Model: the file {}", file)
-        return gguf_checkpoint(model_id, file)
+    if (exists or (tag is None and os.path.isdir(path.parent))) and is_gguf(path):  # noqa: PTH112
+        logger.info("Model: the file {}", path.absolute())
+        return gguf_checkpoint(model_id, path.absolute())
     return None
 
 

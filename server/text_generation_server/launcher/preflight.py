@@ -13,6 +13,7 @@ from rich.filesize import decimal
 from text_generation_server.checkpoint.config import stored_dtype
 from text_generation_server.checkpoint.files import TOKENIZER_FILE, Checkpoint
 from text_generation_server.checkpoint.gguf.metadata_files import write_metadata_files
+from text_generation_server.checkpoint.gguf.tokenizer import tokenizer_files
 from text_generation_server.checkpoint.hub import Download
 from text_generation_server.checkpoint.memory import groups_from_file_size
 from text_generation_server.checkpoint.quant_config import (
@@ -46,7 +47,8 @@ def run_preflight(settings: Settings, scratch: Path) -> Checkpoint:
 
     download_bytes = download.missing_bytes if download else 0
     # With nothing to download, this check is left to the shard, which sees the tensors. They are surer than the config.
-    if settings.quantize and download_bytes:
+    # A GGUF header has the tensors' own types.
+    if settings.quantize and (download_bytes or checkpoint.gguf):
         _check_quantize_flag(settings.quantize, checkpoint, configs)
 
     footprint = _footprint(download_bytes, checkpoint, configs)
@@ -64,6 +66,9 @@ def download_only(model_id: str, revision: str | None, override_folder: Path | N
     with scratch_folder(Path(constants.HF_HOME)) as scratch:
         checkpoint, download = _resolve(model_id, revision, scratch, cache=None, override_folder=override_folder)
         _read_configs(checkpoint)
+        if checkpoint.gguf:
+            # A tokenizer that cannot be built is refused now, and not after hours of download.
+            tokenizer_files(checkpoint.gguf)
         if download is None:
             logger.info("There is nothing to download")
             return

@@ -86,9 +86,16 @@ def read_local_header(path: Path) -> GgufHeader:
             size = os.fstat(file.fileno()).st_size
             return parse_header(str(path), size, lambda offset, count: os.pread(file.fileno(), count, offset))
     except FileNotFoundError:
-        raise StartupError(f"{path} is missing") from None
+        raise missing_file_error(path.name, f"{path} is missing") from None
     except OSError as error:
         raise StartupError(f"{path} cannot be read: {error.strerror}") from None
+
+
+def missing_file_error(file_name: str, message: str) -> StartupError:
+    """Adds to `message` why a part of a split is needed, since the user may have named another part."""
+    split = SplitName.parse(file_name)
+    reason = f": it is part {split.number} of {split.num_parts}, and a split needs all its parts" if split else ""
+    return StartupError(message + reason)
 
 
 def read_gguf(path: Path, read_header: Callable[[Path], GgufHeader] = read_local_header) -> GgufModel:

@@ -63,6 +63,9 @@ def _find_tag(models: Sequence[str], tag: str) -> Sequence[str]:
 
 
 def _only_match(name: str, matches: Sequence[str], tag: str) -> str:
+    # Qwen publishes some models both whole and as a split, under one name.
+    whole = {_stem(file) for file in matches if not SplitName.parse(file)}
+    matches = [file for file in matches if not (SplitName.parse(file) and _stem(file) in whole)]
     if len(matches) > 1:
         raise StartupError(
             f"The tag {tag!r} is ambiguous: it fits {len(matches)} GGUF models of {name}. {_tag_advice(name, matches)}"
