@@ -72,30 +72,38 @@ impl Engine {
     /// Computes one product, with its bias, into `sums`. `next_panel` is the start of the next weights to be read.
     fn multiply_panel(&self, product: &PanelProduct, next_panel: Option<Extent>, sums: &mut [PerOutput<f32>]) {
         sums.fill(product.matrix.bias.get(product.panel).copied().unwrap_or_default());
-        let num_blocks = product.matrix.k_layout.num_blocks();
         let strategy = if sums.len() <= gemv::MAX_ROWS { self.prefetch_strategy() } else { PrefetchStrategy::EAGER };
         UNPACKED.with_borrow_mut(|scratch| {
-            dispatch!(self.isa, |simd| match (&product.matrix.panels, product.activations) {
-                (Panels::Quantized(QuantizedPanels { codes: PanelCodes::Scalar(codes), scales, .. }), Int8(x))
-                    if gemv::supports(simd, sums.len()) =>
-                {
-                    Gemv { product, codes, scales, x, strategy }.run(simd, sums, &mut scratch.scales)
-                }
-                _ => simd.vectorize(
-                    #[inline(always)]
-                    || {
-                        let end = product.extent(num_blocks..num_blocks);
-                        let plan =
-                            PrefetchPlan { strategy, panel_end: end.start, next_panel: next_panel.unwrap_or(end) };
-                        for first in (0..num_blocks).step_by(KC_BLOCKS) {
-                            let blocks = first..num_blocks.min(first + KC_BLOCKS);
-                            let prefetcher = plan.ahead_of(product.extent(blocks.clone()));
-                            MacroKernel { simd, product, blocks, prefetcher, sums }.run(scratch);
-                        }
-                    }
-                ),
-            })
+            dispatch!(self.isa, |simd| multiply_blocks(simd, product, strategy, next_panel, sums, scratch))
         })
+    }
+}
+
+/// Adds the product of all of a panel's blocks to `sums`.
+#[inline(always)]
+fn multiply_blocks<S: Simd>(
+    simd: S,
+    product: &PanelProduct,
+    strategy: PrefetchStrategy,
+    next_panel: Option<Extent>,
+    sums: &mut [PerOutput<f32>],
+    scratch: &mut UnpackScratch,
+) {
+    if const { S::HAS_GEMV }
+        && let Panels::Quantized(QuantizedPanels { codes: PanelCodes::Scalar(codes), scales, .. }) =
+            &product.matrix.panels
+        && let Int8(x) = product.activations
+        && gemv::supports(simd, sums.len())
+    {
+        return Gemv { product, codes, scales, x, strategy }.run(simd, sums, &mut scratch.scales);
+    }
+    let num_blocks = product.matrix.k_layout.num_blocks();
+    let end = product.extent(num_blocks..num_blocks);
+    let plan = PrefetchPlan { strategy, panel_end: end.start, next_panel: next_panel.unwrap_or(end) };
+    for first in (0..num_blocks).step_by(KC_BLOCKS) {
+        let blocks = first..num_blocks.min(first + KC_BLOCKS);
+        let prefetcher = plan.ahead_of(product.extent(blocks.clone()));
+        MacroKernel { simd, product, blocks, prefetcher, sums }.run(scratch);
     }
 }
 
@@ -186,20 +194,26 @@ impl<S: Simd> MacroKernel<'_, S> {
     }
 
     /// Runs `kernel` on each tile of MR rows. The last tile may be shorter.
-    #[inline(always)]
+    // This is not inlined, because the compiler would take minutes over one function with every kernel in it.
+    #[inline(never)]
     fn run_rows<K: MicroKernel>(mut self, kernel: &K, x: &[K::ActivationBlock]) {
         self.prefetcher.spread_over(self.sums.len().div_ceil(S::MR) * self.blocks.len());
-        for first_row in (0..self.sums.len()).step_by(S::MR) {
-            match (self.sums.len() - first_row).min(S::MR) {
-                1 => self.run_tile::<K, 1>(kernel, x, first_row),
-                2 => self.run_tile::<K, 2>(kernel, x, first_row),
-                3 if const { S::MR >= 3 } => self.run_tile::<K, 3>(kernel, x, first_row),
-                4 if const { S::MR >= 4 } => self.run_tile::<K, 4>(kernel, x, first_row),
-                5 if const { S::MR >= 5 } => self.run_tile::<K, 5>(kernel, x, first_row),
-                6 if const { S::MR >= 6 } => self.run_tile::<K, 6>(kernel, x, first_row),
-                _ => unreachable!("no instruction set has a taller tile"),
-            }
-        }
+        self.simd.vectorize(
+            #[inline(always)]
+            move || {
+                for first_row in (0..self.sums.len()).step_by(S::MR) {
+                    match (self.sums.len() - first_row).min(S::MR) {
+                        1 => self.run_tile::<K, 1>(kernel, x, first_row),
+                        2 => self.run_tile::<K, 2>(kernel, x, first_row),
+                        3 if const { S::MR >= 3 } => self.run_tile::<K, 3>(kernel, x, first_row),
+                        4 if const { S::MR >= 4 } => self.run_tile::<K, 4>(kernel, x, first_row),
+                        5 if const { S::MR >= 5 } => self.run_tile::<K, 5>(kernel, x, first_row),
+                        6 if const { S::MR >= 6 } => self.run_tile::<K, 6>(kernel, x, first_row),
+                        _ => unreachable!("no instruction set has a taller tile"),
+                    }
+                }
+            },
+        )
     }
 
     /// Loads one tile of sums into registers, runs `kernel` on it, and stores it again.

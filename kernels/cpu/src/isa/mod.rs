@@ -40,6 +40,8 @@ pub type I16Pair = i32;
 pub trait Simd: Copy + Send + Sync {
     /// The height of the GEMM micro-kernel's tile: how many rows of two vectors fit in the accumulator registers.
     const MR: usize;
+    /// True if a product with few rows can outrun memory, so that the GEMV kernel is worth compiling.
+    const HAS_GEMV: bool = true;
     /// True if [`Simd::dot_i8`] adds its products in 16 bits, where they may overflow.
     const SUMS_IN_16_BITS: bool = false;
     /// True if [`Simd::dot_i16`] takes no longer than one [`Simd::mul_add`].

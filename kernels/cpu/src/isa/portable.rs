@@ -12,6 +12,7 @@ pub struct Portable;
 
 impl Simd for Portable {
     const MR: usize = 2;
+    const HAS_GEMV: bool = false;
 
     type Floats = [f32; LANES];
     type Ints = [i32; LANES];

@@ -8,28 +8,32 @@ use ndarray::{Array2, Axis, array, s};
 use text_generation_kernels::{Encoding, Engine, Expert, Precision, TopK, UnpackedMatrix};
 
 use crate::int8_error::Int8ErrorBound;
-use crate::quantized_cases::{FORMATS, QuantizedCase, decode_minifloat, multiply};
+use crate::quantized_cases::{CodebookFormat, FORMATS, Levels, QuantizedCase, WIDE_TABLE, decode_minifloat, multiply};
 use crate::{assert_close, engines, random, seeded};
 
 /// Row counts below, at and above MR, and one above MC.
 const ROW_COUNTS: [usize; 9] = [0, 1, 2, 3, 4, 5, 6, 7, 193];
 
 #[test]
-fn scales_that_fit_in_a_byte_take_one_and_stay_exact() {
+fn scales_take_the_fewest_bits_that_keep_them_exact() {
+    let evenly_spaced: Vec<_> = (0..16_u8).map(|n| f32::from(2 * n + 1) / 8.0).collect();
+    let integers: Vec<_> = (-128..=127_i8).map(f32::from).collect();
     let e4m3: Vec<_> = (0..0x7f).map(|code| decode_minifloat(code, 4, 3)).collect();
     let e8m0: Vec<_> = (-124..=124).map(|exponent| 2_f32.powi(exponent)).collect();
     for (_, engine) in engines(Precision::Rounded) {
         let packed_bytes = |values: &[f32]| {
             let mut case =
                 QuantizedCase::new(&mut seeded("scales"), (Encoding::E2M1, 4), 32, (0..1024).map(|k| k / 32).collect());
-            case.scales.iter_mut().zip(values.iter().cycle()).for_each(|(scale, value)| *scale = *value);
-            case.factors.fill(1.0);
+            case.scales = Levels::ones(32, 1024);
+            case.scales.values.iter_mut().zip(values.iter().cycle()).for_each(|(scale, value)| *scale = *value);
             let matrix = case.pack(&engine);
             let mut rows = Array2::zeros(case.codes.dim());
             engine.embed(&Vec::from_iter(0..32), &matrix, rows.view_mut());
             assert_eq!(rows, case.weights());
             matrix.num_bytes()
         };
+        assert_eq!(packed_bytes(&integers), packed_bytes(&e8m0));
+        assert_eq!(packed_bytes(&integers) - packed_bytes(&evenly_spaced), 32 * 32 / 2);
         for fitting in [&e4m3, &e8m0] {
             for misfit in [-1.0, 1.0625, 768.0, 3.0 / 1024.0] {
                 assert_eq!(
@@ -81,32 +85,53 @@ fn dense_products_match_in_every_type() {
 #[test]
 fn quantized_products_match_their_dequantized_weights() {
     for (format, groups) in FORMATS.into_iter().flat_map(|format| groupings().map(|groups| (format, groups))) {
-        let inputs = groups.len();
-        let mut rng = seeded((format, inputs));
+        let mut rng = seeded((format, groups.len()));
         let case = QuantizedCase::new(&mut rng, format, 33, groups);
-        let weights = case.weights();
-        let activations = ROW_COUNTS.map(|rows| random(&mut rng, (rows, inputs)));
-        for precision in [Precision::Exact, Precision::Rounded] {
-            // An embedding is multiplied as a tied head, and keeps its FP8 codes.
-            for ((isa, engine), is_embedding) in
-                [false, true].into_iter().flat_map(|is_embedding| engines(precision).zip(repeat(is_embedding)))
-            {
-                let label = format!("{isa} {precision:?} {format:?}, {inputs} inputs, embedding: {is_embedding}");
-                let matrix = case.pack_as(&engine, is_embedding);
-                let is_exact = precision == Precision::Exact || (is_embedding && case.is_fp8());
-                let error_bound = (!is_exact).then(|| Int8ErrorBound::new(isa, &engine, &case, &matrix, &label));
-                for x in &activations {
-                    let actual = multiply(&engine, x.view(), &matrix);
-                    match &error_bound {
-                        Some(error_bound) => error_bound.assert_within_bound(x.view(), actual.view()),
-                        None => assert_close(actual.view(), x.dot(&weights.t()).view(), 2e-6, &label),
-                    }
+        assert_products_match(&mut rng, &case, &format!("{format:?}"));
+    }
+}
+
+#[test]
+fn products_with_a_codebook_match_their_dequantized_weights() {
+    // These have each width of index, and values of each width that has a micro-kernel.
+    let formats =
+        [(256, 8, true, 43), (300, 4, true, 15), (1024, 8, true, 31), (2048, 8, false, 9), (16, 4, false, 127)];
+    for (num_entries, vector_size, has_signs, largest_value) in formats {
+        let format = CodebookFormat { num_entries, vector_size, has_signs, largest_value };
+        // The groups are whole blocks, half blocks, and those of a shard that is cut inside them.
+        for (inputs, group_size) in [(0..544, 32), (0..80, 16), (24..104, 32)] {
+            let mut rng = seeded((format, &inputs));
+            let case = QuantizedCase::with_codebook(&mut rng, format, 33, inputs.map(|k| k / group_size).collect());
+            assert_products_match(&mut rng, &case, &format!("{format:?}"));
+        }
+    }
+}
+
+/// Checks the products of `case` at each precision and on each instruction set, and its rows as an embedding.
+fn assert_products_match(rng: &mut Rng, case: &QuantizedCase, format: &str) {
+    let weights = case.weights();
+    let inputs = weights.ncols();
+    let activations = ROW_COUNTS.map(|rows| random(rng, (rows, inputs)));
+    for precision in [Precision::Exact, Precision::Rounded] {
+        // An embedding is multiplied as a tied head, and keeps its FP8 codes.
+        for ((isa, engine), is_embedding) in
+            [false, true].into_iter().flat_map(|is_embedding| engines(precision).zip(repeat(is_embedding)))
+        {
+            let label = format!("{isa} {precision:?} {format}, {inputs} inputs, embedding: {is_embedding}");
+            let matrix = case.pack_as(&engine, is_embedding);
+            let is_exact = precision == Precision::Exact || (is_embedding && case.is_fp8());
+            let error_bound = (!is_exact).then(|| Int8ErrorBound::new(isa, &engine, case, &matrix, &label));
+            for x in &activations {
+                let actual = multiply(&engine, x.view(), &matrix);
+                match &error_bound {
+                    Some(error_bound) => error_bound.assert_within_bound(x.view(), actual.view()),
+                    None => assert_close(actual.view(), x.dot(&weights.t()).view(), 2e-6, &label),
                 }
-                if is_embedding {
-                    let mut rows = Array2::zeros((2, inputs));
-                    engine.embed(&[32, 5], &matrix, rows.view_mut());
-                    assert_eq!(rows, weights.select(Axis(0), &[32, 5]), "{label}");
-                }
+            }
+            if is_embedding {
+                let mut rows = Array2::zeros((2, inputs));
+                engine.embed(&[32, 5], &matrix, rows.view_mut());
+                assert_eq!(rows, weights.select(Axis(0), &[32, 5]), "{label}");
             }
         }
     }
@@ -129,15 +154,17 @@ fn the_largest_codes_overflow_no_sum() {
     let extremes = [
         ((Encoding::E4M3, 8), 0x7e),
         ((Encoding::E2M1, 4), 7),
+        ((Encoding::Integer, 5), 15),
         ((Encoding::Integer, 6), 31),
+        ((Encoding::Integer, 7), 63),
         ((Encoding::Integer, 8), 127),
         ((Encoding::Integer, 8), 128),
+        ((Encoding::Unsigned, 5), 31),
+        ((Encoding::Table(WIDE_TABLE), 4), 15),
     ];
     for ((format, code), sign) in extremes.into_iter().flat_map(|extreme| [(extreme, 1.0), (extreme, -1.0)]) {
-        let mut case = QuantizedCase {
-            zeros: None,
-            ..QuantizedCase::new(&mut seeded((format, code, sign)), format, 32, vec![0; 64])
-        };
+        let mut case = QuantizedCase::new(&mut seeded((format, code, sign)), format, 32, vec![0; 64]);
+        case.zeros = None;
         case.codes.fill(code);
         for ((isa, engine), rows) in [1, 7].into_iter().flat_map(|rows| engines(Precision::Rounded).zip(repeat(rows))) {
             let x = &x.slice(s![..rows, ..]) * sign;

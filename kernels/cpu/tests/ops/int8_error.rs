@@ -30,6 +30,8 @@ pub struct Int8ErrorBound<'a> {
     identity: PackedMatrix,
     /// The weights as the kernel multiplies by them, `[inputs, outputs]`.
     weights: Array2<f64>,
+    /// The size of each weight's terms. It exceeds the weight's own where an offset cancels a scaled code.
+    magnitudes: Array2<f64>,
     /// How many partial sums an output adds up in float32.
     num_partial_sums: usize,
     label: &'a str,
@@ -41,11 +43,13 @@ impl<'a> Int8ErrorBound<'a> {
         // A lone 1 gets the largest code, so these activations are exact.
         let rounded = multiply(engine, Array2::eye(matrix.num_inputs()).view(), matrix);
         let largest = case.codes.fold_axis(Axis(1), 0.0_f32, |largest, &code| largest.max(case.value(code).abs()));
+        let offsets = case.offsets().reversed_axes();
+        let magnitudes = (&rounded - &offsets).abs() + offsets.abs();
         for ((output, input), weight) in case.weights().indexed_iter() {
             // A block's largest FP8 code becomes at least 64 steps. Other codes fit in int8 as they are.
             let half_step = if case.is_fp8() { largest[output] / 64.0 / 2.0 * case.scale(output, input) } else { 0.0 };
             let actual = rounded[[input, output]];
-            let bound = half_step.abs() + SCALING_OPS * UNIT_ROUNDOFF * weight.abs().max(actual.abs());
+            let bound = half_step.abs() + SCALING_OPS * UNIT_ROUNDOFF * weight.abs().max(magnitudes[[input, output]]);
             assert!((actual - weight).abs() <= bound, "{label}: the weight {weight} became {actual}");
         }
         // There is at most one partial sum for each half block, and one more for each group that is padded.
@@ -56,6 +60,7 @@ impl<'a> Int8ErrorBound<'a> {
             engine,
             identity: case.identity().pack(engine),
             weights: rounded.mapv(f64::from),
+            magnitudes: magnitudes.mapv(f64::from),
             num_partial_sums,
             label,
         }
@@ -73,7 +78,7 @@ impl<'a> Int8ErrorBound<'a> {
         });
 
         let rounded = rounded.mapv(f64::from);
-        let (expected, magnitudes) = (rounded.dot(&self.weights), rounded.abs().dot(&self.weights.abs()));
+        let (expected, magnitudes) = (rounded.dot(&self.weights), rounded.abs().dot(&self.magnitudes));
         // Scales are applied in the product, and again where each of its factors was read back.
         let relative_bound = f64::from((self.num_partial_sums as f32 + 3.0 * SCALING_OPS) * UNIT_ROUNDOFF);
         Zip::from(actual).and(&expected).and(&magnitudes).for_each(|&actual, expected, magnitude| {
