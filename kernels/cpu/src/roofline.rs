@@ -97,7 +97,8 @@ fn multiply_floats<S: Simd>(simd: S) -> usize {
     NUM_ROUNDS * 2 * S::MR * LANES
 }
 
-/// Runs int8 multiply-adds on a micro-kernel's tile of registers, and returns their number.
+/// Runs int8 multiply-adds on a micro-kernel's tile of registers, and returns their number. On AVX2 their sums stay in
+/// 16 bits, as only those of narrow codes can.
 #[inline(always)]
 fn multiply_int8<S: Simd>(simd: S) -> usize {
     let mut sums = [[simd.splat_int(0); 2]; 6];

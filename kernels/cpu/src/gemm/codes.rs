@@ -6,11 +6,9 @@
 
 use std::iter::zip;
 
-use bytemuck::must_cast as cast;
-
 use super::block::{CodeBlock, K_BLOCK};
 use super::fp8::{E4M3, E5M2, Fp8Format};
-use crate::isa::{BYTE_OFFSET, LANES, Quads, Simd};
+use crate::isa::{BYTE_OFFSET, Quads, Simd};
 use crate::runtime::stripes::StripedSlice;
 
 /// The number format of a quantised matrix's codes.
@@ -140,19 +138,18 @@ impl<const BITS: usize, const IS_SIGNED: bool> CodeReader for SubByteReader<'_, 
     const IS_SIGNED: bool = IS_SIGNED;
 
     #[inline(always)]
-    fn read<S: Simd>(&self, _: S, vector: usize) -> Quads {
-        // This works on four bytes at a time, since x86 cannot shift single bytes.
-        let mut codes = [0_u32; LANES];
-        for index in 0..MAX_BIT_FIELDS {
-            if let Some(field) = BitField::locate(BITS, vector, index) {
-                let words: [u32; LANES] = cast(*self.0.get(field.stored_vector));
-                let mask = u32::from_ne_bytes([field.mask; 4]);
-                for (codes, word) in zip(&mut codes, words) {
-                    *codes |= (word >> field.shift_in_byte & mask) << field.shift_in_code;
-                }
+    fn read<S: Simd>(&self, simd: S, vector: usize) -> Quads {
+        let mut codes = [0; _];
+        unroll!(|index| in [0 1 2] {
+            // The first test is a constant, which spares the compiler the later fields of most widths.
+            if (index == 0 || !8_usize.is_multiple_of(BITS))
+                && let Some(BitField { stored_vector, shift_in_byte, shift_in_code, mask }) = BitField::locate(BITS, vector, index)
+            {
+                let stored = self.0.get(stored_vector);
+                codes = simd.or_bit_field(&codes, stored, shift_in_byte as u32, mask, shift_in_code as u32);
             }
-        }
-        cast(codes)
+        });
+        codes
     }
 }
 
@@ -253,9 +250,7 @@ impl Encoding {
 #[inline(always)]
 pub fn unpack_block<S: Simd, R: CodeReader>(simd: S, reader: &R, offset: u8, block: &mut CodeBlock) {
     unroll!(|vector| in [0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15] {
-        for (code, byte) in zip(&mut block.as_flattened_mut()[vector], reader.read(simd, vector)) {
-            *code = byte.wrapping_add(offset.wrapping_sub(R::OFFSET));
-        }
+        block.as_flattened_mut()[vector] = simd.add_to_bytes(&reader.read(simd, vector), offset.wrapping_sub(R::OFFSET));
     });
 }
 

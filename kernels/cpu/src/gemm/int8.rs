@@ -19,6 +19,8 @@ pub struct Int8Block {
     pub scale: f32,
     /// -128 × Σ codes: over the whole block, over its first half, and over its second half.
     corrections: [i32; 3],
+    /// Σ codes × scale, over the same parts.
+    sums: [f32; 3],
 }
 
 impl Int8Block {
@@ -30,11 +32,10 @@ impl Int8Block {
         if offset == 128 { correction } else { (correction >> 7) * offset }
     }
 
-    /// Returns Σ codes over one sub-block, in every lane.
+    /// Returns the sum of one sub-block's values, by which a weight's float offset is multiplied.
     #[inline(always)]
-    pub fn sum<S: Simd, const SUB_BLOCKS: usize>(&self, simd: S, sub_block: usize) -> S::Floats {
-        let correction = simd.to_floats(simd.splat_int(self.correction::<SUB_BLOCKS>(sub_block, 128)));
-        simd.mul(correction, simd.splat(-1.0 / 128.0))
+    pub fn sum<const SUB_BLOCKS: usize>(&self, sub_block: usize) -> f32 {
+        self.sums[SUB_BLOCKS - 1 + sub_block]
     }
 }
 
@@ -71,14 +72,19 @@ fn max_magnitude<S: Simd>(values: &[f32; K_BLOCK]) -> f32 {
 fn quantize_block(values: &[f32; K_BLOCK], scale: f32) -> Int8Block {
     let inverse_scale = reciprocal_or_zero(scale);
     let mut codes = [[0; K_BLOCK / 2]; 2];
-    let mut corrections = [0; 2];
-    for ((codes, correction), values) in zip(&mut codes, &mut corrections).zip(values.as_chunks::<{ K_BLOCK / 2 }>().0)
-    {
+    let mut code_sums = [0; 2];
+    for ((codes, sum), values) in zip(&mut codes, &mut code_sums).zip(values.as_chunks::<{ K_BLOCK / 2 }>().0) {
         for (code, value) in zip(codes, values) {
             *code = (value * inverse_scale + ROUNDING_OFFSET).to_bits() as i8;
-            *correction -= 128 * i32::from(*code);
+            *sum += i32::from(*code);
         }
     }
-    let [first, second] = corrections;
-    Int8Block { codes: bytemuck::must_cast(codes), scale, corrections: [first + second, first, second] }
+    let [first, second] = code_sums;
+    let code_sums = [first + second, first, second];
+    Int8Block {
+        codes: bytemuck::must_cast(codes),
+        scale,
+        corrections: code_sums.map(|sum| -128 * sum),
+        sums: code_sums.map(|sum| sum as f32 * scale),
+    }
 }

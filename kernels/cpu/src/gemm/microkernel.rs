@@ -121,11 +121,13 @@ pub fn accumulate_block<S: Simd, R: CodeReader, const SUB_BLOCKS: usize, const R
     for (x, row) in zip(&mut x, rows) {
         *x = &row[block];
     }
+    // A bounds check between the sub-blocks would make the compiler put off their scaling, and spill the products.
+    let scales = scales.of_block::<SUB_BLOCKS>(block, R::IS_SIGNED);
     // The compiler would not unroll a loop over the sub-blocks, and would then locate each vector at run time.
     unroll!(|sub_block| in [0 1] {
         if sub_block < SUB_BLOCKS {
             let dots = dot_sub_block::<_, _, SUB_BLOCKS, ROWS>(simd, codes, x, sub_block);
-            scale_and_add::<_, R, SUB_BLOCKS, ROWS>(simd, dots, scales, x, block, sub_block, tile);
+            scale_and_add::<_, R, SUB_BLOCKS, ROWS>(simd, dots, &scales, x, sub_block, tile);
         }
     });
 }
@@ -179,7 +181,6 @@ fn scale_and_add<S: Simd, R: CodeReader, const SUB_BLOCKS: usize, const ROWS: us
     dots: [[S::Ints; 2]; ROWS],
     scales: &WidenedScales,
     x: [&Int8Block; ROWS],
-    block: usize,
     sub_block: usize,
     tile: &mut [[S::Floats; 2]; ROWS],
 ) {
@@ -187,21 +188,10 @@ fn scale_and_add<S: Simd, R: CodeReader, const SUB_BLOCKS: usize, const ROWS: us
     for (product, &dot) in zip(products.as_flattened_mut(), dots.as_flattened()) {
         *product = simd.to_floats(dot);
     }
-    let index = block * SUB_BLOCKS + sub_block;
-    if !R::IS_SIGNED {
-        let (weight_scales, offsets) = (&scales.scales[index], &scales.offsets[index]);
-        for half in 0..2 {
-            let (weight_scale, offset) = (simd.load(&weight_scales[half]), simd.load(&offsets[half]));
-            for row in 0..ROWS {
-                let sum_x = x[row].sum::<S, SUB_BLOCKS>(simd, sub_block);
-                let product = simd.mul_add(products[row][half], weight_scale, simd.mul(offset, sum_x));
-                tile[row][half] = simd.mul_add(product, simd.splat(x[row].scale), tile[row][half]);
-            }
-        }
-        return;
-    }
-    if let Some(zeros) = scales.zeros {
-        let zeros = load_per_output(simd, &zeros[index]);
+    if R::IS_SIGNED
+        && let Some(zeros) = scales.zeros
+    {
+        let zeros = load_per_output(simd, &zeros[sub_block]);
         for (products, x) in zip(&mut products, x) {
             let minus_sum_x = simd.to_floats(simd.splat_int(x.correction::<SUB_BLOCKS>(sub_block, 1)));
             for half in 0..2 {
@@ -209,11 +199,16 @@ fn scale_and_add<S: Simd, R: CodeReader, const SUB_BLOCKS: usize, const ROWS: us
             }
         }
     }
-    let weight_scales = load_per_output(simd, &scales.scales[index]);
+    let weight_scales = load_per_output(simd, &scales.scales[sub_block]);
     for row in 0..ROWS {
         for half in 0..2 {
+            let sum = &mut tile[row][half];
+            if !R::IS_SIGNED {
+                let offset = simd.load(&scales.offsets[sub_block][half]);
+                *sum = simd.mul_add(offset, simd.splat(x[row].sum::<SUB_BLOCKS>(sub_block)), *sum);
+            }
             let scale = simd.mul(weight_scales[half], simd.splat(x[row].scale));
-            tile[row][half] = simd.mul_add(products[row][half], scale, tile[row][half]);
+            *sum = simd.mul_add(products[row][half], scale, *sum);
         }
     }
 }

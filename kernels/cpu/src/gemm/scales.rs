@@ -31,6 +31,17 @@ pub struct WidenedScales<'a> {
     pub offsets: &'a [PerOutput<f32>],
 }
 
+impl WidenedScales<'_> {
+    /// Returns the scales of one of the blocks, and its zero points if its codes are signed, or else its offsets.
+    #[inline(always)]
+    pub fn of_block<const SUB_BLOCKS: usize>(&self, block: usize, is_signed: bool) -> Self {
+        let sub_blocks = block * SUB_BLOCKS..(block + 1) * SUB_BLOCKS;
+        let zeros = self.zeros.filter(|_| is_signed).map(|zeros| &zeros[sub_blocks.clone()]);
+        let offsets = if is_signed { &[] } else { &self.offsets[sub_blocks.clone()] };
+        Self { scales: &self.scales[sub_blocks], zeros, offsets }
+    }
+}
+
 impl Scales {
     /// `step` is the value of one integer step of the unpacked codes.
     pub fn new(weight: &QuantizedMatrix, k_layout: &KLayout, step: f32) -> Self {

@@ -6,7 +6,7 @@ use std::arch::x86_64::*;
 use bytemuck::must_cast as cast;
 use half::{bf16, f16};
 
-use super::{CacheLevel, I16Pair, LANES, Quads, Simd, intrinsics};
+use super::{CacheLevel, I16Pair, LANES, Quads, Simd, align_stack_frame, intrinsics};
 
 /// Proof that the CPU has AVX2, FMA and F16C. Only [`Avx2::detect`] makes one.
 #[derive(Clone, Copy, Debug)]
@@ -22,6 +22,7 @@ impl Avx2 {
 
 #[target_feature(enable = "avx2,fma,f16c")]
 fn with_features<R>(body: impl FnOnce() -> R) -> R {
+    align_stack_frame();
     body()
 }
 
@@ -126,6 +127,20 @@ impl Simd for Avx2 {
 
         fn to_floats(self, a: Self::Ints) -> Self::Floats {
             halves!(|h| _mm256_cvtepi32_ps(a[h]))
+        }
+
+        fn or_bit_field(self, a: &Quads, b: &Quads, right: u32, mask: u8, left: u32) -> Quads {
+            // x86 cannot shift single bytes, but the mask removes what comes from their neighbours.
+            let (a, b): ([__m256i; 2], [__m256i; 2]) = (cast(*a), cast(*b));
+            let (right, mask, left) =
+                (_mm256_set1_epi32(right as i32), _mm256_set1_epi8(mask as i8), _mm256_set1_epi32(left as i32));
+            let field = halves!(|h| _mm256_and_si256(_mm256_srlv_epi32(b[h], right), mask));
+            cast(halves!(|h| _mm256_or_si256(a[h], _mm256_sllv_epi32(field[h], left))))
+        }
+
+        fn add_to_bytes(self, bytes: &Quads, value: u8) -> Quads {
+            let bytes: [__m256i; 2] = cast(*bytes);
+            cast(halves!(|h| _mm256_add_epi8(bytes[h], _mm256_set1_epi8(value as i8))))
         }
 
         fn look_up(self, indices: &Quads, table: &[u8; 16]) -> Quads {

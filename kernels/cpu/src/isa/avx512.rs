@@ -5,7 +5,7 @@ use std::arch::x86_64::*;
 use bytemuck::must_cast as cast;
 use half::{bf16, f16};
 
-use super::{CacheLevel, I16Pair, LANES, Quads, Simd, intrinsics};
+use super::{CacheLevel, I16Pair, LANES, Quads, Simd, align_stack_frame, intrinsics};
 
 /// Proof that the CPU has AVX-512 with VNNI and VBMI. Only [`Avx512::detect`] makes one.
 #[derive(Clone, Copy, Debug)]
@@ -24,6 +24,7 @@ impl Avx512 {
 
 #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vnni,avx512vbmi")]
 fn with_features<R>(body: impl FnOnce() -> R) -> R {
+    align_stack_frame();
     body()
 }
 
@@ -95,6 +96,17 @@ impl Simd for Avx512 {
 
         fn to_floats(self, a: __m512i) -> __m512 {
             _mm512_cvtepi32_ps(a)
+        }
+
+        fn or_bit_field(self, a: &Quads, b: &Quads, right: u32, mask: u8, left: u32) -> Quads {
+            // x86 cannot shift single bytes, but the mask removes what comes from their neighbours.
+            let shifted = _mm512_srlv_epi32(cast(*b), _mm512_set1_epi32(right as i32));
+            let field = _mm512_and_si512(shifted, _mm512_set1_epi8(mask as i8));
+            cast(_mm512_or_si512(cast(*a), _mm512_sllv_epi32(field, _mm512_set1_epi32(left as i32))))
+        }
+
+        fn add_to_bytes(self, bytes: &Quads, value: u8) -> Quads {
+            cast(_mm512_add_epi8(cast(*bytes), _mm512_set1_epi8(value as i8)))
         }
 
         fn look_up(self, indices: &Quads, table: &[u8; 16]) -> Quads {

@@ -73,6 +73,10 @@ pub trait Simd: Copy + Send + Sync {
 
     fn splat_int(self, value: i32) -> Self::Ints;
     fn to_floats(self, a: Self::Ints) -> Self::Floats;
+    /// Returns `a | (b >> right & mask) << left` for each byte. The shifts must keep the mask's bits within a byte.
+    fn or_bit_field(self, a: &Quads, b: &Quads, right: u32, mask: u8, left: u32) -> Quads;
+    /// Adds `value` to each byte, and wraps around.
+    fn add_to_bytes(self, bytes: &Quads, value: u8) -> Quads;
     /// Replaces each byte of `indices`, which must be below 16, with that entry of `table`.
     fn look_up(self, indices: &Quads, table: &[u8; 16]) -> Quads;
     /// Adds to each lane of `sum` the dot product of that lane's four codes with `x`.
@@ -175,6 +179,14 @@ macro_rules! dispatch {
     };
 }
 pub(crate) use dispatch;
+
+/// Aligns the caller's stack frame to a cache line. The compiler would not do that for spilled registers alone, and a
+/// spill that straddles two pages slows a micro-kernel by half, in those processes whose stack happens to lie so.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+fn align_stack_frame() {
+    std::hint::black_box(&mut std::mem::MaybeUninit::<std::arch::x86_64::__m512>::uninit());
+}
 
 /// Defines [`Simd`] methods whose bodies call intrinsics that touch no memory. They are sound for
 /// one reason, which is given here once.

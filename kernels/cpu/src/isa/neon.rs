@@ -143,6 +143,17 @@ impl Simd for Neon {
             quarters!(|q| vcvtq_f32_s32(a[q]))
         }
 
+        fn or_bit_field(self, a: &Quads, b: &Quads, right: u32, mask: u8, left: u32) -> Quads {
+            let (a, b): ([uint8x16_t; 4], [uint8x16_t; 4]) = (cast(*a), cast(*b));
+            let field = quarters!(|q| vandq_u8(vshlq_u8(b[q], vdupq_n_s8(-(right as i8))), vdupq_n_u8(mask)));
+            cast(quarters!(|q| vorrq_u8(a[q], vshlq_u8(field[q], vdupq_n_s8(left as i8)))))
+        }
+
+        fn add_to_bytes(self, bytes: &Quads, value: u8) -> Quads {
+            let bytes: [uint8x16_t; 4] = cast(*bytes);
+            cast(quarters!(|q| vaddq_u8(bytes[q], vdupq_n_u8(value))))
+        }
+
         fn look_up(self, indices: &Quads, table: &[u8; 16]) -> Quads {
             let indices: [uint8x16_t; 4] = cast(*indices);
             cast(quarters!(|q| vqtbl1q_u8(cast(*table), indices[q])))

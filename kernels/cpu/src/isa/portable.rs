@@ -74,6 +74,14 @@ impl Simd for Portable {
         a.map(|value| value as f32)
     }
 
+    fn or_bit_field(self, a: &Quads, b: &Quads, right: u32, mask: u8, left: u32) -> Quads {
+        array::from_fn(|i| a[i] | (b[i] >> right & mask) << left)
+    }
+
+    fn add_to_bytes(self, bytes: &Quads, value: u8) -> Quads {
+        bytes.map(|byte| byte.wrapping_add(value))
+    }
+
     fn look_up(self, indices: &Quads, table: &[u8; 16]) -> Quads {
         indices.map(|index| table[usize::from(index & 15)])
     }
