@@ -1,9 +1,9 @@
 #!/usr/bin/env python3
-"""Race llama.cpp on every model and format of docs/performance.md, and print that page's table.
+"""Race llama.cpp on every model and format of docs/performance.md, and print that page's rows.
 
-    table.py FOLDER
+    table.py FOLDER [--types Q4_K_M Q2_K]
 
-The models and their GGUF copies, about 9 GB, are made in FOLDER and kept for the next run.
+The models and their GGUF copies, about 13 GB, are made in FOLDER and kept for the next run.
 The chart is written there too.
 """
 
@@ -30,17 +30,21 @@ BAR_GROUP_WIDTH = 0.8
 
 
 class Comparison(NamedTuple):
-    """One race: llama.cpp on a GGUF copy of a model, against a server for each of some --quantize values."""
+    """One race against llama.cpp, which runs a GGUF copy of a model."""
 
     model: str
     gguf_type: str
-    quantize_values: list[str]
+    # A server loads the model with each of these --quantize values. With none, one server loads the GGUF file itself.
+    quantize_values: tuple[str, ...] = ()
 
 
 COMPARISONS = [
-    Comparison("v2-lite-4", "Q8_0", ["fp8", "int8"]),
-    Comparison("v2-lite-4", "Q4_0", ["int4"]),
-    Comparison("smollm2", "Q8_0", ["fp8"]),
+    Comparison("v2-lite-4", "Q8_0", ("fp8", "int8")),
+    Comparison("v2-lite-4", "Q4_0", ("int4",)),
+    Comparison("smollm2", "Q8_0", ("fp8",)),
+    Comparison("v2-lite-4", "Q4_K_M"),
+    Comparison("v2-lite-4", "Q2_K"),
+    Comparison("v2-lite-4", "IQ2_XXS"),
 ]
 
 # Results are indexed by the label of a table row, and then by the name of a workload.
@@ -87,19 +91,21 @@ def accepts_connections(host: str, port: int) -> bool:
     return True
 
 
-def run_comparisons(folder: Path) -> Results:
+def run_comparisons(folder: Path, comparisons: list[Comparison]) -> Results:
     models = {
         "v2-lite-4": make(folder / "v2-lite-4", "make_deepseek.py"),
         "smollm2": Path(snapshot_download(SMOLLM2, allow_patterns=["*.json", "model.safetensors"])),
     }
     results: Results = {}
-    for model, gguf_type, quantize_values in COMPARISONS:
+    for model, gguf_type, quantize_values in comparisons:
         gguf = make(folder / f"{model}-{gguf_type}.gguf", "make_gguf.py", models[model], after=("--type", gguf_type))
         with ExitStack() as servers:
             labels_by_url = {}
             for quantize in quantize_values:
                 url = servers.enter_context(serving(models[model], quantize))
                 labels_by_url[url] = f"{model}, {quantize} ÷ {gguf_type}"
+            if not quantize_values:
+                labels_by_url[servers.enter_context(serving(gguf))] = f"{model}, {gguf_type}"
             for result in race(list(labels_by_url), str(gguf), list(WORK)):
                 label = labels_by_url[result.pop("url")]
                 results.setdefault(label, {})[result["work"]] = result
@@ -142,11 +148,14 @@ def draw_chart(results: Results, file: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path)
-    folder = parser.parse_args().folder
-    folder.mkdir(parents=True, exist_ok=True)
-    results = run_comparisons(folder)
+    gguf_types = sorted({comparison.gguf_type for comparison in COMPARISONS})
+    parser.add_argument("--types", nargs="+", choices=gguf_types, default=gguf_types, help="race only on these files")
+    args = parser.parse_args()
+    args.folder.mkdir(parents=True, exist_ok=True)
+    comparisons = [comparison for comparison in COMPARISONS if comparison.gguf_type in args.types]
+    results = run_comparisons(args.folder, comparisons)
     print_table(results)
-    draw_chart(results, folder / "race.svg")
+    draw_chart(results, args.folder / "race.svg")
 
 
 if __name__ == "__main__":
