@@ -51,7 +51,14 @@ def test_a_real_tokenizer_survives_conversion():
 
 
 @pytest.mark.parametrize(
-    ("opening", "add_bos", "expected"), [("{{ bos_token }}", True, 1), ("<s>", True, 1), ("", True, 1), ("", False, 0)]
+    ("opening", "add_bos", "expected"),
+    [
+        ("{{ bos_token }}", True, 1),
+        ("<s>", True, 1),
+        ("{% if tools %}{{ bos_token }}{% endif %}", True, 1),
+        ("", True, 1),
+        ("", False, 0),
+    ],
 )
 def test_a_prompt_has_bos_once_if_the_model_wants_it(tmp_path, opening, add_bos, expected):
     template = {"tokenizer.chat_template": opening + "{{ messages[-1].content }}"}
@@ -76,7 +83,9 @@ def test_latin_letters_that_are_added_tokens_come_out_as_text_and_a_turn_ends(tm
 def test_reasoning_and_calls_are_parsed_whatever_type_their_markers_have(tmp_path, name, token_type):
     family = FAMILIES[name]
     template = {"tokenizer.chat_template": family.template} if family.template else {}
-    gguf = byte_level_header(dict.fromkeys([*family.markers, "<think>", "</think>"], token_type), template)
+    markers = dict.fromkeys([*family.markers, "<think>", "</think>"], token_type)
+    # The unused token leaves a gap in the ids before the markers.
+    gguf = byte_level_header({"[PAD259]": TokenType.UNUSED} | markers, template)
     (tmp_path / "config.json").write_text(f'{{"model_type": "{family.model_type}"}}')
     request = {"messages": QUESTION, "tools": TOOLS, "reasoning_effort": "high", "max_tokens": 900}
     with scripted_model(write_tokenizer_files(gguf, tmp_path)) as model:

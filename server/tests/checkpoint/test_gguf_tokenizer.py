@@ -104,6 +104,15 @@ def test_padding_of_any_type_is_no_part_of_the_tokenizer(token_type):
     assert tokenizer.get_vocab_size() == EXTRA
 
 
+def test_an_unused_token_is_neither_matched_nor_merged():
+    extra = {"<unused0>": UNUSED, "abc": UNUSED, "<x>": CONTROL}
+    gguf = byte_level_header(extra, merges=["a b", "ab c"], padding_token_id=EXTRA)
+    tokenizer = load_tokenizer(gguf)
+    encoding = tokenizer.encode("<unused0>abc<x>")
+    assert (encoding.tokens, encoding.ids[-1]) == ([*"<unused0>", "ab", "c", "<x>"], EXTRA + 2)
+    assert "pad_token" not in read_json(gguf, "tokenizer_config.json")
+
+
 def test_empty_and_unreadable_tokens_do_not_move_the_others():
     tokens = ["\ufffd", "\ufffd", "", "", "<x>", "<x>", "<y>"]
     types = [NORMAL, NORMAL, NORMAL, CONTROL, CONTROL, UNUSED, CONTROL]
@@ -159,6 +168,22 @@ def test_transformers_adds_bos_as_the_file_or_its_family_says(tmp_path, keys, ex
         AutoTokenizer.from_pretrained(write_tokenizer_files(byte_level_header(**keys), tmp_path)).encode("ab")
         == expected
     )
+
+
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        ("{% if tools %}b{% endif %}{{- bos_token -}} a", "<s>a"),
+        ("{% for message in messages %}{{ bos_token + message.content }}{% endfor %}", "<s>a<s>a"),
+        ("{% for message in messages %}{% if not loop.first %}{{ bos_token }}{% endif %}a{% endfor %}", "<s>a<s>a"),
+        ("{# {{ bos_token }} #}a", "<s>a"),
+        ("\na<s>\n  \n", "<s>\na<s>\n  "),
+    ],
+)
+def test_a_chat_starts_with_one_bos_wherever_the_template_mentions_it(tmp_path, template, expected):
+    gguf = byte_level_header(other={"tokenizer.chat_template": template}, add_bos_token=True)
+    tokenizer = AutoTokenizer.from_pretrained(write_tokenizer_files(gguf, tmp_path))
+    assert tokenizer.apply_chat_template([{"role": "user", "content": "a"}] * 2, tokenize=False) == expected
 
 
 @pytest.mark.parametrize("model_type", ["llama", "qwen2", "qwen3", "qwen3_moe", "deepseek_v2", "deepseek_v3"])

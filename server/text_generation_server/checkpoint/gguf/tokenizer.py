@@ -15,6 +15,9 @@ logger = logging.getLogger(__name__)
 
 # A template's name becomes a file's, so it may have only the characters that converters leave in it.
 _TEMPLATE_KEY = re.compile(r"tokenizer\.chat_template(?:\.([A-Za-z0-9_]{1,100}))?")
+_BLOCK_OR_BOS = re.compile(
+    r"(\{#|\{%[-+]?\s*(?:if|for|macro)\b)|(#\}|\{%[-+]?\s*end(?:if|for|macro)\b)|\{\{-?\s*bos_token\s*-?\}\}"
+)
 _TOKEN_NAMES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
 _SAMPLING_NAMES = {"temp": "temperature", "top_p": "top_p", "min_p": "min_p", "penalty_repeat": "repetition_penalty"}
 _IGNORED_KEYS = ("general.sampling.mirostat", "general.sampling.xtc_probability", "tokenizer.ggml.suppress_tokens")
@@ -53,14 +56,30 @@ def _read_chat_templates(keys: Config) -> dict[str, str]:
 
 
 def _with_bos(template: str, vocabulary: Vocabulary) -> str:
-    """Makes a template write BOS if the model wants it and the template never does.
+    """Makes a template start with BOS if the model wants it.
 
     llama.cpp adds BOS to a chat's prompt itself, so some publishers take it out of the template. The router adds none.
     """
     bos = vocabulary.named_token("bos")
-    if not vocabulary.add_bos or bos is None or "bos_token" in template or bos in template:
+    if not vocabulary.add_bos or bos is None or _always_writes_bos(template):
         return template
-    return "{{ bos_token }}" + template
+    if "bos_token" not in template and bos not in template:
+        return "{{ bos_token }}" + template
+    # BOS may come only between turns, or only in some chats. Jinja drops a template's last newline.
+    return (
+        "{% set rendered_chat +%}" + template.removesuffix("\n") + "{%+ endset %}"
+        "{{ '' if rendered_chat.lstrip().startswith(bos_token) else bos_token }}{{ rendered_chat }}"
+    )
+
+
+def _always_writes_bos(template: str) -> bool:
+    """True if the template has `{{ bos_token }}` outside every block and comment."""
+    depth = 0
+    for start, end in _BLOCK_OR_BOS.findall(template):
+        depth += bool(start) - bool(end)
+        if not (start or end or depth):
+            return True
+    return False
 
 
 def _tokenizer_config(vocabulary: Vocabulary) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from gguf import TokenType
 
 from text_generation_server.checkpoint.config import Config
 from text_generation_server.checkpoint.gguf.pre_tokenizers import PreTokenizer
-from text_generation_server.checkpoint.gguf.vocabulary import PREFIX, Vocabulary, read_list
+from text_generation_server.checkpoint.gguf.vocabulary import ADDED_TYPES, PREFIX, Vocabulary, read_list
 
 Json = dict[str, Any]
 
@@ -16,8 +16,7 @@ Json = dict[str, Any]
 _SPACE = "▁"
 # Finding a token's merges takes time that is quadratic in its length. This is SentencePiece's own limit.
 _MAX_MERGED_CHARS = 512
-# Unused tokens are special so that they add no text to an output.
-_SPECIAL_TYPES = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.UNUSED)
+_SPECIAL_TYPES = (TokenType.CONTROL, TokenType.UNKNOWN)
 
 
 def tokenizer_json(keys: Config, vocabulary: Vocabulary) -> Json:
@@ -50,7 +49,7 @@ def _added_tokens(keys: Config, vocabulary: Vocabulary) -> list[Json]:
             "special": token_type in _SPECIAL_TYPES,
         }
         for token_id, (token, token_type) in enumerate(zip(vocabulary.tokens, vocabulary.types, strict=True))
-        if token_type not in (TokenType.NORMAL, TokenType.BYTE)
+        if token_type in ADDED_TYPES
     ]
 
 
@@ -74,7 +73,10 @@ def _post_processor(vocabulary: Vocabulary) -> Json:
 
 def _bpe(vocabulary: Vocabulary, merges: list[tuple[str, str]], **settings: object) -> Json:
     # Added tokens are listed here too. The library would otherwise number them itself, from the vocabulary's end.
-    vocab = {token: token_id for token_id, token in enumerate(vocabulary.tokens)}
+    # An unused token leaves a gap in the ids, so no text gives it and it gives no text.
+    tokens, types = vocabulary.tokens, vocabulary.types
+    vocab = {token: token_id for token_id, token in enumerate(tokens) if types[token_id] != TokenType.UNUSED}
+    merges = [(left, right) for left, right in merges if left in vocab and right in vocab and left + right in vocab]
     return {"type": "BPE", **settings, "vocab": vocab, "merges": merges}
 
 
@@ -161,9 +163,7 @@ def _ids_by_score(keys: Config, tokens: list[str]) -> list[int]:
     A file that was converted from a tokenizer.json has one score for all. Its ids are then in the order of training,
     but for the runs of spaces, which come last.
     """
-    scores = [0.0] * len(tokens)
-    if PREFIX + "scores" in keys:
-        scores = read_list(keys, "scores", int | float, len(keys.values[PREFIX + "tokens"]))
+    scores = read_list(keys, "scores", int | float, len(tokens)) if PREFIX + "scores" in keys else [0.0] * len(tokens)
     if any(map(math.isnan, scores)):
         raise keys.refusal(PREFIX + "scores", "has a NaN")
 

@@ -11,6 +11,8 @@ from text_generation_server.checkpoint.config import Config
 from text_generation_server.checkpoint.gguf.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer
 
 PREFIX = "tokenizer.ggml."
+# Tokens of these types are plain text, and are matched before a text is cut up.
+ADDED_TYPES = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
 
 # The router has the same limit.
 _MAX_TOKENS = 1 << 22
@@ -33,6 +35,7 @@ _END_TOKENS = (
     "<end_of_turn>",
     "</s>",
     "[EOS]",
+    "[EOT]",
 )
 _BARRED_NAME = re.compile(r"<[|｜][^|｜]+[|｜]>")
 # Converters fill the embedding's spare rows with these. Old ones typed them as user-defined or unknown.
@@ -41,7 +44,7 @@ _PADDING_NAME = re.compile(r"\[PAD\d+\]|<dummy\d{5}>")
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """The tokens by id, without the padding at their end. No two have the same text."""
+    """The tokens by id. No two have the same text."""
 
     # None stands for SentencePiece, which cuts no text up.
     pre_tokenizer: PreTokenizer | None
@@ -54,9 +57,9 @@ class Vocabulary:
     add_eos: bool
 
     def named_token(self, role: str) -> str | None:
-        """Returns the text of the token with this role, unless it is an ordinary token, which must not be special."""
+        """Returns the text of the token with this role, unless it is ordinary or unused, and must not be special."""
         token_id = self.named_ids.get(role)
-        if token_id is None or self.types[token_id] in (TokenType.NORMAL, TokenType.BYTE):
+        if token_id is None or self.types[token_id] not in ADDED_TYPES:
             return None
         return self.tokens[token_id]
 
@@ -72,8 +75,6 @@ def read_vocabulary(keys: Config, chat_templates: str) -> Vocabulary:
 
     _mark_padding(keys, tokens, types)
     _mark_control(tokens, types, named_ids, chat_templates)
-    while len(types) > 1 and types[-1] == TokenType.UNUSED and len(types) - 1 not in named_ids.values():
-        del tokens[-1], types[-1]
 
     add_bos = _read_add_flag(keys, "bos", named_ids, default=pre_tokenizer.add_bos if pre_tokenizer else True)
     add_eos = _read_add_flag(keys, "eos", named_ids, default=False)
