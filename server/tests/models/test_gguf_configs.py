@@ -85,7 +85,8 @@ def header(architecture, keys, tensors=(), vocab_size=102400):
     for key, value in keys.items():
         metadata[f"{architecture}.{key}"] = float(np.float32(value)) if isinstance(value, float) else value
     tensor = GgufTensor(FILE, "F32", (vocab_size, 1), 0, 0)
-    return GgufModel((FILE,), metadata, dict.fromkeys(["token_embd.weight", "output.weight", *tensors], tensor))
+    names = ["token_embd.weight", "output.weight", "blk.0.attn_norm.weight", *tensors]
+    return GgufModel((FILE,), metadata, dict.fromkeys(names, tensor))
 
 
 @needs_shared
@@ -127,9 +128,11 @@ def test_glm_flash_is_told_by_its_sizes(vocab_size, scoring_func):
     assert model_config(gguf)["scoring_func"] == scoring_func
 
 
-def test_weights_are_both_normalised_and_scaled_if_the_file_says_both():
-    moe = gguf_configs(header("deepseek2", V2 | {"expert_weights_norm": True})).model.mlps[-1]
-    assert (moe.scoring_func, moe.norm_topk_prob, moe.routed_scaling_factor) == ("softmax", True, 16)
+def test_a_file_of_the_mtp_layer_alone_is_refused():
+    gguf = header("deepseek2", V3 | {"block_count": 62}, ["blk.61.nextn.enorm.weight"])
+    del gguf.tensors["blk.0.attn_norm.weight"]
+    with pytest.raises(StartupError, match=rf"{FILE} holds only an MTP layer"):
+        gguf_configs(gguf)
 
 
 @pytest.mark.parametrize(

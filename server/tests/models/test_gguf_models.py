@@ -38,7 +38,7 @@ VARIANTS = {
     "qwen3": ("qwen3", {"rope_scaling": YARN | {"attention_factor": 1.1, "truncate": False}}, [2]),
     "qwen3moe": ("qwen3moe", {"num_experts": 3, "parts": 3}, [3]),
     "v2-lite": ("deepseek2", LITE | {"fuse": True}, [2]),
-    "v2-old": ("deepseek2", {"form": "old"}, [3]),
+    "v2-old": ("deepseek2", {"form": "old", "norm_topk_prob": True}, [3]),
     "v3-ik": ("deepseek2", V3_ROUTING | {"form": "ik", "rope_scaling": None}, []),
     "v3": ("deepseek2", V3_ROUTING | {"n_routed_experts": 6, "quantize_all": True}, [3]),
     "v3.2": ("deepseek32", {"num_nextn_predict_layers": 1}, [2]),
@@ -81,7 +81,7 @@ def test_drafts_come_from_the_mtp_block(tmp_path, monkeypatch):
     drafted = []
 
     def note_drafting(logits, inputs):
-        for row, (sequence, task, *_) in enumerate(inputs):
+        for row, sequence, _, task, _ in inputs:
             if task is SamplerTask.DRAFT:
                 drafted.append((list(sequence.tokens), logits.tensor[row].clone()))
         return sample(logits, inputs)

@@ -123,6 +123,8 @@ def _count_layers(gguf: GgufModel, keys: ArchitectureKeys) -> tuple[int, int]:
     block_count = keys.integer("block_count")
     tensors = [match for name in gguf.tensors if (match := BLOCK_TENSOR.fullmatch(name))]
     if mtp_blocks := {int(tensor["block"]) for tensor in tensors if tensor["name"].startswith("nextn.")}:
+        if all(int(tensor["block"]) in mtp_blocks for tensor in tensors):
+            raise StartupError(f"{gguf.files[0]} holds only an MTP layer, for drafting: give the model's own file")
         return min(block_count, *mtp_blocks), len(mtp_blocks)
     first_declared = block_count - keys.integer("nextn_predict_layers", 0, minimum=0)
     are_counted = all(int(tensor["block"]) < first_declared for tensor in tensors)

@@ -23,9 +23,8 @@ _INDEXER = ("index_n_heads", "index_head_dim", "index_topk")
 def deepseek2_config(gguf: GgufModel, keys: ArchitectureKeys, common: dict[str, Any]) -> dict[str, Any]:
     keys.require("attention.sliding_window", 0)
     config = common | _latent_attention(gguf, keys, common) | _mlps(gguf, keys, common)
-    # V2 either normalises the routing weights or scales them, but a GGUF file that asks for both means both.
-    normalizes_and_scales = config.get("norm_topk_prob") and config["routed_scaling_factor"] != 1
-    is_v3 = config.get("scoring_func") == "sigmoid" or config.get("topk_method") == "noaux_tc" or normalizes_and_scales
+    # Only V2's code has softmax without a bias. It does not scale weights that it normalises, though llama.cpp does.
+    is_v3 = config.get("scoring_func") == "sigmoid" or config.get("topk_method") == "noaux_tc"
     return config | {"model_type": "deepseek_v3" if is_v3 else "deepseek_v2"}
 
 

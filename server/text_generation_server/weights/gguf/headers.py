@@ -20,6 +20,8 @@ from text_generation_server.weights.tensors import Header
 _MAX_TENSORS = 1_000_000
 # These hold a matrix for each head, or for each group of heads. They are read as one matrix.
 _STACKED_HEADS = ("attn_k_b", "attn_v_b", "attn_output_a")
+# These calibrate the quantisation of activations and of the KV cache, which is optional.
+_CALIBRATION_SCALES = (".input_scale", ".k_scale", ".v_scale")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,6 +68,8 @@ def published_headers(gguf: GgufModel, config: Mapping[str, Any], names: TensorN
 
 def _is_left_out(name: str, gguf: GgufModel, config: Mapping[str, Any]) -> bool:
     """Tells whether a tensor is known, and deliberately has no header."""
+    if name.endswith(_CALIBRATION_SCALES):
+        return True
     match = BLOCK_TENSOR.fullmatch(name)
     if not match:
         # Its values are in the config, unless the architecture has no such scaling.

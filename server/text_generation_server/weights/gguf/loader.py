@@ -14,8 +14,6 @@ from text_generation_server.weights.scales import check_finite
 from text_generation_server.weights.tensors import FLOATS, Tensors
 
 _WEIGHT_TYPES = tuple(name for name in BLOCK_SIZES if name != "I32")
-# These calibrate the quantisation of activations and of the KV cache. That is optional, so they are skipped.
-_CALIBRATION_SCALES = ("input_scale", "k_scale", "v_scale")
 
 
 class GgufLoader(WeightsLoader):
@@ -28,7 +26,7 @@ class GgufLoader(WeightsLoader):
         for scale in scales:
             tensors.check(scale, FLOATS, [1])
         aliases = () if type_name in FLOATS and not scales else FormatFamily.GGUF.aliases()
-        return LayerFormat(type_name, aliases, (weight, *scales, *tensors.present(prefix, _CALIBRATION_SCALES)))
+        return LayerFormat(type_name, aliases, (weight, *scales))
 
     def read(self, tensors: Tensors, prefix: str, shape: Shape, rows: range, columns: range) -> Layout:
         name = f"{prefix}.weight"
