@@ -177,7 +177,7 @@ def test_transformers_adds_bos_as_the_file_or_its_family_says(tmp_path, keys, ex
         ("{% for message in messages %}{{ bos_token + message.content }}{% endfor %}", "<s>a<s>a"),
         ("{% for message in messages %}{% if not loop.first %}{{ bos_token }}{% endif %}a{% endfor %}", "<s>a<s>a"),
         ("{# {{ bos_token }} #}a", "<s>a"),
-        ("\na<s>\n  \n", "<s>\na<s>\n  "),
+        ("\n{{ 'a' }}<s>\n  \n", "<s>\na<s>\n  "),
     ],
 )
 def test_a_chat_starts_with_one_bos_wherever_the_template_mentions_it(tmp_path, template, expected):
