@@ -54,7 +54,9 @@ def test_float32_is_exact(name, num_shard):
 def test_the_default_dtype_is_about_as_close_as_llama_cpp(name):
     case = expected(name)
     logprobs = LocalShard(last_file(name), "cpu", torch.bfloat16).logprobs(case["input_ids"])
-    assert mean_error(logprobs, case["logprobs"]) < 2 * LLAMA_CPP_ERRORS[name]
+    error = mean_error(logprobs, case["logprobs"])
+    print(f"{name}: mean abs Δ logprob {error:.3f}")
+    assert error < 2 * LLAMA_CPP_ERRORS[name]
 
 
 def test_a_tag_on_the_hub_chats_and_follows_a_schema(tmp_path):
