@@ -1,5 +1,8 @@
 """Resolving `--model-id` to one GGUF model: on disk, on a fake Hub, and in the Hub's cache."""
 
+import errno
+import os
+
 import pytest
 from huggingface_hub import constants
 
@@ -40,6 +43,7 @@ LISTING = [
         ("Q4_K_XL", "UD-Q4_K_XL/m-UD-Q4_K_XL-00001-of-00009.gguf"),
         ("ud-q4_k_xl", "UD-Q4_K_XL/m-UD-Q4_K_XL-00001-of-00009.gguf"),
         ("BF16", "BF16/m-BF16-00001-of-00002.gguf"),
+        ("m-BF16-00002-of-00002.gguf", "BF16/m-BF16-00001-of-00002.gguf"),
         ("F16", "m-F16.gguf"),
         ("Q2_K", "m-Q2_K.gguf"),
         ("Q8_0", "m-Q8_0.gguf"),
@@ -109,6 +113,54 @@ def test_a_folder_is_its_one_model(tmp_path, subfolder):
         assert [checkpoint.folder / name for name in checkpoint.weights] == parts
 
 
+def test_a_split_may_be_named_in_upper_case(tmp_path):
+    parts = write_file(tmp_path / "m.gguf", tensors_per_part=2)
+    parts = tuple(part.rename(part.with_name(part.name.upper())) for part in parts)
+    assert resolve(str(tmp_path), None)[0].gguf.files == resolve(str(parts[1]), None)[0].gguf.files == parts
+
+
+def test_the_files_are_named_from_the_folder_that_was_given(tmp_path):
+    write_file(tmp_path / "Q8_0/model.gguf")
+    write_file(tmp_path / "F16/model.gguf")
+    assert list(resolve(f"{tmp_path}:Q8_0", None)[0].weights) == ["Q8_0/model.gguf"]
+
+
+@pytest.mark.parametrize("is_absolute", [False, True])
+def test_a_link_may_lead_to_a_split_in_another_folder(tmp_path, is_absolute):
+    parts = write_file(tmp_path / "store/m.gguf", tensors_per_part=2)
+    (tmp_path / "links").mkdir()
+    (tmp_path / "links/latest.gguf").symlink_to(parts[1] if is_absolute else f"../store/{parts[1].name}")
+    checkpoint, _ = resolve(str(tmp_path / "links"), None)
+    assert [(checkpoint.folder / name).resolve() for name in checkpoint.weights] == parts
+
+
+def test_a_dangling_link_is_refused_with_its_target(tmp_path):
+    (tmp_path / "m.gguf").symlink_to("../../blobs/0123")
+    with pytest.raises(StartupError, match=r"m\.gguf is a link to \.\./\.\./blobs/0123, which is missing"):
+        resolve(str(tmp_path), None)
+
+
+def test_a_file_with_a_tag_is_not_looked_for_on_the_hub(hub, tmp_path, monkeypatch):
+    write_file(tmp_path / "m.gguf")
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(StartupError, match=r"m\.gguf is one GGUF file, and a tag such as 'Q8_0'"):
+        resolve("m.gguf:Q8_0", None)
+    assert not hub.requests
+
+
+@pytest.mark.parametrize(("name", "tag"), [("blobs/sha256-0123", ""), ("blobs", ":Q8_0"), ("private/m.gguf", "")])
+def test_a_private_path_is_refused_as_such(tmp_path, monkeypatch, name, tag):
+    # Permission bits would not stop root.
+    def deny(*_):
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+
+    write_file(tmp_path / "blobs/sha256-0123")
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "open", deny)
+        with pytest.raises(StartupError, match=f"{name} cannot be read: Permission denied"):
+            resolve(f"{tmp_path / name}{tag}", None)
+
+
 def test_safetensors_win_in_a_folder_unless_there_is_a_tag(tmp_path):
     [path] = write_file(tmp_path / "model-Q8_0.gguf")
     (tmp_path / "model.safetensors").touch()
@@ -121,7 +173,7 @@ def test_safetensors_win_in_a_folder_unless_there_is_a_tag(tmp_path):
 def test_a_folder_with_two_models_is_refused_with_the_choices(tmp_path):
     write_file(tmp_path / "m-Q4_K_M.gguf")
     write_file(tmp_path / "Q8_0/m.gguf", tensors_per_part=2)
-    with pytest.raises(StartupError, match=r"ambiguous.* Q8_0/m-00001-of-00002\.gguf, m-Q4_K_M\.gguf"):
+    with pytest.raises(StartupError, match=r"ambiguous.*:TAG.* Q8_0/m-00001-of-00002\.gguf, m-Q4_K_M\.gguf"):
         resolve(str(tmp_path), None)
 
 
@@ -202,7 +254,7 @@ def test_the_cache_serves_only_the_tags_that_it_has_whole(hub, files, monkeypatc
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", is_offline)
     checkpoint, download = resolve(f"{REPO}:Q8_0", None)
     assert (checkpoint.name, checkpoint.commit, download) == (downloaded.name, downloaded.commit, None)
-    assert checkpoint.gguf == downloaded.gguf
+    assert (checkpoint.gguf, checkpoint.weights) == (downloaded.gguf, downloaded.weights)
     with pytest.raises(StartupError, match=r"the copy in .* no GGUF model with the tag 'Q4_K_M'"):
         resolve(f"{REPO}:Q4_K_M", None)
     checkpoint.gguf.files[1].unlink()

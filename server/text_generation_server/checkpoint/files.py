@@ -140,11 +140,14 @@ def local_checkpoint(name: str, folder: Path, commit: str | None = None) -> Chec
     return Checkpoint(name, folder, weights, commit)
 
 
-def gguf_checkpoint(name: str, file: Path, commit: str | None = None) -> Checkpoint:
-    """Returns the checkpoint that a GGUF file on disk holds, or is a part of."""
-    gguf = read_gguf(file)
-    sizes = {part.name: part.stat().st_size for part in gguf.files}
-    return Checkpoint.of_gguf(name, gguf.files[0].parent, gguf, sizes, commit)
+def gguf_checkpoint(name: str, folder: Path, file: str, commit: str | None = None) -> Checkpoint:
+    """Returns the checkpoint that `file`, a GGUF file's path from `folder`, holds or is a part of."""
+    gguf = read_gguf(folder / file)
+    # A link may lead to a split that is elsewhere.
+    if not gguf.files[0].is_relative_to(folder):
+        folder = gguf.files[0].parent
+    sizes = {part.relative_to(folder).as_posix(): part.stat().st_size for part in gguf.files}
+    return Checkpoint.of_gguf(name, folder, gguf, sizes, commit)
 
 
 def list_files(folder: Path, max_depth: int) -> list[str]:

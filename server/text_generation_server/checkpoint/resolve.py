@@ -114,17 +114,33 @@ def _local_path(name: str) -> str:
 
 def _from_disk(model_id: str) -> Checkpoint | None:
     """Returns the checkpoint, if `model_id` is a GGUF file, a folder, or a folder and a tag."""
-    path = Path(_local_path(model_id))
     # A path that exists has no tag, whatever colons are in it.
-    exists = os.path.lexists(path)
-    name, tag = (model_id, None) if exists else _split_tag(model_id)
-    if os.path.isdir(folder := _local_path(name)):  # noqa: PTH112
-        return _from_folder(model_id, Path(folder).absolute(), tag)
+    name, tag = (model_id, None) if os.path.lexists(_local_path(model_id)) else _split_tag(model_id)
+    path = Path(_local_path(name))
+    exists = os.path.lexists(_local_path(name))
+    # The working directory may be private too, which must not hide a Hub id.
+    if exists or path.is_absolute():
+        _check_permission(path)
+    if exists and os.path.isdir(path):  # noqa: PTH112
+        return _from_folder(model_id, path.absolute(), tag)
     # A repository's name may end in .gguf too, but a missing file is more likely if its folder exists.
     if (exists or (tag is None and os.path.isdir(path.parent))) and is_gguf(path):  # noqa: PTH112
+        if tag:
+            raise StartupError(f"{name} is one GGUF file, and a tag such as {tag!r} chooses among several: drop it")
         logger.info("Model: the file {}", path.absolute())
-        return gguf_checkpoint(model_id, path.absolute())
+        return gguf_checkpoint(model_id, path.absolute().parent, path.name)
     return None
+
+
+def _check_permission(path: Path) -> None:
+    """Refuses a path that this user may not read, such as one of Ollama's blobs. It would seem missing or no model."""
+    try:
+        # Without O_NONBLOCK, opening a pipe would wait for a writer.
+        os.close(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
+    except PermissionError as error:
+        raise StartupError(f"{path} cannot be read: {error.strerror}") from None
+    except OSError:
+        pass
 
 
 def _from_folder(model_id: str, folder: Path, tag: str | None) -> Checkpoint:
@@ -138,7 +154,7 @@ def _from_folder(model_id: str, folder: Path, tag: str | None) -> Checkpoint:
         logger.info("Model: the folder {}", folder)
         return local_checkpoint(model_id, folder)
     logger.info("Model: {} in the folder {}", file, folder)
-    return gguf_checkpoint(model_id, folder / file)
+    return gguf_checkpoint(model_id, folder, file)
 
 
 def _is_hub_id(model_id: str) -> bool:
@@ -200,5 +216,5 @@ def _from_cache(repository: Repository, override: WeightsOverride | None, reason
 
 def _cached_checkpoint(repository: Repository, snapshot: Path) -> Checkpoint:
     if file := repository.select_gguf(list_files(snapshot, _MAX_SNAPSHOT_DEPTH)):
-        return gguf_checkpoint(repository.model_name, snapshot / file, commit=snapshot.name)
+        return gguf_checkpoint(repository.model_name, snapshot, file, commit=snapshot.name)
     return local_checkpoint(repository.id, snapshot, commit=snapshot.name)

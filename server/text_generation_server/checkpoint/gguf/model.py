@@ -86,7 +86,9 @@ def read_local_header(path: Path) -> GgufHeader:
             size = os.fstat(file.fileno()).st_size
             return parse_header(str(path), size, lambda offset, count: os.pread(file.fileno(), count, offset))
     except FileNotFoundError:
-        raise missing_file_error(path.name, f"{path} is missing") from None
+        # A snapshot of the Hub's cache that is mounted or copied without its blobs has only such links.
+        cause = f"is a link to {path.readlink()}, which is missing" if path.is_symlink() else "is missing"
+        raise missing_file_error(path.name, f"{path} {cause}") from None
     except OSError as error:
         raise StartupError(f"{path} cannot be read: {error.strerror}") from None
 

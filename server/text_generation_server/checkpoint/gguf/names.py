@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 
 from text_generation_server.system.errors import StartupError
 
-_SPLIT_NAME = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})(\.gguf)", re.IGNORECASE | re.DOTALL)
+_SPLIT_NAME = re.compile(r"(.*)-([0-9]{5})(-of-([0-9]{5})\.gguf)", re.IGNORECASE | re.DOTALL)
 # Before GGUF had splits, and in some repositories still, a large file was cut into ranges of bytes.
 _PIECE_NAME = re.compile(r"(?P<whole>.*\.gguf)(?P<marker>\.part|-split-)([0-9]+of[0-9]+|[a-z]{1,2})", re.I | re.DOTALL)
 
@@ -18,15 +18,16 @@ class SplitName(NamedTuple):
     # The first part is number 1.
     number: int
     num_parts: int
+    # This is all that follows the number, in the name's own case.
     suffix: str
 
     @classmethod
     def parse(cls, name: str) -> Self | None:
         match = _SPLIT_NAME.fullmatch(name)
-        return cls(match[1], int(match[2]), int(match[3]), match[4]) if match else None
+        return cls(match[1], int(match[2]), int(match[4]), match[3]) if match else None
 
     def part(self, number: int) -> str:
-        return f"{self.prefix}-{number:05}-of-{self.num_parts:05}{self.suffix}"
+        return f"{self.prefix}-{number:05}{self.suffix}"
 
     def parts(self) -> list[str]:
         return [self.part(number) for number in range(1, self.num_parts + 1)]

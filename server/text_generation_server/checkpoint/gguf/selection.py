@@ -20,9 +20,7 @@ def list_models(files: Iterable[str]) -> list[str]:
     by_model: dict[str, str] = {}
     # A file sorts before its pieces, so they count only until they have been joined.
     for file in sorted(filter(has_gguf_name, visible)):
-        split = SplitName.parse(file)
-        first_part = split.part(1) if split else file
-        by_model.setdefault(whole_name(first_part), first_part)
+        by_model.setdefault(whole_name(_first_part(file)), _first_part(file))
     found = list(by_model.values())
     return [file for file in found if not any(mark in _base_name(file) for mark in _COMPANION_MARKS)] or found
 
@@ -31,7 +29,7 @@ def select_by_tag(name: str, models: Sequence[str], tag: str) -> str:
     """Returns the one of `models` that `tag` names. Errors call their folder or repository `name`."""
     if not models:
         raise StartupError(f"{name} has no GGUF files, and a tag such as {tag!r} chooses among those: drop the tag")
-    matches = _find_tag(models, tag)
+    matches = _find_tag(models, _first_part(tag))
     if not matches:
         raise StartupError(f"{name} has no GGUF model with the tag {tag!r}. {_tag_advice(name, models)}")
     return _only_match(name, matches, tag)
@@ -50,7 +48,7 @@ def select_only(name: str, models: Sequence[str]) -> str:
     """Returns the model of a folder, which must hold just one."""
     models = _without_imatrix(models)
     if len(models) > 1:
-        raise StartupError(f"{name} is ambiguous: it holds {len(models)} GGUF models. Give one of {_listing(models)}")
+        raise StartupError(f"{name} is ambiguous: it holds {len(models)} GGUF models. {_tag_advice(name, models)}")
     return models[0]
 
 
@@ -90,6 +88,11 @@ def _listing(models: Sequence[str]) -> str:
 
 def _base_name(file: str) -> str:
     return file.rpartition("/")[2]
+
+
+def _first_part(file: str) -> str:
+    split = SplitName.parse(file)
+    return split.part(1) if split else file
 
 
 def _stem(file: str) -> str:
