@@ -96,6 +96,11 @@ def test_every_scheme_writes_what_it_does_for_safetensors(deepseek, quantize, sc
     assert config["quantization_config"] == expected["quantization_config"]
 
 
+def test_a_dequantized_embedding_does_not_dilute_the_overall_error(deepseek, quantize):
+    overall, expected = (re.search(r"[\d.]+% overall", quantize(source, "int4")[1])[0] for source in deepseek)
+    assert overall == expected
+
+
 def test_the_mtp_layer_still_drafts(deepseek, quantize):
     assert LocalShard(quantize(deepseek.path, "int8")[0], speculate=1).model.draft_model
 

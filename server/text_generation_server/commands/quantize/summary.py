@@ -47,10 +47,12 @@ def _error_lines(plan: ConversionPlan, errors: Sequence[ErrorStats]) -> Iterator
     if plan.source_formats:
         formats = "; ".join(plan.source_formats)
         yield f"Lossy: the source was quantised already ({formats}), and the errors below add to its own"
+    # A layer that was only dequantised, such as a GGUF file's embedding, would dilute the scheme's error.
+    quantized = [error for error in errors if error.layer not in plan.unquantized]
     overall = ErrorStats(
         layer="overall",
-        sum_squared_errors=sum(error.sum_squared_errors for error in errors),
-        sum_squared_weights=sum(error.sum_squared_weights for error in errors),
+        sum_squared_errors=sum(error.sum_squared_errors for error in quantized),
+        sum_squared_weights=sum(error.sum_squared_weights for error in quantized),
     )
     yield f"Relative RMS error: {overall.relative_rms:.2%} overall. The worst layers:"
     lossy.sort(key=lambda error: error.relative_rms, reverse=True)
