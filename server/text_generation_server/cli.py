@@ -3,6 +3,7 @@
 Each subcommand imports its implementation as it runs, because torch takes seconds to import and --help should not.
 """
 
+import io
 import os
 import signal
 import sys
@@ -177,4 +178,7 @@ def _exit_on_startup_error() -> Iterator[None]:
 
 
 def main() -> None:
+    # The reports quote paths, which may have bytes that are not UTF-8.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     app()

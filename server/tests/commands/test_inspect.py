@@ -1,7 +1,10 @@
 """The `inspect` command's report, compared with the tensors themselves and with published figures."""
 
 import json
+import os
 import shutil
+import subprocess
+import sys
 from collections import Counter
 
 import pytest
@@ -103,12 +106,18 @@ def test_a_config_alone_plans_what_its_weights_need(tmp_path, inspect, write):
     assert "No weights were read" in inspect(alone, as_json=False)[1]
 
 
+def test_a_path_that_is_not_utf_8_is_printed_with_escapes():
+    command = [sys.executable, "-m", "text_generation_server", "inspect", b"/caf\xe9.gguf"]
+    result = subprocess.run(command, capture_output=True, env=os.environ | {"PYTHONIOENCODING": "utf-8:strict"})
+    assert result.stdout == rb"/caf\udce9.gguf would not load: /caf\udce9.gguf is missing" + b"\n"
+
+
 def test_a_config_alone_is_not_guessed_at(tmp_path, inspect):
     edit_config(write_llama(tmp_path), quantization_config={"quant_method": "gptq"})
     assert "quant_method ('gptq') cannot be planned" in inspect(tmp_path / "config.json")[1]["problem"]
     for file in tmp_path.glob("*.safetensors"):
         file.unlink()
-    assert "no .safetensors weights" in inspect(tmp_path)[1]["problem"]
+    assert "no .safetensors or .gguf weights" in inspect(tmp_path)[1]["problem"]
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)

@@ -194,6 +194,12 @@ def test_the_router_keeps_its_own_defaults(invoke):
     assert not given & {*FOR_THE_ROUTER, *SWITCHES, "no-prefix-caching"}
 
 
+def test_the_router_gets_a_name_in_utf_8(invoke):
+    settings, _ = invoke(MODEL_ID="m")
+    checkpoint = Checkpoint("caf\udce9 é.gguf", CHECKPOINT.folder, {})
+    assert "--model-id=caf? é.gguf" in router_command(settings, checkpoint, [])
+
+
 def test_older_and_other_spellings(invoke):
     origins = ["--cors-allow-origin", "http://a,http://b", "--cors-allow-origin=http://c"]
     settings, _ = invoke(*origins, "-g", "0", MODEL_ID="m", MAX_INPUT_LENGTH="5", REQUEST_LOGPROBS="1", CUDA_GRAPHS="0")

@@ -36,7 +36,8 @@ def router_command(settings: Settings, checkpoint: Checkpoint, shard_addresses: 
     forwarded = {name: getattr(settings, name) for name, spec in flag_specs(Flags).items() if spec.to_router}
     # Only the values that the launcher works out are named here.
     arguments = _as_arguments(
-        model_id=checkpoint.name,
+        # A path may have bytes that are not UTF-8, and the name in the API may not.
+        model_id=checkpoint.name.encode(errors="replace").decode(),
         model_path=checkpoint.metadata_folder,
         model_sha=checkpoint.commit,
         served_model_name=settings.served_model_name or None,

@@ -64,7 +64,7 @@ def test_a_flag_gives_the_settings_that_ours_does(invoke, theirs, ours):
         ("--tokenizer-mode mistral", "'mistral' is not supported"),
         ("""--speculative-config '{"method": "eagle3", "num_speculative_tokens": 2}'""", "--speculate N"),
         ("--speculative-config {", "it is not JSON"),
-        ("--hf-overrides {}", "--hf-overrides is not supported. A model runs as its config.json says"),
+        ("--hf-overrides {}", "--hf-overrides is not supported. A model runs as its config.json or GGUF header"),
         ("--seed 0", "--seed is not supported"),
         ("--headless", "--headless needs a --node-rank above 0"),
     ],
