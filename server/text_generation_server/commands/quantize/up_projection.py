@@ -73,4 +73,4 @@ class JoiningLoader(WeightsLoader):
         rows_per_head = num_rows // num_heads
         rows = range(heads.start * rows_per_head, heads.stop * rows_per_head)
         layout = self.source.read(tensors, prefix, (num_rows, num_columns), rows, range(num_columns))
-        return layout.dequantize().float().unflatten(0, (len(heads), rows_per_head))
+        return layout.dequantize().float().reshape(len(heads), rows_per_head, num_columns)
