@@ -20,7 +20,10 @@ use crate::runtime::scratch::Scratch;
 pub const MAX_ROWS: usize = 4;
 
 /// The blocks whose scales are widened at once. No codes are loaded meanwhile, so the pause must be short.
-const BLOCKS_PER_WIDENING: usize = 16;
+const BLOCKS_PER_WIDENING: usize = 8;
+/// The vectors of codes that are prefetched before that pause, to keep memory busy during it. The loop prefetches them
+/// again, because a CPU may drop the prefetches that its queue has no room for.
+const VECTORS_BEFORE_WIDENING: usize = 32;
 
 /// Returns true if this kernel takes `num_rows` rows, which must also fit in one tile of registers.
 pub fn supports<S: Simd>(_: S, num_rows: usize) -> bool {
@@ -105,6 +108,8 @@ impl Gemv<'_> {
                     let run_end = run_start + num_blocks;
                     for first in (run_start..run_end).step_by(BLOCKS_PER_WIDENING) {
                         let len = BLOCKS_PER_WIDENING.min(run_end - first);
+                        prefetch(simd, rest, VECTORS_BEFORE_WIDENING, CacheLevel::L1, l1_distance);
+                        prefetch(simd, rest, VECTORS_BEFORE_WIDENING, CacheLevel::L2, l2_distance);
                         let scales = scales.widen(simd, &matrix.k_layout, panel, first..first + len, scratch);
                         // Slicing here lets the compiler drop the loop's bounds checks.
                         let x = x.map(|row| &row[first..][..len]);
@@ -128,7 +133,7 @@ impl Gemv<'_> {
     }
 }
 
-/// Prefetches `distance` bytes ahead of each of a block's vectors. Past the panel's end that reaches into the next
+/// Prefetches `distance` bytes ahead of each of the first vectors. Past the panel's end that reaches into the next
 /// panel in memory, which this thread most likely reads next.
 #[inline(always)]
 fn prefetch<S: Simd>(simd: S, codes: PackedCodes, num_vectors: usize, level: CacheLevel, distance: usize) {
