@@ -142,7 +142,8 @@ def _expand_levels(values: Grid, factors: Grid | None) -> Tensor:
 
 def _look_up(table: Tensor, indices: Tensor) -> Tensor:
     """Returns `table[indices]`, faster than indexing does."""
-    return table.to(indices.device).index_select(0, indices.flatten().int()).unflatten(0, indices.shape)
+    items = table.to(indices.device).index_select(0, indices.flatten().int())
+    return items.view(*indices.shape, *table.shape[1:])
 
 
 FloatEncoding = Literal["e4m3", "e5m2", "e2m1"]

@@ -9,6 +9,7 @@ from itertools import product
 import numpy as np
 import pytest
 from gguf import TokenType
+from loguru import logger
 from tokenizers import Regex, Tokenizer, decoders, pre_tokenizers
 from transformers import AutoTokenizer, GenerationConfig
 from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS
@@ -225,9 +226,12 @@ def test_sampling_keys_become_the_generation_config(stated, expected):
     GenerationConfig(**config).validate(strict=True)
 
 
-def test_a_sampler_that_benthic_lacks_is_named_in_the_log(caplog):
+def test_a_sampler_that_benthic_lacks_is_named_in_the_log():
+    messages = []
+    sink = logger.add(messages.append)
     tokenizer_files(byte_level_header(other={"general.sampling.mirostat": 2, "general.sampling.xtc_probability": 0.0}))
-    [message] = caplog.messages
+    logger.remove(sink)
+    [message] = messages
     assert "general.sampling.mirostat" in message
 
 

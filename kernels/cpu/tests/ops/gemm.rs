@@ -16,7 +16,8 @@ const ROW_COUNTS: [usize; 9] = [0, 1, 2, 3, 4, 5, 6, 7, 193];
 
 #[test]
 fn scales_take_the_fewest_bits_that_keep_them_exact() {
-    let evenly_spaced: Vec<_> = (0..16_u8).map(|n| f32::from(2 * n + 1) / 8.0).collect();
+    // With a period of 16, all the outputs would have the same scales, and would share them.
+    let evenly_spaced: Vec<_> = (0..17_u8).map(|n| f32::from(n % 16 * 2 + 1) / 8.0).collect();
     let integers: Vec<_> = (-128..=127_i8).map(f32::from).collect();
     let e4m3: Vec<_> = (0..0x7f).map(|code| decode_minifloat(code, 4, 3)).collect();
     let e8m0: Vec<_> = (-124..=124).map(|exponent| 2_f32.powi(exponent)).collect();

@@ -1,17 +1,16 @@
 """The Hugging Face files that a GGUF header implies for its tokenizer, chat templates and sampling defaults."""
 
 import json
-import logging
 import re
 from typing import Any
+
+from loguru import logger
 
 from text_generation_server.checkpoint.config import Config
 from text_generation_server.checkpoint.files import TEMPLATES_FOLDER, TOKENIZER_CONFIG_FILE, TOKENIZER_FILE
 from text_generation_server.checkpoint.gguf.model import GgufModel
 from text_generation_server.checkpoint.gguf.tokenizer_json import tokenizer_json
 from text_generation_server.checkpoint.gguf.vocabulary import Vocabulary, read_vocabulary
-
-logger = logging.getLogger(__name__)
 
 # A template's name becomes a file's, so it may have only the characters that converters leave in it.
 _TEMPLATE_KEY = re.compile(r"tokenizer\.chat_template(?:\.([A-Za-z0-9_]{1,100}))?")
@@ -30,7 +29,7 @@ def tokenizer_files(gguf: GgufModel) -> dict[str, str]:
     vocabulary = read_vocabulary(keys, "\n".join(templates.values()))
     for key in _IGNORED_KEYS:
         if keys.values.get(key):
-            logger.warning("%s sets %s, which is not supported and has no effect", gguf.files[0], key)
+            logger.warning("{} sets {}, which is not supported and has no effect", gguf.files[0], key)
     return {
         TOKENIZER_FILE: json.dumps(tokenizer_json(keys, vocabulary), ensure_ascii=False),
         TOKENIZER_CONFIG_FILE: json.dumps(_tokenizer_config(vocabulary), ensure_ascii=False, indent=2),
@@ -51,7 +50,7 @@ def _read_chat_templates(keys: Config) -> dict[str, str]:
         if "{{" in template or "{%" in template:
             templates[f"{TEMPLATES_FOLDER}/{match[1]}.jinja" if match[1] else "chat_template.jinja"] = template
         elif template:
-            logger.warning("%s, so it is left out: give one with --chat-template", keys.refusal(key, "is not Jinja"))
+            logger.warning("{}, so it is left out: give one with --chat-template", keys.refusal(key, "is not Jinja"))
     return templates
 
 
