@@ -19,11 +19,15 @@ use crate::runtime::scratch::Scratch;
 /// The most rows that this kernel takes. With more, it pays to unpack the weights once for all of them.
 pub const MAX_ROWS: usize = 4;
 
-/// The blocks whose scales are widened at once. No codes are loaded meanwhile, so the pause must be short.
-const BLOCKS_PER_WIDENING: usize = 8;
-/// The vectors of codes that are prefetched before that pause, to keep memory busy during it. The loop prefetches them
-/// again, because a CPU may drop the prefetches that its queue has no room for.
+/// The vectors of codes that are prefetched before scales are widened, to keep memory busy meanwhile. The loop
+/// prefetches them again, because a CPU may drop the prefetches that its queue has no room for.
 const VECTORS_BEFORE_WIDENING: usize = 32;
+
+/// Returns how many blocks' scales are widened at once. No codes are loaded meanwhile, so the pause must be short,
+/// unless the codes are so narrow that arithmetic is the limit.
+const fn blocks_per_widening(bits: usize) -> usize {
+    if bits < 4 { 16 } else { 8 }
+}
 
 /// Returns true if this kernel takes `num_rows` rows, which must also fit in one tile of registers.
 pub fn supports<S: Simd>(_: S, num_rows: usize) -> bool {
@@ -106,8 +110,8 @@ impl Gemv<'_> {
                 }
                 for &BitWidthRun { bits, num_blocks } in &codes.bit_width_runs {
                     let run_end = run_start + num_blocks;
-                    for first in (run_start..run_end).step_by(BLOCKS_PER_WIDENING) {
-                        let len = BLOCKS_PER_WIDENING.min(run_end - first);
+                    for first in (run_start..run_end).step_by(blocks_per_widening(bits)) {
+                        let len = blocks_per_widening(bits).min(run_end - first);
                         prefetch(simd, rest, VECTORS_BEFORE_WIDENING, CacheLevel::L1, l1_distance);
                         prefetch(simd, rest, VECTORS_BEFORE_WIDENING, CacheLevel::L2, l2_distance);
                         let scales = scales.widen(simd, &matrix.k_layout, panel, first..first + len, scratch);

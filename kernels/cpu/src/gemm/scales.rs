@@ -77,24 +77,22 @@ impl Scales {
         blocks: Range<usize>,
         scratch: &'a mut Scratch,
     ) -> WidenedScales<'a> {
-        let per_block = k_layout.sub_blocks_per_block;
-        let sub_blocks = blocks.start * per_block..blocks.end * per_block;
-        // A matrix has zero points or offsets, but not both, so they share the second half of the scratch memory.
-        let (scales, shifts) = scratch.slice::<PerOutput<f32>>(2 * sub_blocks.len()).split_at_mut(sub_blocks.len());
-        let groups = &k_layout.group_of_sub_block[sub_blocks.clone()];
-        let first_item = panel * k_layout.groups.len();
-
-        self.scales.widen(simd, panel, first_item, sub_blocks.start, groups, scales);
-        if let Some(offsets) = &self.offsets {
-            offsets.widen(simd, panel, first_item, sub_blocks.start, groups, shifts);
-            return WidenedScales { scales, zeros: None, offsets: shifts };
-        }
-        if self.zeros.is_none() && self.fp8_exponents.is_none() {
-            return WidenedScales { scales, zeros: None, offsets: &[] };
-        }
         simd.vectorize(
             #[inline(always)]
-            || {
+            move || {
+                let per_block = k_layout.sub_blocks_per_block;
+                let sub_blocks = blocks.start * per_block..blocks.end * per_block;
+                // A matrix has zero points or offsets, but not both, so they share the second half of the memory.
+                let (scales, shifts) =
+                    scratch.slice::<PerOutput<f32>>(2 * sub_blocks.len()).split_at_mut(sub_blocks.len());
+                let groups = &k_layout.group_of_sub_block[sub_blocks.clone()];
+                let first_item = panel * k_layout.groups.len();
+
+                for (grid, out) in [(Some(&self.scales), &mut *scales), (self.offsets.as_ref(), &mut *shifts)] {
+                    if let Some(grid) = grid {
+                        grid.widen(simd, panel, first_item, sub_blocks.start, groups, out);
+                    }
+                }
                 if let Some(zeros) = &self.zeros {
                     for (&group, out) in zip(groups, &mut *shifts) {
                         let zeros = get_and_prefetch(simd, zeros, first_item + group as usize);
@@ -110,9 +108,10 @@ impl Scales {
                         }
                     }
                 }
+                let offsets = if self.offsets.is_some() { &*shifts } else { &[] };
+                WidenedScales { scales, zeros: self.zeros.as_ref().and(Some(shifts)), offsets }
             },
-        );
-        WidenedScales { scales, zeros: self.zeros.as_ref().and(Some(shifts)), offsets: &[] }
+        )
     }
 }
 
@@ -173,7 +172,7 @@ impl PackedGrid {
 
     /// Writes value × factor to `out`, for the sub-blocks from `first_sub_block` on. Those are in `groups`, and the
     /// panel's group 0 is item `first_item` of the values.
-    #[inline(never)]
+    #[inline(always)]
     fn widen<S: Simd>(
         &self,
         simd: S,
@@ -183,32 +182,29 @@ impl PackedGrid {
         groups: &[u32],
         out: &mut [PerOutput<f32>],
     ) {
-        simd.vectorize(
-            #[inline(always)]
-            || match &self.factors {
-                PackedFactors::Shared(factors) => with_loader!(simd, &self.values, |load| {
-                    for ((&group, &factor), out) in zip(zip(groups, &factors[first_sub_block..]), out) {
-                        *out = store_product(simd, load(first_item + group as usize), [simd.splat(factor); 2]);
-                    }
-                }),
-                PackedFactors::PerOutput { stored, super_block_ends, common } => {
-                    let mut super_block = super_block_ends.partition_point(|&end| end as usize <= first_sub_block);
-                    let mut start = 0;
-                    while start < out.len() {
-                        let end = out.len().min(super_block_ends[super_block] as usize - first_sub_block);
-                        let item = panel * super_block_ends.len() + super_block;
-                        let [left, right] = with_loader!(simd, stored, |load| load(item));
-                        let factors = [simd.mul(left, simd.splat(*common)), simd.mul(right, simd.splat(*common))];
-                        with_loader!(simd, &self.values, |load| {
-                            for (&group, out) in zip(&groups[start..end], &mut out[start..end]) {
-                                *out = store_product(simd, load(first_item + group as usize), factors);
-                            }
-                        });
-                        (super_block, start) = (super_block + 1, end);
-                    }
+        match &self.factors {
+            PackedFactors::Shared(factors) => with_loader!(simd, &self.values, |load| {
+                for ((&group, &factor), out) in zip(zip(groups, &factors[first_sub_block..]), out) {
+                    *out = store_product(simd, load(first_item + group as usize), [simd.splat(factor); 2]);
                 }
-            },
-        )
+            }),
+            PackedFactors::PerOutput { stored, super_block_ends, common } => {
+                let mut super_block = super_block_ends.partition_point(|&end| end as usize <= first_sub_block);
+                let mut start = 0;
+                while start < out.len() {
+                    let end = out.len().min(super_block_ends[super_block] as usize - first_sub_block);
+                    let item = panel * super_block_ends.len() + super_block;
+                    let [left, right] = with_loader!(simd, stored, |load| load(item));
+                    let factors = [simd.mul(left, simd.splat(*common)), simd.mul(right, simd.splat(*common))];
+                    with_loader!(simd, &self.values, |load| {
+                        for (&group, out) in zip(&groups[start..end], &mut out[start..end]) {
+                            *out = store_product(simd, load(first_item + group as usize), factors);
+                        }
+                    });
+                    (super_block, start) = (super_block + 1, end);
+                }
+            }
+        }
     }
 }
 
