@@ -1,8 +1,8 @@
 //! The panels of a vector-quantised matrix, such as GGUF's IQ1, IQ2 and IQ3 types, and their codebook.
 //!
 //! A codebook's items take few distinct values, so a whole vector fits in 32 bits, as 4-bit codes into a table.
-//! Unpacking gathers one such word into each lane, ORs in the sign bits, and looks the codes up in the table. That
-//! needs no transposition, and only one load for a vector of eight weights.
+//! Unpacking fetches one such word into each lane, ORs in the sign bits, and looks the codes up in the table. That
+//! needs no transposition, and at most one load for a vector of eight weights.
 
 use std::iter::zip;
 use std::sync::Arc;
@@ -16,7 +16,7 @@ use super::k_layout::KLayout;
 use super::scale_storage::get_and_prefetch;
 use super::unpacked::VectorCodes;
 use crate::engine::Engine;
-use crate::isa::{LANES, Simd};
+use crate::isa::{LANES, Simd, WordTable};
 use crate::runtime::arena::Buffer;
 
 /// The weights whose codes fill a word. Their signs fill a byte.
@@ -40,6 +40,8 @@ type Words = [u32; 1 << u16::BITS];
 pub struct Codebook {
     /// The word of each vector. Item i is in the low nibble of byte i, and item 4 + i in its high nibble.
     words: Box<Words>,
+    /// The words that an index of one byte reaches.
+    first_words: WordTable,
     num_entries: usize,
     vector_size: usize,
     table: Table,
@@ -56,7 +58,8 @@ impl Codebook {
         for (word, vector) in zip(&mut *words, codes.outer_iter()) {
             *word = vector.indexed_iter().fold(0, |word, (item, &code)| word | u32::from(code) << shift_of(item));
         }
-        Self { words, num_entries, vector_size, table }
+        let first_words = WordTable::new(std::array::from_fn(|index| words[index]));
+        Self { words, first_words, num_entries, vector_size, table }
     }
 
     pub fn vector_size(&self) -> usize {
@@ -84,15 +87,6 @@ impl Codebook {
             _ => 4,
         }
     }
-}
-
-#[inline(always)]
-fn gather<I: Copy + Into<u16>>(words: &Words, indices: &LaneIndices<I>) -> [u32; LANES] {
-    let mut gathered = [0; LANES];
-    for lane in 0..LANES {
-        gathered[lane] = words[usize::from(indices[lane].into())];
-    }
-    gathered
 }
 
 /// Returns the position in a word of the code of one of its eight weights.
@@ -174,9 +168,7 @@ impl CodebookIndices {
             #[inline(always)]
             || {
                 let codebook = &*self.codebook;
-                let words = &*codebook.words;
                 let table = table_bytes(&codebook.table, offset);
-                let bits = codebook.high_bits();
                 let low_bytes = self.low_bytes.as_chunks::<N>().0;
                 for (block, out) in zip(first_block.., out) {
                     let low_bytes = get_and_prefetch(simd, low_bytes, block);
@@ -184,53 +176,84 @@ impl CodebookIndices {
                         Some(signs) => get_and_prefetch(simd, signs, block),
                         None => &[[0; LANES]; 2],
                     };
-                    if bits == 0 {
-                        expand_block(simd, words, low_bytes, signs, &table, out);
+                    if codebook.high_bits() == 0 {
+                        expand_block::<S, N>(simd, signs, &table, out, {
+                            #[inline(always)]
+                            |four| simd.look_up_words(&low_bytes.as_chunks().0[four], &codebook.first_words)
+                        });
                         continue;
                     }
-                    let mut indices = [[0_u16; LANES]; N];
-                    for (position, (indices, low_bytes)) in zip(&mut indices, low_bytes).enumerate() {
-                        let bit = (block * N + position) * bits;
-                        let high_bytes = get_and_prefetch(simd, &self.high_bits, bit / 8);
-                        for lane in 0..LANES {
-                            let high = u16::from(high_bytes[lane]) >> (bit % 8) & ((1 << bits) - 1);
-                            indices[lane] = u16::from(low_bytes[lane]) | high << 8;
-                        }
-                    }
-                    expand_block(simd, words, &indices, signs, &table, out);
+                    let indices = self.with_high_bits(simd, low_bytes, block);
+                    expand_block::<S, N>(simd, signs, &table, out, {
+                        #[inline(always)]
+                        |four| gather(&codebook.words, &indices.as_chunks().0[four])
+                    });
                 }
             },
         )
     }
+
+    /// Returns the whole indices of a block, which is counted from the matrix's start.
+    #[inline(always)]
+    fn with_high_bits<S: Simd, const N: usize>(
+        &self,
+        simd: S,
+        low_bytes: &[LaneIndices<u8>; N],
+        block: usize,
+    ) -> [LaneIndices<u16>; N] {
+        let bits = self.codebook.high_bits();
+        let mut indices = [[0; LANES]; N];
+        for (position, (indices, low_bytes)) in zip(&mut indices, low_bytes).enumerate() {
+            let bit = (block * N + position) * bits;
+            let high_bytes = get_and_prefetch(simd, &self.high_bits, bit / 8);
+            for lane in 0..LANES {
+                let high = u16::from(high_bytes[lane]) >> (bit % 8) & ((1 << bits) - 1);
+                indices[lane] = u16::from(low_bytes[lane]) | high << 8;
+            }
+        }
+        indices
+    }
 }
 
-/// Turns one block's indices and signs into entries of `table`.
 #[inline(always)]
-fn expand_block<S: Simd, I: Copy + Into<u16>, const N: usize>(
+fn gather(words: &Words, indices: &[LaneIndices<u16>; 4]) -> [[u32; LANES]; 4] {
+    let mut gathered = [[0; LANES]; 4];
+    for vector in 0..4 {
+        for lane in 0..LANES {
+            gathered[vector][lane] = words[usize::from(indices[vector][lane])];
+        }
+    }
+    gathered
+}
+
+/// Turns one block's indices and signs into entries of `table`. The block has `N` [`LaneIndices`], and `look_up(i)`
+/// returns the codebook's words for the i-th four of them.
+#[inline(always)]
+fn expand_block<S: Simd, const N: usize>(
     simd: S,
-    words: &Words,
-    indices: &[LaneIndices<I>; N],
     signs: &PerOutput<u32>,
     table: &[u8; 16],
     out: &mut CodeBlock,
+    look_up: impl Fn(usize) -> [[u32; LANES]; 4],
 ) {
     let vectors_per_word = N / 2 / WORDS_PER_BLOCK;
-    for (word, quads) in out.as_chunks_mut::<2>().0.iter_mut().enumerate() {
-        for half in 0..2 {
-            let position = 2 * word * vectors_per_word + half;
-            let mut codes = gather(words, &indices[position]);
-            if vectors_per_word == 2 {
-                let second = gather(words, &indices[position + 2]);
-                zip(&mut codes, second).for_each(|(codes, second)| *codes |= second << 4);
+    let words_per_four = 2 / vectors_per_word;
+    for four in 0..N / 4 {
+        let vectors = look_up(four);
+        for index in 0..words_per_four {
+            let word = four * words_per_four + index;
+            for half in 0..2 {
+                let [mut low, mut high] = [[0; LANES]; 2];
+                for lane in 0..LANES {
+                    let second_vector = if vectors_per_word == 2 { vectors[2 + half][lane] << 4 } else { 0 };
+                    let codes = vectors[2 * index + half][lane] | second_vector;
+                    let signed = codes | signs[half][lane] << word & SIGN_BITS;
+                    low[lane] = signed & LOW_NIBBLES;
+                    high[lane] = signed >> 4 & LOW_NIBBLES;
+                }
+                out[2 * word][half] = simd.look_up(&cast(low), table);
+                out[2 * word + 1][half] = simd.look_up(&cast(high), table);
             }
-            let [mut low, mut high] = [[0; LANES]; 2];
-            for lane in 0..LANES {
-                let signed = codes[lane] | signs[half][lane] << word & SIGN_BITS;
-                low[lane] = signed & LOW_NIBBLES;
-                high[lane] = signed >> 4 & LOW_NIBBLES;
-            }
-            quads[0][half] = simd.look_up(&cast(low), table);
-            quads[1][half] = simd.look_up(&cast(high), table);
         }
     }
 }

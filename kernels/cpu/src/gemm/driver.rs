@@ -7,7 +7,7 @@
 //! ```
 //!
 //! An int8 product with only a few rows goes to the GEMV kernel instead, unless its weights come from a codebook.
-//! Gathering those takes longer than reading them, so they gain nothing from a loop that keeps memory busy.
+//! Looking those up takes longer than reading them, so they gain nothing from a loop that keeps memory busy.
 
 use std::cell::RefCell;
 use std::iter::zip;

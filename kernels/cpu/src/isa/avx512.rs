@@ -5,7 +5,7 @@ use std::arch::x86_64::*;
 use bytemuck::must_cast as cast;
 use half::{bf16, f16};
 
-use super::{CacheLevel, I16Pair, LANES, Quads, Simd, align_stack_frame, intrinsics};
+use super::{CacheLevel, I16Pair, LANES, Quads, Simd, WordTable, align_stack_frame, intrinsics};
 
 /// Proof that the CPU has AVX-512 with VNNI and VBMI. Only [`Avx512::detect`] makes one.
 #[derive(Clone, Copy, Debug)]
@@ -111,6 +111,28 @@ impl Simd for Avx512 {
 
         fn look_up(self, indices: &Quads, table: &[u8; 16]) -> Quads {
             cast(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(cast(*table)), cast(*indices)))
+        }
+
+        fn look_up_words(self, indices: &[[u8; LANES]; 4], table: &WordTable) -> [[u32; LANES]; 4] {
+            // Byte permutes are several times as fast as gathers. Their results are interleaved within each 128 bits,
+            // which transposes the groups of four indices, so those are transposed first.
+            let transposed = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
+            let indices = _mm512_permutexvar_epi32(transposed, cast(*indices));
+            let is_upper = _mm512_movepi8_mask(indices);
+            let mut bytes = [_mm512_setzero_si512(); 4];
+            for (bytes, plane) in bytes.iter_mut().zip(&table.planes) {
+                let [a, b, c, d]: [__m512i; 4] = cast(*plane);
+                let (lower, upper) = (_mm512_permutex2var_epi8(a, indices, b), _mm512_permutex2var_epi8(c, indices, d));
+                *bytes = _mm512_mask_blend_epi8(is_upper, lower, upper);
+            }
+            let low = [_mm512_unpacklo_epi8(bytes[0], bytes[1]), _mm512_unpackhi_epi8(bytes[0], bytes[1])];
+            let high = [_mm512_unpacklo_epi8(bytes[2], bytes[3]), _mm512_unpackhi_epi8(bytes[2], bytes[3])];
+            cast([
+                _mm512_unpacklo_epi16(low[0], high[0]),
+                _mm512_unpackhi_epi16(low[0], high[0]),
+                _mm512_unpacklo_epi16(low[1], high[1]),
+                _mm512_unpackhi_epi16(low[1], high[1]),
+            ])
         }
 
         fn dot_i8(self, sum: __m512i, codes: &Quads, x: [i8; 4]) -> __m512i {

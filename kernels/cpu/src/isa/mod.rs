@@ -30,6 +30,24 @@ pub type Quads = [u8; 4 * LANES];
 /// The offset that is added to a signed 8-bit weight code to store it, because x86 multiplies unsigned by signed bytes.
 pub const BYTE_OFFSET: u8 = if cfg!(target_arch = "x86_64") { 128 } else { 0 };
 
+/// A table of 32-bit words that a byte indexes.
+pub struct WordTable {
+    words: [u32; 256],
+    /// Plane p has byte p of each word.
+    #[cfg(target_arch = "x86_64")]
+    planes: [[u8; 256]; 4],
+}
+
+impl WordTable {
+    pub fn new(words: [u32; 256]) -> Self {
+        Self {
+            words,
+            #[cfg(target_arch = "x86_64")]
+            planes: std::array::from_fn(|plane| words.map(|word| word.to_le_bytes()[plane])),
+        }
+    }
+}
+
 /// Two 16-bit integers in one lane.
 pub type I16Pair = i32;
 
@@ -79,6 +97,17 @@ pub trait Simd: Copy + Send + Sync {
     fn add_to_bytes(self, bytes: &Quads, value: u8) -> Quads;
     /// Replaces each byte of `indices`, which must be below 16, with that entry of `table`.
     fn look_up(self, indices: &Quads, table: &[u8; 16]) -> Quads;
+    /// Replaces each of `indices` with that word of `table`.
+    #[inline(always)]
+    fn look_up_words(self, indices: &[[u8; LANES]; 4], table: &WordTable) -> [[u32; LANES]; 4] {
+        let mut words = [[0; LANES]; 4];
+        for vector in 0..4 {
+            for lane in 0..LANES {
+                words[vector][lane] = table.words[usize::from(indices[vector][lane])];
+            }
+        }
+        words
+    }
     /// Adds to each lane of `sum` the dot product of that lane's four codes with `x`.
     ///
     /// The codes are unsigned if [`BYTE_OFFSET`] is not zero. With [`Simd::SUMS_IN_16_BITS`], each lane of `sum` is two
