@@ -98,7 +98,12 @@ def test_a_dry_run_needs_only_the_header_and_counts_every_byte(tmp_path):
 
 def test_v4s_mtp_block_its_bias_for_images_and_kv_cache_scales_are_left_out(tmp_path):
     gguf = read_gguf(write_gguf(tmp_path, "deepseek4", "F16", **ONE_LAYER).path)
-    names = ["blk.1.nextn.eh_proj.weight", "blk.1.attn_norm.weight", "blk.0.exp_probs_b_vl.bias", "blk.0.attn_k.k_scale"]
+    names = [
+        "blk.1.nextn.eh_proj.weight",
+        "blk.1.attn_norm.weight",
+        "blk.0.exp_probs_b_vl.bias",
+        "blk.0.attn_k.k_scale",
+    ]
     tensors = gguf.tensors | dict.fromkeys(names, gguf.tensors["output_norm.weight"])
     metadata = gguf.metadata | {"deepseek4.block_count": 2, "deepseek4.nextn_predict_layers": 1}
     source = ModelSource.from_gguf(replace(gguf, tensors=tensors, metadata=metadata))
