@@ -50,7 +50,7 @@ help:
 	@echo 'make check-gpu-kernels  compile the GPU kernels for five GPUs, and test them in the interpreter'
 	@echo 'make check-gpu-floor    compile every model and format for an H100 with Triton $(OLDEST_TRITON), the oldest supported'
 	@echo 'make soak               send 10,000 mixed requests to a tiny cache, then run abusive clients beside a normal one'
-	@echo 'make bench              race llama.cpp, and time the kernels and DeepSeek-V4, in about 40 minutes'
+	@echo 'make bench              race llama.cpp, and time the kernels and DeepSeek-V4, in about an hour and a half'
 	@echo 'make lint               check formatting, lints, types and the import order'
 	@echo 'make format             format all code'
 	@echo 'make lock               update requirements.lock from pyproject.toml; LOCK_FLAGS=--upgrade takes new releases'

@@ -3,7 +3,7 @@
 
     table.py FOLDER [--types Q4_K_M Q2_K]
 
-The models and their GGUF copies, about 13 GB, are made in FOLDER and kept for the next run.
+The models and their GGUF copies, about 17 GB, are made in FOLDER and kept for the next run.
 The chart is written there too.
 """
 
