@@ -127,7 +127,7 @@ def print_row(cells: list[str]) -> None:
 
 
 def draw_chart(results: Results, file: Path) -> None:
-    figure = Figure(figsize=(8, 3.4), layout="constrained")
+    figure = Figure(figsize=(11, 4), layout="constrained")
     axes = figure.subplots()
     bar_width = BAR_GROUP_WIDTH / len(results)
     for index, (label, row) in enumerate(results.items()):
@@ -135,7 +135,7 @@ def draw_chart(results: Results, file: Path) -> None:
         offset = (index + 0.5) * bar_width - BAR_GROUP_WIDTH / 2
         positions = [tick + offset for tick in range(len(WORK))]
         bars = axes.bar(positions, [cell["ratio"] for cell in row.values()], bar_width, label=label)
-        axes.bar_label(bars, fmt="%.2f", fontsize=8)
+        axes.bar_label(bars, fmt="%.2f", fontsize=7)
     axes.axhline(1, color="black", linewidth=0.8, zorder=0)
     axes.set_xticks(range(len(WORK)), list(WORK))
     axes.set_ylabel("our tokens/s ÷ llama.cpp's")
