@@ -19,6 +19,7 @@ pub struct PackedMatrix {
 }
 
 /// The panels of a matrix, in the type that they are stored in.
+#[expect(clippy::large_enum_variant, reason = "a box would cost each product a cache miss")]
 pub(super) enum Panels {
     F32(Striped<DensePart<f32>>),
     Bf16(Striped<DensePart<bf16>>),

@@ -9,6 +9,7 @@ use super::codebook::Codebook;
 use super::codes::Encoding;
 
 /// A row-major weight matrix of shape `[outputs, inputs]`.
+#[expect(clippy::large_enum_variant, reason = "one exists at a time, on the stack")]
 pub enum UnpackedMatrix<'a> {
     F32(ArrayView2<'a, f32>),
     Bf16(ArrayView2<'a, bf16>),
