@@ -33,6 +33,8 @@ const KC_BLOCKS: usize = 16;
 
 /// A thread gets about this many tasks, so that a thread that the OS interrupts holds up little work.
 const TASKS_PER_THREAD: usize = 8;
+/// A large matrix gets more tasks than that, because the other threads are idle while the last one finishes.
+const MAX_PANELS_PER_TASK: usize = 16;
 
 /// Scratch memory for [`KC_BLOCKS`] unpacked blocks.
 #[derive(Default)]
@@ -49,7 +51,7 @@ thread_local! {
 impl Engine {
     /// Returns how many panels to put in one task, when the threads have `num_panels` to share.
     pub(crate) fn panels_per_task(&self, num_panels: usize) -> usize {
-        num_panels.div_ceil(self.pool.num_threads() * TASKS_PER_THREAD).max(1)
+        num_panels.div_ceil(self.pool.num_threads() * TASKS_PER_THREAD).clamp(1, MAX_PANELS_PER_TASK)
     }
 
     /// Computes each product on this thread, and passes its tag and its rows of sums to `epilogue`.
@@ -71,7 +73,6 @@ impl Engine {
 
     /// Computes one product, with its bias, into `sums`. `next_panel` is the start of the next weights to be read.
     fn multiply_panel(&self, product: &PanelProduct, next_panel: Option<Extent>, sums: &mut [PerOutput<f32>]) {
-        sums.fill(product.matrix.bias.get(product.panel).copied().unwrap_or_default());
         let strategy = if sums.len() <= gemv::MAX_ROWS { self.prefetch_strategy() } else { PrefetchStrategy::EAGER };
         UNPACKED.with_borrow_mut(|scratch| {
             dispatch!(self.isa, |simd| multiply_blocks(simd, product, strategy, next_panel, sums, scratch))
@@ -79,7 +80,7 @@ impl Engine {
     }
 }
 
-/// Adds the product of all of a panel's blocks to `sums`.
+/// Sets `sums` to the bias plus the product of all of a panel's blocks.
 #[inline(always)]
 fn multiply_blocks<S: Simd>(
     simd: S,
@@ -89,6 +90,11 @@ fn multiply_blocks<S: Simd>(
     sums: &mut [PerOutput<f32>],
     scratch: &mut UnpackScratch,
 ) {
+    // The kernels load whole vectors, and would stall on sums that were just stored in narrower pieces.
+    let bias = product.matrix.bias.get(product.panel).map_or([simd.splat(0.0); 2], |bias| load_per_output(simd, bias));
+    for sums in &mut *sums {
+        *sums = store_per_output(simd, bias);
+    }
     if const { S::HAS_GEMV }
         && let Panels::Quantized(QuantizedPanels { codes: PanelCodes::Scalar(codes), scales, .. }) =
             &product.matrix.panels

@@ -15,13 +15,14 @@ use super::scales::Scales;
 use crate::isa::{CacheLevel, Quads, Simd};
 use crate::runtime::prefetch::PrefetchStrategy;
 use crate::runtime::scratch::Scratch;
+use crate::runtime::stripes::STRIPES;
 
 /// The most rows that this kernel takes. With more, it pays to unpack the weights once for all of them.
 pub const MAX_ROWS: usize = 4;
 
-/// The vectors of codes that are prefetched before scales are widened, to keep memory busy meanwhile. The loop
-/// prefetches them again, because a CPU may drop the prefetches that its queue has no room for.
-const VECTORS_BEFORE_WIDENING: usize = 32;
+/// The vectors of codes that are prefetched before the loop pauses, to widen scales or to change panels. That keeps
+/// memory busy. The loop prefetches them again, because a CPU may drop the prefetches that its queue has no room for.
+const VECTORS_BEFORE_PAUSE: usize = 32;
 
 /// Returns how many blocks' scales are widened at once. No codes are loaded meanwhile, so the pause must be short,
 /// unless the codes are so narrow that arithmetic is the limit.
@@ -94,14 +95,9 @@ impl Gemv<'_> {
         let PanelProduct { matrix, panel, ref rows, .. } = *product;
         let blocks_per_row = matrix.k_layout.num_blocks();
         let x: [_; ROWS] = std::array::from_fn(|row| &x[(rows.start + row) * blocks_per_row..][..blocks_per_row]);
-        // Each level has a distance of its own, and zero turns it off. With one distance for both, the compiler would
-        // compute every address before it chose between the levels.
-        let distances =
-            [CacheLevel::L1, CacheLevel::L2].map(|level| if strategy.level == level { strategy.distance } else { 0 });
         simd.vectorize(
             #[inline(always)]
             || {
-                let [l1_distance, l2_distance] = distances;
                 let mut rest = codes.codes_from(panel, 0);
                 let mut run_start = 0;
                 let mut tile = [[simd.splat(0.0); 2]; ROWS];
@@ -112,20 +108,32 @@ impl Gemv<'_> {
                     let run_end = run_start + num_blocks;
                     for first in (run_start..run_end).step_by(blocks_per_widening(bits)) {
                         let len = blocks_per_widening(bits).min(run_end - first);
-                        prefetch(simd, rest, VECTORS_BEFORE_WIDENING, CacheLevel::L1, l1_distance);
-                        prefetch(simd, rest, VECTORS_BEFORE_WIDENING, CacheLevel::L2, l2_distance);
                         let scales = scales.widen(simd, &matrix.k_layout, panel, first..first + len, scratch);
                         // Slicing here lets the compiler drop the loop's bounds checks.
                         let x = x.map(|row| &row[first..][..len]);
                         with_reader!(&codes.encoding, bits, |new_reader, num_vectors| {
-                            for block in 0..len {
-                                let codes = rest.take_first(num_vectors);
-                                prefetch(simd, codes, num_vectors, CacheLevel::L1, l1_distance);
-                                prefetch(simd, codes, num_vectors, CacheLevel::L2, l2_distance);
-                                let reader = InOrderReader(&new_reader(codes));
-                                accumulate_block::<_, _, SUB_BLOCKS, ROWS>(simd, &reader, &scales, x, block, &mut tile);
+                            let mut accumulate = {
+                                #[inline(always)]
+                                |block| {
+                                    let codes = rest.take_first(num_vectors);
+                                    prefetch(simd, codes, num_vectors, strategy);
+                                    let reader = InOrderReader(&new_reader(codes));
+                                    accumulate_block::<_, _, SUB_BLOCKS, ROWS>(
+                                        simd, &reader, &scales, x, block, &mut tile,
+                                    );
+                                }
+                            };
+                            // The hardware prefetches for a load that keeps to one stripe. Codes of an odd bit width
+                            // return to the same stripes only after two blocks.
+                            let takes_pairs = num_vectors % STRIPES != 0;
+                            for block in (0..len).step_by(if takes_pairs { 2 } else { 1 }) {
+                                accumulate(block);
+                                if takes_pairs && block + 1 < len {
+                                    accumulate(block + 1);
+                                }
                             }
                         });
+                        prefetch(simd, rest, VECTORS_BEFORE_PAUSE, strategy);
                     }
                     run_start = run_end;
                 }
@@ -137,13 +145,16 @@ impl Gemv<'_> {
     }
 }
 
-/// Prefetches `distance` bytes ahead of each of the first vectors. Past the panel's end that reaches into the next
-/// panel in memory, which this thread most likely reads next.
+/// Prefetches ahead of each of the first vectors. Past the panel's end that reaches into the next panel in memory,
+/// which this thread most likely reads next.
 #[inline(always)]
-fn prefetch<S: Simd>(simd: S, codes: PackedCodes, num_vectors: usize, level: CacheLevel, distance: usize) {
-    if distance > 0 {
-        for index in 0..num_vectors {
-            simd.prefetch(codes.address(index).wrapping_byte_add(distance).cast(), level);
+fn prefetch<S: Simd>(simd: S, codes: PackedCodes, num_vectors: usize, strategy: PrefetchStrategy) {
+    // Each level has an instruction of its own, so this loop tests the level once and not for each vector.
+    for level in [CacheLevel::L1, CacheLevel::L2, CacheLevel::NonTemporal] {
+        if strategy.level == level && strategy.distance > 0 {
+            for index in 0..num_vectors {
+                simd.prefetch(codes.address(index).wrapping_byte_add(strategy.distance).cast(), level);
+            }
         }
     }
 }

@@ -148,6 +148,7 @@ impl Simd for Avx512 {
             match level {
                 CacheLevel::L1 => _mm_prefetch::<_MM_HINT_T0>(address.cast()),
                 CacheLevel::L2 => _mm_prefetch::<_MM_HINT_T1>(address.cast()),
+                CacheLevel::NonTemporal => _mm_prefetch::<_MM_HINT_NTA>(address.cast()),
             }
         }
     }

@@ -22,6 +22,8 @@ pub const CACHE_LINE: usize = 64;
 pub enum CacheLevel {
     L1,
     L2,
+    /// The L1 cache, for data that is read once and should not push other data out of the larger caches.
+    NonTemporal,
 }
 
 /// A vector of 8-bit codes, with four consecutive codes (a quad) in each lane.

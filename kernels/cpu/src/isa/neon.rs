@@ -168,6 +168,7 @@ impl Simd for Neon {
             match level {
                 CacheLevel::L1 => asm!("prfm pldl1keep, [{0}]", in(reg) address, options(readonly, nostack, preserves_flags)),
                 CacheLevel::L2 => asm!("prfm pldl2keep, [{0}]", in(reg) address, options(readonly, nostack, preserves_flags)),
+                CacheLevel::NonTemporal => asm!("prfm pldl1strm, [{0}]", in(reg) address, options(readonly, nostack, preserves_flags)),
             }
         }
     }

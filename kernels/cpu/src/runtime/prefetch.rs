@@ -18,10 +18,12 @@ impl PrefetchStrategy {
     pub const EAGER: Self = Self { level: CacheLevel::L1, distance: 3 << 10 };
 
     /// The candidates for memory-bound GEMVs. CPUs differ in which is fastest, so start-up times them all.
-    pub const CHOICES: [Self; 5] = [
+    pub const CHOICES: [Self; 7] = [
         Self { level: CacheLevel::L1, distance: 0 },
         Self { level: CacheLevel::L1, distance: 512 },
         Self { level: CacheLevel::L1, distance: 1 << 10 },
+        Self { level: CacheLevel::L1, distance: 1536 },
+        Self { level: CacheLevel::NonTemporal, distance: 1536 },
         Self { level: CacheLevel::L2, distance: 1 << 10 },
         Self::EAGER,
     ];

@@ -14,6 +14,7 @@ pub struct Scratch(Vec<Line>);
 
 impl Scratch {
     /// Returns `len` items, which hold whatever the last user left there.
+    #[inline(always)]
     pub fn slice<T: Pod>(&mut self, len: usize) -> &mut [T] {
         let bytes = len * size_of::<T>();
         if self.0.len() * CACHE_LINE < bytes {

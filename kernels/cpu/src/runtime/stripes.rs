@@ -9,8 +9,15 @@ use std::ops::Range;
 use bytemuck::Pod;
 
 use super::arena::Buffer;
+use crate::isa::CACHE_LINE;
 
 pub const STRIPES: usize = 4;
+
+/// A matrix's stripes would usually be a whole number of pages apart, and compete for the same cache sets. Each is
+/// padded by a quarter of a page and a line, which spreads them out.
+const PADDING_BYTES: usize = 1024 + CACHE_LINE;
+/// Shorter stripes are not padded, so that the padding stays a small share of the memory.
+const MIN_PADDED_STRIPE_BYTES: usize = 128 << 10;
 
 /// An array whose item i is at offset `i / STRIPES` of stripe `i % STRIPES`. The stripes are equal parts of one buffer.
 pub struct Striped<T>(Buffer<T>);
@@ -34,8 +41,12 @@ impl Extent {
 }
 
 impl<T: Pod> Striped<T> {
+    /// Returns an array of at least `len` items.
     pub fn zeroed(len: usize) -> Self {
-        Self(Buffer::zeroed(len.next_multiple_of(STRIPES)))
+        let stripe_len = len.div_ceil(STRIPES);
+        let is_padded = stripe_len * size_of::<T>() >= MIN_PADDED_STRIPE_BYTES;
+        let padding = if is_padded { PADDING_BYTES.div_ceil(size_of::<T>()) } else { 0 };
+        Self(Buffer::zeroed((stripe_len + padding) * STRIPES))
     }
 
     pub fn num_bytes(&self) -> usize {
@@ -139,6 +150,18 @@ impl<T> StripedSliceMut<'_, T> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn padded_stripes_keep_their_items_in_order() {
+        let len = STRIPES * MIN_PADDED_STRIPE_BYTES / size_of::<usize>();
+        let mut striped = Striped::<usize>::zeroed(len);
+        assert_eq!(striped.num_bytes(), STRIPES * (MIN_PADDED_STRIPE_BYTES + PADDING_BYTES));
+        for (first, mut slice) in (0..len).step_by(64).zip(striped.chunks_mut(64)) {
+            (0..64).for_each(|index| *slice.get_mut(index) = first + index);
+        }
+        let items = striped.slice_from(0);
+        assert!((0..len).all(|index| *items.get(index) == index));
+    }
 
     #[test]
     fn a_slice_from_any_item_has_what_was_written() {
