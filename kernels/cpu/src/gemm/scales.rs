@@ -1,6 +1,6 @@
 //! The scales, zero points and offsets of a quantised matrix, which the kernels widen to `f32` a few blocks at a time.
 
-use std::iter::{repeat_n, zip};
+use std::iter::zip;
 use std::ops::Range;
 
 use bytemuck::must_cast as cast;
@@ -130,8 +130,6 @@ enum PackedFactors {
         stored: StoredScales,
         /// The sub-block at which each super-block ends.
         super_block_ends: Box<[u32]>,
-        /// This spares the GEMV a search in the ends.
-        super_block_of_sub_block: Box<[u32]>,
         /// A power of two that multiplies them all.
         common: f32,
     },
@@ -153,17 +151,11 @@ impl PackedGrid {
             assert_eq!(factors.nrows(), grid.values.nrows(), "each output needs its factors");
             let super_blocks = columns.chunk_by(usize::eq);
             let stored = StoredScales::new(factors, &Vec::from_iter(super_blocks.clone().map(|columns| columns[0])));
-            let indices = zip(0.., super_blocks.clone()).flat_map(|(index, columns)| repeat_n(index, columns.len()));
             let ends = super_blocks.scan(0, |end, columns| {
                 *end += columns.len() as u32;
                 Some(*end)
             });
-            PackedFactors::PerOutput {
-                common: common * stored.factor(),
-                stored,
-                super_block_ends: ends.collect(),
-                super_block_of_sub_block: indices.collect(),
-            }
+            PackedFactors::PerOutput { common: common * stored.factor(), stored, super_block_ends: ends.collect() }
         };
         Self { values, factors }
     }
@@ -171,8 +163,8 @@ impl PackedGrid {
     fn num_bytes(&self) -> usize {
         let factor_bytes = match &self.factors {
             PackedFactors::Shared(factors) => size_of_val(&**factors),
-            PackedFactors::PerOutput { stored, super_block_ends, super_block_of_sub_block, .. } => {
-                stored.num_bytes() + size_of_val(&**super_block_ends) + size_of_val(&**super_block_of_sub_block)
+            PackedFactors::PerOutput { stored, super_block_ends, .. } => {
+                stored.num_bytes() + size_of_val(&**super_block_ends)
             }
         };
         self.values.num_bytes() + factor_bytes
@@ -196,8 +188,8 @@ impl PackedGrid {
                     *out = store_product(simd, load(first_item + group as usize), [simd.splat(factor); 2]);
                 }
             }),
-            PackedFactors::PerOutput { stored, super_block_ends, super_block_of_sub_block, common } => {
-                let mut super_block = super_block_of_sub_block[first_sub_block] as usize;
+            PackedFactors::PerOutput { stored, super_block_ends, common } => {
+                let mut super_block = super_block_ends.partition_point(|&end| end as usize <= first_sub_block);
                 let mut start = 0;
                 while start < out.len() {
                     let end = out.len().min(super_block_ends[super_block] as usize - first_sub_block);
