@@ -55,6 +55,25 @@ class Routing:
     scale: float = 1.0
 
 
+class ExpertCacheStats(NamedTuple):
+    """What an expert store has done since it was made. An expert counts once in each step that needs it."""
+
+    hits: int
+    misses: int
+    read_bytes: int
+    # The time for which steps stood still, because an expert had not been read yet.
+    wait_nanoseconds: int
+    # The size of the experts that are in the cache now.
+    cached_bytes: int
+
+
+class ExpertStore(ABC):
+    """Routed experts that stay on disk, behind a cache of limited size."""
+
+    @abstractmethod
+    def stats(self) -> ExpertCacheStats: ...
+
+
 class MoEOps(ABC):
     """A back end's fused MoE. Its activations follow the rules in `backend.py`."""
 

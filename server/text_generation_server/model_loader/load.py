@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from text_generation_kernels.backend import Backend
-from text_generation_kernels.moe import MoEOps
+from text_generation_kernels.moe import ExpertStore, MoEOps
 from text_generation_server.checkpoint.quant_config import check_quantize_flag
 from text_generation_server.distributed.parallel_state import Ranks
 from text_generation_server.layers.builder import Builder
@@ -26,6 +26,8 @@ class LoadedModel(NamedTuple):
 
     model: Model
     quantization: str | None
+    # Set if the routed experts are read from disk.
+    expert_store: ExpertStore | None = None
 
 
 def load_model(

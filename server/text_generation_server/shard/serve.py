@@ -1,7 +1,6 @@
 """A shard's entry point, which loads the model, warms up and serves."""
 
 import gc
-import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,11 +9,7 @@ import torch
 from loguru import logger
 
 from text_generation_kernels.backend import Backend
-from text_generation_server.checkpoint.gguf.model import is_gguf
-from text_generation_server.checkpoint.quant_config import Quantize
 from text_generation_server.distributed import rendezvous
-from text_generation_server.distributed.parallel_state import Ranks
-from text_generation_server.model_loader.load import LoadedModel, load_model
 from text_generation_server.models.model import Model
 from text_generation_server.shard import kv_cache
 from text_generation_server.shard.service import ShardInfo, ShardService, start_server
@@ -22,10 +17,9 @@ from text_generation_server.shard.settings import ShardConfig, ShardEndpoint
 from text_generation_server.shard.startup import warmup
 from text_generation_server.shard.startup.device import choose_backend, num_threads
 from text_generation_server.shard.startup.initialize import initialize_worker
+from text_generation_server.shard.startup.load import load_weights
 from text_generation_server.shard.structured_output.masks import StructuredOutputManager
-from text_generation_server.system.logs import ThrottledLog
 
-_SECONDS_BETWEEN_PROGRESS = 3
 _MAX_UINT32 = 2**32 - 1
 
 
@@ -51,7 +45,9 @@ def start_shard(
     logger.info("Using the {} back end on {}, in {}", backend.name, backend.hardware, dtype)
     rendezvous.init_process_group(ranks, backend.device)
 
-    model, quantization = _load(path, backend, ranks, config)
+    loaded = load_weights(path, backend, ranks, config)
+    model = loaded.model
+    config = config.with_default_step_tokens(loaded.expert_store is not None)
     if backend.has_thread_pool:
         # Two thread pools that spin would fight over the cores, so torch's is used only for loading.
         torch.set_num_threads(1)
@@ -65,7 +61,7 @@ def start_shard(
         backend=backend.name,
         device_type=backend.device.type,
         dtype=dtype,
-        quantization=quantization,
+        quantization=loaded.quantization,
         vocab_size=model.vocabulary.size,
         max_positions=min(model.max_positions, _MAX_UINT32),
         block_size=kv_cache.BLOCK_SIZE,
@@ -76,22 +72,3 @@ def start_shard(
     # A full garbage collection would walk all that torch and the model have built, and stall a step.
     gc.freeze()
     return Shard(model, backend, start_server(ShardService(info, worker), endpoint, config.max_concurrent_requests))
-
-
-def _load(path: Path, backend: Backend, ranks: Ranks, config: ShardConfig) -> LoadedModel:
-    progress = ThrottledLog(_SECONDS_BETWEEN_PROGRESS)
-
-    def log_progress(fraction: float) -> None:
-        progress.info(f"Loading the weights: {fraction:.0%}")
-
-    started = time.monotonic()
-    speculative = config.speculate > 0
-    # As in vLLM, "gguf" names any GGUF file, even an unquantised one.
-    quantize = None if config.quantize is Quantize.GGUF and is_gguf(path) else config.quantize
-    loaded = load_model(path, backend, ranks, quantize, log_progress, speculative)
-    logger.info("Loaded the weights ({}) in {:.1f} s", loaded.quantization or "unquantised", time.monotonic() - started)
-    if speculative and loaded.model.draft_model:
-        logger.info("Drafting with the checkpoint's MTP layer, or by n-gram look-up where that promises more")
-    elif speculative:
-        logger.info("Drafting by n-gram look-up, as the checkpoint has no MTP layer that Benthic can run")
-    return loaded

@@ -4,7 +4,7 @@ This module needs no third-party package: the launcher imports it without torch,
 """
 
 import json
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from enum import EnumType, StrEnum
 from pathlib import Path
 from typing import Any, Self, get_args
@@ -12,6 +12,9 @@ from typing import Any, Self, get_args
 from text_generation_server.checkpoint.quant_config import Quantize
 
 MAX_DRAFT_TOKENS = 32
+DEFAULT_STEP_TOKENS = 1024
+# A step of a prompt reads nearly every expert that is not cached, so it must be long enough to pay for that.
+DEFAULT_STEP_TOKENS_FROM_DISK = 4096
 
 
 class Dtype(StrEnum):
@@ -46,7 +49,7 @@ class ShardConfig:
     checked the value. A host whose config differs from node 0's in any field cannot join.
     """
 
-    max_batch_prefill_tokens: int = 1024
+    max_batch_prefill_tokens: int | None = None
     max_concurrent_requests: int = 128
     max_batch_total_tokens: int | None = None
     max_total_tokens: int | None = None
@@ -59,6 +62,8 @@ class ShardConfig:
     cuda_graphs: tuple[int, ...] | None = None
     cuda_memory_fraction: float | None = None
     expert_parallel: bool = False
+    # In bytes, for all the shards of a host together.
+    expert_cache_size: int | None = None
     # A factor on `cuda_memory_fraction`. It has no flag, and comes from TGI's variable TGI_WIGGLE_ROOM.
     wiggle_room: float = 0.9
 
@@ -66,6 +71,15 @@ class ShardConfig:
         for declared in fields(self):
             value = _as_declared_type(getattr(self, declared.name), declared.type)
             object.__setattr__(self, declared.name, value)
+
+    @property
+    def step_tokens(self) -> int:
+        """The most tokens in one step."""
+        return self.max_batch_prefill_tokens or DEFAULT_STEP_TOKENS
+
+    def with_default_step_tokens(self, reads_experts_from_disk: bool) -> Self:
+        default = DEFAULT_STEP_TOKENS_FROM_DISK if reads_experts_from_disk else DEFAULT_STEP_TOKENS
+        return replace(self, max_batch_prefill_tokens=self.max_batch_prefill_tokens or default)
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))

@@ -19,11 +19,24 @@ from pathlib import Path
 
 from text_generation_server.checkpoint.quant_config import Quantize
 from text_generation_server.launcher.args.declare import Section
-from text_generation_server.launcher.args.parsers import parse_batch_sizes, parse_fraction, parse_otlp_endpoint
+from text_generation_server.launcher.args.parsers import (
+    parse_batch_sizes,
+    parse_fraction,
+    parse_otlp_endpoint,
+    parse_size,
+)
 from text_generation_server.launcher.args.tgi_compat import DEFAULT_MASTER_PORT, parse_quantize
 from text_generation_server.launcher.args.vllm_values import parse_dtype, parse_kv_cache_dtype
 from text_generation_server.launcher.version import VERSION_HELP, print_version
-from text_generation_server.shard.settings import MAX_DRAFT_TOKENS, BackendName, Dtype, KVCacheDtype, ShardConfig
+from text_generation_server.shard.settings import (
+    DEFAULT_STEP_TOKENS,
+    DEFAULT_STEP_TOKENS_FROM_DISK,
+    MAX_DRAFT_TOKENS,
+    BackendName,
+    Dtype,
+    KVCacheDtype,
+    ShardConfig,
+)
 
 _ROUTER_DEFAULTS = json.loads(Path(__file__).with_name("router_defaults.json").read_text())
 
@@ -123,8 +136,11 @@ class Flags:
         ShardConfig.max_concurrent_requests, "Requests queued or running. More get status 429.", to_router=True
     )
     max_batch_size: int | None = _BATCHING.integer(None, "Sequences running at once.", to_router=True)
-    max_batch_prefill_tokens: int = _BATCHING.integer(
-        ShardConfig.max_batch_prefill_tokens, "Tokens in one step. Longer prompts run in chunks.", to_router=True
+    max_batch_prefill_tokens: int | None = _BATCHING.integer(
+        None,
+        "Tokens in one step. Longer prompts run in chunks.",
+        show_default=f"{DEFAULT_STEP_TOKENS}, or {DEFAULT_STEP_TOKENS_FROM_DISK} with experts on disk",
+        to_router=True,
     )
     max_batch_total_tokens: int | None = _BATCHING.integer(
         None, "Tokens in the cache, on a CPU.", min=2, show_default="from free memory"
@@ -205,6 +221,13 @@ class Flags:
     device: str | None = _HARDWARE.flag(None, "A torch device, such as cpu, cuda or mps.", envvar="BENTHIC_DEVICE")
     kv_cache_dtype: KVCacheDtype | None = _HARDWARE.flag(
         None, "An 8-bit cache, on a GPU.", parser=parse_kv_cache_dtype, metavar=f"[auto|{'|'.join(KVCacheDtype)}]"
+    )
+    expert_cache_size: int | None = _HARDWARE.flag(
+        None,
+        "Leave the routed experts on disk, and cache this much of them on each host, such as 300MB or 40GiB.",
+        parser=parse_size,
+        metavar="SIZE",
+        show_default="from free memory, if the model does not fit",
     )
     cuda_graphs: tuple[int, ...] | None = _HARDWARE.flag(
         None, "Batch sizes to capture as CUDA graphs, or 0 for none.", parser=parse_batch_sizes, metavar="N,N,..."

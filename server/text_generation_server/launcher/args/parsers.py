@@ -1,6 +1,7 @@
 """Parsers for the flag values that typer has no type for."""
 
 import re
+from decimal import Decimal
 from pathlib import Path
 
 import typer
@@ -11,6 +12,9 @@ _OTLP_ENDPOINT = re.compile(
     re.ASCII,
 )
 _MAX_BATCH_SIZE_DIGITS = 6
+_SIZE = re.compile(
+    r"(?P<number>\d{1,18}(?:\.\d{1,9})?) ?(?:(?P<prefix>[kmgt])(?P<binary>i)?)?b?", re.ASCII | re.IGNORECASE
+)
 
 
 def parse_path(text: str) -> Path:
@@ -39,6 +43,15 @@ def parse_fraction(text: str) -> float:
     if not 0 < fraction <= 1:
         raise typer.BadParameter(f"{text} is not above 0 and at most 1.")
     return fraction
+
+
+def parse_size(text: str) -> int:
+    """Returns the bytes in a size such as 300MB or 40GiB. As in Kubernetes, 1G is 10^9 bytes and 1Gi is 2^30."""
+    match = _SIZE.fullmatch(str(text).strip())
+    if match is None:
+        raise typer.BadParameter(f"{text!r} is not a size, such as 300MB or 40GiB.")
+    exponent = " kmgt".index((match["prefix"] or " ").lower())
+    return int(Decimal(match["number"]) * (1024 if match["binary"] else 1000) ** exponent)
 
 
 def parse_otlp_endpoint(url: str) -> str:

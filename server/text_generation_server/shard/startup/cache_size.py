@@ -78,7 +78,7 @@ def _count_sliding_window_blocks(window: int, config: ShardConfig, full_tokens: 
     """Returns the size of the sliding-window pool, for a model whose tokens read `window` blocks before their own."""
     blocks_to_run = window + 1
     # Each request also leaves the end of its prompt in the prefix cache, and two full steps may be in flight.
-    in_flight = 2 * blocks_for(config.max_batch_prefill_tokens)
+    in_flight = 2 * blocks_for(config.step_tokens)
     wanted = config.max_concurrent_requests * (blocks_to_run + window) + in_flight
     if full_tokens:
         # A sliding-window block is of use only beside a full-attention one. The rest lets a second request start.
@@ -89,7 +89,7 @@ def _count_sliding_window_blocks(window: int, config: ShardConfig, full_tokens: 
 def _estimate_budget(model: Model, backend: Backend, ranks: Ranks, config: ShardConfig) -> int:
     # Free memory means little until every rank has loaded its weights.
     ranks.barrier()
-    return kv_cache_budget(_free_memory(backend.device, ranks), config.max_batch_prefill_tokens, model.hidden_size)
+    return kv_cache_budget(_free_memory(backend.device, ranks), config.step_tokens, model.hidden_size)
 
 
 def _free_memory(device: torch.device, ranks: Ranks) -> int:

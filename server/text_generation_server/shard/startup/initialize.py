@@ -62,7 +62,7 @@ def _initialize_on_gpu(
 ) -> tuple[Worker, BlockCounts]:
     """Profiles a worker whose KV cache has one block, and then gives the real KV cache the memory that is left."""
     started = time.monotonic()
-    max_num_tokens = config.max_batch_prefill_tokens
+    max_num_tokens = config.step_tokens
     graph_sizes = DEFAULT_CUDA_GRAPH_SIZES if config.cuda_graphs is None else config.cuda_graphs
     _, total_bytes = torch.accelerator.get_memory_info(backend.device)
     max_cached_tokens = total_bytes // cache_size.bytes_per_token(model, backend)
