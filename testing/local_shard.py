@@ -29,7 +29,8 @@ class LocalShard:
     def __init__(self, folder, backend="cpu", dtype=torch.float32, quantize=None, blocks=128, ranks=None, speculate=0):
         ranks = ranks or Ranks()
         ops = BACKENDS[backend](dtype)
-        self.model, self.quantization = load_model(folder, ops, ranks, quantize, speculative=speculate > 0)
+        loaded = load_model(folder, ops, ranks, quantize, speculative=speculate > 0)
+        self.model, self.quantization = loaded.model, loaded.quantization
         self.kv_cache = kv_cache.allocate(self.model, ops, blocks)
         # With so long a timeout, no mask is ever late.
         structured_output = StructuredOutputManager(folder, self.model.vocabulary.size, ranks, mask_timeout=TIMEOUT)

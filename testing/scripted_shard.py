@@ -43,10 +43,12 @@ def write_tokenizer(folder, special=(), added=(), **config):
 class ScriptedShard:
     """A fake shard: a gRPC server with no model, which replays `script` and records the sequences that it admits."""
 
-    def __init__(self, socket, folder):
+    def __init__(self, socket, folder, **info):
         # Every sequence generates these ids, over and over.
         self.script = [0]
         self.admitted = []
+        # These fields are added to each reply to a step.
+        self.reply_fields = {}
         # The tokens of each sequence that has not been released.
         self.live = {}
         # Steps wait while this is clear.
@@ -55,6 +57,9 @@ class ScriptedShard:
         # Grammar compilations wait while this is clear.
         self.may_compile = threading.Event()
         self.may_compile.set()
+        # The context is so long that an answer with no limit runs until it is cancelled.
+        sizes = {"vocab_size": 100_000, "max_positions": 2**31, "block_size": 16, "num_blocks": 2**26}
+        self._info_reply = pb.InfoReply(**{"world_size": 1, "max_step_tokens": 4096} | sizes | info)
         self._tokenizer_file = Path(folder) / "tokenizer.json"
         self._prompt_lengths = {}
         self._server = grpc.server(ThreadPoolExecutor(16))
@@ -94,8 +99,7 @@ class ScriptedShard:
         return pb.CompileReply()
 
     def _info(self, request, context):
-        # The context is so long that an answer with no limit runs until it is cancelled.
-        return pb.InfoReply(world_size=1, vocab_size=100_000, max_positions=2**31, block_size=16, num_blocks=2**26)
+        return self._info_reply
 
     def _steps(self, steps, context):
         for step in steps:
@@ -106,7 +110,7 @@ class ScriptedShard:
                 self.live[admission.sequence_id] = list(admission.token_ids)
                 self._prompt_lengths[admission.sequence_id] = admission.prompt_length
             self.may_run.wait()
-            yield pb.StepReply(step_id=step.step_id, results=map(self._run_chunk, step.chunks))
+            yield pb.StepReply(step_id=step.step_id, results=map(self._run_chunk, step.chunks), **self.reply_fields)
 
     def _run_chunk(self, chunk):
         result = pb.ChunkResult(sequence_id=chunk.sequence_id)
@@ -123,12 +127,12 @@ class ScriptedShard:
 
 
 @contextlib.contextmanager
-def launch_router(folder, *flags, max_concurrent_requests=128, env=None, output=None):
-    """Starts a router and a scripted shard, and yields both at once."""
+def launch_router(folder, *flags, max_concurrent_requests=128, env=None, output=None, info=None):
+    """Starts a router and a scripted shard, and yields both at once. `info` overrides fields of the InfoReply."""
     with tempfile.TemporaryDirectory(prefix="benthic-") as scratch:
         socket = Path(scratch) / "shard"
         port = free_port()
-        shard = ScriptedShard(socket, folder)
+        shard = ScriptedShard(socket, folder, **info or {})
         command = [
             ROUTER,
             "--model-id=scripted",
@@ -136,7 +140,6 @@ def launch_router(folder, *flags, max_concurrent_requests=128, env=None, output=
             f"--shard-address=unix:{socket}",
             "--hostname=127.0.0.1",
             f"--port={port}",
-            "--max-batch-prefill-tokens=4096",
             f"--max-concurrent-requests={max_concurrent_requests}",
             *flags,
         ]

@@ -9,6 +9,7 @@ use axum::http::HeaderValue;
 use axum::http::header::InvalidHeaderValue;
 
 use crate::limits::{RequestLimits, at_least, flag_default};
+use crate::protocol::InfoReply;
 
 /// Serves HTTP for shards that are already running. Use text-generation-launcher to start both.
 ///
@@ -92,9 +93,9 @@ pub struct ServeArgs {
     /// The longest prompt and answer together [default: the most that the model and cache allow].
     #[arg(long)]
     pub max_total_tokens: Option<usize>,
-    /// The most tokens that one step computes.
+    /// The most tokens that one step computes [default: the shards' choice].
     #[arg(long, value_parser = at_least(1))]
-    pub max_batch_prefill_tokens: usize,
+    pub max_batch_prefill_tokens: Option<usize>,
     /// The most sequences that run together [default: as many as fit].
     #[arg(long, value_parser = at_least(1))]
     pub max_batch_size: Option<usize>,
@@ -123,12 +124,21 @@ pub struct ServeArgs {
     pub no_overlap: bool,
 }
 
-/// The default depends on the shards' device, so clap cannot show it.
+impl ServeArgs {
+    /// The most tokens that one step computes.
+    pub fn token_budget(&self, shard: &InfoReply) -> usize {
+        self.max_batch_prefill_tokens.unwrap_or(shard.max_step_tokens as usize)
+    }
+}
+
+/// The default depends on the shards, so clap cannot show it.
 fn step_timeout_help() -> String {
     let on_cpu: u32 = flag_default("step_timeout_on_cpu");
     let on_accelerator: u32 = flag_default("step_timeout_on_accelerator");
+    let from_disk: u32 = flag_default("step_timeout_with_experts_on_disk");
     format!(
-        "Seconds after which an unanswered step stops the server [default: {on_cpu} on a CPU, else {on_accelerator}]"
+        "Seconds after which an unanswered step stops the server \
+         [default: {from_disk} with experts on disk, else {on_cpu} on a CPU, else {on_accelerator}]"
     )
 }
 

@@ -67,6 +67,13 @@ declare_metrics! {
     CACHE_BLOCKS = "benthic_cache_blocks" [STATE], Kind::Gauge, "Blocks of the cache";
     REFUSALS = "benthic_refused_requests_total" [STATUS], Kind::Counter, "Requests that were refused";
     DROPPED_LOG_LINES = "benthic_dropped_log_lines_total", Kind::Counter, "The router's log lines that nobody read";
+
+    EXPERT_CACHE_HITS = "benthic_expert_cache_hits_total", Kind::Counter, "Experts that a step found in memory";
+    EXPERT_CACHE_MISSES = "benthic_expert_cache_misses_total", Kind::Counter, "Experts that a step had to read";
+    EXPERT_CACHE_READ_BYTES = "benthic_expert_cache_read_bytes_total", Kind::Counter, "Bytes of experts read from disk";
+    EXPERT_CACHE_WAIT = "benthic_expert_cache_wait_seconds_total", Kind::FloatCounter,
+        "Time for which steps waited for experts, on the rank that waited longest";
+    EXPERT_CACHE_BYTES = "benthic_expert_cache_bytes", Kind::Gauge, "Bytes of experts in the cache";
 }
 
 /// A gauge that is always 1. Its labels name the model that is served.
@@ -92,6 +99,8 @@ pub const REFUSAL_STATUSES: [&str; 10] = ["400", "401", "403", "404", "405", "40
 /// A metric's type and, for a histogram, its buckets.
 enum Kind {
     Counter,
+    /// The recorder's counters are integers, so this is recorded as a gauge, and `render` gives it its type.
+    FloatCounter,
     Gauge,
     Summary,
     /// A histogram of durations, with TGI's exponential buckets.
@@ -154,6 +163,15 @@ pub fn install(limits: TokenLimits, model_id: &str, backend: &str) -> Result<Pro
     Ok(handle)
 }
 
+/// Returns all the metrics in Prometheus's text format.
+pub fn render(handle: &PrometheusHandle) -> String {
+    let mut text = handle.render();
+    for Metric { name, .. } in METRICS.iter().filter(|metric| matches!(metric.kind, Kind::FloatCounter)) {
+        text = text.replacen(&format!("# TYPE {name} gauge"), &format!("# TYPE {name} counter"), 1);
+    }
+    text
+}
+
 /// The upper bounds of a histogram's buckets, or `None` for any other kind of metric.
 fn bucket_bounds(kind: &Kind, limits: TokenLimits) -> Option<Vec<f64>> {
     let hundredths_of = |max: usize| (1..=100).map(|index| (max * index) as f64 / 100.0).collect();
@@ -167,7 +185,7 @@ fn bucket_bounds(kind: &Kind, limits: TokenLimits) -> Option<Vec<f64>> {
         Kind::InputTokens => Some(hundredths_of(limits.input)),
         Kind::TotalTokens => Some(hundredths_of(limits.total)),
         Kind::Sequences => Some((1..=1024).map(f64::from).collect()),
-        Kind::Counter | Kind::Gauge | Kind::Summary => None,
+        Kind::Counter | Kind::FloatCounter | Kind::Gauge | Kind::Summary => None,
     }
 }
 
@@ -184,7 +202,7 @@ fn register(metric: &Metric) {
                 describe_counter!(name, help);
                 counter!(name, &labels).increment(0);
             }
-            Kind::Gauge => {
+            Kind::Gauge | Kind::FloatCounter => {
                 describe_gauge!(name, help);
                 gauge!(name, &labels).set(0);
             }

@@ -141,7 +141,7 @@ fn scheduler_config(args: &ServeArgs, shard_info: &InfoReply) -> scheduler::Conf
         num_blocks: shard_info.num_blocks as usize,
         window_blocks: shard_info.window_blocks as usize,
         num_sliding_window_blocks: shard_info.num_sliding_window_blocks as usize,
-        token_budget: args.max_batch_prefill_tokens,
+        token_budget: args.token_budget(shard_info),
         max_steps_in_flight: if args.no_overlap { 1 } else { 2 },
         max_drafts: args.speculate,
         max_running: args.max_batch_size.unwrap_or(usize::MAX),

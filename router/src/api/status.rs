@@ -11,6 +11,7 @@ use serde_json::json;
 use super::common::info::Info;
 use super::common::openapi_builder::Document;
 use super::common::server::Server;
+use crate::monitoring;
 
 pub async fn info(State(server): State<Arc<Server>>) -> Response {
     Json(&server.info).into_response()
@@ -35,7 +36,8 @@ fn health_response(is_healthy: bool) -> Response {
 }
 
 pub async fn metrics(State(server): State<Arc<Server>>) -> Response {
-    ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], server.metrics.render()).into_response()
+    ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], monitoring::render(&server.metrics))
+        .into_response()
 }
 
 pub fn describe(document: &mut Document) {

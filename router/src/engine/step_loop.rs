@@ -10,8 +10,11 @@ use tokio::sync::mpsc::UnboundedReceiver;
 use super::queue::{Listener, RequestQueue, Submission};
 use super::telemetry::{AnsweredStep, StepMetrics};
 use crate::protocol::StepReply;
-use crate::scheduler::{Config, Scheduler, SequenceId};
-use crate::shards::Shards;
+use crate::scheduler::{Config, Event, Scheduler, SequenceId};
+use crate::shards::{CheckpointChanged, Shards};
+
+/// The clients' error when a weights file has changed. The file's path is for the operator, so only the log has it.
+const CHECKPOINT_CHANGED: &str = "the model's files changed on disk, and the server is stopping";
 
 /// Returns a request queue and the future that serves it. The future ends only if a shard fails.
 pub fn step_loop(config: Config, shards: Shards) -> (RequestQueue, impl Future<Output = Result<Infallible>>) {
@@ -43,7 +46,7 @@ impl StepLoop {
             let mut answered_step = None;
             tokio::select! {
                 reply = self.shards.receive() => {
-                    let reply = reply.inspect_err(|_| self.metrics.record_shards_lost())?;
+                    let reply = reply.inspect_err(|error| self.on_shards_lost(error))?;
                     answered_step = self.commit(reply)?;
                 }
                 Some(submission) = self.submissions.recv() => self.submit(submission),
@@ -57,6 +60,16 @@ impl StepLoop {
             self.deliver_events();
             if let Some(step) = answered_step {
                 self.metrics.record_delivered(&step, delivery_start.elapsed());
+            }
+        }
+    }
+
+    /// Tells the clients the cause, if it is known. Otherwise their channels just close as the loop ends.
+    fn on_shards_lost(&mut self, error: &anyhow::Error) {
+        self.metrics.record_shards_lost();
+        if error.is::<CheckpointChanged>() {
+            for listener in self.listeners.values() {
+                let _ = listener.events.try_send(Event::Failed(CHECKPOINT_CHANGED.into()));
             }
         }
     }

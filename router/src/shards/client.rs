@@ -13,6 +13,7 @@ use tonic::Status;
 
 use super::compiler::GrammarCompiler;
 use super::connection::{Client, connect};
+use super::expert_cache::ExpertCacheMetrics;
 use super::watchdog::{TICK, Watchdog};
 use crate::health::{Health, ShardState};
 use crate::limits::flag_default;
@@ -20,6 +21,11 @@ use crate::protocol::{InfoReply, InfoRequest, StepReply, StepRequest};
 
 /// The launcher has already seen the shards listen, so only a firewall or a frozen shard takes this long.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// The error for a weights file that changed while a rank was serving it. It holds the rank's message.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct CheckpointChanged(String);
 
 /// A message from one rank.
 struct RankMessage {
@@ -40,6 +46,7 @@ pub struct Shards {
     watchdog: Watchdog,
     ticks: Interval,
     health: Arc<Health>,
+    expert_cache: ExpertCacheMetrics,
 }
 
 impl Drop for Shards {
@@ -51,18 +58,19 @@ impl Drop for Shards {
 impl Shards {
     /// Connects to the ranks, whose addresses must be in rank order.
     ///
-    /// Also returns rank 0's `Info`, with the smallest block counts of any rank.
+    /// Also returns rank 0's `Info`, with the smallest block counts and step size of any rank.
     pub async fn connect(addresses: &[String], step_timeout_secs: Option<u32>) -> Result<(Self, InfoReply)> {
         let (clients, info) = connect_all(addresses).await?;
-        // A step of a large model on a few cores takes minutes, so a CPU has a longer default.
-        let default_timeout_secs =
-            flag_default(if info.device_type == "cpu" { "step_timeout_on_cpu" } else { "step_timeout_on_accelerator" });
-        let watchdog = Watchdog::new(clients.len(), step_timeout_secs.unwrap_or(default_timeout_secs));
+        let watchdog = Watchdog::new(clients.len(), step_timeout_secs.unwrap_or(default_step_timeout_secs(&info)));
+        let expert_cache = ExpertCacheMetrics::new(clients.len());
         let (step_senders, messages) =
             clients.iter().enumerate().map(|(rank, client)| open_step_call(rank, client.clone())).unzip();
         let mut ticks = time::interval(TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        Ok((Self { clients, step_senders, messages, watchdog, ticks, health: Arc::new(Health::new()) }, info))
+        Ok((
+            Self { clients, step_senders, messages, watchdog, ticks, health: Arc::new(Health::new()), expert_cache },
+            info,
+        ))
     }
 
     pub fn grammar_compiler(&self) -> GrammarCompiler {
@@ -89,8 +97,15 @@ impl Shards {
                 message = self.messages.next() => {
                     let RankMessage { rank, reply } = message.context("no shard is left")??;
                     self.watchdog.on_message(rank);
-                    // The other ranks' replies only show that they are alive.
-                    if rank == 0 && let Some(reply) = reply {
+                    let Some(reply) = reply else { continue };
+                    if let Some(message) = reply.checkpoint_error {
+                        return Err(CheckpointChanged(message).into());
+                    }
+                    if let Some(stats) = reply.expert_cache {
+                        self.expert_cache.record(rank, stats);
+                    }
+                    // The other ranks' results are the same.
+                    if rank == 0 {
                         self.watchdog.on_step_answered();
                         return Ok(reply);
                     }
@@ -115,6 +130,17 @@ impl Shards {
     }
 }
 
+/// A step of a large model takes minutes on a few cores, and longer still if it reads every expert from a slow disk.
+fn default_step_timeout_secs(info: &InfoReply) -> u32 {
+    flag_default(if info.reads_experts_from_disk {
+        "step_timeout_with_experts_on_disk"
+    } else if info.device_type == "cpu" {
+        "step_timeout_on_cpu"
+    } else {
+        "step_timeout_on_accelerator"
+    })
+}
+
 /// Connects to each rank in turn, and validates what it reports.
 async fn connect_all(addresses: &[String]) -> Result<(Vec<Client>, InfoReply)> {
     let mut clients = Vec::new();
@@ -132,6 +158,7 @@ async fn connect_all(addresses: &[String]) -> Result<(Vec<Client>, InfoReply)> {
             addresses.len(),
         );
         ensure!(info.block_size > 0, "the shard at {address} reports blocks of no tokens");
+        ensure!(info.max_step_tokens > 0, "the shard at {address} reports steps of no tokens");
         ensure!(
             info.window_blocks == 0 || info.num_sliding_window_blocks > info.window_blocks,
             "the shard at {address} has too few sliding-window blocks for one sequence",
@@ -140,6 +167,8 @@ async fn connect_all(addresses: &[String]) -> Result<(Vec<Client>, InfoReply)> {
             Some(merged) => {
                 merged.num_blocks = merged.num_blocks.min(info.num_blocks);
                 merged.num_sliding_window_blocks = merged.num_sliding_window_blocks.min(info.num_sliding_window_blocks);
+                merged.max_step_tokens = merged.max_step_tokens.min(info.max_step_tokens);
+                merged.reads_experts_from_disk |= info.reads_experts_from_disk;
             }
             None => merged_info = Some(info),
         }
@@ -170,4 +199,20 @@ fn open_step_call(rank: usize, mut client: Client) -> (UnboundedSender<StepReque
 
 fn lost_shard_error(rank: usize, status: &Status) -> anyhow::Error {
     anyhow!("lost shard {rank}: {}", status.message())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn experts_on_disk_get_the_longest_step_timeout_on_any_device() {
+        let timeout = |device_type: &str, reads_experts_from_disk| {
+            let info = InfoReply { device_type: device_type.into(), reads_experts_from_disk, ..Default::default() };
+            default_step_timeout_secs(&info)
+        };
+        assert!(timeout("cuda", false) < timeout("cpu", false));
+        assert!(10 * timeout("cpu", false) <= timeout("cpu", true));
+        assert_eq!(timeout("cuda", true), timeout("cpu", true));
+    }
 }

@@ -3,7 +3,8 @@
 mod client;
 mod compiler;
 mod connection;
+mod expert_cache;
 mod watchdog;
 
-pub use self::client::Shards;
+pub use self::client::{CheckpointChanged, Shards};
 pub use self::compiler::{CompileResult, GrammarCompiler};

@@ -56,6 +56,7 @@ FOR_THE_SHARDS = {
     "cuda-graphs": "1,2,8",
     "cuda-memory-fraction": "0.5",
     "expert-parallel": "true",
+    "expert-cache-size": "300MB",
 }
 FOR_THE_CHECK = {
     "tokenizer-config-path": "/config.json",
@@ -116,7 +117,7 @@ def config_in(command):
 def test_defaults(invoke):
     settings, _ = invoke("--model-id", "m")
     assert (settings.bind_address, settings.port) == (ip_address("127.0.0.1"), 3000)
-    assert (settings.world_size, settings.max_batch_prefill_tokens, settings.max_concurrent_requests) == (1, 1024, 128)
+    assert (settings.world_size, settings.max_batch_prefill_tokens, settings.max_concurrent_requests) == (1, None, 128)
     assert (settings.quantize, settings.dtype, settings.backend) == (None, None, "auto")
 
 
@@ -151,6 +152,7 @@ def test_flags_reach_the_shards(invoke):
         cuda_graphs=(1, 2, 8),
         cuda_memory_fraction=0.5,
         expert_parallel=True,
+        expert_cache_size=300_000_000,
     )
 
 

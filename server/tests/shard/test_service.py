@@ -2,14 +2,28 @@
 
 import threading
 from dataclasses import fields
+from unittest.mock import Mock
 
 import pytest
+from loguru import logger
 
+from text_generation_kernels.moe import ExpertCacheStats
 from text_generation_server.shard import shard_pb2 as pb
 from text_generation_server.shard.proto_conversion import reply_to_proto, step_from_proto
 from text_generation_server.shard.sampling.params import LogprobsMode, SamplingParams
-from text_generation_server.shard.service import ShardInfo, overlapped
-from text_generation_server.shard.step import Admission, ChunkResult, ScheduledChunk, StepInput, Token, TopLogprob
+from text_generation_server.shard.service import ShardInfo, ShardService, overlapped
+from text_generation_server.shard.step import (
+    Admission,
+    ChunkResult,
+    ScheduledChunk,
+    StepInput,
+    StepOutput,
+    Token,
+    TopLogprob,
+)
+from text_generation_server.system.errors import CheckpointChangedError
+
+INFO = ShardInfo(**{field.name: getattr(pb.InfoReply(), field.name) for field in fields(ShardInfo)})
 
 
 def test_the_next_request_runs_before_the_last_reply_is_taken():
@@ -51,6 +65,8 @@ def test_nothing_runs_once_it_is_closed():
         (Admission._fields, pb.Admission),
         (ScheduledChunk._fields, pb.Chunk),
         (Token._fields, pb.Token),
+        (StepOutput._fields, pb.StepReply),
+        (ExpertCacheStats._fields, pb.ExpertCacheStats),
         ([field.name for field in fields(SamplingParams)], pb.SamplingParams),
         ([field.name for field in fields(ChunkResult)], pb.ChunkResult),
         ([field.name for field in fields(ShardInfo)], pb.InfoReply),
@@ -88,4 +104,24 @@ def test_every_field_of_a_result_reaches_the_router():
         "mask_is_late": True,
     }
     expected = pb.StepReply(step_id=6, results=[first, {"sequence_id": 5}], compute_nanoseconds=7)
-    assert reply_to_proto(6, results, 7) == expected
+    assert reply_to_proto(StepOutput(6, results, 7)) == expected
+
+
+def test_each_reply_has_the_expert_stores_totals():
+    stats = ExpertCacheStats(1, 2, 3, 4, 5)
+    service = ShardService(INFO, Mock(step=lambda _: []), Mock(stats=lambda: stats))
+    [reply] = service.step(iter([pb.StepRequest()]), Mock())
+    assert reply.expert_cache == pb.ExpertCacheStats(**stats._asdict())
+
+
+def test_a_changed_checkpoint_is_logged_once_with_no_traceback_and_no_more_steps_run():
+    worker = Mock()
+    worker.step.side_effect = CheckpointChangedError("caf\udce9.gguf has changed")
+    lines = []
+    sink = logger.add(lines.append, format="{message}")
+    replies = list(ShardService(INFO, worker).step(iter([pb.StepRequest(), pb.StepRequest(step_id=1)]), Mock()))
+    logger.remove(sink)
+    message = r"caf\udce9.gguf has changed"
+    assert replies == [pb.StepReply(step_id=step_id, checkpoint_error=message) for step_id in (0, 1)]
+    assert lines == [f"{message}\n"]
+    assert worker.step.call_count == 1

@@ -1,10 +1,8 @@
 """Conversions between the Step call's protobuf messages and the worker's plain data."""
 
-from collections.abc import Sequence
-
 from text_generation_server.shard import shard_pb2 as pb
 from text_generation_server.shard.sampling.params import LogprobsMode, SamplingParams
-from text_generation_server.shard.step import Admission, ChunkResult, ScheduledChunk, StepInput, Token
+from text_generation_server.shard.step import Admission, ScheduledChunk, StepInput, StepOutput, Token
 
 _LOGPROBS_MODES = {
     pb.LOGPROBS_NONE: LogprobsMode.NONE,
@@ -22,9 +20,14 @@ def step_from_proto(request: pb.StepRequest) -> StepInput:
     )
 
 
-def reply_to_proto(step_id: int, results: Sequence[ChunkResult], compute_nanoseconds: int) -> pb.StepReply:
-    reply = pb.StepReply(step_id=step_id, compute_nanoseconds=compute_nanoseconds)
-    for result in results:
+def reply_to_proto(output: StepOutput) -> pb.StepReply:
+    reply = pb.StepReply(
+        step_id=output.step_id,
+        compute_nanoseconds=output.compute_nanoseconds,
+        expert_cache=output.expert_cache._asdict() if output.expert_cache else None,
+        checkpoint_error=output.checkpoint_error,
+    )
+    for result in output.results:
         # This runs in every step, and filling a message in place is quicker than copying its parts into it.
         message = reply.results.add()
         message.sequence_id = result.sequence_id

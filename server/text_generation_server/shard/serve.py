@@ -68,7 +68,10 @@ def start_shard(
         num_blocks=num_blocks.full,
         window_blocks=kv_cache.window_blocks(model),
         num_sliding_window_blocks=num_blocks.sliding_window,
+        max_step_tokens=config.step_tokens,
+        reads_experts_from_disk=loaded.expert_store is not None,
     )
+    service = ShardService(info, worker, loaded.expert_store)
     # A full garbage collection would walk all that torch and the model have built, and stall a step.
     gc.freeze()
-    return Shard(model, backend, start_server(ShardService(info, worker), endpoint, config.max_concurrent_requests))
+    return Shard(model, backend, start_server(service, endpoint, config.max_concurrent_requests))

@@ -15,14 +15,15 @@ from typing import Any, NoReturn, TypeVar
 import grpc
 from loguru import logger
 
+from text_generation_kernels.moe import ExpertStore
 from text_generation_server.shard import shard_pb2 as pb
 from text_generation_server.shard.proto_conversion import reply_to_proto, step_from_proto
 from text_generation_server.shard.settings import ShardEndpoint
-from text_generation_server.shard.step import ChunkResult, StepInput
+from text_generation_server.shard.step import StepInput, StepOutput
 from text_generation_server.shard.structured_output.sandbox.messages import GrammarError
 from text_generation_server.shard.structured_output.sandbox.processes import WorkerLostError
 from text_generation_server.shard.worker import Worker
-from text_generation_server.system.errors import StartupError
+from text_generation_server.system.errors import CheckpointChangedError, StartupError
 
 Input = TypeVar("Input")
 Output = TypeVar("Output")
@@ -47,14 +48,18 @@ class ShardInfo:
     num_blocks: int
     window_blocks: int
     num_sliding_window_blocks: int
+    max_step_tokens: int
+    reads_experts_from_disk: bool
 
 
 class ShardService:
     """The handlers of the Info, Compile and Step calls."""
 
-    def __init__(self, info: ShardInfo, worker: Worker) -> None:
+    def __init__(self, info: ShardInfo, worker: Worker, expert_store: ExpertStore | None = None) -> None:
         self._info = pb.InfoReply(**asdict(info))
         self._worker = worker
+        self._expert_store = expert_store
+        self._checkpoint_error: str | None = None
         # The KV cache belongs to one router at a time.
         self._in_use = threading.Lock()
 
@@ -78,23 +83,30 @@ class ShardService:
             context.send_initial_metadata(())
             steps = ((request.step_id, step_from_proto(request)) for request in requests)
             with closing(overlapped(self._run_step, steps)) as outputs:
-                for step_id, results, nanoseconds in outputs:
-                    yield reply_to_proto(step_id, results, nanoseconds)
+                yield from map(reply_to_proto, outputs)
         finally:
             self._worker.release_all()
             self._in_use.release()
 
-    def _run_step(self, numbered_step: tuple[int, StepInput]) -> tuple[int, list[ChunkResult], int]:
-        """Returns the step's id, its results and the nanoseconds that it took."""
+    def _run_step(self, numbered_step: tuple[int, StepInput]) -> StepOutput:
         step_id, step = numbered_step
+        if self._checkpoint_error is not None:
+            return StepOutput(step_id, checkpoint_error=self._checkpoint_error)
         started = time.perf_counter_ns()
         try:
             results = self._worker.step(step)
+        except CheckpointChangedError as error:
+            # The router tells the clients, and stops the server. If this rank exited first, the others would fail in
+            # a collective, and hide the cause.
+            self._checkpoint_error = str(error).encode(errors="backslashreplace").decode()
+            logger.error("{}", self._checkpoint_error)
+            return StepOutput(step_id, checkpoint_error=self._checkpoint_error)
         except Exception:
             # A sequence's own failure is in its result. After any other, the KV cache and the ranks may disagree.
             logger.exception("Step {} failed", step_id)
             os._exit(1)
-        return step_id, results, time.perf_counter_ns() - started
+        nanoseconds = time.perf_counter_ns() - started
+        return StepOutput(step_id, results, nanoseconds, self._expert_store.stats() if self._expert_store else None)
 
 
 def overlapped(function: Callable[[Input], Output], inputs: Iterator[Input]) -> Generator[Output, None, None]:

@@ -15,6 +15,8 @@ MAX_DRAFT_TOKENS = 32
 DEFAULT_STEP_TOKENS = 1024
 # A step of a prompt reads nearly every expert that is not cached, so it must be long enough to pay for that.
 DEFAULT_STEP_TOKENS_FROM_DISK = 4096
+# These fields of `ShardConfig` depend on a host's own memory and disks.
+HOST_FIELDS = ("expert_cache_size",)
 
 
 class Dtype(StrEnum):
@@ -46,7 +48,7 @@ class ShardConfig:
     """The engine settings that every rank of a model shares.
 
     The launcher fills each field from the flag of the same name, which `launcher/args/flags.py` describes, and has
-    checked the value. A host whose config differs from node 0's in any field cannot join.
+    checked the value. A host whose config differs from node 0's cannot join, unless only `HOST_FIELDS` differ.
     """
 
     max_batch_prefill_tokens: int | None = None

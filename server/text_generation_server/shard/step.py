@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from text_generation_kernels.moe import ExpertCacheStats
 from text_generation_server.shard.sampling.params import SamplingParams
 
 
@@ -68,3 +69,14 @@ class ChunkResult:
     error: str | None = None
     # The grammar mask was not ready, so nothing was sampled and the router schedules the position again.
     mask_is_late: bool = False
+
+
+class StepOutput(NamedTuple):
+    """A rank's reply to one step."""
+
+    step_id: int
+    results: Sequence[ChunkResult] = ()
+    compute_nanoseconds: int = 0
+    expert_cache: ExpertCacheStats | None = None
+    # It names a weights file that has changed while it was served. The step then has no results.
+    checkpoint_error: str | None = None

@@ -64,7 +64,7 @@ impl Info {
             served_model_name: args.served_model_name.as_ref().unwrap_or(&args.model_id).clone(),
             compute_type: env::var("COMPUTE_TYPE")
                 .unwrap_or_else(|_| format!("{}-{}", shard.world_size, shard.device_type)),
-            max_batch_prefill_tokens: args.max_batch_prefill_tokens,
+            max_batch_prefill_tokens: args.token_budget(&shard),
             max_batch_total_tokens: limits::cache_tokens(&shard),
             speculate: args.speculate,
             backend: shard.backend,

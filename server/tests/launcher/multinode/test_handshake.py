@@ -8,7 +8,7 @@ import pytest
 from text_generation_server.checkpoint.files import Checkpoint
 from text_generation_server.launcher.args.settings import Settings
 from text_generation_server.launcher.multinode.handshake import describe_differences, handshake_fields
-from text_generation_server.shard.settings import ShardConfig
+from text_generation_server.shard.settings import HOST_FIELDS, ShardConfig
 
 LEADER = {"MODEL_ID": "m", "NNODES": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_SECRET": "s", "BENTHIC_DEVICE": "cuda"}
 # For each field of ShardConfig, this has a variable that changes it, and how the refusal names that change.
@@ -49,7 +49,7 @@ def differences(invoke, checkpoint):
     return differences
 
 
-@pytest.mark.parametrize("name", [field.name for field in fields(ShardConfig)])
+@pytest.mark.parametrize("name", [field.name for field in fields(ShardConfig) if field.name not in HOST_FIELDS])
 def test_a_difference_in_any_field_of_the_config_is_named(differences, name):
     change, phrase = CHANGES[name]
     [difference] = differences(LEADER, LEADER | change)
@@ -60,6 +60,10 @@ def test_a_difference_in_any_field_of_the_config_is_named(differences, name):
 def test_hosts_that_make_the_same_change_agree(differences, name):
     change, _ = CHANGES[name]
     assert differences(LEADER | change, LEADER | change) == []
+
+
+def test_hosts_may_differ_in_what_depends_on_their_memory_and_disks(differences):
+    assert differences(LEADER, LEADER | {"EXPERT_CACHE_SIZE": "1GB"}) == []
 
 
 def test_a_new_field_of_the_config_is_compared_with_no_other_edit(invoke, checkpoint, monkeypatch):

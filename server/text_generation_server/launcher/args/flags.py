@@ -285,6 +285,8 @@ class Flags:
         None,
         "Seconds after which an unanswered step counts as a hang, and stops the server.",
         envvar="BENTHIC_STEP_TIMEOUT",
-        show_default="{step_timeout_on_cpu} on a CPU, else {step_timeout_on_accelerator}".format_map(_ROUTER_DEFAULTS),
+        show_default=f"{_router_default('step_timeout_with_experts_on_disk')} with experts on disk, "
+        f"else {_router_default('step_timeout_on_cpu')} on a CPU, "
+        f"else {_router_default('step_timeout_on_accelerator')}",
         to_router=True,
     )

@@ -24,7 +24,7 @@ from text_generation_server.launcher.multinode.channel import WrongSecretError, 
 from text_generation_server.launcher.multinode.peer import PeerConnection
 from text_generation_server.launcher.multinode.store_tunnel import STORE_REQUEST, serve_store_tunnel
 from text_generation_server.launcher.supervisor import Supervisor
-from text_generation_server.shard.settings import ShardConfig
+from text_generation_server.shard.settings import HOST_FIELDS, ShardConfig
 from text_generation_server.system.errors import StartupError
 from text_generation_server.system.logs import ThrottledLog
 from text_generation_server.system.sockets import MASTER_FLAGS, bound_socket
@@ -164,9 +164,11 @@ class _HandshakeServer:
 
 
 def _config_fields(config: ShardConfig) -> dict[str, Any]:
-    """Returns every field of the config, with the name and the spelling by which a user sets it."""
+    """Returns the fields that all hosts share, with the name and the spelling by which a user sets it."""
     fields = {}
     for name, value in asdict(config).items():
+        if name in HOST_FIELDS:
+            continue
         user_name = WIGGLE_ROOM_VARIABLE if name == "wiggle_room" else flag_name(name)
         fields[user_name] = format_batch_sizes(value) if isinstance(value, tuple) else value
     return fields
