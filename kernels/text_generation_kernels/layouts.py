@@ -1,7 +1,7 @@
 """Weight layouts: the few forms that a matrix takes in memory, whichever format it was stored in.
 
 Every layout is exact, is shaped [outputs, inputs], and can be cut anywhere. Codes take a byte each here, whatever
-their width, and a back end packs them for its kernels.
+their width, and a back end packs them for its kernels. `bit_packed.py` has the form before that.
 """
 
 from abc import ABC, abstractmethod
@@ -17,6 +17,10 @@ Shape = tuple[int, int]
 
 def as_slice(indices: range) -> slice:
     return slice(indices.start, indices.stop)
+
+
+def _copy_to(device: torch.device, values: Tensor) -> Tensor:
+    return values.to(device, copy=True, memory_format=torch.contiguous_format)
 
 
 @dataclass(frozen=True)
@@ -61,7 +65,7 @@ class Grid:
         return self.by_row().gather(1, self.columns.long().expand(len(self.rows), -1))
 
     def to(self, device: torch.device) -> Self:
-        return type(self)(self.values.to(device), self.rows.to(device), self.columns.to(device))
+        return type(self)(_copy_to(device, self.values), self.rows.to(device), self.columns.to(device))
 
 
 class Layout(ABC):
@@ -79,7 +83,12 @@ class Layout(ABC):
     def cut(self, rows: range, columns: range) -> "Layout": ...
 
     @abstractmethod
-    def to(self, device: torch.device) -> Self: ...
+    def to(self, device: torch.device) -> "Layout":
+        """Returns a copy on `device`, which shares no memory with the buffer that the weights were read into."""
+
+    def unpack(self) -> "Layout":
+        """Returns the same weights in one of this module's layouts. Only `BitPacked` is not one already."""
+        return self
 
 
 @dataclass(frozen=True)
@@ -99,7 +108,7 @@ class Dense(Layout):
         return type(self)(self.values[as_slice(rows), as_slice(columns)])
 
     def to(self, device: torch.device) -> Self:
-        return type(self)(self.values.to(device).contiguous())
+        return type(self)(_copy_to(device, self.values))
 
 
 @dataclass(frozen=True)
@@ -127,7 +136,7 @@ class Quantized(Layout):
 
     def to(self, device: torch.device) -> Self:
         grids: dict[str, Any] = {name: grid.to(device) for name, grid in self._grids().items()}
-        return replace(self, codes=self.codes.to(device).contiguous(), **grids)
+        return replace(self, codes=_copy_to(device, self.codes), **grids)
 
     def _grids(self) -> dict[str, Grid]:
         return {name: value for name, value in vars(self).items() if isinstance(value, Grid)}

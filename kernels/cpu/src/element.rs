@@ -10,6 +10,8 @@ pub trait Element: bytemuck::Pod + Send + Sync {
     fn load<S: Simd>(simd: S, values: &[Self; LANES]) -> S::Floats;
     /// Rounds to the nearest value of this type.
     fn round_from(value: f32) -> Self;
+    /// Returns the value whose bits are the low ones of `bits`.
+    fn from_low_bits(bits: u32) -> Self;
 }
 
 impl Element for f32 {
@@ -21,6 +23,11 @@ impl Element for f32 {
     #[inline(always)]
     fn round_from(value: f32) -> Self {
         value
+    }
+
+    #[inline(always)]
+    fn from_low_bits(bits: u32) -> Self {
+        Self::from_bits(bits)
     }
 }
 
@@ -39,6 +46,11 @@ impl Element for bf16 {
         let rounded = if value.is_nan() { u32::MAX } else { nearest };
         Self::from_bits((rounded >> 16) as u16)
     }
+
+    #[inline(always)]
+    fn from_low_bits(bits: u32) -> Self {
+        Self::from_bits(bits as u16)
+    }
 }
 
 impl Element for f16 {
@@ -51,6 +63,11 @@ impl Element for f16 {
     #[inline(always)]
     fn round_from(value: f32) -> Self {
         Self::from_f32(value.clamp(-65504.0, 65504.0))
+    }
+
+    #[inline(always)]
+    fn from_low_bits(bits: u32) -> Self {
+        Self::from_bits(bits as u16)
     }
 }
 

@@ -28,7 +28,7 @@ impl Engine {
     /// Measures the peaks, which takes about a second and a gigabyte.
     pub fn measure_peaks(&self) -> Peaks {
         // Every page is different, since a hypervisor may merge equal pages into one that stays in the CPU's cache.
-        let mut memory = Striped::<BlockPart>::zeroed(NUM_PARTS);
+        let mut memory = Striped::<BlockPart>::uninitialized(NUM_PARTS);
         for (index, mut block) in memory.chunks_mut(STRIPES).enumerate() {
             (0..STRIPES).for_each(|part| *block.get_mut(part) = [[(index * STRIPES + part) as f32; LANES]; 4]);
         }

@@ -20,10 +20,11 @@ from text_generation_kernels.layouts import Dense, Layout
 from text_generation_kernels.moe import Expert, TopK
 from text_generation_server.checkpoint.config import Config
 from text_generation_server.checkpoint.quant_config import read_quantization_config
+from text_generation_server.checkpoint.safetensors_headers import read_headers
 from text_generation_server.shard.startup import warmup
 from text_generation_server.weights.formats import StoredFormatLoader
-from text_generation_server.weights.gguf.blocks import decode_blocks
-from text_generation_server.weights.tensors import Tensors, read_headers
+from text_generation_server.weights.gguf.blocks import describe_blocks
+from text_generation_server.weights.tensors import Tensors
 
 V2 = V2_LITE | {
     "hidden_size": 5120,
@@ -159,7 +160,7 @@ def load(name: str) -> Layout:
 
 
 def decode(type_name: str) -> Layout:
-    return decode_blocks(type_name, torch.from_numpy(random_blocks(type_name, SHAPE)))
+    return describe_blocks(type_name, torch.from_numpy(random_blocks(type_name, SHAPE)), "weight")
 
 
 def dense(dtype: torch.dtype) -> Layout:

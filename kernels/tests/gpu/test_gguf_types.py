@@ -9,7 +9,7 @@ from gguf_blocks import QUANTIZED_TYPES, dequantize, extreme_blocks, random_bloc
 from op_cases import activations, assert_close, expert_output, grid, product, two_levels
 from text_generation_kernels.layouts import Dense, Grid, GroupedInteger, OffsetInteger, ScaledFloat, Stacked
 from text_generation_kernels.moe import Expert, TopK
-from text_generation_server.weights.gguf.blocks import decode_blocks
+from text_generation_server.weights.gguf.blocks import describe_blocks
 from triton_backends import FromHost, needs_triton, triton_backend
 
 pytestmark = needs_triton
@@ -23,7 +23,9 @@ def backend(dtype=torch.float32):
 
 def decoded(type_name, blocks):
     """Returns the layout, and the same weights as the `gguf` package gives them."""
-    return decode_blocks(type_name, torch.from_numpy(blocks)), Dense(torch.from_numpy(dequantize(type_name, blocks)))
+    return describe_blocks(type_name, torch.from_numpy(blocks), "weight"), Dense(
+        torch.from_numpy(dequantize(type_name, blocks))
+    )
 
 
 def random_matrix(type_name, outputs, inputs):

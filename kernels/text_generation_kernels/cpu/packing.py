@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from text_generation_kernels import _native
+from text_generation_kernels.bit_packed import BitPacked
 from text_generation_kernels.cpu.unpacked import QuantizedMatrix
 from text_generation_kernels.layouts import Dense, Layout, Quantized, Stacked
 
@@ -33,7 +33,7 @@ class SplitKMatrix(NamedTuple):
 
 def pack(engine: _native.Engine, weight: Layout, bias: Tensor | None = None, is_embedding: bool = False) -> CpuMatrix:
     """Packs a weight for GEMM. An embedding keeps its FP8 codes, so that its rows can be read exactly."""
-    parts = _pack_parts(engine, weight.to(torch.device("cpu")), bias, is_embedding)
+    parts = _pack_parts(engine, weight, bias, is_embedding)
     return CpuMatrix(parts, *weight.shape)
 
 
@@ -51,6 +51,10 @@ def _pack_parts(
 
     bias_values = None if bias is None else bias.tolist()
     if isinstance(weight, Dense):
-        return [engine.pack_dense(weight.values, bias_values)]
-    assert isinstance(weight, Quantized)
-    return [engine.pack_quantized(QuantizedMatrix.of(weight, is_embedding), bias_values)]
+        return [engine.pack_dense(weight.values.contiguous(), bias_values)]
+    assert isinstance(weight, Quantized | BitPacked)
+    packed = engine.pack_quantized(QuantizedMatrix.of(weight, is_embedding), bias_values)
+    if not packed.has_finite_scales:
+        # Scales that were still packed have not been checked yet. This raises their loader's error.
+        weight.unpack()
+    return [packed]

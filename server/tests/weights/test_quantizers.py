@@ -1,15 +1,19 @@
 """The block quantisers, and quantising while loading."""
 
+from functools import partial
+
 import pytest
 import torch
 
 from local_shard import LocalShard
+from text_generation_kernels.cpu.backend import CpuBackend, instruction_sets
 from text_generation_kernels.layouts import FLOAT_VALUES
+from text_generation_server.checkpoint.safetensors_headers import read_headers
 from text_generation_server.system.errors import StartupError
 from text_generation_server.weights.quantize import blocks
 from text_generation_server.weights.quantize.loader import QuantizingLoader
 from text_generation_server.weights.quantize.rounding import power_of_two_scale, to_fp4
-from text_generation_server.weights.tensors import Tensors, read_headers
+from text_generation_server.weights.tensors import Tensors
 from text_generation_server.weights.unquantized import UnquantizedLoader
 from tiny_models import read_tensors, write_llama, write_tensors
 
@@ -69,3 +73,24 @@ def test_a_nan_stops_the_load(tmp_path):
     write_tensors(tmp_path, tensors)
     with pytest.raises(StartupError, match=f"{name} holds NaN"):
         LocalShard(tmp_path, quantize="int4")
+
+
+@pytest.mark.parametrize("name", blocks.LOAD_TIME_QUANTIZERS)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+def test_the_native_quantizers_give_the_same_codes_and_scales(name, dtype):
+    torch.manual_seed(0)
+    quantizer = blocks.LOAD_TIME_QUANTIZERS[name]
+    # The rows have many sizes, from subnormal up, and the last blocks are partial.
+    weight = torch.randn(300, 333) * torch.logspace(-42 if dtype != torch.float16 else -8, 3, 300)[:, None]
+    weight[5], weight[256:, :128] = 0, 0
+    # These are ties, between codes and between the two signs of a group's extreme.
+    weight[140] = torch.arange(333) % 33 / 2 - 8
+    weight = weight.to(dtype)
+    expected = quantizer.quantize(weight)
+    for instruction_set in instruction_sets():
+        op = partial(CpuBackend(torch.bfloat16, 2, instruction_set).quantize, name)
+        actual = quantizer.quantize_natively(weight, op)
+        assert torch.equal(actual.codes, expected.codes)
+        assert torch.equal(actual.scales.values, expected.scales.values.float())
+        for damage in torch.nan, -torch.inf:
+            assert quantizer.quantize_natively(weight.index_fill(1, torch.tensor([332]), damage), op) is None

@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 
 from local_shard import LocalShard
 from oracle import fp8_blocks, write_fp8_twins
+from text_generation_server.checkpoint.safetensors_headers import read_headers
 from text_generation_server.distributed.parallel_state import Ranks
 from text_generation_server.layers.sharding import TooManyRanksError, shard_heads
 from text_generation_server.system.errors import StartupError
@@ -18,7 +19,7 @@ from text_generation_server.weights.fp8 import Fp8Loader
 from text_generation_server.weights.loader import Weights
 from text_generation_server.weights.quantize.blocks import FP8_BLOCKS, INT8_GROUPS
 from text_generation_server.weights.quantize.loader import QuantizingLoader
-from text_generation_server.weights.tensors import Tensors, read_headers
+from text_generation_server.weights.tensors import Tensors
 from text_generation_server.weights.unquantized import UnquantizedLoader
 from tiny_models import edit_config, read_tensors, write_deepseek, write_llama, write_tensors
 

@@ -3,25 +3,29 @@
 qweight  int32 [inputs, outputs / 8]   4-bit codes, packed and interleaved along the outputs
 qzeros   int32 [groups, outputs / 8]   4-bit zero points, packed in the same way
 scales   float [groups, outputs]
+
+From its lowest nibble up, a word has the outputs 0, 2, 4, 6, 1, 3, 5 and 7 of its eight.
 """
 
 from dataclasses import dataclass
 
-import torch
-from torch import Tensor
+from torch.nn import functional
 
+from text_generation_kernels.bit_fields import PackedValues
+from text_generation_kernels.bit_packed import BitPacked
 from text_generation_kernels.layouts import GroupedInteger, Shape
 from text_generation_server.checkpoint.quant_config import FormatFamily
+from text_generation_server.checkpoint.safetensors_headers import FLOATS
 from text_generation_server.weights.declared.scheme import LayerScheme
 from text_generation_server.weights.loader import LayerFormat, WeightsLoader
-from text_generation_server.weights.packing import Packing, read_in_slabs, round_down, round_up
+from text_generation_server.weights.packing import Packing
 from text_generation_server.weights.scales import ScaleBlocks
-from text_generation_server.weights.tensors import FLOATS, Tensors
+from text_generation_server.weights.tensors import Tensors
 
-_PACKING = Packing(4)
+_PACKING = Packing(4, is_signed=True)
 _CODES_PER_WORD = 8
-# Output i of a word's eight is stored in this nibble.
-_NIBBLE_OF_OUTPUT = torch.tensor([0, 4, 1, 5, 2, 6, 3, 7])
+# The distances, in rows and in nibbles, at which codes are swapped, and the nibbles of the lower row that move.
+_SWAPS = (4, 0x0000FFFF), (2, 0x00FF00FF), (1, 0x0F0F0F0F)
 
 
 @dataclass(frozen=True)
@@ -39,26 +43,32 @@ class AwqLoader(WeightsLoader):
         names = tensors.present(prefix, ["qweight", "qzeros", "scales"])
         return LayerFormat(f"AWQ int4, {blocks}", FormatFamily.AWQ.aliases(), names)
 
-    def read(self, tensors: Tensors, prefix: str, shape: Shape, rows: range, columns: range) -> GroupedInteger:
-        def read_slab(slab: range) -> Tensor:
-            return _read_interleaved(tensors, f"{prefix}.qweight", slab, columns)
-
+    def read(self, tensors: Tensors, prefix: str, shape: Shape, rows: range, columns: range) -> BitPacked:
         region = self._blocks(tensors, prefix, shape).region(rows, columns)
-        return GroupedInteger(
-            codes=read_in_slabs(rows, len(columns), torch.int8, read_slab),
-            scales=region.read_scales(tensors, f"{prefix}.scales", transposed=True),
-            zeros=region.zeros_grid(_read_interleaved(tensors, f"{prefix}.qzeros", rows, region.groups)),
-        )
+        codes = _read_transposed(tensors, f"{prefix}.qweight", rows, columns)
+        scales = region.read_scales(tensors, f"{prefix}.scales", transposed=True)
+        zeros = region.zeros_grid(_read_transposed(tensors, f"{prefix}.qzeros", rows, region.groups).unpack())
+        return BitPacked(GroupedInteger, {"codes": codes, "scales": scales, "zeros": zeros})
 
     def _blocks(self, tensors: Tensors, prefix: str, shape: Shape) -> ScaleBlocks:
         return ScaleBlocks.from_transposed_scale(tensors, f"{prefix}.scales", FLOATS, shape, self.scheme.group_size)
 
 
-def _read_interleaved(tensors: Tensors, name: str, outputs: range, stored_rows: range) -> Tensor:
-    """Returns the signed codes [`outputs`, `stored_rows`] of `qweight` or `qzeros`."""
-    # An output can be anywhere in its word, so whole words are read.
-    aligned = range(round_down(outputs.start, _CODES_PER_WORD), round_up(outputs.stop, _CODES_PER_WORD))
-    interleaved = _PACKING.to_signed(_PACKING.read_rows(tensors, name, stored_rows, aligned)).T.contiguous()
-    wanted = torch.arange(outputs.start, outputs.stop) - aligned.start
-    index_in_word = wanted % _CODES_PER_WORD
-    return interleaved.index_select(0, wanted - index_in_word + _NIBBLE_OF_OUTPUT[index_in_word])
+def _read_transposed(tensors: Tensors, name: str, outputs: range, stored_rows: range) -> PackedValues:
+    """Returns the codes [`outputs`, `stored_rows`] of `qweight` or `qzeros`, packed along the rows as GPTQ's are."""
+    stored = tensors.read(name, stored_rows, _PACKING.word_range(outputs))
+    _, num_words = stored.shape
+    if len(stored) % _CODES_PER_WORD:
+        stored = functional.pad(stored, (0, 0, 0, -len(stored) % _CODES_PER_WORD))
+
+    # The words of eight rows are a square of nibbles. Swapping quarters at three sizes transposes it, in place.
+    for distance, mask in _SWAPS:
+        upper, lower = stored.view(-1, 2, distance * num_words).unbind(1)
+        difference = (upper >> 4 * distance).bitwise_xor_(lower).bitwise_and_(mask)
+        lower.bitwise_xor_(difference)
+        upper.bitwise_xor_(difference.bitwise_left_shift_(4 * distance))
+
+    # Row 4a + b of a square now has the output 2b + a.
+    words = stored.view(-1, 2, 4, num_words).permute(0, 3, 2, 1).reshape(-1, num_words * _CODES_PER_WORD)
+    first = outputs.start % _CODES_PER_WORD
+    return _PACKING.codes_in(words[:, first : first + len(outputs)].T, range(len(stored_rows)))

@@ -7,6 +7,7 @@ q_scale      int32 [groups, outputs / 8]   4-bit codes s, for a scale of (s + 1)
 q_scale_max  float [groups]
 """
 
+import math
 from itertools import groupby
 from typing import NamedTuple
 
@@ -15,16 +16,19 @@ from torch import Tensor
 
 from text_generation_kernels.layouts import GroupedInteger, Shape, as_slice
 from text_generation_server.checkpoint.quant_config import FormatFamily
+from text_generation_server.checkpoint.safetensors_headers import FLOATS
 from text_generation_server.system.errors import StartupError
 from text_generation_server.weights.loader import LayerFormat, WeightsLoader
-from text_generation_server.weights.packing import Packing, read_in_slabs, round_up
+from text_generation_server.weights.packing import Packing, round_up
 from text_generation_server.weights.scales import ScaleRegion, check_finite
-from text_generation_server.weights.tensors import FLOATS, Tensors
+from text_generation_server.weights.tensors import Tensors
 
 _BIT_WIDTHS = (2, 3, 4, 5, 6, 8)
 _SCALE_PACKING = Packing(4)
 # The stored outputs are padded to a multiple of this.
 _OUTPUT_ALIGNMENT = 32
+# About this many codes are put in order at a time, which bounds the temporaries.
+_SLAB_CODES = 1 << 22
 
 
 class _Group(NamedTuple):
@@ -63,28 +67,31 @@ class Exl2Loader(WeightsLoader):
         merged_groups = _merge_equal_widths(groups[as_slice(region.groups)])
         offsets = positions - merged_groups[0].positions.start
 
-        def read_slab(slab: range) -> Tensor:
-            permuted = torch.cat([_read_codes(tensors, prefix, group, slab) for group in merged_groups], dim=1)
-            return permuted.gather(1, offsets.expand(len(slab), -1))
+        stored = [
+            group.packing.read_columns(
+                tensors, f"{prefix}.q_weight", rows, range(len(group.positions)), group.first_row
+            )
+            for group in merged_groups
+        ]
+        codes = torch.empty(len(rows), len(columns), dtype=torch.int8)
+        slab_rows = math.ceil(_SLAB_CODES / len(columns))
+        for start in range(0, len(rows), slab_rows):
+            slab = range(len(rows))[start : start + slab_rows]
+            permuted = torch.cat([part.cut(slab, part.columns).unpack() for part in stored], dim=1)
+            codes[as_slice(slab)] = permuted.gather(1, offsets.expand(len(slab), -1))
 
-        scale_codes = _SCALE_PACKING.read_rows(tensors, f"{prefix}.q_scale", region.groups, rows).T
+        scale_codes = _SCALE_PACKING.read_rows(tensors, f"{prefix}.q_scale", region.groups, rows).unpack().T
         # The squares are at most 256, so bfloat16 holds them exactly.
         scales = region.grid((scale_codes + 1).bfloat16().square())
         scale_max = check_finite(f"{prefix}.q_scale_max", tensors.read(f"{prefix}.q_scale_max", region.groups))
         factors = scales.with_factors(region.grid(scale_max[None].float() / 256).values)
-        return GroupedInteger(read_in_slabs(rows, len(columns), torch.int8, read_slab), scales, factors=factors)
+        return GroupedInteger(codes, scales, factors=factors)
 
 
 def _stored_length(tensors: Tensors, name: str) -> int:
     """Returns the size of a tensor's first axis. A scalar or empty tensor gives 1, so that it fails its shape check."""
     shape = tensors.header(name).shape
     return max(shape[0], 1) if shape else 1
-
-
-def _read_codes(tensors: Tensors, prefix: str, group: _Group, rows: range) -> Tensor:
-    indices = range(len(group.positions))
-    codes = group.packing.read_columns(tensors, f"{prefix}.q_weight", rows, indices, group.first_row)
-    return group.packing.to_signed(codes)
 
 
 def _read_permutation(tensors: Tensors, name: str) -> Tensor:
@@ -108,7 +115,7 @@ def _read_groups(tensors: Tensors, prefix: str, num_inputs: int) -> list[_Group]
     for index, (bits, first_row, end_row) in enumerate(zip(bit_widths, first_rows, end_rows, strict=True)):
         if bits not in _BIT_WIDTHS:
             raise StartupError(f"Tensor {name} gives group {index} a width of {bits} bits, which exl2 does not have")
-        packing = Packing(bits)
+        packing = Packing(bits, is_signed=True)
         num_rows = end_row - first_row
         if index == len(bit_widths) - 1:
             # Only the last group may end in the middle of a word.

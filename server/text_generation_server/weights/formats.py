@@ -2,6 +2,7 @@
 
 from text_generation_kernels.layouts import Layout, Shape
 from text_generation_server.checkpoint.quant_config import QuantizationConfig
+from text_generation_server.checkpoint.safetensors_headers import Header
 from text_generation_server.system.errors import StartupError
 from text_generation_server.weights.awq import AwqLoader
 from text_generation_server.weights.declared.methods import parse_schemes
@@ -12,7 +13,7 @@ from text_generation_server.weights.gptq import GptqLoader
 from text_generation_server.weights.integer import SIGNED_DTYPES, PackedIntegerLoader, PlainIntegerLoader
 from text_generation_server.weights.loader import LayerFormat, WeightsLoader
 from text_generation_server.weights.scales import SCALE_SUFFIXES
-from text_generation_server.weights.tensors import Header, Tensors
+from text_generation_server.weights.tensors import Tensors
 from text_generation_server.weights.unquantized import UnquantizedLoader
 
 _WEIGHT_SUFFIXES = ("weight", "weight_packed", "qweight", "q_weight")

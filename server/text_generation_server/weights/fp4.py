@@ -5,17 +5,16 @@ MXFP4 has a power-of-two scale for each 32 inputs. NVFP4 has an E4M3 scale for e
 
 from dataclasses import dataclass
 
-import torch
-from torch import Tensor
-
+from text_generation_kernels.bit_packed import BitPacked
 from text_generation_kernels.layouts import ScaledFloat, Shape
 from text_generation_server.checkpoint.quant_config import FormatFamily
+from text_generation_server.checkpoint.safetensors_headers import FLOATS
 from text_generation_server.system.errors import StartupError
 from text_generation_server.weights.declared.scheme import LayerScheme
 from text_generation_server.weights.loader import LayerFormat, WeightsLoader
-from text_generation_server.weights.packing import Packing, read_in_slabs
+from text_generation_server.weights.packing import Packing
 from text_generation_server.weights.scales import E8M0, MX_BLOCK, ScaleBlocks, check_finite, scale_name
-from text_generation_server.weights.tensors import FLOATS, Tensors
+from text_generation_server.weights.tensors import Tensors
 
 NIBBLES = Packing(4, word_bits=8)
 
@@ -54,11 +53,8 @@ class Fp4Loader(WeightsLoader):
         tensors.check(scale, E8M0 + FLOATS, grid)
         return LayerFormat("MXFP4", FormatFamily.MXFP4.aliases(), (codes, scale))
 
-    def read(self, tensors: Tensors, prefix: str, shape: Shape, rows: range, columns: range) -> ScaledFloat:
-        def read_slab(slab: range) -> Tensor:
-            return NIBBLES.read_rows(tensors, f"{prefix}.{self.codes_suffix}", slab, columns)
-
-        codes = read_in_slabs(rows, len(columns), torch.uint8, read_slab)
+    def read(self, tensors: Tensors, prefix: str, shape: Shape, rows: range, columns: range) -> BitPacked:
+        codes = NIBBLES.read_rows(tensors, f"{prefix}.{self.codes_suffix}", rows, columns)
         region = self._blocks(tensors, prefix, shape).region(rows, columns)
         scales = region.read_scales(tensors, scale_name(tensors, prefix))
         factors = None
@@ -66,7 +62,7 @@ class Fp4Loader(WeightsLoader):
             global_scale = tensors.read(name).float()
             factor = 1 / global_scale if name.endswith(_GLOBAL_DIVISOR) else global_scale
             factors = scales.with_factors(check_finite(name, factor))
-        return ScaledFloat(codes, scales, "e2m1", factors=factors)
+        return BitPacked(ScaledFloat, {"codes": codes, "scales": scales, "encoding": "e2m1", "factors": factors})
 
     def _blocks(self, tensors: Tensors, prefix: str, shape: Shape) -> ScaleBlocks:
         if not tensors.present(prefix, GLOBAL_SCALES):

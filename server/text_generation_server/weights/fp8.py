@@ -6,11 +6,12 @@ import torch
 
 from text_generation_kernels.layouts import FloatEncoding, ScaledFloat, Shape
 from text_generation_server.checkpoint.quant_config import FormatFamily
+from text_generation_server.checkpoint.safetensors_headers import FLOATS
 from text_generation_server.system.errors import StartupError
 from text_generation_server.weights.declared.scheme import LayerScheme
 from text_generation_server.weights.loader import LayerFormat, WeightsLoader
 from text_generation_server.weights.scales import E8M0, MX_BLOCK, ScaleBlocks, scale_name
-from text_generation_server.weights.tensors import FLOATS, Tensors
+from text_generation_server.weights.tensors import Tensors
 
 FP8_ENCODINGS: dict[str, FloatEncoding] = {"F8_E4M3": "e4m3", "F8_E5M2": "e5m2"}
 

@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 
-from text_generation_server.weights.tensors import FusedSlice, Header
+from text_generation_server.checkpoint.safetensors_headers import Header, tensor_bytes
 
 _FUSED_NAME = re.compile(
     r"(?P<experts>.*\.experts)\.(?P<fused>gate_up_proj|down_proj)(?:\.weight)?(?P<scale_suffix>_scale(?:_inv)?)?"
@@ -37,9 +37,8 @@ def _split(name: str, header: Header) -> dict[str, Header]:
     suffix = "weight" + (match["scale_suffix"] or "")
     parts: dict[str, Header] = {}
     for expert in range(num_experts):
-        for index, projection in enumerate(projections):
-            part_header = replace(
-                header, shape=(num_rows, num_columns), part=FusedSlice(name, expert, index * num_rows)
-            )
+        for projection in projections:
+            offset = header.offset + len(parts) * tensor_bytes(header.dtype, (num_rows, num_columns))
+            part_header = replace(header, shape=(num_rows, num_columns), offset=offset)
             parts[f"{match['experts']}.{expert}.{projection}.{suffix}"] = part_header
     return parts

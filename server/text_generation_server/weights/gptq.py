@@ -10,17 +10,18 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
+from text_generation_kernels.bit_packed import BitPacked
 from text_generation_kernels.layouts import GroupedInteger, Shape
 from text_generation_server.checkpoint.quant_config import FormatFamily
+from text_generation_server.checkpoint.safetensors_headers import FLOATS
 from text_generation_server.system.errors import StartupError
 from text_generation_server.weights.declared.scheme import LayerScheme
 from text_generation_server.weights.loader import LayerFormat, WeightsLoader
-from text_generation_server.weights.packing import Packing, read_in_slabs
+from text_generation_server.weights.packing import Packing
 from text_generation_server.weights.scales import ScaleBlocks, ScaleRegion, read_group_index
-from text_generation_server.weights.tensors import FLOATS, Tensors
+from text_generation_server.weights.tensors import Tensors
 
 # The most common come first.
 _BIT_WIDTHS = (4, 8, 3, 2)
@@ -49,35 +50,31 @@ class GptqLoader(WeightsLoader):
             tensors=tensors.present(prefix, ["qweight", "qzeros", "scales", "g_idx"]),
         )
 
-    def read(self, tensors: Tensors, prefix: str, shape: Shape, rows: range, columns: range) -> GroupedInteger:
+    def read(self, tensors: Tensors, prefix: str, shape: Shape, rows: range, columns: range) -> BitPacked:
         _, num_inputs = shape
         packing = self._packing(tensors, prefix, num_inputs)
         blocks = self._blocks(tensors, prefix, shape)
         region = blocks.region(rows, columns, read_group_index(tensors, f"{prefix}.g_idx", blocks.num_groups))
-
-        def read_slab(slab: range) -> Tensor:
-            return packing.to_signed(packing.read_columns(tensors, f"{prefix}.qweight", slab, columns))
-
-        return GroupedInteger(
-            codes=read_in_slabs(rows, len(columns), torch.int8, read_slab),
-            scales=region.read_scales(tensors, f"{prefix}.scales", transposed=True),
-            zeros=region.zeros_grid(packing.to_signed(self._read_zeros(tensors, prefix, packing, region)).T),
-        )
+        codes = packing.read_columns(tensors, f"{prefix}.qweight", rows, columns)
+        scales = region.read_scales(tensors, f"{prefix}.scales", transposed=True)
+        zeros = region.zeros_grid(self._read_zeros(tensors, prefix, packing, region).T)
+        return BitPacked(GroupedInteger, {"codes": codes, "scales": scales, "zeros": zeros})
 
     def _read_zeros(self, tensors: Tensors, prefix: str, packing: Packing, region: ScaleRegion) -> Tensor:
-        """Returns the unsigned zero points, [groups, outputs]. The v1 convention stores each one minus 1."""
+        """Returns the signed zero points, [groups, outputs]. The v1 convention stores each one minus 1."""
         words = tensors.read(f"{prefix}.qzeros", region.groups, packing.word_range(region.rows))
         if not self.scheme.zeros_minus_one:
-            return packing.unpack(words, region.rows)
+            return packing.codes_in(words, region.rows).unpack()
         if packing.bits in _WORD_OF_ONES:
             # The writer subtracted from whole words, so a zero point of 0 borrowed from its neighbour.
-            return packing.unpack(words + _WORD_OF_ONES[packing.bits], region.rows)
-        return (packing.unpack(words, region.rows) + 1) % (1 << packing.bits)
+            return packing.codes_in(words + _WORD_OF_ONES[packing.bits], region.rows).unpack()
+        half_range = 1 << packing.bits - 1
+        return (packing.codes_in(words, region.rows).unpack() + 1 + half_range) % (2 * half_range) - half_range
 
     def _packing(self, tensors: Tensors, prefix: str, num_inputs: int) -> Packing:
         """Finds the bit width from the length of `qweight`. The config's width breaks ties, and is the fallback."""
         stored_shape = tensors.header(f"{prefix}.qweight").shape
-        candidates = [Packing(bits) for bits in (self.scheme.bits, *_BIT_WIDTHS) if bits in _BIT_WIDTHS]
+        candidates = [Packing(bits, is_signed=True) for bits in (self.scheme.bits, *_BIT_WIDTHS) if bits in _BIT_WIDTHS]
         for packing in candidates:
             if stored_shape[:1] == (packing.num_words(num_inputs),):
                 return packing

@@ -1,19 +1,22 @@
 """The loaders for integer weights as compressed-tensors and LightCompress store them, either unpacked or packed."""
 
 from abc import abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from text_generation_kernels.bit_fields import PackedValues
+from text_generation_kernels.bit_packed import BitPacked
 from text_generation_kernels.layouts import GroupedInteger, Shape
 from text_generation_server.checkpoint.quant_config import FormatFamily
+from text_generation_server.checkpoint.safetensors_headers import FLOATS
 from text_generation_server.system.errors import StartupError
 from text_generation_server.weights.declared.scheme import LayerScheme
 from text_generation_server.weights.loader import LayerFormat, WeightsLoader
-from text_generation_server.weights.packing import Packing, read_in_slabs
+from text_generation_server.weights.packing import Packing
 from text_generation_server.weights.scales import ScaleBlocks, ScaleRegion, read_group_index, scale_name
-from text_generation_server.weights.tensors import FLOATS, Tensors
+from text_generation_server.weights.tensors import Tensors
 
 # The dtypes that hold unpacked codes and zero points.
 SIGNED_DTYPES = ("I8", "I32")
@@ -30,8 +33,8 @@ class _IntegerLoader(WeightsLoader):
         """Returns the codes' bit width, and the names of the tensors that were checked."""
 
     @abstractmethod
-    def _read_codes(self, tensors: Tensors, prefix: str, shape: Shape, rows: range, columns: range) -> Tensor:
-        """Returns signed codes, as int8 [`rows`, `columns`]."""
+    def _read_codes(self, tensors: Tensors, prefix: str, shape: Shape, rows: range, columns: range) -> PackedValues:
+        """Returns signed codes, [`rows`, `columns`]."""
 
     def describe(self, tensors: Tensors, prefix: str, shape: Shape) -> LayerFormat:
         _, num_inputs = shape
@@ -56,17 +59,15 @@ class _IntegerLoader(WeightsLoader):
             names.append(group_index)
         return LayerFormat(", ".join(traits), FormatFamily.INTEGER.aliases(bits), tuple(names))
 
-    def read(self, tensors: Tensors, prefix: str, shape: Shape, rows: range, columns: range) -> GroupedInteger:
-        def read_slab(slab: range) -> Tensor:
-            return self._read_codes(tensors, prefix, shape, slab, columns)
-
+    def read(self, tensors: Tensors, prefix: str, shape: Shape, rows: range, columns: range) -> BitPacked:
         blocks = self._blocks(tensors, prefix, shape)
         region = blocks.region(rows, columns, read_group_index(tensors, f"{prefix}.weight_g_idx", blocks.num_groups))
         zeros = None
         if f"{prefix}.weight_zero_point" in tensors:
             zeros = region.zeros_grid(self._read_zeros(tensors, prefix, shape, region))
-        codes = read_in_slabs(rows, len(columns), torch.int8, read_slab)
-        return GroupedInteger(codes, region.read_scales(tensors, scale_name(tensors, prefix)), zeros)
+        codes = self._read_codes(tensors, prefix, shape, rows, columns)
+        scales = region.read_scales(tensors, scale_name(tensors, prefix))
+        return BitPacked(GroupedInteger, {"codes": codes, "scales": scales, "zeros": zeros})
 
     def _blocks(self, tensors: Tensors, prefix: str, shape: Shape) -> ScaleBlocks:
         return ScaleBlocks.from_scale(tensors, scale_name(tensors, prefix), FLOATS, shape, self.scheme.block)
@@ -91,8 +92,8 @@ class PlainIntegerLoader(_IntegerLoader):
         declared_bits = self.scheme.bits if self._has_declared_block(self._blocks(tensors, prefix, shape)) else None
         return declared_bits or 8, (f"{prefix}.weight",)
 
-    def _read_codes(self, tensors: Tensors, prefix: str, shape: Shape, rows: range, columns: range) -> Tensor:
-        return _checked_int8(f"{prefix}.weight", tensors.read(f"{prefix}.weight", rows, columns))
+    def _read_codes(self, tensors: Tensors, prefix: str, shape: Shape, rows: range, columns: range) -> PackedValues:
+        return PackedValues.of(_checked_int8(f"{prefix}.weight", tensors.read(f"{prefix}.weight", rows, columns)))
 
 
 class PackedIntegerLoader(_IntegerLoader):
@@ -101,7 +102,7 @@ class PackedIntegerLoader(_IntegerLoader):
     Zero points are either plain int8, or offset in the same way and packed along the outputs.
     """
 
-    def read(self, tensors: Tensors, prefix: str, shape: Shape, rows: range, columns: range) -> GroupedInteger:
+    def read(self, tensors: Tensors, prefix: str, shape: Shape, rows: range, columns: range) -> BitPacked:
         name = f"{prefix}.weight_shape"
         if name in tensors and (stated_shape := tensors.read(name).tolist()) != list(shape):
             raise StartupError(f"Tensor {name} holds {stated_shape}, but config.json implies {list(shape)}")
@@ -115,9 +116,8 @@ class PackedIntegerLoader(_IntegerLoader):
             tensors.check(f"{prefix}.weight_shape", ["I64", "I32"], [2])
         return packing.bits, tensors.present(prefix, ["weight_packed", "weight_shape"])
 
-    def _read_codes(self, tensors: Tensors, prefix: str, shape: Shape, rows: range, columns: range) -> Tensor:
-        packing = self._packing(tensors, prefix, shape)
-        return packing.to_signed(packing.read_rows(tensors, f"{prefix}.weight_packed", rows, columns))
+    def _read_codes(self, tensors: Tensors, prefix: str, shape: Shape, rows: range, columns: range) -> PackedValues:
+        return self._packing(tensors, prefix, shape).read_rows(tensors, f"{prefix}.weight_packed", rows, columns)
 
     def _check_zeros(self, tensors: Tensors, prefix: str, blocks: ScaleBlocks) -> None:
         name = f"{prefix}.weight_zero_point"
@@ -131,8 +131,7 @@ class PackedIntegerLoader(_IntegerLoader):
         name = f"{prefix}.weight_zero_point"
         if tensors.header(name).dtype == "I8":
             return super()._read_zeros(tensors, prefix, shape, region)
-        packing = self._packing(tensors, prefix, shape)
-        return packing.to_signed(packing.read_columns(tensors, name, region.groups, region.rows)).T
+        return self._packing(tensors, prefix, shape).read_columns(tensors, name, region.groups, region.rows).unpack().T
 
     def _packing(self, tensors: Tensors, prefix: str, shape: Shape) -> Packing:
         """Finds the packing from the width of `weight_packed`. The config breaks ties, and is the fallback.
@@ -140,9 +139,9 @@ class PackedIntegerLoader(_IntegerLoader):
         There can be ties: a word holds four codes of 8 bits, and also four of 7 bits that do not straddle.
         """
         _, num_inputs = shape
-        declared = Packing(self.scheme.bits or 4, straddles=self.scheme.codes_straddle)
-        candidates = [declared, Packing(declared.bits, straddles=not declared.straddles)]
-        candidates += [Packing(bits) for bits in range(8, 1, -1)]
+        declared = Packing(self.scheme.bits or 4, straddles=self.scheme.codes_straddle, is_signed=True)
+        candidates = [declared, replace(declared, straddles=not declared.straddles)]
+        candidates += [Packing(bits, is_signed=True) for bits in range(8, 1, -1)]
         stored_shape = tensors.header(f"{prefix}.weight_packed").shape
         for packing in candidates:
             if stored_shape[1:] == (packing.num_words(num_inputs),):

@@ -1,14 +1,16 @@
 """The weights loader interface, through which a layer reads its shard of a matrix in any stored format."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from torch import Tensor
 
 from text_generation_kernels.layouts import Layout, Shape, Stacked
+from text_generation_server.checkpoint.safetensors_headers import FLOATS
 from text_generation_server.distributed.parallel_state import Ranks
-from text_generation_server.weights.tensors import FLOATS, Tensors
+from text_generation_server.weights.tensors import Tensors
 
 # Kernels work in blocks of this many inputs and outputs, so a shard that is cut at a multiple of it needs no padding.
 SHARD_ALIGNMENT = 32
@@ -44,7 +46,14 @@ class Weights:
         name = self.tensors.stored_name(name)
         self.tensors.check(name, dtypes, shape)
         num_rows, num_columns = shape
-        return self.tensors.read(name, range(num_rows), range(num_columns))
+        return self.tensors.read(name, range(num_rows), range(num_columns)).clone()
+
+    def open_table(self, name: str, shape: Shape, dtypes: Collection[str]) -> Callable[[Sequence[int]], Tensor]:
+        """Checks a table that stays on disk, and returns the function that reads some of its rows by their ids."""
+        name = self.tensors.stored_name(name)
+        self.tensors.check(name, dtypes, shape)
+        self.tensors.leave_on_disk(name)
+        return partial(self.tensors.read_rows, name)
 
 
 class WeightsLoader(ABC):

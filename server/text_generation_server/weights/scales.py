@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Self
 
 import torch
@@ -129,10 +130,9 @@ class ScaleBlocks:
 
     def region(self, rows: range, columns: range, group_index: Tensor | None = None) -> "ScaleRegion":
         """Returns the scales that cover a slice of the matrix. With act-order, `group_index` has each input's group."""
-        _, num_inputs = self.shape
-        block_rows, block_columns = self.block
+        block_rows, _ = self.block
         if group_index is None:
-            group_index = torch.arange(num_inputs) // block_columns
+            return _regular_region(self.block, rows, columns)
         return ScaleRegion.covering(torch.arange(rows.start, rows.stop) // block_rows, group_index[as_slice(columns)])
 
 
@@ -182,9 +182,17 @@ class ScaleRegion:
         return self.grid(check_finite(name, scales))
 
 
+# All the experts of a model have the same few regions.
+@lru_cache(maxsize=64)
+def _regular_region(block: Shape, rows: range, columns: range) -> ScaleRegion:
+    block_rows, block_columns = block
+    row_index = torch.arange(rows.start, rows.stop) // block_rows
+    return ScaleRegion.covering(row_index, torch.arange(columns.start, columns.stop) // block_columns)
+
+
 def check_finite(name: str, scales: Tensor) -> Tensor:
     """Returns `scales`, which come from the tensor `name`, unless one is infinite or NaN."""
-    if not scales.isfinite().all():
+    if not all(map(math.isfinite, scales.aminmax())):
         raise StartupError(f"Tensor {name} gives a scale that is infinite or not a number")
     return scales
 

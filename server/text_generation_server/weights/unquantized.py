@@ -1,8 +1,9 @@
 """The loader for unquantised weights."""
 
 from text_generation_kernels.layouts import Dense, Shape
+from text_generation_server.checkpoint.safetensors_headers import FLOATS
 from text_generation_server.weights.loader import LayerFormat, WeightsLoader
-from text_generation_server.weights.tensors import FLOATS, Tensors
+from text_generation_server.weights.tensors import Tensors
 
 
 class UnquantizedLoader(WeightsLoader):

@@ -8,16 +8,18 @@ use std::iter::zip;
 use std::sync::Arc;
 
 use bytemuck::must_cast as cast;
-use ndarray::{ArrayView2, Axis};
+use ndarray::ArrayView2;
 
+use super::bit_field::PackedValues;
 use super::block::{CodeBlock, K_BLOCK, NR, PerOutput};
 use super::codes::{Table, magnitude_bits, signed_bits, table_bytes};
 use super::k_layout::KLayout;
 use super::scale_storage::get_and_prefetch;
 use super::unpacked::VectorCodes;
 use crate::engine::Engine;
-use crate::isa::{LANES, Simd, WordTable};
+use crate::isa::{LANES, Simd, WordTable, dispatch};
 use crate::runtime::arena::Buffer;
+use crate::runtime::scratch::with_packing_scratch;
 
 /// The weights whose codes fill a word. Their signs fill a byte.
 const CODES_PER_WORD: usize = 8;
@@ -111,38 +113,43 @@ impl CodebookIndices {
     pub fn pack(engine: &Engine, codes: &VectorCodes, k_layout: &KLayout) -> Self {
         let VectorCodes { codebook, indices, signs } = codes;
         let num_words = k_layout.num_inputs / CODES_PER_WORD;
-        assert!(signs.is_none_or(|signs| signs.dim() == (indices.nrows(), num_words)), "each weight needs a sign");
-        let largest_index = indices.fold(0, |largest, &index| index.max(largest));
-        assert!(usize::from(largest_index) < codebook.num_entries, "an index is past the codebook");
+        let dim = (indices.nrows(), num_words);
+        assert!(signs.as_ref().is_none_or(|signs| signs.dim() == dim), "each weight needs a sign");
         let first_inputs = first_input_of_each_word(k_layout);
+        let vectors_per_word = CODES_PER_WORD / codebook.vector_size;
+        let first_columns = first_inputs.iter().map(|input| input / codebook.vector_size);
+        let reader = indices.value_reader(first_columns.flat_map(|first| first..first + vectors_per_word).map(Some));
 
         let blocks_per_panel = k_layout.num_blocks();
-        let num_blocks = indices.nrows().div_ceil(NR) * blocks_per_panel;
         let indices_per_panel = blocks_per_panel * codebook.indices_per_block();
         let bits = codebook.high_bits();
-        let mut low_bytes = Buffer::<LaneIndices<u8>>::zeroed(num_blocks * codebook.indices_per_block());
-        let mut high_bits = Buffer::<LaneIndices<u8>>::zeroed(low_bytes.len() * bits / 8);
+        let mut low_bytes = Buffer::<LaneIndices<u8>>::uninitialized(indices.nrows().div_ceil(NR) * indices_per_panel);
+        let mut high_bits = Buffer::<LaneIndices<u8>>::uninitialized(low_bytes.len() * bits / 8);
         let mut high_by_panel = high_bits.chunks_mut((indices_per_panel * bits / 8).max(1));
-        let tasks = zip(indices.axis_chunks_iter(Axis(0), NR), low_bytes.chunks_mut(indices_per_panel))
-            .map(|(rows, low)| (rows, low, high_by_panel.next().unwrap_or_default()));
-        let vectors_per_word = CODES_PER_WORD / codebook.vector_size;
-        let columns: Vec<_> = (first_inputs.iter().map(|input| input / codebook.vector_size))
-            .flat_map(|column| column..column + vectors_per_word)
-            .collect();
-        engine.pool.for_each(tasks, |(rows, low, high)| {
-            for (output, row) in rows.outer_iter().enumerate() {
-                let (half, lane) = (output / LANES, output % LANES);
-                for (vector, &column) in columns.iter().enumerate() {
-                    let [low_byte, high_byte] = row[column].to_le_bytes();
-                    let position = 2 * vector + half;
-                    low[position][lane] = low_byte;
-                    if bits > 0 {
-                        high[position * bits / 8][lane] |= high_byte << (position * bits % 8);
+        let tasks = low_bytes.chunks_mut(indices_per_panel).map(|low| (low, high_by_panel.next().unwrap_or_default()));
+        engine.pool.for_each(tasks.enumerate(), |(panel, (low, high))| {
+            high.fill([0; LANES]);
+            with_packing_scratch(|scratch| {
+                dispatch!(engine.isa, |simd| {
+                    let panel = reader.load(simd, panel, scratch);
+                    let mut largest = [0; LANES];
+                    for (vector, low) in low.as_chunks_mut::<2>().0.iter_mut().enumerate() {
+                        let halves: PerOutput<u32> = cast(panel.values(simd, vector));
+                        for (half, indices) in halves.iter().enumerate() {
+                            zip(&mut largest, indices).for_each(|(largest, &index)| *largest = index.max(*largest));
+                            zip(&mut low[half], indices).for_each(|(byte, &index)| *byte = index as u8);
+                            let bit = (2 * vector + half) * bits;
+                            if let Some(high) = high.get_mut(bit / 8) {
+                                zip(high, indices).for_each(|(byte, &index)| *byte |= (index >> 8 << (bit % 8)) as u8);
+                            }
+                        }
                     }
-                }
-            }
+                    let num_entries = codebook.num_entries as u32;
+                    assert!(largest.iter().all(|&index| index < num_entries), "an index is past the codebook");
+                })
+            })
         });
-        let signs = signs.map(|signs| pack_signs(engine, signs, &first_inputs));
+        let signs = signs.as_ref().map(|signs| pack_signs(engine, signs, &first_inputs));
         Self { codebook: Arc::clone(codebook), blocks_per_panel, low_bytes, high_bits, signs }
     }
 
@@ -270,21 +277,32 @@ fn first_input_of_each_word(k_layout: &KLayout) -> Vec<usize> {
     (0..k_layout.num_blocks() * K_BLOCK).step_by(CODES_PER_WORD).map(first_input).collect()
 }
 
-fn pack_signs(engine: &Engine, signs: ArrayView2<u8>, first_inputs: &[usize]) -> Buffer<PerOutput<u32>> {
-    let sign_bits_of_byte: [u32; 256] = std::array::from_fn(|byte| {
-        (0..CODES_PER_WORD).fold(0, |bits, item| bits | (byte as u32 >> item & 1) << (shift_of(item) + 3))
-    });
-    let blocks = first_inputs.as_chunks::<WORDS_PER_BLOCK>().0;
-    let mut packed = Buffer::<PerOutput<u32>>::zeroed(signs.nrows().div_ceil(NR) * blocks.len());
-    engine.pool.for_each(zip(signs.axis_chunks_iter(Axis(0), NR), packed.chunks_mut(blocks.len())), |(rows, panel)| {
-        for (output, row) in rows.outer_iter().enumerate() {
-            for (block, first_inputs) in zip(&mut *panel, blocks) {
-                for (word, input) in first_inputs.iter().enumerate() {
-                    block.as_flattened_mut()[output] |=
-                        sign_bits_of_byte[usize::from(row[input / CODES_PER_WORD])] >> word;
+fn pack_signs(engine: &Engine, signs: &PackedValues, first_inputs: &[usize]) -> Buffer<PerOutput<u32>> {
+    let reader = signs.value_reader(first_inputs.iter().map(|input| Some(input / CODES_PER_WORD)));
+    let blocks_per_panel = first_inputs.len() / WORDS_PER_BLOCK;
+    let mut packed = Buffer::<PerOutput<u32>>::uninitialized(signs.nrows().div_ceil(NR) * blocks_per_panel);
+    engine.pool.for_each(packed.chunks_mut(blocks_per_panel).enumerate(), |(panel, blocks)| {
+        with_packing_scratch(|scratch| {
+            dispatch!(engine.isa, |simd| {
+                let panel = reader.load(simd, panel, scratch);
+                for (block, out) in blocks.iter_mut().enumerate() {
+                    let mut all = [0; NR];
+                    for word in 0..WORDS_PER_BLOCK {
+                        let bytes = panel.values(simd, block * WORDS_PER_BLOCK + word);
+                        zip(&mut all, bytes).for_each(|(all, byte)| *all |= sign_bits(byte) >> word);
+                    }
+                    *out = cast(all);
                 }
-            }
-        }
+            })
+        })
     });
     packed
+}
+
+/// Moves each bit of a byte of signs to its weight's place among [`SIGN_BITS`].
+#[inline(always)]
+fn sign_bits(byte: u32) -> u32 {
+    // The product has bit i of the nibble at bit 8i, among others.
+    let spread = |nibble: u32| (nibble * 0x0020_4081) & 0x0101_0101;
+    spread(byte & 15) << 3 | spread(byte >> 4 & 15) << 7
 }

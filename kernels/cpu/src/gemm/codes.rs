@@ -6,6 +6,8 @@
 
 use std::iter::zip;
 
+use bytemuck::Zeroable;
+
 use super::block::{CodeBlock, K_BLOCK};
 use super::fp8::{E4M3, E5M2, Fp8Format};
 use crate::isa::{BYTE_OFFSET, Quads, Simd};
@@ -143,7 +145,7 @@ impl<const BITS: usize, const IS_SIGNED: bool> CodeReader for SubByteReader<'_, 
         unroll!(|index| in [0 1 2] {
             // The first test is a constant, which spares the compiler the later fields of most widths.
             if (index == 0 || !8_usize.is_multiple_of(BITS))
-                && let Some(BitField { stored_vector, shift_in_byte, shift_in_code, mask }) = BitField::locate(BITS, vector, index)
+                && let Some(CodeField { stored_vector, shift_in_byte, shift_in_code, mask }) = CodeField::locate(BITS, vector, index)
             {
                 let stored = self.0.get(stored_vector);
                 codes = simd.or_bit_field(&codes, stored, shift_in_byte as u32, mask, shift_in_code as u32);
@@ -223,27 +225,38 @@ impl Encoding {
         }
     }
 
-    /// Bit-packs `block` into `packed`, which must be zeroed, and whose length sets the bit width.
+    /// Bit-packs `block` in `bits` bits for each code, and calls `store` with each vector and its index.
     #[inline(always)]
-    pub(super) fn pack(self, block: &CodeBlock, packed: &mut [Quads]) {
-        let bits = packed.len() / VECTORS_PER_BIT;
-        if bits == 8 {
-            let offset = if self == Self::Integer { BYTE_OFFSET } else { 0 };
-            let codes = block.as_flattened().as_flattened();
-            zip(packed.as_flattened_mut(), codes).for_each(|(byte, code)| *byte = code.wrapping_add(offset));
-            return;
-        }
-        let offset = if self == Self::Integer { 1 << (bits - 1) } else { 0 };
-        for (vector, codes) in block.as_flattened().iter().enumerate() {
-            for index in 0..MAX_BIT_FIELDS {
-                if let Some(field) = BitField::locate(bits, vector, index) {
-                    for (byte, code) in zip(&mut packed[field.stored_vector], codes) {
-                        *byte |= (code.wrapping_add(offset) >> field.shift_in_code & field.mask) << field.shift_in_byte;
-                    }
-                }
-            }
+    pub(super) fn pack<S: Simd>(self, simd: S, block: &CodeBlock, bits: usize, store: impl FnMut(usize, Quads)) {
+        let offset = if self == Self::Integer { byte_offset(bits, true) } else { 0 };
+        match bits {
+            2 => pack_block::<S, 2>(simd, block, offset, store),
+            3 => pack_block::<S, 3>(simd, block, offset, store),
+            4 => pack_block::<S, 4>(simd, block, offset, store),
+            5 => pack_block::<S, 5>(simd, block, offset, store),
+            6 => pack_block::<S, 6>(simd, block, offset, store),
+            _ => pack_block::<S, 8>(simd, block, offset, store),
         }
     }
+}
+
+#[inline(always)]
+fn pack_block<S: Simd, const BITS: usize>(simd: S, block: &CodeBlock, offset: u8, mut store: impl FnMut(usize, Quads)) {
+    let mut packed = CodeBlock::zeroed();
+    unroll!(|vector| in [0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15] {
+        let codes = simd.add_to_bytes(&block.as_flattened()[vector], offset);
+        unroll!(|index| in [0 1 2] {
+            if let Some(CodeField { stored_vector, shift_in_byte, shift_in_code, mask }) = CodeField::locate(BITS, vector, index) {
+                let stored = &mut packed.as_flattened_mut()[stored_vector];
+                *stored = simd.or_bit_field(stored, &codes, shift_in_code as u32, mask, shift_in_byte as u32);
+            }
+        });
+    });
+    unroll!(|vector| in [0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15] {
+        if vector < BITS * VECTORS_PER_BIT {
+            store(vector, packed.as_flattened()[vector]);
+        }
+    });
 }
 
 /// Unpacks a whole block into `block`, where each byte is its code's value plus `offset`.
@@ -265,11 +278,10 @@ pub fn signed_bits(magnitudes: u8) -> usize {
     9 - magnitudes.leading_zeros() as usize
 }
 
-/// The most bit fields that one code is split into. A 7-bit code would need seven, so it is stored in 8 bits.
-const MAX_BIT_FIELDS: usize = 3;
-
 /// A bit field that stores the codes of one unpacked vector, or some bits of each of them.
-struct BitField {
+///
+/// A code is split into at most three. A 7-bit code would need seven, so it is stored in 8 bits.
+struct CodeField {
     stored_vector: usize,
     /// The position of the field's lowest bit in a stored byte.
     shift_in_byte: usize,
@@ -279,7 +291,7 @@ struct BitField {
     mask: u8,
 }
 
-impl BitField {
+impl CodeField {
     /// Returns field number `index` of unpacked vector `vector`, or `None` if the vector has fewer fields.
     #[inline(always)]
     fn locate(bits: usize, vector: usize, index: usize) -> Option<Self> {
@@ -291,7 +303,7 @@ impl BitField {
                 stored_vector: vector / codes_per_byte,
                 shift_in_byte: vector % codes_per_byte * bits,
                 shift_in_code: 0,
-                mask: (1 << bits) - 1,
+                mask: u8::MAX >> (8 - bits),
             });
         };
         // These bit positions count along the spare bits of all the stored vectors, end to end.

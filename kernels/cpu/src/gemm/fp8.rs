@@ -5,6 +5,12 @@
 //! highest exponents, and within half a step for the rest. To make the highest exponent usable, the codes for NaN and
 //! infinity count as ordinary numbers in a normalised block.
 
+use std::iter::zip;
+
+use bytemuck::{must_cast as cast, must_cast_mut as cast_mut};
+
+use super::block::{CodeBlock, K_BLOCK, NR, PerOutput};
+use crate::isa::LANES;
 use crate::math::ROUNDING_OFFSET;
 
 /// An FP8 format: E4M3 or E5M2.
@@ -35,32 +41,66 @@ impl Fp8Format {
         f32::from_bits(bits) * power_of_two(127 + 6 - self.max_exponent())
     }
 
-    /// Rounds [`Fp8Format::to_steps`] to the nearest signed byte, with ties to even.
+    /// Replaces each code with the signed byte that is nearest to its [`Fp8Format::to_steps`], with ties to even.
     #[inline(always)]
-    pub fn to_int8(&self, code: u8) -> u8 {
-        (self.to_steps(code) + ROUNDING_OFFSET).to_bits() as u8
+    pub fn round_to_int8(&self, block: &mut CodeBlock) {
+        for quads in block.as_flattened_mut() {
+            let mut lanes: [u32; LANES] = cast(*quads);
+            for lane in &mut lanes {
+                let rounded = |item: u32| {
+                    let steps = self.to_steps((*lane >> (8 * item)) as u8);
+                    ((steps + ROUNDING_OFFSET).to_bits() & 0xff) << (8 * item)
+                };
+                *lane = rounded(0) | rounded(1) | rounded(2) | rounded(3);
+            }
+            *quads = cast(lanes);
+        }
     }
 
-    /// Doubles `codes` until the largest has the highest exponent, and returns the value of one step.
+    /// Doubles each output's codes until the largest has the highest exponent. It returns the value of one step for
+    /// each output, as an `f32`'s exponent field.
     ///
     /// If a code is NaN or infinite the step is infinite, so that the GEMM's result is not finite either.
     #[inline(always)]
-    pub fn normalize(&self, codes: &mut [u8]) -> f32 {
-        let mut max_magnitude = codes.iter().fold(0, |max_magnitude, code| max_magnitude.max(code & 0x7f));
-        if max_magnitude >= self.first_non_finite {
-            return f32::INFINITY;
+    pub fn normalize(&self, block: &mut CodeBlock) -> PerOutput<u8> {
+        // Every loop runs over the bytes of whole vectors, with an output's state repeated in all four of its bytes.
+        let block: &mut [[u8; 4 * NR]; K_BLOCK / 4] = cast_mut(block);
+        let mut largest = [0; 4 * NR];
+        for codes in &*block {
+            zip(&mut largest, codes).for_each(|(largest, code)| *largest = (code & 0x7f).max(*largest));
         }
-        // A subnormal doubles its mantissa; a normal code increments its exponent.
-        let codes_per_exponent = 1 << self.mantissa_bits;
-        let doubled = |code: u8| code + (code & 0x7f).min(codes_per_exponent);
-        let bias = self.max_exponent() / 2;
-        let mut step = power_of_two(self.max_exponent() - bias - 6);
-        while (1..0x80 - codes_per_exponent).contains(&max_magnitude) {
-            codes.iter_mut().for_each(|code| *code = doubled(*code));
-            max_magnitude = doubled(max_magnitude);
-            step /= 2.0;
+        for rotation in [8, 16] {
+            let mut rotated: [u32; NR] = cast(largest);
+            rotated.iter_mut().for_each(|quad| *quad = quad.rotate_left(rotation));
+            zip(&mut largest, cast::<_, [u8; 4 * NR]>(rotated))
+                .for_each(|(largest, other)| *largest = other.max(*largest));
         }
-        step
+
+        let first_step = (127 + self.max_exponent() - self.max_exponent() / 2 - 6) as u8;
+        let mut steps = [0; 4 * NR];
+        for (step, &largest) in zip(&mut steps, &largest) {
+            *step = if largest >= self.first_non_finite { u8::MAX } else { first_step };
+        }
+        let codes_per_exponent: u8 = 1 << self.mantissa_bits;
+        loop {
+            // A subnormal doubles its mantissa, and a normal code increments its exponent. So doubling adds the smaller
+            // of the magnitude and this limit, which is zero for an output that is done.
+            let mut limits = [0; 4 * NR];
+            for (limit, &largest) in zip(&mut limits, &largest) {
+                *limit = if largest.wrapping_sub(1) < 0x7f - codes_per_exponent { codes_per_exponent } else { 0 };
+            }
+            if limits.iter().fold(0, |any, limit| any | limit) == 0 {
+                break;
+            }
+            zip(&mut steps, limits).for_each(|(step, limit)| *step -= limit.min(1));
+            zip(&mut largest, limits).for_each(|(largest, limit)| *largest += limit.min(*largest));
+            for codes in &mut *block {
+                zip(codes, &limits).for_each(|(code, &limit)| *code += limit.min(*code & 0x7f));
+            }
+        }
+        let mut exponents = [0; NR];
+        zip(&mut exponents, cast::<_, [u32; NR]>(steps)).for_each(|(exponent, quad)| *exponent = quad as u8);
+        cast(exponents)
     }
 }
 
@@ -68,9 +108,19 @@ impl Fp8Format {
 mod tests {
     use super::*;
 
+    /// Normalises a block in which one output has two codes. Returns those, their step, and the first as int8.
+    fn normalize(format: &Fp8Format, [first, second]: [u8; 2]) -> ([u8; 2], f32, i8) {
+        let mut block = [[[0; 4 * LANES]; 2]; K_BLOCK / 4];
+        (block[0][1][4], block[5][1][7]) = (first, second);
+        let step = f32::from_bits(u32::from(format.normalize(&mut block)[1][1]) << 23);
+        let codes = [block[0][1][4], block[5][1][7]];
+        format.round_to_int8(&mut block);
+        (codes, step, block[0][1][4] as i8)
+    }
+
     fn value(format: &Fp8Format, code: u8) -> f32 {
-        let mut codes = [code];
-        format.normalize(&mut codes) * format.to_steps(codes[0])
+        let (codes, step, _) = normalize(format, [code, 0]);
+        step * format.to_steps(codes[0])
     }
 
     #[test]
@@ -90,12 +140,11 @@ mod tests {
         for format in [&E4M3, &E5M2] {
             let finite = || (0..=u8::MAX).filter(|code| code & 0x7f < format.first_non_finite);
             for pair in finite().flat_map(|a| finite().map(move |b| [a, b])) {
-                let mut codes = pair;
-                let step = format.normalize(&mut codes);
+                let (codes, step, rounded) = normalize(format, pair);
                 assert_eq!(codes.map(|code| format.to_steps(code) * step), pair.map(|code| value(format, code)));
                 let max_magnitude = format.to_steps(codes[0]).abs().max(format.to_steps(codes[1]).abs());
                 assert!(max_magnitude == 0.0 || (64.0..=120.0).contains(&max_magnitude));
-                assert_eq!(f32::from(format.to_int8(codes[0]) as i8), format.to_steps(codes[0]).round_ties_even());
+                assert_eq!(f32::from(rounded), format.to_steps(codes[0]).round_ties_even());
             }
         }
     }

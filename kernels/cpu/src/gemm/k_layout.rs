@@ -4,13 +4,9 @@
 //! part of a block that shares one scale for each output: the whole block, or half of it if groups are that small. A
 //! group that does not fill its sub-blocks, as when a shard is cut inside it, is padded.
 
-use std::iter::zip;
-
 use bytemuck::Pod;
-use ndarray::ArrayView2;
 
-use super::block::{K_BLOCK, NR};
-use crate::runtime::views::slice;
+use super::block::K_BLOCK;
 
 /// The entry of a permutation for an index that holds no input.
 const PADDING: u32 = u32::MAX;
@@ -81,6 +77,11 @@ impl KLayout {
         (input < self.num_inputs).then_some(input)
     }
 
+    /// Returns the input at each index k.
+    pub fn inputs(&self) -> impl Iterator<Item = Option<usize>> {
+        (0..self.num_blocks() * K_BLOCK).map(|k| self.input_at(k))
+    }
+
     /// Returns, for each sub-block, an input that is in its quantisation group.
     pub fn an_input_of_each_sub_block(&self) -> impl Iterator<Item = usize> {
         let starts = (0..self.num_blocks() * K_BLOCK).step_by(K_BLOCK / self.sub_blocks_per_block);
@@ -91,7 +92,7 @@ impl KLayout {
         })
     }
 
-    /// Permutes and pads a row of weights or activations into blocks. The result is in `buffer`, unless the row
+    /// Permutes and pads a row of activations into blocks. The result is in `buffer`, unless the row
     /// already has this layout.
     #[inline(always)]
     pub fn arrange<'a, T: Pod>(&self, row: &'a [T], buffer: &'a mut Vec<T>) -> &'a [[T; K_BLOCK]] {
@@ -105,14 +106,5 @@ impl KLayout {
         }
         buffer.resize(self.num_blocks() * K_BLOCK, T::zeroed());
         buffer.as_chunks().0
-    }
-
-    /// Applies [`KLayout::arrange`] to each row of weights in a panel.
-    pub fn arrange_panel<'a, T: Pod>(
-        &self,
-        rows: &'a ArrayView2<T>,
-        buffers: &'a mut [Vec<T>; NR],
-    ) -> Vec<&'a [[T; K_BLOCK]]> {
-        zip(rows.outer_iter(), buffers).map(|(row, buffer)| self.arrange(slice(row), buffer)).collect()
     }
 }

@@ -47,6 +47,11 @@ impl PackedMatrix {
         panel_bytes + self.k_layout.num_bytes() + size_of_val(&*self.bias)
     }
 
+    /// Returns false if a scale or an offset is infinite or NaN, as in a damaged checkpoint.
+    pub fn has_finite_scales(&self) -> bool {
+        !matches!(&self.panels, Panels::Quantized(panels) if !panels.scales.are_finite)
+    }
+
     pub(crate) fn num_panels(&self) -> usize {
         self.num_outputs.div_ceil(NR)
     }

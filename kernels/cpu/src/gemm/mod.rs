@@ -41,10 +41,12 @@
 //! - `pack` turns an `unpacked` matrix into a packed `matrix`, whose dimensions are in `block` and `k_layout`. A
 //!   `quantized` one has `scales`, each level in a `scale_storage`, and either `scalar_codes` or indices into a
 //!   `codebook`. `codes` has the bit packing of scalar codes.
+//! - `bit_field` reads the values of an unpacked matrix where a checkpoint has them, and `quantize` rounds float weights.
 //! - `linear` is the op. It packs the `activations`, as `f32` or `int8`, and divides the panels among the threads.
 //! - `driver` computes one `panel_product` at a time, with `gemv` for a few rows and the `microkernel` for more.
 
 pub mod activations;
+pub mod bit_field;
 pub mod block;
 pub mod codebook;
 pub mod codes;
@@ -58,8 +60,10 @@ pub mod matrix;
 mod microkernel;
 mod pack;
 pub mod panel_product;
+pub mod quantize;
 mod quantized;
 mod scalar_codes;
+mod scale_packing;
 mod scale_storage;
 mod scales;
 pub mod unpacked;

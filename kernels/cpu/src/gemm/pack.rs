@@ -2,8 +2,9 @@
 
 use std::iter::zip;
 
-use ndarray::{ArrayView2, Axis};
+use ndarray::ArrayView2;
 
+use super::bit_field::PackedValues;
 use super::block::{DensePart, K_BLOCK, NR, PerOutput};
 use super::k_layout::KLayout;
 use super::matrix::{PackedMatrix, Panels};
@@ -11,6 +12,8 @@ use super::quantized::QuantizedPanels;
 use super::unpacked::UnpackedMatrix;
 use crate::element::Element;
 use crate::engine::Engine;
+use crate::isa::dispatch;
+use crate::runtime::scratch::with_packing_scratch;
 use crate::runtime::stripes::{STRIPES, Striped};
 
 impl Engine {
@@ -29,9 +32,9 @@ impl Engine {
         };
         assert_eq!(k_layout.num_inputs, num_inputs, "each input needs a group");
         let panels = match unpacked {
-            UnpackedMatrix::F32(weight) => Panels::F32(self.pack_dense(weight, &k_layout)),
-            UnpackedMatrix::Bf16(weight) => Panels::Bf16(self.pack_dense(weight, &k_layout)),
-            UnpackedMatrix::F16(weight) => Panels::F16(self.pack_dense(weight, &k_layout)),
+            UnpackedMatrix::F32(weight) => Panels::F32(self.pack_dense(*weight, &k_layout)),
+            UnpackedMatrix::Bf16(weight) => Panels::Bf16(self.pack_dense(*weight, &k_layout)),
+            UnpackedMatrix::F16(weight) => Panels::F16(self.pack_dense(*weight, &k_layout)),
             UnpackedMatrix::Quantized(weight) => Panels::Quantized(QuantizedPanels::pack(self, weight, &k_layout)),
         };
         let bias = bias.map_or_else(Vec::new, |bias| {
@@ -42,22 +45,24 @@ impl Engine {
         PackedMatrix { num_outputs, k_layout, panels, bias }
     }
 
-    fn pack_dense<E: Element>(&self, weight: &ArrayView2<E>, k_layout: &KLayout) -> Striped<DensePart<E>> {
+    fn pack_dense<E: Element>(&self, weight: ArrayView2<E>, k_layout: &KLayout) -> Striped<DensePart<E>> {
+        let weight = PackedValues::from(weight);
+        let reader = weight.value_reader(k_layout.inputs());
         let parts_per_panel = k_layout.num_blocks() * STRIPES;
-        let mut parts = Striped::<DensePart<E>>::zeroed(weight.nrows().div_ceil(NR) * parts_per_panel);
-        let tasks = zip(weight.axis_chunks_iter(Axis(0), NR), parts.chunks_mut(parts_per_panel));
-        self.pool.for_each(tasks, |(rows, mut panel)| {
-            let mut buffers = Default::default();
-            let rows = k_layout.arrange_panel(&rows, &mut buffers);
-            for index in 0..parts_per_panel {
-                let part = panel.get_mut(index);
-                let first_k = index * K_BLOCK / STRIPES;
-                for (output, row) in rows.iter().enumerate() {
-                    for (weights, &value) in zip(&mut *part, &row.as_flattened()[first_k..]) {
-                        weights.as_flattened_mut()[output] = value;
+        let num_panels = weight.nrows().div_ceil(NR);
+        let mut parts = Striped::<DensePart<E>>::uninitialized(num_panels * parts_per_panel);
+        self.pool.for_each(zip(0..num_panels, parts.chunks_mut(parts_per_panel)), |(panel, mut parts)| {
+            with_packing_scratch(|scratch| {
+                dispatch!(self.isa, |simd| {
+                    let panel = reader.load(simd, panel, scratch);
+                    for index in 0..parts_per_panel {
+                        for (k, weights) in zip(index * K_BLOCK / STRIPES.., parts.get_mut(index)) {
+                            let values = zip(weights.as_flattened_mut(), panel.values(simd, k));
+                            values.for_each(|(weight, bits)| *weight = E::from_low_bits(bits));
+                        }
                     }
-                }
-            }
+                })
+            })
         });
         parts
     }

@@ -38,21 +38,24 @@ impl QuantizedPanels {
         let encoding = if let Codes::Scalar(encoding, _) = weight.codes { Some(encoding) } else { None };
         assert!(weight.zeros.is_none() || encoding == Some(Encoding::Integer), "only integers have zero points");
         assert_eq!(weight.offsets.is_some(), encoding == Some(Encoding::Unsigned), "offsets go with unsigned codes");
-        let mut scales = Scales::new(weight, k_layout, encoding.map_or(1.0, Encoding::step));
-        match &weight.codes {
-            &Codes::Scalar(encoding, codes) => {
+        // The codes go first. They are read in order, which brings the scales that lie among them into the CPU's cache.
+        let mut fp8_exponents = None;
+        let (value_bits, codes) = match &weight.codes {
+            &Codes::Scalar(encoding, ref codes) => {
                 let num_blocks = codes.nrows().div_ceil(NR) * k_layout.num_blocks();
-                scales.fp8_exponents = encoding.fp8().map(|_| Buffer::zeroed(num_blocks));
+                fp8_exponents = encoding.fp8().map(|_| Buffer::uninitialized(num_blocks));
                 let rounds_fp8 = engine.precision == Precision::Rounded && !weight.is_embedding;
-                let exponents = scales.fp8_exponents.as_deref_mut();
-                let codes = ScalarCodes::pack(engine, encoding, codes, k_layout, exponents, rounds_fp8);
-                Self { value_bits: codes.value_bits(), codes: PanelCodes::Scalar(codes), scales }
+                let codes =
+                    ScalarCodes::pack(engine, encoding, codes, k_layout, fp8_exponents.as_deref_mut(), rounds_fp8);
+                (codes.value_bits(), PanelCodes::Scalar(codes))
             }
             Codes::Vector(codes) => {
-                let indices = CodebookIndices::pack(engine, codes, k_layout);
-                Self { value_bits: codes.codebook.value_bits(), codes: PanelCodes::Vector(indices), scales }
+                (codes.codebook.value_bits(), PanelCodes::Vector(CodebookIndices::pack(engine, codes, k_layout)))
             }
-        }
+        };
+        let mut scales = Scales::new(engine, weight, k_layout, encoding.map_or(1.0, Encoding::step));
+        scales.fp8_exponents = fp8_exponents;
+        Self { codes, scales, value_bits }
     }
 
     pub fn num_bytes(&self) -> usize {

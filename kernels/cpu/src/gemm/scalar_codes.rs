@@ -4,18 +4,21 @@ use std::iter::zip;
 use std::ops::Range;
 
 use bytemuck::Zeroable;
-use ndarray::{ArrayView2, Axis};
 
+use super::bit_field::{LoadedPanel, PackedValues, PanelReader};
 use super::block::{CodeBlock, K_BLOCK, NR, PerOutput};
 use super::codes::{
-    Encoding, MAX_UNSIGNED_BITS, PackedCodes, VECTORS_PER_BIT, magnitude_bits, unpack_block, with_reader,
+    Encoding, MAX_UNSIGNED_BITS, PackedCodes, VECTORS_PER_BIT, magnitude_bits, unpack_block, unroll, with_reader,
 };
 use super::k_layout::KLayout;
 use crate::engine::Engine;
-use crate::isa::{LANES, Quads, Simd, dispatch};
+use crate::isa::{CacheLevel, Quads, Simd, dispatch};
 use crate::runtime::prefetch::Prefetcher;
+use crate::runtime::scratch::with_packing_scratch;
 use crate::runtime::stripes::{Extent, STRIPES, Striped};
-use crate::runtime::views::slice;
+
+/// How far ahead in each stripe packing fetches the memory that it will overwrite.
+const STORE_PREFETCH_BYTES: usize = 1 << 10;
 
 /// The bit-packed codes of a quantised matrix.
 ///
@@ -44,37 +47,49 @@ impl ScalarCodes {
     pub fn pack(
         engine: &Engine,
         encoding: Encoding,
-        codes: ArrayView2<u8>,
+        codes: &PackedValues,
         k_layout: &KLayout,
         fp8_exponents: Option<&mut [PerOutput<u8>]>,
         rounds_fp8: bool,
     ) -> Self {
         let stored_encoding = if rounds_fp8 && encoding.fp8().is_some() { Encoding::Integer } else { encoding };
         let num_blocks = k_layout.num_blocks();
-        let block_offsets = block_offsets(encoding, codes, k_layout);
+        let num_panels = codes.nrows().div_ceil(NR);
+        let quads =
+            (0..num_blocks * K_BLOCK).step_by(4).map(|k| std::array::from_fn(|item| k_layout.input_at(k + item)));
+        let reader = codes.quad_reader(quads);
+        let block_offsets = block_offsets(engine, encoding, codes, &reader, num_blocks);
         let vectors_per_panel = (block_offsets[num_blocks] as usize).next_multiple_of(STRIPES);
-        let mut vectors = Striped::zeroed(codes.nrows().div_ceil(NR) * vectors_per_panel);
+        let mut vectors = Striped::<Quads>::uninitialized(num_panels * vectors_per_panel);
 
         let mut exponents_by_panel = fp8_exponents.map(|exponents| exponents.chunks_mut(num_blocks));
-        let tasks = zip(codes.axis_chunks_iter(Axis(0), NR), vectors.chunks_mut(vectors_per_panel))
-            .map(|(rows, panel)| (rows, panel, exponents_by_panel.as_mut().and_then(Iterator::next)));
-        engine.pool.for_each(tasks, |(rows, mut panel, mut exponents)| {
-            let mut buffers = Default::default();
-            let rows = k_layout.arrange_panel(&rows, &mut buffers);
-            dispatch!(engine.isa, |_| {
-                for (index, bounds) in block_offsets.windows(2).enumerate() {
-                    let exponents = exponents.as_mut().map(|exponents| &mut exponents[index]);
-                    let mut block = interleave(encoding, &rows, index, exponents);
-                    if let Some(format) = encoding.fp8().filter(|_| rounds_fp8) {
-                        for code in block.as_flattened_mut().as_flattened_mut() {
-                            *code = format.to_int8(*code);
+        let tasks = zip(0..num_panels, vectors.chunks_mut(vectors_per_panel))
+            .map(|(panel, vectors)| (panel, vectors, exponents_by_panel.as_mut().and_then(Iterator::next)));
+        engine.pool.for_each(tasks, |(panel, mut vectors, mut exponents)| {
+            with_packing_scratch(|scratch| {
+                dispatch!(engine.isa, |simd| {
+                    let panel = reader.load(simd, panel, scratch);
+                    for (index, bounds) in block_offsets.windows(2).enumerate() {
+                        let mut block = read_block(simd, &panel, index);
+                        if let (Some(format), Some(exponents)) = (encoding.fp8(), &mut exponents) {
+                            exponents[index] = format.normalize(&mut block);
+                            if rounds_fp8 {
+                                format.round_to_int8(&mut block);
+                            }
                         }
+                        stored_encoding.pack(
+                            simd,
+                            &block,
+                            first_bit_width(bounds),
+                            #[inline(always)]
+                            |index, vector| {
+                                let stored = vectors.get_mut(bounds[0] as usize + index);
+                                simd.prefetch(stored.as_ptr().wrapping_add(STORE_PREFETCH_BYTES), CacheLevel::L2);
+                                *stored = vector;
+                            },
+                        );
                     }
-                    let offsets = bounds[0] as usize..bounds[1] as usize;
-                    let mut packed = CodeBlock::zeroed();
-                    stored_encoding.pack(&block, &mut packed.as_flattened_mut()[..offsets.len()]);
-                    zip(offsets, packed.as_flattened()).for_each(|(offset, vector)| *panel.get_mut(offset) = *vector);
-                }
+                })
             })
         });
 
@@ -143,21 +158,45 @@ impl ScalarCodes {
 }
 
 /// Chooses the smallest bit width for each block, and returns the offsets at which the blocks start and the last ends.
-fn block_offsets(encoding: Encoding, codes: ArrayView2<u8>, k_layout: &KLayout) -> Vec<u32> {
-    let mut magnitudes = vec![0; codes.ncols()];
+fn block_offsets(
+    engine: &Engine,
+    encoding: Encoding,
+    codes: &PackedValues,
+    reader: &PanelReader,
+    num_blocks: usize,
+) -> Vec<u32> {
+    let mut magnitudes = vec![0; num_blocks];
     if matches!(encoding, Encoding::Integer | Encoding::Unsigned) {
-        for row in codes.outer_iter() {
-            if encoding == Encoding::Unsigned {
-                let all_bits = slice(row).iter().fold(0, |all, code| all | code);
-                assert!(all_bits >> MAX_UNSIGNED_BITS == 0, "an unsigned code is too large");
-            }
-            zip(&mut magnitudes, slice(row)).for_each(|(magnitude, &code)| *magnitude |= magnitude_bits(code));
-        }
+        let num_magnitude_bits = codes.bits() - usize::from(encoding == Encoding::Integer);
+        let widest = encoding.bit_width(((1_u32 << num_magnitude_bits) - 1) as u8);
+        // Codes that a checkpoint has packed need all their bits, which the first panel almost always shows.
+        let is_settled = |all: &u8| {
+            encoding.bit_width(*all) == widest && (encoding == Encoding::Integer || codes.bits() <= MAX_UNSIGNED_BITS)
+        };
+        with_packing_scratch(|scratch| {
+            dispatch!(engine.isa, |simd| {
+                for panel in 0..codes.nrows().div_ceil(NR) {
+                    let panel = reader.load(simd, panel, scratch);
+                    for (index, all) in magnitudes.iter_mut().enumerate() {
+                        let block = read_block(simd, &panel, index);
+                        let codes = block.as_flattened().as_flattened().iter();
+                        *all |= match encoding {
+                            Encoding::Integer => codes.fold(0, |all, &code| all | magnitude_bits(code)),
+                            _ => codes.fold(0, |all, &code| all | code),
+                        };
+                    }
+                    if magnitudes.iter().all(is_settled) {
+                        break;
+                    }
+                }
+            })
+        });
+        let are_small = magnitudes.iter().all(|all| all >> MAX_UNSIGNED_BITS == 0);
+        assert!(encoding == Encoding::Integer || are_small, "an unsigned code is too large");
     }
     let mut offsets = vec![0];
-    for (block, magnitudes) in k_layout.arrange(&magnitudes, &mut Vec::new()).iter().enumerate() {
-        let bits = encoding.bit_width(magnitudes.iter().fold(0, |all, magnitude| all | magnitude));
-        offsets.push(offsets[block] + (bits * VECTORS_PER_BIT) as u32);
+    for (block, &all) in magnitudes.iter().enumerate() {
+        offsets.push(offsets[block] + (encoding.bit_width(all) * VECTORS_PER_BIT) as u32);
     }
     offsets
 }
@@ -168,26 +207,11 @@ fn first_bit_width(offsets: &[u32]) -> usize {
     (offsets[1] - offsets[0]) as usize / VECTORS_PER_BIT
 }
 
-/// Interleaves block `index` of a panel's `rows` into quads. FP8 codes are normalised, and the exponent of each
-/// output's step is stored in `fp8_exponents`.
 #[inline(always)]
-fn interleave(
-    encoding: Encoding,
-    rows: &[&[[u8; K_BLOCK]]],
-    index: usize,
-    mut fp8_exponents: Option<&mut PerOutput<u8>>,
-) -> CodeBlock {
+fn read_block<S: Simd>(simd: S, panel: &LoadedPanel, index: usize) -> CodeBlock {
     let mut block = CodeBlock::zeroed();
-    for (output, row) in rows.iter().enumerate() {
-        let (half, lane) = (output / LANES, output % LANES);
-        let mut codes = row[index];
-        if let (Some(format), Some(exponents)) = (encoding.fp8(), &mut fp8_exponents) {
-            let step = format.normalize(&mut codes);
-            exponents[half][lane] = (step.to_bits() >> 23) as u8;
-        }
-        for (quads, quad) in zip(&mut block, codes.as_chunks::<4>().0) {
-            quads[half].as_chunks_mut().0[lane] = *quad;
-        }
-    }
+    unroll!(|quad| in [0 1 2 3 4 5 6 7] {
+        block[quad] = panel.quads(simd, index * K_BLOCK / 4 + quad);
+    });
     block
 }

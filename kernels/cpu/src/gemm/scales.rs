@@ -7,8 +7,10 @@ use bytemuck::must_cast as cast;
 
 use super::block::{PerOutput, load_per_output, store_per_output};
 use super::k_layout::KLayout;
-use super::scale_storage::{StoredScales, by_panel_and_group, get_and_prefetch, load_e8m0, load_i8, with_loader};
+use super::scale_packing::{by_panel_and_group, read_scales, store_scales};
+use super::scale_storage::{StoredScales, get_and_prefetch, load_e8m0, load_i8, with_loader};
 use super::unpacked::{Factors, QuantizedMatrix, ScaleGrid};
+use crate::engine::Engine;
 use crate::isa::Simd;
 use crate::runtime::arena::Buffer;
 use crate::runtime::scratch::Scratch;
@@ -20,6 +22,8 @@ pub struct Scales {
     offsets: Option<PackedGrid>,
     /// For each block of FP8 codes, the E8M0 factor that undoes its normalisation.
     pub fp8_exponents: Option<Buffer<PerOutput<u8>>>,
+    /// False if any of the scales or the offsets that were given is infinite or NaN.
+    pub are_finite: bool,
 }
 
 /// The scales of some sub-blocks as `f32`, widened once for all the rows of a product.
@@ -44,18 +48,24 @@ impl WidenedScales<'_> {
 
 impl Scales {
     /// `step` is the value of one integer step of the unpacked codes.
-    pub fn new(weight: &QuantizedMatrix, k_layout: &KLayout, step: f32) -> Self {
+    pub fn new(engine: &Engine, weight: &QuantizedMatrix, k_layout: &KLayout, step: f32) -> Self {
         let (num_outputs, _) = weight.dim();
-        let scales = weight.scales.values;
-        assert_eq!(scales.nrows(), num_outputs, "each output needs its scales");
-        assert!(weight.zeros.is_none_or(|zeros| zeros.dim() == scales.dim()));
-        assert!(weight.offsets.is_none_or(|offsets| offsets.values.dim() == scales.dim()));
-        let pack_zeros = |zeros| Buffer::collect(by_panel_and_group(zeros, &k_layout.groups).into_iter().map(cast));
+        let dim = weight.scales.values.bits.dim();
+        assert_eq!(dim.0, num_outputs, "each output needs its scales");
+        assert!(weight.zeros.as_ref().is_none_or(|zeros| zeros.dim() == dim));
+        assert!(weight.offsets.as_ref().is_none_or(|offsets| offsets.values.bits.dim() == dim));
+        let pack_zeros = |zeros| {
+            let items = by_panel_and_group(engine, zeros, &k_layout.groups);
+            Buffer::collect(items.iter().map(|zeros| cast(zeros.map(|zero| zero as u8))))
+        };
+        let mut are_finite = true;
+        let mut pack_grid = |grid, step| PackedGrid::new(engine, grid, k_layout, step, &mut are_finite);
         Self {
-            scales: PackedGrid::new(weight.scales, k_layout, step),
-            zeros: weight.zeros.map(pack_zeros),
-            offsets: weight.offsets.map(|offsets| PackedGrid::new(offsets, k_layout, 1.0)),
+            scales: pack_grid(&weight.scales, step),
+            zeros: weight.zeros.as_ref().map(pack_zeros),
+            offsets: weight.offsets.as_ref().map(|offsets| pack_grid(offsets, 1.0)),
             fp8_exponents: None,
+            are_finite,
         }
     }
 
@@ -136,21 +146,24 @@ enum PackedFactors {
 }
 
 impl PackedGrid {
-    fn new(grid: ScaleGrid, k_layout: &KLayout, step: f32) -> Self {
-        let values = StoredScales::new(grid.values, &k_layout.groups);
+    /// It clears `are_finite` if a value or a factor is infinite or NaN.
+    fn new(engine: &Engine, grid: &ScaleGrid, k_layout: &KLayout, step: f32, are_finite: &mut bool) -> Self {
+        let mut read = |floats, groups: &[usize]| read_scales(engine, floats, groups, are_finite);
+        let values = store_scales(engine, &read(&grid.values, &k_layout.groups));
         let common = step * values.factor();
-        let Some(Factors { values: factors, groups }) = grid.factors else {
+        let Some(Factors { values: factors, groups }) = &grid.factors else {
             let factors = vec![common; k_layout.group_of_sub_block.len()];
             return Self { values, factors: PackedFactors::Shared(factors.into()) };
         };
         assert_eq!(groups.len(), k_layout.num_inputs, "each input needs a factor");
         let columns: Vec<_> = k_layout.an_input_of_each_sub_block().map(|input| groups[input] as usize).collect();
-        let factors = if factors.nrows() == 1 {
-            PackedFactors::Shared(columns.iter().map(|&column| factors[[0, column]] * common).collect())
+        let factors = if factors.bits.nrows() == 1 {
+            PackedFactors::Shared(read(factors, &columns).iter().map(|outputs| outputs[0] * common).collect())
         } else {
-            assert_eq!(factors.nrows(), grid.values.nrows(), "each output needs its factors");
+            assert_eq!(factors.bits.nrows(), grid.values.bits.nrows(), "each output needs its factors");
             let super_blocks = columns.chunk_by(usize::eq);
-            let stored = StoredScales::new(factors, &Vec::from_iter(super_blocks.clone().map(|columns| columns[0])));
+            let first_columns = Vec::from_iter(super_blocks.clone().map(|columns| columns[0]));
+            let stored = store_scales(engine, &read(factors, &first_columns));
             let ends = super_blocks.scan(0, |end, columns| {
                 *end += columns.len() as u32;
                 Some(*end)

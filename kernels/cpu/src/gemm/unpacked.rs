@@ -5,6 +5,7 @@ use std::sync::Arc;
 use half::{bf16, f16};
 use ndarray::ArrayView2;
 
+use super::bit_field::PackedValues;
 use super::codebook::Codebook;
 use super::codes::Encoding;
 
@@ -24,8 +25,8 @@ pub struct QuantizedMatrix<'a> {
     /// The quantisation group of each input.
     pub groups: &'a [u32],
     pub scales: ScaleGrid<'a>,
-    /// The zero points. Only [`Encoding::Integer`] may have them.
-    pub zeros: Option<ArrayView2<'a, i8>>,
+    /// The zero points, as signed bytes. Only [`Encoding::Integer`] may have them.
+    pub zeros: Option<PackedValues<'a>>,
     /// The offsets, which [`Encoding::Unsigned`] must have, and no other encoding may.
     pub offsets: Option<ScaleGrid<'a>>,
     /// An embedding keeps its FP8 codes, so that its rows can be read exactly. With `Precision::Rounded`, any other
@@ -44,8 +45,8 @@ impl QuantizedMatrix<'_> {
 
 /// The codes of a quantised matrix.
 pub enum Codes<'a> {
-    /// One byte for each weight.
-    Scalar(Encoding, ArrayView2<'a, u8>),
+    /// A code of up to eight bits for each weight.
+    Scalar(Encoding, PackedValues<'a>),
     Vector(VectorCodes<'a>),
 }
 
@@ -53,25 +54,42 @@ pub enum Codes<'a> {
 pub struct VectorCodes<'a> {
     pub codebook: Arc<Codebook>,
     /// An index into the codebook for each vector of a row.
-    pub indices: ArrayView2<'a, u16>,
+    pub indices: PackedValues<'a>,
     /// Bit i of byte j adds 8 to the code of input 8j + i. Those codes are the negative values of the codebook's table.
-    pub signs: Option<ArrayView2<'a, u8>>,
+    pub signs: Option<PackedValues<'a>>,
 }
 
 /// The scales or the offsets of a matrix, in one or two levels: each is `values[n, g]` times its factor.
-#[derive(Clone, Copy)]
 pub struct ScaleGrid<'a> {
-    pub values: ArrayView2<'a, f32>,
+    pub values: Floats<'a>,
     pub factors: Option<Factors<'a>>,
 }
 
 /// The second level of a [`ScaleGrid`], whose groups are made of whole quantisation groups.
-#[derive(Clone, Copy)]
 pub struct Factors<'a> {
     /// One row for each output, or one row for all of them.
-    pub values: ArrayView2<'a, f32>,
+    pub values: Floats<'a>,
     /// The column of `values` for each input.
     pub groups: &'a [u32],
+}
+
+/// A matrix of floats, each of which is the low bits of one of `bits`.
+pub struct Floats<'a> {
+    pub bits: PackedValues<'a>,
+    pub float_type: FloatType,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum FloatType {
+    F32,
+    Bf16,
+    F16,
+}
+
+impl<'a> From<ArrayView2<'a, f32>> for Floats<'a> {
+    fn from(values: ArrayView2<'a, f32>) -> Self {
+        Self { bits: values.into(), float_type: FloatType::F32 }
+    }
 }
 
 macro_rules! impl_from_dense {

@@ -138,6 +138,35 @@ impl Simd for Avx2 {
             cast(halves!(|h| _mm256_or_si256(a[h], _mm256_sllv_epi32(field[h], left))))
         }
 
+        fn or_rotated(self, a: Self::Ints, words: &[u32; LANES], rotation: u32, mask: u32) -> Self::Ints {
+            let words: [__m256i; 2] = cast(*words);
+            let (left, right) = (_mm256_set1_epi32(rotation as i32), _mm256_set1_epi32(32 - rotation as i32));
+            let rotated = halves!(|h| _mm256_or_si256(_mm256_sllv_epi32(words[h], left), _mm256_srlv_epi32(words[h], right)));
+            halves!(|h| _mm256_or_si256(a[h], _mm256_and_si256(rotated[h], _mm256_set1_epi32(mask as i32))))
+        }
+
+        fn transpose(self, rows: [[u32; LANES]; LANES]) -> [[u32; LANES]; LANES] {
+            // Rows i and i + 4 share a register, so that a 4 × 4 transposition in each of its halves gives eight lanes.
+            let rows: [[__m128i; 4]; LANES] = cast(rows);
+            let mut columns = [[_mm256_setzero_si256(); 2]; LANES];
+            for (half, rows) in rows.as_chunks::<8>().0.iter().enumerate() {
+                for (quarter, columns) in columns.as_chunks_mut::<4>().0.iter_mut().enumerate() {
+                    let mut pairs = [_mm256_setzero_si256(); 4];
+                    for (row, pair) in pairs.iter_mut().enumerate() {
+                        *pair = _mm256_set_m128i(rows[row + 4][quarter], rows[row][quarter]);
+                    }
+                    let [a, b, c, d] = pairs;
+                    let (ab_low, ab_high) = (_mm256_unpacklo_epi32(a, b), _mm256_unpackhi_epi32(a, b));
+                    let (cd_low, cd_high) = (_mm256_unpacklo_epi32(c, d), _mm256_unpackhi_epi32(c, d));
+                    columns[0][half] = _mm256_unpacklo_epi64(ab_low, cd_low);
+                    columns[1][half] = _mm256_unpackhi_epi64(ab_low, cd_low);
+                    columns[2][half] = _mm256_unpacklo_epi64(ab_high, cd_high);
+                    columns[3][half] = _mm256_unpackhi_epi64(ab_high, cd_high);
+                }
+            }
+            cast(columns)
+        }
+
         fn add_to_bytes(self, bytes: &Quads, value: u8) -> Quads {
             let bytes: [__m256i; 2] = cast(*bytes);
             cast(halves!(|h| _mm256_add_epi8(bytes[h], _mm256_set1_epi8(value as i8))))

@@ -105,6 +105,38 @@ impl Simd for Avx512 {
             cast(_mm512_or_si512(cast(*a), _mm512_sllv_epi32(field, _mm512_set1_epi32(left as i32))))
         }
 
+        fn or_rotated(self, a: Self::Ints, words: &[u32; LANES], rotation: u32, mask: u32) -> Self::Ints {
+            let rotated = _mm512_rolv_epi32(cast(*words), _mm512_set1_epi32(rotation as i32));
+            _mm512_or_si512(a, _mm512_and_si512(rotated, _mm512_set1_epi32(mask as i32)))
+        }
+
+        fn transpose(self, rows: [[u32; LANES]; LANES]) -> [[u32; LANES]; LANES] {
+            // Interleaving row i with row i + 8 rotates the eight bits of a word's index by one, so four times swap
+            // its row and its column.
+            let low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+            let high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
+            let mut rows: [__m512i; LANES] = cast(rows);
+            for _ in 0..4 {
+                let before = rows;
+                for row in 0..8 {
+                    rows[2 * row] = _mm512_permutex2var_epi32(before[row], low, before[row + 8]);
+                    rows[2 * row + 1] = _mm512_permutex2var_epi32(before[row], high, before[row + 8]);
+                }
+            }
+            cast(rows)
+        }
+
+        fn look_up_lanes(self, indices: [u32; LANES], table: &[u32]) -> [u32; LANES] {
+            let indices: __m512i = cast(indices);
+            let mut entries = _mm512_setzero_si512();
+            for (part, table) in table.as_chunks::<{ 2 * LANES }>().0.iter().enumerate() {
+                let [low, high]: [__m512i; 2] = cast(*table);
+                let has_reached = _mm512_cmpge_epu32_mask(indices, _mm512_set1_epi32((part * 2 * LANES) as i32));
+                entries = _mm512_mask_mov_epi32(entries, has_reached, _mm512_permutex2var_epi32(low, indices, high));
+            }
+            cast(entries)
+        }
+
         fn add_to_bytes(self, bytes: &Quads, value: u8) -> Quads {
             cast(_mm512_add_epi8(cast(*bytes), _mm512_set1_epi8(value as i8)))
         }

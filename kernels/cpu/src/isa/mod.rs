@@ -95,6 +95,26 @@ pub trait Simd: Copy + Send + Sync {
     fn to_floats(self, a: Self::Ints) -> Self::Floats;
     /// Returns `a | (b >> right & mask) << left` for each byte. The shifts must keep the mask's bits within a byte.
     fn or_bit_field(self, a: &Quads, b: &Quads, right: u32, mask: u8, left: u32) -> Quads;
+    /// Returns `a | words.rotate_left(rotation) & mask` for each lane.
+    #[inline(always)]
+    fn or_rotated(self, a: Self::Ints, words: &[u32; LANES], rotation: u32, mask: u32) -> Self::Ints {
+        let mut lanes: [u32; LANES] = bytemuck::cast(a);
+        for (lane, word) in lanes.iter_mut().zip(words) {
+            *lane |= word.rotate_left(rotation) & mask;
+        }
+        bytemuck::cast(lanes)
+    }
+    /// Swaps the rows and the columns of a square of words.
+    #[inline(always)]
+    fn transpose(self, rows: [[u32; LANES]; LANES]) -> [[u32; LANES]; LANES] {
+        let mut columns = [[0; LANES]; LANES];
+        for (lane, row) in rows.iter().enumerate() {
+            for (column, &word) in columns.iter_mut().zip(row) {
+                column[lane] = word;
+            }
+        }
+        columns
+    }
     /// Adds `value` to each byte, and wraps around.
     fn add_to_bytes(self, bytes: &Quads, value: u8) -> Quads;
     /// Replaces each byte of `indices`, which must be below 16, with that entry of `table`.
@@ -109,6 +129,15 @@ pub trait Simd: Copy + Send + Sync {
             }
         }
         words
+    }
+    /// Replaces each of `indices` with that entry of `table`. Its length is a power of two, and at least 32.
+    #[inline(always)]
+    fn look_up_lanes(self, indices: [u32; LANES], table: &[u32]) -> [u32; LANES] {
+        let mut entries = [0; LANES];
+        for (entry, index) in entries.iter_mut().zip(indices) {
+            *entry = table[index as usize & (table.len() - 1)];
+        }
+        entries
     }
     /// Adds to each lane of `sum` the dot product of that lane's four codes with `x`.
     ///

@@ -45,11 +45,11 @@ struct Assignment {
 }
 
 impl TopK<'_> {
-    /// Returns the assignments to this rank's experts, sorted by expert and then by token.
-    fn sorted_assignments(self) -> Vec<Assignment> {
+    /// Returns the assignments to the experts that are given, sorted by expert and then by token.
+    fn sorted_assignments(self, is_given: impl Fn(usize) -> bool) -> Vec<Assignment> {
         let mut assignments = Vec::with_capacity(self.ids.len());
         for (((token, _), &id), &routing_weight) in zip(self.ids.indexed_iter(), self.weights) {
-            if id >= 0 {
+            if id >= 0 && is_given(id as usize) {
                 assignments.push(Assignment { expert_id: id as usize, token, routing_weight });
             }
         }
@@ -81,22 +81,38 @@ impl Engine {
         shared: Option<Expert<'a>>,
         mut out: ArrayViewMut2<f32>,
     ) {
+        out.fill(0.0);
+        self.add_experts(x, topk, |id| Some(routed(id)), shared, out);
+    }
+
+    /// Adds to `out` the terms of [`Engine::experts`] whose experts are given.
+    ///
+    /// It adds them in the order of their ids, and the shared expert last. So calls that take the experts in that order,
+    /// a few at a time, give the same bits as one call does.
+    pub fn add_experts<'a>(
+        &self,
+        x: ArrayView2<f32>,
+        topk: Option<TopK>,
+        routed: impl Fn(usize) -> Option<Expert<'a>>,
+        shared: Option<Expert<'a>>,
+        mut out: ArrayViewMut2<f32>,
+    ) {
         assert_eq!(out.nrows(), x.nrows());
         if let Some(TopK { ids, weights }) = topk {
             assert_eq!((ids.dim(), ids.nrows()), (weights.dim(), x.nrows()));
         }
-        let assignments = topk.map(TopK::sorted_assignments).unwrap_or_default();
+        let assignments = topk.map(|topk| topk.sorted_assignments(|id| routed(id).is_some())).unwrap_or_default();
         let mut tokens: Vec<_> = assignments.iter().map(|assignment| assignment.token).collect();
         let mut routing_weights: Vec<_> = assignments.iter().map(|assignment| assignment.routing_weight).collect();
         let by_expert = assignments.chunk_by(|a, b| a.expert_id == b.expert_id);
-        let mut token_counts: Vec<_> = by_expert.map(|same| (routed(same[0].expert_id), same.len())).collect();
+        let mut token_counts: Vec<_> =
+            by_expert.map(|same| (routed(same[0].expert_id).expect("it is given"), same.len())).collect();
         if let Some(expert) = shared {
             token_counts.push((expert, x.nrows()));
             tokens.extend(0..x.nrows());
             routing_weights.resize(tokens.len(), 1.0);
         }
 
-        out.fill(0.0);
         let mut wave = Vec::new();
         let mut num_activations = 0;
         let mut start = 0;

@@ -16,6 +16,7 @@ use super::tensor::{NumpyRow, Tensor, dispatch_dtype};
 use super::unpacked::PyQuantizedMatrix;
 use crate::engine::{Engine, Precision};
 use crate::gemm::linear::Gemm;
+use crate::gemm::quantize::Quantizer;
 use crate::gemm::unpacked::UnpackedMatrix;
 use crate::isa::Isa;
 use crate::ops::rope::Rotation;
@@ -28,6 +29,12 @@ type Ids<D> = Tensor<i64, D>;
 #[pyfunction]
 pub fn instruction_sets() -> PyResult<Vec<&'static str>> {
     Ok(Isa::available().map_err(PyValueError::new_err)?.into_iter().map(Isa::name).collect())
+}
+
+/// Makes the calling thread run its ops without an engine's other threads, from now on.
+#[pyfunction]
+pub fn work_alone() {
+    crate::runtime::pool::work_alone();
 }
 
 /// The native kernels, with their threads and their capture state.
@@ -74,8 +81,29 @@ impl PyEngine {
         weight: PyQuantizedMatrix,
         bias: Option<Vec<f32>>,
     ) -> PyResult<PyPackedMatrix> {
-        let unpacked = UnpackedMatrix::Quantized(weight.view()?);
-        run_checked(py, || PyPackedMatrix(self.engine.pack(&unpacked, bias.as_deref())))
+        run_checked(py, move || {
+            PyPackedMatrix(self.engine.pack(&UnpackedMatrix::Quantized(weight.view()), bias.as_deref()))
+        })
+    }
+
+    fn quantize(
+        &self,
+        py: Python,
+        quantizer: &str,
+        weight: &Bound<PyAny>,
+        mut codes: Tensor<u8, Ix2>,
+        mut scales: Floats<Ix2>,
+    ) -> PyResult<bool> {
+        let quantizer = match quantizer {
+            "fp8" => Quantizer::Fp8Blocks,
+            "int8" => Quantizer::Int8Groups,
+            "int4" => Quantizer::Int4Groups,
+            other => return Err(PyValueError::new_err(format!("there is no quantiser {other}"))),
+        };
+        dispatch_dtype!(weight, |E| {
+            let weight = weight.extract::<Tensor<E, Ix2>>()?;
+            run_checked(py, move || self.engine.quantize(quantizer, weight.view(), codes.view_mut(), scales.view_mut()))
+        })
     }
 
     /// Multiplies `x` by each of `parts`, and writes the products side by side in `out`.
@@ -150,7 +178,28 @@ impl PyEngine {
         self.launch(py, move |engine, _| {
             let experts = experts.get();
             let topk = topk.as_ref().map(PyTopK::view);
-            engine.experts(x.view(), topk, |id| experts.routed(id), experts.shared(), out.view_mut())
+            let routed = |id| experts.routed(id).expect("every expert is in memory");
+            engine.experts(x.view(), topk, routed, experts.shared(), out.view_mut())
+        })
+    }
+
+    /// This is never captured, because the experts that it is given change from step to step.
+    fn add_experts(
+        &self,
+        py: Python,
+        x: Floats<Ix2>,
+        experts: &PyExperts,
+        topk: PyTopK,
+        mut out: Floats<Ix2>,
+    ) -> PyResult<()> {
+        run_checked(py, move || {
+            self.engine.add_experts(
+                x.view(),
+                Some(topk.view()),
+                |id| experts.routed(id),
+                experts.shared(),
+                out.view_mut(),
+            )
         })
     }
 

@@ -11,11 +11,11 @@ mod unpacked;
 #[pyo3::pymodule]
 mod _native {
     #[pymodule_export]
-    use super::engine::{PyEngine, instruction_sets};
+    use super::engine::{PyEngine, instruction_sets, work_alone};
     #[pymodule_export]
     use super::graph::Graph;
     #[pymodule_export]
     use super::packed::{AttentionMetadata, PyExperts, PyPackedMatrix, PyRouting};
     #[pymodule_export]
-    use super::unpacked::PyCodebook;
+    use super::unpacked::{PyBitField, PyCodebook};
 }

@@ -18,15 +18,20 @@ impl PyPackedMatrix {
     fn nbytes(&self) -> usize {
         self.0.num_bytes()
     }
+
+    #[getter]
+    fn has_finite_scales(&self) -> bool {
+        self.0.has_finite_scales()
+    }
 }
 
 /// An expert's gate, up and down projections.
 type Projections = [Py<PyPackedMatrix>; 3];
 
-/// The experts of one MoE layer.
+/// The experts of one MoE layer. A routed expert that is not in memory is `None`.
 #[pyclass(frozen, name = "Experts")]
 pub struct PyExperts {
-    routed: Vec<Projections>,
+    routed: Vec<Option<Projections>>,
     shared: Option<Projections>,
     swiglu_limit: f32,
 }
@@ -34,14 +39,14 @@ pub struct PyExperts {
 #[pymethods]
 impl PyExperts {
     #[new]
-    fn new(routed: Vec<Projections>, shared: Option<Projections>, swiglu_limit: f32) -> Self {
+    fn new(routed: Vec<Option<Projections>>, shared: Option<Projections>, swiglu_limit: f32) -> Self {
         Self { routed, shared, swiglu_limit }
     }
 }
 
 impl PyExperts {
-    pub fn routed(&self, id: usize) -> Expert<'_> {
-        self.expert(&self.routed[id])
+    pub fn routed(&self, id: usize) -> Option<Expert<'_>> {
+        self.routed.get(id)?.as_ref().map(|projections| self.expert(projections))
     }
 
     pub fn shared(&self) -> Option<Expert<'_>> {

@@ -1,11 +1,13 @@
 //! The arena that packed weights are allocated from: large mappings, so that they sit on huge pages.
 //!
-//! Decoding reads every weight once for each token, and on small pages that is bound by TLB misses.
+//! Decoding reads every weight once for each token, and on small pages that is bound by TLB misses. A freed buffer's
+//! memory is used again, so an expert cache can replace its contents for ever with no page fault and no growth.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::marker::PhantomData;
-use std::ops::{Deref, DerefMut};
+use std::ops::{Deref, DerefMut, Range};
 use std::slice;
-use std::sync::{Arc, Mutex};
+use std::sync::Mutex;
 
 use bytemuck::Pod;
 use memmap2::{MmapOptions, MmapRaw};
@@ -15,40 +17,77 @@ use crate::isa::CACHE_LINE;
 /// The minimum size of a mapping. Its unused end is never touched, and so takes no memory.
 const MAPPING_BYTES: usize = 256 << 20;
 
-/// The mapping that buffers are being allocated from, and how many of its bytes are taken.
-static CURRENT: Mutex<Option<(Arc<MmapRaw>, usize)>> = Mutex::new(None);
+static ARENA: Mutex<Arena> = Mutex::new(Arena::new());
 
-/// An owned slice in the arena, aligned to a cache line. A mapping is freed when its last buffer is dropped.
-pub struct Buffer<T> {
-    mapping: Arc<MmapRaw>,
-    offset: usize,
-    len: usize,
-    element: PhantomData<T>,
+/// A best-fit allocator of address ranges, which merges neighbouring holes.
+struct Arena {
+    /// Each mapping, by its first address.
+    mappings: BTreeMap<usize, Mapping>,
+    /// The end of each hole, by its first address. A hole is memory that has been used and freed.
+    holes: BTreeMap<usize, usize>,
+    /// The size and the first address of each hole.
+    holes_by_size: BTreeSet<(usize, usize)>,
 }
 
-impl<T: Pod> Buffer<T> {
-    pub fn zeroed(len: usize) -> Self {
-        const { assert!(align_of::<T>() <= CACHE_LINE) };
-        let bytes = size_of::<T>().checked_mul(len).expect("the size fits").next_multiple_of(CACHE_LINE);
-        let mut current = CURRENT.lock().unwrap();
-        let with_room = current.take().filter(|(mapping, taken)| bytes <= mapping.len() - taken);
-        let (mapping, offset) = with_room.unwrap_or_else(|| (Arc::new(map_huge_pages(bytes.max(MAPPING_BYTES))), 0));
-        *current = Some((Arc::clone(&mapping), offset + bytes));
-        Self { mapping, offset, len, element: PhantomData }
+struct Mapping {
+    memory: MmapRaw,
+    /// The bytes from its start that have ever been allocated.
+    used_bytes: usize,
+}
+
+impl Arena {
+    const fn new() -> Self {
+        Self { mappings: BTreeMap::new(), holes: BTreeMap::new(), holes_by_size: BTreeSet::new() }
     }
 
-    pub fn collect(items: impl ExactSizeIterator<Item = T>) -> Self {
-        let mut buffer = Self::zeroed(items.len());
-        buffer.iter_mut().zip(items).for_each(|(to, item)| *to = item);
-        buffer
+    /// Returns the address of `bytes` bytes. Untouched memory is taken only if no hole is large enough.
+    fn allocate(&mut self, bytes: usize) -> usize {
+        if let Some(&(size, start)) = self.holes_by_size.range((bytes, 0)..).next() {
+            self.remove_hole(start..start + size);
+            if size > bytes {
+                self.add_hole(start + bytes..start + size);
+            }
+            return start;
+        }
+        let has_room = |mapping: &Mapping| mapping.memory.len() - mapping.used_bytes >= bytes;
+        if let Some((start, mapping)) = self.mappings.iter_mut().find(|(_, mapping)| has_room(mapping)) {
+            mapping.used_bytes += bytes;
+            return start + mapping.used_bytes - bytes;
+        }
+        let memory = map_huge_pages(bytes.max(MAPPING_BYTES));
+        let start = memory.as_mut_ptr().expose_provenance();
+        self.mappings.insert(start, Mapping { memory, used_bytes: bytes });
+        start
     }
 
-    pub fn num_bytes(&self) -> usize {
-        size_of::<T>() * self.len
+    fn free(&mut self, mut hole: Range<usize>) {
+        let (&start, mapping) = self.mappings.range(..=hole.start).next_back().expect("a buffer lies in a mapping");
+        let used = start..start + mapping.used_bytes;
+        if let Some((&start, &end)) = self.holes.range(used.start..hole.start).next_back()
+            && end == hole.start
+        {
+            self.remove_hole(start..end);
+            hole.start = start;
+        }
+        if let Some(&end) = self.holes.get(&hole.end).filter(|_| hole.end < used.end) {
+            self.remove_hole(hole.end..end);
+            hole.end = end;
+        }
+        if hole == used {
+            self.mappings.remove(&used.start);
+        } else {
+            self.add_hole(hole);
+        }
     }
 
-    fn start(&self) -> *mut T {
-        self.mapping.as_mut_ptr().wrapping_add(self.offset).cast()
+    fn add_hole(&mut self, hole: Range<usize>) {
+        self.holes.insert(hole.start, hole.end);
+        self.holes_by_size.insert((hole.len(), hole.start));
+    }
+
+    fn remove_hole(&mut self, hole: Range<usize>) {
+        self.holes.remove(&hole.start);
+        self.holes_by_size.remove(&(hole.len(), hole.start));
     }
 }
 
@@ -60,12 +99,54 @@ fn map_huge_pages(bytes: usize) -> MmapRaw {
     mapping.into()
 }
 
+/// An owned slice in the arena, aligned to a cache line. A mapping is freed when its last buffer is dropped.
+pub struct Buffer<T> {
+    addresses: Range<usize>,
+    len: usize,
+    element: PhantomData<T>,
+}
+
+impl<T: Pod> Buffer<T> {
+    /// Returns a buffer that holds zeros, or whatever an earlier buffer left there.
+    pub fn uninitialized(len: usize) -> Self {
+        const { assert!(align_of::<T>() <= CACHE_LINE) };
+        let bytes = size_of::<T>().checked_mul(len).expect("the size fits").max(1).next_multiple_of(CACHE_LINE);
+        let start = lock_arena().allocate(bytes);
+        Self { addresses: start..start + bytes, len, element: PhantomData }
+    }
+
+    pub fn collect(items: impl ExactSizeIterator<Item = T>) -> Self {
+        let mut buffer = Self::uninitialized(items.len());
+        buffer.iter_mut().zip(items).for_each(|(to, item)| *to = item);
+        buffer
+    }
+
+    pub fn num_bytes(&self) -> usize {
+        size_of::<T>() * self.len
+    }
+
+    fn start(&self) -> *mut T {
+        std::ptr::with_exposed_provenance_mut(self.addresses.start)
+    }
+}
+
+/// A failure to map memory poisons the lock, but leaves the arena as it was.
+fn lock_arena() -> std::sync::MutexGuard<'static, Arena> {
+    ARENA.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}
+
+impl<T> Drop for Buffer<T> {
+    fn drop(&mut self) {
+        lock_arena().free(self.addresses.clone());
+    }
+}
+
 impl<T: Pod> Deref for Buffer<T> {
     type Target = [T];
 
     fn deref(&self) -> &[T] {
-        // SAFETY: `zeroed` gave this aligned range of the mapping to no other buffer, the mapping
-        // lives as long as `self`, and any bytes are a valid `T`.
+        // SAFETY: the arena gave this aligned range to no other buffer, and keeps its mapping until `self` is dropped.
+        // Mapped memory is always initialised, and any bytes are a valid `T`.
         unsafe { slice::from_raw_parts(self.start(), self.len) }
     }
 }
@@ -74,5 +155,45 @@ impl<T: Pod> DerefMut for Buffer<T> {
     fn deref_mut(&mut self) -> &mut [T] {
         // SAFETY: as in `deref`, and `self` is borrowed exclusively.
         unsafe { slice::from_raw_parts_mut(self.start(), self.len) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The buffers of an expert in Q4_K, in Q4_K with a Q6_K projection, and in FP8.
+    const EXPERT_SIZES: [&[usize]; 3] = [
+        &[1_446_144, 90_112, 90_112, 22_528, 22_528, 1_446_144, 90_112, 90_112, 22_528, 22_528, 1_806_592, 180_224],
+        &[1_446_144, 90_112, 90_112, 22_528, 22_528, 1_446_144, 90_112, 90_112, 22_528, 22_528, 2_167_040, 180_224],
+        &[2_887_936, 90_112, 2816, 2_887_936, 90_112, 2816, 2_887_936, 90_112, 2816],
+    ];
+
+    #[test]
+    fn replacing_experts_at_random_overlaps_nothing_and_wastes_little() {
+        let mut rng = fastrand::Rng::with_seed(0);
+        let mut arena = Arena::new();
+        let mut experts: Vec<Vec<Range<usize>>> = Vec::new();
+        let budget = 1 << 30;
+        for _ in 0..20_000 {
+            let sizes = EXPERT_SIZES[rng.usize(..EXPERT_SIZES.len())];
+            while experts.iter().flatten().map(Range::len).chain(sizes.iter().copied()).sum::<usize>() > budget {
+                experts.swap_remove(rng.usize(..experts.len())).into_iter().for_each(|buffer| arena.free(buffer));
+            }
+            let allocate = |&size: &usize| {
+                let start = arena.allocate(size);
+                start..start + size
+            };
+            experts.push(sizes.iter().map(allocate).collect());
+        }
+        let used_bytes: usize = arena.mappings.values().map(|mapping| mapping.used_bytes).sum();
+        assert!(used_bytes < budget + budget / 16, "{used_bytes}");
+
+        let mut buffers: Vec<_> = experts.into_iter().flatten().collect();
+        buffers.sort_by_key(|buffer| buffer.start);
+        assert!(buffers.windows(2).all(|pair| pair[0].end <= pair[1].start));
+        rng.shuffle(&mut buffers);
+        buffers.into_iter().for_each(|buffer| arena.free(buffer));
+        assert!(arena.mappings.is_empty() && arena.holes.is_empty() && arena.holes_by_size.is_empty());
     }
 }

@@ -4,6 +4,7 @@
 //! server is idle. Other processes share the cores, so any thread may take any task and a loop never
 //! waits for a worker that has not begun one. General-purpose pools sleep too soon for this.
 
+use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
@@ -14,6 +15,14 @@ use std::{hint, ptr};
 
 /// How long an idle worker spins before it sleeps. This is longer than the gap between two steps.
 const SPIN_TIMEOUT: Duration = Duration::from_millis(2);
+
+thread_local!(static WORKS_ALONE: Cell<bool> = const { Cell::new(false) });
+
+/// Makes the calling thread run its loops without any pool's workers, from now on. That suits a thread which is one of
+/// many that load weights, and which must not take the workers from a running step.
+pub fn work_alone() {
+    WORKS_ALONE.set(true);
+}
 
 /// The body of a parallel loop. Its argument is the index of the thread that runs it.
 type Job<'a> = &'a (dyn Fn(usize) + Sync);
@@ -65,6 +74,9 @@ impl ThreadPool {
     /// Each thread starts on its own contiguous range of tasks, so that it reads memory in order where neighbouring
     /// tasks do. It then steals from the other ranges.
     pub fn for_each<T: Send>(&self, tasks: impl IntoIterator<Item = T>, run: impl Fn(T) + Sync) {
+        if WORKS_ALONE.get() {
+            return tasks.into_iter().for_each(run);
+        }
         let tasks: Vec<_> = tasks.into_iter().map(|task| Mutex::new(Some(task))).collect();
         let first_task = |thread: usize| (tasks.len() * thread).div_ceil(self.num_threads());
         let ranges: Vec<_> =

@@ -1,5 +1,7 @@
 //! Scratch memory, which a thread keeps from one op to the next.
 
+use std::cell::RefCell;
+
 use bytemuck::{Pod, Zeroable};
 
 use crate::isa::CACHE_LINE;
@@ -22,4 +24,10 @@ impl Scratch {
         }
         bytemuck::cast_slice_mut(&mut bytemuck::must_cast_slice_mut::<_, u8>(&mut self.0)[..bytes])
     }
+}
+
+/// Calls `pack` with this thread's scratch memory for packing weights.
+pub fn with_packing_scratch<R>(pack: impl FnOnce(&mut Scratch) -> R) -> R {
+    thread_local!(static SCRATCH: RefCell<Scratch> = RefCell::default());
+    SCRATCH.with_borrow_mut(pack)
 }

@@ -41,12 +41,12 @@ impl Extent {
 }
 
 impl<T: Pod> Striped<T> {
-    /// Returns an array of at least `len` items.
-    pub fn zeroed(len: usize) -> Self {
+    /// Returns an array of at least `len` items, whose values are arbitrary.
+    pub fn uninitialized(len: usize) -> Self {
         let stripe_len = len.div_ceil(STRIPES);
         let is_padded = stripe_len * size_of::<T>() >= MIN_PADDED_STRIPE_BYTES;
         let padding = if is_padded { PADDING_BYTES.div_ceil(size_of::<T>()) } else { 0 };
-        Self(Buffer::zeroed((stripe_len + padding) * STRIPES))
+        Self(Buffer::uninitialized((stripe_len + padding) * STRIPES))
     }
 
     pub fn num_bytes(&self) -> usize {
@@ -154,7 +154,7 @@ mod tests {
     #[test]
     fn padded_stripes_keep_their_items_in_order() {
         let len = STRIPES * MIN_PADDED_STRIPE_BYTES / size_of::<usize>();
-        let mut striped = Striped::<usize>::zeroed(len);
+        let mut striped = Striped::<usize>::uninitialized(len);
         assert_eq!(striped.num_bytes(), STRIPES * (MIN_PADDED_STRIPE_BYTES + PADDING_BYTES));
         for (first, mut slice) in (0..len).step_by(64).zip(striped.chunks_mut(64)) {
             (0..64).for_each(|index| *slice.get_mut(index) = first + index);
@@ -165,7 +165,7 @@ mod tests {
 
     #[test]
     fn a_slice_from_any_item_has_what_was_written() {
-        let mut striped = Striped::<usize>::zeroed(24);
+        let mut striped = Striped::<usize>::uninitialized(24);
         for (first, mut slice) in (0..).step_by(8).zip(striped.chunks_mut(8)) {
             (0..8).for_each(|index| *slice.get_mut(index) = first + index);
         }

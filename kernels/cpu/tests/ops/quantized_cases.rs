@@ -91,8 +91,8 @@ impl Levels {
     }
 
     fn view(&self) -> ScaleGrid<'_> {
-        let factors = Factors { values: self.factors.view(), groups: &self.factor_of_input };
-        ScaleGrid { values: self.values.view(), factors: Some(factors) }
+        let factors = Factors { values: self.factors.view().into(), groups: &self.factor_of_input };
+        ScaleGrid { values: self.values.view().into(), factors: Some(factors) }
     }
 
     fn at(&self, output: usize, input: usize, group: u32) -> f32 {
@@ -177,18 +177,18 @@ impl QuantizedCase {
 
     pub fn pack_as(&self, engine: &Engine, is_embedding: bool) -> PackedMatrix {
         let codes = match &self.vectors {
-            None => Codes::Scalar(self.encoding, self.codes.view()),
+            None => Codes::Scalar(self.encoding, self.codes.view().into()),
             Some(Vectors { codebook, indices, signs }) => Codes::Vector(VectorCodes {
                 codebook: Arc::clone(codebook),
-                indices: indices.view(),
-                signs: signs.as_ref().map(|signs| signs.view()),
+                indices: indices.view().into(),
+                signs: signs.as_ref().map(|signs| signs.view().into()),
             }),
         };
         let weight = QuantizedMatrix {
             codes,
             groups: &self.groups,
             scales: self.scales.view(),
-            zeros: self.zeros.as_ref().map(|zeros| zeros.view()),
+            zeros: self.zeros.as_ref().map(|zeros| zeros.view().into()),
             offsets: self.offsets.as_ref().map(Levels::view),
             is_embedding,
         };

@@ -45,6 +45,7 @@ class _Segment(NamedTuple):
 
 def pack(weight: Layout, bias: Tensor | None, device: torch.device) -> GpuMatrix:
     """Packs a layout, which must not be `Stacked`, onto `device`."""
+    weight = weight.unpack()
     if isinstance(weight, Dense):
         _, num_inputs = weight.shape
         tensors = MatrixTensors(codes=weight.to(device).values[None])

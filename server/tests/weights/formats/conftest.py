@@ -9,8 +9,9 @@ from safetensors.torch import save_file
 
 from text_generation_server.checkpoint.config import Config
 from text_generation_server.checkpoint.quant_config import read_quantization_config
+from text_generation_server.checkpoint.safetensors_headers import read_headers
 from text_generation_server.weights.formats import StoredFormatLoader
-from text_generation_server.weights.tensors import Tensors, read_headers
+from text_generation_server.weights.tensors import Tensors
 
 
 class StoredLayer:

@@ -6,9 +6,10 @@ import pytest
 import torch
 
 from stored_formats import FORMATS, exl2, gptq, method, pack
+from text_generation_kernels import bit_fields
 from text_generation_kernels.cpu.backend import CpuBackend
 from text_generation_server.distributed.parallel_state import Ranks
-from text_generation_server.weights import packing
+from text_generation_server.weights import exl2 as exl2_loader
 from text_generation_server.weights.loader import Weights
 
 each_format = pytest.mark.parametrize("name", FORMATS)
@@ -23,7 +24,8 @@ def test_the_packer_that_the_other_tests_trust():
 @each_format
 def test_any_slice_is_exact(store, random, monkeypatch, name):
     # Small slabs make these matrices take several, as real ones do.
-    monkeypatch.setattr(packing, "_SLAB_CODES", 5000)
+    monkeypatch.setattr(bit_fields, "_SLAB_VALUES", 5000)
+    monkeypatch.setattr(exl2_loader, "_SLAB_CODES", 5000)
     rng = Random(name)
     for _ in range(4):
         shape = rng.randint(8, 300), rng.randint(8, 400)
@@ -89,14 +91,14 @@ def test_a_shard_reads_only_its_part(store, random, monkeypatch, name):
 @pytest.mark.parametrize("name", [name for name in FORMATS if "fp4" in name or "mxfp8" in name or name == "exl2"])
 def test_small_scales_stay_small(store, random, name):
     tensors, _ = FORMATS[name].write((64, 256), random)
-    assert store(tensors, FORMATS[name].config, (64, 256)).read().scales.values.dtype == torch.bfloat16
+    assert store(tensors, FORMATS[name].config, (64, 256)).read().unpack().scales.values.dtype == torch.bfloat16
 
 
 @pytest.mark.parametrize("v2", [False, True])
 def test_symmetric_gptq_has_centred_codes_and_no_zero_points(store, random, v2):
     tensors, _ = gptq((64, 128), random, 4, 32, symmetric=True, v2=v2)
     assert (tensors["qzeros"].view(torch.uint8) == (0x88 if v2 else 0x77)).all()
-    layout = store(tensors, method("gptq", group_size=32, format="gptq_v2" if v2 else None), (64, 128)).read()
+    layout = store(tensors, method("gptq", group_size=32, format="gptq_v2" if v2 else None), (64, 128)).read().unpack()
     assert (layout.codes.min(), layout.codes.max(), layout.zeros) == (-8, 7, None)
 
 

@@ -8,11 +8,12 @@ import torch
 
 from gguf_blocks import QUANTIZED_TYPES, dequantize, extreme_blocks, random_blocks
 from op_cases import activations, assert_close, product
+from text_generation_kernels import bit_fields
 from text_generation_kernels.cpu.backend import CpuBackend, instruction_sets
 from text_generation_kernels.layouts import Dense
 from text_generation_server.checkpoint.gguf.types import BLOCK_SIZES
-from text_generation_server.weights.gguf import blocks as decoder
-from text_generation_server.weights.gguf.blocks import decode_blocks
+from text_generation_server.system.errors import StartupError
+from text_generation_server.weights.gguf.blocks import describe_blocks
 
 each_type = pytest.mark.parametrize("type_name", QUANTIZED_TYPES)
 
@@ -22,7 +23,7 @@ def decoded(type_name, blocks):
     # MXFP4's largest scales overflow.
     with np.errstate(over="ignore"):
         expected = Dense(torch.from_numpy(dequantize(type_name, blocks)))
-    return decode_blocks(type_name, torch.from_numpy(blocks)), expected
+    return describe_blocks(type_name, torch.from_numpy(blocks), "weight"), expected
 
 
 def random_range(rng, size, step=1):
@@ -37,7 +38,7 @@ def test_these_tests_cover_every_type_that_has_blocks():
 @each_type
 def test_any_slice_is_exact_for_any_finite_scales(monkeypatch, type_name):
     # Small slabs make this matrix take several, as real ones do.
-    monkeypatch.setattr(decoder, "_SLAB_WEIGHTS", 20_000)
+    monkeypatch.setattr(bit_fields, "_SLAB_VALUES", 20_000)
     weight, expected = decoded(type_name, extreme_blocks(type_name, (67, 1024)))
     assert torch.equal(weight.dequantize(), expected.values)
     rng = Random(type_name)
@@ -52,21 +53,28 @@ def test_a_view_of_one_block_in_each_row_is_decoded_and_left_alone(type_name, nu
     size = BLOCK_SIZES[type_name]
     blocks = random_blocks(type_name, (num_rows, 3 * size.weights))
     stored = torch.tensor(blocks)
-    weight = decode_blocks(type_name, stored[:, size.bytes : 2 * size.bytes])
+    weight = describe_blocks(type_name, stored[:, size.bytes : 2 * size.bytes], "weight").unpack()
     assert np.array_equal(stored, blocks)
     stored.zero_()
     assert np.array_equal(weight.dequantize(), dequantize(type_name, blocks)[:, size.weights : 2 * size.weights])
 
 
-def test_the_nan_of_mxfp4_is_passed_on():
-    blocks = torch.full((1, 17), 255, dtype=torch.uint8)
-    assert decode_blocks("MXFP4", blocks).scales.values.isnan().all()
+@pytest.mark.parametrize("type_name", sorted(set(QUANTIZED_TYPES) - {"NVFP4"}))
+def test_a_scale_that_is_not_a_number_is_refused_by_every_use(type_name):
+    blocks = torch.from_numpy(random_blocks(type_name, (40, 512)))
+    blocks[37, -BLOCK_SIZES[type_name].bytes :] = 255
+    weight = describe_blocks(type_name, blocks, "blk.0.ffn_up")
+    for use in weight.dequantize, lambda: CpuBackend(torch.bfloat16, threads=1).pack_matrix(weight):
+        with pytest.raises(StartupError, match=r"blk\.0\.ffn_up gives a scale that is infinite or not a number"):
+            use()
 
 
 @each_type
 def test_packed_weights_take_little_more_than_in_the_file(type_name):
     blocks = random_blocks(type_name, (256, 768), std=0.02)
-    matrix = CpuBackend(torch.bfloat16, threads=1).pack_matrix(decode_blocks(type_name, torch.from_numpy(blocks)))
+    matrix = CpuBackend(torch.bfloat16, threads=1).pack_matrix(
+        describe_blocks(type_name, torch.from_numpy(blocks), "weight")
+    )
     assert matrix.whole.nbytes <= 1.15 * blocks.nbytes
 
 

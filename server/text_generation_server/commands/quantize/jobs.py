@@ -12,12 +12,13 @@ import torch
 from torch import Tensor
 
 from text_generation_kernels.layouts import Grid, Layout, Quantized
+from text_generation_server.checkpoint.safetensors_headers import FLOATS
 from text_generation_server.commands.quantize.layer_encoding import LayerEncoding
 from text_generation_server.commands.quantize.safetensors_writer import SafetensorsWriter, TensorSpec, total_bytes
 from text_generation_server.model_loader.dry_run import MatrixInfo
 from text_generation_server.weights.loader import WeightsLoader
 from text_generation_server.weights.quantize.blocks import finite_absmax
-from text_generation_server.weights.tensors import FLOATS, Tensors
+from text_generation_server.weights.tensors import Tensors
 
 _WEIGHTS_PER_SLICE = 1 << 21
 # The largest weight that NVFP4 can hold is FP4's largest value times that of its E4M3 scale.
@@ -56,7 +57,7 @@ class SliceReader:
         """Yields the matrix from top to bottom. Every slice but the last has a multiple of `row_multiple` rows."""
         num_rows, num_columns = matrix.shape
         for rows in _row_ranges(num_rows, num_columns, row_multiple):
-            yield self.loader.read(self.tensors, matrix.prefix, matrix.shape, rows, range(num_columns))
+            yield self.loader.read(self.tensors, matrix.prefix, matrix.shape, rows, range(num_columns)).unpack()
 
     def absmax(self, matrix: MatrixInfo) -> float:
         return max(finite_absmax(layout.dequantize(), self.label(matrix)) for layout in self.slices(matrix))

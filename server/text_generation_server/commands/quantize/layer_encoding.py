@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from text_generation_kernels.layouts import Quantized, Shape
+from text_generation_server.checkpoint.safetensors_headers import DTYPE_BITS
 from text_generation_server.commands.quantize.options import Activations, Dialect, Scheme, Target
 from text_generation_server.commands.quantize.safetensors_writer import TensorSpec
 from text_generation_server.weights.quantize import blocks
-from text_generation_server.weights.tensors import DTYPE_BITS
 
 # These are the values of `format` in a compressed-tensors config.
 CompressionFormat = Literal[

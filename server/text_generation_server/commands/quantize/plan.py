@@ -8,6 +8,7 @@ from enum import Enum
 
 from text_generation_server.checkpoint.config import stored_dtype
 from text_generation_server.checkpoint.gguf.types import BLOCK_SIZES
+from text_generation_server.checkpoint.safetensors_headers import FLOATS, SAFETENSORS_FLOATS
 from text_generation_server.commands.quantize.jobs import CopyJob, DequantizeJob, Job, QuantizeJob
 from text_generation_server.commands.quantize.layer_encoding import encoding_for
 from text_generation_server.commands.quantize.options import LayerPattern, Scheme, Target
@@ -18,7 +19,6 @@ from text_generation_server.model_loader.dry_run import MatrixInfo, dry_run_mode
 from text_generation_server.model_loader.source import ModelSource
 from text_generation_server.system.errors import StartupError
 from text_generation_server.weights.gptq import zero_biases
-from text_generation_server.weights.tensors import FLOATS, SAFETENSORS_FLOATS
 
 _LM_HEAD = "lm_head"
 # A tensor of one of these dtypes, or of GGUF's blocks, has the shape of its matrix.

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from text_generation_server.checkpoint.files import INDEX_FILE, SINGLE_WEIGHTS_FILE
-from text_generation_server.weights.tensors import DTYPE_BITS, tensor_bytes
+from text_generation_server.checkpoint.safetensors_headers import DTYPE_BITS, tensor_bytes
 
 # The header is padded with spaces to a multiple of this, so that the data is aligned for every dtype.
 _HEADER_ALIGNMENT = 8

@@ -1,61 +1,81 @@
-"""Reading the fields of GGUF blocks: bytes, float16s and lists of codes that are narrower than a byte."""
+"""The vocabulary in which `blocks.py` says where the fields of a GGUF block are, and what their bits mean."""
 
-from dataclasses import dataclass
-from functools import cache
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_FLOATS = {4: torch.float32, 8: torch.float64}
+from text_generation_kernels.bit_fields import BitField
+
+_F16_SIGN = 1 << 15
 
 
-@dataclass(frozen=True)
-class Blocks:
-    """Blocks of one type. Each method reads the field at byte `start` of every block, and returns [blocks, `count`]."""
+class Field(NamedTuple):
+    """A `BitField` that does not know its block's size yet. The methods that change it return a new one."""
 
-    # uint8 [blocks, a block's bytes].
-    data: Tensor
+    positions: list[list[int]]
+    dtype: torch.dtype = torch.uint8
+    bias: int = 0
+    table: Tensor | None = None
 
-    def values(self, start: int, count: int, dtype: torch.dtype = torch.uint8) -> Tensor:
-        """Returns a copy of little-endian values, which need not be aligned."""
-        stored = self.data[:, start : start + count * dtype.itemsize]
-        return stored.clone(memory_format=torch.contiguous_format).view(dtype)
+    @property
+    def width(self) -> int:
+        return len(self.positions[0])
 
-    def half(self, start: int) -> Tensor:
-        # Two long copies are faster than one of two bytes for each block.
-        low, high = self.data[:, start].short(), self.data[:, start + 1].short()
-        return (low | high << 8).view(torch.float16)[:, None]
+    def below(self, high: "Field") -> "Field":
+        """Puts the bits of `high` above these. If `high` has fewer values, each is shared by consecutive ones."""
+        shared_by = len(self.positions) // len(high.positions)
+        return Field([low + high.positions[index // shared_by] for index, low in enumerate(self.positions)])
 
-    def bits(self, start: int, count: int, *, width: int, run: int, shift: int = 0) -> Tensor:
-        """Returns codes of `width` bits in uint8, shifted left by `shift`.
+    def then(self, later: "Field") -> "Field":
+        return Field(self.positions + later.positions)
 
-        They are stored in runs of `run` bytes, which is 1, 4 or a multiple of 8. A run gives the lowest code of each of
-        its bytes, then the next code of each, and so on.
-        """
-        stored = self.values(start, count * width // 8)
-        if run == 1:
-            codes = _codes_of_bytes(width, shift).index_select(0, stored.flatten().int())
-        else:
-            # Torch is several times faster on words than on bytes. The mask removes the bits that cross between bytes.
-            word_bytes = min(run, 8)
-            words = stored.view(-1, run).view(_WORDS[word_bytes])
-            mask = int.from_bytes(bytes([(1 << width) - 1 << shift]) * word_bytes, signed=True)
-            moved = [words >> low - shift if low >= shift else words << shift - low for low in range(0, 8, width)]
-            # `cat` has a fast path for floats, and only copies their bits.
-            joined = torch.cat([part.view(_FLOATS[word_bytes]) for part in moved], dim=1)
-            codes = joined.view(words.dtype).bitwise_and_(mask)
-        return codes.view(torch.uint8).view(-1, count)
+    def centred(self) -> Self:
+        """The values are signed, and stored with 2^(width − 1) added."""
+        return self._replace(dtype=torch.int8, bias=1 << self.width - 1)
 
+    def viewed_as(self, dtype: torch.dtype) -> Self:
+        return self._replace(dtype=dtype)
 
-@cache
-def _codes_of_bytes(width: int, shift: int) -> Tensor:
-    """Returns a word for each of the 256 bytes, which has a byte for each of its codes."""
-    codes = split_bits(torch.arange(256)[:, None], width, 8 // width) << shift
-    return codes.to(torch.uint8).view(_WORDS[8 // width]).flatten()
+    def looked_up(self, table: Tensor) -> Self:
+        return self._replace(dtype=table.dtype, table=table)
+
+    def scales(self, value_of: Callable[[int], float] = float) -> Self:
+        """The values are small scales, which layouts hold in bfloat16."""
+        return self.looked_up(torch.tensor(list(map(value_of, range(1 << self.width))), dtype=torch.bfloat16))
+
+    def in_block(self, block_bytes: int) -> BitField:
+        return BitField(8 * block_bytes, *self)
 
 
-def split_bits(words: Tensor, width: int, count: int) -> Tensor:
-    """Returns the lowest `count` fields of `width` bits of each word: [blocks, n] → [blocks, n × `count`]."""
-    fields = torch.stack([words >> width * index for index in range(count)], dim=-1)
-    return fields.bitwise_and_((1 << width) - 1).flatten(1)
+def runs(start: int, count: int, *, width: int, run: int = 1) -> Field:
+    """Returns `count` values of `width` bits, which are stored from byte `start` on, in runs of `run` bytes.
+
+    A run gives the lowest value of each of its bytes, then the next value of each, and so on.
+    """
+    values_per_byte = 8 // width
+    firsts = []
+    for index in range(count):
+        run_index, in_run = divmod(index, run * values_per_byte)
+        place, byte = divmod(in_run, run)
+        firsts.append(8 * (start + run_index * run + byte) + place * width)
+    return _starting_at(firsts, width)
+
+
+def words(start: int, count: int, *, stride: int, first_bit: int = 0, width: int, per_word: int = 1) -> Field:
+    """Returns `per_word` consecutive values from `first_bit` of each of `count` words, `stride` bytes apart."""
+    word_starts = [8 * (start + word * stride) + first_bit for word in range(count)]
+    return _starting_at([first + index * width for first in word_starts for index in range(per_word)], width)
+
+
+def half(start: int) -> Field:
+    return _starting_at([8 * start], 16).viewed_as(torch.float16)
+
+
+def negated_half(start: int) -> Field:
+    return half(start)._replace(bias=_F16_SIGN)
+
+
+def _starting_at(firsts: Sequence[int], width: int) -> Field:
+    return Field([list(range(first, first + width)) for first in firsts])

@@ -12,9 +12,9 @@ from text_generation_server.checkpoint.gguf.config import BLOCK_TENSOR, architec
 from text_generation_server.checkpoint.gguf.config_rope import ROPE_FREQS
 from text_generation_server.checkpoint.gguf.model import GgufModel, GgufTensor
 from text_generation_server.checkpoint.gguf.types import UNQUANTIZED_TYPES
+from text_generation_server.checkpoint.safetensors_headers import Header
 from text_generation_server.system.errors import StartupError
 from text_generation_server.weights.gguf.names import EXPERT, TensorNames
-from text_generation_server.weights.tensors import Header
 
 # Kimi-K2 has about 70,000 tensors when its experts are apart, and three times as many with scales.
 _MAX_TENSORS = 1_000_000

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -58,8 +58,7 @@ class BlockQuantizer:
         num_outputs, num_inputs = weight.shape
         shape = num_outputs, num_inputs
         block_rows, _ = self.block
-        code_dtype = self.encode(torch.empty(0)).dtype
-        codes = torch.empty(shape, dtype=code_dtype, device=weight.device)
+        codes = torch.empty(shape, dtype=self._code_dtype, device=weight.device)
         scales = torch.empty(self.grid_shape(shape), dtype=self.scale_dtype, device=weight.device)
 
         slab_weights = _CPU_SLAB_WEIGHTS if weight.is_cpu else _GPU_SLAB_WEIGHTS
@@ -70,6 +69,19 @@ class BlockQuantizer:
             slab_scales = None if given_scales is None else given_scales[scale_rows]
             codes[rows], scales[scale_rows] = self._quantize_slab(weight[rows], slab_scales)
         return self.make_layout(codes, Grid.of_blocks(scales, shape, self.block))
+
+    def quantize_natively(self, weight: Tensor, op: Callable[[Tensor, Tensor, Tensor], bool]) -> Quantized | None:
+        """Quantises a matrix with a back end's form of this quantiser. Returns None if a weight is infinite or NaN."""
+        num_outputs, num_inputs = weight.shape
+        shape = num_outputs, num_inputs
+        codes, scales = torch.empty(shape, dtype=torch.uint8), torch.empty(self.grid_shape(shape))
+        if not op(weight.contiguous(), codes, scales):
+            return None
+        return self.make_layout(codes.view(self._code_dtype), Grid.of_blocks(scales, shape, self.block))
+
+    @cached_property
+    def _code_dtype(self) -> torch.dtype:
+        return self.encode(torch.empty(0)).dtype
 
     def _quantize_slab(self, slab: Tensor, given_scales: Tensor | None) -> tuple[Tensor, Tensor]:
         """Returns the codes and the scales of a slab that starts at a block's first row."""

@@ -53,7 +53,10 @@ def least_squares_int4_scale(blocks: Tensor) -> Tensor:
     extreme = torch.where(highest > -lowest, highest, lowest)
     codes = (blocks / clamp_away_from_zero(extreme / -8, torch.float32)).round_().clamp_(-8, 7)
     # scale = Σ code × w / Σ code²
-    return (codes * blocks).sum(_BLOCK_AXES) / codes.square_().sum(_BLOCK_AXES).clamp_(min=1)
+    # In float64 the sum is exact, so every implementation gives the same scale, whatever order it adds in.
+    return (codes * blocks).sum(_BLOCK_AXES, dtype=torch.float64).float() / codes.square_().sum(_BLOCK_AXES).clamp_(
+        min=1
+    )
 
 
 def to_fp8(x: Tensor) -> Tensor:
