@@ -32,7 +32,7 @@ def logprobs_on_ranks(world_size, cases, expert_parallel=False):
     return results[0]
 
 
-def logprobs_on_threads(world_size, path, backend, ids, chunk=None, expert_parallel=False):
+def logprobs_on_threads(world_size, path, backend, ids, chunk=None, expert_parallel=False, **options):
     """Returns rank 0's float32 log-probabilities. Threads start at once, but do not test the real collectives."""
     barrier = threading.Barrier(world_size, timeout=TIMEOUT)
     slots = [None] * world_size
@@ -40,7 +40,7 @@ def logprobs_on_threads(world_size, path, backend, ids, chunk=None, expert_paral
     def score(rank):
         ranks = _ThreadRanks(rank, world_size, expert_parallel=expert_parallel, meeting=barrier, slots=slots)
         try:
-            return LocalShard(path, backend, ranks=ranks).logprobs(ids, chunk)
+            return LocalShard(path, backend, ranks=ranks, **options).logprobs(ids, chunk)
         except BaseException:
             barrier.abort()
             raise

@@ -26,11 +26,21 @@ BACKENDS = {
 
 
 class LocalShard:
-    def __init__(self, folder, backend="cpu", dtype=torch.float32, quantize=None, blocks=128, ranks=None, speculate=0):
+    def __init__(
+        self,
+        folder,
+        backend="cpu",
+        dtype=torch.float32,
+        quantize=None,
+        blocks=128,
+        ranks=None,
+        speculate=0,
+        on_disk=None,
+    ):
         ranks = ranks or Ranks()
         ops = BACKENDS[backend](dtype)
-        loaded = load_model(folder, ops, ranks, quantize, speculative=speculate > 0)
-        self.model, self.quantization = loaded.model, loaded.quantization
+        loaded = load_model(folder, ops, ranks, quantize, speculative=speculate > 0, on_disk=on_disk)
+        self.model, self.quantization, self.expert_store = loaded
         self.kv_cache = kv_cache.allocate(self.model, ops, blocks)
         # With so long a timeout, no mask is ever late.
         structured_output = StructuredOutputManager(folder, self.model.vocabulary.size, ranks, mask_timeout=TIMEOUT)

@@ -7,7 +7,7 @@ hold the tokens of all of a step's sequences end to end. They may be strided vie
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -25,6 +25,15 @@ AttentionMetadata = Any
 
 # Of a head's 2n values, RoPE's angle i rotates the pair (2i, 2i + 1) if interleaved, and otherwise (i, i + n).
 RopeStyle = Literal["interleaved", "halves"]
+
+
+class QuantizeOp(Protocol):
+    """Quantises `weight` as the value `quantizer` of `--quantize` does, into uint8 `codes` and float32 `scales`.
+
+    It returns False if a weight is infinite or NaN.
+    """
+
+    def __call__(self, quantizer: str, weight: Tensor, codes: Tensor, scales: Tensor) -> bool: ...
 
 
 class Chunk(NamedTuple):
@@ -89,6 +98,8 @@ class Backend(ABC):
     compiles_kernels: ClassVar[bool] = False
     # True if the kernels run on CPU threads of their own, and not on torch's.
     has_thread_pool: ClassVar[bool] = False
+    # True if a quantised matrix takes a byte for each code in memory, however few bits the codes have.
+    holds_byte_for_each_code: ClassVar[bool] = False
     # MLA's expanded form may decompress at most this many key and value elements in one step.
     max_expanded_kv_elements: ClassVar[int] = 1 << 27
 
@@ -101,6 +112,8 @@ class Backend(ABC):
         self.sample: DeviceSampleOp | None = None
         # Native argmax and sampling for the host, in place of NumPy's.
         self.host_sampling_ops: HostSamplingOps | None = None
+        # The native form of the quantisers that `--quantize` names.
+        self.quantize: QuantizeOp | None = None
 
     @property
     def hardware(self) -> str:

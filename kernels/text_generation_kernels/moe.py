@@ -5,7 +5,8 @@ They are an interface apart from `Backend`, so that a layer's experts can run so
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -21,12 +22,37 @@ PackedRouting = Any
 ScoringFunc = Literal["softmax", "sigmoid", "sqrtsoftplus"]
 
 
+# Python's share of loading runs on one thread at a time, so more threads than this would only wait for each other.
+_MAX_LOADER_THREADS = 32
+
+
+def num_loader_threads(num_cores: int) -> int:
+    """Returns how many threads read and pack experts: enough to keep the cores busy while some wait for the disk."""
+    return min(max(2 * num_cores, 4), _MAX_LOADER_THREADS)
+
+
 class Expert(NamedTuple):
     """One SwiGLU MLP: down(silu(gate x) ⊙ up x)."""
 
     gate: PackedProjection
     up: PackedProjection
     down: PackedProjection
+
+
+# Reads a matrix and its bias from the checkpoint. It may be called from any thread, and more than once.
+ProjectionReader = Callable[[], tuple[Layout, Tensor | None]]
+
+
+# Returns the ids, [tokens, top_k], that a layer's router would choose for some hidden states.
+RouterGuess = Callable[[Tensor], Tensor]
+
+
+class ExpertReader(NamedTuple):
+    """An expert that has not been read yet."""
+
+    gate: ProjectionReader
+    up: ProjectionReader
+    down: ProjectionReader
 
 
 class TopK(NamedTuple):
@@ -73,6 +99,13 @@ class ExpertStore(ABC):
     @abstractmethod
     def stats(self) -> ExpertCacheStats: ...
 
+    @abstractmethod
+    def read_rows(self, read: Callable[[Sequence[int]], Tensor], row_ids: Sequence[int]) -> Future[Tensor]:
+        """Starts to read some rows of a table that stays on disk, on the store's threads, while the caller goes on.
+
+        `read` is the table's `Weights.open_table`.
+        """
+
 
 class MoEOps(ABC):
     """A back end's fused MoE. Its activations follow the rules in `backend.py`."""
@@ -89,6 +122,19 @@ class MoEOps(ABC):
         self, routed: Sequence[Expert], shared: Expert | None, swiglu_limit: float = math.inf
     ) -> PackedExperts:
         """Packs a layer's experts. `swiglu_limit` caps gate x before its activation, and clamps up x on both sides."""
+
+    def load_expert(self, reader: ExpertReader) -> Expert:
+        return Expert(*(self.pack_projection(*read()) for read in reader))
+
+    def load_experts(
+        self,
+        routed: Sequence[ExpertReader],
+        shared: Expert | None,
+        swiglu_limit: float,
+        guess: RouterGuess | None = None,
+    ) -> PackedExperts:
+        """Works as `pack_experts` does, but decides for itself when to read the routed experts, and on which thread."""
+        return self.pack_experts([self.load_expert(reader) for reader in routed], shared, swiglu_limit)
 
     @abstractmethod
     def pack_routing(self, routing: Routing) -> PackedRouting: ...
@@ -107,3 +153,37 @@ class MoEOps(ABC):
 
         A dense MLP is a shared expert alone, with no `topk`.
         """
+
+    def expect(self, experts: PackedExperts, get_ids: Callable[[], Tensor]) -> None:  # noqa: B027
+        """Says, as a step begins, which ids hash routing will give a layer. Only ops that prefetch ask for them."""
+
+
+class IncrementalMoEOps(MoEOps):
+    """MoE ops that can run a layer a few experts at a time, which an expert store needs."""
+
+    @abstractmethod
+    def add_experts(
+        self,
+        x: Tensor,
+        routed: Mapping[int, Expert],
+        shared: Expert | None,
+        swiglu_limit: float,
+        topk: TopK,
+        out: Tensor,
+    ) -> None:
+        """Adds to the float32 `out` the terms of `experts` whose experts are given. `routed` has them by their ids.
+
+        Calls that take the experts in the order of their ids, and the shared one last, sum to the very bits that
+        `experts` gives.
+        """
+
+    @abstractmethod
+    def projection_bytes(self, projection: PackedProjection) -> int:
+        """Returns the memory that a packed projection holds."""
+
+    def init_loader_thread(self) -> None:
+        """Prepares the calling thread to be one of several that read and pack projections."""
+
+    def run_uncaptured(self, op: Callable[[], None]) -> None:
+        """Calls `op`, which may do anything. If a graph is being captured, each replay will call it again here."""
+        op()

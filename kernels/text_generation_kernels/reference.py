@@ -1,7 +1,7 @@
 """The reference back end: the ops in plain torch. It is the oracle for the other back ends, and runs on any device."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from text_generation_kernels.backend import Backend, Chunk, CompressorWeights, HyperConnectionGates, RopeStyle, Rotation
-from text_generation_kernels.layouts import Layout
-from text_generation_kernels.moe import Expert, MoEOps, Routing, TopK
+from text_generation_kernels.layouts import Grid, Layout
+from text_generation_kernels.moe import Expert, IncrementalMoEOps, Routing, TopK
 from text_generation_kernels.paging import PagedCache
 
 # Attention holds at most this many scores at once, however long the context is.
@@ -39,6 +39,7 @@ class ReferenceBackend(Backend):
     """Holds a byte for each code, and dequantises a matrix each time that it is used."""
 
     name = "reference"
+    holds_byte_for_each_code = True
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype, activation_dtype=dtype)
@@ -165,7 +166,7 @@ class ReferenceBackend(Backend):
         return torch.stack(outputs).to(queries.dtype)
 
 
-class ReferenceMoE(MoEOps):
+class ReferenceMoE(IncrementalMoEOps):
     """The reference back end's fused MoE."""
 
     def __init__(self, backend: ReferenceBackend) -> None:
@@ -191,15 +192,31 @@ class ReferenceMoE(MoEOps):
     def experts(self, x: Tensor, experts: _Experts, topk: TopK | None) -> Tensor:
         out = torch.zeros_like(x, dtype=torch.float32)
         if topk is not None:
-            for index in topk.ids[topk.ids >= 0].unique().tolist():
-                tokens, choices = torch.where(topk.ids == index)
-                weights = topk.weights[tokens, choices, None]
-                out.index_add_(
-                    0, tokens, self._expert(x[tokens], experts.routed[index], experts.swiglu_limit) * weights
-                )
-        if experts.shared is not None:
+            routed = {index: experts.routed[index] for index in topk.ids[topk.ids >= 0].unique().tolist()}
+            self.add_experts(x, routed, experts.shared, experts.swiglu_limit, topk, out)
+        elif experts.shared is not None:
             out += self._expert(x, experts.shared, experts.swiglu_limit)
         return out.to(x.dtype)
+
+    def add_experts(
+        self,
+        x: Tensor,
+        routed: Mapping[int, Expert],
+        shared: Expert | None,
+        swiglu_limit: float,
+        topk: TopK,
+        out: Tensor,
+    ) -> None:
+        for index in sorted(routed):
+            tokens, choices = torch.where(topk.ids == index)
+            weights = topk.weights[tokens, choices, None]
+            out.index_add_(0, tokens, self._expert(x[tokens], routed[index], swiglu_limit) * weights)
+        if shared is not None:
+            out += self._expert(x, shared, swiglu_limit)
+
+    def projection_bytes(self, projection: _Matrix) -> int:
+        parts = [part.values if isinstance(part, Grid) else part for part in vars(projection.weight).values()]
+        return sum(part.nbytes for part in parts if isinstance(part, Tensor))
 
     def _expert(self, x: Tensor, expert: Expert, swiglu_limit: float) -> Tensor:
         gate, up = (

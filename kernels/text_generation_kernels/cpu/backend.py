@@ -55,7 +55,8 @@ class CpuBackend(Backend):
         self._num_threads = threads
         self._engine = _native.Engine(self.instruction_set, threads, exact=dtype == torch.float32)
         self.host_sampling_ops = HostSamplingOps(self._engine.argmax, self._engine.sample)
-        self.moe = CpuMoE(self._engine)
+        self.quantize = self._engine.quantize
+        self.moe = CpuMoE(self._engine, threads)
 
     @property
     def hardware(self) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function
 
 from text_generation_kernels import _native
 
@@ -44,6 +44,15 @@ def capture(engine: _native.Engine, run: Callable[[], object]) -> Callable[[_nat
     return replay
 
 
+def run_uncaptured(op: Callable[[], None]) -> None:
+    """Calls `op`. A capture does not look inside it, but calls it again in each replay."""
+    # With an argument that is not a tensor, this tells only whether a torch function mode is on.
+    if has_torch_function((op,)):
+        handle_torch_function(run_uncaptured, (), op)
+    else:
+        op()
+
+
 class _CaptureMode(TorchFunctionMode):
     """A torch function mode that captures torch's ops, in order with the native graphs between them."""
 
@@ -62,6 +71,11 @@ class _CaptureMode(TorchFunctionMode):
         self._engine.begin_capture()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is run_uncaptured:
+            self.end_native_graph()
+            self.segments.append(partial(func, *args))
+            func(*args)
+            return self._engine.begin_capture()
         if func.__name__ in _VALUE_READERS:
             raise RuntimeError(f"A forward pass that calls Tensor.{func.__name__} cannot be captured")
         kwargs = kwargs or {}

@@ -17,6 +17,8 @@ _HEAD_BITS_PER_WEIGHT = BITS_PER_WEIGHT[Quantize.INT8]
 
 # The least that a shard needs beside its weights, for Python, torch, a small step and a small KV cache.
 MIN_SHARD_HEADROOM_BYTES = 10**9
+# With its experts on disk, a shard shrinks its steps and caches to fit. It makes its own, exact check.
+MIN_SHARD_HEADROOM_ON_DISK_BYTES = 5 * 10**8
 # A step needs a fixed part, for logits and expanded attention, and some float32 hidden states for each token.
 _STEP_FIXED_BYTES = 768 << 20
 _STEP_HIDDEN_STATES_PER_TOKEN = 32
@@ -71,9 +73,11 @@ def groups_from_file_size(
     ]
 
 
-def min_host_bytes(model_bytes: int, num_local_shards: int, num_hosts: int) -> int:
+def min_host_bytes(
+    model_bytes: int, num_local_shards: int, num_hosts: int, headroom_bytes: int = MIN_SHARD_HEADROOM_BYTES
+) -> int:
     """Returns the least memory with which a host can run its shards. Hosts hold equal shares of the weights."""
-    return model_bytes // num_hosts + num_local_shards * MIN_SHARD_HEADROOM_BYTES
+    return model_bytes // num_hosts + num_local_shards * headroom_bytes
 
 
 def kv_cache_budget(free_bytes: int, max_batch_prefill_tokens: int, hidden_size: int) -> int:

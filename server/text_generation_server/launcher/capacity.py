@@ -8,6 +8,7 @@ from rich.filesize import decimal
 
 from text_generation_server.checkpoint.memory import (
     MIN_SHARD_HEADROOM_BYTES,
+    MIN_SHARD_HEADROOM_ON_DISK_BYTES,
     WeightGroup,
     groups_from_file_size,
     min_host_bytes,
@@ -25,6 +26,8 @@ class Footprint:
     stored_bytes: int
     # The memory under each `--quantize` that shrinks the weights. It is empty if they are quantised already.
     quantized_bytes: Mapping[Quantize, int] = field(default_factory=dict)
+    # If true, the memory is that of the weights without the routed experts.
+    has_experts_on_disk: bool = False
 
     @classmethod
     def of_unquantized(cls, download_bytes: int, groups: Sequence[WeightGroup]) -> Self:
@@ -67,16 +70,23 @@ class Capacity:
         if shortages := self._shortages(model, quantize):
             raise StartupError(f"{name} is too big: it needs {'; and '.join(shortages)}. {self._advice(model)}")
 
+    def has_memory_for(self, model: Footprint, quantize: Quantize | None) -> bool:
+        return self._needed_bytes(model, quantize) <= self.memory_bytes
+
     def _shortages(self, model: Footprint, quantize: Quantize | None) -> list[str]:
         shortages = []
         if model.download_bytes > self.disk_bytes:
             free = decimal(int(self.disk_bytes))
             shortages.append(f"{decimal(model.download_bytes)} more disk space, with {free} free")
-        needed_bytes = min_host_bytes(model.memory_bytes(quantize), self.num_local_shards, self.num_hosts)
-        if needed_bytes > self.memory_bytes:
-            free = decimal(int(self.memory_bytes))
-            shortages.append(f"{decimal(needed_bytes)} of memory, with {free} free")
+        if not self.has_memory_for(model, quantize):
+            needed, free = decimal(self._needed_bytes(model, quantize)), decimal(int(self.memory_bytes))
+            condition = " even with its routed experts on disk" if model.has_experts_on_disk else ""
+            shortages.append(f"{needed} of memory{condition}, with {free} free")
         return shortages
+
+    def _needed_bytes(self, model: Footprint, quantize: Quantize | None) -> int:
+        headroom = MIN_SHARD_HEADROOM_ON_DISK_BYTES if model.has_experts_on_disk else MIN_SHARD_HEADROOM_BYTES
+        return min_host_bytes(model.memory_bytes(quantize), self.num_local_shards, self.num_hosts, headroom)
 
     def _fits(self, model: Footprint, quantize: Quantize | None) -> bool:
         return not self._shortages(model, quantize)

@@ -23,6 +23,7 @@ from text_generation_server.checkpoint.quant_config import (
     check_quantize_flag_against_method,
 )
 from text_generation_server.checkpoint.resolve import WeightsOverride, resolve
+from text_generation_server.checkpoint.tensor_sizes import resident_file_bytes
 from text_generation_server.launcher.args.settings import Settings
 from text_generation_server.launcher.capacity import Capacity, Footprint
 from text_generation_server.launcher.commands import tokenizer_check_command
@@ -51,8 +52,7 @@ def run_preflight(settings: Settings, scratch: Path) -> Checkpoint:
     if settings.quantize and (download_bytes or checkpoint.gguf):
         _check_quantize_flag(settings.quantize, checkpoint, configs)
 
-    footprint = _footprint(download_bytes, checkpoint, configs)
-    _measure_capacity(settings, checkpoint.folder).check(checkpoint.name, footprint, settings.quantize)
+    _check_capacity(settings, checkpoint, download, configs)
     checkpoint = _with_converted_folder(checkpoint, scratch)
     _check_tokenizer(settings, checkpoint)
 
@@ -132,8 +132,20 @@ def _check_lengths(settings: Settings, max_positions: int) -> None:
             )
 
 
-def _footprint(download_bytes: int, checkpoint: Checkpoint, configs: CheckpointConfigs) -> Footprint:
-    file_bytes = sum(checkpoint.weights.values())
+def _check_capacity(
+    settings: Settings, checkpoint: Checkpoint, download: Download | None, configs: CheckpointConfigs
+) -> None:
+    download_bytes = download.missing_bytes if download else 0
+    capacity = _measure_capacity(settings, checkpoint.folder)
+    footprint = _footprint(download_bytes, sum(checkpoint.weights.values()), checkpoint, configs)
+    # Headers may have to be fetched, so they are read only for a model that does not fit whole.
+    if configs.model.routed_share and not capacity.has_memory_for(footprint, settings.quantize):
+        resident_bytes = resident_file_bytes(checkpoint, download, configs.model.num_hidden_layers)
+        footprint = replace(_footprint(download_bytes, resident_bytes, checkpoint, configs), has_experts_on_disk=True)
+    capacity.check(checkpoint.name, footprint, settings.quantize)
+
+
+def _footprint(download_bytes: int, file_bytes: int, checkpoint: Checkpoint, configs: CheckpointConfigs) -> Footprint:
     gguf, config = checkpoint.gguf, configs.model
     if configs.quantization or (gguf and gguf.is_quantized):
         return Footprint(download_bytes, file_bytes)

@@ -184,3 +184,7 @@ class MoEConfig:
     # A group is ranked by the sum of this many of its best experts.
     group_score_terms: int = 1
     swiglu_limit: float = math.inf
+
+    @property
+    def routed_share(self) -> float:
+        return self.num_experts_per_tok / self.n_routed_experts

@@ -1,10 +1,11 @@
 """The SwiGLU MLP, down(silu(gate x) ⊙ up x), which is both a dense layer's feed-forward block and one MoE expert."""
 
+from functools import partial
 from typing import NamedTuple
 
 from torch import Tensor
 
-from text_generation_kernels.moe import Expert, MoEOps
+from text_generation_kernels.moe import ExpertReader
 from text_generation_server.layers.builder import Builder
 from text_generation_server.layers.configs import MLPConfig
 from text_generation_server.layers.linear import read_column_shard, read_row_shard
@@ -33,23 +34,24 @@ class MLP:
         # `builder.moe_ops` is only for MoE layers. A dense MLP stays on the same back end as attention.
         self._ops = builder.backend.moe
         self._ranks = builder.ranks
-        self._packed = self._ops.pack_experts([], load_expert(builder, self._ops, prefix, config, HF_PROJECTION_NAMES))
+        expert = self._ops.load_expert(expert_reader(builder, prefix, config, HF_PROJECTION_NAMES))
+        self._packed = self._ops.pack_experts([], expert)
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._ranks.all_reduce(self._ops.experts(x, self._packed, None))
 
 
-def load_expert(
-    builder: Builder, ops: MoEOps, prefix: str, config: MLPConfig, names: ProjectionNames, sharded: bool = True
-) -> Expert:
-    """Packs this rank's shard of an MLP for `ops`, or the whole MLP if `sharded` is false."""
+def expert_reader(
+    builder: Builder, prefix: str, config: MLPConfig, names: ProjectionNames, sharded: bool = True
+) -> ExpertReader:
+    """Returns the reader of this rank's shard of an MLP, or of the whole MLP if `sharded` is false."""
     size = config.intermediate_size
     shard = builder.ranks.shard_range(size, SHARD_ALIGNMENT) if sharded else range(size)
     up_shape = size, config.hidden_size
     down_shape = config.hidden_size, size
     bias = config.mlp_bias
-    return Expert(
-        gate=ops.pack_projection(*read_column_shard(builder, f"{prefix}.{names.gate}", up_shape, shard, bias)),
-        up=ops.pack_projection(*read_column_shard(builder, f"{prefix}.{names.up}", up_shape, shard, bias)),
-        down=ops.pack_projection(*read_row_shard(builder, f"{prefix}.{names.down}", down_shape, shard, bias)),
+    return ExpertReader(
+        gate=partial(read_column_shard, builder, f"{prefix}.{names.gate}", up_shape, shard, bias),
+        up=partial(read_column_shard, builder, f"{prefix}.{names.up}", up_shape, shard, bias),
+        down=partial(read_row_shard, builder, f"{prefix}.{names.down}", down_shape, shard, bias),
     )

@@ -5,6 +5,7 @@ the routed experts whole instead. Either way, every rank sees all the tokens, an
 """
 
 import re
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from text_generation_kernels.moe import Routing, TopK
 from text_generation_server.layers.builder import Builder
 from text_generation_server.layers.configs import MLPConfig, MoEConfig
 from text_generation_server.layers.linear import ReplicatedLinear
-from text_generation_server.layers.mlp import HF_PROJECTION_NAMES, ProjectionNames, load_expert
+from text_generation_server.layers.mlp import HF_PROJECTION_NAMES, ProjectionNames, expert_reader
 
 # The ops skip an expert with this id.
 _ON_OTHER_RANK = -1
@@ -51,26 +52,32 @@ class MoE:
 
         expert = MLPConfig(config.hidden_size, config.moe_intermediate_size)
         routed = [
-            load_expert(
-                builder, ops, f"{prefix}.experts.{index}", expert, projection_names, sharded=not expert_parallel
-            )
+            expert_reader(builder, f"{prefix}.experts.{index}", expert, projection_names, sharded=not expert_parallel)
             for index in local_experts
         ]
         shared = None
         if config.n_shared_experts > 0:
             # A checkpoint stores all the shared experts as one wider MLP.
             merged = MLPConfig(config.hidden_size, config.moe_intermediate_size * config.n_shared_experts)
-            shared = load_expert(builder, ops, f"{prefix}.shared_experts", merged, projection_names)
-        self._experts = ops.pack_experts(routed, shared, config.swiglu_limit)
+            shared = ops.load_expert(expert_reader(builder, f"{prefix}.shared_experts", merged, projection_names))
+        self._experts = ops.load_experts(routed, shared, config.swiglu_limit, lambda x: self._route(x).ids)
 
     def __call__(self, x: Tensor, expert_ids: Tensor | None = None) -> Tensor:
         """With hash routing, `expert_ids` [tokens, top_k] fixes each token's experts, and the router weights them."""
+        return self._ranks.all_reduce(self._ops.experts(x, self._experts, self._route(x, expert_ids)))
+
+    def expect(self, get_expert_ids: Callable[[], Tensor]) -> None:
+        """Announces this step's `expert_ids` early, so that experts which are on disk can be read ahead."""
+        self._ops.expect(self._experts, lambda: self._local_ids(get_expert_ids()))
+
+    def _route(self, x: Tensor, expert_ids: Tensor | None = None) -> TopK:
         # The router runs in float32, because a rounded score can select a different expert.
         router_logits = self.gate(x.float())  # [tokens, n_routed_experts]
         topk = self._ops.route(router_logits, self._routing, expert_ids)
-        if self._expert_map is not None:
-            topk = TopK(self._expert_map[topk.ids].to(topk.ids.dtype), topk.weights)
-        return self._ranks.all_reduce(self._ops.experts(x, self._experts, topk))
+        return TopK(self._local_ids(topk.ids), topk.weights)
+
+    def _local_ids(self, ids: Tensor) -> Tensor:
+        return ids if self._expert_map is None else self._expert_map[ids].to(ids.dtype)
 
 
 def _routing(config: MoEConfig, correction_bias: Tensor | None) -> Routing:

@@ -4,6 +4,7 @@ It lists the model's matrices and their formats, and raises whatever error the h
 """
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -11,7 +12,8 @@ import torch
 from torch import Tensor
 
 from text_generation_kernels.layouts import Dense, Layout, Shape
-from text_generation_kernels.reference import ReferenceBackend
+from text_generation_kernels.moe import Expert, ExpertReader, RouterGuess
+from text_generation_kernels.reference import ReferenceBackend, ReferenceMoE
 from text_generation_server.distributed.parallel_state import Ranks
 from text_generation_server.layers.builder import Builder
 from text_generation_server.model_loader.build import build_model
@@ -50,6 +52,16 @@ class DryRunResult:
     other_bytes: int
     # The names of the tensors that the model deliberately leaves out.
     skipped: frozenset[str]
+    # The matrices of each of this rank's routed experts, which are among `matrices` too.
+    routed_experts: list[list[MatrixInfo]]
+    # The names of the tensors that a load reads, in its order.
+    tensor_order: list[str]
+
+    def used_tensors(self, with_routed_experts: bool) -> list[str]:
+        if with_routed_experts:
+            return self.tensor_order
+        routed = {name for expert in self.routed_experts for matrix in expert for name in matrix.format.tensors}
+        return [name for name in self.tensor_order if name not in routed]
 
     @property
     def distinct_matrices(self) -> list[MatrixInfo]:
@@ -70,9 +82,12 @@ def dry_run_model(source: ModelSource, ranks: Ranks, speculative: bool = False) 
     tensors = _ZeroTensors(source.headers, container=source.container())
     backend = DryRunBackend()
     matrices: list[MatrixInfo] = []
+    moe_ops = _ListingMoE(backend, matrices)
+    order: list[str] = []
+    tensors.on_first_use = order.append
     builder = Builder(
         backend=backend,
-        moe_ops=backend.moe,
+        moe_ops=moe_ops,
         weights=Weights(tensors, ranks),
         loader=_ListingLoader(source.loader, "linear", matrices),
         stored_loader=_ListingLoader(source.loader, "stored", matrices),
@@ -86,7 +101,7 @@ def dry_run_model(source: ModelSource, ranks: Ranks, speculative: bool = False) 
         raise StartupError(
             f"The model that {tensors.config_name} describes has no use for tensor {tensors.label(unused[0])}{others}"
         )
-    return DryRunResult(model, matrices, backend.other_bytes, frozenset(tensors.skipped))
+    return DryRunResult(model, matrices, backend.other_bytes, frozenset(tensors.skipped), moe_ops.routed_experts, order)
 
 
 class _ZeroTensors(Tensors):
@@ -121,6 +136,27 @@ class _ListingLoader(WeightsLoader):
             MatrixInfo(prefix, self.role, shape, stored_format, stored_bytes, len(rows) * len(columns))
         )
         return _Placeholder(torch.empty(len(rows), len(columns), device="meta"))
+
+
+class _ListingMoE(ReferenceMoE):
+    """MoE ops that note which of the listed `matrices` belong to routed experts."""
+
+    def __init__(self, backend: ReferenceBackend, matrices: list[MatrixInfo]) -> None:
+        super().__init__(backend)
+        self._matrices = matrices
+        self.routed_experts: list[list[MatrixInfo]] = []
+
+    def load_experts(
+        self,
+        routed: Sequence[ExpertReader],
+        shared: Expert | None,
+        swiglu_limit: float,
+        guess: RouterGuess | None = None,
+    ) -> None:
+        for reader in routed:
+            first = len(self._matrices)
+            self.load_expert(reader)
+            self.routed_experts.append(self._matrices[first:])
 
 
 class DryRunBackend(ReferenceBackend):

@@ -11,6 +11,7 @@ from torch import Tensor
 from text_generation_kernels.layouts import Dense, Shape
 from text_generation_server.checkpoint.config import Config, read_json, stored_dtype
 from text_generation_server.checkpoint.quant_config import read_quantization_config
+from text_generation_server.checkpoint.safetensors_headers import SAFETENSORS_FLOATS, Header
 from text_generation_server.distributed.parallel_state import Ranks
 from text_generation_server.layers.builder import Builder
 from text_generation_server.model_loader.build import build_model
@@ -21,7 +22,7 @@ from text_generation_server.system.errors import StartupError
 from text_generation_server.weights.formats import StoredFormatLoader
 from text_generation_server.weights.loader import LayerFormat, Weights, WeightsLoader
 from text_generation_server.weights.scales import MX_BLOCK, ScaleBlocks
-from text_generation_server.weights.tensors import SAFETENSORS_FLOATS, Header, Tensors
+from text_generation_server.weights.tensors import Tensors
 
 # With no weights files, nothing else bounds the work that a config can ask for. DeepSeek-V3 has about 92,000 tensors.
 _MAX_TENSORS = 500_000

@@ -1,24 +1,32 @@
 """Loading a model from a checkpoint, and quantising it on the way if `--quantize` asks for that."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 
 from text_generation_kernels.backend import Backend
-from text_generation_kernels.moe import ExpertStore, MoEOps
-from text_generation_server.checkpoint.quant_config import check_quantize_flag
+from text_generation_kernels.expert_store.budget import StoreBudget
+from text_generation_kernels.expert_store.store import DiskMoE
+from text_generation_kernels.moe import ExpertStore, IncrementalMoEOps, MoEOps, num_loader_threads
+from text_generation_server.checkpoint.placement import ShardWeights
+from text_generation_server.checkpoint.quant_config import Quantize, check_quantize_flag
 from text_generation_server.distributed.parallel_state import Ranks
 from text_generation_server.layers.builder import Builder
 from text_generation_server.model_loader.build import build_model
-from text_generation_server.model_loader.dry_run import dry_run_model
+from text_generation_server.model_loader.dry_run import DryRunResult, dry_run_model
+from text_generation_server.model_loader.progress import LoadProgress, ProgressCallback
+from text_generation_server.model_loader.sizes import shard_weights
 from text_generation_server.model_loader.source import ModelSource
 from text_generation_server.models.model import Model
 from text_generation_server.system.errors import StartupError
 from text_generation_server.weights.loader import Weights, WeightsLoader
-from text_generation_server.weights.quantize.blocks import INT8_GROUPS, LOAD_TIME_QUANTIZERS, BlockQuantizer
+from text_generation_server.weights.quantize.blocks import LOAD_TIME_QUANTIZERS
 from text_generation_server.weights.quantize.loader import QuantizingLoader
+from text_generation_server.weights.tensors import Tensors
 
 
 class LoadedModel(NamedTuple):
@@ -30,67 +38,122 @@ class LoadedModel(NamedTuple):
     expert_store: ExpertStore | None = None
 
 
+class ExpertsOnDisk(NamedTuple):
+    """The settings of a rank's expert store."""
+
+    # All the memory that the store may take.
+    cache_bytes: int
+    bypasses_page_cache: bool = False
+
+
+@dataclass(frozen=True)
+class CheckedModel:
+    """One rank's shard of a model that has passed a dry run, and of which no weight has been read yet."""
+
+    source: ModelSource
+    tensors: Tensors
+    backend: Backend
+    ranks: Ranks
+    dry_run: DryRunResult
+    speculative: bool
+    quantization: str | None
+    # The `--quantize` value to apply while loading, which is None if the checkpoint runs as it is stored.
+    load_time_quantize: Quantize | None
+
+    @classmethod
+    def open(cls, path: Path, backend: Backend, ranks: Ranks, quantize: str | None, speculative: bool) -> Self:
+        """`path` is a folder or a GGUF file. `speculative` includes the draft model, if there is one."""
+        source = ModelSource.open(path)
+        tensors = source.open_tensors()
+        # A dry run finds in a moment what would otherwise stop the load after minutes.
+        dry_run = dry_run_model(source, ranks)
+        # The draft model's format does not count as one of the checkpoint's.
+        stored_formats = dry_run.aliases
+        if speculative:
+            dry_run = _dry_run_with_draft_model(source, ranks)
+        quantization = quantize or next(iter(stored_formats), None)
+        load_time_quantize = _load_time_quantize(quantize, stored_formats)
+        return cls(source, tensors, backend, ranks, dry_run, speculative, quantization, load_time_quantize)
+
+    @property
+    def weights(self) -> ShardWeights:
+        """The memory that the weights will take."""
+        return shard_weights(self.dry_run, self.load_time_quantize, self.backend.holds_byte_for_each_code)
+
+    def load(
+        self,
+        on_progress: ProgressCallback = lambda _done, _total: None,
+        on_disk: ExpertsOnDisk | None = None,
+        moe_ops: MoEOps | None = None,
+    ) -> LoadedModel:
+        """Reads the weights. `moe_ops` runs the MoE layers' experts in place of the back end's own ops."""
+        tensors = self.tensors
+        moe_ops = moe_ops or self.backend.moe
+        store = self._expert_store(moe_ops, on_disk.cache_bytes) if on_disk else None
+        # float32 is the exact mode, so it leaves the head as it is stored.
+        quantizes_head = self.load_time_quantize and self.backend.dtype != torch.float32
+        builder = Builder(
+            backend=self.backend,
+            moe_ops=store or moe_ops,
+            weights=Weights(tensors, self.ranks),
+            loader=self._loader(self.load_time_quantize),
+            stored_loader=self.source.loader,
+            head_loader=self._loader(Quantize.INT8 if quantizes_head else None),
+            speculative=self.speculative,
+        )
+        names = self.dry_run.used_tensors(with_routed_experts=store is None)
+        sizes = {name: tensors.header(name).nbytes for name in names}
+        try:
+            with LoadProgress(sizes, on_progress, tensors.read_ahead) as progress:
+                tensors.on_first_use = progress.advance
+                model = build_model(self.source.model_config, builder)
+        except torch.OutOfMemoryError:
+            raise StartupError(
+                f"The weights do not fit in {self.backend.device}: raise --num-shard, or use --quantize"
+            ) from None
+        tensors.files.end_load(bypass_page_cache=bool(on_disk and on_disk.bypasses_page_cache))
+        return LoadedModel(model, self.quantization, store)
+
+    def _loader(self, quantize: Quantize | None) -> WeightsLoader:
+        if quantize is None:
+            return self.source.loader
+        # Only CUDA and ROCm devices are sure to have FP8 types, so for any other the CPU does the rounding.
+        device = self.backend.device if self.backend.device.type == "cuda" else None
+        native = partial(self.backend.quantize, quantize.value) if self.backend.quantize else None
+        return QuantizingLoader(self.source.loader, LOAD_TIME_QUANTIZERS[quantize], device, native)
+
+    def _expert_store(self, ops: MoEOps, cache_bytes: int) -> DiskMoE:
+        assert isinstance(ops, IncrementalMoEOps)
+        weights = self.weights
+        num_threads = num_loader_threads(torch.get_num_threads())
+        budget = StoreBudget.divide(cache_bytes, weights.largest_expert_bytes, weights.read_bytes, num_threads)
+        files = self.tensors.files
+        return DiskMoE(ops, budget, lambda: files.read_bytes)
+
+
 def load_model(
     path: Path,
     backend: Backend,
     ranks: Ranks,
     quantize: str | None = None,
-    on_progress: Callable[[float], None] = lambda _: None,
     speculative: bool = False,
+    on_disk: ExpertsOnDisk | None = None,
     moe_ops: MoEOps | None = None,
 ) -> LoadedModel:
-    """Loads this rank's shard of the model in `path`, which is a folder or a GGUF file.
+    """Checks and loads this rank's shard of a model, as `CheckedModel` does in two steps."""
+    return CheckedModel.open(path, backend, ranks, quantize, speculative).load(on_disk=on_disk, moe_ops=moe_ops)
 
-    `on_progress` is told the fraction of the checkpoint that has been read. `speculative` also loads the draft model,
-    if there is one. `moe_ops` runs the MoE layers' experts in place of the back end's own ops.
-    """
-    source = ModelSource.open(path)
-    # A dry run finds in a moment what would otherwise stop the load after minutes.
-    stored_formats = dry_run_model(source, ranks).aliases
-    if speculative:
-        _check_draft_model(source, ranks)
 
-    loader: WeightsLoader = source.loader
-    head_loader: WeightsLoader = source.loader
-    if quantizer := _choose_quantizer(quantize, stored_formats):
-        # Only CUDA and ROCm devices are sure to have FP8 types, so for any other the CPU does the rounding.
-        device = backend.device if backend.device.type == "cuda" else None
-        loader = QuantizingLoader(source.loader, quantizer, device)
-        # float32 is the exact mode, so it leaves the head as it is stored.
-        if backend.dtype != torch.float32:
-            head_loader = QuantizingLoader(source.loader, INT8_GROUPS, device)
-
-    tensors = source.open_tensors(on_progress)
-    builder = Builder(
-        backend=backend,
-        moe_ops=moe_ops or backend.moe,
-        weights=Weights(tensors, ranks),
-        loader=loader,
-        stored_loader=source.loader,
-        head_loader=head_loader,
-        speculative=speculative,
-    )
+def _dry_run_with_draft_model(source: ModelSource, ranks: Ranks) -> DryRunResult:
     try:
-        model = build_model(source.model_config, builder)
-    except torch.OutOfMemoryError:
-        raise StartupError(
-            f"The weights do not fit in {backend.device}: raise --num-shard, or use --quantize"
-        ) from None
-    tensors.close()
-    return LoadedModel(model, quantize or next(iter(stored_formats), None))
-
-
-def _check_draft_model(source: ModelSource, ranks: Ranks) -> None:
-    """Makes a second dry run, so that the draft model's format does not count as one of the checkpoint's."""
-    try:
-        dry_run_model(source, ranks, speculative=True)
+        return dry_run_model(source, ranks, speculative=True)
     except StartupError as error:
         raise StartupError(f"--speculate cannot use the checkpoint's MTP layer. {error}") from None
 
 
-def _choose_quantizer(quantize: str | None, stored_formats: Sequence[str]) -> BlockQuantizer | None:
+def _load_time_quantize(quantize: str | None, stored_formats: Sequence[str]) -> Quantize | None:
     if not quantize:
         return None
     check_quantize_flag(quantize, stored_formats)
     # A checkpoint that is already quantised runs as it is, including the layers that its maker left unquantised.
-    return None if stored_formats else LOAD_TIME_QUANTIZERS[quantize]
+    return None if stored_formats else Quantize(quantize)

@@ -8,6 +8,7 @@ from typing import Self
 from text_generation_server.checkpoint.config import Config
 from text_generation_server.checkpoint.files import local_checkpoint
 from text_generation_server.checkpoint.gguf.model import GgufModel, is_gguf, read_gguf
+from text_generation_server.checkpoint.safetensors_headers import Header, read_headers
 from text_generation_server.model_loader.configs import gguf_configs, read_configs
 from text_generation_server.models.configs.base import ModelConfig
 from text_generation_server.weights.formats import StoredFormatLoader
@@ -15,7 +16,7 @@ from text_generation_server.weights.fused_experts import split_experts
 from text_generation_server.weights.gguf.container import GgufFiles
 from text_generation_server.weights.gguf.loader import GgufLoader
 from text_generation_server.weights.loader import WeightsLoader
-from text_generation_server.weights.tensors import Container, Header, SafetensorsFiles, Tensors, read_headers
+from text_generation_server.weights.tensors import Container, SafetensorsFiles, Tensors
 
 
 @dataclass(frozen=True)
@@ -47,5 +48,8 @@ class ModelSource:
         files = GgufFiles(gguf, config.values)
         return cls(config, model_config, files.headers, GgufLoader(), lambda: files)
 
-    def open_tensors(self, on_progress: Callable[[float], None] = lambda _: None) -> Tensors:
-        return Tensors(self.headers, on_progress, self.container())
+    def open_tensors(self) -> Tensors:
+        """Opens all the files at once, so that any change to them from now on is noticed."""
+        tensors = Tensors(self.headers, self.container())
+        tensors.files.open({header.file for header in self.headers.values()})
+        return tensors

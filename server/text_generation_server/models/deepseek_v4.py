@@ -5,6 +5,7 @@ Layers and tensors have the names that DeepSeek publishes. `deepseek_v4_names.py
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from torch import Tensor
 
@@ -46,6 +47,11 @@ class DeepseekV4Layer:
             self.tid2eid = _load_hash_table(builder, f"{prefix}.ffn.gate.tid2eid", config)
         self.ffn = MoE(builder, f"{prefix}.ffn", moe_config, _PROJECTION_NAMES, correction_bias_name="bias")
 
+    def announce_experts(self, token_ids: Tensor) -> None:
+        """With hash routing, the tokens alone decide the experts, so they are known before any layer has run."""
+        if self.tid2eid is not None:
+            self.ffn.expect(partial(self._backend.gather_rows, token_ids, self.tid2eid))
+
     def forward(self, streams: Tensor, cache: LayerKVCache, batch: ForwardBatch, output_rows: Tensor | None) -> Tensor:
         """streams: [tokens, hc_mult, hidden_size]. If `output_rows` is given, only those rows go on after attention."""
         x, mixing = self.hc_attn.pre(streams)
@@ -85,6 +91,8 @@ class DeepseekV4(Model):
         return [layer.attn.kv_cache_specs for layer in self.layers]
 
     def forward(self, batch: ForwardBatch, caches: Sequence[LayerKVCache]) -> Tensor:
+        for layer in self.layers:
+            layer.announce_experts(batch.token_ids)
         # Every residual stream starts as a copy of the embedding.
         streams = self._backend.concat([self.vocabulary.embed(batch.token_ids)[:, None]] * self._hc_mult)
         streams = streams.view(-1, self._hc_mult, self.hidden_size)

@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.table import Table
 
+from text_generation_server.commands.inspect.machine import MachineFit
 from text_generation_server.commands.inspect.report import InspectReport, LayerGroup, ShardMemory, TensorType
 
 # Output that goes to a file or a pipe is given this width, so that no table row is wrapped.
@@ -40,6 +41,24 @@ def _print_text(report: InspectReport) -> None:
     console.print(_shards_table(report.shards))
     subject = "No weights were read. Stored as this config says, it" if report.from_config else "It"
     console.print(f"\n{subject} would load, with --num-shard from 1 to {report.shard_counts[-1]}.")
+    console.print(
+        f"\nOn this machine's CPU, with one shard and {decimal(report.this_machine[0].free_bytes)} of memory free:"
+    )
+    for fit in report.this_machine:
+        flag = f"With --quantize {fit.quantize}" if fit.quantize else "As stored"
+        console.print(f"  {flag}, {_describe_fit(fit)}", soft_wrap=True)
+
+
+def _describe_fit(fit: MachineFit) -> str:
+    total, resident = decimal(fit.resident_bytes + fit.expert_bytes), decimal(fit.resident_bytes)
+    if fit.runs == "memory":
+        return f"it would run in memory, with {total} of weights."
+    if fit.runs == "disk":
+        return (
+            f"it would run from disk, with {resident} resident and a cache of "
+            f"{decimal(fit.expert_cache_bytes)} for {decimal(fit.expert_bytes)} of routed experts."
+        )
+    return f"it would not run: {resident} of weights must be resident, and the shard needs room beside them."
 
 
 def _types_table(tensor_types: Sequence[TensorType]) -> Table:

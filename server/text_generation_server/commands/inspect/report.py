@@ -19,13 +19,15 @@ from text_generation_server.checkpoint.gguf.tokenizer import tokenizer_files
 from text_generation_server.checkpoint.hub import Download
 from text_generation_server.checkpoint.memory import WeightGroup, weight_bytes
 from text_generation_server.checkpoint.resolve import resolve
+from text_generation_server.checkpoint.tensor_sizes import safetensors_headers
+from text_generation_server.commands.inspect.machine import MachineFit, fit_to_machine
 from text_generation_server.distributed.parallel_state import Ranks
 from text_generation_server.model_loader.dry_run import DryRunResult, MatrixInfo, dry_run_model
 from text_generation_server.model_loader.from_config import source_from_config
 from text_generation_server.model_loader.source import ModelSource
 from text_generation_server.shard import kv_cache
 from text_generation_server.system.errors import StartupError
-from text_generation_server.weights.tensors import Header, read_headers
+from text_generation_server.system.resources import available_memory
 
 _LISTED_SHARD_COUNTS = (1, 2, 4, 8, 16)
 
@@ -86,6 +88,8 @@ class InspectReport:
     # Every `--num-shard` that would load.
     shard_counts: list[int] = field(default_factory=list)
     shards: list[ShardMemory] = field(default_factory=list)
+    # How one shard would run here on the CPU: as stored, and then with each `--quantize` that applies.
+    this_machine: list[MachineFit] = field(default_factory=list)
 
 
 def inspect_model(model: str, revision: str | None) -> InspectReport:
@@ -114,18 +118,7 @@ def _find_lone_config(model: str) -> Path | None:
 
 
 def _open_checkpoint(checkpoint: Checkpoint, download: Download | None) -> ModelSource:
-    """Opens a checkpoint. Of the weights files that are not in the cache, only the headers are downloaded."""
-    if download is None:
-        return ModelSource.open(checkpoint.folder)
-    headers: dict[str, Header] = {}
-    for file_name in checkpoint.weights:
-        file = checkpoint.folder / file_name
-        if file.exists():
-            headers |= read_headers([file])
-        else:
-            for name, tensor in download.repository.fetch_header(file_name, download.commit).items():
-                headers[name] = Header(file, tensor.dtype, tuple(tensor.shape))
-    return ModelSource.open(checkpoint.folder, headers)
+    return ModelSource.open(checkpoint.folder, safetensors_headers(checkpoint, download) if download else None)
 
 
 def _build_gguf_report(model: str, gguf: GgufModel) -> InspectReport:
@@ -142,6 +135,8 @@ def _build_gguf_report(model: str, gguf: GgufModel) -> InspectReport:
 
 def _build_report(model: str, source: ModelSource) -> InspectReport:
     config = source.model_config
+    # The dry runs take memory of their own.
+    free_bytes = available_memory()
     unsharded = dry_run_model(source, Ranks())
     matrices = unsharded.distinct_matrices
     max_num_shard = _max_num_shard(source, config.num_heads)
@@ -161,6 +156,7 @@ def _build_report(model: str, source: ModelSource) -> InspectReport:
         layers=_group_layers(matrices),
         shard_counts=list(range(1, max_num_shard + 1)),
         shards=shards,
+        this_machine=fit_to_machine(unsharded, config, free_bytes),
     )
 
 

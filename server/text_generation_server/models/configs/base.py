@@ -24,6 +24,11 @@ class ModelConfig:
         """The length of the longest sequence that can be served, which follows from the architecture's RoPE."""
         raise NotImplementedError
 
+    @property
+    def routed_share(self) -> float:
+        """The share of a layer's routed experts that one token uses, or zero if the model has none."""
+        return 0
+
 
 @dataclass(frozen=True)
 class DecoderConfig(ModelConfig):
@@ -36,6 +41,10 @@ class DecoderConfig(ModelConfig):
     @property
     def max_positions(self) -> int:
         return self.rope.max_positions
+
+    @property
+    def routed_share(self) -> float:
+        return max((mlp.routed_share for mlp in self.mlps if isinstance(mlp, MoEConfig)), default=0)
 
 
 def parse_common(config: Config) -> ModelConfig:

@@ -48,6 +48,10 @@ class DeepseekV4Config(ModelConfig):
     hash_layers: frozenset[int]
 
     @property
+    def routed_share(self) -> float:
+        return self.moe.routed_share
+
+    @property
     def max_positions(self) -> int:
         # With no scaling, `rope` limits nothing, because its layers see no further than their window.
         if self.rope.scaling is None:

@@ -1,0 +1,149 @@
+"""Decides whether a shard's routed experts stay in memory or on disk, and divides its memory in the second case."""
+
+from dataclasses import dataclass
+
+from rich.filesize import decimal
+
+from text_generation_server.system.errors import StartupError
+
+# A running shard needs this much beside its weights to hold them all, for a small step and a small KV cache.
+_IN_MEMORY_HEADROOM_BYTES = 600 * 10**6
+# This is for logits, the kernels' scratch memory, the router's requests, and the code of the libraries.
+_FIXED_BYTES = 256 << 20
+# A store that holds every expert takes about this multiple of their size.
+_STORE_OVERHEAD = 1.1
+# A token's activations are about this many float32s for each attention head, and for each hidden unit.
+_FLOATS_PER_HEAD = 1500
+_FLOATS_PER_HIDDEN_UNIT = 10
+# MLA's expanded form takes about this much for each head and each token of context, up to the back ends' limit.
+_EXPANDED_BYTES_PER_HEAD = 1800
+_MAX_EXPANDED_BYTES = 512 << 20
+
+# The KV cache gets this share of the spare memory, but is raised to a useful context if half of that memory will do.
+_KV_CACHE_SHARE = 0.1
+_USEFUL_CONTEXT_TOKENS = 8192
+_MIN_CONTEXT_TOKENS = 512
+# A step gets up to this share of the spare memory.
+_STEP_SHARE = 0.25
+_STEP_TOKENS = (8192, 4096, 2048, 1024, 512, 256)
+_USUAL_STEP_TOKENS = 1024
+
+
+@dataclass(frozen=True)
+class ShardWeights:
+    """The memory that one rank's weights take."""
+
+    # Everything but the routed experts.
+    resident_bytes: int
+    expert_bytes: int
+    # The size in the files of the matrices that this rank's experts are cut from.
+    stored_expert_bytes: int
+    largest_expert_bytes: int
+    # What a thread needs while it reads and packs one of an expert's matrices.
+    read_bytes: int
+
+
+@dataclass(frozen=True)
+class ShardNeeds:
+    """What decides the memory that one rank needs beside its weights."""
+
+    hidden_size: int
+    num_local_heads: int
+    kv_bytes_per_token: int
+    # The least KV cache that the model can run with, beyond its bytes per token.
+    min_sliding_window_bytes: int = 0
+
+    def step_bytes(self, num_tokens: int) -> int:
+        return 4 * num_tokens * (_FLOATS_PER_HEAD * self.num_local_heads + _FLOATS_PER_HIDDEN_UNIT * self.hidden_size)
+
+    def kv_cache_bytes(self, num_tokens: int) -> int:
+        full_bytes = num_tokens * self.kv_bytes_per_token
+        # Sliding-window blocks take up to half of a KV cache.
+        return 2 * max(full_bytes, self.min_sliding_window_bytes) if self.min_sliding_window_bytes else full_bytes
+
+    def context_bytes(self, num_tokens: int) -> int:
+        """Returns the size of a KV cache of `num_tokens`, and of what attention makes from it in a step."""
+        expanded_bytes = min(num_tokens * self.num_local_heads * _EXPANDED_BYTES_PER_HEAD, _MAX_EXPANDED_BYTES)
+        return self.kv_cache_bytes(num_tokens) + expanded_bytes
+
+
+@dataclass(frozen=True)
+class Requested:
+    """What the flags ask of one rank. None leaves the choice open."""
+
+    expert_cache_bytes: int | None = None
+    step_tokens: int | None = None
+    # The KV cache must hold `min_kv_tokens`, and has no use for more than `max_kv_tokens`.
+    min_kv_tokens: int | None = None
+    max_kv_tokens: int | None = None
+
+
+@dataclass(frozen=True)
+class DiskPlan:
+    """How a rank whose routed experts stay on disk divides its memory."""
+
+    expert_cache_bytes: int
+    kv_cache_bytes: int
+    step_tokens: int
+    # What is left for the kernel's page cache.
+    unused_bytes: int
+
+
+def fits_in_memory(weights: ShardWeights, free_bytes: int) -> bool:
+    """`free_bytes` is what is free once the shard has started, and before it has read any weights."""
+    return weights.resident_bytes + weights.expert_bytes + _IN_MEMORY_HEADROOM_BYTES <= free_bytes
+
+
+def plan_experts(weights: ShardWeights, needs: ShardNeeds, requested: Requested, free_bytes: int) -> DiskPlan | None:
+    """Returns None if all the weights are to be in memory. It refuses a model that cannot run in either way."""
+    if not weights.expert_bytes:
+        return None
+    wanted_context = needs.kv_cache_bytes(requested.min_kv_tokens or 0)
+    if requested.expert_cache_bytes is None and fits_in_memory(weights, free_bytes - wanted_context):
+        return None
+
+    one_expert = weights.largest_expert_bytes + weights.read_bytes
+    spare = free_bytes - weights.resident_bytes - _FIXED_BYTES - one_expert
+    kv_tokens = _choose_kv_tokens(needs, requested, spare)
+    # Each step of a prompt reads all that is not cached, so the less of the experts are cached, the longer it is.
+    cached_bytes = spare if requested.expert_cache_bytes is None else min(spare, requested.expert_cache_bytes)
+    uncached_share = max(1 - cached_bytes / weights.expert_bytes, 0)
+    step_tokens = requested.step_tokens or _choose_step_tokens(needs, spare, uncached_share)
+    left = (
+        spare
+        - needs.context_bytes(kv_tokens)
+        - needs.step_bytes(min(step_tokens, requested.max_kv_tokens or step_tokens))
+    )
+    if left < 0:
+        raise StartupError(
+            f"The model does not fit even with its routed experts on disk: a shard needs {decimal(free_bytes - left)} "
+            f"of memory, with {decimal(free_bytes)} free. The other weights take {decimal(weights.resident_bytes)}, "
+            f"and the rest is for a KV cache of {kv_tokens} tokens and a step of {step_tokens}"
+        )
+
+    available = one_expert + left
+    cache_bytes = available if requested.expert_cache_bytes is None else min(available, requested.expert_cache_bytes)
+    unused = available - max(min(cache_bytes, int(weights.expert_bytes * _STORE_OVERHEAD)), one_expert)
+    # The KV cache and the page cache share what the experts leave.
+    return DiskPlan(
+        cache_bytes,
+        needs.kv_cache_bytes(kv_tokens) + max(unused - _MAX_EXPANDED_BYTES, 0) // 2,
+        step_tokens,
+        unused // 2,
+    )
+
+
+def _choose_kv_tokens(needs: ShardNeeds, requested: Requested, spare_bytes: int) -> int:
+    useful = _USEFUL_CONTEXT_TOKENS
+    while useful > _MIN_CONTEXT_TOKENS and needs.context_bytes(useful) > spare_bytes / 2:
+        useful //= 2
+    wanted = max(int(spare_bytes * _KV_CACHE_SHARE) // needs.kv_bytes_per_token, useful)
+    return max(min(wanted, requested.max_kv_tokens or wanted), requested.min_kv_tokens or 0)
+
+
+def _choose_step_tokens(needs: ShardNeeds, spare_bytes: int, uncached_share: float) -> int:
+    for num_tokens in _STEP_TOKENS:
+        share = _STEP_SHARE * (uncached_share if num_tokens > _USUAL_STEP_TOKENS else 1)
+        if needs.step_bytes(num_tokens) <= share * spare_bytes:
+            break
+    return num_tokens

@@ -1,0 +1,42 @@
+"""The memory that a rank's weights will take, from a dry run."""
+
+import math
+
+from text_generation_server.checkpoint.memory import WeightGroup
+from text_generation_server.checkpoint.placement import ShardWeights
+from text_generation_server.checkpoint.quant_config import Quantize
+from text_generation_server.model_loader.dry_run import DryRunResult, MatrixInfo
+from text_generation_server.weights.read_buffers import buffer_bytes
+
+# Packing pads the matrices, and holds some scales in more bits than their format does.
+_PACKING_OVERHEAD = 1.06
+# A byte for each code, and room for the scales.
+_UNPACKED_BYTES_PER_WEIGHT = 1.25
+
+
+def shard_weights(dry_run: DryRunResult, quantize: Quantize | None = None, is_unpacked: bool = False) -> ShardWeights:
+    """`quantize` is what will be applied while loading, and `is_unpacked` says that each code will take a byte."""
+
+    def memory_bytes(matrix: MatrixInfo) -> int:
+        quantized_as = None if matrix.role == "stored" else matrix.role
+        group = WeightGroup(math.prod(matrix.shape), matrix.stored_bytes, quantized_as)
+        packed_bytes = group.shard(matrix.num_local_weights).memory_bytes(quantize) * _PACKING_OVERHEAD
+        return math.ceil(max(packed_bytes, is_unpacked * _UNPACKED_BYTES_PER_WEIGHT * matrix.num_local_weights))
+
+    def read_bytes(matrix: MatrixInfo) -> int:
+        # A shard of the inputs is cut from whole rows, and quantising makes a byte for each weight before packing.
+        is_cut = matrix.num_local_weights < math.prod(matrix.shape)
+        copied_bytes = matrix.stored_bytes * matrix.num_local_weights // math.prod(matrix.shape) if is_cut else 0
+        return buffer_bytes(matrix.stored_bytes) + copied_bytes + matrix.num_local_weights
+
+    # A tied head shares the embedding's memory, unless it is quantised.
+    matrices = dry_run.matrices if quantize else dry_run.distinct_matrices
+    routed = [matrix for expert in dry_run.routed_experts for matrix in expert]
+    expert_bytes = [sum(map(memory_bytes, expert)) for expert in dry_run.routed_experts]
+    return ShardWeights(
+        resident_bytes=sum(map(memory_bytes, matrices)) - sum(expert_bytes) + dry_run.other_bytes,
+        expert_bytes=sum(expert_bytes),
+        stored_expert_bytes=sum(matrix.stored_bytes for matrix in routed),
+        largest_expert_bytes=max(expert_bytes, default=0),
+        read_bytes=max(map(read_bytes, routed), default=0),
+    )
