@@ -41,6 +41,8 @@ class ShardWeights:
     largest_expert_bytes: int
     # What a thread needs while it reads and packs one of an expert's matrices.
     read_bytes: int
+    # The most that loading the resident weights takes at any moment, with the buffers that they are read into.
+    peak_load_bytes: int
 
 
 @dataclass(frozen=True)
@@ -85,13 +87,14 @@ class DiskPlan:
     expert_cache_bytes: int
     kv_cache_bytes: int
     step_tokens: int
-    # What is left for the kernel's page cache.
-    unused_bytes: int
+    # What is left for the kernel to cache the files in.
+    page_cache_bytes: int
 
 
 def fits_in_memory(weights: ShardWeights, free_bytes: int) -> bool:
     """`free_bytes` is what is free once the shard has started, and before it has read any weights."""
-    return weights.resident_bytes + weights.expert_bytes + _IN_MEMORY_HEADROOM_BYTES <= free_bytes
+    running_bytes = weights.resident_bytes + weights.expert_bytes + _IN_MEMORY_HEADROOM_BYTES
+    return max(running_bytes, weights.peak_load_bytes) <= free_bytes
 
 
 def plan_experts(weights: ShardWeights, needs: ShardNeeds, requested: Requested, free_bytes: int) -> DiskPlan | None:
@@ -109,28 +112,27 @@ def plan_experts(weights: ShardWeights, needs: ShardNeeds, requested: Requested,
     cached_bytes = spare if requested.expert_cache_bytes is None else min(spare, requested.expert_cache_bytes)
     uncached_share = max(1 - cached_bytes / weights.expert_bytes, 0)
     step_tokens = requested.step_tokens or _choose_step_tokens(needs, spare, uncached_share)
-    left = (
-        spare
-        - needs.context_bytes(kv_tokens)
-        - needs.step_bytes(min(step_tokens, requested.max_kv_tokens or step_tokens))
-    )
-    if left < 0:
+    # A step cannot have more tokens than the KV cache holds.
+    step_bytes = needs.step_bytes(min(step_tokens, requested.max_kv_tokens or step_tokens))
+    left = spare - needs.context_bytes(kv_tokens) - step_bytes
+    if left < 0 or weights.peak_load_bytes > free_bytes:
+        if requested.expert_cache_bytes is None and fits_in_memory(weights, free_bytes):
+            # A flag asks for too long a context, and the sizing of the KV cache will name it.
+            return None
+        needed = max(free_bytes - left, weights.peak_load_bytes)
         raise StartupError(
-            f"The model does not fit even with its routed experts on disk: a shard needs {decimal(free_bytes - left)} "
-            f"of memory, with {decimal(free_bytes)} free. The other weights take {decimal(weights.resident_bytes)}, "
-            f"and the rest is for a KV cache of {kv_tokens} tokens and a step of {step_tokens}"
+            f"The model is too big even with its routed experts on disk: each shard needs {decimal(needed)} of memory, "
+            f"with {decimal(free_bytes)} free. That is for {decimal(weights.resident_bytes)} of other weights, "
+            f"a KV cache of {kv_tokens} tokens (--max-total-tokens, --max-batch-total-tokens) "
+            f"and a step of {step_tokens} (--max-batch-prefill-tokens)"
         )
 
     available = one_expert + left
     cache_bytes = available if requested.expert_cache_bytes is None else min(available, requested.expert_cache_bytes)
-    unused = available - max(min(cache_bytes, int(weights.expert_bytes * _STORE_OVERHEAD)), one_expert)
-    # The KV cache and the page cache share what the experts leave.
-    return DiskPlan(
-        cache_bytes,
-        needs.kv_cache_bytes(kv_tokens) + max(unused - _MAX_EXPANDED_BYTES, 0) // 2,
-        step_tokens,
-        unused // 2,
-    )
+    store_bytes = max(min(cache_bytes, int(weights.expert_bytes * _STORE_OVERHEAD)), one_expert)
+    # The KV cache and the page cache share what the store leaves. A longer context may also expand to more.
+    half_unused = max(available - store_bytes - _MAX_EXPANDED_BYTES, 0) // 2
+    return DiskPlan(cache_bytes, needs.kv_cache_bytes(kv_tokens) + half_unused, step_tokens, half_unused)
 
 
 def _choose_kv_tokens(needs: ShardNeeds, requested: Requested, spare_bytes: int) -> int:

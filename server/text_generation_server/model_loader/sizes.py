@@ -12,6 +12,8 @@ from text_generation_server.weights.read_buffers import buffer_bytes
 _PACKING_OVERHEAD = 1.06
 # A byte for each code, and room for the scales.
 _UNPACKED_BYTES_PER_WEIGHT = 1.25
+# Packing holds scales in float32 for a moment, and a format may have one for each 16 weights.
+_WEIGHTS_PER_SCALE_BYTE = 4
 
 
 def shard_weights(dry_run: DryRunResult, quantize: Quantize | None = None, is_unpacked: bool = False) -> ShardWeights:
@@ -27,16 +29,29 @@ def shard_weights(dry_run: DryRunResult, quantize: Quantize | None = None, is_un
         # A shard of the inputs is cut from whole rows, and quantising makes a byte for each weight before packing.
         is_cut = matrix.num_local_weights < math.prod(matrix.shape)
         copied_bytes = matrix.stored_bytes * matrix.num_local_weights // math.prod(matrix.shape) if is_cut else 0
-        return buffer_bytes(matrix.stored_bytes) + copied_bytes + matrix.num_local_weights
+        code_bytes = matrix.num_local_weights if quantize and matrix.role != "stored" else 0
+        return (
+            buffer_bytes(matrix.stored_bytes)
+            + copied_bytes
+            + code_bytes
+            + matrix.num_local_weights // _WEIGHTS_PER_SCALE_BYTE
+        )
 
     # A tied head shares the embedding's memory, unless it is quantised.
     matrices = dry_run.matrices if quantize else dry_run.distinct_matrices
     routed = [matrix for expert in dry_run.routed_experts for matrix in expert]
     expert_bytes = [sum(map(memory_bytes, expert)) for expert in dry_run.routed_experts]
+    routed_prefixes = {matrix.prefix for matrix in routed}
+    loaded_bytes = peak_load_bytes = 0
+    for matrix in matrices:
+        if matrix.prefix not in routed_prefixes:
+            loaded_bytes += memory_bytes(matrix)
+            peak_load_bytes = max(peak_load_bytes, loaded_bytes + read_bytes(matrix))
     return ShardWeights(
-        resident_bytes=sum(map(memory_bytes, matrices)) - sum(expert_bytes) + dry_run.other_bytes,
+        resident_bytes=loaded_bytes + dry_run.other_bytes,
         expert_bytes=sum(expert_bytes),
         stored_expert_bytes=sum(matrix.stored_bytes for matrix in routed),
         largest_expert_bytes=max(expert_bytes, default=0),
         read_bytes=max(map(read_bytes, routed), default=0),
+        peak_load_bytes=peak_load_bytes,
     )

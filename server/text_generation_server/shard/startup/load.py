@@ -97,7 +97,7 @@ def _log_expectations(plan: DiskPlan, weights: ShardWeights, routed_share: float
 def _store_settings(plan: DiskPlan, weights: ShardWeights, ranks: Ranks) -> ExpertsOnDisk:
     # Ranks that each hold a slice of every expert read the same bytes, which the page cache fetches once for all.
     shares_reads = ranks.local_world_size > 1 and not ranks.expert_parallel
-    page_cache_helps = shares_reads or 2 * plan.unused_bytes >= weights.stored_expert_bytes
+    page_cache_helps = shares_reads or 2 * plan.page_cache_bytes >= weights.stored_expert_bytes
     return ExpertsOnDisk(plan.expert_cache_bytes, bypasses_page_cache=not page_cache_helps)
 
 
