@@ -39,6 +39,9 @@ def cluster(tmp_path_factory):
 def start(cluster, files, tmp_path):
     """Returns a context manager that runs each pod on its own host, with the model in a read-only claim of root's."""
     write_cache(tmp_path / "models/hub", "acme/tiny", files)
+    claims = {name: tmp_path / name for name in ("models", "prefixes")}
+    claims["prefixes"].mkdir()
+    claims["prefixes"].chmod(0o777)
     image = from_checkout("cpu", tmp_path / "image")
 
     @contextlib.contextmanager
@@ -47,7 +50,7 @@ def start(cluster, files, tmp_path):
         with network(len(pods)) as lan, contextlib.ExitStack() as stack:
             placed = list(zip(pods, lan.hosts, strict=True))
             names = {dns_name(pod): host.address for pod, host in placed if "subdomain" in pod["spec"]}
-            options = {"claims": {"models": tmp_path / "models"}, "secrets": secrets, "names": names}
+            options = {"claims": claims, "secrets": secrets, "names": names}
             servers = [stack.enter_context(run_pod(pod, image, host, tmp_path, **options)) for pod, host in placed]
             for server, pod in zip(servers, pods, strict=True):
                 server.wait_until(lambda s=server, p=pod: passes(s, p, "startupProbe"), "the pod had started")
@@ -94,11 +97,52 @@ def test_the_restricted_standard_warns_of_a_pod_that_runs_as_root(cluster):
         ({"replica": 2}, "replica"),
         ({"multiHost": {"nodes": 2}, "autoscaling": {"enabled": True}}, "does not work with multiHost"),
         ({"replicas": 2, "cache": {"size": "1Gi"}}, "set cache.accessMode to ReadWriteMany"),
+        ({"replicas": 2, "prefixCache": {"enabled": True, "size": "1Gi"}}, "set prefixCache.accessMode to ReadWriteMany"),
+        ({"prefixCache": {"enabled": True, "maxSize": "500m"}}, "maxSize"),
     ],
 )
 def test_values_that_cannot_work_are_refused(values, message):
     with pytest.raises(AssertionError, match=message):
         render(values=values)
+
+
+@pytest.mark.parametrize(
+    ("prefix_cache", "nodes", "claim"),
+    [
+        ({}, 1, None),
+        ({"existingClaim": "ours", "size": "12Gi"}, 1, "ours"),
+        ({"size": "12Gi"}, 1, "test-benthic-prefix-cache"),
+        ({"size": "12Gi"}, 2, "prefix-cache-test-benthic-0-0"),
+    ],
+)
+def test_the_prefix_cache_has_a_volume_of_its_own(cluster, prefix_cache, nodes, claim):
+    namespace = cluster.namespace()
+    values = {"prefixCache": {"enabled": True} | prefix_cache, "cache": {"size": "1Gi"}, "multiHost": {"nodes": nodes}}
+    assert cluster.install(namespace, values=values) == ""
+    spec = cluster.pods(namespace, nodes)[0]["spec"]
+    [volume] = [volume for volume in spec["volumes"] if volume["name"] == "prefix-cache"]
+    assert volume.get("persistentVolumeClaim", {}).get("claimName") == claim
+    claims = cluster.list(namespace, "persistentvolumeclaims")
+    sizes = {found["metadata"]["name"]: found["spec"]["resources"]["requests"]["storage"] for found in claims}
+    assert sizes.get(claim) == (None if claim in (None, "ours") else "12Gi")
+    assert "1Gi" in sizes.values()
+
+
+def test_the_prefix_cache_is_off_by_default_even_with_a_size():
+    assert "prefix-cache" not in json.dumps(render(values={"prefixCache": {"size": "12Gi"}}))
+
+
+def test_a_new_pod_finds_the_prefix_cache_of_the_one_before_it(cluster, start):
+    namespace = cluster.namespace()
+    cluster.install(namespace, values=OFFLINE_POD | {"prefixCache": {"enabled": True, "existingClaim": "prefixes"}})
+    [pod] = cluster.pods(namespace, 1)
+    for expected in (0, 64):
+        pod["metadata"]["name"] = f"pod-{expected}"
+        with start([pod]) as [server], http_client(server) as http:
+            usage = http.post("/v1/completions", json={"prompt": [7] * 70, "max_tokens": 1}).json()["usage"]
+            assert usage["prompt_tokens_details"]["cached_tokens"] == expected
+            process_one(server).terminate()
+            assert server.wait() == 0
 
 
 def test_the_longest_release_name_leaves_room_for_a_statefulsets_hash():

@@ -68,6 +68,11 @@ declare_metrics! {
     REFUSALS = "benthic_refused_requests_total" [STATUS], Kind::Counter, "Requests that were refused";
     DROPPED_LOG_LINES = "benthic_dropped_log_lines_total", Kind::Counter, "The router's log lines that nobody read";
 
+    DISK_HIT_TOKENS = "benthic_disk_prefix_cache_hit_tokens_total", Kind::Counter, "Tokens loaded from disk";
+    DISK_CACHE_BLOCKS = "benthic_disk_prefix_cache_blocks_total" [EVENT], Kind::Counter,
+        "Blocks of the prefix cache on disk, by what happened to them";
+    DISK_CACHE_BYTES = "benthic_disk_prefix_cache_bytes", Kind::Gauge, "The size of the prefix cache on disk";
+
     EXPERT_CACHE_HITS = "benthic_expert_cache_hits_total", Kind::Counter, "Experts that a step found in memory";
     EXPERT_CACHE_MISSES = "benthic_expert_cache_misses_total", Kind::Counter, "Experts that a step had to read";
     EXPERT_CACHE_READ_BYTES = "benthic_expert_cache_read_bytes_total", Kind::Counter, "Bytes of experts read from disk";
@@ -91,6 +96,8 @@ const DECODE: Label = Label { name: "method", values: &["decode"] };
 /// These are TGI's reasons. Only "chunking" is ever counted.
 const REASON: Label = Label { name: "reason", values: &["backpressure", "wait_exceeded", "chunking"] };
 const STATE: Label = Label { name: "state", values: &["held", "cached", "free"] };
+const EVENT: Label =
+    Label { name: "event", values: &["written", "read", "evicted", "dropped", "write_failed", "read_failed"] };
 const STATUS: Label = Label { name: "status", values: &REFUSAL_STATUSES };
 
 /// The HTTP statuses that `REFUSALS` counts.

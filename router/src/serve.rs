@@ -20,9 +20,13 @@ use crate::http::{self, Http};
 use crate::limits::{RequestLimits, TokenLimits};
 use crate::model_config::{ModelConfig, Replacements};
 use crate::protocol::InfoReply;
+use crate::scheduler::{DiskConnector, KvConnector};
 use crate::shards::Shards;
 use crate::text::Tokenizer;
 use crate::{monitoring, scheduler, traces};
+
+/// The wait for the step that carries the last requests' blocks to the KV connector. The launcher allows 3 s to exit.
+const LAST_STEP_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Everything that the router loads from files.
 ///
@@ -64,7 +68,7 @@ impl LoadedFiles {
 pub async fn serve(files: LoadedFiles, args: ServeArgs, request_limits: RequestLimits) -> Result<()> {
     let LoadedFiles { tokenizer, chat, defaults, keys, tls } = files;
     let mut stop_signal = pin!(stop_signal()?);
-    let (shards, shard_info) = tokio::select! {
+    let (mut shards, shard_info) = tokio::select! {
         connected = Shards::connect(&args.shard_address, args.step_timeout) => connected?,
         () = &mut stop_signal => return Ok(()),
     };
@@ -82,7 +86,11 @@ pub async fn serve(files: LoadedFiles, args: ServeArgs, request_limits: RequestL
     }
     let grammar_compiler = shards.grammar_compiler();
     let health = shards.health();
-    let (queue, engine) = step_loop(scheduler_config(&args, &shard_info), shards);
+    let has_connector = shard_info.has_kv_connector;
+    let connector: Option<Box<dyn KvConnector>> =
+        if has_connector { Some(Box::new(DiskConnector::new(shards.watch_connectors().await?))) } else { None };
+    let (queue, engine) = step_loop(scheduler_config(&args, &shard_info), connector, shards);
+    let idle = queue.clone().idle();
     let generator = Generator::new(
         tokenizer,
         token_limits,
@@ -124,6 +132,8 @@ pub async fn serve(files: LoadedFiles, args: ServeArgs, request_limits: RequestL
         let timeout = Duration::from_secs(args.graceful_termination_timeout.into());
         if time::timeout(timeout, http.stop_accepting().then(|()| drained)).await.is_err() {
             tracing::warn!("The requests that are still running after {timeout:?} get an error");
+        } else if has_connector {
+            let _ = time::timeout(LAST_STEP_TIMEOUT, idle).await;
         }
     };
     // When one future ends, the other is dropped. Dropping the step loop fails every unfinished request.

@@ -153,6 +153,7 @@ def serve(
     uds_path: Annotated[Path, typer.Option()],
     tcp_address: str | None = None,
     tokenizer_folder: Annotated[Path | None, typer.Option(help="Where tokenizer.json is, if not in PATH.")] = None,
+    checkpoint_digest: Annotated[str | None, typer.Option(help="What keys the prefix cache on disk.")] = None,
     json_output: bool = False,
 ) -> None:
     """Run one rank. Internal: only the launcher of the same version knows these options."""
@@ -164,7 +165,7 @@ def serve(
 
     endpoint = ShardEndpoint(uds_path, tcp_address, os.environ.get(SHARD_TOKEN_VARIABLE))
     with _exit_on_startup_error():
-        serve(path, ShardConfig.from_json(config), endpoint, tokenizer_folder)
+        serve(path, ShardConfig.from_json(config), endpoint, tokenizer_folder, checkpoint_digest)
 
 
 @contextmanager

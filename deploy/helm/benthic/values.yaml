@@ -72,6 +72,19 @@ cache:
   storageClass: ""
   accessMode: ReadWriteOnce
 
+# The prefix cache on disk, at /prefix-cache. It is off by default, because its files hold what users wrote.
+prefixCache:
+  enabled: false
+  # The most that each pod keeps, as a Kubernetes quantity. The volume must be a little larger.
+  maxSize: 10G
+  # A claim that all pods share. With neither a claim nor a size the volume is an emptyDir, which only outlives a
+  # restart of the container.
+  existingClaim: ""
+  # A size creates one claim for a Deployment, or one for each pod of a StatefulSet. Uninstalling keeps the claims.
+  size: ""
+  storageClass: ""
+  accessMode: ReadWriteOnce
+
 # The size of /dev/shm, which NCCL needs. The part in use counts towards the memory limit.
 sharedMemory: 1Gi
 

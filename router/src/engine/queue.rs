@@ -2,6 +2,7 @@
 
 use opentelemetry::Context;
 use tokio::sync::mpsc::{self, Receiver, Sender, UnboundedReceiver, UnboundedSender};
+use tokio::sync::watch;
 
 use super::telemetry::ShardSpans;
 use crate::limits::MAX_UNREAD_TOKENS;
@@ -21,13 +22,16 @@ pub(super) struct Listener {
 
 /// A handle that submits requests to the step loop.
 #[derive(Clone)]
-pub struct RequestQueue(UnboundedSender<Submission>);
+pub struct RequestQueue {
+    submissions: UnboundedSender<Submission>,
+    is_idle: watch::Receiver<bool>,
+}
 
 impl RequestQueue {
-    /// Returns the queue, and the end that the step loop reads.
-    pub(super) fn new() -> (Self, UnboundedReceiver<Submission>) {
-        let (sender, receiver) = mpsc::unbounded_channel();
-        (Self(sender), receiver)
+    /// Returns the queue, and the end that the step loop reads. `is_idle` follows `Scheduler::is_idle`.
+    pub(super) fn new(is_idle: watch::Receiver<bool>) -> (Self, UnboundedReceiver<Submission>) {
+        let (submissions, receiver) = mpsc::unbounded_channel();
+        (Self { submissions, is_idle }, receiver)
     }
 
     /// Submits a request. It takes a trace context for each of `Request::choices`, and returns a receiver for each.
@@ -43,17 +47,22 @@ impl RequestQueue {
             receivers.push(receiver);
         }
         // If the step loop has ended, the listeners are dropped here, which closes the receivers.
-        let _ = self.0.send(Submission { request, listeners });
+        let _ = self.submissions.send(Submission { request, listeners });
         receivers
     }
 
     /// True once the step loop has ended.
     pub fn is_closed(&self) -> bool {
-        self.0.is_closed()
+        self.submissions.is_closed()
     }
 
     /// Waits until the step loop has ended.
     pub async fn closed(&self) {
-        self.0.closed().await;
+        self.submissions.closed().await;
+    }
+
+    /// Waits until the shards have heard of every sequence's end, or the step loop has ended.
+    pub async fn idle(mut self) {
+        let _ = self.is_idle.wait_for(|&is_idle| is_idle).await;
     }
 }

@@ -6,25 +6,32 @@ use std::time::Instant;
 
 use anyhow::Result;
 use tokio::sync::mpsc::UnboundedReceiver;
+use tokio::sync::watch;
 
 use super::queue::{Listener, RequestQueue, Submission};
 use super::telemetry::{AnsweredStep, StepMetrics};
 use crate::protocol::StepReply;
-use crate::scheduler::{Config, Event, Scheduler, SequenceId};
-use crate::shards::{CheckpointChanged, Shards};
+use crate::scheduler::{Config, Event, KvConnector, Scheduler, SequenceId};
+use crate::shards::{CheckpointChanged, ShardMessage, Shards};
 
 /// The clients' error when a weights file has changed. The file's path is for the operator, so only the log has it.
 const CHECKPOINT_CHANGED: &str = "the model's files changed on disk, and the server is stopping";
 
 /// Returns a request queue and the future that serves it. The future ends only if a shard fails.
-pub fn step_loop(config: Config, shards: Shards) -> (RequestQueue, impl Future<Output = Result<Infallible>>) {
-    let (queue, submissions) = RequestQueue::new();
+pub fn step_loop(
+    config: Config,
+    connector: Option<Box<dyn KvConnector>>,
+    shards: Shards,
+) -> (RequestQueue, impl Future<Output = Result<Infallible>>) {
+    let is_idle = watch::Sender::new(true);
+    let (queue, submissions) = RequestQueue::new(is_idle.subscribe());
     let step_loop = StepLoop {
-        scheduler: Scheduler::new(config),
+        scheduler: Scheduler::new(config, connector),
         metrics: StepMetrics::new(config),
         shards,
         submissions,
         listeners: HashMap::new(),
+        is_idle,
     };
     (queue, step_loop.run())
 }
@@ -37,18 +44,20 @@ struct StepLoop {
     /// to tell a lost shard from a full channel.
     submissions: UnboundedReceiver<Submission>,
     listeners: HashMap<SequenceId, Listener>,
+    is_idle: watch::Sender<bool>,
 }
 
 impl StepLoop {
     async fn run(mut self) -> Result<Infallible> {
         loop {
             self.metrics.record_stats(self.scheduler.stats());
+            self.is_idle.send_replace(self.scheduler.is_idle());
             let mut answered_step = None;
             tokio::select! {
-                reply = self.shards.receive() => {
-                    let reply = reply.inspect_err(|error| self.on_shards_lost(error))?;
-                    answered_step = self.commit(reply)?;
-                }
+                message = self.shards.receive() => match message.inspect_err(|error| self.on_shards_lost(error))? {
+                    ShardMessage::Reply(reply) => answered_step = self.commit(reply)?,
+                    ShardMessage::Report(report) => self.scheduler.update_connector(report),
+                },
                 Some(submission) = self.submissions.recv() => self.submit(submission),
             }
             while let Ok(submission) = self.submissions.try_recv() {
@@ -106,7 +115,7 @@ impl StepLoop {
 
     /// Cancels the sequences whose receivers were dropped.
     ///
-    /// A dropped receiver need not wake the loop: while any sequence lives, a reply is on its way.
+    /// A dropped receiver need not wake the loop: while any sequence lives, a reply or a load's result is on its way.
     fn cancel_abandoned(&mut self) {
         for (id, _) in self.listeners.extract_if(|_, listener| listener.events.is_closed()) {
             self.scheduler.cancel(id);

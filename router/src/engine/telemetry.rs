@@ -123,6 +123,7 @@ impl StepMetrics {
         gauge!(monitoring::CACHE_BLOCKS, "state" => "cached").set(stats.blocks.cached as f64);
         gauge!(monitoring::CACHE_BLOCKS, "state" => "free").set(stats.blocks.free as f64);
         counter!(monitoring::PREEMPTIONS).absolute(stats.num_preemptions);
+        counter!(monitoring::DISK_HIT_TOKENS).absolute(stats.num_loaded_tokens);
     }
 }
 

@@ -25,6 +25,9 @@ impl Scheduler {
         let hit = self.kv_cache.find_prefix(group.peek_next()?.reusable_hashes());
         let num_shared_blocks = hit.full.iter().filter(|&&block| self.kv_cache.full.ref_count(block) > 0).count();
         let victims = self.victims_to_admit(group, num_shared_blocks)?;
+        if self.should_wait_to_load(group) {
+            return None;
+        }
 
         for (_, earlier) in self.groups.range_mut(..group_id) {
             if earlier.num_running == 0 {
@@ -50,24 +53,37 @@ impl Scheduler {
         })
     }
 
-    /// Moves a group's next sequence from waiting to running, with the blocks of its prefix hit.
+    /// Moves a group's next sequence from waiting to running, with the blocks of its prefix hit or of its load.
     fn start_next_sequence(&mut self, group_id: GroupId) -> Option<&mut RunningSequence> {
-        let group = self.groups.get_mut(&group_id)?;
-        let (mut sequence, copied_logprobs) = group.pop_next()?;
-        // The prefix is looked up again, because the copied log-probabilities make more of it reusable.
-        let hit = self.kv_cache.find_prefix(sequence.reusable_hashes());
-        if !sequence.has_started {
-            sequence.has_started = true;
-            let cached_tokens = hit.full.len() * self.config.block_size;
-            self.events.push((sequence.id, Event::Started { cached_tokens }));
+        let (sequence, copied_logprobs) = self.groups.get_mut(&group_id)?.pop_next()?;
+        let (id, index) = (sequence.id, self.running.len());
+        self.running.push(RunningSequence::new(sequence, self.next_step_id));
+        // Copied log-probabilities must follow `Started`, which a load would put off.
+        let is_loading = copied_logprobs.is_empty() && self.start_load(index);
+        if !is_loading {
+            self.take_prefix_hit(index);
         }
         if let Some(progress) = Progress::from_prompt_logprobs(copied_logprobs) {
-            self.events.push((sequence.id, Event::Progress(progress)));
+            self.events.push((id, Event::Progress(progress)));
         }
-        let running = RunningSequence::new(sequence, self.next_step_id, hit, &mut self.kv_cache);
-        group.on_admitted(&running);
-        self.running.push(running);
+        self.groups.get_mut(&group_id)?.on_admitted(&self.running[index]);
         self.running.last_mut()
+    }
+
+    /// Starts a running sequence from the longest prefix that is cached now.
+    pub(super) fn take_prefix_hit(&mut self, index: usize) {
+        // The prefix is looked up again, because copied log-probabilities or a load make more of it reusable.
+        let hashes = self.running[index].sequence.reusable_hashes();
+        let mut hit = self.kv_cache.find_prefix(hashes);
+        hit.num_matched = hit.num_matched.max(self.find_external(hashes).num_matched);
+        let running = &mut self.running[index];
+        if !running.sequence.has_started {
+            running.sequence.has_started = true;
+            let cached_tokens = hit.full.len() * self.config.block_size;
+            self.events.push((running.sequence.id, Event::Started { cached_tokens }));
+        }
+        running.start_from(hit, &mut self.kv_cache);
+        self.store_prefix_hit(index);
     }
 
     /// The sequences to preempt so that a group's next one fits, often none. Returns `None` if it cannot fit.

@@ -45,7 +45,7 @@ impl Scheduler {
         for (&id, group) in &self.groups {
             let Some(next) = group.peek_next() else { continue };
             let num_tokens: usize = group.waiting.iter().map(|sequence| sequence.tokens.len()).sum();
-            let num_cached_blocks = self.kv_cache.full.estimate_prefix_length(next.reusable_hashes(), 0);
+            let num_cached_blocks = self.estimate_hit_length(next.reusable_hashes());
             backlog.insert(id, num_tokens - num_cached_blocks * self.config.block_size);
         }
         for running in self.running.iter().filter(|running| running.num_ungranted_tokens() > 0) {

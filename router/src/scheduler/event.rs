@@ -5,7 +5,8 @@ use crate::protocol::Token;
 /// An event in a sequence's life. `Started` comes first, and a stop reason or `Failed` comes last.
 #[derive(Debug)]
 pub enum Event {
-    /// The sequence was admitted for the first time. A readmission after preemption is not reported.
+    /// The sequence was admitted for the first time, and any load of its prefix has ended. A readmission
+    /// after preemption is not reported.
     Started { cached_tokens: usize },
     /// The shards computed more of the sequence.
     Progress(Progress),

@@ -5,11 +5,13 @@
 //! the engine calls `Scheduler::plan` to get a step, and `Scheduler::commit` with the shards' reply.
 //!
 //! Planning is spread over `budget`, `admission`, `preemption` and `drafts`. Block allocation, the prefix cache and
-//! eviction are in `kv_cache`. `docs/internals/scheduler.md` gives the rules and their reasons.
+//! eviction are in `kv_cache`. `transfers` stores and loads blocks through a `connector`.
+//! `docs/internals/scheduler.md` gives the rules and their reasons.
 
 mod admission;
 mod budget;
 mod config;
+mod connector;
 mod drafts;
 mod event;
 mod group;
@@ -20,12 +22,14 @@ mod running;
 mod sequence;
 #[cfg(test)]
 mod tests;
+mod transfers;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::mem;
 use std::ops::Range;
 
 pub use self::config::Config;
+pub use self::connector::{DiskConnector, KvConnector};
 pub use self::event::{Event, Progress, StopReason};
 use self::group::SequenceGroup;
 use self::kv_cache::{BlockUsage, KvCacheManager};
@@ -43,6 +47,8 @@ pub struct SchedulerStats {
     pub blocks: BlockUsage,
     /// The number of preemptions since the router started.
     pub num_preemptions: u64,
+    /// The number of tokens by which loads have lengthened prefix hits since the router started.
+    pub num_loaded_tokens: u64,
 }
 
 /// The error for a reply that breaks the shard protocol. It holds the reply's step id.
@@ -54,6 +60,7 @@ pub struct MismatchedReply(u64);
 pub struct Scheduler {
     config: Config,
     kv_cache: KvCacheManager,
+    connector: Option<Box<dyn KvConnector>>,
     /// The unfinished requests, in order of arrival. Each group has its own waiting queue.
     groups: BTreeMap<GroupId, SequenceGroup>,
     /// The running sequences, in order of admission.
@@ -65,14 +72,17 @@ pub struct Scheduler {
     next_step_id: u64,
     next_sequence_id: SequenceId,
     num_preemptions: u64,
+    num_loaded_tokens: u64,
     events: Vec<(SequenceId, Event)>,
 }
 
 impl Scheduler {
-    pub fn new(config: Config) -> Self {
+    /// A connector extends the prefix cache, so it is ignored if `config` turns that off.
+    pub fn new(config: Config, connector: Option<Box<dyn KvConnector>>) -> Self {
         Self {
             config,
             kv_cache: KvCacheManager::new(&config),
+            connector: connector.filter(|_| config.enable_prefix_caching),
             groups: BTreeMap::new(),
             running: Vec::new(),
             released: Vec::new(),
@@ -80,6 +90,7 @@ impl Scheduler {
             next_step_id: 0,
             next_sequence_id: 0,
             num_preemptions: 0,
+            num_loaded_tokens: 0,
             events: Vec::new(),
         }
     }
@@ -118,7 +129,13 @@ impl Scheduler {
             num_running: self.running.len(),
             blocks: self.kv_cache.full.usage(),
             num_preemptions: self.num_preemptions,
+            num_loaded_tokens: self.num_loaded_tokens,
         }
+    }
+
+    /// True if every sequence has ended, and the shards have answered the step that says so.
+    pub fn is_idle(&self) -> bool {
+        self.groups.is_empty() && self.released.is_empty() && self.in_flight.is_empty()
     }
 
     /// Takes the events since the last call, oldest first.
@@ -139,13 +156,14 @@ impl Scheduler {
 
         let released = mem::take(&mut self.released);
         let admitted = self.new_admissions();
-        if chunks.is_empty() && admitted.is_empty() && released.is_empty() {
+        let transfers = self.connector.as_mut().and_then(|connector| connector.take_transfers());
+        if chunks.is_empty() && admitted.is_empty() && released.is_empty() && transfers.is_none() {
             return None;
         }
         let step_id = self.next_step_id;
         self.next_step_id += 1;
         self.in_flight.push_back(chunks.clone());
-        Some(StepRequest { step_id, released, admitted, chunks })
+        Some(StepRequest { step_id, released, admitted, chunks, transfers })
     }
 
     /// Turns each sequence's granted tokens into a chunk, and allocates its blocks. Also returns whether all fit.
@@ -220,6 +238,7 @@ impl Scheduler {
 
     fn commit_chunk(&mut self, index: usize, chunk: &Chunk, result: ChunkResult) {
         let running = &mut self.running[index];
+        let num_filled_before = running.num_filled_blocks();
         let mut has_ended = false;
         // A failed chunk still yields the tokens that were sampled before the failure.
         if result.error.is_none() || !result.sampled.is_empty() {
@@ -232,11 +251,14 @@ impl Scheduler {
             group.on_progress(running, &progress);
             has_ended = progress.iter().any(|progress| progress.stop_reason.is_some());
             self.events.extend(progress.into_iter().map(|progress| (chunk.sequence_id, Event::Progress(progress))));
+            self.store_filled_blocks(index, num_filled_before);
         }
         // A failure after the sequence's end is ignored: only a draft token would have reached that position.
         if !has_ended && let Some(message) = result.error {
             // The blocks that it only read leave the prefix cache too, since one of them may have caused the failure.
+            let running = &self.running[index];
             self.kv_cache.uncache_table(&running.block_table, &running.sequence.block_hashes);
+            self.discard_blocks(index);
             self.events.push((chunk.sequence_id, Event::Failed(message)));
             has_ended = true;
         }
@@ -254,6 +276,7 @@ impl Scheduler {
     /// A step in flight may still write to those blocks, which is safe. The shards run steps in order, so the next
     /// owner writes later, and no step writes to a block that is in the prefix cache.
     fn remove_running(&mut self, index: usize) -> Sequence {
+        self.end_transfers(index);
         let mut running = self.running.remove(index);
         self.kv_cache.truncate(&mut running.block_table, 0);
         // The shards never hear of a sequence that is preempted in the step that admits it.

@@ -3,7 +3,7 @@
 use std::mem;
 
 use super::event::{Progress, StopReason};
-use super::kv_cache::{BlockTable, KvCacheManager, PrefixHit};
+use super::kv_cache::{BlockTable, KvCacheManager, PrefixHit, TableEntry};
 use super::sequence::Sequence;
 use crate::protocol::{Chunk, Token};
 
@@ -17,8 +17,12 @@ pub struct RunningSequence {
     pub admission_step: u64,
     /// Its share of the token budget in the step that is being planned.
     pub num_granted_tokens: usize,
-    /// The table has just enough blocks for `num_planned_tokens`.
+    /// The table has just enough blocks for `num_planned_tokens`, except during a load.
     pub block_table: BlockTable,
+    /// The entries of `block_table` that the KV connector is filling. Nothing is computed until it has finished.
+    pub loading: Vec<TableEntry>,
+    /// The length of its prefix hit. During a load, it is that of the hit that needs no load.
+    pub num_hit_blocks: usize,
     /// The number of leading entries of `block_table` that the shards have been sent.
     num_sent_blocks: usize,
     /// The number of blocks after those that the shards still list, although they have gone back to the pool.
@@ -32,20 +36,38 @@ pub struct RunningSequence {
 }
 
 impl RunningSequence {
-    pub fn new(sequence: Sequence, admission_step: u64, hit: PrefixHit, kv_cache: &mut KvCacheManager) -> Self {
-        let num_cached_tokens = hit.full.len() * sequence.block_size;
-        let block_table = kv_cache.new_block_table(hit, sequence.num_shareable_prompt_blocks());
+    /// Makes a sequence with no blocks, which `start_from` then gives it.
+    pub fn new(sequence: Sequence, admission_step: u64) -> Self {
         Self {
             sequence,
             admission_step,
             num_granted_tokens: 0,
-            block_table,
+            block_table: BlockTable::default(),
+            loading: Vec::new(),
+            num_hit_blocks: 0,
             num_sent_blocks: 0,
             num_dropped_blocks: 0,
-            num_computed_tokens: num_cached_tokens,
-            num_planned_tokens: num_cached_tokens,
+            num_computed_tokens: 0,
+            num_planned_tokens: 0,
             num_output_placeholders: 0,
         }
+    }
+
+    /// Takes the blocks of a prefix hit, whose tokens then count as computed. The block table must be empty.
+    pub fn start_from(&mut self, hit: PrefixHit, kv_cache: &mut KvCacheManager) {
+        self.num_hit_blocks = hit.full.len();
+        self.num_computed_tokens = self.num_hit_blocks * self.sequence.block_size;
+        self.num_planned_tokens = self.num_computed_tokens;
+        self.block_table = kv_cache.new_block_table(hit, self.sequence.num_shareable_prompt_blocks());
+    }
+
+    pub fn is_loading(&self) -> bool {
+        !self.loading.is_empty()
+    }
+
+    /// The number of leading blocks whose every position is computed.
+    pub fn num_filled_blocks(&self) -> usize {
+        self.num_computed_tokens / self.sequence.block_size
     }
 
     /// The tokens that the shards will have once the steps in flight have run.
@@ -54,7 +76,12 @@ impl RunningSequence {
     }
 
     /// The known tokens that no step has been planned to compute: one in decode, and more in prefill.
+    ///
+    /// There are none during a load, since it is not yet known where the computation will start.
     pub fn num_uncomputed_tokens(&self) -> usize {
+        if self.is_loading() {
+            return 0;
+        }
         self.num_known_tokens().min(self.sequence.max_computed_tokens()) - self.num_planned_tokens
     }
 

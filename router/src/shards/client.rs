@@ -1,11 +1,11 @@
-//! The sharded client: it sends each step to every rank, and returns rank 0's reply.
+//! The sharded client: it sends each step to every rank, and returns rank 0's reply and every KV connector's reports.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use futures_util::stream::{self, BoxStream, SelectAll};
-use futures_util::{StreamExt, TryStreamExt};
+use futures_util::{Stream, StreamExt, TryStreamExt};
 use tokio::sync::mpsc::{self, UnboundedSender};
 use tokio::time::{self, Interval, MissedTickBehavior};
 use tokio_stream::wrappers::UnboundedReceiverStream;
@@ -13,11 +13,11 @@ use tonic::Status;
 
 use super::compiler::GrammarCompiler;
 use super::connection::{Client, connect};
-use super::expert_cache::ExpertCacheMetrics;
+use super::rank_metrics::RankMetrics;
 use super::watchdog::{TICK, Watchdog};
 use crate::health::{Health, ShardState};
 use crate::limits::flag_default;
-use crate::protocol::{InfoReply, InfoRequest, StepReply, StepRequest};
+use crate::protocol::{ConnectorReport, InfoReply, InfoRequest, StepReply, StepRequest, WatchConnectorRequest};
 
 /// The launcher has already seen the shards listen, so only a firewall or a frozen shard takes this long.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
@@ -27,11 +27,17 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 #[error("{0}")]
 pub struct CheckpointChanged(String);
 
+/// A message for the scheduler.
+pub enum ShardMessage {
+    Reply(StepReply),
+    Report(ConnectorReport),
+}
+
 /// A message from one rank.
 struct RankMessage {
     rank: usize,
-    /// The reply to a step, or `None` if the message answers a ping.
-    reply: Option<StepReply>,
+    /// This is `None` in the answer to a ping.
+    body: Option<ShardMessage>,
 }
 
 type MessageStream = BoxStream<'static, Result<RankMessage>>;
@@ -46,7 +52,7 @@ pub struct Shards {
     watchdog: Watchdog,
     ticks: Interval,
     health: Arc<Health>,
-    expert_cache: ExpertCacheMetrics,
+    metrics: RankMetrics,
 }
 
 impl Drop for Shards {
@@ -62,15 +68,32 @@ impl Shards {
     pub async fn connect(addresses: &[String], step_timeout_secs: Option<u32>) -> Result<(Self, InfoReply)> {
         let (clients, info) = connect_all(addresses).await?;
         let watchdog = Watchdog::new(clients.len(), step_timeout_secs.unwrap_or(default_step_timeout_secs(&info)));
-        let expert_cache = ExpertCacheMetrics::new(clients.len());
+        let metrics = RankMetrics::new(clients.len());
         let (step_senders, messages) =
             clients.iter().enumerate().map(|(rank, client)| open_step_call(rank, client.clone())).unzip();
         let mut ticks = time::interval(TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        Ok((
-            Self { clients, step_senders, messages, watchdog, ticks, health: Arc::new(Health::new()), expert_cache },
-            info,
-        ))
+        Ok((Self { clients, step_senders, messages, watchdog, ticks, health: Arc::new(Health::new()), metrics }, info))
+    }
+
+    /// Subscribes to the ranks' KV connectors, and returns the first report of each. `receive` returns the later ones.
+    pub async fn watch_connectors(&mut self) -> Result<Vec<ConnectorReport>> {
+        let mut first_reports = Vec::new();
+        for (rank, client) in self.clients.iter_mut().enumerate() {
+            let lost = move |status| lost_shard_error(rank, &status);
+            let subscribe = async {
+                let mut reports = client.watch_connector(WatchConnectorRequest {}).await?.into_inner();
+                Ok((reports.message().await?, reports))
+            };
+            let subscribed = time::timeout(CONNECT_TIMEOUT, subscribe).await;
+            let (first, reports) =
+                subscribed.with_context(|| format!("shard {rank} has not answered"))?.map_err(lost)?;
+            let first = first.with_context(|| format!("shard {rank} stopped serving"))?;
+            self.metrics.record_connector(rank, first.stats.unwrap_or_default());
+            first_reports.push(first);
+            self.messages.push(rank_messages(rank, reports.map_ok(ShardMessage::Report)));
+        }
+        Ok(first_reports)
     }
 
     pub fn grammar_compiler(&self) -> GrammarCompiler {
@@ -90,29 +113,42 @@ impl Shards {
         }
     }
 
-    /// Returns rank 0's next reply, or an error as soon as any rank is lost or times out. It is cancel safe.
-    pub async fn receive(&mut self) -> Result<StepReply> {
+    /// Returns the next message, or an error as soon as any rank is lost or times out. It is cancel safe.
+    pub async fn receive(&mut self) -> Result<ShardMessage> {
         loop {
             tokio::select! {
                 message = self.messages.next() => {
-                    let RankMessage { rank, reply } = message.context("no shard is left")??;
+                    let RankMessage { rank, body } = message.context("no shard is left")??;
                     self.watchdog.on_message(rank);
-                    let Some(reply) = reply else { continue };
-                    if let Some(message) = reply.checkpoint_error {
-                        return Err(CheckpointChanged(message).into());
-                    }
-                    if let Some(stats) = reply.expert_cache {
-                        self.expert_cache.record(rank, stats);
-                    }
-                    // The other ranks' results are the same.
-                    if rank == 0 {
-                        self.watchdog.on_step_answered();
-                        return Ok(reply);
+                    if let Some(body) = body && self.record(rank, &body)? {
+                        return Ok(body);
                     }
                 }
                 _ = self.ticks.tick() => self.tick_watchdog()?,
             }
         }
+    }
+
+    /// Records a rank's message, and returns whether the scheduler needs it.
+    fn record(&mut self, rank: usize, message: &ShardMessage) -> Result<bool> {
+        let reply = match message {
+            ShardMessage::Reply(reply) => reply,
+            ShardMessage::Report(report) => {
+                self.metrics.record_connector(rank, report.stats.unwrap_or_default());
+                return Ok(true);
+            }
+        };
+        if let Some(message) = &reply.checkpoint_error {
+            return Err(CheckpointChanged(message.clone()).into());
+        }
+        if let Some(stats) = reply.expert_cache {
+            self.metrics.record_expert_cache(rank, stats);
+        }
+        // The other ranks' results are the same as rank 0's.
+        if rank == 0 {
+            self.watchdog.on_step_answered();
+        }
+        Ok(rank == 0)
     }
 
     /// Advances the watchdog, and pings the ranks that have gone silent with an `Info` call.
@@ -122,7 +158,7 @@ impl Shards {
             let mut client = self.clients[rank].clone();
             let ping = async move {
                 client.info(InfoRequest {}).await.map_err(|status| lost_shard_error(rank, &status))?;
-                Ok(RankMessage { rank, reply: None })
+                Ok(RankMessage { rank, body: None })
             };
             self.messages.push(stream::once(ping).boxed());
         }
@@ -188,13 +224,19 @@ fn open_step_call(rank: usize, mut client: Client) -> (UnboundedSender<StepReque
     let (sender, receiver) = mpsc::unbounded_channel();
     // The call is not awaited here, because a server may hold back its headers until it has a first reply.
     let call = async move { client.step(UnboundedReceiverStream::new(receiver)).await };
-    let replies = stream::once(call)
-        .map_ok(tonic::Response::into_inner)
-        .try_flatten()
-        .map_ok(move |reply| RankMessage { rank, reply: Some(reply) })
+    let replies = stream::once(call).map_ok(tonic::Response::into_inner).try_flatten();
+    (sender, rank_messages(rank, replies.map_ok(ShardMessage::Reply)))
+}
+
+/// Tags the messages of a call that should never end with their rank, and adds an error for its end.
+fn rank_messages(
+    rank: usize,
+    call: impl Stream<Item = Result<ShardMessage, Status>> + Send + 'static,
+) -> MessageStream {
+    call.map_ok(move |body| RankMessage { rank, body: Some(body) })
         .map_err(move |status| lost_shard_error(rank, &status))
-        .chain(stream::iter([Err(anyhow!("shard {rank} stopped serving"))]));
-    (sender, replies.boxed())
+        .chain(stream::iter([Err(anyhow!("shard {rank} stopped serving"))]))
+        .boxed()
 }
 
 fn lost_shard_error(rank: usize, status: &Status) -> anyhow::Error {

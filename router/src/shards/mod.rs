@@ -3,8 +3,8 @@
 mod client;
 mod compiler;
 mod connection;
-mod expert_cache;
+mod rank_metrics;
 mod watchdog;
 
-pub use self::client::{CheckpointChanged, Shards};
+pub use self::client::{CheckpointChanged, ShardMessage, Shards};
 pub use self::compiler::{CompileResult, GrammarCompiler};

@@ -156,6 +156,13 @@ def test_flags_reach_the_shards(invoke):
     )
 
 
+def test_the_prefix_caches_folder_reaches_the_shards_as_a_path(invoke):
+    settings, _ = invoke(MODEL_ID="m", HOME="/home/me", PREFIX_CACHE_DIR="~/kv", PREFIX_CACHE_SIZE="2GiB")
+    command = shard_command(settings, CHECKPOINT, Path("/s"), None, "abc")
+    assert config_in(command) == ShardConfig(prefix_cache_dir=Path("/home/me/kv"), prefix_cache_size=2 << 30)
+    assert "--checkpoint-digest=abc" in command
+
+
 def test_with_no_flags_the_shards_get_the_default_config(invoke):
     settings, _ = invoke(MODEL_ID="m")
     assert config_in(shard_command(settings, CHECKPOINT, Path("/s"), None)) == ShardConfig()

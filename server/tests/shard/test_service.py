@@ -9,15 +9,20 @@ from loguru import logger
 
 from text_generation_kernels.moe import ExpertCacheStats
 from text_generation_server.shard import shard_pb2 as pb
-from text_generation_server.shard.proto_conversion import reply_to_proto, step_from_proto
+from text_generation_server.shard.kv_connector.reports import ConnectorReport, ConnectorStats, LoadResult
+from text_generation_server.shard.proto_conversion import reply_to_proto, report_to_proto, step_from_proto
 from text_generation_server.shard.sampling.params import LogprobsMode, SamplingParams
 from text_generation_server.shard.service import ShardInfo, ShardService, overlapped
 from text_generation_server.shard.step import (
     Admission,
     ChunkResult,
+    KeyedBlock,
+    KVTransfers,
+    Load,
     ScheduledChunk,
     StepInput,
     StepOutput,
+    Store,
     Token,
     TopLogprob,
 )
@@ -66,6 +71,12 @@ def test_nothing_runs_once_it_is_closed():
         (ScheduledChunk._fields, pb.Chunk),
         (Token._fields, pb.Token),
         (StepOutput._fields, pb.StepReply),
+        (KVTransfers._fields, pb.KvTransfers),
+        (KeyedBlock._fields, pb.KeyedBlock),
+        (Store._fields, pb.Store),
+        (Load._fields, pb.Load),
+        (ConnectorReport._fields, pb.ConnectorReport),
+        ([field.name for field in fields(ConnectorStats)], pb.ConnectorStats),
         (ExpertCacheStats._fields, pb.ExpertCacheStats),
         ([field.name for field in fields(SamplingParams)], pb.SamplingParams),
         ([field.name for field in fields(ChunkResult)], pb.ChunkResult),
@@ -105,6 +116,18 @@ def test_every_field_of_a_result_reaches_the_router():
     }
     expected = pb.StepReply(step_id=6, results=[first, {"sequence_id": 5}], compute_nanoseconds=7)
     assert reply_to_proto(StepOutput(6, results, 7)) == expected
+
+
+def test_every_field_of_the_connectors_messages_is_converted():
+    block = KeyedBlock(b"key", True, 2, 3)
+    stores = [{"sequence_id": 4, "block": block._asdict(), "is_new": True}]
+    loads = [{"load_id": 5, "sequence_id": 6, "blocks": [block._asdict()]}]
+    request = pb.StepRequest(transfers={"discarded": [b"old"], "stores": stores, "loads": loads})
+    assert step_from_proto(request).transfers == KVTransfers([b"old"], [Store(4, block, True)], [Load(5, 6, [block])])
+
+    report = report_to_proto(ConnectorReport([b"a"], [b"b"], [LoadResult(1, 2)], ConnectorStats(read=3)))
+    results = [{"load_id": 1, "num_loaded": 2}]
+    assert report == pb.ConnectorReport(added=[b"a"], removed=[b"b"], loads=results, stats={"read": 3})
 
 
 def test_each_reply_has_the_expert_stores_totals():

@@ -19,11 +19,18 @@ _ROUTER = "text-generation-router"
 _ROUTER_MALLOC_DEFAULTS = {"MALLOC_ARENA_MAX": "1", "MALLOC_MMAP_THRESHOLD_": str(2**20)}
 
 
-def shard_command(settings: Settings, checkpoint: Checkpoint, uds_path: Path, tcp_address: str | None) -> list[str]:
+def shard_command(
+    settings: Settings,
+    checkpoint: Checkpoint,
+    uds_path: Path,
+    tcp_address: str | None,
+    checkpoint_digest: str | None = None,
+) -> list[str]:
     arguments = _as_arguments(
         uds_path=uds_path,
         tcp_address=tcp_address,
         tokenizer_folder=checkpoint.converted_folder,
+        checkpoint_digest=checkpoint_digest,
         json_output=settings.json_output,
         config=settings.shard_config.to_json(),
     )

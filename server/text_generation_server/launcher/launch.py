@@ -9,11 +9,13 @@ from rich.filesize import decimal
 
 from text_generation_server.launcher.addresses import probe_port
 from text_generation_server.launcher.args.settings import Settings
+from text_generation_server.launcher.checkpoint_digest import CheckpointDigest
 from text_generation_server.launcher.instruction_set import detect_instruction_set
 from text_generation_server.launcher.node import Node
 from text_generation_server.launcher.preflight import run_preflight
 from text_generation_server.launcher.scratch import fallback_env, reserve_sockets, scratch_folder
 from text_generation_server.launcher.supervisor import Supervisor
+from text_generation_server.shard.kv_connector.folder import open_private_folder
 from text_generation_server.system.gpus import query_nvidia_smi
 from text_generation_server.system.resources import available_memory, usable_cores
 from text_generation_server.system.sockets import HTTP_FLAGS, MASTER_FLAGS
@@ -26,6 +28,7 @@ def launch(settings: Settings) -> None:
     # A shard would find a wrong BENTHIC_MAX_ISA only after the download.
     detect_instruction_set()
     _check_ports(settings)
+    cache_folder = open_private_folder(settings.prefix_cache_dir) if settings.prefix_cache_dir else None
     socket_prefix = settings.shard_uds_path
     # On a read-only root, the folder that the user chose for the sockets may be the only writable one.
     fallback_folders = [socket_prefix.parent] if socket_prefix else []
@@ -34,8 +37,9 @@ def launch(settings: Settings) -> None:
         reserve_sockets(socket_prefix or scratch / "shard", settings.local_ranks) as uds_paths,
     ):
         checkpoint = run_preflight(settings, scratch)
+        digest = CheckpointDigest.compute(checkpoint, cache_folder) if cache_folder else None
         with Supervisor(os.environ | fallback_env(scratch), json_output=settings.json_output) as supervisor:
-            Node(settings, checkpoint, uds_paths, supervisor).run()
+            Node(settings, checkpoint, uds_paths, supervisor, digest).run()
 
 
 def _check_ports(settings: Settings) -> None:

@@ -29,6 +29,7 @@ from text_generation_server.launcher.addresses import (
 )
 from text_generation_server.launcher.args.settings import Settings
 from text_generation_server.launcher.banner import log_banner
+from text_generation_server.launcher.checkpoint_digest import CheckpointDigest
 from text_generation_server.launcher.commands import router_command, router_env, shard_command
 from text_generation_server.launcher.multinode.channel import sign
 from text_generation_server.launcher.multinode.handshake import accept_followers, handshake_fields, join_leader
@@ -51,6 +52,8 @@ class Node:
     # The Unix socket of each of this host's ranks, in order.
     uds_paths: Sequence[Path]
     supervisor: Supervisor
+    # It is set if the prefix cache is kept on disk.
+    digest: CheckpointDigest | None
 
     def run(self) -> None:
         """Serves until the supervisor raises KeyboardInterrupt or ChildError."""
@@ -147,10 +150,13 @@ class Node:
         if should_colorize() and not settings.json_output:
             # A shard writes to a pipe, so it cannot tell that the log goes to a terminal.
             env["FORCE_COLOR"] = "1"
+        digest = self.digest.value if self.digest else None
         for rank, uds_path in zip(settings.local_ranks, self.uds_paths, strict=True):
-            command = shard_command(settings, self.checkpoint, uds_path, tcp_addresses.get(rank))
-            self.supervisor.start(f"Shard {rank}", command, env | {"RANK": str(rank)})
+            command = shard_command(settings, self.checkpoint, uds_path, tcp_addresses.get(rank), digest)
+            self.supervisor.start(f"Shard {rank}", command, env | {"RANK": str(rank)}, flushes=digest is not None)
         self.supervisor.wait_until(lambda: all(map(is_listening, self.uds_paths)))
+        if self.digest:
+            self.digest.check_unchanged()
 
     def _shard_token(self, run_id: str) -> str:
         """Derives the shards' bearer token from the shared secret, so that the launchers never send it."""

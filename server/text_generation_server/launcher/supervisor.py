@@ -12,12 +12,17 @@ from typing import Self
 
 from loguru import logger
 
+from text_generation_server.shard.settings import FLUSH_SIGNAL
 from text_generation_server.system.errors import StartupError
 from text_generation_server.system.logs import relay_output
 from text_generation_server.system.signals import stop_signals
 
 # A process gets this long to exit if it has no requests to finish, or has only to send their clients an error.
 EXIT_TIMEOUT_SECONDS = 3
+# After a clean stop, the shards get this long to finish writing the prefix cache to disk.
+_FLUSH_TIMEOUT_SECONDS = 60
+# For this long a flush goes unannounced, and ignores Ctrl-C, which a wrapper script may deliver a second time.
+_QUICK_FLUSH_SECONDS = 1
 # The first exit that the supervisor sees may be the effect of another, or of a signal that is also on its way to the
 # launcher. It waits this long for the cause to show.
 _SETTLE_SECONDS = 0.2
@@ -34,6 +39,7 @@ class ChildError(StartupError):
 class _Child:
     name: str
     process: subprocess.Popen[bytes]
+    flushes: bool = False
 
     @property
     def is_running(self) -> bool:
@@ -53,6 +59,7 @@ class Supervisor:
         # Signal handlers and other threads put an item here to end the main thread's sleep.
         self._wake_ups: SimpleQueue[None] = SimpleQueue()
         self._received_signals: set[int] = set()
+        self._num_interrupts = 0
         self._reported_failures: list[str] = []
         self._children: list[_Child] = []
         self._relay_threads: list[Thread] = []
@@ -61,7 +68,7 @@ class Supervisor:
         # The handlers are never restored: the launcher exits after the block, and a repeated signal must not disturb
         # its cleaning up.
         for signal_number in stop_signals():
-            signal.signal(signal_number, lambda received, _: self.request_stop(received))
+            signal.signal(signal_number, self._on_stop_signal)
         signal.signal(signal.SIGCHLD, lambda *_: self._wake_ups.put(None))
 
         # A killed launcher cannot clean up, but its end of this pipe closes, and the watchdog then kills the process
@@ -70,9 +77,11 @@ class Supervisor:
         self._watchdog = _Child("The watchdog", watchdog)
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         try:
-            # A shard holds nothing worth saving, and an orderly exit would wait for a step or a collective to end.
+            if error_type is KeyboardInterrupt:
+                self._flush([child for child in self._children if child.flushes])
+            # A shard holds nothing else worth saving, and an orderly exit would wait for a step or a collective to end.
             self._kill(self._children)
         finally:
             # This closes the watchdog's pipe, which ends any processes that the children started themselves.
@@ -80,11 +89,13 @@ class Supervisor:
             for thread in self._relay_threads:
                 thread.join(EXIT_TIMEOUT_SECONDS)
 
-    def start(self, name: str, command: Sequence[str], env: Mapping[str, str], *, relayed: bool = True) -> None:
+    def start(
+        self, name: str, command: Sequence[str], env: Mapping[str, str], *, relayed: bool = True, flushes: bool = False
+    ) -> None:
         """Starts a child, with `env` added to the base environment.
 
         A `relayed` child prints into a pipe that the launcher always reads, so not even its native libraries can
-        block on a full stdout.
+        block on a full stdout. A child that `flushes` gets time to write its prefix cache before a clean stop.
         """
         logger.debug("Starting {}: {}", name, command)
         process = subprocess.Popen(
@@ -95,7 +106,7 @@ class Supervisor:
             stderr=subprocess.STDOUT if relayed else None,
             process_group=self._watchdog.process.pid,
         )
-        self._children.append(_Child(name, process))
+        self._children.append(_Child(name, process, flushes))
         if process.stdout:
             thread = Thread(target=relay_output, args=(name, process.stdout, self._json_output), daemon=True)
             self._relay_threads.append(thread)
@@ -170,6 +181,31 @@ class Supervisor:
             raise KeyboardInterrupt
         if has_failed:
             raise self._child_error()
+
+    def _on_stop_signal(self, signal_number: int, _frame: object) -> None:
+        if signal_number == signal.SIGINT:
+            self._num_interrupts += 1
+        self.request_stop(signal_number)
+
+    def _flush(self, children: Sequence[_Child]) -> None:
+        """Asks the children to flush and exit. Waits until they have, or until the timeout or a further Ctrl-C."""
+
+        def have_exited(timeout: float, gives_up: Callable[[], bool] = lambda: False) -> bool:
+            deadline = time.monotonic() + timeout
+            while any(child.is_running for child in children):
+                if gives_up() or time.monotonic() >= deadline:
+                    return False
+                self._sleep(_POLL_SECONDS)
+            return True
+
+        for child in children:
+            child.process.send_signal(FLUSH_SIGNAL)
+        if have_exited(_QUICK_FLUSH_SECONDS):
+            return
+        num_interrupts = self._num_interrupts
+        logger.info("Stopping once the prefix cache is written to disk; Ctrl-C stops at once")
+        if not have_exited(_FLUSH_TIMEOUT_SECONDS, gives_up=lambda: self._num_interrupts > num_interrupts):
+            logger.warning("The last blocks of the prefix cache may not have been written")
 
     def _sleep(self, seconds: float) -> None:
         with suppress(Empty):

@@ -41,14 +41,14 @@ def blocks_for(num_tokens: int) -> int:
 
 def window_blocks(model: Model) -> int:
     """Returns how many sliding-window blocks before its own a token may read, or 0 if the model has no such blocks."""
-    windows = [spec.sliding_window for spec in _all_specs(model) if spec.sliding_window]
+    windows = [spec.sliding_window for spec in all_specs(model) if spec.sliding_window]
     return max(1, blocks_for(max(windows) - 1)) if windows else 0
 
 
 def block_bytes(model: Model, dtype: torch.dtype, cache_dtype: torch.dtype) -> BlockCounts:
     """Returns the size of one block of each pool, over all layers."""
     full = sliding_window = 0
-    for spec in _all_specs(model):
+    for spec in all_specs(model):
         size = math.prod(_block_shape(spec)) * (cache_dtype if spec.may_be_fp8 else dtype).itemsize
         if spec.sliding_window:
             sliding_window += size
@@ -81,7 +81,8 @@ def _draft_specs(model: Model) -> Sequence[Sequence[KVCacheSpec]]:
     return model.draft_model.kv_cache_specs if model.draft_model else []
 
 
-def _all_specs(model: Model) -> list[KVCacheSpec]:
+def all_specs(model: Model) -> list[KVCacheSpec]:
+    """Returns the specs in the order of `KVCache.tensors`."""
     return [spec for layer in (*model.kv_cache_specs, *_draft_specs(model)) for spec in layer]
 
 

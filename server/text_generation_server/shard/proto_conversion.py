@@ -1,8 +1,21 @@
-"""Conversions between the Step call's protobuf messages and the worker's plain data."""
+"""Conversions between the protobuf messages and the plain data of the worker and the KV connector."""
+
+from dataclasses import asdict
 
 from text_generation_server.shard import shard_pb2 as pb
+from text_generation_server.shard.kv_connector.reports import ConnectorReport
 from text_generation_server.shard.sampling.params import LogprobsMode, SamplingParams
-from text_generation_server.shard.step import Admission, ScheduledChunk, StepInput, StepOutput, Token
+from text_generation_server.shard.step import (
+    Admission,
+    KeyedBlock,
+    KVTransfers,
+    Load,
+    ScheduledChunk,
+    StepInput,
+    StepOutput,
+    Store,
+    Token,
+)
 
 _LOGPROBS_MODES = {
     pb.LOGPROBS_NONE: LogprobsMode.NONE,
@@ -17,6 +30,7 @@ def step_from_proto(request: pb.StepRequest) -> StepInput:
         released=request.released[:],
         admitted=[_admission(admission) for admission in request.admitted[:]],
         chunks=[_chunk(chunk) for chunk in request.chunks[:]],
+        transfers=_transfers(request.transfers) if request.HasField("transfers") else None,
     )
 
 
@@ -39,6 +53,23 @@ def reply_to_proto(output: StepOutput) -> pb.StepReply:
         for token in result.sampled:
             _fill_token(message.sampled.add(), token)
     return reply
+
+
+def report_to_proto(report: ConnectorReport) -> pb.ConnectorReport:
+    loads = [result._asdict() for result in report.loads]
+    return pb.ConnectorReport(added=report.added, removed=report.removed, loads=loads, stats=asdict(report.stats))
+
+
+def _transfers(transfers: pb.KvTransfers) -> KVTransfers:
+    return KVTransfers(
+        discarded=transfers.discarded[:],
+        stores=[Store(store.sequence_id, _keyed_block(store.block), store.is_new) for store in transfers.stores],
+        loads=[Load(load.load_id, load.sequence_id, list(map(_keyed_block, load.blocks))) for load in transfers.loads],
+    )
+
+
+def _keyed_block(block: pb.KeyedBlock) -> KeyedBlock:
+    return KeyedBlock(block.key, block.is_sliding_window, block.block_id, block.table_index)
 
 
 def _admission(admission: pb.Admission) -> Admission:

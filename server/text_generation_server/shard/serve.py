@@ -1,6 +1,8 @@
 """A shard's entry point, which loads the model, warms up and serves."""
 
 import gc
+import os
+import signal
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,8 +14,9 @@ from text_generation_kernels.backend import Backend
 from text_generation_server.distributed import rendezvous
 from text_generation_server.models.model import Model
 from text_generation_server.shard import kv_cache
+from text_generation_server.shard.kv_connector.factory import make_connector
 from text_generation_server.shard.service import ShardInfo, ShardService, start_server
-from text_generation_server.shard.settings import ShardConfig, ShardEndpoint
+from text_generation_server.shard.settings import FLUSH_SIGNAL, ShardConfig, ShardEndpoint
 from text_generation_server.shard.startup import warmup
 from text_generation_server.shard.startup.device import choose_backend, num_threads
 from text_generation_server.shard.startup.initialize import initialize_worker
@@ -28,15 +31,35 @@ class Shard(NamedTuple):
 
     model: Model
     backend: Backend
+    service: ShardService
     server: grpc.Server
 
 
-def serve(path: Path, config: ShardConfig, endpoint: ShardEndpoint, tokenizer_folder: Path | None = None) -> None:
-    start_shard(path, config, endpoint, tokenizer_folder).server.wait_for_termination()
+def serve(
+    path: Path,
+    config: ShardConfig,
+    endpoint: ShardEndpoint,
+    tokenizer_folder: Path | None,
+    checkpoint_digest: str | None,
+) -> None:
+    shard = start_shard(path, config, endpoint, tokenizer_folder, checkpoint_digest)
+
+    def flush_and_exit(*_: object) -> None:
+        shard.service.flush()
+        # An orderly exit would wait for a step, a collective or a disk that hangs.
+        os._exit(0)
+
+    # Until now there was nothing to flush, and the signal just ended the process.
+    signal.signal(FLUSH_SIGNAL, flush_and_exit)
+    shard.server.wait_for_termination()
 
 
 def start_shard(
-    path: Path, config: ShardConfig, endpoint: ShardEndpoint, tokenizer_folder: Path | None = None
+    path: Path,
+    config: ShardConfig,
+    endpoint: ShardEndpoint,
+    tokenizer_folder: Path | None = None,
+    checkpoint_digest: str | None = None,
 ) -> Shard:
     ranks = rendezvous.ranks_from_environment(config.expert_parallel)
     torch.set_num_threads(num_threads(ranks))
@@ -55,6 +78,7 @@ def start_shard(
     structured_output = StructuredOutputManager(tokenizer_folder or path, model.vocabulary.size, ranks)
     worker, num_blocks = initialize_worker(model, backend, ranks, config, structured_output)
     warmup.run_trial_request(worker)
+    connector = make_connector(worker.model_runner, ranks, config, checkpoint_digest)
     info = ShardInfo(
         rank=ranks.rank,
         world_size=ranks.world_size,
@@ -70,8 +94,9 @@ def start_shard(
         num_sliding_window_blocks=num_blocks.sliding_window,
         max_step_tokens=config.step_tokens,
         reads_experts_from_disk=loaded.expert_store is not None,
+        has_kv_connector=connector is not None,
     )
-    service = ShardService(info, worker, loaded.expert_store)
+    service = ShardService(info, worker, loaded.expert_store, connector)
     # A full garbage collection would walk all that torch and the model have built, and stall a step.
     gc.freeze()
-    return Shard(model, backend, start_server(service, endpoint, config.max_concurrent_requests))
+    return Shard(model, backend, service, start_server(service, endpoint, config.max_concurrent_requests))

@@ -17,7 +17,8 @@ from loguru import logger
 
 from text_generation_kernels.moe import ExpertStore
 from text_generation_server.shard import shard_pb2 as pb
-from text_generation_server.shard.proto_conversion import reply_to_proto, step_from_proto
+from text_generation_server.shard.kv_connector.base import KVConnector
+from text_generation_server.shard.proto_conversion import reply_to_proto, report_to_proto, step_from_proto
 from text_generation_server.shard.settings import ShardEndpoint
 from text_generation_server.shard.step import StepInput, StepOutput
 from text_generation_server.shard.structured_output.sandbox.messages import GrammarError
@@ -30,6 +31,8 @@ Output = TypeVar("Output")
 
 # Every request may hold a thread while its grammar compiles. These are left for the steps and the router's probes.
 _SPARE_THREADS = 16
+# A flush waits this long for the steps that have arrived, since they may carry stores. A long prefill is not awaited.
+_LAST_STEPS_SECONDS = 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,16 +53,25 @@ class ShardInfo:
     num_sliding_window_blocks: int
     max_step_tokens: int
     reads_experts_from_disk: bool
+    has_kv_connector: bool
 
 
 class ShardService:
-    """The handlers of the Info, Compile and Step calls."""
+    """The handlers of the Info, Compile, Step and WatchConnector calls."""
 
-    def __init__(self, info: ShardInfo, worker: Worker, expert_store: ExpertStore | None = None) -> None:
+    def __init__(
+        self,
+        info: ShardInfo,
+        worker: Worker,
+        expert_store: ExpertStore | None = None,
+        connector: KVConnector | None = None,
+    ) -> None:
         self._info = pb.InfoReply(**asdict(info))
         self._worker = worker
         self._expert_store = expert_store
+        self._connector = connector
         self._checkpoint_error: str | None = None
+        self._is_stopping = False
         # The KV cache belongs to one router at a time.
         self._in_use = threading.Lock()
 
@@ -86,7 +98,23 @@ class ShardService:
                 yield from map(reply_to_proto, outputs)
         finally:
             self._worker.release_all()
+            if self._connector:
+                self._connector.release_all()
             self._in_use.release()
+
+    def watch_connector(
+        self, request: pb.WatchConnectorRequest, context: grpc.ServicerContext
+    ) -> Iterator[pb.ConnectorReport]:
+        if self._connector is None:
+            context.abort(grpc.StatusCode.FAILED_PRECONDITION, "this shard has no KV connector")
+        return map(report_to_proto, self._connector.reports(context.is_active))
+
+    def flush(self) -> None:
+        """Writes out the connector's pending stores, once the router has gone. No router can use the shard after it."""
+        self._is_stopping = True
+        self._in_use.acquire(timeout=_LAST_STEPS_SECONDS)
+        if self._connector:
+            self._connector.flush()
 
     def _run_step(self, numbered_step: tuple[int, StepInput]) -> StepOutput:
         step_id, step = numbered_step
@@ -94,6 +122,8 @@ class ShardService:
             return StepOutput(step_id, checkpoint_error=self._checkpoint_error)
         started = time.perf_counter_ns()
         try:
+            if self._connector:
+                self._connector.start_step(step)
             results = self._worker.step(step)
         except CheckpointChangedError as error:
             # The router tells the clients, and stops the server. If this rank exited first, the others would fail in
@@ -102,6 +132,9 @@ class ShardService:
             logger.error("{}", self._checkpoint_error)
             return StepOutput(step_id, checkpoint_error=self._checkpoint_error)
         except Exception:
+            if self._is_stopping:
+                # A rank that has already flushed and exited breaks the collectives. This one has yet to finish.
+                threading.Event().wait()
             # A sequence's own failure is in its result. After any other, the KV cache and the ranks may disagree.
             logger.exception("Step {} failed", step_id)
             os._exit(1)
@@ -186,6 +219,9 @@ def _register(service: ShardService, server: grpc.Server) -> None:
         ),
         "Step": grpc.stream_stream_rpc_method_handler(
             service.step, pb.StepRequest.FromString, pb.StepReply.SerializeToString
+        ),
+        "WatchConnector": grpc.unary_stream_rpc_method_handler(
+            service.watch_connector, pb.WatchConnectorRequest.FromString, pb.ConnectorReport.SerializeToString
         ),
     }
     name = pb.DESCRIPTOR.services_by_name["Shard"].full_name

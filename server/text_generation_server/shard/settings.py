@@ -4,6 +4,7 @@ This module needs no third-party package: the launcher imports it without torch,
 """
 
 import json
+import signal
 from dataclasses import asdict, dataclass, field, fields, replace
 from enum import EnumType, StrEnum
 from pathlib import Path
@@ -15,8 +16,11 @@ MAX_DRAFT_TOKENS = 32
 DEFAULT_STEP_TOKENS = 1024
 # A step of a prompt reads nearly every expert that is not cached, so it must be long enough to pay for that.
 DEFAULT_STEP_TOKENS_FROM_DISK = 4096
+DEFAULT_PREFIX_CACHE_BYTES = 10 * 10**9
+# With this signal, the launcher asks a shard to finish writing its prefix cache to disk, and to exit.
+FLUSH_SIGNAL = signal.SIGUSR1
 # These fields of `ShardConfig` depend on a host's own memory and disks.
-HOST_FIELDS = ("expert_cache_size",)
+HOST_FIELDS = ("expert_cache_size", "prefix_cache_dir", "prefix_cache_size")
 
 
 class Dtype(StrEnum):
@@ -66,6 +70,9 @@ class ShardConfig:
     expert_parallel: bool = False
     # In bytes, for all the shards of a host together.
     expert_cache_size: int | None = None
+    prefix_cache_dir: Path | None = None
+    # In bytes, for all the shards of a host together.
+    prefix_cache_size: int | None = None
     # A factor on `cuda_memory_fraction`. It has no flag, and comes from TGI's variable TGI_WIGGLE_ROOM.
     wiggle_room: float = 0.9
 
@@ -84,7 +91,7 @@ class ShardConfig:
         return replace(self, max_batch_prefill_tokens=self.max_batch_prefill_tokens or default)
 
     def to_json(self) -> str:
-        return json.dumps(asdict(self))
+        return json.dumps(asdict(self), default=str)
 
     @classmethod
     def from_json(cls, text: str) -> Self:
@@ -103,11 +110,11 @@ class ShardEndpoint:
 
 
 def _as_declared_type(value: Any, annotation: Any) -> Any:
-    """Restores the types that JSON lacks: a list becomes a tuple, and a string becomes its field's enum."""
+    """Restores the types that JSON lacks: a list becomes a tuple, and a string becomes its field's enum or path."""
     if isinstance(value, list):
         return tuple(value)
     if isinstance(value, str):
         for member_type in (annotation, *get_args(annotation)):
-            if isinstance(member_type, EnumType):
+            if isinstance(member_type, EnumType) or member_type is Path:
                 return member_type(value)
     return value

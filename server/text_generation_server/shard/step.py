@@ -35,12 +35,54 @@ class ScheduledChunk(NamedTuple):
     max_drafts: int = 0
 
 
+# Whether a block is in the sliding-window pool, and its id in its pool.
+BlockLocation = tuple[bool, int]
+
+
+class KeyedBlock(NamedTuple):
+    """A filled block of the KV cache, and the key of its contents."""
+
+    key: bytes
+    is_sliding_window: bool
+    block_id: int
+    table_index: int
+
+    @property
+    def location(self) -> BlockLocation:
+        return self.is_sliding_window, self.block_id
+
+
+class Store(NamedTuple):
+    """The instruction to keep a block. One that the sequence has computed is new, and replaces any earlier copy."""
+
+    sequence_id: int
+    block: KeyedBlock
+    is_new: bool
+
+
+class Load(NamedTuple):
+    """The instruction to fill blocks, in order, for a sequence that waits for them."""
+
+    load_id: int
+    sequence_id: int
+    blocks: Sequence[KeyedBlock]
+
+
+class KVTransfers(NamedTuple):
+    """A step's work for the KV connector."""
+
+    discarded: Sequence[bytes] = ()
+    stores: Sequence[Store] = ()
+    loads: Sequence[Load] = ()
+
+
 class StepInput(NamedTuple):
     """One iteration of the router's scheduler, which vLLM calls the scheduler output. The lists apply in order."""
 
     released: Sequence[int] = ()
     admitted: Sequence[Admission] = ()
     chunks: Sequence[ScheduledChunk] = ()
+    transfers: KVTransfers | None = None
 
 
 class TopLogprob(NamedTuple):

@@ -27,11 +27,22 @@ helm.sh/chart: {{ printf "%s-%s" .Chart.Name .Chart.Version | replace "+" "_" }}
 {{ ternary "http" "https" (empty .Values.tls.secretName) }}
 {{- end }}
 
-{{/* The next two templates are conditions: each gives "true" or nothing. */}}
+{{/* This template is a condition: it gives "true" or nothing. */}}
 {{- define "benthic.multiHost" -}}
 {{ if gt (int .Values.multiHost.nodes) 1 }}true{{ end }}
 {{- end }}
 
-{{- define "benthic.createsClaims" -}}
-{{ if and .Values.cache.size (not .Values.cache.existingClaim) }}true{{ end }}
+{{/* The keys of the values whose volumes need a new claim, as a JSON list. */}}
+{{- define "benthic.newClaims" -}}
+{{- $keys := list -}}
+{{- range $key := ternary (list "cache" "prefixCache") (list "cache") .Values.prefixCache.enabled -}}
+{{- $volume := get $.Values $key -}}
+{{- if and $volume.size (not $volume.existingClaim) }}{{ $keys = append $keys $key }}{{ end -}}
+{{- end -}}
+{{ toJson $keys }}
+{{- end }}
+
+{{/* The name of a Deployment's claim. It takes `root`, and one of those keys as `key`. */}}
+{{- define "benthic.claimName" -}}
+{{ include "benthic.name" .root }}{{ if ne .key "cache" }}-{{ kebabcase .key }}{{ end }}
 {{- end }}

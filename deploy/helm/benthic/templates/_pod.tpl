@@ -16,8 +16,8 @@ metadata:
 spec:
   automountServiceAccountToken: false
   enableServiceLinks: false
-  {{- /* The extra 15 seconds let the launcher stop the shards. */}}
-  terminationGracePeriodSeconds: {{ add $values.shutdown.delaySeconds $values.shutdown.drainSeconds 15 }}
+  {{- /* The extra 15 seconds let the launcher stop the shards, which get a minute to write out the prefix cache. */}}
+  terminationGracePeriodSeconds: {{ add $values.shutdown.delaySeconds $values.shutdown.drainSeconds 15 (ternary 60 0 $values.prefixCache.enabled) }}
   securityContext: {{- toYaml $values.podSecurityContext | nindent 4 }}
   {{- with $values.image.pullSecrets }}
   imagePullSecrets: {{- toYaml . | nindent 4 }}
@@ -39,6 +39,16 @@ spec:
     {{- else if not $values.cache.size }}
     - name: cache
       emptyDir: {}
+    {{- end }}
+    {{- if $values.prefixCache.enabled }}
+    {{- if or $values.prefixCache.existingClaim (and $values.prefixCache.size (not .replica)) }}
+    - name: prefix-cache
+      persistentVolumeClaim:
+        claimName: {{ $values.prefixCache.existingClaim | default (include "benthic.claimName" (dict "root" .root "key" "prefixCache")) | quote }}
+    {{- else if not $values.prefixCache.size }}
+    - name: prefix-cache
+      emptyDir: {}
+    {{- end }}
     {{- end }}
     - name: scratch
       emptyDir: {}
@@ -91,6 +101,10 @@ args:
   {{- if $values.tls.secretName }}
   - --tls-cert=/run/benthic/tls/tls.crt
   - --tls-key=/run/benthic/tls/tls.key
+  {{- end }}
+  {{- if $values.prefixCache.enabled }}
+  - --prefix-cache-dir=/prefix-cache
+  - --prefix-cache-size={{ $values.prefixCache.maxSize }}
   {{- end }}
   - --graceful-termination-timeout={{ int $values.shutdown.drainSeconds }}
   {{- range $values.args }}
@@ -149,6 +163,9 @@ resources: {{- toYaml $resources | nindent 2 }}
 securityContext: {{- toYaml $values.securityContext | nindent 2 }}
 volumeMounts:
   - {name: cache, mountPath: /data, readOnly: {{ $values.cache.readOnly }}}
+  {{- if $values.prefixCache.enabled }}
+  - {name: prefix-cache, mountPath: /prefix-cache}
+  {{- end }}
   - {name: scratch, mountPath: /tmp}
   - {name: shared-memory, mountPath: /dev/shm}
   {{- range $name, $secret := dict "api-keys" $values.apiKeyFile "tls" $values.tls }}
@@ -161,11 +178,12 @@ volumeMounts:
   {{- end }}
 {{- end }}
 
+{{/* The spec of a claim. It takes the values of `cache` or of `prefixCache`. */}}
 {{- define "benthic.claim" -}}
-accessModes: [{{ .Values.cache.accessMode }}]
-{{- with .Values.cache.storageClass }}
+accessModes: [{{ .accessMode }}]
+{{- with .storageClass }}
 storageClassName: {{ quote . }}
 {{- end }}
 resources:
-  requests: {storage: {{ quote .Values.cache.size }}}
+  requests: {storage: {{ quote .size }}}
 {{- end }}

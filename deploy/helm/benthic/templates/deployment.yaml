@@ -1,7 +1,13 @@
 {{- if not (include "benthic.multiHost" .) }}
-{{- $exclusiveClaim := and (include "benthic.createsClaims" .) (ne .Values.cache.accessMode "ReadWriteMany") }}
-{{- if and $exclusiveClaim (or .Values.autoscaling.enabled (gt (int .Values.replicas) 1)) }}
-{{- fail "Replicas share the claim that cache.size creates: set cache.accessMode to ReadWriteMany, or unset cache.size" }}
+{{- $newClaims := include "benthic.newClaims" . | fromJsonArray }}
+{{- $exclusiveClaim := false }}
+{{- range $key := $newClaims }}
+{{- if ne (get $.Values $key).accessMode "ReadWriteMany" }}
+{{- $exclusiveClaim = true }}
+{{- if or $.Values.autoscaling.enabled (gt (int $.Values.replicas) 1) }}
+{{- fail (printf "Replicas share the claim that %[1]s.size creates: set %[1]s.accessMode to ReadWriteMany, or unset %[1]s.size" $key) }}
+{{- end }}
+{{- end }}
 {{- end }}
 apiVersion: apps/v1
 kind: Deployment
@@ -25,15 +31,15 @@ spec:
   selector:
     matchLabels: {{- include "benthic.selector" . | nindent 6 }}
   template: {{- include "benthic.pod" (dict "root" .) | nindent 4 }}
-{{- if include "benthic.createsClaims" . }}
+{{- range $key := $newClaims }}
 ---
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:
-  name: {{ include "benthic.name" . }}
-  labels: {{- include "benthic.labels" . | nindent 4 }}
+  name: {{ include "benthic.claimName" (dict "root" $ "key" $key) }}
+  labels: {{- include "benthic.labels" $ | nindent 4 }}
   annotations:
     helm.sh/resource-policy: keep
-spec: {{- include "benthic.claim" . | nindent 2 }}
+spec: {{- include "benthic.claim" (get $.Values $key) | nindent 2 }}
 {{- end }}
 {{- end }}

@@ -29,10 +29,12 @@ spec:
       {{- include "benthic.selector" $ | nindent 6 }}
       benthic/replica: {{ $replica }}
   template: {{- include "benthic.pod" (dict "root" $ "replica" $replica) | nindent 4 }}
-  {{- if include "benthic.createsClaims" $ }}
+  {{- with include "benthic.newClaims" $ | fromJsonArray }}
   volumeClaimTemplates:
-    - metadata: {name: cache}
-      spec: {{- include "benthic.claim" $ | nindent 8 }}
+    {{- range $key := . }}
+    - metadata: {name: {{ kebabcase $key }}}
+      spec: {{- include "benthic.claim" (get $.Values $key) | nindent 8 }}
+    {{- end }}
   {{- end }}
 {{- if $.Values.multiHost.networkPolicy.enabled }}
 ---

@@ -126,6 +126,10 @@ impl BlockPool {
         }
     }
 
+    pub fn cached_block(&self, hash: &BlockHash) -> Option<BlockId> {
+        self.prefix_cache.get(hash)
+    }
+
     /// The blocks of the longest cached prefix of `hashes`.
     pub fn find_prefix(&self, hashes: &[BlockHash]) -> Vec<BlockId> {
         hashes.iter().map_while(|hash| self.prefix_cache.get(hash)).collect()

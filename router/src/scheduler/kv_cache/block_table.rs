@@ -5,6 +5,7 @@ use super::BlockId;
 /// The block table of one running sequence. Entry `i` of each list holds the positions from `i * block_size`.
 ///
 /// Only the KV cache manager changes it, since each entry stands for a reference in a block pool.
+#[derive(Default)]
 pub struct BlockTable {
     pub(super) full: Vec<BlockId>,
     /// This list is as long as `full`, or empty if the model has no sliding window.

@@ -8,7 +8,7 @@ use super::prefix_cache::BlockHash;
 use crate::scheduler::config::Config;
 
 /// The entry for a sliding-window block that lies before a prefix hit's window. It is never read.
-const PLACEHOLDER_BLOCK: BlockId = 0;
+pub(super) const PLACEHOLDER_BLOCK: BlockId = 0;
 
 // Prompts often differ only in a question at their end. These are two likely lengths of it, in windows.
 const SHORT_QUESTION_WINDOWS: usize = 1;
@@ -20,14 +20,14 @@ pub struct PrefixHit {
     /// The sliding-window blocks for the last `window_blocks` entries of `full`.
     sliding_window: Vec<BlockId>,
     /// The number of full-attention blocks that matched. The hit is shorter if sliding-window blocks were evicted.
-    num_matched: usize,
+    pub num_matched: usize,
 }
 
 /// The KV cache manager. It owns a pool of full-attention blocks and a pool of sliding-window blocks.
 pub struct KvCacheManager {
     pub full: BlockPool,
     pub sliding_window: BlockPool,
-    window_blocks: usize,
+    pub(super) window_blocks: usize,
 }
 
 impl KvCacheManager {
@@ -39,7 +39,7 @@ impl KvCacheManager {
         }
     }
 
-    fn has_sliding_window(&self) -> bool {
+    pub(super) fn has_sliding_window(&self) -> bool {
         self.window_blocks > 0
     }
 
@@ -143,12 +143,13 @@ impl KvCacheManager {
     ///
     /// Keeping all of them would cost the memory that a sliding window saves.
     fn sliding_window_priority(&self, table: &BlockTable, index: usize) -> EvictionPriority {
+        if self.is_in_likely_window(table, index) { EvictionPriority::Normal } else { EvictionPriority::Low }
+    }
+
+    /// True if sliding-window block `index` is in the last window of a likely prefix hit.
+    pub fn is_in_likely_window(&self, table: &BlockTable, index: usize) -> bool {
         let lengths_that_need_it = index + 1..=index + self.window_blocks;
-        if table.likely_hit_lengths.iter().any(|length| lengths_that_need_it.contains(length)) {
-            EvictionPriority::Normal
-        } else {
-            EvictionPriority::Low
-        }
+        table.likely_hit_lengths.iter().any(|length| lengths_that_need_it.contains(length))
     }
 
     /// Removes every block that a sequence wrote or read from the prefix cache.

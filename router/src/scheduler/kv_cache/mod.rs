@@ -5,6 +5,7 @@
 //! - `block_pool`: allocation and reference counts. `BlockPool::evict` is where a cached block is evicted.
 //! - `prefix_cache`: block hashes, and the index from a hash to its block.
 //! - `eviction`: the order in which cached blocks are evicted.
+//! - `external`: prefix hits whose blocks must first be loaded through a KV connector.
 //!
 //! When nothing is left to evict, `scheduler::preemption` takes blocks from running sequences.
 //!
@@ -15,11 +16,13 @@
 mod block_pool;
 mod block_table;
 mod eviction;
+mod external;
 mod manager;
 mod prefix_cache;
 
 pub use self::block_pool::BlockUsage;
 pub use self::block_table::BlockTable;
+pub use self::external::{ExternalHit, Pool, TableEntry};
 pub use self::manager::{KvCacheManager, PrefixHit};
 pub use self::prefix_cache::BlockHash;
 

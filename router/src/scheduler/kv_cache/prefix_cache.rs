@@ -5,7 +5,7 @@ use std::collections::hash_map::Entry;
 
 use sha2::{Digest, Sha256};
 
-use super::BlockId;
+use super::{BlockId, Pool};
 
 /// The hash of a filled block. It covers the block's tokens, every token before them, and the request's cache salt.
 ///
@@ -27,6 +27,11 @@ impl BlockHash {
             hasher.update(token.to_le_bytes());
         }
         Self(hasher.finalize().into())
+    }
+
+    /// The key by which a KV connector knows this block of `pool`.
+    pub fn key(&self, pool: Pool) -> [u8; 32] {
+        Sha256::new().chain_update([pool as u8]).chain_update(self.0).finalize().into()
     }
 }
 

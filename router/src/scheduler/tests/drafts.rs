@@ -41,7 +41,7 @@ fn drafts_preempt_nobody_from_a_cache_that_just_holds_the_outputs() {
 #[test]
 fn a_failure_among_drafts_comes_after_their_tokens_and_never_after_the_end() {
     for (stop_token_ids, fails) in [(vec![], true), (vec![2], false)] {
-        let mut scheduler = Scheduler::new(Config { max_drafts: 3, ..DEFAULT_CONFIG });
+        let mut scheduler = Scheduler::new(Config { max_drafts: 3, ..DEFAULT_CONFIG }, None);
         scheduler.submit(Request { stop_token_ids, ..request(1, 1, 9) });
         scheduler.plan().unwrap();
         let sampled = vec![Token { id: 2, ..Default::default() }];

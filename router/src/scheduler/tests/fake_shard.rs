@@ -6,8 +6,9 @@
 use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::iter::zip;
+use std::ops::Range;
 
-use crate::protocol::{Admission, Chunk, ChunkResult, StepReply, StepRequest, Token};
+use crate::protocol::{Admission, Chunk, ChunkResult, KeyedBlock, StepReply, StepRequest, Token};
 use crate::scheduler::{Config, Prompt, Request, SequenceId};
 
 /// The vocabulary is so small that prompts often share a prefix, and outputs often meet a stop token.
@@ -22,9 +23,9 @@ pub const RIGHT_DRAFTS_SEED: u64 = 11;
 pub const LATE_MASK_SEED: u64 = 10;
 
 /// The stand-in for one position's keys and values.
-type KvEntry = u64;
+pub type KvEntry = u64;
 
-const GARBAGE: KvEntry = 0;
+pub const GARBAGE: KvEntry = 0;
 
 fn hash(value: impl Hash) -> u64 {
     let mut hasher = DefaultHasher::new();
@@ -92,9 +93,9 @@ struct Sequence {
     tokens: Vec<u32>,
     prompt_length: usize,
     seed: u64,
-    /// The slot mapping: for each position, its index in `FakeShard::full_cache`.
+    /// The slot mapping: for each position, its index in `FakeCache::full`.
     slots: Vec<usize>,
-    /// The slot mapping into `FakeShard::sliding_window_cache`. It is empty if the model has no sliding window.
+    /// The slot mapping into `FakeCache::sliding_window`. It is empty if the model has no sliding window.
     sliding_window_slots: Vec<usize>,
     /// The end of its last chunk, accepted draft tokens included, or `None` before its first.
     num_computed_tokens: Option<usize>,
@@ -108,12 +109,38 @@ impl Sequence {
     }
 }
 
+/// The KV cache's memory, by slot.
+pub struct FakeCache {
+    pub block_size: usize,
+    full: Vec<KvEntry>,
+    /// The map has only the slots that were ever written, which shows how much memory a real shard would touch.
+    pub sliding_window: HashMap<usize, KvEntry>,
+}
+
+impl FakeCache {
+    fn slots(&self, block_id: u32) -> Range<usize> {
+        block_id as usize * self.block_size..(block_id as usize + 1) * self.block_size
+    }
+
+    pub fn read(&self, block: &KeyedBlock) -> Vec<KvEntry> {
+        let entry = |slot| if block.is_sliding_window { self.sliding_window[&slot] } else { self.full[slot] };
+        self.slots(block.block_id).map(entry).collect()
+    }
+
+    pub fn write(&mut self, block: &KeyedBlock, entries: &[KvEntry]) {
+        let slots = self.slots(block.block_id);
+        if block.is_sliding_window {
+            self.sliding_window.extend(zip(slots, entries.iter().copied()));
+        } else {
+            self.full[slots].copy_from_slice(entries);
+        }
+    }
+}
+
 /// A shard that runs each step at once, and counts its work for the tests to check.
 pub struct FakeShard {
     config: Config,
-    full_cache: Vec<KvEntry>,
-    /// The map has only the slots that were ever written, which shows how much memory a real shard would touch.
-    pub sliding_window_cache: HashMap<usize, KvEntry>,
+    pub cache: FakeCache,
     sequences: HashMap<SequenceId, Sequence>,
     pub num_steps: usize,
     pub num_admissions: usize,
@@ -125,8 +152,11 @@ impl FakeShard {
     pub fn new(config: Config) -> Self {
         Self {
             config,
-            full_cache: vec![GARBAGE; config.num_blocks * config.block_size],
-            sliding_window_cache: HashMap::new(),
+            cache: FakeCache {
+                block_size: config.block_size,
+                full: vec![GARBAGE; config.num_blocks * config.block_size],
+                sliding_window: HashMap::new(),
+            },
             sequences: HashMap::new(),
             num_steps: 0,
             num_admissions: 0,
@@ -185,7 +215,7 @@ impl FakeShard {
 
     fn update_slot_mappings(&mut self, chunk: &Chunk) {
         let block_size = self.config.block_size;
-        let slots_of = |&block: &u32| block as usize * block_size..(block as usize + 1) * block_size;
+        let slots_of = |&block_id: &u32| self.cache.slots(block_id);
         let Sequence { slots, sliding_window_slots, .. } = self.sequences.get_mut(&chunk.sequence_id).unwrap();
         let num_kept = slots.len() - chunk.dropped_blocks as usize * block_size;
         slots.truncate(num_kept);
@@ -224,23 +254,23 @@ impl FakeShard {
         }
         if sequence.has_failed {
             for &slot in &sequence.slots[start..end] {
-                self.full_cache[slot] = GARBAGE;
+                self.cache.full[slot] = GARBAGE;
             }
             for &slot in sequence.sliding_window_slots.iter().take(end).skip(start) {
-                self.sliding_window_cache.insert(slot, GARBAGE);
+                self.cache.sliding_window.insert(slot, GARBAGE);
             }
             result.error = Some("the logits are not finite".into());
             return result;
         }
 
-        let mut context: Vec<_> = sequence.slots[..start].iter().map(|&slot| self.full_cache[slot]).collect();
+        let mut context: Vec<_> = sequence.slots[..start].iter().map(|&slot| self.cache.full[slot]).collect();
         let window_start = (start / block_size).saturating_sub(window_blocks) * block_size;
         for (slot, entry) in zip(&sequence.sliding_window_slots, &context).skip(window_start) {
-            assert_eq!(self.sliding_window_cache[slot], *entry, "a block inside the sliding window was lost");
+            assert_eq!(self.cache.sliding_window[slot], *entry, "a block inside the sliding window was lost");
         }
         for position in start..end {
             context.push(kv_entry(&context, sequence.tokens[position]));
-            self.full_cache[sequence.slots[position]] = context[position];
+            self.cache.full[sequence.slots[position]] = context[position];
             if chunk.score_prompt && position + 1 < sequence.prompt_length {
                 result.prompt.push(score(&context, sequence.tokens[position + 1]));
             }
@@ -254,8 +284,8 @@ impl FakeShard {
             let drafts = propose_drafts(&context, chunk.max_drafts, sequence.seed);
             // Every draft token is written to the KV cache, right or wrong.
             for (&token, &slot) in zip(&drafts, &sequence.slots[end..]) {
-                self.full_cache[slot] = kv_entry(&context, token);
-                context.push(self.full_cache[slot]);
+                self.cache.full[slot] = kv_entry(&context, token);
+                context.push(self.cache.full[slot]);
             }
             for index in 0..=drafts.len() {
                 let token = sample(&context[..end + index], sequence.seed);
@@ -269,7 +299,7 @@ impl FakeShard {
             sequence.num_computed_tokens = Some(sequence.tokens.len() - 1);
         }
         for (&slot, entry) in zip(&sequence.sliding_window_slots, context).skip(start) {
-            self.sliding_window_cache.insert(slot, entry);
+            self.cache.sliding_window.insert(slot, entry);
         }
         result
     }

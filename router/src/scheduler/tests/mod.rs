@@ -1,7 +1,9 @@
 //! The scheduler's tests. Most run it against `fake_shard` in a `Simulation`, which checks every output and block.
 
+mod connector;
 mod drafts;
 mod fairness;
+mod fake_disk;
 mod fake_shard;
 mod prefix_cache;
 mod random_traffic;

@@ -51,7 +51,7 @@ fn a_long_sequence_touches_no_more_sliding_window_blocks_than_a_shorter_one() {
         let mut simulation = Simulation::new(Config { num_blocks: 128, ..SLIDING_WINDOW_CONFIG });
         simulation.submit(request(1, length, length / 4));
         simulation.finish();
-        simulation.shard.sliding_window_cache.keys().max().unwrap() / DEFAULT_CONFIG.block_size + 1
+        simulation.shard.cache.sliding_window.keys().max().unwrap() / DEFAULT_CONFIG.block_size + 1
     });
     // Two steps of two blocks each, a window of two behind them, and a window at each of three likely hit lengths.
     assert_eq!(touched[0], touched[1]);

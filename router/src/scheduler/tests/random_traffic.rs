@@ -2,7 +2,9 @@
 
 use proptest::collection::vec;
 use proptest::prelude::*;
+use proptest::sample::Index;
 
+use super::fake_disk::FakeDisk;
 use super::fake_shard::{FAILING_SEED, VOCAB_SIZE};
 use super::simulation::Simulation;
 use super::{DEFAULT_CONFIG, request};
@@ -15,6 +17,38 @@ enum Action {
     Cancel(SequenceId),
     Plan,
     Commit,
+}
+
+/// What one rank's disk does next. A file is chosen by its place among the rank's files.
+#[derive(Clone, Debug)]
+enum DiskAction {
+    Write,
+    Load,
+    Report,
+    Evict(Index),
+    Damage(Index),
+}
+
+fn apply(simulation: &mut Simulation, action: Action) {
+    match action {
+        Action::Submit(request) => _ = simulation.submit(*request),
+        Action::Cancel(id) => simulation.cancel(id),
+        Action::Plan => _ = simulation.plan(),
+        Action::Commit => _ = simulation.commit(),
+    }
+}
+
+fn apply_to_disk(simulation: &mut Simulation, rank: usize, action: DiskAction) {
+    let disk = &mut simulation.disks[rank];
+    let keys = Vec::from_iter(disk.files.keys().cloned());
+    match action {
+        DiskAction::Write => disk.write(&simulation.shard.cache),
+        DiskAction::Load => disk.load(&mut simulation.shard.cache),
+        DiskAction::Report => while simulation.report(rank) {},
+        DiskAction::Evict(_) | DiskAction::Damage(_) if keys.is_empty() => {}
+        DiskAction::Evict(file) => disk.remove(file.get(&keys).clone()),
+        DiskAction::Damage(file) => _ = disk.files.insert(file.get(&keys).clone(), None),
+    }
 }
 
 prop_compose! {
@@ -76,6 +110,16 @@ fn any_action() -> impl Strategy<Value = Action> {
     ]
 }
 
+fn any_disk_action() -> impl Strategy<Value = DiskAction> {
+    prop_oneof![
+        2 => Just(DiskAction::Write),
+        4 => Just(DiskAction::Load),
+        4 => Just(DiskAction::Report),
+        1 => any::<Index>().prop_map(DiskAction::Evict),
+        1 => any::<Index>().prop_map(DiskAction::Damage),
+    ]
+}
+
 proptest! {
     #![proptest_config(crate::fixed_seed(1200))]
 
@@ -86,14 +130,30 @@ proptest! {
     ) {
         let mut simulation = Simulation::new(config);
         for action in actions {
-            match action {
-                Action::Submit(request) => _ = simulation.submit(*request),
-                Action::Cancel(id) => simulation.cancel(id),
-                Action::Plan => _ = simulation.plan(),
-                Action::Commit => _ = simulation.commit(),
-            }
+            apply(&mut simulation, action);
         }
         simulation.finish();
+    }
+}
+
+proptest! {
+    #![proptest_config(crate::fixed_seed(500))]
+
+    #[test]
+    fn late_and_faulty_disks_change_no_output(
+        config in any_config(),
+        world_size in 1..=3_usize,
+        runs in vec(vec((any_action(), any::<Index>(), any_disk_action()), 0..100), 2),
+    ) {
+        let config = Config { enable_prefix_caching: true, ..config };
+        let mut simulation = Simulation::with_disks(config, (0..world_size).map(|_| FakeDisk::default()).collect());
+        for actions in runs {
+            for (action, rank, disk_action) in actions {
+                apply(&mut simulation, action);
+                apply_to_disk(&mut simulation, rank.index(world_size), disk_action);
+            }
+            simulation.restart();
+        }
     }
 }
 

@@ -3,9 +3,10 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::rc::Rc;
 
+use super::fake_disk::FakeDisk;
 use super::fake_shard::{FAILING_SEED, FakeShard, generate_alone};
 use crate::protocol::{StepReply, Token};
-use crate::scheduler::{Config, Event, Prompt, Request, Scheduler, SequenceId};
+use crate::scheduler::{Config, DiskConnector, Event, KvConnector, Prompt, Request, Scheduler, SequenceId};
 
 /// The state of a sequence, as its client sees it.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -40,18 +41,33 @@ impl Client {
 pub struct Simulation {
     pub scheduler: Scheduler,
     pub shard: FakeShard,
+    /// The connector of each rank. There are none if the scheduler has no connector.
+    pub disks: Vec<FakeDisk>,
     replies: VecDeque<StepReply>,
     pub clients: BTreeMap<SequenceId, Client>,
 }
 
 impl Simulation {
     pub fn new(config: Config) -> Self {
+        Self::with_disks(config, Vec::new())
+    }
+
+    pub fn with_disks(config: Config, mut disks: Vec<FakeDisk>) -> Self {
+        let connector: Box<dyn KvConnector> =
+            Box::new(DiskConnector::new(disks.iter_mut().map(FakeDisk::restart).collect()));
         Self {
-            scheduler: Scheduler::new(config),
+            scheduler: Scheduler::new(config, (!disks.is_empty()).then_some(connector)),
             shard: FakeShard::new(config),
+            disks,
             replies: VecDeque::new(),
             clients: BTreeMap::new(),
         }
+    }
+
+    /// Finishes, and starts again with an empty KV cache and the same files.
+    pub fn restart(&mut self) {
+        self.finish();
+        *self = Self::with_disks(self.scheduler.config, std::mem::take(&mut self.disks));
     }
 
     /// Submits a request, and returns the id of its first sequence.
@@ -91,6 +107,9 @@ impl Simulation {
         }
         let has_step = step.is_some();
         if let Some(step) = step {
+            for disk in &mut self.disks {
+                disk.start_step(&step, &self.shard.cache);
+            }
             self.replies.push_back(self.shard.step(step));
         }
         self.observe();
@@ -107,10 +126,28 @@ impl Simulation {
         true
     }
 
-    /// Plans as far ahead as is allowed, and commits one step. Returns false once there is nothing left to do.
+    /// Delivers a rank's oldest report, or returns false if there is none.
+    pub fn report(&mut self, rank: usize) -> bool {
+        let Some(report) = self.disks[rank].reports.pop_front() else {
+            return false;
+        };
+        self.scheduler.update_connector(report);
+        self.observe();
+        true
+    }
+
+    /// Plans as far ahead as is allowed, lets the disks work, and commits one step. Returns false once all are idle.
     pub fn step(&mut self) -> bool {
         while self.plan() {}
-        self.commit()
+        let mut has_reported = false;
+        for rank in 0..self.disks.len() {
+            self.disks[rank].write(&self.shard.cache);
+            self.disks[rank].load(&mut self.shard.cache);
+            while self.report(rank) {
+                has_reported = true;
+            }
+        }
+        self.commit() || has_reported
     }
 
     pub fn run_steps(&mut self, num_steps: usize) {
@@ -132,7 +169,7 @@ impl Simulation {
     /// Runs until idle, then checks that each client got what it would get alone, and that no block leaked.
     pub fn finish(&mut self) {
         assert!((0..100_000).any(|_| !self.step()), "the scheduler makes no progress");
-        assert!(self.shard.is_empty() && self.scheduler.groups.is_empty());
+        assert!(self.shard.is_empty() && self.scheduler.is_idle());
         let Scheduler { kv_cache, config, .. } = &self.scheduler;
         assert_eq!(kv_cache.full.num_available(), config.num_blocks);
         assert_eq!(kv_cache.sliding_window.num_available(), config.num_sliding_window_blocks);

@@ -30,7 +30,7 @@ fn preemption_neither_loses_nor_repeats_a_prompt_logprob() {
 
 #[test]
 fn a_reply_that_does_not_match_its_step_is_an_error() {
-    let mut scheduler = Scheduler::new(DEFAULT_CONFIG);
+    let mut scheduler = Scheduler::new(DEFAULT_CONFIG, None);
     assert!(scheduler.commit(StepReply::default()).is_err());
     scheduler.submit(request(1, 3, 1));
     scheduler.plan().unwrap();

@@ -64,6 +64,13 @@ def test_hosts_that_make_the_same_change_agree(differences, name):
 
 def test_hosts_may_differ_in_what_depends_on_their_memory_and_disks(differences):
     assert differences(LEADER, LEADER | {"EXPERT_CACHE_SIZE": "1GB"}) == []
+    other_disk = {"PREFIX_CACHE_DIR": "/b", "PREFIX_CACHE_SIZE": "1GB"}
+    assert differences(LEADER | {"PREFIX_CACHE_DIR": "/a"}, LEADER | other_disk) == []
+
+
+def test_all_hosts_keep_the_prefix_cache_on_disk_or_none_does(differences):
+    [difference] = differences(LEADER | {"PREFIX_CACHE_DIR": "/a"}, LEADER)
+    assert difference == "the use of --prefix-cache-dir is false on node 1 but true on node 0"
 
 
 def test_a_new_field_of_the_config_is_compared_with_no_other_edit(invoke, checkpoint, monkeypatch):

@@ -21,6 +21,7 @@ from text_generation_server.checkpoint.quant_config import Quantize
 from text_generation_server.launcher.args.declare import Section
 from text_generation_server.launcher.args.parsers import (
     parse_batch_sizes,
+    parse_folder_to_create,
     parse_fraction,
     parse_otlp_endpoint,
     parse_size,
@@ -29,6 +30,7 @@ from text_generation_server.launcher.args.tgi_compat import DEFAULT_MASTER_PORT,
 from text_generation_server.launcher.args.vllm_values import parse_dtype, parse_kv_cache_dtype
 from text_generation_server.launcher.version import VERSION_HELP, print_version
 from text_generation_server.shard.settings import (
+    DEFAULT_PREFIX_CACHE_BYTES,
     DEFAULT_STEP_TOKENS,
     DEFAULT_STEP_TOKENS_FROM_DISK,
     MAX_DRAFT_TOKENS,
@@ -144,6 +146,19 @@ class Flags:
     )
     max_batch_total_tokens: int | None = _BATCHING.integer(
         None, "Tokens in the cache, on a CPU.", min=2, show_default="from free memory"
+    )
+    prefix_cache_dir: Path | None = _BATCHING.flag(
+        None,
+        "A folder in which to keep the prefix cache across evictions and restarts. Its files hold what users wrote.",
+        parser=parse_folder_to_create,
+        metavar="DIR",
+    )
+    prefix_cache_size: int | None = _BATCHING.flag(
+        None,
+        "The most that --prefix-cache-dir holds on each host, such as 500MB or 2TiB.",
+        parser=parse_size,
+        metavar="SIZE",
+        show_default=f"{DEFAULT_PREFIX_CACHE_BYTES // 10**9}GB",
     )
     speculate: int = _BATCHING.integer(
         ShardConfig.speculate,

@@ -24,6 +24,14 @@ def parse_path(text: str) -> Path:
     return Path(text)
 
 
+def parse_folder_to_create(text: str) -> Path:
+    """A shell leaves the tilde of --flag=~/folder as it is, and a folder named "~" is dangerous to remove."""
+    try:
+        return parse_path(text).expanduser()
+    except RuntimeError:
+        raise typer.BadParameter(f"the home folder of {text!r} is unknown.") from None
+
+
 def parse_batch_sizes(text: str) -> tuple[int, ...]:
     """Returns the sizes in a comma-separated list, sorted and without repeats. As in TGI, 0 stands for none."""
     words = [word.strip() for word in text.split(",")]

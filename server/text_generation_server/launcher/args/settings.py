@@ -45,6 +45,7 @@ class Settings(Flags):
     def __post_init__(self) -> None:
         self._check_credentials()
         self._check_token_limits()
+        self._check_prefix_cache()
         self._check_sharding()
         self._check_hardware()
 
@@ -190,6 +191,16 @@ class Settings(Flags):
         if total and cache and total > cache:
             raise StartupError(
                 f"--max-total-tokens ({total}) cannot exceed --max-batch-total-tokens ({cache}), the size of the cache"
+            )
+
+    def _check_prefix_cache(self) -> None:
+        if self.prefix_cache_size is not None and self.prefix_cache_dir is None:
+            raise StartupError("--prefix-cache-size needs --prefix-cache-dir, the folder whose size it limits")
+        if self.prefix_cache_size == 0:
+            raise StartupError("--prefix-cache-size is 0: give a size such as 10GB, or leave --prefix-cache-dir out")
+        if self.prefix_cache_dir and not self.caches_prefixes:
+            raise StartupError(
+                "--prefix-cache-dir needs prefix caching, which PREFIX_CACHING or --no-enable-prefix-caching turns off"
             )
 
     def _check_sharding(self) -> None:

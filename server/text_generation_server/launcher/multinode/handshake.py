@@ -43,6 +43,8 @@ def handshake_fields(settings: Settings, checkpoint: Checkpoint) -> dict[str, An
     """
     fields: dict[str, Any] = {"--nnodes": settings.nnodes, "--num-shard": settings.world_size}
     fields |= _config_fields(settings.shard_config)
+    # Each host has a folder of its own, but a hit needs every rank's part of a block.
+    fields["the use of --prefix-cache-dir"] = settings.prefix_cache_dir is not None
     if settings.runs_on_cpu:
         # Ranks that round differently would choose different experts and tokens.
         fields["the CPU's instruction set, which BENTHIC_MAX_ISA can cap,"] = detect_instruction_set()
