@@ -97,7 +97,10 @@ def test_the_restricted_standard_warns_of_a_pod_that_runs_as_root(cluster):
         ({"replica": 2}, "replica"),
         ({"multiHost": {"nodes": 2}, "autoscaling": {"enabled": True}}, "does not work with multiHost"),
         ({"replicas": 2, "cache": {"size": "1Gi"}}, "set cache.accessMode to ReadWriteMany"),
-        ({"replicas": 2, "prefixCache": {"enabled": True, "size": "1Gi"}}, "set prefixCache.accessMode to ReadWriteMany"),
+        (
+            {"replicas": 2, "prefixCache": {"enabled": True, "size": "1Gi"}},
+            "set prefixCache.accessMode to ReadWriteMany",
+        ),
         ({"prefixCache": {"enabled": True, "maxSize": "500m"}}, "maxSize"),
     ],
 )
