@@ -1,5 +1,6 @@
 """A shard's worker in the test's own process, driven as the router would drive it."""
 
+from contextlib import nullcontext
 from itertools import count
 
 import torch
@@ -46,7 +47,8 @@ class LocalShard:
         structured_output = StructuredOutputManager(folder, self.model.vocabulary.size, ranks, mask_timeout=TIMEOUT)
         self.worker = Worker(ModelRunner(self.model, ops, self.kv_cache), structured_output)
         if ranks.world_size == 1:
-            self.worker.capture_graphs(initialize.CPU_GRAPH_SIZES)
+            with self.expert_store.without_routed_experts() if on_disk else nullcontext():
+                self.worker.capture_graphs(initialize.CPU_GRAPH_SIZES)
         for tensor in self.kv_cache.tensors():
             # Reading a position that was never written must show.
             tensor.fill_(torch.nan)

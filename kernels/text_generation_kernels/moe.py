@@ -7,6 +7,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -98,6 +99,10 @@ class ExpertStore(ABC):
 
     @abstractmethod
     def stats(self) -> ExpertCacheStats: ...
+
+    @abstractmethod
+    def without_routed_experts(self) -> AbstractContextManager[None]:
+        """Returns a context in which steps read no routed expert and so give wrong results, for dummy runs."""
 
     @abstractmethod
     def read_rows(self, read: Callable[[Sequence[int]], Tensor], row_ids: Sequence[int]) -> Future[Tensor]:

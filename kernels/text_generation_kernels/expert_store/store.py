@@ -2,8 +2,9 @@
 
 import math
 from collections import Counter, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
 
@@ -62,6 +63,7 @@ class DiskMoE(MoEOps, ExpertStore):
         self._layers: list[DiskExperts] = []
         self._to_read = deque[ExpertKey]()
         self._to_prefetch = deque[ExpertKey]()
+        self._skips_routed = False
         self._hits = self._misses = 0
 
     def pack_projection(self, weight: Layout, bias: Tensor | None = None) -> PackedProjection:
@@ -96,6 +98,14 @@ class DiskMoE(MoEOps, ExpertStore):
     def expect(self, experts: DiskExperts, get_ids: Callable[[], Tensor]) -> None:
         self._ops.run_uncaptured(lambda: self._expect(experts, get_ids()))
 
+    @contextmanager
+    def without_routed_experts(self) -> Iterator[None]:
+        self._skips_routed = True
+        try:
+            yield
+        finally:
+            self._skips_routed = False
+
     def read_rows(self, read: Callable[[Sequence[int]], Tensor], row_ids: Sequence[int]) -> Future[Tensor]:
         return self._threads.submit(read, row_ids)
 
@@ -106,7 +116,7 @@ class DiskMoE(MoEOps, ExpertStore):
 
     def _run_layer(self, x: Tensor, experts: DiskExperts, topk: TopK, out: Tensor) -> None:
         out.zero_()
-        needed = self._begin_layer(x, experts, topk)
+        needed = {} if self._skips_routed else self._begin_layer(x, experts, topk)
         ready: dict[int, Expert] = {}
 
         def run_ready(shared: Expert | None) -> None:
@@ -153,6 +163,8 @@ class DiskMoE(MoEOps, ExpertStore):
             self._cache.offer(key, expert, sum(map(self._ops.projection_bytes, expert)), still_needed)
 
     def _expect(self, experts: DiskExperts, ids: Tensor) -> None:
+        if self._skips_routed:
+            return
         experts.prefetcher.expect(ids)
         # Any other layer's turn comes when the one before it runs.
         if experts.layer == 0:

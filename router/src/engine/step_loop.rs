@@ -15,7 +15,7 @@ use crate::scheduler::{Config, Event, KvConnector, Scheduler, SequenceId};
 use crate::shards::{CheckpointChanged, ShardMessage, Shards};
 
 /// The clients' error when a weights file has changed. The file's path is for the operator, so only the log has it.
-const CHECKPOINT_CHANGED: &str = "the model's files changed on disk, and the server is stopping";
+const CHECKPOINT_CHANGED: &str = "the model's files changed on disk or are damaged, and the server is stopping";
 
 /// Returns a request queue and the future that serves it. The future ends only if a shard fails.
 pub fn step_loop(

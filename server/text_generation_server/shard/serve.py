@@ -3,6 +3,8 @@
 import gc
 import os
 import signal
+from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -68,15 +70,19 @@ def start_shard(
     logger.info("Using the {} back end on {}, in {}", backend.name, backend.hardware, dtype)
     rendezvous.init_process_group(ranks, backend.device)
 
-    loaded = load_weights(path, backend, ranks, config)
+    loaded, disk_plan = load_weights(path, backend, ranks, config)
     model = loaded.model
-    config = config.with_default_step_tokens(loaded.expert_store is not None)
+    if disk_plan:
+        config = replace(config, max_batch_prefill_tokens=disk_plan.step_tokens)
     if backend.has_thread_pool:
         # Two thread pools that spin would fight over the cores, so torch's is used only for loading.
         torch.set_num_threads(1)
 
     structured_output = StructuredOutputManager(tokenizer_folder or path, model.vocabulary.size, ranks)
-    worker, num_blocks = initialize_worker(model, backend, ranks, config, structured_output)
+    # Capturing and tuning run dozens of steps, and each would have to wait for the disk.
+    with loaded.expert_store.without_routed_experts() if loaded.expert_store else nullcontext():
+        kv_cache_bytes = disk_plan.kv_cache_bytes if disk_plan else None
+        worker, num_blocks = initialize_worker(model, backend, ranks, config, structured_output, kv_cache_bytes)
     warmup.run_trial_request(worker)
     connector = make_connector(worker.model_runner, ranks, config, checkpoint_digest)
     info = ShardInfo(

@@ -24,7 +24,7 @@ from text_generation_server.shard.step import StepInput, StepOutput
 from text_generation_server.shard.structured_output.sandbox.messages import GrammarError
 from text_generation_server.shard.structured_output.sandbox.processes import WorkerLostError
 from text_generation_server.shard.worker import Worker
-from text_generation_server.system.errors import CheckpointChangedError, StartupError
+from text_generation_server.system.errors import StartupError
 
 Input = TypeVar("Input")
 Output = TypeVar("Output")
@@ -125,7 +125,8 @@ class ShardService:
             if self._connector:
                 self._connector.start_step(step)
             results = self._worker.step(step)
-        except CheckpointChangedError as error:
+        except StartupError as error:
+            # A step raises this only for an expert on disk, whose file has changed or whose weights are damaged.
             # The router tells the clients, and stops the server. If this rank exited first, the others would fail in
             # a collective, and hide the cause.
             self._checkpoint_error = str(error).encode(errors="backslashreplace").decode()

@@ -5,7 +5,7 @@ This module needs no third-party package: the launcher imports it without torch,
 
 import json
 import signal
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, field, fields
 from enum import EnumType, StrEnum
 from pathlib import Path
 from typing import Any, Self, get_args
@@ -14,8 +14,6 @@ from text_generation_server.checkpoint.quant_config import Quantize
 
 MAX_DRAFT_TOKENS = 32
 DEFAULT_STEP_TOKENS = 1024
-# A step of a prompt reads nearly every expert that is not cached, so it must be long enough to pay for that.
-DEFAULT_STEP_TOKENS_FROM_DISK = 4096
 DEFAULT_PREFIX_CACHE_BYTES = 10 * 10**9
 # With this signal, the launcher asks a shard to finish writing its prefix cache to disk, and to exit.
 FLUSH_SIGNAL = signal.SIGUSR1
@@ -85,10 +83,6 @@ class ShardConfig:
     def step_tokens(self) -> int:
         """The most tokens in one step."""
         return self.max_batch_prefill_tokens or DEFAULT_STEP_TOKENS
-
-    def with_default_step_tokens(self, reads_experts_from_disk: bool) -> Self:
-        default = DEFAULT_STEP_TOKENS_FROM_DISK if reads_experts_from_disk else DEFAULT_STEP_TOKENS
-        return replace(self, max_batch_prefill_tokens=self.max_batch_prefill_tokens or default)
 
     def to_json(self) -> str:
         return json.dumps(asdict(self), default=str)

@@ -32,7 +32,6 @@ from text_generation_server.launcher.version import VERSION_HELP, print_version
 from text_generation_server.shard.settings import (
     DEFAULT_PREFIX_CACHE_BYTES,
     DEFAULT_STEP_TOKENS,
-    DEFAULT_STEP_TOKENS_FROM_DISK,
     MAX_DRAFT_TOKENS,
     BackendName,
     Dtype,
@@ -141,7 +140,7 @@ class Flags:
     max_batch_prefill_tokens: int | None = _BATCHING.integer(
         None,
         "Tokens in one step. Longer prompts run in chunks.",
-        show_default=f"{DEFAULT_STEP_TOKENS}, or {DEFAULT_STEP_TOKENS_FROM_DISK} with experts on disk",
+        show_default=f"{DEFAULT_STEP_TOKENS}, or from free memory with experts on disk",
         to_router=True,
     )
     max_batch_total_tokens: int | None = _BATCHING.integer(

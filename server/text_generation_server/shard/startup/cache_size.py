@@ -9,6 +9,7 @@ from text_generation_server.checkpoint.memory import kv_cache_budget
 from text_generation_server.distributed.parallel_state import Ranks
 from text_generation_server.models.model import Model
 from text_generation_server.shard.kv_cache import BLOCK_SIZE, BlockCounts, block_bytes, blocks_for, window_blocks
+from text_generation_server.shard.kv_connector.writer import MAX_COPIED_BYTES
 from text_generation_server.shard.settings import ShardConfig
 from text_generation_server.system.errors import StartupError
 from text_generation_server.system.resources import available_memory
@@ -30,14 +31,16 @@ def max_seq_len(model: Model, config: ShardConfig) -> int:
 
 
 def count_blocks(
-    model: Model, backend: Backend, ranks: Ranks, config: ShardConfig, measured_bytes: int | None = None
+    model: Model, backend: Backend, ranks: Ranks, config: ShardConfig, cache_bytes: int | None = None
 ) -> BlockCounts:
     """Returns the sizes of the two block pools, which are the same on every rank.
 
-    `measured_bytes` is the memory that a profile run left for the KV cache. Without one, that is estimated.
+    `cache_bytes` is the memory that a profile run or a plan left for the KV cache. Without either, it is estimated.
     """
     token_bytes = bytes_per_token(model, backend)
-    budget = max(_estimate_budget(model, backend, ranks, config) if measured_bytes is None else measured_bytes, 0)
+    # Free memory means little until every rank has loaded its weights.
+    ranks.barrier()
+    budget = max(_estimate_budget(model, backend, ranks, config) if cache_bytes is None else cache_bytes, 0)
     requested_tokens = config.max_batch_total_tokens
     if requested_tokens and backend.device.type != "cpu":
         # TGI ignores the flag on GPUs, so manifests hold stale values that would shrink the cache.
@@ -87,9 +90,8 @@ def _count_sliding_window_blocks(window: int, config: ShardConfig, full_tokens: 
 
 
 def _estimate_budget(model: Model, backend: Backend, ranks: Ranks, config: ShardConfig) -> int:
-    # Free memory means little until every rank has loaded its weights.
-    ranks.barrier()
-    return kv_cache_budget(_free_memory(backend.device, ranks), config.step_tokens, model.hidden_size)
+    free_bytes = _free_memory(backend.device, ranks) - (MAX_COPIED_BYTES if config.prefix_cache_dir else 0)
+    return kv_cache_budget(free_bytes, config.step_tokens, model.hidden_size)
 
 
 def _free_memory(device: torch.device, ranks: Ranks) -> int:

@@ -28,9 +28,17 @@ _SPARE_BYTES = 512 << 20
 
 
 def initialize_worker(
-    model: Model, backend: Backend, ranks: Ranks, config: ShardConfig, structured_output: StructuredOutputManager
+    model: Model,
+    backend: Backend,
+    ranks: Ranks,
+    config: ShardConfig,
+    structured_output: StructuredOutputManager,
+    kv_cache_bytes: int | None = None,
 ) -> tuple[Worker, BlockCounts]:
-    """Returns the worker, and the numbers of blocks in its KV cache."""
+    """Returns the worker, and the numbers of blocks in its KV cache.
+
+    `kv_cache_bytes` is the memory that a plan has set aside for that cache. By default it is sized from what is free.
+    """
 
     def new_worker(num_blocks: BlockCounts) -> Worker:
         return Worker(ModelRunner(model, backend, kv_cache.allocate(model, backend, *num_blocks)), structured_output)
@@ -48,7 +56,7 @@ def initialize_worker(
     for flag, value in gpu_flags.items():
         if value:
             logger.warning("{} has no effect with the {} back end on {}", flag, backend.name, backend.device)
-    num_blocks = cache_size.count_blocks(model, backend, ranks, config)
+    num_blocks = cache_size.count_blocks(model, backend, ranks, config, kv_cache_bytes)
     worker = new_worker(num_blocks)
     # The cpu back end cannot capture collectives.
     if ranks.world_size == 1:

@@ -13,6 +13,7 @@ from text_generation_server.checkpoint.placement import DiskPlan, ShardWeights, 
 from text_generation_server.checkpoint.quant_config import Quantize
 from text_generation_server.distributed.parallel_state import Ranks
 from text_generation_server.model_loader.load import CheckedModel, ExpertsOnDisk, LoadedModel
+from text_generation_server.shard.kv_connector.writer import MAX_COPIED_BYTES
 from text_generation_server.shard.settings import ShardConfig
 from text_generation_server.shard.startup.placement import requested_by, shard_needs
 from text_generation_server.system.errors import StartupError
@@ -22,7 +23,9 @@ from text_generation_server.system.resources import available_memory
 _SECONDS_BETWEEN_PROGRESS = 3
 
 
-def load_weights(path: Path, backend: Backend, ranks: Ranks, config: ShardConfig) -> LoadedModel:
+def load_weights(
+    path: Path, backend: Backend, ranks: Ranks, config: ShardConfig
+) -> tuple[LoadedModel, DiskPlan | None]:
     """Returns the model, and how the rank's memory is divided if the routed experts stay on disk."""
     started = time.monotonic()
     speculative = config.speculate > 0
@@ -37,7 +40,7 @@ def load_weights(path: Path, backend: Backend, ranks: Ranks, config: ShardConfig
         logger.info("Drafting with the checkpoint's MTP layer, or by n-gram look-up where that promises more")
     elif speculative:
         logger.info("Drafting by n-gram look-up, as the checkpoint has no MTP layer that Benthic can run")
-    return loaded
+    return loaded, plan
 
 
 def _plan(checked: CheckedModel, weights: ShardWeights, config: ShardConfig) -> DiskPlan | None:
@@ -58,6 +61,8 @@ def _plan(checked: CheckedModel, weights: ShardWeights, config: ShardConfig) -> 
     ranks.barrier()
     free_bytes = available_memory() // ranks.local_world_size
     ranks.barrier()
+    if config.prefix_cache_dir:
+        free_bytes -= MAX_COPIED_BYTES
     model_config = checked.source.model_config
     needs = shard_needs(checked.dry_run.model, model_config, ranks, backend.dtype)
     requested = requested_by(config, ranks, model_config.max_positions)
