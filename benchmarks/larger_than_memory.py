@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Race llama.cpp on a GGUF model that is larger than memory, and print the ratios.
 
-    larger_than_memory.py SMALL.gguf [--layers 27] [--skew 0.5] [--work decode prefill batch] [-- LAUNCHER FLAGS]
+    larger_than_memory.py SMALL.gguf [--layers 27] [--skew 0.5] [--work decode prefill] [-- LAUNCHER FLAGS]
 
 The model is SMALL.gguf, from make_gguf.py, with its MoE layers repeated under new random routers. It is written beside
 SMALL.gguf. Each engine runs in a memory cgroup of two thirds of that file's size, which counts its page cache too.
@@ -106,7 +106,8 @@ def limited_process(name: str, command: Sequence[str], limit: int, **options: An
     paths = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().splitlines())
     is_v1 = "memory" in paths
     cgroup = Path("/sys/fs/cgroup" + ("/memory" + paths["memory"] if is_v1 else paths[""])) / name
-    cgroup.mkdir()
+    # A run that was killed leaves its cgroup behind.
+    cgroup.mkdir(exist_ok=True)
     try:
         (cgroup / ("memory.limit_in_bytes" if is_v1 else "memory.max")).write_text(str(limit))
         enter = ["sh", "-c", 'echo $$ > "$0" && exec "$@"', str(cgroup / "cgroup.procs")]

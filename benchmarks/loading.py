@@ -1,12 +1,13 @@
 #!/usr/bin/env python3
 """Time the loading of models on the cpu back end, in GB of checkpoint a second.
 
-    loading.py MODEL[:QUANTIZE] ... [--cold] [--rounds 5]
+    loading.py MODEL[:QUANTIZE] ... [--cold] [--pretouch] [--rounds 5]
 
 Each load runs in a new process, and the models take turns. The time includes the dry run, but not Python's start.
 By default the files are in the page cache. With --cold they are removed from it, and a plain read of them is timed too.
 The first line is the rate at which the same threads can touch new memory, which no load can exceed. A virtual machine
-that hands its free memory back to its host can make that rate the limit.
+that hands its free memory back to its host can make that rate the limit. --pretouch takes it out of the measurement, by
+touching and freeing as much memory as the files have, just before each load.
 """
 
 import argparse
@@ -55,9 +56,11 @@ def evict(path: Path) -> None:
             os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def load_seconds(path: Path, quantize: str | None) -> float:
+def load_seconds(path: Path, quantize: str | None, pretouched_bytes: int) -> float:
     torch.set_num_threads(usable_cores())
     backend = CpuBackend(torch.bfloat16, usable_cores())
+    if pretouched_bytes:
+        touch_rate(pretouched_bytes)
     return seconds(lambda: load_model(path, backend, Ranks(), quantize))
 
 
@@ -82,6 +85,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("models", nargs="+")
     parser.add_argument("--cold", action="store_true")
+    parser.add_argument("--pretouch", action="store_true")
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
 
@@ -98,7 +102,9 @@ def main() -> None:
                 evict(path)
             else:
                 read_files(path)
-            rates.setdefault(model, []).append(size / in_new_process(load_seconds, path, quantize or None))
+            rates.setdefault(model, []).append(
+                size / in_new_process(load_seconds, path, quantize or None, size * args.pretouch)
+            )
     for name, measured in rates.items():
         print(json.dumps({"what": name} | summary(measured)), flush=True)
 

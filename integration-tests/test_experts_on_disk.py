@@ -37,14 +37,15 @@ def test_answers_are_exact_until_the_file_is_cut(tmp_path, flags):
             assert metrics[f"benthic_expert_cache_{name}"] > 0
         assert metrics["benthic_expert_cache_bytes"] <= 300_000
 
-        os.truncate(model / "model.safetensors", 5000)
+        for file in model.glob("*.safetensors"):
+            os.truncate(file, 5000)
         reply = complete(server)
         assert reply.status_code >= 500
         assert "the model's files changed on disk" in reply.text
         assert str(tmp_path) not in reply.text
         assert server.wait() == 1
     assert "expect to read" in server.log
-    assert "model.safetensors was cut off while it was in use" in server.log
+    assert ".safetensors was cut off while it was in use" in server.log
     assert "Traceback" not in server.log
     assert signal.SIGBUS.name not in server.log
 

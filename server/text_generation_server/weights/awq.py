@@ -3,8 +3,6 @@
 qweight  int32 [inputs, outputs / 8]   4-bit codes, packed and interleaved along the outputs
 qzeros   int32 [groups, outputs / 8]   4-bit zero points, packed in the same way
 scales   float [groups, outputs]
-
-From its lowest nibble up, a word has the outputs 0, 2, 4, 6, 1, 3, 5 and 7 of its eight.
 """
 
 from dataclasses import dataclass
@@ -24,6 +22,8 @@ from text_generation_server.weights.tensors import Tensors
 
 _PACKING = Packing(4, is_signed=True)
 _CODES_PER_WORD = 8
+# Nibble i of a word has this one of its eight outputs.
+_OUTPUT_OF_NIBBLE = 0, 2, 4, 6, 1, 3, 5, 7
 # The distances, in rows and in nibbles, at which codes are swapped, and the nibbles of the lower row that move.
 _SWAPS = (4, 0x0000FFFF), (2, 0x00FF00FF), (1, 0x0F0F0F0F)
 
@@ -68,7 +68,10 @@ def _read_transposed(tensors: Tensors, name: str, outputs: range, stored_rows: r
         lower.bitwise_xor_(difference)
         upper.bitwise_xor_(difference.bitwise_left_shift_(4 * distance))
 
-    # Row 4a + b of a square now has the output 2b + a.
-    words = stored.view(-1, 2, 4, num_words).permute(0, 3, 2, 1).reshape(-1, num_words * _CODES_PER_WORD)
+    # Each row of a square now has one output.
+    squares = stored.view(-1, _CODES_PER_WORD, num_words)
+    words = stored.new_empty(len(squares), num_words * _CODES_PER_WORD)
+    for row, output in enumerate(_OUTPUT_OF_NIBBLE):
+        words[:, output::_CODES_PER_WORD] = squares[:, row]
     first = outputs.start % _CODES_PER_WORD
     return _PACKING.codes_in(words[:, first : first + len(outputs)].T, range(len(stored_rows)))
