@@ -227,8 +227,11 @@ def test_side_files_are_fetched_and_a_contradiction_is_refused_before_the_weight
 
 def test_a_cached_model_is_too_big_only_for_the_cpus_memory(env, files, weights, tmp_path):
     write_cache(tmp_path / "hub", REPO, files)
-    with next(tmp_path.rglob(weights[0])).open("ab") as sparse:
-        sparse.truncate(psutil.virtual_memory().total)
+    size = psutil.virtual_memory().total
+    header = json.dumps({"table": {"dtype": "U8", "shape": [size], "data_offsets": [0, size]}}).encode()
+    with next(tmp_path.rglob(weights[0])).open("wb") as sparse:
+        sparse.write(len(header).to_bytes(8, "little") + header)
+        sparse.truncate(sparse.tell() + size)
     offline = env | {"HF_HUB_OFFLINE": "1"}
     assert "of memory" in refusal(REPO, "--device", "cpu", env=offline)
     assert "too big" not in prepare(REPO, "--device", "cuda", env=offline)

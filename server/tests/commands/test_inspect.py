@@ -106,6 +106,28 @@ def test_a_config_alone_plans_what_its_weights_need(tmp_path, inspect, write):
     assert "No weights were read" in inspect(alone, as_json=False)[1]
 
 
+@needs_shared
+@pytest.mark.parametrize(
+    ("free_gb", "runs"),
+    [(40, ["memory"] * 3), (12, ["disk", "disk", "memory"]), (2.5, ["no", "disk", "disk"]), (1, ["no"] * 3)],
+)
+def test_it_says_how_the_model_would_run_here(inspect, monkeypatch, free_gb, runs):
+    monkeypatch.setattr(inspection, "available_memory", lambda: int(free_gb * 1e9))
+    monkeypatch.setattr(inspection, "_LISTED_SHARD_COUNTS", [1])
+    fits = inspect(CONFIGS / "DeepSeek-V2-Lite-Chat.json")[1]["this_machine"]
+    assert [(fit["quantize"], fit["runs"]) for fit in fits] == list(zip([None, "fp8", "int4"], runs, strict=True))
+    # V2-Lite has 26 layers of 64 routed experts.
+    assert fits[0]["expert_bytes"] == pytest.approx(26 * 64 * 3 * 2048 * 1408 * 2, rel=0.07)
+    assert all(fit["resident_bytes"] + fit["expert_cache_bytes"] < free_gb * 1e9 for fit in fits if fit["runs"] != "no")
+
+
+def test_the_text_says_when_a_model_would_run_from_disk_or_not_at_all(tmp_path, inspect, monkeypatch):
+    folder = write_deepseek(tmp_path)
+    for free_bytes, words in (10**10, "run in memory"), (4 * 10**8, "run from disk"), (10**8, "not run"):
+        monkeypatch.setattr(inspection, "available_memory", lambda free_bytes=free_bytes: free_bytes)
+        assert f"As stored, it would {words}" in inspect(folder, as_json=False)[1]
+
+
 def test_a_path_that_is_not_utf_8_is_printed_with_escapes():
     command = [sys.executable, "-m", "text_generation_server", "inspect", b"/caf\xe9.gguf"]
     result = subprocess.run(command, capture_output=True, env=os.environ | {"PYTHONIOENCODING": "utf-8:strict"})

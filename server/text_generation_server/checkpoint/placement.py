@@ -1,5 +1,6 @@
 """Decides whether a shard's routed experts stay in memory or on disk, and divides its memory in the second case."""
 
+from bisect import bisect_right
 from dataclasses import dataclass
 
 from rich.filesize import decimal
@@ -19,8 +20,9 @@ _FLOATS_PER_HIDDEN_UNIT = 10
 _EXPANDED_BYTES_PER_HEAD = 1800
 _MAX_EXPANDED_BYTES = 512 << 20
 
-# The KV cache gets this share of the spare memory, but is raised to a useful context if half of that memory will do.
-_KV_CACHE_SHARE = 0.1
+# The context gets this share of the spare memory, or up to the larger share if that makes it a useful length.
+_CONTEXT_SHARE = 0.15
+_MAX_CONTEXT_SHARE = 0.35
 _USEFUL_CONTEXT_TOKENS = 8192
 _MIN_CONTEXT_TOKENS = 512
 # A step gets up to this share of the spare memory.
@@ -36,7 +38,7 @@ class ShardWeights:
     # Everything but the routed experts.
     resident_bytes: int
     expert_bytes: int
-    # The size in the files of the matrices that this rank's experts are cut from.
+    # The size in the files of what this rank reads to get all its experts.
     stored_expert_bytes: int
     largest_expert_bytes: int
     # What a thread needs while it reads and packs one of an expert's matrices.
@@ -136,10 +138,11 @@ def plan_experts(weights: ShardWeights, needs: ShardNeeds, requested: Requested,
 
 
 def _choose_kv_tokens(needs: ShardNeeds, requested: Requested, spare_bytes: int) -> int:
-    useful = _USEFUL_CONTEXT_TOKENS
-    while useful > _MIN_CONTEXT_TOKENS and needs.context_bytes(useful) > spare_bytes / 2:
-        useful //= 2
-    wanted = max(int(spare_bytes * _KV_CACHE_SHARE) // needs.kv_bytes_per_token, useful)
+    def most_tokens_in(share: float) -> int:
+        return bisect_right(range(1, max(spare_bytes, 1)), share * spare_bytes, key=needs.context_bytes)
+
+    useful = min(_USEFUL_CONTEXT_TOKENS, most_tokens_in(_MAX_CONTEXT_SHARE))
+    wanted = max(most_tokens_in(_CONTEXT_SHARE), useful, _MIN_CONTEXT_TOKENS)
     return max(min(wanted, requested.max_kv_tokens or wanted), requested.min_kv_tokens or 0)
 
 

@@ -36,9 +36,9 @@ def resident_file_bytes(checkpoint: Checkpoint, download: Download | None, num_l
     """Returns the stored size of what must be in memory: all but the routed experts and the MTP layers."""
     tensors = checkpoint.gguf.tensors if checkpoint.gguf else safetensors_headers(checkpoint, download)
 
-    def is_resident(name: str) -> bool:
+    def may_stay_on_disk(name: str) -> bool:
         layer = _LAYER.search(name)
         is_mtp = name.startswith("mtp.") or (layer is not None and int(layer[1]) >= num_layers)
-        return not is_mtp and not _ROUTED_EXPERT.search(name)
+        return is_mtp or _ROUTED_EXPERT.search(name) is not None
 
-    return sum(tensors[name].nbytes for name in tensors if is_resident(name))
+    return sum(checkpoint.weights.values()) - sum(tensors[name].nbytes for name in tensors if may_stay_on_disk(name))

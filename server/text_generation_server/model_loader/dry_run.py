@@ -3,6 +3,7 @@
 It lists the model's matrices and their formats, and raises whatever error the headers show would stop a real load.
 """
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -36,8 +37,12 @@ class MatrixInfo:
     shape: Shape
     format: LayerFormat
     stored_bytes: int
-    # The number of its weights in this rank's shard.
-    num_local_weights: int
+    # The shape of this rank's shard.
+    local_shape: Shape
+
+    @property
+    def num_local_weights(self) -> int:
+        return math.prod(self.local_shape)
 
 
 @dataclass(frozen=True)
@@ -133,7 +138,7 @@ class _ListingLoader(WeightsLoader):
             tensors.use(name)
         stored_bytes = sum(tensors.header(name).nbytes for name in stored_format.tensors)
         self.matrices.append(
-            MatrixInfo(prefix, self.role, shape, stored_format, stored_bytes, len(rows) * len(columns))
+            MatrixInfo(prefix, self.role, shape, stored_format, stored_bytes, (len(rows), len(columns)))
         )
         return _Placeholder(torch.empty(len(rows), len(columns), device="meta"))
 

@@ -26,12 +26,12 @@ def shard_weights(dry_run: DryRunResult, quantize: Quantize | None = None, is_un
         return math.ceil(max(packed_bytes, is_unpacked * _UNPACKED_BYTES_PER_WEIGHT * matrix.num_local_weights))
 
     def read_bytes(matrix: MatrixInfo) -> int:
-        # A shard of the inputs is cut from whole rows, and quantising makes a byte for each weight before packing.
-        is_cut = matrix.num_local_weights < math.prod(matrix.shape)
+        # A shard of the inputs is copied out of whole rows, and quantising makes a byte for each weight.
+        is_cut = matrix.local_shape[1] < matrix.shape[1]
         copied_bytes = matrix.stored_bytes * matrix.num_local_weights // math.prod(matrix.shape) if is_cut else 0
         code_bytes = matrix.num_local_weights if quantize and matrix.role != "stored" else 0
         return (
-            buffer_bytes(matrix.stored_bytes)
+            buffer_bytes(_stored_row_bytes(matrix))
             + copied_bytes
             + code_bytes
             + matrix.num_local_weights // _WEIGHTS_PER_SCALE_BYTE
@@ -50,8 +50,13 @@ def shard_weights(dry_run: DryRunResult, quantize: Quantize | None = None, is_un
     return ShardWeights(
         resident_bytes=loaded_bytes + dry_run.other_bytes,
         expert_bytes=sum(expert_bytes),
-        stored_expert_bytes=sum(matrix.stored_bytes for matrix in routed),
+        stored_expert_bytes=sum(map(_stored_row_bytes, routed)),
         largest_expert_bytes=max(expert_bytes, default=0),
         read_bytes=max(map(read_bytes, routed), default=0),
         peak_load_bytes=peak_load_bytes,
     )
+
+
+def _stored_row_bytes(matrix: MatrixInfo) -> int:
+    """Returns the stored size of the rows that a rank has some of."""
+    return matrix.stored_bytes * matrix.local_shape[0] // matrix.shape[0]

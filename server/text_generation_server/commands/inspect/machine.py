@@ -23,7 +23,6 @@ class MachineFit:
 
     quantize: str | None
     runs: Literal["memory", "disk", "no"]
-    free_bytes: int
     resident_bytes: int
     expert_bytes: int
     # This is zero unless the model would run from disk.
@@ -42,7 +41,7 @@ def fit_to_machine(dry_run: DryRunResult, config: ModelConfig, free_bytes: int) 
         with suppress(StartupError):
             if plan := plan_experts(weights, needs, requested, free_bytes):
                 runs, cache_bytes = "disk", plan.expert_cache_bytes
-        return MachineFit(quantize, runs, free_bytes, weights.resident_bytes, weights.expert_bytes, cache_bytes)
+        return MachineFit(quantize, runs, weights.resident_bytes, weights.expert_bytes, cache_bytes)
 
     choices = [None] if dry_run.aliases else [None, Quantize.FP8, Quantize.INT4]
     return list(map(fit, choices))

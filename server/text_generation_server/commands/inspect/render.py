@@ -41,9 +41,7 @@ def _print_text(report: InspectReport) -> None:
     console.print(_shards_table(report.shards))
     subject = "No weights were read. Stored as this config says, it" if report.from_config else "It"
     console.print(f"\n{subject} would load, with --num-shard from 1 to {report.shard_counts[-1]}.")
-    console.print(
-        f"\nOn this machine's CPU, with one shard and {decimal(report.this_machine[0].free_bytes)} of memory free:"
-    )
+    console.print("\nOn this machine's CPU, with one shard and the memory that is free now:")
     for fit in report.this_machine:
         flag = f"With --quantize {fit.quantize}" if fit.quantize else "As stored"
         console.print(f"  {flag}, {_describe_fit(fit)}", soft_wrap=True)

@@ -165,7 +165,7 @@ def _unserved_matrices(source: ModelSource, served: Collection[MatrixInfo]) -> I
         layer_format = source.loader.describe(tensors, prefix, shape)
         stored_bytes = sum(source.headers[name].nbytes for name in layer_format.tensors)
         role = counterpart.role if counterpart else "stored"
-        yield MatrixInfo(prefix, role, shape, layer_format, stored_bytes, num_local_weights=0)
+        yield MatrixInfo(prefix, role, shape, layer_format, stored_bytes, local_shape=(0, 0))
 
 
 def _is_quantized(matrix: MatrixInfo) -> bool:
