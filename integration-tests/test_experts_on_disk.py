@@ -28,14 +28,14 @@ def complete(server):
 def test_answers_are_exact_until_the_file_is_cut(tmp_path, flags):
     model = write_deepseek(tmp_path, **V3_ROUTING)
     expected = [Oracle(model).logprobs(ids) for ids in PROMPTS]
-    with serve(model, "--dtype=float32", "--expert-cache-size=300kB", *flags) as server:
+    with serve(model, "--dtype=float32", "--expert-cache-size=800kB", *flags) as server:
         with ThreadPoolExecutor(len(PROMPTS)) as callers:
             for actual, exact in zip(callers.map(lambda ids: score(server, ids), PROMPTS), expected, strict=True):
                 assert actual == pytest.approx(exact, abs=1e-3)
         metrics = scrape(server)
         for name in "misses_total", "read_bytes_total", "wait_seconds_total":
             assert metrics[f"benthic_expert_cache_{name}"] > 0
-        assert metrics["benthic_expert_cache_bytes"] <= 300_000
+        assert 0 < metrics["benthic_expert_cache_bytes"] <= 800_000
 
         for file in model.glob("*.safetensors"):
             os.truncate(file, 5000)

@@ -36,18 +36,18 @@ class LocalShard:
         blocks=128,
         ranks=None,
         speculate=0,
-        on_disk=None,
+        expert_cache=None,
     ):
         ranks = ranks or Ranks()
         ops = BACKENDS[backend](dtype)
-        loaded = load_model(folder, ops, ranks, quantize, speculative=speculate > 0, on_disk=on_disk)
+        loaded = load_model(folder, ops, ranks, quantize, speculative=speculate > 0, expert_cache_bytes=expert_cache)
         self.model, self.quantization, self.expert_store = loaded
         self.kv_cache = kv_cache.allocate(self.model, ops, blocks)
         # With so long a timeout, no mask is ever late.
         structured_output = StructuredOutputManager(folder, self.model.vocabulary.size, ranks, mask_timeout=TIMEOUT)
         self.worker = Worker(ModelRunner(self.model, ops, self.kv_cache), structured_output)
         if ranks.world_size == 1:
-            with self.expert_store.without_routed_experts() if on_disk else nullcontext():
+            with self.expert_store.without_routed_experts() if self.expert_store else nullcontext():
                 self.worker.capture_graphs(initialize.CPU_GRAPH_SIZES)
         for tensor in self.kv_cache.tensors():
             # Reading a position that was never written must show.

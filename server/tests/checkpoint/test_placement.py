@@ -5,7 +5,11 @@ from dataclasses import replace
 
 import pytest
 
+from text_generation_server.checkpoint.memory import kv_cache_budget
 from text_generation_server.checkpoint.placement import Requested, ShardNeeds, ShardWeights, plan_experts
+from text_generation_server.distributed.parallel_state import Ranks
+from text_generation_server.shard.settings import ShardConfig
+from text_generation_server.shard.startup.placement import requested_by
 from text_generation_server.system.errors import StartupError
 
 MB, GB = 10**6, 10**9
@@ -49,6 +53,22 @@ def test_a_long_context_may_push_the_experts_to_disk():
     assert plan(35, min_kv_tokens=160_000).kv_cache_bytes >= 160_000 * NEEDS.kv_bytes_per_token
     # The sizing of the KV cache refuses this one, by the flag's name.
     assert plan(35, min_kv_tokens=10**7) is None
+
+
+def test_a_model_that_nearly_fits_gives_the_kv_cache_only_one_context():
+    chosen = plan(700, replace(WEIGHTS, expert_bytes=699 * GB), longest_request=163_840)
+    assert chosen.kv_cache_bytes == 163_840 * NEEDS.kv_bytes_per_token
+    assert chosen.expert_cache_bytes > 685 * GB
+
+
+def test_a_model_stays_in_memory_only_if_the_requested_context_then_fits():
+    for free_gb in (free / 10 for free in range(340, 420)):
+        if plan(free_gb, min_kv_tokens=160_000) is None:
+            assert kv_cache_budget(int((free_gb - 33) * GB), 1024, 2048) >= 160_000 * NEEDS.kv_bytes_per_token
+
+
+def test_the_longest_prompt_gets_room_in_the_kv_cache():
+    assert requested_by(ShardConfig(max_prompt_tokens=49_984), Ranks(), 163_840).min_kv_tokens > 49_984
 
 
 def test_every_plan_fits_the_free_memory():

@@ -13,14 +13,14 @@ from stored_formats import FORMATS, projections, write_published_v4_twins, write
 from text_generation_kernels.cpu.backend import CpuBackend
 from text_generation_server.checkpoint.gguf.model import read_gguf
 from text_generation_server.distributed.parallel_state import Ranks
-from text_generation_server.model_loader.load import CheckedModel, ExpertsOnDisk
+from text_generation_server.model_loader.load import CheckedModel
 from text_generation_server.system.errors import CheckpointChangedError
 from text_generation_server.weights.loader import Weights
 from tiny_models import QWEN3_MOE, V3_ROUTING, write_accurate_mtp, write_deepseek, write_deepseek_v4, write_llama
 
 PROMPTS = [random_ids(40), random_ids(9), random_ids(70)]
-# These hold no expert, a few of them, and all of them.
-NONE, SOME, ALL = ExpertsOnDisk(0), ExpertsOnDisk(2_500_000, bypasses_page_cache=True), ExpertsOnDisk(10**9)
+# Budgets for the least that a store can take, for some of the experts, and for every expert.
+NONE, SOME, ALL = 0, 900_000, 10**9
 
 
 @pytest.fixture(scope="module")
@@ -29,14 +29,14 @@ def deepseek(tmp_path_factory):
 
 
 def assert_same_bits(path, budgets=(NONE, SOME), **options):
-    def run(on_disk):
-        shard = LocalShard(path, **{"dtype": torch.bfloat16} | options, on_disk=on_disk)
+    def run(budget):
+        shard = LocalShard(path, **{"dtype": torch.bfloat16} | options, expert_cache=budget)
         return shard, shard.run(PROMPTS, new_tokens=6, chunks=[40, 4, 33])
 
     _, expected = run(None)
     assert all(len(result.sampled) >= 6 and not result.error for result in expected)
-    for on_disk in budgets:
-        shard, results = run(on_disk)
+    for budget in budgets:
+        shard, results = run(budget)
         assert results == expected
         assert shard.expert_store.stats().misses > 0
 
@@ -79,17 +79,17 @@ def test_the_experts_of_the_draft_model(tmp_path):
 
 @pytest.mark.parametrize(("world_size", "expert_parallel"), [(2, False), (3, False), (3, True)])
 def test_any_shard_count(deepseek, world_size, expert_parallel):
-    def score(on_disk):
-        return logprobs_on_threads(world_size, deepseek, "cpu", PROMPTS[0], 7, expert_parallel, on_disk=on_disk)
+    def score(budget):
+        return logprobs_on_threads(world_size, deepseek, "cpu", PROMPTS[0], 7, expert_parallel, expert_cache=budget)
 
     assert score(NONE) == score(ALL) == score(None)
 
 
 def test_loading_reads_and_counts_only_what_is_resident(deepseek):
-    def progress(on_disk):
+    def progress(budget):
         reports = []
         checked = CheckedModel.open(deepseek, CpuBackend(torch.bfloat16, 2), Ranks(), None, speculative=False)
-        checked.load(lambda *report: reports.append(report), on_disk)
+        checked.load(lambda *report: reports.append(report), budget)
         assert reports == sorted(reports)
         return reports[-1], checked
 
@@ -103,7 +103,7 @@ def test_loading_reads_and_counts_only_what_is_resident(deepseek):
 
 
 def test_a_cache_that_holds_every_expert_reads_each_once(deepseek):
-    shard = LocalShard(deepseek, on_disk=ALL)
+    shard = LocalShard(deepseek, expert_cache=ALL)
     shard.run(PROMPTS, new_tokens=3)
     before = shard.expert_store.stats()
     shard.run(PROMPTS, new_tokens=3)
@@ -115,7 +115,7 @@ def test_a_cache_that_holds_every_expert_reads_each_once(deepseek):
 @pytest.mark.parametrize("container", ["safetensors", "gguf"])
 def test_a_file_that_is_cut_fails_the_step_by_name(tmp_path, container):
     path = write_deepseek(tmp_path) if container == "safetensors" else write_gguf(tmp_path, "deepseek2")[0]
-    shard = LocalShard(path, on_disk=NONE)
+    shard = LocalShard(path, expert_cache=NONE)
     for file in tmp_path.rglob(f"*.{container}"):
         os.truncate(file, 1000)
     with pytest.raises(CheckpointChangedError, match=rf"\.{container} was cut off while it was in use"):
@@ -125,7 +125,7 @@ def test_a_file_that_is_cut_fails_the_step_by_name(tmp_path, container):
 def test_the_store_reads_rows_of_a_quantized_gguf_table(tmp_path):
     path, _ = write_gguf(tmp_path, "deepseek2", "Q4_K")
     checked = CheckedModel.open(path, CpuBackend(torch.bfloat16, 2), Ranks(), None, speculative=False)
-    store = checked.load(on_disk=NONE).expert_store
+    store = checked.load(expert_cache_bytes=NONE).expert_store
     name = "model.layers.1.mlp.experts.2.up_proj.weight"
     read = Weights(checked.tensors, Ranks()).open_table(name, (256, 256), ["Q4_K"])
     rows = store.read_rows(read, [255, 3, 3]).result()

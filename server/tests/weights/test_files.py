@@ -2,6 +2,7 @@
 
 import os
 import random
+import resource
 
 import pytest
 import torch
@@ -26,7 +27,7 @@ def opened(request, tmp_path):
     os.utime(path, (1e9, 1e9))
     files = WeightsFiles()
     files.open([path])
-    files.end_load(bypass_page_cache=request.param)
+    files.bypasses_page_cache = request.param
     return files, path
 
 
@@ -101,6 +102,20 @@ def test_a_file_whose_bytes_are_untouched_is_still_read(opened, change):
     change(path)
     for _ in range(2):
         assert bytes(files.read(path, 0, len(CONTENTS)).numpy()) == CONTENTS
+
+
+def test_more_files_can_be_open_than_the_soft_limit_allows(tmp_path):
+    paths = [tmp_path / str(number) for number in range(600)]
+    for path in paths:
+        path.write_bytes(b"x")
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (512, limits[1]))
+    try:
+        files = WeightsFiles()
+        files.open(paths)
+        assert files.read(paths[-1], 0, 1).tolist() == list(b"x")
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
 def test_single_rows_of_a_table_are_read_without_the_rest(tmp_path):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from rich.filesize import decimal
 
+from text_generation_server.checkpoint.memory import kv_cache_budget
 from text_generation_server.system.errors import StartupError
 
 # A running shard needs this much beside its weights to hold them all, for a small step and a small KV cache.
@@ -80,6 +81,7 @@ class Requested:
     # The KV cache must hold `min_kv_tokens`, and has no use for more than `max_kv_tokens`.
     min_kv_tokens: int | None = None
     max_kv_tokens: int | None = None
+    longest_request: int | None = None
 
 
 @dataclass(frozen=True)
@@ -103,8 +105,10 @@ def plan_experts(weights: ShardWeights, needs: ShardNeeds, requested: Requested,
     """Returns None if all the weights are to be in memory. It refuses a model that cannot run in either way."""
     if not weights.expert_bytes:
         return None
-    wanted_context = needs.kv_cache_bytes(requested.min_kv_tokens or 0)
-    if requested.expert_cache_bytes is None and fits_in_memory(weights, free_bytes - wanted_context):
+    may_be_in_memory = requested.expert_cache_bytes is None and fits_in_memory(weights, free_bytes)
+    beside_weights = free_bytes - weights.resident_bytes - weights.expert_bytes
+    kv_budget = kv_cache_budget(beside_weights, requested.step_tokens or _USUAL_STEP_TOKENS, needs.hidden_size)
+    if may_be_in_memory and needs.kv_cache_bytes(requested.min_kv_tokens or 0) <= kv_budget:
         return None
 
     one_expert = weights.largest_expert_bytes + weights.read_bytes
@@ -118,14 +122,14 @@ def plan_experts(weights: ShardWeights, needs: ShardNeeds, requested: Requested,
     step_bytes = needs.step_bytes(min(step_tokens, requested.max_kv_tokens or step_tokens))
     left = spare - needs.context_bytes(kv_tokens) - step_bytes
     if left < 0 or weights.peak_load_bytes > free_bytes:
-        if requested.expert_cache_bytes is None and fits_in_memory(weights, free_bytes):
+        if may_be_in_memory:
             # A flag asks for too long a context, and the sizing of the KV cache will name it.
             return None
         needed = max(free_bytes - left, weights.peak_load_bytes)
         raise StartupError(
             f"The model is too big even with its routed experts on disk: each shard needs {decimal(needed)} of memory, "
             f"with {decimal(free_bytes)} free. That is for {decimal(weights.resident_bytes)} of other weights, "
-            f"a KV cache of {kv_tokens} tokens (--max-total-tokens, --max-batch-total-tokens) "
+            f"a KV cache of {kv_tokens} tokens (--max-total-tokens, or another limit on tokens) "
             f"and a step of {step_tokens} (--max-batch-prefill-tokens)"
         )
 
@@ -142,7 +146,9 @@ def _choose_kv_tokens(needs: ShardNeeds, requested: Requested, spare_bytes: int)
         return bisect_right(range(1, max(spare_bytes, 1)), share * spare_bytes, key=needs.context_bytes)
 
     useful = min(_USEFUL_CONTEXT_TOKENS, most_tokens_in(_MAX_CONTEXT_SHARE))
-    wanted = max(most_tokens_in(_CONTEXT_SHARE), useful, _MIN_CONTEXT_TOKENS)
+    by_share = most_tokens_in(_CONTEXT_SHARE)
+    # Beyond one whole context, memory does more good in the expert cache.
+    wanted = max(min(by_share, requested.longest_request or by_share), useful, _MIN_CONTEXT_TOKENS)
     return max(min(wanted, requested.max_kv_tokens or wanted), requested.min_kv_tokens or 0)
 
 

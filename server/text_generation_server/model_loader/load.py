@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -38,14 +38,6 @@ class LoadedModel(NamedTuple):
     expert_store: ExpertStore | None = None
 
 
-class ExpertsOnDisk(NamedTuple):
-    """The settings of a rank's expert store."""
-
-    # All the memory that the store may take.
-    cache_bytes: int
-    bypasses_page_cache: bool = False
-
-
 @dataclass(frozen=True)
 class CheckedModel:
     """One rank's shard of a model that has passed a dry run, and of which no weight has been read yet."""
@@ -75,21 +67,29 @@ class CheckedModel:
         load_time_quantize = _load_time_quantize(quantize, stored_formats)
         return cls(source, tensors, backend, ranks, dry_run, speculative, quantization, load_time_quantize)
 
-    @property
+    @cached_property
     def weights(self) -> ShardWeights:
         """The memory that the weights will take."""
         return shard_weights(self.dry_run, self.load_time_quantize, self.backend.holds_byte_for_each_code)
 
+    def store_budget(self, total_bytes: int) -> StoreBudget:
+        """Returns how an expert store of `total_bytes` would divide them."""
+        num_threads = num_loader_threads(torch.get_num_threads())
+        return StoreBudget.divide(total_bytes, self.weights.largest_expert_bytes, self.weights.read_bytes, num_threads)
+
     def load(
         self,
         on_progress: ProgressCallback = lambda _done, _total: None,
-        on_disk: ExpertsOnDisk | None = None,
+        expert_cache_bytes: int | None = None,
         moe_ops: MoEOps | None = None,
     ) -> LoadedModel:
-        """Reads the weights. `moe_ops` runs the MoE layers' experts in place of the back end's own ops."""
+        """Reads the weights. With `expert_cache_bytes`, the routed experts stay on disk, in a store of that size.
+
+        `moe_ops` runs the MoE layers' experts in place of the back end's own ops.
+        """
         tensors = self.tensors
         moe_ops = moe_ops or self.backend.moe
-        store = self._expert_store(moe_ops, on_disk.cache_bytes) if on_disk else None
+        store = None if expert_cache_bytes is None else self._expert_store(moe_ops, expert_cache_bytes)
         # float32 is the exact mode, so it leaves the head as it is stored.
         quantizes_head = self.load_time_quantize and self.backend.dtype != torch.float32
         builder = Builder(
@@ -111,7 +111,7 @@ class CheckedModel:
             raise StartupError(
                 f"The weights do not fit in {self.backend.device}: raise --num-shard, or use --quantize"
             ) from None
-        tensors.files.end_load(bypass_page_cache=bool(on_disk and on_disk.bypasses_page_cache))
+        tensors.files.end_load()
         return LoadedModel(model, self.quantization, store)
 
     def _loader(self, quantize: Quantize | None) -> WeightsLoader:
@@ -124,11 +124,8 @@ class CheckedModel:
 
     def _expert_store(self, ops: MoEOps, cache_bytes: int) -> DiskMoE:
         assert isinstance(ops, IncrementalMoEOps)
-        weights = self.weights
-        num_threads = num_loader_threads(torch.get_num_threads())
-        budget = StoreBudget.divide(cache_bytes, weights.largest_expert_bytes, weights.read_bytes, num_threads)
         files = self.tensors.files
-        return DiskMoE(ops, budget, lambda: files.read_bytes)
+        return DiskMoE(ops, self.store_budget(cache_bytes), lambda: files.read_bytes)
 
 
 def load_model(
@@ -137,11 +134,13 @@ def load_model(
     ranks: Ranks,
     quantize: str | None = None,
     speculative: bool = False,
-    on_disk: ExpertsOnDisk | None = None,
+    expert_cache_bytes: int | None = None,
     moe_ops: MoEOps | None = None,
 ) -> LoadedModel:
     """Checks and loads this rank's shard of a model, as `CheckedModel` does in two steps."""
-    return CheckedModel.open(path, backend, ranks, quantize, speculative).load(on_disk=on_disk, moe_ops=moe_ops)
+    return CheckedModel.open(path, backend, ranks, quantize, speculative).load(
+        expert_cache_bytes=expert_cache_bytes, moe_ops=moe_ops
+    )
 
 
 def _dry_run_with_draft_model(source: ModelSource, ranks: Ranks) -> DryRunResult:

@@ -8,8 +8,8 @@ from text_generation_server.checkpoint.quant_config import Quantize
 from text_generation_server.model_loader.dry_run import DryRunResult, MatrixInfo
 from text_generation_server.weights.read_buffers import buffer_bytes
 
-# Packing pads the matrices, and holds some scales in more bits than their format does.
-_PACKING_OVERHEAD = 1.06
+# Packing pads the matrices, and holds some scales in more bits than their format does, above all GGUF's.
+_UNQUANTIZED_OVERHEAD, _QUANTIZED_OVERHEAD, _GGUF_OVERHEAD = 1.01, 1.04, 1.06
 # A byte for each code, and room for the scales.
 _UNPACKED_BYTES_PER_WEIGHT = 1.25
 # Packing holds scales in float32 for a moment, and a format may have one for each 16 weights.
@@ -22,7 +22,12 @@ def shard_weights(dry_run: DryRunResult, quantize: Quantize | None = None, is_un
     def memory_bytes(matrix: MatrixInfo) -> int:
         quantized_as = None if matrix.role == "stored" else matrix.role
         group = WeightGroup(math.prod(matrix.shape), matrix.stored_bytes, quantized_as)
-        packed_bytes = group.shard(matrix.num_local_weights).memory_bytes(quantize) * _PACKING_OVERHEAD
+        packed_bytes = group.shard(matrix.num_local_weights).memory_bytes(quantize)
+        if Quantize.GGUF in matrix.format.aliases:
+            packed_bytes *= _GGUF_OVERHEAD
+        else:
+            is_quantized = matrix.format.aliases or (quantize and quantized_as)
+            packed_bytes *= _QUANTIZED_OVERHEAD if is_quantized else _UNQUANTIZED_OVERHEAD
         return math.ceil(max(packed_bytes, is_unpacked * _UNPACKED_BYTES_PER_WEIGHT * matrix.num_local_weights))
 
     def read_bytes(matrix: MatrixInfo) -> int:

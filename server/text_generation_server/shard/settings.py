@@ -17,8 +17,8 @@ DEFAULT_STEP_TOKENS = 1024
 DEFAULT_PREFIX_CACHE_BYTES = 10 * 10**9
 # With this signal, the launcher asks a shard to finish writing its prefix cache to disk, and to exit.
 FLUSH_SIGNAL = signal.SIGUSR1
-# These fields of `ShardConfig` depend on a host's own memory and disks.
-HOST_FIELDS = ("expert_cache_size", "prefix_cache_dir", "prefix_cache_size")
+# These fields of `ShardConfig` concern only a host's own memory and disks.
+HOST_FIELDS = ("max_prompt_tokens", "expert_cache_size", "prefix_cache_dir", "prefix_cache_size")
 
 
 class Dtype(StrEnum):
@@ -57,6 +57,8 @@ class ShardConfig:
     max_concurrent_requests: int = 128
     max_batch_total_tokens: int | None = None
     max_total_tokens: int | None = None
+    # The value of --max-input-tokens. The router enforces it, and a shard only leaves room for such a prompt.
+    max_prompt_tokens: int | None = None
     speculate: int = 0
     quantize: Quantize | None = None
     dtype: Dtype | None = None

@@ -7,11 +7,13 @@ an error and not SIGBUS, and nothing that has been read can change afterwards.
 import errno
 import math
 import os
+import resource
 import threading
 import weakref
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -25,6 +27,7 @@ _DIRECT_ALIGNMENT = 4096
 # Shorter reads go through the page cache, into ordinary memory.
 _MIN_LARGE_READ = 256 << 10
 _MIN_BYTES_PER_THREAD = 8 << 20
+_MAX_DESCRIPTORS = 10_240
 # Linux reads ahead no more than the disk's largest request for one hint, which is seldom below this.
 _HINT_BYTES = 512 << 10
 
@@ -35,13 +38,20 @@ class WeightsFiles:
     def __init__(self) -> None:
         # The bytes that have been read since `end_load`.
         self.read_bytes = 0
-        self._bypasses_page_cache = False
+        # Direct I/O saves a copy, and the kernel's work to fill and evict pages that would never be read again.
+        self.bypasses_page_cache = False
         self._files: dict[Path, _OpenFile] = {}
         self._buffers = ReadBuffers()
         self._lock = threading.Lock()
 
     def open(self, paths: Iterable[Path]) -> None:
         """Opens files now, which would otherwise happen when each is first read."""
+        # A checkpoint may have hundreds of files, and the usual soft limit is 1,024 descriptors, or 256 on macOS.
+        soft_limit, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = _MAX_DESCRIPTORS if hard_limit == resource.RLIM_INFINITY else min(hard_limit, _MAX_DESCRIPTORS)
+        if 0 <= soft_limit < wanted:
+            with suppress(OSError, ValueError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard_limit))
         for path in paths:
             self._file(path)
 
@@ -54,7 +64,7 @@ class WeightsFiles:
         if size < _MIN_LARGE_READ:
             buffer = memoryview(bytearray(size))
             file.read_into(buffer, offset)
-        elif self._bypasses_page_cache and file.allows_direct_io and offset % dtype.itemsize == 0:
+        elif self.bypasses_page_cache and file.allows_direct_io and offset % dtype.itemsize == 0:
             skipped = offset % _DIRECT_ALIGNMENT
             buffer = self._buffers.take(skipped + size + -(skipped + size) % _DIRECT_ALIGNMENT)
             file.read_into(buffer, offset - skipped, min_size=skipped + size, is_direct=True)
@@ -78,18 +88,16 @@ class WeightsFiles:
         return pieces
 
     def read_ahead(self, path: Path, offset: int, size: int) -> None:
-        """Has the kernel start to read some bytes into the page cache."""
+        """Has the kernel start to read some bytes into the page cache, if reads will use it."""
         file = self._file(path)
+        if self.bypasses_page_cache and file.allows_direct_io:
+            return
         for start in range(offset, offset + size, _HINT_BYTES):
             file.hint(start, min(_HINT_BYTES, offset + size - start))
 
-    def end_load(self, bypass_page_cache: bool) -> None:
-        """Frees the load's buffers, and chooses how the experts that stay on disk will be read.
-
-        Bypassing the page cache saves a copy, and the kernel's work to evict pages that would never be read again.
-        """
+    def end_load(self) -> None:
+        """Frees the load's buffers, and starts to count the bytes that are read while serving."""
         self._buffers.clear()
-        self._bypasses_page_cache = bypass_page_cache
         self.read_bytes = 0
 
     def _file(self, path: Path) -> "_OpenFile":
@@ -128,11 +136,16 @@ class _OpenFile:
         self._was_at_path = True
         self._status_lock = threading.Lock()
         self._direct_descriptor = self._descriptor
-        self.allows_direct_io = False
-        # Some file systems have no direct I/O, and nor has macOS.
+
+    @cached_property
+    def allows_direct_io(self) -> bool:
+        # Some file systems have no direct I/O, and nor has macOS. The path may also be another file's by now.
         with suppress(OSError, AttributeError):
-            self._direct_descriptor = self._open(os.O_RDONLY | os.O_DIRECT)
-            self.allows_direct_io = os.path.sameopenfile(self._descriptor, self._direct_descriptor)
+            descriptor = self._open(os.O_RDONLY | os.O_DIRECT)
+            if os.path.sameopenfile(self._descriptor, descriptor):
+                self._direct_descriptor = descriptor
+                return True
+        return False
 
     def read_into(self, buffer: memoryview, offset: int, min_size: int | None = None, is_direct: bool = False) -> None:
         """Fills `buffer`, or at least its first `min_size` bytes."""
@@ -163,14 +176,16 @@ class _OpenFile:
                 now = os.fstat(self._descriptor)
             except OSError as error:
                 raise CheckpointChangedError(f"{self._path} can no longer be read: {error.strerror}") from None
-            has_same_contents = (now.st_size, now.st_mtime_ns) == (before.st_size, before.st_mtime_ns)
-            # A writer can put back the modification time, but not the change time.
-            if has_same_contents and now.st_ctime_ns != before.st_ctime_ns:
-                has_same_contents = self._explains_change_time(before, now)
-            if not has_same_contents:
+            if (now.st_size, now.st_mtime_ns) != (before.st_size, before.st_mtime_ns):
                 change = "cut off" if now.st_size < before.st_size else "changed"
                 raise CheckpointChangedError(
                     f"{self._path} was {change} while it was in use. To update a model, write new files and rename them"
+                )
+            # A writer can put back the modification time, but not the change time.
+            if now.st_ctime_ns != before.st_ctime_ns and not self._explains_change_time(before, now):
+                raise CheckpointChangedError(
+                    f"{self._path} was changed while it was in use, or only its attributes were set again, as by "
+                    "chown or an SELinux relabel. The two cannot be told apart, so start the server again"
                 )
             self._status = now
 

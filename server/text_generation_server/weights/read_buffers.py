@@ -11,8 +11,8 @@ _MAX_REUSED_BYTES = 64 << 20
 
 
 def buffer_bytes(size: int) -> int:
-    """Returns the memory that a buffer of `size` bytes takes."""
-    return size + -size % _HUGE_PAGE_BYTES
+    """Returns the memory that a buffer of `size` bytes takes. A large one takes whole huge pages."""
+    return size + -size % (_HUGE_PAGE_BYTES if 2 * size > _HUGE_PAGE_BYTES else mmap.PAGESIZE)
 
 
 class ReadBuffers:

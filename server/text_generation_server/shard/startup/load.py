@@ -12,7 +12,7 @@ from text_generation_server.checkpoint.gguf.model import is_gguf
 from text_generation_server.checkpoint.placement import DiskPlan, ShardWeights, plan_experts
 from text_generation_server.checkpoint.quant_config import Quantize
 from text_generation_server.distributed.parallel_state import Ranks
-from text_generation_server.model_loader.load import CheckedModel, ExpertsOnDisk, LoadedModel
+from text_generation_server.model_loader.load import CheckedModel, LoadedModel
 from text_generation_server.shard.kv_connector.writer import MAX_COPIED_BYTES
 from text_generation_server.shard.settings import ShardConfig
 from text_generation_server.shard.startup.placement import requested_by, shard_needs
@@ -33,8 +33,12 @@ def load_weights(
     quantize = None if config.quantize is Quantize.GGUF and is_gguf(path) else config.quantize
     checked = CheckedModel.open(path, backend, ranks, quantize, speculative)
     weights = checked.weights
-    plan = _plan(checked, weights, config)
-    loaded = checked.load(_ProgressLog().log, _store_settings(plan, weights, ranks) if plan else None)
+    plan = None
+    if _can_read_experts_from_disk(backend, weights, config):
+        free_bytes = _free_bytes(ranks, config)
+        plan = _plan(checked, weights, config, free_bytes)
+        checked.tensors.files.bypasses_page_cache = _is_page_cache_useless(weights, plan, free_bytes, ranks)
+    loaded = checked.load(_ProgressLog().log, plan.expert_cache_bytes if plan else None)
     logger.info("Loaded the weights ({}) in {:.1f} s", loaded.quantization or "unquantised", time.monotonic() - started)
     if speculative and loaded.model.draft_model:
         logger.info("Drafting with the checkpoint's MTP layer, or by n-gram look-up where that promises more")
@@ -43,26 +47,29 @@ def load_weights(
     return loaded, plan
 
 
-def _plan(checked: CheckedModel, weights: ShardWeights, config: ShardConfig) -> DiskPlan | None:
-    backend, ranks = checked.backend, checked.ranks
-    is_requested = config.expert_cache_size is not None
-    if is_requested and not weights.expert_bytes:
-        logger.warning("--expert-cache-size has no effect, as the model has no routed experts")
-        return None
-    if backend.device.type != "cpu" or not isinstance(backend.moe, IncrementalMoEOps):
-        if is_requested:
+def _can_read_experts_from_disk(backend: Backend, weights: ShardWeights, config: ShardConfig) -> bool:
+    is_supported = backend.device.type == "cpu" and isinstance(backend.moe, IncrementalMoEOps)
+    if config.expert_cache_size is not None:
+        if not weights.expert_bytes:
+            logger.warning("--expert-cache-size has no effect, as the model has no routed experts")
+        elif not is_supported:
             raise StartupError(
                 f"--expert-cache-size cannot be used with the {backend.name} back end on {backend.device}: "
-                "experts are read from disk only on a CPU, so add --backend cpu"
+                "experts are read from disk only on a CPU, so give --backend cpu"
             )
-        return None
+    return is_supported and weights.expert_bytes > 0
 
+
+def _free_bytes(ranks: Ranks, config: ShardConfig) -> int:
     # Every rank has started by now, and none loads until all have measured.
     ranks.barrier()
     free_bytes = available_memory() // ranks.local_world_size
     ranks.barrier()
-    if config.prefix_cache_dir:
-        free_bytes -= MAX_COPIED_BYTES
+    return free_bytes - (MAX_COPIED_BYTES if config.prefix_cache_dir else 0)
+
+
+def _plan(checked: CheckedModel, weights: ShardWeights, config: ShardConfig, free_bytes: int) -> DiskPlan | None:
+    backend, ranks = checked.backend, checked.ranks
     model_config = checked.source.model_config
     needs = shard_needs(checked.dry_run.model, model_config, ranks, backend.dtype)
     requested = requested_by(config, ranks, model_config.max_positions)
@@ -71,39 +78,45 @@ def _plan(checked: CheckedModel, weights: ShardWeights, config: ShardConfig) -> 
         return None
 
     if requested.expert_cache_bytes is None:
-        total = decimal(weights.resident_bytes + weights.expert_bytes)
+        context = f"a KV cache of {requested.min_kv_tokens} tokens" if requested.min_kv_tokens else "a KV cache"
         logger.info(
-            "The weights take {}, and {} of memory is free, so the routed experts stay on disk",
-            total,
+            "The routed experts stay on disk, since {} of free memory cannot hold {} of weights, a step and {}",
             decimal(free_bytes),
+            decimal(weights.resident_bytes + weights.expert_bytes),
+            context,
         )
     elif plan.expert_cache_bytes < min(requested.expert_cache_bytes, weights.expert_bytes):
         lowered = decimal(plan.expert_cache_bytes * ranks.local_world_size)
         logger.warning("--expert-cache-size is lowered to {}, which is all that the free memory allows", lowered)
-    _log_expectations(plan, weights, model_config.routed_share)
+    _log_expectations(checked, plan)
     return plan
 
 
-def _log_expectations(plan: DiskPlan, weights: ShardWeights, routed_share: float) -> None:
-    cached_share = min(plan.expert_cache_bytes / weights.expert_bytes, 1)
+def _log_expectations(checked: CheckedModel, plan: DiskPlan) -> None:
+    weights = checked.weights
+    cached_bytes = min(checked.store_budget(plan.expert_cache_bytes).cache_bytes, weights.expert_bytes)
+    cached_share = cached_bytes / weights.expert_bytes
     uncached_bytes = (1 - cached_share) * weights.stored_expert_bytes
     logger.info(
-        "The expert cache has {} for {} of routed experts ({:.0%}), and fills as requests use it. If they are used "
-        "evenly, expect to read {} from disk for each generated token, and up to {} for each {} tokens of a prompt",
-        decimal(plan.expert_cache_bytes),
+        "The expert cache will hold {} of the {} of routed experts ({:.0%}), once requests have filled it. If they "
+        "are used evenly, expect to read {} from disk for each generated token, and up to {} for each {} "
+        "tokens of a prompt",
+        decimal(cached_bytes),
         decimal(weights.expert_bytes),
         cached_share,
-        decimal(int(uncached_bytes * routed_share)),
+        decimal(int(uncached_bytes * checked.source.model_config.routed_share)),
         decimal(int(uncached_bytes)),
         plan.step_tokens,
     )
 
 
-def _store_settings(plan: DiskPlan, weights: ShardWeights, ranks: Ranks) -> ExpertsOnDisk:
+def _is_page_cache_useless(weights: ShardWeights, plan: DiskPlan | None, free_bytes: int, ranks: Ranks) -> bool:
+    """Tells whether the experts' bytes would leave the page cache before a later step or start reads them again."""
     # Ranks that each hold a slice of every expert read the same bytes, which the page cache fetches once for all.
-    shares_reads = ranks.local_world_size > 1 and not ranks.expert_parallel
-    page_cache_helps = shares_reads or 2 * plan.page_cache_bytes >= weights.stored_expert_bytes
-    return ExpertsOnDisk(plan.expert_cache_bytes, bypasses_page_cache=not page_cache_helps)
+    if ranks.local_world_size > 1 and not ranks.expert_parallel:
+        return False
+    room = plan.page_cache_bytes if plan else free_bytes - weights.resident_bytes - weights.expert_bytes
+    return room < weights.stored_expert_bytes / 2
 
 
 class _ProgressLog:

@@ -28,10 +28,12 @@ def requested_by(config: ShardConfig, ranks: Ranks, max_positions: int) -> Reque
         return blocks_for(num_tokens) * BLOCK_SIZE
 
     longest = in_whole_blocks(min(config.max_total_tokens or max_positions, max_positions))
+    prompt = config.max_prompt_tokens + 1 if config.max_prompt_tokens else 0
     cache_size = config.expert_cache_size
     return Requested(
         expert_cache_bytes=None if cache_size is None else cache_size // ranks.local_world_size,
         step_tokens=config.max_batch_prefill_tokens,
-        min_kv_tokens=in_whole_blocks(max(config.max_batch_total_tokens or 0, config.max_total_tokens or 0)),
+        min_kv_tokens=in_whole_blocks(max(config.max_batch_total_tokens or 0, config.max_total_tokens or 0, prompt)),
         max_kv_tokens=in_whole_blocks(config.max_batch_total_tokens or config.max_concurrent_requests * longest),
+        longest_request=longest,
     )
