@@ -143,6 +143,7 @@ def test_flags_reach_the_shards(invoke):
         max_concurrent_requests=7,
         max_batch_total_tokens=400,
         max_total_tokens=200,
+        max_prompt_tokens=100,
         speculate=3,
         quantize="fp8",
         dtype="float16",
