@@ -5,7 +5,9 @@ import random
 import threading
 import weakref
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from multiprocessing import get_context
 
 import pytest
 import torch
@@ -16,6 +18,7 @@ from text_generation_kernels.expert_store.budget import StoreBudget
 from text_generation_kernels.expert_store.cache import ExpertCache
 from text_generation_kernels.expert_store.prefetch import LayerPrefetcher
 from text_generation_kernels.expert_store.store import DiskMoE
+from text_generation_kernels.layouts import Dense
 from text_generation_kernels.moe import ExpertReader, TopK
 from text_generation_kernels.reference import ReferenceBackend
 
@@ -49,7 +52,7 @@ class Experts:
         return ExpertReader(*(partial(read, number, layout(*shape)) for number, shape in enumerate(SHAPES)))
 
     def store(self, num_cached, max_in_flight, guess=None):
-        budget = StoreBudget(num_cached * self.expert_bytes, max_in_flight, num_threads=3)
+        budget = StoreBudget(num_cached * self.expert_bytes, max_in_flight, 3, in_flight_bytes=10**9)
         store = DiskMoE(self.ops, budget, lambda: 0)
         return store, [store.load_experts(layer, self.shared, 2.0, guess) for layer in self.readers]
 
@@ -114,6 +117,29 @@ def test_no_more_experts_are_in_memory_than_the_budget_allows(cpu, monkeypatch):
             store.experts(activations(cpu, num_tokens, HIDDEN), layer, routes(random_ids(num_tokens)))
     assert 3 * 5 < max(counts) <= 3 * (5 + 4)
     assert store.stats().cached_bytes == 5 * experts.expert_bytes
+
+
+def arena_growth(budget_bytes):
+    """Replaces experts of mixed sizes at random for a while, and returns the memory that this took."""
+    rng, ops = random.Random(0), CpuBackend(torch.float32, threads=1)
+
+    def reader(size):
+        up, down = Dense(torch.zeros(size, 256)), Dense(torch.zeros(256, size))
+        return ExpertReader(lambda: (up, None), lambda: (up, None), lambda: (down, None))
+
+    readers = [reader(size) for size in (128, 160, 192, 256)]
+    store = DiskMoE(ops.moe, StoreBudget.divide(budget_bytes, 3 * 256 * 256 * 4, 0, max_threads=2), lambda: 0)
+    layer = store.load_experts(rng.choices(readers, k=1000), None, math.inf)
+    before = ops.moe.arena_bytes()
+    for _ in range(2000):
+        store.experts(torch.zeros(1, 256), layer, routes([rng.sample(range(1000), 2)]))
+    return ops.moe.arena_bytes() - before
+
+
+def test_the_holes_between_experts_of_mixed_sizes_stay_within_the_budget():
+    # Other tests leave holes in this process's arena, which would hide the growth.
+    with ProcessPoolExecutor(1, get_context("spawn")) as process:
+        assert 90_000_000 < process.submit(arena_growth, 100_000_000).result() <= 100_000_000
 
 
 @pytest.mark.parametrize("chunk", [8, 100, 2000])

@@ -186,6 +186,10 @@ class IncrementalMoEOps(MoEOps):
     def projection_bytes(self, projection: PackedProjection) -> int:
         """Returns the memory that a packed projection holds."""
 
+    def arena_bytes(self) -> int:
+        """Returns the size of the arena that holds packed projections, holes included, or zero if there is none."""
+        return 0
+
     def init_loader_thread(self) -> None:
         """Prepares the calling thread to be one of several that read and pack projections."""
 

@@ -48,4 +48,5 @@ pub use ops::hyper_connections::HyperConnectionGates;
 pub use ops::rope::{RopeStyle, Rotation};
 pub use ops::routing::{Routing, Scoring};
 pub use roofline::Peaks;
+pub use runtime::arena::arena_bytes;
 pub use runtime::pool::work_alone;

@@ -62,6 +62,9 @@ class CpuMoE(IncrementalMoEOps):
     def projection_bytes(self, projection: CpuMatrix) -> int:
         return projection.whole.nbytes
 
+    def arena_bytes(self) -> int:
+        return _native.arena_bytes()
+
     def init_loader_thread(self) -> None:
         _native.work_alone()
         torch.set_num_threads(1)

@@ -72,6 +72,12 @@ class ExpertCache(Generic[Value]):
         self.num_bytes += num_bytes
         heapq.heappush(self._heap, (score, key))
 
+    def resize(self, capacity_bytes: int) -> None:
+        self.capacity_bytes = capacity_bytes
+        while self.num_bytes > capacity_bytes:
+            _, victim = self._pop_least_used()
+            self.num_bytes -= self._entries.pop(victim)[1]
+
     def _pop_least_used(self) -> tuple[float, ExpertKey]:
         while True:
             pushed_score, key = self._heap[0]

@@ -54,6 +54,9 @@ class DiskMoE(MoEOps, ExpertStore):
     def __init__(self, ops: IncrementalMoEOps, budget: StoreBudget, count_read_bytes: Callable[[], int]) -> None:
         self._ops = ops
         self._count_read_bytes = count_read_bytes
+        self._budget = budget
+        # The size of the arena with only the resident weights, which is known once steps begin.
+        self._resident_arena_bytes: int | None = None
         self._max_in_flight = budget.max_in_flight
         # Prefetching takes at most half of the room, so that an expert which is needed now always finds some.
         self._max_prefetched = budget.max_in_flight // 2
@@ -140,6 +143,7 @@ class DiskMoE(MoEOps, ExpertStore):
     def _begin_layer(self, x: Tensor, experts: DiskExperts, topk: TopK) -> dict[ExpertKey, Expert | None]:
         """Starts the layer's reads. Returns the experts that it needs, in order, with None for those not cached."""
         layer = experts.layer
+        self._allow_for_holes()
         # A negative id is that of another rank's expert.
         tokens_by_expert = Counter(index for index in topk.ids.flatten().tolist() if index >= 0)
         needed = {(layer, index): self._cache.get((layer, index)) for index in sorted(tokens_by_expert)}
@@ -156,6 +160,12 @@ class DiskMoE(MoEOps, ExpertStore):
         if len(x) and layer + 1 < len(self._layers):
             self._prefetch(layer + 1, x)
         return needed
+
+    def _allow_for_holes(self) -> None:
+        arena_bytes = self._ops.arena_bytes()
+        if self._resident_arena_bytes is None:
+            self._resident_arena_bytes = arena_bytes
+        self._cache.resize(self._budget.cache_capacity(arena_bytes - self._resident_arena_bytes))
 
     def _finish_with(self, key: ExpertKey, expert: Expert, still_needed: dict[ExpertKey, Expert | None]) -> None:
         if still_needed.pop(key) is None:

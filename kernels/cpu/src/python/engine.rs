@@ -31,6 +31,12 @@ pub fn instruction_sets() -> PyResult<Vec<&'static str>> {
     Ok(Isa::available().map_err(PyValueError::new_err)?.into_iter().map(Isa::name).collect())
 }
 
+/// Returns the memory that this process has taken for packed weights.
+#[pyfunction]
+pub fn arena_bytes() -> usize {
+    crate::runtime::arena::arena_bytes()
+}
+
 /// Makes the calling thread run its ops without an engine's other threads, from now on.
 #[pyfunction]
 pub fn work_alone() {

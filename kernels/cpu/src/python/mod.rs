@@ -11,7 +11,7 @@ mod unpacked;
 #[pyo3::pymodule]
 mod _native {
     #[pymodule_export]
-    use super::engine::{PyEngine, instruction_sets, work_alone};
+    use super::engine::{PyEngine, arena_bytes, instruction_sets, work_alone};
     #[pymodule_export]
     use super::graph::Graph;
     #[pymodule_export]

@@ -1,7 +1,7 @@
 //! The arena that packed weights are allocated from: large mappings, so that they sit on huge pages.
 //!
 //! Decoding reads every weight once for each token, and on small pages that is bound by TLB misses. A freed buffer's
-//! memory is used again, so an expert cache can replace its contents for ever with no page fault and no growth.
+//! memory is used again, so an expert cache can replace its contents for ever with no page fault.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::marker::PhantomData;
@@ -80,6 +80,10 @@ impl Arena {
         }
     }
 
+    fn used_bytes(&self) -> usize {
+        self.mappings.values().map(|mapping| mapping.used_bytes).sum()
+    }
+
     fn add_hole(&mut self, hole: Range<usize>) {
         self.holes.insert(hole.start, hole.end);
         self.holes_by_size.insert((hole.len(), hole.start));
@@ -89,6 +93,11 @@ impl Arena {
         self.holes.remove(&hole.start);
         self.holes_by_size.remove(&(hole.len(), hole.start));
     }
+}
+
+/// Returns the memory that the arena has taken, which is that of its buffers and of the holes between them.
+pub fn arena_bytes() -> usize {
+    lock_arena().used_bytes()
 }
 
 fn map_huge_pages(bytes: usize) -> MmapRaw {
@@ -170,7 +179,7 @@ mod tests {
     ];
 
     #[test]
-    fn replacing_experts_at_random_overlaps_nothing_and_wastes_little() {
+    fn replacing_experts_at_random_overlaps_nothing_and_leaves_bounded_holes() {
         let mut rng = fastrand::Rng::with_seed(0);
         let mut arena = Arena::new();
         let mut experts: Vec<Vec<Range<usize>>> = Vec::new();
@@ -186,8 +195,8 @@ mod tests {
             };
             experts.push(sizes.iter().map(allocate).collect());
         }
-        let used_bytes: usize = arena.mappings.values().map(|mapping| mapping.used_bytes).sum();
-        assert!(used_bytes < budget + budget / 16, "{used_bytes}");
+        // The expert store shrinks its cache to make up for holes, and can do so for up to a quarter.
+        assert!(arena.used_bytes() < budget + budget / 4, "{}", arena.used_bytes());
 
         let mut buffers: Vec<_> = experts.into_iter().flatten().collect();
         buffers.sort_by_key(|buffer| buffer.start);
