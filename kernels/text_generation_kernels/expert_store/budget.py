@@ -7,6 +7,8 @@ _FRAGMENTATION = 1 / 32
 # Experts of mixed sizes leave more holes than that. For each byte by which the arena outgrows the cache and the experts
 # in flight, the cache gives up this many. Even holes of a quarter then stay within the allowance above.
 _SHRINKAGE = 8
+# The padding of very small experts would empty a very small cache, to save less than a part of one huge page.
+_IGNORED_EXCESS_BYTES = 512 << 10
 # Reads in flight get this share of the budget, within the next two limits.
 _IN_FLIGHT_SHARE = 1 / 32
 # Fewer would leave the disk or the cores idle, so a small budget gives up to half of itself for this many.
@@ -26,7 +28,7 @@ class StoreBudget(NamedTuple):
 
     def cache_capacity(self, arena_growth: int) -> int:
         """Returns how much the cache may hold, once the store has made the arena grow by `arena_growth` bytes."""
-        excess = max(arena_growth - self.cache_bytes - self.in_flight_bytes, 0)
+        excess = max(arena_growth - self.cache_bytes - self.in_flight_bytes - _IGNORED_EXCESS_BYTES, 0)
         return max(self.cache_bytes - _SHRINKAGE * excess, 0)
 
     @classmethod

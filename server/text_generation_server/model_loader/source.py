@@ -49,7 +49,8 @@ class ModelSource:
         return cls(config, model_config, files.headers, GgufLoader(), lambda: files)
 
     def open_tensors(self) -> Tensors:
-        """Opens all the files at once, so that any change to them from now on is noticed."""
+        """The files that are at hand are opened at once, so that any change to them from now on is noticed."""
         tensors = Tensors(self.headers, self.container())
-        tensors.files.open({header.file for header in self.headers.values()})
+        # A conversion is planned before its source has been downloaded.
+        tensors.files.open(filter(Path.exists, {header.file for header in self.headers.values()}))
         return tensors
