@@ -71,7 +71,7 @@ def test_only_neighbours_of_one_type_are_fused_or_stacked():
     # The last two have codes and scales of the same widths, but different codebooks.
     pairs = [random_matrix(name, 16, 256) for name in ("Q2_K", "Q2_K", "IQ3_S", "IQ3_S", "IQ2_XS", "IQ2_XS")]
     weights, expected = map(list, zip(*pairs, strict=True))
-    last = weights[-1]
+    last = weights[-1].unpack()
     weights[-1] = replace(last, codebook=replace(last.codebook, vectors=last.codebook.vectors.flip(0)))
     expected[-1] = weights[-1]
     x = torch.randn(2, 6, 256)
