@@ -30,6 +30,7 @@ from pathlib import Path
 from typing import Any
 
 import httpx
+from page_cache import evict
 from race import WORK, LlamaCpp, Server, Work
 
 MEMORY_SHARE = 2 / 3
@@ -71,13 +72,6 @@ def write_model(small: Path, num_layers: int, skew: float) -> Path:
     writer.write_tensors_to_file()
     writer.close()
     return file.with_suffix(".partial").rename(file)
-
-
-def evict(file: Path) -> None:
-    """Removes a file from the page cache, so that no engine uses pages which count against another's limit."""
-    with file.open("rb") as opened:
-        os.fsync(opened.fileno())
-        os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def disk_rate(file: Path, seconds: float = 3, num_threads: int = 4, size: int = 2 << 20) -> float:
@@ -168,6 +162,7 @@ def cache_counters(server: Server) -> dict[str, float]:
 def race(file: Path, names: Sequence[str], rounds: int, flags: Sequence[str]) -> Iterator[dict[str, Any]]:
     limit = int(file.stat().st_size * MEMORY_SHARE)
     with ExitStack() as stack:
+        # Neither engine may use pages that count against another cgroup's limit.
         evict(file)
         server = stack.enter_context(benthic(file, limit, flags))
         evict(file)

@@ -13,7 +13,6 @@ touching and freeing as much memory as the files have, just before each load.
 import argparse
 import json
 import mmap
-import os
 import statistics
 import time
 from collections.abc import Callable
@@ -24,6 +23,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from page_cache import evict
 
 from text_generation_kernels.cpu.backend import CpuBackend
 from text_generation_server.distributed.parallel_state import Ranks
@@ -48,12 +48,6 @@ def read_files(path: Path) -> None:
         with file.open("rb", buffering=0) as opened:
             while opened.readinto(buffer):
                 pass
-
-
-def evict(path: Path) -> None:
-    for file in weights_files(path):
-        with file.open("rb") as opened:
-            os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def load_seconds(path: Path, quantize: str | None, pretouched_bytes: int) -> float:
@@ -97,9 +91,9 @@ def main() -> None:
             path = Path(name)
             size = sum(file.stat().st_size for file in weights_files(path))
             if args.cold:
-                evict(path)
+                evict(*weights_files(path))
                 rates.setdefault(f"reading {name}", []).append(size / seconds(partial(read_files, path)))
-                evict(path)
+                evict(*weights_files(path))
             else:
                 read_files(path)
             rates.setdefault(model, []).append(

@@ -10,7 +10,6 @@ The log-probabilities are compared with those of the first request, and of a hit
 
 import argparse
 import json
-import os
 import statistics
 import tempfile
 import time
@@ -18,6 +17,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import httpx
+from page_cache import evict
 from race import TIMEOUT_SECONDS, fresh_tokens
 from table import listening
 
@@ -44,11 +44,7 @@ def ask(url: str, prompt: list[int]) -> Answer:
 def drop_from_page_cache(folder: Path) -> int:
     """Returns the size of the folder's files."""
     files = [path for path in folder.rglob("*") if path.is_file()]
-    for path in files:
-        with path.open("rb") as file:
-            os.fsync(file)
-            if hasattr(os, "posix_fadvise"):
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    evict(*files)
     return sum(path.stat().st_size for path in files)
 
 

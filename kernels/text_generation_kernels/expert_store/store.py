@@ -57,7 +57,6 @@ class DiskMoE(MoEOps, ExpertStore):
         self._budget = budget
         # The size of the arena with only the resident weights, which is known once steps begin.
         self._resident_arena_bytes: int | None = None
-        self._max_in_flight = budget.max_in_flight
         # Prefetching takes at most half of the room, so that an expert which is needed now always finds some.
         self._max_prefetched = budget.max_in_flight // 2
         self._cache = ExpertCache[Expert](budget.cache_bytes)
@@ -96,7 +95,7 @@ class DiskMoE(MoEOps, ExpertStore):
         assert topk is not None, "a dense MLP is not in the store"
         out = torch.empty(x.shape, dtype=torch.float32, device=x.device)
         self._ops.run_uncaptured(partial(self._run_layer, x, experts, topk, out))
-        return out if x.dtype == out.dtype else out.to(x.dtype)
+        return out.to(x.dtype)
 
     def expect(self, experts: DiskExperts, get_ids: Callable[[], Tensor]) -> None:
         self._ops.run_uncaptured(lambda: self._expect(experts, get_ids()))
@@ -132,7 +131,7 @@ class DiskMoE(MoEOps, ExpertStore):
         for key in list(needed):
             # Loaded experts are run before the store waits, and also before they leave no room for further reads.
             must_wait = needed[key] is None and not self._loads.is_done(key)
-            if ready and (must_wait or num_loaded >= self._max_in_flight * _MAX_IDLE_SHARE):
+            if ready and (must_wait or num_loaded >= self._budget.max_in_flight * _MAX_IDLE_SHARE):
                 run_ready(None)
                 num_loaded = 0
             _, index = key
@@ -187,7 +186,7 @@ class DiskMoE(MoEOps, ExpertStore):
         self._start_loads()
 
     def _start_loads(self) -> None:
-        for keys, limit in (self._to_read, self._max_in_flight), (self._to_prefetch, self._max_prefetched):
+        for keys, limit in (self._to_read, self._budget.max_in_flight), (self._to_prefetch, self._max_prefetched):
             while keys and len(self._loads) < limit:
                 layer, index = key = keys.popleft()
                 self._loads.start(key, self._layers[layer].routed[index])

@@ -19,6 +19,8 @@ _HEAD_BITS_PER_WEIGHT = BITS_PER_WEIGHT[Quantize.INT8]
 MIN_SHARD_HEADROOM_BYTES = 10**9
 # With its experts on disk, a shard shrinks its steps and caches to fit. It makes its own, exact check.
 MIN_SHARD_HEADROOM_ON_DISK_BYTES = 5 * 10**8
+# The tokens in a step, unless a flag or a plan for experts on disk says otherwise.
+DEFAULT_STEP_TOKENS = 1024
 # A step needs a fixed part, for logits and expanded attention, and some float32 hidden states for each token.
 _STEP_FIXED_BYTES = 768 << 20
 _STEP_HIDDEN_STATES_PER_TOKEN = 32

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from rich.filesize import decimal
 
-from text_generation_server.checkpoint.memory import kv_cache_budget
+from text_generation_server.checkpoint.memory import DEFAULT_STEP_TOKENS, kv_cache_budget
 from text_generation_server.system.errors import StartupError
 
 # A running shard needs this much beside its weights to hold them all, for a small step and a small KV cache.
@@ -29,7 +29,6 @@ _MIN_CONTEXT_TOKENS = 512
 # A step gets up to this share of the spare memory.
 _STEP_SHARE = 0.25
 _STEP_TOKENS = (8192, 4096, 2048, 1024, 512, 256)
-_USUAL_STEP_TOKENS = 1024
 
 
 @dataclass(frozen=True)
@@ -107,7 +106,7 @@ def plan_experts(weights: ShardWeights, needs: ShardNeeds, requested: Requested,
         return None
     may_be_in_memory = requested.expert_cache_bytes is None and fits_in_memory(weights, free_bytes)
     beside_weights = free_bytes - weights.resident_bytes - weights.expert_bytes
-    kv_budget = kv_cache_budget(beside_weights, requested.step_tokens or _USUAL_STEP_TOKENS, needs.hidden_size)
+    kv_budget = kv_cache_budget(beside_weights, requested.step_tokens or DEFAULT_STEP_TOKENS, needs.hidden_size)
     if may_be_in_memory and needs.kv_cache_bytes(requested.min_kv_tokens or 0) <= kv_budget:
         return None
 
@@ -154,7 +153,7 @@ def _choose_kv_tokens(needs: ShardNeeds, requested: Requested, spare_bytes: int)
 
 def _choose_step_tokens(needs: ShardNeeds, spare_bytes: int, uncached_share: float) -> int:
     for num_tokens in _STEP_TOKENS:
-        share = _STEP_SHARE * (uncached_share if num_tokens > _USUAL_STEP_TOKENS else 1)
+        share = _STEP_SHARE * (uncached_share if num_tokens > DEFAULT_STEP_TOKENS else 1)
         if needs.step_bytes(num_tokens) <= share * spare_bytes:
             break
     return num_tokens

@@ -10,10 +10,10 @@ from enum import EnumType, StrEnum
 from pathlib import Path
 from typing import Any, Self, get_args
 
+from text_generation_server.checkpoint.memory import DEFAULT_STEP_TOKENS
 from text_generation_server.checkpoint.quant_config import Quantize
 
 MAX_DRAFT_TOKENS = 32
-DEFAULT_STEP_TOKENS = 1024
 DEFAULT_PREFIX_CACHE_BYTES = 10 * 10**9
 # With this signal, the launcher asks a shard to finish writing its prefix cache to disk, and to exit.
 FLUSH_SIGNAL = signal.SIGUSR1

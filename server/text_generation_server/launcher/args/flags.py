@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 
+from text_generation_server.checkpoint.memory import DEFAULT_STEP_TOKENS
 from text_generation_server.checkpoint.quant_config import Quantize
 from text_generation_server.launcher.args.declare import Section
 from text_generation_server.launcher.args.parsers import (
@@ -31,7 +32,6 @@ from text_generation_server.launcher.args.vllm_values import parse_dtype, parse_
 from text_generation_server.launcher.version import VERSION_HELP, print_version
 from text_generation_server.shard.settings import (
     DEFAULT_PREFIX_CACHE_BYTES,
-    DEFAULT_STEP_TOKENS,
     MAX_DRAFT_TOKENS,
     BackendName,
     Dtype,

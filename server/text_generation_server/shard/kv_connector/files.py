@@ -16,6 +16,7 @@ import xxhash
 from torch import Tensor
 
 from text_generation_server.shard.kv_connector.folder import TEMPORARY_SUFFIX, write_private_file
+from text_generation_server.weights.packing import round_up
 
 _CHECKSUM_BYTES = 16
 # A file takes whole blocks of the file system, which usually have this size.
@@ -51,7 +52,7 @@ class FileStatus(NamedTuple):
 
 
 def size_on_disk(block_bytes: int) -> int:
-    return _round_up(block_bytes + _CHECKSUM_BYTES)
+    return round_up(block_bytes + _CHECKSUM_BYTES, _ALLOCATION_BYTES)
 
 
 class BlockFiles:
@@ -80,7 +81,7 @@ class BlockFiles:
                     elif match and entry.is_file(follow_symlinks=False):
                         status = entry.stat()
                         file = BlockFile(namespace, bytes.fromhex(match["key"]))
-                        yield file, FileStatus(status.st_mtime_ns, _round_up(status.st_size))
+                        yield file, FileStatus(status.st_mtime_ns, round_up(status.st_size, _ALLOCATION_BYTES))
         with suppress(OSError):
             subfolder.rmdir()
 
@@ -119,7 +120,3 @@ def _checksum(file: BlockFile, contents: memoryview) -> bytes:
     checksum = xxhash.xxh3_128("-".join(file.namespace).encode() + file.key)
     checksum.update(contents)
     return checksum.digest()
-
-
-def _round_up(num_bytes: int) -> int:
-    return -(-num_bytes // _ALLOCATION_BYTES) * _ALLOCATION_BYTES
